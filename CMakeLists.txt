@@ -1,0 +1,73 @@
+cmake_minimum_required(VERSION 3.18)
+project(jaxnets LANGUAGES NONE)
+
+option(JAXNETS_REQUIRE_NATIVE "Fail, rather than fall back to XLA, without a compiler" OFF)
+option(JAXNETS_SANITIZE "Build for AddressSanitizer, with an extra portable 16-lane variant" OFF)
+
+# The package works without its library; `jaxnets info` prints the note left in its place.
+macro(skip_native reason)
+  if(JAXNETS_REQUIRE_NATIVE)
+    message(FATAL_ERROR "Cannot build the native kernels: ${reason}")
+  endif()
+  message(WARNING "Skipping the native kernels: ${reason}")
+  file(WRITE "${CMAKE_BINARY_DIR}/native_skipped.txt" "${reason}")
+  install(FILES "${CMAKE_BINARY_DIR}/native_skipped.txt" DESTINATION jaxnets_kernels)
+  return()
+endmacro()
+
+include(CheckLanguage)
+check_language(CXX)
+if(NOT CMAKE_CXX_COMPILER)
+  unset(CMAKE_CXX_COMPILER CACHE)  # look again next time
+  skip_native("no working C++ compiler was found")
+endif()
+enable_language(CXX)
+if(MSVC OR WIN32 OR NOT "cxx_std_17" IN_LIST CMAKE_CXX_COMPILE_FEATURES)
+  skip_native("they need GCC or Clang with C++17, on Linux or macOS")
+endif()
+
+set(CMAKE_CXX_STANDARD 17)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(CMAKE_CXX_FLAGS_RELEASE "-O2 -DNDEBUG")
+# No -ffast-math, which breaks NaN and infinity, and no -march=native: a wheel must run elsewhere.
+add_compile_options(-ffp-contract=fast -fno-math-errno -Wall -Wno-psabi)
+if(CMAKE_CXX_COMPILER_ID STREQUAL GNU)
+  add_compile_options(-Wno-uninitialized -Wno-maybe-uninitialized)  # raised by its AVX-512 header
+endif()
+if(JAXNETS_SANITIZE)
+  add_compile_options(-fsanitize=address -O1 -g1)
+  add_link_options(-fsanitize=address)
+endif()
+
+find_package(Python REQUIRED COMPONENTS Interpreter)
+execute_process(
+  COMMAND "${Python_EXECUTABLE}" -c
+          "import importlib.util as u; print(u.find_spec('jaxlib').submodule_search_locations[0])"
+  OUTPUT_VARIABLE jaxlib OUTPUT_STRIP_TRAILING_WHITESPACE)
+
+add_library(native MODULE kernels/csrc/ffi.cc kernels/csrc/isa.cc kernels/csrc/ngrams.cc)
+target_include_directories(native SYSTEM PRIVATE "${jaxlib}/include")
+set_target_properties(native PROPERTIES OUTPUT_NAME jaxnets_native SUFFIX .so)
+
+function(add_instruction_set name)
+  add_library(${name} OBJECT kernels/csrc/kernels.cc)
+  target_compile_definitions(${name} PRIVATE JAXNETS_ISA=${name})
+  target_compile_options(${name} PRIVATE ${ARGN})
+  target_sources(native PRIVATE $<TARGET_OBJECTS:${name}>)
+endfunction()
+
+add_instruction_set(baseline)
+include(CheckCXXSymbolExists)
+check_cxx_symbol_exists(__x86_64__ "" JAXNETS_X86)
+if(JAXNETS_X86)
+  target_compile_definitions(native PRIVATE JAXNETS_X86)
+  add_instruction_set(avx2 -mavx2 -mfma)
+  add_instruction_set(avx512 -mfma -mavx512f -mavx512bw -mavx512dq -mavx512vl)
+endif()
+if(JAXNETS_SANITIZE)
+  target_compile_definitions(native PRIVATE JAXNETS_WIDE)
+  add_instruction_set(wide -DJAXNETS_LANES=16)
+endif()
+
+install(TARGETS native LIBRARY DESTINATION jaxnets_kernels)

@@ -1,0 +1,137 @@
+// The passes that ops are written in: `reduce` along each line of a tile, `each` on the resulting
+// numbers, and `map` to write elements.
+//
+// Leaves are combined pairwise, in a tree that the length alone decides. Threads take whole
+// subtrees, so sharing a long line among them changes no bit of the result.
+#pragma once
+
+#include <cstdlib>
+
+#include "tiles.h"
+
+namespace jaxnets {
+namespace {
+
+// Less work than this is done before a sleeping thread wakes.
+constexpr Index kTaskElements = 1 << 15;
+
+template <class F>
+void parallel_for(const Call& call, Index count, const F& f) {
+  call.parallel_for(count, {[](const void* f, Index i) { (*static_cast<const F*>(f))(i); }, &f});
+}
+
+// One pass with its types erased, so that the tree walk is compiled once.
+struct Pass {
+  void (*leaf)(const void* closure, Index i, Stat& out);
+  const void* closure;
+  void (*merge)(Stat& into, const Stat& other, int width);
+  int width;
+
+  template <class F>
+  static void call_leaf(const void* f, Index i, Stat& out) {
+    (*static_cast<const F*>(f))(i, out);
+  }
+
+  template <class Monoid>
+  static void merge_with(Stat& into, const Stat& other, int width) {
+    for (int c = 0; kHasResult<Monoid> && c < width; c += kLanes) {
+      store(into.line + c, Monoid::combine(load(into.line + c), load(other.line + c)));
+    }
+  }
+
+  void run(Index begin, Index end, Stat& out) const {
+    if (end - begin == 1) return leaf(closure, begin, out);
+    const Index middle = begin + (Index{1} << (63 - __builtin_clzll(end - begin - 1)));
+    run(begin, middle, out);
+    Stat right;
+    run(middle, end, right);
+    merge(out, right, width);
+  }
+
+  void run_shared(const Call& call, Index leaves, Stat& out) const {
+    Index span = 1;
+    while (leaves / span >= 16 * call.threads()) span *= 2;
+    const Index count = ceil_div(leaves, span);
+    auto* parts = static_cast<Stat*>(std::aligned_alloc(alignof(Stat), count * sizeof(Stat)));
+    if (!parts) return run(0, leaves, out);
+    parallel_for(call, count,
+                 [&](Index i) { run(i * span, lesser(leaves, (i + 1) * span), parts[i]); });
+    for (Index gap = 1; gap < count; gap *= 2) {
+      for (Index i = 0; i + gap < count; i += 2 * gap) merge(parts[i], parts[i + gap], width);
+    }
+    out = parts[0];
+    std::free(parts);
+  }
+};
+
+template <class Tile>
+struct Block : Tile {
+  const Call* shared;  // set where the threads share this tile's passes
+
+  // Combines f(cursor, stats...) along each line, over the elements that the mask keeps.
+  template <class Monoid, class F, class... Stats>
+  Stat reduce(Monoid, const F& f, const Stats&... stats) const {
+    const auto leaf = [&](Index i, Stat& out) { this->template sweep<Monoid>(i, out, f, stats...); };
+    const Pass pass{Pass::call_leaf<decltype(leaf)>, &leaf, Pass::merge_with<Monoid>, this->width()};
+    Stat out;
+    if (shared) {
+      pass.run_shared(*shared, this->leaves(), out);
+    } else {
+      pass.run(0, this->leaves(), out);
+    }
+    if constexpr (kHasResult<Monoid>) this->template finish<Monoid>(out);
+    return out;
+  }
+
+  template <class F, class... Stats>
+  void map(const F& f, const Stats&... stats) const {
+    reduce(Nothing{}, f, stats...);
+  }
+
+  template <class F, class... Stats>
+  Stat each(const F& f, const Stats&... stats) const {
+    Stat out;
+    for (int c = 0; c < this->width(); c += kLanes) store(out.line + c, f(load(stats.line + c)...));
+    return out;
+  }
+
+  // Between a Stat and an array with one element per line.
+  template <class T>
+  Stat gather(const T* array) const {
+    Stat out;
+    int c = 0;
+    for (array += this->first_line; c + kLanes <= this->lines; c += kLanes) {
+      store(out.line + c, load(array + c));
+    }
+    if (c < this->lines) store(out.line + c, load(array + c, this->lines - c));
+    return out;
+  }
+
+  template <class T>
+  void scatter(T* array, const Stat& stat) const {
+    int c = 0;
+    for (array += this->first_line; c + kLanes <= this->lines; c += kLanes) {
+      store(array + c, load(stat.line + c));
+    }
+    if (c < this->lines) store(array + c, load(stat.line + c), this->lines - c);
+  }
+};
+
+// Runs f(i, shared) for `count` pieces of `blocks` blocks of about `block_elements` each. Threads
+// take whole pieces where there are enough to go round; otherwise they share each block's passes.
+template <class F>
+void distribute(const Call& call, Index count, Index blocks, Index block_elements, const F& f) {
+  const Index elements = blocks * block_elements;
+  const Index threads = count * elements < 4 * kTaskElements ? 1 : call.threads();
+  if (threads == 1 || (count < 4 * threads && block_elements >= 4 * kTaskElements)) {
+    for (Index i = 0; i < count; ++i) f(i, threads > 1 ? &call : nullptr);
+    return;
+  }
+  const Index span = greater(ceil_div(kTaskElements, elements), count / (16 * threads));
+  parallel_for(call, ceil_div(count, span), [&](Index task) {
+    for (Index i = task * span; i < lesser(count, (task + 1) * span); ++i) f(i, nullptr);
+  });
+}
+
+}  // namespace
+}  // namespace jaxnets

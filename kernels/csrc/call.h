@@ -1,0 +1,51 @@
+// What a kernel sees of one XLA custom call.
+//
+// This header is shared by code compiled for different instruction sets, so it defines no inline
+// function: the linker could keep an AVX-512 copy of one and hand it to everybody.
+#pragma once
+
+#include <cstdint>
+
+namespace jaxnets {
+
+using Index = int64_t;
+
+enum class DType { kFloat32, kBfloat16, kOther };
+
+// A dense row-major buffer. An operand that was left out has null `data`.
+struct Array {
+  void* data;
+  DType dtype;
+  const int64_t* dims;
+  int rank;
+
+  Index size(int begin, int end) const;  // the product of dims[begin:end]
+};
+
+// A borrowed `void(Index)` callable.
+struct Task {
+  void (*run)(const void* closure, Index i);
+  const void* closure;
+};
+
+class Call {
+ public:
+  static constexpr int kMaxArrays = 12;
+  Array operands[kMaxArrays] = {};
+  Array results[kMaxArrays] = {};
+
+  virtual double number(const char* attribute) const = 0;
+  virtual int threads() const = 0;
+  // Runs task(0) ... task(count - 1) on XLA's pool, in any order, and waits for them.
+  virtual void parallel_for(Index count, Task task) const = 0;
+
+ protected:
+  ~Call() = default;
+};
+
+struct Kernel {
+  const char* name;
+  void (*run)(const Call&);
+};
+
+}  // namespace jaxnets

@@ -1,0 +1,125 @@
+// The bridge from XLA to the kernels: one handler serves them all and picks by name.
+// Shapes and dtypes are checked in Python, before a call is emitted.
+#include "xla/ffi/api/ffi.h"
+
+#include <algorithm>
+#include <atomic>
+#include <cfenv>
+#include <memory>
+#include <string>
+#include <string_view>
+#include <thread>
+
+#include "call.h"
+#include "isa.h"
+
+namespace ffi = xla::ffi;
+
+namespace jaxnets {
+
+Index Array::size(int begin, int end) const {
+  Index product = 1;
+  for (int d = begin; d < end; ++d) product *= dims[d];
+  return product;
+}
+
+namespace {
+
+// Owned jointly with the helpers, since one may start after the call has returned.
+struct Job {
+  Job(Index count, Task task) : count(count), task(task) { std::fegetenv(&float_mode); }
+
+  void work() {
+    for (Index i; (i = next.fetch_add(1, std::memory_order_relaxed)) < count;) {
+      task.run(task.closure, i);
+      done.fetch_add(1, std::memory_order_release);
+    }
+  }
+
+  // A result must not depend on which thread's denormal setting it met.
+  void help() {
+    std::fenv_t own;
+    std::fegetenv(&own);
+    std::fesetenv(&float_mode);
+    work();
+    std::fesetenv(&own);
+  }
+
+  const Index count;
+  const Task task;
+  std::fenv_t float_mode;
+  std::atomic<Index> next{0}, done{0};
+};
+
+class XlaCall final : public Call {
+ public:
+  XlaCall(ffi::ThreadPool& pool, const ffi::Dictionary& attributes)
+      : pool_(pool), attributes_(attributes) {}
+
+  double number(const char* attribute) const override {
+    return attributes_.get<double>(attribute).value();
+  }
+
+  int threads() const override { return std::max<int>(1, pool_.num_threads()); }
+
+  // The caller may be one of the pool's threads, so it takes work too, and waits only for tasks
+  // that a helper has already begun.
+  void parallel_for(Index count, Task task) const override {
+    auto job = std::make_shared<Job>(count, task);
+    for (Index i = 1; i < std::min<Index>(threads(), count); ++i) {
+      pool_.Schedule([job] { job->help(); });
+    }
+    job->work();
+    while (job->done.load(std::memory_order_acquire) < count) std::this_thread::yield();
+  }
+
+ private:
+  ffi::ThreadPool& pool_;
+  const ffi::Dictionary& attributes_;
+};
+
+Array view(const ffi::AnyBuffer& buffer) {
+  const auto type = buffer.element_type();
+  const DType dtype = type == ffi::F32    ? DType::kFloat32
+                      : type == ffi::BF16 ? DType::kBfloat16
+                                          : DType::kOther;
+  const auto dims = buffer.dimensions();
+  return {buffer.untyped_data(), dtype, dims.begin(), static_cast<int>(dims.size())};
+}
+
+ffi::Error dispatch(ffi::ThreadPool pool, ffi::RemainingArgs operands, ffi::RemainingRets results,
+                    ffi::Dictionary attributes) {
+  const auto name = attributes.get<std::string_view>("kernel");
+  if (name.has_error()) return name.error();
+  if (std::max(operands.size(), results.size()) > Call::kMaxArrays) {
+    return ffi::Error::InvalidArgument("too many arrays for a jaxnets kernel");
+  }
+  XlaCall call(pool, attributes);
+  for (size_t i = 0; i < operands.size(); ++i) {
+    call.operands[i] = view(*operands.get<ffi::AnyBuffer>(i));
+  }
+  for (size_t i = 0; i < results.size(); ++i) {
+    call.results[i] = view(**results.get<ffi::AnyBuffer>(i));
+  }
+  for (const Kernel* kernel = active_kernels(); kernel->name; ++kernel) {
+    if (*name == kernel->name) {
+      kernel->run(call);
+      return ffi::Error::Success();
+    }
+  }
+  return ffi::Error::InvalidArgument("no jaxnets kernel is named " + std::string(*name));
+}
+
+XLA_FFI_DEFINE_HANDLER(handler, dispatch,
+                       ffi::Ffi::Bind()
+                           .Ctx<ffi::ThreadPool>()
+                           .RemainingArgs()
+                           .RemainingRets()
+                           .Attrs());
+
+}  // namespace
+}  // namespace jaxnets
+
+JAXNETS_EXPORT XLA_FFI_Error* jaxnets_handler(XLA_FFI_CallFrame* frame) {
+  return jaxnets::handler(frame);
+}

@@ -1,0 +1,25 @@
+// Compiled once per instruction set, with JAXNETS_ISA naming it. Everything but the table has
+// internal linkage, and no standard-library template is used, so that the copies cannot mix.
+#include "ops/cross_entropy.h"
+#include "ops/layer_norm.h"
+#include "ops/reductions.h"
+#include "ops/softmax.h"
+
+namespace jaxnets::JAXNETS_ISA {
+
+extern const Kernel kKernels[] = {
+    {"softmax", softmax},
+    {"softmax_backward", softmax_backward},
+    {"log_softmax", log_softmax},
+    {"log_softmax_backward", log_softmax_backward},
+    {"cross_entropy", cross_entropy},
+    {"cross_entropy_backward", cross_entropy_backward},
+    {"sum", reduce<Sum>},
+    {"max", reduce<Max>},
+    {"logsumexp", logsumexp},
+    {"layer_norm", layer_norm},
+    {"layer_norm_backward", layer_norm_backward},
+    {nullptr, nullptr},
+};
+
+}  // namespace jaxnets::JAXNETS_ISA

@@ -1,0 +1,164 @@
+// Loads and stores between memory (float32, bfloat16 or bool) and vectors. The forms that take a
+// count touch only that many elements, fewer than a vector holds.
+#pragma once
+
+#include <cstring>
+
+#include "call.h"
+#include "simd.h"
+
+namespace jaxnets {
+namespace {
+
+enum class Bfloat16 : uint16_t {};
+
+using LooseVec = float __attribute__((vector_size(4 * kLanes), aligned(4)));
+using Halves = uint16_t __attribute__((vector_size(2 * kLanes)));
+using Bytes = uint8_t __attribute__((vector_size(kLanes)));
+
+template <class V>
+JN_INLINE V read(const void* p) {
+  V v;
+  std::memcpy(&v, p, sizeof v);
+  return v;
+}
+
+// Up to eight bytes, little-endian, from two loads that may overlap.
+JN_INLINE uint64_t read_word(const uint8_t* p, int bytes) {
+  if (bytes >= 4) {
+    return read<uint32_t>(p) | uint64_t{read<uint32_t>(p + bytes - 4)} << 8 * (bytes - 4);
+  }
+  if (bytes >= 2) return read<uint16_t>(p) | uint64_t{p[bytes - 1]} << 8 * (bytes - 1);
+  return bytes ? p[0] : 0;
+}
+
+// Built in registers where it fits: a wide load of narrow stores would stall.
+template <class V>
+JN_INLINE V read_part(const void* source, int bytes) {
+  const auto* p = static_cast<const uint8_t*>(source);
+  if constexpr (sizeof(V) <= 8) {
+    const uint64_t word = read_word(p, bytes);
+    return read<V>(&word);
+  } else if constexpr (sizeof(V) == 16) {
+    using Words = uint64_t __attribute__((vector_size(16)));
+    return (V)(bytes > 8 ? Words{read<uint64_t>(p), read_word(p + 8, bytes - 8)}
+                         : Words{read_word(p, bytes), 0});
+  } else {
+    V v{};
+    std::memcpy(&v, p, bytes);
+    return v;
+  }
+}
+
+// Fixed-size pieces: AVX2's masked store is very slow on AMD.
+template <class T, class V>
+JN_INLINE void write_part(T* p, V v, int count) {
+  const auto* source = reinterpret_cast<const char*>(&v);
+#pragma GCC unroll 4
+  for (int piece = kLanes / 2; piece; piece /= 2) {
+    if (count & piece) {
+      std::memcpy(p, source, piece * sizeof(T));
+      p += piece;
+      source += piece * sizeof(T);
+    }
+  }
+}
+
+JN_INLINE Vec widen(Halves h) {
+#if defined(JN_AVX512)
+  return (Vec)((Bits)_mm512_cvtepu16_epi32((__m256i)h) << 16);
+#elif defined(JN_AVX2)
+  return (Vec)((Bits)_mm256_cvtepu16_epi32((__m128i)h) << 16);
+#else
+  return (Vec)(__builtin_convertvector(h, Bits) << 16);
+#endif
+}
+
+JN_INLINE Ints widen(Bytes b) {
+#if defined(JN_AVX512)
+  return (Ints)_mm512_cvtepu8_epi32((__m128i)b) > 0;
+#elif defined(JN_AVX2)
+  return (Ints)_mm256_cvtepu8_epi32(_mm_cvtsi64_si128((long long)b)) > 0;
+#else
+  return __builtin_convertvector(b, Ints) > 0;
+#endif
+}
+
+// Rounds to nearest, ties to even.
+JN_INLINE Halves narrow(Vec v) {
+  const Bits bits = (Bits)v;
+  const Bits rounded = v == v ? (bits + 0x7fff + (bits >> 16 & 1)) >> 16 : Bits{} + 0x7fc0;
+#ifdef JN_AVX2
+  return (Halves)_mm_packus_epi32(_mm256_castsi256_si128((__m256i)rounded),
+                                  _mm256_extracti128_si256((__m256i)rounded, 1));
+#else
+  return __builtin_convertvector(rounded, Halves);
+#endif
+}
+
+JN_INLINE float scalar(float x) { return x; }
+JN_INLINE float scalar(Bfloat16 x) {
+  const uint32_t bits = uint32_t(x) << 16;
+  return read<float>(&bits);
+}
+
+JN_INLINE Vec load(const float* p) { return *reinterpret_cast<const LooseVec*>(p); }
+JN_INLINE Vec load(const Bfloat16* p) { return widen(read<Halves>(p)); }
+JN_INLINE Ints load(const bool* p) { return widen(read<Bytes>(p)); }
+
+JN_INLINE void store(float* p, Vec v) { *reinterpret_cast<LooseVec*>(p) = v; }
+JN_INLINE void store(Bfloat16* p, Vec v) {
+  const Halves h = narrow(v);
+  std::memcpy(p, &h, sizeof h);
+}
+
+#ifdef JN_AVX512
+
+JN_INLINE __mmask16 first_lanes(int count) { return (1u << count) - 1; }
+JN_INLINE Vec load(const float* p, int count) {
+  return _mm512_maskz_loadu_ps(first_lanes(count), p);
+}
+JN_INLINE Vec load(const Bfloat16* p, int count) {
+  return widen((Halves)_mm256_maskz_loadu_epi16(first_lanes(count), p));
+}
+JN_INLINE void store(float* p, Vec v, int count) {
+  _mm512_mask_storeu_ps(p, first_lanes(count), v);
+}
+
+#else
+
+JN_INLINE Vec load(const float* p, int count) {
+#ifdef JN_AVX2
+  return _mm256_maskload_ps(p, (__m256i)(lane_numbers() < count));
+#else
+  return read_part<Vec>(p, 4 * count);
+#endif
+}
+JN_INLINE Vec load(const Bfloat16* p, int count) { return widen(read_part<Halves>(p, 2 * count)); }
+JN_INLINE void store(float* p, Vec v, int count) { write_part(p, v, count); }
+
+#endif
+
+JN_INLINE Ints load(const bool* p, int count) { return widen(read_part<Bytes>(p, count)); }
+JN_INLINE void store(Bfloat16* p, Vec v, int count) { write_part(p, narrow(v), count); }
+
+// Calls f with the array's data, as a pointer to its element type.
+template <class F>
+JN_INLINE void with_data(const Array& array, F f) {
+  if (array.dtype == DType::kBfloat16) {
+    f(static_cast<Bfloat16*>(array.data));
+  } else {
+    f(static_cast<float*>(array.data));
+  }
+}
+
+// The data of an array that has the element type of `like`.
+template <class T>
+JN_INLINE T* data_like(const T* /*like*/, const Array& array) {
+  return static_cast<T*>(array.data);
+}
+
+JN_INLINE float* floats(const Array& array) { return static_cast<float*>(array.data); }
+
+}  // namespace
+}  // namespace jaxnets

@@ -1,0 +1,106 @@
+// Layer normalisation along the last axis. Each array crosses memory once: the backward kernel
+// recomputes the statistics in cache, and adds each chunk of rows into one row of partial sums for
+// the scale and one for the bias.
+//
+// x is (groups, rows, width), and the float32 scale and bias are (groups, 1, width): `vmap` makes
+// more than one group.
+#pragma once
+
+#include "../lines.h"
+
+namespace jaxnets {
+namespace {
+
+// Calls f(block, x, group, chunk) for every block; one chunk's blocks come in order, on one thread.
+template <class F>
+void for_chunks(const Call& call, const F& f) {
+  const Array& array = call.operands[0];
+  const Index rows = array.dims[1], width = array.dims[2];
+  const Index chunk_rows = call.number("chunk_rows"), chunks = ceil_div(rows, chunk_rows);
+  const Index lines = lesser<Index>(chunk_rows, Rows<false>::lines_for(width));
+  with_data(array, [&](const auto* x) {
+    distribute(call, array.dims[0] * chunks, ceil_div(chunk_rows, lines), lines * width, [&](Index chunk, auto shared) {
+      const Index group = chunk / chunks, begin = chunk % chunks * chunk_rows;
+      const Index end = lesser(rows, begin + chunk_rows);
+      for (Index r = begin; r < end; r += lines) {
+        f(row_block(group * rows + r, lesser(lines, end - r), width, shared), x, group, chunk);
+      }
+    });
+  });
+}
+
+// The mean is kept as a rounded part and a remainder, so that a large offset costs no digits.
+struct Moments {
+  template <class B, class T>
+  Moments(const B& block, const T* x, float eps)
+      : mean(average(block, elements(x))),
+        rest(average(block, [=](auto at, Vec mean) JN_LAMBDA { return at(x) - mean; }, mean)),
+        gain(block.each([=](Vec variance) { return 1.0f / sqrt(variance + eps); },
+                        average(block, [=](auto at, Vec mean, Vec rest) JN_LAMBDA {
+                          const Vec centred = (at(x) - mean) - rest;
+                          return centred * centred;
+                        }, mean, rest))) {}
+
+  template <class B, class F, class... Stats>
+  static Stat average(const B& block, const F& f, const Stats&... stats) {
+    return block.each([&](Vec total) { return total / float(block.length); },
+                      block.reduce(Sum{}, f, stats...));
+  }
+
+  const Stat mean, rest, gain;
+};
+
+// (x, scale, bias) -> y
+void layer_norm(const Call& call) {
+  const float eps = call.number("eps");
+  for_chunks(call, [&](const auto& block, const auto* x, Index group, Index) {
+    const float* scale = floats(call.operands[1]) + group * block.length;
+    const float* bias = floats(call.operands[2]) + group * block.length;
+    auto* y = data_like(x, call.results[0]);
+    const Moments m(block, x, eps);
+    block.map([=](auto at, Vec mean, Vec rest, Vec gain) JN_LAMBDA {
+      at.prefetch(x);
+      at.set(y, ((at(x) - mean) - rest) * gain * at.in_row()(scale) + at.in_row()(bias));
+    }, m.mean, m.rest, m.gain);
+  });
+}
+
+// (x, scale, g) -> dx, and dscale and dbias by chunk: (groups, chunks, width)
+void layer_norm_backward(const Call& call) {
+  const float eps = call.number("eps");
+  const Index rows = call.operands[0].dims[1], chunk_rows = call.number("chunk_rows");
+  for_chunks(call, [&](const auto& block, const auto* x, Index group, Index chunk) {
+    const Index width = block.length;
+    const float* scale = floats(call.operands[1]) + group * width;
+    const auto* g = data_like(x, call.operands[2]);
+    auto* dx = data_like(x, call.results[0]);
+    float* dscale = floats(call.results[1]) + chunk * width;
+    float* dbias = floats(call.results[2]) + chunk * width;
+    if ((block.first_line - group * rows) % chunk_rows == 0) {
+      std::memset(dscale, 0, width * sizeof(float));
+      std::memset(dbias, 0, width * sizeof(float));
+    }
+    const Moments m(block, x, eps);
+    const Stat shift = Moments::average(block, [=](auto at) JN_LAMBDA {
+      const auto row = at.in_row();
+      const Vec gradient = at(g);
+      row.set(dbias, row(dbias) + gradient);
+      return gradient * row(scale);
+    });
+    const Stat slope = Moments::average(block, [=](auto at, Vec mean, Vec rest, Vec gain) JN_LAMBDA {
+      at.prefetch(g);
+      const auto row = at.in_row();
+      const Vec product = at(g) * (((at(x) - mean) - rest) * gain);
+      row.set(dscale, row(dscale) + product);
+      return product * row(scale);
+    }, m.mean, m.rest, m.gain);
+    block.map([=](auto at, Vec mean, Vec rest, Vec gain, Vec shift, Vec slope) JN_LAMBDA {
+      at.prefetch(x);
+      const Vec normal = ((at(x) - mean) - rest) * gain;
+      at.set(dx, (at(g) * at.in_row()(scale) - shift - normal * slope) * gain);
+    }, m.mean, m.rest, m.gain, shift, slope);
+  });
+}
+
+}  // namespace
+}  // namespace jaxnets

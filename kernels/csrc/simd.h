@@ -1,0 +1,142 @@
+// A vector of floats as wide as the instruction set, and its arithmetic. Written in the vector
+// extensions of GCC and Clang, so one source gives SSE2, AVX2, AVX-512 and NEON.
+#pragma once
+
+#include <cstdint>
+
+#ifdef __SSE2__
+#include <immintrin.h>
+#endif
+
+#define JN_INLINE inline __attribute__((always_inline))
+#define JN_LAMBDA __attribute__((always_inline))
+
+namespace jaxnets {
+namespace {
+
+// JAXNETS_LANES overrides the width, to test 16-lane code on a machine without AVX-512.
+#if defined(JAXNETS_LANES)
+constexpr int kLanes = JAXNETS_LANES;
+#elif defined(__AVX512F__)
+#define JN_AVX512
+constexpr int kLanes = 16;
+#elif defined(__AVX2__)
+#define JN_AVX2
+constexpr int kLanes = 8;
+#else
+constexpr int kLanes = 4;
+#endif
+
+using Vec = float __attribute__((vector_size(4 * kLanes)));
+using Ints = int32_t __attribute__((vector_size(4 * kLanes)));  // also comparisons: 0 or -1
+using Bits = uint32_t __attribute__((vector_size(4 * kLanes)));
+
+constexpr float kInf = __builtin_inff();
+constexpr float kNan = __builtin_nanf("");
+
+template <class T>
+constexpr T lesser(T a, T b) { return a < b ? a : b; }
+template <class T>
+constexpr T greater(T a, T b) { return a > b ? a : b; }
+template <class T>
+constexpr T ceil_div(T a, T b) { return (a + b - 1) / b; }
+
+JN_INLINE Vec splat(float x) { return x - Vec{}; }
+
+JN_INLINE Ints lane_numbers() {
+  alignas(64) static constexpr int32_t kNumbers[] = {0, 1, 2,  3,  4,  5,  6,  7,
+                                                     8, 9, 10, 11, 12, 13, 14, 15};
+  return *reinterpret_cast<const Ints*>(kNumbers);
+}
+
+// Gives `b` where either is NaN.
+JN_INLINE Vec larger(Vec a, Vec b) {
+#if defined(JN_AVX512)
+  return _mm512_max_ps(a, b);
+#elif defined(JN_AVX2)
+  return _mm256_max_ps(a, b);
+#else
+  return a > b ? a : b;
+#endif
+}
+
+// Exchanges each lane with the one `kDistance` away.
+template <int kDistance>
+JN_INLINE Vec swap_lanes(Vec v) {
+#ifdef __clang__
+  Vec swapped;
+  for (int i = 0; i < kLanes; ++i) swapped[i] = v[i ^ kDistance];
+  return swapped;
+#else
+  return __builtin_shuffle(v, lane_numbers() ^ kDistance);
+#endif
+}
+
+// exp(x) for x <= 88, to about 2e-7; 0 below -87.7. NaN stays NaN.
+JN_INLINE Vec exp_bounded(Vec x) {
+  // Adding this rounds to an integer and leaves 2^n's biased exponent in the low bits.
+  constexpr float kRound = 12582912.0f + 127.0f;
+  x = larger(splat(-88.0f), x);
+  const Vec rounded = x * 1.44269504f + kRound;
+  const Vec n = rounded - kRound;
+#if defined(__FMA__) || defined(__ARM_FEATURE_FMA)
+  const Vec r = x - n * 0.693147182f;
+#else
+  const Vec r = (x - n * 0.693359375f) + n * 2.12194440e-4f;  // the first product is exact
+#endif
+  // The minimax polynomial on [-ln 2 / 2, ln 2 / 2] that is exactly 1 at 0.
+  Vec p = r * 0.00829028338f + 0.0418980978f;
+  p = p * r + 0.166676372f;
+  p = p * r + 0.499991477f;
+  p = p * r + 0.999999702f;
+  p = p * r + 1.0f;
+  return p * (Vec)((Bits)rounded << 23);
+}
+
+JN_INLINE Vec exp(Vec x) { return exp_bounded(x > 89.0f ? splat(89.0f) : x); }
+
+// log(x) for x that is zero, normal and positive, infinite or NaN.
+JN_INLINE Vec log(Vec x) {
+  constexpr uint32_t kRootHalf = 0x3f3504f3;
+  const Ints exponent = (Ints)((Bits)x - kRootHalf) >> 23;
+  const Vec m = (Vec)((Bits)x - ((Bits)exponent << 23));  // in [sqrt(1/2), sqrt(2))
+  const Vec s = (m - 1.0f) / (m + 1.0f), s2 = s * s;      // log m = 2 atanh s
+  const Vec series = (((s2 * (2.0f / 9) + 2.0f / 7) * s2 + 2.0f / 5) * s2 + 2.0f / 3) * s2 + 2.0f;
+  const Vec y = __builtin_convertvector(exponent, Vec) * 0.693147182f + s * series;
+  return x == 0.0f ? splat(-kInf) : x < kInf ? y : x;
+}
+
+JN_INLINE Vec sqrt(Vec x) {
+  for (int i = 0; i < kLanes; ++i) x[i] = __builtin_sqrtf(x[i]);
+  return x;
+}
+
+// Ways to combine values.
+
+struct Sum {
+  static constexpr float kIdentity = 0.0f;
+  static JN_INLINE Vec combine(Vec a, Vec b) { return a + b; }
+};
+
+struct Max {
+  static constexpr float kIdentity = -kInf;
+  static JN_INLINE Vec combine(Vec a, Vec b) { return (Vec)((Ints)larger(a, b) | (a != a)); }
+};
+
+// May lose a NaN: for shifting exponents, where the NaN reaches the sum anyway.
+struct QuickMax {
+  static constexpr float kIdentity = -kInf;
+  static JN_INLINE Vec combine(Vec a, Vec b) { return larger(a, b); }
+};
+
+template <class Monoid, int kDistance = kLanes / 2>
+JN_INLINE float combine_lanes(Vec v) {
+  if constexpr (kDistance == 0) {
+    return v[0];
+  } else {
+    return combine_lanes<Monoid, kDistance / 2>(Monoid::combine(v, swap_lanes<kDistance>(v)));
+  }
+}
+
+}  // namespace
+}  // namespace jaxnets

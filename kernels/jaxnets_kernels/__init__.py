@@ -1,0 +1,25 @@
+"""Fused array kernels, public as `jaxnets.kernels`.
+
+Each agrees with its namesake in `jax.nn`, `jax.numpy` or optax, and works under every JAX
+transformation. Each takes `backend`: `"xla"` (plain `jax.numpy`), `"native"` (C++, on CPU) or
+`"pallas"` (CUDA). `None` picks the fastest that can serve, when the function is lowered.
+"""
+
+from jaxnets_kernels._cross_entropy import cross_entropy
+from jaxnets_kernels._layer_norm import layer_norm
+from jaxnets_kernels._log_softmax import log_softmax, log_softmax_backward
+from jaxnets_kernels._reductions import logsumexp, max, mean, sum
+from jaxnets_kernels._softmax import softmax, softmax_backward
+
+__all__ = [
+    "cross_entropy",
+    "layer_norm",
+    "log_softmax",
+    "log_softmax_backward",
+    "logsumexp",
+    "max",
+    "mean",
+    "softmax",
+    "softmax_backward",
+    "sum",
+]

@@ -1,0 +1,99 @@
+"""Checks the public functions' arguments and brings them into the form that ops take."""
+
+import functools
+import numbers
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any, ParamSpec, TypeVar
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.typing import ArrayLike
+
+Axis = int | Sequence[int] | None
+P = ParamSpec("P")
+T = TypeVar("T")
+
+
+def compiled(*static: str) -> Callable[[Callable[P, T]], Callable[P, T]]:
+    """Jits a public function, so that an eager call repeats neither its checks nor its tracing."""
+
+    def decorate(function: Callable[P, T]) -> Callable[P, T]:
+        jitted = jax.jit(function, static_argnames=(*static, "backend"), inline=True)
+
+        @functools.wraps(function)
+        def wrapper(*args: Any, **kwargs: Any) -> Any:
+            if "axis" in static:  # a static argument must be hashable
+                if len(args) > 1 and type(args[-1]) is list and len(args) == axis_position + 1:
+                    args = (*args[:-1], tuple(args[-1]))
+                elif type(kwargs.get("axis")) is list:
+                    kwargs["axis"] = tuple(kwargs["axis"])
+            return jitted(*args, **kwargs)
+
+        names = function.__code__.co_varnames
+        axis_position = names.index("axis") if "axis" in static else -1
+        return wrapper
+
+    return decorate
+
+
+def to_axes(axis: Axis, x: Array) -> tuple[int, ...]:
+    """`axis` as sorted, non-negative axes of `x`."""
+    if axis is None:
+        return tuple(range(x.ndim))
+    try:
+        axes = [operator.index(a) for a in (axis if isinstance(axis, Sequence) else [axis])]
+    except TypeError:
+        raise TypeError(f"axis: expected an integer, integers or None, got {axis!r}") from None
+    if any(not -x.ndim <= a < x.ndim for a in axes):
+        expected = f"{-x.ndim} to {x.ndim - 1}" if x.ndim else "None"
+        raise ValueError(f"axis: expected {expected} for an array of shape {x.shape}, got {axis}")
+    if len(unique := {a % x.ndim for a in axes}) < len(axes):
+        raise ValueError(f"axis: expected distinct axes of shape {x.shape}, got {axis}")
+    return tuple(sorted(unique))
+
+
+def to_real(name: str, x: ArrayLike) -> Array:
+    x = jnp.asarray(x)
+    if not any(jnp.issubdtype(x.dtype, kind) for kind in (jnp.floating, jnp.integer, jnp.bool)):
+        raise TypeError(f"{name}: expected real numbers, got dtype {x.dtype}")
+    return x
+
+
+def to_float(name: str, x: ArrayLike) -> Array:
+    """`x` itself if it is floating point, otherwise converted as `jnp.mean` would."""
+    x = to_real(name, x)
+    if jnp.issubdtype(x.dtype, jnp.floating):
+        return x.astype(x.dtype)  # drops a weak type
+    return x.astype(jnp.float64 if x.dtype.itemsize == 8 else jnp.float32)
+
+
+def to_float_pair(name: str, y: ArrayLike, g: ArrayLike) -> tuple[Array, Array]:
+    """A forward result and its cotangent, in one dtype."""
+    y, g = to_float(name, y), to_float("g", g)
+    if g.shape != y.shape:
+        raise ValueError(f"g: expected the shape of {name}, {y.shape}, got {g.shape}")
+    dtype = jnp.promote_types(y.dtype, g.dtype)
+    return y.astype(dtype), g.astype(dtype)
+
+
+def to_mask(name: str, mask: ArrayLike | None, shape: tuple[int, ...]) -> Array | None:
+    """A boolean array of the rank of `shape` that broadcasts to it."""
+    if mask is None:
+        return None
+    mask = jnp.asarray(mask)
+    if mask.dtype != jnp.bool:
+        raise TypeError(f"{name}: expected dtype bool (True means keep), got {mask.dtype}")
+    pairs = zip(reversed(mask.shape), reversed(shape), strict=False)
+    if mask.ndim > len(shape) or any(size not in (1, full) for size, full in pairs):
+        raise ValueError(f"{name}: expected a shape that broadcasts to {shape}, got {mask.shape}")
+    return jnp.expand_dims(mask, range(len(shape) - mask.ndim))
+
+
+def to_number(name: str, value: Any, low: float, high: float) -> float:
+    if not isinstance(value, numbers.Real):
+        raise TypeError(f"{name}: expected a Python number, got {type(value).__name__}")
+    if not low <= float(value) <= high:
+        raise ValueError(f"{name}: expected a number from {low} to {high}, got {value}")
+    return float(value)

@@ -1,0 +1,67 @@
+"""Chooses an op's implementation when it is lowered, where platform and shapes are known."""
+
+import functools
+import os
+from typing import TYPE_CHECKING, Any
+
+import jax
+from jax.interpreters import mlir
+
+from jaxnets_kernels import _native, _sharding
+
+if TYPE_CHECKING:
+    from jaxnets_kernels._op import Op
+
+NAMES = ("xla", "native", "pallas")
+BY_PLATFORM = {"cpu": "native", "cuda": "pallas"}
+_MODULES = {"native": _native}
+
+
+def check(backend: str | None) -> str | None:
+    """The back end that was asked for, by argument or by environment; None for the fastest."""
+    source = "backend"
+    if backend is None:
+        source, backend = "JAXNETS_BACKEND", os.environ.get("JAXNETS_BACKEND") or None
+    if backend is not None and backend not in NAMES:
+        raise ValueError(f"{source}: expected one of {', '.join(NAMES)}, got {backend!r}")
+    return backend
+
+
+def _refusal(op: "Op", name: str, platform: str | None, ctx: Any, **settings: Any) -> str | None:
+    if BY_PLATFORM.get(platform or "") != name:
+        home = next(p for p, backend in BY_PLATFORM.items() if backend == name)
+        target = platform or ", ".join(ctx.module_context.platforms)
+        return f"it runs on {home}, and this function is lowered for {target}"
+    if name not in op.kernels:
+        return "it has no kernel for this op"
+    return _MODULES[name].refusal(op, *ctx.avals_in, **settings)
+
+
+def _choose(op: "Op", backend: str | None, platform: str | None, ctx: Any, **settings: Any) -> str:
+    x = ctx.avals_in[0]
+    if backend == "xla" or not op.kernels:
+        return "xla"
+    if backend is None:
+        name = BY_PLATFORM.get(platform or "")
+        # An exported program has to run where jaxnets is not installed.
+        if name is None or ctx.module_context.lowering_parameters.for_export:
+            return "xla"
+        usable = _sharding.can_follow(ctx) and not _refusal(op, name, platform, ctx, **settings)
+        backend = name if usable and _MODULES[name].is_faster(op, x, **settings) else "xla"
+    elif reason := _refusal(op, backend, platform, ctx, **settings):
+        raise ValueError(
+            f"backend={backend!r} cannot compute {op.name} of {x.dtype}{list(x.shape)}: {reason}. "
+            "Use backend=None to get one that can."
+        )
+    return backend if x.size and settings["axes"] else "xla"  # otherwise there is no work
+
+
+def lower(
+    op: "Op", platform: str | None, ctx: Any, *operands: Any, backend: str | None, **settings: Any
+) -> Any:
+    """The lowering rule of every op."""
+    name = _choose(op, backend, platform, ctx, **settings)
+    function = functools.partial(op.kernels.get(name, op.reference), **settings)
+    if name != "xla":
+        ctx, function = _sharding.per_shard(op, ctx, function, settings)
+    return mlir.lower_fun(lambda *arrays: jax.tree.leaves(function(*arrays)))(ctx, *operands)

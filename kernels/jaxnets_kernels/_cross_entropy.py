@@ -1,0 +1,159 @@
+"""Softmax cross-entropy with integer labels."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.typing import ArrayLike
+
+from jaxnets_kernels import _native
+from jaxnets_kernels._arguments import compiled, to_float, to_mask, to_number
+from jaxnets_kernels._maths import Axes, keep, peak, total, widen
+from jaxnets_kernels._op import Op
+
+
+def cross_entropy(
+    logits: ArrayLike,
+    labels: ArrayLike,
+    *,
+    label_smoothing: float = 0.0,
+    mask: ArrayLike | None = None,
+    backend: str | None = None,
+) -> Array:
+    """The loss `-log_softmax(logits)[label]` of each example, in the dtype of `logits`.
+
+    Computed in float32 or better. Neither it nor its gradient stores the probabilities.
+
+    Args:
+        logits: `(..., classes)`.
+        labels: `(...)`, integers from 0 to `classes - 1`. Any other is an error; under `jit`,
+            where values cannot be seen, it makes that example's loss and gradient NaN.
+        label_smoothing: The share of the target that is spread evenly over all classes.
+        mask: Booleans that broadcast to `labels`. Where it is False, loss and gradient are 0,
+            whatever the logits and the label hold.
+        backend: `"xla"`, `"native"`, `"pallas"`, or None for the fastest.
+
+    >>> cross_entropy(jnp.array([[-jnp.inf, 0.0]]), jnp.array([1]))
+    Array([0.], dtype=float32)
+    """
+    smoothing = to_number("label_smoothing", label_smoothing, 0, 1)
+    loss = _checked(logits, labels, mask, smoothing=smoothing, backend=backend)
+    if not any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves((labels, mask))):
+        _check_labels(labels, mask, np.shape(logits)[-1])
+    return loss
+
+
+def _check_labels(labels: Any, mask: Any, classes: int) -> None:
+    if not all(getattr(a, "is_fully_addressable", True) for a in (labels, mask)):
+        return  # other hosts hold part of them
+    values = np.asarray(labels)
+    wrong = (values < 0) | (values >= classes) if isinstance(classes, int) else np.False_
+    if mask is not None:
+        wrong = wrong & np.asarray(mask)
+    if wrong.any():
+        raise ValueError(
+            f"labels: expected 0 to {classes - 1} for {classes} classes, got {values[wrong][0]}. "
+            "Count classes from 0, and leave examples out with mask=."
+        )
+
+
+@compiled("smoothing")
+def _checked(
+    logits: ArrayLike, labels: ArrayLike, mask: Any, *, smoothing: float, backend: str | None
+) -> Array:
+    logits, labels = to_float("logits", logits), jnp.asarray(labels)
+    if logits.ndim == 0 or logits.shape[-1] == 0:
+        raise ValueError(f"logits: expected shape (..., classes), got {logits.shape}")
+    if not jnp.issubdtype(labels.dtype, jnp.integer):
+        raise TypeError(f"labels: expected integers, got dtype {labels.dtype}")
+    if labels.shape != logits.shape[:-1]:
+        raise ValueError(
+            f"labels: expected shape {logits.shape[:-1]} for logits of shape {logits.shape}, "
+            f"got {labels.shape}"
+        )
+    if isinstance(logits.shape[-1], int) and logits.shape[-1] >= 2**31:
+        raise ValueError(f"logits: expected fewer than 2**31 classes, got {logits.shape[-1]}")
+    if labels.dtype.itemsize > 4:  # narrowing must not wrap a wrong label into a right one
+        labels = jnp.where((labels >= 0) & (labels < 2**31), labels.astype(jnp.int32), -1)
+    if (mask := to_mask("mask", mask, labels.shape)) is not None:
+        mask = (mask & jnp.ones_like(labels, bool))[..., None]
+    params: dict[str, Any] = {
+        "axes": (logits.ndim - 1,),
+        "smoothing": smoothing,
+        "backend": backend,
+    }
+    loss = FORWARD(logits, labels.astype(jnp.int32)[..., None], mask, **params)[0]
+    return loss.squeeze(-1)
+
+
+def _parts(logits: Array, labels: Array, mask: Array | None, axes: Axes) -> tuple[Array, ...]:
+    """Each row's maximum, the logits less that, where its label is, and 1 or NaN by the label."""
+    x, classes = keep(widen(logits), mask), logits.shape[-1]
+    top = peak(x, axes)
+    hit = lax.broadcasted_iota(jnp.int32, (1,) * (x.ndim - 1) + (classes,), x.ndim - 1) == labels
+    valid = jnp.where((labels >= 0) & (labels < classes), jnp.ones_like(top), jnp.nan)
+    return top, x - top, hit, keep(valid, mask, 1)
+
+
+def _forward(
+    logits: Array, labels: Array, mask: Array | None = None, *, axes: Axes, smoothing: float
+) -> tuple[Array, Array, Array]:
+    top, x, hit, valid = _parts(logits, labels, mask, axes)
+    scale = total(jnp.exp(x), axes)
+    loss = jnp.log(scale) - (1 - smoothing) * total(keep(x, hit), axes)
+    if smoothing:
+        loss -= smoothing / x.shape[-1] * total(x, axes)
+    return keep(loss * valid, mask).astype(logits.dtype), top, scale
+
+
+def _slope(logits: Array, labels: Array, mask: Array | None, axes: Axes, smoothing: float) -> Array:
+    """The gradient of each loss. It repeats the statistics, so that it can be differentiated."""
+    _, x, hit, valid = _parts(logits, labels, mask, axes)
+    target = (1 - smoothing) * hit.astype(x.dtype) + smoothing / x.shape[-1]
+    return (jnp.exp(x) / total(jnp.exp(x), axes) - target) * valid
+
+
+def _backward(
+    logits: Array, labels: Array, _top: Array, _scale: Array, g: Array, mask: Array | None = None,
+    *, axes: Axes, smoothing: float,
+) -> Array:  # fmt: skip
+    return keep(_slope(logits, labels, mask, axes, smoothing) * widen(g), mask).astype(logits.dtype)
+
+
+def _tangent(
+    dx: Array, logits: Array, labels: Array, _top: Array, _scale: Array, mask: Array | None = None,
+    *, axes: Axes, smoothing: float,
+) -> Array:  # fmt: skip
+    change = total(_slope(logits, labels, mask, axes, smoothing) * widen(dx), axes)
+    return keep(change, mask).astype(logits.dtype)
+
+
+def _native_forward(logits: Array, labels: Array, *mask: Array, **settings: Any) -> Any:
+    stat = _native.typed(labels.shape)
+    results = _native.typed(labels.shape, logits.dtype), stat, stat
+    return _native.call("cross_entropy", [logits, labels, *mask], results, **settings)
+
+
+def _native_backward(logits: Array, *others: Array, **settings: Any) -> Any:
+    result = _native.typed(logits.shape, logits.dtype)
+    return _native.call("cross_entropy_backward", [logits, *others], result, **settings)
+
+
+FORWARD = Op("cross_entropy", _forward, {"native": _native_forward}, last_axis=True)
+BACKWARD = Op("cross_entropy_backward", _backward, {"native": _native_backward}, last_axis=True)
+TANGENT = Op("cross_entropy_tangent", _tangent, last_axis=True)
+
+
+@FORWARD.define_jvp
+def _jvp(tangents: Any, logits: Array, labels: Array, *mask: Array, **params: Any) -> Any:
+    loss, top, scale = FORWARD(logits, labels, *mask, **params)
+    change = TANGENT(tangents[0], logits, labels, top, scale, *mask, **params)
+    # Only kernels read the statistics; every derivative is taken through the logits.
+    return (loss, top, scale), (change, jnp.zeros_like(top), jnp.zeros_like(scale))
+
+
+@TANGENT.define_transpose
+def _transpose(g: Array, _: Any, *saved: Array, **params: Any) -> Any:
+    return BACKWARD(*saved[:4], g, *saved[4:], **params)

@@ -1,0 +1,58 @@
+"""Which back ends work on this machine, and whether they give right answers."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+import numpy as np
+
+import jaxnets_kernels as kernels
+from jaxnets_kernels import _library
+
+TOLERANCE = 1e-5
+
+
+def _device(platform: str) -> Any:
+    try:
+        return jax.local_devices(backend=platform)[0]
+    except RuntimeError:
+        return None
+
+
+def survey() -> Iterator[tuple[str, Any, str]]:
+    """Each back end, a device that it runs on or None, and a detail or the reason."""
+    yield "xla", jax.local_devices()[0], "plain JAX, on any platform"
+    if reason := _library.why_missing() or (
+        None if _device("cpu") else "JAX's CPU platform is off"
+    ):
+        yield "native", None, reason
+    else:
+        yield "native", _device("cpu"), f"C++ with {_library.instruction_sets()[0]}"
+    yield "pallas", None, "this release has no CUDA kernels; a GPU runs the xla back end"
+
+
+def errors(backend: str, device: Any) -> Iterator[tuple[str, float]]:
+    """Each op's largest error against float64 NumPy, relative to its largest result."""
+    random = np.random.default_rng(0)
+    x, g = random.standard_normal((2, 67, 1031), np.float32).astype(np.float64)
+    labels = random.integers(0, x.shape[1], len(x))
+    log_total = np.log(np.exp(x).sum(-1, keepdims=True))
+    log_y, y = x - log_total, np.exp(x - log_total)
+    normal = (x - x.mean(-1, keepdims=True)) / np.sqrt(x.var(-1, keepdims=True) + 1e-5)
+    cases: dict[str, tuple[list[Any], Any]] = {
+        "softmax": ([x], y),
+        "log_softmax": ([x], log_y),
+        "softmax_backward": ([y, g], y * (g - (y * g).sum(-1, keepdims=True))),
+        "log_softmax_backward": ([log_y, g], g - y * g.sum(-1, keepdims=True)),
+        "cross_entropy": ([x, labels], -log_y[np.arange(len(x)), labels]),
+        "sum": ([x, 0], x.sum(0)),
+        "mean": ([x, 1], x.mean(1)),
+        "max": ([x], x.max()),
+        "logsumexp": ([x, 1], log_total[:, 0]),
+        "layer_norm": ([x, g[0], g[1]], normal * g[0] + g[1]),
+    }
+    for name, (args, expected) in cases.items():
+        args = [a.astype(np.float32) if np.result_type(a) == np.float64 else a for a in args]
+        with jax.default_device(device):
+            actual = np.asarray(getattr(kernels, name)(*args, backend=backend))
+        yield name, float(np.abs(actual - expected).max() / np.abs(expected).max())

@@ -1,0 +1,65 @@
+"""Finds and loads the C++ library. Plain C symbols let one wheel serve every Python."""
+
+import ctypes
+import functools
+import itertools
+import sys
+from collections.abc import Callable
+from pathlib import Path
+
+import jax
+
+_REMEDY = "install a C++17 compiler and reinstall jaxnets"
+
+
+def _find(name: str) -> Path | None:
+    # An editable install keeps the sources and the built files in different folders.
+    paths = (Path(folder, name) for folder in sys.modules[__package__].__path__)
+    return next((path for path in paths if path.exists()), None)
+
+
+def _names(getter: Callable[[ctypes.c_size_t], bytes | None]) -> list[str]:
+    names = (getter(ctypes.c_size_t(i)) for i in itertools.count())
+    return [name.decode() for name in itertools.takewhile(bool, names) if name]
+
+
+@functools.cache
+def _load() -> ctypes.CDLL | str:
+    path = _find("libjaxnets_native.so")
+    if path is None:
+        note = _find("native_skipped.txt")
+        return f"it was not built ({note.read_text() if note else 'no library found'}); {_REMEDY}"
+    try:
+        library = ctypes.CDLL(str(path))
+    except OSError as error:
+        return f"its library does not load ({error}); {_REMEDY}"
+    library.jaxnets_isa_name.restype = library.jaxnets_kernel_name.restype = ctypes.c_char_p
+    handler = jax.ffi.pycapsule(library.jaxnets_handler)
+    for name in _names(library.jaxnets_kernel_name):
+        jax.ffi.register_ffi_target(f"jaxnets_{name}", handler, platform="cpu")
+    return library
+
+
+def library() -> ctypes.CDLL | None:
+    """The library, with its kernels registered with XLA; None where there is none."""
+    loaded = _load()
+    return None if isinstance(loaded, str) else loaded
+
+
+def why_missing() -> str | None:
+    """Why there is no library, and the remedy; None where there is one."""
+    loaded = _load()
+    return loaded if isinstance(loaded, str) else None
+
+
+def instruction_sets() -> list[str]:
+    """The instruction sets that both this machine and the library have, fastest first."""
+    loaded = library()
+    return _names(loaded.jaxnets_isa_name) if loaded else []
+
+
+def use_instruction_set(name: str) -> None:
+    """Switches every kernel, compiled programs included. The fastest is the default."""
+    index, loaded = instruction_sets().index(name), library()
+    assert loaded is not None
+    loaded.jaxnets_use_isa(ctypes.c_size_t(index))

@@ -1,0 +1,76 @@
+"""Log-softmax and its backward pass."""
+
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array
+from jax.typing import ArrayLike
+
+from jaxnets_kernels import _native
+from jaxnets_kernels._arguments import Axis, compiled, to_axes, to_float, to_float_pair, to_mask
+from jaxnets_kernels._maths import Axes, keep, shifted, total, widen
+from jaxnets_kernels._op import Op
+
+
+@compiled("axis")
+def log_softmax(
+    x: ArrayLike, axis: Axis = -1, *, where: ArrayLike | None = None, backend: str | None = None
+) -> Array:
+    """`x - log(sum(exp(x)))` along `axis`, in the shape and dtype of `x`.
+
+    Computed in float32 or better. The arguments are those of `softmax`; entries where `where` is
+    False get -inf and no gradient.
+    """
+    x = to_float("x", x)
+    mask = to_mask("where", where, x.shape)
+    return LOG_SOFTMAX(x, mask, axes=to_axes(axis, x), backend=backend)
+
+
+@compiled("axis")
+def log_softmax_backward(
+    log_y: ArrayLike, g: ArrayLike, axis: Axis = -1, *, backend: str | None = None
+) -> Array:
+    """`g - exp(log_y) * sum(g)`: the gradient at the logits, given `g` at their log-softmax.
+
+    `log_y`, `g` and the result have one shape. `jax.grad` of `log_softmax` runs this by itself.
+    """
+    log_y, g = to_float_pair("log_y", log_y, g)
+    return BACKWARD(g, log_y, axes=to_axes(axis, log_y), backend=backend)
+
+
+def _forward(x: Array, mask: Array | None = None, *, axes: Axes) -> Array:
+    logits = shifted(x, mask, axes)
+    return keep(logits - jnp.log(total(jnp.exp(logits), axes)), mask, -jnp.inf).astype(x.dtype)
+
+
+def _backward(g: Array, log_y: Array, mask: Array | None = None, *, axes: Axes) -> Array:
+    g = keep(widen(g), mask)
+    return keep(g - jnp.exp(widen(log_y)) * total(g, axes), mask).astype(log_y.dtype)
+
+
+def _tangent(dx: Array, log_y: Array, mask: Array | None = None, *, axes: Axes) -> Array:
+    dx = keep(widen(dx), mask)
+    return keep(dx - total(jnp.exp(widen(log_y)) * dx, axes), mask).astype(log_y.dtype)
+
+
+LOG_SOFTMAX = Op(
+    "log_softmax", _forward, {"native": _native.linewise("log_softmax")}, broadcasts=[1]
+)
+BACKWARD = Op(
+    "log_softmax_backward",
+    _backward,
+    {"native": _native.linewise("log_softmax_backward")},
+    broadcasts=[2],
+)
+TANGENT = Op("log_softmax_tangent", _tangent, broadcasts=[2])
+
+
+@LOG_SOFTMAX.define_jvp
+def _jvp(tangents: Any, x: Array, mask: Array | None = None, **params: Any) -> Any:
+    log_y = LOG_SOFTMAX(x, mask, **params)
+    return log_y, TANGENT(tangents[0], log_y, mask, **params)
+
+
+@TANGENT.define_transpose
+def _transpose(g: Array, _: Any, log_y: Array, mask: Array | None = None, **params: Any) -> Any:
+    return BACKWARD(g, log_y, mask, **params)

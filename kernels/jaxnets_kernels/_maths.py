@@ -1,0 +1,57 @@
+"""What the reference definitions are written in.
+
+Reductions keep their axes. An axis is a position, or the name of a mesh axis that the array is
+split over, so a reference also serves one shard.
+"""
+
+from collections.abc import Hashable
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+Axes = tuple[Hashable, ...]
+
+
+def widen(x: Array) -> Array:
+    """`x` in the dtype to accumulate in: floats get at least 32 bits."""
+    narrow = jnp.issubdtype(x.dtype, jnp.floating) and x.dtype.itemsize < 4
+    return x.astype(jnp.float32) if narrow else x
+
+
+def keep(x: Array, mask: Array | None, fill: float = 0) -> Array:
+    return x if mask is None else jnp.where(mask, x, jnp.array(fill, x.dtype))
+
+
+def _split(axes: Axes) -> tuple[tuple[int, ...], Axes]:
+    positions = tuple(a for a in axes if isinstance(a, int))
+    return positions, tuple(a for a in axes if a not in positions)
+
+
+def total(x: Array, axes: Axes) -> Array:
+    positions, names = _split(axes)
+    x = jnp.sum(x, positions, keepdims=True)
+    return lax.psum(x, names) if names else x
+
+
+def lowest(x: Array) -> float:
+    if jnp.issubdtype(x.dtype, jnp.floating):
+        return -jnp.inf
+    return False if x.dtype == jnp.bool else jnp.iinfo(x.dtype).min
+
+
+def peak(x: Array, axes: Axes) -> Array:
+    """The maximum, as a constant. XLA's may lose a NaN."""
+    positions, names = _split(axes)
+    x = jnp.max(lax.stop_gradient(x), positions, keepdims=True, initial=lowest(x))
+    return lax.pmax(x, names) if names else x
+
+
+def shifted(x: Array, mask: Array | None, axes: Axes) -> Array:
+    """`x` less its maximum, widened, with -inf where masked."""
+    x = keep(widen(x), mask, -jnp.inf)
+    return keep(x - peak(x, axes), mask, -jnp.inf)
+
+
+def sum_to(x: Array, shape: tuple[int, ...]) -> Array:
+    """Undoes a broadcast from `shape`, which has the rank of `x`."""
+    return total(x, tuple(d for d, size in enumerate(shape) if size != x.shape[d]))

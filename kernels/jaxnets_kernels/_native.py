@@ -1,0 +1,88 @@
+"""The CPU back end: emits calls to the C++ kernels, in the forms that they accept."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxnets_kernels import _library
+
+if TYPE_CHECKING:
+    from jaxnets_kernels._op import Op
+
+Axes = tuple[int, ...]
+
+
+def refusal(op: "Op", x: Any, *others: Any, **settings: Any) -> str | None:
+    """Why the C++ kernels cannot serve this call; None where they can."""
+    if x.dtype not in (jnp.float32, jnp.bfloat16):
+        return "it takes float32 or bfloat16"
+    return _library.why_missing()
+
+
+def is_faster(op: "Op", x: Any, *, axes: Axes, **settings: Any) -> bool:
+    """A call costs about a microsecond and ends XLA's fusion, and so does each tile's set-up."""
+    return bool(x.size >= 1024 and math.prod(x.shape[axes[0] :]) >= 2) if axes else False
+
+
+def call(
+    name: str, operands: Sequence[Array | None], results: Any, axes: Axes = (0,), **numbers: float
+) -> Any:
+    """Calls a kernel along neighbouring `axes`. The kernel trusts the shapes and dtypes."""
+    numbers |= {"begin": axes[0], "end": axes[-1] + 1}
+    attributes: dict[str, Any] = {key: np.float64(value) for key, value in numbers.items()}
+    arrays = [operand for operand in operands if operand is not None]
+    return jax.ffi.ffi_call(f"jaxnets_{name}", results)(*arrays, kernel=name, **attributes)
+
+
+def typed(shape: Sequence[int], dtype: Any = jnp.float32) -> jax.ShapeDtypeStruct:
+    return jax.ShapeDtypeStruct(tuple(shape), dtype)
+
+
+def _runs(axes: Axes) -> list[Axes]:
+    """`axes` in groups of neighbours."""
+    starts = [i for i, axis in enumerate(axes) if axis - 1 not in axes]
+    return [axes[i:j] for i, j in zip(starts, [*starts[1:], len(axes)], strict=True)]
+
+
+def _fit_mask(mask: Array, shape: tuple[int, ...], axes: Axes) -> Array:
+    """A kernel broadcasts a mask over all of `axes` or none, and likewise over those behind."""
+    fitted = list(mask.shape)
+    for group in (slice(axes[0], axes[-1] + 1), slice(axes[-1] + 1, None)):
+        if math.prod(fitted[group]) > 1:
+            fitted[group] = shape[group]
+    return jnp.broadcast_to(mask, fitted)
+
+
+def linewise(name: str) -> Callable[..., Array]:
+    """The kernel `(*arrays, mask?) -> array`, where the arrays and the result are of one type."""
+
+    def kernel(*operands: Array, axes: Axes, **numbers: float) -> Array:
+        x, last = operands[0], operands[-1]
+        if len(_runs(axes)) > 1:
+            ends = tuple(range(x.ndim - len(axes), x.ndim))
+            moved = (jnp.moveaxis(operand, axes, ends) for operand in operands)
+            return jnp.moveaxis(kernel(*moved, axes=ends, **numbers), ends, axes)
+        if last.dtype == jnp.bool:
+            last = _fit_mask(last, x.shape, axes)
+        result: Array = call(name, [*operands[:-1], last], typed(x.shape, x.dtype), axes, **numbers)
+        return result
+
+    return kernel
+
+
+def reduction(name: str) -> Callable[..., Array]:
+    """The kernel `(x, mask?) -> float32`. Separated axes take a call each, the longest first."""
+
+    def kernel(x: Array, mask: Array | None = None, *, axes: Axes) -> Array:
+        for run in sorted(_runs(axes), key=lambda run: -math.prod(x.shape[a] for a in run)):
+            result = typed([1 if d in run else size for d, size in enumerate(x.shape)])
+            fitted = None if mask is None else _fit_mask(mask, x.shape, run)
+            x, mask = call(name, [x, fitted], result, run), None
+        return x
+
+    return kernel

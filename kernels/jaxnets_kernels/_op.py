@@ -1,0 +1,158 @@
+"""The mechanism that makes a JAX primitive of a reference definition and its kernels.
+
+Kernels appear only in lowering rules, so no transformation ever meets one.
+"""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.extend.core import Primitive
+from jax.interpreters import ad, batching, mlir
+
+from jaxnets_kernels import _backends
+
+Rule = Callable[..., Any]
+
+
+class Op:
+    """A primitive that works along some axes of its first operand.
+
+    All operands and results have one rank, and each of their axes has the first operand's size
+    or 1. That is all that batching and sharding need to know. A last operand may be None.
+
+    Args:
+        name: The primitive's name.
+        reference: `(*operands, axes, **settings) -> results` in plain JAX. It gives the results'
+            types, the `"xla"` back end, and every derivative for which no rule is defined.
+        kernels: Functions like `reference`, by back end.
+        broadcasts: The operands that may have size 1 where the first has more.
+        last_axis: The op works along the last axis only, and on whole rows.
+        merge: `(result, axes=mesh_axes)` joins the results of shards that split a reduced axis.
+            Without it, such shards run `reference` together.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        reference: Rule,
+        kernels: dict[str, Rule] | None = None,
+        *,
+        broadcasts: Sequence[int] = (),
+        last_axis: bool = False,
+        merge: Rule | None = None,
+    ) -> None:
+        self.name, self.reference, self.kernels = name, reference, kernels or {}
+        self.broadcasts, self.last_axis, self.merge = broadcasts, last_axis, merge
+        self._jvp: Rule | None = None
+        self._transpose: Rule | None = None
+        self._primitive = primitive = Primitive(f"jaxnets_{name}")
+        primitive.multiple_results = True
+        primitive.def_impl(self._run_eagerly)
+        primitive.def_abstract_eval(self._result_types)
+        ad.primitive_jvps[primitive] = self._differentiate
+        ad.primitive_transposes[primitive] = self._pull_back
+        batching.fancy_primitive_batchers[primitive] = self._batch
+        mlir.register_lowering(primitive, functools.partial(_backends.lower, self, None))
+        for platform in _backends.BY_PLATFORM:
+            rule = functools.partial(_backends.lower, self, platform)
+            mlir.register_lowering(primitive, rule, platform=platform)
+
+    def __call__(self, *operands: Array | None, backend: str | None, **settings: Any) -> Any:
+        arrays = _vary_alike([a for a in operands if a is not None])
+        results = self._primitive.bind(*arrays, backend=_backends.check(backend), **settings)
+        return results[0] if len(results) == 1 else results
+
+    def define_jvp(self, rule: Rule) -> Rule:
+        """Registers `rule(tangents, *operands, **params) -> (results, their tangents)`."""
+        self._jvp = rule
+        return rule
+
+    def define_transpose(self, rule: Rule) -> Rule:
+        """Registers `rule(cotangent, *operands, **params) -> cotangents of the leading operands`.
+
+        A JVP rule passes its tangents to such an op; reverse mode then runs this rule instead.
+        """
+        self._transpose = rule
+        return rule
+
+    def _plain(self, params: dict[str, Any]) -> Callable[..., list[Array]]:
+        settings = {name: value for name, value in params.items() if name != "backend"}
+        return lambda *operands: jax.tree.leaves(self.reference(*operands, **settings))
+
+    @functools.cache  # noqa: B019 - ops live as long as the process
+    def _jitted(self, **params: Any) -> Rule:
+        return jax.jit(functools.partial(self._primitive.bind, **params))
+
+    def _run_eagerly(self, *operands: Array, **params: Any) -> Any:
+        with jax.disable_jit(False):
+            return self._jitted(**params)(*operands)
+
+    def _result_types(self, *types: Any, **params: Any) -> Any:
+        return jax.make_jaxpr(self._plain(params))(*types).out_avals
+
+    def _differentiate(self, operands: Sequence[Array], tangents: Any, **params: Any) -> Any:
+        if self._jvp:
+            dense = [
+                ad.instantiate_zeros(tangent) if jnp.issubdtype(a.dtype, jnp.inexact) else None
+                for a, tangent in zip(operands, tangents, strict=True)
+            ]
+            return tuple(map(jax.tree.leaves, self._jvp(dense, *operands, **params)))
+        moving = [i for i, tangent in enumerate(tangents) if type(tangent) is not ad.Zero]
+        function = _of_some(self._plain(params), operands, moving)
+        return jax.jvp(function, [operands[i] for i in moving], [tangents[i] for i in moving])
+
+    def _pull_back(self, cotangents: Any, *operands: Any, **params: Any) -> list[Any]:
+        linear = [i for i, a in enumerate(operands) if ad.is_undefined_primal(a)]
+        cotangents = [ad.instantiate_zeros(cotangent) for cotangent in cotangents]
+        if self._transpose:
+            pulled = dict(
+                enumerate(jax.tree.leaves(self._transpose(*cotangents, *operands, **params)))
+            )
+        else:
+            function = _of_some(self._plain(params), operands, linear)
+            transpose = jax.linear_transpose(function, *(operands[i].aval for i in linear))
+            pulled = dict(zip(linear, transpose(cotangents), strict=True))
+        return [pulled[i] if i in linear else None for i in range(len(operands))]
+
+    def _batch(self, mapped: Any, operands: Any, dims: Any, **params: Any) -> Any:
+        if all(dim is None for dim in dims):
+            results = self._primitive.bind(*operands, **params)
+            return results, [None] * len(results)
+        # Leaving the batch axis where it is saves two transposes.
+        to = 0 if dims[0] is None or self.last_axis else dims[0]
+
+        def align(i: int, operand: Array, dim: int | None) -> Array:
+            if dim is not None:
+                return jnp.moveaxis(operand, dim, to)
+            if i in self.broadcasts:
+                return jnp.expand_dims(operand, to)
+            return batching.broadcast(operand, mapped.size, to, mapped.explicit_mesh_axis)
+
+        operands = map(align, range(len(dims)), operands, dims)
+        params["axes"] = tuple(axis + (axis >= to) for axis in params["axes"])
+        results = self._primitive.bind(*_vary_alike(list(operands)), **params)
+        return results, [to] * len(results)
+
+
+def _of_some(function: Rule, operands: Sequence[Any], chosen: list[int]) -> Rule:
+    """`function` of the chosen operands, with the others fixed."""
+
+    def restricted(*values: Array) -> Any:
+        given = dict(zip(chosen, values, strict=True))
+        return function(*(given.get(i, operand) for i, operand in enumerate(operands)))
+
+    return restricted
+
+
+def _vary_alike(arrays: list[Array]) -> list[Array]:
+    """Inside `shard_map`, makes all vary over the same mesh axes; the transpose is their `psum`."""
+    varying = [jax.typeof(a).manual_axis_type.varying for a in arrays]
+    union = frozenset().union(*varying)
+    return [
+        a if own == union else lax.pcast(a, tuple(union - own), to="varying")
+        for a, own in zip(arrays, varying, strict=True)
+    ]

@@ -1,0 +1,154 @@
+"""Sum, mean, maximum and log-sum-exp."""
+
+import math
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array
+from jax.typing import ArrayLike
+
+from jaxnets_kernels import _native
+from jaxnets_kernels._arguments import Axis, compiled, to_axes, to_float, to_mask, to_real
+from jaxnets_kernels._maths import Axes, keep, lowest, peak, total, widen
+from jaxnets_kernels._op import Op
+from jaxnets_kernels._softmax import SOFTMAX
+
+
+@compiled("axis", "keepdims")
+def sum(
+    x: ArrayLike,
+    axis: Axis = None,
+    *,
+    keepdims: bool = False,
+    where: ArrayLike | None = None,
+    backend: str | None = None,
+) -> Array:
+    """The sum over `axis`, in the dtype that `jnp.sum` gives.
+
+    Accumulated in float32 or better, as accurately as NumPy's pairwise sum, along any axis.
+
+    Args:
+        x: An array of any shape.
+        axis: One axis, several, or None for all.
+        keepdims: Keep the reduced axes, with size 1.
+        where: Booleans that broadcast to `x`. Entries that are False are left out.
+        backend: `"xla"`, `"native"`, `"pallas"`, or None for the fastest.
+
+    >>> sum(jnp.ones((2, 3)), axis=0)
+    Array([2., 2., 2.], dtype=float32)
+    """
+    x = jnp.asarray(x)
+    axes = to_axes(axis, x)
+    result = SUM(x, to_mask("where", where, x.shape), axes=axes, backend=backend)
+    return _finish(result, x, axes, keepdims)
+
+
+@compiled("axis", "keepdims")
+def mean(
+    x: ArrayLike,
+    axis: Axis = None,
+    *,
+    keepdims: bool = False,
+    where: ArrayLike | None = None,
+    backend: str | None = None,
+) -> Array:
+    """The mean over `axis`; NaN where there are no entries. Arguments and accuracy as for `sum`."""
+    x = jnp.asarray(x) if jnp.iscomplexobj(x) else to_float("x", x)
+    axes, mask = to_axes(axis, x), to_mask("where", where, x.shape)
+    result = SUM(x, mask, axes=axes, backend=backend)
+    repeats = math.prod(x.shape[a] for a in axes if mask is None or mask.shape[a] == 1)
+    count = jnp.asarray(repeats * 1.0, result.dtype)
+    if mask is not None:
+        count *= total(mask, axes).astype(result.dtype)
+    return _finish(result / count, x, axes, keepdims)
+
+
+@compiled("axis", "keepdims")
+def max(
+    x: ArrayLike,
+    axis: Axis = None,
+    *,
+    keepdims: bool = False,
+    where: ArrayLike | None = None,
+    backend: str | None = None,
+) -> Array:
+    """The maximum over `axis`; NaN if any entry is. Arguments as for `sum`.
+
+    Where `where` keeps nothing, the result is -inf, or the lowest integer. Ties share the gradient.
+    """
+    x = to_real("x", x)
+    axes = to_axes(axis, x)
+    if where is None and any(x.shape[a] == 0 for a in axes):
+        raise ValueError(f"x: expected entries along axes {axes} to take a max of, got {x.shape}")
+    result = MAX(x, to_mask("where", where, x.shape), axes=axes, backend=backend)
+    return _finish(result, x, axes, keepdims)
+
+
+@compiled("axis", "keepdims")
+def logsumexp(
+    x: ArrayLike,
+    axis: Axis = None,
+    *,
+    keepdims: bool = False,
+    where: ArrayLike | None = None,
+    backend: str | None = None,
+) -> Array:
+    """`log(sum(exp(x)))` over `axis`, without overflow; -inf of nothing. Arguments as for `sum`."""
+    x = to_float("x", x)
+    axes = to_axes(axis, x)
+    result = LOGSUMEXP(x, to_mask("where", where, x.shape), axes=axes, backend=backend)
+    return _finish(result, x, axes, keepdims)
+
+
+def _finish(result: Array, x: Array, axes: tuple[int, ...], keepdims: bool) -> Array:
+    """The ops keep their axes and their accumulator's dtype, so shards merge without rounding."""
+    if jnp.issubdtype(x.dtype, jnp.floating):
+        result = result.astype(x.dtype)
+    return result if keepdims else result.squeeze(axes)
+
+
+def _sum(x: Array, mask: Array | None = None, *, axes: Axes) -> Array:
+    return total(keep(widen(x), mask), axes)
+
+
+def _max(x: Array, mask: Array | None = None, *, axes: Axes) -> Array:
+    x = keep(widen(x), mask, lowest(x))
+    if not jnp.issubdtype(x.dtype, jnp.floating):
+        return peak(x, axes)
+    return jnp.where(peak(jnp.isnan(x).astype(jnp.int8), axes) > 0, jnp.nan, peak(x, axes))
+
+
+def _logsumexp(x: Array, mask: Array | None = None, *, axes: Axes) -> Array:
+    x = keep(widen(x), mask, -jnp.inf)
+    top = peak(x, axes)
+    top = jnp.where(jnp.isfinite(top), top, 0)
+    return top + jnp.log(total(jnp.exp(x - top), axes))
+
+
+def _reduction(name: str, reference: Any) -> Op:
+    return Op(name, reference, {"native": _native.reduction(name)}, broadcasts=[1], merge=reference)
+
+
+SUM = _reduction("sum", _sum)
+MAX = _reduction("max", _max)
+LOGSUMEXP = _reduction("logsumexp", _logsumexp)
+
+
+@SUM.define_jvp
+def _sum_jvp(tangents: Any, x: Array, mask: Array | None = None, **params: Any) -> Any:
+    return SUM(x, mask, **params), SUM(tangents[0], mask, **params)
+
+
+@MAX.define_jvp
+def _max_jvp(tangents: Any, x: Array, mask: Array | None = None, **params: Any) -> Any:
+    top, axes = MAX(x, mask, **params), params["axes"]
+    ties = keep(widen(x) == top, mask, False)
+    count = jnp.maximum(total(ties, axes), 1).astype(top.dtype)
+    return top, _sum(tangents[0], ties, axes=axes) / count
+
+
+@LOGSUMEXP.define_jvp
+def _logsumexp_jvp(tangents: Any, x: Array, mask: Array | None = None, **params: Any) -> Any:
+    weights = SOFTMAX(x, mask, quiet=False, **params)
+    change = _sum(widen(weights) * widen(tangents[0]), mask, axes=params["axes"])
+    return LOGSUMEXP(x, mask, **params), change

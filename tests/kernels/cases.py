@@ -1,0 +1,152 @@
+"""Every op beside its definition in float64 NumPy, as a function of one array."""
+
+import dataclasses
+from collections.abc import Callable
+
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jaxnets_kernels as kernels
+from jaxnets_kernels import _library
+
+needs_native = pytest.mark.skipif(not _library.library(), reason="the native back end is not built")
+BACKENDS = ["xla", pytest.param("native", marks=needs_native)]
+TOLERANCE = {"float64": 1e-11, "float32": 3e-6, "bfloat16": 8e-3, "float16": 1e-3}
+
+
+def normal(shape, seed=0, dtype="float32"):
+    return np.asarray(np.random.default_rng(seed).standard_normal(shape)).astype(jnp.dtype(dtype))
+
+
+def fixed(shape, seed):
+    """Values that every dtype holds exactly."""
+    return np.random.default_rng(seed).integers(-8, 9, shape) / 4
+
+
+def labels_for(shape):
+    return np.random.default_rng(1).integers(0, max(1, shape[-1]), shape[:-1])
+
+
+def assert_close(actual, expected, dtype=None, slack=1):
+    tolerance = slack * TOLERANCE[jnp.dtype(dtype or actual.dtype).name]
+    assert actual.shape == np.shape(expected)
+    size = np.abs(expected)[np.isfinite(expected)].max(initial=1e-30)
+    actual = np.asarray(actual).astype(np.float64)
+    np.testing.assert_allclose(actual, expected, rtol=tolerance, atol=tolerance * size)
+
+
+def logsumexp(x, axis, where, keepdims=False):
+    x = np.where(where, x, -np.inf)
+    top = x.max(axis, keepdims=True, initial=-np.inf)
+    top = np.where(np.isfinite(top), top, 0)
+    result = top + np.log(np.exp(x - top).sum(axis, keepdims=True))
+    return result if keepdims else result.squeeze(axis)
+
+
+def log_softmax(x, axis, where=True):
+    return np.where(where, x - logsumexp(x, axis, where, keepdims=True), -np.inf)
+
+
+def quiet_softmax(x, axis, where):
+    return np.where(where, np.exp(x - np.logaddexp(0, logsumexp(x, axis, where, True))), 0)
+
+
+def softmax_backward(x, axis, where):
+    y, g = x / 8, x * x
+    return y * (g - (y * g).sum(axis, keepdims=True))
+
+
+def cross_entropy(x, where, smoothing):
+    log_y = log_softmax(x, -1)
+    loss = -np.take_along_axis(log_y, labels_for(x.shape)[..., None], -1)[..., 0]
+    if smoothing:
+        loss = (1 - smoothing) * loss - smoothing * log_y.mean(-1)
+    return np.where(np.broadcast_to(where, x.shape)[..., 0], loss, 0)
+
+
+def layer_norm(x, scale, bias):
+    return (x - x.mean(-1, keepdims=True)) / np.sqrt(x.var(-1, keepdims=True) + 1e-5) * scale + bias
+
+
+@dataclasses.dataclass(frozen=True)
+class Case:
+    name: str
+    run: Callable  # (x, axis, where, backend)
+    define: Callable  # (x, axis, where)
+    any_axis: bool = True
+    takes_mask: bool = True
+    slack: int = 1  # for a case that rounds on its way in
+
+    def __call__(self, x, axis=-1, where=None, *, backend):
+        return self.run(x, axis, where, backend)
+
+    def expected(self, x, axis=-1, where=None):
+        x = np.asarray(x).astype(np.float64)
+        with np.errstate(all="ignore"):
+            return self.define(x, axis, True if where is None else where)
+
+    def slope(self, x, direction, *args):
+        """The derivative along `direction`, by central differences."""
+        x, step = np.asarray(x, np.float64), 1e-6 * np.asarray(direction, np.float64)
+        with np.errstate(all="ignore"):
+            change = self.expected(x + step, *args) - self.expected(x - step, *args)
+        return np.nan_to_num(change / 2e-6)  # masked entries are constant, at -inf or NaN
+
+
+def _along(name, define, function=None, **options):
+    function = function or getattr(kernels, name)
+    return Case(name, lambda x, a, w, b: function(x, a, where=w, backend=b, **options), define)
+
+
+def _cross_entropy(name, smoothing):
+    def run(x, axis, where, backend):
+        mask = None if where is None else where[..., 0]
+        labels = labels_for(x.shape)
+        return kernels.cross_entropy(
+            x, labels, label_smoothing=smoothing, mask=mask, backend=backend
+        )
+
+    return Case(name, run, lambda x, a, w: cross_entropy(x, w, smoothing), any_axis=False)
+
+
+def _rows(x):
+    return fixed(x.shape[-1:], 2), fixed(x.shape[-1:], 3)
+
+
+CASES = [
+    _along("softmax", lambda x, a, w: np.exp(log_softmax(x, a, w))),
+    _along("quiet_softmax", quiet_softmax, kernels.softmax, quiet=True),
+    _along("log_softmax", log_softmax),
+    _along("sum", lambda x, a, w: x.sum(a, where=w)),
+    _along("mean", lambda x, a, w: x.sum(a, where=w) / np.ones_like(x).sum(a, where=w)),
+    _along("max", lambda x, a, w: x.max(a, where=w, initial=-np.inf)),
+    _along("logsumexp", logsumexp),
+    Case(
+        "softmax_backward",
+        lambda x, a, w, b: kernels.softmax_backward(x / 8, x * x, a, backend=b),
+        softmax_backward,
+        takes_mask=False,
+        slack=4,
+    ),
+    Case(
+        "log_softmax_backward",
+        lambda x, a, w, b: kernels.log_softmax_backward(x / 8, x * x, a, backend=b),
+        lambda x, a, w: x * x - np.exp(x / 8) * (x * x).sum(a, keepdims=True),
+        takes_mask=False,
+        slack=4,
+    ),
+    _cross_entropy("cross_entropy", 0.0),
+    _cross_entropy("smoothed_cross_entropy", 0.2),
+    Case(
+        "layer_norm",
+        lambda x, a, w, b: kernels.layer_norm(x, *_rows(x), backend=b),
+        lambda x, a, w: layer_norm(x, *_rows(x)),
+        any_axis=False,
+        takes_mask=False,
+    ),
+]
+BY_NAME = {case.name: case for case in CASES}
+
+every_case = pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
+every_backend = pytest.mark.parametrize("backend", BACKENDS)
