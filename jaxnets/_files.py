@@ -1,0 +1,58 @@
+"""Writing files and folders so that a reader finds all of one or none."""
+
+import contextlib
+import os
+import secrets
+import shutil
+from collections.abc import Iterator
+from pathlib import Path
+
+from jaxnets._errors import InputError
+
+PathLike = str | os.PathLike[str]
+
+
+def _beside(path: Path) -> Path:
+    return path.with_name(f".{path.name[:100]}.{secrets.token_hex(4)}.partial")
+
+
+def write_atomically(path: Path, data: bytes) -> None:
+    path = path.resolve()  # a link stays a link
+    path.parent.mkdir(parents=True, exist_ok=True)
+    draft = _beside(path)
+    try:
+        with draft.open("xb") as file:
+            file.write(data)
+            file.flush()
+            os.fsync(file.fileno())
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def require_vacant(folder: Path) -> None:
+    """Raises unless `folder` is empty, or absent and can be made."""
+    if folder.exists() and not (folder.is_dir() and not any(folder.iterdir())):
+        raise InputError(f"{folder} already exists; choose another folder, or delete that one")
+    nearest = next(path for path in (folder, *folder.absolute().parents) if path.exists())
+    if not nearest.is_dir() or not os.access(nearest, os.W_OK | os.X_OK):
+        raise InputError(f"cannot write {folder}: {nearest} is not a writable folder")
+
+
+@contextlib.contextmanager
+def new_folder(folder: Path) -> Iterator[Path]:
+    """Yields a draft folder, which becomes `folder` if the block completes."""
+    require_vacant(folder)
+    # An existing folder may be a mount point or someone's working directory, so it is kept.
+    kept = folder.exists()
+    draft = _beside(folder / "draft" if kept else folder.resolve())
+    draft.mkdir(parents=True)
+    try:
+        yield draft
+        if kept:
+            for path in draft.iterdir():
+                path.rename(folder / path.name)
+        else:
+            draft.rename(folder.resolve())
+    finally:
+        shutil.rmtree(draft, ignore_errors=True)

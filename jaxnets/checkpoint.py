@@ -1,0 +1,135 @@
+"""A model, its parameters and its state in one safetensors file. See docs/formats.md."""
+
+import dataclasses
+import json
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+import safetensors
+import safetensors.numpy
+
+from jaxnets._errors import InputError
+from jaxnets._files import PathLike, write_atomically
+from jaxnets.layers import registry
+from jaxnets.layers.base import Layer, Params, State
+
+FORMAT_VERSION = 1
+
+
+@dataclasses.dataclass(frozen=True)
+class Checkpoint:
+    """What `load` returns. It unpacks as `model, params, state`; `metadata` is read by name."""
+
+    model: Layer
+    params: Params = dataclasses.field(repr=False)
+    state: State = dataclasses.field(default_factory=dict, repr=False)
+    metadata: dict[str, Any] = dataclasses.field(default_factory=dict)
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter((self.model, self.params, self.state))
+
+
+def save(
+    path: PathLike,
+    model: Layer,
+    params: Params,
+    state: State | None = None,
+    *,
+    metadata: Mapping[str, Any] | None = None,
+) -> None:
+    """Writes one `.safetensors` file. A file already there is replaced whole or not at all.
+
+    Args:
+        path: The file to write.
+        model: A layer whose classes are all registered.
+        params: Nested dicts, lists and tuples of arrays, scalars and PRNG keys.
+        state: Likewise.
+        metadata: Anything that JSON can hold.
+    """
+    if not isinstance(model, Layer):
+        raise TypeError(f"model: expected a jn.Layer, got {type(model).__name__}")
+    tensors: dict[str, np.ndarray] = {}
+    header = {
+        "format": FORMAT_VERSION,
+        "model": registry.to_json(model),
+        "params": _pack(params, "params", tensors),
+        "state": _pack(state or {}, "state", tensors),
+        "metadata": dict(metadata or {}),
+    }
+    # One header entry, because safetensors writes several in a random order.
+    write_atomically(Path(path), safetensors.numpy.save(tensors, {"jaxnets": json.dumps(header)}))
+
+
+def load(path: PathLike) -> Checkpoint:
+    """Reads a file that `save` wrote, in this release or an earlier one. It runs no code.
+
+    64-bit arrays come back as NumPy arrays unless JAX's 64-bit mode is on, so nothing is rounded.
+    """
+    path = Path(path)
+    if path.is_dir():
+        raise InputError(f"{path} is a folder; give the .safetensors file in it")
+    path.open("rb").close()  # for the usual error where it is missing or unreadable
+    try:
+        with safetensors.safe_open(path, "numpy") as file:
+            if "jaxnets" not in (file.metadata() or {}):
+                raise InputError("it is a safetensors file, but jn.save did not write it")
+            header = json.loads(file.metadata()["jaxnets"])
+            if header["format"] > FORMAT_VERSION:
+                raise InputError(
+                    f"it has format {header['format']}, and this release reads up to "
+                    f"{FORMAT_VERSION}; upgrade jaxnets"
+                )
+            params, state = (_unpack(header[part], file) for part in ("params", "state"))
+            return Checkpoint(
+                registry.from_json(header["model"]), params, state, header["metadata"]
+            )
+    except InputError as error:
+        raise InputError(f"cannot load {path}: {error}") from None
+    except (
+        safetensors.SafetensorError, AttributeError, LookupError, RecursionError, TypeError, ValueError
+    ) as error:  # fmt: skip
+        raise InputError(
+            f"cannot load {path}: it is truncated, damaged or not a jaxnets model ({error}); "
+            "save or copy it again"
+        ) from error
+
+
+def _pack(tree: Any, name: str, tensors: dict[str, np.ndarray]) -> dict[str, Any]:
+    """The shape of `tree` as JSON; its arrays go into `tensors`."""
+    if isinstance(tree, Mapping):
+        if not all(isinstance(key, str) for key in tree):
+            raise TypeError(f"cannot save {name}: expected string keys, got {list(tree)}")
+        escaped = {key: key.replace("%", "%25").replace("/", "%2F") for key in tree}
+        return {"dict": {key: _pack(tree[key], f"{name}/{escaped[key]}", tensors) for key in tree}}
+    if type(tree) in (list, tuple):
+        items = [_pack(item, f"{name}/{i}", tensors) for i, item in enumerate(tree)]
+        return {type(tree).__name__: items}
+    if tree is None or type(tree) in (bool, int, float):
+        return {"value": tree}
+    if not isinstance(tree, jax.Array | np.ndarray | np.generic):
+        raise TypeError(f"cannot save {name}: expected an array, got {type(tree).__name__}")
+    if jax.dtypes.issubdtype(tree.dtype, jax.dtypes.prng_key):
+        data = _pack(jax.random.key_data(tree), name, tensors)
+        return data | {"key": str(jax.random.key_impl(tree))}
+    tensors[name] = np.asarray(tree, order="C")
+    return {"array": name}
+
+
+def _unpack(node: dict[str, Any], file: Any) -> Any:
+    match node:
+        case {"dict": children}:
+            return {key: _unpack(child, file) for key, child in children.items()}
+        case {"list": items}:
+            return [_unpack(item, file) for item in items]
+        case {"tuple": items}:
+            return tuple(_unpack(item, file) for item in items)
+        case {"array": name, "key": implementation}:
+            return jax.random.wrap_key_data(file.get_tensor(name), impl=implementation)
+        case {"array": name}:
+            array = file.get_tensor(name)
+            fits = jax.dtypes.canonicalize_dtype(array.dtype) == array.dtype
+            return jax.device_put(array) if fits else array
+    return node["value"]

@@ -1,0 +1,4 @@
+"""Fused softmax, losses, reductions and layer norm; see `jaxnets_kernels`."""
+
+from jaxnets_kernels import *  # noqa: F403
+from jaxnets_kernels import __all__ as __all__

@@ -1,0 +1,59 @@
+"""Errors that name the layer, what it expected, and what it got."""
+
+import numbers
+from collections.abc import Mapping
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array
+
+from jaxnets.layers.base import Layer
+
+
+def check_sizes(layer: Layer, *names: str) -> None:
+    """Requires the named settings to be positive integers."""
+    for name in names:
+        value = getattr(layer, name)
+        if isinstance(value, bool) or not isinstance(value, numbers.Integral) or value < 1:
+            kind = type(layer).__name__
+            raise ValueError(f"{kind}: expected {name} to be a positive integer, got {value!r}")
+
+
+def check_choice(layer: Layer, name: str, choices: Any) -> None:
+    if (value := getattr(layer, name)) not in choices:
+        kind = type(layer).__name__
+        raise ValueError(f"{kind}: expected {name} to be one of {list(choices)}, got {value!r}")
+
+
+def unpack(layer: Layer, tree: Any, kind: str = "params", **shapes: tuple[int, ...]) -> list[Any]:
+    """The arrays of a layer's params or state, in the order given, once they have these shapes."""
+    is_dict = isinstance(tree, Mapping)
+    actual = (
+        {name: getattr(leaf, "shape", "...") for name, leaf in tree.items()} if is_dict else None
+    )
+    if actual != shapes:
+        source = "model.init(key)" if kind == "params" else "state=model.init_state()"
+        got = actual if is_dict else "None" if tree is None else type(tree).__name__
+        raise ValueError(
+            f"{layer!r}: expected {kind} {shapes}, got {got}. "
+            f"Pass {source}, or the {kind} that training or loading returned."
+        )
+    return [tree[name] for name in shapes]
+
+
+def check_width(layer: Layer, x: Any, width: int) -> Array:
+    x = jnp.asarray(x)
+    if x.shape[-1:] != (width,):
+        raise ValueError(f"{layer!r}: expected input of shape (..., {width}), got {x.shape}")
+    return x
+
+
+def check_mask(layer: Layer, mask: Any, shape: tuple[int, ...]) -> Array | None:
+    if mask is None:
+        return None
+    mask = jnp.asarray(mask)
+    if mask.dtype != jnp.bool:
+        raise TypeError(f"{layer!r}: expected a boolean mask (True means keep), got {mask.dtype}")
+    if mask.shape != shape:
+        raise ValueError(f"{layer!r}: expected a mask of shape {shape}, got {mask.shape}")
+    return mask

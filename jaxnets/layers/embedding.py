@@ -1,0 +1,138 @@
+"""Layers that look rows up in a table."""
+
+import dataclasses
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxnets.layers.base import Layer, Params, State, TablePath
+from jaxnets.layers.checks import check_choice, check_mask, check_sizes, unpack
+from jaxnets.layers.registry import register
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Rows:
+    """Stands in for a table of which only some rows were gathered: row i is `values[slots[i]]`."""
+
+    values: Array
+    slots: Array
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return (len(self.slots), *self.values.shape[1:])
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class PackedBags:
+    """`count` bags of very different sizes, with little padding.
+
+    Each row of `ids`, `(chunks, width)`, is a piece of the bag that `owners`, `(chunks,)`, names.
+    """
+
+    ids: Any
+    owners: Any
+    count: int = dataclasses.field(metadata={"static": True})
+
+
+def _check_ids(layer: Layer, ids: Any, mask: Any, size: int) -> tuple[Array, Array | None]:
+    """Raises for an id outside the table, where the values can be seen."""
+    array = jnp.asarray(ids)
+    if not jnp.issubdtype(array.dtype, jnp.integer):
+        raise TypeError(f"{layer!r}: expected integer ids, got dtype {array.dtype}")
+    checked_mask = check_mask(layer, mask, array.shape)
+    if not any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves((ids, mask))):
+        used = np.asarray(ids)[... if mask is None else np.asarray(mask)]
+        if (wrong := used[(used < 0) | (used >= size)]).size:
+            raise IndexError(f"{layer!r}: expected ids from 0 to {size - 1}, got {wrong[0]}")
+    return array if array.dtype.itemsize >= 4 else array.astype(jnp.int32), checked_mask
+
+
+def take(table: Any, ids: Array, fill: float) -> Array:
+    """`table[ids]`, with `fill` for an id outside the table; a negative one does not wrap."""
+    if isinstance(table, Rows):
+        return take(table.values, take(table.slots, ids, -1), fill)
+    return jnp.asarray(table).at[ids].get(mode="fill", fill_value=fill, wrap_negative_indices=False)
+
+
+def _look_up(table: Any, ids: Array, mask: Array | None) -> Array:
+    """Zeros where masked, and NaN for an id outside the table."""
+    rows = take(table, ids, np.nan)
+    return (
+        rows
+        if mask is None
+        else jnp.where(jnp.expand_dims(mask, range(ids.ndim, rows.ndim)), rows, 0)
+    )
+
+
+@register
+@dataclasses.dataclass(frozen=True)
+class EmbeddingBag(Layer):
+    """Pools the rows that the ids name: integers `(..., length) -> (..., features)`.
+
+    An empty bag gives zeros. An id outside the table is an error; under `jit` it gives NaN.
+
+    Args:
+        vocabulary: The number of rows.
+        features: Their width.
+        pooling: `"mean"`, `"sum"`, or `"idf"`: a sum weighted by the state's `"idf"`,
+            `(vocabulary,)`, with each bag's weights scaled to length 1.
+        init_scale: The standard deviation of new rows.
+    """
+
+    vocabulary: int
+    features: int
+    pooling: str = "mean"
+    init_scale: float = 1.0
+
+    def __post_init__(self) -> None:
+        check_sizes(self, "vocabulary", "features")
+        check_choice(self, "pooling", ("mean", "sum", "idf"))
+
+    def init(self, key: Array) -> Params:
+        shape = self.vocabulary, self.features
+        if not self.init_scale:  # drawing millions of numbers would take longer than training
+            return {"table": jnp.zeros(shape, jnp.float32)}
+        return {"table": self.init_scale * jax.random.normal(key, shape, jnp.float32)}
+
+    def init_state(self) -> State:
+        return {"idf": jnp.ones(self.vocabulary, jnp.float32)} if self.pooling == "idf" else {}
+
+    def apply(
+        self, params: Params, x: Any, *, mask: Array | None = None, state: State | None = None
+    ) -> Array:
+        (table,) = unpack(self, params, table=(self.vocabulary, self.features))
+        ids, mask = _check_ids(
+            self, x.ids if isinstance(x, PackedBags) else x, mask, self.vocabulary
+        )
+        if ids.ndim == 0:
+            raise ValueError(f"{self!r}: expected ids of shape (..., length), got ()")
+        rows = _look_up(table, ids, mask)
+        if self.pooling == "idf":
+            (idf,) = unpack(self, state, "state", idf=(self.vocabulary,))
+            weights = _look_up(idf, ids, mask)
+        else:
+            weights = jnp.ones(ids.shape, bool) if mask is None else mask
+        wide = jnp.promote_types(rows.dtype, "float32") if rows.dtype.itemsize > 2 else jnp.float32
+        weights = weights.astype(wide)[..., None]
+        total, size = (rows.astype(wide) * weights).sum(-2), (weights**2).sum(-2)
+        if isinstance(x, PackedBags):
+            total, size = (jax.ops.segment_sum(v, x.owners, x.count) for v in (total, size))
+        if self.pooling != "sum":
+            size = jnp.where(size > 0, size, 1)
+            total /= jnp.sqrt(size) if self.pooling == "idf" else size
+        return total.astype(rows.dtype)
+
+    def output_mask(self, mask: Array | None) -> None:
+        return None
+
+    def _lookups(self, x: Any, mask: Array | None) -> dict[TablePath, Array]:
+        ids, mask = _check_ids(
+            self, x.ids if isinstance(x, PackedBags) else x, mask, self.vocabulary
+        )
+        ids = ids.astype(int)
+        return {("table",): ids if mask is None else jnp.where(mask, ids, -1)}

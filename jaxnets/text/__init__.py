@@ -1,0 +1,5 @@
+"""Text classification."""
+
+from jaxnets.text.classifier import Classifier
+
+__all__ = ["Classifier"]

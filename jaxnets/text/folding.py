@@ -1,0 +1,50 @@
+"""Folds text outside ASCII so that the featuriser can split it at ASCII separators alone.
+
+The result is part of the saved format, so it must not change with Python's version of Unicode.
+Characters are therefore judged by Unicode 3.2, which every Python carries, and by fixed ranges.
+"""
+
+from unicodedata import ucd_3_2_0 as unicode
+
+# Each of these characters is a word of its own, so that bigrams become pairs of characters.
+_SOLITARY = (
+    (0x0E00, 0x0FFF),  # Thai, Lao, Tibetan
+    (0x1000, 0x109F),  # Myanmar
+    (0x1780, 0x17FF),  # Khmer
+    (0x2190, 0x2BFF),  # arrows, symbols, dingbats
+    (0x3040, 0x312F),  # kana, bopomofo
+    (0x3400, 0x9FFF),  # Han
+    (0x1F000, 0x1FAFF),  # emoji
+    (0x20000, 0x3FFFF),  # more Han
+)
+_VARIATION_SELECTORS = range(0xFE00, 0xFE10)
+_ZERO_WIDTH_SPACE = 0x200B
+
+
+def _classify(char: str) -> str:
+    code, category = ord(char), unicode.category(char)
+    if category == "Cf" or code in _VARIATION_SELECTORS or char == "\N{SOFT HYPHEN}":
+        return ""
+    if category[0] in "PZ" or category in ("Cc", "Cs", "Sk") or code == _ZERO_WIDTH_SPACE:
+        return " "
+    if category[0] == "S" or any(low <= code <= high for low, high in _SOLITARY):
+        return f" {char} "
+    return char
+
+
+class _Table(dict[int, str]):
+    def __missing__(self, code: int) -> str:
+        char = chr(code)
+        if unicode.category(char) != "Cn":  # a character keeps its case folding in later versions
+            # Decomposing, unlike composing, works one character at a time.
+            char = unicode.normalize("NFKD", unicode.normalize("NFKD", char).casefold())
+        folded = self[code] = "".join(map(_classify, char))
+        return folded
+
+
+_TABLE = _Table()
+
+
+def fold(text: str) -> bytes:
+    """UTF-8 in which every byte above 127 belongs to a word."""
+    return (text if text.isascii() else text.translate(_TABLE)).encode()
