@@ -17,6 +17,8 @@ from jaxnets.layers import registry
 from jaxnets.layers.base import Layer, Params, State
 
 FORMAT_VERSION = 1
+# What walking JSON of the wrong shape can raise.
+DAMAGE = AttributeError, LookupError, RecursionError, TypeError, ValueError
 
 
 @dataclasses.dataclass(frozen=True)
@@ -88,9 +90,7 @@ def load(path: PathLike) -> Checkpoint:
             )
     except InputError as error:
         raise InputError(f"cannot load {path}: {error}") from None
-    except (
-        safetensors.SafetensorError, AttributeError, LookupError, RecursionError, TypeError, ValueError
-    ) as error:  # fmt: skip
+    except (safetensors.SafetensorError, *DAMAGE) as error:
         raise InputError(
             f"cannot load {path}: it is truncated, damaged or not a jaxnets model ({error}); "
             "save or copy it again"

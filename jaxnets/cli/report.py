@@ -59,9 +59,8 @@ def print_report(
 
     print("\nSample predictions")
     rows = range(0, len(data.test.texts), max(1, len(data.test.texts) // 3))[:3]
-    for row, p in zip(
-        rows, classifier.probabilities(data.test.texts[i] for i in rows), strict=True
-    ):
+    # Predicting them all again is quicker than compiling the program for a small batch.
+    for row, p in zip(rows, classifier.probabilities(data.test.texts)[rows], strict=True):
         guess = f"{classifier.classes[p.argmax()]} {p.max():.0%} (true: {data.test.labels[row]})"
         print(
             printable(f"  {guess}: {textwrap.shorten(data.test.texts[row], 62, placeholder='...')}")

@@ -1,7 +1,9 @@
 """Manners in a shell: a mistake is one line and exit status 2, and users' text stays text."""
 
 import argparse
+import atexit
 import functools
+import gc
 import io
 import os
 import sys
@@ -37,6 +39,7 @@ def command(function: Callable[P, None]) -> Callable[P, None]:
     def wrapper(*args: P.args, **kwargs: P.kwargs) -> None:
         if isinstance(sys.stdout, io.TextIOWrapper):
             sys.stdout.reconfigure(errors="backslashreplace")
+        atexit.register(gc.freeze)  # spares a last collection of all of JAX's objects
         try:
             function(*args, **kwargs)
             sys.stdout.flush()

@@ -8,9 +8,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jaxnets import kernels
 from jaxnets.layers.base import Layer, Params, State, TablePath
 from jaxnets.layers.checks import check_choice, check_mask, check_sizes, unpack
 from jaxnets.layers.registry import register
+from jaxnets_kernels._maths import widen
 
 
 @jax.tree_util.register_dataclass
@@ -69,6 +71,14 @@ def _look_up(table: Any, ids: Array, mask: Array | None) -> Array:
     )
 
 
+def _pool(values: Array, bags: Any) -> Array:
+    """Sums `(..., length, features)` over each bag."""
+    if not isinstance(bags, PackedBags):
+        return kernels.sum(values, -2)
+    owners = jnp.repeat(bags.owners, values.shape[1])
+    return jax.ops.segment_sum(values.reshape(len(owners), -1), owners, bags.count)
+
+
 @register
 @dataclasses.dataclass(frozen=True)
 class EmbeddingBag(Layer):
@@ -117,11 +127,8 @@ class EmbeddingBag(Layer):
             weights = _look_up(idf, ids, mask)
         else:
             weights = jnp.ones(ids.shape, bool) if mask is None else mask
-        wide = jnp.promote_types(rows.dtype, "float32") if rows.dtype.itemsize > 2 else jnp.float32
-        weights = weights.astype(wide)[..., None]
-        total, size = (rows.astype(wide) * weights).sum(-2), (weights**2).sum(-2)
-        if isinstance(x, PackedBags):
-            total, size = (jax.ops.segment_sum(v, x.owners, x.count) for v in (total, size))
+        weights = weights.astype(widen(rows).dtype)[..., None]
+        total, size = _pool(widen(rows) * weights, x), _pool(weights**2, x)
         if self.pooling != "sum":
             size = jnp.where(size > 0, size, 1)
             total /= jnp.sqrt(size) if self.pooling == "idf" else size

@@ -20,8 +20,8 @@ MOST_NUMBERS = 7_000_000  # in the table and the IDF weights together: 28 MB
 BATCH_SIZE = 256
 EPOCHS = 3
 FEWEST_STEPS = 200  # a small file needs more passes
-LEARNING_RATE = 0.3
-ACCUMULATOR = 1e-2
+LEARNING_RATE = 0.5
+ACCUMULATOR = 0.1
 SMOOTHING = 0.2
 # Smoothing regularises, but leaves the logits about half of what matches held-out accuracy.
 SHARPENING = 2

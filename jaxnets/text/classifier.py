@@ -123,7 +123,7 @@ class Classifier:
         texts, (numbered, names) = _as_texts(texts), _number_labels(labels, classes)
         if len(numbered) != len(texts) or not texts:
             raise InputError(
-                f"expected texts with a label each, got {len(texts)} texts and {len(numbered)} labels"
+                f"expected a label for each text, got {len(numbered)} for {len(texts)} texts"
             )
         layer, tokenizer, result = MODELS[model](
             texts, numbered, len(names), seed=seed, progress=progress, **counts
@@ -185,7 +185,7 @@ class Classifier:
             classes, history = tuple(map(str, saved["classes"])), saved["history"]
         except InputError as error:
             raise InputError(f"cannot load {path}: {error}") from None
-        except (LookupError, TypeError, ValueError) as error:
+        except checkpoint.DAMAGE as error:
             raise InputError(
                 f"cannot load {path}: it is damaged ({error!r}); copy it again"
             ) from None
