@@ -1,0 +1,40 @@
+import argparse
+import importlib
+import os
+import sys
+from pathlib import Path
+
+BENCHMARKS = {
+    "softmax": "the softmax family, cross-entropy and layer norm, beside XLA and PyTorch",
+    "reduce": "sums and other reductions, beside XLA, PyTorch and NumPy",
+    "text": "the bag classifier on AG News, beside fastText and scikit-learn",
+}
+# glibc hands a large freed block back to the system, and the next call then pays milliseconds of
+# page faults, at random, whatever the library.
+KEEP_MEMORY = {
+    "MALLOC_MMAP_THRESHOLD_": "4000000000",
+    "MALLOC_TRIM_THRESHOLD_": "4000000000",
+    "MALLOC_ARENA_MAX": "1",
+}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(
+        "python -m experiments.bench",
+        description="Times jaxnets beside its peers. Run nothing else meanwhile.",
+        epilog="\n".join(f"{name:10} {about}" for name, about in BENCHMARKS.items()),
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    parser.add_argument("name", choices=BENCHMARKS)
+    parser.add_argument("--out", type=Path, default=Path("runs/bench"), help="folder for charts")
+    parser.add_argument("--rounds", type=int, help="turns that each contestant takes")
+    parser.add_argument("--only", default="", metavar="TEXT", help="only rows that contain TEXT")
+    parser.add_argument("--data", type=Path, help="for text: folder with train.csv and test.csv")
+    options = parser.parse_args()
+    if options.name != "text" and not KEEP_MEMORY.items() <= os.environ.items():
+        os.execve(sys.executable, sys.orig_argv, os.environ | KEEP_MEMORY)
+    importlib.import_module(f"experiments.bench.{options.name}").main(options)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,75 @@
+"""What the kernel benchmarks share: the race at each shape, the table and its means."""
+
+import argparse
+import dataclasses
+import statistics
+import sys
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import jax
+
+from experiments.bench import report
+from experiments.bench.race import ON_GPU, Contestant, race
+from experiments.bench.report import OURS
+
+FLOOR = "floor"
+
+
+@dataclasses.dataclass
+class Heat:
+    """One op at one shape."""
+
+    contestants: dict[str, Contestant | None]
+    floors: list[Contestant | None]  # plain passes over the same bytes; the fastest counts
+    expected: Any  # in float64
+    bytes_moved: int
+
+
+Entry = tuple[str, str, Callable[[], Heat]]  # the op, the shape, and how to set it up
+
+
+def run(name: str, entries: Iterable[Entry], options: argparse.Namespace) -> None:
+    report.print_setting("jax", "torch", "numpy")
+    print(f"float32 on {jax.devices()[0].device_kind}; medians, in ms;", end=" ")
+    print("inputs rotate past the cache" if ON_GPU else "malloc keeps freed memory, for everyone")
+    rows, compile_seconds = [], []
+    ratios: dict[tuple[str, str], dict[str, float]] = {}
+    for op, shape, prepare in entries:
+        if options.only not in f"{op} {shape}":
+            continue
+        print(f"{op} {shape}", file=sys.stderr)
+        heat = prepare()
+        for who, contestant in heat.contestants.items():
+            if contestant:
+                contestant.check(f"{who}'s {op}", heat.expected)
+                compile_seconds += [contestant.compile_seconds] * (who == OURS)
+        floors = {f"{FLOOR}{i}": floor for i, floor in enumerate(heat.floors)}
+        times = race(heat.contestants | floors, options.rounds or 7)
+        floor, ours = min(times.pop(key) for key in floors if key in times), times.pop(OURS)
+        ratios[op, shape] = {peer: seconds / ours for peer, seconds in times.items()}
+        figures = [
+            f"{ours * 1e3:.3f}",
+            f"{heat.bytes_moved / ours / 1e9:.0f}",
+            f"{floor / ours:.0%}",
+        ]
+        peers = [f"{seconds * 1e3:.3f} ({seconds / ours:.2f}x)" for seconds in times.values()]
+        rows.append([f"{op} {shape}", *figures, *peers])
+    if not rows:
+        sys.exit(f"No row contains {options.only!r}.")
+    report.print_table(["Op", OURS, "GB/s", "Of floor", *times], rows)
+    _print_means(ratios)
+    print(f"Compiling took jaxnets a median {statistics.median(compile_seconds) * 1e3:.0f} ms.")
+    chart = {" ".join(key): row for key, row in ratios.items()}
+    report.draw_ratios(options.out / f"{name}.svg", jax.devices()[0].device_kind, chart)
+
+
+def _print_means(ratios: dict[tuple[str, str], dict[str, float]]) -> None:
+    rows = []
+    for op in dict.fromkeys(op for op, _ in ratios):
+        group = [row for key, row in ratios.items() if key[0] == op]
+        best = [min(row.values()) for row in group]
+        columns = [*([row[peer] for row in group] for peer in group[0]), best]
+        means = [*map(statistics.geometric_mean, columns), min(best)]
+        rows.append([op, *(f"{mean:.2f}x" for mean in means)])
+    report.print_table(["Geometric mean", *group[0], "Fastest peer", "Worst shape"], rows)
