@@ -40,8 +40,9 @@ def _require_answer(url: str) -> None:
 
     threading.Thread(target=ask, daemon=True).start()
     try:
-        if outcome.get(timeout=ANSWER_SECONDS):
-            raise Unavailable("no connection")
+        if error := outcome.get(timeout=ANSWER_SECONDS):
+            late = isinstance(error, requests.Timeout)
+            raise Unavailable("no answer" if late else "no connection")
     except queue.Empty:
         raise Unavailable("no answer") from None
 

@@ -19,6 +19,11 @@ from jaxnets.layers.base import Layer, Params, State
 FORMAT_VERSION = 1
 # What walking JSON of the wrong shape can raise.
 DAMAGE = AttributeError, LookupError, RecursionError, TypeError, ValueError
+# safetensors writes a few more, such as float8, but cannot read those back into NumPy.
+_DTYPES = (
+    *("bool", "bfloat16", "float16", "float32", "float64", "complex64"),
+    *(f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)),
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -56,7 +61,7 @@ def save(
     tensors: dict[str, np.ndarray] = {}
     header = {
         "format": FORMAT_VERSION,
-        "model": registry.to_json(model),
+        "model": registry.describe(model),
         "params": _pack(params, "params", tensors),
         "state": _pack(state or {}, "state", tensors),
         "metadata": dict(metadata or {}),
@@ -111,9 +116,14 @@ def _pack(tree: Any, name: str, tensors: dict[str, np.ndarray]) -> dict[str, Any
         return {"value": tree}
     if not isinstance(tree, jax.Array | np.ndarray | np.generic):
         raise TypeError(f"cannot save {name}: expected an array, got {type(tree).__name__}")
-    if jax.dtypes.issubdtype(tree.dtype, jax.dtypes.prng_key):
+    if isinstance(tree, jax.Array) and jax.dtypes.issubdtype(tree.dtype, jax.dtypes.prng_key):
         data = _pack(jax.random.key_data(tree), name, tensors)
         return data | {"key": str(jax.random.key_impl(tree))}
+    if tree.dtype.name not in _DTYPES:
+        raise TypeError(
+            f"cannot save {name}: expected one of {', '.join(_DTYPES)}, got {tree.dtype}; "
+            "convert it with astype"
+        )
     tensors[name] = np.asarray(tree, order="C")
     return {"array": name}
 

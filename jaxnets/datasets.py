@@ -13,6 +13,7 @@ from jaxnets.text.reading import read_numbered_csv
 __all__ = ["ag_news"]
 
 _FILES = ("train.csv", "test.csv")
+_SAMPLE = Path(__file__).parent / "data" / "ag_news_sample"
 _AG_NEWS_CLASSES = ("World", "Sports", "Business", "Sci/Tech")
 _AG_NEWS_HOME = "https://raw.githubusercontent.com/mhjabreel/CharCnn_Keras/master/data/ag_news_csv"
 _AG_NEWS_SOURCES = (
@@ -54,9 +55,8 @@ def ag_news(folder: PathLike | None = None) -> TextDataset:
     Returns:
         An object with `name`, `folder`, `classes`, and `train` and `test`, each `(texts, labels)`.
     """
-    name = "ag_news"
     try:
-        found = _locate(name, folder, _AG_NEWS_SOURCES)
+        found = _locate("ag_news", folder, _AG_NEWS_SOURCES)
     except _download.Unavailable as error:
         notice(
             f"AG News is not on this machine, and {error}.\n"
@@ -64,7 +64,8 @@ def ag_news(folder: PathLike | None = None) -> TextDataset:
             f"For the real set, put train.csv and test.csv from {_AG_NEWS_HOME} "
             "in a folder and pass it as --data."
         )
-        name, found = "sample", Path(__file__).parent / "data" / "ag_news_sample"
+        found = _SAMPLE
+    name = "sample" if found.resolve() == _SAMPLE.resolve() else "ag_news"
     train, test = (Split(*read_numbered_csv(found / file, _AG_NEWS_CLASSES)) for file in _FILES)
     return TextDataset(name, found, _AG_NEWS_CLASSES, train, test)
 

@@ -40,5 +40,11 @@ def main(arguments: Sequence[str] | None = None) -> None:
     sub = add(info, "show versions, devices and back ends")
     sub.add_argument("--check", action="store_true", help="test each live back end against float64")
 
-    options = parser.parse_args(arguments)
+    options, rest = parser.parse_known_args(arguments)
+    if rest and options.function is predict:  # argparse stops reading texts at the first option
+        later = Parser("jaxnets predict")
+        later.add_argument("texts", nargs="*")
+        options.texts += later.parse_args(rest).texts
+    elif rest:
+        parser.error(f"unrecognized arguments: {' '.join(rest)}")
     options.function(options)

@@ -3,8 +3,7 @@
 import shlex
 import shutil
 import sys
-import textwrap
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -20,7 +19,7 @@ def evaluate(classifier: Classifier, data: TextDataset) -> dict[str, Any]:
     return {"dataset": data.name, "train_examples": len(data.train.texts), **scores}
 
 
-def _print_table(title: str, header: Sequence[str], rows: dict[str, Sequence[Any]]) -> None:
+def _print_table(title: str, header: Sequence[str], rows: Mapping[str, Sequence[Any]]) -> None:
     cells = [[printable(str(c)) for c in (key, *row)] for key, row in [("", header), *rows.items()]]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     print(f"\n{title}")
@@ -62,8 +61,7 @@ def print_report(
     # Predicting them all again is quicker than compiling the program for a small batch.
     for row, p in zip(rows, classifier.probabilities(data.test.texts)[rows], strict=True):
         guess = f"{classifier.classes[p.argmax()]} {p.max():.0%} (true: {data.test.labels[row]})"
-        print(
-            printable(f"  {guess}: {textwrap.shorten(data.test.texts[row], 62, placeholder='...')}")
-        )
+        text = " ".join(data.test.texts[row].split())
+        print(printable(f"  {guess}: {text if len(text) <= 62 else text[:59] + '...'}"))
     print(f"\nSaved in {folder}. To predict:")
     print(f'  {_program()} predict {shlex.quote(str(folder))} "Oil prices rise as stocks slip"')

@@ -10,6 +10,9 @@ import sys
 from collections.abc import Callable
 from typing import NoReturn, ParamSpec
 
+import numpy as np
+
+from jaxnets import kernels
 from jaxnets._errors import InputError, notice
 
 P = ParamSpec("P")
@@ -25,6 +28,17 @@ def printable(text: str) -> str:
 def _fail(message: str, status: int = 2) -> NoReturn:
     notice(printable(message))
     sys.exit(status)
+
+
+def _backend_fault() -> str | None:
+    """Why the back end that JAXNETS_BACKEND names cannot run, if that is so."""
+    if name := os.environ.get("JAXNETS_BACKEND"):
+        try:
+            kernels.softmax(np.zeros(2, np.float32), backend=name)
+        except ValueError as error:
+            reason = str(error).partition(". Use ")[0]
+            return f"JAXNETS_BACKEND={name} cannot be used ({reason}); unset it"
+    return None
 
 
 class Parser(argparse.ArgumentParser):
@@ -51,6 +65,10 @@ def command(function: Callable[P, None]) -> Callable[P, None]:
         except OSError as error:
             place = f"{error.filename}: " if error.filename else ""
             _fail(f"error: {place}{error.strerror or error}")
+        except ValueError:
+            if fault := _backend_fault():
+                _fail(f"error: {fault}")
+            raise
         except KeyboardInterrupt:
             _fail("Interrupted.", 130)
 

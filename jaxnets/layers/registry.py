@@ -1,6 +1,7 @@
 """Layers to JSON and back. Only registered classes are built, so a file runs no code of its own."""
 
 import dataclasses
+import json
 from typing import Any, TypeVar
 
 import numpy as np
@@ -38,10 +39,30 @@ def _unregistered(name: str) -> InputError:
     return InputError(f"the layer {name} is not registered; define it with @jn.register first")
 
 
+def describe(model: Layer) -> Any:
+    """`to_json`, once it is sure that `from_json` builds the same model from the result."""
+    saved = to_json(model)
+    try:
+        same = json.dumps(to_json(from_json(saved))) == json.dumps(saved)
+    except TypeError:
+        same = False
+    if not same:
+        raise TypeError(
+            f"cannot save {model!r}: a layer in it, built again from its fields, is not the same. "
+            "Declare one that has its own __init__ with dataclass(frozen=True, init=False)."
+        )
+    return saved
+
+
 def to_json(value: Any, place: str = "the model") -> Any:
     if isinstance(value, Layer):
         if (name := _name(type(value))) not in _CLASSES:
             raise _unregistered(name)
+        if (module := _CLASSES[name].__module__) != type(value).__module__:
+            raise InputError(
+                f"cannot save {type(value).__module__}.{name}: it would load as {module}.{name}, "
+                "which is registered under that name; rename one of them"
+            )
         fields = [field.name for field in dataclasses.fields(value) if field.init]  # type: ignore[arg-type]
         settings = {field: to_json(getattr(value, field), f"{name}.{field}") for field in fields}
         return {"layer": name, "settings": settings}

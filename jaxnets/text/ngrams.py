@@ -41,7 +41,8 @@ def _word_and_prefix(word: bytes) -> tuple[int, int]:
 
 def reference_ids(folded: bytes, buckets: int) -> list[int]:
     """The distinct ids of a text, in order of first appearance."""
-    hashes, previous = [], 0
+    hashes: list[int] = []
+    previous = 0
     for i, (word, prefix) in enumerate(map(_word_and_prefix, _WORD.findall(folded.lower()))):
         hashes += word, prefix ^ _ONES
         if i < _LEAD_WORDS:

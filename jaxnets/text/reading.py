@@ -15,7 +15,8 @@ def _decode(path: Path) -> str:
     try:
         return data.decode(encoding)
     except UnicodeDecodeError as error:
-        line = error.object.count(b"\n", 0, error.start) + 1
+        before = error.object[: error.start].decode(encoding, "replace")
+        line = io.StringIO(before, newline=None).read().count("\n") + 1
         raise InputError(f"{path}, line {line}: not UTF-8 text; save the file as UTF-8") from None
 
 
@@ -31,7 +32,8 @@ def _records(path: Path) -> Iterator[tuple[int, list[str]]]:
             line = reader.line_num + 1
     except csv.Error as error:
         raise InputError(
-            f'{path}, line {line}: malformed row ({error}); close each quote, and write " as ""'
+            f"{path}, line {line}: malformed row ({error}); separate the columns with commas "
+            'rather than semicolons or tabs, close each quote, and write " as ""'
         ) from None
     finally:
         csv.field_size_limit(limit)

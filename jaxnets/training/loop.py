@@ -66,7 +66,8 @@ def fit(
         params: Start from these, which are left untouched, instead of `model.init`.
         state: Likewise, instead of `model.init_state()`.
         sparse: Where the model begins with an embedding, update only the rows that a batch reads.
-            The others then get no momentum or weight decay in that step.
+            The others then get no momentum or weight decay in that step. Pass False for an
+            optimiser that looks across rows or batches, such as LAMB, Adafactor or `MultiSteps`.
         progress: Show progress on standard error.
     """
     check_counts(epochs=epochs, batch_size=batch_size, max_steps=max_steps)

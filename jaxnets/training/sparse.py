@@ -10,8 +10,12 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxnets.layers.base import TablePath
+from jaxnets.layers.base import Params, TablePath
 from jaxnets.layers.embedding import Rows, take
+
+
+def _keys(path: Any) -> tuple[Any, ...]:
+    return tuple(getattr(key, "key", None) for key in path)
 
 
 def _put(table: Array, ids: Array, rows: Array) -> Array:
@@ -23,11 +27,12 @@ class Selection:
     """The rows of one table that a batch reads."""
 
     path: TablePath
+    parameters: frozenset[TablePath]  # the paths of all of the model's
     ids: Array  # each row once, among -1s
     slots: Array  # for each row of the table that is read, its place in `ids`
 
     @classmethod
-    def of(cls, path: TablePath, ids: Array, slots: Array) -> "Selection":
+    def of(cls, params: Params, path: TablePath, ids: Array, slots: Array) -> "Selection":
         """Finds the distinct ids without sorting: each claims its row's slot, and one wins.
 
         `slots` is scratch space, passed from step to step because clearing it would cost more
@@ -36,14 +41,17 @@ class Selection:
         ids = ids.ravel()
         places = jnp.arange(ids.size, dtype=slots.dtype)
         slots = _put(slots, ids, places)
-        return cls(path, jnp.where(take(slots, ids, -1) == places, ids, -1), slots)
+        parameters = frozenset(_keys(path) for path, _ in jax.tree.leaves_with_path(params))
+        return cls(path, parameters, jnp.where(take(slots, ids, -1) == places, ids, -1), slots)
 
     def _on_tables(self, function: Any, tree: Any, *others: Any) -> Any:
         """Maps over the table and over the optimiser's arrays for it; elsewhere keeps `tree`."""
 
         def visit(path: Any, leaf: Any, *rest: Any) -> Any:
-            keys = tuple(getattr(key, "key", None) for key in path[-len(self.path) :])
-            return function(leaf, *rest) if keys == self.path else leaf
+            # An optimiser's array belongs to the parameter with the longest path that ends its own.
+            endings = (_keys(path[i:]) for i in range(len(path)))
+            owner = next((keys for keys in endings if keys in self.parameters), None)
+            return function(leaf, *rest) if owner == self.path else leaf
 
         return jax.tree.map_with_path(visit, tree, *others)
 

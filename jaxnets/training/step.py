@@ -46,7 +46,10 @@ def step(
     import optax
 
     lookups = model._lookups(batch.x, batch.mask) if training.slots else {}
-    selections = [Selection.of(path, ids, training.slots[path]) for path, ids in lookups.items()]
+    selections = [
+        Selection.of(training.params, path, ids, training.slots[path])
+        for path, ids in lookups.items()
+    ]
     whole = part = training.params, training.optimizer
     for selection in selections:
         part = selection.gather(part)
@@ -62,7 +65,13 @@ def step(
 
     params, optimizer_state = part
     (value, state), gradients = jax.value_and_grad(objective, has_aux=True)(params)
-    updates, optimizer_state = optimizer.update(gradients, optimizer_state, params)
+    try:
+        with jax.numpy_dtype_promotion("standard"):  # optax's Adam fails under strict promotion
+            updates, optimizer_state = optimizer.update(gradients, optimizer_state, params)
+    except (TypeError, ValueError) as error:
+        if selections:
+            error.add_note("If this optimiser needs the whole embedding table, pass sparse=False.")
+        raise
     part = optax.apply_updates(params, updates), optimizer_state
     for selection in selections:
         part = selection.scatter(part, whole)
