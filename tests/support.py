@@ -1,0 +1,86 @@
+"""What several test modules share: a user's layers, small data, and ways to run the product."""
+
+import dataclasses
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import pytest
+
+import jaxnets as jn
+from jaxnets_kernels import _library
+
+ROOT = Path(__file__).parent.parent
+FIXTURES = ROOT / "tests" / "fixtures"
+SAMPLE = Path(jn.__file__).parent / "data" / "ag_news_sample"
+CLASSES = ("World", "Sports", "Business", "Sci/Tech")
+TRAIN = [sys.executable, "-m", "experiments.ag_news"]
+
+needs_native = pytest.mark.skipif(not _library.library(), reason="the C++ library is not built")
+
+
+@jn.register
+@dataclasses.dataclass(frozen=True)
+class Linear(jn.Layer):
+    inputs: int
+    outputs: int
+    name: str = "weight"
+
+    def init(self, key):
+        return {self.name: jax.random.normal(key, (self.inputs, self.outputs))}
+
+    def apply(self, params, x, *, mask=None, state=None):
+        return x @ params[self.name]
+
+
+@jn.register
+@dataclasses.dataclass(frozen=True)
+class Noisy(jn.Layer):
+    """In training, adds noise and counts its calls."""
+
+    def init(self, key):
+        return {}
+
+    def init_state(self):
+        return {"calls": jnp.zeros((), jnp.int32), "noise": jnp.zeros(())}
+
+    def apply(self, params, x, *, mask=None, state=None):
+        return x
+
+    def apply_train(self, params, x, *, key, mask=None, state=None):
+        noise = jax.random.normal(key)
+        return x + noise, {"calls": state["calls"] + 1, "noise": noise}
+
+
+def environment(home, **extra):
+    """For a process that can find neither data nor the network."""
+    kept = {name: value for name, value in os.environ.items() if name != "JAXNETS_DATA"}
+    path = os.pathsep.join(filter(None, [str(ROOT), kept.get("PYTHONPATH")]))
+    own = {"JAXNETS_OFFLINE": "1", "HOME": str(home), "XDG_CACHE_HOME": str(home / "cache")}
+    return kept | own | {"PYTHONPATH": path} | extra
+
+
+def run(command, folder, **extra):
+    env = environment(folder, **extra)
+    return subprocess.run(command, cwd=folder, env=env, capture_output=True, text=True, timeout=300)
+
+
+def write_set(folder, marker="word", rows=8):
+    """A small data set whose every text has `marker` in it."""
+    folder.mkdir(parents=True)
+    lines = "".join(f'"{i % 4 + 1}","{marker}","topic{i % 4} item{i}"\n' for i in range(rows))
+    for name in ("train.csv", "test.csv"):
+        (folder / name).write_text(lines)
+    return folder
+
+
+def mistake(capsys, main, *arguments):
+    """The one line with which a command refuses these arguments."""
+    with pytest.raises(SystemExit) as stop:
+        main([str(argument) for argument in arguments])
+    out, err = capsys.readouterr()
+    assert (stop.value.code, out, err.count("\n")) == (2, "", 1), err
+    return err

@@ -1,0 +1,66 @@
+import functools
+import os
+from pathlib import Path
+
+import jax
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose
+
+import jaxnets as jn
+from jaxnets.text import bag, classifier
+from jaxnets.training import step
+from tests.support import SAMPLE, needs_native
+
+
+@pytest.fixture(scope="module")
+def traced():
+    """The step as the default model's training traced it, and that model's prediction."""
+    calls, real = [], step.step
+
+    def spy(model, loss, optimizer, *arrays):
+        shapes = jax.tree.map(lambda a: jax.ShapeDtypeStruct(a.shape, a.dtype), arrays)
+        calls.append((functools.partial(real, model, loss, optimizer), shapes))
+        return real(model, loss, optimizer, *arrays)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(step, "step", spy)
+        fitted = jn.text.Classifier.fit(*jn.datasets.ag_news(SAMPLE).train, max_steps=9)
+    [(advance, (training, batch, key))] = calls  # one program serves every batch
+    assert batch.y.shape == (bag.BATCH_SIZE,)
+    arguments = fitted.model, fitted.params, fitted.state, batch.x, batch.mask
+    return jax.jit(advance).trace(training, batch, key), classifier._probabilities.trace(*arguments)
+
+
+@needs_native
+def test_training_runs_through_the_native_kernels(traced):
+    text = traced[0].lower(lowering_platforms=("cpu",)).as_text()
+    assert "custom_call @jaxnets_cross_entropy(" in text
+    assert "custom_call @jaxnets_cross_entropy_backward(" in text
+
+
+def test_nothing_native_is_lowered_for_cuda(traced):
+    for program in traced:
+        text = program.lower(lowering_platforms=("cuda",)).as_text()
+        assert "stablehlo.exponential" in text
+        assert "custom_call @jaxnets_" not in text
+
+
+def test_idf_counts_texts_and_ignores_what_was_never_seen():
+    fitted = jn.text.Classifier.fit(["a a", "a", "b", ""], list("xxyy"), max_steps=1)
+    words = fitted.encode(["a", "b", "c"])[0][:, 0]
+    idf = np.asarray(fitted.state["0"]["idf"])[words]
+    assert_allclose(idf, [np.log(5 / 3) + 1, np.log(5 / 2) + 1, 0], rtol=1e-6)
+
+
+@pytest.mark.slow
+def test_accuracy_on_the_real_data(tmp_path):
+    folder = Path(os.environ.get("JAXNETS_DATA", tmp_path), "ag_news")
+    if not folder.is_dir():
+        pytest.skip("set JAXNETS_DATA to a folder that holds ag_news/")
+    data = jn.datasets.ag_news()
+    assert data.folder == folder
+    fitted = jn.text.Classifier.fit(*data.train)
+    assert np.mean(np.equal(fitted.predict(data.test.texts), data.test.labels)) > 0.9
+    fitted.save(tmp_path / "run")
+    assert (tmp_path / "run" / "model.safetensors").stat().st_size < 30e6

@@ -1,0 +1,150 @@
+import json
+import shutil
+
+import jax
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+
+import jaxnets as jn
+from jaxnets.text import Classifier
+from jaxnets.text import classifier as module
+from tests.support import CLASSES, FIXTURES, SAMPLE
+
+RUN = FIXTURES / "run_v1"
+LONG = " ".join(f"w{i}" for i in range(60_000))  # more than a batch for prediction holds
+ODD = [
+    "",
+    " ",
+    "😀🎉",
+    "東京の株価",
+    "Цены на нефть",
+    "مرحبا",
+    "\ud800\0",
+    "a" * 500_000,
+    LONG,
+    "oil",
+]
+
+
+@pytest.fixture(scope="module")
+def data():
+    return jn.datasets.ag_news(SAMPLE)
+
+
+@pytest.fixture(scope="module")
+def fitted(data):
+    return Classifier.fit(*data.train, classes=data.classes)
+
+
+def in_numpy(classifier, text):
+    ids, mask = classifier.encode([text])
+    table, bias = map(np.asarray, jax.tree.leaves(classifier.params))
+    weights = np.asarray(classifier.state["0"]["idf"])[ids[mask]].astype(float)
+    odds = np.exp(weights @ table[ids[mask]] / (np.linalg.norm(weights) or 1) + bias)
+    return odds / odds.sum()
+
+
+def test_a_version_1_run_still_gives_its_answers():
+    """The folder is never regenerated: it stands for those that users have."""
+    expected = json.loads((FIXTURES / "run_v1_expected.json").read_text())
+    classifier = Classifier.load(RUN)
+    assert classifier.classes == CLASSES
+    assert_allclose(classifier.probabilities(expected), list(expected.values()), atol=1e-5)
+
+
+def test_it_learns_the_sample(fitted, data):
+    assert np.mean(np.equal(fitted.predict(data.test.texts), data.test.labels)) > 0.6
+    smoothed = np.array([0.85, 0.05, 0.05, 0.05])  # whose entropy is the least possible loss
+    assert fitted.history[-1]["loss"] == pytest.approx(-smoothed @ np.log(smoothed), abs=0.05)
+
+
+def test_any_text_gets_the_answer_that_it_would_get_alone(fitted, data):
+    texts = data.test.texts[:20] + ODD
+    expected = [in_numpy(fitted, text) for text in texts]
+    assert_allclose(fitted.probabilities(texts), expected, atol=1e-4)
+
+
+def test_order_is_kept_across_batches(fitted, data, monkeypatch):
+    monkeypatch.setattr(module, "_TEXTS_AT_ONCE", 5000)
+    texts = [*data.test.texts[:30], *[""] * 30]
+    rows = np.random.default_rng(0).integers(0, len(texts), 7000)
+    expected = np.array([in_numpy(fitted, text) for text in texts])[rows]
+    assert_allclose(fitted.probabilities(texts[row] for row in rows), expected, atol=1e-5)
+
+
+def test_no_texts(fitted):
+    assert fitted.predict([]) == []
+    assert fitted.probabilities([]).shape == (0, 4)
+
+
+def test_encode_serves_the_users_own_vmap(fitted, data):
+    def one(ids, mask):
+        return jax.nn.softmax(fitted.model.apply(fitted.params, ids, mask=mask, state=fitted.state))
+
+    texts = ["", *data.test.texts[:3]]
+    assert_allclose(jax.vmap(one)(*fitted.encode(texts)), fitted.probabilities(texts), atol=1e-5)
+
+
+def test_a_saved_run_predicts_the_same_and_is_not_overwritten(fitted, data, tmp_path):
+    fitted.save(tmp_path, metrics={"score": 1})
+    with pytest.raises(ValueError, match="already exists"):
+        fitted.save(tmp_path, metrics={"score": 2})
+    loaded, texts = Classifier.load(tmp_path), data.test.texts
+    assert_array_equal(loaded.probabilities(texts), fitted.probabilities(texts))
+    assert (loaded.classes, loaded.history) == (CLASSES, fitted.history)
+    assert json.loads((tmp_path / "metrics.json").read_text()) == {"score": 1}
+
+
+@pytest.mark.parametrize("name", ["new", "."])
+def test_an_interrupted_save_leaves_nothing(name, tmp_path, monkeypatch):
+    def interrupt(path, data):
+        assert path.with_name("model.safetensors").exists()
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(module, "write_atomically", interrupt)
+    with pytest.raises(KeyboardInterrupt):
+        Classifier.load(RUN).save(tmp_path / name)
+    assert not list(tmp_path.iterdir())
+
+
+def test_numbers_as_labels_sort_as_numbers():
+    fitted = Classifier.fit(np.array(["ten", "two", ""]), np.array([10, 2, 2]), epochs=20)
+    assert fitted.classes == ("2", "10")
+    assert fitted.predict(["ten", "two"]) == ["10", "2"]
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"texts": "ab"}, "put it in a list"),
+        ({"texts": ["a", None]}, "got None at position 1"),
+        ({"texts": ["a"]}, "got 2 for 1 texts"),
+        ({"labels": ["x", "x"]}, "at least two classes"),
+        ({"labels": [1, float("nan")]}, "one for every text"),
+        ({"classes": ["x", "z"]}, "got 'y'"),
+        ({"model": "forest"}, "expected one of bag"),
+        ({"seed": -1}, "seed"),
+        ({"epochs": 0}, "epochs"),
+    ],
+)
+def test_mistakes(options, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        Classifier.fit(**{"texts": ["a", "b"], "labels": ["x", "y"]} | options)
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        ('"format": 1', '"format": 2', "newer format 2; upgrade"),
+        ('"version": 1', '"version": 2', "version 2; upgrade"),
+        ('"buckets": 128', '"buckets": 64', "does not match the model"),
+        ('"World", ', "", "does not match the model"),
+        ("]}", "", "damaged"),
+    ],
+)
+def test_runs_that_cannot_be_used(old, new, message, tmp_path):
+    path = shutil.copytree(RUN, tmp_path / "run") / "classifier.json"
+    path.write_text(path.read_text().replace(old, new))
+    with pytest.raises(ValueError, match=message):
+        Classifier.load(path.parent)

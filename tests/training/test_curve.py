@@ -1,0 +1,22 @@
+from xml.etree import ElementTree
+
+import numpy as np
+import pytest
+
+from jaxnets.training.curve import loss_curve
+
+
+@pytest.mark.parametrize(
+    "records", [[(1, 1.4)], [(10, 1.3), (500, 0.7), (1407, 0.6)], [(1, 3000.0), (2, 0.0)]]
+)
+def test_the_points_read_off_the_axes_are_the_history(records):
+    svg = ElementTree.fromstring(loss_curve([{"step": s, "loss": v} for s, v in records]))
+    texts = [text for text in svg.findall("{*}text") if text.text[0].isdigit()]
+    xs = [(float(t.get("x")), float(t.text.replace(",", ""))) for t in texts if len(t.attrib) == 2]
+    heights = [float(line.get("d").split()[1].split("H")[0]) for line in svg.findall("{*}path")]
+    losses = [float(t.text) for t in texts if t.get("text-anchor") == "end"]
+    points = [point.split(",") for point in svg.find("{*}polyline").get("points").split()]
+    x, y = np.array(points[1:], float).T
+    assert heights == sorted(heights, reverse=True)
+    read = np.interp(x, *zip(*xs, strict=True)), np.interp(y, heights[::-1], losses[::-1])
+    np.testing.assert_allclose(np.transpose(read), records, rtol=0.02)

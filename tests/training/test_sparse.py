@@ -1,0 +1,70 @@
+import functools
+
+import jax
+import numpy as np
+import optax
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+
+import jaxnets as jn
+from jaxnets.training import step
+from jaxnets.training.data import Batch
+from tests.support import Linear
+
+KEY = jax.random.key(0)
+RANDOM = np.random.default_rng(0)
+MASK = RANDOM.random((12, 6)) < 0.7
+# Rows 1 to 8 repeat within bags and across them; 0 and 19 appear only under the mask.
+IDS = np.where(MASK, RANDOM.integers(1, 9, MASK.shape), RANDOM.choice([0, 19, 99], MASK.shape))
+LABELS = RANDOM.integers(0, 3, len(IDS))
+MODEL = jn.Sequential(jn.EmbeddingBag(20, 4), Linear(4, 3))
+
+
+def train(model, optimizer, **options):
+    usual = {"loss": jn.kernels.cross_entropy, "epochs": 2, "batch_size": 3, "progress": False}
+    return jn.fit(
+        model, (IDS, LABELS, MASK), optimizer=optimizer, key=KEY, **usual | options
+    ).params
+
+
+@pytest.mark.parametrize(
+    ("model", "optimizer"),
+    [
+        (MODEL, optax.sgd(0.5)),
+        (MODEL, optax.chain(optax.clip_by_global_norm(0.1), optax.adagrad(0.5))),
+        (jn.EmbeddingBag(20, 3, "idf"), optax.adagrad(0.5)),
+        # The path of the second "table" ends in that of the first.
+        (
+            jn.Sequential(jn.EmbeddingBag(20, 20), jn.Sequential(Linear(20, 3, "table"))),
+            optax.adagrad(0.5),
+        ),
+    ],
+    ids=["sgd", "clipped-adagrad", "bare", "namesake"],
+)
+def test_equals_dense_training(model, optimizer):
+    sparse, dense = (train(model, optimizer, sparse=sparse) for sparse in (True, False))
+    jax.tree.map(functools.partial(assert_allclose, atol=1e-5), sparse, dense)
+
+
+def test_rows_that_are_not_read_stay_put_under_adamw():
+    params = MODEL.init(KEY)
+    after = train(MODEL, optax.adamw(0.1, weight_decay=0.5), params=params)
+    moved = np.any(after["0"]["table"] != params["0"]["table"], axis=1)
+    assert_array_equal(np.flatnonzero(moved), np.arange(1, 9))
+
+
+def test_an_optimiser_that_needs_the_whole_table_names_the_remedy():
+    with pytest.raises(TypeError, match="sparse=False"):
+        train(MODEL, optax.sm3(0.1))
+
+
+def test_the_step_works_in_place_with_no_temporary_as_large_as_the_table():
+    model, optimizer = jn.EmbeddingBag(1 << 20, 4, "idf"), optax.adamw(0.1)
+    batch, table_bytes = Batch(IDS, LABELS, MASK), 16 << 20
+    start = functools.partial(step.start, model, optimizer, True)
+    advance = functools.partial(step.step, model, jn.kernels.cross_entropy, optimizer)
+    training = jax.eval_shape(start, KEY, None, None, batch)
+    compiled = jax.jit(advance, donate_argnums=0).lower(training, batch, KEY).compile()
+    memory = compiled.memory_analysis()
+    assert memory.temp_size_in_bytes < table_bytes / 100
+    assert memory.alias_size_in_bytes >= 3 * table_bytes
