@@ -1,14 +1,10 @@
 cmake_minimum_required(VERSION 3.18)
 project(jaxnets LANGUAGES NONE)
 
-option(JAXNETS_REQUIRE_NATIVE "Fail, rather than fall back to XLA, without a compiler" OFF)
 option(JAXNETS_SANITIZE "Build for AddressSanitizer, with an extra portable 16-lane variant" OFF)
 
 # The package works without its library; `jaxnets info` prints the note left in its place.
 macro(skip_native reason)
-  if(JAXNETS_REQUIRE_NATIVE)
-    message(FATAL_ERROR "Cannot build the native kernels: ${reason}")
-  endif()
   message(WARNING "Skipping the native kernels: ${reason}")
   file(WRITE "${CMAKE_BINARY_DIR}/native_skipped.txt" "${reason}")
   install(FILES "${CMAKE_BINARY_DIR}/native_skipped.txt" DESTINATION jaxnets_kernels)

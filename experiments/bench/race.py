@@ -72,7 +72,9 @@ def in_torch(function: Callable[..., Any], *arrays: Any, grad: bool = False) -> 
 
     if not HAS_TORCH:
         return None
-    return Contestant(function, _copies(arrays, put), lambda _: ON_GPU and torch.cuda.synchronize())
+    return Contestant(
+        function, _copies(arrays, put), lambda _: torch.cuda.synchronize() if ON_GPU else None
+    )
 
 
 def in_numpy(function: Callable[..., Any], *arrays: Any) -> Contestant | None:

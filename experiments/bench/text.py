@@ -16,7 +16,6 @@ from experiments.bench import report, text_peers
 from experiments.bench.report import OURS
 
 Figures = dict[str, float]
-_MODULES = {"fastText": "fasttext", "scikit-learn": "sklearn"}
 
 
 def _process(*arguments: object) -> tuple[str, Figures]:
@@ -55,7 +54,8 @@ def main(options: argparse.Namespace) -> None:
     print(
         f"{data.name}: {len(data.train.texts):,} training rows, {len(data.test.texts):,} test rows"
     )
-    names = [OURS, *(peer for peer, module in _MODULES.items() if importlib.util.find_spec(module))]
+    peers = [name for name, peer in text_peers.PEERS.items() if importlib.util.find_spec(peer[0])]
+    names = [OURS, *peers]
     runs: dict[str, list[Figures]] = {name: [] for name in names}
     with tempfile.TemporaryDirectory() as scratch:
         for seed in seeds:
@@ -79,7 +79,7 @@ def main(options: argparse.Namespace) -> None:
     ]
     header = ["", "Accuracy", "By seed", "Whole process", "Texts a second", "Peak memory", "Model"]
     report.print_table(header, rows)
-    if peers := names[1:]:
+    if peers:
         ratios = {
             "whole process": {peer: seconds[peer] / seconds[OURS] for peer in peers},
             "prediction": {peer: more[OURS]["rate"] / more[peer]["rate"] for peer in peers},

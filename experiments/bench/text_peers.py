@@ -5,7 +5,9 @@ times prediction and saves the model, which the timed runs are spared.
 """
 
 import csv
+import functools
 import json
+import os
 import pickle
 import statistics
 import string
@@ -39,9 +41,9 @@ def _read(path: Path) -> tuple[list[str], list[str]]:
     return [f"{row[1]} {row[2]}" for row in rows], [row[0] for row in rows]
 
 
-def _fasttext(texts: list[str], labels: list[str], seed: int, scratch: Path) -> Trained:
-    import os
-
+def _fasttext(
+    buckets: int, texts: list[str], labels: list[str], seed: int, scratch: Path
+) -> Trained:
     import fasttext
 
     def clean(text: str) -> str:
@@ -53,9 +55,8 @@ def _fasttext(texts: list[str], labels: list[str], seed: int, scratch: Path) -> 
 
     lines = (f"__label__{label} {clean(text)}\n" for text, label in zip(texts, labels, strict=True))
     (path := scratch / "train.txt").write_text("".join(lines), encoding="utf-8")
-    # Its authors' settings for AG News, but with the default 2 million buckets, which is quicker.
     settings = {"dim": 10, "lr": 0.25, "wordNgrams": 2, "epoch": 5, "thread": os.cpu_count()}
-    model = fasttext.train_supervised(str(path), seed=seed, verbose=0, **settings)
+    model = fasttext.train_supervised(str(path), bucket=buckets, seed=seed, verbose=0, **settings)
     return predict, lambda path: model.save_model(str(path))
 
 
@@ -69,12 +70,17 @@ def _scikit_learn(texts: list[str], labels: list[str], seed: int, scratch: Path)
     return model.predict, lambda path: path.write_bytes(pickle.dumps(model))
 
 
-PEERS = {"fastText": _fasttext, "scikit-learn": _scikit_learn}
+# By name, the module that each needs and how to train it. 2 million buckets is fastText's default.
+PEERS: dict[str, tuple[str, Callable[..., Trained]]] = {
+    "fastText, 10M buckets": ("fasttext", functools.partial(_fasttext, 10_000_000)),
+    "fastText, 2M buckets": ("fasttext", functools.partial(_fasttext, 2_000_000)),
+    "scikit-learn": ("sklearn", _scikit_learn),
+}
 
 
 def main(peer: str, folder: str, seed: str, *flags: str) -> None:
     with tempfile.TemporaryDirectory() as scratch:
-        predict, save = PEERS[peer](*_read(Path(folder, "train.csv")), int(seed), Path(scratch))
+        predict, save = PEERS[peer][1](*_read(Path(folder, "train.csv")), int(seed), Path(scratch))
         texts, labels = _read(Path(folder, "test.csv"))
         figures = {"accuracy": statistics.fmean(map(str.__eq__, predict(texts), labels))}
         if "--measure" in flags:

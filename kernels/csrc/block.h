@@ -7,7 +7,7 @@
 
 #include <cstdlib>
 
-#include "tiles.h"
+#include "cursor.h"
 
 namespace jaxnets {
 namespace {
@@ -50,7 +50,7 @@ struct Pass {
 
   void run_shared(const Call& call, Index leaves, Stat& out) const {
     Index span = 1;
-    while (leaves / span >= 16 * call.threads()) span *= 2;
+    while (leaves / span >= 64 * call.threads()) span *= 2;
     const Index count = ceil_div(leaves, span);
     auto* parts = static_cast<Stat*>(std::aligned_alloc(alignof(Stat), count * sizeof(Stat)));
     if (!parts) return run(0, leaves, out);
@@ -71,8 +71,11 @@ struct Block : Tile {
   // Combines f(cursor, stats...) along each line, over the elements that the mask keeps.
   template <class Monoid, class F, class... Stats>
   Stat reduce(Monoid, const F& f, const Stats&... stats) const {
-    const auto leaf = [&](Index i, Stat& out) { this->template sweep<Monoid>(i, out, f, stats...); };
-    const Pass pass{Pass::call_leaf<decltype(leaf)>, &leaf, Pass::merge_with<Monoid>, this->width()};
+    const auto leaf = [&](Index i, Stat& out) {
+      this->template sweep<Monoid>(i, out, f, stats...);
+    };
+    const Pass pass{Pass::call_leaf<decltype(leaf)>, &leaf, Pass::merge_with<Monoid>,
+                    this->width()};
     Stat out;
     if (shared) {
       pass.run_shared(*shared, this->leaves(), out);
@@ -123,11 +126,12 @@ template <class F>
 void distribute(const Call& call, Index count, Index blocks, Index block_elements, const F& f) {
   const Index elements = blocks * block_elements;
   const Index threads = count * elements < 4 * kTaskElements ? 1 : call.threads();
-  if (threads == 1 || (count < 4 * threads && block_elements >= 4 * kTaskElements)) {
+  if (threads == 1 ||
+      (count < 4 * threads && count % threads && block_elements >= 4 * kTaskElements)) {
     for (Index i = 0; i < count; ++i) f(i, threads > 1 ? &call : nullptr);
     return;
   }
-  const Index span = greater(ceil_div(kTaskElements, elements), count / (16 * threads));
+  const Index span = ceil_div(kTaskElements / 2, elements);
   parallel_for(call, ceil_div(count, span), [&](Index task) {
     for (Index i = task * span; i < lesser(count, (task + 1) * span); ++i) f(i, nullptr);
   });

@@ -18,6 +18,7 @@ struct Array {
   DType dtype;
   const int64_t* dims;
   int rank;
+  Index elements;
 
   Index size(int begin, int end) const;  // the product of dims[begin:end]
 };

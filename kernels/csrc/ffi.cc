@@ -9,6 +9,7 @@
 #include <string>
 #include <string_view>
 #include <thread>
+#include <vector>
 
 #include "call.h"
 #include "isa.h"
@@ -25,30 +26,46 @@ Index Array::size(int begin, int end) const {
 
 namespace {
 
-// Owned jointly with the helpers, since one may start after the call has returned.
+// Each thread works through a range of its own, which keeps its memory streams long, and then helps
+// with the others'. The helpers own the job too, since one may start after the call has returned.
 struct Job {
-  Job(Index count, Task task) : count(count), task(task) { std::fegetenv(&float_mode); }
-
-  void work() {
-    for (Index i; (i = next.fetch_add(1, std::memory_order_relaxed)) < count;) {
-      task.run(task.closure, i);
-      done.fetch_add(1, std::memory_order_release);
+  Job(Index count, Task task, Index threads) : task(task), ranges(threads) {
+    for (Index t = 0; t < threads; ++t) {
+      ranges[t].next = count * t / threads;
+      ranges[t].end = count * (t + 1) / threads;
     }
+    std::fegetenv(&float_mode);
+  }
+
+  void work(size_t thread) {
+    Index finished = 0;
+    for (size_t t = 0; t < ranges.size(); ++t) {
+      Range& range = ranges[(thread + t) % ranges.size()];
+      for (Index i; (i = range.next.fetch_add(1, std::memory_order_relaxed)) < range.end;
+           ++finished) {
+        task.run(task.closure, i);
+      }
+    }
+    done += finished;
   }
 
   // A result must not depend on which thread's denormal setting it met.
-  void help() {
+  void help(size_t thread) {
     std::fenv_t own;
     std::fegetenv(&own);
     std::fesetenv(&float_mode);
-    work();
+    work(thread);
     std::fesetenv(&own);
   }
 
-  const Index count;
+  struct alignas(64) Range {
+    std::atomic<Index> next;
+    Index end;
+  };
   const Task task;
+  std::vector<Range> ranges;
   std::fenv_t float_mode;
-  std::atomic<Index> next{0}, done{0};
+  std::atomic<Index> done{0};
 };
 
 class XlaCall final : public Call {
@@ -65,11 +82,10 @@ class XlaCall final : public Call {
   // The caller may be one of the pool's threads, so it takes work too, and waits only for tasks
   // that a helper has already begun.
   void parallel_for(Index count, Task task) const override {
-    auto job = std::make_shared<Job>(count, task);
-    for (Index i = 1; i < std::min<Index>(threads(), count); ++i) {
-      pool_.Schedule([job] { job->help(); });
-    }
-    job->work();
+    const Index workers = std::min<Index>(threads(), count);
+    auto job = std::make_shared<Job>(count, task, workers);
+    for (Index t = 1; t < workers; ++t) pool_.Schedule([job, t] { job->help(t); });
+    job->work(0);
     while (job->done.load(std::memory_order_acquire) < count) std::this_thread::yield();
   }
 
@@ -84,7 +100,8 @@ Array view(const ffi::AnyBuffer& buffer) {
                       : type == ffi::BF16 ? DType::kBfloat16
                                           : DType::kOther;
   const auto dims = buffer.dimensions();
-  return {buffer.untyped_data(), dtype, dims.begin(), static_cast<int>(dims.size())};
+  return {buffer.untyped_data(), dtype, dims.begin(), static_cast<int>(dims.size()),
+          Index(buffer.element_count())};
 }
 
 ffi::Error dispatch(ffi::ThreadPool pool, ffi::RemainingArgs operands, ffi::RemainingRets results,
@@ -104,18 +121,16 @@ ffi::Error dispatch(ffi::ThreadPool pool, ffi::RemainingArgs operands, ffi::Rema
   for (const Kernel* kernel = active_kernels(); kernel->name; ++kernel) {
     if (*name == kernel->name) {
       kernel->run(call);
+      std::atomic_thread_fence(std::memory_order_seq_cst);  // drains stores that bypass the cache
       return ffi::Error::Success();
     }
   }
   return ffi::Error::InvalidArgument("no jaxnets kernel is named " + std::string(*name));
 }
 
-XLA_FFI_DEFINE_HANDLER(handler, dispatch,
-                       ffi::Ffi::Bind()
-                           .Ctx<ffi::ThreadPool>()
-                           .RemainingArgs()
-                           .RemainingRets()
-                           .Attrs());
+XLA_FFI_DEFINE_HANDLER(
+    handler, dispatch,
+    ffi::Ffi::Bind().Ctx<ffi::ThreadPool>().RemainingArgs().RemainingRets().Attrs());
 
 }  // namespace
 }  // namespace jaxnets

@@ -2,6 +2,8 @@
 #pragma once
 
 #include "block.h"
+#include "columns.h"
+#include "rows.h"
 
 namespace jaxnets {
 namespace {
@@ -62,28 +64,40 @@ class Mask {
   int count_ = 0;
 };
 
+// A smaller output may still be in the last-level cache when the next op reads it.
+constexpr Index kBypassElements = 3 << 20;
+
 template <bool kMasked = false>
-Block<Rows<kMasked>> row_block(Index first, Index lines, Index length, const Call* shared) {
+Block<Rows<kMasked>> row_block(const Call& call, RowTiling tiling, Index first, Index lines,
+                               Index length, const Call* shared) {
   Block<Rows<kMasked>> block;
   block.first_line = first;
   block.lines = lines;
   block.length = length;
+  block.in_quarters = length >= tiling.long_row;
+  const Array& out = call.results[0];
+  block.hints.next_tile = lines * length <= (1 << 20) ? lines * length : 0;
+  block.hints.next_small_tile = lines * length <= (1 << 14) ? lines * length : 0;
+  block.hints.bypass_cache = out.elements >= kBypassElements && out.dtype == DType::kFloat32 &&
+                             length % kLanes == 0 && uintptr_t(out.data) % sizeof(Vec) == 0;
   block.shared = shared;
   return block;
 }
 
 template <bool kMasked, class F>
-void for_rows(const Call& call, const Shape& shape, const Mask* mask, const F& f) {
-  const Index lines = Rows<kMasked>::lines_for(shape.length);
-  distribute(call, ceil_div(shape.outer, lines), 1, lines * shape.length, [&](Index i, auto shared) {
-    const Index first = i * lines;
-    auto block = row_block<kMasked>(first, lesser(lines, shape.outer - first), shape.length, shared);
-    if constexpr (kMasked) {
-      for (int r = 0; r < block.lines; ++r) block.masks[r] = mask->at(first + r);
-      block.mask_varies = mask->length > 1;
-    }
-    f(block);
-  });
+void for_rows(const Call& call, const Shape& shape, RowTiling tiling, const Mask* mask,
+              const F& f) {
+  const Index lines = tiling.lines(shape.length);
+  distribute(call, ceil_div(shape.outer, lines), 1, lines * shape.length,
+             [&](Index i, auto shared) {
+               const Index first = i * lines, count = lesser(lines, shape.outer - first);
+               auto block = row_block<kMasked>(call, tiling, first, count, shape.length, shared);
+               if constexpr (kMasked) {
+                 for (int r = 0; r < block.lines; ++r) block.masks[r] = mask->at(first + r);
+                 block.mask_varies = mask->length > 1;
+               }
+               f(block);
+             });
 }
 
 template <bool kMasked, class F>
@@ -116,14 +130,15 @@ void for_columns(const Call& call, const Shape& shape, const Mask& mask, const F
 
 // Calls f(block, x) for every block of the first operand, x. The mask may be absent.
 template <class F>
-void for_lines(const Call& call, const Array& mask_array, const F& f) {
+void for_lines(const Call& call, const Array& mask_array, const F& f,
+               RowTiling tiling = kSeveralPasses) {
   const Shape shape(call);
   const Mask mask(mask_array, shape);
   with_data(shape.x, [&](const auto* x) {
     const auto on_block = [&](const auto& block) { f(block, x); };
     if (shape.inner == 1) {
       (mask_array.data ? for_rows<true, decltype(on_block)>
-                       : for_rows<false, decltype(on_block)>)(call, shape, &mask, on_block);
+                       : for_rows<false, decltype(on_block)>)(call, shape, tiling, &mask, on_block);
     } else {
       (mask_array.data ? for_columns<true, decltype(on_block)>
                        : for_columns<false, decltype(on_block)>)(call, shape, mask, on_block);
@@ -136,7 +151,7 @@ template <class F>
 void for_last_axis(const Call& call, const F& f) {
   const Shape shape(call);
   with_data(shape.x, [&](const auto* x) {
-    for_rows<false>(call, shape, nullptr, [&](const auto& block) { f(block, x); });
+    for_rows<false>(call, shape, kSeveralPasses, nullptr, [&](const auto& block) { f(block, x); });
   });
 }
 

@@ -112,6 +112,18 @@ JN_INLINE void store(Bfloat16* p, Vec v) {
   std::memcpy(p, &h, sizeof h);
 }
 
+// An ordinary store first reads the cache line that it writes; this one does not. `p` is aligned.
+JN_INLINE void store_past_cache(float* p, Vec v) {
+#if defined(JN_AVX512)
+  _mm512_stream_ps(p, v);
+#elif defined(JN_AVX2)
+  _mm256_stream_ps(p, v);
+#else
+  store(p, v);
+#endif
+}
+JN_INLINE void store_past_cache(Bfloat16* p, Vec v) { store(p, v); }  // arithmetic bounds these
+
 #ifdef JN_AVX512
 
 JN_INLINE __mmask16 first_lanes(int count) { return (1u << count) - 1; }

@@ -35,11 +35,17 @@ constexpr float kInf = __builtin_inff();
 constexpr float kNan = __builtin_nanf("");
 
 template <class T>
-constexpr T lesser(T a, T b) { return a < b ? a : b; }
+constexpr T lesser(T a, T b) {
+  return a < b ? a : b;
+}
 template <class T>
-constexpr T greater(T a, T b) { return a > b ? a : b; }
+constexpr T greater(T a, T b) {
+  return a > b ? a : b;
+}
 template <class T>
-constexpr T ceil_div(T a, T b) { return (a + b - 1) / b; }
+constexpr T ceil_div(T a, T b) {
+  return (a + b - 1) / b;
+}
 
 JN_INLINE Vec splat(float x) { return x - Vec{}; }
 
@@ -72,6 +78,16 @@ JN_INLINE Vec swap_lanes(Vec v) {
 #endif
 }
 
+// `kWidth` lanes from a, then the next from b, and so on.
+template <int kWidth>
+JN_INLINE Vec interleave(Vec a, Vec b) {
+#ifdef __clang__
+  return (lane_numbers() & kWidth) == 0 ? a : b;
+#else
+  return __builtin_shuffle(a, b, lane_numbers() + (lane_numbers() & kWidth) * (kLanes / kWidth));
+#endif
+}
+
 // exp(x) for x <= 88, to about 2e-7; 0 below -87.7. NaN stays NaN.
 JN_INLINE Vec exp_bounded(Vec x) {
   // Adding this rounds to an integer and leaves 2^n's biased exponent in the low bits.
@@ -85,11 +101,9 @@ JN_INLINE Vec exp_bounded(Vec x) {
   const Vec r = (x - n * 0.693359375f) + n * 2.12194440e-4f;  // the first product is exact
 #endif
   // The minimax polynomial on [-ln 2 / 2, ln 2 / 2] that is exactly 1 at 0.
-  Vec p = r * 0.00829028338f + 0.0418980978f;
-  p = p * r + 0.166676372f;
-  p = p * r + 0.499991477f;
-  p = p * r + 0.999999702f;
-  p = p * r + 1.0f;
+  const Vec r2 = r * r,
+            high = (r * 0.00829028338f + 0.0418980978f) * r2 + (r * 0.166676372f + 0.499991477f);
+  const Vec p = high * r2 + (r * 0.999999702f + 1.0f);
   return p * (Vec)((Bits)rounded << 23);
 }
 
@@ -129,13 +143,33 @@ struct QuickMax {
   static JN_INLINE Vec combine(Vec a, Vec b) { return larger(a, b); }
 };
 
-template <class Monoid, int kDistance = kLanes / 2>
-JN_INLINE float combine_lanes(Vec v) {
-  if constexpr (kDistance == 0) {
-    return v[0];
+// Combines the lanes that are a multiple of `kDistance` apart.
+template <class Monoid, int kDistance>
+JN_INLINE Vec combine_apart(Vec v) {
+  if constexpr (kDistance == kLanes) {
+    return v;
   } else {
-    return combine_lanes<Monoid, kDistance / 2>(Monoid::combine(v, swap_lanes<kDistance>(v)));
+    return combine_apart<Monoid, 2 * kDistance>(Monoid::combine(v, swap_lanes<kDistance>(v)));
   }
+}
+
+template <class Monoid>
+JN_INLINE float combine_lanes(Vec v) {
+  return combine_apart<Monoid, 1>(v)[0];
+}
+
+// Combines pairs of lanes `kDistance` apart: a's into the lower lane, and b's into the higher.
+template <class Monoid, int kDistance>
+JN_INLINE Vec combine_pairs(Vec a, Vec b) {
+  return Monoid::combine(interleave<kDistance>(a, b),
+                         swap_lanes<kDistance>(interleave<kDistance>(b, a)));
+}
+
+// Lane k of the result is combine_lanes(v[k]), for k below 4.
+template <class Monoid>
+JN_INLINE Vec combine_lanes_of_four(const Vec* v) {
+  return combine_apart<Monoid, 4>(combine_pairs<Monoid, 2>(combine_pairs<Monoid, 1>(v[0], v[1]),
+                                                           combine_pairs<Monoid, 1>(v[2], v[3])));
 }
 
 }  // namespace

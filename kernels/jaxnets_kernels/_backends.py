@@ -61,7 +61,7 @@ def lower(
 ) -> Any:
     """The lowering rule of every op."""
     name = _choose(op, backend, platform, ctx, **settings)
-    function = functools.partial(op.kernels.get(name, op.reference), **settings)
+    function: Any = functools.partial(op.kernels.get(name, op.reference), **settings)
     if name != "xla":
         ctx, function = _sharding.per_shard(op, ctx, function, settings)
     return mlir.lower_fun(lambda *arrays: jax.tree.leaves(function(*arrays)))(ctx, *operands)

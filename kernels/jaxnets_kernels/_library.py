@@ -3,6 +3,7 @@
 import ctypes
 import functools
 import itertools
+import os
 import sys
 from collections.abc import Callable
 from pathlib import Path
@@ -25,7 +26,8 @@ def _names(getter: Callable[[ctypes.c_size_t], bytes | None]) -> list[str]:
 
 @functools.cache
 def _load() -> ctypes.CDLL | str:
-    path = _find("libjaxnets_native.so")
+    # The variable is for testing another build, such as the sanitized one.
+    path = os.environ.get("JAXNETS_LIBRARY") or _find("libjaxnets_native.so")
     if path is None:
         note = _find("native_skipped.txt")
         return f"it was not built ({note.read_text() if note else 'no library found'}); {_REMEDY}"

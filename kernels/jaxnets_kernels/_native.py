@@ -25,8 +25,10 @@ def refusal(op: "Op", x: Any, *others: Any, **settings: Any) -> str | None:
 
 
 def is_faster(op: "Op", x: Any, *, axes: Axes, **settings: Any) -> bool:
-    """A call costs about a microsecond and ends XLA's fusion, and so does each tile's set-up."""
-    return bool(x.size >= 1024 and math.prod(x.shape[axes[0] :]) >= 2) if axes else False
+    """A call costs about a microsecond and ends XLA's fusion; a tile of columns, some 30 ns."""
+    length = math.prod(x.shape[axis] for axis in axes)
+    inner = math.prod(x.shape[max(axes, default=0) + 1 :])
+    return x.size >= 256 and length > 1 and (inner == 1 or length * inner >= 16)
 
 
 def call(

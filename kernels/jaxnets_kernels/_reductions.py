@@ -4,7 +4,8 @@ import math
 from typing import Any
 
 import jax.numpy as jnp
-from jax import Array
+import numpy as np
+from jax import Array, lax
 from jax.typing import ArrayLike
 
 from jaxnets_kernels import _native
@@ -111,11 +112,16 @@ def _sum(x: Array, mask: Array | None = None, *, axes: Axes) -> Array:
     return total(keep(widen(x), mask), axes)
 
 
-def _max(x: Array, mask: Array | None = None, *, axes: Axes) -> Array:
+def _max(x: Array, mask: Array | None = None, *, axes: Any) -> Array:
     x = keep(widen(x), mask, lowest(x))
     if not jnp.issubdtype(x.dtype, jnp.floating):
         return peak(x, axes)
-    return jnp.where(peak(jnp.isnan(x).astype(jnp.int8), axes) > 0, jnp.nan, peak(x, axes))
+    if any(not isinstance(axis, int) for axis in axes):
+        return jnp.where(peak(jnp.isnan(x).astype(jnp.int8), axes) > 0, jnp.nan, peak(x, axes))
+    # XLA hands a reduction that it recognises as a maximum to a library that can lose a NaN.
+    lower = np.array(-np.inf, x.dtype)
+    top = lax.reduce(x, lower, lambda a, b: lax.select((a > b) | (a != a), a, b), axes)
+    return jnp.expand_dims(top, axes)
 
 
 def _logsumexp(x: Array, mask: Array | None = None, *, axes: Axes) -> Array:

@@ -48,7 +48,7 @@ def can_follow(ctx: Any) -> bool:
 
 def _recover_mesh(x: Any, devices: Sequence[Any]) -> tuple[jax.sharding.Mesh, list[Names]]:
     """A mesh that expresses the tiling of `x`, and the mesh axes that split each axis of `x`."""
-    unsplit = jax.sharding.Mesh(np.array(devices), ("all",)), [()] * x.ndim
+    unsplit: Any = jax.sharding.Mesh(np.array(devices), ("all",)), [()] * x.ndim
     tiling = x.sharding._to_xla_hlo_sharding(x.ndim)
     if not tiling.is_tiled():
         return unsplit

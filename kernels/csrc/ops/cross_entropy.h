@@ -19,13 +19,15 @@ void cross_entropy(const Call& call) {
     const Stat top = block.reduce(QuickMax{}, elements(x));
     const Stat total = sum_exp(block, x, top);
     Stat loss = block.each([](Vec total) { return log(total); }, total);
-    const Stat gaps = smoothing == 0.0f
-        ? block.each([] { return Vec{}; })
-        : block.reduce(Sum{}, [=](auto at, Vec top) JN_LAMBDA { return top - at(x); }, top);
+    const Stat gaps =
+        smoothing == 0.0f
+            ? block.each([] { return Vec{}; })
+            : block.reduce(Sum{}, [=](auto at, Vec top) JN_LAMBDA { return top - at(x); }, top);
     for (int r = 0; r < block.lines; ++r) {
       const Index row = block.first_line + r, label = labels[row];
       const float logit = 0 <= label && label < classes ? scalar(x[row * classes + label]) : kNan;
-      loss.line[r] += (1.0f - smoothing) * (top.line[r] - logit) + smoothing / classes * gaps.line[r];
+      loss.line[r] +=
+          (1.0f - smoothing) * (top.line[r] - logit) + smoothing / classes * gaps.line[r];
       if (mask && !mask[row]) loss.line[r] = 0.0f;
     }
     block.scatter(data_like(x, call.results[0]), loss);
@@ -43,16 +45,19 @@ void cross_entropy_backward(const Call& call) {
     const int32_t classes = block.length;
     // The labels' bits travel in a Stat; nothing does float arithmetic on them.
     const Stat label = block.gather(floats(call.operands[1]));
-    const Stat g = block.each([=](Vec g, Vec label) {
-      return (Bits)label < uint32_t(classes) ? g : splat(kNan);
-    }, block.gather(data_like(x, call.operands[4])), label);
+    const Stat g = block.each(
+        [=](Vec g, Vec label) { return (Bits)label < uint32_t(classes) ? g : splat(kNan); },
+        block.gather(data_like(x, call.operands[4])), label);
     const Stat scale = block.each([](Vec g, Vec total) { return g / total; }, g,
                                   block.gather(floats(call.operands[3])));
     const float miss = smoothing / classes, hit = miss + (1.0f - smoothing);
-    block.map([=](auto at, Vec top, Vec scale, Vec label, Vec g) JN_LAMBDA {
-      const Vec target = lane_numbers() + int32_t(at.position) == (Ints)label ? g * hit : g * miss;
-      at.set(dx, exp_bounded(at(x) - top) * scale - target);
-    }, block.gather(floats(call.operands[2])), scale, label, g);
+    block.map(
+        [=](auto at, Vec top, Vec scale, Vec label, Vec g) JN_LAMBDA {
+          const Vec target =
+              (Bits)label - (Bits)lane_numbers() == uint32_t(at.position) ? g * hit : g * miss;
+          at.emit(dx, exp_bounded(at(x) - top) * scale - target);
+        },
+        block.gather(floats(call.operands[2])), scale, label, g);
     for (Index row = block.first_line; mask && row < block.first_line + block.lines; ++row) {
       if (!mask[row]) std::memset(dx + row * classes, 0, classes * sizeof *dx);
     }

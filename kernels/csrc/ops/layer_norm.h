@@ -17,37 +17,57 @@ void for_chunks(const Call& call, const F& f) {
   const Array& array = call.operands[0];
   const Index rows = array.dims[1], width = array.dims[2];
   const Index chunk_rows = call.number("chunk_rows"), chunks = ceil_div(rows, chunk_rows);
-  const Index lines = lesser<Index>(chunk_rows, Rows<false>::lines_for(width));
+  const Index lines = lesser<Index>(chunk_rows, kSeveralPasses.lines(width));
   with_data(array, [&](const auto* x) {
-    distribute(call, array.dims[0] * chunks, ceil_div(chunk_rows, lines), lines * width, [&](Index chunk, auto shared) {
-      const Index group = chunk / chunks, begin = chunk % chunks * chunk_rows;
-      const Index end = lesser(rows, begin + chunk_rows);
-      for (Index r = begin; r < end; r += lines) {
-        f(row_block(group * rows + r, lesser(lines, end - r), width, shared), x, group, chunk);
-      }
-    });
+    distribute(call, array.dims[0] * chunks, ceil_div(chunk_rows, lines), lines * width,
+               [&](Index chunk, auto shared) {
+                 const Index group = chunk / chunks, begin = chunk % chunks * chunk_rows;
+                 const Index end = lesser(rows, begin + chunk_rows);
+                 for (Index r = begin; r < end; r += lines) {
+                   f(row_block(call, kSeveralPasses, group * rows + r, lesser(lines, end - r),
+                               width, shared),
+                     x, group, chunk);
+                 }
+               });
   });
 }
 
-// The mean is kept as a rounded part and a remainder, so that a large offset costs no digits.
+template <class B, class F, class... Stats>
+Stat average(const B& block, const F& f, const Stats&... stats) {
+  return block.each([&](Vec total) { return total / float(block.length); },
+                    block.reduce(Sum{}, f, stats...));
+}
+
+// The median of three of each row's elements: near the mean, even beside an outlier.
+template <class B, class T>
+Stat typical(const B& block, const T* x) {
+  Stat out;
+  store(out.line + (block.lines - 1) / kLanes * kLanes, Vec{});
+  for (Index r = 0, n = block.length; r < block.lines; ++r) {
+    const T* row = x + (block.first_line + r) * n;
+    const float a = scalar(row[0]), b = scalar(row[n / 2]), c = scalar(row[n - 1]);
+    out.line[r] = greater(lesser(a, b), lesser(greater(a, b), c));
+  }
+  return out;
+}
+
+// The mean is kept as origin + rest, so that a large offset costs no digits.
 struct Moments {
   template <class B, class T>
   Moments(const B& block, const T* x, float eps)
-      : mean(average(block, elements(x))),
-        rest(average(block, [=](auto at, Vec mean) JN_LAMBDA { return at(x) - mean; }, mean)),
+      : origin(typical(block, x)),
+        rest(average(
+            block, [=](auto at, Vec origin) JN_LAMBDA { return at(x) - origin; }, origin)),
         gain(block.each([=](Vec variance) { return 1.0f / sqrt(variance + eps); },
-                        average(block, [=](auto at, Vec mean, Vec rest) JN_LAMBDA {
-                          const Vec centred = (at(x) - mean) - rest;
-                          return centred * centred;
-                        }, mean, rest))) {}
+                        average(
+                            block,
+                            [=](auto at, Vec origin, Vec rest) JN_LAMBDA {
+                              const Vec centred = (at(x) - origin) - rest;
+                              return centred * centred;
+                            },
+                            origin, rest))) {}
 
-  template <class B, class F, class... Stats>
-  static Stat average(const B& block, const F& f, const Stats&... stats) {
-    return block.each([&](Vec total) { return total / float(block.length); },
-                      block.reduce(Sum{}, f, stats...));
-  }
-
-  const Stat mean, rest, gain;
+  const Stat origin, rest, gain;
 };
 
 // (x, scale, bias) -> y
@@ -58,10 +78,12 @@ void layer_norm(const Call& call) {
     const float* bias = floats(call.operands[2]) + group * block.length;
     auto* y = data_like(x, call.results[0]);
     const Moments m(block, x, eps);
-    block.map([=](auto at, Vec mean, Vec rest, Vec gain) JN_LAMBDA {
-      at.prefetch(x);
-      at.set(y, ((at(x) - mean) - rest) * gain * at.in_row()(scale) + at.in_row()(bias));
-    }, m.mean, m.rest, m.gain);
+    block.map(
+        [=](auto at, Vec origin, Vec rest, Vec gain) JN_LAMBDA {
+          at.prefetch(x);
+          at.emit(y, ((at(x) - origin) - rest) * gain * at.in_row()(scale) + at.in_row()(bias));
+        },
+        m.origin, m.rest, m.gain);
   });
 }
 
@@ -81,24 +103,30 @@ void layer_norm_backward(const Call& call) {
       std::memset(dbias, 0, width * sizeof(float));
     }
     const Moments m(block, x, eps);
-    const Stat shift = Moments::average(block, [=](auto at) JN_LAMBDA {
+    const Stat shift = average(block, [=](auto at) JN_LAMBDA {
+      at.prepare(dx);
       const auto row = at.in_row();
       const Vec gradient = at(g);
       row.set(dbias, row(dbias) + gradient);
       return gradient * row(scale);
     });
-    const Stat slope = Moments::average(block, [=](auto at, Vec mean, Vec rest, Vec gain) JN_LAMBDA {
-      at.prefetch(g);
-      const auto row = at.in_row();
-      const Vec product = at(g) * (((at(x) - mean) - rest) * gain);
-      row.set(dscale, row(dscale) + product);
-      return product * row(scale);
-    }, m.mean, m.rest, m.gain);
-    block.map([=](auto at, Vec mean, Vec rest, Vec gain, Vec shift, Vec slope) JN_LAMBDA {
-      at.prefetch(x);
-      const Vec normal = ((at(x) - mean) - rest) * gain;
-      at.set(dx, (at(g) * at.in_row()(scale) - shift - normal * slope) * gain);
-    }, m.mean, m.rest, m.gain, shift, slope);
+    const Stat slope = average(
+        block,
+        [=](auto at, Vec origin, Vec rest, Vec gain) JN_LAMBDA {
+          at.prefetch(g);
+          const auto row = at.in_row();
+          const Vec product = at(g) * (((at(x) - origin) - rest) * gain);
+          row.set(dscale, row(dscale) + product);
+          return product * row(scale);
+        },
+        m.origin, m.rest, m.gain);
+    block.map(
+        [=](auto at, Vec origin, Vec rest, Vec gain, Vec shift, Vec slope) JN_LAMBDA {
+          at.prefetch(x);
+          const Vec normal = ((at(x) - origin) - rest) * gain;
+          at.emit(dx, (at(g) * at.in_row()(scale) - shift - normal * slope) * gain);
+        },
+        m.origin, m.rest, m.gain, shift, slope);
   });
 }
 

@@ -10,11 +10,14 @@ namespace {
 // Sums exp(x - top), fetching meanwhile what comes next: this is the pass that arithmetic bounds.
 template <class B, class T, class... Outputs>
 Stat sum_exp(const B& block, const T* x, const Stat& top, const Outputs*... outputs) {
-  return block.reduce(Sum{}, [=](auto at, Vec top) JN_LAMBDA {
-    at.prefetch(x);
-    (at.prefetch(outputs), ...);
-    return exp_bounded(at(x) - top);
-  }, top);
+  return block.reduce(
+      Sum{},
+      [=](auto at, Vec top) JN_LAMBDA {
+        at.prefetch_always(x);
+        (at.prepare(outputs), ...);
+        return exp_bounded(at(x) - top);
+      },
+      top);
 }
 
 // (x, mask?) -> y
@@ -22,23 +25,35 @@ void softmax(const Call& call) {
   const bool quiet = call.number("quiet");
   for_lines(call, call.operands[1], [&](const auto& block, const auto* x) {
     auto* y = data_like(x, call.results[0]);
-    // float32 parks the exponentials in y. bfloat16 would round them twice, so it repeats them.
+    // The exponentials wait for their scale on the stack, or failing that in y. bfloat16 would
+    // round them twice there, so it computes them again.
     constexpr bool kPark = sizeof *x == sizeof(float);
+    Scratch scratch;
+    float* const spare = block.place_in(scratch);
+    float* const parked = spare ? spare : reinterpret_cast<float*>(y);
     const float least = quiet ? 0.0f : -kInf;  // the 1 of a quiet softmax is one more logit, 0
     const Stat top = block.each([=](Vec top) { return larger(top, splat(least)); },
                                 block.reduce(QuickMax{}, elements(x)));
-    const Stat total = block.reduce(Sum{}, [=](auto at, Vec top) JN_LAMBDA {
-      at.prefetch(x);
-      const Vec e = exp_bounded(at(x) - top);
-      if constexpr (kPark) at.set(y, e);
-      return e;
-    }, top);
-    const Stat scale = block.each([=](Vec total, Vec top) {
-      return 1.0f / (quiet ? total + exp_bounded(-top) : total);
-    }, total, top);
-    block.map([=](auto at, Vec top, Vec scale) JN_LAMBDA {
-      at.set(y, at.unless_masked((kPark ? at(y) : exp_bounded(at(x) - top)) * scale, 0.0f));
-    }, top, scale);
+    const Stat total = block.reduce(
+        Sum{},
+        [=](auto at, Vec top) JN_LAMBDA {
+          at.prefetch_always(x);
+          at.prepare(y);
+          const Vec e = exp_bounded(at(x) - top);
+          if constexpr (kPark) at.set(parked, e);
+          return e;
+        },
+        top);
+    const Stat scale = block.each(
+        [=](Vec total, Vec top) { return 1.0f / (quiet ? total + exp_bounded(-top) : total); },
+        total, top);
+    block.map(
+        [=](auto at, Vec top, Vec scale) JN_LAMBDA {
+          const Vec v =
+              at.unless_masked((kPark ? at(parked) : exp_bounded(at(x) - top)) * scale, 0.0f);
+          spare ? at.emit(y, v) : at.set(y, v);
+        },
+        top, scale);
   });
 }
 
@@ -48,9 +63,9 @@ void log_softmax(const Call& call) {
     auto* log_y = data_like(x, call.results[0]);
     const Stat top = block.reduce(QuickMax{}, elements(x));
     const Stat log_total = block.each([](Vec v) { return log(v); }, sum_exp(block, x, top, log_y));
-    block.map([=](auto at, Vec top, Vec log_total) JN_LAMBDA {
-      at.set(log_y, at.unless_masked((at(x) - top) - log_total, -kInf));
-    }, top, log_total);
+    block.map([=](auto at, Vec top, Vec log_total)
+                  JN_LAMBDA { at.emit(log_y, at.unless_masked((at(x) - top) - log_total, -kInf)); },
+              top, log_total);
   });
 }
 
@@ -59,12 +74,17 @@ void softmax_backward(const Call& call) {
   for_lines(call, call.operands[2], [&](const auto& block, const auto* g) {
     const auto* y = data_like(g, call.operands[1]);
     auto* dx = data_like(g, call.results[0]);
-    const Stat dot = block.reduce(Sum{}, [=](auto at) JN_LAMBDA { return at(y) * at(g); });
-    block.map([=](auto at, Vec dot) JN_LAMBDA {
-      at.prefetch(g);
-      at.prefetch(y);
-      at.set(dx, at.unless_masked(at(y) * (at(g) - dot), 0.0f));
-    }, dot);
+    const Stat dot = block.reduce(Sum{}, [=](auto at) JN_LAMBDA {
+      at.prepare(dx);
+      return at(y) * at(g);
+    });
+    block.map(
+        [=](auto at, Vec dot) JN_LAMBDA {
+          at.prefetch(g);
+          at.prefetch(y);
+          at.emit(dx, at.unless_masked(at(y) * (at(g) - dot), 0.0f));
+        },
+        dot);
   });
 }
 
@@ -73,10 +93,13 @@ void log_softmax_backward(const Call& call) {
   for_lines(call, call.operands[2], [&](const auto& block, const auto* g) {
     const auto* log_y = data_like(g, call.operands[1]);
     auto* dx = data_like(g, call.results[0]);
-    block.map([=](auto at, Vec total) JN_LAMBDA {
-      at.prefetch(g);
-      at.set(dx, at.unless_masked(at(g) - exp(at(log_y)) * total, 0.0f));
-    }, block.reduce(Sum{}, elements(g)));
+    block.map(
+        [=](auto at, Vec total) JN_LAMBDA {
+          at.prefetch(g);
+          at.prefetch(log_y);
+          at.emit(dx, at.unless_masked(at(g) - exp(at(log_y)) * total, 0.0f));
+        },
+        block.reduce(Sum{}, elements(g)));
   });
 }
 

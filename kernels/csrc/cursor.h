@@ -1,0 +1,145 @@
+// What a pass sees of a tile: a few of the lines that an op works along.
+//
+// An array is seen as (outer, length, inner), and a line runs along `length`. Where inner is 1 the
+// lines are rows (rows.h), and otherwise columns (columns.h). A tile is cut along its lines into
+// leaves, whose size is fixed, and its `sweep` combines a function's values over one leaf.
+#pragma once
+
+#include "memory.h"
+
+namespace jaxnets {
+namespace {
+
+constexpr int kMaxLines = 2048;
+
+// One number for each line of a tile.
+struct Stat {
+  alignas(64) float line[kMaxLines + 16];  // the extra keeps two Stats out of one cache set
+};
+
+// Room for the elements of a small tile.
+struct Scratch {
+  static constexpr Index kSize = 4096;
+  alignas(64) float data[kSize];
+};
+
+// The monoid of a pass that only writes.
+struct Nothing {
+  static constexpr float kIdentity = 0.0f;
+  static JN_INLINE Vec combine(Vec a, Vec) { return a; }
+};
+
+template <class Monoid>
+constexpr bool kHasResult = true;
+template <>
+constexpr bool kHasResult<Nothing> = false;
+
+struct Hints {
+  Index next_tile;        // how far ahead the next tile is, in elements
+  Index next_small_tile;  // the same, or 0 where fetching it would evict this one
+  bool bypass_cache;      // the output is too large to stay in cache, and its vectors are aligned
+  bool fetch = true;      // whether to prefetch at all
+};
+
+// A vector's place in the arrays; a partial one covers only `count` elements.
+template <bool kPartial, bool kMasked>
+struct Cursor {
+  Index offset;    // in the whole array
+  Index position;  // in its row
+  int count;
+  Ints kept;  // by the mask
+  Hints hints;
+
+  template <class T>
+  JN_INLINE auto operator()(const T* array) const {
+    if constexpr (kPartial) return load(array + offset, count);
+    return load(array + offset);
+  }
+
+  template <class T>
+  JN_INLINE void set(T* array, Vec v) const {
+    if constexpr (kPartial) return store(array + offset, v, count);
+    store(array + offset, v);
+  }
+
+  // Writes a result that this op will not read again.
+  template <class T>
+  JN_INLINE void emit(T* array, Vec v) const {
+    if constexpr (!kPartial) {
+      if (hints.bypass_cache) return store_past_cache(array + offset, v);
+    }
+    set(array, v);
+  }
+
+  JN_INLINE Vec unless_masked(Vec v, float fill) const {
+    if constexpr (kMasked) return kept ? v : splat(fill);
+    return v;
+  }
+
+  // The same place in an array that is one row long.
+  JN_INLINE Cursor in_row() const { return {position, position, count, kept, {}}; }
+
+  // For a pass that works in cache: keeps memory busy with what the next tile will need.
+  template <class T>
+  JN_INLINE void prefetch(const T* array) const {
+    if (hints.fetch) __builtin_prefetch(ahead(array, hints.next_small_tile));
+  }
+
+  // The same for a pass so slow that it pays even where two tiles do not fit in the cache.
+  template <class T>
+  JN_INLINE void prefetch_always(const T* array) const {
+    if (hints.fetch) __builtin_prefetch(ahead(array, hints.next_tile), 0, 2);
+  }
+
+  template <class T>
+  JN_INLINE const void* ahead(const T* array, Index distance) const {  // may lie past the array
+    return reinterpret_cast<const void*>(uintptr_t(array + offset) + distance * sizeof(T));
+  }
+
+  // For a pass that only reads: fetches the place that `emit` will write.
+  template <class T>
+  JN_INLINE void prepare(const T* array) const {
+    if (hints.fetch && !hints.bypass_cache) __builtin_prefetch(array + offset);
+  }
+};
+
+// A stretch of consecutive elements, with its mask.
+template <bool kMasked>
+struct Strip {
+  Index offset;
+  const bool* mask;
+  bool mask_varies;  // otherwise mask[0] stands for the whole strip
+  Hints hints;
+
+  // f at one vector, with the identity in the lanes that do not count.
+  template <class Monoid, bool kPartial, class F, class... Stats>
+  JN_INLINE Vec visit(Index position, int count, const F& f, Stats... stats) const {
+    Cursor<kPartial, kMasked> at{offset + position, position, count, Ints{}, hints};
+    if constexpr (kMasked) {
+      at.kept = mask_varies ? at.in_row()(mask) : Ints{} - int32_t{mask[0]};
+    }
+    if constexpr (kHasResult<Monoid>) {
+      const Vec v = at.unless_masked(f(at, stats...), Monoid::kIdentity);
+      if constexpr (kPartial) return lane_numbers() < count ? v : splat(Monoid::kIdentity);
+      return v;
+    } else {
+      f(at, stats...);
+      return Vec{};
+    }
+  }
+};
+
+// Calls f(0) ... f(kCount - 1), unrolled.
+template <int kCount, class F>
+JN_INLINE void repeat(const F& f) {
+  if constexpr (kCount > 1) repeat<kCount - 1>(f);
+  f(kCount - 1);
+}
+
+template <class Monoid>
+JN_INLINE Vec combine_four(const Vec* v) {
+  return Monoid::combine(Monoid::combine(v[0], v[1]), Monoid::combine(v[2], v[3]));
+}
+
+}  // namespace
+}  // namespace jaxnets
