@@ -1,0 +1,53 @@
+# `make train` and `make test` work on a fresh machine: they build what they need in $(VENV).
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+SOURCES := pyproject.toml CMakeLists.txt $(wildcard kernels/csrc/*.* kernels/csrc/ops/*.*)
+
+.PHONY: train test test-all test-sanitized lint bench clean
+
+train: $(VENV)/.installed
+	$(BIN)/python -m experiments.ag_news $(ARGS)
+
+test: $(VENV)/.extra-test
+	$(BIN)/python -m pytest -q -n auto --maxprocesses 8 -m "not slow" $(ARGS)
+
+test-all: $(VENV)/.extra-test
+	$(BIN)/python -m pytest -q -n auto --maxprocesses 8 $(ARGS)
+
+# Linux and GCC only. Python is not built with the sanitizer, so its runtime is preloaded.
+test-sanitized: $(VENV)/.extra-test
+	$(BIN)/python -m pip install -q --no-deps --upgrade --target build/sanitized . \
+		-Ccmake.define.JAXNETS_SANITIZE=ON
+	JAXNETS_LIBRARY=$(CURDIR)/build/sanitized/jaxnets_kernels/libjaxnets_native.so \
+		JAXNETS_REQUIRE_NATIVE=1 ASAN_OPTIONS=detect_leaks=0 \
+		LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
+		$(BIN)/python -m pytest -q -n 2 -m "not slow" -k "not xla" tests/kernels tests/text $(ARGS)
+
+lint: $(VENV)/.extra-lint
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+bench: $(VENV)/.extra-bench
+	for name in softmax reduce text; do $(BIN)/python -m experiments.bench $$name || exit; done
+
+clean:
+	rm -rf $(VENV) build
+
+$(BIN)/python:
+	@$(PYTHON) -c 'import sys; sys.exit(None if sys.version_info >= (3, 11) else \
+		"jaxnets needs Python 3.11 or later; try make PYTHON=python3.12")'
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/.installed: $(SOURCES) | $(BIN)/python
+	@echo "Installing jaxnets in $(VENV) and compiling its kernels; this takes a minute or two."
+	$(BIN)/python -m pip install -q -e . $(PINS)
+	@touch $@
+
+# Installs an extra's packages without building the project again.
+$(VENV)/.extra-%: $(VENV)/.installed
+	$(BIN)/python -c 'import tomllib; print(*tomllib.load(open("pyproject.toml", "rb")) \
+		["project"]["optional-dependencies"]["$*"], sep="\n")' > $@.txt
+	$(BIN)/python -m pip install -q -r $@.txt $(PINS)
+	@mv $@.txt $@
