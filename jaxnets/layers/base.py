@@ -3,11 +3,13 @@
 import abc
 from typing import Any
 
+import numpy as np
 from jax import Array
 
 Params = dict[str, Any]
 State = dict[str, Any]
 TablePath = tuple[str, ...]
+Lookups = dict[TablePath, tuple[np.ndarray, int]]
 
 
 class Layer(abc.ABC):
@@ -57,8 +59,8 @@ class Layer(abc.ABC):
         """The mask of the output, given that of the input."""
         return mask
 
-    def _lookups(self, x: Any, mask: Array | None) -> dict[TablePath, Array]:
-        """The rows that this input reads of each table, with -1 for none.
+    def _lookups(self, x: Any, mask: Any) -> Lookups:
+        """For each table, the rows that this NumPy input reads (-1 for none), and its size.
 
         The trainer updates only those, and passes such a table as `embedding.Rows`.
         """

@@ -51,7 +51,7 @@ def check_width(layer: Layer, x: Any, width: int) -> Array:
 def check_mask(layer: Layer, mask: Any, shape: tuple[int, ...]) -> Array | None:
     if mask is None:
         return None
-    mask = jnp.asarray(mask)
+    mask = mask if hasattr(mask, "dtype") else jnp.asarray(mask)
     if mask.dtype != jnp.bool:
         raise TypeError(f"{layer!r}: expected a boolean mask (True means keep), got {mask.dtype}")
     if mask.shape != shape:

@@ -7,7 +7,7 @@ from typing import Any
 import jax
 from jax import Array
 
-from jaxnets.layers.base import Layer, Params, State, TablePath
+from jaxnets.layers.base import Layer, Lookups, Params, State
 from jaxnets.layers.registry import register
 
 
@@ -88,7 +88,7 @@ class Sequential(Layer):
             mask = layer.output_mask(mask)
         return mask
 
-    def _lookups(self, x: Any, mask: Array | None) -> dict[TablePath, Array]:
+    def _lookups(self, x: Any, mask: Any) -> Lookups:
         for name, first in self._children.items():  # only the first one's input is known ahead
-            return {(name, *path): ids for path, ids in first._lookups(x, mask).items()}
+            return {(name, *path): read for path, read in first._lookups(x, mask).items()}
         return {}

@@ -9,7 +9,7 @@ import numpy as np
 from jax import Array
 
 from jaxnets import kernels
-from jaxnets.layers.base import Layer, Params, State, TablePath
+from jaxnets.layers.base import Layer, Lookups, Params, State
 from jaxnets.layers.checks import check_choice, check_mask, check_sizes, unpack
 from jaxnets.layers.registry import register
 from jaxnets_kernels._maths import widen
@@ -18,14 +18,15 @@ from jaxnets_kernels._maths import widen
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Rows:
-    """Stands in for a table of which only some rows were gathered: row i is `values[slots[i]]`."""
+    """Stands in for a table of `size` rows, in one look-up, whose result is `values[places]`."""
 
     values: Array
-    slots: Array
+    places: Array
+    size: int = dataclasses.field(metadata={"static": True})
 
     @property
     def shape(self) -> tuple[int, ...]:
-        return (len(self.slots), *self.values.shape[1:])
+        return (self.size, *self.values.shape[1:])
 
 
 @jax.tree_util.register_dataclass
@@ -41,23 +42,31 @@ class PackedBags:
     count: int = dataclasses.field(metadata={"static": True})
 
 
+def _rows_read(layer: Layer, ids: Any, mask: Any, size: int) -> np.ndarray:
+    """Concrete ids on the host, with -1 where masked. Raises for one outside the table."""
+    ids = np.asarray(ids)
+    if not np.issubdtype(ids.dtype, np.integer):
+        raise TypeError(f"{layer!r}: expected integer ids, got dtype {ids.dtype}")
+    kept = True if mask is None else np.asarray(check_mask(layer, mask, ids.shape))
+    if (wrong := ((ids < 0) | (ids >= size)) & kept).any():
+        raise IndexError(f"{layer!r}: expected ids from 0 to {size - 1}, got {ids[wrong][0]}")
+    return np.where(kept, ids.astype(np.intp), -1)
+
+
 def _check_ids(layer: Layer, ids: Any, mask: Any, size: int) -> tuple[Array, Array | None]:
-    """Raises for an id outside the table, where the values can be seen."""
-    array = jnp.asarray(ids)
-    if not jnp.issubdtype(array.dtype, jnp.integer):
-        raise TypeError(f"{layer!r}: expected integer ids, got dtype {array.dtype}")
-    checked_mask = check_mask(layer, mask, array.shape)
     if not any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves((ids, mask))):
-        used = np.asarray(ids)[... if mask is None else np.asarray(mask)]
-        if (wrong := used[(used < 0) | (used >= size)]).size:
-            raise IndexError(f"{layer!r}: expected ids from 0 to {size - 1}, got {wrong[0]}")
-    return array if array.dtype.itemsize >= 4 else array.astype(jnp.int32), checked_mask
+        _rows_read(layer, ids, mask, size)
+    ids = jnp.asarray(ids)
+    if not jnp.issubdtype(ids.dtype, jnp.integer):
+        raise TypeError(f"{layer!r}: expected integer ids, got dtype {ids.dtype}")
+    mask = check_mask(layer, mask, ids.shape)
+    return ids if ids.dtype.itemsize >= 4 else ids.astype(jnp.int32), mask
 
 
 def take(table: Any, ids: Array, fill: float) -> Array:
     """`table[ids]`, with `fill` for an id outside the table; a negative one does not wrap."""
     if isinstance(table, Rows):
-        return take(table.values, take(table.slots, ids, -1), fill)
+        return table.values.at[table.places].get(mode="clip", wrap_negative_indices=False)
     return jnp.asarray(table).at[ids].get(mode="fill", fill_value=fill, wrap_negative_indices=False)
 
 
@@ -137,9 +146,6 @@ class EmbeddingBag(Layer):
     def output_mask(self, mask: Array | None) -> None:
         return None
 
-    def _lookups(self, x: Any, mask: Array | None) -> dict[TablePath, Array]:
-        ids, mask = _check_ids(
-            self, x.ids if isinstance(x, PackedBags) else x, mask, self.vocabulary
-        )
-        ids = ids.astype(int)
-        return {("table",): ids if mask is None else jnp.where(mask, ids, -1)}
+    def _lookups(self, x: Any, mask: Any) -> Lookups:
+        ids = _rows_read(self, x.ids if isinstance(x, PackedBags) else x, mask, self.vocabulary)
+        return {("table",): (ids, self.vocabulary)}

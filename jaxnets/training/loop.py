@@ -15,6 +15,7 @@ from jaxnets.layers.base import Layer, Params, State
 from jaxnets.training import step
 from jaxnets.training.data import Arrays, Examples, count_steps, shuffled
 from jaxnets.training.progress import Record, show_progress
+from jaxnets.training.sparse import Selector
 
 RECORDS = 100  # in the history of a short run; reading a loss back stalls the device
 MOST_STEPS_A_RECORD = 50
@@ -80,12 +81,13 @@ def fit(
     losses = []
 
     with show_progress(steps, progress) as show:
-        start = jax.jit(functools.partial(step.start, model, optimizer, sparse))
+        start = jax.jit(functools.partial(step.start, model, optimizer))
         advance = jax.jit(functools.partial(step.step, model, loss, optimizer), donate_argnums=0)
-        training = start(key, params, state, examples.batch(np.arange(1), batch_size))
+        training = start(key, params, state)
+        select = Selector(model)
         batches = itertools.islice(shuffled(examples, batch_size, epochs, key), steps)
         for number, (epoch, batch) in enumerate(batches, 1):
-            training, value = advance(training, batch, key)
+            training, value = advance(training, batch, select(batch) if sparse else [], key)
             losses.append(value)
             if number % every == 0 or number == steps:
                 mean = float(np.mean(losses, dtype=np.float64))

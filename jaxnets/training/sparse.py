@@ -4,71 +4,92 @@ A dense gradient would be as large as the table, and the optimiser would sweep a
 """
 
 import dataclasses
+import math
 from typing import Any
 
 import jax
-import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
-from jaxnets.layers.base import Params, TablePath
+from jaxnets.layers.base import Layer, Params, TablePath
 from jaxnets.layers.embedding import Rows, take
+from jaxnets.training.data import Batch
 
 
 def _keys(path: Any) -> tuple[Any, ...]:
     return tuple(getattr(key, "key", None) for key in path)
 
 
-def _put(table: Array, ids: Array, rows: Array) -> Array:
-    return table.at[ids].set(rows, mode="drop", wrap_negative_indices=False)
-
-
+@jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Selection:
     """The rows of one table that a batch reads."""
 
-    path: TablePath
-    parameters: frozenset[TablePath]  # the paths of all of the model's
-    ids: Array  # each row once, among -1s
-    slots: Array  # for each row of the table that is read, its place in `ids`
+    ids: Any  # each row once, among -1s
+    places: Any  # for each of the batch's ids, where it is in `ids`
+    path: TablePath = dataclasses.field(metadata={"static": True})
+    size: int = dataclasses.field(metadata={"static": True})  # of the table
 
-    @classmethod
-    def of(cls, params: Params, path: TablePath, ids: Array, slots: Array) -> "Selection":
-        """Finds the distinct ids without sorting: each claims its row's slot, and one wins.
-
-        `slots` is scratch space, passed from step to step because clearing it would cost more
-        than the step.
-        """
-        ids = ids.ravel()
-        places = jnp.arange(ids.size, dtype=slots.dtype)
-        slots = _put(slots, ids, places)
-        parameters = frozenset(_keys(path) for path, _ in jax.tree.leaves_with_path(params))
-        return cls(path, parameters, jnp.where(take(slots, ids, -1) == places, ids, -1), slots)
-
-    def _on_tables(self, function: Any, tree: Any, *others: Any) -> Any:
+    def _on_tables(self, function: Any, params: Params, tree: Any, *others: Any) -> Any:
         """Maps over the table and over the optimiser's arrays for it; elsewhere keeps `tree`."""
+        parameters = {_keys(path) for path, _ in jax.tree.leaves_with_path(params)}
 
         def visit(path: Any, leaf: Any, *rest: Any) -> Any:
             # An optimiser's array belongs to the parameter with the longest path that ends its own.
             endings = (_keys(path[i:]) for i in range(len(path)))
-            owner = next((keys for keys in endings if keys in self.parameters), None)
+            owner = next((keys for keys in endings if keys in parameters), None)
             return function(leaf, *rest) if owner == self.path else leaf
 
         return jax.tree.map_with_path(visit, tree, *others)
 
-    def _is_by_row(self, array: Array) -> bool:
-        return array.shape[:1] == self.slots.shape
+    def gather(self, whole: tuple[Params, Any]) -> Any:
+        """Parameters and optimiser state, with only these rows of the table."""
 
-    def gather(self, tree: Any) -> Any:
-        return self._on_tables(lambda a: take(a, self.ids, 0) if self._is_by_row(a) else a, tree)
+        def read(table: Array) -> Array:
+            return take(table, self.ids, 0) if table.shape[:1] == (self.size,) else table
 
-    def as_table(self, gathered: Any) -> Any:
+        return self._on_tables(read, whole[0], whole)
+
+    def as_table(self, params: Params) -> Any:
         """Gathered parameters in the form that the model can apply."""
-        return self._on_tables(lambda rows: Rows(rows, self.slots), gathered)
+        return self._on_tables(lambda rows: Rows(rows, self.places, self.size), params, params)
 
-    def scatter(self, gathered: Any, tree: Any) -> Any:
-        """`gathered`, with its rows written back into the tables of `tree`."""
+    def scatter(self, part: Any, whole: tuple[Params, Any]) -> Any:
+        """`part`, with its rows written back into the tables of `whole`."""
 
         def write(rows: Array, table: Array) -> Array:
-            return _put(table, self.ids, rows) if self._is_by_row(table) else rows
+            if table.shape[:1] != (self.size,):
+                return rows
+            return table.at[self.ids].set(rows, mode="drop", wrap_negative_indices=False)
 
-        return self._on_tables(write, gathered, tree)
+        return self._on_tables(write, whole[0], part, whole)
+
+
+class Selector:
+    """Finds each batch's rows on the host, while the device works on the batch before."""
+
+    def __init__(self, model: Layer) -> None:
+        self._model = model
+        self._claims: dict[TablePath, np.ndarray] = {}  # scratch space, never cleared
+        self._room: dict[TablePath, int] = {}
+
+    def __call__(self, batch: Batch) -> list[Selection]:
+        lookups = self._model._lookups(batch.x, batch.mask)
+        return [self._select(path, ids, size) for path, (ids, size) in lookups.items()]
+
+    def _select(self, path: TablePath, ids: np.ndarray, size: int) -> Selection:
+        if path not in self._claims:
+            self._claims[path] = np.empty(size + 1, np.int32)  # -1 lands in the last
+        # Distinct ids without sorting: each claims its row, and one of the claims stays.
+        claims, flat, numbers = self._claims[path], ids.ravel(), np.arange(ids.size, dtype=np.int32)
+        claims[flat] = numbers
+        winners = claims.take(flat)
+        distinct = np.flatnonzero(winners == numbers)
+        numbers[distinct] = np.arange(len(distinct))
+        # A new size means a new compilation, so there is room to spare and it never shrinks.
+        if len(distinct) > self._room.get(path, 0):
+            spare = len(distinct) // 16 + 8 * math.isqrt(len(distinct))
+            self._room[path] = max(len(distinct) + spare, self._room.get(path, 0) * 3 // 2)
+        rows = np.full(min(self._room.get(path, 0), ids.size), -1, np.int32)
+        rows[: len(distinct)] = flat[distinct]
+        return Selection(rows, numbers.take(winners).reshape(ids.shape), path, size)

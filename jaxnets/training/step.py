@@ -1,7 +1,5 @@
 """One step of training, as a pure function."""
 
-import functools
-import operator
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -10,7 +8,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxnets import kernels
-from jaxnets.layers.base import Layer, Params, State, TablePath
+from jaxnets.layers.base import Layer, Params, State
 from jaxnets.training.data import Batch
 from jaxnets.training.sparse import Selection
 
@@ -24,32 +22,27 @@ class Training(NamedTuple):
     state: State
     optimizer: Any
     step: Array
-    slots: dict[TablePath, Array]  # scratch space for each table that is updated by row
 
 
-def start(
-    model: Layer, optimizer: Any, sparse: bool, key: Array, params: Any, state: Any, batch: Batch
-) -> Training:
+def start(model: Layer, optimizer: Any, key: Array, params: Any, state: Any) -> Training:
     """The state before the first step. `params` and `state` may be None, for new ones."""
     params = model.init(jax.random.fold_in(key, 0)) if params is None else params
     state = model.init_state() if state is None else state
-    paths = model._lookups(batch.x, batch.mask) if sparse else {}
-    tables = {path: functools.reduce(operator.getitem, path, params) for path in paths}
-    slots = {path: jnp.zeros(len(table), jnp.int32) for path, table in tables.items()}
-    return Training(params, state, optimizer.init(params), jnp.zeros((), jnp.int32), slots)
+    return Training(params, state, optimizer.init(params), jnp.zeros((), jnp.int32))
 
 
 def step(
-    model: Layer, loss: Loss, optimizer: Any, training: Training, batch: Batch, key: Array
+    model: Layer,
+    loss: Loss,
+    optimizer: Any,
+    training: Training,
+    batch: Batch,
+    selections: list[Selection],
+    key: Array,
 ) -> tuple[Training, Array]:
     """The next state, and the batch's mean loss."""
     import optax
 
-    lookups = model._lookups(batch.x, batch.mask) if training.slots else {}
-    selections = [
-        Selection.of(training.params, path, ids, training.slots[path])
-        for path, ids in lookups.items()
-    ]
     whole = part = training.params, training.optimizer
     for selection in selections:
         part = selection.gather(part)
@@ -75,5 +68,4 @@ def step(
     part = optax.apply_updates(params, updates), optimizer_state
     for selection in selections:
         part = selection.scatter(part, whole)
-    slots = {selection.path: selection.slots for selection in selections}
-    return Training(part[0], state, part[1], training.step + 1, slots), value
+    return Training(part[0], state, part[1], training.step + 1), value

@@ -26,15 +26,18 @@ def traced():
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(step, "step", spy)
         fitted = jn.text.Classifier.fit(*jn.datasets.ag_news(SAMPLE).train, max_steps=9)
-    [(advance, (training, batch, key))] = calls  # one program serves every batch
+    [(advance, (training, batch, rows, key))] = calls  # one program serves every batch
     assert batch.y.shape == (bag.BATCH_SIZE,)
     arguments = fitted.model, fitted.params, fitted.state, batch.x, batch.mask
-    return jax.jit(advance).trace(training, batch, key), classifier._probabilities.trace(*arguments)
+    return jax.jit(advance).trace(training, batch, rows, key), classifier._probabilities.trace(
+        *arguments
+    )
 
 
 @needs_native
 def test_training_runs_through_the_native_kernels(traced):
     text = traced[0].lower(lowering_platforms=("cpu",)).as_text()
+    assert "custom_call @jaxnets_sum(" in text
     assert "custom_call @jaxnets_cross_entropy(" in text
     assert "custom_call @jaxnets_cross_entropy_backward(" in text
 
