@@ -86,7 +86,10 @@ class XlaCall final : public Call {
     auto job = std::make_shared<Job>(count, task, workers);
     for (Index t = 1; t < workers; ++t) pool_.Schedule([job, t] { job->help(t); });
     job->work(0);
-    while (job->done.load(std::memory_order_acquire) < count) std::this_thread::yield();
+    for (int spins = 0; job->done.load(std::memory_order_acquire) < count;) {
+      // The last task is usually microseconds from its end, which is less than a yield takes.
+      spins < 50'000 ? void(++spins) : std::this_thread::yield();
+    }
   }
 
  private:

@@ -50,12 +50,14 @@ void cross_entropy_backward(const Call& call) {
         block.gather(data_like(x, call.operands[4])), label);
     const Stat scale = block.each([](Vec g, Vec total) { return g / total; }, g,
                                   block.gather(floats(call.operands[3])));
-    const float miss = smoothing / classes, hit = miss + (1.0f - smoothing);
+    const float miss = smoothing / classes, hit = 1.0f - smoothing;
     block.map(
         [=](auto at, Vec top, Vec scale, Vec label, Vec g) JN_LAMBDA {
-          const Vec target =
-              (Bits)label - (Bits)lane_numbers() == uint32_t(at.position) ? g * hit : g * miss;
-          at.emit(dx, exp_bounded(at(x) - top) * scale - target);
+          Vec slope = exp_bounded(at(x) - top) * scale - g * miss;
+          const uint32_t lane = ((Bits)label)[0] - uint32_t(at.position);
+          if (__builtin_expect(lane < kLanes, 0))
+            slope -= (Bits)lane_numbers() == lane ? g * hit : Vec{};
+          at.emit(dx, slope);
         },
         block.gather(floats(call.operands[2])), scale, label, g);
     for (Index row = block.first_line; mask && row < block.first_line + block.lines; ++row) {
