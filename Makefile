@@ -4,7 +4,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 SOURCES := pyproject.toml CMakeLists.txt $(wildcard kernels/csrc/*.* kernels/csrc/ops/*.*)
 
-.PHONY: train test test-all test-sanitized lint bench clean
+.PHONY: train test test-all test-sanitized test-cuda-compile lint bench clean
 
 train: $(VENV)/.installed
 	$(BIN)/python -m experiments.ag_news $(ARGS)
@@ -22,7 +22,16 @@ test-sanitized: $(VENV)/.extra-test
 	JAXNETS_LIBRARY=$(CURDIR)/build/sanitized/jaxnets_kernels/libjaxnets_native.so \
 		JAXNETS_REQUIRE_NATIVE=1 ASAN_OPTIONS=detect_leaks=0 \
 		LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
-		$(BIN)/python -m pytest -q -n 2 -m "not slow" -k "not xla" tests/kernels tests/text $(ARGS)
+		$(BIN)/python -m pytest -q -n 2 -m "not slow" -k "not xla and not pallas" tests/kernels tests/text $(ARGS)
+
+# The CUDA plugin is large, and complains at every import without a card, so it lives apart.
+test-cuda-compile: $(VENV)/.extra-test
+	$(BIN)/python -m venv $(VENV)-cuda
+	version=$$($(BIN)/python -c 'import jax; print(jax.__version__)') && \
+		$(VENV)-cuda/bin/python -m pip install -q absl-py nvidia-cuda-nvcc jax==$$version \
+		jax-cuda13-plugin==$$version jax-cuda13-pjrt==$$version
+	JAXNETS_CUDA_PYTHON=$(abspath $(VENV)-cuda/bin/python) \
+		$(BIN)/python -m pytest -q -n 2 tests/kernels/pallas/test_compiled.py
 
 lint: $(VENV)/.extra-lint
 	$(BIN)/ruff check .
@@ -33,7 +42,7 @@ bench: $(VENV)/.extra-bench
 	for name in softmax reduce text; do $(BIN)/python -m experiments.bench $$name || exit; done
 
 clean:
-	rm -rf $(VENV) build
+	rm -rf $(VENV) $(VENV)-cuda build
 
 $(BIN)/python:
 	@$(PYTHON) -c 'import sys; sys.exit(None if sys.version_info >= (3, 11) else \

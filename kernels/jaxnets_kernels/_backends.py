@@ -1,20 +1,19 @@
 """Chooses an op's implementation when it is lowered, where platform and shapes are known."""
 
-import functools
 import os
 from typing import TYPE_CHECKING, Any
 
 import jax
 from jax.interpreters import mlir
 
-from jaxnets_kernels import _native, _sharding
+from jaxnets_kernels import _native, _sharding, pallas
 
 if TYPE_CHECKING:
     from jaxnets_kernels._op import Op
 
 NAMES = ("xla", "native", "pallas")
 BY_PLATFORM = {"cpu": "native", "cuda": "pallas"}
-_MODULES = {"native": _native}
+_MODULES: dict[str, Any] = {"native": _native, "pallas": pallas}
 
 
 def check(backend: str | None) -> str | None:
@@ -34,7 +33,7 @@ def _refusal(op: "Op", name: str, platform: str | None, ctx: Any, **settings: An
         return f"it runs on {home}, and this function is lowered for {target}"
     if name not in op.kernels:
         return "it has no kernel for this op"
-    return _MODULES[name].refusal(op, *ctx.avals_in, **settings)
+    return _MODULES[name].refusal(op, ctx, **settings)
 
 
 def _choose(op: "Op", backend: str | None, platform: str | None, ctx: Any, **settings: Any) -> str:
@@ -47,13 +46,13 @@ def _choose(op: "Op", backend: str | None, platform: str | None, ctx: Any, **set
         if name is None or ctx.module_context.lowering_parameters.for_export:
             return "xla"
         usable = _sharding.can_follow(ctx) and not _refusal(op, name, platform, ctx, **settings)
-        backend = name if usable and _MODULES[name].is_faster(op, x, **settings) else "xla"
+        backend = name if usable and _MODULES[name].is_faster(op, ctx, **settings) else "xla"
     elif reason := _refusal(op, backend, platform, ctx, **settings):
         raise ValueError(
             f"backend={backend!r} cannot compute {op.name} of {x.dtype}{list(x.shape)}: {reason}. "
             "Use backend=None to get one that can."
         )
-    return backend if x.size and settings["axes"] else "xla"  # otherwise there is no work
+    return backend
 
 
 def lower(
@@ -61,7 +60,16 @@ def lower(
 ) -> Any:
     """The lowering rule of every op."""
     name = _choose(op, backend, platform, ctx, **settings)
-    function: Any = functools.partial(op.kernels.get(name, op.reference), **settings)
-    if name != "xla":
-        ctx, function = _sharding.per_shard(op, ctx, function, settings)
-    return mlir.lower_fun(lambda *arrays: jax.tree.leaves(function(*arrays)))(ctx, *operands)
+
+    def function(*arrays: Any) -> Any:
+        # Empty arrays and lines of one element need no kernel. These may be a shard's arrays.
+        x, axes = arrays[0], settings["axes"]
+        has_work = name != "xla" and x.size and any(x.shape[axis] > 1 for axis in axes)
+        return jax.tree.leaves(
+            (op.kernels[name] if has_work else op.reference)(*arrays, **settings)
+        )
+
+    ctx, local = (
+        (ctx, function) if name == "xla" else _sharding.per_shard(op, ctx, function, settings)
+    )
+    return mlir.lower_fun(local)(ctx, *operands)

@@ -8,7 +8,7 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from jaxnets_kernels import _native
+from jaxnets_kernels import _native, pallas
 from jaxnets_kernels._arguments import compiled, to_float, to_mask, to_number
 from jaxnets_kernels._maths import Axes, keep, peak, total, widen
 from jaxnets_kernels._op import Op
@@ -141,8 +141,18 @@ def _native_backward(logits: Array, *others: Array, **settings: Any) -> Any:
     return _native.call("cross_entropy_backward", [logits, *others], result, **settings)
 
 
-FORWARD = Op("cross_entropy", _forward, {"native": _native_forward}, last_axis=True)
-BACKWARD = Op("cross_entropy_backward", _backward, {"native": _native_backward}, last_axis=True)
+FORWARD = Op(
+    "cross_entropy",
+    _forward,
+    {"native": _native_forward, "pallas": pallas.kernel("cross_entropy")},
+    last_axis=True,
+)
+BACKWARD = Op(
+    "cross_entropy_backward",
+    _backward,
+    {"native": _native_backward, "pallas": pallas.kernel("cross_entropy_backward")},
+    last_axis=True,
+)
 TANGENT = Op("cross_entropy_tangent", _tangent, last_axis=True)
 
 

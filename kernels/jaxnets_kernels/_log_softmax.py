@@ -6,7 +6,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
-from jaxnets_kernels import _native
+from jaxnets_kernels import _native, pallas
 from jaxnets_kernels._arguments import Axis, compiled, to_axes, to_float, to_float_pair, to_mask
 from jaxnets_kernels._maths import Axes, keep, shifted, total, widen
 from jaxnets_kernels._op import Op
@@ -54,12 +54,18 @@ def _tangent(dx: Array, log_y: Array, mask: Array | None = None, *, axes: Axes) 
 
 
 LOG_SOFTMAX = Op(
-    "log_softmax", _forward, {"native": _native.linewise("log_softmax")}, broadcasts=[1]
+    "log_softmax",
+    _forward,
+    {"native": _native.linewise("log_softmax"), "pallas": pallas.kernel("log_softmax")},
+    broadcasts=[1],
 )
 BACKWARD = Op(
     "log_softmax_backward",
     _backward,
-    {"native": _native.linewise("log_softmax_backward")},
+    {
+        "native": _native.linewise("log_softmax_backward"),
+        "pallas": pallas.kernel("log_softmax_backward"),
+    },
     broadcasts=[2],
 )
 TANGENT = Op("log_softmax_tangent", _tangent, broadcasts=[2])

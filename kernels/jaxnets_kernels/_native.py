@@ -17,15 +17,16 @@ if TYPE_CHECKING:
 Axes = tuple[int, ...]
 
 
-def refusal(op: "Op", x: Any, *others: Any, **settings: Any) -> str | None:
+def refusal(op: "Op", ctx: Any, **settings: Any) -> str | None:
     """Why the C++ kernels cannot serve this call; None where they can."""
-    if x.dtype not in (jnp.float32, jnp.bfloat16):
+    if ctx.avals_in[0].dtype not in (jnp.float32, jnp.bfloat16):
         return "it takes float32 or bfloat16"
     return _library.why_missing()
 
 
-def is_faster(op: "Op", x: Any, *, axes: Axes, **settings: Any) -> bool:
+def is_faster(op: "Op", ctx: Any, *, axes: Axes, **settings: Any) -> bool:
     """A call costs about a microsecond and ends XLA's fusion; a tile of columns, some 30 ns."""
+    x = ctx.avals_in[0]
     length = math.prod(x.shape[axis] for axis in axes)
     inner = math.prod(x.shape[max(axes, default=0) + 1 :])
     return x.size >= 256 and length > 1 and (inner == 1 or length * inner >= 16)

@@ -8,7 +8,7 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from jaxnets_kernels import _native
+from jaxnets_kernels import _native, pallas
 from jaxnets_kernels._arguments import Axis, compiled, to_axes, to_float, to_mask, to_real
 from jaxnets_kernels._maths import Axes, keep, lowest, peak, total, widen
 from jaxnets_kernels._op import Op
@@ -132,7 +132,13 @@ def _logsumexp(x: Array, mask: Array | None = None, *, axes: Axes) -> Array:
 
 
 def _reduction(name: str, reference: Any) -> Op:
-    return Op(name, reference, {"native": _native.reduction(name)}, broadcasts=[1], merge=reference)
+    return Op(
+        name,
+        reference,
+        {"native": _native.reduction(name), "pallas": pallas.kernel(name)},
+        broadcasts=[1],
+        merge=reference,
+    )
 
 
 SUM = _reduction("sum", _sum)

@@ -6,7 +6,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
-from jaxnets_kernels import _native
+from jaxnets_kernels import _native, pallas
 from jaxnets_kernels._arguments import Axis, compiled, to_axes, to_float, to_float_pair, to_mask
 from jaxnets_kernels._maths import Axes, keep, peak, total, widen
 from jaxnets_kernels._op import Op
@@ -67,9 +67,17 @@ def _backward(g: Array, y: Array, mask: Array | None = None, *, axes: Axes) -> A
     return keep(weights * (g - total(weights * g, axes)), mask).astype(y.dtype)
 
 
-SOFTMAX = Op("softmax", _forward, {"native": _native.linewise("softmax")}, broadcasts=[1])
+SOFTMAX = Op(
+    "softmax",
+    _forward,
+    {"native": _native.linewise("softmax"), "pallas": pallas.kernel("softmax")},
+    broadcasts=[1],
+)
 BACKWARD = Op(
-    "softmax_backward", _backward, {"native": _native.linewise("softmax_backward")}, broadcasts=[2]
+    "softmax_backward",
+    _backward,
+    {"native": _native.linewise("softmax_backward"), "pallas": pallas.kernel("softmax_backward")},
+    broadcasts=[2],
 )
 
 

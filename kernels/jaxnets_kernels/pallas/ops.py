@@ -1,0 +1,139 @@
+"""The ops' CUDA kernels.
+
+A line that fits in registers is read once, by one kernel. A longer one takes two stages: a kernel
+reduces each piece, XLA merges those few numbers, and a second kernel writes. Nothing is atomic.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array
+
+from jaxnets_kernels._maths import keep
+from jaxnets_kernels.pallas.tiles import Lines, Part, Summarize, Tile, Write
+
+Axes = tuple[int, ...]
+_MASKED = -2  # as a label
+
+
+def _same(x: Array) -> Array:
+    return x
+
+
+def _shift(top: Array) -> Array:
+    """A piece may be all -inf where its line is not; it must then add 0, not NaN."""
+    return jnp.where(top == -jnp.inf, jnp.float32(0), top)
+
+
+def _exp_stats(tile: Tile) -> list[Array]:
+    top = tile.max(_same)
+    return [top, tile.sum(lambda x, shift: jnp.exp(x - shift), _shift(top))]
+
+
+def _merge_exp_stats(tops: Array, totals: Array) -> list[Array]:
+    top = tops.max(1, keepdims=True)
+    return [top[:, 0], (totals * jnp.exp(tops - _shift(top))).sum(1)]
+
+
+def _softmax_like(
+    lines: Lines, finish: Callable[[Array], Array], write: Callable[..., Array]
+) -> Array:
+    """`write(x, top, finish(total))`, where total is the line's sum of exp(x - top)."""
+
+    def stats(top: Array, total: Array) -> Sequence[Array]:
+        return _shift(top), finish(total)
+
+    def elementwise(_: Part, *args: Array) -> Array:
+        return write(*args)
+
+    if lines.pieces == 1:
+        return lines.write(elementwise, summarize=lambda tile: stats(*_exp_stats(tile)))
+    return lines.write(elementwise, stats(*_merge_exp_stats(*lines.summarize(_exp_stats, 2))))
+
+
+def softmax(x: Array, *, axes: Axes, quiet: bool = False) -> Array:
+    lines = Lines("softmax", [x], axes)
+    return _softmax_like(lines, lambda total: 1 / total, lambda x, top, s: jnp.exp(x - top) * s)
+
+
+def log_softmax(x: Array, *, axes: Axes) -> Array:
+    lines = Lines("log_softmax", [x], axes)
+    return _softmax_like(lines, jnp.log, lambda x, top, log_total: (x - top) - log_total)
+
+
+def _backward(lines: Lines, term: Callable[..., Array], write: Write) -> Array:
+    """`write(part, g, y, total)`, where total is the line's sum of `term(g, y)`."""
+    summarize: Summarize = lambda tile: [tile.sum(term)]  # noqa: E731
+    if lines.pieces == 1:
+        return lines.write(write, summarize=summarize)
+    return lines.write(write, [lines.summarize(summarize, 1)[0].sum(1)])
+
+
+def softmax_backward(g: Array, y: Array, *, axes: Axes) -> Array:
+    lines = Lines("softmax_backward", [g, y], axes)
+    return _backward(lines, jnp.multiply, lambda _, g, y, dot: y * (g - dot))
+
+
+def log_softmax_backward(g: Array, log_y: Array, *, axes: Axes) -> Array:
+    def write(_: Part, g: Array, log_y: Array, total: Array) -> Array:
+        return g - jnp.exp(log_y) * total
+
+    lines = Lines("log_softmax_backward", [g, log_y], axes)
+    if lines.pieces == 1:
+        return _backward(lines, lambda g, _: g, write)
+    return lines.write(write, [sum(g, axes=axes)])  # the first stage need not read log_y
+
+
+def sum(x: Array, *, axes: Axes) -> Array:
+    lines = Lines("sum", [x], axes)
+    return lines.summarize(lambda tile: [tile.sum(_same)], 1)[0].sum(1).reshape(lines.stat_shape)
+
+
+def max(x: Array, *, axes: Axes) -> Array:
+    lines = Lines("max", [x], axes)
+    return lines.summarize(lambda tile: [tile.max(_same)], 1)[0].max(1).reshape(lines.stat_shape)
+
+
+def logsumexp(x: Array, *, axes: Axes) -> Array:
+    lines = Lines("logsumexp", [x], axes)
+    top, total = _merge_exp_stats(*lines.summarize(_exp_stats, 2))
+    return jnp.where(top == jnp.inf, top, top + jnp.log(total)).reshape(lines.stat_shape)
+
+
+def cross_entropy(
+    logits: Array, labels: Array, mask: Array | None = None, *, axes: Axes, smoothing: float
+) -> Any:
+    """Reads the logits once; XLA fetches the one logit of each row that its label names."""
+    lines = Lines("cross_entropy", [logits], axes)
+
+    def summarize(tile: Tile) -> list[Array]:
+        return _exp_stats(tile) + ([tile.sum(_same)] if smoothing else [])
+
+    tops, totals, *sums = lines.summarize(summarize, 3 if smoothing else 2)
+    top, total = (stat.reshape(labels.shape) for stat in _merge_exp_stats(tops, totals))
+    named = jnp.take_along_axis(logits, labels, -1, mode="clip").astype(jnp.float32)
+    gap = (1 - smoothing) * (top - named)
+    if smoothing:
+        gap += smoothing * (top - sums[0].sum(1).reshape(labels.shape) / logits.shape[-1])
+    loss = keep(jnp.log(total) + gap, (labels >= 0) & (labels < logits.shape[-1]), jnp.nan)
+    return keep(loss, mask).astype(logits.dtype), top, total
+
+
+def cross_entropy_backward(
+    logits: Array, labels: Array, top: Array, total: Array, g: Array, mask: Array | None = None,
+    *, axes: Axes, smoothing: float,
+) -> Array:  # fmt: skip
+    """One read and one write, from the forward kernel's statistics."""
+    classes = logits.shape[-1]
+    valid = (labels >= 0) & (labels < classes)
+    g = keep(g.astype(jnp.float32), valid, jnp.nan)
+
+    def write(part: Part, x: Array, label: Array, top: Array, scale: Array, g: Array) -> Array:
+        miss = jnp.float32(smoothing / classes)
+        target = jnp.where(part.positions() == label, miss + (1 - smoothing), miss)
+        slope = jnp.exp(x - top) * scale - g * target
+        return slope if mask is None else jnp.where(label == _MASKED, jnp.float32(0), slope)
+
+    stats = keep(keep(labels, valid, -1), mask, _MASKED), top, g / total, g
+    return Lines("cross_entropy_backward", [logits], axes).write(write, stats)

@@ -1,0 +1,53 @@
+"""On a real card, against the CPU: `pytest -m gpu`."""
+
+import functools
+
+import jax
+import numpy as np
+import pytest
+
+import jaxnets as jn
+from jaxnets_kernels.pallas import cards
+
+from .kernels.cases import CASES, assert_close, normal
+
+pytestmark = [
+    pytest.mark.gpu,
+    pytest.mark.skipif(jax.default_backend() != "gpu", reason="needs a CUDA device"),
+]
+SHAPES = [((5003, 80), 1), ((1001, 1000), 1), ((301, 5000), 1), ((81, 50257), 1), ((4099, 1532), 0)]
+
+
+def on_cpu():
+    return jax.default_device(jax.devices("cpu")[0])
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize(("shape", "axis"), SHAPES)
+@pytest.mark.parametrize(
+    "case",
+    [c for c in CASES if c.name not in ("quiet_softmax", "layer_norm")],
+    ids=lambda c: c.name,
+)
+def test_kernels_and_their_gradients(case, shape, axis, dtype):
+    if reason := cards.refusal(cards.capability(jax.devices()[0].client)):
+        pytest.skip(reason)
+
+    def run(backend, x):
+        y, pull = jax.vjp(functools.partial(case, axis=axis, backend=backend), x)
+        return y, *pull(normal(y.shape, 1, dtype))
+
+    x, on_card = normal(shape, 0, dtype), jax.jit(functools.partial(run, "pallas"))
+    with on_cpu():
+        expected = jax.jit(functools.partial(run, None))(x)
+    for actual, again, value in zip(on_card(x), on_card(x), expected, strict=True):
+        assert_close(actual, np.asarray(value, float), slack=10)
+        np.testing.assert_array_equal(actual, again)
+
+
+def test_training_and_prediction():
+    data = jn.datasets.ag_news()
+    fit = functools.partial(jn.text.Classifier.fit, *data.train, progress=False)
+    with on_cpu():
+        expected = fit().probabilities(data.test.texts)
+    np.testing.assert_allclose(fit().probabilities(data.test.texts), expected, atol=0.01)
