@@ -30,7 +30,7 @@ CARDS = {"sm_90": ("NVIDIA H100 80GB HBM3", 132, 232448), "sm_80": ("NVIDIA A100
 ROWS = [(50000, 80), (1000, 1000), (16384, 8192), (80, 50000), (256, 28996), (256, 50257)]
 COLUMNS = [(4096, 4096), (50000, 80), (4194304, 4), (1021, 1531)]
 SMALL = [(3, 5), (2, 100), (7, 1030)]
-Job = tuple[str, Callable[..., Any], int, tuple[int, ...], int | None]
+Job = tuple[str, Callable[..., Any], int, tuple[int, int], int | None]
 
 
 def _target(name: str) -> Any:
@@ -149,7 +149,7 @@ def measure(job: Job, dtype: str, sharding: Any) -> dict[str, Any]:
     name, function, count, shape, axis = job
     x = jax.ShapeDtypeStruct(shape, dtype, sharding=sharding)
     found = inspect(lambda *arrays: function(*arrays, axis, backend="pallas"), *[x] * count)
-    regime = tiling.choose(*shape, 0 if axis == 0 and shape[1] > 1 else 1, x.dtype.itemsize).regime
+    regime = tiling.choose(*shape, int(axis != 0), x.dtype.itemsize).regime
     return {"op": name, "shape": shape, "dtype": dtype, "regime": regime, "kernels": found}
 
 

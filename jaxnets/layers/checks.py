@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxnets.layers.base import Layer
+from jaxnets_kernels._arguments import to_float, to_number
 
 
 def check_sizes(layer: Layer, *names: str) -> None:
@@ -17,6 +18,10 @@ def check_sizes(layer: Layer, *names: str) -> None:
         if isinstance(value, bool) or not isinstance(value, numbers.Integral) or value < 1:
             kind = type(layer).__name__
             raise ValueError(f"{kind}: expected {name} to be a positive integer, got {value!r}")
+
+
+def check_number(layer: Layer, name: str, low: float, high: float) -> None:
+    to_number(f"{type(layer).__name__}'s {name}", getattr(layer, name), low, high)
 
 
 def check_choice(layer: Layer, name: str, choices: Any) -> None:
@@ -41,11 +46,31 @@ def unpack(layer: Layer, tree: Any, kind: str = "params", **shapes: tuple[int, .
     return [tree[name] for name in shapes]
 
 
-def check_width(layer: Layer, x: Any, width: int) -> Array:
-    x = jnp.asarray(x)
-    if x.shape[-1:] != (width,):
-        raise ValueError(f"{layer!r}: expected input of shape (..., {width}), got {x.shape}")
-    return x
+def check_input(
+    layer: Layer, x: Any, mask: Any, width: int | None = None, axes: tuple[str, ...] = ()
+) -> Array:
+    """`x` as floats, `(..., *axes, width)`, with zeros where masked: padding may hold even NaN.
+
+    Args:
+        layer: For the error message.
+        x: The input.
+        mask: None, or a boolean for each vector of `x`.
+        width: The size of the last axis; None for any.
+        axes: The names of the axes that must stand before the last.
+    """
+    x = to_float(f"{layer!r}'s input", x)
+    too_few = x.ndim <= len(axes) and (axes or mask is not None)
+    if too_few or (width is not None and x.shape[-1:] != (width,)):
+        shape = ", ".join(["...", *axes, str(width or "features")])
+        raise ValueError(f"{layer!r}: expected input of shape ({shape}), got {x.shape}")
+    mask = check_mask(layer, mask, x.shape[:-1])
+    return x if mask is None else jnp.where(mask[..., None], x, 0)
+
+
+def check_key(layer: Layer, key: Any) -> Array:
+    if not hasattr(key, "dtype"):
+        raise TypeError(f"{layer!r}: expected key=jax.random.key(...) in training, got {key!r}")
+    return key
 
 
 def check_mask(layer: Layer, mask: Any, shape: tuple[int, ...]) -> Array | None:

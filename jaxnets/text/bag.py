@@ -8,7 +8,10 @@ import jax
 import numpy as np
 
 from jaxnets import kernels
-from jaxnets.layers import Bias, EmbeddingBag, Layer, Sequential
+from jaxnets.layers.base import Layer
+from jaxnets.layers.containers import Sequential
+from jaxnets.layers.dense import Bias
+from jaxnets.layers.embedding import EmbeddingBag
 from jaxnets.text.ngrams import HashedNgrams
 from jaxnets.text.packing import Corpus, LabelledCorpus
 from jaxnets.training.data import count_steps

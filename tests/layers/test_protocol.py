@@ -8,7 +8,8 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import jaxnets as jn
-from jaxnets.layers import Bias, registry
+from jaxnets.layers import registry
+from jaxnets.layers.dense import Bias
 from tests.support import Linear
 
 KEY = jax.random.key(0)
@@ -16,6 +17,11 @@ IDS = np.random.default_rng(0).integers(0, 7, (2, 3, 5), np.int32)
 VECTORS = np.random.default_rng(0).standard_normal((2, 3, 4), np.float32)
 CASES = [
     (Bias(4), VECTORS),
+    (jn.Dense(4, 2), VECTORS),
+    (jn.MLP([4, 5, 2], dropout=0.5), VECTORS),
+    (jn.Activation("gelu"), VECTORS),
+    (jn.Dropout(0.5), VECTORS),
+    (jn.Residual(jn.Dense(4, 4)), VECTORS),
     (Linear(4, 2), VECTORS),
     (jn.EmbeddingBag(7, 4), IDS),
     (jn.Sequential(jn.EmbeddingBag(7, 4, "idf"), jn.Sequential(Bias(4), Linear(4, 2))), IDS),

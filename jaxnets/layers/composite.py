@@ -1,0 +1,100 @@
+"""The mechanism behind every layer that is made of named children."""
+
+import abc
+import dataclasses
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import jax
+from jax import Array
+
+from jaxnets.layers.base import Layer, Params, State
+from jaxnets.layers.checks import check_key
+
+
+def numbered(layers: Sequence[Layer]) -> dict[str, Layer]:
+    """Names by position, padded with zeros so that they sort in order."""
+    digits = len(str(len(layers) - 1))
+    return {f"{i:0{digits}}": layer for i, layer in enumerate(layers)}
+
+
+@dataclasses.dataclass(frozen=True)
+class Pass:
+    """One pass through a composite. Calling it applies a child, in training if there is a key."""
+
+    children: dict[str, Layer]
+    params: Params
+    state: State  # gains the children's new states
+    key: Array | None
+
+    def __call__(self, name: str, x: Any, mask: Array | None = None, **extra: Any) -> Any:
+        layer, params = self.children[name], self.params[name]
+        given = {"mask": mask, "state": self.state.get(name), **extra}
+        if self.key is None:
+            return layer.apply(params, x, **given)
+        key = jax.random.fold_in(self.key, list(self.children).index(name))
+        y, state = layer.apply_train(params, x, key=key, **given)
+        if state:
+            self.state[name] = state
+        return y
+
+
+class Composite(Layer):
+    """Write `_children`, and `_forward` unless they simply follow one another."""
+
+    @property
+    @abc.abstractmethod
+    def _children(self) -> dict[str, Layer]:
+        """In the order of the network, which is also the order of their names."""
+
+    def _forward(self, child: Pass, x: Any, mask: Array | None) -> Any:
+        for name, layer in child.children.items():
+            x, mask = child(name, x, mask), layer.output_mask(mask)
+        return x
+
+    def _begin(self, params: Params, state: State | None, key: Array | None) -> Pass:
+        children = self._children
+        if not isinstance(params, Mapping) or params.keys() != children.keys():
+            got = list(params) if isinstance(params, Mapping) else type(params).__name__
+            raise ValueError(
+                f"{self!r}: expected params with keys {list(children)}, got {got}. "
+                "Pass model.init(key), or the params that training or loading returned."
+            )
+        return Pass(children, params, dict(state or {}), key)
+
+    def init(self, key: Array) -> Params:
+        children = enumerate(self._children.items())
+        return {name: layer.init(jax.random.fold_in(key, i)) for i, (name, layer) in children}
+
+    def init_state(self) -> State:
+        states = {name: layer.init_state() for name, layer in self._children.items()}
+        return {name: state for name, state in states.items() if state}
+
+    def apply(
+        self,
+        params: Params,
+        x: Any,
+        *,
+        mask: Array | None = None,
+        state: State | None = None,
+        **extra: Any,
+    ) -> Any:
+        return self._forward(self._begin(params, state, None), x, mask, **extra)
+
+    def apply_train(
+        self,
+        params: Params,
+        x: Any,
+        *,
+        key: Array,
+        mask: Array | None = None,
+        state: State | None = None,
+        **extra: Any,
+    ) -> tuple[Any, State]:
+        child = self._begin(params, state, check_key(self, key))
+        return self._forward(child, x, mask, **extra), child.state
+
+    def output_mask(self, mask: Array | None) -> Array | None:
+        for layer in self._children.values():
+            mask = layer.output_mask(mask)
+        return mask

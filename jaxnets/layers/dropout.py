@@ -1,0 +1,66 @@
+"""Dropout."""
+
+import dataclasses
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxnets.layers.base import Layer, Params, State
+from jaxnets.layers.checks import check_input, check_key, check_number, unpack
+from jaxnets.layers.registry import register
+
+
+def _mix(bits: Array) -> Array:
+    """A bijection of 32 bits in which each affects all; Wellons's "lowbias32" constants."""
+    for shift, factor in ((16, 0x7FEB352D), (15, 0x846CA68B)):
+        bits = (bits ^ (bits >> shift)) * jnp.uint32(factor)
+    return bits ^ (bits >> 16)
+
+
+def drop(x: Array, rate: float, key: Array) -> Array:
+    """Zeroes each element with probability `rate`, and scales the rest to keep the mean.
+
+    The draws are a keyed hash of each element's position: far less arithmetic than
+    `jax.random.bernoulli`, and XLA fuses it into the neighbouring operation.
+    """
+    if rate in (0, 1):
+        return jnp.zeros_like(x) if rate else x
+    first, second = jax.random.bits(key, (2,), jnp.uint32)
+    positions = lax.iota(jnp.uint32, x.size).reshape(x.shape)
+    draws = _mix(_mix(positions + first) ^ second)
+    return jnp.where(draws >= jnp.uint32(math.floor(rate * 2**32)), x * (1 / (1 - rate)), 0)
+
+
+@register
+@dataclasses.dataclass(frozen=True)
+class Dropout(Layer):
+    """In training, zeroes a share `rate` of the elements, scaling up the rest: `(...) -> (...)`."""
+
+    rate: float
+
+    def __post_init__(self) -> None:
+        check_number(self, "rate", 0, 1)
+
+    def init(self, key: Array) -> Params:
+        return {}
+
+    def apply(
+        self, params: Params, x: Any, *, mask: Array | None = None, state: State | None = None
+    ) -> Array:
+        unpack(self, params)
+        return check_input(self, x, mask)
+
+    def apply_train(
+        self,
+        params: Params,
+        x: Any,
+        *,
+        key: Array,
+        mask: Array | None = None,
+        state: State | None = None,
+    ) -> tuple[Array, State]:
+        x = self.apply(params, x, mask=mask)
+        return drop(x, float(self.rate), check_key(self, key)), state or {}
