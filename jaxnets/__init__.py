@@ -8,6 +8,7 @@ from jaxnets.layers.containers import Residual, Sequential
 from jaxnets.layers.dense import MLP, Dense
 from jaxnets.layers.dropout import Dropout
 from jaxnets.layers.embedding import EmbeddingBag
+from jaxnets.layers.normalization import LayerNorm
 from jaxnets.layers.registry import register
 from jaxnets.training import fit
 
@@ -21,6 +22,7 @@ __all__ = [
     "Dropout",
     "EmbeddingBag",
     "Layer",
+    "LayerNorm",
     "Residual",
     "Sequential",
     "datasets",
