@@ -1,0 +1,21 @@
+"""Models to and from other libraries. Each library is imported when it is first needed."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from jaxnets.interop.flax import from_flax, to_flax
+
+__all__ = ["from_flax", "to_flax"]
+
+_MODULES = {"from_flax": "flax", "to_flax": "flax"}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _MODULES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(importlib.import_module(f"{__name__}.{_MODULES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__
