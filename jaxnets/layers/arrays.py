@@ -10,7 +10,8 @@ from jax import Array
 def new_weights(key: Array, shape: tuple[int, ...], fan_in: int) -> Array:
     """Uniform with variance `1 / fan_in` (LeCun's), so that a product keeps its input's scale."""
     limit = math.sqrt(3 / fan_in)
-    return jax.random.uniform(key, shape, jnp.float32, -limit, limit)
+    # Drawn flat, the same numbers compile up to ten times as fast for a convolution's shape.
+    return jax.random.uniform(key, (math.prod(shape),), jnp.float32, -limit, limit).reshape(shape)
 
 
 def in_one_dtype(x: Array, *params: Array) -> list[Array]:

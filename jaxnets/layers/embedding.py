@@ -1,6 +1,7 @@
 """Layers that look rows up in a table."""
 
 import dataclasses
+import math
 from typing import Any
 
 import jax
@@ -10,7 +11,7 @@ from jax import Array
 
 from jaxnets import kernels
 from jaxnets.layers.base import Layer, Lookups, Params, State
-from jaxnets.layers.checks import check_choice, check_mask, check_sizes, unpack
+from jaxnets.layers.checks import check_choice, check_mask, check_number, check_sizes, unpack
 from jaxnets.layers.registry import register
 from jaxnets_kernels._maths import widen
 
@@ -88,6 +89,59 @@ def _pool(values: Array, bags: Any) -> Array:
     return jax.ops.segment_sum(values.reshape(len(owners), -1), owners, bags.count)
 
 
+def _new_table(key: Array, shape: tuple[int, int], scale: float) -> Params:
+    if not scale:  # drawing millions of numbers would take longer than training
+        return {"table": jnp.zeros(shape, jnp.float32)}
+    return {"table": float(scale) * jax.random.normal(key, shape, jnp.float32)}
+
+
+@register
+@dataclasses.dataclass(frozen=True)
+class Embedding(Layer):
+    """The row that each id names: integers `(...) -> (..., features)`.
+
+    A masked id gives zeros. Any other outside the table is an error; under `jit` it gives NaN.
+
+    Args:
+        vocabulary: The number of rows.
+        features: Their width.
+        init_scale: The standard deviation of new rows.
+        dtype: The output's, if not the table's. Layers compute in their input's dtype, so
+            `"bfloat16"` here makes a model compute in that, with float32 parameters.
+
+    >>> layer = Embedding(100, 8, dtype="bfloat16")
+    >>> y = layer.apply(layer.init(jax.random.key(0)), jnp.array([5, 99]))
+    >>> y.shape, y.dtype.name
+    ((2, 8), 'bfloat16')
+    """
+
+    vocabulary: int
+    features: int
+    _: dataclasses.KW_ONLY
+    init_scale: float = 1.0
+    dtype: str | None = None
+
+    def __post_init__(self) -> None:
+        check_sizes(self, "vocabulary", "features")
+        check_number(self, "init_scale", 0, math.inf)
+        if isinstance(self.dtype, type | np.dtype):  # a name can be saved
+            object.__setattr__(self, "dtype", np.dtype(self.dtype).name)
+        check_choice(self, "dtype", (None, "float32", "bfloat16", "float16"))
+
+    def init(self, key: Array) -> Params:
+        return _new_table(key, (self.vocabulary, self.features), self.init_scale)
+
+    def apply(
+        self, params: Params, x: Any, *, mask: Array | None = None, state: State | None = None
+    ) -> Array:
+        (table,) = unpack(self, params, table=(self.vocabulary, self.features))
+        rows = _look_up(table, *_check_ids(self, x, mask, self.vocabulary))
+        return rows.astype(self.dtype or rows.dtype)
+
+    def _lookups(self, x: Any, mask: Any) -> Lookups:
+        return {("table",): (_rows_read(self, x, mask, self.vocabulary), self.vocabulary)}
+
+
 @register
 @dataclasses.dataclass(frozen=True)
 class EmbeddingBag(Layer):
@@ -111,12 +165,10 @@ class EmbeddingBag(Layer):
     def __post_init__(self) -> None:
         check_sizes(self, "vocabulary", "features")
         check_choice(self, "pooling", ("mean", "sum", "idf"))
+        check_number(self, "init_scale", 0, math.inf)
 
     def init(self, key: Array) -> Params:
-        shape = self.vocabulary, self.features
-        if not self.init_scale:  # drawing millions of numbers would take longer than training
-            return {"table": jnp.zeros(shape, jnp.float32)}
-        return {"table": self.init_scale * jax.random.normal(key, shape, jnp.float32)}
+        return _new_table(key, (self.vocabulary, self.features), self.init_scale)
 
     def init_state(self) -> State:
         return {"idf": jnp.ones(self.vocabulary, jnp.float32)} if self.pooling == "idf" else {}
