@@ -6,6 +6,8 @@ from typing import Any
 import numpy as np
 from jax import Array
 
+from jaxnets.layers.naming import short_repr
+
 Params = dict[str, Any]
 State = dict[str, Any]
 TablePath = tuple[str, ...]
@@ -28,6 +30,11 @@ class Layer(abc.ABC):
     >>> Scale(2).apply(Scale(2).init(jax.random.key(0)), jnp.ones(2))
     Array([2., 2.], dtype=float32)
     """
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        # `dataclass` would write a long `__repr__` for a class that merely inherits one.
+        cls.__repr__ = cls.__repr__  # type: ignore[method-assign]
 
     @abc.abstractmethod
     def init(self, key: Array) -> Params:
@@ -65,3 +72,12 @@ class Layer(abc.ABC):
         The trainer updates only those, and passes such a table as `embedding.Rows`.
         """
         return {}
+
+    def __repr__(self) -> str:
+        return short_repr(self)
+
+    def _repr_html_(self) -> str | None:
+        """What a notebook shows."""
+        from jaxnets.layers.summary import as_html  # it imports this module
+
+        return as_html(self)
