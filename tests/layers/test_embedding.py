@@ -1,6 +1,7 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
@@ -103,3 +104,52 @@ def test_mistakes(call, message):
 def test_init_scale_is_the_standard_deviation(scale):
     table = jn.EmbeddingBag(500, 8, init_scale=scale).init(jax.random.key(0))["table"]
     assert np.std(table) == pytest.approx(scale, rel=0.05)
+
+
+def test_embedding_reads_rows_and_gives_zeros_where_masked():
+    expected = TABLE[np.where(MASK, IDS, 0)] * MASK[..., None]
+    assert_array_equal(jax.jit(jn.Embedding(6, 3).apply)(PARAMS, IDS, mask=MASK), expected)
+
+
+@pytest.mark.parametrize("bad", [np.int32(-1), np.int32(6), np.int8(-128), np.uint32(2**32 - 1)])
+def test_embedding_never_reads_another_row(bad):
+    layer, ids = jn.Embedding(6, 3), np.array([5, bad], bad.dtype)
+    with pytest.raises(IndexError, match=rf"Embedding\(6, 3\).*from 0 to 5, got {bad}"):
+        layer.apply(PARAMS, ids)
+    assert_array_equal(jax.jit(layer.apply)(PARAMS, ids), [TABLE[5], [np.nan] * 3])
+
+
+def test_embedding_gives_bfloat16_and_sums_its_gradient_in_float32():
+    layer, ids = jn.Embedding(6, 3, dtype=jnp.bfloat16), np.zeros(1001, np.int32)
+    assert layer == jn.Embedding(6, 3, dtype="bfloat16")
+    assert jax.eval_shape(layer.apply, PARAMS, ids).dtype == jnp.bfloat16
+    gradient = jax.jit(jax.grad(lambda params: layer.apply(params, ids).sum()))(PARAMS)["table"]
+    assert (gradient.dtype, gradient.tolist()[0]) == (np.float32, [1001] * 3)
+    with pytest.raises(ValueError, match=r"Embedding: expected dtype .*got 'int8'"):
+        jn.Embedding(6, 3, dtype="int8")
+
+
+def trained_table(layer, optimizer, ids=IDS, **options):
+    return jn.fit(
+        jn.Sequential(layer, jn.GlobalAvgPool1D()),
+        (ids, np.int32([0, 1, 2, 0, 1]), MASK),
+        loss=lambda y, labels: jn.kernels.cross_entropy(y.astype(np.float32), labels),
+        optimizer=optimizer,
+        key=jax.random.key(0),
+        epochs=2,
+        params={"0": {"table": np.tile(TABLE, (2, 1))}, "1": {}},
+        progress=False,
+        **options,
+    ).params["0"]["table"]
+
+
+@pytest.mark.parametrize("dtype", [None, pytest.param("bfloat16", marks=pytest.mark.slow)])
+def test_embedding_trains_only_the_rows_that_it_reads(dtype):
+    layer = jn.Embedding(12, 3, dtype=dtype)
+    decaying = optax.chain(optax.add_decayed_weights(0.1), optax.sgd(0.5))
+    sparse, dense = (np.asarray(trained_table(layer, decaying, sparse=s)) for s in (True, False))
+    assert_allclose(sparse[:6], dense[:6], atol=1e-6)
+    assert_array_equal(sparse[6:], TABLE)
+    assert_allclose(dense[6:], TABLE * 0.95**2, atol=1e-6)
+    with pytest.raises(IndexError, match=r"from 0 to 11, got 1[2-7]"):
+        trained_table(layer, decaying, IDS + 12)
