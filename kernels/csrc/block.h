@@ -8,17 +8,10 @@
 #include <cstdlib>
 
 #include "cursor.h"
+#include "threads.h"
 
 namespace jaxnets {
 namespace {
-
-// Less work than this is done before a sleeping thread wakes.
-constexpr Index kTaskElements = 1 << 15;
-
-template <class F>
-void parallel_for(const Call& call, Index count, const F& f) {
-  call.parallel_for(count, {[](const void* f, Index i) { (*static_cast<const F*>(f))(i); }, &f});
-}
 
 // One pass with its types erased, so that the tree walk is compiled once.
 struct Pass {

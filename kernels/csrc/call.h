@@ -37,6 +37,8 @@ class Call {
 
   virtual double number(const char* attribute) const = 0;
   virtual int threads() const = 0;
+  // Floats on a cache line's boundary, which last until the kernel returns. Not for a task to call.
+  virtual float* scratch(Index floats) const = 0;
   // Runs task(0) ... task(count - 1) on XLA's pool, in any order, and waits for them.
   virtual void parallel_for(Index count, Task task) const = 0;
 

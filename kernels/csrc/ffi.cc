@@ -79,6 +79,11 @@ class XlaCall final : public Call {
 
   int threads() const override { return std::max<int>(1, pool_.num_threads()); }
 
+  float* scratch(Index floats) const override {
+    scratch_.emplace_back(new Line[floats / 16 + 1]);
+    return scratch_.back()[0].floats;
+  }
+
   // The caller may be one of the pool's threads, so it takes work too, and waits only for tasks
   // that a helper has already begun.
   void parallel_for(Index count, Task task) const override {
@@ -93,6 +98,10 @@ class XlaCall final : public Call {
   }
 
  private:
+  struct alignas(64) Line {
+    float floats[16];
+  };
+  mutable std::vector<std::unique_ptr<Line[]>> scratch_;
   ffi::ThreadPool& pool_;
   const ffi::Dictionary& attributes_;
 };
@@ -123,7 +132,11 @@ ffi::Error dispatch(ffi::ThreadPool pool, ffi::RemainingArgs operands, ffi::Rema
   }
   for (const Kernel* kernel = active_kernels(); kernel->name; ++kernel) {
     if (*name == kernel->name) {
-      kernel->run(call);
+      try {
+        kernel->run(call);
+      } catch (const std::bad_alloc&) {
+        return {ffi::ErrorCode::kResourceExhausted, "out of memory in " + std::string(*name)};
+      }
       std::atomic_thread_fence(std::memory_order_seq_cst);  // drains stores that bypass the cache
       return ffi::Error::Success();
     }

@@ -2,8 +2,10 @@
 // internal linkage, and no standard-library template is used, so that the copies cannot mix.
 #include "ops/cross_entropy.h"
 #include "ops/layer_norm.h"
+#include "ops/recurrence.h"
 #include "ops/reductions.h"
 #include "ops/softmax.h"
+#include "ops/weight_gradient.h"
 
 namespace jaxnets::JAXNETS_ISA {
 
@@ -19,6 +21,11 @@ extern const Kernel kKernels[] = {
     {"logsumexp", logsumexp},
     {"layer_norm", layer_norm},
     {"layer_norm_backward", layer_norm_backward},
+    {"weight_gradient", weight_gradient},
+    {"lstm", recur<Lstm>},
+    {"lstm_backward", recur_backward<Lstm>},
+    {"gru", recur<Gru>},
+    {"gru_backward", recur_backward<Gru>},
     {nullptr, nullptr},
 };
 

@@ -47,6 +47,15 @@ constexpr T ceil_div(T a, T b) {
   return (a + b - 1) / b;
 }
 
+// Calls f(0) ... f(kCount - 1), each with a constant, so that small arrays stay in registers.
+template <int kCount, class F>
+JN_INLINE void unrolled(const F& f) {
+  if constexpr (kCount > 0) {
+    unrolled<kCount - 1>(f);
+    f(kCount - 1);
+  }
+}
+
 JN_INLINE Vec splat(float x) { return x - Vec{}; }
 
 JN_INLINE Ints lane_numbers() {
@@ -55,7 +64,7 @@ JN_INLINE Ints lane_numbers() {
   return *reinterpret_cast<const Ints*>(kNumbers);
 }
 
-// Gives `b` where either is NaN.
+// These give `b` where either is NaN.
 JN_INLINE Vec larger(Vec a, Vec b) {
 #if defined(JN_AVX512)
   return _mm512_max_ps(a, b);
@@ -63,6 +72,16 @@ JN_INLINE Vec larger(Vec a, Vec b) {
   return _mm256_max_ps(a, b);
 #else
   return a > b ? a : b;
+#endif
+}
+
+JN_INLINE Vec smaller(Vec a, Vec b) {
+#if defined(JN_AVX512)
+  return _mm512_min_ps(a, b);
+#elif defined(JN_AVX2)
+  return _mm256_min_ps(a, b);
+#else
+  return a < b ? a : b;
 #endif
 }
 
@@ -88,8 +107,12 @@ JN_INLINE Vec interleave(Vec a, Vec b) {
 #endif
 }
 
-// exp(x) for x <= 88, to about 2e-7; 0 below -87.7. NaN stays NaN.
-JN_INLINE Vec exp_bounded(Vec x) {
+// exp(x) = power * exp(r), and exp(r) is about 1 + r + high * r^2.
+struct ExpParts {
+  Vec power, r, high;
+};
+
+JN_INLINE ExpParts exp_parts(Vec x) {
   // Adding this rounds to an integer and leaves 2^n's biased exponent in the low bits.
   constexpr float kRound = 12582912.0f + 127.0f;
   x = larger(splat(-88.0f), x);
@@ -101,13 +124,31 @@ JN_INLINE Vec exp_bounded(Vec x) {
   const Vec r = (x - n * 0.693359375f) + n * 2.12194440e-4f;  // the first product is exact
 #endif
   // The minimax polynomial on [-ln 2 / 2, ln 2 / 2] that is exactly 1 at 0.
-  const Vec r2 = r * r,
-            high = (r * 0.00829028338f + 0.0418980978f) * r2 + (r * 0.166676372f + 0.499991477f);
-  const Vec p = high * r2 + (r * 0.999999702f + 1.0f);
-  return p * (Vec)((Bits)rounded << 23);
+  const Vec high =
+      (r * 0.00829028338f + 0.0418980978f) * (r * r) + (r * 0.166676372f + 0.499991477f);
+  return {(Vec)((Bits)rounded << 23), r, high};
 }
 
-JN_INLINE Vec exp(Vec x) { return exp_bounded(x > 89.0f ? splat(89.0f) : x); }
+// exp(x) for x <= 88, to about 2e-7; 0 below -87.7. NaN stays NaN.
+JN_INLINE Vec exp_bounded(Vec x) {
+  const auto [power, r, high] = exp_parts(x);
+  return (high * (r * r) + (r * 0.999999702f + 1.0f)) * power;
+}
+
+JN_INLINE Vec exp(Vec x) { return exp_bounded(smaller(splat(89.0f), x)); }
+
+// exp(x) - 1 for x <= 88, with its relative accuracy kept near 0.
+JN_INLINE Vec expm1_bounded(Vec x) {
+  const auto [power, r, high] = exp_parts(x);
+  return (high * (r * r) + r * 0.999999702f) * power + (power - 1.0f);
+}
+
+JN_INLINE Vec sigmoid(Vec x) { return 1.0f / (1.0f + exp(-x)); }
+
+JN_INLINE Vec tanh(Vec x) {
+  const Vec e = expm1_bounded(smaller(splat(40.0f), x + x));
+  return e / (e + 2.0f);
+}
 
 // log(x) for x that is zero, normal and positive, infinite or NaN.
 JN_INLINE Vec log(Vec x) {

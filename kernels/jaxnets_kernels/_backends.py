@@ -1,5 +1,6 @@
 """Chooses an op's implementation when it is lowered, where platform and shapes are known."""
 
+import functools
 import os
 from typing import TYPE_CHECKING, Any
 
@@ -16,14 +17,16 @@ BY_PLATFORM = {"cpu": "native", "cuda": "pallas"}
 _MODULES: dict[str, Any] = {"native": _native, "pallas": pallas}
 
 
-def check(backend: str | None) -> str | None:
+def check(op: "Op", backend: str | None) -> str | None:
     """The back end that was asked for, by argument or by environment; None for the fastest."""
     source = "backend"
     if backend is None:
         source, backend = "JAXNETS_BACKEND", os.environ.get("JAXNETS_BACKEND") or None
     if backend is not None and backend not in NAMES:
         raise ValueError(f"{source}: expected one of {', '.join(NAMES)}, got {backend!r}")
-    return backend
+    # The variable applies to every op in the process, and some have no kernel of that kind.
+    lacking = source != "backend" and backend and op.kernels and backend not in op.kernels
+    return "xla" if lacking else backend
 
 
 def _refusal(op: "Op", name: str, platform: str | None, ctx: Any, **settings: Any) -> str | None:
@@ -46,7 +49,8 @@ def _choose(op: "Op", backend: str | None, platform: str | None, ctx: Any, **set
         if name is None or ctx.module_context.lowering_parameters.for_export:
             return "xla"
         usable = _sharding.can_follow(ctx) and not _refusal(op, name, platform, ctx, **settings)
-        backend = name if usable and _MODULES[name].is_faster(op, ctx, **settings) else "xla"
+        pays = op.pays or functools.partial(_MODULES[name].is_faster, ctx)
+        backend = name if usable and pays(*ctx.avals_in, **settings) else "xla"
     elif reason := _refusal(op, backend, platform, ctx, **settings):
         raise ValueError(
             f"backend={backend!r} cannot compute {op.name} of {x.dtype}{list(x.shape)}: {reason}. "

@@ -145,15 +145,15 @@ FORWARD = Op(
     "cross_entropy",
     _forward,
     {"native": _native_forward, "pallas": pallas.kernel("cross_entropy")},
-    last_axis=True,
+    whole=1,
 )
 BACKWARD = Op(
     "cross_entropy_backward",
     _backward,
     {"native": _native_backward, "pallas": pallas.kernel("cross_entropy_backward")},
-    last_axis=True,
+    whole=1,
 )
-TANGENT = Op("cross_entropy_tangent", _tangent, last_axis=True)
+TANGENT = Op("cross_entropy_tangent", _tangent, whole=1)
 
 
 @FORWARD.define_jvp

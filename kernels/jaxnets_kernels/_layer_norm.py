@@ -78,9 +78,7 @@ def _tangent(
 
 def _grouped(x: Array, *rows: Array) -> tuple[tuple[int, ...], int, list[Array]]:
     """As the kernels take them: x is (groups, rows, width), and each group has its own scale."""
-    varying = [d + 1 for row in rows for d, size in enumerate(row.shape[:-1]) if size > 1]
-    split = max(varying, default=0)
-    shape = (*x.shape[:split], *(1 for _ in x.shape[split:-1]), x.shape[-1])
+    shape = (*_native.group_shape(x, *rows, whole=1), x.shape[-1])
     arrays = [x, *(jnp.broadcast_to(row, shape) for row in rows)]
     arrays = [a.reshape(math.prod(shape[:-1]), -1, shape[-1]) for a in arrays]
     # A chunk's rows are added one after another; small chunks keep the sums accurate and the
@@ -108,11 +106,9 @@ def _native_backward(x: Array, scale: Array, g: Array, *, axes: Axes, eps: float
     return dx, *(sum_to(part.reshape(shape), scale.shape) for part in sums)
 
 
-FORWARD = Op("layer_norm", _forward, {"native": _native_forward}, broadcasts=[1, 2], last_axis=True)
-BACKWARD = Op(
-    "layer_norm_backward", _backward, {"native": _native_backward}, last_axis=True, merge=total
-)
-TANGENT = Op("layer_norm_tangent", _tangent, last_axis=True)
+FORWARD = Op("layer_norm", _forward, {"native": _native_forward}, broadcasts=[1, 2], whole=1)
+BACKWARD = Op("layer_norm_backward", _backward, {"native": _native_backward}, whole=1, merge=total)
+TANGENT = Op("layer_norm_tangent", _tangent, whole=1)
 
 
 @FORWARD.define_jvp

@@ -4,6 +4,7 @@ Reductions keep their axes. An axis is a position, or the name of a mesh axis th
 split over, so a reference also serves one shard.
 """
 
+import math
 from collections.abc import Hashable
 
 import jax.numpy as jnp
@@ -50,6 +51,13 @@ def shifted(x: Array, mask: Array | None, axes: Axes) -> Array:
     """`x` less its maximum, widened, with -inf where masked."""
     x = keep(widen(x), mask, -jnp.inf)
     return keep(x - peak(x, axes), mask, -jnp.inf)
+
+
+def product(x: Array, weight: Array) -> Array:
+    """`x @ weight`, of one rank; a single matrix product unless `vmap` has batched the weight."""
+    if math.prod(weight.shape[:-2]) == 1:
+        return jnp.dot(x, weight.reshape(weight.shape[-2:]))
+    return x @ weight
 
 
 def sum_to(x: Array, shape: tuple[int, ...]) -> Array:

@@ -24,9 +24,8 @@ def refusal(op: "Op", ctx: Any, **settings: Any) -> str | None:
     return _library.why_missing()
 
 
-def is_faster(op: "Op", ctx: Any, *, axes: Axes, **settings: Any) -> bool:
+def is_faster(ctx: Any, x: Any, *others: Any, axes: Axes, **settings: Any) -> bool:
     """A call costs about a microsecond and ends XLA's fusion; a tile of columns, some 30 ns."""
-    x = ctx.avals_in[0]
     length = math.prod(x.shape[axis] for axis in axes)
     inner = math.prod(x.shape[max(axes, default=0) + 1 :])
     return x.size >= 256 and length > 1 and (inner == 1 or length * inner >= 16)
@@ -44,6 +43,23 @@ def call(
 
 def typed(shape: Sequence[int], dtype: Any = jnp.float32) -> jax.ShapeDtypeStruct:
     return jax.ShapeDtypeStruct(tuple(shape), dtype)
+
+
+def group_shape(x: Array, *weights: Array, whole: int) -> tuple[int, ...]:
+    """Leading axes for the weights such that each set of them serves one run of the rows of `x`.
+
+    They are all 1 unless `vmap` has batched a weight.
+    """
+    varying = [d + 1 for w in weights for d, size in enumerate(w.shape[:-whole]) if size > 1]
+    split = max(varying, default=0)
+    return (*x.shape[:split], *(1 for _ in x.shape[split:-whole]))
+
+
+def in_groups(x: Array, *weights: Array, whole: int) -> list[Array]:
+    """Each weight with a single leading axis, for those sets."""
+    leading = group_shape(x, *weights, whole=whole)
+    spread = (jnp.broadcast_to(w, leading + w.shape[-whole:]) for w in weights)
+    return [w.reshape(math.prod(leading), *w.shape[-whole:]) for w in spread]
 
 
 def _runs(axes: Axes) -> list[Axes]:

@@ -21,8 +21,9 @@ Rule = Callable[..., Any]
 class Op:
     """A primitive that works along some axes of its first operand.
 
-    All operands and results have one rank, and each of their axes has the first operand's size
-    or 1. That is all that batching and sharding need to know. A last operand may be None.
+    All operands and results have one rank, and each of their axes, but for the `whole` ones, has
+    the first operand's size or 1. That is all that batching and sharding need to know. A last
+    operand may be None.
 
     Args:
         name: The primitive's name.
@@ -30,9 +31,11 @@ class Op:
             types, the `"xla"` back end, and every derivative for which no rule is defined.
         kernels: Functions like `reference`, by back end.
         broadcasts: The operands that may have size 1 where the first has more.
-        last_axis: The op works along the last axis only, and on whole rows.
+        whole: The op works along this many last axes only, and is never given a part of one.
         merge: `(result, axes=mesh_axes)` joins the results of shards that split a reduced axis.
             Without it, such shards run `reference` together.
+        pays: `(*operand types, **settings)` says whether a kernel beats XLA, for an op that the
+            back ends' own rule does not fit.
     """
 
     def __init__(
@@ -42,11 +45,12 @@ class Op:
         kernels: dict[str, Rule] | None = None,
         *,
         broadcasts: Sequence[int] = (),
-        last_axis: bool = False,
+        whole: int = 0,
         merge: Rule | None = None,
+        pays: Rule | None = None,
     ) -> None:
         self.name, self.reference, self.kernels = name, reference, kernels or {}
-        self.broadcasts, self.last_axis, self.merge = broadcasts, last_axis, merge
+        self.broadcasts, self.whole, self.merge, self.pays = broadcasts, whole, merge, pays
         self._jvp: Rule | None = None
         self._transpose: Rule | None = None
         self._primitive = primitive = Primitive(f"jaxnets_{name}")
@@ -63,7 +67,7 @@ class Op:
 
     def __call__(self, *operands: Array | None, backend: str | None, **settings: Any) -> Any:
         arrays = _vary_alike([a for a in operands if a is not None])
-        results = self._primitive.bind(*arrays, backend=_backends.check(backend), **settings)
+        results = self._primitive.bind(*arrays, backend=_backends.check(self, backend), **settings)
         return results[0] if len(results) == 1 else results
 
     def define_jvp(self, rule: Rule) -> Rule:
@@ -123,7 +127,7 @@ class Op:
             results = self._primitive.bind(*operands, **params)
             return results, [None] * len(results)
         # Leaving the batch axis where it is saves two transposes.
-        to = 0 if dims[0] is None or self.last_axis else dims[0]
+        to = 0 if dims[0] is None or self.whole else dims[0]
 
         def align(i: int, operand: Array, dim: int | None) -> Array:
             if dim is not None:

@@ -71,14 +71,14 @@ def _recover_mesh(x: Any, devices: Sequence[Any]) -> tuple[jax.sharding.Mesh, li
 
 def _rule(op: "Op", operands: Sequence[Any], results: Sequence[Any]) -> SdyShardingRule:
     """Tells the partitioner that axes of equal position and size are split alike."""
-    shape = operands[0].shape
-    mappings = tuple(
-        ArrayMapping(*(f"d{d}" if n == shape[d] else f"d{d}_{i}" for d, n in enumerate(a.shape)))
+    shape, count = operands[0].shape, len(operands)
+    factors = [
+        [f"d{d}" if n == shape[d] else f"d{d}_{i}" for d, n in enumerate(a.shape)]
         for i, a in enumerate([*operands, *results])
-    )
-    whole = (f"d{len(shape) - 1}",) if op.last_axis else ()
-    count = len(operands)
-    return SdyShardingRule(mappings[:count], mappings[count:], need_replication_factors=whole)
+    ]
+    whole = dict.fromkeys(name for names in factors for name in names[len(shape) - op.whole :])
+    mappings = tuple(ArrayMapping(*names) for names in factors)
+    return SdyShardingRule(mappings[:count], mappings[count:], need_replication_factors=(*whole,))
 
 
 def _partition(
@@ -88,7 +88,7 @@ def _partition(
     mesh, split = _recover_mesh(x, devices)
     for d, names in enumerate(split):
         padded = x.shape[d] % math.prod(mesh.shape[name] for name in names)
-        if padded or (op.last_axis and d == x.ndim - 1):
+        if padded or d >= x.ndim - op.whole:
             split[d] = ()
 
     def like_x(a: Any) -> jax.NamedSharding:

@@ -15,6 +15,18 @@ BACKENDS = ["xla", pytest.param("native", marks=needs_native)]
 TOLERANCE = {"float64": 1e-11, "float32": 3e-6, "bfloat16": 8e-3, "float16": 1e-3}
 
 
+def in_every_instruction_set(backend):
+    names = _library.instruction_sets() if backend == "native" else []
+    try:
+        for name in names[1:]:
+            _library.use_instruction_set(name)
+            yield
+    finally:
+        if names:
+            _library.use_instruction_set(names[0])
+    yield
+
+
 def normal(shape, seed=0, dtype="float32"):
     return np.asarray(np.random.default_rng(seed).standard_normal(shape)).astype(jnp.dtype(dtype))
 

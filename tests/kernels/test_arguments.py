@@ -70,6 +70,8 @@ def test_the_environment_changes_what_none_means(monkeypatch):
     monkeypatch.setenv("JAXNETS_BACKEND", "xla")
     assert "custom_call" not in lowered(kernels.softmax, LARGE[1:])
     assert "custom_call" in lowered(lambda x: kernels.softmax(x, backend="native"), LARGE)
+    monkeypatch.setenv("JAXNETS_BACKEND", "pallas")  # which layer norm does not have
+    assert "custom_call" not in lowered(lambda x: kernels.layer_norm(x, None, None), LARGE[4:])
     monkeypatch.setenv("JAXNETS_BACKEND", "fast")
     with pytest.raises(ValueError, match=r"JAXNETS_BACKEND: expected one of .* got 'fast'"):
         kernels.softmax(LARGE[2:])

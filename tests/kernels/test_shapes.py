@@ -12,21 +12,17 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import jaxnets_kernels as kernels
-from jaxnets_kernels import _library
 
-from .cases import BY_NAME, CASES, assert_close, every_backend, every_case, needs_native, normal
-
-
-def in_every_instruction_set(backend):
-    names = _library.instruction_sets() if backend == "native" else []
-    try:
-        for name in names[1:]:
-            _library.use_instruction_set(name)
-            yield
-    finally:
-        if names:
-            _library.use_instruction_set(names[0])
-    yield
+from .cases import (
+    BY_NAME,
+    CASES,
+    assert_close,
+    every_backend,
+    every_case,
+    in_every_instruction_set,
+    needs_native,
+    normal,
+)
 
 
 def check(case, backend, *inputs):
@@ -175,6 +171,12 @@ for shape, axis in [((5, 200_003), -1), ((200_003, 5), 0), ((700, 1500), 0)]:
     results += [case(x, axis if case.any_axis else -1, backend="native") for case in CASES]
     norm = lambda x, scale: kernels.layer_norm(x, scale, scale, backend="native")
     results += jax.vjp(norm, x, x[0])[1](x)
+from jaxnets_kernels import _recurrence
+for rows, width in [(23, 40), (2, 300)]:
+    shapes = (rows, 70, 4 * width), (rows, 2, width), (width, 4 * width), (4 * width,)
+    run = lambda *a: _recurrence.recur(*a[:3], None, a[3], cell="lstm")
+    outputs, pull = jax.vjp(run, *(normal(shape) / 10 for shape in shapes))
+    results += [*outputs, *pull(outputs)]
 print(hashlib.sha256(b"".join(y.tobytes() for y in results)).hexdigest())
 """
 

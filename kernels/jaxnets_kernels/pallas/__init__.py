@@ -32,7 +32,7 @@ def refusal(op: "Op", ctx: Any, *, axes: Axes, quiet: bool = False, **settings: 
     x, last = ctx.avals_in[0], ctx.avals_in[-1]
     if x.dtype not in (jnp.float32, jnp.bfloat16):
         return "it takes float32 or bfloat16"
-    if quiet or (last.dtype == jnp.bool and not op.last_axis):
+    if quiet or (last.dtype == jnp.bool and not op.whole):
         return "it has no kernel for where= or quiet="
     if axes and axes[-1] - axes[0] >= len(axes):
         return "it takes only neighbouring axes"
@@ -41,9 +41,8 @@ def refusal(op: "Op", ctx: Any, *, axes: Axes, quiet: bool = False, **settings: 
     return cards.refusal(cards.capability(ctx.module_context.backend))
 
 
-def is_faster(op: "Op", ctx: Any, *, axes: Axes, **settings: Any) -> bool:
+def is_faster(ctx: Any, x: Any, *others: Any, axes: Axes, **settings: Any) -> bool:
     """Only on Hopper, and with a tile for each multiprocessor; XLA can fuse a smaller op."""
-    x = ctx.avals_in[0]
     length = math.prod(x.shape[axis] for axis in axes)
     inner = math.prod(x.shape[max(axes, default=0) + 1 :])
     fills_a_tile = length > 1 if inner == 1 else length * inner >= 1024

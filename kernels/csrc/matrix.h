@@ -1,0 +1,130 @@
+// Products of a few rows with a weight matrix that is used again and again.
+//
+// The weights are packed once, into strips one vector wide. A tile of rows and strips stays in
+// registers for the whole depth. Every result is the same chain of multiply-adds whatever tile it
+// falls in, so it does not depend on the other rows or on the number of threads.
+#pragma once
+
+#include "spans.h"
+
+namespace jaxnets {
+namespace {
+
+constexpr int kTileRows = 6;
+#if defined(JN_AVX512) || defined(__aarch64__)
+constexpr int kTileStrips = 4;  // 32 registers
+#else
+constexpr int kTileStrips = 2;
+#endif
+constexpr int kMostStrips = 8;  // in the tile of a lone row
+
+template <class T>
+struct RowsOf {
+  T* data;
+  Index stride;
+
+  T* operator[](Index row) const { return data + row * stride; }
+  T& operator()(Index row, Index column) const { return data[row * stride + column]; }
+  RowsOf from(Index row) const { return {data + row * stride, stride}; }
+  operator RowsOf<const T>() const { return {data, stride}; }
+};
+
+// The transpose of what is in memory.
+struct ColumnsOf {
+  const float* data;
+  Index stride;
+
+  float operator()(Index row, Index column) const { return data[column * stride + row]; }
+  ColumnsOf from(Index row) const { return {data + row, stride}; }
+};
+
+// `depth` by `width`. Each strip begins with its part of the bias.
+class Matrix {
+ public:
+  Matrix() = default;
+  Matrix(Index depth, Index width, float* room) : depth(depth), width(width), data_(room) {}
+
+  static Index floats(Index depth, Index width) {
+    return ceil_div<Index>(width, kLanes) * padded((depth + 1) * kLanes);
+  }
+  Index strips() const { return ceil_div<Index>(width, kLanes); }
+
+  // From `depth` rows of `width`. A null bias is zeros.
+  void pack(RowsOf<const float> weights, const float* bias) const {
+    for (Index k = -1; k < depth; ++k) {
+      const float* row = k < 0 ? bias : weights[k];
+      for_vectors(width, [&](auto at) JN_LAMBDA {
+        store(strip(at.offset / kLanes) + (k + 1) * kLanes, row ? at(row) : Vec{});
+      });
+    }
+  }
+
+  // From `width` rows of `depth`, with no bias.
+  void pack_transposed(const float* weights) const {
+    std::memset(data_, 0, floats(depth, width) * sizeof(float));
+    for (Index j = 0; j < width; ++j) {
+      float* column = strip(j / kLanes) + kLanes + j % kLanes;
+      for (Index k = 0; k < depth; ++k) column[k * kLanes] = weights[j * depth + k];
+    }
+  }
+
+  // out = a @ this + bias, for the strips from `begin` to `end`. It writes whole vectors.
+  template <class Left>
+  void multiply(Left a, Index rows, RowsOf<float> out, Index begin, Index end) const {
+    // Tiles of nearly equal height: one of a single row would leave the multipliers half idle.
+    const Index tiles = ceil_div<Index>(rows, kTileRows);
+    const Index step = tiles == 1 ? end - begin : kTileStrips;
+    for (Index first = begin; first < end; first += step) {
+      const Index last = lesser(end, first + step);
+      for (Index t = 0, row = 0; t < tiles; ++t) {
+        const int height = rows / tiles + (t < rows % tiles);
+        band<kTileRows>(height, a.from(row), out.from(row), first, last);
+        row += height;
+      }
+    }
+  }
+
+  Index depth, width;
+
+ private:
+  float* strip(Index i) const { return data_ + i * padded((depth + 1) * kLanes); }
+
+  template <int kRows, class Left>
+  JN_INLINE void band(int height, Left a, RowsOf<float> out, Index begin, Index end) const {
+    if constexpr (kRows > 1) {
+      if (height < kRows) return band<kRows - 1>(height, a, out, begin, end);
+    }
+    constexpr int kStrips = kRows > 3 ? kTileStrips : kRows > 1 ? 2 * kTileStrips : kMostStrips;
+    tiles<kRows, kStrips>(a, out, begin, end);
+  }
+
+  template <int kRows, int kStrips, class Left>
+  __attribute__((noinline)) void tiles(Left a, RowsOf<float> out, Index begin, Index end) const {
+    const Index apart = strip(1) - strip(0), count = depth;
+    for (; begin + kStrips <= end; begin += kStrips) {
+      const float* b = strip(begin);
+      Vec sums[kRows][kStrips];
+      unrolled<kRows * kStrips>(
+          [&](int i) JN_LAMBDA { sums[i / kStrips][i % kStrips] = load(b + i % kStrips * apart); });
+#pragma GCC unroll 2
+      for (Index k = 0; k < count; ++k) {
+        b += kLanes;
+        unrolled<kRows * kStrips>([&](int i) JN_LAMBDA {
+          const int r = i / kStrips, s = i % kStrips;
+          sums[r][s] += splat(a(r, k)) * load(b + s * apart);
+        });
+      }
+      unrolled<kRows * kStrips>([&](int i) JN_LAMBDA {
+        store(out[i / kStrips] + (begin + i % kStrips) * kLanes, sums[i / kStrips][i % kStrips]);
+      });
+    }
+    if constexpr (kStrips > 1) {
+      if (begin < end) tiles<kRows, kStrips / 2>(a, out, begin, end);
+    }
+  }
+
+  float* data_;
+};
+
+}  // namespace
+}  // namespace jaxnets

@@ -1,0 +1,62 @@
+// The gradient of a dense layer's weights, x^T g, in float32. XLA would first transpose g.
+//
+// A piece of work is a band of columns over a run of rows. It packs g a block at a time, which then
+// stays in cache while x goes by. The cuts depend on the shape alone, and so does the rounding.
+#pragma once
+
+#include "../matrix.h"
+#include "../threads.h"
+
+namespace jaxnets {
+namespace {
+
+// (g, x) -> (groups, inputs, outputs), from (groups, rows, outputs) and (groups, rows, inputs)
+void weight_gradient(const Call& call) {
+  constexpr Index kDepth = 256, kBand = 256, kHeight = 48, kPieces = 8;
+  const Array &g = call.operands[0], &x = call.operands[1];
+  const Index groups = g.dims[0], rows = g.dims[1], outputs = g.dims[2], inputs = x.dims[2];
+  const Index bands = ceil_div(outputs, kBand), size = inputs * outputs;
+  const Index band = ceil_div<Index>(outputs, bands * 16) * 16;
+  const Index runs = lesser(ceil_div(kPieces, groups * bands), ceil_div(rows, kDepth));
+  const Index pieces = groups * bands * runs;
+  const Index tasks =
+      g.elements * inputs < kTaskProducts ? 1 : lesser<Index>(call.threads(), pieces);
+  float* const result = floats(call.results[0]);
+  float* const partial = call.scratch((runs - 1) * groups * size);
+  const auto total = [&](Index run) { return run ? partial + (run - 1) * groups * size : result; };
+
+  const Index packed = Matrix::floats(lesser(rows, kDepth), band);
+  const Index room = packed + kHeight * (kDepth + padded(band));
+  float* const scratch = call.scratch(tasks * room);
+  share_out(call, tasks, pieces, [&](Index task, Index piece) {
+    const Index group = piece / runs / bands, run = piece / bands % runs;
+    const Index column = piece % bands * band, width = lesser(band, outputs - column);
+    const RowsOf<float> left{scratch + task * room + packed, kHeight};
+    const RowsOf<float> product{left[kDepth], padded(band)};
+    const Index first = group * rows + rows * run / runs;
+    const Index last = group * rows + rows * (run + 1) / runs;
+    for (Index row = first; row < last && width > 0; row += kDepth) {
+      const Matrix block(lesser(kDepth, last - row), width, scratch + task * room);
+      block.pack({floats(g) + row * outputs + column, outputs}, nullptr);
+      for (Index top = 0; top < inputs; top += kHeight) {
+        const Index height = lesser(kHeight, inputs - top);
+        for (Index k = 0; k < block.depth; ++k) {
+          const float* source = floats(x) + (row + k) * inputs + top;
+          copy(source, left[k], height);
+          for (Index next = kHeight; next < 2 * kHeight; next += 16) {
+            __builtin_prefetch(source + next, 0, 2);
+          }
+        }
+        block.multiply(ColumnsOf{left.data, kHeight}, height, product, 0, block.strips());
+        for (Index i = 0; i < height; ++i) {
+          float* sum = total(run) + group * size + (top + i) * outputs + column;
+          row == first ? copy(product[i], sum, width) : add(product[i], sum, width);
+        }
+      }
+    }
+  });
+  for (Index run = 1; run < runs; ++run) add(total(run), result, groups * size);
+}
+
+}  // namespace
+}  // namespace jaxnets

@@ -1,0 +1,44 @@
+// Elementwise work on a few short arrays that are already in cache.
+#pragma once
+
+#include "memory.h"
+
+namespace jaxnets {
+namespace {
+
+// One vector's place in a span. `count` lanes are left where it is the span's ragged end.
+template <bool kRagged>
+struct Place {
+  Index offset;
+  int count;
+
+  JN_INLINE Vec operator()(const float* p) const {
+    return kRagged ? load(p + offset, count) : load(p + offset);
+  }
+  JN_INLINE void set(float* p, Vec v) const {
+    kRagged ? store(p + offset, v, count) : store(p + offset, v);
+  }
+};
+
+// Calls f(at) for each vector of a span of `length` floats.
+template <class F>
+JN_INLINE void for_vectors(Index length, const F& f) {
+  Index i = 0;
+  for (; i + kLanes <= length; i += kLanes) f(Place<false>{i, kLanes});
+  if (i < length) f(Place<true>{i, int(length - i)});
+}
+
+JN_INLINE void copy(const float* from, float* to, Index length) {
+  for_vectors(length, [=](auto at) JN_LAMBDA { at.set(to, at(from)); });
+}
+
+JN_INLINE void add(const float* from, float* to, Index length) {
+  for_vectors(length, [=](auto at) JN_LAMBDA { at.set(to, at(to) + at(from)); });
+}
+
+// A row stride with room for whole vectors. It is an odd number of cache lines, so that the rows
+// fall in different cache sets.
+constexpr Index padded(Index width) { return (ceil_div<Index>(width, 16) | 1) * 16; }
+
+}  // namespace
+}  // namespace jaxnets

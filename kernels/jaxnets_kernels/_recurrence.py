@@ -1,0 +1,197 @@
+"""The time loop of LSTM and GRU, for `jaxnets.layers`.
+
+Each step forms four sums for every unit, from the projected input, the hidden state's product and
+the bias, and a cell's `gates` turns those into the next state. Derivatives enter the loop through
+the sums alone, so the weights' gradient is one product, after the backward loop.
+
+Arrays are (..., time, features), weights (..., width, gates * width), carries (..., parts, width).
+"""
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.nn import sigmoid
+
+from jaxnets_kernels import _native
+from jaxnets_kernels._affine import add_bias, weight_tangent
+from jaxnets_kernels._maths import keep, product
+from jaxnets_kernels._op import Op
+
+
+class Cell(NamedTuple):
+    merge: Callable[[Array, Array], Array]  # (projected, hidden) -> sums; linear
+    gates: Callable[[Array, Sequence[Array]], list[Array]]  # (sums, state) -> state, output first
+
+
+def _lstm_gates(sums: Array, state: Sequence[Array]) -> list[Array]:
+    admit, retain, fresh, emit = jnp.split(sums, 4, -1)
+    memory = sigmoid(retain) * state[1] + sigmoid(admit) * jnp.tanh(fresh)
+    return [sigmoid(emit) * jnp.tanh(memory), memory]
+
+
+def _gru_merge(projected: Array, hidden: Array) -> Array:
+    both = projected.shape[-1] // 3 * 2
+    (first, own), (second, recalled) = (jnp.split(a, [both], -1) for a in (projected, hidden))
+    return jnp.concatenate([first + second, own, recalled], -1)
+
+
+def _gru_gates(sums: Array, state: Sequence[Array]) -> list[Array]:
+    reset, retain, own, recalled = jnp.split(sums, 4, -1)
+    fresh = jnp.tanh(own + sigmoid(reset) * recalled)
+    return [fresh + sigmoid(retain) * (state[0] - fresh)]
+
+
+CELLS = {"lstm": Cell(jnp.add, _lstm_gates), "gru": Cell(_gru_merge, _gru_gates)}
+
+
+@functools.partial(jax.jit, static_argnames=("cell", "reverse", "backend"), inline=True)
+def recur(
+    projected: Array,
+    carry: Array,
+    weight: Array,
+    mask: Array | None,
+    bias: Array,
+    *,
+    cell: str,
+    reverse: bool = False,
+    backend: str | None = None,
+) -> list[Array]:
+    """The outputs and the last carry. A masked step keeps the carry, and its output is zeros.
+
+    Args:
+        projected: The inputs' products, `(..., time, gates * width)`.
+        carry: `(..., parts, width)`.
+        weight: For the hidden state, `(width, gates * width)`.
+        mask: `(..., time)`, or None.
+        bias: `(4 * width,)`.
+        cell: A name in `CELLS`.
+        reverse: Begin at the last step.
+        backend: As for the public ops.
+    """
+    leading = range(projected.ndim - 2)
+    weight, bias = jnp.expand_dims(weight, leading), jnp.expand_dims(bias[None], leading)
+    mask = jnp.ones_like(projected[..., :1], bool) if mask is None else mask[..., None]
+    carry += jnp.zeros_like(projected[..., :1].sum(-2, keepdims=True))  # sharded like the rows
+    axes = projected.ndim - 2, projected.ndim - 1
+    operands = projected, carry, weight, mask, bias
+    return FORWARD(*operands, axes=axes, cell=cell, reverse=reverse, backend=backend)
+
+
+def _scan(step: Any, carry: Array, mask: Array, sequences: Any, reverse: bool) -> list[Array]:
+    """Scans `step(state, *slices) -> (state, results)`; a masked step changes and gives nothing."""
+
+    def masked(old: list[Array], slices: Any) -> Any:
+        live, *slices = (a[..., None, :] for a in slices)
+        new, results = step(old, *slices)
+        state = [jnp.where(live, *pair) for pair in zip(new, old, strict=True)]
+        return state, [keep(result, live).squeeze(-2) for result in results]
+
+    by_time = [jnp.moveaxis(a, -2, 0) for a in (mask, *sequences)]
+    state, results = lax.scan(
+        masked, jnp.split(carry, carry.shape[-2], -2), by_time, reverse=reverse
+    )
+    first, *rest = (jnp.moveaxis(result, 0, -2) for result in results)
+    return [first, jnp.concatenate(state, -2), *rest]
+
+
+def _forward(
+    projected: Array, carry: Array, weight: Array, mask: Array, bias: Array,
+    *, axes: Any, cell: str, reverse: bool, saving: bool = False,
+) -> list[Array]:  # fmt: skip
+    """With `saving`, also each step's sums and each part of the state before it."""
+
+    def step(old: list[Array], projected: Array) -> Any:
+        sums = CELLS[cell].merge(projected, product(old[0], weight)) + bias
+        new = CELLS[cell].gates(sums, old)
+        return new, [new[0], sums, *old] if saving else new[:1]
+
+    return _scan(step, carry, mask, [projected], reverse)
+
+
+def _tangent(
+    d_projected: Array, d_carry: Array, d_hidden: Array, weight: Array, mask: Array, *saved: Array,
+    axes: Any, cell: str, reverse: bool,
+) -> list[Array]:  # fmt: skip
+    """`d_hidden` is the part of the hidden product's tangent that comes from the weights."""
+    merge, gates = CELLS[cell]
+
+    def step(d_old: list[Array], d_first: Array, d_second: Array, sums: Array, *old: Array) -> Any:
+        d_sums = merge(d_first, d_second + product(d_old[0], weight))
+        d_new = jax.jvp(gates, (sums, list(old)), (d_sums, d_old))[1]
+        return d_new, d_new[:1]
+
+    return _scan(step, d_carry, mask, [d_projected, d_hidden, *saved], reverse)
+
+
+def _backward(
+    d_outputs: Array, d_carry: Array, weight: Array, mask: Array, *saved: Array,
+    axes: Any, cell: str, reverse: bool,
+) -> list[Array]:  # fmt: skip
+    """The transpose of `_tangent`, less its last result where that equals the first."""
+    merge, gates = CELLS[cell]
+
+    def unmerge(d_sums: Array) -> tuple[Array, Array]:
+        like = d_sums[..., : weight.shape[-1]]
+        return jax.vjp(merge, like, like)[1](d_sums)
+
+    def step(d_new: list[Array], d_output: Array, sums: Array, *old: Array) -> Any:
+        d_sums, d_old = jax.vjp(gates, sums, list(old))[1]([d_new[0] + d_output, *d_new[1:]])
+        return [d_old[0] + product(unmerge(d_sums)[1], weight.mT), *d_old[1:]], [d_sums]
+
+    d_sums, d_carry = _scan(step, d_carry, mask, [d_outputs, *saved], not reverse)
+    d_projected, d_hidden = unmerge(d_sums)
+    return [d_projected, d_carry] + [d_hidden] * (merge is not jnp.add)
+
+
+def _kernel(reference: Any, suffix: str, shared: Sequence[int]) -> dict[str, Any]:
+    """The kernels take three axes, and the operands at `shared` in groups."""
+
+    def native(*operands: Array, cell: str, reverse: bool, **settings: Any) -> list[Array]:
+        plain = functools.partial(reference, cell=cell, reverse=reverse, **settings)
+        types = jax.eval_shape(plain, *operands)
+        flat = [a.reshape(-1, *a.shape[-2:]) for a in operands]
+        grouped = _native.in_groups(operands[0], *(operands[i] for i in shared), whole=2)
+        for i, weight in zip(shared, grouped, strict=True):
+            flat[i] = weight
+        results = [_native.typed(result.shape) for result in types]
+        return _native.call(cell + suffix, flat, results, reverse=reverse)
+
+    return {"native": native}
+
+
+def _pays(sequences: Any, *others: Any, **settings: Any) -> bool:
+    """Packing the weights costs as much as a few steps."""
+    return math.prod(sequences.shape[:-1]) >= 4
+
+
+_op = functools.partial(Op, whole=2, pays=_pays)
+_saving = functools.partial(_forward, saving=True)
+FORWARD = _op("recur", _forward, _kernel(_forward, "", [2, 4]), broadcasts=[2, 4])
+SAVING = _op("recur_saving", _saving, _kernel(_saving, "", [2, 4]), broadcasts=[2, 4])
+TANGENT = _op("recur_tangent", _tangent, broadcasts=[3])
+BACKWARD = _op("recur_backward", _backward, _kernel(_backward, "_backward", [2]), broadcasts=[2])
+
+
+@FORWARD.define_jvp
+def _jvp(tangents: Any, *operands: Array, **params: Any) -> Any:
+    d_projected, d_carry, d_weight, _, d_bias = tangents
+    outputs, carry, *saved = SAVING(*operands, **params)
+    d_own, d_recalled = jnp.split(d_bias, [d_projected.shape[-1]], -1)
+    d_projected, d_hidden = add_bias(d_projected, d_own), weight_tangent(saved[1], d_weight)
+    if rest := d_recalled.shape[-1]:  # GRU's last sum holds the last block of the hidden product
+        d_hidden = add_bias(
+            d_hidden, jnp.concatenate([jnp.zeros_like(d_own[..., rest:]), d_recalled], -1)
+        )
+    tangents = TANGENT(d_projected, d_carry, d_hidden, *operands[2:4], *saved, **params)
+    return (outputs, carry), tangents
+
+
+@TANGENT.define_transpose
+def _transpose(d_outputs: Array, d_carry: Array, *operands: Any, **params: Any) -> Any:
+    d_projected, d_carry, *d_hidden = BACKWARD(d_outputs, d_carry, *operands[3:], **params)
+    return d_projected, d_carry, *(d_hidden or [d_projected])
