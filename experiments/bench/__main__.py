@@ -7,6 +7,7 @@ from pathlib import Path
 BENCHMARKS = {
     "softmax": "the softmax family, cross-entropy and layer norm, beside XLA and PyTorch",
     "reduce": "sums and other reductions, beside XLA, PyTorch and NumPy",
+    "rnn": "LSTM and GRU, beside PyTorch and Flax",
     "text": "the bag classifier on AG News, beside fastText and scikit-learn",
 }
 # glibc hands a large freed block back to the system, and the next call then pays milliseconds of

@@ -32,8 +32,9 @@ class Contestant:
     compile_seconds: float = 0.0
 
     def check(self, name: str, expected: Any) -> None:
-        results = jax.tree.leaves(self.function(*self.inputs[0]))
-        for actual, value in zip(results, jax.tree.leaves(expected), strict=True):
+        """Compares as many leading results as `expected` has."""
+        results, expected = map(jax.tree.leaves, (self.function(*self.inputs[0]), expected))
+        for actual, value in zip(results[: len(expected)], expected, strict=True):
             array = np.asarray(actual.detach().cpu() if hasattr(actual, "detach") else actual)
             # Loose enough for the peers' running sums; the tests hold jaxnets to far less.
             if not np.abs(array - value).max() <= 2e-3 * np.abs(value).max():

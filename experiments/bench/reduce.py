@@ -10,10 +10,10 @@ import jax.numpy as jnp
 import numpy as np
 
 import jaxnets_kernels as kernels
-from experiments.bench import kernel_table
-from experiments.bench.kernel_table import Entry, Heat
+from experiments.bench import table
 from experiments.bench.race import ON_GPU, in_jax, in_numpy, in_torch, normal, torch
 from experiments.bench.report import OURS
+from experiments.bench.table import Entry, Heat
 
 SHAPES = [(4096, 4096), (256, 3072), (80, 50000), (50000, 80), (4194304, 4)]
 SHAPES += [(16384, 8192)] * ON_GPU
@@ -38,7 +38,7 @@ def reduction(name: str, shape: tuple[int, ...], axis: int) -> Heat:
     flat = x.ravel()  # the floor reads it once: the fastest flat sum that any library has
     floors = [in_jax(jnp.sum, flat), in_jax(kernels.sum, flat), in_torch(lambda x: x.sum(), flat)]
     return Heat(
-        contestants, floors, numpy(x.astype(np.float64)), x.nbytes + x.nbytes // shape[axis]
+        contestants, numpy(x.astype(np.float64)), floors, x.nbytes + x.nbytes // shape[axis]
     )
 
 
@@ -53,4 +53,4 @@ def entries() -> Iterator[Entry]:
 
 
 def main(options: argparse.Namespace) -> None:
-    kernel_table.run("reduce", entries(), options)
+    table.run("reduce", entries(), options, "numpy")

@@ -11,10 +11,10 @@ import numpy as np
 import optax
 
 import jaxnets_kernels as kernels
-from experiments.bench import kernel_table
-from experiments.bench.kernel_table import Entry, Heat
+from experiments.bench import table
 from experiments.bench.race import ON_GPU, in_jax, in_torch, normal, torch
 from experiments.bench.report import OURS
+from experiments.bench.table import Entry, Heat
 
 Shape = tuple[int, int]
 SHAPES = [(1000, 1000), (80, 50000), (50000, 80)] + [(16384, 8192), (4096, 50257)] * ON_GPU
@@ -39,7 +39,7 @@ def _heat(
         "PyTorch": in_torch(pytorch, *arrays, grad=grad),
     }
     floors = [in_jax(floor, *large), in_torch(floor, *large)]
-    return Heat(contestants, floors, expected, arrays[0].nbytes * len(large + outputs))
+    return Heat(contestants, expected, floors, arrays[0].nbytes * len(large + outputs))
 
 
 def forward(name: str, shape: Shape) -> Heat:
@@ -118,4 +118,4 @@ def entries() -> Iterator[Entry]:
 
 
 def main(options: argparse.Namespace) -> None:
-    kernel_table.run("softmax", entries(), options)
+    table.run("softmax", entries(), options)

@@ -23,9 +23,6 @@ class _Chain(Composite):
                 raise TypeError(f"{kind}: expected layers as separate arguments, got {layer!r}")
         object.__setattr__(self, "layers", layers)
 
-    def __repr__(self) -> str:
-        return f"{type(self).__name__}({', '.join(map(repr, self.layers))})"
-
     @property
     def _children(self) -> dict[str, Layer]:
         return numbered(self.layers)

@@ -9,12 +9,13 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxnets.layers.activation import Activation
-from jaxnets.layers.arrays import as_row, in_one_dtype, new_weights
+from jaxnets.layers.arrays import in_one_dtype, new_weights
 from jaxnets.layers.base import Layer, Params, State
 from jaxnets.layers.checks import check_input, check_number, check_sizes, unpack
 from jaxnets.layers.composite import Composite, numbered
 from jaxnets.layers.dropout import Dropout
 from jaxnets.layers.registry import register
+from jaxnets_kernels._affine import add_bias, project
 
 
 @register
@@ -39,8 +40,8 @@ class Dense(Layer):
     ) -> Array:
         x = check_input(self, x, mask, self.inputs)
         x, weight, *bias = in_one_dtype(x, *self._unpack(params))
-        y = jnp.dot(x, weight)
-        return y + as_row(bias[0], y) if bias else y
+        y = project(x, weight)
+        return add_bias(y, *bias) if bias else y
 
     def _unpack(self, params: Params) -> list[Array]:
         bias = {"bias": (self.outputs,)} if self.bias else {}
@@ -64,8 +65,7 @@ class Bias(Layer):
         self, params: Params, x: Any, *, mask: Array | None = None, state: State | None = None
     ) -> Array:
         x = check_input(self, x, mask, self.features)
-        x, bias = in_one_dtype(x, *unpack(self, params, bias=(self.features,)))
-        return x + as_row(bias, x)
+        return add_bias(*in_one_dtype(x, *unpack(self, params, bias=(self.features,))))
 
 
 @register

@@ -11,6 +11,7 @@ from jaxnets import kernels
 from jaxnets.layers.base import Layer, Params, State
 from jaxnets.training.data import Batch
 from jaxnets.training.sparse import Selection
+from jaxnets_kernels._maths import widen
 
 Loss = Callable[[Any, Any], Array]
 
@@ -54,7 +55,7 @@ def step(
         y, state = model.apply_train(
             params, batch.x, key=own, mask=batch.mask, state=training.state
         )
-        return kernels.mean(loss(y, batch.y), where=batch.real), state
+        return kernels.mean(widen(jnp.asarray(loss(y, batch.y))), where=batch.real), state
 
     params, optimizer_state = part
     (value, state), gradients = jax.value_and_grad(objective, has_aux=True)(params)

@@ -83,7 +83,7 @@ def refuses(layer, params, state, x, mask, error, message):
 
 
 def test_every_built_in_layer_has_a_case():
-    ours = {cls for name, cls in registry._CLASSES.items() if name.startswith("jaxnets.")}
+    ours = {cls for cls in registry._CLASSES.values() if "jaxnets.layers." in cls.__module__}
     assert ours - {type(case.layer) for case in CASES} == set()
 
 

@@ -133,7 +133,7 @@ def trained_table(layer, optimizer, ids=IDS, **options):
     return jn.fit(
         jn.Sequential(layer, jn.GlobalAvgPool1D()),
         (ids, np.int32([0, 1, 2, 0, 1]), MASK),
-        loss=lambda y, labels: jn.kernels.cross_entropy(y.astype(np.float32), labels),
+        loss=jn.kernels.cross_entropy,
         optimizer=optimizer,
         key=jax.random.key(0),
         epochs=2,

@@ -66,7 +66,7 @@ def test_a_users_own_choices_stand():
 
 def test_a_deep_model_has_a_short_repr():
     long = jn.Sequential(*(jn.Dense(n, n + 1) for n in range(1, 101)))
-    assert jn.Layer.__repr__(long) == (
+    assert repr(long) == (
         "Sequential(Dense(1, 2), Dense(2, 3), Dense(3, 4), <95 more>, Dense(99, 100), "
         "Dense(100, 101))"
     )

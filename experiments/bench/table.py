@@ -1,10 +1,10 @@
-"""What the kernel benchmarks share: the race at each shape, the table and its means."""
+"""What the benchmarks of one call share: the race at each shape, the table and its means."""
 
 import argparse
 import dataclasses
 import statistics
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import jax
@@ -21,16 +21,20 @@ class Heat:
     """One op at one shape."""
 
     contestants: dict[str, Contestant | None]
-    floors: list[Contestant | None]  # plain passes over the same bytes; the fastest counts
     expected: Any  # in float64
-    bytes_moved: int
+    floors: Sequence[Contestant | None] = ()  # plain passes over the same bytes; the fastest counts
+    bytes_moved: int = 0
+    flops: int = 0  # in place of those two, where arithmetic is the limit
 
 
 Entry = tuple[str, str, Callable[[], Heat]]  # the op, the shape, and how to set it up
 
 
-def run(name: str, entries: Iterable[Entry], options: argparse.Namespace) -> None:
-    report.print_setting("jax", "torch", "numpy")
+def run(
+    name: str, entries: Iterable[Entry], options: argparse.Namespace, *packages: str
+) -> dict[tuple[str, str], dict[str, float]]:
+    """Prints the tables, draws the chart, and returns each peer's time over ours."""
+    report.print_setting("jax", "torch", *packages)
     print(f"float32 on {jax.devices()[0].device_kind}; medians, in ms;", end=" ")
     print("inputs rotate past the cache" if ON_GPU else "malloc keeps freed memory, for everyone")
     rows, compile_seconds = [], []
@@ -46,22 +50,21 @@ def run(name: str, entries: Iterable[Entry], options: argparse.Namespace) -> Non
                 compile_seconds += [contestant.compile_seconds] * (who == OURS)
         floors = {f"{FLOOR}{i}": floor for i, floor in enumerate(heat.floors)}
         times = race(heat.contestants | floors, options.rounds or 7)
-        floor, ours = min(times.pop(key) for key in floors if key in times), times.pop(OURS)
+        passes, ours = [times.pop(key) for key in floors if key in times], times.pop(OURS)
         ratios[op, shape] = {peer: seconds / ours for peer, seconds in times.items()}
-        figures = [
-            f"{ours * 1e3:.3f}",
-            f"{heat.bytes_moved / ours / 1e9:.0f}",
-            f"{floor / ours:.0%}",
-        ]
+        rate = f"{(heat.flops or heat.bytes_moved) / ours / 1e9:.0f}"
+        figures = {OURS: f"{ours * 1e3:.3f}", "GFLOP/s" if heat.flops else "GB/s": rate}
+        figures |= {"Of floor": f"{min(passes) / ours:.0%}"} if passes else {}
         peers = [f"{seconds * 1e3:.3f} ({seconds / ours:.2f}x)" for seconds in times.values()]
-        rows.append([f"{op} {shape}", *figures, *peers])
+        rows.append([f"{op} {shape}", *figures.values(), *peers])
     if not rows:
         sys.exit(f"No row contains {options.only!r}.")
-    report.print_table(["Op", OURS, "GB/s", "Of floor", *times], rows)
+    report.print_table(["Op", *figures, *times], rows)
     _print_means(ratios)
     print(f"Compiling took jaxnets a median {statistics.median(compile_seconds) * 1e3:.0f} ms.")
     chart = {" ".join(key): row for key, row in ratios.items()}
     report.draw_ratios(options.out / f"{name}.svg", jax.devices()[0].device_kind, chart)
+    return ratios
 
 
 def _print_means(ratios: dict[tuple[str, str], dict[str, float]]) -> None:
