@@ -42,7 +42,10 @@ execute_process(
           "import importlib.util as u; print(u.find_spec('jaxlib').submodule_search_locations[0])"
   OUTPUT_VARIABLE jaxlib OUTPUT_STRIP_TRAILING_WHITESPACE)
 
-add_library(native MODULE kernels/csrc/ffi.cc kernels/csrc/isa.cc kernels/csrc/ngrams.cc)
+add_library(native MODULE kernels/csrc/direct.cc kernels/csrc/ffi.cc kernels/csrc/isa.cc
+                          kernels/csrc/ngrams.cc)
+find_package(Threads REQUIRED)
+target_link_libraries(native PRIVATE Threads::Threads)
 target_include_directories(native SYSTEM PRIVATE "${jaxlib}/include")
 set_target_properties(native PROPERTIES OUTPUT_NAME jaxnets_native SUFFIX .so)
 

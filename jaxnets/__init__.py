@@ -29,6 +29,7 @@ from jaxnets.layers.registry import register
 from jaxnets.layers.scaling import Standardize
 from jaxnets.layers.summary import summary
 from jaxnets.layers.transformer import TransformerBlock, TransformerEncoder
+from jaxnets.predictor import Predictor, batched
 from jaxnets.training import fit
 
 __version__ = "0.1.0"
@@ -65,6 +66,7 @@ __all__ = [
     "MaxPool1D",
     "MaxPool2D",
     "MultiHeadAttention",
+    "Predictor",
     "RMSNorm",
     "RNNCell",
     "Residual",
@@ -73,6 +75,7 @@ __all__ = [
     "Standardize",
     "TransformerBlock",
     "TransformerEncoder",
+    "batched",
     "datasets",
     "fit",
     "interop",

@@ -18,7 +18,6 @@ except ImportError:
 ON_GPU = jax.default_backend() == "gpu"
 HAS_TORCH = torch is not None and (not ON_GPU or torch.cuda.is_available())
 TURN_SECONDS = 0.05
-PAUSE_SECONDS = 0.03  # for the last library's threads to stop spinning
 GPU_CACHE_BYTES = 256 << 20  # several times any card's L2
 
 
@@ -44,7 +43,7 @@ class Contestant:
         """Median seconds a call. A GPU gets its calls in bursts, which hides the launch."""
         burst, times = 20 if ON_GPU else 1, list[float]()
         inputs, end = itertools.cycle(self.inputs), time.perf_counter() + TURN_SECONDS
-        while (start := time.perf_counter()) < end or len(times) < 3:
+        while (start := time.perf_counter()) < end or (len(times) < 3 and sum(times) < 1):
             for _ in range(burst):
                 result = self.function(*next(inputs))
             self.wait(result)
@@ -82,13 +81,22 @@ def in_numpy(function: Callable[..., Any], *arrays: Any) -> Contestant | None:
     return None if ON_GPU else Contestant(function, [arrays])
 
 
+def _wait_until_idle() -> None:
+    """The last library's threads go on spinning, some for a tenth of a second or more."""
+    for _ in range(100):
+        before = time.process_time()
+        time.sleep(0.02)
+        if time.process_time() - before < 0.002:
+            return
+
+
 def race(contestants: dict[str, Contestant | None], rounds: int) -> dict[str, float]:
     """Each contestant's median seconds a call."""
     present = {name: contestant for name, contestant in contestants.items() if contestant}
     times: dict[str, list[float]] = {name: [] for name in present}
     for _ in range(rounds):
         for name, contestant in present.items():
-            time.sleep(PAUSE_SECONDS)
+            _wait_until_idle()
             times[name].append(contestant.turn())
     return {name: statistics.median(turns) for name, turns in times.items()}
 

@@ -43,8 +43,8 @@ def _flax(name: str, cell: Any) -> tuple[Callable[[Any, Any], Any], Any]:
     peer: Any = (nnx.OptimizedLSTMCell if name == "LSTM" else nnx.GRUCell)(width, width, rngs=rngs)
     peer.dense_i.kernel[...], peer.dense_h.kernel[...] = cell["input"], cell["hidden"]
     (peer.dense_h if name == "LSTM" else peer.dense_i).bias[...] = _biases(name, cell)[0]
-    graph, params, rest = nnx.split(nnx.RNN(peer), nnx.Param, ...)
-    return lambda params, x: nnx.merge(graph, params, rest, copy=True)(x), params
+    graph, params, *rest = nnx.split(nnx.RNN(peer), nnx.Param, ...)
+    return lambda params, x: nnx.merge(graph, params, *rest, copy=True)(x), params
 
 
 def _pytorch(name: str, cell: Any, x: np.ndarray, g: np.ndarray | None) -> Contestant | None:

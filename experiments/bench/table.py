@@ -2,6 +2,7 @@
 
 import argparse
 import dataclasses
+import os
 import statistics
 import sys
 from collections.abc import Callable, Iterable, Sequence
@@ -35,8 +36,9 @@ def run(
 ) -> dict[tuple[str, str], dict[str, float]]:
     """Prints the tables, draws the chart, and returns each peer's time over ours."""
     report.print_setting("jax", "torch", *packages)
+    malloc = "keeps freed memory" if "MALLOC_TRIM_THRESHOLD_" in os.environ else "has its defaults"
     print(f"float32 on {jax.devices()[0].device_kind}; medians, in ms;", end=" ")
-    print("inputs rotate past the cache" if ON_GPU else "malloc keeps freed memory, for everyone")
+    print("inputs rotate past the cache" if ON_GPU else f"malloc {malloc}, for everyone")
     rows, compile_seconds = [], []
     ratios: dict[tuple[str, str], dict[str, float]] = {}
     for op, shape, prepare in entries:
@@ -61,7 +63,8 @@ def run(
         sys.exit(f"No row contains {options.only!r}.")
     report.print_table(["Op", *figures, *times], rows)
     _print_means(ratios)
-    print(f"Compiling took jaxnets a median {statistics.median(compile_seconds) * 1e3:.0f} ms.")
+    if any(compile_seconds):
+        print(f"Compiling took jaxnets a median {statistics.median(compile_seconds) * 1e3:.0f} ms.")
     chart = {" ".join(key): row for key, row in ratios.items()}
     report.draw_ratios(options.out / f"{name}.svg", jax.devices()[0].device_kind, chart)
     return ratios

@@ -10,7 +10,8 @@ from jaxnets import kernels
 from jaxnets.layers.base import Layer, Params, State
 from jaxnets.layers.checks import check_choice, check_input, check_number, unpack
 from jaxnets.layers.registry import register
-from jaxnets_kernels._activations import PLAIN, SLOPED, activate
+from jaxnets_kernels._activations import NAMES, SLOPED, activate, slope_of
+from jaxnets_kernels._dense_stack import Step
 
 _ALONG_LAST_AXIS: dict[str, Any] = {"softmax": kernels.softmax, "log_softmax": kernels.log_softmax}
 
@@ -36,7 +37,7 @@ class Activation(Layer):
     slope: float | None = None
 
     def __post_init__(self) -> None:
-        check_choice(self, "name", [*PLAIN, *SLOPED, *_ALONG_LAST_AXIS])
+        check_choice(self, "name", [*NAMES, *_ALONG_LAST_AXIS])
         if self.slope is not None:
             if self.name not in SLOPED:
                 raise ValueError(f"Activation: {self.name} has no slope; {list(SLOPED)} have one")
@@ -53,3 +54,9 @@ class Activation(Layer):
         if self.name in _ALONG_LAST_AXIS:
             return _ALONG_LAST_AXIS[self.name](x)
         return activate(x, self.name, self.slope)
+
+    def _steps(self, params: Params, state: State | None) -> list[Step] | None:
+        unpack(self, params)
+        if self.name in _ALONG_LAST_AXIS:
+            return None
+        return [Step(self.name, (), slope_of(self.name, self.slope))] * (self.name != "linear")

@@ -2,6 +2,7 @@
 
 import abc
 import dataclasses
+import itertools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -10,12 +11,22 @@ from jax import Array
 
 from jaxnets.layers.base import Layer, Params, State
 from jaxnets.layers.checks import check_key
+from jaxnets_kernels._dense_stack import Step, dense_stack, widths
 
 
 def numbered(layers: Sequence[Layer]) -> dict[str, Layer]:
     """Names by position, padded with zeros so that they sort in order."""
     digits = len(str(len(layers) - 1))
     return {f"{i:0{digits}}": layer for i, layer in enumerate(layers)}
+
+
+def steps_of(layer: Layer, params: Params, state: State | None) -> list[Step] | None:
+    """`apply` as the steps of a dense stack, where the layer's class has `_steps` to say so.
+
+    An inherited `_steps` does not count, since a subclass may have changed `apply`.
+    """
+    own = vars(type(layer)).get("_steps")
+    return own(layer, params, state) if own else None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -38,6 +49,10 @@ class Pass:
             self.state[name] = state
         return y
 
+    def steps(self, name: str) -> list[Step] | None:
+        given = self.children[name], self.params[name], self.state.get(name)
+        return steps_of(*given) if self.key is None else None
+
 
 class Composite(Layer):
     """Write `_children`, and `_forward` unless they simply follow one another."""
@@ -48,9 +63,21 @@ class Composite(Layer):
         """In the order of the network, which is also the order of their names."""
 
     def _forward(self, child: Pass, x: Any, mask: Array | None) -> Any:
-        for name, layer in child.children.items():
-            x, mask = child(name, x, mask), layer.output_mask(mask)
+        """At inference, a run of dense layers and activations goes to one fused op."""
+        steps = {name: child.steps(name) for name in child.children}
+        for _, (*names,) in itertools.groupby(steps, lambda name: steps[name] is None):
+            run = [step for name in names for step in steps[name] or ()]
+            if mask is None and len(run) > 1 and widths(run, x):
+                x = dense_stack(x, run)
+                continue
+            for name in names:
+                x, mask = child(name, x, mask), child.children[name].output_mask(mask)
         return x
+
+    def _steps_in_turn(self, params: Params, state: State | None) -> list[Step] | None:
+        child = self._begin(params, state, None)
+        steps = [child.steps(name) for name in child.children]
+        return None if None in steps else [step for own in steps for step in own or ()]
 
     def _begin(self, params: Params, state: State | None, key: Array | None) -> Pass:
         children = self._children

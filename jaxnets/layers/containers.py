@@ -35,6 +35,8 @@ class Sequential(_Chain):
     Parameters and state are keyed by position, padded with zeros so that they sort in order.
     """
 
+    _steps = Composite._steps_in_turn
+
     def _lookups(self, x: Any, mask: Any) -> Lookups:
         for name, first in self._children.items():  # only the first one's input is known ahead
             return {(name, *path): read for path, read in first._lookups(x, mask).items()}

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from jaxnets.layers.activation import Activation
@@ -16,6 +17,7 @@ from jaxnets.layers.composite import Composite, numbered
 from jaxnets.layers.dropout import Dropout
 from jaxnets.layers.registry import register
 from jaxnets_kernels._affine import add_bias, project
+from jaxnets_kernels._dense_stack import Step
 
 
 @register
@@ -42,6 +44,10 @@ class Dense(Layer):
         x, weight, *bias = in_one_dtype(x, *self._unpack(params))
         y = project(x, weight)
         return add_bias(y, *bias) if bias else y
+
+    def _steps(self, params: Params, state: State | None) -> list[Step]:
+        weight, *bias = self._unpack(params)
+        return [Step("dense", (weight, *(bias or [np.zeros(self.outputs, np.float32)])))]
 
     def _unpack(self, params: Params) -> list[Array]:
         bias = {"bias": (self.outputs,)} if self.bias else {}
@@ -89,6 +95,8 @@ class MLP(Composite):
     sizes: Sequence[int]
     activation: str | Layer = "relu"
     dropout: float = dataclasses.field(default=0.0, kw_only=True)
+
+    _steps = Composite._steps_in_turn
 
     def __post_init__(self) -> None:
         if not hasattr(self.sizes, "__len__") or len(self.sizes) < 2:

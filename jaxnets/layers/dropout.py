@@ -11,6 +11,7 @@ from jax import Array, lax
 from jaxnets.layers.base import Layer, Params, State
 from jaxnets.layers.checks import check_input, check_key, check_number, unpack
 from jaxnets.layers.registry import register
+from jaxnets_kernels._dense_stack import Step
 
 
 def _mix(bits: Array) -> Array:
@@ -64,3 +65,7 @@ class Dropout(Layer):
     ) -> tuple[Array, State]:
         x = self.apply(params, x, mask=mask)
         return drop(x, float(self.rate), check_key(self, key)), state or {}
+
+    def _steps(self, params: Params, state: State | None) -> list[Step]:
+        unpack(self, params)
+        return []

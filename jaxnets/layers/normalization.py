@@ -12,6 +12,7 @@ from jaxnets.layers.arrays import as_row, in_one_dtype
 from jaxnets.layers.base import Layer, Params, State
 from jaxnets.layers.checks import check_input, check_number, check_sizes, unpack
 from jaxnets.layers.registry import register
+from jaxnets_kernels._dense_stack import Step
 from jaxnets_kernels._maths import keep, widen
 
 # Masked vectors are zeros. With a smaller eps their gradient overflows, and 0 * inf is NaN.
@@ -136,6 +137,14 @@ class BatchNorm(_Norm):
         variance = average(centred * centred)
         state = {"mean": blend(running[0], rough + rest), "variance": blend(running[1], variance)}
         return self._rescale(params, centred, variance).astype(x.dtype), state
+
+    def _steps(self, params: Params, state: State | None) -> list[Step]:
+        running = map(jnp.asarray, self._vectors(state, "state", "mean", "variance"))
+        mean, variance = map(widen, running)
+        variance, scale, bias = in_one_dtype(
+            variance, *self._vectors(params, "params", "scale", "bias")
+        )
+        return [Step("scale", (mean, scale * lax.rsqrt(variance + float(self.eps)), bias))]
 
     def _join(self, total: Array) -> Array:
         return total if self.axis_name is None else lax.psum(total, self.axis_name)

@@ -10,6 +10,7 @@ from jaxnets.layers.arrays import as_row, in_one_dtype
 from jaxnets.layers.base import Layer, Params, State
 from jaxnets.layers.checks import check_choice, check_input, check_sizes, unpack
 from jaxnets.layers.registry import register
+from jaxnets_kernels._dense_stack import Step
 from jaxnets_kernels._maths import widen
 
 
@@ -42,9 +43,18 @@ class Standardize(Layer):
     def apply(
         self, params: Params, x: Any, *, mask: Array | None = None, state: State | None = None
     ) -> Array:
-        unpack(self, params)
         x = check_input(self, x, mask, self.features)
-        fixed = unpack(self, state, "state", offset=(self.features,), scale=(self.features,))
-        wide, offset, scale = in_one_dtype(widen(x), *fixed)
+        wide, offset, scale = in_one_dtype(widen(x), *self._unpack(params, state))
         offset, scale = as_row(offset, x), as_row(scale, x)
         return (wide * scale + offset if self.inverse else (wide - offset) / scale).astype(x.dtype)
+
+    def _steps(self, params: Params, state: State | None) -> list[Step]:
+        offset, scale = map(jnp.asarray, self._unpack(params, state))
+        zeros = jnp.zeros_like(offset)
+        return [
+            Step("scale", (zeros, scale, offset) if self.inverse else (offset, 1 / scale, zeros))
+        ]
+
+    def _unpack(self, params: Params, state: State | None) -> list[Array]:
+        unpack(self, params)
+        return unpack(self, state, "state", offset=(self.features,), scale=(self.features,))

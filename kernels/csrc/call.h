@@ -1,4 +1,4 @@
-// What a kernel sees of one XLA custom call.
+// What a kernel sees of one call, from XLA or straight from Python.
 //
 // This header is shared by code compiled for different instruction sets, so it defines no inline
 // function: the linker could keep an AVX-512 copy of one and hand it to everybody.
@@ -23,9 +23,9 @@ struct Array {
   Index size(int begin, int end) const;  // the product of dims[begin:end]
 };
 
-// A borrowed `void(Index)` callable.
+// A borrowed callable.
 struct Task {
-  void (*run)(const void* closure, Index i);
+  void (*run)(const void* closure, Index i, Index worker);
   const void* closure;
 };
 
@@ -39,8 +39,8 @@ class Call {
   virtual int threads() const = 0;
   // Floats on a cache line's boundary, which last until the kernel returns. Not for a task to call.
   virtual float* scratch(Index floats) const = 0;
-  // Runs task(0) ... task(count - 1) on XLA's pool, in any order, and waits for them.
-  virtual void parallel_for(Index count, Task task) const = 0;
+  // Runs task(0) ... task(count - 1) on this many threads, in any order, and waits for them.
+  virtual void parallel_for(Index count, Index workers, Task task) const = 0;
 
  protected:
   ~Call() = default;

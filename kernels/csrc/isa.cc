@@ -51,7 +51,11 @@ std::atomic<size_t> active{0};
 
 }  // namespace
 
-const Kernel* active_kernels() { return supported[active.load(std::memory_order_relaxed)].kernels; }
+const Kernel* find_kernel(std::string_view name) {
+  const Kernel* kernel = supported[active.load(std::memory_order_relaxed)].kernels;
+  while (kernel->name && name != kernel->name) ++kernel;
+  return kernel->name ? kernel : nullptr;
+}
 
 // The name of the i-th supported instruction set, or null past the last.
 JAXNETS_EXPORT const char* jaxnets_isa_name(size_t i) {

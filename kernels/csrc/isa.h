@@ -1,13 +1,15 @@
 // The kernels are compiled once per instruction set; this picks among the copies at run time.
 #pragma once
 
+#include <string_view>
+
 #include "call.h"
 
 #define JAXNETS_EXPORT extern "C" __attribute__((visibility("default")))
 
 namespace jaxnets {
 
-// The kernels of the instruction set in use, ended by a null name.
-const Kernel* active_kernels();
+// The copy for the instruction set in use; null if there is none of this name.
+const Kernel* find_kernel(std::string_view name);
 
 }  // namespace jaxnets

@@ -1,6 +1,6 @@
 // Products of a few rows with a weight matrix that is used again and again.
 //
-// The weights are packed once, into strips one vector wide. A tile of rows and strips stays in
+// The weights are packed once, into strips a cache line wide. A tile of rows and vectors stays in
 // registers for the whole depth. Every result is the same chain of multiply-adds whatever tile it
 // falls in, so it does not depend on the other rows or on the number of threads.
 #pragma once
@@ -10,13 +10,14 @@
 namespace jaxnets {
 namespace {
 
+constexpr int kStrip = 16;
 constexpr int kTileRows = 6;
 #if defined(JN_AVX512) || defined(__aarch64__)
-constexpr int kTileStrips = 4;  // 32 registers
+constexpr int kTileVectors = 4;  // 32 registers
 #else
-constexpr int kTileStrips = 2;
+constexpr int kTileVectors = 2;
 #endif
-constexpr int kMostStrips = 8;  // in the tile of a lone row
+constexpr int kMostVectors = 8;  // in the tile of a lone row
 
 template <class T>
 struct RowsOf {
@@ -41,20 +42,19 @@ struct ColumnsOf {
 // `depth` by `width`. Each strip begins with its part of the bias.
 class Matrix {
  public:
-  Matrix() = default;
   Matrix(Index depth, Index width, float* room) : depth(depth), width(width), data_(room) {}
 
   static Index floats(Index depth, Index width) {
-    return ceil_div<Index>(width, kLanes) * padded((depth + 1) * kLanes);
+    return ceil_div<Index>(width, kStrip) * (depth + 1) * kStrip;
   }
-  Index strips() const { return ceil_div<Index>(width, kLanes); }
+  Index vectors() const { return ceil_div<Index>(width, kLanes); }
 
   // From `depth` rows of `width`. A null bias is zeros.
   void pack(RowsOf<const float> weights, const float* bias) const {
     for (Index k = -1; k < depth; ++k) {
       const float* row = k < 0 ? bias : weights[k];
       for_vectors(width, [&](auto at) JN_LAMBDA {
-        store(strip(at.offset / kLanes) + (k + 1) * kLanes, row ? at(row) : Vec{});
+        store(top(at.offset) + (k + 1) * kStrip, row ? at(row) : Vec{});
       });
     }
   }
@@ -63,17 +63,18 @@ class Matrix {
   void pack_transposed(const float* weights) const {
     std::memset(data_, 0, floats(depth, width) * sizeof(float));
     for (Index j = 0; j < width; ++j) {
-      float* column = strip(j / kLanes) + kLanes + j % kLanes;
-      for (Index k = 0; k < depth; ++k) column[k * kLanes] = weights[j * depth + k];
+      float* column = top(j) + kStrip;
+      for (Index k = 0; k < depth; ++k) column[k * kStrip] = weights[j * depth + k];
     }
   }
 
-  // out = a @ this + bias, for the strips from `begin` to `end`. It writes whole vectors.
+  // out = a @ this + bias, for the vectors of columns from `begin` to `end`. It writes whole
+  // vectors. `begin` is a multiple of kMostVectors.
   template <class Left>
   void multiply(Left a, Index rows, RowsOf<float> out, Index begin, Index end) const {
     // Tiles of nearly equal height: one of a single row would leave the multipliers half idle.
     const Index tiles = ceil_div<Index>(rows, kTileRows);
-    const Index step = tiles == 1 ? end - begin : kTileStrips;
+    const Index step = tiles == 1 ? end - begin : greater(kTileVectors, kStrip / kLanes);
     for (Index first = begin; first < end; first += step) {
       const Index last = lesser(end, first + step);
       for (Index t = 0, row = 0; t < tiles; ++t) {
@@ -87,39 +88,44 @@ class Matrix {
   Index depth, width;
 
  private:
-  float* strip(Index i) const { return data_ + i * padded((depth + 1) * kLanes); }
+  JN_INLINE Index offset(Index column) const {
+    return column / kStrip * (depth + 1) * kStrip + column % kStrip;
+  }
+  float* top(Index column) const { return data_ + offset(column); }
 
   template <int kRows, class Left>
   JN_INLINE void band(int height, Left a, RowsOf<float> out, Index begin, Index end) const {
     if constexpr (kRows > 1) {
       if (height < kRows) return band<kRows - 1>(height, a, out, begin, end);
     }
-    constexpr int kStrips = kRows > 3 ? kTileStrips : kRows > 1 ? 2 * kTileStrips : kMostStrips;
-    tiles<kRows, kStrips>(a, out, begin, end);
+    constexpr int kVectors = kRows > 3 ? kTileVectors : kRows > 1 ? 2 * kTileVectors : kMostVectors;
+    tiles<kRows, kVectors>(a, out, begin, end);
   }
 
-  template <int kRows, int kStrips, class Left>
+  template <int kRows, int kVectors, class Left>
   __attribute__((noinline)) void tiles(Left a, RowsOf<float> out, Index begin, Index end) const {
-    const Index apart = strip(1) - strip(0), count = depth;
-    for (; begin + kStrips <= end; begin += kStrips) {
-      const float* b = strip(begin);
-      Vec sums[kRows][kStrips];
-      unrolled<kRows * kStrips>(
-          [&](int i) JN_LAMBDA { sums[i / kStrips][i % kStrips] = load(b + i % kStrips * apart); });
+    const Matrix local = *this;  // which no store can change
+    for (; begin + kVectors <= end; begin += kVectors) {
+      const float* b = top(begin * kLanes);
+      Vec sums[kRows][kVectors];
+      unrolled<kRows * kVectors>([&](int i) JN_LAMBDA {
+        sums[i / kVectors][i % kVectors] = load(b + local.offset(i % kVectors * kLanes));
+      });
 #pragma GCC unroll 2
-      for (Index k = 0; k < count; ++k) {
-        b += kLanes;
-        unrolled<kRows * kStrips>([&](int i) JN_LAMBDA {
-          const int r = i / kStrips, s = i % kStrips;
-          sums[r][s] += splat(a(r, k)) * load(b + s * apart);
+      for (Index k = 0; k < local.depth; ++k) {
+        b += kStrip;
+        unrolled<kRows * kVectors>([&](int i) JN_LAMBDA {
+          const int r = i / kVectors, s = i % kVectors;
+          sums[r][s] += splat(a(r, k)) * load(b + local.offset(s * kLanes));
         });
       }
-      unrolled<kRows * kStrips>([&](int i) JN_LAMBDA {
-        store(out[i / kStrips] + (begin + i % kStrips) * kLanes, sums[i / kStrips][i % kStrips]);
+      unrolled<kRows * kVectors>([&](int i) JN_LAMBDA {
+        store(out[i / kVectors] + (begin + i % kVectors) * kLanes,
+              sums[i / kVectors][i % kVectors]);
       });
     }
-    if constexpr (kStrips > 1) {
-      if (begin < end) tiles<kRows, kStrips / 2>(a, out, begin, end);
+    if constexpr (kVectors > 1) {
+      if (begin < end) tiles<kRows, kVectors / 2>(a, out, begin, end);
     }
   }
 

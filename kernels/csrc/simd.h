@@ -143,13 +143,6 @@ JN_INLINE Vec expm1_bounded(Vec x) {
   return (high * (r * r) + r * 0.999999702f) * power + (power - 1.0f);
 }
 
-JN_INLINE Vec sigmoid(Vec x) { return 1.0f / (1.0f + exp(-x)); }
-
-JN_INLINE Vec tanh(Vec x) {
-  const Vec e = expm1_bounded(smaller(splat(40.0f), x + x));
-  return e / (e + 2.0f);
-}
-
 // log(x) for x that is zero, normal and positive, infinite or NaN.
 JN_INLINE Vec log(Vec x) {
   constexpr uint32_t kRootHalf = 0x3f3504f3;

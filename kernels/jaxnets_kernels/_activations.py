@@ -28,6 +28,7 @@ SLOPED: dict[str, tuple[Callable[[Array, float], Array], float]] = {
     "leaky_relu": (jax.nn.leaky_relu, 0.01),
     "hard_sigmoid": (lambda x, slope: jnp.clip(slope * x + 0.5, 0, 1), 1 / 6),
 }
+NAMES = (*PLAIN, *SLOPED)  # csrc/activations.h numbers them in this order
 
 
 def slope_of(name: str, slope: float | None) -> float:

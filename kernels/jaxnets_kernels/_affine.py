@@ -4,6 +4,7 @@ They are plain JAX going forward. Their parameters' gradients sum over all the r
 CPU code does slowly, so those are kernels.
 """
 
+import functools
 import math
 from typing import Any
 
@@ -19,21 +20,24 @@ from jaxnets_kernels._op import Op
 from jaxnets_kernels._reductions import SUM
 
 
-@jax.custom_jvp
 def project(x: Array, weight: Array) -> Array:
     """`x @ weight`: `(..., inputs)` and `(inputs, outputs)`, of one dtype."""
-    return jnp.dot(x, weight)
+    return _project(jax.config.jax_default_matmul_precision, x, weight)
 
 
-def _project_jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _project(precision: str | None, x: Array, weight: Array) -> Array:
+    return jnp.dot(x, weight, precision=precision)
+
+
+@functools.partial(_project.defjvp, symbolic_zeros=True)
+def _project_jvp(precision: str | None, primals: Any, tangents: Any) -> tuple[Array, Array]:
     (x, weight), (dx, d_weight) = primals, tangents
-    terms = [] if isinstance(dx, SymbolicZero) else [jnp.dot(dx, weight)]
-    if not isinstance(d_weight, SymbolicZero):
-        terms.append(weight_tangent(x, jnp.expand_dims(d_weight, range(x.ndim - 2))))
-    return project(x, weight), sum(terms[1:], terms[0])
-
-
-project.defjvp(_project_jvp, symbolic_zeros=True)
+    with jax.default_matmul_precision(precision):
+        terms = [] if isinstance(dx, SymbolicZero) else [jnp.dot(dx, weight)]
+        if not isinstance(d_weight, SymbolicZero):
+            terms.append(weight_tangent(x, jnp.expand_dims(d_weight, range(x.ndim - 2))))
+        return project(x, weight), sum(terms[1:], terms[0])
 
 
 def weight_tangent(x: Array, d_weight: Array) -> Array:

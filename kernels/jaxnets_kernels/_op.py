@@ -56,17 +56,17 @@ class Op:
         self._primitive = primitive = Primitive(f"jaxnets_{name}")
         primitive.multiple_results = True
         primitive.def_impl(self._run_eagerly)
-        primitive.def_abstract_eval(self._result_types)
-        ad.primitive_jvps[primitive] = self._differentiate
-        ad.primitive_transposes[primitive] = self._pull_back
+        primitive.def_abstract_eval(_as_when_bound(self._result_types))
+        ad.primitive_jvps[primitive] = _as_when_bound(self._differentiate)
+        ad.primitive_transposes[primitive] = _as_when_bound(self._pull_back)
         batching.fancy_primitive_batchers[primitive] = self._batch
-        mlir.register_lowering(primitive, functools.partial(_backends.lower, self, None))
-        for platform in _backends.BY_PLATFORM:
-            rule = functools.partial(_backends.lower, self, platform)
+        for platform in (None, *_backends.BY_PLATFORM):
+            rule = _as_when_bound(functools.partial(_backends.lower, self, platform))
             mlir.register_lowering(primitive, rule, platform=platform)
 
     def __call__(self, *operands: Array | None, backend: str | None, **settings: Any) -> Any:
         arrays = _vary_alike([a for a in operands if a is not None])
+        settings["precision"] = jax.config.jax_default_matmul_precision
         results = self._primitive.bind(*arrays, backend=_backends.check(self, backend), **settings)
         return results[0] if len(results) == 1 else results
 
@@ -140,6 +140,16 @@ class Op:
         params["axes"] = tuple(axis + (axis >= to) for axis in params["axes"])
         results = self._primitive.bind(*_vary_alike(list(operands)), **params)
         return results, [to] * len(results)
+
+
+def _as_when_bound(rule: Rule) -> Rule:
+    """A rule runs later than the op's caller, whose `jax.default_matmul_precision` has ended."""
+
+    def restored(*arguments: Any, precision: str | None, **params: Any) -> Any:
+        with jax.default_matmul_precision(precision):
+            return rule(*arguments, **params)
+
+    return restored
 
 
 def _of_some(function: Rule, operands: Sequence[Any], chosen: list[int]) -> Rule:

@@ -6,6 +6,7 @@
 // each step's product instead. Every array crosses memory once.
 #pragma once
 
+#include "../activations.h"
 #include "../matrix.h"
 #include "../threads.h"
 
@@ -81,20 +82,21 @@ class Loop {
     const Index gated = Cell::kGates * width, threads = call_.threads();
     const Index depth = backward_ ? gated : width, across = backward_ ? width : gated;
     const bool share_steps = rows_ <= kTileRows && depth * across >= kSharedWeights;
-    const bool alone = share_steps || rows_ * steps_ * depth * across < kTaskProducts;
-    const Index tasks = alone ? 1 : lesser(threads, rows_);
-    const Index pieces = ceil_div(ceil_div(rows_, tasks), kMostRows) * tasks;
+    const Index workers =
+        count_workers(call_, share_steps ? 1 : rows_, rows_ * steps_ * depth * across);
+    const Index pieces = ceil_div(ceil_div(rows_, workers), kMostRows) * workers;
     const Index room = ceil_div(rows_, pieces);
     const Matrix weights(depth, across, call_.scratch(Matrix::floats(depth, across)));
-    const RowsOf<float> lefts{call_.scratch(tasks * room * padded(depth)), padded(depth)};
-    const RowsOf<float> products{call_.scratch(tasks * room * padded(across)), padded(across)};
+    const RowsOf<float> lefts{call_.scratch(workers * room * padded(depth)), padded(depth)};
+    const RowsOf<float> products{call_.scratch(workers * room * padded(across)), padded(across)};
     const auto* mask = static_cast<const bool*>(call_.operands[3].data);
 
     for (Index group = 0; group < groups_; ++group) {
       const float* source = floats(call_.operands[2]) + group * depth * across;
       backward_ ? weights.pack_transposed(source) : weights.pack({source, across}, nullptr);
-      share_out(call_, tasks, pieces, [&](Index task, Index piece) {
-        const RowsOf<float> left = lefts.from(task * room), product = products.from(task * room);
+      share_out(call_, workers, pieces, [&](Index worker, Index piece) {
+        const RowsOf<float> left = lefts.from(worker * room),
+                            product = products.from(worker * room);
         const Index first = group * rows_ + rows_ * piece / pieces;
         const Index last = group * rows_ + rows_ * (piece + 1) / pieces;
         for (Index step = 0; step < steps_; ++step) {
@@ -135,10 +137,10 @@ class Loop {
 
   void multiply(const Matrix& weights, RowsOf<const float> left, Index rows, RowsOf<float> product,
                 Index threads) const {
-    const Index runs = ceil_div<Index>(weights.strips(), kMostStrips);
-    const Index parts = lesser(threads, runs), span = ceil_div(runs, parts) * kMostStrips;
+    const Index runs = ceil_div<Index>(weights.vectors(), kMostVectors);
+    const Index parts = lesser(threads, runs), span = ceil_div(runs, parts) * kMostVectors;
     share_out(call_, parts, parts, [&](Index, Index i) {
-      weights.multiply(left, rows, product, i * span, lesser(weights.strips(), (i + 1) * span));
+      weights.multiply(left, rows, product, i * span, lesser(weights.vectors(), (i + 1) * span));
     });
   }
 

@@ -19,24 +19,23 @@ void weight_gradient(const Call& call) {
   const Index band = ceil_div<Index>(outputs, bands * 16) * 16;
   const Index runs = lesser(ceil_div(kPieces, groups * bands), ceil_div(rows, kDepth));
   const Index pieces = groups * bands * runs;
-  const Index tasks =
-      g.elements * inputs < kTaskProducts ? 1 : lesser<Index>(call.threads(), pieces);
+  const Index workers = count_workers(call, pieces, g.elements * inputs);
   float* const result = floats(call.results[0]);
   float* const partial = call.scratch((runs - 1) * groups * size);
   const auto total = [&](Index run) { return run ? partial + (run - 1) * groups * size : result; };
 
   const Index packed = Matrix::floats(lesser(rows, kDepth), band);
   const Index room = packed + kHeight * (kDepth + padded(band));
-  float* const scratch = call.scratch(tasks * room);
-  share_out(call, tasks, pieces, [&](Index task, Index piece) {
+  float* const scratch = call.scratch(workers * room);
+  share_out(call, workers, pieces, [&](Index worker, Index piece) {
     const Index group = piece / runs / bands, run = piece / bands % runs;
     const Index column = piece % bands * band, width = lesser(band, outputs - column);
-    const RowsOf<float> left{scratch + task * room + packed, kHeight};
+    const RowsOf<float> left{scratch + worker * room + packed, kHeight};
     const RowsOf<float> product{left[kDepth], padded(band)};
     const Index first = group * rows + rows * run / runs;
     const Index last = group * rows + rows * (run + 1) / runs;
     for (Index row = first; row < last && width > 0; row += kDepth) {
-      const Matrix block(lesser(kDepth, last - row), width, scratch + task * room);
+      const Matrix block(lesser(kDepth, last - row), width, scratch + worker * room);
       block.pack({floats(g) + row * outputs + column, outputs}, nullptr);
       for (Index top = 0; top < inputs; top += kHeight) {
         const Index height = lesser(kHeight, inputs - top);
@@ -47,7 +46,7 @@ void weight_gradient(const Call& call) {
             __builtin_prefetch(source + next, 0, 2);
           }
         }
-        block.multiply(ColumnsOf{left.data, kHeight}, height, product, 0, block.strips());
+        block.multiply(ColumnsOf{left.data, kHeight}, height, product, 0, block.vectors());
         for (Index i = 0; i < height; ++i) {
           float* sum = total(run) + group * size + (top + i) * outputs + column;
           row == first ? copy(product[i], sum, width) : add(product[i], sum, width);

@@ -1,0 +1,223 @@
+"""A function of one example, as a function of any number of them."""
+
+import itertools
+import numbers
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxnets import _rows
+from jaxnets._chunks import Chunked, Placement
+
+PRECISIONS = "float32", "tensorfloat32", "bfloat16"
+
+
+class _Call(NamedTuple):
+    """A call's arrays, sorted by whether they have rows."""
+
+    tree: Any
+    has_rows: tuple[bool, ...]
+    shared: list[Any]
+    mapped: list[Any]  # rows first
+    count: int
+
+
+class Batched:
+    """What `batched` returns. `function(fixed, *example)` gets `fixed`, which is placed just once.
+
+    Floating-point rows are converted to `dtype`, if there is one.
+    """
+
+    def __init__(
+        self,
+        function: Callable[..., Any],
+        in_axes: Any,
+        names: Sequence[str] = (),
+        fixed: Any = None,
+        dtype: Any = None,
+        *,
+        devices: Sequence[Any] | None,
+        chunk_size: int | None,
+        precision: str,
+    ) -> None:
+        if precision not in PRECISIONS:
+            raise ValueError(f"precision: expected one of {PRECISIONS}, got {precision!r}")
+        if chunk_size is not None and not (
+            isinstance(chunk_size, numbers.Integral) and chunk_size > 0
+        ):
+            raise ValueError(f"chunk_size: expected a positive integer, got {chunk_size!r}")
+        self.devices = _check_devices(devices)
+        self._function, self._names, self._fixed, self._dtype = function, names, fixed, dtype
+        self._in_axes = tuple(in_axes) if isinstance(in_axes, list) else in_axes
+        self._chunk_size, self._precision = chunk_size, precision
+        self._engines: dict[Any, Chunked] = {}
+        self._placed: dict[Any, Any] = {}
+
+    def __call__(self, *arguments: Any, out: Any = None) -> Any:
+        if any(isinstance(argument, Iterator) for argument in arguments):
+            return over_batches(self, arguments, out)
+        call = self._sort(arguments)
+        if any(isinstance(a, jax.core.Tracer) for a in (*call.shared, *call.mapped)):
+            if out is not None:
+                raise TypeError(
+                    "out: expected None inside jit, grad or vmap, where rows have no values"
+                )
+            rows = [jnp.asarray(a, self._row_type(a).dtype) for a in call.mapped]
+            return jax.vmap(self._of_row(call), (None, 0))((self._fixed, call.shared), rows)
+
+        home = _home(call)
+        engine = self._engine(call, home or self.devices)
+        placement, (types, tree) = engine.placement, jax.tree.flatten(engine.types)
+        shared = self._placed[placement], placement.put(call.shared)
+        if home and out is None and call.count and not _is_host_memory(home):
+            return jax.tree.unflatten(tree, engine.on_device(shared, call.mapped))
+        if out is None:
+            outs = [np.empty((call.count, *row.shape), row.dtype) for row in types]
+        else:
+            outs = _rows.check_out(out, engine.types, call.count)
+        engine.fill(shared, [_rows.safe_from(np.asarray(a), outs) for a in call.mapped], outs)
+        if out is not None:
+            return out
+        return jax.tree.unflatten(
+            tree, jax.device_put(outs, placement.fitting(call.count)) if home else outs
+        )
+
+    def warmup(self, *arguments: Any) -> None:
+        """Compiles every program that arguments like these can need, whatever their rows."""
+        call = self._sort(arguments)
+        engine = self._engine(call, _home(call) or self.devices)
+        for size in engine.sizes:
+            engine.program(size)
+
+    def _name(self, arguments: Any, leaf: int) -> str:
+        position, *rest = jax.tree.leaves_with_path(arguments)[leaf][0]
+        own = self._names[position.idx] if self._names else f"argument {position.idx}"
+        return own + jax.tree_util.keystr(tuple(rest))
+
+    def _sort(self, arguments: Any) -> _Call:
+        arguments = _rows.to_arrays(arguments)
+        leaves, tree = jax.tree.flatten(arguments)
+        axes = _axis_of_each(self._in_axes, arguments, len(leaves))
+        shared, mapped = [], list[Any]()
+        for i, (array, axis) in enumerate(zip(leaves, axes, strict=True)):
+            if axis is None:
+                shared.append(array)
+                continue
+            if not -array.ndim <= axis < array.ndim:
+                raise ValueError(
+                    f"{self._name(arguments, i)}: expected an array with rows along axis {axis}, "
+                    f"got shape {array.shape}"
+                )
+            mapped.append(array.__array_namespace__().moveaxis(array, axis, 0) if axis else array)
+            if len(mapped[-1]) != len(mapped[0]):
+                expected = list(array.shape)
+                expected[axis] = len(mapped[0])
+                raise ValueError(
+                    f"{self._name(arguments, i)}: expected shape {tuple(expected)}, with as many "
+                    f"rows as the arrays before it, got {array.shape}"
+                )
+        if not mapped:
+            raise ValueError("expected at least one array with rows, got none")
+        return _Call(tree, tuple(axis is not None for axis in axes), shared, mapped, len(mapped[0]))
+
+    def _row_type(self, array: Any) -> jax.ShapeDtypeStruct:
+        follows = self._dtype is not None and jnp.issubdtype(array.dtype, jnp.floating)
+        return jax.ShapeDtypeStruct(
+            array.shape[1:], self._dtype if follows else _rows.jax_dtype(array)
+        )
+
+    def _of_row(self, call: _Call) -> Callable[..., Any]:
+        tree, has_rows = call.tree, call.has_rows
+
+        def function(shared: Any, row: list[Any]) -> Any:
+            sources = iter(shared[1]), iter(row)
+            arguments = jax.tree.unflatten(tree, [next(sources[own]) for own in has_rows])
+            with jax.default_matmul_precision(self._precision):
+                return self._function(shared[0], *arguments)
+
+        return function
+
+    def _engine(self, call: _Call, devices: tuple[Any, ...]) -> Chunked:
+        shared = [jax.ShapeDtypeStruct(a.shape, _rows.jax_dtype(a)) for a in call.shared]
+        row = [self._row_type(a) for a in call.mapped]
+        key = call.tree, call.has_rows, devices, *((a.shape, a.dtype) for a in shared + row)
+        if key in self._engines:
+            return self._engines[key]
+        placement = Placement.on(devices)
+        if placement not in self._placed:
+            self._placed[placement] = placement.put(self._fixed)
+        try:
+            engine = Chunked(
+                self._of_row(call),
+                (self._placed[placement], shared),
+                row,
+                placement,
+                self._chunk_size,
+            )
+        except (TypeError, ValueError) as error:
+            shapes = ", ".join(f"{a.shape[1:]} of {a.shape}" for a in call.mapped)
+            error.add_note(f"This was for one row: {shapes}.")
+            raise
+        return self._engines.setdefault(key, engine)
+
+
+def _check_devices(devices: Any) -> tuple[Any, ...]:
+    if devices is None:
+        chosen = jax.config.jax_default_device
+        return (
+            (chosen,)
+            if isinstance(chosen, jax.Device)
+            else tuple(jax.local_devices(backend=chosen))
+        )
+    given = tuple(devices) if isinstance(devices, Sequence | np.ndarray) else (devices,)
+    if (
+        not given
+        or len(set(given)) < len(given)
+        or not all(isinstance(d, jax.Device) for d in given)
+    ):
+        raise ValueError(
+            f"devices: expected distinct ones from jax.local_devices(), got {devices!r}"
+        )
+    return given
+
+
+def _axis_of_each(in_axes: Any, arguments: Any, count: int) -> list[int | None]:
+    if isinstance(in_axes, int):
+        return [in_axes] * count
+    axes: list[int | None] = []
+
+    def spread(axis: int | None, subtree: Any) -> None:
+        axes.extend([axis] * len(jax.tree.leaves(subtree)))
+
+    try:
+        jax.tree.map(spread, in_axes, arguments, is_leaf=lambda axis: axis is None)
+    except ValueError:
+        shapes = jax.tree.map(np.shape, arguments)
+        raise ValueError(f"expected arguments that match in_axes={in_axes}, got {shapes}") from None
+    return axes
+
+
+def _home(call: _Call) -> tuple[Any, ...]:
+    """The devices of the first JAX array with rows; none for NumPy's."""
+    first = next((a for a in call.mapped if isinstance(a, jax.Array)), None)
+    return () if first is None else tuple(sorted(first.devices(), key=lambda device: device.id))
+
+
+def _is_host_memory(devices: Sequence[Any]) -> bool:
+    """NumPy then cuts and joins the arrays, which takes no compilation."""
+    return devices[0].platform == "cpu"
+
+
+def over_batches(function: Callable[..., Any], arguments: Sequence[Any], out: Any) -> Any:
+    """A call for each batch of the arguments that are iterators: lazily, or else into `out`."""
+    places = [i for i, argument in enumerate(arguments) if isinstance(argument, Iterator)]
+
+    def call(batches: Sequence[Any]) -> Any:
+        given = dict(zip(places, batches, strict=True))
+        return function(*itertools.starmap(given.get, enumerate(arguments)))
+
+    results = map(call, zip(*(arguments[i] for i in places), strict=True))
+    return results if out is None else _rows.gather_into(out, results)

@@ -1,0 +1,149 @@
+"""Runs a function of one row over any number of rows, in a few fixed sizes of chunk."""
+
+import collections
+import dataclasses
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import jax
+import jax.extend
+import jax.numpy as jnp
+import numpy as np
+
+from jaxnets import _rows
+
+# For a chunk's largest array: within a CPU's last cache, and enough to fill an accelerator.
+CPU_BYTES, ACCELERATOR_BYTES = 4 << 20, 256 << 20
+MOST_SIZES = 12
+_PROBE_ROWS = 1 << 16
+
+
+def _largest_array(jaxpr: Any) -> int:
+    variables = [*jaxpr.invars, *(v for equation in jaxpr.eqns for v in equation.outvars)]
+    own = (v.aval.size * v.aval.dtype.itemsize for v in variables if hasattr(v.aval, "dtype"))
+    return max([1, *own, *map(_largest_array, jax.extend.core.subjaxprs(jaxpr))])
+
+
+def choose_sizes(largest: int, devices: int) -> list[int]:
+    """Up to `MOST_SIZES` numbers of rows: one for each device, and halves of `largest`."""
+    each = max(1, largest // devices)
+    halves = {max(1, each >> n) for n in range(MOST_SIZES - 1)}
+    return [size * devices for size in sorted({1, *halves})]
+
+
+def cut(rows: int, sizes: Sequence[int]) -> Iterator[tuple[slice, int]]:
+    """Each chunk's rows and its size. One more call is better than much padding."""
+    start = 0
+    while (left := rows - start) > 0:
+        size = next((size for size in sizes if size >= left), sizes[-1])
+        if size - left > max(size // 4, sizes[-1] // 16) and left >= sizes[0]:
+            size = max(size for size in sizes if size <= left)
+        yield slice(start, min(rows, start + size)), size
+        start += size
+
+
+@dataclasses.dataclass(frozen=True)
+class Placement:
+    """Where the arrays go: rows are split over the devices, and the rest is on each."""
+
+    rows: Any
+    whole: Any
+
+    @classmethod
+    def on(cls, devices: Sequence[Any]) -> "Placement":
+        if len(devices) == 1:
+            return cls(*[jax.sharding.SingleDeviceSharding(devices[0])] * 2)
+        mesh = jax.sharding.Mesh(np.array(devices), ("rows",), (jax.sharding.AxisType.Auto,))
+        return cls(jax.NamedSharding(mesh, jax.P("rows")), jax.NamedSharding(mesh, jax.P()))
+
+    def put(self, tree: Any) -> Any:
+        return tree and jax.device_put(tree, self.whole)
+
+    def fitting(self, count: int) -> Any:
+        """For an array of this many rows."""
+        return self.whole if count % self.rows.num_devices else self.rows
+
+
+class Chunked:
+    """`function(shared, rows)` for one set of types, where the first axis of `rows` is mapped.
+
+    Args:
+        function: Takes the pytree that all rows share, and the list of one row's arrays.
+        shared: The types of the former.
+        row: The types of the latter.
+        placement: The devices that share the rows.
+        chunk_size: The most rows in one call; None to choose by the size of the largest array.
+    """
+
+    def __init__(
+        self,
+        function: Callable[[Any, list[Any]], Any],
+        shared: Any,
+        row: list[Any],
+        placement: Placement,
+        chunk_size: int | None,
+    ) -> None:
+        self.placement, self._shared, self._row = placement, shared, row
+        devices = list(placement.rows.device_set)
+        self.types = jax.eval_shape(function, shared, row)  # of one row's results
+        self._mapped = jax.vmap(lambda *a: jax.tree.leaves(function(*a)), (None, 0))
+        if chunk_size is None:
+            probe = jax.make_jaxpr(self._mapped)(shared, self._rows(_PROBE_ROWS))
+            room = CPU_BYTES if devices[0].platform == "cpu" else ACCELERATOR_BYTES
+            each = min(_PROBE_ROWS, room * _PROBE_ROWS // _largest_array(probe.jaxpr))
+            chunk_size = len(devices) << max(1, each).bit_length() - 1
+        self.sizes = choose_sizes(chunk_size, len(devices))
+        self._programs: dict[int, Any] = {}
+        self._lock = threading.Lock()
+
+    def _rows(self, count: int) -> list[Any]:
+        return [jax.ShapeDtypeStruct((count, *a.shape), a.dtype) for a in self._row]
+
+    def program(self, size: int) -> Any:
+        if size not in self._programs:
+            with self._lock:  # so that two threads do not both compile it
+                if size not in self._programs:
+                    rows, whole = self.placement.rows, self.placement.whole
+                    jitted = jax.jit(self._mapped, in_shardings=(whole, rows), out_shardings=rows)
+                    self._programs[size] = jitted.lower(self._shared, self._rows(size)).compile()
+        return self._programs[size]
+
+    def fill(self, shared: Any, arrays: list[np.ndarray], outs: list[np.ndarray]) -> None:
+        """From host memory to host memory. One chunk is copied while the next is computed."""
+        running: collections.deque[tuple[slice, Any]] = collections.deque()
+
+        def collect() -> None:
+            part, results = running.popleft()
+            for out, result in zip(outs, results, strict=True):
+                out[part] = np.asarray(result)[: part.stop - part.start]
+
+        for part, size in cut(len(arrays[0]), self.sizes):
+            pairs = zip(arrays, self._row, strict=True)
+            chunk = [_rows.convert(array[part], row.dtype, size) for array, row in pairs]
+            running.append((part, self.program(size)(shared, chunk)))
+            if len(running) > 1:
+                collect()
+        while running:
+            collect()
+
+    def on_device(self, shared: Any, arrays: list[Any]) -> list[jax.Array]:
+        """Without leaving the devices. Cutting and joining are small programs of their own."""
+        count, chunks = len(arrays[0]), []
+        arrays = jax.device_put(arrays, self.placement.fitting(count))
+        for part, size in cut(count, self.sizes):
+            rows = np.minimum(np.arange(part.start, part.start + size, dtype=np.int32), count - 1)
+            pairs = zip(arrays, self._row, strict=True)
+            chunk = [_take(array, rows).astype(row.dtype) for array, row in pairs]
+            chunks.append(self.program(size)(shared, jax.device_put(chunk, self.placement.rows)))
+        return [_join(parts, count) for parts in zip(*chunks, strict=True)]
+
+
+@jax.jit
+def _take(array: jax.Array, rows: jax.Array) -> jax.Array:
+    return array[rows]
+
+
+@jax.jit(static_argnums=1)
+def _join(parts: Sequence[jax.Array], count: int) -> jax.Array:
+    return jnp.concatenate(parts)[:count]

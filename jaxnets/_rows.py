@@ -1,0 +1,106 @@
+"""Checks and converts what is handed to a batched function: pytrees of arrays with rows."""
+
+import numbers
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+
+def _is_table(node: Any) -> bool:
+    """Nested lists of numbers are one array, as they are to NumPy."""
+    while isinstance(node, list) and node:
+        node = node[0]
+        if isinstance(node, numbers.Number):
+            return True
+    return False
+
+
+def to_arrays(tree: Any) -> Any:
+    """JAX's arrays stay as they are. A memory map stays on disk."""
+
+    def convert(leaf: Any) -> Any:
+        if isinstance(leaf, jax.Array):
+            return leaf
+        try:
+            array = np.asarray(leaf)
+        except ValueError:
+            lengths = sorted({np.shape(row) for row in leaf if np.ndim(row) < 2})
+            raise ValueError(f"expected rows of one shape, got shapes {lengths}") from None
+        if array.dtype.kind in "OSUMm":
+            raise TypeError(f"expected arrays of numbers, got dtype {array.dtype}")
+        return array
+
+    return jax.tree.map(convert, tree, is_leaf=_is_table)
+
+
+def jax_dtype(array: Any) -> np.dtype:
+    """What JAX would hold `array` as. It may be big-endian, as from a Fortran program."""
+    dtype = (
+        array.dtype
+        if isinstance(array, jax.Array) or array.dtype.isnative
+        else array.dtype.newbyteorder()
+    )
+    return jax.dtypes.canonicalize_dtype(dtype, allow_extended_dtype=True)
+
+
+def convert(rows: np.ndarray, dtype: np.dtype, size: int) -> np.ndarray:
+    """`rows` in `dtype`, filled up to `size` with the last of them, which is sure to be valid."""
+    if dtype.kind in "iu" and rows.size and not np.can_cast(rows.dtype, dtype):
+        low, high, limits = rows.min(), rows.max(), np.iinfo(dtype)
+        if low < limits.min or high > limits.max:
+            raise OverflowError(
+                f"expected integers that fit {dtype}, got {low} to {high}; "
+                'call jax.config.update("jax_enable_x64", True) for more'
+            )
+    if len(rows) == size:
+        return np.asarray(rows, dtype, order="C")
+    filled = np.empty((size, *rows.shape[1:]), dtype)
+    filled[: len(rows)], filled[len(rows) :] = rows, rows[-1]
+    return filled
+
+
+def check_out(out: Any, types: Any, rows: int) -> list[np.ndarray]:
+    """The arrays of `out`, once they can take this many rows of results of these types."""
+    expected = jax.tree.map(lambda row: (rows, *row.shape), types)
+    if (actual := jax.tree.map(np.shape, out, is_leaf=_is_table)) != expected:
+        raise ValueError(f"out: expected shape {expected}, got {actual}")
+    arrays = jax.tree.leaves(out, is_leaf=_is_table)
+    for array, row in zip(arrays, jax.tree.leaves(types), strict=True):
+        if not (isinstance(array, np.ndarray) and array.flags.writeable):
+            kind = "read-only one" if isinstance(array, np.ndarray) else type(array).__name__
+            raise TypeError(f"out: expected a writable NumPy array, got a {kind}")
+        if not np.can_cast(row.dtype, array.dtype, "same_kind"):
+            raise TypeError(f"out: expected a dtype that can hold {row.dtype}, got {array.dtype}")
+    return arrays
+
+
+def gather_into(out: Any, batches: Iterable[Any]) -> Any:
+    """Writes the batches one after another. They must fill `out` exactly."""
+    room, start = min((len(a) for a in jax.tree.leaves(out) if np.ndim(a)), default=0), 0
+    for batch in batches:
+        arrays = jax.tree.leaves(batch)
+        end = start + len(arrays[0])
+        if end > room:
+            raise ValueError(f"out: expected {end} rows or more, got {room}")
+        types = jax.tree.map(lambda a: jax.ShapeDtypeStruct(a.shape[1:], a.dtype), batch)
+        for target, array in zip(check_out(out, types, room), arrays, strict=True):
+            target[start:end] = array
+        start = end
+    if start != room:
+        raise ValueError(f"out: expected the {start} rows that the batches had, got {room}")
+    return out
+
+
+def safe_from(x: np.ndarray, outs: Sequence[np.ndarray]) -> np.ndarray:
+    """`x`, copied if writing one row of results could change another row of it."""
+    for out in outs:
+        if np.may_share_memory(x, out):
+            (start, end), (out_start, out_end) = (
+                np.lib.array_utils.byte_bounds(a[:1]) for a in (x, out)
+            )
+            span = max(end, out_end) - min(start, out_start)
+            if x.strides[0] != out.strides[0] or span > abs(x.strides[0]):
+                return x.copy()
+    return x

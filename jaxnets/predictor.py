@@ -1,0 +1,179 @@
+"""Batched inference: any number of rows, with few compilations. See docs/prediction.md."""
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxnets import _rows
+from jaxnets._batched import Batched, over_batches
+from jaxnets.layers.base import Layer, Params, State
+from jaxnets.layers.composite import Composite, steps_of
+from jaxnets_kernels._dense_stack import DirectStack
+
+# Ids are checked, and rows converted for the kernel, this many numbers at a time.
+_PIECE = 1 << 20
+
+
+def batched(
+    fn: Callable[..., Any],
+    in_axes: Any = 0,
+    *,
+    devices: Sequence[Any] | None = None,
+    chunk_size: int | None = None,
+    precision: str = "float32",
+) -> Batched:
+    """`jit(vmap(fn, in_axes))`, for any number of rows, as `Predictor` runs a model.
+
+    Call the result as `f(*arguments, out=None)`, or `f.warmup(*arguments)`. Its results have their
+    rows first. The keywords are `Predictor`'s.
+
+    >>> distance = batched(lambda a, b: jnp.abs(a - b).sum(), in_axes=(0, None))
+    >>> distance(np.eye(3), np.array([1.0, 0.0, 0.0]))
+    array([0., 2., 2.], dtype=float32)
+    """
+    if not callable(fn):
+        raise TypeError(f"fn: expected a function of one example, got {type(fn).__name__}")
+    options: Any = {"devices": devices, "chunk_size": chunk_size, "precision": precision}
+    return Batched(lambda _, *example: fn(*example), in_axes, **options)
+
+
+class Predictor:
+    """Runs `model.apply` on any number of rows. Several threads may call one predictor.
+
+    Floating-point input is converted to the dtype of the parameters, float64 included.
+
+    Args:
+        model: Any layer.
+        params: Its parameters.
+        state: Its state, if it has any.
+        devices: Those that share NumPy's rows; by default all the local ones.
+        chunk_size: The most rows at a time; by default, what fits the cache.
+        precision: Of float32 matrix products on a GPU: `"float32"`, or the faster and coarser
+            `"tensorfloat32"` or `"bfloat16"`.
+
+    >>> import jaxnets as jn
+    >>> model = jn.MLP([18, 64, 3])
+    >>> predict = Predictor(model, model.init(jax.random.key(0)))
+    >>> predict(np.zeros((1000, 18))).shape
+    (1000, 3)
+    """
+
+    def __init__(
+        self,
+        model: Layer,
+        params: Params,
+        state: State | None = None,
+        *,
+        devices: Sequence[Any] | None = None,
+        chunk_size: int | None = None,
+        precision: str = "float32",
+    ) -> None:
+        if not isinstance(model, Layer):
+            raise TypeError(
+                f"model: expected a jn.Layer, got {type(model).__name__}. Unpack a checkpoint, as "
+                "in Predictor(*checkpoint); for a plain function, use jn.batched."
+            )
+
+        def apply(fixed: Any, x: Any, mask: Any) -> Any:
+            return model.apply(fixed[0], x, mask=mask, state=fixed[1])
+
+        dtype = _widest_float(params) or _widest_float(state)
+        options: Any = {"devices": devices, "chunk_size": chunk_size, "precision": precision}
+        self._model, self._fixed, self._wide = model, (params, state), dtype == np.float64
+        self._batched = Batched(apply, 0, ("x", "mask"), self._fixed, dtype, **options)
+        self._direct, self._chunk_size = None, chunk_size
+        if dtype == np.float32 and [d.platform for d in self._batched.devices] == ["cpu"]:
+            self._direct = DirectStack.of(steps_of(model, params, state) or [])
+
+    def __repr__(self) -> str:
+        return f"Predictor({self._model!r})"
+
+    def __call__(self, x: Any, mask: Any = None, out: Any = None) -> Any:
+        """The model's output for each row: NumPy arrays for NumPy's, and JAX arrays for JAX's.
+
+        Args:
+            x: An array or a pytree of arrays, `(rows, ...)`, memory maps included. Or an iterator
+                of those, which gives an iterator of results.
+            mask: Booleans with the same rows, or an iterator of them.
+            out: NumPy arrays or memory maps, shaped like the result, to fill and return.
+        """
+        if type(x) is not np.ndarray:
+            if isinstance(x, Iterator):
+                return over_batches(self, (x, mask), out)
+            x = _rows.to_arrays(x)
+        if stack := self._stack_for(x, mask):
+            return self._run_directly(stack, x, out)
+        self._check_ids(x, mask)
+        with self._mode():
+            return self._batched(x, mask, out=out)
+
+    def warmup(self, example: Any = None, mask: Any = None) -> None:
+        """Compiles every program that input like `example` can need, so that no call has to.
+
+        Args:
+            example: A batch of any size, or one row. A model that begins with a dense layer needs
+                none.
+            mask: Its mask, if calls will have one.
+        """
+        with self._mode():
+            given = _rows.to_arrays((self._example() if example is None else example, mask))
+            try:
+                self._prepare(*given)
+            except ValueError:
+                self._prepare(*jax.tree.map(lambda row: row[None], given))
+
+    def _prepare(self, x: Any, mask: Any) -> None:
+        if not self._stack_for(x, mask):
+            self._batched.warmup(x, mask)
+
+    def _example(self) -> np.ndarray:
+        layer, (params, state) = self._model, self._fixed
+        while isinstance(layer, Composite) and layer._children:
+            name, layer = next(iter(layer._children.items()))
+            params, state = params[name], (state or {}).get(name)
+        if arrays := jax.tree.leaves(steps_of(layer, params, state)):
+            return np.zeros((1, len(arrays[0])), np.float32)
+        raise TypeError(f"{self!r}: expected an example of its input, as in warmup(x[:1])")
+
+    def _mode(self) -> Any:
+        return jax.enable_x64(True) if self._wide else contextlib.nullcontext()
+
+    def _stack_for(self, x: Any, mask: Any) -> DirectStack | None:
+        """The kernel for NumPy's own memory, where that is the whole model and the input fits."""
+        stack = self._direct
+        plain = stack and mask is None and type(x) is np.ndarray and x.dtype.kind in "fiub"
+        return stack if stack and plain and x.ndim > 1 and x.shape[-1] == stack.inputs else None
+
+    def _run_directly(self, stack: DirectStack, x: np.ndarray, out: Any) -> np.ndarray:
+        shape = (*x.shape[:-1], stack.outputs)
+        if out is None:
+            out = stack.empty(shape)
+        else:
+            outs = _rows.check_out(out, jax.ShapeDtypeStruct(shape[1:], np.float32), len(x))
+            x = _rows.safe_from(x, outs)
+        step = self._chunk_size or -(-len(x) * _PIECE // max(1, x.size, out.size // 4)) or 1
+        for start in range(0, len(x), step):
+            stack(x[start : start + step], out[start : start + step])
+        return out
+
+    def _check_ids(self, x: Any, mask: Any) -> None:
+        """A compiled program could only answer an id outside its table with NaN."""
+        is_ids = isinstance(x, np.ndarray) and x.dtype.kind in "iu" and x.ndim and x.size
+        mask = _rows.to_arrays(mask) if is_ids else None
+        if is_ids and (mask is None or np.shape(mask) == x.shape):
+            step = -(-len(x) * _PIECE // x.size)
+            for part in (slice(start, start + step) for start in range(0, len(x), step)):
+                if not self._model._lookups(
+                    x[part], None if mask is None else np.asarray(mask)[part]
+                ):
+                    return
+
+
+def _widest_float(tree: Any) -> np.dtype | None:
+    dtypes = (a.dtype for a in jax.tree.leaves(tree) if hasattr(a, "dtype"))
+    floats = [dtype for dtype in dtypes if jnp.issubdtype(dtype, jnp.floating)]
+    return max(floats, key=lambda dtype: dtype.itemsize, default=None)

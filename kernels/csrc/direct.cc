@@ -1,0 +1,122 @@
+// Runs a dense stack straight on NumPy's memory. Through XLA a call would cost more than a small
+// network does, and its input and output would each be copied.
+#include <unistd.h>
+
+#include <chrono>
+#include <condition_variable>
+#include <deque>
+#include <mutex>
+#include <system_error>
+
+#ifdef __SSE2__
+#include <xmmintrin.h>
+#endif
+
+#include "isa.h"
+#include "threaded_call.h"
+
+namespace jaxnets {
+namespace {
+
+// XLA's pool is out of reach here. This one starts its threads when they are first needed, and is
+// never destroyed, because they outlive `main`.
+class Pool {
+ public:
+  static Pool& instance() {
+    static std::atomic<Pool*> shared;
+    Pool* pool = shared.load();
+    if (pool && pool->process_ == getpid()) return *pool;
+    auto fresh = std::make_unique<Pool>();  // the first, or the first since a fork
+    return shared.compare_exchange_strong(pool, fresh.get()) ? *fresh.release() : *pool;
+  }
+
+  void schedule(std::function<void()> work, int most_threads) {
+    {
+      const std::lock_guard lock(mutex_);
+      try {
+        if (threads_ < most_threads) std::thread([this] { serve(); }).detach(), ++threads_;
+      } catch (const std::system_error&) {
+        if (!threads_) return;  // the caller does all the work
+      }
+      queue_.push_back(std::move(work));
+      ++waiting_;
+    }
+    wake_.notify_one();
+  }
+
+ private:
+  void serve() {
+    using Clock = std::chrono::steady_clock;
+    while (true) {
+      // The next call often comes sooner than a sleeping thread wakes.
+      const auto patience = Clock::now() + std::chrono::microseconds(200);
+      while (!waiting_ && Clock::now() < patience) continue;
+      std::unique_lock lock(mutex_, std::try_to_lock);
+      while (!lock && !lock.try_lock()) std::this_thread::yield();
+      wake_.wait(lock, [this] { return !queue_.empty(); });
+      const auto work = std::move(queue_.front());
+      queue_.pop_front();
+      --waiting_;
+      lock.unlock();
+      work();
+    }
+  }
+
+  const pid_t process_ = getpid();
+  std::mutex mutex_;
+  std::condition_variable wake_;
+  std::deque<std::function<void()>> queue_;
+  std::atomic<int> waiting_{0};
+  int threads_ = 0;
+};
+
+class DirectCall final : public ThreadedCall {
+ public:
+  explicit DirectCall(int threads) : threads_(threads) {}
+
+  double number(const char*) const override { return 0; }
+  int threads() const override { return threads_; }
+
+ private:
+  void schedule(std::function<void()> work) const override {
+    Pool::instance().schedule(std::move(work), threads_ - 1);
+  }
+
+  const int threads_;
+};
+
+// As in XLA. On x86 a denormal number can cost a hundred cycles.
+class FlushDenormals {
+#ifdef __SSE2__
+ public:
+  FlushDenormals() { _mm_setcsr(before_ | 0x8040); }
+  ~FlushDenormals() { _mm_setcsr(before_); }
+
+ private:
+  const unsigned before_ = _mm_getcsr();
+#endif
+};
+
+// What stays the same from call to call. `_dense_stack.py` has its twin.
+struct Stack {
+  int32_t* program;
+  float* weights;
+  Index steps, inputs, outputs, threads;
+};
+
+}  // namespace
+
+// False if memory ran out.
+JAXNETS_EXPORT bool jaxnets_dense_stack(const Stack* stack, float* x, float* y, Index rows) {
+  const Index in[] = {1, rows, stack->inputs}, out[] = {1, rows, stack->outputs};
+  const Index program[] = {stack->steps, 2};
+  DirectCall call(stack->threads);
+  call.operands[0] = {x, DType::kFloat32, in, 3, rows * stack->inputs};
+  call.operands[1] = {stack->program, DType::kOther, program, 2, 2 * stack->steps};
+  call.operands[2].data = stack->weights;
+  call.results[0] = {y, DType::kFloat32, out, 3, rows * stack->outputs};
+  [[maybe_unused]] const FlushDenormals flush;
+  return call.run(*find_kernel("dense_stack"));
+}
+
+}  // namespace jaxnets

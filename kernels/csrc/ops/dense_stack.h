@@ -1,0 +1,103 @@
+// A run of dense layers, scalings and activations, in float32. A block of rows goes through all of
+// them in two small buffers, so only the first input and the last output cross memory.
+#pragma once
+
+#include "../activations.h"
+#include "../matrix.h"
+#include "../threads.h"
+
+namespace jaxnets {
+namespace {
+
+// A step's weights follow those of the step before, in whole strips: a packed `Matrix` for kDense;
+// rows of offsets, factors and shifts for kScale; and its slope for an activation.
+struct Step {
+  enum : int32_t { kDense = -1, kScale = -2 };
+  int32_t kind, width;
+
+  Index floats(Index inputs) const {
+    if (kind == kDense) return Matrix::floats(inputs, width);
+    return kind == kScale ? 3 * ceil_div<Index>(width, kStrip) * kStrip : kStrip;
+  }
+};
+
+constexpr Index kSmall = 1 << 16;  // weights that stay in a core's own cache
+
+template <class F>
+JN_INLINE void map_rows(RowsOf<const float> from, RowsOf<float> to, Index rows, Index width,
+                        const F& f) {
+  for (Index r = 0; r < rows; ++r) {
+    const float* source = from[r];
+    float* target = to[r];
+    for_vectors(width, [&](auto at) JN_LAMBDA { at.set(target, f(at, at(source))); });
+  }
+}
+
+void run_block(const Step* step, const Step* end, float* weights, RowsOf<const float> x,
+               RowsOf<float> y, Index rows, float* buffer, float* other) {
+  for (Index width = x.stride; step < end; weights += step->floats(width), width = step++->width) {
+    // Only `y` lacks room for whole vectors.
+    const bool last = step + 1 == end;
+    const Index whole = ceil_div<Index>(step->width, kLanes) * kLanes;
+    RowsOf<float> to{buffer, padded(step->width)};
+    if (step->kind == Step::kDense) {
+      const Matrix matrix(width, step->width, weights);
+      if (last && whole == step->width && x.data != y.data && width * whole <= kSmall) {
+        // Whole rows in order, so that memory sees a few streams of stores among the arithmetic.
+        for (Index r = 0; r < rows; r += kTileRows) {
+          matrix.multiply(x.from(r), lesser<Index>(kTileRows, rows - r), y.from(r), 0,
+                          matrix.vectors());
+        }
+      } else {
+        matrix.multiply(x, rows, to, 0, matrix.vectors());
+        for (Index r = 0; last && r < rows; ++r) copy(to[r], y[r], step->width);
+      }
+    } else {
+      const Index span = last || x.stride < whole ? width : whole;
+      to = last ? y : to;
+      if (step->kind == Step::kScale) {
+        const RowsOf<float> row{weights, step->floats(width) / 3};
+        map_rows(x, to, rows, span, [=](auto at, Vec v) JN_LAMBDA {
+          return (v - at(row[0])) * at(row[1]) + at(row[2]);
+        });
+      } else {
+        with_activation(step->kind, weights[0], [&](auto f) JN_LAMBDA {
+          map_rows(x, to, rows, span, [=](auto, Vec v) JN_LAMBDA { return f(v); });
+        });
+      }
+    }
+    x = to;
+    buffer = other;
+    other = to.data;
+  }
+}
+
+// (x, program, weights) -> y. x is (groups, rows, inputs), and each group has its own weights.
+void dense_stack(const Call& call) {
+  const Array &x = call.operands[0], &y = call.results[0];
+  const auto* steps = static_cast<const Step*>(call.operands[1].data);
+  const Step* end = steps + call.operands[1].dims[0];
+  Index size = 0, widest = 0, width = x.dims[2];
+  for (const Step* step = steps; step < end; width = step++->width) {
+    size += step->floats(width);
+    widest = greater<Index>(widest, step->width);
+  }
+  // Large weights come from a slower cache, so more rows share each visit.
+  const Index groups = x.dims[0], rows = x.dims[1], most = size <= kSmall ? 24 : 48;
+  const Index workers = count_workers(call, groups * rows, groups * rows * size);
+  const Index height =
+      lesser(most, ceil_div(groups * rows, ceil_div(groups * rows, most * workers) * workers));
+  const Index blocks = ceil_div(rows, height), room = height * padded(widest);
+  float* const scratch = call.scratch(2 * workers * room);
+  share_out(call, workers, groups * blocks, [&](Index worker, Index piece) {
+    const Index group = piece / blocks, row = piece % blocks * height, first = group * rows + row;
+    float* buffer = scratch + 2 * worker * room;
+    run_block(steps, end, floats(call.operands[2]) + group * size,
+              RowsOf<const float>{floats(x), x.dims[2]}.from(first),
+              RowsOf<float>{floats(y), y.dims[2]}.from(first), lesser(height, rows - row), buffer,
+              buffer + room);
+  });
+}
+
+}  // namespace
+}  // namespace jaxnets

@@ -1,0 +1,100 @@
+// The part of a call that is the same from XLA and from Python: scratch space, and shared work.
+// It is compiled only for the baseline instruction set.
+#pragma once
+
+#include <algorithm>
+#include <atomic>
+#include <cfenv>
+#include <functional>
+#include <memory>
+#include <thread>
+#include <vector>
+
+#include "call.h"
+
+namespace jaxnets {
+
+// Each thread works through a range of its own, which keeps its memory streams long, and then helps
+// with the others'. The helpers own the job too, since one may start after the call has returned.
+struct Job {
+  Job(Index count, Task task, Index threads) : task(task), ranges(threads) {
+    for (Index t = 0; t < threads; ++t) {
+      ranges[t].next = count * t / threads;
+      ranges[t].end = count * (t + 1) / threads;
+    }
+    std::fegetenv(&float_mode);
+  }
+
+  void work(size_t thread) {
+    Index finished = 0;
+    for (size_t t = 0; t < ranges.size(); ++t) {
+      Range& range = ranges[(thread + t) % ranges.size()];
+      for (Index i; (i = range.next.fetch_add(1, std::memory_order_relaxed)) < range.end;
+           ++finished) {
+        task.run(task.closure, i, thread);
+      }
+    }
+    done += finished;
+  }
+
+  // A result must not depend on which thread's denormal setting it met.
+  void help(size_t thread) {
+    std::fenv_t own;
+    std::fegetenv(&own);
+    std::fesetenv(&float_mode);
+    work(thread);
+    std::fesetenv(&own);
+  }
+
+  struct alignas(64) Range {
+    std::atomic<Index> next;
+    Index end;
+  };
+  const Task task;
+  std::vector<Range> ranges;
+  std::fenv_t float_mode;
+  std::atomic<Index> done{0};
+};
+
+class ThreadedCall : public Call {
+ public:
+  float* scratch(Index floats) const final {
+    scratch_.emplace_back(new Line[floats / 16 + 1]);
+    return scratch_.back()[0].floats;
+  }
+
+  // The caller may be one of the pool's threads, so it takes work too, and waits only for tasks
+  // that a helper has already begun.
+  void parallel_for(Index count, Index workers, Task task) const final {
+    auto job = std::make_shared<Job>(count, task, workers);
+    for (Index t = 1; t < workers; ++t) schedule([job, t] { job->help(t); });
+    job->work(0);
+    for (int spins = 0; job->done.load(std::memory_order_acquire) < count;) {
+      // The last task is usually microseconds from its end, which is less than a yield takes.
+      spins < 50'000 ? void(++spins) : std::this_thread::yield();
+    }
+  }
+
+  // False if memory ran out.
+  bool run(const Kernel& kernel) const {
+    try {
+      kernel.run(*this);
+    } catch (const std::bad_alloc&) {
+      return false;
+    }
+    std::atomic_thread_fence(std::memory_order_seq_cst);  // drains stores that bypass the cache
+    return true;
+  }
+
+ protected:
+  ~ThreadedCall() = default;
+  virtual void schedule(std::function<void()> work) const = 0;
+
+ private:
+  struct alignas(64) Line {
+    float floats[16];
+  };
+  mutable std::vector<std::unique_ptr<Line[]>> scratch_;
+};
+
+}  // namespace jaxnets

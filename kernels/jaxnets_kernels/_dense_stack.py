@@ -1,0 +1,172 @@
+"""A run of dense layers, scalings and activations as one op, for `jaxnets.layers`."""
+
+import ctypes
+import dataclasses
+import math
+import os
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxnets_kernels import _backends, _library, _native
+from jaxnets_kernels._activations import NAMES, activate
+from jaxnets_kernels._affine import add_bias, project
+from jaxnets_kernels._op import Op
+
+STRIP = 16  # the columns of packed weights come in these, whatever the instruction set
+MOST_WEIGHTS = 1 << 21  # beyond this a block of rows gains nothing by staying in cache
+_CODES = {"dense": -1, "scale": -2} | {name: i for i, name in enumerate(NAMES)}
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Step:
+    """`"dense"` with weight and bias; `"scale"`, `(x - a) * b + c`; or an activation's name."""
+
+    name: str = dataclasses.field(metadata={"static": True})
+    arrays: Sequence[Any] = ()
+    slope: float = dataclasses.field(default=0.0, metadata={"static": True})
+
+
+def widths(steps: Sequence[Step], x: Any) -> list[int] | None:
+    """The input's width and each step's. None unless this is a float32 stack that fits `x`."""
+    arrays = [x, *jax.tree.leaves(steps)]
+    if not all(
+        hasattr(a, "dtype") and a.ndim and jnp.result_type(a) == jnp.float32 for a in arrays
+    ):
+        return None
+    sizes = [x.shape[-1]]
+    for step in steps:
+        first = step.arrays[0].shape if step.arrays else sizes[-1:]
+        if first[0] != sizes[-1]:
+            return None
+        sizes.append(first[-1])
+    return sizes if any(step.name == "dense" for step in steps) else None
+
+
+@jax.jit(static_argnames="backend", inline=True)
+def dense_stack(x: Array, steps: Sequence[Step], backend: str | None = None) -> Array:
+    """`(..., inputs) -> (..., outputs)`, for steps that have `widths`."""
+    arrays, program = jax.tree.flatten(steps)
+    x = x[..., None, :]
+    arrays = [jnp.expand_dims(a, range(x.ndim - a.ndim)) for a in arrays]
+    return STACK(x, *arrays, axes=(x.ndim - 1,), program=program, backend=backend).squeeze(-2)
+
+
+def _reference(x: Array, *arrays: Array, axes: Any, program: Any) -> Array:
+    x = x.squeeze(-2)
+    for step in jax.tree.unflatten(program, arrays):
+        if step.name == "dense":
+            weight, bias = step.arrays
+            if math.prod(weight.shape[:-2]) == 1:
+                x = project(x, weight.reshape(weight.shape[-2:]))
+            else:
+                x = (x[..., None, :] @ weight).squeeze(-2)
+            x = add_bias(x, bias.squeeze(-2))
+        elif step.name == "scale":
+            offset, factor, shift = (row.squeeze(-2) for row in step.arrays)
+            x = (x - offset) * factor + shift
+        else:
+            x = activate(x, step.name, step.slope)
+    return x[..., None, :]
+
+
+def _pack(xp: Any, steps: Sequence[Step], inputs: int) -> tuple[np.ndarray, Any]:
+    """The kernel's program, and `(groups, size)` weights, from arrays `(groups, rows, columns)`."""
+    groups, width, program, parts = len(jax.tree.leaves(steps)[0]), inputs, [], []
+    for step in steps:
+        if step.arrays:
+            rows = xp.concatenate(step.arrays[::-1] if step.name == "dense" else step.arrays, 1)
+            width = rows.shape[-1]
+            rows = xp.pad(rows, [(0, 0), (0, 0), (0, -width % STRIP)])
+            if step.name == "dense":
+                rows = rows.reshape(*rows.shape[:2], -1, STRIP).swapaxes(1, 2)
+        else:
+            rows = xp.full((groups, STRIP), step.slope, np.float32)
+        program.append((_CODES[step.name], width))
+        parts.append(rows.reshape(groups, -1))
+    return np.array(program, np.int32), xp.concatenate(parts, 1)
+
+
+def _kernel(x: Array, *arrays: Array, axes: Any, program: Any) -> Array:
+    steps = jax.tree.unflatten(program, _native.in_groups(x, *arrays, whole=2))
+    codes, weights = _pack(jnp, steps, x.shape[-1])
+    operands = x.reshape(len(weights), -1, x.shape[-1]), jnp.asarray(codes), weights
+    shape = (*operands[0].shape[:2], int(codes[-1, 1]))
+    y = _native.call("dense_stack", operands, _native.typed(shape))
+    return y.reshape(*x.shape[:-1], shape[-1])
+
+
+def _pays(x: Any, *arrays: Any, **settings: Any) -> bool:
+    """The weights are packed at every call, which costs as much as some tens of rows."""
+    groups = math.prod(_native.group_shape(x, *arrays, whole=2))
+    size = sum(math.prod(a.shape[-2:]) for a in arrays)
+    return math.prod(x.shape[:-1]) >= 256 * groups and size <= MOST_WEIGHTS
+
+
+STACK = Op(
+    "dense_stack", _reference, {"native": _kernel}, broadcasts=range(1, 2**31), whole=2, pays=_pays
+)
+
+
+class _Stack(ctypes.Structure):
+    _fields_ = (
+        *((name, ctypes.c_void_p) for name in ("program", "weights")),
+        *((name, ctypes.c_int64) for name in ("steps", "inputs", "outputs", "threads")),
+    )
+
+
+def _address(array: np.ndarray) -> int:
+    """`array.ctypes` is slow beside a small network, but only it serves a read-only array."""
+    quick = array.flags.writeable
+    return ctypes.addressof(ctypes.c_char.from_buffer(array)) if quick else array.ctypes.data
+
+
+class DirectStack:
+    """The kernel on NumPy's own memory, with its weights packed once."""
+
+    @classmethod
+    def of(cls, steps: Sequence[Step]) -> "DirectStack | None":
+        """None where the kernel cannot serve, or would not be the fastest."""
+        arrays, library = jax.tree.leaves(steps), _library.library()
+        sizes = widths(steps, np.zeros(len(arrays[0]), np.float32)) if arrays else None
+        wanted = _backends.check(STACK, None) != "xla" and sum(map(np.size, arrays)) <= MOST_WEIGHTS
+        return cls(library, steps, sizes) if library and sizes and wanted else None
+
+    def __init__(self, library: ctypes.CDLL, steps: Sequence[Step], sizes: list[int]) -> None:
+        self.inputs, self.outputs = sizes[0], sizes[-1]
+        grouped = jax.tree.map(lambda a: np.array(a, np.float32, ndmin=3), steps)
+        self._program, weights = _pack(np, grouped, self.inputs)
+        self._weights = self.empty(weights.shape)
+        self._weights[...] = weights
+        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+        addresses = self._program.ctypes.data, self._weights.ctypes.data
+        self._stack = _Stack(*addresses, len(steps), self.inputs, self.outputs, cores or 1)
+        pointers = ctypes.POINTER(_Stack), ctypes.c_void_p, ctypes.c_void_p
+        prototype = ctypes.CFUNCTYPE(ctypes.c_bool, *pointers, ctypes.c_int64)
+        self._run = prototype(("jaxnets_dense_stack", library))
+
+    @staticmethod
+    def empty(shape: tuple[int, ...]) -> np.ndarray:
+        """A float32 array. A large one begins on a cache line."""
+        if (size := math.prod(shape)) < 1 << 15:
+            return np.empty(shape, np.float32)
+        room = np.empty(size + STRIP, np.float32)
+        start = -room.ctypes.data % 64 // 4
+        return room[start : start + size].reshape(shape)
+
+    def __call__(self, x: np.ndarray, y: np.ndarray) -> None:
+        """Fills `y`, `(..., outputs)`, from `x`, `(..., inputs)`. The kernel trusts the shapes."""
+        if not (x.dtype == np.float32 and x.flags.c_contiguous and x.flags.aligned):
+            x = np.array(x, np.float32, order="C")
+        fits = y.dtype == np.float32 and y.flags.carray
+        target = y if fits else np.empty(y.shape, np.float32)
+        rows = x.size // self.inputs
+        if rows and not self._run(self._stack, _address(x), _address(target), rows):
+            raise MemoryError("no memory for a dense stack's buffers")
+        if not fits:
+            y[...] = target
