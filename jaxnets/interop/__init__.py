@@ -5,10 +5,16 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from jaxnets.interop.flax import from_flax, to_flax
+    from jaxnets.interop.fortran import load_fortran, save_fortran
 
-__all__ = ["from_flax", "to_flax"]
+__all__ = ["from_flax", "load_fortran", "save_fortran", "to_flax"]
 
-_MODULES = {"from_flax": "flax", "to_flax": "flax"}
+_MODULES = {
+    "from_flax": "flax",
+    "load_fortran": "fortran",
+    "save_fortran": "fortran",
+    "to_flax": "flax",
+}
 
 
 def __getattr__(name: str) -> Any:

@@ -1,0 +1,99 @@
+"""Text and numbers as Fortran programs and Windows editors write them."""
+
+import codecs
+import contextlib
+import io
+import itertools
+import re
+
+_NUMBER = re.compile(
+    r"(?P<mantissa>[+-]?(?:\d+(?:\.\d*)?|\.\d+))"
+    r"(?:[edq](?P<exponent>[+-]?\d+)|(?P<letterless>[+-]\d+))?"
+    r"|(?P<special>[+-]?(?:nan|inf|infinity))(?:\(\w*\))?",
+    re.ASCII | re.IGNORECASE,
+)
+_BEFORE_A_SIGNED_REAL = re.compile(r"(?<=[\d.])(?=[+-](?:\d*\.|[iI]nf))")
+_EXPONENT = re.compile(r".*(?:[edq][+-]\d+|[+-]\d{3})", re.IGNORECASE)
+_PLAIN = re.compile(r"[-+.eE0-9 \t\r\n]*")
+# Separators, the quotes around names, what pads a name that was never blanked, and Ctrl-Z.
+_TO_SPACES = str.maketrans(dict.fromkeys(",;'\"\0\x1a\ufeff", " "))
+
+
+def open_text(file: io.BufferedReader) -> io.TextIOWrapper:
+    """Reads UTF-8 or UTF-16 with any line ends. A bad byte becomes U+FFFD, which is no digit."""
+    start = file.peek(2)[:2]
+    if start in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE):
+        encoding = "utf-16"
+    elif start.count(0) == 1:
+        encoding = "utf-16-le" if start[0] else "utf-16-be"
+    else:
+        encoding = "utf-8-sig"
+    return io.TextIOWrapper(file, encoding, errors="replace")
+
+
+def to_real(word: str) -> float | None:
+    """The number that `word` spells, if any.
+
+    >>> to_real("1.5D+02"), to_real("1.0-100"), to_real("-Infinity"), to_real("*****")
+    (150.0, 1e-100, -inf, None)
+    """
+    match = _NUMBER.fullmatch(word.replace("\N{MINUS SIGN}", "-"))
+    if not match or (match["letterless"] and "." not in match["mantissa"]):  # 2024-01 is a date
+        return None
+    exponent = match["exponent"] or match["letterless"] or 0
+    return float(match["special"] or f"{match['mantissa']}e{exponent}")
+
+
+def _equal_fields(word: str) -> list[str]:
+    """`word` cut as one edit descriptor would have written it, or whole if none could have."""
+    points = [i for i, character in enumerate(word) if character == "."]
+    ends = [point + len(word) - points[-1] for point in points]
+    pieces = [word[start:end] for start, end in itertools.pairwise([0, *ends])]
+    # Only the first can have had blanks before it.
+    even = {len(piece) for piece in pieces[1:]} == {max(map(len, pieces), default=0)}
+    plain = all(piece.rpartition(".")[2].isdecimal() or piece.endswith(".") for piece in pieces)
+    return pieces if even and (plain or all(map(_EXPONENT.fullmatch, pieces))) else [word]
+
+
+def to_reals(word: str) -> list[float] | None:
+    """The numbers in `word`: one, or several fixed-width fields that touch.
+
+    >>> to_reals("0.25E+010.50E-01"), to_reals("-1.5-12.25"), to_reals("1.2.3")
+    ([2.5, 0.05], [-1.5, -12.25], None)
+    """
+    if (value := to_real(word)) is not None:
+        return [value]
+    for pieces in (_equal_fields(word), _BEFORE_A_SIGNED_REAL.split(word)):
+        values = [value for value in map(to_real, pieces) if value is not None]
+        if len(values) == len(pieces):
+            return values
+    return None
+
+
+def split_line(line: str, most_repeats: int) -> list[float | str]:
+    """The values of a list-directed or fixed-width line. What is no number stays a word.
+
+    Raises OverflowError if repeat counts add up to more than `most_repeats`.
+
+    >>> split_line(" 'dense', 2*1.5D0 -1.0-2.0", 100)
+    ['dense', 1.5, 1.5, -1.0, -2.0]
+    """
+    if _PLAIN.fullmatch(line):
+        with contextlib.suppress(ValueError):
+            return list(map(float, line.split()))
+    values: list[float | str] = []
+    for word in line.translate(_TO_SPACES).split():
+        if repeat := re.fullmatch(r"([1-9][0-9]*)\*([^*]+)", word):
+            if (most_repeats := most_repeats - int(repeat[1][:20])) < 0:
+                raise OverflowError(word)
+            value = to_real(repeat[2])
+            values += [repeat[2] if value is None else value] * int(repeat[1])
+        else:
+            values += to_reals(word) or [word]
+    return values
+
+
+def not_a_number(word: str) -> str:
+    """The end of a message about a word that stands where a number belongs."""
+    hint = "; Fortran writes asterisks for a number too wide for its field" if "**" in word else ""
+    return f"got {word[:40]!r}{hint}"
