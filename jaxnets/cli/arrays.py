@@ -1,0 +1,53 @@
+"""Reads and writes .npy files that may be larger than memory."""
+
+import contextlib
+import io
+import shutil
+import tempfile
+import tokenize
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+import numpy as np
+from numpy.lib import format as npy
+
+from jaxnets._errors import InputError
+from jaxnets._files import _beside
+
+
+@contextlib.contextmanager
+def mapped_npy(name: str, file: io.BufferedReader, path: Path | None) -> Iterator[np.ndarray]:
+    """The array, memory-mapped. `path` is None for a stream, which goes to a temporary file."""
+    with contextlib.ExitStack() as stack:
+        if path is None:
+            folder = stack.enter_context(tempfile.TemporaryDirectory(ignore_cleanup_errors=True))
+            with (path := Path(folder, "rows.npy")).open("wb") as copy:
+                shutil.copyfileobj(file, copy)
+        try:
+            array = npy.open_memmap(path, "r")  # it never unpickles
+        except (ValueError, OverflowError, SyntaxError, TypeError, tokenize.TokenError) as error:
+            fault = "holds Python objects" if "objects" in str(error) else "is truncated or damaged"
+            raise InputError(f"{name} {fault}; save an array of numbers with numpy.save") from None
+        if array.dtype.kind not in "fiub":
+            raise InputError(f"{name}: expected an array of real numbers, got {array.dtype}")
+        yield np.asarray(array)
+
+
+def write_npy(path: Path, blocks: Iterable[np.ndarray]) -> None:
+    """Joins one or more blocks along their first axis. The file is replaced whole or not at all."""
+    path = path.resolve()
+    path.parent.mkdir(parents=True, exist_ok=True)
+    draft, rows = _beside(path), 0
+    try:
+        with draft.open("xb") as file:
+            for block in blocks:
+                # NumPy pads a header so that the first axis can grow in place.
+                rows += len(block)
+                header = npy.header_data_from_array_1_0(block := np.ascontiguousarray(block))
+                file.seek(0)
+                npy.write_array_header_1_0(file, header | {"shape": (rows, *block.shape[1:])})
+                file.seek(0, io.SEEK_END)
+                file.write(block.data)
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
