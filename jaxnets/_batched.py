@@ -1,5 +1,6 @@
 """A function of one example, as a function of any number of them."""
 
+import contextlib
 import itertools
 import numbers
 from collections.abc import Callable, Iterator, Sequence
@@ -22,7 +23,7 @@ class _Call(NamedTuple):
     has_rows: tuple[bool, ...]
     shared: list[Any]
     mapped: list[Any]  # rows first
-    count: int
+    rows: int
 
 
 class Batched:
@@ -67,30 +68,33 @@ class Batched:
                 )
             rows = [jnp.asarray(a, self._row_type(a).dtype) for a in call.mapped]
             return jax.vmap(self._of_row(call), (None, 0))((self._fixed, call.shared), rows)
-
-        home = _home(call)
-        engine = self._engine(call, home or self.devices)
-        placement, (types, tree) = engine.placement, jax.tree.flatten(engine.types)
-        shared = self._placed[placement], placement.put(call.shared)
-        if home and out is None and call.count and not _is_host_memory(home):
-            return jax.tree.unflatten(tree, engine.on_device(shared, call.mapped))
-        if out is None:
-            outs = [np.empty((call.count, *row.shape), row.dtype) for row in types]
-        else:
-            outs = _rows.check_out(out, engine.types, call.count)
-        engine.fill(shared, [_rows.safe_from(np.asarray(a), outs) for a in call.mapped], outs)
-        if out is not None:
-            return out
-        return jax.tree.unflatten(
-            tree, jax.device_put(outs, placement.fitting(call.count)) if home else outs
-        )
+        with _outside_any_mesh():
+            return self._run(call, out)
 
     def warmup(self, *arguments: Any) -> None:
         """Compiles every program that arguments like these can need, whatever their rows."""
         call = self._sort(arguments)
-        engine = self._engine(call, _home(call) or self.devices)
-        for size in engine.sizes:
-            engine.program(size)
+        with _outside_any_mesh():
+            engine = self._engine(call, _home(call) or self.devices)
+            for size in engine.sizes:
+                engine.program(size)
+
+    def _run(self, call: _Call, out: Any) -> Any:
+        home = _home(call)
+        engine = self._engine(call, home or self.devices)
+        placement, (types, tree) = engine.placement, jax.tree.flatten(engine.types)
+        shared = self._placed[placement], placement.put(call.shared)
+        has_keys = not all(isinstance(a.dtype, np.dtype) for a in (*call.mapped, *types))
+        if out is None and (has_keys or (home and not _is_host_memory(home))):
+            return jax.tree.unflatten(tree, engine.on_device(shared, call.mapped))
+        if out is None:
+            outs = [np.empty((call.rows, *row.shape), row.dtype) for row in types]
+        else:
+            outs = _rows.check_out(out, engine.types, call.rows)
+        engine.fill(shared, [_rows.safe_from(np.asarray(a), outs) for a in call.mapped], outs)
+        if home and out is None:
+            outs = jax.device_put(outs, placement.fitting(call.rows))
+        return jax.tree.unflatten(tree, outs) if out is None else out
 
     def _name(self, arguments: Any, leaf: int) -> str:
         position, *rest = jax.tree.leaves_with_path(arguments)[leaf][0]
@@ -166,7 +170,7 @@ class Batched:
 
 def _check_devices(devices: Any) -> tuple[Any, ...]:
     if devices is None:
-        chosen = jax.config.jax_default_device
+        chosen = jax.default_device.value
         return (
             (chosen,)
             if isinstance(chosen, jax.Device)
@@ -204,6 +208,13 @@ def _home(call: _Call) -> tuple[Any, ...]:
     """The devices of the first JAX array with rows; none for NumPy's."""
     first = next((a for a in call.mapped if isinstance(a, jax.Array)), None)
     return () if first is None else tuple(sorted(first.devices(), key=lambda device: device.id))
+
+
+def _outside_any_mesh() -> Any:
+    """The caller's `jax.set_mesh` need not name the devices that the rows go to."""
+    return (
+        contextlib.nullcontext() if jax.sharding.get_abstract_mesh().empty else jax.set_mesh(None)
+    )
 
 
 def _is_host_memory(devices: Sequence[Any]) -> bool:

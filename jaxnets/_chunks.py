@@ -130,18 +130,21 @@ class Chunked:
     def on_device(self, shared: Any, arrays: list[Any]) -> list[jax.Array]:
         """Without leaving the devices. Cutting and joining are small programs of their own."""
         count, chunks = len(arrays[0]), []
+        if not count:
+            empty = (jnp.zeros((0, *row.shape), row.dtype) for row in jax.tree.leaves(self.types))
+            return jax.device_put(list(empty), self.placement.whole)
         arrays = jax.device_put(arrays, self.placement.fitting(count))
         for part, size in cut(count, self.sizes):
             rows = np.minimum(np.arange(part.start, part.start + size, dtype=np.int32), count - 1)
             pairs = zip(arrays, self._row, strict=True)
-            chunk = [_take(array, rows).astype(row.dtype) for array, row in pairs]
+            chunk = [_take(array, rows, row.dtype) for array, row in pairs]
             chunks.append(self.program(size)(shared, jax.device_put(chunk, self.placement.rows)))
         return [_join(parts, count) for parts in zip(*chunks, strict=True)]
 
 
-@jax.jit
-def _take(array: jax.Array, rows: jax.Array) -> jax.Array:
-    return array[rows]
+@jax.jit(static_argnums=2)
+def _take(array: jax.Array, rows: jax.Array, dtype: Any) -> jax.Array:
+    return array[rows] if array.dtype == dtype else array[rows].astype(dtype)
 
 
 @jax.jit(static_argnums=1)

@@ -35,7 +35,7 @@ def to_arrays(tree: Any) -> Any:
     return jax.tree.map(convert, tree, is_leaf=_is_table)
 
 
-def jax_dtype(array: Any) -> np.dtype:
+def jax_dtype(array: Any) -> Any:
     """What JAX would hold `array` as. It may be big-endian, as from a Fortran program."""
     dtype = (
         array.dtype

@@ -12,10 +12,10 @@ from jaxnets import _rows
 from jaxnets._batched import Batched, over_batches
 from jaxnets.layers.base import Layer, Params, State
 from jaxnets.layers.composite import Composite, steps_of
-from jaxnets_kernels._dense_stack import DirectStack
+from jaxnets_kernels._direct import DirectStack, empty
 
 # Ids are checked, and rows converted for the kernel, this many numbers at a time.
-_PIECE = 1 << 20
+_PIECE = 1 << 22
 
 
 def batched(
@@ -51,7 +51,7 @@ class Predictor:
         params: Its parameters.
         state: Its state, if it has any.
         devices: Those that share NumPy's rows; by default all the local ones.
-        chunk_size: The most rows at a time; by default, what fits the cache.
+        chunk_size: The most rows in a compiled call; by default, what fits the cache.
         precision: Of float32 matrix products on a GPU: `"float32"`, or the faster and coarser
             `"tensorfloat32"` or `"bfloat16"`.
 
@@ -85,7 +85,7 @@ class Predictor:
         options: Any = {"devices": devices, "chunk_size": chunk_size, "precision": precision}
         self._model, self._fixed, self._wide = model, (params, state), dtype == np.float64
         self._batched = Batched(apply, 0, ("x", "mask"), self._fixed, dtype, **options)
-        self._direct, self._chunk_size = None, chunk_size
+        self._direct = None
         if dtype == np.float32 and [d.platform for d in self._batched.devices] == ["cpu"]:
             self._direct = DirectStack.of(steps_of(model, params, state) or [])
 
@@ -151,13 +151,15 @@ class Predictor:
     def _run_directly(self, stack: DirectStack, x: np.ndarray, out: Any) -> np.ndarray:
         shape = (*x.shape[:-1], stack.outputs)
         if out is None:
-            out = stack.empty(shape)
+            out = empty(shape)
         else:
             outs = _rows.check_out(out, jax.ShapeDtypeStruct(shape[1:], np.float32), len(x))
             x = _rows.safe_from(x, outs)
-        step = self._chunk_size or -(-len(x) * _PIECE // max(1, x.size, out.size // 4)) or 1
-        for start in range(0, len(x), step):
-            stack(x[start : start + step], out[start : start + step])
+        if x.size + out.size <= _PIECE:
+            stack(x, out)
+        else:
+            for part in _pieces(len(x), x.size + out.size // 4):
+                stack(x[part], out[part])
         return out
 
     def _check_ids(self, x: Any, mask: Any) -> None:
@@ -165,12 +167,16 @@ class Predictor:
         is_ids = isinstance(x, np.ndarray) and x.dtype.kind in "iu" and x.ndim and x.size
         mask = _rows.to_arrays(mask) if is_ids else None
         if is_ids and (mask is None or np.shape(mask) == x.shape):
-            step = -(-len(x) * _PIECE // x.size)
-            for part in (slice(start, start + step) for start in range(0, len(x), step)):
+            for part in _pieces(len(x), x.size):
                 if not self._model._lookups(
                     x[part], None if mask is None else np.asarray(mask)[part]
                 ):
                     return
+
+
+def _pieces(rows: int, numbers: int) -> Iterator[slice]:
+    step = -(-rows * _PIECE // numbers)
+    return (slice(start, start + step) for start in range(0, rows, step))
 
 
 def _widest_float(tree: Any) -> np.dtype | None:

@@ -15,6 +15,7 @@ pytestmark = [
     pytest.mark.gpu,
     pytest.mark.skipif(jax.default_backend() != "gpu", reason="needs a CUDA device"),
 ]
+KEY = jax.random.key(0)
 SHAPES = [((5003, 80), 1), ((1001, 1000), 1), ((301, 5000), 1), ((81, 50257), 1), ((4099, 1532), 0)]
 
 
@@ -43,6 +44,32 @@ def test_kernels_and_their_gradients(case, shape, axis, dtype):
     for actual, again, value in zip(on_card(x), on_card(x), expected, strict=True):
         assert_close(actual, np.asarray(value, float), slack=10)
         np.testing.assert_array_equal(actual, again)
+
+
+@pytest.mark.parametrize("kind", [jn.LSTM, jn.GRU])
+def test_recurrent_layers(kind):
+    layer, x = kind(64, 96, layers=2, bidirectional=True), normal((33, 50, 64))
+    mask = np.arange(50) < np.arange(0, 66, 2)[:, None]
+
+    def run():
+        with jax.default_matmul_precision("float32"):
+            y, pull = jax.vjp(functools.partial(layer.apply, mask=mask), layer.init(KEY), x)
+            return y, pull(y)
+
+    with on_cpu():
+        expected = jax.device_get(jax.jit(run)())
+    jax.tree.map(functools.partial(assert_close, slack=10), jax.jit(run)(), expected)
+
+
+@pytest.mark.parametrize("rows", [0, 1, 1001, 300_007])
+def test_the_predictor(rows):
+    model, x = jn.MLP([18, 58, 58, 256], "softsign"), normal((rows, 18))
+    params = model.init(KEY)
+    expected = jn.Predictor(model, params, devices=jax.devices("cpu")[:1])(x)
+    predict, on_card = jn.Predictor(model, params), jax.device_put(x)
+    assert_close(predict(x), expected, slack=3)
+    assert_close(y := predict(on_card), expected, slack=3)
+    assert y.devices() == on_card.devices()
 
 
 def test_training_and_prediction():

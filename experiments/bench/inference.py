@@ -76,7 +76,7 @@ def _onnx_runtime(weights: Weights, name: str) -> dict[str, Function]:
     import onnxruntime
     from onnx import TensorProto, helper, numpy_helper
 
-    nodes, arrays = [], []
+    nodes, arrays = [], list[Any]()
     for i, pair in enumerate(weights):
         arrays += map(numpy_helper.from_array, pair, (f"w{i}", f"b{i}"))
         nodes += [helper.make_node(name.title(), [f"y{i - 1}"], [f"x{i}"])] * (i > 0)
@@ -97,7 +97,7 @@ def _heat(sizes: tuple[int, ...], name: str, rows: int) -> Heat:
     model, x = jn.MLP(sizes, name), normal((rows, sizes[0]))
     tree = jax.tree.structure(jax.eval_shape(model.init, jax.random.key(0)))
     params = jax.tree.unflatten(tree, [a for weight, bias in weights for a in (bias, weight)])
-    functions = {
+    functions: dict[str, Function] = {
         OURS: jn.Predictor(model, params),
         **_plain_jax(weights, name),
         "NumPy": functools.partial(_forward, weights, NUMPY[name]),

@@ -12,7 +12,7 @@ import numpy as np
 from numpy.lib import format as npy
 
 from jaxnets._errors import InputError
-from jaxnets._files import _beside
+from jaxnets._files import replacing
 
 
 @contextlib.contextmanager
@@ -35,19 +35,13 @@ def mapped_npy(name: str, file: io.BufferedReader, path: Path | None) -> Iterato
 
 def write_npy(path: Path, blocks: Iterable[np.ndarray]) -> None:
     """Joins one or more blocks along their first axis. The file is replaced whole or not at all."""
-    path = path.resolve()
-    path.parent.mkdir(parents=True, exist_ok=True)
-    draft, rows = _beside(path), 0
-    try:
-        with draft.open("xb") as file:
-            for block in blocks:
-                # NumPy pads a header so that the first axis can grow in place.
-                rows += len(block)
-                header = npy.header_data_from_array_1_0(block := np.ascontiguousarray(block))
-                file.seek(0)
-                npy.write_array_header_1_0(file, header | {"shape": (rows, *block.shape[1:])})
-                file.seek(0, io.SEEK_END)
-                file.write(block.data)
-        draft.replace(path)
-    finally:
-        draft.unlink(missing_ok=True)
+    rows = 0
+    with replacing(path) as file:
+        for block in blocks:
+            # NumPy pads a header so that the first axis can grow in place.
+            rows += len(block)
+            header = npy.header_data_from_array_1_0(block := np.ascontiguousarray(block))
+            file.seek(0)
+            npy.write_array_header_1_0(file, header | {"shape": (rows, *block.shape[1:])})
+            file.seek(0, io.SEEK_END)
+            file.write(block.data)

@@ -47,7 +47,7 @@ class Dense(Layer):
 
     def _steps(self, params: Params, state: State | None) -> list[Step]:
         weight, *bias = self._unpack(params)
-        return [Step("dense", (weight, *(bias or [np.zeros(self.outputs, np.float32)])))]
+        return [Step("dense", (weight, bias[0] if bias else np.zeros(self.outputs, np.float32)))]
 
     def _unpack(self, params: Params) -> list[Array]:
         bias = {"bias": (self.outputs,)} if self.bias else {}

@@ -22,7 +22,7 @@ from jaxnets_kernels._reductions import SUM
 
 def project(x: Array, weight: Array) -> Array:
     """`x @ weight`: `(..., inputs)` and `(inputs, outputs)`, of one dtype."""
-    return _project(jax.config.jax_default_matmul_precision, x, weight)
+    return _project(jax.default_matmul_precision.value, x, weight)
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))

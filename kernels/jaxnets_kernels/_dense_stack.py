@@ -1,9 +1,7 @@
 """A run of dense layers, scalings and activations as one op, for `jaxnets.layers`."""
 
-import ctypes
 import dataclasses
 import math
-import os
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxnets_kernels import _backends, _library, _native
+from jaxnets_kernels import _native
 from jaxnets_kernels._activations import NAMES, activate
 from jaxnets_kernels._affine import add_bias, project
 from jaxnets_kernels._op import Op
@@ -75,7 +73,7 @@ def _reference(x: Array, *arrays: Array, axes: Any, program: Any) -> Array:
     return x[..., None, :]
 
 
-def _pack(xp: Any, steps: Sequence[Step], inputs: int) -> tuple[np.ndarray, Any]:
+def pack(xp: Any, steps: Sequence[Step], inputs: int) -> tuple[np.ndarray, Any]:
     """The kernel's program, and `(groups, size)` weights, from arrays `(groups, rows, columns)`."""
     groups, width, program, parts = len(jax.tree.leaves(steps)[0]), inputs, [], []
     for step in steps:
@@ -94,7 +92,7 @@ def _pack(xp: Any, steps: Sequence[Step], inputs: int) -> tuple[np.ndarray, Any]
 
 def _kernel(x: Array, *arrays: Array, axes: Any, program: Any) -> Array:
     steps = jax.tree.unflatten(program, _native.in_groups(x, *arrays, whole=2))
-    codes, weights = _pack(jnp, steps, x.shape[-1])
+    codes, weights = pack(jnp, steps, x.shape[-1])
     operands = x.reshape(len(weights), -1, x.shape[-1]), jnp.asarray(codes), weights
     shape = (*operands[0].shape[:2], int(codes[-1, 1]))
     y = _native.call("dense_stack", operands, _native.typed(shape))
@@ -111,62 +109,3 @@ def _pays(x: Any, *arrays: Any, **settings: Any) -> bool:
 STACK = Op(
     "dense_stack", _reference, {"native": _kernel}, broadcasts=range(1, 2**31), whole=2, pays=_pays
 )
-
-
-class _Stack(ctypes.Structure):
-    _fields_ = (
-        *((name, ctypes.c_void_p) for name in ("program", "weights")),
-        *((name, ctypes.c_int64) for name in ("steps", "inputs", "outputs", "threads")),
-    )
-
-
-def _address(array: np.ndarray) -> int:
-    """`array.ctypes` is slow beside a small network, but only it serves a read-only array."""
-    quick = array.flags.writeable
-    return ctypes.addressof(ctypes.c_char.from_buffer(array)) if quick else array.ctypes.data
-
-
-class DirectStack:
-    """The kernel on NumPy's own memory, with its weights packed once."""
-
-    @classmethod
-    def of(cls, steps: Sequence[Step]) -> "DirectStack | None":
-        """None where the kernel cannot serve, or would not be the fastest."""
-        arrays, library = jax.tree.leaves(steps), _library.library()
-        sizes = widths(steps, np.zeros(len(arrays[0]), np.float32)) if arrays else None
-        wanted = _backends.check(STACK, None) != "xla" and sum(map(np.size, arrays)) <= MOST_WEIGHTS
-        return cls(library, steps, sizes) if library and sizes and wanted else None
-
-    def __init__(self, library: ctypes.CDLL, steps: Sequence[Step], sizes: list[int]) -> None:
-        self.inputs, self.outputs = sizes[0], sizes[-1]
-        grouped = jax.tree.map(lambda a: np.array(a, np.float32, ndmin=3), steps)
-        self._program, weights = _pack(np, grouped, self.inputs)
-        self._weights = self.empty(weights.shape)
-        self._weights[...] = weights
-        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-        addresses = self._program.ctypes.data, self._weights.ctypes.data
-        self._stack = _Stack(*addresses, len(steps), self.inputs, self.outputs, cores or 1)
-        pointers = ctypes.POINTER(_Stack), ctypes.c_void_p, ctypes.c_void_p
-        prototype = ctypes.CFUNCTYPE(ctypes.c_bool, *pointers, ctypes.c_int64)
-        self._run = prototype(("jaxnets_dense_stack", library))
-
-    @staticmethod
-    def empty(shape: tuple[int, ...]) -> np.ndarray:
-        """A float32 array. A large one begins on a cache line."""
-        if (size := math.prod(shape)) < 1 << 15:
-            return np.empty(shape, np.float32)
-        room = np.empty(size + STRIP, np.float32)
-        start = -room.ctypes.data % 64 // 4
-        return room[start : start + size].reshape(shape)
-
-    def __call__(self, x: np.ndarray, y: np.ndarray) -> None:
-        """Fills `y`, `(..., outputs)`, from `x`, `(..., inputs)`. The kernel trusts the shapes."""
-        if not (x.dtype == np.float32 and x.flags.c_contiguous and x.flags.aligned):
-            x = np.array(x, np.float32, order="C")
-        fits = y.dtype == np.float32 and y.flags.carray
-        target = y if fits else np.empty(y.shape, np.float32)
-        rows = x.size // self.inputs
-        if rows and not self._run(self._stack, _address(x), _address(target), rows):
-            raise MemoryError("no memory for a dense stack's buffers")
-        if not fits:
-            y[...] = target

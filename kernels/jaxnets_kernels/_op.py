@@ -66,7 +66,7 @@ class Op:
 
     def __call__(self, *operands: Array | None, backend: str | None, **settings: Any) -> Any:
         arrays = _vary_alike([a for a in operands if a is not None])
-        settings["precision"] = jax.config.jax_default_matmul_precision
+        settings["precision"] = jax.default_matmul_precision.value
         results = self._primitive.bind(*arrays, backend=_backends.check(self, backend), **settings)
         return results[0] if len(results) == 1 else results
 

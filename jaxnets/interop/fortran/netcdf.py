@@ -22,7 +22,7 @@ def read_netcdf(path: Path, dtype: np.dtype) -> Checkpoint:
         import h5py
     except ImportError:
         raise MissingExtra(
-            f"{path} is a netCDF file, which needs h5py: pip install 'jaxnets[fortran]'"
+            f"{path} is a netCDF file, which needs h5py: install it, or the extra jaxnets[fortran]"
         ) from None
     try:
         with h5py.File(path, "r", locking=False) as file:  # clusters' disks may have no locks

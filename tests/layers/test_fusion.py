@@ -1,0 +1,75 @@
+"""Runs of dense layers become one op at inference, and give what the layers give one by one."""
+
+import dataclasses
+
+import jax
+import numpy as np
+import pytest
+
+import jaxnets as jn
+from tests.kernels.cases import assert_close, normal
+from tests.support import Linear, needs_native
+
+X = normal((300, 6))
+MODEL = jn.Sequential(
+    jn.Standardize(6),
+    jn.Dense(6, 9, bias=False),
+    jn.BatchNorm(9),
+    jn.Activation("hard_sigmoid", 0.2),
+    jn.Dropout(0.5),
+    jn.MLP([9, 20, 4], "gelu"),
+    jn.Standardize(4, inverse=True),
+)
+
+
+def trees(model):
+    shapes = jax.eval_shape(lambda: (model.init(jax.random.key(0)), model.init_state()))
+    seeds = iter(range(100))
+    params, state = jax.tree.map(lambda a: normal(a.shape, next(seeds)) / 2, shapes)
+    return params, jax.tree.map(lambda a: 0.5 + abs(a), state)
+
+
+def one_by_one(model, params, x, state):
+    if not isinstance(model, jn.Sequential | jn.MLP):
+        return model.apply(params, x, state=state)
+    for name, layer in model._children.items():
+        x = one_by_one(layer, params[name], x, (state or {}).get(name))
+    return x
+
+
+@needs_native
+@pytest.mark.parametrize(
+    ("model", "stacks"),
+    [
+        (MODEL, 1),
+        (
+            jn.Sequential(
+                MODEL, Linear(4, 6), jn.Residual(jn.MLP([6, 5, 6])), jn.Activation("softmax")
+            ),
+            2,
+        ),
+    ],
+)
+def test_runs_are_fused(model, stacks):
+    params, state = trees(model)
+    program = jax.jit(model.apply).lower(params, X, state=state).compile()
+    assert program.as_text().count('target="jaxnets_dense_stack"') == stacks
+    expected = jax.jit(lambda: one_by_one(model, params, X, state))()
+    assert_close(program(params, X, state=state), np.asarray(expected), slack=3)
+
+
+def test_a_subclass_keeps_its_own_apply():
+    @dataclasses.dataclass(frozen=True)
+    class Negated(jn.Dense):
+        def apply(self, params, x, *, mask=None, state=None):
+            return -super().apply(params, x)
+
+    models = [jn.Sequential(kind(6, 3), jn.Activation("tanh")) for kind in (jn.Dense, Negated)]
+    plain, negated = (model.apply(trees(model)[0], X) for model in models)
+    assert_close(negated, -np.asarray(plain))
+
+
+def test_widths_that_do_not_chain_name_the_layer():
+    model = jn.Sequential(jn.Dense(6, 3), jn.Activation("tanh"), jn.Dense(4, 2))
+    with pytest.raises(ValueError, match=r"Dense\(4, 2\).*\(\.\.\., 4\), got \(300, 3\)"):
+        model.apply(trees(model)[0], X)

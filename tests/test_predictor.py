@@ -1,0 +1,325 @@
+import concurrent.futures
+import contextlib
+import dataclasses
+import multiprocessing
+import sys
+import warnings
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from numpy.testing import assert_array_equal
+
+import jaxnets as jn
+from jaxnets import _batched, _chunks
+from tests.kernels.cases import assert_close, normal
+from tests.support import needs_native, run
+
+MODEL = jn.MLP([5, 8, 3], "tanh")
+PARAMS = {
+    "0": {"weight": normal((5, 8), 1) / 2, "bias": normal(8, 2)},
+    "1": {},
+    "2": {"weight": normal((8, 3), 3) / 2, "bias": normal(3, 4)},
+}
+X = normal((1000, 5))
+ONE = jax.devices()[:1]
+# The kernel on NumPy's memory; compiled chunks on one device; and on three.
+ROUTES = {
+    "direct": (MODEL, PARAMS, ONE),
+    "chunks": (jn.Sequential(MODEL, jn.Flatten(1)), {"0": PARAMS, "1": {}}, ONE),
+    "devices": (MODEL, PARAMS, jax.devices("cpu")[:3]),
+}
+
+
+def expected(x):
+    hidden = np.tanh(np.asarray(x, float) @ PARAMS["0"]["weight"] + PARAMS["0"]["bias"])
+    return hidden @ PARAMS["2"]["weight"] + PARAMS["2"]["bias"]
+
+
+@pytest.fixture(params=ROUTES, scope="module")
+def predict(request):
+    model, params, devices = ROUTES[request.param]
+    return jn.Predictor(model, params, devices=devices, chunk_size=48)
+
+
+@contextlib.contextmanager
+def compilations():
+    seen = []
+
+    def listen(event, seconds, **details):
+        seen.extend([event] * event.endswith("backend_compile_duration"))
+
+    jax.monitoring.register_event_duration_secs_listener(listen)
+    try:
+        yield seen
+    finally:
+        jax.monitoring.unregister_event_duration_listener(listen)
+
+
+@pytest.mark.parametrize("rows", [0, 1, 2, 47, 48, 49, 1000])
+def test_any_number_of_rows(predict, rows):
+    y = predict(X[:rows])
+    assert (type(y), y.dtype, y.flags.writeable) == (np.ndarray, np.float32, True)
+    assert_close(y, expected(X[:rows]))
+
+
+def test_rows_as_they_come(predict):
+    unaligned = np.frombuffer(b"." + X.tobytes(), np.float32, offset=1).reshape(X.shape)
+    forms = X.astype(float), X.astype(">f4"), np.asfortranarray(X), X[::-3], X.tolist(), unaligned
+    for x in (*forms, X.astype(np.float16), X.astype(jnp.bfloat16), (X * 3).astype(int), X > 0):
+        y = predict(x)
+        assert y.dtype == np.float32
+        assert_close(y, expected(x))
+
+
+def test_a_nan_stays_in_its_row(predict):
+    x = X[:50].copy()
+    x[[7, -1], 2] = np.nan
+    assert_close(predict(x), expected(x))
+
+
+def test_memory_maps_and_out(predict, tmp_path):
+    np.save(tmp_path / "x.npy", X.astype(float))
+    out = np.lib.format.open_memmap(tmp_path / "y.npy", "w+", np.float32, (1000, 3))
+    assert predict(np.load(tmp_path / "x.npy", mmap_mode="r"), out=out) is out
+    out.flush()
+    assert_close(np.load(tmp_path / "y.npy"), expected(X))
+    assert_close(predict(X, out=np.empty((3, 1000)).T), expected(X), "float32")
+
+
+@pytest.mark.parametrize(
+    "place",
+    [lambda x: x[:, 2:], lambda x: x[::-1, :3], lambda x: x.ravel()[2000:].reshape(-1, 3)],
+)
+def test_out_may_overlap_the_input(predict, place):
+    x = X.copy()
+    assert_close(predict(x, out=place(x)), expected(X))
+
+
+def test_an_iterator_is_lazy(predict):
+    batches = iter(np.split(X, [0, 1, 300]))
+    results = predict(batches)
+    assert [len(next(results)), len(next(results)), len(next(batches))] == [0, 1, 299]
+    assert_close(next(results), expected(X[300:]))
+    assert_close(predict(iter(np.split(X, 4)), out=np.empty((1000, 3), "f")), expected(X))
+    for rows, fault in (999, "1000 rows or more, got 999"), (1001, "1000 rows.*got 1001"):
+        with pytest.raises(ValueError, match=fault):
+            predict(iter([X]), out=np.empty((rows, 3)))
+
+
+def test_several_threads(predict):
+    inputs = [X[n : 3 * n] for n in range(200)]
+    with concurrent.futures.ThreadPoolExecutor(8) as pool:
+        for x, y in zip(inputs, pool.map(predict, inputs), strict=True):
+            assert_close(y, expected(x))
+
+
+def test_mistakes(predict):
+    read_only = np.broadcast_to(np.float32(0), (1000, 3))
+    for given_, kind, message in [
+        ({"x": X[:, :4]}, ValueError, r"(?s)\(\.\.\., 5\), got \(4,\).*\(1000, 4\)"),
+        ({"x": X[0]}, ValueError, r"(?s)\(\.\.\., 5\), got \(\).*one row"),
+        ({"x": 1.0}, ValueError, r"x: expected an array with rows along axis 0, got shape \(\)"),
+        ({"x": [[1, 2], [3]]}, ValueError, r"one shape, got shapes \[\(1,\), \(2,\)\]"),
+        ({"x": X.astype(str)}, TypeError, "expected arrays of numbers"),
+        ({"x": X.astype(complex)}, TypeError, "expected real numbers"),
+        ({"x": X, "mask": X[1:, 0] > 0}, ValueError, r"mask: expected shape \(1000,\).*\(999,\)"),
+        ({"x": X, "out": np.empty((999, 3))}, ValueError, r"out: .*\(1000, 3\), got \(999, 3\)"),
+        ({"x": X, "out": np.empty((1000, 3), int)}, TypeError, "out: .*can hold float32"),
+        ({"x": X, "out": read_only}, TypeError, "out: expected a writable"),
+    ]:
+        with pytest.raises(kind, match=message):
+            predict(**given_)
+
+
+def test_wrong_settings():
+    for name, value in {"precision": "high", "chunk_size": 0, "devices": []}.items():
+        with pytest.raises(ValueError, match=f"{name}: expected"):
+            jn.Predictor(MODEL, PARAMS, **{name: value})
+    with pytest.raises(TypeError, match=r"Predictor\(\*checkpoint\)"):
+        jn.Predictor(jn.Checkpoint(MODEL, PARAMS), None)
+
+
+@pytest.mark.parametrize("route", ["chunks", "devices"])
+def test_a_thousand_sizes_compile_a_dozen_programs_and_warmup_leaves_none(route):
+    model, params, devices = ROUTES[route]
+    random = np.random.default_rng(0)
+    x, sizes = normal((70_000, 5)), np.geomspace(1, 70_000, 1000).astype(int)
+    predict = jn.Predictor(model, params, devices=devices)
+    with compilations() as ahead:
+        predict.warmup()
+    assert 1 < len(ahead) <= 12
+    with compilations() as later:
+        for rows in random.permutation(sizes):
+            predict(x[:rows])
+        if route == "chunks":
+            predict(jax.device_put(x[:1234]))
+    assert later == []
+
+
+def test_warmup_takes_a_row_or_a_batch_and_asks_for_one_if_it_must():
+    lstm = jn.LSTM(5, 2)
+    predict = jn.Predictor(lstm, lstm.init(jax.random.key(0)), devices=ONE, chunk_size=1)
+    with pytest.raises(TypeError, match="expected an example"):
+        predict.warmup()
+    predict.warmup(X[:7], X[:7, 0] > 0)
+    with compilations() as later:
+        predict.warmup(X[None, :7], X[None, :7, 0] > 0)
+        predict(X[:21].reshape(3, 7, 5), np.ones((3, 7), bool))
+    assert later == []
+
+
+@given(st.integers(0, 100_000), st.integers(1, 70_000), st.integers(1, 8))
+def test_chunks_cover_the_rows_with_little_padding(rows, largest, devices):
+    sizes = _chunks.choose_sizes(largest, devices)
+    parts = list(_chunks.cut(rows, sizes))
+    assert len(sizes) <= 12
+    assert [0, *(part.stop for part, _ in parts)] == [*(part.start for part, _ in parts), rows]
+    assert all(size in sizes and size % devices == 0 for _, size in parts)
+    assert 0 <= sum(size for _, size in parts) - rows <= max(rows // 3, largest // 16, devices)
+
+
+def test_the_chunk_follows_the_largest_array():
+    wide = jn.batched(lambda x: jnp.outer(x, x).max(), devices=jax.devices("cpu")[:1])
+    assert_array_equal(wide(np.ones((3, 256))), [1, 1, 1])
+    (engine,) = wide._engines.values()
+    assert engine.sizes[-1] * 256 * 256 * 4 == _chunks.CPU_BYTES
+
+
+def test_each_device_gets_its_share_of_the_rows():
+    devices = jax.devices("cpu")
+    predict = jn.Predictor(MODEL, PARAMS, devices=devices, chunk_size=1024)
+    assert_close(predict(X), expected(X))
+    (engine,) = predict._batched._engines.values()
+    text = engine.program(1024).as_text()
+    assert f"f32[{1024 // len(devices)},5]" in text
+    assert "all-" not in text
+
+
+@pytest.mark.parametrize("is_host_memory", [True, False], ids=["as on CPU", "as on a GPU"])
+def test_jax_arrays_stay_on_their_devices(monkeypatch, is_host_memory):
+    monkeypatch.setattr(_batched, "_is_host_memory", lambda devices: is_host_memory)
+    predict, devices = jn.Predictor(MODEL, PARAMS, chunk_size=64), jax.devices("cpu")
+    rows = jax.NamedSharding(jax.make_mesh((2,), ("rows",), devices=devices[2:]), jax.P("rows"))
+    for count, place in (101, devices[1]), (0, devices[1]), (100, rows):
+        x = jax.device_put(X[:count], place)
+        y = predict(x)
+        assert y.devices() == x.devices()
+        assert_close(y, expected(x))
+
+
+def test_under_a_mesh_and_inside_transformations():
+    predict = jn.Predictor(MODEL, PARAMS, devices=jax.devices("cpu")[1:3])
+    with jax.set_mesh(jax.make_mesh((4,), ("rows",), devices=jax.devices("cpu"))):
+        assert_close(predict(X), expected(X))
+    assert_close(jax.jit(predict)(X), expected(X))
+
+
+def test_precision_follows_the_model():
+    wide = jax.tree.map(np.float64, PARAMS)
+    x = X.astype(float) + 1e-9
+    y = jn.Predictor(MODEL, wide)(x)
+    assert y.dtype == np.float64
+    assert_close(y, expected(x))
+    assert jnp.asarray(1.0).dtype == np.float32
+    narrow = jax.tree.map(lambda a: a.astype(jnp.bfloat16), PARAMS)
+    assert jn.Predictor(MODEL, narrow)(X[:3]).dtype == jnp.bfloat16
+
+
+@pytest.mark.parametrize(
+    ("precision", "word"), [("float32", "HIGHEST"), ("tensorfloat32", "HIGH,")]
+)
+def test_it_lowers_for_cuda_with_the_chosen_precision(precision, word):
+    traced = jax.jit(jn.Predictor(MODEL, PARAMS, precision=precision)).trace(X)
+    text = traced.lower(lowering_platforms=("cuda",)).as_text()
+    assert "custom_call" not in text
+    assert {word in line for line in text.splitlines() if "dot_general" in line} == {True}
+
+
+def test_masks_state_and_ids():
+    model = jn.Sequential(jn.Embedding(9, 4), jn.BatchNorm(4), jn.GlobalAvgPool1D())
+    params, state = model.init(jax.random.key(0)), model.init_state()
+    ids = np.random.default_rng(0).integers(-1, 9, (11, 6))
+    predict = jn.Predictor(model, params, state)
+    whole = jax.jit(model.apply)(params, ids, mask=ids >= 0, state=state)
+    assert_close(predict(ids, ids >= 0), np.asarray(whole))
+    (only,) = predict(iter([ids]), iter([ids >= 0]))
+    assert_close(only, np.asarray(whole))
+    for wrong in ids, abs(ids) + 2**32:
+        with pytest.raises(IndexError, match="expected ids from 0 to 8"):
+            predict(wrong)
+
+
+def test_pytrees_in_and_out():
+    @dataclasses.dataclass(frozen=True)
+    class Both(jn.Layer):
+        def init(self, key):
+            return {}
+
+        def apply(self, params, x, *, mask=None, state=None):
+            return {"sum": x["a"].sum() + x["b"][0], "pair": (x["a"], x["b"][0] > 0)}
+
+    predict = jn.Predictor(Both(), {})
+    y = predict({"a": X, "b": [X[:, 0]]})
+    assert_close(y["sum"], X.sum(1, float) + X[:, 0])
+    jax.tree.map(assert_array_equal, y["pair"], (X, X[:, 0] > 0))
+    with pytest.raises(ValueError, match=r"x\['b'\]\[0\]: expected shape \(1000,\).*got \(9,\)"):
+        predict({"a": X, "b": [X[:9, 0]]})
+
+
+def test_batched_takes_in_axes_as_vmap_does():
+    f = jn.batched(lambda a, rest: a @ rest["w"] * rest["k"], in_axes=(-1, {"w": None, "k": 0}))
+    w, k = normal((5, 2)), normal(1000, 1)
+    for scale in 1, 2:
+        assert_close(f(X.T, {"w": scale * w, "k": k}), scale * X @ w.astype(float) * k[:, None])
+    with pytest.raises(ValueError, match=r"match in_axes"):
+        f(X.T)
+
+
+def test_batched_takes_keys_and_refuses_to_wrap_integers():
+    keys = jax.random.split(jax.random.key(0), 7)
+    assert_array_equal(jn.batched(jax.random.normal)(keys), jax.vmap(jax.random.normal)(keys))
+    with pytest.raises(OverflowError, match="fit int32"):
+        jn.batched(lambda n: n)(np.array([1, 2**40]))
+
+
+def _in_child(predict):
+    sys.exit(not np.allclose(predict(np.tile(X, (50, 1)))[:1000], expected(X), atol=1e-5))
+
+
+@needs_native
+@pytest.mark.skipif(jax.default_backend() != "cpu", reason="the kernel runs on CPU")
+def test_a_dense_model_works_in_a_forked_process():
+    predict = jn.Predictor(MODEL, PARAMS, devices=ONE)
+    predict(np.tile(X, (50, 1)))
+    child = multiprocessing.get_context("fork").Process(target=_in_child, args=[predict])
+    with warnings.catch_warnings(action="ignore"):  # JAX's and Python's, about forking
+        child.start()
+    child.join(60)
+    assert child.exitcode == 0
+
+
+MEMORY = """
+import resource, sys, jax, numpy as np, jaxnets as jn
+model = jn.MLP([18, 64, 64, 4], "softsign")
+model = model if sys.argv[1] == "direct" else jn.Sequential(model, jn.Activation("softmax"))
+predict = jn.Predictor(model, model.init(jax.random.key(0)))
+x, y = np.ones((10_000_000, 18)), np.ones((10_000_000, 4), np.float32)
+before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+predict(x, out=y)
+assert (y[-1] == y[0]).all() and y[0, 0] != 1
+print((resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before) // 1024)
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(sys.platform != "linux", reason="reads Linux's peak memory")
+@pytest.mark.parametrize("route", ["direct", "chunks"])
+def test_working_memory_at_ten_million_rows(route, tmp_path):
+    done = run([sys.executable, "-c", MEMORY, route], tmp_path)
+    assert done.returncode == 0, done.stderr
+    print(f"{done.stdout.strip()} MB")
+    assert int(done.stdout) < 200
