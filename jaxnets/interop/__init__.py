@@ -4,13 +4,15 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from jaxnets.interop.bert import load_bert
     from jaxnets.interop.flax import from_flax, to_flax
     from jaxnets.interop.fortran import load_fortran, save_fortran
 
-__all__ = ["from_flax", "load_fortran", "save_fortran", "to_flax"]
+__all__ = ["from_flax", "load_bert", "load_fortran", "save_fortran", "to_flax"]
 
 _MODULES = {
     "from_flax": "flax",
+    "load_bert": "bert",
     "load_fortran": "fortran",
     "save_fortran": "fortran",
     "to_flax": "flax",

@@ -1,0 +1,237 @@
+import hashlib
+import http.server
+import json
+import socket
+import threading
+import time
+from pathlib import Path
+
+import huggingface_hub
+import pytest
+from huggingface_hub import constants
+
+import jaxnets as jn
+from jaxnets import _hub
+from jaxnets._errors import InputError
+from tests.interop.bert import write
+
+WORDS = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "\u2028"]
+WORDS += ["cafe", "café", "Café", "##s", ",", "中", "文", "中文", "<s>"]
+REFUSALS = {
+    "unknown": (401, "RepoNotFound"),
+    "gated": (403, "GatedRepo"),
+    "busy": (503, ""),
+}
+
+
+class Hub(http.server.BaseHTTPRequestHandler):
+    """Serves the server's folder as the model `us/tiny`."""
+
+    def do_HEAD(self):
+        self.server.requests.append((self.command, Path(self.path).name))
+        path = self.server.folder / Path(self.path).name
+        found = (200, "") if path.is_file() else (404, "EntryNotFound")
+        status, code = REFUSALS.get(self.path.split("/")[2], found)
+        body = path.read_bytes() if status == 200 else b""
+        self.send_response(status)
+        self.send_header("X-Error-Code", code)
+        self.send_header("X-Repo-Commit", "a" * 40)
+        self.send_header("ETag", hashlib.sha256(body).hexdigest())
+        self.send_header("Content-Length", str(len(body)))
+        self.end_headers()
+        return body
+
+    def do_GET(self):
+        self.wfile.write(self.do_HEAD())
+
+    def log_message(self, *arguments):
+        pass
+
+
+def aim(monkeypatch, port):
+    endpoint = f"http://127.0.0.1:{port}"
+    template = endpoint + "/{repo_id}/resolve/{revision}/{filename}"
+    monkeypatch.setattr(constants, "ENDPOINT", endpoint)
+    monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
+
+
+@pytest.fixture(autouse=True)
+def hub(tmp_path, monkeypatch):
+    """The only hub that these tests can reach, and an empty cache."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.delenv("JAXNETS_OFFLINE")
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    for name, value in {
+        "HF_HUB_CACHE": str(tmp_path / "cache"),
+        "HF_HUB_OFFLINE": False,
+        "HF_HUB_ETAG_TIMEOUT": constants.DEFAULT_ETAG_TIMEOUT,
+        "HF_HUB_DISABLE_TELEMETRY": True,
+        "HF_HUB_DISABLE_IMPLICIT_TOKEN": True,
+    }.items():
+        monkeypatch.setattr(constants, name, value)
+    huggingface_hub.close_session()
+    with http.server.HTTPServer(("127.0.0.1", 0), Hub) as server:
+        server.folder, server.requests = write(tmp_path / "served"), []
+        aim(monkeypatch, server.server_port)
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        yield server
+        server.shutdown()
+    huggingface_hub.close_session()
+
+
+def refusal(function, *arguments, **keywords):
+    start = time.monotonic()
+    with pytest.raises(InputError) as caught:
+        function(*arguments, **keywords)
+    assert time.monotonic() - start < 10
+    assert "\n" not in str(caught.value)
+    return str(caught.value)
+
+
+def downloads(hub):
+    return [name for method, name in hub.requests if method == "GET"]
+
+
+def test_a_folder_is_read_in_place(hub, monkeypatch, tmp_path):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    for folder in ("served", "~/served", hub.folder):
+        assert _hub.fetch(folder, "config.json").samefile(hub.folder / "config.json")
+    assert _hub.fetch("served", "absent.json", required=False) is None
+    assert "served has no absent.json" in refusal(_hub.fetch, "served", "absent.json")
+    assert "is a file; give the" in refusal(_hub.fetch, "served/config.json", "config.json")
+    assert not hub.requests
+
+
+@pytest.mark.parametrize("folder", ["./gone", "/no/such", "~nobody-here/x", "a/b/c", "", Path("x")])
+def test_a_missing_folder_is_not_sought_on_the_hub(hub, folder):
+    assert "there is no folder" in refusal(_hub.fetch, folder, "config.json", required=False)
+    assert not hub.requests
+
+
+def test_only_what_is_needed_is_downloaded_and_only_once(hub, monkeypatch):
+    (hub.folder / "pytorch_model.bin").write_text("large")
+    assert jn.interop.load_bert("us/tiny").metadata["features"] == 8
+    assert _hub.fetch("us/tiny", "absent.json", required=False) is None
+    assert downloads(hub) == ["config.json", "model.safetensors"]
+    hub.requests.clear()
+    for offline in ("0", "1"):
+        monkeypatch.setenv("JAXNETS_OFFLINE", offline)
+        path = _hub.fetch("us/tiny", "model.safetensors")
+        assert path.read_bytes() == (hub.folder / "model.safetensors").read_bytes()
+        assert "us/tiny has no absent.json" in refusal(_hub.fetch, "us/tiny", "absent.json")
+    assert not hub.requests
+
+
+def test_a_pickle_is_not_downloaded(hub):
+    (hub.folder / "model.safetensors").rename(hub.folder / "pytorch_model.bin")
+    assert "save_pretrained(" in refusal(jn.interop.load_bert, "us/tiny")
+    assert downloads(hub) == ["config.json"]
+
+
+def test_another_architecture_is_refused_before_its_weights_are_downloaded(hub):
+    write(hub.folder, model_type="gpt2")
+    assert "gpt2" in refusal(jn.interop.load_bert, "us/tiny")
+    assert downloads(hub) == ["config.json"]
+
+
+@pytest.mark.parametrize("variable", ["JAXNETS_OFFLINE", "HF_HUB_OFFLINE"])
+def test_offline_and_not_cached(hub, monkeypatch, variable):
+    _hub.fetch("us/tiny", "config.json")
+    hub.requests.clear()
+    monkeypatch.setenv(variable, "1")
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", variable == "HF_HUB_OFFLINE")
+    assert f"{variable} forbids" in refusal(jn.interop.load_bert, "us/tiny")
+    assert f"{variable} forbids" in refusal(_hub.fetch, "us/other", "a.json", required=False)
+    assert _hub.fetch("us/tiny", "a.json", required=False) is None
+    assert not hub.requests
+
+
+@pytest.mark.parametrize(
+    ("name", "expected"),
+    [("unknown", "neither a folder nor"), ("gated", "is gated; ask for"), ("busy", "HTTP 503")],
+)
+def test_the_hub_refuses(name, expected):
+    assert expected in refusal(_hub.fetch, f"us/{name}", "config.json", required=False)
+
+
+def test_no_network(monkeypatch):
+    with socket.socket() as deaf:
+        deaf.bind(("127.0.0.1", 0))
+        aim(monkeypatch, deaf.getsockname()[1])
+        assert "check the name and the network" in refusal(_hub.fetch, "us/tiny", "config.json")
+        deaf.listen()
+        monkeypatch.setattr(_hub, "ANSWER_SECONDS", 0.3)
+        assert "no answer in 0.3 s" in refusal(_hub.fetch, "us/tiny", "config.json")
+
+
+def test_a_cache_that_cannot_be_written(tmp_path):
+    (tmp_path / "cache").write_text("a file in the way")
+    assert "set HF_HOME" in refusal(_hub.fetch, "us/tiny", "config.json")
+
+
+def write_vocabulary(folder, words=WORDS, newline="\n", **config):
+    (folder / "vocab.txt").write_bytes("".join(word + newline for word in words).encode())
+    (folder / "tokenizer_config.json").write_text(json.dumps(config))
+    return folder
+
+
+def ids(source, text):
+    return _hub.load_tokenizer(source).encode(text).ids
+
+
+@pytest.mark.parametrize("newline", ["\n", "\r\n"])
+@pytest.mark.parametrize(
+    ("config", "expected"),
+    [
+        ({}, [2, 6, 9, 10, 4, 11, 12, 1, 3]),
+        ({"do_lower_case": False}, [2, 8, 9, 10, 4, 11, 12, 1, 3]),
+        ({"strip_accents": False}, [2, 7, 9, 10, 4, 11, 12, 1, 3]),
+        ({"tokenize_chinese_chars": False}, [2, 6, 9, 10, 4, 13, 1, 3]),
+        ({"cls_token": {"content": "<s>"}}, [14, 6, 9, 10, 4, 11, 12, 1, 3]),
+        ({"added_tokens_decoder": {"15": {"content": "tea"}}}, [2, 6, 9, 10, 4, 11, 12, 15, 3]),
+    ],
+)
+def test_a_vocabulary_and_its_config(tmp_path, config, expected, newline):
+    write_vocabulary(tmp_path, newline=newline, **config)
+    assert ids(tmp_path, "Cafés,[MASK] 中文 Tea") == expected
+
+
+def test_the_older_files_of_added_tokens(hub):
+    write_vocabulary(hub.folder)
+    (hub.folder / "added_tokens.json").write_text('{"[E]": 16, "tea": 15}')
+    special = {"sep_token": "<s>", "additional_special_tokens": ["[E]"]}
+    (hub.folder / "special_tokens_map.json").write_text(json.dumps(special))
+    assert ids("us/tiny", "Tea[E] [e]") == [2, 15, 16, 1, 1, 1, 14]
+
+
+def test_tokenizer_json_comes_first_and_neither_pads_nor_truncates(hub):
+    tokenizer = _hub.load_tokenizer(write_vocabulary(hub.folder))
+    tokenizer.enable_padding(length=16)
+    tokenizer.enable_truncation(3)
+    tokenizer.save(str(hub.folder / "tokenizer.json"))
+    assert ids("us/tiny", "Cafés,") == [2, 6, 9, 10, 3]
+    assert downloads(hub) == ["tokenizer.json", "tokenizer_config.json"]
+    write_vocabulary(hub.folder, [], do_lower_case=False)
+    assert ids(hub.folder, "Cafés,") == [2, 8, 9, 10, 3]
+
+
+@pytest.mark.parametrize(
+    ("file", "content", "expected"),
+    [
+        ("tokenizer.json", b'{"model', "tokenizer.json is damaged"),
+        ("tokenizer.json", b'{"model": 3}', "is damaged"),
+        ("vocab.txt", b"", "it has no [UNK]"),
+        ("vocab.txt", b"\xff", "is damaged"),
+        ("vocab.txt", b"[UNK]\n[CLS]\n[SEP]\nA\n", "set do_lower_case"),
+        ("tokenizer_config.json", b'{"do_lower_case": "no"}', "is damaged"),
+        ("tokenizer_config.json", b'{"tokenizer_class": "BertJapaneseTokenizer"}', "Japanese"),
+        ("tokenizer_config.json", b'{"do_basic_tokenize": false}', "does not split words"),
+    ],
+)
+def test_a_tokenizer_that_cannot_be_read(tmp_path, file, content, expected):
+    (write_vocabulary(tmp_path) / file).write_bytes(content)
+    assert expected in refusal(_hub.load_tokenizer, tmp_path)
+
+
+def test_no_tokenizer():
+    assert "has no tokenizer.json or vocab.txt" in refusal(_hub.load_tokenizer, "us/tiny")
