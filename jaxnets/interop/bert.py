@@ -158,15 +158,16 @@ def _read_config(path: Path) -> _Config:
         raise InputError(f'{path} has no model_type; if it is a BERT, add "model_type": "bert"')
     if given["model_type"] not in _ARCHITECTURES:
         raise unsupported("model_type", _ARCHITECTURES)
-    for name, assumed in _ASSUMED.items():
-        if given.get(name) and given[name] != assumed:
-            raise unsupported(name, [assumed])
+    for setting, assumed in _ASSUMED.items():
+        if given.get(setting) and given[setting] != assumed:
+            raise unsupported(setting, [assumed])
 
-    settings = {}
+    settings: dict[str, Any] = {}
     for ours, names in _SETTINGS.items():
         if (name := names[_ARCHITECTURES.index(given["model_type"])]) is None:
             continue
-        value = settings[ours] = given.get(name, getattr(_Config, ours, None))
+        value: Any = given.get(name, getattr(_Config, ours, None))
+        settings[ours] = value
         is_number = type(value) in (int, float)
         if ours == "activation":
             if value not in list(_ACTIVATIONS):

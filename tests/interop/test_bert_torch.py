@@ -1,0 +1,65 @@
+"""Published models against transformers."""
+
+import importlib
+import os
+import shutil
+
+import jax
+import numpy as np
+import pytest
+
+import jaxnets as jn
+from jaxnets import _hub
+from jaxnets._errors import InputError
+from tests.interop import pretrained
+from tests.support import SAMPLE
+
+torch = pytest.importorskip("torch")
+pytestmark = pytest.mark.slow
+
+IN_CI = os.environ.get("CI") == "true"
+TEXTS = [
+    "",
+    "Stocks fell.",
+    "Naïve CAFÉS in İstanbul don't sell 中文 books 🙂,\tsays [MASK]\x00 \u2028 " + "z" * 101,
+    "The striker scored twice to win the cup final, and Apple unveiled a faster chip. " * 8,
+]
+
+
+@pytest.fixture
+def transformers():
+    return (importlib.import_module if IN_CI else pytest.importorskip)("transformers")
+
+
+def cached(name):
+    try:
+        return pretrained.fetch(name)
+    except InputError:
+        stop = pytest.fail if IN_CI else pytest.skip
+        stop(f"{name} is not cached; run python -m tests.interop.pretrained")
+
+
+@pytest.mark.parametrize("name", pretrained.ENCODERS)
+def test_hidden_states(transformers, name):
+    folder = cached(name)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+    batch = tokenizer(TEXTS, padding=True, return_token_type_ids=False, return_tensors="pt")
+    with torch.no_grad():
+        expected = transformers.AutoModel.from_pretrained(folder)(**batch).last_hidden_state.numpy()
+    ids, mask = batch["input_ids"].numpy(), batch["attention_mask"].numpy() > 0
+    model, params, _ = jn.interop.load_bert(name)
+    got = np.asarray(jax.jit(model.apply)(params, ids, mask=mask))
+    difference = np.abs(got - expected)[mask].max()
+    print(f"{name}: {difference:.1e} over {mask.sum(1)} tokens")
+    assert difference < 1e-4
+
+
+@pytest.mark.parametrize("name", pretrained.TOKENIZERS)
+def test_ids(transformers, name, tmp_path):
+    folder = cached(name)
+    texts = [*TEXTS, "word " * 600, *(SAMPLE / "test.csv").read_text("utf-8").splitlines()]
+    expected = transformers.AutoTokenizer.from_pretrained(folder)(texts)["input_ids"]
+    for file in ("vocab.txt", "tokenizer_config.json"):
+        shutil.copy(folder / file, tmp_path)
+    for source in (name, tmp_path):
+        assert [one.ids for one in _hub.load_tokenizer(source).encode_batch(texts)] == expected
