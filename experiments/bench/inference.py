@@ -60,14 +60,13 @@ def _pytorch(weights: Weights, name: str) -> dict[str, Function]:
         getattr(functional, name, None) if name == "softsign" else getattr(torch, f"{name}_")
     )
 
-    @torch.inference_mode()
     def run(rows: np.ndarray) -> np.ndarray:
         x = torch.from_numpy(rows).to(device)
         for i, (weight, bias) in enumerate(tensors):
             x = functional.linear(activation(x) if i and activation else x, weight, bias)
         return x.cpu().numpy()
 
-    return {"PyTorch": run}
+    return {"PyTorch": torch.inference_mode()(run)}
 
 
 def _onnx_runtime(weights: Weights, name: str) -> dict[str, Function]:

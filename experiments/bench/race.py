@@ -13,7 +13,7 @@ import numpy as np
 try:
     import torch
 except ImportError:
-    torch = None  # type: ignore[assignment]
+    torch = None
 
 ON_GPU = jax.default_backend() == "gpu"
 HAS_TORCH = torch is not None and (not ON_GPU or torch.cuda.is_available())
