@@ -1,6 +1,7 @@
 """Writing files and folders so that a reader finds all of one or none."""
 
 import contextlib
+import glob
 import os
 import secrets
 import shutil
@@ -15,6 +16,13 @@ PathLike = str | os.PathLike[str]
 
 def _beside(path: Path) -> Path:
     return path.with_name(f".{path.name[:100]}.{secrets.token_hex(4)}.partial")
+
+
+def remove_drafts(path: Path) -> None:
+    """Deletes what killed writers of `path` left behind."""
+    path = path.resolve()
+    for draft in path.parent.glob(f".{glob.escape(path.name[:100])}.*.partial"):
+        draft.unlink(missing_ok=True)
 
 
 @contextlib.contextmanager

@@ -1,8 +1,9 @@
 """A model, its parameters and its state in one safetensors file. See docs/formats.md."""
 
+import contextlib
 import dataclasses
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -58,16 +59,17 @@ def save(
     """
     if not isinstance(model, Layer):
         raise TypeError(f"model: expected a jn.Layer, got {type(model).__name__}")
+    trees = {"params": params, "state": state or {}}
+    write(Path(path), registry.describe(model), trees, metadata=dict(metadata or {}))
+
+
+def write(path: Path, model: Any, trees: Mapping[str, Any], **entries: Any) -> None:
+    """`model` and `entries` are JSON. Each of `trees` becomes an entry too, with its tensors."""
     tensors: dict[str, np.ndarray] = {}
-    header = {
-        "format": FORMAT_VERSION,
-        "model": registry.describe(model),
-        "params": _pack(params, "params", tensors),
-        "state": _pack(state or {}, "state", tensors),
-        "metadata": dict(metadata or {}),
-    }
+    packed = {name: _pack(tree, name, tensors) for name, tree in trees.items()}
+    header = {"format": FORMAT_VERSION, "model": model, **packed, **entries}
     # One header entry, because safetensors writes several in a random order.
-    write_atomically(Path(path), safetensors.numpy.save(tensors, {"jaxnets": json.dumps(header)}))
+    write_atomically(path, safetensors.numpy.save(tensors, {"jaxnets": json.dumps(header)}))
 
 
 def load(path: PathLike) -> Checkpoint:
@@ -75,7 +77,21 @@ def load(path: PathLike) -> Checkpoint:
 
     64-bit arrays come back as NumPy arrays unless JAX's 64-bit mode is on, so nothing is rounded.
     """
-    path = Path(path)
+    with reading(Path(path)) as (header, tree):
+        params, state = tree("params"), tree("state")
+        return Checkpoint(registry.from_json(header["model"]), params, state, header["metadata"])
+
+
+def check_format(found: int, known: int) -> None:
+    if found > known:
+        raise InputError(
+            f"it has format {found}, and this release reads up to {known}; upgrade jaxnets"
+        )
+
+
+@contextlib.contextmanager
+def reading(path: Path) -> Iterator[tuple[dict[str, Any], Callable[[str], Any]]]:
+    """Yields the header, and a function that reads a tree. Errors in the block name the file."""
     if path.is_dir():
         raise InputError(f"{path} is a folder; give the .safetensors file in it")
     path.open("rb").close()  # for the usual error where it is missing or unreadable
@@ -84,15 +100,8 @@ def load(path: PathLike) -> Checkpoint:
             if "jaxnets" not in (file.metadata() or {}):
                 raise InputError("it is a safetensors file, but jn.save did not write it")
             header = json.loads(file.metadata()["jaxnets"])
-            if header["format"] > FORMAT_VERSION:
-                raise InputError(
-                    f"it has format {header['format']}, and this release reads up to "
-                    f"{FORMAT_VERSION}; upgrade jaxnets"
-                )
-            params, state = (_unpack(header[part], file) for part in ("params", "state"))
-            return Checkpoint(
-                registry.from_json(header["model"]), params, state, header["metadata"]
-            )
+            check_format(header["format"], FORMAT_VERSION)
+            yield header, lambda name: _unpack(header[name], file)
     except InputError as error:
         raise InputError(f"cannot load {path}: {error}") from None
     except (safetensors.SafetensorError, *DAMAGE) as error:

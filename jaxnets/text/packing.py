@@ -7,7 +7,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from jaxnets.layers.embedding import PackedBags
-from jaxnets.training.data import Batch
+from jaxnets.training.data import Batch, digest, random_batches
 
 CHUNK = 16
 _SMALL, _LARGE = 64, 8192  # chunks in a batch for prediction; the large one stays in cache
@@ -42,14 +42,15 @@ class Corpus:
         ids[:used] = self.chunks.take(sources, axis=0)
         return PackedBags(ids, owners, count), ids >= 0
 
-    def in_order(self) -> Iterator[tuple[int, PackedBags, np.ndarray]]:
-        """Batches for prediction, each with the number of texts in it."""
+    def batches(self) -> Iterator[tuple[np.ndarray, PackedBags, np.ndarray]]:
+        """For prediction: rows, bags and mask."""
         capacity = _SMALL if max(len(self.chunks), 4 * len(self)) <= _SMALL else _LARGE
         start, count = 0, capacity // 4
         while start < len(self):
             fitting = np.searchsorted(self.starts, self.starts[start] + capacity, "right") - 1
             stop = int(np.clip(fitting, start + 1, start + count))
-            yield stop - start, *self.pack(np.arange(start, stop), count, capacity)
+            rows = np.arange(start, stop)
+            yield rows, *self.pack(rows, count, capacity)
             start = stop
 
     def padded(self) -> tuple[np.ndarray, np.ndarray]:
@@ -81,3 +82,9 @@ class LabelledCorpus:
         labels = np.zeros(size, np.int32)
         labels[: len(rows)] = self.labels[rows]
         return Batch(x, labels, mask, np.arange(size) < len(rows))
+
+    def order(self, random: np.random.Generator, size: int) -> list[np.ndarray]:
+        return random_batches(random, len(self), size)
+
+    def fingerprint(self) -> str:
+        return digest((self.corpus.chunks, self.corpus.starts, self.labels))

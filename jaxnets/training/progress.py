@@ -1,48 +1,152 @@
-"""Progress on standard error: a live bar in a terminal or notebook, plain lines when piped."""
+"""Progress: a live bar in a terminal or a notebook, and plain lines when piped."""
 
+import collections
 import contextlib
+import datetime
+import html
+import math
 import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
+from typing import Any
+
+from jaxnets._errors import notice
 
 Record = dict[str, float]
 PLAIN_LINES = 10
+PLAIN_SECONDS = 60  # a long run gets more lines
+NOTEBOOK_SECONDS = 0.25
+_FORMATS = {
+    "epoch": "epoch {}",
+    "loss": "loss {:.4f}",
+    "accuracy": "accuracy {:.1%}",
+    "learning_rate": "lr {:.2e}",
+    "examples_per_second": "{:,.0f} examples/s",
+}
 
 
 def _describe(record: Record) -> str:
-    return f"epoch {record['epoch']}  loss {record['loss']:.4f}"
+    return "  ".join(
+        _FORMATS[name].format(value) if name in _FORMATS else f"{name} {value:.4g}"
+        for name, value in record.items()
+        if name not in ("step", "seconds") and not name.startswith("validation_")
+    )
+
+
+class Display:
+    """Shows nothing. Its subclasses draw."""
+
+    def __init__(self, steps: int, done: int) -> None:
+        self.steps, self.done, self.text = steps, done, "compiling"
+        self.start = time.perf_counter()
+        # Only recent records count towards the time left, so compiling soon drops out.
+        self._recent = collections.deque([(done, self.start)], maxlen=10)
+
+    def advance(self, step: int) -> None:
+        self.done = step
+        self._draw()
+
+    def record(self, record: Record) -> None:
+        """Takes a record of the history, with its timings."""
+        (then, since), now = self._recent[0], time.perf_counter()
+        self._recent.append((self.done, now))
+        self.text = _describe(record)
+        if then < self.done < self.steps:
+            left = (self.steps - self.done) * (now - since) / (self.done - then)
+            self.text += f"  {datetime.timedelta(seconds=math.ceil(left))} left"
+        self._recorded()
+        held_out = {
+            n.removeprefix("validation_"): v for n, v in record.items() if "validation_" in n
+        }
+        if held_out:
+            self._say(f"Validation  {_describe({'epoch': record['epoch']} | held_out)}")
+
+    def close(self) -> None:
+        pass
+
+    def _draw(self) -> None:
+        pass
+
+    def _recorded(self) -> None:
+        self._draw()
+
+    def _say(self, line: str) -> None:
+        pass
+
+
+class Lines(Display):
+    def __init__(self, steps: int, done: int) -> None:
+        super().__init__(steps, done)
+        self._shown, self._shown_at = done * PLAIN_LINES // steps, self.start
+
+    def _recorded(self) -> None:
+        share, now = self.done * PLAIN_LINES // self.steps, time.perf_counter()
+        if share > self._shown or now - self._shown_at >= PLAIN_SECONDS:
+            self._shown, self._shown_at = share, now
+            bar, seconds = ("#" * share).ljust(PLAIN_LINES, "."), now - self.start
+            notice(f"Training [{bar}] {self.done}/{self.steps}  {seconds:.1f} s  {self.text}")
+
+    def _say(self, line: str) -> None:
+        notice(line)
+
+
+class Terminal(Display):
+    def __init__(self, steps: int, done: int) -> None:
+        from rich import progress
+        from rich.console import Console
+        from rich.table import Column
+
+        super().__init__(steps, done)
+        wrapping = progress.TextColumn("{task.description}", markup=False, table_column=Column())
+        columns = progress.BarColumn(12), progress.MofNCompleteColumn(), wrapping
+        self._bar = progress.Progress("Training", *columns, console=Console(stderr=True))
+        self._task = self._bar.add_task(self.text, total=steps, completed=done)
+        self._bar.start()
+
+    def close(self) -> None:
+        self._bar.stop()
+
+    def _draw(self) -> None:
+        self._bar.update(self._task, completed=self.done, description=f" {self.text}")
+
+    def _say(self, line: str) -> None:
+        self._bar.console.print(line, markup=False, highlight=False)
+
+
+class Notebook(Display):
+    """Updates one output in place. Rich's bar would need ipywidgets."""
+
+    def __init__(self, steps: int, done: int) -> None:
+        from IPython.display import display
+
+        super().__init__(steps, done)
+        self._lines, self._drawn_at = list[str](), self.start
+        self._output: Any = display(self._content(), raw=True, display_id=True)
+
+    def close(self) -> None:
+        self._output.update(self._content(), raw=True)
+
+    def _content(self) -> dict[str, str]:
+        text = "\n".join([f"Training {self.done}/{self.steps}  {self.text}", *self._lines])
+        bar = f'<progress value="{self.done}" max="{self.steps}"></progress>'
+        return {"text/plain": text, "text/html": f"{bar}<pre>{html.escape(text)}</pre>"}
+
+    def _draw(self) -> None:
+        if (now := time.perf_counter()) - self._drawn_at >= NOTEBOOK_SECONDS:
+            self._drawn_at = now
+            self._output.update(self._content(), raw=True)
+
+    def _say(self, line: str) -> None:
+        self._lines.append(line)
+
+
+def _in_notebook() -> bool:
+    ipython = sys.modules.get("IPython")
+    return ipython is not None and hasattr(ipython.get_ipython(), "kernel")
 
 
 @contextlib.contextmanager
-def show_progress(steps: int, enabled: bool) -> Iterator[Callable[[Record], None]]:
-    """Yields the function to call with each record of the history."""
-    if not enabled:
-        yield lambda record: None
-    elif sys.stderr.isatty() or "ipykernel" in sys.modules:
-        from rich.console import Console
-        from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeRemainingColumn
-
-        columns = BarColumn(), MofNCompleteColumn(), TimeRemainingColumn(elapsed_when_finished=True)
-        with Progress(
-            "Training", *columns, "{task.description}", console=Console(stderr=True)
-        ) as bar:
-            task = bar.add_task("compiling", total=steps)
-            yield lambda r: bar.update(task, completed=r["step"], description=_describe(r))
-    else:
-        yield _plain_lines(steps)
-
-
-def _plain_lines(steps: int) -> Callable[[Record], None]:
-    start, shown = time.perf_counter(), 0
-
-    def show(record: Record) -> None:
-        nonlocal shown
-        if (done := int(record["step"]) * PLAIN_LINES // steps) > shown:
-            shown = done
-            bar, seconds = ("#" * done).ljust(PLAIN_LINES, "."), time.perf_counter() - start
-            line = (
-                f"Training [{bar}] {record['step']}/{steps}  {seconds:.1f} s  {_describe(record)}"
-            )
-            print(line, file=sys.stderr, flush=True)
-
-    return show
+def show_progress(steps: int, done: int, enabled: bool) -> Iterator[Display]:
+    kind = Notebook if _in_notebook() else Terminal if sys.stderr.isatty() else Lines
+    with contextlib.closing((kind if enabled else Display)(steps, done)) as display:
+        yield display

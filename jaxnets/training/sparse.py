@@ -15,6 +15,8 @@ from jaxnets.layers.base import Layer, Params, TablePath
 from jaxnets.layers.embedding import Rows, take
 from jaxnets.training.data import Batch
 
+FEW_IDS = 16384  # up to here, room for every id costs less than another compilation
+
 
 def _keys(path: Any) -> tuple[Any, ...]:
     return tuple(getattr(key, "key", None) for key in path)
@@ -66,12 +68,16 @@ class Selection:
 
 
 class Selector:
-    """Finds each batch's rows on the host, while the device works on the batch before."""
+    """Finds each batch's rows on the host, while the device works on the batch before.
 
-    def __init__(self, model: Layer) -> None:
+    `rooms` holds the size of the selection for each table and large shape of batch. Sizes change
+    how sums round, so a checkpoint keeps them.
+    """
+
+    def __init__(self, model: Layer, rooms: dict[str, int] | None = None) -> None:
         self._model = model
         self._claims: dict[TablePath, np.ndarray] = {}  # scratch space, never cleared
-        self._room: dict[TablePath, int] = {}
+        self._rooms = {} if rooms is None else rooms
 
     def __call__(self, batch: Batch) -> list[Selection]:
         lookups = self._model._lookups(batch.x, batch.mask)
@@ -86,10 +92,17 @@ class Selector:
         winners = claims.take(flat)
         distinct = np.flatnonzero(winners == numbers)
         numbers[distinct] = np.arange(len(distinct))
-        # A new size means a new compilation, so there is room to spare and it never shrinks.
-        if len(distinct) > self._room.get(path, 0):
-            spare = len(distinct) // 16 + 8 * math.isqrt(len(distinct))
-            self._room[path] = max(len(distinct) + spare, self._room.get(path, 0) * 3 // 2)
-        rows = np.full(min(self._room.get(path, 0), ids.size), -1, np.int32)
+        rows = np.full(self._room(path, ids, size, len(distinct)), -1, np.int32)
         rows[: len(distinct)] = flat[distinct]
         return Selection(rows, numbers.take(winners).reshape(ids.shape), path, size)
+
+    def _room(self, path: TablePath, ids: np.ndarray, size: int, needed: int) -> int:
+        most = min(ids.size, size + 1)
+        if ids.size <= FEW_IDS:
+            return most
+        # A new size means a new compilation, so there is room to spare and it never shrinks.
+        name = f"{'/'.join(path)} {ids.shape}"
+        if needed > (room := self._rooms.get(name, 0)):
+            spare = needed // 16 + 8 * math.isqrt(needed)
+            self._rooms[name] = min(max(needed + spare, room * 3 // 2), most)
+        return self._rooms[name]

@@ -1,19 +1,15 @@
 """One step of training, as a pure function."""
 
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxnets import kernels
 from jaxnets.layers.base import Layer, Params, State
 from jaxnets.training.data import Batch
+from jaxnets.training.scores import Scorer, Scores
 from jaxnets.training.sparse import Selection
-from jaxnets_kernels._maths import widen
-
-Loss = Callable[[Any, Any], Array]
 
 
 class Training(NamedTuple):
@@ -34,31 +30,31 @@ def start(model: Layer, optimizer: Any, key: Array, params: Any, state: Any) -> 
 
 def step(
     model: Layer,
-    loss: Loss,
+    scorer: Scorer,
     optimizer: Any,
     training: Training,
     batch: Batch,
     selections: list[Selection],
     key: Array,
-) -> tuple[Training, Array]:
-    """The next state, and the batch's mean loss."""
+) -> tuple[Training, Scores]:
+    """The next state, and the batch's scores."""
     import optax
 
     whole = part = training.params, training.optimizer
     for selection in selections:
         part = selection.gather(part)
 
-    def objective(params: Params) -> tuple[Array, State]:
+    def objective(params: Params) -> tuple[Array, tuple[Any, State]]:
         for selection in selections:
             params = selection.as_table(params)
         own = jax.random.fold_in(key, training.step + 1)
         y, state = model.apply_train(
             params, batch.x, key=own, mask=batch.mask, state=training.state
         )
-        return kernels.mean(widen(jnp.asarray(loss(y, batch.y))), where=batch.real), state
+        return scorer.mean_loss(y, batch), (y, state)
 
     params, optimizer_state = part
-    (value, state), gradients = jax.value_and_grad(objective, has_aux=True)(params)
+    (loss, (y, state)), gradients = jax.value_and_grad(objective, has_aux=True)(params)
     try:
         with jax.numpy_dtype_promotion("standard"):  # optax's Adam fails under strict promotion
             updates, optimizer_state = optimizer.update(gradients, optimizer_state, params)
@@ -69,4 +65,11 @@ def step(
     part = optax.apply_updates(params, updates), optimizer_state
     for selection in selections:
         part = selection.scatter(part, whole)
-    return Training(part[0], state, part[1], training.step + 1), value
+    after = Training(part[0], state, part[1], training.step + 1)
+    return after, scorer.scores(model, loss, y, batch)
+
+
+def evaluate(model: Layer, scorer: Scorer, params: Params, state: State, batch: Batch) -> Scores:
+    """The batch's scores at inference."""
+    y = model.apply(params, batch.x, mask=batch.mask, state=state)
+    return scorer.scores(model, scorer.mean_loss(y, batch), y, batch)

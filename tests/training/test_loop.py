@@ -1,3 +1,5 @@
+import itertools
+
 import jax
 import numpy as np
 import optax
@@ -49,7 +51,7 @@ def test_state_is_carried_and_each_step_has_its_own_key():
 def test_each_epoch_visits_every_example_once_in_a_new_order():
     def batches(seed):
         data = Arrays.of((np.arange(50), -np.arange(50)))
-        return [batch for _, batch in shuffled(data, 16, 2, jax.random.key(seed))]
+        return list(itertools.islice(shuffled(data, 16, jax.random.key(seed)), 8))
 
     assert [len(batch.x) for batch in batches(0)] == [16, 16, 16, 2] * 2
     assert all((batch.x == -batch.y).all() for batch in batches(0))

@@ -9,6 +9,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 import jaxnets as jn
 from jaxnets.training import step
 from jaxnets.training.data import Batch
+from jaxnets.training.scores import Scorer
 from jaxnets.training.sparse import Selector
 from tests.support import Linear
 
@@ -63,7 +64,7 @@ def test_the_step_works_in_place_with_no_temporary_as_large_as_the_table():
     model, optimizer = jn.EmbeddingBag(1 << 20, 4, "idf"), optax.adamw(0.1)
     batch, table_bytes = Batch(IDS, LABELS, MASK), 16 << 20
     start = functools.partial(step.start, model, optimizer)
-    advance = functools.partial(step.step, model, jn.kernels.cross_entropy, optimizer)
+    advance = functools.partial(step.step, model, Scorer(jn.kernels.cross_entropy), optimizer)
     training = jax.eval_shape(start, KEY, None, None)
     rows = Selector(model)(batch)
     compiled = jax.jit(advance, donate_argnums=0).lower(training, batch, rows, KEY).compile()
