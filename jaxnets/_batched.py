@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
+import jax.extend
 import jax.numpy as jnp
 import numpy as np
 
@@ -14,6 +15,9 @@ from jaxnets import _rows
 from jaxnets._chunks import Chunked, Placement
 
 PRECISIONS = "float32", "tensorfloat32", "bfloat16"
+
+with jax.core.eval_context():
+    _UNTRACED = jax.extend.core.get_opaque_trace_state()
 
 
 class _Call(NamedTuple):
@@ -61,20 +65,21 @@ class Batched:
         if any(isinstance(argument, Iterator) for argument in arguments):
             return over_batches(self, arguments, out)
         call = self._sort(arguments)
-        if any(isinstance(a, jax.core.Tracer) for a in (*call.shared, *call.mapped)):
+        # The tracers need not be among the arguments: the function may close over them.
+        if jax.extend.core.get_opaque_trace_state() != _UNTRACED:
             if out is not None:
                 raise TypeError(
                     "out: expected None inside jit, grad or vmap, where rows have no values"
                 )
-            rows = [jnp.asarray(a, self._row_type(a).dtype) for a in call.mapped]
+            rows = [jnp.asarray(_rows.for_jax(a), self._row_type(a).dtype) for a in call.mapped]
             return jax.vmap(self._of_row(call), (None, 0))((self._fixed, call.shared), rows)
-        with _outside_any_mesh():
+        with _own_settings():
             return self._run(call, out)
 
     def warmup(self, *arguments: Any) -> None:
         """Compiles every program that arguments like these can need, whatever their rows."""
         call = self._sort(arguments)
-        with _outside_any_mesh():
+        with _own_settings():
             engine = self._engine(call, _home(call) or self.devices)
             for size in engine.sizes:
                 engine.program(size)
@@ -108,7 +113,7 @@ class Batched:
         shared, mapped = [], list[Any]()
         for i, (array, axis) in enumerate(zip(leaves, axes, strict=True)):
             if axis is None:
-                shared.append(array)
+                shared.append(_rows.for_jax(array))
                 continue
             if not -array.ndim <= axis < array.ndim:
                 raise ValueError(
@@ -145,9 +150,12 @@ class Batched:
         return function
 
     def _engine(self, call: _Call, devices: tuple[Any, ...]) -> Chunked:
-        shared = [jax.ShapeDtypeStruct(a.shape, _rows.jax_dtype(a)) for a in call.shared]
+        shared = [
+            jax.ShapeDtypeStruct(a.shape, a.dtype, weak_type=getattr(a, "weak_type", False))
+            for a in call.shared
+        ]
         row = [self._row_type(a) for a in call.mapped]
-        key = call.tree, call.has_rows, devices, *((a.shape, a.dtype) for a in shared + row)
+        key = call.tree, call.has_rows, devices, jax.enable_x64.value, *shared, *row
         if key in self._engines:
             return self._engines[key]
         placement = Placement.on(devices)
@@ -210,11 +218,12 @@ def _home(call: _Call) -> tuple[Any, ...]:
     return () if first is None else tuple(sorted(first.devices(), key=lambda device: device.id))
 
 
-def _outside_any_mesh() -> Any:
-    """The caller's `jax.set_mesh` need not name the devices that the rows go to."""
-    return (
-        contextlib.nullcontext() if jax.sharding.get_abstract_mesh().empty else jax.set_mesh(None)
-    )
+@contextlib.contextmanager
+def _own_settings() -> Iterator[None]:
+    """The programs are always compiled, and the caller's mesh need not name the rows' devices."""
+    no_mesh = jax.sharding.get_abstract_mesh().empty
+    with jax.disable_jit(False), contextlib.nullcontext() if no_mesh else jax.set_mesh(None):
+        yield
 
 
 def _is_host_memory(devices: Sequence[Any]) -> bool:

@@ -53,7 +53,7 @@ class Placement:
     @classmethod
     def on(cls, devices: Sequence[Any]) -> "Placement":
         if len(devices) == 1:
-            return cls(*[jax.sharding.SingleDeviceSharding(devices[0])] * 2)
+            return cls(*[jax.sharding.make_single_device_sharding(devices[0])] * 2)
         mesh = jax.sharding.Mesh(np.array(devices), ("rows",), (jax.sharding.AxisType.Auto,))
         return cls(jax.NamedSharding(mesh, jax.P("rows")), jax.NamedSharding(mesh, jax.P()))
 
@@ -133,7 +133,7 @@ class Chunked:
         if not count:
             empty = (jnp.zeros((0, *row.shape), row.dtype) for row in jax.tree.leaves(self.types))
             return jax.device_put(list(empty), self.placement.whole)
-        arrays = jax.device_put(arrays, self.placement.fitting(count))
+        arrays = jax.device_put(list(map(_rows.for_jax, arrays)), self.placement.fitting(count))
         for part, size in cut(count, self.sizes):
             rows = np.minimum(np.arange(part.start, part.start + size, dtype=np.int32), count - 1)
             pairs = zip(arrays, self._row, strict=True)

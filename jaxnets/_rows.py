@@ -17,22 +17,27 @@ def _is_table(node: Any) -> bool:
     return False
 
 
-def to_arrays(tree: Any) -> Any:
+def to_array(leaf: Any) -> Any:
     """JAX's arrays stay as they are. A memory map stays on disk."""
+    if isinstance(leaf, jax.Array):
+        return leaf
+    if type(leaf) in (int, float, complex):
+        return jax.device_put(leaf)  # weakly typed, as under `jit`
+    try:
+        array = np.asarray(leaf)
+    except ValueError:
+        shapes = sorted({np.shape(np.array(row, object)) for row in leaf})
+        raise ValueError(f"expected rows of one shape, got shapes {shapes}") from None
+    if array.dtype.kind in "OSUMm":
+        raise TypeError(
+            f"expected arrays of numbers, got {type(leaf).__name__} of dtype {array.dtype}. "
+            "Convert a table with np.asarray(x, float), and pass batches as iter(batches)."
+        )
+    return array
 
-    def convert(leaf: Any) -> Any:
-        if isinstance(leaf, jax.Array):
-            return leaf
-        try:
-            array = np.asarray(leaf)
-        except ValueError:
-            lengths = sorted({np.shape(row) for row in leaf if np.ndim(row) < 2})
-            raise ValueError(f"expected rows of one shape, got shapes {lengths}") from None
-        if array.dtype.kind in "OSUMm":
-            raise TypeError(f"expected arrays of numbers, got dtype {array.dtype}")
-        return array
 
-    return jax.tree.map(convert, tree, is_leaf=_is_table)
+def to_arrays(tree: Any) -> Any:
+    return jax.tree.map(to_array, tree, is_leaf=_is_table)
 
 
 def jax_dtype(array: Any) -> Any:
@@ -45,7 +50,12 @@ def jax_dtype(array: Any) -> Any:
     return jax.dtypes.canonicalize_dtype(dtype, allow_extended_dtype=True)
 
 
-def convert(rows: np.ndarray, dtype: np.dtype, size: int) -> np.ndarray:
+def for_jax(array: Any) -> Any:
+    """JAX's own conversion would wrap large integers, and refuse big-endian numbers."""
+    return array if isinstance(array, jax.Array) else convert(array, jax_dtype(array))
+
+
+def convert(rows: np.ndarray, dtype: np.dtype, size: int | None = None) -> np.ndarray:
     """`rows` in `dtype`, filled up to `size` with the last of them, which is sure to be valid."""
     if dtype.kind in "iu" and rows.size and not np.can_cast(rows.dtype, dtype):
         low, high, limits = rows.min(), rows.max(), np.iinfo(dtype)
@@ -54,7 +64,7 @@ def convert(rows: np.ndarray, dtype: np.dtype, size: int) -> np.ndarray:
                 f"expected integers that fit {dtype}, got {low} to {high}; "
                 'call jax.config.update("jax_enable_x64", True) for more'
             )
-    if len(rows) == size:
+    if size is None or len(rows) == size:
         return np.asarray(rows, dtype, order="C")
     filled = np.empty((size, *rows.shape[1:]), dtype)
     filled[: len(rows)], filled[len(rows) :] = rows, rows[-1]

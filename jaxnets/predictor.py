@@ -1,6 +1,7 @@
 """Batched inference: any number of rows, with few compilations. See docs/prediction.md."""
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -78,19 +79,33 @@ class Predictor:
                 "in Predictor(*checkpoint); for a plain function, use jn.batched."
             )
 
+        params, state = jax.tree.map(_own_copy, (params, state))
+        dtype, first = _widest_float(params) or _widest_float(state), model
+        while isinstance(first, Composite) and first._children:
+            first = next(iter(first._children.values()))
+        is_dense = "_steps" in vars(type(first))
+
         def apply(fixed: Any, x: Any, mask: Any) -> Any:
+            if is_dense and isinstance(x, jax.Array) and x.dtype.kind in "iub" and dtype:
+                x = x.astype(dtype)  # these are no ids, and the layer would choose by their size
             return model.apply(fixed[0], x, mask=mask, state=fixed[1])
 
-        dtype = _widest_float(params) or _widest_float(state)
-        options: Any = {"devices": devices, "chunk_size": chunk_size, "precision": precision}
+        self._options: Any = {"devices": devices, "chunk_size": chunk_size, "precision": precision}
         self._model, self._fixed, self._wide = model, (params, state), dtype == np.float64
-        self._batched = Batched(apply, 0, ("x", "mask"), self._fixed, dtype, **options)
+        self._width = is_dense and getattr(first, "inputs", getattr(first, "features", None))
+        self._takes_one_array = type(first).__module__.startswith("jaxnets.layers.")
+        self._batched = Batched(apply, 0, ("x", "mask"), self._fixed, dtype, **self._options)
         self._direct = None
         if dtype == np.float32 and [d.platform for d in self._batched.devices] == ["cpu"]:
             self._direct = DirectStack.of(steps_of(model, params, state) or [])
 
     def __repr__(self) -> str:
         return f"Predictor({self._model!r})"
+
+    def __reduce__(self) -> Any:
+        """A copy compiles and packs for itself. NumPy's arrays stay float64 wherever they go."""
+        rebuild = functools.partial(type(self), **self._options)
+        return rebuild, (self._model, *jax.device_get(self._fixed))
 
     def __call__(self, x: Any, mask: Any = None, out: Any = None) -> Any:
         """The model's output for each row: NumPy arrays for NumPy's, and JAX arrays for JAX's.
@@ -104,9 +119,10 @@ class Predictor:
         if type(x) is not np.ndarray:
             if isinstance(x, Iterator):
                 return over_batches(self, (x, mask), out)
-            x = _rows.to_arrays(x)
+            x = self._arrays(x)
         if stack := self._stack_for(x, mask):
             return self._run_directly(stack, x, out)
+        mask = self._arrays(mask)
         self._check_ids(x, mask)
         with self._mode():
             return self._batched(x, mask, out=out)
@@ -115,29 +131,30 @@ class Predictor:
         """Compiles every program that input like `example` can need, so that no call has to.
 
         Args:
-            example: A batch of any size, or one row. A model that begins with a dense layer needs
-                none.
+            example: A batch of any size, or one row. A dense network needs none.
             mask: Its mask, if calls will have one.
         """
+        if example is None and not self._width:
+            raise TypeError(f"{self!r}: expected an example of its input, as in warmup(x[:1])")
+        x = np.zeros((1, self._width or 0), np.float32) if example is None else example
+        given = self._arrays(x), self._arrays(mask)
         with self._mode():
-            given = _rows.to_arrays((self._example() if example is None else example, mask))
             try:
                 self._prepare(*given)
-            except ValueError:
+            except ValueError as error:
+                if example is None:
+                    error.add_note("If rows are not vectors, pass an example, as in warmup(x[:1]).")
+                    raise
                 self._prepare(*jax.tree.map(lambda row: row[None], given))
 
     def _prepare(self, x: Any, mask: Any) -> None:
         if not self._stack_for(x, mask):
             self._batched.warmup(x, mask)
 
-    def _example(self) -> np.ndarray:
-        layer, (params, state) = self._model, self._fixed
-        while isinstance(layer, Composite) and layer._children:
-            name, layer = next(iter(layer._children.items()))
-            params, state = params[name], (state or {}).get(name)
-        if arrays := jax.tree.leaves(steps_of(layer, params, state)):
-            return np.zeros((1, len(arrays[0])), np.float32)
-        raise TypeError(f"{self!r}: expected an example of its input, as in warmup(x[:1])")
+    def _arrays(self, given: Any) -> Any:
+        """As a pytree, a list of rows would reach a layer that takes one array transposed."""
+        are_rows = self._takes_one_array and isinstance(given, list | tuple)
+        return _rows.to_array(given) if are_rows else _rows.to_arrays(given)
 
     def _mode(self) -> Any:
         return jax.enable_x64(True) if self._wide else contextlib.nullcontext()
@@ -151,27 +168,33 @@ class Predictor:
     def _run_directly(self, stack: DirectStack, x: np.ndarray, out: Any) -> np.ndarray:
         shape = (*x.shape[:-1], stack.outputs)
         if out is None:
-            out = empty(shape)
+            out, overlaps = empty(shape), False
         else:
             outs = _rows.check_out(out, jax.ShapeDtypeStruct(shape[1:], np.float32), len(x))
             x = _rows.safe_from(x, outs)
-        if x.size + out.size <= _PIECE:
+            overlaps = np.may_share_memory(x, out)  # the kernel writes before it has read a row
+        if x.size + out.size <= _PIECE and not overlaps:
             stack(x, out)
         else:
             for part in _pieces(len(x), x.size + out.size // 4):
-                stack(x[part], out[part])
+                stack(x[part].copy() if overlaps else x[part], out[part])
         return out
 
     def _check_ids(self, x: Any, mask: Any) -> None:
         """A compiled program could only answer an id outside its table with NaN."""
         is_ids = isinstance(x, np.ndarray) and x.dtype.kind in "iu" and x.ndim and x.size
-        mask = _rows.to_arrays(mask) if is_ids else None
-        if is_ids and (mask is None or np.shape(mask) == x.shape):
+        fits = is_ids and (mask is None or getattr(mask, "shape", None) == x.shape)
+        if fits and not isinstance(mask, jax.core.Tracer):
             for part in _pieces(len(x), x.size):
                 if not self._model._lookups(
                     x[part], None if mask is None else np.asarray(mask)[part]
                 ):
                     return
+
+
+def _own_copy(leaf: Any) -> Any:
+    """Unlike JAX's arrays, NumPy's can change later, and can be big-endian."""
+    return leaf.astype(leaf.dtype.newbyteorder("=")) if isinstance(leaf, np.ndarray) else leaf
 
 
 def _pieces(rows: int, numbers: int) -> Iterator[slice]:

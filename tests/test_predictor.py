@@ -1,7 +1,9 @@
 import concurrent.futures
 import contextlib
+import copy
 import dataclasses
 import multiprocessing
+import pickle
 import sys
 import warnings
 
@@ -75,6 +77,13 @@ def test_rows_as_they_come(predict):
         assert_close(y, expected(x))
 
 
+def test_a_list_of_rows_is_not_taken_for_columns(predict):
+    for rows in list(X[:5]), tuple(X[:7]), [tuple(row) for row in X[:5].tolist()]:
+        assert_close(predict(rows), expected(rows))
+    with pytest.raises(ValueError, match=r"one shape, got shapes \[\(2, 5\), \(3, 5\)\]"):
+        predict([X[:2], X[:3]])
+
+
 def test_a_nan_stays_in_its_row(predict):
     x = X[:50].copy()
     x[[7, -1], 2] = np.nan
@@ -97,6 +106,14 @@ def test_memory_maps_and_out(predict, tmp_path):
 def test_out_may_overlap_the_input(predict, place):
     x = X.copy()
     assert_close(predict(x, out=place(x)), expected(X))
+
+
+def test_out_may_overlap_part_of_a_lone_row():
+    weight, room = normal((256, 256), 1) / 16, normal((2, 512))
+    x, out = room[:1, :256], room[:1, 128:384]
+    exact = x.astype(float) @ weight
+    predict = jn.Predictor(jn.Dense(256, 256, bias=False), {"weight": weight}, devices=ONE)
+    assert_close(predict(x, out=out), exact)
 
 
 def test_an_iterator_is_lazy(predict):
@@ -125,6 +142,7 @@ def test_mistakes(predict):
         ({"x": 1.0}, ValueError, r"x: expected an array with rows along axis 0, got shape \(\)"),
         ({"x": [[1, 2], [3]]}, ValueError, r"one shape, got shapes \[\(1,\), \(2,\)\]"),
         ({"x": X.astype(str)}, TypeError, "expected arrays of numbers"),
+        ({"x": object()}, TypeError, r"got object of .*iter\(batches\)"),
         ({"x": X.astype(complex)}, TypeError, "expected real numbers"),
         ({"x": X, "mask": X[1:, 0] > 0}, ValueError, r"mask: expected shape \(1000,\).*\(999,\)"),
         ({"x": X, "out": np.empty((999, 3))}, ValueError, r"out: .*\(1000, 3\), got \(999, 3\)"),
@@ -165,6 +183,9 @@ def test_warmup_takes_a_row_or_a_batch_and_asks_for_one_if_it_must():
     predict = jn.Predictor(lstm, lstm.init(jax.random.key(0)), devices=ONE, chunk_size=1)
     with pytest.raises(TypeError, match="expected an example"):
         predict.warmup()
+    both = jn.Sequential(jn.Dense(5, 5), lstm)
+    with pytest.raises(ValueError, match="pass an example"):
+        jn.Predictor(both, both.init(jax.random.key(0))).warmup()
     predict.warmup(X[:7], X[:7, 0] > 0)
     with compilations() as later:
         predict.warmup(X[None, :7], X[None, :7, 0] > 0)
@@ -216,6 +237,39 @@ def test_under_a_mesh_and_inside_transformations():
     with jax.set_mesh(jax.make_mesh((4,), ("rows",), devices=jax.devices("cpu"))):
         assert_close(predict(X), expected(X))
     assert_close(jax.jit(predict)(X), expected(X))
+
+
+def test_plain_rows_inside_a_transformation():
+    model, params, _ = ROUTES["chunks"]
+    predict, x = jn.Predictor(model, params, devices=ONE), X[:3]
+    assert_close(jax.jit(lambda: predict(x))(), expected(x))
+    assert_close(predict(x), expected(x))  # no tracer has stayed behind
+    assert_close(jax.jit(lambda p: jn.Predictor(MODEL, p, devices=ONE)(x))(PARAMS), expected(x))
+    gradient = jax.grad(lambda w: jn.batched(lambda row: row @ w)(x).sum())
+    assert_close(jax.jit(gradient)(X[0]), x.sum(0, float))
+
+
+def test_with_jit_disabled():
+    with jax.disable_jit():
+        assert_array_equal(jn.batched(jnp.negative)(X), -X)
+
+
+@pytest.mark.parametrize("route", ["direct", "chunks"])
+def test_copies_and_changes_to_the_parameters(route):
+    model, params, _ = ROUTES[route]
+    params = jax.tree.map(lambda a: a.astype(">f4"), params)
+    with jax.default_device(ONE[0]):
+        predict = jn.Predictor(model, params, chunk_size=4)
+        jax.tree.map(lambda a: a.fill(0), params)
+        assert_close(predict(X[:4]), expected(X[:4]))
+        for other in pickle.loads(pickle.dumps(predict)), copy.deepcopy(predict):
+            assert_close(other(X[:4]), expected(X[:4]))
+
+
+def test_integers_follow_the_model_too():
+    state = {"offset": np.full(1, 2.0**25), "scale": np.full(1, 3.0)}
+    y = jn.Predictor(jn.Standardize(1), {}, state)(np.int32([[2**25 + 1]]))
+    assert (y.dtype, y.item()) == (np.float64, pytest.approx(1 / 3, abs=1e-15))
 
 
 def test_precision_follows_the_model():
@@ -282,8 +336,20 @@ def test_batched_takes_in_axes_as_vmap_does():
 def test_batched_takes_keys_and_refuses_to_wrap_integers():
     keys = jax.random.split(jax.random.key(0), 7)
     assert_array_equal(jn.batched(jax.random.normal)(keys), jax.vmap(jax.random.normal)(keys))
-    with pytest.raises(OverflowError, match="fit int32"):
-        jn.batched(lambda n: n)(np.array([1, 2**40]))
+    large = np.full(7, 2**40)
+    for other, axis in (X[:7], 0), (X[:7], None), (keys, 0):
+        with pytest.raises(OverflowError, match="fit int32"):
+            jn.batched(lambda _, n: n, (0, axis))(other, large)
+
+
+def test_batched_converts_as_jit_does():
+    scale = jn.batched(lambda row, factor: row * factor, (0, None))
+    assert scale(X[:2].astype(np.float16), 2).dtype == np.float16
+    assert_array_equal(scale(X[:2], X[0].astype(">f4")), X[:2] * X[0])
+    widen = jn.batched(lambda row: row.astype(float))
+    for wide, dtype in (False, np.float32), (True, np.float64):
+        with jax.enable_x64(wide):
+            assert widen(X[:2]).dtype == dtype
 
 
 def _in_child(predict):

@@ -66,7 +66,8 @@ class DirectStack:
     def of(cls, steps: Sequence[Step]) -> "DirectStack | None":
         """None where the kernel cannot serve, or would not be the fastest."""
         arrays, library = jax.tree.leaves(steps), _library.library()
-        sizes = widths(steps, np.zeros(len(arrays[0]), _FLOAT32)) if arrays else None
+        known = arrays and not any(isinstance(a, jax.core.Tracer) for a in arrays)
+        sizes = widths(steps, np.zeros(len(arrays[0]), _FLOAT32)) if known else None
         wanted = _backends.check(STACK, None) != "xla" and sum(map(np.size, arrays)) <= MOST_WEIGHTS
         return cls(library, steps, sizes) if library and sizes and wanted else None
 
