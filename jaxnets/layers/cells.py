@@ -2,6 +2,7 @@
 
 import abc
 import dataclasses
+import numbers
 from typing import Any, ClassVar
 
 import jax
@@ -85,7 +86,7 @@ class _Projecting(Cell):
         }
 
     def init_carry(self, batch_shape: Shape = ()) -> Any:
-        batch_shape = (batch_shape,) if isinstance(batch_shape, int) else batch_shape
+        batch_shape = (batch_shape,) if isinstance(batch_shape, numbers.Integral) else batch_shape
         return jnp.zeros((*batch_shape, self.features), jnp.float32)
 
     def _project(self, params: Params, x: Array) -> tuple[Any, Array, Array, Array]:
@@ -100,7 +101,8 @@ class _Projecting(Cell):
         x = check_input(self, x, None, self.inputs)
         parts, tree = jax.tree.flatten(check_carry(self, carry, self.init_carry(x.shape[:-1])))
         dtype, projected, weight, bias = self._project(params, x)
-        parts = [part.astype(projected.dtype) for part in parts]
+        zeros = jnp.zeros_like(projected[..., :1])  # to shard a fresh carry like the rows
+        parts = [zeros + part.astype(zeros.dtype) for part in parts]
         parts = self._advance(projected, jnp.dot(parts[0], weight), bias, parts)
         return jax.tree.unflatten(tree, parts), parts[0].astype(dtype)
 

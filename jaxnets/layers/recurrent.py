@@ -53,8 +53,14 @@ class RNN(Layer):
         x = check_input(self, x, mask, axes=("time",))
         time, initial = x.ndim - 2, self.init_carry(x.shape[:-2])
         carry = initial if carry is None else check_carry(self, carry, initial)
+        mask = None if mask is None else jnp.asarray(mask)
 
         def choose(live: Array, new: Array, old: Any) -> Array:
+            if new.shape[:time] != live.shape:
+                raise ValueError(
+                    f"{self!r}: with a mask, expected the cell's carry and output to begin with "
+                    f"the batch shape {live.shape}, got {new.shape}"
+                )
             return jnp.where(jnp.expand_dims(live, range(time, new.ndim)), new, old)
 
         def step(old: Any, slices: Any) -> Any:
@@ -68,7 +74,7 @@ class RNN(Layer):
         # A scan's carry must start with the dtype and the sharding that a step gives it.
         stepped = self.cell.step(params, carry, x.sum(time))[0]
         carry = jax.tree.map(_typed_like, check_carry(self, stepped, carry), carry)
-        by_time = jax.tree.map(lambda a: jnp.moveaxis(jnp.asarray(a), time, 0), (x, mask))
+        by_time = jax.tree.map(lambda a: jnp.moveaxis(a, time, 0), (x, mask))
         carry, outputs = lax.scan(step, carry, by_time, reverse=self.reverse)
         return jax.tree.map(lambda y: jnp.moveaxis(y, 0, time), outputs), carry
 
@@ -139,7 +145,8 @@ class _Fused(Composite):
         x = check_input(self, x, mask, self.inputs, ("time",))
         initial, cells = self.init_carry(x.shape[:-2]), self._children
         given = initial if carry is None else check_carry(self, carry, initial)
-        carries, mask = dict(zip(cells, given, strict=True)), jax.tree.map(jnp.asarray, mask)
+        carries = dict(zip(cells, given, strict=True))
+        mask = None if mask is None else jnp.asarray(mask)
         for depth, layer in enumerate(list(cells)[:: len(self._directions)]):
             if depth and child.key is not None:
                 x = drop(x, float(self.dropout), jax.random.fold_in(child.key, depth))

@@ -34,7 +34,8 @@ def widths(steps: Sequence[Step], x: Any) -> list[int] | None:
     """The input's width and each step's. None unless this is a float32 stack that fits `x`."""
     arrays = [x, *jax.tree.leaves(steps)]
     if not all(
-        hasattr(a, "dtype") and a.ndim and jnp.result_type(a) == jnp.float32 for a in arrays
+        isinstance(a, Array | np.ndarray) and a.ndim and jnp.result_type(a) == jnp.float32
+        for a in arrays
     ):
         return None
     sizes = [x.shape[-1]]

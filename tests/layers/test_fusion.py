@@ -69,6 +69,19 @@ def test_a_subclass_keeps_its_own_apply():
     assert_close(negated, -np.asarray(plain))
 
 
+def test_another_librarys_array_is_converted_as_for_one_layer():
+    class Tensor:
+        dtype, ndim = "its own", 2
+
+        def __array__(self, *args, **kwargs):
+            return X
+
+    model = jn.Sequential(jn.Dense(6, 3), jn.Activation("relu"))
+    params = trees(model)[0]
+    exact = X.astype(float) @ params["0"]["weight"] + params["0"]["bias"]
+    assert_close(model.apply(params, Tensor()), np.maximum(exact, 0))
+
+
 def test_widths_that_do_not_chain_name_the_layer():
     model = jn.Sequential(jn.Dense(6, 3), jn.Activation("tanh"), jn.Dense(4, 2))
     with pytest.raises(ValueError, match=r"Dense\(4, 2\).*\(\.\.\., 4\), got \(300, 3\)"):

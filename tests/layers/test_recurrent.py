@@ -149,6 +149,11 @@ class TestTypes:
                     *[carried] * 2,
                 ]
 
+    def test_a_list_as_mask_and_a_numpy_integer_as_batch(self, layer):
+        params, carry = random_params(layer), layer.init_carry(np.int64(5))
+        listed = jax.jit(lambda: layer.run(params, X, mask=MASK.tolist(), carry=carry))
+        assert_same(listed(), jax.jit(layer.run)(params, X, mask=MASK))
+
     def test_explicit_sharding_and_shard_map(self, layer):
         params, x = random_params(layer), normal((8, 5, 3))
         expected = with_gradients(layer.apply, params, x)
@@ -156,6 +161,14 @@ class TestTypes:
             x = jax.device_put(x, jax.P("rows"))
             for f in layer.apply, jax.shard_map(layer.apply, out_specs=jax.P("rows")):
                 assert_same(with_gradients(f, params, x), expected)
+
+
+def test_a_gru_cell_follows_explicitly_sharded_rows():
+    layer, x = jn.RNN(jn.GRUCell(3, 4)), normal((8, 5, 3))
+    params, apply = random_params(layer), jax.jit(layer.apply)
+    expected = apply(params, x)
+    with jax.set_mesh(jax.make_mesh((4,), ("rows",))):
+        assert_same(apply(params, jax.device_put(x, jax.P("rows"))), expected)
 
 
 @needs_native
@@ -183,5 +196,9 @@ def test_mistakes():
         one.apply(random_params(one), X[0, 0])
     with pytest.raises(TypeError, match=r"GRU.*expected key"):
         one.run_train(random_params(one), X, key=None)
+    shared = type("Shared", (Tally,), {"init_carry": lambda *_: Tally().init_carry((1,))})
+    shared.step = lambda self, params, carry, x: (carry, x)
+    with pytest.raises(ValueError, match=r"RNN.*begin with the batch shape \(5,\), got \(1,\)"):
+        jn.RNN(shared()).apply({}, X, mask=MASK)
     with pytest.raises(TypeError, match="RNN: expected a cell"):
         jn.RNN(jn.Dense(3, 4))
