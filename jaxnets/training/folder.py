@@ -54,6 +54,7 @@ class Folder:
             remove_drafts(self.checkpoint)
             self._log.truncate(0)  # it may be ahead of the checkpoint, which has its true lines
             if run:
+                self.log(run)
                 notice(f"Resuming {self._path} after step {run.step:,} of {self._plan.steps:,}.")
             elif resume:
                 notice(f"There is no checkpoint in {self._path}, so training starts afresh.")

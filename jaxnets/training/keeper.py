@@ -1,7 +1,6 @@
 """Decides when a run is saved: every so often, at its end, and when it is told to stop."""
 
 import contextlib
-import numbers
 import signal
 import threading
 import time
@@ -29,7 +28,7 @@ class Keeper:
     def __init__(
         self, folder: PathLike | None, seconds: float, plan: Plan, placement: Placement
     ) -> None:
-        if not (isinstance(seconds, numbers.Real) and seconds >= 0):
+        if not (isinstance(seconds, int | float | np.number) and seconds >= 0):
             raise InputError(f"checkpoint_seconds: expected 0 or more, got {seconds!r}")
         self._folder = None if folder is None else Folder(Path(folder), plan, placement.writes)
         self._seconds, self._plan, self._placement = seconds, plan, placement

@@ -18,6 +18,8 @@ from jaxnets.layers.embedding import PackedBags
 from jaxnets.training.data import Batch, Examples, first_batch, is_key
 from jaxnets.training.sparse import Selection
 
+_MOST_VALUES = 3  # that processes exchange at once
+
 
 def to_host(tree: Any) -> Any:
     """A copy that outlives donation, and belongs to no device and no other process."""
@@ -34,8 +36,8 @@ def to_host(tree: Any) -> Any:
 def _rows(batch: Batch) -> int:
     """How many rows the batch can be split into."""
     leaves = jax.tree.leaves(batch, is_leaf=lambda node: isinstance(node, PackedBags))
-    counts = {getattr(leaf, "shape", ())[:1] for leaf in leaves}
-    return counts.pop()[0] if len(counts) == 1 and () not in counts else 1
+    counts = {(getattr(leaf, "shape", ()) or (1,))[0] for leaf in leaves}
+    return counts.pop() if len(counts) == 1 else 1
 
 
 def _default_devices() -> Sequence[Any]:
@@ -76,6 +78,9 @@ class Placement:
             self._split = jax.NamedSharding(mesh, jax.P("rows"))
         self._count = len(chosen)
         self._largest = self.jit(lambda values: jnp.max(values, 0))
+        # Gloo hangs unless all processes traced a program from the same lines of Python. So one
+        # program serves every call, and is traced here and not where one process handles an error.
+        self.most(0)
 
     def jit(self, function: Callable[..., Any], **options: Any) -> Any:
         """Its results are whole on every device."""
@@ -126,8 +131,9 @@ class Placement:
         """The largest of each value among the processes. All of them must call this."""
         if not self.shared:
             return values
-        own = np.tile(np.array(values, np.int32), (self._count, 1))
-        return np.asarray(self._largest(self._put(own, self._split))).tolist()
+        own = np.zeros((self._count, _MOST_VALUES), np.int32)
+        own[:, : len(values)] = values
+        return np.asarray(self._largest(self._put(own, self._split))).tolist()[: len(values)]
 
     @contextlib.contextmanager
     def together(self) -> Iterator[None]:

@@ -84,7 +84,7 @@ def _same(saved: Any, now: Any, tolerance: float) -> bool:
 def _plain(value: Any) -> Any:
     """Unlike the registry, this takes any layer, and knows an odd setting only by its name."""
     if isinstance(value, Layer):
-        fields = dataclasses.fields(value) if dataclasses.is_dataclass(value) else ()
+        fields: Any = dataclasses.fields(value) if dataclasses.is_dataclass(value) else ()
         own = {field.name: _plain(getattr(value, field.name)) for field in fields}
         return own | {"layer": type(value).__name__}
     if isinstance(value, tuple | list):
@@ -103,8 +103,8 @@ def _examples(data: Examples | None) -> dict[str, Any] | None:
 def _rates(plan: Plan) -> Any:
     if not callable(plan.learning_rate):
         return plan.rate(1).get("learning_rate")
-    steps = (1 + plan.steps * percent // 100 for percent in (1, 25, 75))
-    return {f"step {n}": _rounded(plan.rate(n)["learning_rate"]) for n in steps}
+    rates = {f"{n}%": plan.rate(1 + plan.steps * n // 100) for n in (1, 25, 75)}
+    return {share: _rounded(rate["learning_rate"]) for share, rate in rates.items()}
 
 
 def _rounded(value: Any) -> float:

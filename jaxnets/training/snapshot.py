@@ -50,7 +50,7 @@ def load(path: Path, plan: Plan, settings: dict[str, Any]) -> Run:
         _refuse(
             [f"optimizer.{name} is in only one of them" for name in sorted(arrays.keys() ^ names)]
         )
-        optimizer = structure.unflatten(arrays[name] for name in names)
+        optimizer = jax.tree.unflatten(structure, [arrays[name] for name in names])
         return Run(
             Training(params, tree("state"), optimizer, tree("count")),
             tally=Tally(saved["tally"]),

@@ -10,6 +10,7 @@ import jaxnets as jn
 from jaxnets.training.data import Arrays, shuffled
 from tests.support import Linear, Noisy
 
+pytestmark = pytest.mark.usefixtures("_one_device")
 X = np.random.default_rng(0).standard_normal((10, 3), np.float32)
 Y = X @ np.float32([[1], [-2], [3]])
 

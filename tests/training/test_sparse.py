@@ -13,6 +13,7 @@ from jaxnets.training.scores import Scorer
 from jaxnets.training.sparse import Selector
 from tests.support import Linear
 
+pytestmark = pytest.mark.usefixtures("_one_device")
 KEY = jax.random.key(0)
 RANDOM = np.random.default_rng(0)
 MASK = RANDOM.random((12, 6)) < 0.7
@@ -32,8 +33,9 @@ def train(model, optimizer, **options):
 @pytest.mark.parametrize(
     ("model", "optimizer"),
     [
-        (MODEL, optax.sgd(0.5)),
         (MODEL, optax.chain(optax.clip_by_global_norm(0.1), optax.adagrad(0.5))),
+        # Unlike Adagrad's, these updates are in proportion to the clipping.
+        (MODEL, optax.chain(optax.clip_by_global_norm(0.01), optax.sgd(20.0))),
         (jn.EmbeddingBag(20, 3, "idf"), optax.adagrad(0.5)),
         # The path of the second "table" ends in that of the first.
         (
@@ -41,7 +43,7 @@ def train(model, optimizer, **options):
             optax.adagrad(0.5),
         ),
     ],
-    ids=["sgd", "clipped-adagrad", "bare", "namesake"],
+    ids=["clipped-adagrad", "clipped-sgd", "bare", "namesake"],
 )
 def test_equals_dense_training(model, optimizer):
     sparse, dense = (train(model, optimizer, sparse=sparse) for sparse in (True, False))
@@ -71,3 +73,15 @@ def test_the_step_works_in_place_with_no_temporary_as_large_as_the_table():
     memory = compiled.memory_analysis()
     assert memory.temp_size_in_bytes < table_bytes / 100
     assert memory.alias_size_in_bytes >= 3 * table_bytes
+
+
+def test_a_small_shape_has_one_size_and_large_shapes_do_not_disturb_each_other():
+    select = Selector(jn.Embedding(1 << 20, 1))
+
+    def size(length, distinct):
+        return len(select(Batch(np.arange(length)[None] % distinct, None))[0].ids)
+
+    assert [size(4096, 1), size(64, 64), size(4096, 4096)] == [4096, 64, 4096]
+    first = size(20000, 1000)
+    assert 1000 <= first < 2000 < size(30000, 9000)
+    assert size(20000, 1010) == size(20000, 5) == first
