@@ -32,7 +32,8 @@ if(CMAKE_CXX_COMPILER_ID STREQUAL GNU)
   add_compile_options(-Wno-uninitialized -Wno-maybe-uninitialized)  # raised by its AVX-512 header
 endif()
 if(JAXNETS_SANITIZE)
-  add_compile_options(-fsanitize=address -O1 -g1)
+  # Below -O2, GCC needs the last flag to fuse multiply-adds, on which exp's accuracy relies.
+  add_compile_options(-fsanitize=address -O1 -g1 -fexpensive-optimizations)
   add_link_options(-fsanitize=address)
 endif()
 

@@ -12,6 +12,7 @@ from jaxnets.layers.checks import check_choice, check_input, check_number, unpac
 from jaxnets.layers.registry import register
 from jaxnets_kernels._activations import NAMES, SLOPED, activate, slope_of
 from jaxnets_kernels._dense_stack import Step
+from jaxnets_kernels._gelu import gelu
 
 _ALONG_LAST_AXIS: dict[str, Any] = {"softmax": kernels.softmax, "log_softmax": kernels.log_softmax}
 
@@ -53,7 +54,7 @@ class Activation(Layer):
         x = check_input(self, x, mask)
         if self.name in _ALONG_LAST_AXIS:
             return _ALONG_LAST_AXIS[self.name](x)
-        return activate(x, self.name, self.slope)
+        return gelu(x) if self.name == "gelu" else activate(x, self.name, self.slope)
 
     def _steps(self, params: Params, state: State | None) -> list[Step] | None:
         unpack(self, params)

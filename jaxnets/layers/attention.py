@@ -8,13 +8,13 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array
 
-from jaxnets import kernels
 from jaxnets.layers.base import Layer
 from jaxnets.layers.checks import check_input, check_number, check_sizes
 from jaxnets.layers.composite import Composite, Pass
 from jaxnets.layers.dense import Dense
 from jaxnets.layers.dropout import Dropout
 from jaxnets.layers.registry import register
+from jaxnets_kernels._attention import attend
 
 
 def check_heads(layer: Any) -> None:
@@ -95,20 +95,10 @@ class MultiHeadAttention(Composite):
         else:
             context, context_mask = x, mask
 
-        size = self.features // self.heads
-
-        def project(name: str, source: Array) -> Array:
-            return child(name, source).reshape(*source.shape[:-1], self.heads, size)
-
-        query = project("0_query", x) * size**-0.5
-        key, value = project("1_key", context), project("2_value", context)
-        # Logits overflow float16, and in bfloat16 they would lose the differences that matter.
-        wide = jnp.float32 if query.dtype.itemsize < 4 else query.dtype
-        logits = jnp.einsum("...qhd,...khd->...hqk", query, key, preferred_element_type=wide)
-        where = self._visible(x.shape[:-1], context_mask, segments)
-        weights = child("3_dropout", kernels.softmax(logits, where=where, quiet=self.quiet))
-        y = jnp.einsum("...hqk,...khd->...qhd", weights.astype(value.dtype), value)
-        return child("4_output", y.reshape(x.shape))
+        arrays = child("0_query", x), child("1_key", context), child("2_value", context)
+        visible = self._visible(x.shape[:-1], context_mask, segments)
+        settings: Any = {"heads": self.heads, "quiet": self.quiet, "rate": float(self.dropout)}
+        return child("4_output", attend(*arrays, visible, child.key_of("3_dropout"), **settings))
 
     def _check_context(self, x: Array, context: Any, mask: Any, segments: Any) -> Array:
         if self.causal or segments is not None:
@@ -124,15 +114,15 @@ class MultiHeadAttention(Composite):
         return check_input(self, context, mask).astype(x.dtype)
 
     def _visible(self, shape: tuple[int, ...], mask: Any, segments: Any) -> Array | None:
-        """Which keys each query sees, as small as can broadcast to `(..., heads, time, length)`."""
-        rules = [] if mask is None else [jnp.asarray(mask)[..., None, None, :]]
+        """Which keys each query sees, as small as can broadcast to `(..., time, length)`."""
+        rules = [] if mask is None else [jnp.asarray(mask)[..., None, :]]
         if self.causal:
-            rules.append(jnp.expand_dims(jnp.tri(shape[-1], dtype=bool), range(len(shape))))
+            rules.append(jnp.expand_dims(jnp.tri(shape[-1], dtype=bool), range(len(shape) - 1)))
         if segments is not None:
             ids = jnp.asarray(segments)
             if not jnp.issubdtype(ids.dtype, jnp.integer):
                 raise TypeError(f"{self!r}: expected integer segments, got dtype {ids.dtype}")
             if ids.shape != shape:
                 raise ValueError(f"{self!r}: expected segments of shape {shape}, got {ids.shape}")
-            rules.append(ids[..., None, :, None] == ids[..., None, None, :])
+            rules.append(ids[..., :, None] == ids[..., None, :])
         return functools.reduce(operator.and_, rules) if rules else None

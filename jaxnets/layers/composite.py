@@ -43,11 +43,15 @@ class Pass:
         given = {"mask": mask, "state": self.state.get(name), **extra}
         if self.key is None:
             return layer.apply(params, x, **given)
-        key = jax.random.fold_in(self.key, list(self.children).index(name))
-        y, state = layer.apply_train(params, x, key=key, **given)
+        y, state = layer.apply_train(params, x, key=self.key_of(name), **given)
         if state:
             self.state[name] = state
         return y
+
+    def key_of(self, name: str) -> Any:
+        """A child's key; None at inference."""
+        number = list(self.children).index(name)
+        return None if self.key is None else jax.random.fold_in(self.key, number)
 
     def steps(self, name: str) -> list[Step] | None:
         given = self.children[name], self.params[name], self.state.get(name)

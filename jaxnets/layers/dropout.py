@@ -1,7 +1,6 @@
 """Dropout."""
 
 import dataclasses
-import math
 from typing import Any
 
 import jax
@@ -12,27 +11,15 @@ from jaxnets.layers.base import Layer, Params, State
 from jaxnets.layers.checks import check_input, check_key, check_number, unpack
 from jaxnets.layers.registry import register
 from jaxnets_kernels._dense_stack import Step
-
-
-def _mix(bits: Array) -> Array:
-    """A bijection of 32 bits in which each affects all; Wellons's "lowbias32" constants."""
-    for shift, factor in ((16, 0x7FEB352D), (15, 0x846CA68B)):
-        bits = (bits ^ (bits >> shift)) * jnp.uint32(factor)
-    return bits ^ (bits >> 16)
+from jaxnets_kernels._random import dropped
 
 
 def drop(x: Array, rate: float, key: Array) -> Array:
-    """Zeroes each element with probability `rate`, and scales the rest to keep the mean.
-
-    The draws are a keyed hash of each element's position: far less arithmetic than
-    `jax.random.bernoulli`, and XLA fuses it into the neighbouring operation.
-    """
-    if rate in (0, 1):
-        return jnp.zeros_like(x) if rate else x
-    first, second = jax.random.bits(key, (2,), jnp.uint32)
+    """Zeroes each element with probability `rate`, and scales the rest to keep the mean."""
+    if not rate:
+        return x
     positions = lax.iota(jnp.uint32, x.size).reshape(x.shape)
-    draws = _mix(_mix(positions + first) ^ second)
-    return jnp.where(draws >= jnp.uint32(math.floor(rate * 2**32)), x * (1 / (1 - rate)), 0)
+    return dropped(x, rate, positions, *jax.random.bits(key, (2,), jnp.uint32))
 
 
 @register

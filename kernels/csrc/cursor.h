@@ -129,13 +129,6 @@ struct Strip {
   }
 };
 
-// Calls f(0) ... f(kCount - 1), unrolled.
-template <int kCount, class F>
-JN_INLINE void repeat(const F& f) {
-  if constexpr (kCount > 1) repeat<kCount - 1>(f);
-  f(kCount - 1);
-}
-
 template <class Monoid>
 JN_INLINE Vec combine_four(const Vec* v) {
   return Monoid::combine(Monoid::combine(v[0], v[1]), Monoid::combine(v[2], v[3]));

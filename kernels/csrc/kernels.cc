@@ -1,7 +1,9 @@
 // Compiled once per instruction set, with JAXNETS_ISA naming it. Everything but the table has
 // internal linkage, and no standard-library template is used, so that the copies cannot mix.
+#include "ops/attention.h"
 #include "ops/cross_entropy.h"
 #include "ops/dense_stack.h"
+#include "ops/gelu.h"
 #include "ops/layer_norm.h"
 #include "ops/recurrence.h"
 #include "ops/reductions.h"
@@ -22,6 +24,10 @@ extern const Kernel kKernels[] = {
     {"logsumexp", logsumexp},
     {"layer_norm", layer_norm},
     {"layer_norm_backward", layer_norm_backward},
+    {"attention", attention},
+    {"attention_backward", attention_backward},
+    {"gelu", gelu},
+    {"gelu_backward", gelu_backward},
     {"dense_stack", dense_stack},
     {"weight_gradient", weight_gradient},
     {"lstm", recur<Lstm>},

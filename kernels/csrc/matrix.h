@@ -60,11 +60,11 @@ class Matrix {
   }
 
   // From `width` rows of `depth`, with no bias.
-  void pack_transposed(const float* weights) const {
+  void pack_transposed(RowsOf<const float> weights) const {
     std::memset(data_, 0, floats(depth, width) * sizeof(float));
     for (Index j = 0; j < width; ++j) {
       float* column = top(j) + kStrip;
-      for (Index k = 0; k < depth; ++k) column[k * kStrip] = weights[j * depth + k];
+      for (Index k = 0; k < depth; ++k) column[k * kStrip] = weights(j, k);
     }
   }
 
@@ -108,18 +108,18 @@ class Matrix {
     for (; begin + kVectors <= end; begin += kVectors) {
       const float* b = top(begin * kLanes);
       Vec sums[kRows][kVectors];
-      unrolled<kRows * kVectors>([&](int i) JN_LAMBDA {
+      repeat<kRows * kVectors>([&](int i) JN_LAMBDA {
         sums[i / kVectors][i % kVectors] = load(b + local.offset(i % kVectors * kLanes));
       });
 #pragma GCC unroll 2
       for (Index k = 0; k < local.depth; ++k) {
         b += kStrip;
-        unrolled<kRows * kVectors>([&](int i) JN_LAMBDA {
+        repeat<kRows * kVectors>([&](int i) JN_LAMBDA {
           const int r = i / kVectors, s = i % kVectors;
           sums[r][s] += splat(a(r, k)) * load(b + local.offset(s * kLanes));
         });
       }
-      unrolled<kRows * kVectors>([&](int i) JN_LAMBDA {
+      repeat<kRows * kVectors>([&](int i) JN_LAMBDA {
         store(out[i / kVectors] + (begin + i % kVectors) * kLanes,
               sums[i / kVectors][i % kVectors]);
       });

@@ -49,9 +49,9 @@ constexpr T ceil_div(T a, T b) {
 
 // Calls f(0) ... f(kCount - 1), each with a constant, so that small arrays stay in registers.
 template <int kCount, class F>
-JN_INLINE void unrolled(const F& f) {
+JN_INLINE void repeat(const F& f) {
   if constexpr (kCount > 0) {
-    unrolled<kCount - 1>(f);
+    repeat<kCount - 1>(f);
     f(kCount - 1);
   }
 }

@@ -12,7 +12,8 @@ struct Place {
   Index offset;
   int count;
 
-  JN_INLINE Vec operator()(const float* p) const {
+  template <class T>
+  JN_INLINE auto operator()(const T* p) const {
     return kRagged ? load(p + offset, count) : load(p + offset);
   }
   JN_INLINE void set(float* p, Vec v) const {

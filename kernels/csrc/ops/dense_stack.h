@@ -42,7 +42,7 @@ void run_block(const Step* step, const Step* end, float* weights, RowsOf<const f
     RowsOf<float> to{buffer, padded(step->width)};
     if (step->kind == Step::kDense) {
       const Matrix matrix(width, step->width, weights);
-      if (last && whole == step->width && x.data != y.data && width * whole <= kSmall) {
+      if (last && whole == step->width && width * whole <= kSmall) {
         // Whole rows in order, so that memory sees a few streams of stores among the arithmetic.
         for (Index r = 0; r < rows; r += kTileRows) {
           matrix.multiply(x.from(r), lesser<Index>(kTileRows, rows - r), y.from(r), 0,

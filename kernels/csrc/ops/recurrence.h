@@ -93,7 +93,8 @@ class Loop {
 
     for (Index group = 0; group < groups_; ++group) {
       const float* source = floats(call_.operands[2]) + group * depth * across;
-      backward_ ? weights.pack_transposed(source) : weights.pack({source, across}, nullptr);
+      backward_ ? weights.pack_transposed({source, depth})
+                : weights.pack({source, across}, nullptr);
       share_out(call_, workers, pieces, [&](Index worker, Index piece) {
         const RowsOf<float> left = lefts.from(worker * room),
                             product = products.from(worker * room);
@@ -170,15 +171,15 @@ void recur(const Call& call) {
         float* saved = saved_sums ? saved_sums + position * kSums * n : nullptr;
         for_vectors(n, [=](auto at) JN_LAMBDA {
           Vec sums[kSums], state[Cell::kStates];
-          unrolled<kSums>([&](int i) JN_LAMBDA { sums[i] = at(bias + i * n); });
-          unrolled<Cell::kGates>([&](int g) JN_LAMBDA {
+          repeat<kSums>([&](int i) JN_LAMBDA { sums[i] = at(bias + i * n); });
+          repeat<Cell::kGates>([&](int g) JN_LAMBDA {
             sums[g] += at(projected + g * n);
             sums[Cell::kHiddenSums[g]] += at(hidden + g * n);
           });
-          if (saved) unrolled<kSums>([&](int i) JN_LAMBDA { at.set(saved + i * n, sums[i]); });
-          unrolled<Cell::kStates>([&](int s) JN_LAMBDA { state[s] = at(carry + s * n); });
+          if (saved) repeat<kSums>([&](int i) JN_LAMBDA { at.set(saved + i * n, sums[i]); });
+          repeat<Cell::kStates>([&](int s) JN_LAMBDA { state[s] = at(carry + s * n); });
           Cell::step(sums, state);
-          unrolled<Cell::kStates>([&](int s) JN_LAMBDA { at.set(carry + s * n, state[s]); });
+          repeat<Cell::kStates>([&](int s) JN_LAMBDA { at.set(carry + s * n, state[s]); });
           at.set(output, state[0]);
         });
       });
@@ -202,15 +203,15 @@ void recur_backward(const Call& call) {
         float *carry = loop.carry(row), *result = d_projected + position * Cell::kGates * n;
         for_vectors(n, [=](auto at) JN_LAMBDA {
           Vec sums[kSums], d_sums[kSums], old[Cell::kStates], d_state[Cell::kStates];
-          unrolled<kSums>([&](int i) JN_LAMBDA { sums[i] = at(saved + i * n); });
-          unrolled<Cell::kStates>([&](int s) JN_LAMBDA {
+          repeat<kSums>([&](int i) JN_LAMBDA { sums[i] = at(saved + i * n); });
+          repeat<Cell::kStates>([&](int s) JN_LAMBDA {
             old[s] = at(states[s]);
             d_state[s] = at(carry + s * n);
           });
           d_state[0] += at(d_output);
           Cell::pull(sums, old, d_state, d_sums);
-          unrolled<Cell::kStates>([&](int s) JN_LAMBDA { at.set(carry + s * n, d_state[s]); });
-          unrolled<Cell::kGates>([&](int g) JN_LAMBDA {
+          repeat<Cell::kStates>([&](int s) JN_LAMBDA { at.set(carry + s * n, d_state[s]); });
+          repeat<Cell::kGates>([&](int g) JN_LAMBDA {
             at.set(result + g * n, d_sums[g]);
             at.set(left + g * n, d_sums[Cell::kHiddenSums[g]]);
           });

@@ -1,0 +1,45 @@
+"""The exact GELU, for `jaxnets.layers`."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jaxnets_kernels import _native
+from jaxnets_kernels._activations import PLAIN
+from jaxnets_kernels._op import Op
+
+
+def gelu(x: Array, backend: str | None = None) -> Array:
+    return FORWARD(x, axes=tuple(range(x.ndim)), backend=backend)
+
+
+def _backward(g: Array, x: Array, *, axes: Any) -> Array:
+    return jax.jvp(PLAIN["gelu"], (x,), (g,))[1]
+
+
+def _op(name: str, reference: Any) -> Op:
+    def native(*arrays: Array, axes: Any) -> Array:
+        wide = [array.astype(jnp.float32) for array in arrays]
+        return _native.call(name, wide, _native.typed(wide[0].shape)).astype(arrays[0].dtype)
+
+    def pays(x: Any, *others: Any, axes: Any) -> bool:
+        """XLA fuses a small one with its neighbours."""
+        return x.size >= 1 << 16 and x.dtype == jnp.float32
+
+    return Op(name, reference, {"native": native}, pays=pays)
+
+
+FORWARD = _op("gelu", lambda x, axes: PLAIN["gelu"](x))
+BACKWARD = _op("gelu_backward", _backward)
+
+
+@FORWARD.define_jvp
+def _jvp(tangents: Any, x: Array, **params: Any) -> Any:
+    return FORWARD(x, **params), BACKWARD(tangents[0], x, **params)
+
+
+@BACKWARD.define_transpose
+def _transpose(g: Array, _: Any, x: Array, **params: Any) -> Any:
+    return BACKWARD(g, x, **params)
