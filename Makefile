@@ -39,7 +39,7 @@ lint: $(VENV)/.extra-lint
 	$(BIN)/mypy
 
 bench: $(VENV)/.extra-bench
-	for name in softmax reduce rnn inference text; do $(BIN)/python -m experiments.bench $$name || exit; done
+	for name in softmax reduce rnn inference text training; do $(BIN)/python -m experiments.bench $$name || exit; done
 
 clean:
 	rm -rf $(VENV) $(VENV)-cuda build

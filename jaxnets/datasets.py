@@ -10,7 +10,7 @@ from jaxnets._errors import InputError, notice
 from jaxnets._files import PathLike
 from jaxnets.text.reading import read_numbered_csv
 
-__all__ = ["ag_news"]
+__all__ = ["ag_news", "db_pedia"]
 
 _FILES = ("train.csv", "test.csv")
 _SAMPLE = Path(__file__).parent / "data" / "ag_news_sample"
@@ -26,6 +26,15 @@ _AG_NEWS_SOURCES = (
             "sha256:9a8c300eabb45750237fcc669f61cb8a3448f3ef6f6098e1ce340e444f6872be"
         )
     },
+)
+_DB_PEDIA_CLASSES = (
+    *("Company", "EducationalInstitution", "Artist", "Athlete", "OfficeHolder"),
+    *("MeanOfTransportation", "Building", "NaturalPlace", "Village", "Animal", "Plant"),
+    *("Album", "Film", "WrittenWork"),
+)
+_DB_PEDIA_HOME = "https://s3.amazonaws.com/fast-ai-nlp/dbpedia_csv.tgz"
+_DB_PEDIA_SOURCES = (
+    {_DB_PEDIA_HOME: "sha256:42db5221ddedddb673a4cabcc5f3a7d869714c878bcfe4ba94b29d14aa38e417"},
 )
 
 
@@ -66,8 +75,27 @@ def ag_news(folder: PathLike | None = None) -> TextDataset:
         )
         found = _SAMPLE
     name = "sample" if found.resolve() == _SAMPLE.resolve() else "ag_news"
-    train, test = (Split(*read_numbered_csv(found / file, _AG_NEWS_CLASSES)) for file in _FILES)
-    return TextDataset(name, found, _AG_NEWS_CLASSES, train, test)
+    return _read(name, found, _AG_NEWS_CLASSES)
+
+
+def db_pedia(folder: PathLike | None = None) -> TextDataset:
+    """DBpedia-14 (Zhang, Zhao and LeCun 2015, from DBpedia), under CC BY-SA and the GFDL.
+
+    It is found as `ag_news` is, under the name `dbpedia_14`, but no sample stands in for it.
+    """
+    try:
+        found = _locate("dbpedia_14", folder, _DB_PEDIA_SOURCES)
+    except _download.Unavailable as error:
+        raise InputError(
+            f"DBpedia-14 is not on this machine, and {error}; unpack {_DB_PEDIA_HOME} and pass "
+            "its folder as --data"
+        ) from None
+    return _read("dbpedia_14", found, _DB_PEDIA_CLASSES)
+
+
+def _read(name: str, folder: Path, classes: tuple[str, ...]) -> TextDataset:
+    train, test = (Split(*read_numbered_csv(folder / file, classes)) for file in _FILES)
+    return TextDataset(name, folder, classes, train, test)
 
 
 def _missing(folder: Path) -> str:

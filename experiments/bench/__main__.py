@@ -9,6 +9,7 @@ BENCHMARKS = {
     "reduce": "sums and other reductions, beside XLA, PyTorch and NumPy",
     "rnn": "LSTM and GRU, beside PyTorch and Flax",
     "inference": "Predictor on small dense networks, beside ONNX Runtime and others",
+    "training": "the steps of a transformer on AG News, beside PyTorch and Flax",
     "text": "the bag classifier on AG News, beside fastText and scikit-learn",
 }
 # glibc hands a large freed block back to the system, and the next call then pays milliseconds of
@@ -18,7 +19,7 @@ KEEP_MEMORY = {
     "MALLOC_TRIM_THRESHOLD_": "4000000000",
     "MALLOC_ARENA_MAX": "1",
 }
-AS_USERS_RUN = "inference", "text"  # whole jobs, in which getting memory is part of the work
+AS_USERS_RUN = "inference", "text"  # whole jobs, of which getting memory is a part
 
 
 def main() -> None:
@@ -32,7 +33,7 @@ def main() -> None:
     parser.add_argument("--out", type=Path, default=Path("runs/bench"), help="folder for charts")
     parser.add_argument("--rounds", type=int, help="turns that each contestant takes")
     parser.add_argument("--only", default="", metavar="TEXT", help="only rows that contain TEXT")
-    parser.add_argument("--data", type=Path, help="for text: folder with train.csv and test.csv")
+    parser.add_argument("--data", type=Path, help="AG News: a folder with train.csv and test.csv")
     options = parser.parse_args()
     if options.name not in AS_USERS_RUN and not KEEP_MEMORY.items() <= os.environ.items():
         os.execve(sys.executable, sys.orig_argv, os.environ | KEEP_MEMORY)

@@ -81,7 +81,7 @@ def in_numpy(function: Callable[..., Any], *arrays: Any) -> Contestant | None:
     return None if ON_GPU else Contestant(function, [arrays])
 
 
-def _wait_until_idle() -> None:
+def wait_until_idle() -> None:
     """The last library's threads go on spinning, some for a tenth of a second or more."""
     for _ in range(100):
         before = time.process_time()
@@ -96,7 +96,7 @@ def race(contestants: dict[str, Contestant | None], rounds: int) -> dict[str, fl
     times: dict[str, list[float]] = {name: [] for name in present}
     for _ in range(rounds):
         for name, contestant in present.items():
-            _wait_until_idle()
+            wait_until_idle()
             times[name].append(contestant.turn())
     return {name: statistics.median(turns) for name, turns in times.items()}
 

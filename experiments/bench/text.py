@@ -18,7 +18,7 @@ from experiments.bench.report import OURS
 Figures = dict[str, float]
 
 
-def _process(*arguments: object) -> tuple[str, Figures]:
+def run_process(*arguments: object) -> tuple[str, Figures]:
     """Runs Python; gives its output, its wall time and its peak memory."""
     start = time.perf_counter()
     with tempfile.TemporaryFile("w+") as out, tempfile.TemporaryFile("w+") as err:
@@ -33,9 +33,9 @@ def _process(*arguments: object) -> tuple[str, Figures]:
 
 def _run(name: str, folder: Path, seed: int, out: Path) -> Figures:
     if name != OURS:
-        output, figures = _process("-P", text_peers.__file__, name, folder, seed)
+        output, figures = run_process("-P", text_peers.__file__, name, folder, seed)
         return figures | json.loads(output)
-    _, figures = _process(
+    _, figures = run_process(
         "-m", "experiments.ag_news", "--data", folder, "--seed", seed, "--out", out
     )
     return figures | {"accuracy": json.loads((out / "metrics.json").read_text())["test_accuracy"]}
@@ -43,7 +43,7 @@ def _run(name: str, folder: Path, seed: int, out: Path) -> Figures:
 
 def _measure(name: str, folder: Path, texts: list[str], run: Path) -> Figures:
     if name != OURS:
-        return json.loads(_process("-P", text_peers.__file__, name, folder, 0, "--measure")[0])
+        return json.loads(run_process("-P", text_peers.__file__, name, folder, 0, "--measure")[0])
     rate = text_peers.prediction_rate(jn.text.Classifier.load(run).predict, texts)
     return {"rate": rate, "bytes": sum(path.stat().st_size for path in run.iterdir())}
 

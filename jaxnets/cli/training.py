@@ -1,13 +1,18 @@
 """The options that every training command shares."""
 
 import argparse
-import itertools
 from pathlib import Path
 from typing import Any
 
-from jaxnets._files import require_vacant
+import jax
+
+from jaxnets._errors import InputError
+from jaxnets.cli.memory import keep_freed_memory
 from jaxnets.cli.shell import Parser
-from jaxnets.text.classifier import MODELS
+from jaxnets.text import runs
+from jaxnets.text.networks import PRETRAINED
+from jaxnets.text.options import DTYPES, MODELS, PRESETS
+from jaxnets.training import distributed
 
 
 def _positive(text: str) -> int:
@@ -20,28 +25,46 @@ def training_parser(prog: str, description: str | None) -> argparse.ArgumentPars
     """A parser of `--data`, `--out`, and the options that `fit_options` passes on."""
     parser = Parser(prog, description=description)
     add, count = parser.add_argument, dict[str, Any](type=_positive, metavar="N")
-    add("--model", choices=MODELS, default="bag", help="what to train (default: bag)")
+    add("--model", choices=MODELS, help="what to train (default: bag)")
+    add("--preset", choices=PRESETS, help="a named configuration; burn is a larger transformer")
+    add("--pretrained", metavar="NAME", help=f"for bert, or a folder (default: {PRETRAINED})")
     add("--data", metavar="FOLDER", help="the folder that holds train.csv and test.csv")
     add("--out", metavar="FOLDER", help="a new or empty run folder (default: a new one in runs/)")
     add("--seed", type=int, default=0, metavar="N", help="for the model and the order (default: 0)")
     add("--epochs", **count, help="passes over the training rows (default: the model's)")
     add("--batch-size", **count, help="examples in a step (default: the model's)")
     add("--max-steps", **count, help="stop after this many steps")
+    add("--learning-rate", type=float, metavar="X", help="at its peak (default: the model's)")
+    add("--dtype", choices=DTYPES, default="float32", help="to compute in (default: float32)")
+    add("--resume", action="store_true", help="go on with the run in --out, or the latest in runs/")
     return parser
 
 
-def fit_options(options: argparse.Namespace) -> dict[str, Any]:
-    """The parsed options as keyword arguments of `Classifier.fit`."""
-    names = "model", "seed", "epochs", "batch_size", "max_steps"
-    return {name: getattr(options, name) for name in names}
+def fit_options(options: argparse.Namespace, name: str) -> dict[str, Any]:
+    """The parsed options as keyword arguments of `Classifier.fit`, for a run called `name`.
+
+    It also readies the process, and joins the others if it is one of a job's. So call it first.
+    """
+    model = options.model or ("bert" if options.pretrained else PRESETS.get(options.preset, "bag"))
+    if model != "bag":
+        keep_freed_memory()
+    distributed.initialize()
+    counts = "seed", "epochs", "batch_size", "max_steps", "learning_rate"
+    same = {key: vars(options)[key] for key in ("preset", "pretrained", "dtype", *counts, "resume")}
+    return {"model": model, **same, "folder": _run_folder(options, name)}
 
 
-def run_folder(out: str | None, name: str) -> Path:
-    """`out`, or else the first free one of runs/NAME, runs/NAME-2, ...; raises if it is in use."""
-    if out is None:
-        paths = (Path("runs", name if n == 1 else f"{name}-{n}") for n in itertools.count(1))
-        folder = next(path for path in paths if not path.exists())
+def _run_folder(options: argparse.Namespace, name: str) -> Path:
+    """`--out`; or of runs/NAME, runs/NAME-2, ..., the first free one, or the last to resume."""
+    if options.out is not None:
+        folder = Path(options.out).expanduser()
+    elif jax.distributed.is_initialized():
+        raise InputError("several processes need --out, on a file system that they share")
     else:
-        folder = Path(out).expanduser()
-    require_vacant(folder)
+        paths = [Path("runs", name)]
+        while paths[-1].exists():
+            paths.append(Path("runs", f"{name}-{len(paths) + 1}"))
+        folder = paths[-2:][0] if options.resume else paths[-1]
+    if distributed.is_writer():
+        runs.check_for_training(folder, options.resume)  # before the data is read
     return folder

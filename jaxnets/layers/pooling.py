@@ -170,6 +170,18 @@ class GlobalAvgPool2D(_GlobalPool):
 
 @register
 @dataclasses.dataclass(frozen=True)
+class FirstStep(_GlobalPool):
+    """The first step, or zeros if it is masked: `(..., time, features) -> (..., features)`."""
+
+    _rank = 1
+
+    @staticmethod
+    def _reduce(x: Array, axes: Any, where: Any) -> Array:
+        return x[..., 0, :]
+
+
+@register
+@dataclasses.dataclass(frozen=True)
 class Flatten(Layer):
     """Joins the last `axes` axes: `Flatten(3)` is `(..., a, b, c) -> (..., a * b * c)`.
 

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Sequence
+from typing import Any
 
 import jax
 import numpy as np
@@ -13,6 +14,7 @@ from jaxnets.layers.containers import Sequential
 from jaxnets.layers.dense import Bias
 from jaxnets.layers.embedding import EmbeddingBag
 from jaxnets.text.ngrams import HashedNgrams
+from jaxnets.text.options import Options
 from jaxnets.text.packing import Corpus, LabelledCorpus
 from jaxnets.training.data import count_steps
 from jaxnets.training.loop import Result, fit
@@ -39,16 +41,9 @@ def _idf(corpus: Corpus, buckets: int) -> np.ndarray:
 
 
 def train(
-    texts: Sequence[str],
-    labels: np.ndarray,
-    classes: int,
-    *,
-    seed: int,
-    epochs: int | None,
-    batch_size: int | None,
-    max_steps: int | None,
-    progress: bool,
-) -> tuple[Layer, HashedNgrams, Result]:
+    texts: Sequence[str], labels: np.ndarray, classes: int, options: Options, settings: Any
+) -> tuple[Layer, HashedNgrams, Result, int]:
+    """As `fitting.train`, but it holds out no rows."""
     import optax
 
     buckets = max(FEWEST_BUCKETS, min(MOST_BUCKETS, MOST_NUMBERS // (classes + 1)))
@@ -56,24 +51,27 @@ def train(
     corpus = tokenizer(texts)
     model = Sequential(EmbeddingBag(buckets, classes, "idf", init_scale=0.0), Bias(classes))
 
-    batch_size = min(batch_size or BATCH_SIZE, len(texts))
-    epochs = epochs or max(EPOCHS, -(-FEWEST_STEPS // count_steps(len(texts), 1, batch_size, None)))
-    steps = count_steps(len(texts), epochs, batch_size, max_steps)
+    batch_size = min(options.batch_size or BATCH_SIZE, len(texts))
+    epochs = options.count_epochs(len(texts), batch_size, EPOCHS, FEWEST_STEPS)
+    steps = count_steps(len(texts), epochs, batch_size, options.max_steps)
     # The loss is a mean, so the accumulator's start is scaled to count for each example.
     optimizer = optax.adagrad(
-        optax.linear_schedule(LEARNING_RATE, 0, steps), ACCUMULATOR / batch_size**2, eps=1e-20
+        optax.linear_schedule(options.learning_rate or LEARNING_RATE, 0, steps),
+        ACCUMULATOR / batch_size**2,
+        eps=1e-20,
     )
     result = fit(
         model,
         LabelledCorpus(corpus, labels),
         loss=functools.partial(kernels.cross_entropy, label_smoothing=SMOOTHING),
         optimizer=optimizer,
-        key=jax.random.key(seed),
+        key=jax.random.key(options.seed),
         epochs=epochs,
         batch_size=batch_size,
-        max_steps=max_steps,
         state={"0": {"idf": _idf(corpus, buckets)}},
-        progress=progress,
+        metrics={},  # accuracy would add a twentieth to a run of seconds, in compiling
+        settings=settings,
+        **options.for_fit(),
     )
     sharpened = jax.tree.map(lambda a: jax.device_put(np.asarray(a) * SHARPENING), result.params)
-    return model, tokenizer, dataclasses.replace(result, params=sharpened)
+    return model, tokenizer, dataclasses.replace(result, params=sharpened), 0

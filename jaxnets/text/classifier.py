@@ -1,28 +1,25 @@
-"""A trained text classifier, and the run folder that holds one."""
+"""A trained text classifier."""
 
-import dataclasses
 import functools
-import json
+import hashlib
 import numbers
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
-from jaxnets import checkpoint, kernels
-from jaxnets._errors import InputError
-from jaxnets._files import PathLike, new_folder, write_atomically
+from jaxnets import kernels
+from jaxnets._errors import InputError, notice
+from jaxnets._files import PathLike, new_folder
 from jaxnets.layers.base import Layer, Params, State
-from jaxnets.text import bag
-from jaxnets.text.ngrams import HashedNgrams
-from jaxnets.training.curve import loss_curve
-from jaxnets.training.loop import check_counts
-from jaxnets.training.progress import Record
+from jaxnets.text import bag, fitting, runs
+from jaxnets.text.options import Options
+from jaxnets.training.distributed import is_writer
+from jaxnets.training.settings import differences
 
-MODELS = {"bag": bag.train}
-FORMAT_VERSION = 1
 _TEXTS_AT_ONCE = 16_384  # bounds the memory that prediction needs
 
 
@@ -60,11 +57,17 @@ def _number_labels(labels: Iterable[Any], classes: Any) -> tuple[np.ndarray, tup
 
 @functools.partial(jax.jit, static_argnums=0)
 def _probabilities(model: Layer, params: Params, state: State, x: Any, mask: Any) -> jax.Array:
-    return kernels.softmax(model.apply(params, x, mask=mask, state=state))
+    return kernels.softmax(model.apply(params, x, mask=mask, state=state).astype(jnp.float32))
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
-class Classifier:
+def _describe_data(texts: list[str], labels: np.ndarray) -> dict[str, Any]:
+    digest = hashlib.sha256(labels.astype("<i4").tobytes())
+    for start in range(0, len(texts), _TEXTS_AT_ONCE):
+        digest.update("\0".join(texts[start : start + _TEXTS_AT_ONCE]).encode(errors="replace"))
+    return {"examples": len(texts), "fingerprint": digest.hexdigest()[:16]}
+
+
+class Classifier(runs.Trained):
     """Names the class of a text. Get one from `fit` or `load`.
 
     >>> texts = ["a late goal won the match", "shares fell as profit dropped"]
@@ -77,15 +80,8 @@ class Classifier:
         params: Its parameters.
         state: Its state.
         classes: The class names, in the order of the logits.
-        history: The training loss, as `jn.fit` records it.
+        history: The loss and the accuracy in training, as `jn.fit` records it.
     """
-
-    model: Layer
-    params: Params = dataclasses.field(repr=False)
-    state: State = dataclasses.field(repr=False)
-    classes: tuple[str, ...]
-    _tokenizer: HashedNgrams = dataclasses.field(repr=False)
-    history: list[Record] = dataclasses.field(repr=False)
 
     @classmethod
     def fit(
@@ -99,49 +95,83 @@ class Classifier:
         epochs: int | None = None,
         batch_size: int | None = None,
         max_steps: int | None = None,
+        learning_rate: float | None = None,
+        preset: str | None = None,
+        pretrained: PathLike | None = None,
+        dtype: str = "float32",
+        folder: PathLike | None = None,
+        resume: bool = False,
         progress: bool = True,
-    ) -> "Classifier":
-        """Trains on every text. On CPU the same seed gives the same model in every process.
+    ) -> Self:
+        """Trains a model. On CPU the same seed gives the same model in every process.
 
         Args:
             texts: Strings.
             labels: One for each text; `str(label)` is the name of its class.
-            model: `"bag"`.
+            model: `"bag"`, `"transformer"`, `"lstm"` or `"bert"`. All but `"bag"` hold out a few of
+                the texts, to keep the best epoch.
             classes: The classes in the order wanted; sorted by default.
             seed: From 0 to 2**32 - 1.
             epochs: Passes over the texts; None for the model's default.
             batch_size: Texts in a step; None for the model's default.
             max_steps: Stop after this many steps.
+            learning_rate: The peak; None for the model's default.
+            preset: `"burn"`, a larger `"transformer"`.
+            pretrained: For `"bert"`, a checkpoint's name on the Hugging Face hub, or its folder.
+            dtype: To compute in: `"float32"` or `"bfloat16"`. Parameters stay float32.
+            folder: A new or empty run folder, for checkpoints and then for the classifier.
+            resume: Go on with the run in `folder`, which must have had the same texts and options.
             progress: Show progress on standard error.
         """
-        if model not in MODELS:
-            raise InputError(f"model: expected one of {', '.join(MODELS)}, got {model!r}")
-        if not isinstance(seed, numbers.Integral) or not 0 <= int(seed) < 2**32:
-            raise InputError(f"seed: expected an integer from 0 to {2**32 - 1}, got {seed!r}")
-        counts = {"epochs": epochs, "batch_size": batch_size, "max_steps": max_steps}
-        check_counts(**counts)
+        path = None if folder is None else Path(folder)
+        options = Options(
+            model, preset, None if pretrained is None else str(pretrained), dtype, seed, epochs,
+            batch_size, max_steps, learning_rate, path, resume, progress,
+        )  # fmt: skip
         texts, (numbered, names) = _as_texts(texts), _number_labels(labels, classes)
         if len(numbered) != len(texts) or not texts:
             raise InputError(
                 f"expected a label for each text, got {len(numbered)} for {len(texts)} texts"
             )
-        layer, tokenizer, result = MODELS[model](
-            texts, numbered, len(names), seed=seed, progress=progress, **counts
-        )
-        return cls(layer, result.params, result.state, names, tokenizer, result.history)
+        given = options.chosen() | {"classes": list(names), "data": _describe_data(texts, numbered)}
+        if path and is_writer():
+            runs.check_for_training(path, resume)
+        if path and resume and (path / runs.DESCRIPTION).exists():
+            classifier = cls._finished(path, given)
+        else:
+            train = bag.train if model == "bag" else fitting.train
+            layer, tokenizer, result, held_out = train(texts, numbered, len(names), options, given)
+            made_by = {"given": given, "validation_examples": held_out}
+            classifier = cls(
+                layer, result.params, result.state, names, tokenizer, result.history, made_by
+            )
+            if path and is_writer():
+                runs.write(path, classifier)
+        if path and is_writer():
+            runs.tidy(path)
+        return classifier
+
+    @classmethod
+    def _finished(cls, folder: Path, given: dict[str, Any]) -> Self:
+        classifier = cls.load(folder)
+        if changes := "; ".join(differences(classifier._training.get("given", {}), given)):
+            raise InputError(f"cannot resume {folder}: {changes}; choose another folder")
+        notice(f"The run in {folder} has already finished.")
+        return classifier
 
     def probabilities(self, texts: Iterable[str]) -> np.ndarray:
         """float32 `(texts, classes)`, in the order of `classes`."""
         texts = _as_texts(texts)
-        parts = [np.zeros((0, len(self.classes)), np.float32)]
+        found = np.empty((len(texts), len(self.classes)), np.float32)
         for start in range(0, len(texts), _TEXTS_AT_ONCE):
-            batches = self._tokenizer(texts[start : start + _TEXTS_AT_ONCE]).in_order()
+            batches = self._tokenizer(texts[start : start + _TEXTS_AT_ONCE]).batches()
             pending = [
-                (count, _probabilities(self.model, self.params, self.state, x, mask))
-                for count, x, mask in batches
+                (rows, _probabilities(self.model, self.params, self.state, x, mask))
+                for rows, x, mask in batches
             ]
-            parts += [np.asarray(result)[:count] for count, result in pending]
-        return np.concatenate(parts)
+            for rows, result in pending:
+                found[start + rows] = np.asarray(result)[: len(rows)]
+        return found
 
     def predict(self, texts: Iterable[str]) -> list[str]:
         """The name of each text's likeliest class."""
@@ -153,49 +183,12 @@ class Classifier:
 
     def save(self, folder: PathLike, *, metrics: Mapping[str, Any] | None = None) -> None:
         """Writes a run folder, whole or not at all. `folder` must be new or empty."""
-        description = {
-            "format": FORMAT_VERSION,
-            "classes": self.classes,
-            "tokenizer": self._tokenizer.to_json(),
-            "history": self.history,
-        }
-        files = {"classifier.json": json.dumps(description), "loss.svg": loss_curve(self.history)}
-        if metrics is not None:
-            files["metrics.json"] = json.dumps(dict(metrics), indent=2)
-        spec = {"input": {"shape": ["batch", "length"], "dtype": "int32", "mask": True}}
         with new_folder(Path(folder)) as draft:
-            checkpoint.save(
-                draft / "model.safetensors", self.model, self.params, self.state, metadata=spec
-            )
-            for name, text in files.items():
-                write_atomically(draft / name, f"{text}\n".encode())
+            runs.write(draft, self)
+            if metrics is not None:
+                runs.write_metrics(draft, metrics)
 
     @classmethod
-    def load(cls, folder: PathLike) -> "Classifier":
+    def load(cls, folder: PathLike) -> Self:
         """Opens a run folder saved by this release or an earlier one."""
-        path = Path(folder, "classifier.json")
-        if not path.is_file():
-            fault = f"has no {path.name}" if path.parent.is_dir() else "is not a folder"
-            raise InputError(f"{folder} {fault}; give the run folder that training wrote")
-        try:
-            saved = json.loads(path.read_bytes())
-            if saved["format"] > FORMAT_VERSION:
-                raise InputError(f"it has the newer format {saved['format']}; upgrade jaxnets")
-            tokenizer = HashedNgrams.from_json(saved["tokenizer"])
-            classes, history = tuple(map(str, saved["classes"])), saved["history"]
-        except InputError as error:
-            raise InputError(f"cannot load {path}: {error}") from None
-        except checkpoint.DAMAGE as error:
-            raise InputError(
-                f"cannot load {path}: it is damaged ({error!r}); copy it again"
-            ) from None
-        model, params, state = checkpoint.load(path.with_name("model.safetensors"))
-        classifier = cls(model, params, state, classes, tokenizer, history)
-        if not classifier._fits_together():
-            raise InputError(f"{path} does not match the model beside it; copy the whole run again")
-        return classifier
-
-    def _fits_together(self) -> bool:
-        first, *_ = getattr(self.model, "layers", [None])
-        sizes = getattr(first, "vocabulary", None), getattr(first, "features", None)
-        return sizes == (self._tokenizer.buckets, len(self.classes))
+        return cls(**vars(runs.read(Path(folder))))

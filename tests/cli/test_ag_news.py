@@ -32,7 +32,7 @@ def test_with_no_data_it_trains_on_the_sample_and_says_so(capsys):
     main([])
     out, err = capsys.readouterr()
     folder = Path("runs/ag_news")
-    files = {"model.safetensors", "classifier.json", "metrics.json", "loss.svg"}
+    files = {"model.safetensors", "classifier.json", "metrics.json", "metrics.jsonl", "loss.svg"}
     assert {path.name for path in folder.iterdir()} == files
     assert ElementTree.parse(folder / "loss.svg").find("{*}polyline") is not None
 
@@ -103,7 +103,7 @@ def test_the_seed_alone_decides_the_model_and_the_printed_command_works(tmp_path
 
 
 @pytest.mark.slow
-def test_ctrl_c_in_training_leaves_nothing(tmp_path):
+def test_ctrl_c_in_training_leaves_a_checkpoint_and_no_model(tmp_path):
     # Standard error is a terminal, whose bar shows the first record however long the run is.
     with terminal(tmp_path, "--epochs", "1000000") as (process, chunks):
         seen = b""
@@ -115,7 +115,7 @@ def test_ctrl_c_in_training_leaves_nothing(tmp_path):
     assert b"Interrupted." in rest
     assert b"\x1b[?25h" in rest  # the cursor is shown again
     assert b"Traceback" not in rest
-    assert not Path("runs").exists()
+    assert {path.name for path in Path("runs/ag_news").iterdir()} == {*jn.training.FILES}
 
 
 @pytest.mark.slow

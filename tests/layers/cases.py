@@ -6,6 +6,7 @@ import numpy as np
 
 import jaxnets as jn
 from jaxnets.layers.dense import Bias
+from jaxnets.layers.pooling import FirstStep
 
 _random = np.random.default_rng(0)
 VECTORS = _random.standard_normal((2, 3, 4), np.float32)
@@ -59,6 +60,7 @@ CASES = [
     Case(jn.GlobalMaxPool2D(), IMAGES),
     Case(jn.GlobalAvgPool1D(), SEQUENCES),
     Case(jn.GlobalAvgPool2D(), IMAGES),
+    Case(FirstStep(), SEQUENCES),
     Case(jn.Flatten(2), SEQUENCES, any_length=False),
     Case(jn.MultiHeadAttention(4, 2, causal=True, quiet=True, dropout=0.5), SEQUENCES),
     Case(jn.LearnedPositions(8, 4), SEQUENCES),

@@ -102,7 +102,7 @@ def test_an_interrupted_save_leaves_nothing(name, tmp_path, monkeypatch):
         assert path.with_name("model.safetensors").exists()
         raise KeyboardInterrupt
 
-    monkeypatch.setattr(module, "write_atomically", interrupt)
+    monkeypatch.setattr(module.runs, "write_atomically", interrupt)
     with pytest.raises(KeyboardInterrupt):
         Classifier.load(RUN).save(tmp_path / name)
     assert not list(tmp_path.iterdir())

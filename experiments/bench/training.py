@@ -1,0 +1,113 @@
+"""Training steps of the `burn` preset, on real AG News batches of 32."""
+
+import argparse
+import functools
+import sys
+import tempfile
+import time
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+
+import jaxnets as jn
+from experiments.bench import report, training_peers
+from experiments.bench.race import HAS_TORCH, wait_until_idle
+from experiments.bench.report import OURS
+from experiments.bench.text import run_process
+from experiments.bench.training_peers import Step
+from jaxnets.text import fitting, networks
+from jaxnets.text.bucketing import LabelledSequences, choose_lengths
+from jaxnets.text.options import Options
+from jaxnets.training import step
+from jaxnets.training.data import Batch
+from jaxnets.training.scores import Scorer
+from jaxnets.training.sparse import Selector
+
+SIZE, BATCHES, A_TURN = 32, 24, 4
+MEMORY_STEPS = 3
+
+
+def _ours(recipe: networks.Recipe) -> Step:
+    """What `jn.fit` does for each batch."""
+    optimizer, key = fitting.optimizer(recipe, training_peers.RATE), jax.random.key(0)
+    one = functools.partial(step.step, recipe.model, Scorer(fitting.loss(0.0)), optimizer)
+    advance, select = jax.jit(one, donate_argnums=0), Selector(recipe.model)
+    training = jax.jit(functools.partial(step.start, recipe.model, optimizer))(key, None, None)
+
+    def run(batch: Batch) -> Any:
+        nonlocal training
+        training, scores = advance(training, batch, select(batch), key)
+        return jax.tree.leaves(scores)[0]
+
+    return run
+
+
+def _seconds(run: Step, batches: Sequence[Batch]) -> float:
+    wait_until_idle()
+    start = time.perf_counter()
+    if not np.isfinite([run(batch) for batch in batches][-1].tolist()).all():
+        raise AssertionError("the loss is not finite")
+    return time.perf_counter() - start
+
+
+def _peak_memory(texts: Sequence[str]) -> float:
+    """Of the whole command, on batches of the longest texts that there are."""
+    rows = "".join(f'{i % 4 + 1},,"{text.replace(chr(34), "")}"\n' for i, text in enumerate(texts))
+    with tempfile.TemporaryDirectory() as scratch:
+        for name in "train.csv", "test.csv":
+            Path(scratch, name).write_text(rows, encoding="utf-8")
+        command = "-m", "experiments.ag_news", "--preset", "burn", "--max-steps", MEMORY_STEPS
+        return run_process(*command, "--data", scratch, "--out", Path(scratch, "run"))[1]["memory"]
+
+
+def main(options: argparse.Namespace) -> None:
+    report.print_setting("jax", "flax", "torch")
+    data, random = jn.datasets.ag_news(options.data), np.random.default_rng(0)
+    recipe = networks.burn((), len(data.classes), Options(model="transformer", preset="burn"))
+    sequences, vocabulary = recipe.tokenizer(data.train.texts), recipe.tokenizer.vocabulary
+    labels = np.array([data.classes.index(label) for label in data.train.labels], np.int32)
+    # Everyone gets the same texts: evenly spaced batches of the set, once it is sorted by length.
+    by_length = np.argsort(sequences.lengths, kind="stable")
+    starts = ((np.arange(BATCHES) + 0.5) / BATCHES * (len(labels) - SIZE)).astype(int)
+    rows = by_length[starts[:, None] + np.arange(SIZE)].ravel()
+    memory = _peak_memory([data.train.texts[row] for row in by_length[-SIZE:]])
+
+    def batches(lengths: Sequence[int], order: Any) -> list[Batch]:
+        examples = LabelledSequences(sequences, labels, rows, lengths)
+        return [examples.batch(own, SIZE) for own in random.permutation(order.reshape(-1, SIZE))]
+
+    in_turn, exact = np.arange(len(rows)), range(sequences.max_length + 1)
+    bucketed = batches(choose_lengths(sequences.lengths, SIZE), in_turn)
+    entries = {OURS: (_ours(recipe), bucketed)}
+    if HAS_TORCH:
+        pytorch = training_peers.pytorch(vocabulary)
+        entries["PyTorch, sorted by length"] = pytorch, batches(exact, in_turn)
+        entries["PyTorch, random batches"] = pytorch, batches(exact, random.permutation(in_turn))
+    entries["Flax, our buckets"] = training_peers.flax(vocabulary), bucketed
+
+    for name, (run, own) in entries.items():
+        print(f"{name}: warming up", file=sys.stderr)
+        shapes = list({batch.x.shape: batch for batch in own}.values())
+        _seconds(run, shapes[:2] if name.startswith("PyTorch") else shapes)  # JAX compiles each
+    seconds, rounds = dict.fromkeys(entries, 0.0), options.rounds or 1
+    for start in [*range(0, BATCHES, A_TURN)] * rounds:
+        for name, (run, own) in entries.items():
+            seconds[name] += _seconds(run, own[start : start + A_TURN]) / rounds
+
+    table = [
+        [
+            name,
+            f"{len(rows) / seconds[name]:.1f}",
+            f"{1 - sequences.lengths[rows].sum() / sum(batch.x.size for batch in own):.1%}",
+            f"{seconds[name] / seconds[OURS]:.2f}x",
+        ]
+        for name, (_, own) in entries.items()
+    ]
+    report.print_table(["", "Examples a second", "Padding", "Time over ours"], table)
+    print(f"Peak memory of jaxnets's whole process, on the longest texts: {memory / 1e9:.2f} GB.")
+    print("Our AdamW updates only the embedding rows in use; the peers' updates them all.")
+    ratios = {name: seconds[name] / seconds[OURS] for name in entries if name != OURS}
+    report.draw_ratios(options.out / "training.svg", "The burn preset", {"training": ratios})

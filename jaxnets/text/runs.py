@@ -1,0 +1,127 @@
+"""The run folder: what a classifier is saved as. See docs/formats.md."""
+
+import dataclasses
+import json
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxnets import checkpoint, training
+from jaxnets._errors import InputError
+from jaxnets._files import remove_drafts, require_vacant, write_atomically
+from jaxnets.layers.base import Layer, Params, State
+from jaxnets.text import subwords
+from jaxnets.text.ngrams import HashedNgrams
+from jaxnets.training.curve import loss_curve
+from jaxnets.training.progress import Record
+
+FORMAT_VERSION = 1
+MODEL, DESCRIPTION, METRICS, CURVE = (
+    "model.safetensors",
+    "classifier.json",
+    "metrics.json",
+    "loss.svg",
+)
+_FILES = MODEL, DESCRIPTION, METRICS, CURVE, subwords.FILE, *training.FILES
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Trained:
+    """All that a run folder holds. `_training` has the options and the data that made it."""
+
+    model: Layer
+    params: Params = dataclasses.field(repr=False)
+    state: State = dataclasses.field(repr=False)
+    classes: tuple[str, ...]
+    _tokenizer: HashedNgrams | subwords.Subwords = dataclasses.field(repr=False)
+    history: list[Record] = dataclasses.field(repr=False)
+    _training: dict[str, Any] = dataclasses.field(repr=False)
+
+
+def _write_text(path: Path, text: str) -> None:
+    write_atomically(path, f"{text}\n".encode())
+
+
+def write(folder: Path, run: Trained) -> None:
+    """The description comes last, so a folder that has one is whole."""
+    spec = {"input": {"shape": ["batch", "length"], "dtype": "int32", "mask": True}}
+    checkpoint.save(folder / MODEL, run.model, run.params, run.state, metadata=spec)
+    description = {
+        "format": FORMAT_VERSION,
+        "classes": run.classes,
+        "tokenizer": run._tokenizer.to_json(),
+        "history": run.history,
+        "training": run._training,
+    }
+    if isinstance(run._tokenizer, subwords.Subwords):
+        _write_text(folder / subwords.FILE, run._tokenizer.to_text())
+    _write_text(folder / CURVE, loss_curve(run.history))
+    _write_text(folder / DESCRIPTION, json.dumps(description))
+
+
+def write_metrics(folder: Path, metrics: Mapping[str, Any]) -> None:
+    _write_text(folder / METRICS, json.dumps(dict(metrics), indent=2))
+
+
+def check_for_training(folder: Path, resume: bool) -> None:
+    """Raises unless training may write here. Only a run's own files may be resumed over."""
+    names = {path.name for path in folder.glob("[!.]*")}
+    if not (training.FILES[1] in names and names <= {*_FILES}):
+        require_vacant(folder)
+    elif not resume:
+        remedy = "delete that one" if DESCRIPTION in names else "resume that run"
+        raise InputError(f"{folder} already exists; choose another folder, or {remedy}")
+
+
+def tidy(folder: Path) -> None:
+    """Removes what only an unfinished run needs."""
+    (folder / training.FILES[0]).unlink(missing_ok=True)
+    for name in _FILES:
+        remove_drafts(folder / name)
+
+
+def read(folder: Path) -> Trained:
+    path = folder / DESCRIPTION
+    if not path.is_file():
+        if (folder / training.FILES[0]).is_file():
+            raise InputError(f"the run in {folder} has not finished; train again with --resume")
+        fault = f"has no {path.name}" if folder.is_dir() else "is not a folder"
+        raise InputError(f"{folder} {fault}; give the run folder that training wrote")
+    try:
+        saved = json.loads(path.read_bytes())
+        if saved["format"] > FORMAT_VERSION:
+            raise InputError(f"it has the newer format {saved['format']}; upgrade jaxnets")
+        tokenizer = _tokenizer(saved["tokenizer"], folder)
+        classes, history = tuple(map(str, saved["classes"])), saved["history"]
+        made_by = dict(saved.get("training", {}))
+    except InputError as error:
+        raise InputError(f"cannot load {path}: {error}") from None
+    except checkpoint.DAMAGE as error:
+        raise InputError(f"cannot load {path}: it is damaged ({error!r}); copy it again") from None
+    model, params, state = checkpoint.load(folder / MODEL)
+    run = Trained(model, params, state, classes, tokenizer, history, made_by)
+    if not _fits_together(run):
+        raise InputError(f"{path} does not match the model beside it; copy the whole run again")
+    return run
+
+
+def _tokenizer(saved: dict[str, Any], folder: Path) -> HashedNgrams | subwords.Subwords:
+    if saved == subwords.DESCRIPTION:
+        return subwords.Subwords.from_text((folder / subwords.FILE).read_text("utf-8"))
+    return HashedNgrams.from_json(saved)
+
+
+def _fits_together(run: Trained) -> bool:
+    first, *_ = getattr(run.model, "layers", [None])
+    rows, tokenizer = getattr(first, "vocabulary", 0), run._tokenizer
+    # A pretrained table may have spare rows.
+    fits = (
+        rows == tokenizer.buckets
+        if isinstance(tokenizer, HashedNgrams)
+        else rows >= tokenizer.vocabulary
+    )
+    biases = [a for path, a in jax.tree.leaves_with_path(run.params) if "bias" in str(path[-1])]
+    return fits and [np.shape(bias) for bias in biases[-1:]] == [(len(run.classes),)]
