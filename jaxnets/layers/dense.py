@@ -41,9 +41,7 @@ class Dense(Layer):
         self, params: Params, x: Any, *, mask: Array | None = None, state: State | None = None
     ) -> Array:
         x = check_input(self, x, mask, self.inputs)
-        x, weight, *bias = in_one_dtype(x, *self._unpack(params))
-        y = project(x, weight)
-        return add_bias(y, *bias) if bias else y
+        return project(*in_one_dtype(x, *self._unpack(params)))
 
     def _steps(self, params: Params, state: State | None) -> list[Step]:
         weight, *bias = self._unpack(params)

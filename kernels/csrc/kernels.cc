@@ -2,6 +2,7 @@
 // internal linkage, and no standard-library template is used, so that the copies cannot mix.
 #include "ops/attention.h"
 #include "ops/cross_entropy.h"
+#include "ops/dense.h"
 #include "ops/dense_stack.h"
 #include "ops/gelu.h"
 #include "ops/layer_norm.h"
@@ -28,6 +29,7 @@ extern const Kernel kKernels[] = {
     {"attention_backward", attention_backward},
     {"gelu", gelu},
     {"gelu_backward", gelu_backward},
+    {"dense", dense},
     {"dense_stack", dense_stack},
     {"weight_gradient", weight_gradient},
     {"lstm", recur<Lstm>},

@@ -85,6 +85,17 @@ class Matrix {
     }
   }
 
+  // The whole product, set in `out` or added to it. Only `spare` needs room for whole vectors.
+  template <class Left>
+  void multiply_into(RowsOf<float> out, bool adding, Left a, Index rows,
+                     RowsOf<float> spare) const {
+    const bool directly = !adding && width % kLanes == 0;
+    multiply(a, rows, directly ? out : spare, 0, vectors());
+    for (Index r = 0; !directly && r < rows; ++r) {
+      adding ? add(spare[r], out[r], width) : copy(spare[r], out[r], width);
+    }
+  }
+
   Index depth, width;
 
  private:

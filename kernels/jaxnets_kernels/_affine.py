@@ -1,7 +1,7 @@
-"""The two halves of a dense layer, for `jaxnets.layers`.
+"""A dense layer's product and bias, for `jaxnets.layers`.
 
-They are plain JAX going forward. Their parameters' gradients sum over all the rows, which XLA's
-CPU code does slowly, so those are kernels.
+On CPU, XLA adds a bias in a pass of its own, transposes the cotangent to form a weight's gradient,
+and is slow at the column sum for a bias's. So each of those has a kernel.
 """
 
 import functools
@@ -20,30 +20,20 @@ from jaxnets_kernels._op import Op
 from jaxnets_kernels._reductions import SUM
 
 
-def project(x: Array, weight: Array) -> Array:
-    """`x @ weight`: `(..., inputs)` and `(inputs, outputs)`, of one dtype."""
-    return _project(jax.default_matmul_precision.value, x, weight)
+@jax.jit(inline=True)
+def project(x: Array, weight: Array, bias: Array | None = None) -> Array:
+    """`x @ weight + bias`: `(..., inputs)`, `(inputs, outputs)` and `(outputs,)`, of one dtype."""
+    return _project(jax.default_matmul_precision.value, x, weight, bias)
 
 
-@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
-def _project(precision: str | None, x: Array, weight: Array) -> Array:
-    return jnp.dot(x, weight, precision=precision)
-
-
-@functools.partial(_project.defjvp, symbolic_zeros=True)
-def _project_jvp(precision: str | None, primals: Any, tangents: Any) -> tuple[Array, Array]:
-    (x, weight), (dx, d_weight) = primals, tangents
-    with jax.default_matmul_precision(precision):
-        terms = [] if isinstance(dx, SymbolicZero) else [jnp.dot(dx, weight)]
-        if not isinstance(d_weight, SymbolicZero):
-            terms.append(weight_tangent(x, jnp.expand_dims(d_weight, range(x.ndim - 2))))
-        return project(x, weight), sum(terms[1:], terms[0])
-
-
-def weight_tangent(x: Array, d_weight: Array) -> Array:
-    """`x @ d_weight`, where the leading axes of `d_weight` broadcast, transposed by the kernel."""
-    rows, d_weight = x[..., None, :], d_weight[..., None, :, :] if x.ndim > 1 else d_weight
-    return WEIGHT_TANGENT(rows, d_weight, axes=(), backend=None).squeeze(-2)
+def multiply(x: Array, weight: Array, bias: Array | None = None) -> Array:
+    """`project`, to be transposed for `x` or for `weight`, whose leading axes may broadcast."""
+    rows = x[..., None, :]
+    weight = weight if weight.ndim == 2 else weight[..., None, :, :]
+    weight, bias = jax.tree.map(
+        lambda a: jnp.expand_dims(a, range(rows.ndim - a.ndim)), (weight, bias)
+    )
+    return PRODUCT(rows, weight, bias, axes=(x.ndim,), backend=None).squeeze(-2)
 
 
 def add_bias(x: Array, bias: Array) -> Array:
@@ -51,32 +41,95 @@ def add_bias(x: Array, bias: Array) -> Array:
     return ADD(x, jnp.expand_dims(bias, range(x.ndim - bias.ndim)), axes=(), backend=None)
 
 
-def _weight_gradient(g: Array, x: Array, weight: Array, *, axes: Any) -> Array:
-    """`weight` gives only the result's type."""
-    return jax.vjp(lambda weight: product(x, weight), weight)[1](g)[0]
+# Unlike an op's rule, this one is told which tangents are zero, and so skips their products.
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _project(precision: str | None, x: Array, weight: Array, bias: Array | None) -> Array:
+    with jax.default_matmul_precision(precision):
+        return multiply(x, weight, bias)
 
 
-def _native_weight_gradient(g: Array, x: Array, weight: Array, *, axes: Any) -> Array:
-    leading = _native.group_shape(g, weight, whole=2)
+@functools.partial(_project.defjvp, symbolic_zeros=True)
+def _project_jvp(precision: str | None, primals: Any, tangents: Any) -> tuple[Array, Array]:
+    (x, weight, _), y = primals, _project(precision, *primals)
+    dx, d_weight, d_bias = (None if isinstance(t, SymbolicZero) else t for t in tangents)
+    with jax.default_matmul_precision(precision):
+        terms = [
+            multiply(a, b)
+            for a, b in ((dx, weight), (x, d_weight))
+            if a is not None and b is not None
+        ]
+    dy = sum(terms[1:], terms[0]) if terms else jnp.zeros_like(y)
+    return y, dy if d_bias is None else add_bias(dy, d_bias)
+
+
+def _product(x: Array, weight: Array, bias: Array | None = None, *, axes: Any) -> Array:
+    return product(x, weight) if bias is None else product(x, weight) + bias
+
+
+def _input_gradient(g: Array, weight: Array, like: Array, *, axes: Any) -> Array:
+    return jax.vjp(lambda x: product(x, weight), like)[1](g)[0]
+
+
+def _weight_gradient(g: Array, x: Array, like: Array, *, axes: Any) -> Array:
+    return jax.vjp(lambda weight: product(x, weight), like)[1](g)[0]
+
+
+def _native_product(x: Array, *weights: Array, axes: Any, transposed: bool = False) -> Array:
+    grouped = _native.in_groups(x, *weights, whole=2)
+    arrays = [
+        a.astype(jnp.float32) for a in (x.reshape(len(grouped[0]), -1, x.shape[-1]), *grouped)
+    ]
+    width = weights[0].shape[-2 if transposed else -1]
+    result = _native.typed((*arrays[0].shape[:2], width))
+    y = _native.call("dense", arrays, result, transposed=transposed)
+    return y.reshape(*x.shape[:-1], width).astype(x.dtype)
+
+
+def _native_input_gradient(g: Array, weight: Array, like: Array, *, axes: Any) -> Array:
+    return _native_product(g, weight, axes=axes, transposed=True)
+
+
+def _native_weight_gradient(g: Array, x: Array, like: Array, *, axes: Any) -> Array:
+    leading = _native.group_shape(g, like, whole=2)
     grouped = [a.reshape(math.prod(leading), -1, a.shape[-1]).astype(jnp.float32) for a in (g, x)]
-    result = _native.call("weight_gradient", grouped, _native.typed(leading + weight.shape[-2:]))
-    return sum_to(result, weight.shape).astype(weight.dtype)
+    result = _native.call("weight_gradient", grouped, _native.typed(leading + like.shape[-2:]))
+    return sum_to(result, like.shape).astype(like.dtype)
 
 
-def _pays(g: Any, x: Any, weight: Any, **settings: Any) -> bool:
-    return g.size * x.shape[-1] >= 32 * weight.size and g.size * x.shape[-1] >= 1 << 18
+def _repays_packing(rows: Any, weight: Any, fewest: int) -> bool:
+    products = math.prod(rows.shape[:-1]) * math.prod(weight.shape[-2:])
+    return products >= max(fewest * weight.size, 1 << 18)
 
 
-ADD = Op("add_bias", lambda x, bias, axes: x + bias, broadcasts=[1])
-WEIGHT_TANGENT = Op("weight_tangent", lambda x, w, axes: product(x, w), broadcasts=[1], whole=2)
+def _product_pays(x: Any, weight: Any, *others: Any, axes: Any) -> bool:
+    """The kernel takes the whole depth at once, and whole vectors of columns."""
+    fits = min(weight.shape[-2:]) >= 16 and max(weight.shape[-2:]) <= 2048
+    return fits and _repays_packing(x, weight, 256)
+
+
+_rowwise = functools.partial(Op, whole=2, pays=_product_pays)
+PRODUCT = _rowwise("dense", _product, {"native": _native_product}, broadcasts=[1, 2])
+INPUT_GRADIENT = _rowwise(
+    "input_gradient", _input_gradient, {"native": _native_input_gradient}, broadcasts=[1]
+)
 WEIGHT_GRADIENT = Op(
     "weight_gradient",
     _weight_gradient,
     {"native": _native_weight_gradient},
     whole=2,
     merge=total,
-    pays=_pays,
+    pays=lambda g, x, like, axes: _repays_packing(g, like, 32),
 )
+ADD = Op("add_bias", lambda x, bias, axes: x + bias, broadcasts=[1])
+
+
+@PRODUCT.define_transpose
+def _transpose(g: Array, x: Any, weight: Any, **params: Any) -> Any:
+    """A gradient op's `like` gives only its result's type, sharding included."""
+    for_input = ad.is_undefined_primal(x)
+    op, linear, other = (INPUT_GRADIENT, x, weight) if for_input else (WEIGHT_GRADIENT, weight, x)
+    like = ad.instantiate_zeros(ad.Zero(linear.aval))
+    return [op(g, other, like, axes=params["axes"], backend=None)] * 2  # the linear one's counts
 
 
 @ADD.define_jvp
@@ -89,10 +142,3 @@ def _add_transpose(g: Array, _: Any, bias: Any, **params: Any) -> Any:
     shape = getattr(bias, "aval", bias).shape
     spread = tuple(d for d, size in enumerate(shape) if size != g.shape[d])
     return g, SUM(g, axes=spread, backend=None).astype(g.dtype)
-
-
-@WEIGHT_TANGENT.define_transpose
-def _weight_transpose(g: Array, x: Array, d_weight: Any, **params: Any) -> Any:
-    like = ad.instantiate_zeros(ad.Zero(d_weight.aval))
-    gradient = WEIGHT_GRADIENT(g, x, like, axes=(g.ndim - 1,), backend=None)
-    return x, gradient  # x only holds its place: it is never the linear operand

@@ -12,7 +12,7 @@ from jax import Array
 
 from jaxnets_kernels import _native
 from jaxnets_kernels._activations import NAMES, activate
-from jaxnets_kernels._affine import add_bias, project
+from jaxnets_kernels._affine import project
 from jaxnets_kernels._op import Op
 
 STRIP = 16  # the columns of packed weights come in these, whatever the instruction set
@@ -61,11 +61,10 @@ def _reference(x: Array, *arrays: Array, axes: Any, program: Any) -> Array:
     for step in jax.tree.unflatten(program, arrays):
         if step.name == "dense":
             weight, bias = step.arrays
-            if math.prod(weight.shape[:-2]) == 1:
-                x = project(x, weight.reshape(weight.shape[-2:]))
-            else:
-                x = (x[..., None, :] @ weight).squeeze(-2)
-            x = add_bias(x, bias.squeeze(-2))
+            if weight.size == math.prod(weight.shape[-2:]) and bias.size == bias.shape[-1]:
+                x = project(x, weight.reshape(weight.shape[-2:]), bias.ravel())
+            else:  # `vmap` has batched them
+                x = (x[..., None, :] @ weight + bias).squeeze(-2)
         elif step.name == "scale":
             offset, factor, shift = (row.squeeze(-2) for row in step.arrays)
             x = (x - offset) * factor + shift

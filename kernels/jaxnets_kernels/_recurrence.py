@@ -18,7 +18,7 @@ from jax import Array, lax
 from jax.nn import sigmoid
 
 from jaxnets_kernels import _native
-from jaxnets_kernels._affine import add_bias, weight_tangent
+from jaxnets_kernels._affine import add_bias, multiply
 from jaxnets_kernels._maths import keep, product
 from jaxnets_kernels._op import Op
 
@@ -182,7 +182,7 @@ def _jvp(tangents: Any, *operands: Array, **params: Any) -> Any:
     d_projected, d_carry, d_weight, _, d_bias = tangents
     outputs, carry, *saved = SAVING(*operands, **params)
     d_own, d_recalled = jnp.split(d_bias, [d_projected.shape[-1]], -1)
-    d_projected, d_hidden = add_bias(d_projected, d_own), weight_tangent(saved[1], d_weight)
+    d_projected, d_hidden = add_bias(d_projected, d_own), multiply(saved[1], d_weight)
     if rest := d_recalled.shape[-1]:  # GRU's last sum holds the last block of the hidden product
         d_hidden = add_bias(
             d_hidden, jnp.concatenate([jnp.zeros_like(d_own[..., rest:]), d_recalled], -1)

@@ -5,14 +5,14 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from jaxnets_kernels._affine import add_bias, project
+from jaxnets_kernels._affine import project
 
 from .cases import assert_close, in_every_instruction_set, needs_native, normal
 from .test_sharding import every_mode, run, shard
 
 
 def dense(x, weight, bias):
-    return add_bias(project(x, weight), bias)
+    return project(x, weight, bias)
 
 
 def gradients(x, weight, bias, g):
@@ -50,6 +50,30 @@ def test_the_kernel(leading, inputs, outputs, dtype):
         check(program(*arrays), *arrays)
 
 
+@needs_native
+@pytest.mark.parametrize(
+    ("leading", "inputs", "outputs", "dtype"),
+    [((3, 211), 53, 19, "float32"), ((257,), 1100, 333, "float32"), ((700,), 48, 256, "bfloat16")],
+)
+def test_the_kernels_for_the_product_and_the_inputs_gradient(leading, inputs, outputs, dtype):
+    x, weight, bias, _ = arrays = problem(leading, inputs, outputs, dtype)
+    program = jax.jit(lambda *a: (dense(*a[:3]), gradients(*a))).lower(*arrays).compile()
+    assert program.as_text().count('target="jaxnets_dense"') == 2
+    for _ in in_every_instruction_set("native"):
+        y, pulled = program(*arrays)
+        assert_close(y, x.astype(float) @ weight.astype(float) + bias.astype(float))
+        check(pulled, *arrays)
+
+
+def test_an_ensemble_and_a_gradient_for_the_bias_alone():
+    x, weight, bias, g = problem((300,), 40, 50)
+    y = jax.jit(jax.vmap(dense, (None, 0, 0)))(
+        x, np.stack([weight, -weight]), np.stack([bias, 0 * bias])
+    )
+    assert_close(y, np.stack([x.astype(float) @ weight + bias, x.astype(float) @ -weight]))
+    assert_close(jax.vjp(lambda b: dense(x, weight, b), bias)[1](g)[0], g.sum(0, float))
+
+
 @pytest.mark.parametrize("leading", [(), (1,), (0,), (2, 3)])
 def test_few_rows(leading):
     arrays = problem(leading, 4, 3)
@@ -57,7 +81,7 @@ def test_few_rows(leading):
 
 
 def test_vmap_inside_and_outside_the_gradient():
-    x, weight, bias, g = problem((3, 200), 40, 50)
+    x, weight, bias, g = problem((3, 300), 40, 50)
     each = jax.jit(jax.vmap(gradients, (0, None, None, 0)))(x, weight, bias, g)
     check([a[1] for a in each], x[1], weight, bias, g[1])
 

@@ -113,16 +113,6 @@ class Attention {
   const bool quiet_;
 };
 
-// out = left @ matrix, or out += that, by way of `spare`, which has room for whole vectors.
-template <class Left>
-void multiply_into(RowsOf<float> out, bool adding, Left left, Index rows, const Matrix& matrix,
-                   RowsOf<float> spare) {
-  matrix.multiply(left, rows, spare, 0, matrix.vectors());
-  for (Index r = 0; r < rows; ++r) {
-    adding ? add(spare[r], out[r], matrix.width) : copy(spare[r], out[r], matrix.width);
-  }
-}
-
 // -> the output, like the query
 void attention(const Call& call) {
   struct Buffers {
@@ -150,7 +140,7 @@ void attention(const Call& call) {
           store(line + i, load(line + i) * factor);
         });
       }
-      multiply_into(own(call.results[0]).from(first), false, weights, count, b.values, b.spare);
+      b.values.multiply_into(own(call.results[0]).from(first), false, weights, count, b.spare);
     }
   });
 }
@@ -198,12 +188,12 @@ void attention_backward(const Call& call) {
           store(slope + i, (load(slope + i) - load(weight + i) * dot) * scale);
         }
       }
-      multiply_into(own(call.results[0]).from(first), false, slopes, count, b.keys, b.spare);
+      b.keys.multiply_into(own(call.results[0]).from(first), false, slopes, count, b.spare);
       const auto add_transposed = [&](const Array& result, RowsOf<float> left, auto right) {
         const Matrix block(count, a.size, b.block);
         block.pack(right, nullptr);
-        multiply_into(own(result), first, ColumnsOf{left.data, left.stride}, a.length, block,
-                      b.spare);
+        block.multiply_into(own(result), first, ColumnsOf{left.data, left.stride}, a.length,
+                            b.spare);
       };
       add_transposed(call.results[1], b.slopes, queries);
       add_transposed(call.results[2], b.dropped, g);

@@ -50,11 +50,8 @@ void weight_gradient(const Call& call) {
           copy(source, left[k], height);
           for (Index i = 0; i <= kHeight; i += 16) __builtin_prefetch(source + 8 * inputs + i);
         }
-        block.multiply(ColumnsOf{left.data, kHeight}, height, product, 0, block.vectors());
-        for (Index i = 0; i < height; ++i) {
-          float* sum = total(run) + group * size + (top + i) * outputs + column;
-          row == first ? copy(product[i], sum, width) : add(product[i], sum, width);
-        }
+        const RowsOf<float> sums{total(run) + group * size + top * outputs + column, outputs};
+        block.multiply_into(sums, row > first, ColumnsOf{left.data, kHeight}, height, product);
       }
     }
   });
