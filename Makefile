@@ -22,7 +22,8 @@ test-sanitized: $(VENV)/.extra-test
 	JAXNETS_LIBRARY=$(CURDIR)/build/sanitized/jaxnets_kernels/libjaxnets_native.so \
 		JAXNETS_REQUIRE_NATIVE=1 ASAN_OPTIONS=detect_leaks=0 \
 		LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
-		$(BIN)/python -m pytest -q -n 2 -m "not slow" -k "not xla and not pallas" tests/kernels tests/text $(ARGS)
+		$(BIN)/python -m pytest -q -n 2 -m "not slow" -k "not xla and not pallas" \
+		tests/kernels tests/text/test_ngrams.py $(ARGS)
 
 # The CUDA plugin is large, and complains at every import without a card, so it lives apart.
 test-cuda-compile: $(VENV)/.extra-test

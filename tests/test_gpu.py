@@ -72,6 +72,18 @@ def test_the_predictor(rows):
     assert y.devices() == on_card.devices()
 
 
+@pytest.mark.parametrize("model", ["transformer", "lstm"])
+def test_the_text_networks(model):
+    data = jn.datasets.ag_news()
+    fit = functools.partial(
+        jn.text.Classifier.fit, *data.train, model, max_steps=20, progress=False
+    )
+    with jax.default_matmul_precision("float32"):
+        with on_cpu():
+            expected = fit().probabilities(data.test.texts[:64])
+        np.testing.assert_allclose(fit().probabilities(data.test.texts[:64]), expected, atol=0.01)
+
+
 def test_training_and_prediction():
     data = jn.datasets.ag_news()
     fit = functools.partial(jn.text.Classifier.fit, *data.train, progress=False)
