@@ -18,6 +18,7 @@ from jaxnets_kernels._maths import widen
 
 Measure = Callable[[Any, Any], Array]
 Row = dict[str, list[float]]  # for each name, a batch's mean and the number of values in it
+_MOST_QUEUED = 4  # steps; with fewer, the host and the device wait for each other in quick runs
 _TAKEN = "step", "epoch", "loss", "learning_rate", "seconds", "examples_per_second"
 
 
@@ -98,13 +99,14 @@ class Tally:
         return bool(self._rows or self._running)
 
     def add(self, scores: Scores) -> None:
-        """Waits for the batch before, so that Ctrl-C never finds a long queue on the device."""
-        self.rows()
+        """Keeps the device's queue short, since Ctrl-C has to wait for all of it."""
+        if len(self._running) >= _MOST_QUEUED:
+            self._running[-_MOST_QUEUED].values.block_until_ready()
         self._running.append(scores)
 
     def rows(self) -> list[Row]:
         while self._running:
-            scores = self._running.pop()
+            scores = self._running.pop(0)
             self._rows.append(
                 dict(zip(scores.names, np.asarray(scores.values).tolist(), strict=True))
             )
