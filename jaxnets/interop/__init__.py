@@ -7,10 +7,12 @@ if TYPE_CHECKING:
     from jaxnets.interop.bert import load_bert
     from jaxnets.interop.flax import from_flax, to_flax
     from jaxnets.interop.fortran import load_fortran, save_fortran
+    from jaxnets.interop.onnx import export_onnx
 
-__all__ = ["from_flax", "load_bert", "load_fortran", "save_fortran", "to_flax"]
+__all__ = ["export_onnx", "from_flax", "load_bert", "load_fortran", "save_fortran", "to_flax"]
 
 _MODULES = {
+    "export_onnx": "onnx",
     "from_flax": "flax",
     "load_bert": "bert",
     "load_fortran": "fortran",

@@ -42,7 +42,8 @@ class Pass:
         layer, params = self.children[name], self.params[name]
         given = {"mask": mask, "state": self.state.get(name), **extra}
         if self.key is None:
-            return layer.apply(params, x, **given)
+            with jax.named_scope(name):  # so that an export can say which layer it stopped at
+                return layer.apply(params, x, **given)
         y, state = layer.apply_train(params, x, key=self.key_of(name), **given)
         if state:
             self.state[name] = state

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import math
+from contextvars import ContextVar
 from typing import Any, ClassVar
 
 import jax.numpy as jnp
@@ -17,6 +18,8 @@ from jaxnets.layers.windows import AXES, Padding, Sizes, Window, Windowed, strid
 from jaxnets_kernels._maths import keep, widen
 
 _MOST_SLICES = 16  # a longer window is gathered, so that the program does not grow with it
+# An export sets this: other runtimes have an operator that pools whole windows.
+WHOLE_WINDOWS = ContextVar("whole_windows", default=False)
 
 
 def _larger(a: Array, b: Array) -> Array:
@@ -55,6 +58,12 @@ class _Pool(Windowed):
         return (total / jnp.maximum(count, 1)).astype(x.dtype)
 
     def _reduce(self, x: Array, identity: float, of_two: Any, along_axis: Any) -> Array:
+        if WHOLE_WINDOWS.get():
+            single = [Window(1, 1, (0, 0))]
+            windows = single * (x.ndim - 1 - self._rank) + self._windows() + single
+            spans, strides, padding, _ = zip(*windows, strict=True)
+            join = lax.add if identity == 0 else lax.max
+            return lax.reduce_window(x, np.array(identity, x.dtype), join, spans, strides, padding)
         # On CPU, `lax.reduce_window` can lose a NaN, and its gradient is up to 30 times as slow.
         for axis, window in zip(range(x.ndim - 2, -1, -1), self._windows()[::-1], strict=False):
             edges = [(*window.padding, 0) if d == axis else (0, 0, 0) for d in range(x.ndim)]

@@ -55,6 +55,7 @@ class Op:
         self._transpose: Rule | None = None
         self._primitive = primitive = Primitive(f"jaxnets_{name}")
         primitive.multiple_results = True
+        primitive.op = self  # type: ignore[attr-defined]  # leads an exporter to the reference
         primitive.def_impl(self._run_eagerly)
         primitive.def_abstract_eval(_as_when_bound(self._result_types))
         ad.primitive_jvps[primitive] = _as_when_bound(self._differentiate)

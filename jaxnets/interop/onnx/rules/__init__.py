@@ -1,0 +1,13 @@
+"""A rule for each JAX primitive, in ONNX's operator set 17. Importing this registers them."""
+
+from jaxnets.interop.onnx.rules import (
+    control,
+    elementwise,
+    fused,
+    indexing,
+    reductions,
+    shapes,
+    windows,
+)
+
+__all__ = ["control", "elementwise", "fused", "indexing", "reductions", "shapes", "windows"]
