@@ -1,19 +1,57 @@
 """What a training command measures and prints."""
 
+import dataclasses
 import shlex
-import shutil
-import sys
-from collections.abc import Mapping, Sequence
-from pathlib import Path
+from collections.abc import Mapping
 from typing import Any
 
-import numpy as np
-
-from jaxnets.cli.shell import printable
+from jaxnets._errors import printable
+from jaxnets.cli.scores import headline, print_by_class, shortened
+from jaxnets.cli.shell import program
 from jaxnets.datasets import Split, TextDataset
 from jaxnets.text import Classifier, runs
 from jaxnets.training import distributed
 from jaxnets.training.metrics import score
+
+
+@dataclasses.dataclass(frozen=True)
+class Outcome:
+    """Of a test. It outlives its classifier, which may then be fitted again."""
+
+    scores: dict[str, Any]
+    samples: list[str]
+
+    @classmethod
+    def of(cls, classifier: Classifier, test: Split) -> "Outcome":
+        guesses = classifier.predict(test.texts)
+        rows = range(0, len(guesses), max(1, len(guesses) // 3))[:3]
+        sureness = classifier.probabilities([test.texts[row] for row in rows]).max(-1)
+        samples = [
+            f"{shortened(guesses[row], 40)} {sure:.0%} (true: {shortened(test.labels[row], 40)}): "
+            + shortened(test.texts[row], 62)
+            for row, sure in zip(rows, sureness, strict=True)
+        ]
+        return cls(score(classifier.classes, test.labels, guesses), samples)
+
+    def print_details(self) -> None:
+        print_by_class(self.scores)
+        print("\nSample predictions", *self.samples, sep="\n  ")
+
+
+def trained_on(classifier: Classifier, rows: int) -> str:
+    held = classifier._training["validation_examples"]
+    return f"trained on {rows - held:,}" + (f" and validated on {held:,}" if held else "")
+
+
+def finish(
+    classifier: Classifier, options: Mapping[str, Any], metrics: Mapping[str, Any], example: str
+) -> None:
+    """Writes `metrics.json`, and shows how to predict for `example`."""
+    settings = {key: options[key] for key in options if key not in ("folder", "resume")}
+    held = {"validation_examples": classifier._training["validation_examples"]}
+    runs.write_metrics(options["folder"], {**metrics, **held, "options": settings})
+    print(printable(f"Saved in {options['folder']}. To predict:"))
+    print(printable(f"  {program()} predict {shlex.quote(str(options['folder']))} {example}"))
 
 
 def report(classifier: Classifier, data: TextDataset, options: Mapping[str, Any]) -> None:
@@ -23,67 +61,13 @@ def report(classifier: Classifier, data: TextDataset, options: Mapping[str, Any]
     """
     if not distributed.is_writer():
         return
-    found = classifier.probabilities(data.test.texts)
-    guesses = [classifier.classes[i] for i in found.argmax(-1).tolist()]
-    metrics = {
-        "dataset": data.name,
-        "train_examples": len(data.train.texts),
-        "validation_examples": classifier._training["validation_examples"],
-        **score(classifier.classes, data.test.labels, guesses),
-        "options": {key: options[key] for key in options if key not in ("folder", "resume")},
-    }
-    runs.write_metrics(options["folder"], metrics)
-    _print_scores(classifier.classes, metrics)
-    _print_samples(classifier.classes, data.test, found)
-    print(f"\nSaved in {options['folder']}. To predict:")
-    folder = shlex.quote(str(options["folder"]))
-    print(f'  {_program()} predict {folder} "Oil prices rise as stocks slip"')
-
-
-def _print_table(title: str, header: Sequence[str], rows: Mapping[str, Sequence[Any]]) -> None:
-    cells = [[printable(str(c)) for c in (key, *row)] for key, row in [("", header), *rows.items()]]
-    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    print(f"\n{title}")
-    for first, *rest in cells:
-        print("  ".join(["", first.ljust(widths[0]), *map(str.rjust, rest, widths[1:])]))
-
-
-def _program() -> str:
-    """How to run this installation's `jaxnets`, whether or not its environment is active."""
-    script = Path(sys.executable).with_name("jaxnets")
-    if (found := shutil.which("jaxnets")) and (Path(found) == script or not script.exists()):
-        return "jaxnets"
-    if script.exists():
-        here = script.parent.parent.parent == Path.cwd()
-        return shlex.quote(str(script.relative_to(Path.cwd()) if here else script))
-    return f"{shlex.quote(sys.executable)} -m jaxnets"
-
-
-def _print_scores(classes: Sequence[str], metrics: dict[str, Any]) -> None:
-    held = metrics["validation_examples"]
+    outcome, rows = Outcome.of(classifier, data.test), len(data.train.texts)
     print(
-        f"Test accuracy: {metrics['test_accuracy']:.2%} on {metrics['test_examples']:,} rows "
-        f"({metrics['dataset']}, trained on {metrics['train_examples'] - held:,}"
-        + (f" and validated on {held:,})" if held else ")")
+        f"{headline('Test accuracy', outcome.scores)} ({data.name}, {trained_on(classifier, rows)})"
     )
-    if metrics["dataset"] == "sample":
+    if data.name == "sample":
         print("This is the bundled model-written sample, not the real data set; see --data.")
-    scores = {
-        name: [f"{of['precision']:.1%}", f"{of['recall']:.1%}", of["examples"]]
-        for name, of in metrics["classes"].items()
-    }
-    _print_table("By class", ["precision", "recall", "rows"], scores)
-    across = down = classes
-    if len("  ".join(classes)) > 60:  # too wide for a terminal, so the columns go by number
-        across = [str(number) for number in range(1, len(classes) + 1)]
-        down = [f"{number:>2} {name}" for number, name in zip(across, classes, strict=True)]
-    confusion = dict(zip(down, metrics["confusion"], strict=True))
-    _print_table("Confusion matrix (true class down, predicted across)", across, confusion)
-
-
-def _print_samples(classes: Sequence[str], test: Split, found: np.ndarray) -> None:
-    print("\nSample predictions")
-    for row in range(0, len(found), max(1, len(found) // 3))[:3]:
-        guess = f"{classes[found[row].argmax()]} {found[row].max():.0%} (true: {test.labels[row]})"
-        text = " ".join(test.texts[row].split())
-        print(printable(f"  {guess}: {text if len(text) <= 62 else text[:59] + '...'}"))
+    outcome.print_details()
+    print()
+    metrics = {"dataset": data.name, "train_examples": rows, **outcome.scores}
+    finish(classifier, options, metrics, '"Oil prices rise as stocks slip"')

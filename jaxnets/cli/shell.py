@@ -6,23 +6,30 @@ import functools
 import gc
 import io
 import os
+import shlex
+import shutil
 import sys
 from collections.abc import Callable
+from pathlib import Path
 from typing import NoReturn, ParamSpec
 
 import numpy as np
 
 from jaxnets import kernels
-from jaxnets._errors import InputError, notice
+from jaxnets._errors import InputError, notice, printable
 
 P = ParamSpec("P")
 
 
-def printable(text: str) -> str:
-    """One line without control characters, which a terminal would obey."""
-    return "".join(
-        " " if c < " " or "\x7f" <= c <= "\x9f" or c in "\u2028\u2029" else c for c in text
-    )
+def program() -> str:
+    """How to run this installation's `jaxnets`, whether or not its environment is active."""
+    script = Path(sys.executable).with_name("jaxnets")
+    if (found := shutil.which("jaxnets")) and (Path(found) == script or not script.exists()):
+        return "jaxnets"
+    if script.exists():
+        here = script.parent.parent.parent == Path.cwd()
+        return shlex.quote(str(script.relative_to(Path.cwd()) if here else script))
+    return f"{shlex.quote(sys.executable)} -m jaxnets"
 
 
 def _fail(message: str, status: int = 2) -> NoReturn:

@@ -21,23 +21,58 @@ def _positive(text: str) -> int:
     return int(text)
 
 
+def run_parser(prog: str, description: str | None) -> argparse.ArgumentParser:
+    """A parser of `--data`, and the options that `run_options` passes on."""
+    parser = Parser(prog, description=description)
+    parser.add_argument("--data", metavar="FOLDER", help="the folder that holds the set's files")
+    _add_run_options(parser)
+    return parser
+
+
 def training_parser(prog: str, description: str | None) -> argparse.ArgumentParser:
     """A parser of `--data`, `--out`, and the options that `fit_options` passes on."""
-    parser = Parser(prog, description=description)
+    parser = run_parser(prog, description)
+    _add_text_options(parser)
+    return parser
+
+
+def add_training_options(parser: argparse.ArgumentParser) -> None:
+    _add_run_options(parser)
+    _add_text_options(parser)
+
+
+def _add_run_options(parser: argparse.ArgumentParser) -> None:
     add, count = parser.add_argument, dict[str, Any](type=_positive, metavar="N")
-    add("--model", choices=MODELS, help="what to train (default: bag)")
-    add("--preset", choices=PRESETS, help="a named configuration; burn is a larger transformer")
-    add("--pretrained", metavar="NAME", help=f"for bert, or a folder (default: {PRETRAINED})")
-    add("--data", metavar="FOLDER", help="the folder that holds train.csv and test.csv")
     add("--out", metavar="FOLDER", help="a new or empty run folder (default: a new one in runs/)")
     add("--seed", type=int, default=0, metavar="N", help="for the model and the order (default: 0)")
     add("--epochs", **count, help="passes over the training rows (default: the model's)")
     add("--batch-size", **count, help="examples in a step (default: the model's)")
     add("--max-steps", **count, help="stop after this many steps")
+    add("--resume", action="store_true", help="go on with the run in --out, or the latest in runs/")
+
+
+def _add_text_options(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--model", choices=MODELS, help="what to train (default: bag)")
+    add("--preset", choices=PRESETS, help="a named configuration; burn is a larger transformer")
+    add("--pretrained", metavar="NAME", help=f"for bert, or a folder (default: {PRETRAINED})")
     add("--learning-rate", type=float, metavar="X", help="at its peak (default: the model's)")
     add("--dtype", choices=DTYPES, default="float32", help="to compute in (default: float32)")
-    add("--resume", action="store_true", help="go on with the run in --out, or the latest in runs/")
-    return parser
+
+
+def run_options(options: argparse.Namespace, name: str, *, deep: bool = True) -> dict[str, Any]:
+    """The options of any run, with the `folder` for one called `name`.
+
+    It also readies the process, and joins the others if it is one of a job's. So call it first.
+    `deep` says that a step needs much working memory.
+    """
+    if not 0 <= options.seed < 2**32:
+        raise InputError(f"seed: expected an integer from 0 to {2**32 - 1}, got {options.seed}")
+    if deep:
+        keep_freed_memory()
+    distributed.initialize()
+    same = "seed", "epochs", "batch_size", "max_steps", "resume"
+    return {**{key: vars(options)[key] for key in same}, "folder": _run_folder(options, name)}
 
 
 def fit_options(options: argparse.Namespace, name: str) -> dict[str, Any]:
@@ -46,12 +81,8 @@ def fit_options(options: argparse.Namespace, name: str) -> dict[str, Any]:
     It also readies the process, and joins the others if it is one of a job's. So call it first.
     """
     model = options.model or ("bert" if options.pretrained else PRESETS.get(options.preset, "bag"))
-    if model != "bag":
-        keep_freed_memory()
-    distributed.initialize()
-    counts = "seed", "epochs", "batch_size", "max_steps", "learning_rate"
-    same = {key: vars(options)[key] for key in ("preset", "pretrained", "dtype", *counts, "resume")}
-    return {"model": model, **same, "folder": _run_folder(options, name)}
+    same = {key: vars(options)[key] for key in ("preset", "pretrained", "dtype", "learning_rate")}
+    return {"model": model, **same, **run_options(options, name, deep=model != "bag")}
 
 
 def _run_folder(options: argparse.Namespace, name: str) -> Path:

@@ -1,5 +1,6 @@
 """Text classification."""
 
 from jaxnets.text.classifier import Classifier
+from jaxnets.text.reading.examples import read
 
-__all__ = ["Classifier"]
+__all__ = ["Classifier", "read"]

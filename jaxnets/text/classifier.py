@@ -2,7 +2,6 @@
 
 import functools
 import hashlib
-import numbers
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Self
@@ -16,6 +15,7 @@ from jaxnets._errors import InputError, notice
 from jaxnets._files import PathLike, new_folder
 from jaxnets.layers.base import Layer, Params, State
 from jaxnets.text import bag, fitting, runs
+from jaxnets.text.labels import number
 from jaxnets.text.options import Options
 from jaxnets.training.distributed import is_writer
 from jaxnets.training.settings import differences
@@ -23,9 +23,14 @@ from jaxnets.training.settings import differences
 _TEXTS_AT_ONCE = 16_384  # bounds the memory that prediction needs
 
 
-def _as_list(name: str, values: Iterable[Any]) -> list[Any]:
+def _as_list(name: str, values: Any) -> list[Any]:
     if isinstance(values, str | bytes):
         raise TypeError(f"{name}: expected several, got one string; put it in a list")
+    if len(shape := getattr(values, "shape", (0,))) != 1:  # a data frame would give its headings
+        raise TypeError(f"{name}: expected one column, got the shape {shape}")
+    for method in "tolist", "to_pylist":  # NumPy's, pandas' or Arrow's scalars to Python's
+        if hasattr(values, method):
+            return getattr(values, method)()
     return list(values)
 
 
@@ -33,26 +38,11 @@ def _as_texts(texts: Iterable[str]) -> list[str]:
     texts = _as_list("texts", texts)
     for i, text in enumerate(texts):
         if not isinstance(text, str):
-            raise TypeError(f"texts: expected strings, got {text!r:.40} at position {i}")
+            raise TypeError(
+                f"texts: expected strings, got {text!r:.40} at position {i}; "
+                'leave such rows out, or give "" for a missing text'
+            )
     return texts
-
-
-def _number_labels(labels: Iterable[Any], classes: Any) -> tuple[np.ndarray, tuple[str, ...]]:
-    labels = _as_list("labels", labels.tolist() if hasattr(labels, "tolist") else labels)
-    distinct = list(dict.fromkeys(labels))
-    if missing := [label for label in distinct if label is None or label != label]:
-        raise InputError(f"labels: expected one for every text, got {missing[0]}")
-    if classes is None:
-        classes = sorted(
-            distinct, key=None if all(isinstance(c, numbers.Real) for c in distinct) else str
-        )
-    names = tuple(dict.fromkeys(map(str, classes)))
-    if unknown := [label for label in distinct if str(label) not in names]:
-        raise InputError(f"labels: expected one of {', '.join(names)}, got {unknown[0]!r}")
-    if len(names) < 2:
-        raise InputError(f"labels: expected at least two classes, got {list(names)}")
-    number = {label: names.index(str(label)) for label in distinct}
-    return np.array([number[label] for label in labels], np.int32), names
 
 
 @functools.partial(jax.jit, static_argnums=0)
@@ -106,7 +96,7 @@ class Classifier(runs.Trained):
         """Trains a model. On CPU the same seed gives the same model in every process.
 
         Args:
-            texts: Strings.
+            texts: Strings, in a list, an array or a data frame's column.
             labels: One for each text; `str(label)` is the name of its class.
             model: `"bag"`, `"transformer"`, `"lstm"` or `"bert"`. All but `"bag"` hold out a few of
                 the texts, to keep the best epoch.
@@ -128,7 +118,7 @@ class Classifier(runs.Trained):
             model, preset, None if pretrained is None else str(pretrained), dtype, seed, epochs,
             batch_size, max_steps, learning_rate, path, resume, progress,
         )  # fmt: skip
-        texts, (numbered, names) = _as_texts(texts), _number_labels(labels, classes)
+        texts, (numbered, names) = _as_texts(texts), number(_as_list("labels", labels), classes)
         if len(numbered) != len(texts) or not texts:
             raise InputError(
                 f"expected a label for each text, got {len(numbered)} for {len(texts)} texts"
@@ -175,7 +165,10 @@ class Classifier(runs.Trained):
 
     def predict(self, texts: Iterable[str]) -> list[str]:
         """The name of each text's likeliest class."""
-        return [self.classes[i] for i in self.probabilities(texts).argmax(-1).tolist()]
+        texts, best = _as_texts(texts), list[int]()
+        for start in range(0, len(texts), _TEXTS_AT_ONCE):
+            best += self.probabilities(texts[start : start + _TEXTS_AT_ONCE]).argmax(-1).tolist()
+        return [self.classes[i] for i in best]
 
     def encode(self, texts: Iterable[str]) -> tuple[np.ndarray, np.ndarray]:
         """Ids and mask, `(texts, length)`, for `model.apply(params, ids, mask=, state=)`."""

@@ -10,6 +10,7 @@ import numpy as np
 from jaxnets import kernels
 from jaxnets.layers.base import Layer, Params
 from jaxnets.text.bucketing import MOST_SHAPES, LabelledSequences, choose_lengths
+from jaxnets.text.labels import stratified
 from jaxnets.text.networks import RECIPES, Recipe
 from jaxnets.text.options import Options
 from jaxnets.text.subwords import Subwords
@@ -26,12 +27,7 @@ STEPS_A_SHAPE = 150  # about what compiling a shape costs
 def hold_out(labels: np.ndarray) -> np.ndarray:
     """True for the validation rows: a like share of each class, whatever the seed and the order."""
     count = min(int(HELD_OUT * len(labels)), MOST_HELD_OUT)
-    held = np.zeros(len(labels), bool)
-    if count >= FEWEST_HELD_OUT:
-        by_class = np.lexsort([np.random.default_rng(0).random(len(labels)), labels])
-        held[by_class[np.arange(count) * len(labels) // count]] = True
-        held &= np.bincount(labels)[labels] > 1  # a class's only row has to train
-    return held
+    return stratified(labels, count if count >= FEWEST_HELD_OUT else 0)
 
 
 def optimizer(recipe: Recipe, schedule: Any) -> Any:

@@ -13,12 +13,14 @@ from jaxnets.text.bucketing import Sequences
 FILE, DESCRIPTION = "tokenizer.json", {"kind": "subwords", "version": 1}
 _START = "[CLS]"  # so that no text is empty
 _TEXTS_A_CALL = 4096  # an encoding is a few kilobytes
+_MOST_CHARACTERS_A_TOKEN = 32  # on average over a text; English has about 5
 _MOST_TEXTS = 100_000  # to learn a vocabulary from
 
 
-def _valid(texts: Sequence[str]) -> list[str]:
-    """Rust takes no lone surrogates."""
-    return [text if text.isascii() else text.encode(errors="replace").decode() for text in texts]
+def _valid(texts: Sequence[str], max_length: int) -> list[str]:
+    """Rust takes no lone surrogates, and would encode a whole book before it cut the ids."""
+    starts = (text[: _MOST_CHARACTERS_A_TOKEN * max_length] for text in texts)
+    return [text if text.isascii() else text.encode(errors="replace").decode() for text in starts]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -47,7 +49,8 @@ class Subwords:
             initial_alphabet=to_bytes.alphabet(),
             show_progress=False,
         )
-        tokenizer.train_from_iterator(_valid(texts[:: -(-len(texts) // _MOST_TEXTS)]), trainer)
+        some = texts[:: -(-len(texts) // _MOST_TEXTS)]
+        tokenizer.train_from_iterator(_valid(some, max_length), trainer)
         tokenizer.post_processor = processors.TemplateProcessing(
             f"{_START} $A", None, [(_START, 0)]
         )
@@ -75,12 +78,12 @@ class Subwords:
 
     def __call__(self, texts: Sequence[str]) -> Sequences:
         parts, lengths = [np.zeros(0, np.int32)], [0]
+        longest = self.tokenizer.truncation["max_length"]
         for start in range(0, len(texts), _TEXTS_A_CALL):
-            encoded = self.tokenizer.encode_batch_fast(_valid(texts[start : start + _TEXTS_A_CALL]))
-            rows = [encoding.ids for encoding in encoded]
+            some = _valid(texts[start : start + _TEXTS_A_CALL], longest)
+            rows = [encoding.ids for encoding in self.tokenizer.encode_batch_fast(some)]
             parts.append(np.fromiter(itertools.chain.from_iterable(rows), np.int32))
             lengths += map(len, rows)
-        longest = self.tokenizer.truncation["max_length"]
         return Sequences(np.concatenate(parts), np.cumsum(lengths), longest)
 
     def to_json(self) -> dict[str, Any]:

@@ -41,7 +41,7 @@ def test_json_may_stand_anywhere(place, capsys):
         (["predict", RUN], "TEXT"),
         (["predict", RUN, "a", "--jsno"], "--jsno"),
         (["info", "extra"], "extra"),
-        (["predict", "absent\nrun", "a"], "absent run is not a folder"),
+        (["predict", "absent\nrun", "a"], "absent run does not exist"),
         (["predict", FIXTURES, "a"], "has no classifier.json"),
     ],
 )

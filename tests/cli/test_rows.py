@@ -199,7 +199,7 @@ def test_bad_rows(content, message, folder, capsys):
         (["model.txt"], "--input FILE"),
         (["model.txt", "text"], "--input FILE"),
         (["model.txt", "text", "--input=rows.npy"], "not both"),
-        ([FIXTURES / "run_v1", "--input=rows.npy"], "--input needs a model file"),
+        ([FIXTURES / "run_v1", "--input=rows.npy"], "rows.npy is a binary data file"),
         ([FIXTURES / "run_v1", "text", "--output=out.npy"], "need a model file"),
         (["absent.txt", "--input=rows.npy"], "absent.txt: No such file"),
         (["model.txt", "--input=absent.npy"], "absent.npy: No such file"),

@@ -1,0 +1,140 @@
+"""The texts and labels in a table, with an account of every row that is left out."""
+
+import collections
+import dataclasses
+import operator
+import unicodedata
+from collections.abc import Callable, Sequence
+
+from jaxnets._errors import InputError, notice
+from jaxnets._files import PathLike
+from jaxnets.text import labels as label_rules
+from jaxnets.text.reading.columns import Columns, Key, choose, index
+from jaxnets.text.reading.formats import open_table
+from jaxnets.text.reading.table import Several, Table
+
+_PLACES_SHOWN = 5
+
+
+@dataclasses.dataclass(frozen=True)
+class Examples:
+    name: str  # of the file
+    texts: list[str]
+    labels: list[str]
+    columns: Columns
+    first_places: dict[str, str]  # of each label
+
+
+class Tally:
+    """Counts rows of some kinds, and remembers where the first few are."""
+
+    def __init__(self, table: Table) -> None:
+        self._table = table
+        self._counts = collections.Counter[str]()
+        self._numbers = collections.defaultdict[str, list[str]](list)
+
+    def add(self, kind: str, number: int) -> None:
+        self._counts[kind] += 1
+        if self._counts[kind] <= _PLACES_SHOWN + 1:
+            self._numbers[kind].append(
+                str(number) if self._counts[kind] <= _PLACES_SHOWN else "..."
+            )
+
+    def report(self, fate: str) -> None:
+        for kind, count in self._counts.items():
+            s = "s" * (count > 1)
+            places = f"{self._table.unit}{s} {', '.join(self._numbers[kind])}"
+            notice(f"{self._table.name}: {fate} {count:,} row{s} {kind} ({places}).")
+
+
+def text_getter(table: Table, columns: Columns) -> Callable[[list[str]], str]:
+    """Gives a row's text, the same however the file spells its accents and line ends."""
+    places = [index(table, key) for key in columns.text]
+    pick, several = operator.itemgetter(*places), len(places) > 1
+
+    def text_of(cells: list[str]) -> str:
+        text = (" ".join(map(str.strip, pick(cells))) if several else pick(cells)).strip()
+        if "\r" in text:
+            text = text.replace("\r\n", "\n").replace("\r", "\n")
+        return text if text.isascii() else unicodedata.normalize("NFC", text)
+
+    return text_of
+
+
+def _collect(table: Table, columns: Columns) -> Examples:
+    assert columns.label is not None
+    found, left_out = Examples(table.name, [], [], columns, {}), Tally(table)
+    text_of, column = text_getter(table, columns), index(table, columns.label)
+    heading = table.names[column] if table.names else None
+    tidied: dict[str, str] = {}
+    for number, cells in table.rows:
+        text, cell = text_of(cells), cells[column]
+        if type(cell) is Several:
+            raise InputError(
+                f"{table.place(number)}: expected one label, got several ({cell!r:.60}); "
+                "keep one for each text"
+            )
+        if (label := tidied.get(cell)) is None:
+            label = tidied[cell] = label_rules.tidy(cell)
+        if not (text and label):
+            lacks = "a label" if text else "text" if label else "text or label"
+            left_out.add(f"without {lacks}", number)
+        elif label == heading and list(map(label_rules.tidy, cells)) == table.names:
+            left_out.add("repeating the header", number)
+        else:
+            if label not in found.first_places:
+                found.first_places[label] = table.place(number)
+            found.texts.append(text)
+            found.labels.append(label)
+    if not found.texts:
+        raise InputError(f"{table.name} has no row with both a text and a label ({columns})")
+    left_out.report("left out")
+    return found
+
+
+def read_examples(
+    path: PathLike,
+    given: Columns,
+    earlier: Columns | None = None,
+    *,
+    encoding: str | None = None,
+    announce: bool = True,
+) -> Examples:
+    """`earlier` is the choice made in another file, to be followed where it fits."""
+    earlier = earlier or Columns()
+    wanted = [*given.names, *earlier.names]
+    with open_table(path, labelled=True, wanted=wanted, encoding=encoding) as (table, _):
+        if not any("".join(cells).strip() for _, cells in table.sample):
+            table.rows = [row for row in table.rows if "".join(row[1]).strip()]
+            if not table.rows:
+                raise InputError(f"{table.name} has no rows; it needs one for each text and label")
+            table.sample = table.rows
+        found = _collect(table, choose(table, given, earlier, labelled=True))
+    if announce:
+        counts = f"{len(found.texts):,} rows, {len(found.first_places):,} labels"
+        notice(f"{found.name}: {counts}; {found.columns}.")
+    label_rules.warn_of_lookalikes(found.first_places)
+    return found
+
+
+def read(
+    path: PathLike,
+    text: Key | Sequence[Key] | None = None,
+    label: Key | None = None,
+    *,
+    encoding: str | None = None,
+) -> tuple[list[str], list[str]]:
+    """The texts in a file and their labels: two lists of strings, of one length.
+
+    It reads CSV, TSV, JSON Lines, a JSON array, fastText's format and Parquet; see docs/input.md.
+    The choice of columns, and any rows without text or label, are reported on standard error.
+
+    Args:
+        path: The file, which may be gzipped.
+        text: A column's name, or its number from 1; or several, to join. None to find it.
+        label: Likewise, but just one.
+        encoding: For a file that is not in UTF-8, UTF-16 or Windows-1252.
+    """
+    keys = [] if text is None else [text] if isinstance(text, str | int) else list(text)
+    found = read_examples(path, Columns(keys, label), encoding=encoding)
+    return found.texts, found.labels

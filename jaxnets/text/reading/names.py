@@ -1,0 +1,36 @@
+"""What people call their columns."""
+
+import re
+import unicodedata
+
+TEXT, LABEL = "text", "label"  # these two win over all the others
+HEADINGS = {"title", "subject", "headline", "heading", "summary", "titel", "titre", "betreff"}
+BODIES = {
+    *("text", "body", "content", "description", "message", "sentence", "review", "comment"),
+    *("tweet", "document", "abstract", "article", "question", "query", "utterance", "post"),
+    *("feedback", "complaint", "narrative", "sms", "texte", "texto", "testo", "tekst", "текст"),
+    *("文本", "内容", "本文", "テキスト"),
+}
+LABELS = {
+    *("label", "class", "category", "categories", "target", "sentiment", "topic", "intent", "tag"),
+    *("classindex", "polarity", "kategorie", "klasse", "classe", "clase", "catégorie", "categoría"),
+    *("categoria", "etiqueta", "категория", "метка", "标签", "类别", "ラベル", "カテゴリ"),
+}
+KNOWN = HEADINGS | BODIES | LABELS
+
+
+def squash(name: str) -> str:
+    """The same for a name in any case and spacing."""
+    folded = unicodedata.normalize("NFKC", name).casefold()
+    return re.sub(r"[\W_]+", "", folded) or folded.strip()
+
+
+def is_among(name: str, known: set[str]) -> bool:
+    """Also in the plural."""
+    return len(name) < 100 and not known.isdisjoint((squash(name), squash(name).removesuffix("s")))
+
+
+def ends_among(name: str, known: set[str]) -> bool:
+    """As `review_text` and `TicketCategory` do."""
+    words = re.findall(r"[^\W_]+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name[:100]))
+    return is_among(name, known) or (1 < len(words) <= 3 and is_among(words[-1], known))

@@ -1,0 +1,55 @@
+"""Reads texts to predict from, in constant memory."""
+
+from collections.abc import Callable
+
+from jaxnets._errors import InputError, notice
+from jaxnets._files import PathLike
+from jaxnets.text.reading.columns import Columns, choose
+from jaxnets.text.reading.examples import Tally, text_getter
+from jaxnets.text.reading.formats import open_table
+
+_CHARACTERS_AT_ONCE = 4 << 20
+
+
+def feed_texts(
+    path: PathLike,
+    consume: Callable[[list[str]], None],
+    most: int,
+    given: Columns,
+    earlier: Columns,
+    *,
+    encoding: str | None = None,
+    lines: bool = False,
+) -> None:
+    """Calls `consume` with up to `most` texts at a time: one for every row, in order.
+
+    It also does so whenever a pipe has no more for now, and before it raises for a bad row.
+    """
+    batch, characters = list[str](), 0
+
+    def flush() -> None:
+        nonlocal batch, characters
+        texts, batch, characters = batch, [], 0
+        if texts:
+            consume(texts)
+
+    wanted = [*given.names, *earlier.names]
+    opened = open_table(path, labelled=False, wanted=wanted, encoding=encoding, lines=lines)
+    with opened as (table, source):
+        columns, empty = choose(table, given, earlier, labelled=False), Tally(table)
+        if table.names or table.width > 1:
+            notice(f"{table.name}: {columns}.")
+        text_of, source.before_waiting = text_getter(table, columns), flush
+        try:
+            for number, cells in table.rows:
+                batch.append(text := text_of(cells))
+                characters += len(text)
+                if not text:
+                    empty.add("without text", number)
+                if len(batch) == most or characters > _CHARACTERS_AT_ONCE:
+                    flush()
+        except InputError:
+            flush()
+            raise
+    flush()
+    empty.report("predicted the empty text for")

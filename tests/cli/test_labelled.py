@@ -1,0 +1,178 @@
+"""`jaxnets train` and `jaxnets eval`."""
+
+import json
+from pathlib import Path
+from xml.etree import ElementTree
+
+import numpy as np
+import pytest
+from sklearn.metrics import f1_score
+
+import jaxnets as jn
+from jaxnets.cli import main
+from jaxnets.text import networks
+from tests.support import FIXTURES, SAMPLE, mistake
+from tests.text.reading.support import TICKETS, as_csv, many
+from tests.text.test_networks import cached
+
+NEWS = jn.datasets.ag_news(SAMPLE)
+
+
+@pytest.fixture(autouse=True)
+def _elsewhere(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+def save(name, rows, *header, **dialect):
+    Path(name).write_text(as_csv(rows, *header, **dialect), "utf-8")
+    return name
+
+
+def metrics(run):
+    return json.loads(Path(run, "metrics.json").read_text())
+
+
+def weights(run):
+    return Path(run, "model.safetensors").read_bytes()
+
+
+def test_a_split_is_held_out_and_the_model_then_refitted(capsys, monkeypatch):
+    rows, fits, fit = (
+        sorted(zip(*NEWS.train, strict=True), key=lambda r: r[1]),
+        [],
+        jn.text.Classifier.fit,
+    )
+    monkeypatch.setattr(
+        jn.text.Classifier, "fit", lambda *a, **k: fits.append((a, fit(*a, **k))) or fits[-1][1]
+    )
+    main(["train", save("my news.csv", rows)])
+    out, err = capsys.readouterr()
+    ((seen, labels), first), (everything, _) = fits
+    held = [row for row in rows if row[0] not in seen]
+    accuracy = np.mean([first.predict([text]) == [label] for text, label in held])
+    assert set(np.unique(labels, return_counts=True)[1]) == {104}
+    assert list(zip(*everything, strict=True)) == rows
+    assert f"Held-out accuracy: {accuracy:.2%} (macro F1 " in out
+    assert "refitted on all 520 rows" in out
+    assert "text from column 'text', label from column 'label'" in err
+    saved = metrics("runs/my_news")
+    assert (saved["test_accuracy"], saved["test_examples"]) == (accuracy, 104)
+    assert (saved["train_examples"], saved["held_out"]) == (520, True)
+
+
+def test_a_test_file_is_scored_as_eval_scores_it(capsys):
+    train = save("a.csv", [(t, "x", c) for t, c in zip(*NEWS.train, strict=True)], ("p", "q", "r"))
+    test = save(
+        "b.csv", [(c, t, c[0]) for t, c in zip(*NEWS.test, strict=True)], ("r", "p", "label")
+    )
+    main(["train", train, "--test", test, "--out", "run"])
+    guesses, saved = jn.text.Classifier.load("run").predict(NEWS.test.texts), metrics("run")
+    f1 = f1_score(NEWS.test.labels, guesses, average="macro")
+    headline = f"{np.equal(guesses, NEWS.test.labels).mean():.2%} (macro F1 {f1:.2%}) on 120 rows"
+    assert f"Test accuracy: {headline}" in capsys.readouterr().out
+    main(["eval", "run", test])
+    assert f"Accuracy: {headline}" in capsys.readouterr().out
+    main(["eval", "run", test, "--json"])
+    scores = json.loads(capsys.readouterr().out)
+    assert scores["test_macro_f1"] == pytest.approx(f1)
+    assert scores.items() <= saved.items()
+
+
+def test_a_spreadsheets_file_gives_the_same_model():
+    untidy = as_csv([(f" {c}", t, "") for t, c in TICKETS], ("Label", "Text ", ""), delimiter=";")
+    Path("b.csv").write_bytes(f"Tickets;;\n;;\n{untidy};;\n".replace("\n", "\r\n").encode("cp1252"))
+    for name in save("a.csv", TICKETS), "b.csv":
+        main(["train", name, "--test", name, "--max-steps", "3"])
+    assert weights("runs/a") == weights("runs/b")
+
+
+def test_too_few_rows_to_hold_out(capsys):
+    main(["train", save("a.csv", TICKETS[:2])])
+    assert "too few rows" in capsys.readouterr().out
+    assert jn.text.Classifier.load("runs/a").predict([TICKETS[1][0]]) == [TICKETS[1][1]]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("model", ["transformer", "lstm", "bert"])
+def test_a_network_is_not_refitted(model, capsys, monkeypatch):
+    monkeypatch.setattr("jaxnets.cli.training.keep_freed_memory", lambda: None)
+    if model == "bert":
+        cached(networks.PRETRAINED, "model.safetensors")
+    main(["train", save("a.csv", many()), "--model", model, "--max-steps", "2"])
+    assert (metrics("runs/a")["train_examples"], metrics("runs/a")["refitted"]) == (48, False)
+    capsys.readouterr()
+    main(["predict", "runs/a", "--input", "a.csv"])
+    assert capsys.readouterr().out.count("\n") == 60
+
+
+def failure(capsys, *arguments):
+    with pytest.raises(SystemExit) as stop:
+        main(list(map(str, arguments)))
+    out, err = capsys.readouterr()
+    assert (stop.value.code, out, Path("runs").exists()) == (2, "", False)
+    return err.splitlines()[-1]
+
+
+@pytest.mark.parametrize(
+    ("labels", "message"),
+    [
+        (["same"] * 20, "at least two classes, got only 'same'"),
+        (range(20), "nearly all labels are distinct (20 in 20 rows)"),
+        ([*range(5001)] * 2, "5,001 classes are over the limit of 5,000"),
+    ],
+)
+def test_labels_that_cannot_be_learnt(labels, message, capsys):
+    error = failure(capsys, "train", save("a.csv", [("some text", c) for c in labels]))
+    assert error.startswith("error: a.csv: ")
+    assert message in error
+
+
+def test_an_unseen_test_label(capsys):
+    test = save("b.csv", [("a b", "World"), ("c d", "world"), ("e f", "Arts"), ("g h", "Arts")])
+    train = save("a.csv", zip(*NEWS.test, strict=True))
+    for command in ["train", train, "--test", test], ["eval", FIXTURES / "run_v1", test]:
+        error = failure(capsys, *command)
+        assert (
+            "b.csv, line 3: the label 'world' was not seen in training (but 'World' was)" in error
+        )
+    main(["eval", str(FIXTURES / "run_v1"), test, "--allow-new-labels", "--json"])
+    out, err = capsys.readouterr()
+    assert json.loads(out)["classes"]["Arts"] == {
+        "precision": 0,
+        "recall": 0,
+        "f1": 0,
+        "examples": 2,
+    }
+    assert "(3) count as mistakes" in err
+
+
+def test_classes_from_python_are_matched_as_a_file_spells_them(capsys):
+    jn.text.Classifier.fit(["red one", "blue two"], np.array([1.0, 2.0])).save("run")
+    main(["eval", "run", save("a.csv", [("red one", "1"), ("blue two", "2.0")]), "--json"])
+    assert json.loads(capsys.readouterr().out)["test_accuracy"] == 1
+
+
+def test_a_missing_file(capsys):
+    assert "absent.csv: No such file" in mistake(capsys, main, "train", "absent.csv")
+
+
+def test_users_text_stays_text(capsys):
+    names = "\x1b[31m[/bold]", '<script>&"', "東京\u202e"
+    rows = [(f"\x1b]0;{text}\x07", label) for text, label in many(30, names)]
+    main(
+        ["train", save("a.csv", rows, ("\x1b[2Jtext", "label")), "--text", "1", "--max-steps", "2"]
+    )
+    main(["predict", "runs/a", "--input", "a.csv"])
+    out, err = capsys.readouterr()
+    assert not {"\x1b", "\x07", "\u202e"} & {*out, *err}
+    assert all(part in out for part in ("[/bold]", '<script>&"', "東京"))
+    assert set(metrics("runs/a")["classes"]) == set(names)
+    assert ElementTree.parse("runs/a/loss.svg").find(".//{*}script") is None
+
+
+def test_many_classes_get_a_short_report(capsys):
+    main(["train", save("a.csv", many(400, [f"class {i}" for i in range(40)])), "--max-steps", "2"])
+    out = capsys.readouterr().out
+    assert "The weakest of 40 classes" in out
+    assert "Commonest mistakes" in out
+    assert out.count("\n") < 50

@@ -1,0 +1,136 @@
+"""`jaxnets predict RUN --input FILE`."""
+
+import gzip
+import io
+import json
+import select
+import shutil
+import subprocess
+import sys
+import tracemalloc
+
+import pytest
+
+import jaxnets as jn
+from jaxnets.cli import main, texts
+from jaxnets.text.reading.columns import Columns
+from jaxnets.text.reading.streaming import feed_texts
+from tests.support import FIXTURES, environment, mistake
+from tests.text.reading.support import as_csv, many
+
+RUN = FIXTURES / "run_v1"
+TEXTS = ["Oil rises, stocks slip", "", 'A "late" goal, they say', "NA", "", "Chips, cheaper", ""]
+LINES = "".join(f"{text}\n" for text in TEXTS)
+FILES = {
+    "plain.txt": LINES,
+    "windows.txt": LINES.replace("\n", "\r\n").encode("utf-16"),
+    "plain.gz": gzip.compress(LINES.encode()),
+    "unquoted.csv": f"text\n{LINES}",
+    "one column.csv": as_csv([[text] for text in TEXTS], ["Message"]),
+    "no header.csv": as_csv([[text] for text in TEXTS], None),
+    "labelled.csv": as_csv([(t, "a") if t else () for t in TEXTS]),
+    "numbered.tsv": as_csv(enumerate(TEXTS), None, delimiter="\t"),
+    "titled.csv": "Inbox;\n;\n" + as_csv(enumerate(TEXTS), ("id", "body"), delimiter=";"),
+    "objects.jsonl": "".join(json.dumps({"text": t}) * bool(t) + "\n" for t in TEXTS),
+    "array.json": json.dumps([{"id": 1, "text": text or None} for text in TEXTS]),
+    "strings.json": json.dumps(TEXTS),
+    "fasttext.txt": "".join(f"__label__a {text}\n" for text in TEXTS),
+}
+NEEDS_ITS_NAME = "one column.csv", "no header.csv"
+
+
+def texts_in(path, **options):
+    found = []
+    feed_texts(path, found.extend, 3, Columns(), Columns(), **options)
+    return found
+
+
+@pytest.mark.parametrize("name", FILES)
+def test_a_text_for_every_row(name, tmp_path, monkeypatch):
+    data = FILES[name].encode() if isinstance(FILES[name], str) else FILES[name]
+    (tmp_path / name).write_bytes(data)
+    assert texts_in(tmp_path / name) == TEXTS
+    monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(data)))
+    assert name in NEEDS_ITS_NAME or texts_in("-") == TEXTS
+
+
+@pytest.mark.parametrize(
+    "lines",
+    [
+        ["Hello, world", "Hi, there", "Hi, again"],
+        ["[URGENT] printer", "{not json}", '"unclosed, quote'],
+        ["1,000 dead", "2,500 jobs cut"],
+        ["Review", "text", "label"],
+        [],
+    ],
+)
+def test_plain_lines_stay_whole(lines, tmp_path):
+    (tmp_path / "lines").write_text("\n".join(lines))
+    assert texts_in(tmp_path / "lines") == lines
+
+
+def test_lines_overrides_what_it_looks_like(tmp_path):
+    (tmp_path / "a.csv").write_text("text,label\na,b\n")
+    assert texts_in(tmp_path / "a.csv", lines=True) == ["text,label", "a,b"]
+
+
+@pytest.mark.parametrize("flags", [[], ["--json"]])
+def test_a_file_gets_what_its_texts_would_get_as_arguments(flags, tmp_path, capsys, monkeypatch):
+    main(["predict", str(RUN), *TEXTS, *flags])
+    expected = capsys.readouterr().out
+    monkeypatch.setattr(texts, "_MOST_TEXTS", 2)
+    (path := tmp_path / "a.csv").write_text(FILES["labelled.csv"])
+    main(["predict", str(RUN), "--input", str(path), *flags])
+    out, err = capsys.readouterr()
+    assert (out, out.count("\n")) == (expected, len(TEXTS))
+    assert "3 rows without text (lines 3, 6, 8)" in err
+
+
+def test_a_run_remembers_its_columns(tmp_path, capsys):
+    run, path = shutil.copytree(RUN, tmp_path / "run"), tmp_path / "a.csv"
+    path.write_text(as_csv([("late goal wins", "oil shares fall")], ("Frage", "Antwort")))
+    command = ["predict", str(run), "--input", str(path)]
+    assert "--text" in mistake(capsys, main, *command)
+    columns = {"text": ["antwort"], "label": "x", "width": 3}
+    (run / "metrics.json").write_text(json.dumps({"columns": columns}))
+    main(command)
+    assert "text from column 'Antwort'" in capsys.readouterr().err
+    main([*command, "--text", "Frage"])
+    assert "text from column 'Frage'" in capsys.readouterr().err
+
+
+def test_rows_before_a_bad_one_are_answered(tmp_path, capsys):
+    (path := tmp_path / "a.csv").write_text(as_csv(many(6000)) + '"open')
+    with pytest.raises(SystemExit):
+        main(["predict", str(RUN), "--input", str(path)])
+    out, err = capsys.readouterr()
+    assert out.count("\n") == 6000
+    assert "line 6002: a quote is never closed" in err
+
+
+@pytest.mark.parametrize("form", [as_csv, json.dumps])
+def test_memory_does_not_grow_with_the_file(form, tmp_path):
+    def peak(rows):
+        (tmp_path / "a.csv").write_text(form([(text * 25, label) for text, label in many(rows)]))
+        tracemalloc.start()
+        try:
+            feed_texts(tmp_path / "a.csv", len, 1000, Columns(["1"]), Columns())
+            return tracemalloc.get_traced_memory()[1]
+        finally:
+            tracemalloc.stop()
+
+    assert peak(24_000) < 1.2 * peak(8000)
+
+
+@pytest.mark.slow
+def test_a_pipe_is_answered_line_by_line(tmp_path):
+    command = [sys.executable, "-m", "jaxnets", "predict", RUN, "--input", "-"]
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+    with subprocess.Popen(command, env=environment(tmp_path), **pipes) as process:
+        for text in TEXTS[:3]:
+            print(text, file=process.stdin, flush=True)
+            assert select.select([process.stdout], [], [], 120)[0]
+            label = process.stdout.readline().split("\t")[0]
+            assert [label] == jn.text.Classifier.load(RUN).predict([text])
+        process.stdin.close()
+        assert process.wait(60) == 0
