@@ -10,9 +10,10 @@ import pytest
 
 import jaxnets as jn
 from jaxnets import _download, datasets
+from tests.experiments.support import write_digits
 from tests.support import CLASSES, SAMPLE, write_set
 
-ROWS = b'"1","downloaded","text"\n' * 50
+ROWS = b'"1","downloaded","words"\n' * 50
 FILES = ("train.csv", "test.csv")
 
 
@@ -20,7 +21,7 @@ def archive():
     with tarfile.open(fileobj=(buffer := io.BytesIO()), mode="w:gz") as tar:
         for name in (*FILES, "readme.txt"):
             member = tarfile.TarInfo(f"ag_news_csv/{name}")
-            member.size = len(rows := b'"2","mirrored","text"\n')
+            member.size = len(rows := b'"2","mirrored","words"\n')
             tar.addfile(member, io.BytesIO(rows))
     return buffer.getvalue()
 
@@ -35,6 +36,7 @@ class Handler(http.server.BaseHTTPRequestHandler):
         self.server.requests.append(self.path)
         manner = self.path.split("/")[1]
         body = {"mirror": ARCHIVE, "wrong": ROWS.upper()}.get(manner, ROWS)
+        body = self.server.files.get(self.path, body)
         self.send_response(404 if manner == "absent" else 200)
         self.send_header("Content-Length", str(len(body)))
         self.end_headers()
@@ -65,7 +67,7 @@ def server(cache, monkeypatch):
     monkeypatch.delenv("JAXNETS_OFFLINE")
     monkeypatch.setenv("no_proxy", "127.0.0.1")
     with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
-        server.requests = []
+        server.requests, server.files = [], {}
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         yield server
         server.shutdown()
@@ -122,7 +124,7 @@ def test_a_download_happens_once(offer, server, cache):
 def test_the_mirror_stands_in_for_both_files(offer, cache):
     offer("cut", mirror="mirror")
     data = jn.datasets.ag_news()
-    assert data.train == data.test == (["mirrored text"], ["Sports"])
+    assert data.train == data.test == (["mirrored words"], ["Sports"])
     assert {path.name for path in cache.iterdir()} == set(FILES)
 
 
@@ -176,3 +178,19 @@ def test_the_sample_is_named_so_however_it_is_reached_and_is_balanced():
     assert data.name == "sample"
     assert len({*data.train.texts, *data.test.texts}) == 640
     assert collections.Counter(data.train.labels + data.test.labels) == dict.fromkeys(CLASSES, 160)
+
+
+def test_mnist_is_downloaded_once_and_found_as_the_others_are(server, cache, tmp_path, monkeypatch):
+    write_digits(tmp_path / "served")
+    server.files = {f"/mnist/{p.name}": p.read_bytes() for p in (tmp_path / "served").iterdir()}
+    source = {
+        f"http://127.0.0.1:{server.server_port}{path}": f"md5:{hashlib.md5(body).hexdigest()}"
+        for path, body in server.files.items()
+    }
+    monkeypatch.setattr(datasets, "_MNIST_SOURCES", (source,))
+    assert len(jn.datasets.mnist().train.images) == 48
+    server.requests.clear()
+    assert jn.datasets.mnist().folder == cache.with_name("mnist")
+    monkeypatch.setenv("JAXNETS_DATA", str(tmp_path))
+    assert (tmp_path / "served").rename(tmp_path / "mnist") == jn.datasets.mnist().folder
+    assert not server.requests
