@@ -1,0 +1,1 @@
+"""The page on which to draw digits for a run of `experiments.mnist`."""

@@ -1,0 +1,21 @@
+"""Writes the page on which to draw digits, for a run that has finished."""
+
+from collections.abc import Sequence
+
+from experiments.web import page
+from jaxnets import cli
+from jaxnets.cli.shell import Parser
+
+
+@cli.command
+def main(arguments: Sequence[str] | None = None) -> None:
+    parser = Parser("python -m experiments.web", description=__doc__)
+    parser.add_argument("run", type=page.path, metavar="RUN", help="from experiments.mnist")
+    parser.add_argument("web", type=page.path, metavar="FOLDER", help=page.WEB_HELP)
+    page.add_runtime_option(parser)
+    given = parser.parse_args(arguments)
+    page.write(given.run, given.web, given.runtime)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,98 @@
+"""Writes the page's folder: the files of `static`, the model as ONNX, and perhaps the runtime."""
+
+import argparse
+import shlex
+import shutil
+import sys
+import tempfile
+from pathlib import Path
+
+import numpy as np
+
+import jaxnets as jn
+from experiments.web import runtime
+from jaxnets._errors import InputError, printable
+from jaxnets._files import new_folder, require_vacant
+from jaxnets.text import runs
+from jaxnets.training import FILES, distributed
+
+STATIC = Path(__file__).parent / "static"
+SHAPE, CLASSES = (28, 28, 1), list("0123456789")
+WEB_HELP = "a new or empty folder for a page on which to draw digits"
+
+
+def path(text: str) -> Path:
+    return Path(text).expanduser()
+
+
+def add_runtime_option(parser: argparse.ArgumentParser) -> None:
+    about = f"for offline use, copy the runtime from `{runtime.INSTALL}` (default: load from a CDN)"
+    parser.add_argument("--runtime", type=path, metavar="FOLDER", help=about)
+
+
+def add_options(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--web", type=path, metavar="FOLDER", help=WEB_HELP)
+    add_runtime_option(parser)
+
+
+def check(given: argparse.Namespace, run: Path) -> None:
+    """Raises what `write` would, before minutes go into training."""
+    if given.web is None:
+        if given.runtime:
+            raise InputError("--runtime is for the page; give --web FOLDER too")
+        return
+    if not distributed.is_writer():
+        return
+    if run.resolve().is_relative_to(given.web.resolve()):
+        raise InputError(f"{given.web} would hold the run as well; choose another for --web")
+    require_vacant(given.web)
+    if given.runtime:
+        runtime.find(given.runtime)
+    with tempfile.TemporaryDirectory() as scratch:  # to find that the extra is missing
+        layer, example = jn.Activation("relu"), np.zeros((2, 1), np.float32)
+        jn.interop.export_onnx(Path(scratch, "trial.onnx"), layer, {}, example=example)
+
+
+def write_or_offer(given: argparse.Namespace, run: Path) -> None:
+    if given.web:
+        write(run, given.web, given.runtime)
+    else:
+        print("To write a page on which to draw digits, with no more training:")
+        _show_command("experiments.web", str(run), f"{run.resolve().name}-web")
+
+
+def write(run: Path, folder: Path, local_runtime: Path | None) -> None:
+    """Writes all of the folder or none, and prints how to serve it."""
+    trained = _load(run)
+    with new_folder(folder) as draft:
+        address = runtime.provide(draft, local_runtime)
+        for file in STATIC.iterdir():
+            shutil.copyfile(file, draft / file.name)
+        index = (STATIC / "index.html").read_text("utf-8")
+        (draft / "index.html").write_text(index.replace("{{runtime}}", address), "utf-8")
+        example = np.random.default_rng(0).random((2, *SHAPE), np.float32)
+        jn.interop.export_onnx(draft / "model.onnx", *trained, example=example)
+    needs = "works offline" if local_runtime else "loads its runtime from a CDN; see --runtime"
+    print(printable(f"The page is in {folder}, and {needs}."))
+    print("Serve it with this, then open http://127.0.0.1:8000/")
+    _show_command("http.server", "8000", "--bind", "127.0.0.1", "--directory", str(folder))
+
+
+def _load(run: Path) -> jn.Checkpoint:
+    file = run / runs.MODEL if run.is_dir() else run
+    if not file.exists() and (run / FILES[0]).exists():
+        raise InputError(f"the run in {run} has not finished; train again with --resume")
+    remedy = "give a run folder that `python -m experiments.mnist` wrote"
+    if not file.exists():
+        raise InputError(f"{file} does not exist; {remedy}")
+    trained = jn.load(file)
+    wanted = {"input": {"shape": ["batch", *SHAPE], "dtype": "float32"}, "classes": CLASSES}
+    if any(trained.metadata.get(key) != value for key, value in wanted.items()):
+        raise InputError(f"{file} is not a model of digits; {remedy}")
+    return trained
+
+
+def _show_command(module: str, *arguments: str) -> None:
+    python = Path(sys.executable)
+    name = python.name if shutil.which(python.name) == sys.executable else str(python)
+    print(printable(f"  {shlex.join([name, '-m', module, *arguments])}"))

@@ -1,0 +1,36 @@
+// The chart, the verdict, and the view of the model's input.
+
+import { SIZE } from "./pixels.js";
+
+const element = (id) => document.getElementById(id);
+
+const columns = Array.from({ length: 10 }, (_, digit) => {
+  const column = element("column").content.firstElementChild.cloneNode(true);
+  column.setAttribute("aria-label", `Digit ${digit}`);
+  column.querySelector(".label").textContent = digit;
+  return element("chart").appendChild(column);
+});
+
+/** Shows ten probabilities, or `otherwise` if they are null. */
+export function showReading(probabilities, otherwise, drawing = false) {
+  const best = probabilities?.indexOf(Math.max(...probabilities));
+  const percent = (digit) => Math.round(100 * (probabilities?.[digit] ?? 0));
+  columns.forEach((column, digit) => {
+    column.style.setProperty("--probability", probabilities?.[digit] ?? 0);
+    column.setAttribute("aria-valuenow", percent(digit));
+    column.classList.toggle("best", digit === best);
+    column.querySelector(".percent").textContent = percent(digit) ? `${percent(digit)}%` : "";
+  });
+  element("digit").textContent = best ?? "";
+  // A screen reader waits while this is busy, and so speaks once a stroke.
+  element("status").setAttribute("aria-busy", drawing);
+  element("status").textContent = probabilities
+    ? `Reads as ${best}, with ${percent(best)}% probability`
+    : otherwise;
+}
+
+export function showPixels(pixels) {
+  const image = new ImageData(SIZE, SIZE);
+  pixels.forEach((value, i) => image.data.set([value, value, value, 255], 4 * i));
+  element("seen").getContext("2d").putImageData(image, 0, 0);
+}

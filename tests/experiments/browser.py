@@ -1,0 +1,142 @@
+"""Headless Chromium, a file server on loopback, and the page as a user meets it."""
+
+import contextlib
+import functools
+import http.server
+import os
+import shutil
+import threading
+
+import numpy as np
+import pytest
+
+FLAGS = (
+    *("--headless", "--disable-gpu", "--disable-dev-shm-usage", "--no-first-run"),
+    *("--disable-background-networking", "--disable-component-update", "--disable-sync"),
+    *("--disable-quic", "--no-proxy-server"),
+    "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1",
+)
+
+
+def lacking(what):
+    (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)(f"needs {what}")
+
+
+def program(setting, *names):
+    found = filter(
+        None, map(shutil.which, [os.environ[setting]] if setting in os.environ else names)
+    )
+    return next(found, None) or lacking(f"{names[0]} on the PATH, or in ${setting}")
+
+
+def chromium():
+    """With both programs named, Selenium downloads nothing."""
+    from selenium import webdriver
+
+    options = webdriver.ChromeOptions()
+    options.binary_location = program(
+        "JAXNETS_TEST_CHROMIUM", "chromium", "chromium-browser", "google-chrome"
+    )
+    as_root = hasattr(os, "geteuid") and os.geteuid() == 0  # it will not start in its sandbox
+    for flag in *FLAGS, *["--no-sandbox"] * as_root:
+        options.add_argument(flag)
+    service = webdriver.ChromeService(program("JAXNETS_TEST_CHROMEDRIVER", "chromedriver"))
+    return webdriver.Chrome(options, service)
+
+
+class _Handler(http.server.SimpleHTTPRequestHandler):
+    def end_headers(self):
+        self.send_header("Access-Control-Allow-Origin", "*")  # as a CDN does
+        self.send_header("Cache-Control", "no-store")  # a later server may get the same port
+        super().end_headers()
+
+    def handle(self):
+        with contextlib.suppress(ConnectionError):  # the browser has left the page
+            super().handle()
+
+    def log_message(self, *args):
+        pass
+
+
+@contextlib.contextmanager
+def serving(folder):
+    handler = functools.partial(_Handler, directory=folder)
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), handler) as server:
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        try:
+            yield f"http://127.0.0.1:{server.server_port}/"
+        finally:
+            server.shutdown()
+
+
+class Page:
+    """Opens `url`, and waits until it has loaded its model or given up."""
+
+    def __init__(self, driver, url, width=1100, height=760, phone=False):
+        self.driver, self.script = driver, driver.execute_script
+        self.resize(width, height, phone)
+        driver.get(url)
+        self.wait(lambda: "Loading" not in self.text("status"))
+
+    def resize(self, width, height, phone=False):
+        screen = {"width": width, "height": height, "mobile": phone, "deviceScaleFactor": 1 + phone}
+        self.driver.execute_cdp_cmd("Emulation.setDeviceMetricsOverride", screen)
+
+    def wait(self, condition):
+        from selenium.webdriver.support.wait import WebDriverWait
+
+        WebDriverWait(self.driver, 60, 0.02).until(lambda _: condition())
+
+    def element(self, name):
+        return self.driver.find_element("id", name)
+
+    def text(self, name):
+        """What is visible of it."""
+        return self.element(name).text
+
+    def act(self, actions, pointer="mouse"):
+        """WebDriver's input goes through the browser, so the page gets trusted events."""
+        source = {"type": "pointer", "id": pointer, "parameters": {"pointerType": pointer}}
+        self.driver.execute("actions", {"actions": [source | {"actions": actions}]})
+
+    def moves(self, points):
+        box = self.script("return arguments[0].getBoundingClientRect()", self.element("pad"))
+        places = (np.array(points) * box["width"] + [box["x"], box["y"]]).round().astype(int)
+        return [{"type": "pointerMove", "duration": 0, "x": x, "y": y} for x, y in places.tolist()]
+
+    def press(self, points, button=0):
+        first, *rest = self.moves(points)
+        return [first, {"type": "pointerDown", "button": button}, *rest]
+
+    def draw(self, strokes, pointer="mouse"):
+        for stroke in strokes:
+            self.act([*self.press(stroke), {"type": "pointerUp", "button": 0}], pointer)
+        self.wait(lambda: self.text("digit") and not self.busy())
+
+    def busy(self):
+        return self.element("status").get_attribute("aria-busy") == "true"
+
+    def clear(self):
+        self.element("clear").click()
+        self.wait(lambda: not self.probabilities().any())
+
+    def probabilities(self):
+        read = "column => +column.style.getPropertyValue('--probability')"
+        return np.array(
+            self.script(f"return [...document.querySelectorAll('.column')].map({read})")
+        )
+
+    def bar_heights(self):
+        share = "bar => bar.offsetHeight / bar.parentElement.offsetHeight"
+        return np.array(self.script(f"return [...document.querySelectorAll('.bar')].map({share})"))
+
+    def _canvas(self, name):
+        image = "c.getContext('2d').getImageData(0, 0, c.width, c.height)"
+        return f"const c = document.getElementById('{name}'), data = {image}.data;"
+
+    def seen(self):
+        rgba = self.script(f"{self._canvas('seen')} return [...data]")
+        return (np.reshape(rgba, (28, 28, 4))[..., 0] / 255).astype(np.float32)
+
+    def has_ink(self):
+        return self.script(f"{self._canvas('pad')} return data.some(Boolean)")

@@ -1,0 +1,180 @@
+"""The page in Chromium, with a model trained briefly on the real MNIST."""
+
+import os
+import shutil
+import sys
+from pathlib import Path
+
+import jax
+import numpy as np
+import pytest
+
+import jaxnets as jn
+from experiments.web import runtime
+from jaxnets._errors import InputError
+from tests.experiments.browser import Page, chromium, lacking, serving
+from tests.experiments.drawings import DIGITS, moved, prepared
+from tests.experiments.support import real_mnist
+from tests.support import ROOT, run
+
+pytestmark = pytest.mark.slow
+RELEASE = {"type": "pointerUp", "button": 0}
+
+
+@pytest.fixture(scope="module")
+def npm():
+    real_mnist()  # without it, even CI may skip
+    folder = Path(os.environ.get("JAXNETS_TEST_NPM", ROOT / "build" / "npm")).resolve()
+    try:
+        return runtime.find(folder).parent
+    except InputError:
+        lacking(f"`{runtime.INSTALL.replace('FOLDER', str(folder))}`")
+
+
+@pytest.fixture(scope="module")
+def driver(npm):
+    with chromium() as driver:
+        yield driver
+
+
+@pytest.fixture(scope="module")
+def home(npm, driver, tmp_path_factory):
+    """Holds `run` and `page`."""
+    home = tmp_path_factory.mktemp("digits")
+    options = ["--data", real_mnist(), "--max-steps", "400", "--batch-size", "50"]
+    folders = ["--out", "run", "--web", "page", "--runtime", npm]
+    done = run([sys.executable, "-m", "experiments.mnist", *options, *folders], home)
+    assert done.returncode == 0, done.stderr
+    return home
+
+
+@pytest.fixture(scope="module")
+def url(home):
+    with serving(home / "page") as url:
+        yield url
+
+
+@pytest.fixture
+def page(driver, url):
+    page = Page(driver, url)
+    assert page.text("problem") == ""
+    return page
+
+
+@pytest.fixture
+def copy(home, tmp_path):
+    return shutil.copytree(home / "page", tmp_path / "page")
+
+
+def test_it_reads_every_digit_as_jax_does(page, home, url):
+    images, shown = [], []
+    # A drawing that it is unsure of shows differences that probabilities near 0 and 1 hide.
+    scrawl = [[[0.2, 0.3], [0.8, 0.5], [0.3, 0.7]], [[0.5, 0.2], [0.6, 0.8]]]
+    for digit, strokes in enumerate([*DIGITS, scrawl]):
+        page.draw(strokes)
+        images.append(page.seen())
+        shown.append(page.probabilities())
+        assert strokes is scrawl or page.text("digit") == str(digit)
+        assert np.abs(images[-1] - prepared(strokes)).mean() < 0.01
+        page.clear()
+    logits = jn.Predictor(*jn.load(home / "run/model.safetensors"))(np.stack(images)[..., None])
+    np.testing.assert_allclose(np.log(shown), jax.nn.log_softmax(logits), atol=1e-4)
+    fetched = page.script("return performance.getEntriesByType('resource').map(r => r.name)")
+    assert f"{url}runtime/{runtime.WASM}" in fetched
+    assert all(name.startswith(url) for name in fetched)
+
+
+def test_size_and_place_do_not_matter(page):
+    for digit, strokes, pointer in [
+        (3, moved(DIGITS[3], 0.15, 0.8, 0.02), "mouse"),
+        (2, moved(DIGITS[2], 1.45, -0.25, -0.22), "pen"),
+    ]:
+        page.draw(strokes, pointer)
+        assert page.text("digit") == str(digit)
+        assert np.abs(page.seen() - prepared(DIGITS[digit])).mean() < 0.02
+        page.clear()
+    page.draw([[[0.9, 0.1]]])
+    assert page.has_ink()
+    assert page.seen().sum() == pytest.approx(np.pi * 1.25**2, rel=0.1)  # a tap stays a dot
+
+
+def test_a_finger_on_a_phone(driver, url):
+    page = Page(driver, url, 375, 667, phone=True)
+    page.draw(DIGITS[4], "touch")
+    assert page.text("digit") == "4"
+    assert page.script("return [document.documentElement.scrollWidth, scrollY]") == [375, 0]
+    chart = page.element("chart").rect
+    assert chart["y"] + chart["height"] <= 667
+    page.resize(667, 375, phone=True)
+    page.wait(lambda: page.element("chart").rect["x"] > 200)
+    assert page.has_ink()
+
+
+def test_the_chart_follows_a_stroke_and_clear_empties_it(page):
+    page.act(page.press([[0.73, 0.2], [0.6, 0.85]]))
+    page.wait(lambda: page.text("digit") == "1")
+    page.act(page.moves([[0.73, 0.2], [0.27, 0.2]]))
+    page.wait(lambda: page.text("digit") == "7")
+    page.wait(lambda: np.allclose(page.bar_heights(), page.probabilities(), atol=0.01))
+    assert page.busy()
+
+    page.act([*page.moves([[1.2, 0.2]]), RELEASE])  # lifted outside the pad
+    page.wait(lambda: not page.busy())
+    before = page.seen()
+    page.act([*page.press([[0.1, 0.9], [0.9, 0.9]], button=1), RELEASE | {"button": 1}])
+    np.testing.assert_array_equal(page.seen(), before)
+
+    assert page.has_ink()
+    page.clear()
+    assert (page.has_ink(), page.seen().any(), page.text("digit")) == (False, False, "")
+
+
+def test_the_pixels_are_prepared_as_mnists_are(page):
+    random = np.random.default_rng(0)
+    scrawls = [random.random((2, 4, 2)).tolist() for _ in range(10)]
+    drawings = [*DIGITS, *scrawls, [[[0.1, 0.5], [0.9, 0.5]]]]
+    convert = "({toPixels}) => arguments[0].map(strokes => [...toPixels(strokes)])"
+    found = page.script(f"return import('./pixels.js').then({convert})", drawings)
+    found = np.reshape(found, (-1, 28, 28)) / 255
+    np.testing.assert_allclose(found, [prepared(strokes) for strokes in drawings], atol=0.2)
+
+    def traits(images):
+        """The centre of mass, the longer side of the box, and the amount of ink."""
+        profiles, ink = (images.sum(1), images.sum(2)), images.sum((1, 2))
+        sides = [(images.max(axis) > 0.3).sum(1) for axis in (1, 2)]
+        centre = [profile @ np.arange(28) / ink for profile in profiles]
+        return np.median([*centre, np.maximum(*sides), ink], axis=1)
+
+    real = jn.datasets.mnist(real_mnist()).train.images[:5000, ..., 0]
+    assert (np.abs(traits(found[:10]) - traits(real)) <= [0.1, 0.1, 1, 15]).all()
+
+
+def test_the_runtime_may_come_from_another_origin(driver, copy, npm):
+    shutil.rmtree(copy / "runtime")
+    with serving(npm) as cdn, serving(copy) as url:
+        index = (copy / "index.html").read_bytes()
+        (copy / "index.html").write_bytes(index.replace(b'"runtime/', f'"{cdn}dist/'.encode()))
+        page = Page(driver, url)
+        page.draw(DIGITS[1])
+        assert page.text("digit") == "1"
+
+
+@pytest.mark.parametrize(
+    ("file", "content", "message"),
+    [
+        ("model.onnx", None, "The model could not be loaded from model.onnx"),
+        ("model.onnx", b"not a model", "The model could not be loaded from model.onnx"),
+        (f"runtime/{runtime.SCRIPT}", None, "ONNX Runtime Web could not be loaded"),
+        (f"runtime/{runtime.WASM}", None, "ONNX Runtime Web could not be loaded"),
+        ("pad.js", None, "app.js"),
+    ],
+)
+def test_what_fails_to_load_is_named(file, content, message, driver, copy):
+    (copy / file).write_bytes(content) if content else (copy / file).unlink()
+    with serving(copy) as url:
+        assert message in Page(driver, url).text("problem")
+
+
+def test_opened_as_a_file_it_says_how_to_serve_it(driver, home):
+    page = Page(driver, (home / "page" / "index.html").as_uri())
+    assert "python -m http.server 8000 --bind 127.0.0.1" in page.text("problem")

@@ -1,0 +1,182 @@
+"""`python -m experiments.mnist` and `python -m experiments.web`, short of a browser."""
+
+import json
+import shlex
+import shutil
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import jax
+import numpy as np
+import pytest
+
+import jaxnets as jn
+from experiments.distortion import Distortion
+from experiments.mnist import main
+from experiments.web import runtime
+from experiments.web.__main__ import main as web
+from tests.experiments.support import bars, write_digits
+from tests.support import FIXTURES, environment, mistake, run
+
+SHORT = ["--data", "data", "--batch-size", "11", "--epochs", "40"]
+TRAIN = [sys.executable, "-m", "experiments.mnist", *SHORT]
+
+
+@pytest.fixture(autouse=True)
+def _elsewhere(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    monkeypatch.delenv("JAXNETS_DATA", raising=False)
+    write_digits(tmp_path / "data")
+
+
+@pytest.fixture(scope="module")
+def first(tmp_path_factory):
+    """A finished run's folder, and what it printed."""
+    write_digits((home := tmp_path_factory.mktemp("first")) / "data")
+    done = run(TRAIN, home)
+    assert done.returncode == 0, done.stderr
+    return home / "runs" / "mnist", done.stdout
+
+
+def npm_install(folder, version=runtime.VERSION, files=(*runtime.FILES, "ort.all.js")):
+    (dist := Path(folder, "node_modules", "onnxruntime-web", "dist")).mkdir(parents=True)
+    about = {"name": "onnxruntime-web", "version": version}
+    dist.with_name("package.json").write_text(json.dumps(about))
+    for file in files:
+        (dist / file).write_text(file)
+    return dist
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("", "MNIST is not on this machine, and JAXNETS_OFFLINE forbids downloading it; put train"),
+        ("--data data --seed -1", "seed: expected an integer from 0"),
+        ("--data data --web data", "data already exists"),
+        ("--data data --web old/file/page", "is not a writable folder"),
+        ("--data data --web both --out both", "would hold the run as well"),
+        ("--data data --web runs", "would hold the run as well"),
+        ("--data data --runtime old", "give --web FOLDER too"),
+        ("--data data --web page --runtime absent", "absent is not a folder; run `npm install"),
+        ("--data data --web page --runtime data", "data has no onnxruntime-web"),
+        ("--data data --web page --runtime old", "has version 1.0.0, and the page needs"),
+        ("--data data --web page --runtime part", f"has no {runtime.WASM}"),
+    ],
+)
+def test_a_mistake_is_found_before_training(arguments, message, capsys):
+    npm_install("old", "1.0.0")
+    npm_install("part", files=[runtime.SCRIPT])
+    Path("old/file").touch()
+    before = set(Path().rglob("*"))
+    assert message in mistake(capsys, main, *arguments.split())
+    assert set(Path().rglob("*")) == before
+
+
+def test_a_missing_extra_is_found_before_training(capsys, monkeypatch):
+    monkeypatch.setitem(sys.modules, "onnxruntime", None)
+    assert "the extra `onnx`" in mistake(capsys, main, "--data", "data", "--web", "page")
+    assert not Path("runs").exists()
+
+
+def test_the_runtime_is_found_from_each_level():
+    dist = npm_install("project")
+    Path("project/package.json").write_text('{"name": "mine", "version": "1.0.0"}')
+    assert [runtime.find(folder) for folder in dist.parents[:3]] == [dist] * 3
+
+
+def test_only_a_run_of_digits_gets_a_page(capsys):
+    assert "is not a model of digits" in mistake(capsys, web, FIXTURES / "run_v1", "page")
+    assert "absent does not exist" in mistake(capsys, web, "absent", "page")
+    assert not Path("page").exists()
+
+
+@pytest.mark.slow
+def test_distortion_moves_a_stroke_by_no_more_than_its_settings():
+    x = np.repeat(bars(1, 0)[0][..., None] == 255, 200, 0).astype(np.float32)
+
+    def distort(**settings):
+        none = dict.fromkeys(["shift", "stretch", "slant", "weight"], 0.0)
+        layer = Distortion(**none | settings)
+        return np.asarray(jax.jit(layer.apply_train)({}, x, key=jax.random.key(0))[0])[..., 0]
+
+    np.testing.assert_array_equal(distort(), x[..., 0])
+    for profile in distort(shift=2.0).sum(1), distort(shift=2.0).sum(2):
+        moves = profile @ np.arange(28) / profile.sum(1) - 13.5
+        np.testing.assert_allclose([moves.min(), moves.max()], [-2, 2], atol=0.1)
+    widths = distort(weight=0.5)[:, :, 14].sum(1)
+    np.testing.assert_allclose([widths.min(), widths.max()], [3.5, 5], atol=0.05)
+
+
+@pytest.mark.slow
+def test_the_run_folder(first):
+    folder, printed = first
+    files = {"model.safetensors", "metrics.json", "metrics.jsonl", "loss.svg"}
+    assert {path.name for path in folder.iterdir()} == files
+    assert (folder / "model.safetensors").stat().st_size <= 500_000
+    metrics = json.loads((folder / "metrics.json").read_text())
+    assert [metrics[key] for key in ("dataset", "train_examples", "test_accuracy")] == [
+        "mnist",
+        48,
+        1,
+    ]
+    assert "Test accuracy: 100.00%" in printed
+
+    opens = "import sys, jaxnets; jaxnets.load(sys.argv[1])"
+    assert not run([sys.executable, "-c", opens, folder / "model.safetensors"], Path.cwd()).stderr
+    saved, (images, labels) = jn.load(folder / "model.safetensors"), bars(6, 7)
+    assert saved.metadata["input"] == {"shape": ["batch", 28, 28, 1], "dtype": "float32"}
+    assert saved.metadata["classes"] == list("0123456789")
+    logits = jn.Predictor(*saved)((images[..., None] / 255).astype(np.float32))
+    np.testing.assert_array_equal(logits.argmax(-1), labels)
+
+
+@pytest.mark.slow
+def test_the_command_that_it_offers_writes_the_page(first, capsys):
+    shutil.copytree(first[0], "runs/mnist")
+    _, flag, module, *arguments = shlex.split(first[1].splitlines()[-1])
+    assert (flag, module) == ("-m", "experiments.web")
+    web(arguments)
+    assert "-m http.server 8000 --bind 127.0.0.1 --directory mnist-web\n" in capsys.readouterr().out
+    address = f"https://cdn.jsdelivr.net/npm/onnxruntime-web@{runtime.VERSION}/dist/ort."
+    assert address in Path("mnist-web/index.html").read_text("utf-8")
+    assert Path("mnist-web/model.onnx").stat().st_size <= 500_000
+    assert "mnist-web already exists" in mistake(capsys, web, *arguments)
+
+
+@pytest.mark.slow
+def test_resuming_a_finished_run_keeps_it(first, capsys):
+    shutil.copytree(first[0], "runs/mnist")
+    shutil.copytree(FIXTURES / "run_v1", "text")
+    Path("text/metrics.jsonl").touch()
+    npm_install("npm")
+    written = Path("runs/mnist/model.safetensors").stat().st_mtime_ns
+    main([*SHORT, "--resume", "--web", "page", "--runtime", "npm"])
+    assert "has already finished" in capsys.readouterr().err
+    assert {path.name for path in Path("page/runtime").iterdir()} == set(runtime.FILES)
+    assert "https:" not in Path("page/index.html").read_text("utf-8")
+
+    write_digits(Path("other"), seed=5)
+    assert "seed was 0, is 1" in mistake(capsys, main, *SHORT, "--resume", "--seed", 1)
+    assert "data was" in mistake(capsys, main, *SHORT, "--resume", "--data", "other")
+    assert "is not of images" in mistake(capsys, main, *SHORT, "--resume", "--out", "text")
+    assert Path("runs/mnist/model.safetensors").stat().st_mtime_ns == written
+
+
+@pytest.mark.slow
+def test_interrupted_and_resumed_equals_unbroken(first, tmp_path, capsys):
+    log = Path("runs/mnist/metrics.jsonl")
+    with subprocess.Popen(TRAIN, env=environment(tmp_path)) as process:
+        while process.poll() is None and not (log.exists() and log.read_text().count("\n") > 3):
+            time.sleep(0.005)
+        process.send_signal(signal.SIGINT)
+    assert process.returncode == 130
+    assert "has not finished" in mistake(capsys, web, "runs/mnist", "page")
+    assert "Resuming runs/mnist after step" in run([*TRAIN, "--resume"], tmp_path).stderr
+    for name in "model.safetensors", "metrics.json", "loss.svg":
+        assert log.with_name(name).read_bytes() == (first[0] / name).read_bytes()
+    assert not log.with_name("checkpoint.safetensors").exists()
