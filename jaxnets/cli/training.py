@@ -6,6 +6,7 @@ from typing import Any
 
 import jax
 
+from jaxnets import checkpoint
 from jaxnets._errors import InputError
 from jaxnets.cli.memory import keep_freed_memory
 from jaxnets.cli.shell import Parser
@@ -82,7 +83,13 @@ def fit_options(options: argparse.Namespace, name: str) -> dict[str, Any]:
     """
     model = options.model or ("bert" if options.pretrained else PRESETS.get(options.preset, "bag"))
     same = {key: vars(options)[key] for key in ("preset", "pretrained", "dtype", "learning_rate")}
-    return {"model": model, **same, **run_options(options, name, deep=model != "bag")}
+    shared = run_options(options, name, deep=model != "bag")
+    folder = shared["folder"]
+    if (folder / runs.MODEL).exists() and not (folder / runs.DESCRIPTION).exists():
+        about = checkpoint.load(folder / runs.MODEL).metadata
+        if "classes" in about:  # a finished run of images, which training would replace
+            raise InputError(f"cannot resume {folder}: it is not of texts; choose another folder")
+    return {"model": model, **same, **shared}
 
 
 def _run_folder(options: argparse.Namespace, name: str) -> Path:

@@ -14,6 +14,7 @@ import numpy as np
 import pytest
 
 import jaxnets as jn
+from experiments import ag_news
 from experiments.distortion import Distortion
 from experiments.mnist import main
 from experiments.web import runtime
@@ -164,6 +165,7 @@ def test_resuming_a_finished_run_keeps_it(first, capsys):
     assert "seed was 0, is 1" in mistake(capsys, main, *SHORT, "--resume", "--seed", 1)
     assert "data was" in mistake(capsys, main, *SHORT, "--resume", "--data", "other")
     assert "is not of images" in mistake(capsys, main, *SHORT, "--resume", "--out", "text")
+    assert "is not of texts" in mistake(capsys, ag_news.main, "--resume", "--out", "runs/mnist")
     assert Path("runs/mnist/model.safetensors").stat().st_mtime_ns == written
 
 
