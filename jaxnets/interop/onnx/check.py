@@ -97,7 +97,7 @@ def check(data: bytes, subject: Subject, conditions: Sequence[Condition]) -> Non
         try:
             with jax.default_matmul_precision("highest"):
                 expected = np.asarray(apply(weights, **inputs))
-        except (IndexError, TypeError, ValueError):
+        except Exception:
             if all_hold(conditions, sizes):
                 raise
             continue  # beyond a bound, the model refuses; it does not do something else

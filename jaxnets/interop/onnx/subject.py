@@ -81,7 +81,7 @@ def _widened(setting: Any) -> Any:
 
 
 def _named(given: Any, x: np.ndarray) -> dict[int, str]:
-    listed = list(given) if np.iterable(given) else [None]
+    listed: list[Any] = list(given) if np.iterable(given) else [None]
     fits = all(isinstance(a, numbers.Integral) and -x.ndim <= int(a) < x.ndim for a in listed)
     if not fits or len(axes := [int(a) % x.ndim for a in listed]) > len(set(axes)):
         raise InputError(

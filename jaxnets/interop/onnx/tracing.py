@@ -7,7 +7,6 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax.extend.core import InconclusiveDimensionOperation
 
 from jaxnets._errors import InputError
 from jaxnets.interop.onnx.sizes import Condition, condition_in
@@ -32,7 +31,8 @@ def refusal(model: Layer, path: Sequence[str], reason: str) -> InputError:
 def _blame(model: Layer, error: Exception, remedy: str = "") -> InputError:
     frames = (frame.f_locals for frame, _ in traceback.walk_tb(error.__traceback__))
     path = [own["name"] for own in frames if isinstance(own.get("self"), Pass) and "name" in own]
-    return refusal(model, path, str(error).strip().partition("\n")[0].rstrip(".") + remedy)
+    reason = str(error).strip().partition("\n")[0].rstrip(".") or type(error).__name__
+    return refusal(model, path, reason + remedy)
 
 
 @contextlib.contextmanager
@@ -59,21 +59,20 @@ def _jaxpr(subject: Subject, shape: tuple[Any, ...]) -> Any:
 
 def trace(subject: Subject) -> tuple[Any, list[Condition]]:
     """The jaxpr takes the weights, `x` and any mask. It is right where the conditions hold."""
-    failures = ArithmeticError, LookupError, NotImplementedError, TypeError, ValueError
     conditions: list[Condition] = []
     while True:
         scope = jax.export.SymbolicScope(list(map(str, conditions)))
         sizes = {name: jax.export.symbolic_shape(name, scope=scope)[0] for name in subject.sizes}
         try:
             return _jaxpr(subject, subject.shape_at(sizes)), conditions
-        except (*failures, InconclusiveDimensionOperation) as error:
+        except Exception as error:  # a user's layer may raise anything
             condition = condition_in(error, subject.sizes)
             if condition and condition not in conditions:
                 conditions.append(condition)
                 continue
             try:
                 _jaxpr(subject, subject.x.shape)
-            except failures as plain:
+            except Exception as plain:
                 raise _blame(subject.model, plain) from plain
             remedy = "; it needs a fixed size, so leave that axis out of dynamic_axes"
             raise _blame(subject.model, error, remedy) from error

@@ -1,13 +1,16 @@
 """Our ops that ONNX has an operator for. A rule that returns None leaves it to the reference."""
 
+import functools
 import math
 from typing import Any
 
+import jax
 import numpy as np
 
 from jaxnets.interop.onnx.graph import Graph, Value
 from jaxnets.interop.onnx.rules.shapes import reshape
 from jaxnets.interop.onnx.translate import call, rule
+from jaxnets_kernels._dense_stack import STACK
 from jaxnets_kernels._maths import keep, lowest, peak
 
 
@@ -54,6 +57,18 @@ def _gelu(g: Graph, out: Any, x: Value, *, axes: Any) -> Any:
     root, one, half = (np.array(n, x.dtype) for n in (math.sqrt(2), 1, 0.5))
     share = g.op("Add", g.op("Erf", g.op("Div", x, root)), one)
     return g.op("Mul", g.op("Mul", x, share), half)
+
+
+@rule("jaxnets_dense_stack")
+def _dense_stack(g: Graph, out: Any, x: Value, *arrays: Value, axes: Any, program: Any) -> Any:
+    """A step at a time, so that a GELU among them takes the form above."""
+    for step in jax.tree.unflatten(program, arrays):
+        if step.name == "gelu":
+            x = x.like(_gelu(g, x, x, axes=axes))
+        else:
+            own, alone = jax.tree.flatten([step])
+            (x,) = call(g, functools.partial(STACK.reference, axes=axes, program=alone), x, *own)
+    return x
 
 
 @rule("jaxnets_max")

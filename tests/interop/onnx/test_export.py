@@ -1,0 +1,178 @@
+"""What `export_onnx` takes, checks and refuses."""
+
+import json
+import sys
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import onnx
+import pytest
+from numpy.testing import assert_allclose
+
+import jaxnets as jn
+from jaxnets._errors import InputError
+from jaxnets.interop.onnx.graph import Graph
+from tests.interop.onnx.support import Own, assert_agrees, export, run, weights
+from tests.layers.support import normal
+
+DENSE, ROWS, SEQUENCES = jn.Dense(4, 2), np.zeros((2, 4)), np.zeros((2, 6, 4))
+
+
+def refused(folder, match, *arguments, **options):
+    """With one line, and leaving the older file alone."""
+    (path := folder / "model.onnx").write_bytes(b"older")
+    with pytest.raises(InputError, match=match) as caught:
+        export(folder, *arguments, **options)
+    assert "\n" not in str(caught.value)
+    assert (list(folder.iterdir()), path.read_bytes()) == ([path], b"older")
+
+
+def plant(monkeypatch, kind, fault):
+    """Makes the exporter write `fault(op, *inputs)` for each operator of this kind."""
+    op = Graph.op
+
+    def faulty(g, name, *inputs, **attributes):
+        if name != kind:
+            return op(g, name, *inputs, **attributes)
+        return fault(lambda *a: op(g, *a), *inputs)
+
+    monkeypatch.setattr(Graph, "op", faulty)
+
+
+def test_the_file_names_its_axes_and_their_bounds(tmp_path, unchecked):
+    model = jn.Sequential(jn.MaxPool1D(3), jn.LearnedPositions(5, 4))
+    options = {"dynamic_axes": {0: "rows", -2: "time"}, "metadata": {"unit": "K"}}
+    file = onnx.load(export(tmp_path, model, SEQUENCES, **options))
+    shape = file.graph.input[0].type.tensor_type.shape
+    assert [size.dim_param or size.dim_value for size in shape.dim] == ["rows", "time", 4]
+    metadata = {entry.key: entry.value for entry in file.metadata_props}
+    assert json.loads(metadata["sizes"]) == {"rows": [1, None], "time": [3, 17]}
+    assert (metadata["unit"], file.ir_version, file.opset_import[0].version) == ("K", 8, 17)
+
+
+def test_the_check_finds_an_error_of_2e_4(tmp_path, monkeypatch):
+    plant(monkeypatch, "Tanh", lambda op, x: op("Add", op("Tanh", x), np.float32(2e-4)))
+    refused(tmp_path, "not kept: for the example, ONNX Runtime gives", jn.Activation("tanh"), ROWS)
+
+
+def test_the_check_finds_what_zeros_would_hide(tmp_path, monkeypatch):
+    plant(monkeypatch, "Tanh", lambda op, x: op("Sin", x))
+    refused(tmp_path, r"random input of shape \(2, 4\)", jn.Activation("tanh"), ROWS)
+
+
+def test_the_check_finds_an_ignored_mask(tmp_path, monkeypatch):
+    plant(monkeypatch, "Where", lambda op, mask, x, zero: op("Identity", x))
+    refused(tmp_path, "random input", DENSE, SEQUENCES, mask=np.ones((2, 6), bool))
+
+
+def test_the_check_finds_a_frozen_size(tmp_path, monkeypatch):
+    monkeypatch.setattr(Graph, "_size", lambda g, leaf: np.array([6], np.int64))
+    refused(tmp_path, r"shape \(1, 1, 4\)", jn.GlobalAvgPool1D(), SEQUENCES, dynamic_axes=(0, 1))
+
+
+def test_the_check_finds_an_invalid_graph(tmp_path, monkeypatch):
+    plant(monkeypatch, "Tanh", lambda op, x: op("Tanh", x, x))
+    refused(tmp_path, "failed its check", jn.Activation("tanh"), ROWS)
+
+
+def test_a_layer_that_branches_on_a_dynamic_size_is_refused(tmp_path):
+    model = Own(lambda x, w: x if x.shape[0] < 300 else -x)
+    refused(tmp_path, r"\(300, 4\).*leave its axis out", model, ROWS)
+
+
+def test_a_layer_may_assert_a_bound(tmp_path):
+    def short(x, w):
+        assert x.shape[0] <= 3
+        return x @ w
+
+    assert_agrees(export(tmp_path, Own(short), ROWS), Own(short), normal(3, 4))
+
+
+@pytest.mark.parametrize(
+    ("function", "reason"),
+    [
+        (lambda x, w: jnp.sort(x), "it uses the operation sort"),
+        (lambda x, w: jax.lax.map(jnp.sort, x), "it uses the operation sort"),
+        (lambda x, w: x.astype(jnp.bfloat16).astype(x.dtype), "it computes in bfloat16"),
+        (lambda x, w: np.tanh(x), "The numpy.ndarray conversion"),
+        (lambda x, w: jnp.stack(list(x)), ".*leave that axis out of dynamic_axes"),
+    ],
+)
+def test_an_error_names_the_layer(tmp_path, function, reason):
+    model = jn.Sequential(jn.Dense(4, 4), jn.Residual(jn.LayerNorm(4), Own(function)), DENSE)
+    refused(tmp_path, rf"cannot export Own\(\) \(layer 1/1 of the model\): {reason}", model, ROWS)
+
+
+@pytest.mark.parametrize(
+    ("model", "example", "options", "match"),
+    [
+        (DENSE, ROWS, {"dynamic_axes": (0, 1)}, r"Dense\(4, 2\): expected input.*leave that axis"),
+        (DENSE, ROWS, {"dynamic_axes": (2,)}, "dynamic_axes: expected distinct axes"),
+        (DENSE, ROWS, {"dynamic_axes": (0, -2)}, "dynamic_axes: expected distinct axes"),
+        (DENSE, ROWS, {"dynamic_axes": 0}, r"such as \(0,\), got 0"),
+        (DENSE, ROWS, {"dynamic_axes": {0: "a b"}}, "expected distinct names"),
+        (DENSE, ROWS, {"mask": np.ones(2)}, "mask: expected booleans"),
+        (DENSE, ROWS, {"mask": np.ones(3, bool)}, "mask: expected booleans"),
+        (DENSE, ROWS, {"metadata": {"classes": [1]}}, "metadata: expected strings"),
+        (DENSE, ROWS[:, :3], {}, r"expected input of shape \(..., 4\), got \(2, 3\)$"),
+        (DENSE, ROWS[:0], {}, "example: expected some real numbers"),
+        (DENSE, "text", {}, "example: expected arrays of numbers"),
+        (DENSE, ROWS + np.nan, {}, "gives NaN for the example"),
+        (jn.Embedding(7, 4), [[9]], {}, "example: .*expected ids from 0 to 6"),
+        (Own(lambda x, w: (x, x)), ROWS, {}, "expected it to give one array, got a tuple"),
+    ],
+)
+def test_a_mistake_is_one_line(tmp_path, model, example, options, match):
+    refused(tmp_path, match, model, example, **options)
+
+
+def test_missing_state(tmp_path):
+    model = jn.Sequential(DENSE, jn.BatchNorm(2))
+    with pytest.raises(InputError, match=r"BatchNorm\(2\) \(layer 1 .*state=model.init_state"):
+        jn.interop.export_onnx(tmp_path / "a.onnx", model, weights(model)[0], example=ROWS)
+
+
+def test_a_model_over_2_gb(tmp_path):
+    model, table = jn.Embedding(2**20, 640), np.broadcast_to(np.float32(1), (2**20, 640))
+    with pytest.raises(InputError, match=r"2\.5 GB of weights"):
+        jn.interop.export_onnx(tmp_path / "a.onnx", model, {"table": table}, example=[[0]])
+
+
+@pytest.mark.parametrize("name", ["onnx", "onnxruntime"])
+def test_a_missing_library(tmp_path, monkeypatch, name):
+    monkeypatch.setitem(sys.modules, name, None)
+    refused(tmp_path, f"needs {name}, from the extra `onnx`", DENSE, ROWS)
+
+
+def test_a_bfloat16_model_becomes_float32(tmp_path):
+    model = jn.Sequential(jn.Embedding(7, 4, dtype="bfloat16"), DENSE)
+    params = jax.tree.map(lambda a: a.astype(jnp.bfloat16), weights(model)[0])
+    params["0"] = weights(model)[0]["0"]
+    ids = np.array([[1, 6, 3]], np.uint8)
+    jn.interop.export_onnx(tmp_path / "a.onnx", model, params, example=ids)
+    wide = jax.tree.map(np.float32, params)
+    expected = wide["0"]["table"][ids] @ wide["1"]["weight"] + wide["1"]["bias"]
+    assert_allclose(run(tmp_path / "a.onnx", ids), expected, atol=1e-6)
+    assert model.layers[0].dtype == "bfloat16"
+
+
+def test_a_float64_model_stays_float64(tmp_path):
+    model, x = jn.MLP([4, 3, 2], "tanh"), np.random.default_rng(0).random((5, 4))
+    params = jax.tree.map(lambda a: a.astype(float) / 3, weights(model)[0])
+    jn.interop.export_onnx(tmp_path / "a.onnx", model, params, example=np.float32(x))
+    first, last = params["0"], params["2"]
+    expected = np.tanh(x @ first["weight"] + first["bias"]) @ last["weight"] + last["bias"]
+    assert_allclose(run(tmp_path / "a.onnx", x), expected, atol=1e-12, rtol=0)
+
+
+def test_a_float64_operator_that_the_runtime_lacks(tmp_path):
+    model = jn.Conv1D(4, 2, 3)
+    params = jax.tree.map(np.float64, weights(model)[0])
+    with pytest.raises(InputError, match=r"Conv.*convert the weights to float32"):
+        jn.interop.export_onnx(tmp_path / "a.onnx", model, params, example=SEQUENCES)
+
+
+def test_the_check_keeps_to_the_domain_of_the_example(tmp_path):
+    model = Own(lambda x, w: jnp.log(x) @ w)
+    assert_agrees(export(tmp_path, model, ROWS + 1e-9), model, np.exp(normal(3, 4)))
