@@ -18,41 +18,15 @@ import numpy as np
 from jaxnets import checkpoint
 from jaxnets._errors import InputError
 from jaxnets.cli.arrays import mapped_npy, write_npy
+from jaxnets.cli.models import input_width, load_model
 from jaxnets.cli.tables import read_table
 from jaxnets.interop.fortran.fields import open_text
-from jaxnets.interop.fortran.load import is_safetensors, load_fortran
 from jaxnets.interop.fortran.network import has_float64, to_dtype
-from jaxnets.layers.activation import Activation
-from jaxnets.layers.base import Layer
-from jaxnets.layers.containers import Residual, Sequential
-from jaxnets.layers.dense import MLP, Dense
-from jaxnets.layers.dropout import Dropout
-from jaxnets.layers.normalization import BatchNorm, LayerNorm, RMSNorm
-from jaxnets.layers.scaling import Standardize
 from jaxnets.predictor import Predictor
 
 _VALUES = 2**20  # in a block's input or output
 
 Block = tuple[np.ndarray, Callable[[int], str]]  # rows, and the place of each
-
-
-def _load(path: Path, dtype: str | None) -> checkpoint.Checkpoint:
-    with path.open("rb") as file:
-        ours = is_safetensors(file.read(9)) or path.suffix == ".safetensors"
-    if ours and dtype:
-        raise InputError(f"--dtype is for Fortran models; {path} has its own")
-    return checkpoint.load(path) if ours else load_fortran(path, dtype=dtype or "float32")
-
-
-def _width(layer: Layer) -> int | None:
-    """Of the input, where the first layers show it."""
-    if isinstance(layer, Sequential | Residual | MLP):
-        children = layer._children.values()
-        shaped = (child for child in children if not isinstance(child, Activation | Dropout))
-        return next(map(_width, shaped), None)
-    if isinstance(layer, Standardize | BatchNorm | LayerNorm | RMSNorm):
-        return layer.features
-    return layer.inputs if isinstance(layer, Dense) else None
 
 
 def _npy_block(name: str, array: np.ndarray, width: int | None) -> Block:
@@ -67,7 +41,7 @@ def _npy_block(name: str, array: np.ndarray, width: int | None) -> Block:
 
 def _read(source: str, saved: checkpoint.Checkpoint) -> Iterator[Block]:
     """At least one block, which may have no rows."""
-    path, width = Path(source), _width(saved.model)
+    path, width = Path(source), input_width(saved.model)
     with contextlib.ExitStack() as stack:
         if source == "-":
             name, file = "standard input", cast(io.BufferedReader, sys.stdin.buffer)
@@ -160,7 +134,7 @@ def predict_rows(options: argparse.Namespace) -> None:
         raise InputError("--output takes a .npy file and no --json; for text, redirect with >")
     if output and output.resolve() == Path(options.input).resolve():
         raise InputError(f"--output would replace the input, {output}; choose another name")
-    predictions = _predictions(_load(Path(options.run), options.dtype), options.input)
+    predictions = _predictions(load_model(Path(options.run), options.dtype), options.input)
     if output:
         write_npy(output, predictions)
     else:

@@ -1,0 +1,85 @@
+"""`jaxnets export`."""
+
+import json
+import shutil
+
+import numpy as np
+import onnx
+import pytest
+from numpy.testing import assert_allclose
+
+import jaxnets as jn
+from jaxnets.cli import main
+from tests.interop.onnx.support import assert_agrees, ragged, run, weights
+from tests.layers.support import normal
+from tests.support import FIXTURES, mistake
+
+TEXTS = ["Stocks fell on Wall Street as oil rose again", "", "The team won", "a new chip " * 200]
+
+
+def exported(capsys, source, folder):
+    main(["export", str(source), "--onnx", str(folder / "out.onnx")])
+    return folder / "out.onnx", capsys.readouterr().out.splitlines()[1:]
+
+
+def saved(path, model, **metadata):
+    jn.save(path, model, *weights(model), metadata=metadata)
+    return path
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["run_v1", "lstm_run_v1", "transformer_run_v1"])
+def test_a_text_run(tmp_path, capsys, name):
+    path, lines = exported(capsys, FIXTURES / name, tmp_path)
+    classifier = jn.text.Classifier.load(FIXTURES / name)
+    odds = np.exp(run(path, *classifier.encode(TEXTS)))
+    assert_allclose(odds / odds.sum(1, keepdims=True), classifier.probabilities(TEXTS), atol=1e-4)
+    metadata = {entry.key: entry.value for entry in onnx.load(path).metadata_props}
+    assert json.loads(metadata["classes"]) == list(classifier.classes)
+    assert [line.split(None, 3) for line in lines[:3]] == [
+        ["input", "x", "int32", "(batch, length)"],
+        ["input", "mask", "bool", "(batch, length)"],
+        ["output", "y", "float32", f"(batch, {len(classifier.classes)})"],
+    ]
+
+
+def test_a_run_of_images(tmp_path, capsys):
+    model = jn.Sequential(jn.Conv2D(1, 2, 3), jn.BatchNorm(2), jn.Flatten(3))
+    spec = {"shape": ["batch", 5, 5, 1], "dtype": "float32"}
+    saved(tmp_path / "model.safetensors", model, input=spec)
+    path, lines = exported(capsys, tmp_path, tmp_path)
+    assert lines == [
+        "input   x     float32  (batch, 5, 5, 1)",
+        "output  y     float32  (batch, 50)",
+    ]
+    assert_agrees(path, model, normal(3, 5, 5, 1))
+
+
+@pytest.mark.slow
+def test_a_model_file_of_ids_with_a_greatest_length(tmp_path, capsys):
+    model = jn.Sequential(jn.Embedding(7, 4), jn.LearnedPositions(5, 4))
+    path, lines = exported(capsys, saved(tmp_path / "m.safetensors", model), tmp_path)
+    assert lines[-1] == "length is 1 to 5"
+    assert_agrees(path, model, np.arange(15, dtype=np.int32).reshape(3, 5) % 7, ragged((3, 5)))
+
+
+def test_a_fortran_file(tmp_path, capsys):
+    model = jn.MLP([3, 5, 2], "sigmoid")
+    jn.interop.save_fortran(tmp_path / "net.txt", model, *weights(model))
+    assert_agrees(exported(capsys, tmp_path / "net.txt", tmp_path)[0], model, normal(6, 3))
+
+
+def test_mistakes(tmp_path, capsys):
+    def refusal(source, target=tmp_path / "out.onnx"):
+        return mistake(capsys, main, "export", source, "--onnx", target)
+
+    assert "does not exist" in refusal(tmp_path / "absent")
+    assert "give the run folder" in refusal(tmp_path)
+    assert "does not record the shape" in refusal(saved(tmp_path / "a", jn.Conv2D(1, 2, 3)))
+    assert "is not valid" in refusal(saved(tmp_path / "b", jn.Dense(2, 2), input={"shape": 3}))
+    file = saved(tmp_path / "c", jn.Dense(2, 2))
+    assert "would replace" in refusal(file, file)
+    assert "is a folder" in refusal(file, tmp_path)
+    folder = shutil.copytree(FIXTURES / "run_v1", tmp_path / "run")
+    assert "would replace" in refusal(folder, folder / "classifier.json")
+    assert not (tmp_path / "out.onnx").exists()
