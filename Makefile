@@ -40,7 +40,7 @@ lint: $(VENV)/.extra-lint
 	$(BIN)/mypy
 
 bench: $(VENV)/.extra-bench
-	for name in softmax reduce rnn inference text training; do $(BIN)/python -m experiments.bench $$name || exit; done
+	for name in softmax reduce rnn inference text defaults scale training; do $(BIN)/python -m experiments.bench $$name || exit; done
 
 clean:
 	rm -rf $(VENV) $(VENV)-cuda build

@@ -11,6 +11,10 @@ class InputError(ValueError):
     """A mistake in what the user gave us. The message names the cause and the remedy."""
 
 
+class MissingExtra(ImportError, InputError):
+    """An ImportError that the command line reports as it does a mistake."""
+
+
 def printable(text: str) -> str:
     """One line without control characters, which a terminal would obey."""
     return _CONTROLS.sub(" ", text)

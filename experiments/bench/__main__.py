@@ -11,6 +11,8 @@ BENCHMARKS = {
     "inference": "Predictor on small dense networks, beside ONNX Runtime and others",
     "training": "the steps of a transformer on AG News, beside PyTorch and Flax",
     "text": "the bag classifier on AG News, beside fastText and scikit-learn",
+    "defaults": "the bag classifier's accuracy on tasks of many shapes, beside scikit-learn",
+    "scale": "training on a file and predicting from it, at 60,000 and 600,000 rows",
 }
 # glibc hands a large freed block back to the system, and the next call then pays milliseconds of
 # page faults, at random, whatever the library.
@@ -19,7 +21,8 @@ KEEP_MEMORY = {
     "MALLOC_TRIM_THRESHOLD_": "4000000000",
     "MALLOC_ARENA_MAX": "1",
 }
-AS_USERS_RUN = "inference", "text"  # whole jobs, of which getting memory is a part
+# Whole jobs, of which getting memory is a part.
+AS_USERS_RUN = "inference", "text", "defaults", "scale"
 
 
 def main() -> None:

@@ -11,6 +11,7 @@ from jaxnets.cli.shell import Parser, command
 from jaxnets.cli.texts import predict_texts
 from jaxnets.cli.training import add_training_options
 
+_MODEL = "a run folder, or a .safetensors or Fortran model"
 _FILE = "CSV, TSV, JSON Lines, a JSON array, fastText lines or Parquet; it may be gzipped"
 
 
@@ -38,6 +39,12 @@ def predict(options: argparse.Namespace) -> None:
         raise InputError("give a TEXT to classify, or --input FILE; see jaxnets predict --help")
     else:
         predict_texts(options)
+
+
+def export(options: argparse.Namespace) -> None:
+    from jaxnets.cli.export import export  # no other command needs it
+
+    export(options)
 
 
 def _add_file_options(parser: Parser, labelled: bool) -> None:
@@ -75,9 +82,7 @@ def _parser() -> Parser:
 
     about = "print the class of each text, or a model's output for each row of numbers"
     sub = add("predict", predict, about)
-    sub.add_argument(
-        "run", metavar="RUN_OR_MODEL_FILE", help="a run folder, or a .safetensors or Fortran model"
-    )
+    sub.add_argument("run", metavar="RUN_OR_MODEL_FILE", help=_MODEL)
     sub.add_argument("texts", metavar="TEXT", nargs="*", help="a text for a run to classify")
     sub.add_argument(
         "--input",
@@ -91,6 +96,10 @@ def _parser() -> Parser:
         "--dtype", choices=("float32", "float64"), help="of a Fortran model (default: float32)"
     )
     _add_file_options(sub, labelled=False)
+
+    sub = add("export", export, "write a model as an ONNX file, checked with ONNX Runtime")
+    sub.add_argument("run", metavar="RUN_OR_MODEL_FILE", help=_MODEL)
+    sub.add_argument("--onnx", metavar="FILE", required=True, help="the file to write")
 
     sub = add("info", info, "show versions, devices and back ends")
     sub.add_argument("--check", action="store_true", help="test each live back end against float64")

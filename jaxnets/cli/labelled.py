@@ -83,7 +83,7 @@ def train(options: argparse.Namespace) -> None:
 
     # Fitting `bag` takes seconds, so it need not lose the rows that tested it.
     refit = settings["model"] == "bag" and len(rest.texts) < len(data.texts)
-    scratch = {"folder": None, "resume": False} if refit else {}
+    scratch: dict[str, Any] = {"folder": None, "resume": False} if refit else {}
     classifier = Classifier.fit(*rest, classes=classes, **settings | scratch)
     outcome = Outcome.of(classifier, test) if test.texts else None
     about = f"({origin}; {trained_on(classifier, len(rest.texts))})"

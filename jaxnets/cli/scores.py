@@ -58,6 +58,6 @@ def _print_confusion(classes: list[str], confusion: list[list[int]]) -> None:
     across = down = classes
     if len("  ".join(classes)) > 60:  # too wide for a terminal, so the columns go by number
         across = [str(number) for number in range(1, len(classes) + 1)]
-        down = [f"{number}. {name}" for number, name in zip(across, classes, strict=True)]
+        down = [f"{number} {name}" for number, name in zip(across, classes, strict=True)]
     rows = [[name, *row] for name, row in zip(down, confusion, strict=True)]
     _print_table("Confusion matrix (true class down, predicted across)", ["", *across], rows)

@@ -154,7 +154,9 @@ class Classifier(runs.Trained):
         texts = _as_texts(texts)
         found = np.empty((len(texts), len(self.classes)), np.float32)
         for start in range(0, len(texts), _TEXTS_AT_ONCE):
-            batches = self._tokenizer(texts[start : start + _TEXTS_AT_ONCE]).batches()
+            batches = self._tokenizer(texts[start : start + _TEXTS_AT_ONCE]).batches(
+                len(self.classes)
+            )
             pending = [
                 (rows, _probabilities(self.model, self.params, self.state, x, mask))
                 for rows, x, mask in batches

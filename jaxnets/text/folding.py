@@ -6,7 +6,7 @@ Characters are therefore judged by Unicode 3.2, which every Python carries, and 
 
 from unicodedata import ucd_3_2_0 as unicode
 
-# Each of these characters is a word of its own, so that bigrams become pairs of characters.
+# Each of these characters is a word of its own, so that runs of words are n-grams of characters.
 _SOLITARY = (
     (0x0E00, 0x0FFF),  # Thai, Lao, Tibetan
     (0x1000, 0x109F),  # Myanmar
@@ -17,6 +17,8 @@ _SOLITARY = (
     (0x1F000, 0x1FAFF),  # emoji
     (0x20000, 0x3FFFF),  # more Han
 )
+# With no spaces to go by, these say where phrases end: CJK and full-width punctuation.
+_WIDE_MARKS = (*range(0x3001, 0x3040), 0x30FB, *range(0xFF01, 0xFF66))
 _VARIATION_SELECTORS = range(0xFE00, 0xFE10)
 _ZERO_WIDTH_SPACE = 0x200B
 
@@ -42,9 +44,12 @@ class _Table(dict[int, str]):
         return folded
 
 
-_TABLE = _Table()
+_TABLES = {
+    False: _Table(),
+    True: _Table({c: f" {chr(c)} " for c in _WIDE_MARKS if unicode.category(chr(c))[0] == "P"}),
+}
 
 
-def fold(text: str) -> bytes:
-    """UTF-8 in which every byte above 127 belongs to a word."""
-    return (text if text.isascii() else text.translate(_TABLE)).encode()
+def fold(text: str, wide_marks: bool = True) -> bytes:
+    """UTF-8 in which every byte above 127 belongs to a word, as a wide mark does if it is kept."""
+    return (text if text.isascii() else text.translate(_TABLES[wide_marks])).encode()

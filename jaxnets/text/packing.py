@@ -11,6 +11,7 @@ from jaxnets.training.data import Batch, digest, random_batches
 
 CHUNK = 16
 _SMALL, _LARGE = 64, 8192  # chunks in a batch for prediction; the large one stays in cache
+_MOST_ROW_CHUNKS = 1 << 17  # the chunks in a batch times the width of a row
 
 
 def _doubled_to_hold(size: int, needed: int) -> int:
@@ -42,9 +43,10 @@ class Corpus:
         ids[:used] = self.chunks.take(sources, axis=0)
         return PackedBags(ids, owners, count), ids >= 0
 
-    def batches(self) -> Iterator[tuple[np.ndarray, PackedBags, np.ndarray]]:
+    def batches(self, classes: int) -> Iterator[tuple[np.ndarray, PackedBags, np.ndarray]]:
         """For prediction: rows, bags and mask."""
-        capacity = _SMALL if max(len(self.chunks), 4 * len(self)) <= _SMALL else _LARGE
+        large = int(np.clip(_MOST_ROW_CHUNKS // classes, _SMALL, _LARGE))
+        capacity = _SMALL if max(len(self.chunks), 4 * len(self)) <= _SMALL else large
         start, count = 0, capacity // 4
         while start < len(self):
             fitting = np.searchsorted(self.starts, self.starts[start] + capacity, "right") - 1

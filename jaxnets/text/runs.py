@@ -13,8 +13,7 @@ from jaxnets import checkpoint, training
 from jaxnets._errors import InputError
 from jaxnets._files import remove_drafts, require_vacant, write_atomically
 from jaxnets.layers.base import Layer, Params, State
-from jaxnets.text import subwords
-from jaxnets.text.ngrams import HashedNgrams
+from jaxnets.text import features, subwords
 from jaxnets.training.curve import loss_curve
 from jaxnets.training.progress import Record
 
@@ -25,7 +24,9 @@ MODEL, DESCRIPTION, METRICS, CURVE = (
     "metrics.json",
     "loss.svg",
 )
-_FILES = MODEL, DESCRIPTION, METRICS, CURVE, subwords.FILE, *training.FILES
+_FILES = MODEL, DESCRIPTION, METRICS, CURVE, features.FILE, subwords.FILE, *training.FILES
+
+Tokenizer = features.Features | features.Buckets | subwords.Subwords
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -36,7 +37,7 @@ class Trained:
     params: Params = dataclasses.field(repr=False)
     state: State = dataclasses.field(repr=False)
     classes: tuple[str, ...]
-    _tokenizer: HashedNgrams | subwords.Subwords = dataclasses.field(repr=False)
+    _tokenizer: Tokenizer = dataclasses.field(repr=False)
     history: list[Record] = dataclasses.field(repr=False)
     _training: dict[str, Any] = dataclasses.field(repr=False)
 
@@ -56,8 +57,8 @@ def write(folder: Path, run: Trained) -> None:
         "history": run.history,
         "training": run._training,
     }
-    if isinstance(run._tokenizer, subwords.Subwords):
-        _write_text(folder / subwords.FILE, run._tokenizer.to_text())
+    for name, data in run._tokenizer.files().items():
+        write_atomically(folder / name, data)
     _write_text(folder / CURVE, loss_curve(run.history))
     _write_text(folder / DESCRIPTION, json.dumps(description))
 
@@ -88,6 +89,11 @@ def read(folder: Path) -> Trained:
     if not path.is_file():
         if (folder / training.FILES[0]).is_file():
             raise InputError(f"the run in {folder} has not finished; train again with --resume")
+        if (folder / MODEL).is_file() and (folder / METRICS).is_file():
+            raise InputError(
+                f"{folder} has no {path.name}, so it is not a run on texts; "
+                f"for arrays, predict with {folder / MODEL} --input FILE.npy"
+            )
         fault = f"has no {path.name}" if folder.is_dir() else "is not a folder"
         raise InputError(f"{folder} {fault}; give the run folder that training wrote")
     try:
@@ -108,20 +114,22 @@ def read(folder: Path) -> Trained:
     return run
 
 
-def _tokenizer(saved: dict[str, Any], folder: Path) -> HashedNgrams | subwords.Subwords:
+def _tokenizer(saved: dict[str, Any], folder: Path) -> Tokenizer:
     if saved == subwords.DESCRIPTION:
         return subwords.Subwords.from_text((folder / subwords.FILE).read_text("utf-8"))
-    return HashedNgrams.from_json(saved)
+    if saved == features.DESCRIPTION:
+        return features.Features.from_bytes((folder / features.FILE).read_bytes())
+    if (saved["kind"], saved["version"]) == (features.DESCRIPTION["kind"], 1):
+        return features.Buckets(saved["buckets"])
+    raise InputError(
+        f"this release has no tokenizer {saved['kind']} version {saved['version']}; upgrade jaxnets"
+    )
 
 
 def _fits_together(run: Trained) -> bool:
     first, *_ = getattr(run.model, "layers", [None])
     rows, tokenizer = getattr(first, "vocabulary", 0), run._tokenizer
-    # A pretrained table may have spare rows.
-    fits = (
-        rows == tokenizer.buckets
-        if isinstance(tokenizer, HashedNgrams)
-        else rows >= tokenizer.vocabulary
-    )
+    spare = rows - tokenizer.vocabulary  # a pretrained table may have some
+    fits = spare >= 0 if isinstance(tokenizer, subwords.Subwords) else spare == 0
     biases = [a for path, a in jax.tree.leaves_with_path(run.params) if "bias" in str(path[-1])]
     return fits and [np.shape(bias) for bias in biases[-1:]] == [(len(run.classes),)]

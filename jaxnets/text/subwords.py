@@ -89,5 +89,5 @@ class Subwords:
     def to_json(self) -> dict[str, Any]:
         return DESCRIPTION
 
-    def to_text(self) -> str:
-        return self.tokenizer.to_str()
+    def files(self) -> dict[str, bytes]:
+        return {FILE: f"{self.tokenizer.to_str()}\n".encode()}

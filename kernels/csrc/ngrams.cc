@@ -1,5 +1,6 @@
-// Version 1 of the hashed n-gram featuriser. jaxnets/text/ngrams.py defines it, and the ids are
-// part of the saved format: a change here that alters one needs a new version there.
+// Version 2 of the n-gram featuriser. jaxnets/text/ngrams.py defines it, and the ids are part of
+// the saved format: a change here that alters one needs a new version there.
+#include <algorithm>
 #include <cstdint>
 
 #include "isa.h"
@@ -7,8 +8,9 @@
 namespace {
 
 constexpr uint64_t kFnvOffset = 0xcbf29ce484222325, kFnvPrime = 0x100000001b3;
-constexpr uint64_t kMix = 0x9e3779b97f4a7c15;
-constexpr int kPrefixLength = 5, kLeadWords = 8;
+constexpr uint64_t kMix = 0x9e3779b97f4a7c15, kEdge = 1;
+constexpr int kPrefixLength = 5, kLeadWords = 8, kLongestRun = 4;
+enum Kind : uint32_t { kWord, kPiece, kLead, kPair };
 
 // Each byte as it is hashed; 0 for a separator.
 struct Folding {
@@ -22,45 +24,92 @@ struct Folding {
 };
 constexpr Folding kFold;
 
+uint32_t Id(uint64_t hash, Kind kind) { return (hash ^ hash >> 32) * kMix >> 34 << 2 | kind; }
+
+// Writes the id of every occurrence of a feature, and returns their end.
+uint32_t* Occurrences(const uint8_t* p, const uint8_t* end, uint32_t* ids) {
+  uint64_t runs[kLongestRun] = {kEdge};  // runs[n] is the hash of the last n + 1 words
+  int64_t words = 0, solitary = 1;       // the text's edge counts
+  const auto advance = [&](uint64_t word, bool is_solitary) {
+    solitary = is_solitary ? solitary + 1 : 0;
+    for (int n = kLongestRun - 1; n > 0; --n) runs[n] = runs[n - 1] * kMix + word;
+    runs[0] = word;
+    for (int n = 1; n < kLongestRun && n < solitary; ++n) *ids++ = Id(runs[n], kPiece);
+  };
+  while (p < end) {
+    if (!kFold.bytes[*p]) {
+      ++p;
+      continue;
+    }
+    const bool wide = *p >= 0xe0;
+    uint64_t word = kFnvOffset, prefix = 0;
+    int64_t length = 0;
+    for (; p < end && kFold.bytes[*p]; ++p) {
+      length += (*p & 0xc0) != 0x80;
+      word = (word ^ kFold.bytes[*p]) * kFnvPrime;
+      prefix = length <= kPrefixLength ? word : prefix;
+    }
+    *ids++ = Id(word, kWord);
+    *ids++ = Id(prefix, kPiece);
+    if (words < kLeadWords) *ids++ = Id(prefix, kLead);
+    advance(word, wide && length == 1);
+    if (words++ && solitary < 2) *ids++ = Id(runs[1], kPair);
+  }
+  if (words) advance(kEdge, true);
+  return ids;
+}
+
+// Keeps each id's first occurrence and, with `repeats`, its 2nd, 4th, 8th and so on.
+uint32_t* Thin(uint32_t* first, const uint32_t* end, bool repeats, uint32_t* scratch) {
+  uint32_t slots = 4;
+  while (slots < 3 * (end - first)) slots *= 2;
+  uint32_t *const keys = scratch, *const counts = scratch + slots, *kept = first;
+  std::fill_n(counts, slots, 0);
+  for (const uint32_t* p = first; p < end; ++p) {
+    const uint32_t id = *p;
+    uint32_t slot = (id >> 2 ^ id << 5) & (slots - 1);
+    while (counts[slot] && keys[slot] != id) slot = (slot + 1) & (slots - 1);
+    const uint32_t before = counts[slot]++;
+    keys[slot] = *kept = id;
+    kept += !(repeats ? before & (before + 1) : before);
+  }
+  return kept;
+}
+
 }  // namespace
 
-// Text i is text[offsets[i]:offsets[i + 1]], in UTF-8. Writes its distinct ids to `ids`, padded
-// with -1 to a whole number of chunks, and that number to chunks[i]. `seen` is a zeroed bit for
-// each bucket, and is left so. `ids` has room for 2 * bytes + count * (chunk + 2 + kLeadWords).
+// Text i is text[offsets[i]:offsets[i + 1]], in UTF-8; sizes[i] gets the number of its values.
+//
+// Without `known`, the values are a text's distinct ids. Otherwise they are places in `known`,
+// which is sorted, padded with -1 to a whole number of chunks. index[h] is the place of the first
+// id whose high bits, id >> shift, are at least h, and `known` ends with 2**32 - 1.
+//
+// With n = 2 * bytes + 2 + kLeadWords for a text, `values` has room for each text's n + chunk, and
+// `scratch` for 12 times the largest n.
 JAXNETS_EXPORT void jaxnets_ngrams(const uint8_t* text, const int64_t* offsets, int64_t count,
-                                   int64_t buckets, int64_t chunk, uint8_t* seen, int32_t* ids,
-                                   int64_t* chunks) {
+                                   const uint32_t* known, const int32_t* index, int64_t shift,
+                                   int64_t chunk, uint32_t* scratch, uint32_t* values,
+                                   int64_t* sizes) {
   for (int64_t i = 0; i < count; ++i) {
-    int32_t* const first = ids;
-    const auto emit = [&](uint64_t hash) {
-      const uint32_t id = ((hash ^ hash >> 32) * kMix >> 32) * buckets >> 32;
-      const uint8_t bit = 1 << id % 8;
-      *ids = id;
-      ids += !(seen[id / 8] & bit);
-      seen[id / 8] |= bit;
-    };
-    uint64_t previous = 0;
-    int64_t words = 0;
-    for (const uint8_t *p = text + offsets[i], *end = text + offsets[i + 1]; p < end;) {
-      if (!kFold.bytes[*p]) {
-        ++p;
-        continue;
+    uint32_t* end = Occurrences(text + offsets[i], text + offsets[i + 1], values);
+    end = Thin(values, end, known != nullptr, scratch);
+    if (known) {
+      // In two passes, so that the reads of each overlap.
+      for (int64_t j = 0; j < end - values; ++j) {
+        __builtin_prefetch(known + (scratch[j] = index[values[j] >> shift]));
       }
-      uint64_t word = kFnvOffset, prefix = 0;
-      int64_t length = 0;
-      for (; p < end && kFold.bytes[*p]; ++p) {
-        length += (*p & 0xc0) != 0x80;
-        word = (word ^ kFold.bytes[*p]) * kFnvPrime;
-        prefix = length <= kPrefixLength ? word : prefix;
+      uint32_t* kept = values;
+      for (int64_t j = 0; j < end - values; ++j) {
+        const uint32_t id = values[j];
+        uint32_t place = scratch[j];
+        place += known[place] < id;
+        while (known[place] < id) ++place;
+        *kept = place;
+        kept += known[place] == id && id != UINT32_MAX;
       }
-      emit(word);
-      emit(~prefix);
-      if (words < kLeadWords) emit(prefix * kMix);
-      if (words++) emit(previous * kMix + word);
-      previous = word;
+      for (end = kept; (end - values) % chunk;) *end++ = -1;
     }
-    for (const int32_t* id = first; id < ids; ++id) seen[*id / 8] = 0;
-    while ((ids - first) % chunk) *ids++ = -1;
-    chunks[i] = (ids - first) / chunk;
+    sizes[i] = end - values;
+    values = end;
   }
 }

@@ -201,7 +201,7 @@ def test_bad_rows(content, message, folder, capsys):
         (["model.txt", "text", "--input=rows.npy"], "not both"),
         ([FIXTURES / "run_v1", "--input=rows.npy"], "rows.npy is a binary data file"),
         ([FIXTURES / "run_v1", "text", "--output=out.npy"], "need a model file"),
-        (["absent.txt", "--input=rows.npy"], "absent.txt: No such file"),
+        (["absent.txt", "--input=rows.npy"], "absent.txt does not exist"),
         (["model.txt", "--input=absent.npy"], "absent.npy: No such file"),
         (["rows.npy", "--input=model.txt"], "not a model"),
         (["model.txt", "--input=rows.npy", "--output=out.csv"], "takes a .npy file"),

@@ -25,9 +25,11 @@ def traced():
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(step, "step", spy)
-        fitted = jn.text.Classifier.fit(*jn.datasets.ag_news(SAMPLE).train, max_steps=9)
+        fitted = jn.text.Classifier.fit(
+            *jn.datasets.ag_news(SAMPLE).train, max_steps=9, batch_size=256
+        )
     [(advance, (training, batch, rows, key))] = calls  # one program serves every batch
-    assert batch.y.shape == (bag.BATCH_SIZE,)
+    assert batch.y.shape == (bag.BATCH_SIZES[1],)  # as on the whole set
     arguments = fitted.model, fitted.params, fitted.state, batch.x, batch.mask
     return jax.jit(advance).trace(training, batch, rows, key), classifier._probabilities.trace(
         *arguments
@@ -51,9 +53,17 @@ def test_nothing_native_is_lowered_for_cuda(traced):
 
 def test_idf_counts_texts_and_ignores_what_was_never_seen():
     fitted = jn.text.Classifier.fit(["a a", "a", "b", ""], list("xxyy"), max_steps=1)
-    words = fitted.encode(["a", "b", "c"])[0][:, 0]
-    idf = np.asarray(fitted.state["0"]["idf"])[words]
-    assert_allclose(idf, [np.log(5 / 3) + 1, np.log(5 / 2) + 1, 0], rtol=1e-6)
+    ids, mask = fitted.encode(["a", "b", "c"])
+    idf = np.asarray(fitted.state["0"]["idf"])[ids[:2, 0]]
+    assert_allclose(idf, [np.log(5 / 3) + 1, np.log(5 / 2) + 1], rtol=1e-6)
+    assert not mask[2].any()
+
+
+def test_the_table_stays_small_with_many_classes():
+    sizes = {classes: 4 * classes * bag.most_rows(classes) for classes in (2, 14, 200, 5000)}
+    assert max(sizes[2], sizes[14]) < 28e6
+    assert sizes[200] < 50e6
+    assert sizes[5000] < 100e6
 
 
 @pytest.mark.slow

@@ -3,6 +3,8 @@ import shutil
 
 import jax
 import numpy as np
+import pandas as pd
+import pyarrow
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
@@ -45,18 +47,18 @@ def in_numpy(classifier, text):
     return odds / odds.sum()
 
 
-def test_a_version_1_run_still_gives_its_answers():
-    """The folder is never regenerated: it stands for those that users have."""
-    expected = json.loads((FIXTURES / "run_v1_expected.json").read_text())
-    classifier = Classifier.load(RUN)
+@pytest.mark.parametrize("name", ["run_v1", "run_v2"])
+def test_a_saved_run_still_gives_its_answers(name):
+    """The folders are never regenerated: they stand for those that users have."""
+    expected = json.loads((FIXTURES / f"{name}_expected.json").read_text())
+    classifier = Classifier.load(FIXTURES / name)
     assert classifier.classes == CLASSES
     assert_allclose(classifier.probabilities(expected), list(expected.values()), atol=1e-5)
 
 
 def test_it_learns_the_sample(fitted, data):
     assert np.mean(np.equal(fitted.predict(data.test.texts), data.test.labels)) > 0.6
-    smoothed = np.array([0.85, 0.05, 0.05, 0.05])  # whose entropy is the least possible loss
-    assert fitted.history[-1]["loss"] == pytest.approx(-smoothed @ np.log(smoothed), abs=0.05)
+    assert fitted.history[-1]["loss"] < fitted.history[0]["loss"] / 10
 
 
 def test_any_text_gets_the_answer_that_it_would_get_alone(fitted, data):
@@ -108,6 +110,22 @@ def test_an_interrupted_save_leaves_nothing(name, tmp_path, monkeypatch):
     assert not list(tmp_path.iterdir())
 
 
+def test_columns_of_any_kind_give_one_model():
+    texts, labels = ["red one", "blue two", "red three"], ["r", "b", "r"]
+    frame = pd.DataFrame({"text": texts, "label": pd.Categorical(labels)}, index=[7, 3, 5])
+    given = [(texts, labels), (frame.text, frame.label), map(pyarrow.array, (texts, labels))]
+    first, *rest = (Classifier.fit(*pair, max_steps=1).probabilities(frame.text) for pair in given)
+    assert_array_equal(rest, [first] * 2)
+
+
+@pytest.mark.parametrize("damage", [lambda b: b[:-1], lambda b: b"", lambda b: b[:-4] + bytes(4)])
+def test_damaged_features(damage, tmp_path):
+    path = shutil.copytree(FIXTURES / "run_v2", tmp_path / "run") / "features.npy"
+    path.write_bytes(damage(path.read_bytes()))
+    with pytest.raises(ValueError, match="damaged"):
+        Classifier.load(path.parent)
+
+
 def test_numbers_as_labels_sort_as_numbers():
     fitted = Classifier.fit(np.array(["ten", "two", ""]), np.array([10, 2, 2]), epochs=20)
     assert fitted.classes == ("2", "10")
@@ -122,6 +140,11 @@ def test_numbers_as_labels_sort_as_numbers():
         ({"texts": ["a"]}, "got 2 for 1 texts"),
         ({"labels": ["x", "x"]}, "at least two classes"),
         ({"labels": [1, float("nan")]}, "one for every text"),
+        ({"labels": pd.Series(["x", None], dtype="string")}, "got <NA> at position 1"),
+        ({"texts": pd.Series(["a", np.nan])}, "got nan at position 1"),
+        ({"texts": pd.DataFrame({"a": ["a", "b"], "b": ["c", "d"]})}, "one column"),
+        ({"labels": [["x"], ["y"]]}, "one string or number for each"),
+        ({"texts": ["a"] * 12, "labels": range(12)}, "nearly all labels are distinct"),
         ({"classes": ["x", "z"]}, "got 'y'"),
         ({"model": "forest"}, "expected one of bag"),
         ({"seed": -1}, "seed"),
@@ -137,7 +160,7 @@ def test_mistakes(options, message):
     ("old", "new", "message"),
     [
         ('"format": 1', '"format": 2', "newer format 2; upgrade"),
-        ('"version": 1', '"version": 2', "version 2; upgrade"),
+        ('"version": 1', '"version": 3', "version 3; upgrade"),
         ('"buckets": 128', '"buckets": 64', "does not match the model"),
         ('"World", ', "", "does not match the model"),
         ("]}", "", "damaged"),

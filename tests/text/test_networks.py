@@ -123,7 +123,7 @@ def test_a_vocabulary_covers_any_script_and_folds_case():
 def test_a_vocabulary_is_the_same_in_every_process(tmp_path):
     code = (
         "import jaxnets as jn; from jaxnets.text.subwords import Subwords;"
-        "print(ascii(Subwords.learn(jn.datasets.ag_news().train.texts, 2000, 9).to_text()))"
+        "print(ascii(Subwords.learn(jn.datasets.ag_news().train.texts, 2000, 9).files()))"
     )
     first, second = (run([sys.executable, "-c", code], tmp_path, RAYON_NUM_THREADS=n) for n in "15")
     assert first.stdout == second.stdout != ""
@@ -138,7 +138,7 @@ def test_runs_of_format_1_predict_what_they_did(name):
 
 def test_a_damaged_or_foreign_tokenizer(tmp_path):
     path = shutil.copytree(FIXTURES / "lstm_run_v1", tmp_path / "run") / "tokenizer.json"
-    larger = Subwords.learn(jn.datasets.ag_news(SAMPLE).train.texts, 2000, 9).to_text()
+    larger = Subwords.learn(jn.datasets.ag_news(SAMPLE).train.texts, 2000, 9).tokenizer.to_str()
     for text, message in (larger[:99], r"damaged.*tokenizer\.json"), (larger, "does not match"):
         path.write_text(text, "utf-8")
         with pytest.raises(ValueError, match=message):

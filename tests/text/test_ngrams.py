@@ -1,6 +1,7 @@
-"""Version 1 of the featuriser. Saved models depend on these ids, so they never change."""
+"""The featuriser. Saved models depend on these ids, so they never change."""
 
 import hashlib
+import itertools
 
 import numpy as np
 import pytest
@@ -8,6 +9,7 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 
 from jaxnets.text import ngrams
+from jaxnets.text.features import Buckets, Features
 from jaxnets.text.folding import fold
 from jaxnets_kernels import _library
 from tests.support import needs_native
@@ -15,7 +17,7 @@ from tests.support import needs_native
 CAFE = [24542, 317930, 643320, 375138, 786887, 226261, 739094]
 A_B = [535321, 768693, 933669, 303438, 803426, 889185, 456914]
 # fmt: off
-GOLDEN = {
+VERSION_1 = {
     "": [],
     " ... ": [],
     "Oil": [504512, 706815, 189399],
@@ -50,26 +52,63 @@ GOLDEN = {
 # fmt: on
 
 
-@pytest.mark.parametrize("language", ["Python", pytest.param("C++", marks=needs_native)])
-def test_golden_ids(language, monkeypatch):
-    if language == "Python":
+def rows(tokenizer, texts):
+    ids, mask = tokenizer(texts).padded()
+    return [row[keep].tolist() for row, keep in zip(ids, mask, strict=True)]
+
+
+@pytest.fixture(params=["Python", pytest.param("C++", marks=needs_native)])
+def _each_language(request, monkeypatch):
+    if request.param == "Python":
         monkeypatch.setattr(_library, "library", lambda: None)
     else:
         monkeypatch.delattr(ngrams, "_in_python")
     monkeypatch.setattr(ngrams, "_TEXTS_A_CALL", 5)
-    ids, mask = ngrams.HashedNgrams(1 << 20)(list(GOLDEN)).padded()
-    assert {t: row[keep].tolist() for t, row, keep in zip(GOLDEN, ids, mask, strict=True)} == GOLDEN
+
+
+def test_golden_ids_of_version_1():
+    assert rows(Buckets(1 << 20), list(VERSION_1)) == list(VERSION_1.values())
+
+
+@pytest.mark.usefixtures("_each_language")
+def test_golden_ids():
+    ids, sizes = ngrams.featurize([*VERSION_1, "東京都の株、ราคา up。"])
+    assert hashlib.sha256(ids.astype("<u4").tobytes()).hexdigest()[:16] == "e6f4631f50c3c6f8"
+    # Three words' three features, and the runs of 2, 3 and 4 among them and the two edges.
+    assert sizes[list(VERSION_1).index("東京都")] == 3 * 3 + 4 + 3 + 2
 
 
 def test_the_ids_follow_from_published_fnv_values():
     a, b, mix, size = 0xAF63DC4C8601EC8C, 0xAF63DF4C8601F1A5, 0x9E3779B97F4A7C15, 2**64
-    hashes = [h % size for h in (a, ~a, a * mix, b, ~b, b * mix, a * mix + b)]
-    assert [(h ^ h >> 32) * mix % size >> 44 for h in hashes] == GOLDEN["a b"]
+    features = [(a, 0), (a, 1), (a, 2), (b, 0), (b, 1), (b, 2), ((a * mix + b) % size, 3)]
+    expected = [((h ^ h >> 32) * mix % size >> 34) * 4 + kind for h, kind in features]
+    assert ngrams.featurize(["a b"])[0].tolist() == expected
+
+
+@pytest.mark.usefixtures("_each_language")
+def test_repeats_count_by_their_logarithm_and_new_features_not_at_all():
+    features, _ = Features.learn(["so"], 100)
+    found = rows(features, ["new " * 8 + "so " * count for count in range(10)])
+    assert [len(row) / 2 for row in found] == [0, 1, 2, 2, 3, 3, 3, 3, 4, 4]
+
+
+def test_what_is_kept():
+    texts = ["a b", "a b", "a c", "d"]
+    ids = {
+        text: set(ngrams.occurrences(text.encode())) for text in ("a", "b", "a b", "a c", "c", "d")
+    }
+    kept = set(Features.learn(texts, 100)[0].known.ids.tolist())
+    assert kept == ids["a b"] | ids["c"] | ids["d"]  # and not the pair that occurs once
+    words = {i for i in ids["a b"] if i % 4 == ngrams.WORD}
+    assert set(Features.learn(texts, 4)[0].known.ids.tolist()) == words | ids["a"]
+    assert rows(Features.learn(["", "..."], 100)[0], ["a"]) == [[]]
 
 
 @pytest.mark.slow
 def test_every_code_point_folds_alike_on_every_python():
-    digest = hashlib.sha256(b"".join(fold(chr(code)) + b"\xff" for code in range(0x110000)))
+    digest = hashlib.sha256(
+        b"".join(fold(chr(code), wide_marks=False) + b"\xff" for code in range(0x110000))
+    )
     assert digest.hexdigest() == "a5de9fe52c2af73683bcc7cab2a1eb993f9650c6f56088523496a3c9a4519e12"
 
 
@@ -84,7 +123,7 @@ def test_every_code_point_folds_alike_on_every_python():
     ],
 )
 def test_typography_does_not_change_the_ids(typed, plain):
-    assert ngrams.reference_ids(fold(typed), 1 << 20) == ngrams.reference_ids(fold(plain), 1 << 20)
+    assert ngrams.occurrences(fold(typed)) == ngrams.occurrences(fold(plain))
 
 
 TEXTS = st.text(st.characters(exclude_categories=[])) | st.text("abcXY9 é東.\0", max_size=80)
@@ -93,13 +132,13 @@ DENSEST = " ".join("abcdefghijklmnopqrstuvwxyz0123456789")
 
 
 @needs_native
-@given(st.lists(TEXTS, max_size=5), st.sampled_from([1, 7, 8, 1000, 1 << 20]))
-@example([DENSEST[:size] for size in range(len(DENSEST) + 1)], 1 << 20)
-@example([DENSEST[:15]] * 50, 1 << 20)
-@example([DENSEST], 2**31 - 1)
-def test_cpp_equals_python(texts, buckets):
+@given(st.lists(TEXTS, max_size=5), st.sampled_from([1, 7, 8, 1000]))
+@example([DENSEST[:size] for size in range(len(DENSEST) + 1)], 1000)
+@example([DENSEST[:15]] * 50, 1000)
+def test_cpp_equals_python(texts, most):
     folded = list(map(fold, texts))
-    np.testing.assert_equal(ngrams._natively(folded, buckets), ngrams._in_python(folded, buckets))
+    for known in None, Features.learn(texts[:-1], most)[0].known:
+        np.testing.assert_equal(ngrams._natively(folded, known), ngrams._in_python(folded, known))
 
 
 @needs_native
@@ -107,12 +146,14 @@ def test_the_densest_texts_fit_the_buffer(monkeypatch):
     buffers = []
 
     def guarded(size, dtype):
-        buffers.append(np.full(size + 64, -7, dtype))
+        buffers.append(np.full(size + 64, 777, dtype))
         return buffers[-1][:size]
 
-    for size in range(len(DENSEST) + 1):
+    jamo = " ".join(map(chr, range(0x1100, 0x1124)))  # solitary, with one space between
+    for text, size in itertools.product([DENSEST, jamo], range(len(DENSEST) + 1)):
+        known = Features.learn([text] * 2, 1000)[0].known
         with monkeypatch.context() as patch:
             patch.setattr(np, "empty", guarded)
-            ngrams._natively([DENSEST[:size].encode()], 1 << 20)
+            ngrams._natively([fold(text[:size])], known)
     assert buffers
-    assert all((buffer[-64:] == -7).all() for buffer in buffers)
+    assert all((buffer[-64:] == 777).all() for buffer in buffers)

@@ -5,16 +5,12 @@ from typing import Any
 
 import numpy as np
 
-from jaxnets._errors import InputError
+from jaxnets._errors import InputError, MissingExtra
 from jaxnets.checkpoint import Checkpoint
 from jaxnets.interop.fortran.network import RRTMGP, WIDEST, Network, find_activation, to_dtype
 from jaxnets.layers.scaling import Standardize
 
 _FILL = np.float32(9.969209968386869e36)  # netCDF's mark for a value that was never written
-
-
-class MissingExtra(ImportError, InputError):
-    """An ImportError that the command line reports as it does a mistake."""
 
 
 def read_netcdf(path: Path, dtype: np.dtype) -> Checkpoint:

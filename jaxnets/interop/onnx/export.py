@@ -8,9 +8,8 @@ from typing import Any
 
 import jax
 
-from jaxnets._errors import InputError
+from jaxnets._errors import InputError, MissingExtra
 from jaxnets._files import PathLike, write_atomically
-from jaxnets.interop.fortran.netcdf import MissingExtra
 from jaxnets.interop.fortran.network import has_float64
 from jaxnets.interop.onnx.sizes import bounds
 from jaxnets.interop.onnx.subject import prepare

@@ -41,6 +41,11 @@ def _recurs(cells: Cells, below: Sequence[Cells]) -> bool:
     )
 
 
+def _is_numbered(cells: Cells, below: Sequence[Cells]) -> bool:
+    """Whether it starts with a number, and has no other row to be compared with."""
+    return cells[0].strip().isdecimal() and all(row == cells or not _filled(row) for row in below)
+
+
 def _stands_out(cells: Cells, below: Sequence[Cells]) -> bool:
     """Whether the cells are brief, and unlike the numbers, labels or texts below them."""
     filled = _filled(cells)
@@ -75,7 +80,9 @@ def find_header(rows: Sequence[Cells], wanted: Collection[str]) -> int | None:
             gaps += 1
         elif len(filled) > 1 and filled == list(map(str, range(len(filled)))):  # pandas' default
             return i
-        elif len(filled) > 1 and _recurs(cells, rows[i + 1 :]):
+        elif len(filled) > 1 and (
+            _is_numbered(cells, rows[i + 1 :]) or _recurs(cells, rows[i + 1 :])
+        ):
             if not _is_above_names(rows, i, wanted):
                 break
         elif (known := count_names(filled, wanted)) or _stands_out(cells, rows[i + 1 :]):

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from jaxnets._errors import InputError
+from jaxnets._errors import InputError, MissingExtra
 from jaxnets.text.reading.source import MOST_RECORD_BYTES, Source, check_expansion, too_long
 from jaxnets.text.reading.table import Table, from_records
 
@@ -43,7 +43,7 @@ def read_parquet(source: Source) -> Table:
     try:
         import pyarrow.parquet  # noqa: F401
     except ImportError:
-        raise InputError(
+        raise MissingExtra(
             f"{source.name} is Parquet, which needs pyarrow; pip install pyarrow, or save it as CSV"
         ) from None
     return from_records(source, _records(source, path), "row")

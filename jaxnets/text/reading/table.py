@@ -78,7 +78,7 @@ def _flatten(record: Any, prefix: str = "") -> dict[Any, Any]:
         return (
             {} if record is None else dict(enumerate(record if type(record) is list else [record]))
         )
-    flat = {}
+    flat: dict[Any, Any] = {}
     for key, value in record.items():
         flat |= _flatten(value, f"{prefix}{key}.") if type(value) is dict else {prefix + key: value}
     return flat

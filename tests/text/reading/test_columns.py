@@ -102,6 +102,10 @@ def test_labels_that_are_known_names_make_no_header(read):
     assert read(as_csv(rows, None)) == columns_of(rows)
 
 
+def test_a_lone_numbered_row_is_no_header(read):
+    assert read("1,some words,text\n", text=[2, 3], label=1) == (["some words text"], ["1"])
+
+
 def test_texts_of_one_word_or_without_spaces(read):
     for texts in (
         ["Ito", "Dubois", "Sato", "Moreau"],
