@@ -14,13 +14,8 @@ def main(options: argparse.Namespace) -> None:
             print(name, file=sys.stderr)
             task = make(sources)
             both = tasks.ours(task), tasks.svm(task)
-            rows.append(
-                [
-                    name,
-                    f"{len(task.train):,}",
-                    *(f"{figures['accuracy']:.2%}" for figures in both),
-                    " / ".join(f"{figures['seconds']:.1f}" for figures in both),
-                    " / ".join(f"{figures['bytes'] / 1e6:,.1f}" for figures in both),
-                ]
-            )
-    report.print_table(["Task", "Rows", report.OURS, "SVM", "Seconds", "Weights, MB"], rows)
+            accuracies = [f"{figures['accuracy']:.2%}" for figures in both]
+            sizes = [f"{figures['bytes'] / 1e6:,.1f} MB" for figures in both]
+            rows.append([name, f"{len(task.train):,}", *accuracies, *sizes])
+    header = ["Task", "Rows", report.OURS, "SVM", "Our weights", "The SVM's"]
+    report.print_table(header, rows)

@@ -3,7 +3,6 @@
 import collections
 import dataclasses
 import random
-import time
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -111,16 +110,16 @@ TASKS: dict[str, Callable[[Sources], Task]] = {
 }
 
 
-def _measure(task: Task, fit: Callable[..., Any]) -> tuple[Any, dict[str, float]]:
-    start = time.perf_counter()
-    model = fit(*zip(*task.train, strict=True))
-    seconds, (texts, labels) = time.perf_counter() - start, zip(*task.test, strict=True)
-    return model, {"accuracy": np.equal(model.predict(texts), labels).mean(), "seconds": seconds}
+def _accuracy(model: Any, task: Task) -> float:
+    texts, labels = zip(*task.test, strict=True)
+    return np.equal(model.predict(texts), labels).mean()
 
 
 def ours(task: Task) -> dict[str, float]:
-    model, figures = _measure(task, lambda *data: jn.text.Classifier.fit(*data, progress=False))
-    return figures | {"bytes": sum(a.nbytes for a in jax.tree.leaves((model.params, model.state)))}
+    texts, labels = zip(*task.train, strict=True)
+    model = jn.text.Classifier.fit(texts, labels, progress=False)
+    size = sum(array.nbytes for array in jax.tree.leaves((model.params, model.state)))
+    return {"accuracy": _accuracy(model, task), "bytes": size}
 
 
 def svm(task: Task) -> dict[str, float]:
@@ -131,5 +130,5 @@ def svm(task: Task) -> dict[str, float]:
 
     kind, sizes = ("word", (1, 2)) if task.spaced else ("char", (1, 4))
     features = TfidfVectorizer(analyzer=kind, ngram_range=sizes, sublinear_tf=True)
-    model, figures = _measure(task, make_pipeline(features, LinearSVC(random_state=0)).fit)
-    return figures | {"bytes": model[-1].coef_.nbytes}
+    model = make_pipeline(features, LinearSVC(random_state=0)).fit(*zip(*task.train, strict=True))
+    return {"accuracy": _accuracy(model, task), "bytes": model[-1].coef_.nbytes}
