@@ -81,9 +81,8 @@ def _report(path: Path) -> None:
 def export(options: argparse.Namespace) -> None:
     source, target = Path(options.run), Path(options.onnx)
     path, saved, metadata = _open(source)
-    own = [path, *(source / name for name in runs._FILES if source.is_dir())]
-    if target.resolve() in map(Path.resolve, own):
-        raise InputError(f"--onnx would replace {target}, a part of the model; choose another name")
+    if target.is_file() and (target.suffix.lower() != ".onnx" or target.samefile(path)):
+        raise InputError(f"--onnx would replace {target}; choose a new name that ends in .onnx")
     spec = _input_spec(path, saved)
     try:
         examples = [_example(spec, size) for size in _SIZES]

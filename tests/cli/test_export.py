@@ -81,5 +81,8 @@ def test_mistakes(tmp_path, capsys):
     assert "would replace" in refusal(file, file)
     assert "is a folder" in refusal(file, tmp_path)
     folder = shutil.copytree(FIXTURES / "run_v1", tmp_path / "run")
-    assert "would replace" in refusal(folder, folder / "classifier.json")
+    for source in folder, folder / "model.safetensors", file:
+        assert "would replace" in refusal(source, folder / "classifier.json")
+    misnamed = saved(tmp_path / "d.onnx", jn.Dense(2, 2))
+    assert "would replace" in refusal(misnamed, misnamed)
     assert not (tmp_path / "out.onnx").exists()
