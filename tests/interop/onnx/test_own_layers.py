@@ -40,6 +40,7 @@ FUNCTIONS = {
     "inverse": lambda x, w: each_of(jnp.arccos, jnp.arcsin, jnp.arctanh, jnp.tan, jnp.log1p)(
         jnp.tanh(x) / 2, w
     ),
+    "near zero": lambda x, w: jnp.log(jax.nn.softplus(x - 15)) + jnp.expm1(x / 1e5) * 1e5,
     "powers": lambda x, w: x**3 + x**5 + (2 + x * x) ** -2 + jnp.arccosh(2 + abs(x) ** 0.3),
     "integers": lambda x, w: jnp.stack([ids(x) // 2, ids(x) % -3, abs(ids(x)), ids(x) ** 2]),
     "logic": lambda x, w: jnp.where(x > 0, x < 1, (x <= -1) ^ (x != x[:, :1])) | (x >= 2),

@@ -12,6 +12,20 @@ from jaxnets.interop.onnx.graph import Graph, Value
 from jaxnets.interop.onnx.rules.shapes import spread
 from jaxnets.interop.onnx.translate import Unsupported, call, rule
 
+
+def _log1p(x: Any) -> Any:
+    """Near 0, Kahan's quotient cancels the error of rounding `1 + x`."""
+    rounded = 1 + x
+    near = jnp.where(rounded == 1, x, lax.log(rounded) * x / (rounded - 1))
+    return jnp.where(abs(x) < 0.5, near, lax.log(rounded))
+
+
+def _expm1(x: Any) -> Any:
+    """Near 0, `exp(x) - 1` would lose its digits."""
+    half = lax.tanh(x / 2)
+    return jnp.where(abs(x) < 0.5, 2 * half / (1 - half), lax.exp(x) - 1)
+
+
 _SAME_NAME = "abs acos acosh add asin asinh atan atanh ceil cos cosh div erf exp floor log min mul"
 _DIRECT = {name: name.capitalize() for name in _SAME_NAME.split()} | {
     **{name: name.capitalize() for name in ("neg", "sign", "sin", "sinh", "sqrt", "tan", "tanh")},
@@ -22,9 +36,9 @@ _IN_OTHER_TERMS: dict[str, Callable[..., Any]] = {
     "clamp": lambda low, x, high: lax.min(lax.max(x, low), high),
     "erfc": lambda x: 1 - lax.erf(x),
     "exp2": lambda x: 2**x,
-    "expm1": lambda x: lax.exp(x) - 1,
+    "expm1": _expm1,
     "is_finite": lambda x: lax.abs(x) < np.inf,
-    "log1p": lambda x: lax.log(1 + x),
+    "log1p": _log1p,
     "ne": lambda a, b: ~lax.eq(a, b),
     "rsqrt": lambda x: 1 / lax.sqrt(x),
     "square": lambda x: x * x,
