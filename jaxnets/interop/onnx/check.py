@@ -11,6 +11,7 @@ import onnxruntime
 from jaxnets._errors import InputError
 from jaxnets.interop.onnx.sizes import Condition, all_hold, bounds
 from jaxnets.interop.onnx.subject import Subject
+from jaxnets.interop.onnx.tracing import blame
 
 TOLERANCE = 1e-4
 
@@ -49,7 +50,7 @@ def _random_inputs(
     return inputs
 
 
-def _compare(actual: np.ndarray, expected: np.ndarray) -> str | None:
+def _compare(actual: np.ndarray, expected: np.ndarray) -> str:
     if actual.shape != expected.shape:
         return f"gives the shape {actual.shape} where JAX gives {expected.shape}"
     actual, expected = actual.astype(float), expected.astype(float)
@@ -60,7 +61,7 @@ def _compare(actual: np.ndarray, expected: np.ndarray) -> str | None:
         # Random inputs may lie outside the model's domain; nothing is promised there.
         right = (actual == expected) | (np.abs(actual - expected) <= allowed) | np.isnan(expected)
     if right.all():
-        return None
+        return ""
     return f"gives {actual[~right][0]:.7g} where JAX gives {expected[~right][0]:.7g}"
 
 
@@ -91,26 +92,32 @@ def check(data: bytes, subject: Subject, conditions: Sequence[Condition]) -> Non
         jax.device_put(subject.weights),
     )
     example = {"x": subject.x} | ({} if subject.mask is None else {"mask": subject.mask})
-    trials = [(sizes, None) for sizes in (subject.sizes, *_other_sizes(subject, conditions))]
-    for sizes, given in [(subject.sizes, example), *trials]:
+    others = _other_sizes(subject, conditions)
+    trials = [(subject.sizes, example), *((sizes, None) for sizes in (subject.sizes, *others))]
+    doubled = {name: 2 * size for name, size in subject.sizes.items()}, None
+    for sizes, given in trials:
         inputs = given or _random_inputs(subject, sizes, tables)
         try:
             with jax.default_matmul_precision("highest"):
                 expected = np.asarray(apply(weights, **inputs))
-        except Exception:
-            if all_hold(conditions, sizes):
-                raise
-            continue  # beyond a bound, the model refuses; it does not do something else
+        except Exception as error:  # a user's layer may raise anything
+            if sizes == subject.sizes:
+                raise blame(subject.model, error) from error
+            if all_hold(conditions, sizes) and doubled not in trials[2:]:
+                trials.append(doubled)  # it may take only multiples, as of a patch's size
+            continue  # the model refuses this size; it does not do something else
         if given and np.isnan(expected).any():
             raise failure("the model gives NaN for the example; see if it or the weights hold NaN")
         try:
-            fault = _compare(session.run(None, inputs)[0], expected)
+            actual = session.run(None, inputs)[0]
         except Exception as error:
-            fault = f"fails ({error})"
+            actual, fault = expected, f"fails ({error})"
+        else:
+            fault = _compare(actual, expected)
         if fault:
-            remedy = (
-                "; the model treats that size differently, so leave its axis out of dynamic_axes"
-            )
             where = "the example" if given else f"random input of shape {inputs['x'].shape}"
-            hint = "" if all_hold(conditions, sizes) else remedy
-            raise failure(f"for {where}, ONNX Runtime {fault}{hint}")
+            remedy = (
+                "; if a layer treats some sizes differently, leave that axis out of dynamic_axes"
+            )
+            by_size = sizes != subject.sizes or actual.shape != expected.shape
+            raise failure(f"for {where}, ONNX Runtime {fault}{remedy * by_size}")

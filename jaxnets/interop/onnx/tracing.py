@@ -28,7 +28,7 @@ def refusal(model: Layer, path: Sequence[str], reason: str) -> InputError:
     return InputError(f"cannot export {layer!r}{place}: {reason.removeprefix(f'{layer!r}: ')}")
 
 
-def _blame(model: Layer, error: Exception, remedy: str = "") -> InputError:
+def blame(model: Layer, error: Exception, remedy: str = "") -> InputError:
     frames = (frame.f_locals for frame, _ in traceback.walk_tb(error.__traceback__))
     path = [own["name"] for own in frames if isinstance(own.get("self"), Pass) and "name" in own]
     reason = str(error).strip().partition("\n")[0].rstrip(".") or type(error).__name__
@@ -73,6 +73,6 @@ def trace(subject: Subject) -> tuple[Any, list[Condition]]:
             try:
                 _jaxpr(subject, subject.x.shape)
             except Exception as plain:
-                raise _blame(subject.model, plain) from plain
+                raise blame(subject.model, plain) from plain
             remedy = "; it needs a fixed size, so leave that axis out of dynamic_axes"
-            raise _blame(subject.model, error, remedy) from error
+            raise blame(subject.model, error, remedy) from error

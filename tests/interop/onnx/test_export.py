@@ -76,9 +76,24 @@ def test_the_check_finds_an_invalid_graph(tmp_path, monkeypatch):
     refused(tmp_path, "failed its check", jn.Activation("tanh"), ROWS)
 
 
-def test_a_layer_that_branches_on_a_dynamic_size_is_refused(tmp_path):
-    model = Own(lambda x, w: x if x.shape[0] < 300 else -x)
-    refused(tmp_path, r"\(300, 4\).*leave its axis out", model, ROWS)
+@pytest.mark.parametrize(
+    ("function", "where"),
+    [
+        (lambda x, w: x if x.shape[0] < 300 else -x, r"\(300, 4\)"),
+        (lambda x, w: x if x.shape[0] == 1 else -x, r"\(1, 4\)"),
+        (lambda x, w: jnp.pad(x, 1) if x.shape[0] % 2 else x, "the example"),
+    ],
+)
+def test_a_layer_that_branches_on_a_dynamic_size_is_refused(tmp_path, function, where):
+    refused(tmp_path, f"{where}.*leave that axis out", Own(function), ROWS)
+
+
+def test_a_layer_that_takes_only_multiples_of_a_size(tmp_path, monkeypatch):
+    pairs = Own(lambda x, w: x.reshape(x.shape[0] // 2, 8) / x.shape[0])
+    assert_agrees(export(tmp_path, pairs, ROWS), pairs, normal(6, 4))
+    refused(tmp_path, r"cannot export Own\(\): cannot reshape", pairs, np.zeros((3, 4)))
+    monkeypatch.setattr(Graph, "_size", lambda g, leaf: np.array([2], np.int64))
+    refused(tmp_path, r"shape \(4, 4\)", pairs, ROWS)
 
 
 def test_a_layer_may_assert_a_bound(tmp_path):
