@@ -24,6 +24,7 @@ class Value:
     dtype: Any
     compact: "Value | None" = None  # what this is a broadcast of, with size 1 where it is spread
     source: "Value | None" = None  # what this is a reshape of
+    factors: "tuple[Value, Value] | None" = None  # the rows and the matrix whose product this is
 
     @property
     def small(self) -> "Value":

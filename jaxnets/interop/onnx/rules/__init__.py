@@ -5,9 +5,19 @@ from jaxnets.interop.onnx.rules import (
     elementwise,
     fused,
     indexing,
+    recurrence,
     reductions,
     shapes,
     windows,
 )
 
-__all__ = ["control", "elementwise", "fused", "indexing", "reductions", "shapes", "windows"]
+__all__ = [
+    "control",
+    "elementwise",
+    "fused",
+    "indexing",
+    "recurrence",
+    "reductions",
+    "shapes",
+    "windows",
+]

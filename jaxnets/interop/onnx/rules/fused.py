@@ -20,10 +20,14 @@ def _dense(g: Graph, out: Any, x: Value, weight: Value, *bias: Value, axes: Any)
     if any(math.prod(a.shape[:-2]) != 1 for a in (weight, *bias)):
         return None
     rows = reshape(g, x, (*x.shape[:-2], x.shape[-1]))
-    y = g.op("MatMul", rows, reshape(g, weight, weight.shape[-2:]))
+    factors, shape = (
+        (rows, reshape(g, weight, weight.shape[-2:])),
+        (*rows.shape[:-1], out.shape[-1]),
+    )
+    y = Value(g.op("MatMul", *factors), shape, x.dtype, factors=factors)
     for row in bias:
-        y = g.op("Add", y, reshape(g, row, row.shape[-1:]))
-    return reshape(g, x.like(y, (*rows.shape[:-1], out.shape[-1])), out.shape)
+        y = y.like(g.op("Add", y, reshape(g, row, row.shape[-1:])))
+    return reshape(g, y, out.shape)
 
 
 def _masked(g: Graph, kind: str, fill: float, x: Value, mask: Any, axis: int) -> Any:
