@@ -19,10 +19,9 @@ def predict(options: argparse.Namespace) -> None:
     path = Path(options.run)
     if options.input is not None and options.texts:
         raise InputError(f"give TEXT or --input, not both; got {options.texts[0][:40]!r}")
-    if (options.text or options.lines or options.encoding) and (
-        options.input is None or path.is_file()
-    ):
-        raise InputError("--text, --lines and --encoding need a run folder and --input FILE")
+    of_texts = options.text or options.lines or options.encoding or options.header is not None
+    if of_texts and (options.input is None or path.is_file()):
+        raise InputError("the options for reading a file need a run folder and --input FILE")
     if path.is_file():
         if options.input is None:
             raise InputError(
@@ -56,6 +55,7 @@ def _add_file_options(parser: Parser, labelled: bool) -> None:
         add("--allow-new-labels", action="store_true", help="count unseen test labels as mistakes")
     else:
         add("--lines", action="store_true", help="each line is a text, whatever it looks like")
+    add("--header", type=int, metavar="LINE", help="the line that names the columns; 0 for none")
     add("--encoding", metavar="NAME", help="if it is not UTF-8, UTF-16 or Windows-1252")
 
 

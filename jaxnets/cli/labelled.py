@@ -21,15 +21,23 @@ from jaxnets.datasets import Split
 from jaxnets.text import Classifier, labels
 from jaxnets.text.reading.columns import Columns
 from jaxnets.text.reading.examples import Examples, read_examples
+from jaxnets.text.reading.formats import Reading
 from jaxnets.training import distributed
 
 HELD_OUT, MOST_HELD_OUT = 0.2, 10_000
 _MANY_REPEATS = 0.05
 
 
+def _reading(options: argparse.Namespace) -> Reading:
+    return Reading(Columns(options.text, options.label), options.encoding, options.header)
+
+
 def _as_test(test: Examples, classes: Sequence[str], allow_new: bool) -> Split:
     """With the labels spelt as the classes are, which `Classifier.fit` takes as they come."""
-    known = {labels.tidy(name): name for name in classes} | {name: name for name in classes}
+    # JSON, pandas and spreadsheets each have their own case for a truth value.
+    truths = [name for name in classes if name.lower() in ("true", "false")]
+    known = {case(name): name for name in truths for case in (str.lower, str.upper, str.title)}
+    known |= {labels.tidy(name): name for name in classes} | {name: name for name in classes}
     if new := [label for label in test.first_places if label not in known]:
         counts, first = collections.Counter(test.labels), new[0]
         twins = [c for c in classes if labels.likeness(c) == labels.likeness(first)]
@@ -68,8 +76,7 @@ def _run_name(file: str) -> str:
 
 def train(options: argparse.Namespace) -> None:
     settings = fit_options(options, _run_name(options.file))
-    given = Columns(options.text, options.label)
-    data = read_examples(options.file, given, encoding=options.encoding)
+    data = read_examples(options.file, _reading(options))
     remedy = f"; if column {data.columns.label!r} is not the label, choose with --label"
     labels.check_classes(data.name, data.first_places, len(data.texts), remedy)
     classes, everything = labels.in_order(data.first_places), Split(data.texts, data.labels)
@@ -77,7 +84,7 @@ def train(options: argparse.Namespace) -> None:
         rest, test = _hold_out(data, classes, options.seed)
         title, origin = "Held-out accuracy", f"a stratified split of {data.name}"
     else:
-        other = read_examples(options.test, Columns(), data.columns, encoding=options.encoding)
+        other = read_examples(options.test, _reading(options), data.columns)
         rest, test = everything, _as_test(other, classes, options.allow_new_labels)
         title, origin = "Test accuracy", other.name
 
@@ -116,9 +123,8 @@ def train(options: argparse.Namespace) -> None:
 
 
 def evaluate(options: argparse.Namespace) -> None:
-    classifier, given = Classifier.load(options.run), Columns(options.text, options.label)
-    earlier = columns_of_run(Path(options.run))
-    data = read_examples(options.file, given, earlier, encoding=options.encoding)
+    classifier = Classifier.load(options.run)
+    data = read_examples(options.file, _reading(options), columns_of_run(Path(options.run)))
     outcome = Outcome.of(classifier, _as_test(data, classifier.classes, options.allow_new_labels))
     if options.json:
         print(json.dumps(outcome.scores))

@@ -9,6 +9,7 @@ from pathlib import Path
 from jaxnets._errors import printable
 from jaxnets.text import Classifier, runs
 from jaxnets.text.reading.columns import Columns
+from jaxnets.text.reading.formats import Reading
 from jaxnets.text.reading.streaming import feed_texts
 
 _MOST_TEXTS, _MOST_PROBABILITIES = 16_384, 1 << 19  # at once
@@ -50,12 +51,6 @@ def predict_texts(options: argparse.Namespace) -> None:
     if options.input is None:
         write(options.texts)
         return
-    feed_texts(
-        options.input,
-        write,
-        min(_MOST_TEXTS, _MOST_PROBABILITIES // len(classifier.classes)),
-        Columns(options.text),
-        columns_of_run(Path(options.run)),
-        encoding=options.encoding,
-        lines=options.lines,
-    )
+    most = min(_MOST_TEXTS, _MOST_PROBABILITIES // len(classifier.classes))
+    how = Reading(Columns(options.text), options.encoding, options.header, options.lines)
+    feed_texts(options.input, write, most, how, columns_of_run(Path(options.run)))

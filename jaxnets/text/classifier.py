@@ -97,7 +97,7 @@ class Classifier(runs.Trained):
 
         Args:
             texts: Strings, in a list, an array or a data frame's column.
-            labels: One for each text; `str(label)` is the name of its class.
+            labels: One for each text; `str(label)` is the name of its class, but 1.0 is `"1"`.
             model: `"bag"`, `"transformer"`, `"lstm"` or `"bert"`. All but `"bag"` hold out a few of
                 the texts, to keep the best epoch.
             classes: The classes in the order wanted; sorted by default.

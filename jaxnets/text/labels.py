@@ -80,6 +80,12 @@ def _is_missing(label: Any) -> bool:
     return label is None or not (isinstance(same, bool | np.bool_) and same)
 
 
+def _name(label: Any) -> str:
+    """A column of whole numbers turns to floats in pandas, if one was ever missing."""
+    whole = isinstance(label, float | np.floating) and float(label).is_integer()
+    return str(int(label) if whole else label)
+
+
 def number(labels: Sequence[Any], classes: Any) -> tuple[np.ndarray, tuple[str, ...]]:
     """Each label's place among the classes, and their names."""
     try:
@@ -92,12 +98,12 @@ def number(labels: Sequence[Any], classes: Any) -> tuple[np.ndarray, tuple[str, 
             f"labels: expected one for every text, got {missing} at position {position}; "
             "leave such rows out"
         )
-    names = tuple(dict.fromkeys(map(str, in_order(distinct) if classes is None else classes)))
+    names = tuple(dict.fromkeys(map(_name, in_order(distinct) if classes is None else classes)))
     check_classes("labels", names, len(labels) if classes is None else None)
     places = {name: i for i, name in enumerate(names)}
-    if unknown := [label for label in distinct if str(label) not in places]:
+    if unknown := [label for label in distinct if _name(label) not in places]:
         raise InputError(f"labels: expected one of {', '.join(names):.200}, got {unknown[0]!r}")
-    place = {label: places[str(label)] for label in distinct}
+    place = {label: places[_name(label)] for label in distinct}
     return np.array([place[label] for label in labels], np.int32), names
 
 

@@ -106,7 +106,8 @@ def read(folder: Path) -> Trained:
     except InputError as error:
         raise InputError(f"cannot load {path}: {error}") from None
     except checkpoint.DAMAGE as error:
-        raise InputError(f"cannot load {path}: it is damaged ({error!r}); copy it again") from None
+        reason = f"{type(error).__name__}: {error}"
+        raise InputError(f"cannot load {path}: it is damaged ({reason}); copy it again") from None
     model, params, state = checkpoint.load(folder / MODEL)
     run = Trained(model, params, state, classes, tokenizer, history, made_by)
     if not _fits_together(run):

@@ -19,13 +19,7 @@ import jaxnets as jn
 from experiments.ag_news import main
 from tests.support import SAMPLE, TRAIN, environment, mistake, run, write_set
 
-
-@pytest.fixture(autouse=True)
-def _elsewhere(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setenv("HOME", str(tmp_path))
-    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
-    monkeypatch.delenv("JAXNETS_DATA", raising=False)
+pytestmark = pytest.mark.usefixtures("bare_machine")
 
 
 def test_with_no_data_it_trains_on_the_sample_and_says_so(capsys):

@@ -147,8 +147,8 @@ def test_an_unseen_test_label(capsys):
 
 
 def test_classes_from_python_are_matched_as_a_file_spells_them(capsys):
-    jn.text.Classifier.fit(["red one", "blue two"], np.array([1.0, 2.0])).save("run")
-    main(["eval", "run", save("a.csv", [("red one", "1"), ("blue two", "2.0")]), "--json"])
+    jn.text.Classifier.fit(["red one", "blue two"], ["1.0 ", "True"]).save("run")
+    main(["eval", "run", save("a.csv", [("red one", "1"), ("blue two", "TRUE")]), "--json"])
     assert json.loads(capsys.readouterr().out)["test_accuracy"] == 1
 
 

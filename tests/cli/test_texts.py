@@ -3,10 +3,12 @@
 import gzip
 import io
 import json
+import os
 import select
 import shutil
 import subprocess
 import sys
+import threading
 import tracemalloc
 
 import pytest
@@ -14,6 +16,7 @@ import pytest
 import jaxnets as jn
 from jaxnets.cli import main, texts
 from jaxnets.text.reading.columns import Columns
+from jaxnets.text.reading.formats import Reading
 from jaxnets.text.reading.streaming import feed_texts
 from tests.support import FIXTURES, environment, mistake
 from tests.text.reading.support import as_csv, many
@@ -41,7 +44,7 @@ NEEDS_ITS_NAME = "one column.csv", "no header.csv"
 
 def texts_in(path, **options):
     found = []
-    feed_texts(path, found.extend, 3, Columns(), Columns(), **options)
+    feed_texts(path, found.extend, 3, Reading(**options), Columns())
     return found
 
 
@@ -61,12 +64,64 @@ def test_a_text_for_every_row(name, tmp_path, monkeypatch):
         ["[URGENT] printer", "{not json}", '"unclosed, quote'],
         ["1,000 dead", "2,500 jobs cut"],
         ["Review", "text", "label"],
+        ["Question, where is my order?"],
+        ["it is late", "it is wrong", "Questions, comments, complaints", "thanks a lot"],
+        ["Market 12,50 EUR", "Bakery 8,99 EUR", "Fuel stop 40,50 EUR"],
         [],
     ],
 )
 def test_plain_lines_stay_whole(lines, tmp_path):
     (tmp_path / "lines").write_text("\n".join(lines))
     assert texts_in(tmp_path / "lines") == lines
+
+
+SENTENCES = [text for text, _ in many(6)]
+
+
+@pytest.mark.parametrize(
+    ("name", "header", "form", "options"),
+    [
+        ("a.csv", "review_text\n", "{t}", {}),
+        ("a.csv", "Beschreibung\n", "{t}", {}),
+        ("a.csv", "0\n", "{t}", {}),
+        ("a.csv", ",0\n", "{i},{t}", {}),
+        ("a.csv", "Nr.;Beschreibung\n", "{i};{t}", {}),
+        ("a.csv", "What went wrong today\n", "{t}", {"header": 1}),
+        ("piped", "review\n", "{t}", {}),
+        ("piped", "ticket,review_text\n", "T-{i},{t}", {}),
+        ("piped", "", "x\t{t}", {"columns": Columns(["2"])}),
+    ],
+)
+def test_the_answers_are_in_step_with_the_rows(name, header, form, options, tmp_path):
+    rows = (form.format(i=i, t=text) for i, text in enumerate(SENTENCES))
+    (tmp_path / name).write_text(header + "\n".join(rows))
+    assert texts_in(tmp_path / name, **options) == SENTENCES
+
+
+def test_a_column_is_remembered_by_number_only_if_it_has_words(tmp_path):
+    (tmp_path / "a.csv").write_text(as_csv(enumerate(SENTENCES), None))
+    feed_texts(tmp_path / "a.csv", (found := []).extend, 9, Reading(), Columns([1], 2, 2))
+    assert found == SENTENCES
+
+
+def test_a_steady_pipe_is_answered_before_it_ends(monkeypatch):
+    ours, theirs = os.pipe()
+    answered, in_time = threading.Event(), []
+
+    def write():
+        for _ in range(3000):
+            os.write(theirs, b"some line\n")
+            if answered.wait(0.01):
+                break
+        in_time.append(answered.is_set())
+        os.close(theirs)
+
+    monkeypatch.setattr("jaxnets.text.reading.source.PAUSE_SECONDS", 0.5)
+    threading.Thread(target=write).start()
+    with os.fdopen(ours) as pipe:
+        monkeypatch.setattr(sys, "stdin", pipe)
+        feed_texts("-", lambda texts: answered.set(), 9999, Reading(), Columns())
+    assert in_time == [True]
 
 
 def test_lines_overrides_what_it_looks_like(tmp_path):
@@ -88,15 +143,15 @@ def test_a_file_gets_what_its_texts_would_get_as_arguments(flags, tmp_path, caps
 
 def test_a_run_remembers_its_columns(tmp_path, capsys):
     run, path = shutil.copytree(RUN, tmp_path / "run"), tmp_path / "a.csv"
-    path.write_text(as_csv([("late goal wins", "oil shares fall")], ("Frage", "Antwort")))
+    path.write_text(as_csv([("late goal wins", "oil shares fall")], ("Question", "Comment")))
     command = ["predict", str(run), "--input", str(path)]
     assert "--text" in mistake(capsys, main, *command)
-    columns = {"text": ["antwort"], "label": "x", "width": 3}
+    columns = {"text": ["comment"], "label": "x", "width": 3}
     (run / "metrics.json").write_text(json.dumps({"columns": columns}))
     main(command)
-    assert "text from column 'Antwort'" in capsys.readouterr().err
-    main([*command, "--text", "Frage"])
-    assert "text from column 'Frage'" in capsys.readouterr().err
+    assert "text from column 'Comment'" in capsys.readouterr().err
+    main([*command, "--text", "Question"])
+    assert "text from column 'Question'" in capsys.readouterr().err
 
 
 def test_rows_before_a_bad_one_are_answered(tmp_path, capsys):
@@ -114,7 +169,7 @@ def test_memory_does_not_grow_with_the_file(form, tmp_path):
         (tmp_path / "a.csv").write_text(form([(text * 25, label) for text, label in many(rows)]))
         tracemalloc.start()
         try:
-            feed_texts(tmp_path / "a.csv", len, 1000, Columns(["1"]), Columns())
+            feed_texts(tmp_path / "a.csv", len, 1000, Reading(Columns(["1"])), Columns())
             return tracemalloc.get_traced_memory()[1]
         finally:
             tracemalloc.stop()

@@ -27,11 +27,7 @@ TRAIN = [sys.executable, "-m", "experiments.mnist", *SHORT]
 
 
 @pytest.fixture(autouse=True)
-def _elsewhere(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setenv("HOME", str(tmp_path))
-    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
-    monkeypatch.delenv("JAXNETS_DATA", raising=False)
+def _digits(bare_machine, tmp_path):
     write_digits(tmp_path / "data")
 
 

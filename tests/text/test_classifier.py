@@ -127,7 +127,7 @@ def test_damaged_features(damage, tmp_path):
 
 
 def test_numbers_as_labels_sort_as_numbers():
-    fitted = Classifier.fit(np.array(["ten", "two", ""]), np.array([10, 2, 2]), epochs=20)
+    fitted = Classifier.fit(np.array(["ten", "two", ""]), np.array([10.0, 2, 2]), epochs=20)
     assert fitted.classes == ("2", "10")
     assert fitted.predict(["ten", "two"]) == ["10", "2"]
 

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 
 from jaxnets._errors import InputError
 from jaxnets.text.reading import names
-from jaxnets.text.reading.table import Row, Table
+from jaxnets.text.reading.table import Row, Several, Table
 
 Key = str | int  # a column's name, or its number from 1
 
@@ -15,6 +15,7 @@ _PROFILED_VALUES = 500
 _LONGEST_LABEL = 80  # on average
 # Words with a space between, or a script that has no spaces.
 _WORDS = re.compile(r"[^\W\d_]\S*\s+\S*[^\W\d_]|[\u0e00-\u109f\u1780-\u17ff\u3040-\u9fff]{2}")
+_NUMBER = re.compile(r"[-+.,\d]+")
 _DATE = re.compile(r"\d{1,4}([-/.])\d\d?\1\d\d|\d\d?:\d\d")
 
 
@@ -43,6 +44,8 @@ class _Profile:
     repeats: bool  # as a label does
     wordy: bool
     dated: bool
+    numeric: bool
+    listed: bool  # as tags are
 
     @classmethod
     def of(cls, rows: Sequence[Row], column: int) -> "_Profile":
@@ -60,6 +63,8 @@ class _Profile:
             repeats=4 * distinct <= 3 * len(values),
             wordy=most(lambda v: _WORDS.search(v) and 3 * sum(map(str.isdigit, v)) < len(v)),
             dated=most(_DATE.match),
+            numeric=most(_NUMBER.fullmatch),
+            listed=any(type(cells[column]) is Several for _, cells in rows),
         )
 
 
@@ -100,16 +105,19 @@ def index(table: Table, key: Key) -> int:
     return found[0]
 
 
-def _again(table: Table, keys: Sequence[Key | None], width: int | None) -> list[int]:
-    """The columns of an earlier choice, if this table has them all."""
-    found = [
-        _matches(table, key) if isinstance(key, str) or (key and width == table.width) else []
-        for key in keys
-    ]
-    named_now = table.names is not None and all(isinstance(key, int) for key in keys)
-    if any(len(columns) != 1 for columns in found) or (named_now and _named(table, names.KNOWN)):
-        return []
-    return [columns[0] for columns in found]
+def _again(table: Table, earlier: Columns) -> tuple[list[int], list[int]]:
+    """The text's and the label's columns in an earlier choice, if this table has them too."""
+
+    def same(keys: Sequence[Key | None]) -> list[int]:
+        found = [[] if key is None else _matches(table, key) for key in keys]
+        return [columns[0] for columns in found] if all(len(f) == 1 for f in found) else []
+
+    if earlier.names:
+        return same(earlier.text), same([earlier.label])
+    # Numbers say little: the layout has to look the same.
+    text = same(earlier.text) if table.width == earlier.width and not table.names else []
+    wordy = {i for i in range(table.width) if text and _Profile.of(table.sample, i).wordy}
+    return (text, same([earlier.label])) if text and (wordy & {*text} or not wordy) else ([], [])
 
 
 def _called(table: Table, name: str, among: Sequence[int]) -> list[int]:
@@ -131,12 +139,18 @@ def _find_text(table: Table, free: list[int], labelled: bool) -> list[int]:
         return exact
     profiles = {i: _Profile.of(table.sample, i) for i in free}
     used = [i for i in free if profiles[i].filled] or free
-    # A subject or a `label_text` may be a class, and a `post` may be a number.
     varied = [i for i in used if not profiles[i].repeats and profiles[i].wordy]
-    bodies = _named(table, names.BODIES, varied) or _named(table, names.BODIES, used)
-    if len(bodies) == 1 and (bodies[0] in varied or not varied):
+    longest = max((profiles[i].length for i in varied), default=0)
+    # A subject or a `label_text` may be a class, and a `post` may be a number.
+    plausible = [i for i in used if 2 * profiles[i].length > longest and not profiles[i].numeric]
+    bodies = _named(table, names.BODIES, varied) or _named(table, names.BODIES, plausible)
+    if len(bodies) == 1:
         headings = [i for i in _named(table, names.HEADINGS, varied) if i not in bodies]
-        return headings[:1] * (len(headings) == 1) + bodies
+        found = headings * (len(headings) == 1) + bodies
+        filled = max(profiles[i].filled for i in found)
+        if any(profiles[i].filled > 2 * filled for i in varied):
+            raise _unclear(table, "text", labelled)
+        return found
     unlabelled = [i for i in used if i not in _named(table, names.LABELS)] or used
     texts = [i for i in unlabelled if i in varied] or [i for i in unlabelled if profiles[i].wordy]
     texts = sorted(texts or unlabelled, key=lambda i: -profiles[i].length)
@@ -145,28 +159,35 @@ def _find_text(table: Table, free: list[int], labelled: bool) -> list[int]:
     if len(texts) > 1 and not varied and len(unlabelled) == 2:  # the other is a label or an id
         return [max(texts, key=lambda i: (not profiles[i].repeats, profiles[i].length))]
     clear = len(texts) == 1 or (texts and profiles[texts[0]].length > 3 * profiles[texts[1]].length)
-    if len([i for i in bodies if i in varied]) > 1 or not clear:
+    if len([i for i in bodies if i in varied]) > 1 or not clear or profiles[texts[0]].numeric:
         raise _unclear(table, "text", labelled)
     return texts[:1]
 
 
+def _could_be_label(profile: _Profile) -> bool:
+    return (
+        profile.repeats
+        and profile.length <= _LONGEST_LABEL
+        and not (profile.dated or profile.listed)
+    )
+
+
 def _find_label(table: Table, free: list[int]) -> int:
-    found = _called(table, names.LABEL, free) or _named(table, names.LABELS, free)
-    if not found:
-        table.rows = rows = list(table.rows)  # a sorted file's first rows have one label
-        profiles = {i: _Profile.of(rows, i) for i in free}
-        found = [
-            i
-            for i, p in profiles.items()
-            if p.repeats and p.distinct > 1 and p.length <= _LONGEST_LABEL and not p.dated
-        ]
-        found = [i for i in found if profiles[i].filled > 0.5] or found
-        # The only column left is the label however bad, and the checks on labels then say why.
-        found = found or [i for i in free if profiles[i].filled]
+    if not (found := _called(table, names.LABEL, free)):
+        found = _named(table, names.LABELS, free)
+        named = [_Profile.of(table.sample, i) for i in found]
+        if not any(_could_be_label(profile) and profile.filled > 0.5 for profile in named):
+            table.rows = rows = list(table.rows)  # a sorted file's first rows have one label
+            profiles = {i: _Profile.of(rows, i) for i in free}
+            likely = [i for i, p in profiles.items() if _could_be_label(p) and p.distinct > 1]
+            likely = [i for i in likely if profiles[i].filled > 0.5] or likely
+            filled = [i for i in free if profiles[i].filled]
+            # The only column left is the label however bad, and the checks on labels then say why.
+            found = [i for i in filled if i in found or i in likely] or filled
     if not found:
         raise InputError(
             f"{table.name} has no column of labels; {_listing(table)}; "
-            "each row needs a text and a label, with a comma, a semicolon or a tab between"
+            "every row needs a text and a label, in columns of their own"
         )
     if len(found) > 1:
         raise _unclear(table, "label", True)
@@ -175,8 +196,8 @@ def _find_label(table: Table, free: list[int]) -> int:
 
 def choose(table: Table, given: Columns, earlier: Columns, labelled: bool) -> Columns:
     """What is `given`; else the `earlier` choice where it fits; else by name, or by content."""
-    text = [index(table, key) for key in given.text] or _again(table, earlier.text, earlier.width)
-    label = _again(table, [earlier.label], earlier.width)
+    text, label = _again(table, earlier)
+    text = [index(table, key) for key in given.text] or text
     if given.label is not None:
         label = [index(table, given.label)]
     if labelled and given.text and given.label is not None and label[0] in text:

@@ -10,7 +10,7 @@ from jaxnets._errors import InputError, notice
 from jaxnets._files import PathLike
 from jaxnets.text import labels as label_rules
 from jaxnets.text.reading.columns import Columns, Key, choose, index
-from jaxnets.text.reading.formats import open_table
+from jaxnets.text.reading.formats import Reading, open_table
 from jaxnets.text.reading.table import Several, Table
 
 _PLACES_SHOWN = 5
@@ -61,12 +61,20 @@ def text_getter(table: Table, columns: Columns) -> Callable[[list[str]], str]:
     return text_of
 
 
+def _empty_end(table: Table) -> int:
+    """Where the columns begin that have no heading and are mostly empty; 0 if none do."""
+    first = max((i + 1 for i, name in enumerate(table.names or ()) if name), default=0)
+    used = sum(any(cells[first:]) for _, cells in table.sample)
+    return first if first < table.width and 2 * used < len(table.sample) else 0
+
+
 def _collect(table: Table, columns: Columns) -> Examples:
     assert columns.label is not None
     found, left_out = Examples(table.name, [], [], columns, {}), Tally(table)
     text_of, column = text_getter(table, columns), index(table, columns.label)
     heading = table.names[column] if table.names else None
     tidied: dict[str, str] = {}
+    unnamed, spilt = _empty_end(table), Tally(table)
     for number, cells in table.rows:
         text, cell = text_of(cells), cells[column]
         if type(cell) is Several:
@@ -84,35 +92,44 @@ def _collect(table: Table, columns: Columns) -> Examples:
         else:
             if label not in found.first_places:
                 found.first_places[label] = table.place(number)
+            if unnamed and any(cells[unnamed:]):
+                spilt.add("with cells past the last heading, perhaps from an unquoted text", number)
             found.texts.append(text)
             found.labels.append(label)
     if not found.texts:
         raise InputError(f"{table.name} has no row with both a text and a label ({columns})")
     left_out.report("left out")
+    spilt.report("check")
     return found
 
 
+def _doubt_first_rows(found: Examples) -> None:
+    """A heading that was taken for a row shows as a label of its own, where no other is rare."""
+    counts = collections.Counter(found.labels)
+    alone = [label for label, count in counts.items() if count == 1]
+    if len(found.labels) > 3 * len(counts) and alone and alone == found.labels[: len(alone)]:
+        notice(
+            f"warning: {found.first_places[alone[-1]]}: no other row has the label "
+            f"{alone[-1]!r:.60}; if this row is the header, give its line with --header."
+        )
+
+
 def read_examples(
-    path: PathLike,
-    given: Columns,
-    earlier: Columns | None = None,
-    *,
-    encoding: str | None = None,
-    announce: bool = True,
+    path: PathLike, how: Reading, earlier: Columns | None = None, *, announce: bool = True
 ) -> Examples:
     """`earlier` is the choice made in another file, to be followed where it fits."""
     earlier = earlier or Columns()
-    wanted = [*given.names, *earlier.names]
-    with open_table(path, labelled=True, wanted=wanted, encoding=encoding) as (table, _):
+    with open_table(path, how, earlier, labelled=True) as (table, _):
         if not any("".join(cells).strip() for _, cells in table.sample):
             table.rows = [row for row in table.rows if "".join(row[1]).strip()]
             if not table.rows:
                 raise InputError(f"{table.name} has no rows; it needs one for each text and label")
             table.sample = table.rows
-        found = _collect(table, choose(table, given, earlier, labelled=True))
+        found = _collect(table, choose(table, how.columns, earlier, labelled=True))
     if announce:
         counts = f"{len(found.texts):,} rows, {len(found.first_places):,} labels"
         notice(f"{found.name}: {counts}; {found.columns}.")
+    _doubt_first_rows(found)
     label_rules.warn_of_lookalikes(found.first_places)
     return found
 
@@ -122,6 +139,7 @@ def read(
     text: Key | Sequence[Key] | None = None,
     label: Key | None = None,
     *,
+    header: int | None = None,
     encoding: str | None = None,
 ) -> tuple[list[str], list[str]]:
     """The texts in a file and their labels: two lists of strings, of one length.
@@ -133,8 +151,9 @@ def read(
         path: The file, which may be gzipped.
         text: A column's name, or its number from 1; or several, to join. None to find it.
         label: Likewise, but just one.
+        header: The line that names the columns, or 0 if none does. None to find it.
         encoding: For a file that is not in UTF-8, UTF-16 or Windows-1252.
     """
     keys = [] if text is None else [text] if isinstance(text, str | int) else list(text)
-    found = read_examples(path, Columns(keys, label), encoding=encoding)
+    found = read_examples(path, Reading(Columns(keys, label), encoding, header))
     return found.texts, found.labels

@@ -1,20 +1,34 @@
 """Recognises a file's format, mostly by its content, and opens it as a table."""
 
 import contextlib
+import dataclasses
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 from typing import TextIO
 
 from jaxnets._errors import InputError
 from jaxnets._files import PathLike
 from jaxnets.text.reading import delimited, jsons, names, parquet
+from jaxnets.text.reading.columns import Columns
 from jaxnets.text.reading.decoding import open_text
+from jaxnets.text.reading.header import take_header
 from jaxnets.text.reading.source import Source, open_source
+from jaxnets.text.reading.splitting import best_split
 from jaxnets.text.reading.table import Row, Table, numbered, peek, to_cell
 
 _MARKED = re.compile(r"__label__(?<!\S__label__)(\S+)\s*")
 _TABLE_NAME = re.compile(r"\.(csv|tsv|tab)(\.gz)?$", re.IGNORECASE)
 _JSON_NAME = re.compile(r"\.(json|jsonl|ndjson)(\.gz)?$", re.IGNORECASE)
+
+
+@dataclasses.dataclass(frozen=True)
+class Reading:
+    """What the user says of a file. Anything left unsaid is found out."""
+
+    columns: Columns = dataclasses.field(default_factory=Columns)
+    encoding: str | None = None
+    header: int | None = None  # its line, or 0 for none
+    lines: bool = False  # that it is plain lines, whatever it looks like
 
 
 def _of_rows(source: Source, header: list[str] | None, rows: Iterator[Row]) -> Table:
@@ -35,62 +49,50 @@ def _fasttext(source: Source, text: TextIO) -> Table:
 
 
 def _is_fasttext(name: str, start: str) -> bool:
-    lines = [line for line in start.split("\n", 100)[:100] if line.strip()]
-    marked = [(found := _MARKED.search(line)) and "," not in found[1] for line in lines]
-    return bool(marked[0] if _TABLE_NAME.search(name) else 2 * sum(map(bool, marked)) >= len(lines))
+    marks = [_MARKED.search(line) for line in start.split("\n", 100)[:100] if line.strip()]
+    if _TABLE_NAME.search(name):
+        return bool(marks[0] and "," not in marks[0][1])
+    return 2 * sum(map(bool, marks)) >= len(marks)
 
 
-def _is_table(split: delimited.Split, wanted: Collection[str]) -> bool:
-    """Rather than plain lines, which have commas too."""
-    if split.delimiter == delimited.ONE_COLUMN:
-        own = {names.squash(name) for name in (names.TEXT, *wanted)}
-        return bool(split.rows) and names.squash(split.rows[0][0]) in own
-    columns = zip(*split.rows, strict=False)
-    coded = any(len({*cells}) < len(cells) or all(map(str.isdigit, cells)) for cells in columns)
-    return bool(split.names) or (len(split.rows) > 2 and split.evenness > 0.9 and coded)
-
-
-def _read(
-    source: Source, encoding: str | None, wanted: Collection[str], labelled: bool, lines: bool
-) -> Table:
+def _read(source: Source, how: Reading, earlier: Columns, labelled: bool) -> Table:
     if source.head.startswith(parquet.MAGIC):
         return parquet.read_parquet(source)
-    text, start = open_text(source, encoding)
+    text, start = open_text(source, how.encoding)
+    wanted = [*how.columns.names, *earlier.names]
     if labelled and source.ended and not start.strip():
         raise InputError(f"{source.name} is empty; it needs a row for each text and its label")
-    if lines or not start.strip():
+    if how.lines or not start.strip():
         return _plain(source, text)
     if _JSON_NAME.search(source.name) or jsons.START.match(start):
-        return jsons.read_json(source, text, start)
+        table = jsons.read_json(source, text, start)
+        if table.names is None and table.width > 1:
+            take_header(table, wanted, how.header)
+        return table
     if "__label__" in start and _is_fasttext(source.name, start.lstrip()):
         return _fasttext(source, text)
-    split = delimited.best_split(start, wanted, several=labelled)
-    if labelled or _TABLE_NAME.search(source.name) or _is_table(split, wanted):
-        return delimited.read_delimited(source, text, start, split.delimiter, wanted)
+    split = best_split(start, wanted, several=labelled)
+    told = labelled or how.columns.text or how.header or _TABLE_NAME.search(source.name)
+    if told or split.is_table(wanted):
+        return delimited.read_delimited(source, text, start, split.delimiter, wanted, how.header)
     return _plain(source, text)
 
 
 @contextlib.contextmanager
 def open_table(
-    path: PathLike,
-    *,
-    labelled: bool,
-    wanted: Collection[str] = (),
-    encoding: str | None = None,
-    lines: bool = False,
+    path: PathLike, how: Reading, earlier: Columns, labelled: bool
 ) -> Iterator[tuple[Table, Source]]:
     """The table, whose rows can be read within the block, and where its bytes come from.
 
     Args:
         path: A file, or `"-"` for standard input.
+        how: What the user said of it.
+        earlier: The columns of another file, whose names this one may have too.
         labelled: Whether it has to have labels, and so cannot be plain lines.
-        wanted: Names that its header may have, beside the usual ones.
-        encoding: None to find out.
-        lines: Take it as plain lines, whatever it looks like.
     """
     with open_source(path) as source, delimited.long_fields():
         try:
-            yield _read(source, encoding, wanted, labelled, lines), source
+            yield _read(source, how, earlier, labelled), source
         except UnicodeDecodeError as error:
             raise InputError(
                 f"{source.name} is not all in the encoding {error.encoding}; save it as UTF-8"

@@ -1,5 +1,6 @@
 """JSON Lines, and a JSON array an item at a time."""
 
+import itertools
 import json
 import re
 from collections.abc import Iterator
@@ -95,7 +96,11 @@ class _Array:
 def read_json(source: Source, text: TextIO, start: str) -> Table:
     if start.lstrip().startswith("[") and not _LIST_A_LINE.match(start):
         return from_records(source, iter(_Array(source, text)), "item")
-    table = from_records(source, _lines(source, text), "line")
-    if source.ended and len(table.sample) == 1 and re.search(r'":\s*(\[\s*[{"]|\{"0")', start):
+    if re.match(r"\s*\{[ \t]*\n", start):
+        raise InputError(f"{source.name} is a single JSON object over many lines; {_FORMS}")
+    first = next(records := _lines(source, text))
+    # Whole columns or a list of records, rather than one record.
+    whole = isinstance(first[1], dict) and not any(type(v) is str for v in first[1].values())
+    if whole and not source.paused and "\n" not in start.strip():
         raise InputError(f"{source.name} is a single JSON object; {_FORMS}")
-    return table
+    return from_records(source, itertools.chain([first], records), "line")

@@ -6,6 +6,7 @@ import io
 import os
 import select
 import sys
+import time
 import zlib
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -70,13 +71,15 @@ class Source(io.RawIOBase):
         self.ended = self.paused = False
         self.consumed = self.pending = 0
         self.before_waiting: Callable[[], None] = lambda: None
-        head, size = bytearray(), HEAD_BYTES
+        head, size, deadline = bytearray(), HEAD_BYTES, 0.0
         while len(head) < size and not (self.ended or self.paused):
             head += (data := file.read1(size - len(head)))
             if len(head) == size < MOST_RECORD_BYTES and _lacks_rows(head):
                 size *= 2
             self.ended = not data
-            self.paused = data.endswith(b"\n") and not _has_data(file, PAUSE_SECONDS)
+            deadline = deadline or time.monotonic() + PAUSE_SECONDS
+            left = max(deadline - time.monotonic(), 0)
+            self.paused = data.endswith(b"\n") and not _has_data(file, left)
         self.head = bytes(head)
         self._replay = io.BytesIO(self.head)
 

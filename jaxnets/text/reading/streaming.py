@@ -6,20 +6,13 @@ from jaxnets._errors import InputError, notice
 from jaxnets._files import PathLike
 from jaxnets.text.reading.columns import Columns, choose
 from jaxnets.text.reading.examples import Tally, text_getter
-from jaxnets.text.reading.formats import open_table
+from jaxnets.text.reading.formats import Reading, open_table
 
 _CHARACTERS_AT_ONCE = 4 << 20
 
 
 def feed_texts(
-    path: PathLike,
-    consume: Callable[[list[str]], None],
-    most: int,
-    given: Columns,
-    earlier: Columns,
-    *,
-    encoding: str | None = None,
-    lines: bool = False,
+    path: PathLike, consume: Callable[[list[str]], None], most: int, how: Reading, earlier: Columns
 ) -> None:
     """Calls `consume` with up to `most` texts at a time: one for every row, in order.
 
@@ -33,10 +26,8 @@ def feed_texts(
         if texts:
             consume(texts)
 
-    wanted = [*given.names, *earlier.names]
-    opened = open_table(path, labelled=False, wanted=wanted, encoding=encoding, lines=lines)
-    with opened as (table, source):
-        columns, empty = choose(table, given, earlier, labelled=False), Tally(table)
+    with open_table(path, how, earlier, labelled=False) as (table, source):
+        columns, empty = choose(table, how.columns, earlier, labelled=False), Tally(table)
         if table.names or table.width > 1:
             notice(f"{table.name}: {columns}.")
         text_of, source.before_waiting = text_getter(table, columns), flush

@@ -20,6 +20,7 @@ OTHERS = {
     "heading": [f"Re: item {chr(97 + i % 26)}{chr(97 + i // 26)}" for i in range(60)],
     "reply": [f"we have looked into {text} already" for text, _ in ROWS],
     "empty": [""] * 60,
+    "sparse": ["called them back about it", *[""] * 58, "closed as a duplicate"],
 }
 VALUES = dict(zip("TL", columns_of(ROWS), strict=True)) | OTHERS
 
@@ -42,6 +43,12 @@ def table(kinds, header):
         ("L T", "v1,v2"),
         ("T L", "Anliegen,Abteilung"),
         ("T L", "What did you think of our service when you last called us?,Sentiment"),
+        ("T L", "What could we do better?,Team"),
+        ("T L", "text,billing"),
+        ("id T L", "Ticket No.,Issue,Team"),
+        ("id T L", "ID,1. Your answer,2. Team"),
+        ("date T L", "Timestamp,Please tell us what we could do better.,Team"),
+        ("T empty L", "Description,Tags,Type"),
         ("id date T source L", None),
         ("L T", None),
     ],
@@ -64,6 +71,8 @@ def test_a_title_is_joined_to_its_body(kinds, header, read):
     [
         ("T L team", "text,queue,region", "label"),
         ("T L team", "text,category,sentiment", "label"),
+        ("T L id", "Description,Queue,Asset Tag", "label"),
+        ("T L sparse", "Issue,Team,Comments", "text"),
         ("T L team", None, "label"),
         ("T L reply", "first,label,second", "text"),
         ("T L reply", "question,label,comment", "text"),
@@ -100,6 +109,39 @@ def test_a_sorted_file_shows_its_second_label_late(read):
 def test_labels_that_are_known_names_make_no_header(read):
     rows = many(9, ("question", "comment", "feedback"))
     assert read(as_csv(rows, None)) == columns_of(rows)
+
+
+def test_a_named_text_may_repeat(read):
+    rows = [(who, *ROWS[i % 3 * 20]) for i, who in enumerate(OTHERS["author"])]
+    assert read(as_csv(rows, ("Customer Name", "Message", "Category"))) == columns_of(rows)[1:]
+
+
+def test_numbers_are_not_taken_for_the_text(read):
+    with pytest.raises(ValueError, match="holds the text"):
+        read(table("id L", "id,label"))
+
+
+def test_a_first_row_with_a_rare_label_is_kept(read):
+    rows = [("I want my money back", "complaint"), *ROWS]
+    assert read(as_csv(rows, None)) == columns_of(rows)
+
+
+def test_a_doubtful_header_is_mentioned_and_can_be_overruled(read, capsys):
+    rows = [("hi", "greeting"), *ROWS]
+    assert read(as_csv(rows, None)) == columns_of(ROWS)
+    assert "line 1 is taken as the header; if it is a row" in capsys.readouterr().err
+    assert read(as_csv(rows, None), header=0) == columns_of(rows)
+    two_headings = as_csv([("Tell us what went wrong", "Team"), *ROWS], ("Q1", "Q2"))
+    read(two_headings)
+    assert "line 2: no other row has the label 'Team'" in capsys.readouterr().err
+    assert read(two_headings, header=2) == columns_of(ROWS)
+    with pytest.raises(ValueError, match="line 99 does not start a row"):
+        read(two_headings, header=99)
+
+
+@pytest.mark.parametrize("titles", ["Category:,All\nDescription:,Open ones\n\n", "Year,2024\n\n"])
+def test_titles_that_look_like_rows_or_names(titles, read):
+    assert read(titles + table("id T L", "Id,Comment,Team")) == columns_of(ROWS)
 
 
 def test_a_lone_numbered_row_is_no_header(read):

@@ -46,6 +46,7 @@ REFUSED = {
         '{"text": "a", "label": 1}\n{"text": ' + "[" * 100_000,
     ],
     "single JSON object": [
+        json.dumps({"data": [{"text": "a", "label": "b"}]}, indent=1),
         json.dumps({"data": [{"text": "a", "label": "b"}] * 2}),
         json.dumps({"text": ["a b", "c d"], "label": ["a", "b"]}),
         json.dumps({"text": {"0": "a b"}, "label": {"0": "a"}}),
@@ -91,6 +92,13 @@ def test_missing_values_in_json(read, capsys):
 def test_labels_that_differ_in_case_stay_apart_with_a_warning(read, capsys):
     assert read("text,label\na,Spam\nb,ham\nc,spam\n")[1] == ["Spam", "ham", "spam"]
     assert "line 4: the labels 'Spam' and 'spam' differ only in case" in capsys.readouterr().err
+
+
+def test_rows_that_may_be_broken_are_mentioned(read, capsys):
+    read('text,label,,\n"it broke,a\nswallowed,b\nit is 15",a\nlate, very late,b\na b,a\nc d,b\n')
+    err = capsys.readouterr().err
+    assert "lines 2 to 4: quotes make these one row" in err
+    assert "1 row with cells past the last heading, perhaps from an unquoted text (line 5)" in err
 
 
 def test_two_stray_quotes_cannot_swallow_rows_unnoticed(read, capsys):

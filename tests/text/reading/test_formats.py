@@ -48,6 +48,8 @@ SAVED = {
     "json array, indented": json.dumps(OBJECTS, indent=2, ensure_ascii=False),
     "json pairs": json.dumps(TICKETS),
     "json pairs, by line": "\n".join(map(json.dumps, TICKETS)),
+    "json rows under a header": json.dumps([("text", "label"), *TICKETS]),
+    "r's row numbers": as_csv([(i, *row) for i, row in enumerate(TICKETS)], delimiter="\t"),
     "json, nested": json.dumps([{"data": {"text": t}, "labels": [c]} for t, c in TICKETS]),
 }
 
