@@ -24,7 +24,7 @@ from jaxnets.training.loop import Result, fit
 USUAL_NUMBERS, ENOUGH_ROWS, MOST_NUMBERS = 7_000_000, 60_000, 24_000_000
 STEPS_AN_EPOCH, BATCH_SIZES = 64, (16, 256)
 MOST_NUMBERS_A_BATCH = 1 << 23  # in the rows that it reads
-EXAMPLES_TO_SEE, EPOCHS = 150_000, (3, 10)
+EXAMPLES_A_BIT, EPOCHS = 60_000, (2, 10)  # to see in all, for each bit that a label has
 FEWEST_STEPS = 50
 LEARNING_RATE = 3.2
 ACCUMULATOR = 16.0
@@ -75,7 +75,7 @@ def train(
     bias = np.full(classes, BELOW + (ABOVE - BELOW) / classes, np.float32)
 
     batch_size = min(options.batch_size or _batch_size(corpus, classes), len(texts))
-    usual = int(np.clip(round(EXAMPLES_TO_SEE / len(texts)), *EPOCHS))
+    usual = int(np.clip(round(EXAMPLES_A_BIT * math.log2(classes) / len(texts)), *EPOCHS))
     epochs = options.count_epochs(len(texts), batch_size, usual, FEWEST_STEPS)
     steps = count_steps(len(texts), epochs, batch_size, options.max_steps)
     rate = optax.linear_schedule(options.learning_rate or LEARNING_RATE, 0, steps)

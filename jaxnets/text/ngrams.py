@@ -10,7 +10,6 @@ import dataclasses
 import functools
 import re
 from collections.abc import Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 
@@ -29,7 +28,6 @@ _EDGE = 1  # the hash of a text's start and end, which count as such characters
 _MOST_CHARACTERS = 1 << 20
 _FNV_OFFSET, _FNV_PRIME = 0xCBF29CE484222325, 0x100000001B3
 _TEXTS_A_CALL, _CHARACTERS_A_CALL = 2048, 1 << 21
-_THREADS = 3  # the C++ runs without the GIL, but folding needs it
 
 
 def _fnv1a(data: bytes) -> int:
@@ -131,13 +129,9 @@ def featurize(texts: Sequence[str], known: Known | None = None) -> tuple[np.ndar
     function = _natively if _library.library() else _in_python
     mean = sum(map(len, texts)) // max(len(texts), 1)
     step = min(_TEXTS_A_CALL, _CHARACTERS_A_CALL // (mean + 1) + 1)
-
-    def part(start: int) -> tuple[np.ndarray, np.ndarray]:
-        return function([fold(t[:_MOST_CHARACTERS]) for t in texts[start : start + step]], known)
-
-    if len(texts) <= step:
-        return part(0)
-    with ThreadPoolExecutor(_THREADS) as pool:
-        parts = list(pool.map(part, range(0, len(texts), step)))
+    parts = [
+        function([fold(text[:_MOST_CHARACTERS]) for text in texts[start : start + step]], known)
+        for start in range(0, max(len(texts), 1), step)
+    ]
     values, sizes = map(np.concatenate, zip(*parts, strict=True))
     return values, sizes

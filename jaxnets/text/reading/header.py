@@ -16,6 +16,7 @@ from jaxnets.text.reading.table import Table
 LIKELY, SURE = 2.0, 3.5  # amounts of evidence
 _MOST_TITLE_ROWS = 50
 _MOST_TITLES_LIKE_DATA = 4  # such as `Exported,2024-01-31`
+_CELLS_COMPARED = 1000  # with a row, roughly
 _RARE = 0.05
 
 Cells = Sequence[str]
@@ -119,7 +120,7 @@ def find_header(rows: Sequence[Cells], wanted: Collection[str]) -> tuple[int | N
         # An index has no name, and a title stands alone in its row.
         if not filled or (filled == 1 < usual and cells[0].strip()):
             continue
-        evidence = _evidence(cells, rows[i + 1 :], wanted)
+        evidence = _evidence(cells, rows[i + 1 :][: 20 + _CELLS_COMPARED // len(cells)], wanted)
         enough = SURE + 0.5 if like_data else LIKELY if wide else 1
         narrow = filled < usual - 1 and evidence < SURE
         if evidence >= enough and not narrow and (evidence, gaps) > best[:2]:
