@@ -13,7 +13,7 @@ from jaxnets._files import PathLike
 from jaxnets._idx import read_idx
 from jaxnets.text.reading.columns import Columns
 from jaxnets.text.reading.examples import read_examples
-from jaxnets.text.reading.formats import Reading
+from jaxnets.text.reading.options import Reading
 
 __all__ = ["ag_news", "db_pedia", "mnist"]
 
@@ -177,7 +177,7 @@ def _read_digits(images_file: Path, labels_file: Path) -> Images:
 
 def _read_split(path: Path, classes: tuple[str, ...]) -> Split:
     """From rows of class number (from 1), title and body."""
-    found = read_examples(path, Reading(Columns([2, 3], 1)), announce=False)
+    found = read_examples(path, Reading(Columns([2, 3], 1), whole_rows=True), announce=False)
     names = {str(number): name for number, name in enumerate(classes, 1)}
     for label, place in found.first_places.items():
         if label not in names:

@@ -21,7 +21,7 @@ from jaxnets.datasets import Split
 from jaxnets.text import Classifier, labels
 from jaxnets.text.reading.columns import Columns
 from jaxnets.text.reading.examples import Examples, read_examples
-from jaxnets.text.reading.formats import Reading
+from jaxnets.text.reading.options import Reading
 from jaxnets.training import distributed
 
 HELD_OUT, MOST_HELD_OUT = 0.2, 10_000

@@ -9,7 +9,7 @@ from pathlib import Path
 from jaxnets._errors import printable
 from jaxnets.text import Classifier, runs
 from jaxnets.text.reading.columns import Columns
-from jaxnets.text.reading.formats import Reading
+from jaxnets.text.reading.options import Reading
 from jaxnets.text.reading.streaming import feed_texts
 
 _MOST_TEXTS, _MOST_PROBABILITIES = 16_384, 1 << 19  # at once

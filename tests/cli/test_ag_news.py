@@ -77,9 +77,10 @@ def test_mistakes(arguments, message, capsys):
     assert not Path("runs").exists()
 
 
-def test_a_malformed_row_names_file_and_line(tmp_path, capsys):
+@pytest.mark.parametrize("row", ['"5","title","body"', '"1","title"', "text", "1,a,b,c", '1,a,"b'])
+def test_a_malformed_row_names_file_and_line(row, tmp_path, capsys):
     path = write_set(tmp_path / "data") / "test.csv"
-    path.write_text(path.read_text() + '"5","title","body"\n')
+    path.write_text(f"{path.read_text()}{row}\n")
     assert f"{path}, line 9:" in mistake(capsys, main, "--data", path.parent)
 
 

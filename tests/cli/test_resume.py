@@ -14,7 +14,7 @@ from experiments.ag_news import main
 from jaxnets import cli
 from tests.support import environment, mistake, run, write_set
 
-from .test_ag_news import _elsewhere  # noqa: F401
+pytestmark = pytest.mark.usefixtures("bare_machine")
 
 # The command, with a checkpoint after every step.
 EAGER = """

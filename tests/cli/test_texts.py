@@ -16,7 +16,7 @@ import pytest
 import jaxnets as jn
 from jaxnets.cli import main, texts
 from jaxnets.text.reading.columns import Columns
-from jaxnets.text.reading.formats import Reading
+from jaxnets.text.reading.options import Reading
 from jaxnets.text.reading.streaming import feed_texts
 from tests.support import FIXTURES, environment, mistake
 from tests.text.reading.support import as_csv, many

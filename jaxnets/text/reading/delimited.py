@@ -10,6 +10,7 @@ from typing import Any, TextIO
 
 from jaxnets._errors import InputError, notice
 from jaxnets.text.reading.header import take_header
+from jaxnets.text.reading.options import Reading
 from jaxnets.text.reading.source import MOST_RECORD_BYTES, RecordTooLong, Source, too_long
 from jaxnets.text.reading.splitting import ONE_COLUMN
 from jaxnets.text.reading.table import Row, Table, peek
@@ -78,29 +79,24 @@ def _dialect(source: Source, start: str, delimiter: str) -> dict[str, Any]:
     return next(filter(parses, [standard, *others]), standard) if others else standard
 
 
-def _fitted(table: Table, rows: Iterable[Row]) -> Iterator[Row]:
+def _fitted(table: Table, rows: Iterable[Row], exact: bool) -> Iterator[Row]:
     width = table.width
     for row in rows:
         if len(cells := row[1]) != width:
+            fault = f"{table.place(row[0])}: expected {width} columns, got {len(cells)}"
             if "".join(cells[width:]).strip():
-                raise InputError(
-                    f"{table.place(row[0])}: expected {width} columns, got {len(cells)}; "
-                    "put quotes around a text that holds the separator"
-                )
+                raise InputError(f"{fault}; put quotes around a text that holds the separator")
+            if exact and len(cells) < width and "".join(cells).strip():
+                raise InputError(f"{fault}; complete the row, or remove it")
             cells[:] = cells[:width] + [""] * (width - len(cells))
         yield row
 
 
 def read_delimited(
-    source: Source,
-    text: TextIO,
-    start: str,
-    delimiter: str,
-    wanted: Collection[str],
-    header: int | None,
+    source: Source, text: TextIO, start: str, delimiter: str, wanted: Collection[str], how: Reading
 ) -> Table:
     records = _records(source, text, _dialect(source, start, delimiter))
-    take_header(table := Table(source.name, None, 0, *peek(source, records)), wanted, header)
+    take_header(table := Table(source.name, None, 0, *peek(source, records)), wanted, how.header)
     divided = [cells for _, cells in table.sample if len(cells) > 1]
     widths = collections.Counter(map(len, divided))
     table.width = max(widths, key=widths.__getitem__, default=1)
@@ -111,5 +107,6 @@ def read_delimited(
         )
         table.names = [""] * numbered + table.names
         table.width = len(table.names)
-    table.sample, table.rows = list(_fitted(table, table.sample)), _fitted(table, table.rows)
+    table.sample = list(_fitted(table, table.sample, how.whole_rows))
+    table.rows = _fitted(table, table.rows, how.whole_rows)
     return table

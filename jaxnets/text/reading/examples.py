@@ -10,7 +10,8 @@ from jaxnets._errors import InputError, notice
 from jaxnets._files import PathLike
 from jaxnets.text import labels as label_rules
 from jaxnets.text.reading.columns import Columns, Key, choose, index
-from jaxnets.text.reading.formats import Reading, open_table
+from jaxnets.text.reading.formats import open_table
+from jaxnets.text.reading.options import Reading
 from jaxnets.text.reading.table import Several, Table
 
 _PLACES_SHOWN = 5

@@ -1,7 +1,6 @@
 """Recognises a file's format, mostly by its content, and opens it as a table."""
 
 import contextlib
-import dataclasses
 import re
 from collections.abc import Iterator
 from typing import TextIO
@@ -12,6 +11,7 @@ from jaxnets.text.reading import delimited, jsons, names, parquet
 from jaxnets.text.reading.columns import Columns
 from jaxnets.text.reading.decoding import open_text
 from jaxnets.text.reading.header import take_header
+from jaxnets.text.reading.options import Reading
 from jaxnets.text.reading.source import Source, open_source
 from jaxnets.text.reading.splitting import best_split
 from jaxnets.text.reading.table import Row, Table, numbered, peek, to_cell
@@ -19,16 +19,6 @@ from jaxnets.text.reading.table import Row, Table, numbered, peek, to_cell
 _MARKED = re.compile(r"__label__(?<!\S__label__)(\S+)\s*")
 _TABLE_NAME = re.compile(r"\.(csv|tsv|tab)(\.gz)?$", re.IGNORECASE)
 _JSON_NAME = re.compile(r"\.(json|jsonl|ndjson)(\.gz)?$", re.IGNORECASE)
-
-
-@dataclasses.dataclass(frozen=True)
-class Reading:
-    """What the user says of a file. Anything left unsaid is found out."""
-
-    columns: Columns = dataclasses.field(default_factory=Columns)
-    encoding: str | None = None
-    header: int | None = None  # its line, or 0 for none
-    lines: bool = False  # that it is plain lines, whatever it looks like
 
 
 def _of_rows(source: Source, header: list[str] | None, rows: Iterator[Row]) -> Table:
@@ -74,7 +64,7 @@ def _read(source: Source, how: Reading, earlier: Columns, labelled: bool) -> Tab
     split = best_split(start, wanted, several=labelled)
     told = labelled or how.columns.text or how.header or _TABLE_NAME.search(source.name)
     if told or split.is_table(wanted):
-        return delimited.read_delimited(source, text, start, split.delimiter, wanted, how.header)
+        return delimited.read_delimited(source, text, start, split.delimiter, wanted, how)
     return _plain(source, text)
 
 

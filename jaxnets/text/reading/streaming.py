@@ -6,7 +6,8 @@ from jaxnets._errors import InputError, notice
 from jaxnets._files import PathLike
 from jaxnets.text.reading.columns import Columns, choose
 from jaxnets.text.reading.examples import Tally, text_getter
-from jaxnets.text.reading.formats import Reading, open_table
+from jaxnets.text.reading.formats import open_table
+from jaxnets.text.reading.options import Reading
 
 _CHARACTERS_AT_ONCE = 4 << 20
 
