@@ -135,12 +135,9 @@ def terminal(folder, *arguments):
             yield from iter(lambda: os.read(ours, 4096), b"")
 
     env = environment(folder, TERM="xterm", COLUMNS="100", PYTHONIOENCODING="utf-8")
-    # A process started in the background would otherwise inherit an ignored SIGINT.
-    before = signal.signal(signal.SIGINT, signal.default_int_handler)
     with subprocess.Popen(
         [*TRAIN, *arguments], env=env, stdout=subprocess.PIPE, stderr=theirs
     ) as process:
-        signal.signal(signal.SIGINT, before)
         os.close(theirs)
         try:
             yield process, chunks()

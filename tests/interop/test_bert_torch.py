@@ -44,8 +44,10 @@ def test_hidden_states(transformers, name):
     folder = cached(name)
     tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
     batch = tokenizer(TEXTS, padding=True, return_token_type_ids=False, return_tensors="pt")
+    # In float32, PyTorch's own rounding passes 1e-4 on some processors.
+    reference = transformers.AutoModel.from_pretrained(folder).double()
     with torch.no_grad():
-        expected = transformers.AutoModel.from_pretrained(folder)(**batch).last_hidden_state.numpy()
+        expected = reference(**batch).last_hidden_state.numpy()
     ids, mask = batch["input_ids"].numpy(), batch["attention_mask"].numpy() > 0
     model, params, _ = jn.interop.load_bert(name)
     got = np.asarray(jax.jit(model.apply)(params, ids, mask=mask))
