@@ -19,6 +19,7 @@ HEAD_BYTES = 1 << 20  # in which the format is recognised
 MOST_RECORD_BYTES = 32 << 20
 MOST_EXPANSION = 250  # real text shrinks to a third or so, and a very repetitive log to a fiftieth
 HARMLESS_BYTES = 16 << 20  # however far they have expanded
+_MOST_READ_BYTES = 8192  # at once, so that the counts do not run far ahead of the reader
 PAUSE_SECONDS = 1.0  # after which a pipe's lines so far have to show its format
 
 
@@ -89,11 +90,11 @@ class Source(io.RawIOBase):
     def readinto(self, buffer: Any) -> int:
         if self.pending > MOST_RECORD_BYTES:
             raise RecordTooLong
-        data = self._replay.read(len(buffer))
+        data = self._replay.read(size := min(len(buffer), _MOST_READ_BYTES))
         if not (data or self.ended):
             if not _has_data(self._file, 0):
                 self.before_waiting()
-            data = self._file.read1(len(buffer))
+            data = self._file.read1(size)
         buffer[: len(data)] = data
         self.consumed += len(data)
         self.pending += len(data)
