@@ -55,7 +55,7 @@ def _as_test(test: Examples, classes: Sequence[str], allow_new: bool) -> Split:
 
 def _hold_out(data: Examples, classes: Sequence[str], seed: int) -> tuple[Split, Split]:
     count = min(int(HELD_OUT * len(data.texts)), MOST_HELD_OUT)
-    held = labels.stratified(labels.number(data.labels, classes)[0], count, seed % 2**32)
+    held = labels.stratified(labels.number(data.labels, classes)[0], count, seed)
 
     def part(chosen: np.ndarray) -> Split:
         return Split(*(list(itertools.compress(c, chosen)) for c in (data.texts, data.labels)))

@@ -14,6 +14,7 @@ from jaxnets.text import runs
 from jaxnets.text.networks import PRETRAINED
 from jaxnets.text.options import DTYPES, MODELS, PRESETS
 from jaxnets.training import distributed
+from jaxnets.training.plan import check_seed
 
 
 def _positive(text: str) -> int:
@@ -67,8 +68,7 @@ def run_options(options: argparse.Namespace, name: str, *, deep: bool = True) ->
     It also readies the process, and joins the others if it is one of a job's. So call it first.
     `deep` says that a step needs much working memory.
     """
-    if not 0 <= options.seed < 2**32:
-        raise InputError(f"seed: expected an integer from 0 to {2**32 - 1}, got {options.seed}")
+    check_seed(options.seed)
     if deep:
         keep_freed_memory()
     distributed.initialize()

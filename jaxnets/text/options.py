@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from jaxnets._errors import InputError
-from jaxnets.training.plan import check_counts
+from jaxnets.training.plan import check_counts, check_seed
 
 MODELS = "bag", "transformer", "lstm", "bert"
 PRESETS = {"burn": "transformer"}
@@ -38,8 +38,7 @@ class Options:
             if (value := getattr(self, name)) not in choices:
                 expected = ", ".join(filter(None, choices))
                 raise InputError(f"{name}: expected one of {expected}, got {value!r}")
-        if not isinstance(self.seed, numbers.Integral) or not 0 <= self.seed < 2**32:
-            raise InputError(f"seed: expected an integer from 0 to {2**32 - 1}, got {self.seed!r}")
+        check_seed(self.seed)
         rate = self.learning_rate
         if rate is not None and not (isinstance(rate, numbers.Real) and 0 < rate < math.inf):
             raise InputError(f"learning_rate: expected a positive number, got {rate!r}")

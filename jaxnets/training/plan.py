@@ -26,6 +26,11 @@ def check_counts(**counts: int | None) -> None:
             raise InputError(f"{name}: expected a positive integer, got {count!r}")
 
 
+def check_seed(seed: Any) -> None:
+    if not isinstance(seed, numbers.Integral) or not 0 <= int(seed) < 2**32:
+        raise InputError(f"seed: expected an integer from 0 to {2**32 - 1}, got {seed!r}")
+
+
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Plan:
     """Those arguments of `fit` that decide its result."""

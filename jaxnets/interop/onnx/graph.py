@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import hashlib
 import itertools
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -13,6 +12,7 @@ from jax.export import is_symbolic_dim
 from onnx import helper
 
 from jaxnets.interop.onnx import sizes
+from jaxnets.training.data import digest
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -72,9 +72,7 @@ class Graph:
         if isinstance(data, str):
             return data
         array = np.asarray(data, order="C")
-        digest = hashlib.sha256(f"{array.dtype}{array.shape}".encode())
-        digest.update(array.reshape(-1).view(np.uint8).data)
-        self.constants[name := f"c{digest.hexdigest()[:16]}"] = array
+        self.constants[name := f"c{digest(array)}"] = array
         return name
 
     def ops(self, kind: str, count: int, *inputs: Any, **attributes: Any) -> list[str]:
