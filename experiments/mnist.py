@@ -11,10 +11,10 @@ import jaxnets as jn
 from experiments.distortion import Distortion
 from experiments.web import page
 from jaxnets import cli
-from jaxnets.cli import images
-from jaxnets.cli.training import run_options, run_parser
+from jaxnets.cli import _images as images
+from jaxnets.cli._training import run_options, run_parser
 from jaxnets.training import distributed, schedules
-from jaxnets.training.data import count_steps
+from jaxnets.training._data import count_steps
 
 EPOCHS, BATCH_SIZE, PEAK_RATE, WEIGHT_DECAY = 5, 100, 5e-3, 0.05
 

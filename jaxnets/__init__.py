@@ -2,17 +2,17 @@
 
 from jaxnets import datasets, interop, kernels, text
 from jaxnets.checkpoint import Checkpoint, load, save
-from jaxnets.layers.activation import Activation
-from jaxnets.layers.attention import MultiHeadAttention
-from jaxnets.layers.base import Layer
-from jaxnets.layers.cells import Cell, GRUCell, LSTMCell, RNNCell
-from jaxnets.layers.containers import Residual, Sequential
-from jaxnets.layers.convolution import Conv1D, Conv2D, ConvTranspose1D, ConvTranspose2D
-from jaxnets.layers.dense import MLP, Dense
-from jaxnets.layers.dropout import Dropout
-from jaxnets.layers.embedding import Embedding, EmbeddingBag
-from jaxnets.layers.normalization import BatchNorm, LayerNorm, RMSNorm
-from jaxnets.layers.pooling import (
+from jaxnets.layers._activation import Activation
+from jaxnets.layers._attention import MultiHeadAttention
+from jaxnets.layers._base import Layer
+from jaxnets.layers._cells import Cell, GRUCell, LSTMCell, RNNCell
+from jaxnets.layers._containers import Residual, Sequential
+from jaxnets.layers._convolution import Conv1D, Conv2D, ConvTranspose1D, ConvTranspose2D
+from jaxnets.layers._dense import MLP, Dense
+from jaxnets.layers._dropout import Dropout
+from jaxnets.layers._embedding import Embedding, EmbeddingBag
+from jaxnets.layers._normalization import BatchNorm, LayerNorm, RMSNorm
+from jaxnets.layers._pooling import (
     AvgPool1D,
     AvgPool2D,
     Flatten,
@@ -23,12 +23,12 @@ from jaxnets.layers.pooling import (
     MaxPool1D,
     MaxPool2D,
 )
-from jaxnets.layers.positions import LearnedPositions, SinusoidalPositions
-from jaxnets.layers.recurrent import GRU, LSTM, RNN
-from jaxnets.layers.registry import register
-from jaxnets.layers.scaling import Standardize
-from jaxnets.layers.summary import summary
-from jaxnets.layers.transformer import TransformerBlock, TransformerEncoder
+from jaxnets.layers._positions import LearnedPositions, SinusoidalPositions
+from jaxnets.layers._recurrent import GRU, LSTM, RNN
+from jaxnets.layers._registry import register
+from jaxnets.layers._scaling import Standardize
+from jaxnets.layers._summary import summary
+from jaxnets.layers._transformer import TransformerBlock, TransformerEncoder
 from jaxnets.predictor import Predictor, batched
 from jaxnets.training import fit
 

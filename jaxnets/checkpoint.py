@@ -14,8 +14,8 @@ import safetensors.numpy
 
 from jaxnets._errors import InputError
 from jaxnets._files import PathLike, write_atomically
-from jaxnets.layers import registry
-from jaxnets.layers.base import Layer, Params, State
+from jaxnets.layers import _registry as registry
+from jaxnets.layers._base import Layer, Params, State
 
 FORMAT_VERSION = 1
 # What walking JSON of the wrong shape can raise.

@@ -11,9 +11,9 @@ from jaxnets import _download
 from jaxnets._errors import InputError, notice
 from jaxnets._files import PathLike
 from jaxnets._idx import read_idx
-from jaxnets.text.reading.columns import Columns
-from jaxnets.text.reading.examples import read_examples
-from jaxnets.text.reading.options import Reading
+from jaxnets.text._reading.columns import Columns
+from jaxnets.text._reading.examples import read_examples
+from jaxnets.text._reading.options import Reading
 
 __all__ = ["ag_news", "db_pedia", "mnist"]
 

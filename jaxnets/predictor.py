@@ -11,8 +11,8 @@ import numpy as np
 
 from jaxnets import _rows
 from jaxnets._batched import Batched, over_batches
-from jaxnets.layers.base import Layer, Params, State
-from jaxnets.layers.composite import Composite, steps_of
+from jaxnets.layers._base import Layer, Params, State
+from jaxnets.layers._composite import Composite, steps_of
 from jaxnets_kernels._direct import DirectStack, empty
 
 # Ids are checked, and rows converted for the kernel, this many numbers at a time.

@@ -11,7 +11,7 @@ import safetensors.numpy
 from numpy.testing import assert_allclose, assert_array_equal
 
 import jaxnets as jn
-from jaxnets.layers.dense import Bias
+from jaxnets.layers._dense import Bias
 from tests.support import FIXTURES, Linear
 
 VERSION_1 = FIXTURES / "model_v1.safetensors"

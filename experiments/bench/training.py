@@ -18,13 +18,14 @@ from experiments.bench.race import HAS_TORCH, wait_until_idle
 from experiments.bench.report import OURS
 from experiments.bench.text import run_process
 from experiments.bench.training_peers import Step
-from jaxnets.text import fitting, networks
-from jaxnets.text.bucketing import LabelledSequences, choose_lengths
-from jaxnets.text.options import Options
-from jaxnets.training import step
-from jaxnets.training.data import Batch
-from jaxnets.training.scores import Scorer
-from jaxnets.training.sparse import Selector
+from jaxnets.text import _fitting as fitting
+from jaxnets.text import _networks as networks
+from jaxnets.text._bucketing import LabelledSequences, choose_lengths
+from jaxnets.text._options import Options
+from jaxnets.training import _step as step
+from jaxnets.training._data import Batch
+from jaxnets.training._scores import Scorer
+from jaxnets.training._sparse import Selector
 
 SIZE, BATCHES, A_TURN = 32, 24, 4
 MEMORY_STEPS = 3

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from experiments.web import page
 from jaxnets import cli
-from jaxnets.cli.shell import Parser
+from jaxnets.cli._shell import Parser
 
 
 @cli.command

@@ -13,7 +13,7 @@ import jaxnets as jn
 from experiments.web import runtime
 from jaxnets._errors import InputError, printable
 from jaxnets._files import new_folder, require_vacant
-from jaxnets.text import runs
+from jaxnets.text import _runs as runs
 from jaxnets.training import FILES, distributed
 
 STATIC = Path(__file__).parent / "static"

@@ -1,4 +1,4 @@
-// Version 2 of the n-gram featuriser. jaxnets/text/ngrams.py defines it, and the ids are part of
+// Version 2 of the n-gram featuriser. jaxnets/text/_ngrams.py defines it, and the ids are part of
 // the saved format: a change here that alters one needs a new version there.
 #include <algorithm>
 #include <cstdint>

@@ -10,7 +10,7 @@ from sklearn.metrics import f1_score
 
 import jaxnets as jn
 from jaxnets.cli import main
-from jaxnets.text import networks
+from jaxnets.text import _networks as networks
 from tests.support import FIXTURES, SAMPLE, mistake
 from tests.text.reading.support import TICKETS, as_csv, many
 from tests.text.test_networks import cached
@@ -95,7 +95,7 @@ def test_too_few_rows_to_hold_out(capsys):
 @pytest.mark.slow
 @pytest.mark.parametrize("model", ["transformer", "lstm", "bert"])
 def test_a_network_is_not_refitted(model, capsys, monkeypatch):
-    monkeypatch.setattr("jaxnets.cli.training.keep_freed_memory", lambda: None)
+    monkeypatch.setattr("jaxnets.cli._training.keep_freed_memory", lambda: None)
     if model == "bert":
         cached(networks.PRETRAINED, "model.safetensors")
     main(["train", save("a.csv", many()), "--model", model, "--max-steps", "2"])

@@ -14,10 +14,11 @@ import tracemalloc
 import pytest
 
 import jaxnets as jn
-from jaxnets.cli import main, texts
-from jaxnets.text.reading.columns import Columns
-from jaxnets.text.reading.options import Reading
-from jaxnets.text.reading.streaming import feed_texts
+from jaxnets.cli import _texts as texts
+from jaxnets.cli import main
+from jaxnets.text._reading.columns import Columns
+from jaxnets.text._reading.options import Reading
+from jaxnets.text._reading.streaming import feed_texts
 from tests.support import FIXTURES, environment, mistake
 from tests.text.reading.support import as_csv, many
 
@@ -116,7 +117,7 @@ def test_a_steady_pipe_is_answered_before_it_ends(monkeypatch):
         in_time.append(answered.is_set())
         os.close(theirs)
 
-    monkeypatch.setattr("jaxnets.text.reading.source.PAUSE_SECONDS", 0.5)
+    monkeypatch.setattr("jaxnets.text._reading.source.PAUSE_SECONDS", 0.5)
     threading.Thread(target=write).start()
     with os.fdopen(ours) as pipe:
         monkeypatch.setattr(sys, "stdin", pipe)

@@ -5,8 +5,8 @@ import dataclasses
 import numpy as np
 
 import jaxnets as jn
-from jaxnets.layers.dense import Bias
-from jaxnets.layers.pooling import FirstStep
+from jaxnets.layers._dense import Bias
+from jaxnets.layers._pooling import FirstStep
 
 _random = np.random.default_rng(0)
 VECTORS = _random.standard_normal((2, 3, 4), np.float32)

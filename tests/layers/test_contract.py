@@ -11,7 +11,7 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import jaxnets as jn
-from jaxnets.layers import registry
+from jaxnets.layers import _registry as registry
 from tests.layers.cases import CASES
 from tests.layers.support import KEY, assert_trees_close, random_params
 

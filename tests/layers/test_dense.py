@@ -4,7 +4,7 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import jaxnets as jn
-from jaxnets.layers.dense import Bias
+from jaxnets.layers._dense import Bias
 from tests.layers.cases import VECTORS
 from tests.layers.support import KEY, assert_same_function, random_params
 

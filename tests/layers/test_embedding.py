@@ -6,7 +6,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import jaxnets as jn
-from jaxnets.layers.embedding import PackedBags
+from jaxnets.layers._embedding import PackedBags
 
 TABLE = np.random.default_rng(0).standard_normal((6, 3), np.float32)
 IDF = np.float32([1, 2, 0, 0.5, 3, 1.5])

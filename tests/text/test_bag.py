@@ -8,8 +8,9 @@ import pytest
 from numpy.testing import assert_allclose
 
 import jaxnets as jn
-from jaxnets.text import bag, classifier
-from jaxnets.training import step
+from jaxnets.text import _bag as bag
+from jaxnets.text import _classifier as classifier
+from jaxnets.training import _step as step
 from tests.support import SAMPLE, needs_native
 
 

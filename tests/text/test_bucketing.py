@@ -5,9 +5,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 from numpy.testing import assert_array_equal
 
-from jaxnets.text import bucketing
-from jaxnets.text.bucketing import LabelledSequences, Sequences, choose_lengths
-from jaxnets.text.fitting import hold_out
+from jaxnets.text import _bucketing as bucketing
+from jaxnets.text._bucketing import LabelledSequences, Sequences, choose_lengths
+from jaxnets.text._fitting import hold_out
 
 some_lengths = st.lists(st.integers(1, 70), min_size=1, max_size=60).map(np.array)
 

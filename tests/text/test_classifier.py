@@ -10,7 +10,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import jaxnets as jn
 from jaxnets.text import Classifier
-from jaxnets.text import classifier as module
+from jaxnets.text import _classifier as module
 from tests.support import CLASSES, FIXTURES, SAMPLE
 
 RUN = FIXTURES / "run_v1"

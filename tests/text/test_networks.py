@@ -12,9 +12,11 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import jaxnets as jn
 from jaxnets import _hub
-from jaxnets.text import Classifier, fitting, networks
-from jaxnets.text.options import Options
-from jaxnets.text.subwords import Subwords
+from jaxnets.text import Classifier
+from jaxnets.text import _fitting as fitting
+from jaxnets.text import _networks as networks
+from jaxnets.text._options import Options
+from jaxnets.text._subwords import Subwords
 from tests.support import FIXTURES, SAMPLE, run
 
 ODD = ["", " \n", "🙂🙂", "東京の株価", "हिन्दी", "\ud800 lone", "\0", "[CLS]", "word " * 5000]
@@ -122,7 +124,7 @@ def test_a_vocabulary_covers_any_script_and_folds_case():
 @pytest.mark.slow
 def test_a_vocabulary_is_the_same_in_every_process(tmp_path):
     code = (
-        "import jaxnets as jn; from jaxnets.text.subwords import Subwords;"
+        "import jaxnets as jn; from jaxnets.text._subwords import Subwords;"
         "print(ascii(Subwords.learn(jn.datasets.ag_news().train.texts, 2000, 9).files()))"
     )
     first, second = (run([sys.executable, "-c", code], tmp_path, RAYON_NUM_THREADS=n) for n in "15")

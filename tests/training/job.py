@@ -17,7 +17,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import jaxnets as jn
 from jaxnets.training import distributed, schedules
-from jaxnets.training.data import Arrays
+from jaxnets.training._data import Arrays
 
 RANDOM = np.random.default_rng(0)
 IDS = RANDOM.integers(0, 30, (47, 5))
@@ -97,7 +97,7 @@ def logged(folder):
 
 def result_of(folder, process=0):
     saved = jn.load(f"{folder}.{process}.safetensors")
-    return jn.training.loop.Result(saved.params, saved.state, **saved.metadata)
+    return jn.training._loop.Result(saved.params, saved.state, **saved.metadata)
 
 
 def _die_while_saving(number):

@@ -7,7 +7,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import jaxnets as jn
-from jaxnets.training.data import Arrays, shuffled
+from jaxnets.training._data import Arrays, shuffled
 from tests.support import Linear, Noisy
 
 pytestmark = pytest.mark.usefixtures("_one_device")

@@ -4,9 +4,9 @@ import optax
 import pytest
 
 import jaxnets as jn
-from jaxnets.layers.embedding import PackedBags
-from jaxnets.training.data import Arrays, Batch
-from jaxnets.training.placement import Placement
+from jaxnets.layers._embedding import PackedBags
+from jaxnets.training._data import Arrays, Batch
+from jaxnets.training._placement import Placement
 from tests.support import Linear
 from tests.training import job
 

@@ -4,7 +4,7 @@ import types
 
 import pytest
 
-from jaxnets.training import progress
+from jaxnets.training import _progress as progress
 
 RECORD = {
     "step": 10,

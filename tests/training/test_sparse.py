@@ -7,10 +7,10 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import jaxnets as jn
-from jaxnets.training import step
-from jaxnets.training.data import Batch
-from jaxnets.training.scores import Scorer
-from jaxnets.training.sparse import Selector
+from jaxnets.training import _step as step
+from jaxnets.training._data import Batch
+from jaxnets.training._scores import Scorer
+from jaxnets.training._sparse import Selector
 from tests.support import Linear
 
 pytestmark = pytest.mark.usefixtures("_one_device")

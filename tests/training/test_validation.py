@@ -6,7 +6,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 import jaxnets as jn
-from jaxnets.training.data import Batch
+from jaxnets.training._data import Batch
 from tests.support import Linear
 from tests.training import job
 

@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from jaxnets.interop.fortran.fields import split_line, to_reals
+from jaxnets.interop._fortran.fields import split_line, to_reals
 
 FINITE = st.floats(allow_nan=False, allow_infinity=False)
 

@@ -8,7 +8,7 @@ from numpy.testing import assert_allclose
 
 import jaxnets as jn
 from jaxnets._errors import InputError
-from jaxnets.layers.dense import Bias
+from jaxnets.layers._dense import Bias
 from tests.interop.fortran.support import X, assert_same, fkb, load, run, run_fkb
 from tests.layers.support import random_params
 

@@ -12,7 +12,7 @@ from numpy.testing import assert_allclose
 
 import jaxnets as jn
 from jaxnets._errors import InputError
-from jaxnets.interop.onnx.graph import Graph
+from jaxnets.interop._onnx.graph import Graph
 from tests.interop.onnx.support import Own, assert_agrees, export, run, weights
 from tests.layers.support import normal
 

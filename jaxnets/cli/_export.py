@@ -1,0 +1,93 @@
+"""`jaxnets export RUN_OR_MODEL_FILE --onnx FILE`."""
+
+import argparse
+import functools
+import json
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxnets import checkpoint, interop
+from jaxnets._errors import InputError, printable
+from jaxnets.cli._models import first_layer, input_width, load_model
+from jaxnets.layers._embedding import Embedding, EmbeddingBag
+from jaxnets.text import _runs as runs
+
+_FROM_PYTHON = "export it with jn.interop.export_onnx(..., example=)"
+_SIZES = 8, 1, 256  # to try for the dynamic axes: a model may have a least or a greatest
+
+
+def _open(source: Path) -> tuple[Path, checkpoint.Checkpoint, dict[str, str]]:
+    """The model's file, its content, and the metadata to export with it."""
+    if not source.exists():
+        raise InputError(f"{source} does not exist; give a run folder or a model file")
+    path, classes = source / runs.MODEL if source.is_dir() else source, None
+    if source.is_dir() and ((source / runs.DESCRIPTION).exists() or not path.exists()):
+        classes = runs.read(source).classes
+    saved = load_model(path)
+    lists = {name: saved.metadata.get(name) for name in ("classes", "input_names")}
+    lists["classes"] = classes or lists["classes"]
+    return path, saved, {name: json.dumps(names) for name, names in lists.items() if names}
+
+
+def _input_spec(path: Path, saved: checkpoint.Checkpoint) -> Any:
+    if "input" in saved.metadata:
+        return saved.metadata["input"]
+    if isinstance(first_layer(saved.model), Embedding | EmbeddingBag):
+        return {"shape": ["batch", "length"], "dtype": "int32", "mask": True}
+    if width := input_width(saved.model):
+        return {"shape": ["batch", width], "dtype": "float32"}
+    raise InputError(f"{path} does not record the shape of its input; {_FROM_PYTHON}")
+
+
+def _example(spec: Any, size: int) -> dict[str, Any]:
+    """`export_onnx`'s arguments."""
+    axes = {i: name for i, name in enumerate(spec["shape"]) if isinstance(name, str)}
+    shape = [(size if i else 2) if i in axes else n for i, n in enumerate(spec["shape"])]
+    x = np.zeros(shape, spec["dtype"])
+    # There is a boolean for each id, or for each vector.
+    mask = np.ones(shape if x.dtype.kind in "iu" else shape[:-1], bool)
+    return {"example": x, "mask": mask if spec.get("mask") else None, "dynamic_axes": axes}
+
+
+def _takes(saved: checkpoint.Checkpoint, given: dict[str, Any]) -> bool:
+    apply = functools.partial(saved.model.apply, state=saved.state)
+    try:
+        jax.eval_shape(apply, saved.params, given["example"], mask=given["mask"])
+    except (TypeError, ValueError):
+        return False
+    return True
+
+
+def _report(path: Path) -> None:
+    import onnx
+
+    model = onnx.load_model_from_string(path.read_bytes())
+    print(printable(f"Wrote {path} ({path.stat().st_size:,} bytes), checked with ONNX Runtime."))
+    for role, values in {"input": model.graph.input, "output": model.graph.output}.items():
+        for value in values:
+            tensor = value.type.tensor_type
+            shape = ", ".join(size.dim_param or str(size.dim_value) for size in tensor.shape.dim)
+            dtype = onnx.helper.tensor_dtype_to_np_dtype(tensor.elem_type)
+            print(f"{role:<8}{value.name:<6}{dtype.name:<9}({shape})")
+    metadata = {entry.key: json.loads(entry.value) for entry in model.metadata_props}
+    for name, (least, greatest) in metadata["sizes"].items():
+        if greatest or least > 1:
+            print(f"{name} is " + (f"{least} to {greatest}" if greatest else f"at least {least}"))
+
+
+def export(options: argparse.Namespace) -> None:
+    source, target = Path(options.run), Path(options.onnx)
+    path, saved, metadata = _open(source)
+    if target.is_file() and (target.suffix.lower() != ".onnx" or target.samefile(path)):
+        raise InputError(f"--onnx would replace {target}; choose a new name that ends in .onnx")
+    spec = _input_spec(path, saved)
+    try:
+        examples = [_example(spec, size) for size in _SIZES]
+    except (*checkpoint.DAMAGE, MemoryError):
+        raise InputError(f"{path} records an input that is not valid; {_FROM_PYTHON}") from None
+    given = next((given for given in examples if _takes(saved, given)), examples[0])
+    interop.export_onnx(target, *saved, **given, metadata=metadata)
+    _report(target)

@@ -1,0 +1,39 @@
+"""A model file of any format, and what its first layer shows about its input."""
+
+from pathlib import Path
+
+from jaxnets import checkpoint
+from jaxnets._errors import InputError
+from jaxnets.interop._fortran.load import is_safetensors, load_fortran
+from jaxnets.layers._activation import Activation
+from jaxnets.layers._base import Layer
+from jaxnets.layers._containers import Residual, Sequential
+from jaxnets.layers._dense import MLP, Dense
+from jaxnets.layers._dropout import Dropout
+from jaxnets.layers._normalization import BatchNorm, LayerNorm, RMSNorm
+from jaxnets.layers._scaling import Standardize
+
+
+def load_model(path: Path, dtype: str | None = None) -> checkpoint.Checkpoint:
+    with path.open("rb") as file:
+        ours = is_safetensors(file.read(9)) or path.suffix == ".safetensors"
+    if ours and dtype:
+        raise InputError(f"--dtype is for Fortran models; {path} has its own")
+    return checkpoint.load(path) if ours else load_fortran(path, dtype=dtype or "float32")
+
+
+def first_layer(layer: Layer) -> Layer | None:
+    """The first that cares what its input is."""
+    if not isinstance(layer, Sequential | Residual | MLP):
+        return layer
+    children = layer._children.values()
+    shaped = (child for child in children if not isinstance(child, Activation | Dropout))
+    return next(map(first_layer, shaped), None)
+
+
+def input_width(model: Layer) -> int | None:
+    """Where the first layers show it."""
+    layer = first_layer(model)
+    if isinstance(layer, Standardize | BatchNorm | LayerNorm | RMSNorm):
+        return layer.features
+    return layer.inputs if isinstance(layer, Dense) else None

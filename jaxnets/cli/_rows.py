@@ -1,0 +1,142 @@
+"""`jaxnets predict MODEL_FILE --input FILE`: rows of numbers in, and a line out for each."""
+
+import argparse
+import contextlib
+import dataclasses
+import functools
+import io
+import math
+import re
+import sys
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import cast
+
+import jax
+import numpy as np
+
+from jaxnets import checkpoint
+from jaxnets._errors import InputError
+from jaxnets.cli._arrays import mapped_npy, write_npy
+from jaxnets.cli._models import input_width, load_model
+from jaxnets.cli._tables import read_table
+from jaxnets.interop._fortran.fields import open_text
+from jaxnets.interop._fortran.network import has_float64, to_dtype
+from jaxnets.predictor import Predictor
+
+_VALUES = 2**20  # in a block's input or output
+
+Block = tuple[np.ndarray, Callable[[int], str]]  # rows, and the place of each
+
+
+def _npy_block(name: str, array: np.ndarray, width: int | None) -> Block:
+    rows = np.atleast_1d(array)
+    if rows.ndim == 1:
+        rows = rows[:, None] if width == 1 else rows[None]
+    if width not in (None, rows.shape[-1]):
+        hint = "; transpose it" if array.ndim == 2 and len(array) == width else ""
+        raise InputError(f"{name}: expected the shape (rows, {width}), got {array.shape}{hint}")
+    return rows, lambda row: f"{name}, row {row + 1}"
+
+
+def _read(source: str, saved: checkpoint.Checkpoint) -> Iterator[Block]:
+    """At least one block, which may have no rows."""
+    path, width = Path(source), input_width(saved.model)
+    with contextlib.ExitStack() as stack:
+        if source == "-":
+            name, file = "standard input", cast(io.BufferedReader, sys.stdin.buffer)
+        else:
+            name, file = source, stack.enter_context(path.open("rb"))
+        start = file.peek(8)
+        if start.startswith(b"\x93NUMPY"):
+            with mapped_npy(name, file, path if source != "-" and path.is_file() else None) as rows:
+                yield _npy_block(name, rows, width)
+        elif re.match(rb"PK\x03|\x1f\x8b|\x80[\x02-\x05]|\x89HDF|\xd0\xcf|CDF[\x01-\x05]", start):
+            raise InputError(f"{name} is neither .npy nor text; save the rows as .npy or CSV")
+        else:
+            text = stack.enter_context(open_text(file))
+            for rows, lines in read_table(name, text, width, saved.metadata.get("input_names", ())):
+                yield rows, functools.partial(_line_of, name, lines)
+
+
+def _line_of(name: str, lines: list[int], row: int) -> str:
+    return f"{name}, line {lines[row]}"
+
+
+@dataclasses.dataclass(frozen=True)
+class _Plan:
+    dtype: np.dtype  # that the model takes
+    rows: int  # in a block
+
+    @classmethod
+    def of(cls, saved: checkpoint.Checkpoint, block: Block) -> "_Plan":
+        """Asks the model whether it takes such rows, as real numbers or else as ids."""
+        (model, params, state), (rows, place) = saved, block
+        real = np.float64 if has_float64(params, state) else np.float32
+        refusals = []
+        for dtype in (real, np.int32):
+            x = jax.ShapeDtypeStruct((2, *rows.shape[1:]), dtype)
+            try:
+                with jax.enable_x64(real is np.float64):
+                    y = jax.eval_shape(functools.partial(model.apply, params, state=state), x)
+            except (TypeError, ValueError) as error:
+                refusals.append(str(error).partition("\n")[0])
+                continue
+            if getattr(y, "shape", ())[:1] == (2,):
+                return cls(np.dtype(dtype), max(2 * _VALUES // max(x.size, y.size, 1), 1))
+            refusals.append("it would not give one array for each")
+        raise InputError(
+            f"{place(0)}: the model cannot take rows of shape {rows.shape[1:]} ({refusals[0]})"
+        )
+
+    def convert(self, block: Block, start: int) -> np.ndarray:
+        rows = block[0][start : start + self.rows]
+
+        def place(index: int) -> str:
+            return block[1](start + index // math.prod(rows.shape[1:]))
+
+        if self.dtype.kind == "f":
+            return rows if rows.dtype == self.dtype else to_dtype(rows, self.dtype, place)
+        with np.errstate(invalid="ignore"):
+            ids = rows.astype(self.dtype)
+        for index in np.flatnonzero(ids != rows)[:1]:
+            raise InputError(f"{place(int(index))}: expected an id, got {rows.flat[index]}")
+        return ids
+
+
+def _predictions(saved: checkpoint.Checkpoint, source: str) -> Iterator[np.ndarray]:
+    predict, plan = Predictor(*saved), None
+    for block in _read(source, saved):
+        plan = plan or _Plan.of(saved, block)
+        for start in range(0, max(len(block[0]), 1), plan.rows):
+            x = plan.convert(block, start)
+            try:
+                y = np.asarray(predict(x))
+            except IndexError as error:  # an id outside its table
+                raise InputError(f"{block[1](start)} or later: {error}") from None
+            yield y.astype(np.float32) if y.dtype == jax.numpy.bfloat16 else y
+
+
+def _print(y: np.ndarray, as_json: bool) -> None:
+    columns = math.prod(y.shape[1:])
+    # Nine digits identify a float32, and are far quicker to find than the fewest that do.
+    form = ",".join(["%r" if y.dtype.itemsize == 8 else "%.9g"] * columns)
+    form = f"[{form}]\n" if as_json else f"{form}\n"
+    text = "".join(form % tuple(row) for row in y.reshape(len(y), columns).tolist())
+    if as_json and not np.isfinite(y).all():
+        text = re.sub("-?inf|nan", "null", text)
+    sys.stdout.write(text)
+
+
+def predict_rows(options: argparse.Namespace) -> None:
+    output = options.output and Path(options.output)
+    if output and (output.suffix.lower() != ".npy" or output.is_dir() or options.json):
+        raise InputError("--output takes a .npy file and no --json; for text, redirect with >")
+    if output and output.resolve() == Path(options.input).resolve():
+        raise InputError(f"--output would replace the input, {output}; choose another name")
+    predictions = _predictions(load_model(Path(options.run), options.dtype), options.input)
+    if output:
+        write_npy(output, predictions)
+    else:
+        for y in predictions:
+            _print(y, options.json)

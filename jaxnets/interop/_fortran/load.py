@@ -1,0 +1,44 @@
+"""Tells the formats apart."""
+
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from jaxnets._errors import InputError
+from jaxnets._files import PathLike
+from jaxnets.checkpoint import Checkpoint
+from jaxnets.interop._fortran.fields import open_text
+from jaxnets.interop._fortran.netcdf import read_netcdf
+from jaxnets.interop._fortran.records import Records
+from jaxnets.interop._fortran.text import read_text
+
+
+def load_fortran(path: PathLike, *, dtype: DTypeLike = "float32") -> Checkpoint:
+    """Reads a network from FKB, neural-fortran 0.1 or 0.2, or RRTMGP-NN (text or netCDF-4).
+
+    The model is a flat `Sequential`. `metadata["format"]` says which format the content showed.
+
+    Args:
+        path: The file.
+        dtype: float32, or float64 to keep all of the file's digits. Those arrays are NumPy's
+            unless JAX's 64-bit mode is on.
+    """
+    if str(getattr(dtype, "__name__", dtype)) not in ("float32", "float64"):
+        raise ValueError(f"dtype: expected 'float32' or 'float64', got {dtype!r}")
+    path, dtype = Path(path), np.dtype(dtype)
+    with path.open("rb") as file:
+        start = file.peek(9)[:9]
+        if start.startswith(b"\x89HDF"):
+            return read_netcdf(path, dtype)
+        if start.startswith(b"CDF"):
+            raise InputError(f"{path} is classic netCDF; convert it with nccopy -k nc4")
+        if is_safetensors(start):
+            raise InputError(f"{path} is a safetensors file; read it with jn.load")
+        with open_text(file) as lines:
+            return read_text(Records(path, lines, dtype))
+
+
+def is_safetensors(start: bytes) -> bool:
+    """From a file's first nine bytes: the length of a JSON header, then the header."""
+    return start[5:9] == b"\0\0\0{"

@@ -1,0 +1,63 @@
+"""From a jaxpr to the bytes of an ONNX file."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import numpy as np
+from onnx import helper, numpy_helper
+
+from jaxnets._errors import InputError
+from jaxnets.interop._onnx import rules  # noqa: F401 - registers them
+from jaxnets.interop._onnx.graph import Graph, Value, names_read, type_code
+from jaxnets.interop._onnx.subject import Subject
+from jaxnets.interop._onnx.tracing import refusal
+from jaxnets.interop._onnx.translate import Unsupported, constant, run
+
+# The first with LayerNormalization. ONNX Runtime has read both since 1.13.
+OPSET, IR_VERSION = 17, 8
+MOST_BYTES = 2**31 - 2**24  # of weights: a protocol buffer ends at 2 GB, and the nodes need room
+
+
+def _check_size(arrays: Any) -> None:
+    if (size := sum(getattr(array, "nbytes", 0) for array in arrays)) > MOST_BYTES:
+        raise InputError(
+            f"cannot export {size / 2**30:.1f} GB of weights: an ONNX file holds less than 2 GB; "
+            "export the model in parts"
+        )
+
+
+def _narrowed(g: Graph, x: Value, dtype: Any) -> Value:
+    """64-bit integers as JAX holds them. An id that is too large must not wrap into the table."""
+    if x.dtype == dtype:
+        return x
+    limits = (np.array(n, x.dtype) for n in (np.iinfo(dtype).min, np.iinfo(dtype).max))
+    return Value(g.op("Cast", g.op("Clip", x, *limits), to=type_code(dtype)), x.shape, dtype)
+
+
+def build(subject: Subject, jaxpr: Any, metadata: Mapping[str, str]) -> bytes:
+    g, leaves = Graph(subject.axes), jax.tree.leaves(subject.weights)
+    _check_size({id(leaf): leaf for leaf in leaves}.values())
+    x, *mask = jaxpr.in_avals[len(leaves) :]
+    inputs = [
+        Value("x", x.shape, subject.x.dtype),
+        *(Value("mask", m.shape, m.dtype) for m in mask),
+    ]
+    weights = map(constant, leaves, jaxpr.in_avals)
+    try:
+        (y,) = run(g, jaxpr, *weights, _narrowed(g, inputs[0], x.dtype), *inputs[1:])
+    except Unsupported as error:
+        raise refusal(subject.model, g.path, f"{error}; write it with other operations") from None
+    graph = g.close(inputs, {"y": y})
+    graph.name = type(subject.model).__name__
+    stored = {name: g.constants[name] for name in names_read(graph.node) if name in g.constants}
+    _check_size(stored.values())
+    graph.initializer.extend(numpy_helper.from_array(a, name) for name, a in stored.items())
+    model = helper.make_model(
+        graph,
+        opset_imports=[helper.make_opsetid("", OPSET)],
+        ir_version=IR_VERSION,
+        producer_name="jaxnets",
+    )
+    helper.set_model_props(model, dict(metadata))
+    return model.SerializeToString()

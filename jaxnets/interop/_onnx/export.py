@@ -1,0 +1,73 @@
+"""`export_onnx`: trace, translate, check, and only then write."""
+
+import importlib
+import json
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import jax
+
+from jaxnets._errors import InputError, MissingExtra
+from jaxnets._files import PathLike, write_atomically
+from jaxnets.interop._fortran.network import has_float64
+from jaxnets.interop._onnx.sizes import bounds
+from jaxnets.interop._onnx.subject import prepare
+from jaxnets.interop._onnx.tracing import trace
+from jaxnets.layers._base import Layer, Params, State
+
+
+def export_onnx(
+    path: PathLike,
+    model: Layer,
+    params: Params,
+    state: State | None = None,
+    *,
+    example: Any,
+    mask: Any = None,
+    dynamic_axes: Sequence[int] | Mapping[int, str] = (0,),
+    metadata: Mapping[str, str] | None = None,
+) -> None:
+    """Writes `model.apply` as an ONNX file with the inputs `x` and `mask`, and the output `y`.
+
+    The file is kept only if ONNX Runtime agrees with JAX to 1e-4, on the example and on random
+    inputs of other sizes. It computes in float32, or in float64 if the weights are.
+
+    Args:
+        path: The file to write. One already there is replaced whole or not at all.
+        model: Any layer whose `apply` gives one array.
+        params: Its parameters.
+        state: Its state, if it has one.
+        example: An input, for its shape and dtype. Zeros will do.
+        mask: A mask for `example`. Without one, the file has no such input.
+        dynamic_axes: The axes of `example` and `mask` that may have any size, or a name for each.
+        metadata: Strings to store in the file.
+    """
+    _require_libraries()
+    from jaxnets.interop._onnx.build import build
+    from jaxnets.interop._onnx.check import check
+
+    if not isinstance(model, Layer):
+        raise TypeError(f"model: expected a jn.Layer, got {type(model).__name__}")
+    metadata = dict(metadata or {})
+    if not all(isinstance(text, str) for pair in metadata.items() for text in pair):
+        raise InputError("metadata: expected strings as keys and values; use json.dumps for others")
+    if Path(path).is_dir():
+        raise InputError(f"{path} is a folder; give the name of a file to write")
+    with jax.enable_x64(has_float64(params, state)):
+        subject = prepare(model, (params, state), example, mask, dynamic_axes)
+        jaxpr, conditions = trace(subject)
+        ranges = {name: bounds(name, conditions, subject.sizes) for name in subject.sizes}
+        data = build(subject, jaxpr, {"sizes": json.dumps(ranges)} | metadata)
+        check(data, subject, conditions)
+    write_atomically(Path(path), data)
+
+
+def _require_libraries() -> None:
+    for name in ("onnx", "onnxruntime"):
+        try:
+            importlib.import_module(name)
+        except ImportError:
+            raise MissingExtra(
+                f"exporting needs {name}, from the extra `onnx`: pip install onnx onnxruntime"
+            ) from None

@@ -1,0 +1,137 @@
+"""An ONNX graph under construction. Nodes are added freely; those that go unread are dropped."""
+
+import contextlib
+import dataclasses
+import itertools
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import onnx
+from jax.export import is_symbolic_dim
+from onnx import helper
+
+from jaxnets.interop._onnx import sizes
+from jaxnets.training._data import digest
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Value:
+    """An array in the graph: a node's output by name, or a constant."""
+
+    data: Any
+    shape: tuple[Any, ...]
+    dtype: Any
+    compact: "Value | None" = None  # what this is a broadcast of, with size 1 where it is spread
+    source: "Value | None" = None  # what this is a reshape of
+    factors: "tuple[Value, Value] | None" = None  # the rows and the matrix whose product this is
+
+    @property
+    def small(self) -> "Value":
+        """What to give an operator that broadcasts by itself."""
+        return self.compact or self
+
+    @property
+    def known(self) -> Any:
+        """The constant that `small` is, or None."""
+        return None if isinstance(self.small.data, str) else self.small.data
+
+    def like(self, data: Any, shape: Sequence[Any] | None = None) -> "Value":
+        return Value(data, self.shape if shape is None else tuple(shape), self.dtype)
+
+
+def is_static(shape: Sequence[Any]) -> bool:
+    return not any(map(is_symbolic_dim, shape))
+
+
+def type_code(dtype: Any) -> int:
+    return helper.np_dtype_to_tensor_dtype(np.dtype(dtype))
+
+
+def declare(name: str, like: Any) -> Any:
+    shape = [str(size) if is_symbolic_dim(size) else int(size) for size in like.shape]
+    return helper.make_tensor_value_info(name, type_code(like.dtype), shape)
+
+
+class Graph:
+    """`axes` names the dynamic axes of the input `x`."""
+
+    def __init__(self, axes: dict[int, str]) -> None:
+        self.constants: dict[str, np.ndarray] = {}
+        self.path: tuple[str, ...] = ()  # of the layer that is being translated
+        self._axes = {name: axis for axis, name in axes.items()}
+        self._scopes: list[dict[Any, Any]] = [{}]  # nodes by what they compute; a loop adds one
+        self._count = itertools.count()
+
+    def new_name(self, kind: str) -> str:
+        return "/".join([*self.path, f"{kind}_{next(self._count)}"])
+
+    def name(self, value: Any) -> str:
+        """Of a value, a name or an array. Equal constants are stored once."""
+        data = value.data if isinstance(value, Value) else value
+        if isinstance(data, str):
+            return data
+        array = np.asarray(data, order="C")
+        self.constants[name := f"c{digest(array)}"] = array
+        return name
+
+    def ops(self, kind: str, count: int, *inputs: Any, **attributes: Any) -> list[str]:
+        """The names of the `count` outputs of a node."""
+        names = list(map(self.name, inputs))
+        key = kind, count, *names, repr(attributes)
+        for scope in self._scopes:
+            if key in scope:
+                return list(scope[key].output)
+        outputs = [self.new_name(kind) for _ in range(count)]
+        self._scopes[-1][key] = helper.make_node(kind, names, outputs, **attributes)
+        return outputs
+
+    def op(self, kind: str, *inputs: Any, **attributes: Any) -> str:
+        return self.ops(kind, 1, *inputs, **attributes)[0]
+
+    def sizes(self, shape: Sequence[Any]) -> Any:
+        """A vector of int64, computed from the input's shape where it is symbolic."""
+        if is_static(shape):
+            return np.array(shape, np.int64)
+        parts = [sizes.evaluate(size, self._size, self._combine) for size in shape]
+        return self.op("Concat", *parts, axis=0) if parts[1:] else parts[0]
+
+    def _size(self, leaf: int | str) -> Any:
+        if isinstance(leaf, int):
+            return np.array([leaf], np.int64)
+        return self.op("Shape", "x", start=self._axes[leaf], end=self._axes[leaf] + 1)
+
+    def _combine(self, function: str, a: Any, b: Any) -> str:
+        if function == "floordiv":  # Div rounds towards zero
+            return self.op("Div", self.op("Sub", a, self.op("Mod", a, b)), b)
+        return self.op(function.capitalize(), a, b)
+
+    @contextlib.contextmanager
+    def inner(self) -> Iterator[None]:
+        """For a loop's body, which `close` then makes a graph of."""
+        self._scopes.append({})
+        yield
+        self._scopes.pop()
+
+    def close(self, inputs: Sequence[Value], outputs: dict[str, Value]) -> Any:
+        """The graph of the innermost scope's nodes that lead to `outputs`."""
+        ends = [helper.make_node("Identity", [self.name(v)], [name]) for name, v in outputs.items()]
+        nodes, wanted = [], set(outputs)
+        for node in reversed([*self._scopes[-1].values(), *ends]):
+            if wanted.intersection(node.output):
+                nodes.append(node)
+                wanted.update(names_read([node]))
+        return helper.make_graph(
+            nodes[::-1],
+            self.new_name("graph"),
+            [declare(value.data, value) for value in inputs],
+            [declare(name, value) for name, value in outputs.items()],
+        )
+
+
+def names_read(nodes: Sequence[Any]) -> Iterator[str]:
+    for node in nodes:
+        yield from node.input
+        for attribute in node.attribute:
+            if attribute.type == onnx.AttributeProto.GRAPH:
+                yield from names_read(attribute.g.node)

@@ -1,0 +1,81 @@
+"""Our ops that ONNX has an operator for. A rule that returns None leaves it to the reference."""
+
+import functools
+import math
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxnets.interop._onnx.graph import Graph, Value
+from jaxnets.interop._onnx.rules.shapes import reshape
+from jaxnets.interop._onnx.translate import call, rule
+from jaxnets_kernels._dense_stack import STACK
+from jaxnets_kernels._maths import keep, lowest, peak
+
+
+@rule("jaxnets_dense")
+def _dense(g: Graph, out: Any, x: Value, weight: Value, *bias: Value, axes: Any) -> Any:
+    """Without the op's extra axes, so that runtimes see a plain product and its bias."""
+    if any(math.prod(a.shape[:-2]) != 1 for a in (weight, *bias)):
+        return None
+    rows = reshape(g, x, (*x.shape[:-2], x.shape[-1]))
+    factors, shape = (
+        (rows, reshape(g, weight, weight.shape[-2:])),
+        (*rows.shape[:-1], out.shape[-1]),
+    )
+    y = Value(g.op("MatMul", *factors), shape, x.dtype, factors=factors)
+    for row in bias:
+        y = y.like(g.op("Add", y, reshape(g, row, row.shape[-1:])))
+    return reshape(g, y, out.shape)
+
+
+def _masked(g: Graph, kind: str, fill: float, x: Value, mask: Any, axis: int) -> Any:
+    (x,) = call(g, lambda x, mask=None: keep(x, mask, -np.inf), x, *mask)
+    return call(
+        g, lambda y, mask=None: keep(y, mask, fill), x.like(g.op(kind, x, axis=axis)), *mask
+    )
+
+
+@rule("jaxnets_softmax")
+def _softmax(g: Graph, out: Any, x: Value, *mask: Value, axes: Any, quiet: bool) -> Any:
+    return None if quiet or len(axes) != 1 else _masked(g, "Softmax", 0, x, mask, *axes)
+
+
+@rule("jaxnets_log_softmax")
+def _log_softmax(g: Graph, out: Any, x: Value, *mask: Value, axes: Any) -> Any:
+    return None if len(axes) != 1 else _masked(g, "LogSoftmax", -np.inf, x, mask, *axes)
+
+
+@rule("jaxnets_layer_norm")
+def _layer_norm(g: Graph, out: Any, x: Value, *rows: Value, axes: Any, eps: float) -> Any:
+    if x.dtype != np.float32 or any(math.prod(row.shape[:-1]) != 1 for row in rows):
+        return None
+    vectors = (reshape(g, row, row.shape[-1:]) for row in rows)
+    return g.op("LayerNormalization", x, *vectors, epsilon=eps)
+
+
+@rule("jaxnets_gelu")
+def _gelu(g: Graph, out: Any, x: Value, *, axes: Any) -> Any:
+    """In the order that ONNX Runtime recognises and fuses."""
+    root, one, half = (np.array(n, x.dtype) for n in (math.sqrt(2), 1, 0.5))
+    share = g.op("Add", g.op("Erf", g.op("Div", x, root)), one)
+    return g.op("Mul", g.op("Mul", x, share), half)
+
+
+@rule("jaxnets_dense_stack")
+def _dense_stack(g: Graph, out: Any, x: Value, *arrays: Value, axes: Any, program: Any) -> Any:
+    """A step at a time, so that a GELU among them takes the form above."""
+    for step in jax.tree.unflatten(program, arrays):
+        if step.name == "gelu":
+            x = x.like(_gelu(g, x, x, axes=axes))
+        else:
+            own, alone = jax.tree.flatten([step])
+            (x,) = call(g, functools.partial(STACK.reference, axes=axes, program=alone), x, *own)
+    return x
+
+
+@rule("jaxnets_max")
+def _max(g: Graph, out: Any, x: Value, *mask: Value, axes: Any) -> Any:
+    """The reference reduces with a function of its own, which ONNX cannot."""
+    return call(g, lambda x, mask=None: peak(keep(x, mask, lowest(x)), axes), x, *mask)

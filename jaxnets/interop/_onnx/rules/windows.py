@@ -1,0 +1,106 @@
+"""Convolution and pooling. ONNX wants channels first; runtimes cancel the transposes between."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from jaxnets.interop._onnx.graph import Graph, Value, is_static
+from jaxnets.interop._onnx.rules.shapes import cut, pad, reshape, transpose
+from jaxnets.interop._onnx.translate import Unsupported, call, rule
+
+_FIRST_TWO = [(0, 0), (0, 0)]
+
+
+def _split_padding(edges: Any) -> tuple[list[int], list[Any]]:
+    """ONNX's `pads`, which are fixed and not negative, and the edges that are left over."""
+    own = [[max(int(n), 0) if is_static([n]) else 0 for n in pair] for pair in edges]
+    rest = [(a - b, c - d) for (a, c), (b, d) in zip(edges, own, strict=True)]
+    return [pair[end] for end in (0, 1) for pair in own], rest
+
+
+@rule("conv_general_dilated")
+def _convolve(
+    g: Graph, out: Any, x: Value, weight: Value,
+    *, window_strides: Any, padding: Any, lhs_dilation: Any, rhs_dilation: Any,
+    dimension_numbers: Any, feature_group_count: int, batch_group_count: int, **_: Any,
+) -> Value:  # fmt: skip
+    if batch_group_count != 1:
+        raise Unsupported("it convolves groups of the batch, which has no translation to ONNX")
+    x_order, weight_order, y_order = dimension_numbers
+    x, weight = transpose(g, x, x_order), transpose(g, weight, weight_order)
+    shape, zero = [out.shape[axis] for axis in y_order], np.zeros((), x.dtype)
+    settings = {"dilations": rhs_dilation, "group": feature_group_count}
+    if set(lhs_dilation) == {1}:
+        pads, rest = _split_padding(padding)
+        x = pad(g, x, _FIRST_TWO + rest, zero)
+        y = x.like(g.op("Conv", x, weight, strides=window_strides, pads=pads, **settings), shape)
+    else:  # ConvTranspose pads by a whole window less 1, and its `pads` take that back
+        reach = [(n - 1) * d for n, d in zip(weight.shape[2:], rhs_dilation, strict=True)]
+        pads, rest = _split_padding(
+            [(n - a, n - b) for n, (a, b) in zip(reach, padding, strict=True)]
+        )
+        (weight,) = call(g, lambda weight: _flipped(weight, feature_group_count), weight)
+        y = x.like(
+            g.op("ConvTranspose", x, weight, strides=lhs_dilation, pads=pads, **settings), shape
+        )
+        y = pad(g, y, _FIRST_TWO + [(-a, -b) for a, b in rest], zero)
+        if set(window_strides) != {1}:
+            y = cut(g, y, [0] * out.ndim, [2**62] * out.ndim, [1, 1, *window_strides])
+        y = y.like(y.data, shape)
+    return transpose(g, y, np.argsort(y_order).tolist())
+
+
+def _flipped(weight: Any, groups: int) -> Any:
+    """`(outputs, inputs / groups, *taps)` as `(inputs, outputs / groups, *reversed taps)`."""
+    outputs, inputs, *taps = weight.shape
+    grouped = weight.reshape(groups, outputs // groups, inputs, -1)[..., ::-1]
+    return grouped.swapaxes(1, 2).reshape(groups * inputs, outputs // groups, *taps)
+
+
+def _pool(
+    g: Graph, out: Any, x: Value, kind: str, fill: float,
+    *, window_dimensions: Any, window_strides: Any, padding: Any, base_dilation: Any,
+    window_dilation: Any,
+) -> Value:  # fmt: skip
+    if {*base_dilation, *window_dilation} != {1} or not is_static(window_dimensions):
+        raise Unsupported("it pools dilated or varying windows, which has no translation to ONNX")
+    if x.dtype.kind != "f":
+        raise Unsupported(f"it pools {x.dtype}, which has no translation to ONNX")
+    # The operators' own padding must be narrower than the window.
+    x = pad(g, x, padding, np.array(fill, x.dtype))
+    moving = [i for i in range(out.ndim) if window_dimensions[i] * window_strides[i] > 1]
+    if not moving:
+        return x
+    others = [i for i in range(out.ndim) if i not in moving]
+    before, after = ([a.shape[i] for i in (*others, *moving)] for a in (x, out))
+    kept = before[: len(others)]
+    planes = [math.prod(kept[:-1]), math.prod(kept[-1:])]
+    x = reshape(g, transpose(g, x, others + moving), planes + before[len(others) :])
+    window, strides = ([sizes[i] for i in moving] for sizes in (window_dimensions, window_strides))
+    y = x.like(g.op(kind, x, kernel_shape=window, strides=strides), planes + after[len(others) :])
+    return transpose(g, reshape(g, y, after), np.argsort(others + moving).tolist())
+
+
+@rule("reduce_window_max")
+def _max_pool(g: Graph, out: Any, x: Value, **params: Any) -> Any:
+    return _pool(g, out, x, "MaxPool", -np.inf, **params)
+
+
+@rule("reduce_window_sum")
+def _sum_pool(g: Graph, out: Any, x: Value, **params: Any) -> Any:
+    mean = _pool(g, out, x, "AveragePool", 0, **params)
+    return call(g, lambda mean: mean * math.prod(params["window_dimensions"]), mean)
+
+
+@rule("reduce_window")
+def _mask_pool(g: Graph, out: Any, x: Value, *others: Value, jaxpr: Any, **params: Any) -> Any:
+    """All or any of each window of a mask."""
+    names = [equation.primitive.name for equation in jaxpr.eqns]
+    if x.dtype != bool or names not in (["and"], ["or"]) or others[0].known != (names == ["and"]):
+        raise Unsupported("it uses reduce_window with its own function, which ONNX lacks")
+    del params["consts"]
+    sign = -1 if names == ["and"] else 1
+    (signs,) = call(g, lambda x: x.astype(np.float32) * sign, x)
+    peak = _pool(g, out, signs, "MaxPool", min(sign, 0), **params)
+    return call(g, lambda peak: peak * sign > 0, peak)

@@ -1,0 +1,128 @@
+"""Multi-head attention."""
+
+import dataclasses
+import functools
+import operator
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array
+
+from jaxnets.layers._base import Layer
+from jaxnets.layers._checks import check_input, check_number, check_sizes
+from jaxnets.layers._composite import Composite, Pass
+from jaxnets.layers._dense import Dense
+from jaxnets.layers._dropout import Dropout
+from jaxnets.layers._registry import register
+from jaxnets_kernels._attention import attend
+
+
+def check_heads(layer: Any) -> None:
+    check_sizes(layer, "features", "heads")
+    if layer.features % layer.heads:
+        raise ValueError(
+            f"{type(layer).__name__}: expected features to be a multiple of heads, "
+            f"got {layer.features} features and {layer.heads} heads"
+        )
+
+
+@register
+@dataclasses.dataclass(frozen=True)
+class MultiHeadAttention(Composite):
+    """Scaled dot-product attention: `(..., time, features) -> (..., time, features)`.
+
+    `apply` and `apply_train` also take `segments=`, integers `(..., time)`, to keep attention
+    among positions with the same id; or, for cross attention, `context=`,
+    `(..., length, context_features)`, and its `context_mask=`.
+
+    Args:
+        features: The width of the input and the output.
+        heads: Each has `features // heads` consecutive columns of the projections.
+        causal: A position sees only itself and those before it.
+        quiet: Use quiet softmax, so that a head may attend to nothing.
+        dropout: The rate on the attention weights.
+        bias: Whether the four projections have one.
+        context_features: The width of the context, where it is not `features`.
+
+    >>> import jax
+    >>> layer = MultiHeadAttention(8, 2, context_features=3)
+    >>> params = layer.init(jax.random.key(0))
+    >>> layer.apply(params, jnp.ones((5, 8)), context=jnp.ones((7, 3))).shape
+    (5, 8)
+    """
+
+    features: int
+    heads: int
+    _: dataclasses.KW_ONLY
+    causal: bool = False
+    quiet: bool = False
+    dropout: float = 0.0
+    bias: bool = True
+    context_features: int | None = None
+
+    def __post_init__(self) -> None:
+        check_heads(self)
+        check_number(self, "dropout", 0, 1)
+        if self.context_features is not None:
+            check_sizes(self, "context_features")
+
+    @property
+    def _children(self) -> dict[str, Layer]:
+        own = Dense(self.features, self.features, bias=self.bias)
+        other = dataclasses.replace(own, inputs=self.context_features or self.features)
+        return {
+            "0_query": own,
+            "1_key": other,
+            "2_value": other,
+            "3_dropout": Dropout(self.dropout),
+            "4_output": own,
+        }
+
+    def _forward(
+        self,
+        child: Pass,
+        x: Any,
+        mask: Array | None,
+        context: Any = None,
+        context_mask: Array | None = None,
+        segments: Any = None,
+    ) -> Array:
+        x = check_input(self, x, mask, self.features, ("time",))
+        if context is not None:
+            context = self._check_context(x, context, context_mask, segments)
+        elif context_mask is not None or self.context_features not in (None, self.features):
+            raise ValueError(f"{self!r}: expected context= for cross attention, got None")
+        else:
+            context, context_mask = x, mask
+
+        arrays = child("0_query", x), child("1_key", context), child("2_value", context)
+        visible = self._visible(x.shape[:-1], context_mask, segments)
+        settings: Any = {"heads": self.heads, "quiet": self.quiet, "rate": float(self.dropout)}
+        return child("4_output", attend(*arrays, visible, child.key_of("3_dropout"), **settings))
+
+    def _check_context(self, x: Array, context: Any, mask: Any, segments: Any) -> Array:
+        if self.causal or segments is not None:
+            raise ValueError(
+                f"{self!r}: expected no context with causal=True or segments=, "
+                "which relate the positions of one sequence"
+            )
+        batch, width = x.shape[:-2], self.context_features or self.features
+        got = jnp.shape(context)
+        if len(got) != x.ndim or (*got[:-2], got[-1]) != (*batch, width):
+            shape = ", ".join(map(str, [*batch, "length", width]))
+            raise ValueError(f"{self!r}: expected context of shape ({shape}), got {got}")
+        return check_input(self, context, mask).astype(x.dtype)
+
+    def _visible(self, shape: tuple[int, ...], mask: Any, segments: Any) -> Array | None:
+        """Which keys each query sees, as small as can broadcast to `(..., time, length)`."""
+        rules = [] if mask is None else [jnp.asarray(mask)[..., None, :]]
+        if self.causal:
+            rules.append(jnp.expand_dims(jnp.tri(shape[-1], dtype=bool), range(len(shape) - 1)))
+        if segments is not None:
+            ids = jnp.asarray(segments)
+            if not jnp.issubdtype(ids.dtype, jnp.integer):
+                raise TypeError(f"{self!r}: expected integer segments, got dtype {ids.dtype}")
+            if ids.shape != shape:
+                raise ValueError(f"{self!r}: expected segments of shape {shape}, got {ids.shape}")
+            rules.append(ids[..., :, None] == ids[..., None, :])
+        return functools.reduce(operator.and_, rules) if rules else None

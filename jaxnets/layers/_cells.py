@@ -1,0 +1,173 @@
+"""Recurrent cells: one step at a time."""
+
+import abc
+import dataclasses
+import numbers
+from typing import Any, ClassVar
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jaxnets.layers._activation import Activation
+from jaxnets.layers._arrays import in_one_dtype, new_weights
+from jaxnets.layers._base import Layer, Params, State
+from jaxnets.layers._checks import check_input, check_sizes, unpack
+from jaxnets.layers._registry import register
+from jaxnets_kernels._affine import add_bias, project
+from jaxnets_kernels._maths import widen
+from jaxnets_kernels._recurrence import CELLS, recur
+
+Shape = tuple[int, ...]
+
+
+class Cell(Layer):
+    """One step of a recurrent network, which `RNN` scans. Write `init`, `init_carry` and `step`.
+
+    As a layer by itself, a cell takes one step from its initial carry.
+    """
+
+    @abc.abstractmethod
+    def init_carry(self, batch_shape: Shape = ()) -> Any:
+        """The carry before the first step: a pytree of arrays that begin with `batch_shape`."""
+
+    @abc.abstractmethod
+    def step(self, params: Params, carry: Any, x: Any) -> tuple[Any, Any]:
+        """The next carry and the output, from one input, `(..., features)`."""
+
+    def apply(
+        self, params: Params, x: Any, *, mask: Array | None = None, state: State | None = None
+    ) -> Any:
+        x = check_input(self, x, mask)
+        return self.step(params, self.init_carry(x.shape[:-1]), x)[1]
+
+
+def check_carry(layer: Any, carry: Any, initial: Any) -> Any:
+    """`carry` as arrays, once it has the structure and the shapes of `initial`."""
+    expected, actual = (jax.tree.map(jnp.shape, tree) for tree in (initial, carry))
+    if actual != expected:
+        raise ValueError(
+            f"{layer!r}: expected a carry of shapes {expected}, got {actual}. "
+            "Pass init_carry(batch_shape), or the carry that the last call returned."
+        )
+    return jax.tree.map(jnp.asarray, carry)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Projecting(Cell):
+    """A cell that multiplies its input and its hidden state, each by `_GATES` blocks of weights.
+
+    The input's product is in its own dtype. The rest, and so the carry, is in float32 or better.
+    """
+
+    inputs: int
+    features: int
+    _GATES: ClassVar[int] = 1
+    _BIASES: ClassVar[tuple[float, ...]] = (0,)  # each block's first value
+
+    def __post_init__(self) -> None:
+        check_sizes(self, "inputs", "features")
+
+    @property
+    def _shapes(self) -> dict[str, Any]:
+        gated = self._GATES * self.features
+        return {
+            "input": (self.inputs, gated),
+            "hidden": (self.features, gated),
+            "bias": (len(self._BIASES) * self.features,),
+        }
+
+    def init(self, key: Array) -> Params:
+        first, second = jax.random.split(key)
+        return {
+            "input": new_weights(first, self._shapes["input"], self.inputs),
+            "hidden": new_weights(second, self._shapes["hidden"], self.features),
+            "bias": jnp.repeat(jnp.array(self._BIASES, jnp.float32), self.features),
+        }
+
+    def init_carry(self, batch_shape: Shape = ()) -> Any:
+        batch_shape = (batch_shape,) if isinstance(batch_shape, numbers.Integral) else batch_shape
+        return jnp.zeros((*batch_shape, self.features), jnp.float32)
+
+    def _project(self, params: Params, x: Array) -> tuple[Any, Array, Array, Array]:
+        """The output's dtype; then, widened, the input's product, hidden weights and bias."""
+        first, *others = unpack(self, params, "params", **self._shapes)
+        x, first = in_one_dtype(x, first)
+        projected = widen(project(x, first))
+        weight, bias = (jnp.asarray(other, projected.dtype) for other in others)
+        return x.dtype, projected, weight, bias
+
+    def step(self, params: Params, carry: Any, x: Any) -> tuple[Any, Array]:
+        x = check_input(self, x, None, self.inputs)
+        parts, tree = jax.tree.flatten(check_carry(self, carry, self.init_carry(x.shape[:-1])))
+        dtype, projected, weight, bias = self._project(params, x)
+        zeros = jnp.zeros_like(projected[..., :1])  # to shard a fresh carry like the rows
+        parts = [zeros + part.astype(zeros.dtype) for part in parts]
+        parts = self._advance(projected, jnp.dot(parts[0], weight), bias, parts)
+        return jax.tree.unflatten(tree, parts), parts[0].astype(dtype)
+
+    @abc.abstractmethod
+    def _advance(self, projected: Array, hidden: Array, bias: Array, parts: Any) -> list[Array]:
+        """The parts of the next carry, the output first."""
+
+
+@register
+@dataclasses.dataclass(frozen=True)
+class RNNCell(_Projecting):
+    """`h = activation(x @ input + h @ hidden + bias)`. The carry and the output are `h`."""
+
+    activation: str = "tanh"
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        Activation(self.activation)
+
+    def _advance(self, projected: Array, hidden: Array, bias: Array, parts: Any) -> list[Array]:
+        return [Activation(self.activation).apply({}, add_bias(projected + hidden, bias))]
+
+
+class GatedCell(_Projecting):
+    """A cell that also has a fused operator for whole sequences."""
+
+    _NAME: ClassVar[str]
+
+    def _advance(self, projected: Array, hidden: Array, bias: Array, parts: Any) -> list[Array]:
+        merge, gates = CELLS[self._NAME]
+        return gates(add_bias(merge(projected, hidden), bias), parts)
+
+    def _run(
+        self, params: Params, carry: Any, x: Array, mask: Array | None, reverse: bool
+    ) -> tuple[Array, Any]:
+        """What `RNN(self).run` gives, for checked arguments."""
+        parts, tree = jax.tree.flatten(carry)
+        dtype, projected, weight, bias = self._project(params, x)
+        carry = jnp.stack([part.astype(projected.dtype) for part in parts], -2)
+        outputs, carry = recur(
+            projected, carry, weight, mask, bias, cell=self._NAME, reverse=reverse
+        )
+        return outputs.astype(dtype), jax.tree.unflatten(tree, jnp.unstack(carry, axis=-2))
+
+
+@register
+class LSTMCell(GatedCell):
+    """Long short-term memory. The carry is `(h, c)`, each `(..., features)`; the output is `h`.
+
+    The weights' blocks are the input gate, the forget gate, the candidate and the output gate, as
+    in PyTorch. The forget gate's bias starts at 1.
+    """
+
+    _NAME, _GATES, _BIASES = "lstm", 4, (0, 1, 0, 0)
+
+    def init_carry(self, batch_shape: Shape = ()) -> tuple[Array, Array]:
+        return super().init_carry(batch_shape), super().init_carry(batch_shape)
+
+
+@register
+class GRUCell(GatedCell):
+    """A gated recurrent unit, as in PyTorch and Flax. The carry and the output are `h`.
+
+    The weights' blocks are the reset gate, the update gate and the candidate. The bias has a
+    fourth, which is added to the hidden state's share of the candidate, before the reset.
+    """
+
+    _NAME, _GATES, _BIASES = "gru", 3, (0, 0, 0, 0)

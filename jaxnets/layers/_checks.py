@@ -1,0 +1,84 @@
+"""Errors that name the layer, what it expected, and what it got."""
+
+import numbers
+from collections.abc import Mapping
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array
+
+from jaxnets.layers._base import Layer
+from jaxnets_kernels._arguments import to_float, to_number
+
+
+def check_sizes(layer: Layer, *names: str) -> None:
+    """Requires the named settings to be positive integers."""
+    for name in names:
+        value = getattr(layer, name)
+        if isinstance(value, bool) or not isinstance(value, numbers.Integral) or value < 1:
+            kind = type(layer).__name__
+            raise ValueError(f"{kind}: expected {name} to be a positive integer, got {value!r}")
+
+
+def check_number(layer: Layer, name: str, low: float, high: float) -> None:
+    to_number(f"{type(layer).__name__}'s {name}", getattr(layer, name), low, high)
+
+
+def check_choice(layer: Layer, name: str, choices: Any) -> None:
+    if (value := getattr(layer, name)) not in choices:
+        kind = type(layer).__name__
+        raise ValueError(f"{kind}: expected {name} to be one of {list(choices)}, got {value!r}")
+
+
+def unpack(layer: Layer, tree: Any, kind: str = "params", **shapes: tuple[int, ...]) -> list[Any]:
+    """The arrays of a layer's params or state, in the order given, once they have these shapes."""
+    is_dict = isinstance(tree, Mapping)
+    actual = (
+        {name: getattr(leaf, "shape", "...") for name, leaf in tree.items()} if is_dict else None
+    )
+    if actual != shapes:
+        source = "model.init(key)" if kind == "params" else "state=model.init_state()"
+        got = actual if is_dict else "None" if tree is None else type(tree).__name__
+        raise ValueError(
+            f"{layer!r}: expected {kind} {shapes}, got {got}. "
+            f"Pass {source}, or the {kind} that training or loading returned."
+        )
+    return [tree[name] for name in shapes]
+
+
+def check_input(
+    layer: Layer, x: Any, mask: Any, width: int | None = None, axes: tuple[str, ...] = ()
+) -> Array:
+    """`x` as floats, `(..., *axes, width)`, with zeros where masked: padding may hold even NaN.
+
+    Args:
+        layer: For the error message.
+        x: The input.
+        mask: None, or a boolean for each vector of `x`.
+        width: The size of the last axis; None for any.
+        axes: The names of the axes that must stand before the last.
+    """
+    x = to_float(f"{layer!r}'s input", x)
+    too_few = x.ndim <= len(axes) and (axes or mask is not None)
+    if too_few or (width is not None and x.shape[-1:] != (width,)):
+        shape = ", ".join(["...", *axes, str(width or "features")])
+        raise ValueError(f"{layer!r}: expected input of shape ({shape}), got {x.shape}")
+    mask = check_mask(layer, mask, x.shape[:-1])
+    return x if mask is None else jnp.where(mask[..., None], x, 0)
+
+
+def check_key(layer: Layer, key: Any) -> Array:
+    if not hasattr(key, "dtype"):
+        raise TypeError(f"{layer!r}: expected key=jax.random.key(...) in training, got {key!r}")
+    return key
+
+
+def check_mask(layer: Layer, mask: Any, shape: tuple[int, ...]) -> Array | None:
+    if mask is None:
+        return None
+    mask = mask if hasattr(mask, "dtype") else jnp.asarray(mask)
+    if mask.dtype != jnp.bool:
+        raise TypeError(f"{layer!r}: expected a boolean mask (True means keep), got {mask.dtype}")
+    if mask.shape != shape:
+        raise ValueError(f"{layer!r}: expected a mask of shape {shape}, got {mask.shape}")
+    return mask

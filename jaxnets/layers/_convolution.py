@@ -1,0 +1,143 @@
+"""Convolutions in one and two dimensions, and their transposes."""
+
+import dataclasses
+import math
+from typing import Any, ClassVar
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxnets.layers._arrays import as_row, in_one_dtype, new_weights
+from jaxnets.layers._base import Params, State
+from jaxnets.layers._checks import check_sizes, unpack
+from jaxnets.layers._registry import register
+from jaxnets.layers._windows import Padding, Sizes, Window, Windowed, strided, transposed
+
+_LAYOUTS = {1: ("NWC", "WIO", "NWC"), 2: ("NHWC", "HWIO", "NHWC")}
+
+
+@dataclasses.dataclass(frozen=True)
+class _Conv(Windowed):
+    _transposed: ClassVar[bool] = False
+
+    inputs: int
+    outputs: int
+    kernel_size: Sizes
+    _: dataclasses.KW_ONLY
+    stride: Sizes = 1
+    padding: Padding = "same"
+    dilation: Sizes = 1
+    groups: int = 1
+    bias: bool = True
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_sizes(self, "inputs", "outputs", "groups")
+        if self.inputs % self.groups or self.outputs % self.groups:
+            raise ValueError(
+                f"{type(self).__name__}: expected groups to divide inputs and outputs, "
+                f"{self.inputs} and {self.outputs}, got {self.groups}"
+            )
+
+    def _windows(self) -> list[Window]:
+        taps = zip(self._sizes("kernel_size"), self._sizes("dilation"), strict=True)
+        spans = [(size - 1) * dilation + 1 for size, dilation in taps]
+        place = transposed if self._transposed else strided
+        return list(map(place, spans, self._sizes("stride"), self._paddings(self.padding)))
+
+    @property
+    def _shapes(self) -> dict[str, tuple[int, ...]]:
+        weight = (*self._sizes("kernel_size"), self.inputs // self.groups, self.outputs)
+        return {"weight": weight, "bias": (self.outputs,)} if self.bias else {"weight": weight}
+
+    def init(self, key: Array) -> Params:
+        shape = self._shapes["weight"]
+        bias = {"bias": jnp.zeros(self.outputs, jnp.float32)} if self.bias else {}
+        return {"weight": new_weights(key, shape, math.prod(shape[:-1]))} | bias
+
+    def apply(
+        self, params: Params, x: Any, *, mask: Array | None = None, state: State | None = None
+    ) -> Array:
+        x = self._check_input(x, mask, self.inputs)
+        x, weight, *bias = in_one_dtype(x, *unpack(self, params, "params", **self._shapes))
+        leading, example = x.shape[: -1 - self._rank], x.shape[-1 - self._rank :]
+        _, strides, padding, spreads = zip(*self._windows(), strict=True)
+        y = lax.conv_general_dilated(
+            x.reshape(math.prod(leading), *example),
+            weight,
+            strides,
+            padding,
+            lhs_dilation=spreads,
+            rhs_dilation=self._sizes("dilation"),
+            dimension_numbers=_LAYOUTS[self._rank],
+            feature_group_count=self.groups,
+        )
+        y = y.reshape(*leading, *y.shape[1:])
+        return y + as_row(bias[0], y) if bias else y
+
+
+@register
+@dataclasses.dataclass(frozen=True)
+class Conv1D(_Conv):
+    """Convolution over time: `(..., time, inputs) -> (..., new time, outputs)`.
+
+    The weight is `(kernel_size, inputs // groups, outputs)`. A sequence that is masked at its end
+    gives what the short sequence gives, and `output_mask` keeps just those outputs.
+
+    Args:
+        inputs: Features of the input.
+        outputs: Features of the output.
+        kernel_size: The number of taps.
+        stride: The distance between windows.
+        padding: Zeros around the input: `"valid"` for none, a count for both ends, or
+            `(before, after)`. `"same"` and `"causal"` give `ceil(time / stride)` outputs; under
+            `"causal"`, output `t` reads nothing after `t * stride`. `"same"` equals Flax's where
+            the stride divides the length, and places its windows alike at every other length.
+        dilation: The distance between taps.
+        groups: Splits the features into this many separate convolutions.
+        bias: Whether to add one.
+
+    >>> import jax
+    >>> layer = Conv1D(4, 8, 3, stride=2)
+    >>> layer.apply(layer.init(jax.random.key(0)), jnp.ones((32, 9, 4))).shape
+    (32, 5, 8)
+    """
+
+    _rank = 1
+
+
+@register
+@dataclasses.dataclass(frozen=True)
+class Conv2D(_Conv):
+    """`(..., height, width, inputs) -> (..., new height, new width, outputs)`.
+
+    The settings are `Conv1D`'s, less `"causal"`. A size or an explicit padding is given once, or
+    for each axis. The weight is `(*kernel_size, inputs // groups, outputs)`.
+    """
+
+    _rank = 2
+
+
+@register
+@dataclasses.dataclass(frozen=True)
+class ConvTranspose1D(_Conv):
+    """Lengthens a sequence: `(..., time, inputs) -> (..., new time, outputs)`.
+
+    The settings and the weight are `Conv1D`'s. As in Flax, the taps are not flipped; PyTorch's are.
+    With `span = (kernel_size - 1) * dilation + 1`, the new time is `time * stride` for `"same"` and
+    `"causal"`, and `max(span - stride, 0)` more for `"valid"`. Counts are cropped from the ends of
+    `(time - 1) * stride + span` outputs, as in PyTorch.
+    """
+
+    _rank, _transposed = 1, True
+
+
+@register
+@dataclasses.dataclass(frozen=True)
+class ConvTranspose2D(_Conv):
+    """Enlarges an image: `(..., height, width, inputs) -> (..., new height, new width, outputs)`.
+
+    The settings and the weight are `Conv2D`'s, and each axis grows as in `ConvTranspose1D`.
+    """
+
+    _rank, _transposed = 2, True

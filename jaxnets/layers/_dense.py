@@ -1,0 +1,112 @@
+"""Affine layers, and stacks of them."""
+
+import dataclasses
+import itertools
+from collections.abc import Sequence
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxnets.layers._activation import Activation
+from jaxnets.layers._arrays import in_one_dtype, new_weights
+from jaxnets.layers._base import Layer, Params, State
+from jaxnets.layers._checks import check_input, check_number, check_sizes, unpack
+from jaxnets.layers._composite import Composite, numbered
+from jaxnets.layers._dropout import Dropout
+from jaxnets.layers._registry import register
+from jaxnets_kernels._affine import add_bias, project
+from jaxnets_kernels._dense_stack import Step
+
+
+@register
+@dataclasses.dataclass(frozen=True)
+class Dense(Layer):
+    """`x @ weight + bias`: `(..., inputs) -> (..., outputs)`. The weight is `(inputs, outputs)`."""
+
+    inputs: int
+    outputs: int
+    bias: bool = dataclasses.field(default=True, kw_only=True)
+
+    def __post_init__(self) -> None:
+        check_sizes(self, "inputs", "outputs")
+
+    def init(self, key: Array) -> Params:
+        weight = new_weights(key, (self.inputs, self.outputs), self.inputs)
+        bias = {"bias": jnp.zeros(self.outputs, jnp.float32)} if self.bias else {}
+        return {"weight": weight} | bias
+
+    def apply(
+        self, params: Params, x: Any, *, mask: Array | None = None, state: State | None = None
+    ) -> Array:
+        x = check_input(self, x, mask, self.inputs)
+        return project(*in_one_dtype(x, *self._unpack(params)))
+
+    def _steps(self, params: Params, state: State | None) -> list[Step]:
+        weight, *bias = self._unpack(params)
+        return [Step("dense", (weight, bias[0] if bias else np.zeros(self.outputs, np.float32)))]
+
+    def _unpack(self, params: Params) -> list[Array]:
+        bias = {"bias": (self.outputs,)} if self.bias else {}
+        return unpack(self, params, "params", weight=(self.inputs, self.outputs), **bias)
+
+
+@register
+@dataclasses.dataclass(frozen=True)
+class Bias(Layer):
+    """Adds a learned vector: `(..., features) -> (..., features)`."""
+
+    features: int
+
+    def __post_init__(self) -> None:
+        check_sizes(self, "features")
+
+    def init(self, key: Array) -> Params:
+        return {"bias": jnp.zeros(self.features, jnp.float32)}
+
+    def apply(
+        self, params: Params, x: Any, *, mask: Array | None = None, state: State | None = None
+    ) -> Array:
+        x = check_input(self, x, mask, self.features)
+        return add_bias(*in_one_dtype(x, *unpack(self, params, bias=(self.features,))))
+
+
+@register
+@dataclasses.dataclass(frozen=True)
+class MLP(Composite):
+    """Dense layers with an activation between them: `(..., sizes[0]) -> (..., sizes[-1])`.
+
+    The last layer is linear. The parameters are those of the equivalent `Sequential`.
+
+    Args:
+        sizes: The input's width, then each layer's.
+        activation: A name that `Activation` takes, or a layer.
+        dropout: The rate after each activation.
+
+    >>> import jax
+    >>> model = MLP([18, 64, 3], activation="softsign")
+    >>> model.apply(model.init(jax.random.key(0)), jnp.ones((5, 18))).shape
+    (5, 3)
+    """
+
+    sizes: Sequence[int]
+    activation: str | Layer = "relu"
+    dropout: float = dataclasses.field(default=0.0, kw_only=True)
+
+    _steps = Composite._steps_in_turn
+
+    def __post_init__(self) -> None:
+        if not hasattr(self.sizes, "__len__") or len(self.sizes) < 2:
+            raise ValueError(f"MLP: expected a list of two or more sizes, got {self.sizes!r}")
+        object.__setattr__(self, "sizes", tuple(self.sizes))
+        check_number(self, "dropout", 0, 1)
+        _ = self._children  # they check the other settings
+
+    @property
+    def _children(self) -> dict[str, Layer]:
+        named = self.activation
+        between = [named if isinstance(named, Layer) else Activation(named)]
+        between += [Dropout(self.dropout)] * (self.dropout > 0)
+        dense = (Dense(*pair) for pair in itertools.pairwise(self.sizes))
+        return numbered([layer for one in dense for layer in (*between, one)][len(between) :])

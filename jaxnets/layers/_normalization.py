@@ -1,0 +1,156 @@
+"""Layers that rescale their input by its own statistics."""
+
+import dataclasses
+import math
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxnets import kernels
+from jaxnets.layers._arrays import as_row, in_one_dtype
+from jaxnets.layers._base import Layer, Params, State
+from jaxnets.layers._checks import check_input, check_number, check_sizes, unpack
+from jaxnets.layers._registry import register
+from jaxnets_kernels._dense_stack import Step
+from jaxnets_kernels._maths import keep, widen
+
+# Masked vectors are zeros. With a smaller eps their gradient overflows, and 0 * inf is NaN.
+_LEAST_EPS = 1e-24
+
+
+@dataclasses.dataclass(frozen=True)
+class _Norm(Layer):
+    features: int
+    eps: float = dataclasses.field(default=1e-5, kw_only=True)
+
+    def __post_init__(self) -> None:
+        check_sizes(self, "features")
+        check_number(self, "eps", _LEAST_EPS, math.inf)
+
+    def init(self, key: Array) -> Params:
+        ones = jnp.ones(self.features, jnp.float32)
+        return {"scale": ones, "bias": jnp.zeros_like(ones)}
+
+    def _vectors(self, tree: Any, kind: str, *names: str) -> list[Array]:
+        return unpack(self, tree, kind, **dict.fromkeys(names, (self.features,)))
+
+
+@register
+@dataclasses.dataclass(frozen=True)
+class LayerNorm(_Norm):
+    """Gives each vector mean 0 and variance 1, then a learned scale and bias.
+
+    `(..., features) -> (..., features)`. `eps` is added to the variance.
+    """
+
+    def apply(
+        self, params: Params, x: Any, *, mask: Array | None = None, state: State | None = None
+    ) -> Array:
+        x = check_input(self, x, mask, self.features)
+        scale, bias = self._vectors(params, "params", "scale", "bias")
+        return kernels.layer_norm(x, scale, bias, eps=self.eps)
+
+
+@register
+@dataclasses.dataclass(frozen=True)
+class RMSNorm(_Norm):
+    """`x / sqrt(mean(x**2) + eps) * scale` for each vector: `(..., features)` in and out."""
+
+    def init(self, key: Array) -> Params:
+        return {"scale": jnp.ones(self.features, jnp.float32)}
+
+    def apply(
+        self, params: Params, x: Any, *, mask: Array | None = None, state: State | None = None
+    ) -> Array:
+        x = check_input(self, x, mask, self.features)
+        wide, scale = in_one_dtype(widen(x), *self._vectors(params, "params", "scale"))
+        square = jnp.mean(wide * wide, -1, keepdims=True)
+        return (wide * lax.rsqrt(square + float(self.eps)) * as_row(scale, x)).astype(x.dtype)
+
+
+@register
+@dataclasses.dataclass(frozen=True)
+class BatchNorm(_Norm):
+    """Gives each feature mean 0 and variance 1, then a learned scale and bias.
+
+    `(..., features) -> (..., features)`. Training uses the statistics of the kept vectors, over all
+    leading axes, and moves the state's `"mean"` and `"variance"` towards them. Inference uses the
+    state. Variances are divided by the count, as in Flax.
+
+    Args:
+        features: The width.
+        momentum: The share of the running statistics that a step keeps; 1 less PyTorch's.
+        eps: Added to the variance.
+        axis_name: Axes of `vmap` or `shard_map` that the batch also runs along, in training.
+    """
+
+    _: dataclasses.KW_ONLY
+    momentum: float = 0.9
+    axis_name: str | tuple[str, ...] | None = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_number(self, "momentum", 0, 1)
+        if isinstance(self.axis_name, list):
+            object.__setattr__(self, "axis_name", tuple(self.axis_name))
+
+    def init_state(self) -> State:
+        ones = jnp.ones(self.features, jnp.float32)
+        return {"mean": jnp.zeros_like(ones), "variance": ones}
+
+    def apply(
+        self, params: Params, x: Any, *, mask: Array | None = None, state: State | None = None
+    ) -> Array:
+        x = check_input(self, x, mask, self.features)
+        running = self._vectors(state, "state", "mean", "variance")
+        wide, mean, variance = in_one_dtype(widen(x), *running)
+        return self._rescale(params, wide - as_row(mean, x), variance).astype(x.dtype)
+
+    def apply_train(
+        self,
+        params: Params,
+        x: Any,
+        *,
+        key: Array,
+        mask: Array | None = None,
+        state: State | None = None,
+    ) -> tuple[Array, State]:
+        x = check_input(self, x, mask, self.features)
+        running = self._vectors(state, "state", "mean", "variance")
+        kept = None if mask is None else jnp.asarray(mask)[..., None]
+        count = self._join(jnp.asarray(math.prod(x.shape[:-1])) if kept is None else kept.sum())
+
+        def average(values: Array) -> Array:
+            total = self._join(kernels.sum(values, tuple(range(x.ndim - 1))))
+            return total / jnp.maximum(count, 1).astype(total.dtype)
+
+        def blend(old: Array, new: Array) -> Array:
+            share = float(self.momentum)
+            moved = share * old + (1 - share) * new.astype(old.dtype)
+            return jnp.where(count > 0, moved, old)
+
+        rough = average(lax.stop_gradient(widen(x)))
+        centred = keep(widen(x) - as_row(rough, x), kept)
+        rest = average(centred)  # what the first mean lost to rounding
+        centred = keep(centred - as_row(rest, x), kept)
+        variance = average(centred * centred)
+        state = {"mean": blend(running[0], rough + rest), "variance": blend(running[1], variance)}
+        return self._rescale(params, centred, variance).astype(x.dtype), state
+
+    def _steps(self, params: Params, state: State | None) -> list[Step]:
+        running = map(jnp.asarray, self._vectors(state, "state", "mean", "variance"))
+        mean, variance = map(widen, running)
+        variance, scale, bias = in_one_dtype(
+            variance, *self._vectors(params, "params", "scale", "bias")
+        )
+        return [Step("scale", (mean, scale * lax.rsqrt(variance + float(self.eps)), bias))]
+
+    def _join(self, total: Array) -> Array:
+        return total if self.axis_name is None else lax.psum(total, self.axis_name)
+
+    def _rescale(self, params: Params, centred: Array, variance: Array) -> Array:
+        learned = self._vectors(params, "params", "scale", "bias")
+        centred, variance, scale, bias = in_one_dtype(centred, variance, *learned)
+        factor = scale * lax.rsqrt(variance + float(self.eps))
+        return centred * as_row(factor, centred) + as_row(bias, centred)

@@ -1,0 +1,218 @@
+"""Layers that shrink or join the axes of a sequence or an image."""
+
+import dataclasses
+import functools
+import math
+from contextvars import ContextVar
+from typing import Any, ClassVar
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jaxnets import kernels
+from jaxnets.layers._base import Layer, Params, State
+from jaxnets.layers._checks import check_input, check_sizes, unpack
+from jaxnets.layers._registry import register
+from jaxnets.layers._windows import AXES, Padding, Sizes, Window, Windowed, strided
+from jaxnets_kernels._maths import keep, widen
+
+_MOST_SLICES = 16  # a longer window is gathered, so that the program does not grow with it
+# An export sets this: other runtimes have an operator that pools whole windows.
+WHOLE_WINDOWS = ContextVar("whole_windows", default=False)
+
+
+def _larger(a: Array, b: Array) -> Array:
+    """Unlike `jnp.maximum`, gives a tie's whole gradient to the first, as Flax and PyTorch do."""
+    return jnp.where((b > a) | jnp.isnan(b), b, a)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Pool(Windowed):
+    _takes_max: ClassVar[bool]
+
+    window: Sizes
+    _: dataclasses.KW_ONLY
+    stride: Sizes | None = None
+    padding: Padding = "valid"
+
+    def _windows(self) -> list[Window]:
+        strides = self._sizes("window" if self.stride is None else "stride")
+        return list(map(strided, self._sizes("window"), strides, self._paddings(self.padding)))
+
+    def init(self, key: Array) -> Params:
+        return {}
+
+    def apply(
+        self, params: Params, x: Any, *, mask: Array | None = None, state: State | None = None
+    ) -> Array:
+        unpack(self, params)
+        x = self._check_input(x, mask)
+        plane = (1,) * (x.ndim - 1 - self._rank) + x.shape[-1 - self._rank : -1]
+        kept = jnp.asarray(jnp.ones(plane, bool) if mask is None else mask)[..., None]
+        count = self._reduce(kept.astype(widen(x).dtype), 0, jnp.add, kernels.sum)
+        if self._takes_max:
+            x = x if mask is None else keep(x, kept, -math.inf)
+            return keep(self._reduce(x, -math.inf, _larger, kernels.max), count > 0)
+        total = self._reduce(widen(x), 0, jnp.add, kernels.sum)
+        return (total / jnp.maximum(count, 1)).astype(x.dtype)
+
+    def _reduce(self, x: Array, identity: float, of_two: Any, along_axis: Any) -> Array:
+        if WHOLE_WINDOWS.get():
+            single = [Window(1, 1, (0, 0))]
+            windows = single * (x.ndim - 1 - self._rank) + self._windows() + single
+            spans, strides, padding, _ = zip(*windows, strict=True)
+            join = lax.add if identity == 0 else lax.max
+            return lax.reduce_window(x, np.array(identity, x.dtype), join, spans, strides, padding)
+        # On CPU, `lax.reduce_window` can lose a NaN, and its gradient is up to 30 times as slow.
+        for axis, window in zip(range(x.ndim - 2, -1, -1), self._windows()[::-1], strict=False):
+            edges = [(*window.padding, 0) if d == axis else (0, 0, 0) for d in range(x.ndim)]
+            x = lax.pad(x, jnp.array(identity, x.dtype), edges)
+            starts, taps = x.shape[axis] - window.span + 1, range(window.span)
+            if window.span <= _MOST_SLICES:
+                slices = (lax.slice_in_dim(x, i, i + starts, window.stride, axis) for i in taps)
+                x = functools.reduce(of_two, slices)
+            else:
+                places = np.add.outer(np.arange(0, starts, window.stride), taps)
+                x = along_axis(jnp.take(x, places, axis, mode="clip"), axis + 1)
+        return x
+
+
+@register
+@dataclasses.dataclass(frozen=True)
+class MaxPool1D(_Pool):
+    """The maximum in each window: `(..., time, features) -> (..., new time, features)`.
+
+    Padding and masked positions are left out, and a window with nothing else gives zeros.
+
+    Args:
+        window: Its length.
+        stride: The distance between windows; by default, their length.
+        padding: As for `Conv1D`.
+
+    >>> MaxPool1D(2).apply({}, jnp.array([[1.0], [3.0], [2.0], [0.0]])).tolist()
+    [[3.0], [2.0]]
+    """
+
+    _rank, _takes_max = 1, True
+
+
+@register
+@dataclasses.dataclass(frozen=True)
+class MaxPool2D(_Pool):
+    """As `MaxPool1D`, over `(..., height, width, features)`. Give a size once, or for each axis."""
+
+    _rank, _takes_max = 2, True
+
+
+@register
+@dataclasses.dataclass(frozen=True)
+class AvgPool1D(_Pool):
+    """As `MaxPool1D`, for the mean. Padding and masked positions do not count in the divisor."""
+
+    _rank, _takes_max = 1, False
+
+
+@register
+@dataclasses.dataclass(frozen=True)
+class AvgPool2D(_Pool):
+    """As `AvgPool1D`, over `(..., height, width, features)`. Give a size once, or for each axis."""
+
+    _rank, _takes_max = 2, False
+
+
+class _GlobalPool(Layer):
+    _rank: ClassVar[int]
+    _reduce: ClassVar[Any]
+
+    def init(self, key: Array) -> Params:
+        return {}
+
+    def apply(
+        self, params: Params, x: Any, *, mask: Array | None = None, state: State | None = None
+    ) -> Array:
+        unpack(self, params)
+        x = check_input(self, x, mask, axes=AXES[self._rank])
+        axes = tuple(range(x.ndim - 1 - self._rank, x.ndim - 1))
+        if x.size == 0:
+            return x.sum(axes)
+        if mask is not None:  # where nothing is kept, pool the zeros that stand there
+            mask = jnp.asarray(mask)[..., None]
+            mask |= ~mask.any(axes, keepdims=True)
+        return self._reduce(x, axes, where=mask)
+
+    def output_mask(self, mask: Array | None) -> None:
+        return None
+
+
+@register
+@dataclasses.dataclass(frozen=True)
+class GlobalMaxPool1D(_GlobalPool):
+    """The maximum over the kept steps, or zeros: `(..., time, features) -> (..., features)`."""
+
+    _rank, _reduce = 1, staticmethod(kernels.max)
+
+
+@register
+@dataclasses.dataclass(frozen=True)
+class GlobalMaxPool2D(_GlobalPool):
+    """The maximum of the kept pixels: `(..., height, width, features) -> (..., features)`."""
+
+    _rank, _reduce = 2, staticmethod(kernels.max)
+
+
+@register
+@dataclasses.dataclass(frozen=True)
+class GlobalAvgPool1D(_GlobalPool):
+    """The mean over the kept steps, or zeros: `(..., time, features) -> (..., features)`."""
+
+    _rank, _reduce = 1, staticmethod(kernels.mean)
+
+
+@register
+@dataclasses.dataclass(frozen=True)
+class GlobalAvgPool2D(_GlobalPool):
+    """The mean of the kept pixels: `(..., height, width, features) -> (..., features)`."""
+
+    _rank, _reduce = 2, staticmethod(kernels.mean)
+
+
+@register
+@dataclasses.dataclass(frozen=True)
+class FirstStep(_GlobalPool):
+    """The first step, or zeros if it is masked: `(..., time, features) -> (..., features)`."""
+
+    _rank = 1
+
+    @staticmethod
+    def _reduce(x: Array, axes: Any, where: Any) -> Array:
+        return x[..., 0, :]
+
+
+@register
+@dataclasses.dataclass(frozen=True)
+class Flatten(Layer):
+    """Joins the last `axes` axes: `Flatten(3)` is `(..., a, b, c) -> (..., a * b * c)`.
+
+    Masked vectors become zeros, and a joined vector is kept if any part of it was.
+    """
+
+    axes: int
+
+    def __post_init__(self) -> None:
+        check_sizes(self, "axes")
+
+    def init(self, key: Array) -> Params:
+        return {}
+
+    def apply(
+        self, params: Params, x: Any, *, mask: Array | None = None, state: State | None = None
+    ) -> Array:
+        unpack(self, params)
+        x = check_input(self, x, mask)
+        if x.ndim < self.axes:
+            raise ValueError(f"{self!r}: expected at least {self.axes} axes, got shape {x.shape}")
+        return lax.collapse(x, x.ndim - self.axes)
+
+    def output_mask(self, mask: Array | None) -> Array | None:
+        return None if mask is None else jnp.asarray(mask).any(tuple(range(1 - self.axes, 0)))

@@ -1,0 +1,98 @@
+"""Layers to JSON and back. Only registered classes are built, so a file runs no code of its own."""
+
+import dataclasses
+import json
+from typing import Any, TypeVar
+
+import numpy as np
+
+from jaxnets._errors import InputError
+from jaxnets.layers._base import Layer
+
+L = TypeVar("L", bound=type)
+_CLASSES: dict[str, Any] = {}
+
+
+def _name(cls: type) -> str:
+    # Ours have a prefix, so that a layer added in a later release cannot clash with a user's.
+    return f"jaxnets.{cls.__name__}" if cls.__module__.startswith("jaxnets.") else cls.__name__
+
+
+def register(cls: L) -> L:
+    """Lets a layer class be saved and loaded, under its class name.
+
+    Its settings may be numbers, strings, None, layers, and tuples of those. A later class of the
+    same name takes over, as when a notebook cell is run again.
+    """
+    if not (isinstance(cls, type) and issubclass(cls, Layer) and dataclasses.is_dataclass(cls)):
+        raise TypeError(
+            f"expected a dataclass that subclasses jn.Layer, got {cls!r}. "
+            "Put @jn.register above @dataclasses.dataclass(frozen=True)."
+        )
+    _CLASSES[_name(cls)] = cls
+    return cls
+
+
+def _unregistered(name: str) -> InputError:
+    if name.startswith("jaxnets."):
+        return InputError(f"this version of jaxnets has no layer {name}; upgrade jaxnets")
+    return InputError(f"the layer {name} is not registered; define it with @jn.register first")
+
+
+def describe(model: Layer) -> Any:
+    """`to_json`, once it is sure that `from_json` builds the same model from the result."""
+    saved = to_json(model)
+    try:
+        same = json.dumps(to_json(from_json(saved))) == json.dumps(saved)
+    except TypeError:
+        same = False
+    if not same:
+        raise TypeError(
+            f"cannot save {model!r}: a layer in it, built again from its fields, is not the same. "
+            "Declare one that has its own __init__ with dataclass(frozen=True, init=False)."
+        )
+    return saved
+
+
+def to_json(value: Any, place: str = "the model") -> Any:
+    if isinstance(value, Layer):
+        if (name := _name(type(value))) not in _CLASSES:
+            raise _unregistered(name)
+        if (module := _CLASSES[name].__module__) != type(value).__module__:
+            raise InputError(
+                f"cannot save {type(value).__module__}.{name}: it would load as {module}.{name}, "
+                "which is registered under that name; rename one of them"
+            )
+        fields = [field.name for field in dataclasses.fields(value) if field.init]  # type: ignore[arg-type]
+        settings = {field: to_json(getattr(value, field), f"{name}.{field}") for field in fields}
+        return {"layer": name, "settings": settings}
+    if isinstance(value, tuple | list):
+        return [to_json(item, place) for item in value]
+    if isinstance(value, np.number | np.bool):
+        return value.item()
+    if value is None or isinstance(value, int | float | str):
+        return value
+    raise TypeError(
+        f"cannot save {place}: expected a number, string, None, layer or tuple, "
+        f"got {type(value).__name__}"
+    )
+
+
+def from_json(value: Any) -> Any:
+    if isinstance(value, list):
+        return tuple(map(from_json, value))
+    if not isinstance(value, dict):
+        return value
+    if (cls := _CLASSES.get(value["layer"])) is None:
+        raise _unregistered(value["layer"])
+    settings = {name: from_json(setting) for name, setting in value["settings"].items()}
+    if unknown := settings.keys() - {field.name for field in dataclasses.fields(cls)}:
+        raise InputError(
+            f"the layer {value['layer']} was saved with settings that it does not have here "
+            f"({', '.join(sorted(unknown))}); use the version that saved it, or a later one"
+        )
+    if cls.__dataclass_params__.init:
+        return cls(**settings)
+    layer = object.__new__(cls)  # its own __init__ need not take the fields by name
+    vars(layer).update(settings)
+    return layer

@@ -1,0 +1,60 @@
+"""Fixed scaling of a model's inputs and outputs."""
+
+import dataclasses
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array
+
+from jaxnets.layers._arrays import as_row, in_one_dtype
+from jaxnets.layers._base import Layer, Params, State
+from jaxnets.layers._checks import check_choice, check_input, check_sizes, unpack
+from jaxnets.layers._registry import register
+from jaxnets_kernels._dense_stack import Step
+from jaxnets_kernels._maths import widen
+
+
+@register
+@dataclasses.dataclass(frozen=True)
+class Standardize(Layer):
+    """`(x - offset) / scale`, or with `inverse` `x * scale + offset`: `(..., features)` in and out.
+
+    `"offset"` and `"scale"` are state, so training leaves them alone. They start as zeros and ones.
+
+    >>> state = {"offset": jnp.array([1.0, 10.0]), "scale": jnp.array([2.0, 5.0])}
+    >>> Standardize(2).apply({}, jnp.array([5.0, 5.0]), state=state)
+    Array([ 2., -1.], dtype=float32)
+    """
+
+    features: int
+    inverse: bool = dataclasses.field(default=False, kw_only=True)
+
+    def __post_init__(self) -> None:
+        check_sizes(self, "features")
+        check_choice(self, "inverse", (False, True))
+
+    def init(self, key: Array) -> Params:
+        return {}
+
+    def init_state(self) -> State:
+        ones = jnp.ones(self.features, jnp.float32)
+        return {"offset": jnp.zeros_like(ones), "scale": ones}
+
+    def apply(
+        self, params: Params, x: Any, *, mask: Array | None = None, state: State | None = None
+    ) -> Array:
+        x = check_input(self, x, mask, self.features)
+        wide, offset, scale = in_one_dtype(widen(x), *self._unpack(params, state))
+        offset, scale = as_row(offset, x), as_row(scale, x)
+        return (wide * scale + offset if self.inverse else (wide - offset) / scale).astype(x.dtype)
+
+    def _steps(self, params: Params, state: State | None) -> list[Step]:
+        offset, scale = map(jnp.asarray, self._unpack(params, state))
+        zeros = jnp.zeros_like(offset)
+        return [
+            Step("scale", (zeros, scale, offset) if self.inverse else (offset, 1 / scale, zeros))
+        ]
+
+    def _unpack(self, params: Params, state: State | None) -> list[Array]:
+        unpack(self, params)
+        return unpack(self, state, "state", offset=(self.features,), scale=(self.features,))

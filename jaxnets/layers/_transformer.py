@@ -1,0 +1,142 @@
+"""The transformer's block, and a stack of them."""
+
+import dataclasses
+import math
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array
+
+from jaxnets.layers._activation import Activation
+from jaxnets.layers._attention import MultiHeadAttention, check_heads
+from jaxnets.layers._base import Layer
+from jaxnets.layers._checks import check_choice, check_input, check_number, check_sizes
+from jaxnets.layers._composite import Composite, Pass, numbered
+from jaxnets.layers._containers import Sequential
+from jaxnets.layers._dense import Dense
+from jaxnets.layers._dropout import Dropout
+from jaxnets.layers._normalization import LayerNorm
+from jaxnets.layers._registry import register
+
+
+@register
+@dataclasses.dataclass(frozen=True)
+class TransformerBlock(Composite):
+    """Self attention, then an MLP, each a residual: `(..., time, features)` to the same.
+
+    It takes `segments=` as `MultiHeadAttention` does, and gives zeros at masked positions.
+
+    Args:
+        features: The width of the input and the output.
+        heads: Of the attention.
+        hidden: The MLP's inner width; None for `4 * features`.
+        norm: `"pre"` normalises each branch's input, and `"post"` each residual sum.
+        activation: A name that `Activation` takes, or a layer.
+        dropout: The rate on the attention weights and on each branch's output.
+        hidden_dropout: The rate after the activation.
+        causal: A position sees only itself and those before it.
+        quiet: Use quiet softmax.
+        eps: Of the layer norms.
+    """
+
+    features: int
+    heads: int
+    hidden: int | None = None
+    _: dataclasses.KW_ONLY
+    norm: str = "pre"
+    activation: str | Layer = "gelu"
+    dropout: float = 0.0
+    hidden_dropout: float = 0.0
+    causal: bool = False
+    quiet: bool = False
+    eps: float = 1e-5
+
+    def __post_init__(self) -> None:
+        check_heads(self)
+        if self.hidden is not None:
+            check_sizes(self, "hidden")
+        check_choice(self, "norm", ("pre", "post"))
+        check_number(self, "dropout", 0, 1)
+        check_number(self, "hidden_dropout", 0, 1)
+        check_number(self, "eps", 1e-30, math.inf)  # padding has no variance
+        _ = self._children  # they check the activation
+
+    @property
+    def _children(self) -> dict[str, Layer]:
+        width, hidden, named = self.features, self.hidden or 4 * self.features, self.activation
+        activation = named if isinstance(named, Layer) else Activation(named)
+        norm = LayerNorm(width, eps=self.eps)
+        children: dict[str, Layer] = {
+            "0_norm": norm,
+            "1_attention": MultiHeadAttention(
+                width, self.heads, causal=self.causal, quiet=self.quiet, dropout=self.dropout
+            ),
+            "2_dropout": Dropout(self.dropout),
+            "3_norm": norm,
+            "4_mlp": Sequential(
+                Dense(width, hidden), activation, Dropout(self.hidden_dropout), Dense(hidden, width)
+            ),
+            "5_dropout": Dropout(self.dropout),
+            "6_norm": norm,
+        }
+        del children["6_norm" if self.norm == "pre" else "0_norm"]
+        return children
+
+    def _forward(self, child: Pass, x: Any, mask: Array | None, segments: Any = None) -> Array:
+        # Padding is finite from here on, so the children that work on each vector need no mask.
+        x = check_input(self, x, mask, self.features, ("time",))
+
+        def attend(x: Array) -> Array:
+            return child("2_dropout", child("1_attention", x, mask, segments=segments))
+
+        def transform(x: Array) -> Array:
+            return child("5_dropout", child("4_mlp", x))
+
+        if self.norm == "pre":
+            x = _add(x, attend(child("0_norm", x)))
+            x = _add(x, transform(child("3_norm", x)))
+        else:
+            x = child("3_norm", _add(x, attend(x)))
+            x = child("6_norm", _add(x, transform(x)))
+        # A gradient that came in through the padding would grow by 1 / sqrt(eps) at each norm.
+        return x if mask is None else jnp.where(jnp.asarray(mask)[..., None], x, 0)
+
+
+def _add(x: Array, branch: Array) -> Array:
+    return x.astype(branch.dtype) + branch
+
+
+@register
+@dataclasses.dataclass(frozen=True)
+class TransformerEncoder(Composite):
+    """`layers` blocks, each with its own parameters: `(..., time, features)` to the same.
+
+    Pre-norm blocks are followed by one more `LayerNorm`. It takes `segments=` as they do.
+
+    >>> import jax
+    >>> encoder = TransformerEncoder(TransformerBlock(8, 2), layers=2)
+    >>> list(jax.eval_shape(encoder.init, jax.random.key(0)))
+    ['0', '1', '2']
+    """
+
+    block: TransformerBlock
+    layers: int
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.block, TransformerBlock):
+            raise TypeError(
+                f"TransformerEncoder: expected a TransformerBlock, got {self.block!r}. "
+                "Write TransformerEncoder(TransformerBlock(features, heads), layers)."
+            )
+        check_sizes(self, "layers")
+
+    @property
+    def _children(self) -> dict[str, Layer]:
+        block = self.block
+        last = [LayerNorm(block.features, eps=block.eps)] if block.norm == "pre" else []
+        return numbered([*[block] * self.layers, *last])
+
+    def _forward(self, child: Pass, x: Any, mask: Array | None, segments: Any = None) -> Array:
+        for name, layer in child.children.items():
+            x = child(name, x, mask, segments=segments) if layer is self.block else child(name, x)
+        return x

@@ -1,0 +1,130 @@
+"""Where the windows of a convolution or a pooling lie, and what they do to a mask."""
+
+import abc
+import dataclasses
+import math
+import numbers
+from typing import Any, ClassVar, NamedTuple
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxnets.layers._base import Layer
+from jaxnets.layers._checks import check_input, check_mask
+
+Sizes = int | tuple[int, ...]
+Padding = str | int | tuple[int | tuple[int, int], ...]
+AXES = {1: ("time",), 2: ("height", "width")}
+
+
+class Window(NamedTuple):
+    """How a window moves along one axis. Nothing here depends on the axis's length."""
+
+    span: int  # dilation included
+    stride: int
+    padding: tuple[int, int]
+    spread: int = 1  # the input's elements are first set this far apart
+
+    @property
+    def core(self) -> int:
+        """The length of the shortest input that gives an output, once it is spread."""
+        return self.span - sum(self.padding) + self.spread - 1
+
+
+def _tuples(value: Any) -> Any:
+    return tuple(map(_tuples, value)) if isinstance(value, list | tuple) else value
+
+
+def _is_count(value: Any, least: int) -> bool:
+    return isinstance(value, numbers.Integral) and not isinstance(value, bool) and value >= least  # type: ignore[operator]
+
+
+class Windowed(Layer):
+    """A layer that slides a window over the `_rank` axes before the last."""
+
+    _rank: ClassVar[int]
+
+    def __post_init__(self) -> None:
+        for field in dataclasses.fields(self):  # type: ignore[arg-type]
+            object.__setattr__(self, field.name, _tuples(getattr(self, field.name)))
+        self._windows()  # it checks the settings
+
+    @abc.abstractmethod
+    def _windows(self) -> list[Window]:
+        """One for each axis."""
+
+    def _sizes(self, name: str) -> tuple[int, ...]:
+        """A setting's value for each axis."""
+        value = getattr(self, name)
+        sizes = value if isinstance(value, tuple) else (value,) * self._rank
+        if len(sizes) != self._rank or not all(_is_count(size, 1) for size in sizes):
+            raise ValueError(
+                f"{type(self).__name__}: expected {name} to be a positive integer, or one for each "
+                f"of {AXES[self._rank]}, got {value!r}"
+            )
+        return tuple(map(int, sizes))
+
+    def _paddings(self, padding: Any) -> list[Any]:
+        """For each axis, a name or `(before, after)`."""
+        names = ["same", "valid", *["causal"] * (self._rank == 1)]
+        if isinstance(padding, str) and padding in names:
+            return [padding] * self._rank
+        one = not isinstance(padding, tuple) or (self._rank == 1 and len(padding) == 2)
+        each = (padding,) * self._rank if one else padding
+        pairs = [pair if isinstance(pair, tuple) else (pair, pair) for pair in each]
+        counts = all(len(pair) == 2 and all(_is_count(n, 0) for n in pair) for pair in pairs)
+        if len(pairs) != self._rank or not counts:
+            raise ValueError(
+                f"{type(self).__name__}: expected padding to be one of {names}, a count, or a "
+                f"count or (before, after) for each of {AXES[self._rank]}, got {padding!r}"
+            )
+        return [(int(before), int(after)) for before, after in pairs]
+
+    def _check_input(self, x: Any, mask: Any, width: int | None = None) -> Array:
+        x = check_input(self, x, mask, width, AXES[self._rank])
+        least = [max(1, math.ceil(w.core / w.spread)) for w in self._windows()]
+        sizes = x.shape[-1 - self._rank : -1]
+        for name, size, needed in zip(AXES[self._rank], sizes, least, strict=True):
+            if size < needed:
+                raise ValueError(
+                    f"{self!r}: expected input whose {name} is at least {needed}, got shape "
+                    f"{x.shape}. Features go in the last axis."
+                )
+        return x
+
+    def output_mask(self, mask: Array | None) -> Array | None:
+        """Keeps the outputs that the input would have without its masked end."""
+        if mask is None:
+            return None
+        mask = jnp.asarray(check_mask(self, mask, jnp.shape(mask)))
+        for axis, window in enumerate(self._windows(), mask.ndim - self._rank):
+            mask = _slide(jnp.repeat(mask, window.spread, axis), axis, window)
+        return mask
+
+
+def _slide(mask: Array, axis: int, window: Window) -> Array:
+    def along(value: Any, elsewhere: Any) -> list[Any]:
+        return [value if d == axis else elsewhere for d in range(mask.ndim)]
+
+    strides, core = along(window.stride, 1), window.core
+    if core >= 1:  # an output needs all of a stretch of the input
+        return lax.reduce_window(mask, True, lax.bitwise_and, along(core, 1), strides, "VALID")
+    padding = along((1 - core, 1 - core), (0, 0))  # padding adds outputs, beside any kept input
+    return lax.reduce_window(mask, False, lax.bitwise_or, along(2 - core, 1), strides, padding)
+
+
+def strided(span: int, stride: int, padding: Any) -> Window:
+    # XLA splits "same" padding by the input's length, so that padding a sequence would move its
+    # windows. This is its split for a length that the stride divides.
+    before = max(span - stride, 0) // 2
+    named = {"valid": (0, 0), "same": (before, span - 1 - before), "causal": (span - 1, 0)}
+    return Window(span, stride, named.get(padding, padding))
+
+
+def transposed(span: int, stride: int, padding: Any) -> Window:
+    """The named paddings are those of `lax.conv_transpose`; counts crop the output."""
+    if not isinstance(padding, str):
+        return Window(span, 1, (span - 1 - padding[0], span - 1 - padding[1]), stride)
+    total = span + stride - 2 + (max(span - stride, 0) if padding == "valid" else 0)
+    before = min(span - 1, math.ceil(total / 2)) if padding == "same" else span - 1
+    return Window(span, 1, (before, total - before), stride)

@@ -1,0 +1,101 @@
+"""Batches token sequences of like length, in a few fixed shapes with little padding."""
+
+import dataclasses
+import functools
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from jaxnets.training._data import Batch, digest
+
+MOST_SHAPES = 8
+ENOUGH = 0.09  # a share of padding that is not worth another compilation
+_PREDICTED_AT_ONCE = 32
+
+
+@dataclasses.dataclass(frozen=True)
+class Sequences:
+    """Text i's ids are `ids[starts[i] : starts[i + 1]]`, and no text may exceed `max_length`."""
+
+    ids: np.ndarray
+    starts: np.ndarray
+    max_length: int
+
+    def __len__(self) -> int:
+        return len(self.starts) - 1
+
+    @functools.cached_property
+    def lengths(self) -> np.ndarray:
+        return np.diff(self.starts)
+
+    def pad(self, rows: np.ndarray, count: int, length: int) -> tuple[np.ndarray, np.ndarray]:
+        """Ids and mask, `(count, length)`, with these texts first; padding is id 0."""
+        ids, mask = np.zeros((count, length), np.int32), np.zeros((count, length), bool)
+        mask[: len(rows)] = own = np.arange(length) < self.lengths[rows, None]
+        ids[mask] = self.ids[(self.starts[rows, None] + np.arange(length))[own]]
+        return ids, mask
+
+    def padded(self) -> tuple[np.ndarray, np.ndarray]:
+        return self.pad(np.arange(len(self)), len(self), self.lengths.max(initial=1))
+
+    def batches(self, classes: int = 1) -> Iterator[tuple[np.ndarray, np.ndarray, np.ndarray]]:
+        """For prediction: rows, ids and mask. The lengths are 32, 48, 64, 96 and so on."""
+        count = 1 if len(self) <= 4 else _PREDICTED_AT_ONCE
+        for rows in _cut(np.argsort(self.lengths, kind="stable"), count):
+            longest = max(32, int(self.lengths[rows[-1]]))
+            step = 1 << (longest - 1).bit_length() - 2
+            yield rows, *self.pad(rows, count, min(self.max_length, -(-longest // step) * step))
+
+
+def _cut(rows: np.ndarray, size: int) -> list[np.ndarray]:
+    """Into batches. A short one comes first, where rows in order of length are cheapest."""
+    return np.split(rows, range((len(rows) - 1) % size + 1, len(rows), size)) if len(rows) else []
+
+
+def choose_lengths(lengths: np.ndarray, size: int, most: int = MOST_SHAPES) -> list[int]:
+    """The best lengths to pad batches of `size` to: as few as are enough, and up to `most`."""
+    longest = np.maximum(1, np.sort(lengths)[::-size])  # in each batch
+    values, counts = np.unique(longest, return_counts=True)
+    within = np.concatenate([[0], counts.cumsum()])
+    # cost[i, j]: the tokens in the batches from values[i] to values[j], padded to the latter.
+    cost = np.triu(size * values * (within[1:] - within[:-1, None])).astype(float)
+    cost[np.tril_indices_from(cost, -1)] = np.inf
+    best, chosen = cost[0], [[int(value)] for value in values]
+    for _ in range(most - 1):
+        if best[-1] * (1 - ENOUGH) <= lengths.sum():
+            break
+        totals = np.concatenate([[0], best[:-1]])[:, None] + cost
+        best, firsts = totals.min(0), totals.argmin(0)
+        chosen = [
+            (chosen[i - 1] if i else []) + [int(v)] for i, v in zip(firsts, values, strict=True)
+        ]
+    return chosen[-1]
+
+
+@dataclasses.dataclass(frozen=True)
+class LabelledSequences:
+    """Examples for the training loop: the `rows` of `sequences`, padded to one of `lengths`."""
+
+    sequences: Sequences
+    labels: np.ndarray
+    rows: np.ndarray
+    lengths: Sequence[int]
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def order(self, random: np.random.Generator, size: int) -> list[np.ndarray]:
+        """Random batches from each bucket, in random order."""
+        buckets = np.searchsorted(self.lengths, self.sequences.lengths[self.rows])
+        batches = _cut(np.lexsort([random.random(len(self)), buckets]), size)
+        return [batches[i] for i in random.permutation(len(batches))]
+
+    def batch(self, rows: np.ndarray, size: int) -> Batch:
+        rows, size = self.rows[rows], min(size, len(self))
+        length = self.lengths[np.searchsorted(self.lengths, self.sequences.lengths[rows].max())]
+        ids, mask = self.sequences.pad(rows, size, length)
+        labels = np.pad(self.labels[rows], (0, size - len(rows)))
+        return Batch(ids, labels, mask, np.arange(size) < len(rows))
+
+    def fingerprint(self) -> str:
+        return digest((self.sequences.ids, self.sequences.starts, self.labels, self.rows))

@@ -1,0 +1,92 @@
+"""Packs texts of any lengths into batches of a few fixed shapes, with little padding."""
+
+import dataclasses
+import functools
+from collections.abc import Iterator
+
+import numpy as np
+
+from jaxnets.layers._embedding import PackedBags
+from jaxnets.training._data import Batch, digest, random_batches
+
+CHUNK = 16
+_SMALL, _LARGE = 64, 8192  # chunks in a batch for prediction; the large one stays in cache
+_MOST_ROW_CHUNKS = 1 << 17  # the chunks in a batch times the width of a row
+
+
+def _doubled_to_hold(size: int, needed: int) -> int:
+    return size << (max(needed - 1, 0) // size).bit_length()
+
+
+@dataclasses.dataclass(frozen=True)
+class Corpus:
+    """Text i's ids are `chunks[starts[i] : starts[i + 1]]`, padded with -1."""
+
+    chunks: np.ndarray
+    starts: np.ndarray
+
+    def __len__(self) -> int:
+        return len(self.starts) - 1
+
+    @functools.cached_property
+    def sizes(self) -> np.ndarray:
+        return np.diff(self.starts)
+
+    def pack(self, rows: np.ndarray, count: int, capacity: int) -> tuple[PackedBags, np.ndarray]:
+        """These texts as `count` bags in `capacity` chunks, doubled if need be, and the mask."""
+        sizes = self.sizes[rows]
+        used = int(sizes.sum())
+        capacity = _doubled_to_hold(capacity, used)
+        ids, owners = np.full((capacity, CHUNK), -1, np.int32), np.zeros(capacity, np.int32)
+        owners[:used] = np.repeat(np.arange(len(rows)), sizes)
+        sources = (self.starts[rows + 1] - sizes.cumsum())[owners[:used]] + np.arange(used)
+        ids[:used] = self.chunks.take(sources, axis=0)
+        return PackedBags(ids, owners, count), ids >= 0
+
+    def batches(self, classes: int) -> Iterator[tuple[np.ndarray, PackedBags, np.ndarray]]:
+        """For prediction: rows, bags and mask."""
+        large = int(np.clip(_MOST_ROW_CHUNKS // classes, _SMALL, _LARGE))
+        capacity = _SMALL if max(len(self.chunks), 4 * len(self)) <= _SMALL else large
+        start, count = 0, capacity // 4
+        while start < len(self):
+            fitting = np.searchsorted(self.starts, self.starts[start] + capacity, "right") - 1
+            stop = int(np.clip(fitting, start + 1, start + count))
+            rows = np.arange(start, stop)
+            yield rows, *self.pack(rows, count, capacity)
+            start = stop
+
+    def padded(self) -> tuple[np.ndarray, np.ndarray]:
+        """Ids and mask, `(texts, length)`; padding is id 0."""
+        ids = np.full((len(self), self.sizes.max(initial=1), CHUNK), -1, np.int32)
+        ids[np.arange(ids.shape[1]) < self.sizes[:, None]] = self.chunks
+        rows = ids.reshape(len(self), ids.shape[1] * CHUNK)
+        return np.maximum(rows, 0), rows >= 0
+
+
+@dataclasses.dataclass(frozen=True)
+class LabelledCorpus:
+    """Examples for the training loop."""
+
+    corpus: Corpus
+    labels: np.ndarray
+
+    def __len__(self) -> int:
+        return len(self.labels)
+
+    @functools.cached_property
+    def _moments(self) -> tuple[float, float]:
+        return self.corpus.sizes.mean(), self.corpus.sizes.std()
+
+    def batch(self, rows: np.ndarray, size: int) -> Batch:
+        # Room for nearly any random batch, so that one compiled program serves.
+        size, (mean, deviation) = min(size, len(self)), self._moments
+        x, mask = self.corpus.pack(rows, size, int(size * mean + 5 * size**0.5 * deviation) + 1)
+        labels = np.zeros(size, np.int32)
+        labels[: len(rows)] = self.labels[rows]
+        return Batch(x, labels, mask, np.arange(size) < len(rows))
+
+    def order(self, random: np.random.Generator, size: int) -> list[np.ndarray]:
+        return random_batches(random, len(self), size)
+
+    def fingerprint(self) -> str:
+        return digest((self.corpus.chunks, self.corpus.starts, self.labels))

@@ -1,0 +1,213 @@
+"""Chooses the columns that hold the text and the label."""
+
+import dataclasses
+import re
+import statistics
+from collections.abc import Callable, Sequence
+
+from jaxnets._errors import InputError
+from jaxnets.text._reading import names
+from jaxnets.text._reading.table import Row, Several, Table
+
+Key = str | int  # a column's name, or its number from 1
+
+_PROFILED_VALUES = 500
+_LONGEST_LABEL = 80  # on average
+# Words with a space between, or a script that has no spaces.
+_WORDS = re.compile(r"[^\W\d_]\S*\s+\S*[^\W\d_]|[\u0e00-\u109f\u1780-\u17ff\u3040-\u9fff]{2}")
+_NUMBER = re.compile(r"[-+.,\d]+")
+_DATE = re.compile(r"\d{1,4}([-/.])\d\d?\1\d\d|\d\d?:\d\d")
+
+
+@dataclasses.dataclass(frozen=True)
+class Columns:
+    """A choice of columns, or a wish for one. `width` is that of the table that it was made in."""
+
+    text: Sequence[Key] = ()
+    label: Key | None = None
+    width: int | None = None
+
+    @property
+    def names(self) -> list[str]:
+        return [key for key in (*self.text, self.label) if isinstance(key, str)]
+
+    def __str__(self) -> str:
+        text = f"text from column{'s' * (len(self.text) > 1)} {' + '.join(map(repr, self.text))}"
+        return text if self.label is None else f"{text}, label from column {self.label!r}"
+
+
+@dataclasses.dataclass(frozen=True)
+class _Profile:
+    length: float  # the mean, where it is filled
+    filled: float  # the share of the rows
+    distinct: int
+    repeats: bool  # as a label does
+    wordy: bool
+    dated: bool
+    numeric: bool
+    listed: bool  # as tags are
+
+    @classmethod
+    def of(cls, rows: Sequence[Row], column: int) -> "_Profile":
+        values = [cell for _, cells in rows if (cell := cells[column].strip())]
+        some = values[:: len(values) // _PROFILED_VALUES + 1] or [""]
+        distinct = len({*values})
+
+        def most(test: Callable[[str], object]) -> bool:
+            return 2 * sum(bool(test(value[:200])) for value in some) > len(some)
+
+        return cls(
+            length=statistics.fmean(map(len, some)),
+            filled=len(values) / max(len(rows), 1),
+            distinct=distinct,
+            repeats=4 * distinct <= 3 * len(values),
+            wordy=most(lambda v: _WORDS.search(v) and 3 * sum(map(str.isdigit, v)) < len(v)),
+            dated=most(_DATE.match),
+            numeric=most(_NUMBER.fullmatch),
+            listed=any(type(cells[column]) is Several for _, cells in rows),
+        )
+
+
+def _listing(table: Table) -> str:
+    def describe(column: int) -> str:
+        example = next((cell for _, cells in table.sample if (cell := cells[column].strip())), "")
+        return f"{table.key(column)!r:.42} ({example[:20] + '...' * (len(example) > 20)!r})"
+
+    shown = ", ".join(map(describe, range(min(table.width, 30))))
+    return f"its columns are {shown}{', ...' * (table.width > 30)}"
+
+
+def _unclear(table: Table, what: str, labelled: bool) -> InputError:
+    options = "--text and --label" if labelled else "--text"
+    return InputError(
+        f"{table.name}: cannot tell which column holds the {what}; {_listing(table)}; "
+        f"choose with {options}"
+    )
+
+
+def _matches(table: Table, key: Key) -> list[int]:
+    """By exact name, else by name in any case and spacing, else by number."""
+    if isinstance(key, str):
+        for form in (str, names.squash):
+            if found := [i for i, name in enumerate(table.names or ()) if form(name) == form(key)]:
+                return found
+    return [i for i in range(table.width) if str(i + 1) == str(key).strip()]
+
+
+def index(table: Table, key: Key) -> int:
+    found = _matches(table, key)
+    if len(found) > 1:
+        raise InputError(f"{table.name} has {len(found)} columns {key!r}; give a number, from 1")
+    if not found:
+        raise InputError(
+            f"{table.name} has no column {key!r}; {_listing(table)}; give a name or a number from 1"
+        )
+    return found[0]
+
+
+def _again(table: Table, earlier: Columns) -> tuple[list[int], list[int]]:
+    """The text's and the label's columns in an earlier choice, if this table has them too."""
+
+    def same(keys: Sequence[Key | None]) -> list[int]:
+        found = [[] if key is None else _matches(table, key) for key in keys]
+        return [columns[0] for columns in found] if all(len(f) == 1 for f in found) else []
+
+    if earlier.names:
+        return same(earlier.text), same([earlier.label])
+    # Numbers say little: the layout has to look the same.
+    text = same(earlier.text) if table.width == earlier.width and not table.names else []
+    wordy = {i for i in range(table.width) if text and _Profile.of(table.sample, i).wordy}
+    return (text, same([earlier.label])) if text and (wordy & {*text} or not wordy) else ([], [])
+
+
+def _called(table: Table, name: str, among: Sequence[int]) -> list[int]:
+    return [i for i in among if table.names and names.is_among(table.names[i], {name})]
+
+
+def _named(table: Table, known: set[str], among: Sequence[int] | None = None) -> list[int]:
+    """Those with such a name; failing that, those whose name ends in one."""
+    header = table.names or [""] * table.width
+    for test in names.is_among, names.ends_among:
+        columns = range(table.width) if among is None else among
+        if found := [i for i in columns if test(header[i], known)]:
+            return found
+    return []
+
+
+def _find_text(table: Table, free: list[int], labelled: bool) -> list[int]:
+    if len(exact := _called(table, names.TEXT, free)) == 1:
+        return exact
+    profiles = {i: _Profile.of(table.sample, i) for i in free}
+    used = [i for i in free if profiles[i].filled] or free
+    varied = [i for i in used if not profiles[i].repeats and profiles[i].wordy]
+    longest = max((profiles[i].length for i in varied), default=0)
+    # A subject or a `label_text` may be a class, and a `post` may be a number.
+    plausible = [i for i in used if 2 * profiles[i].length > longest and not profiles[i].numeric]
+    bodies = _named(table, names.BODIES, varied) or _named(table, names.BODIES, plausible)
+    if len(bodies) == 1:
+        headings = [i for i in _named(table, names.HEADINGS, varied) if i not in bodies]
+        found = headings * (len(headings) == 1) + bodies
+        filled = max(profiles[i].filled for i in found)
+        if any(profiles[i].filled > 2 * filled for i in varied):
+            raise _unclear(table, "text", labelled)
+        return found
+    unlabelled = [i for i in used if i not in _named(table, names.LABELS)] or used
+    texts = [i for i in unlabelled if i in varied] or [i for i in unlabelled if profiles[i].wordy]
+    texts = sorted(texts or unlabelled, key=lambda i: -profiles[i].length)
+    if texts and table.names is None and texts[0] in varied:
+        return sorted(texts[: max(len(used) - labelled, 1)] if len(texts) == len(used) else texts)
+    if len(texts) > 1 and not varied and len(unlabelled) == 2:  # the other is a label or an id
+        return [max(texts, key=lambda i: (not profiles[i].repeats, profiles[i].length))]
+    clear = len(texts) == 1 or (texts and profiles[texts[0]].length > 3 * profiles[texts[1]].length)
+    if len([i for i in bodies if i in varied]) > 1 or not clear or profiles[texts[0]].numeric:
+        raise _unclear(table, "text", labelled)
+    return texts[:1]
+
+
+def _could_be_label(profile: _Profile) -> bool:
+    return (
+        profile.repeats
+        and profile.length <= _LONGEST_LABEL
+        and not (profile.dated or profile.listed)
+    )
+
+
+def _find_label(table: Table, free: list[int]) -> int:
+    if not (found := _called(table, names.LABEL, free)):
+        found = _named(table, names.LABELS, free)
+        named = [_Profile.of(table.sample, i) for i in found]
+        if not any(_could_be_label(profile) and profile.filled > 0.5 for profile in named):
+            table.rows = rows = list(table.rows)  # a sorted file's first rows have one label
+            profiles = {i: _Profile.of(rows, i) for i in free}
+            likely = [i for i, p in profiles.items() if _could_be_label(p) and p.distinct > 1]
+            likely = [i for i in likely if profiles[i].filled > 0.5] or likely
+            filled = [i for i in free if profiles[i].filled]
+            # The only column left is the label however bad, and the checks on labels then say why.
+            found = [i for i in filled if i in found or i in likely] or filled
+    if not found:
+        raise InputError(
+            f"{table.name} has no column of labels; {_listing(table)}; "
+            "every row needs a text and a label, in columns of their own"
+        )
+    if len(found) > 1:
+        raise _unclear(table, "label", True)
+    return found[0]
+
+
+def choose(table: Table, given: Columns, earlier: Columns, labelled: bool) -> Columns:
+    """What is `given`; else the `earlier` choice where it fits; else by name, or by content."""
+    text, label = _again(table, earlier)
+    text = [index(table, key) for key in given.text] or text
+    if given.label is not None:
+        label = [index(table, given.label)]
+    if labelled and given.text and given.label is not None and label[0] in text:
+        raise InputError(f"column {given.label!r} cannot be both the text and the label")
+    if {*text} & {*label}:  # the earlier choice gives way
+        text, label = (text, []) if given.text else ([], label)
+
+    def free() -> list[int]:
+        return [i for i in range(table.width) if i not in (*text, *label)]
+
+    text = text or _find_text(table, free(), labelled and not label)
+    key = table.key(label[0] if label else _find_label(table, free())) if labelled else None
+    return Columns([table.key(i) for i in text], key, table.width)

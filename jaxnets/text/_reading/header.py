@@ -1,0 +1,152 @@
+"""Finds which row of a table, if any, names the columns.
+
+Each cell of a row is evidence for that or against it, by its name and by the column below it.
+"""
+
+import collections
+import dataclasses
+import itertools
+import re
+from collections.abc import Callable, Collection, Sequence
+
+from jaxnets._errors import InputError, notice
+from jaxnets.text._reading import names
+from jaxnets.text._reading.table import Table
+
+LIKELY, SURE = 2.0, 3.5  # amounts of evidence
+_MOST_TITLE_ROWS = 50
+_MOST_TITLES_LIKE_DATA = 4  # such as `Exported,2024-01-31`
+_CELLS_COMPARED = 1000  # with a row, roughly
+_RARE = 0.05
+
+Cells = Sequence[str]
+
+
+def _shape(cell: str) -> str:
+    """The same for `class_7` and `class_12`, and for any two numbers or dates."""
+    return re.sub(r"[-+]?\d+(?:[.,]\d+)?", "0", cell[:100])
+
+
+def _style(cell: str) -> tuple[bool, ...]:
+    return " " in cell, cell[0].isupper(), cell[0].isdigit(), cell[0] >= "\u0800"
+
+
+def _filled(cells: Cells) -> list[str]:
+    return [cell.strip() for cell in cells if cell.strip()]
+
+
+@dataclasses.dataclass(frozen=True)
+class Column:
+    values: list[str]
+    shapes: collections.Counter[str]
+
+    @classmethod
+    def of(cls, rows: Sequence[Cells], i: int) -> "Column":
+        values = _filled([row[i] for row in rows if i < len(row)])
+        return cls(values, collections.Counter(map(_shape, values)))
+
+    @property
+    def is_coded(self) -> bool:
+        """Numbers, dates, or ids such as `T-17`."""
+        shape, count = max(self.shapes.items(), key=lambda item: item[1], default=("", 0))
+        return "0" in shape and 4 * count >= 3 * len(self.values)
+
+    @property
+    def repeats(self) -> bool:
+        return 0 < 4 * len(self.shapes) <= 3 * len(self.values)
+
+    def strangeness(self, cell: str) -> float:
+        """Positive if the cell is unlike the values, and negative if it is like them."""
+        values, like = self.values, _shape(cell) in self.shapes
+        if not values:
+            return -3 * cell.isdecimal()
+        if self.is_coded:
+            return -3 if like else min(len(values), 2)
+        if self.repeats and like:
+            return -2
+
+        def rare(test: Callable[[str], bool]) -> bool:
+            return sum(map(test, values)) <= _RARE * len(values)
+
+        size, style = len(cell.encode(errors="replace")), _style(cell)
+        odd = rare(lambda value: _style(value) == style)
+        if cell.endswith("?") and rare(lambda value: value.endswith("?")):
+            return 1  # a survey's question
+        if len(cell.split()) > 2 or size > 30 or cell.endswith("。"):
+            return 0.5 if self.repeats and not odd else -1.5
+        if self.repeats:  # a new label is likely only where many are rare
+            return 1.5 if odd or rare(lambda value: self.shapes[_shape(value)] == 1) else 0.5
+        return float(odd or rare(lambda value: len(value.encode(errors="replace")) <= 1.5 * size))
+
+
+def _familiarity(cell: str, wanted: Collection[str]) -> float:
+    if cell.endswith(":"):  # as in `Category:,All` above the table
+        return 0
+    if names.is_among(cell, {names.TEXT, *map(names.squash, wanted)}):
+        return 2 * LIKELY  # enough even beside a cell like those below it, as in `text,spam`
+    if names.is_among(cell, names.LABELS):
+        return SURE
+    one_word = " " not in cell
+    return LIKELY * (names.ends_among if one_word else names.is_among)(cell, names.KNOWN)
+
+
+def _evidence(cells: Cells, below: Sequence[Cells], wanted: Collection[str]) -> float:
+    filled = _filled(cells)
+    counted = filled == list(map(str, range(len(filled))))  # as pandas names columns
+    if counted and (len(filled) > 1 or not Column.of(below, len(cells) - 1).is_coded):
+        return SURE
+    # Files that were joined repeat the header, perhaps with a byte-order mark.
+    others = [r for r in below if r[1:] != cells[1:] or not "".join(r[:1]).endswith(cells[0])]
+    total = 0.0
+    for i, cell in enumerate(map(str.strip, cells)):
+        if cell:
+            column = Column.of(others, i)
+            familiar, strange = _familiarity(cell, wanted), column.strangeness(cell)
+            is_a_label = column.shapes[_shape(cell)] > 1  # labels can be `question` or `topic`
+            total += strange if is_a_label or not familiar else familiar
+    return total
+
+
+def find_header(rows: Sequence[Cells], wanted: Collection[str]) -> tuple[int | None, float]:
+    """Its index and its evidence. Rows above it are titles; of two alike, a gap ends the titles."""
+    widths = collections.Counter(len(_filled(row)) for row in rows[:200] if _filled(row))
+    usual = max(widths, key=lambda width: (widths[width], width), default=0)
+    wide = 2 * sum(len(row) > 1 for row in rows[:200]) > widths.total()
+    best: tuple[float, int, int | None] = 0, 0, None
+    gaps = like_data = 0
+    for i, cells in enumerate(rows[:_MOST_TITLE_ROWS]):
+        filled = len(_filled(cells))
+        gaps += not filled
+        # An index has no name, and a title stands alone in its row.
+        if not filled or (filled == 1 < usual and cells[0].strip()):
+            continue
+        evidence = _evidence(cells, rows[i + 1 :][: 20 + _CELLS_COMPARED // len(cells)], wanted)
+        enough = SURE + 0.5 if like_data else LIKELY if wide else 1
+        narrow = filled < usual - 1 and evidence < SURE
+        if evidence >= enough and not narrow and (evidence, gaps) > best[:2]:
+            best = evidence, gaps, i
+        like_data += evidence < 0 and not narrow
+        if not wide or like_data > _MOST_TITLES_LIKE_DATA or (like_data and best[2] is not None):
+            break
+    return best[2], best[0]
+
+
+def take_header(table: Table, wanted: Collection[str], line: int | None) -> None:
+    """Makes names of a row, and drops any above it. `line` is the user's choice, 0 for none."""
+    if line is None:
+        found, evidence = find_header([cells for _, cells in table.sample], wanted)
+    else:
+        found = next((i for i, row in enumerate(table.sample) if row[0] == line), None)
+        evidence = SURE
+        if line and found is None:
+            raise InputError(f"{table.place(line)} does not start a row; correct --header")
+    if found is None:
+        return
+    number, cells = table.sample[found]
+    if any(_filled(cells) for _, cells in table.sample[:found]):
+        notice(f"{table.place(number)} is the header; what is above it is left out.")
+    elif evidence < SURE and not any(_familiarity(cell.strip(), wanted) for cell in cells):
+        notice(f"{table.place(number)} is taken as the header; if it is a row, pass --header 0.")
+    table.names = [" ".join(cell.replace("\ufeff", "").split()) for cell in cells]
+    table.sample = table.sample[found + 1 :]
+    table.rows = itertools.islice(table.rows, found + 1, None)

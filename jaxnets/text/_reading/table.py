@@ -1,0 +1,102 @@
+"""What every format is read as."""
+
+import dataclasses
+import itertools
+import json
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+from jaxnets._errors import InputError
+from jaxnets.text._reading.source import RecordTooLong, Source, too_long
+
+SAMPLE_ROWS, SAMPLE_BYTES = 5000, 8 << 20  # in which the header and the columns are found
+
+Row = tuple[int, list[str]]  # where it starts, from 1, and its cells
+
+
+class Several(str):
+    """A cell that held a list. It can be a text, but not a label."""
+
+
+@dataclasses.dataclass
+class Table:
+    """Every row has `width` cells. `rows` yields all of them, those in `sample` too."""
+
+    name: str
+    names: list[str] | None  # of the columns
+    width: int
+    sample: list[Row]
+    rows: Iterable[Row]
+    unit: str = "line"  # that the rows' numbers count
+
+    def place(self, number: int) -> str:
+        return f"{self.name}, {self.unit} {number}"
+
+    def key(self, column: int) -> str | int:
+        """What the user would call it: its name if that is its own, or else its number."""
+        name = self.names[column] if self.names else ""
+        return name if name and (self.names or []).count(name) == 1 else column + 1
+
+
+def numbered(source: Source, lines: Iterable[str]) -> Iterator[tuple[int, str]]:
+    """Lines that are each a record."""
+    number = 0
+    try:
+        for number, line in enumerate(lines, 1):
+            source.pending = 0
+            yield number, line
+    except RecordTooLong:
+        raise too_long(f"{source.name}, line {number + 1}") from None
+
+
+def peek(source: Source, rows: Iterator[Any]) -> tuple[list[Any], Iterator[Any]]:
+    """The first rows, without waiting on a pipe that has paused; and all the rows."""
+    sample, last_line = [], source.head.count(b"\n") if source.paused else float("inf")
+    for row in rows:
+        sample.append(row)
+        if len(sample) == SAMPLE_ROWS or source.consumed > SAMPLE_BYTES or row[0] >= last_line:
+            break
+    return sample, itertools.chain(sample, rows)
+
+
+def to_cell(value: Any) -> str:
+    """A value of JSON or Parquet, as a CSV file would have it."""
+    if isinstance(value, str):
+        return value
+    if value is None or value != value:
+        return ""
+    if isinstance(value, list):
+        items = list(map(to_cell, value))
+        return Several(" ".join(items)) if len(items) > 1 else "".join(items)
+    if isinstance(value, bytes):
+        return value.decode(errors="replace")
+    return json.dumps(value) if isinstance(value, bool) else str(value)
+
+
+def _flatten(record: Any, prefix: str = "") -> dict[Any, Any]:
+    if not isinstance(record, Mapping):
+        return (
+            {} if record is None else dict(enumerate(record if type(record) is list else [record]))
+        )
+    flat: dict[Any, Any] = {}
+    for key, value in record.items():
+        flat |= _flatten(value, f"{prefix}{key}.") if type(value) is dict else {prefix + key: value}
+    return flat
+
+
+def from_records(source: Source, records: Iterator[tuple[int, Any]], unit: str) -> Table:
+    """Of objects, whose nested keys are joined with dots; or of lists; or of strings."""
+    sample, flat = peek(source, ((number, _flatten(record)) for number, record in records))
+    keys = list(dict.fromkeys(key for _, record in sample for key in record))
+    if len(keys) > 1000:
+        raise InputError(
+            f"{source.name} has {len(keys):,} keys; give a record for each text, "
+            'as pandas writes with to_json(orient="records")'
+        )
+
+    def rows(records: Iterable[tuple[int, dict[Any, Any]]]) -> Iterator[Row]:
+        for number, record in records:
+            yield number, [to_cell(record.get(key)) for key in keys or [0]]
+
+    names = list(map(str, keys)) if any(isinstance(key, str) for key in keys) else None
+    return Table(source.name, names, len(keys) or 1, list(rows(sample)), rows(flat), unit)

@@ -1,0 +1,93 @@
+"""Texts to subword ids, with Hugging Face's `tokenizers`."""
+
+import dataclasses
+import itertools
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from jaxnets import _hub
+from jaxnets.text._bucketing import Sequences
+
+FILE, DESCRIPTION = "tokenizer.json", {"kind": "subwords", "version": 1}
+_START = "[CLS]"  # so that no text is empty
+_TEXTS_A_CALL = 4096  # an encoding is a few kilobytes
+_MOST_CHARACTERS_A_TOKEN = 32  # on average over a text; English has about 5
+_MOST_TEXTS = 100_000  # to learn a vocabulary from
+
+
+def _valid(texts: Sequence[str], max_length: int) -> list[str]:
+    """Rust takes no lone surrogates, and would encode a whole book before it cut the ids."""
+    starts = (text[: _MOST_CHARACTERS_A_TOKEN * max_length] for text in texts)
+    return [text if text.isascii() else text.encode(errors="replace").decode() for text in starts]
+
+
+@dataclasses.dataclass(frozen=True)
+class Subwords:
+    """A `tokenizers.Tokenizer` that cuts long texts and does not pad."""
+
+    tokenizer: Any
+
+    @classmethod
+    def learn(cls, texts: Sequence[str], size: int, max_length: int) -> "Subwords":
+        """Lower-cased byte pairs: any script has ids, the same each time (unlike WordPiece)."""
+        from tokenizers import Tokenizer, models, normalizers, pre_tokenizers, processors, trainers
+
+        tokenizer = Tokenizer(models.BPE())
+        tokenizer.normalizer = normalizers.Sequence(
+            [normalizers.NFKC(), normalizers.BertNormalizer(strip_accents=False)]
+        )
+        to_bytes = pre_tokenizers.ByteLevel(use_regex=False)
+        tokenizer.pre_tokenizer = pre_tokenizers.Sequence(
+            [pre_tokenizers.BertPreTokenizer(), to_bytes]
+        )
+        trainer = trainers.BpeTrainer(
+            vocab_size=size,
+            min_frequency=2,
+            special_tokens=[_START],
+            initial_alphabet=to_bytes.alphabet(),
+            show_progress=False,
+        )
+        some = texts[:: -(-len(texts) // _MOST_TEXTS)]
+        tokenizer.train_from_iterator(_valid(some, max_length), trainer)
+        tokenizer.post_processor = processors.TemplateProcessing(
+            f"{_START} $A", None, [(_START, 0)]
+        )
+        tokenizer.enable_truncation(max_length)
+        return cls(tokenizer)
+
+    @classmethod
+    def pretrained(cls, name: Any, max_length: int) -> "Subwords":
+        tokenizer = _hub.load_tokenizer(name)
+        tokenizer.enable_truncation(max_length)
+        return cls(tokenizer)
+
+    @classmethod
+    def from_text(cls, saved: str) -> "Subwords":
+        from tokenizers import Tokenizer
+
+        try:
+            return cls(Tokenizer.from_str(saved))
+        except Exception as error:  # it raises nothing narrower
+            raise ValueError(f"{FILE}: {error}") from None
+
+    @property
+    def vocabulary(self) -> int:
+        return self.tokenizer.get_vocab_size()
+
+    def __call__(self, texts: Sequence[str]) -> Sequences:
+        parts, lengths = [np.zeros(0, np.int32)], [0]
+        longest = self.tokenizer.truncation["max_length"]
+        for start in range(0, len(texts), _TEXTS_A_CALL):
+            some = _valid(texts[start : start + _TEXTS_A_CALL], longest)
+            rows = [encoding.ids for encoding in self.tokenizer.encode_batch_fast(some)]
+            parts.append(np.fromiter(itertools.chain.from_iterable(rows), np.int32))
+            lengths += map(len, rows)
+        return Sequences(np.concatenate(parts), np.cumsum(lengths), longest)
+
+    def to_json(self) -> dict[str, Any]:
+        return DESCRIPTION
+
+    def files(self) -> dict[str, bytes]:
+        return {FILE: f"{self.tokenizer.to_str()}\n".encode()}

@@ -1,0 +1,163 @@
+"""The training loop."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from jax import Array
+
+from jaxnets._files import PathLike
+from jaxnets.layers._base import Layer, Params, State
+from jaxnets.training import _step as step
+from jaxnets.training._data import as_examples, shuffled
+from jaxnets.training._keeper import Keeper
+from jaxnets.training._placement import Placement
+from jaxnets.training._plan import Plan
+from jaxnets.training._plan import check_counts as check_counts
+from jaxnets.training._progress import Display, Record, show_progress
+from jaxnets.training._run import Run
+from jaxnets.training._scores import Measure, Scorer
+from jaxnets.training._sparse import Selector
+from jaxnets.training._validation import Validator
+
+
+@dataclasses.dataclass(frozen=True)
+class Result:
+    """What `fit` returns.
+
+    Attributes:
+        params: With validation those of the best epoch, and otherwise the last.
+        state: Likewise.
+        history: Records of a `step`, its `epoch`, and the mean `loss` and metrics since the record
+            before. Where they are known, also `learning_rate`, `validation_loss` and so on.
+        step: The step after which `params` and `state` were taken.
+    """
+
+    params: Params = dataclasses.field(repr=False)
+    state: State = dataclasses.field(repr=False)
+    history: list[Record] = dataclasses.field(repr=False)
+    step: int
+
+
+def fit(
+    model: Layer,
+    data: Any,
+    *,
+    loss: Measure,
+    optimizer: Any,
+    key: Array,
+    epochs: int = 1,
+    batch_size: int = 32,
+    max_steps: int | None = None,
+    params: Params | None = None,
+    state: State | None = None,
+    sparse: bool = True,
+    progress: bool = True,
+    validation: Any = None,
+    metrics: Mapping[str, Measure] | None = None,
+    patience: int | None = None,
+    monitor: str | None = None,
+    learning_rate: float | Callable[[Any], Any] | None = None,
+    folder: PathLike | None = None,
+    resume: bool = False,
+    checkpoint_seconds: float = 60,
+    settings: Mapping[str, Any] | None = None,
+    devices: Sequence[Any] | None = None,
+) -> Result:
+    """Trains `model` on shuffled batches; returns `.params`, `.state` and `.history`.
+
+    On CPU, the same key, data and devices give the same result bit for bit, resumed or not.
+
+    Args:
+        model: Any layer.
+        data: `(x, y)` or `(x, y, mask)`: arrays, or pytrees of them, with a row for each example.
+        loss: `loss(outputs, y)`, for each example or for the batch; its mean is minimised.
+        optimizer: An optax optimiser.
+        key: For the initial parameters, the order of the examples, and dropout.
+        epochs: Passes over the data.
+        batch_size: Examples in a step, over all devices; an epoch's last batch may have fewer.
+        max_steps: Stop after this many steps.
+        params: Start from these, which are left untouched, instead of `model.init`.
+        state: Likewise, instead of `model.init_state()`.
+        sparse: Where the model begins with an embedding, update only the rows that a batch reads.
+            The others then get no momentum or weight decay in that step. Pass False for an
+            optimiser that looks across rows or batches, such as LAMB, Adafactor or `MultiSteps`.
+        progress: Show progress on standard error, or in the notebook.
+        validation: Like `data`, scored after each epoch and the last step. The best is returned.
+        metrics: `{name: f(outputs, y)}`, each giving a value for each example. By default
+            `accuracy`, where `y` holds integers and the outputs have one more axis.
+        patience: Stop after this many epochs without a better validation score.
+        monitor: That score: `"loss"`, a metric to raise, or `"-name"` for one to lower. By default
+            `"accuracy"` if there is one, and otherwise `"loss"`.
+        learning_rate: The number or schedule that `optimizer` uses, to show and to record.
+        folder: Where to write `checkpoint.safetensors` and `metrics.jsonl`. Ctrl-C and SIGTERM
+            then save before they raise `KeyboardInterrupt`.
+        resume: Go on from the checkpoint in `folder`, if there is one.
+        checkpoint_seconds: The time between checkpoints. A run that ends sooner writes none.
+        settings: Any more JSON that a resumed run must match.
+        devices: Those that share each batch; by default all, of all processes.
+    """
+    plan = Plan(
+        model=model,
+        data=as_examples("data", data),
+        validation=None if validation is None else as_examples("validation", validation),
+        scorer=Scorer(loss, metrics),
+        optimizer=optimizer,
+        learning_rate=learning_rate,
+        key=key,
+        epochs=epochs,
+        batch_size=batch_size,
+        max_steps=max_steps,
+        patience=patience,
+        monitor=monitor,
+        params=params,
+        state=state,
+        sparse=sparse,
+        settings=settings or {},
+    )
+    placement = Placement(devices, plan.data, batch_size, progress)
+    keeper = Keeper(folder, checkpoint_seconds, plan, placement)
+    with keeper.keeping(resume) as run:
+        done, shown = run.step if run else 0, progress and placement.writes
+        with show_progress(plan.steps, done, shown) as display:
+            if run:
+                run.training = placement.replicate(run.training)
+            else:
+                start = placement.jit(functools.partial(step.start, model, optimizer))
+                run = Run(start(*placement.given((key, params, state))))
+            _train(plan, run, placement, keeper, display)
+    kept = run.best or run.training
+    arrays = placement.release((kept.params, kept.state))
+    return Result(arrays[0], arrays[1], run.history, run.best.step if run.best else run.step)
+
+
+def _train(plan: Plan, run: Run, placement: Placement, keeper: Keeper, display: Display) -> None:
+    one_step = functools.partial(step.step, plan.model, plan.scorer, plan.optimizer)
+    advance, key = placement.jit(one_step, donate_argnums=0), placement.replicate(plan.key)
+    validate = Validator(plan, plan.validation, placement, run) if plan.validation else None
+    batches = shuffled(plan.data, plan.batch_size, plan.key, run.step)
+    select = Selector(plan.model, run.rooms)
+
+    while True:
+        # This comes first because a run may have been saved in the middle of validation.
+        if run.tally and plan.records_after(run.step):
+            record = {"step": run.step, "epoch": plan.epoch(run.step), **run.scores()}
+            record |= plan.rate(run.step)
+            if validate and plan.validates_after(run.step):
+                record |= validate(run, keeper.pause)
+            run.record(record)
+            display.record(record | run.timings[-1])
+        if run.step == plan.steps or run.stale == plan.patience:
+            break
+        keeper.pause(run)
+
+        batch = next(batches)
+        rows = placement.split_selections(select(batch) if plan.sparse else [], batch)
+        run.training, scores = advance(run.training, placement.split(batch), rows, key)
+        run.step += 1
+        run.tally.add(scores)
+        display.advance(run.step)
+
+    run.check_finite()
+    keeper.pause(run, last=True)

@@ -1,0 +1,147 @@
+"""Data parallelism: each device has all the parameters and a share of each batch's rows.
+
+The step is written for the whole batch and XLA partitions it. So batch norm, dropout and the mean
+loss are those of one device, and no filler is ever added.
+"""
+
+import contextlib
+import dataclasses
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxnets._errors import InputError, notice
+from jaxnets.layers._embedding import PackedBags
+from jaxnets.training._data import Batch, Examples, first_batch, is_key
+from jaxnets.training._sparse import Selection
+
+_MOST_VALUES = 3  # that processes exchange at once
+
+
+def to_host(tree: Any) -> Any:
+    """A copy that outlives donation, and belongs to no device and no other process."""
+
+    def copy(leaf: Any) -> Any:
+        if is_key(leaf):
+            data = copy(jax.random.key_data(leaf))
+            return jax.random.wrap_key_data(data, impl=jax.random.key_impl(leaf))
+        return np.array(leaf) if isinstance(leaf, jax.Array) else leaf
+
+    return jax.tree.map(copy, tree)
+
+
+def _rows(batch: Batch) -> int:
+    """How many rows the batch can be split into."""
+    leaves = jax.tree.leaves(batch, is_leaf=lambda node: isinstance(node, PackedBags))
+    counts = {(getattr(leaf, "shape", ()) or (1,))[0] for leaf in leaves}
+    return counts.pop() if len(counts) == 1 else 1
+
+
+def _default_devices() -> Sequence[Any]:
+    chosen = jax.config.jax_default_device  # type: ignore[attr-defined]
+    return jax.devices(chosen) if chosen is None or isinstance(chosen, str) else [chosen]
+
+
+def _check(devices: Any) -> list[Any]:
+    listed = list(devices) if isinstance(devices, list | tuple | np.ndarray) else []
+    valid = listed and all(isinstance(device, jax.Device) for device in listed)
+    if not valid or len(set(listed)) < len(listed):
+        raise InputError(f"devices: expected distinct ones from jax.devices(), got {devices!r}")
+    if jax.process_index() not in {device.process_index for device in listed}:
+        raise InputError(f"devices: expected at least one of this process's, got {devices!r}")
+    return listed
+
+
+class Placement:
+    """Where the arrays go, and how the processes that hold them stay in step."""
+
+    def __init__(self, devices: Any, data: Examples, batch_size: int, verbose: bool) -> None:
+        chosen = _check(_default_devices() if devices is None else devices)
+        processes, offered = {device.process_index for device in chosen}, len(chosen)
+        self.shared, self.writes = len(processes) > 1, jax.process_index() == min(processes)
+        if offered > 1:
+            rows = _rows(first_batch(data, batch_size))
+            if not self.shared:  # the others would only repeat the work
+                chosen = chosen[: max(n for n in range(1, offered + 1) if rows % n == 0)]
+            if rows == batch_size and rows % offered and verbose and self.writes:
+                notice(
+                    f"Batches of {rows} do not divide among {offered} devices; "
+                    f"a multiple of {offered} would be faster."
+                )
+        self._whole: Any = None  # JAX's own choice, which is the quickest to call
+        if len(chosen) > 1 or devices is not None:
+            mesh = jax.sharding.Mesh(np.array(chosen), ("rows",), (jax.sharding.AxisType.Auto,))
+            self._whole = jax.NamedSharding(mesh, jax.P())
+            self._split = jax.NamedSharding(mesh, jax.P("rows"))
+        self._count = len(chosen)
+        self._largest = self.jit(lambda values: jnp.max(values, 0))
+        # Gloo hangs unless all processes traced a program from the same lines of Python. So one
+        # program serves every call, and is traced here and not where one process handles an error.
+        self.most(0)
+
+    def jit(self, function: Callable[..., Any], **options: Any) -> Any:
+        """Its results are whole on every device."""
+        return jax.jit(function, out_shardings=self._whole, **options)
+
+    def given(self, tree: Any) -> Any:
+        """A user's arrays, which may be tied to other devices, as arguments for `jit`."""
+        return tree if self._whole is None else to_host(tree)
+
+    def replicate(self, tree: Any) -> Any:
+        """The arrays, whole on every device."""
+        if self._whole is None:
+            return jax.device_put(tree)
+        return self.jit(lambda same: same)(to_host(tree))
+
+    def release(self, tree: Any) -> Any:
+        """Ordinary arrays of this process."""
+        return jax.device_put(self.given(tree))
+
+    def split(self, batch: Batch) -> Batch:
+        """Every process has the whole batch, and hands its devices their rows."""
+        return batch if self._whole is None else self._put(batch, self._sharding(batch))
+
+    def split_selections(self, selections: list[Selection], batch: Batch) -> list[Selection]:
+        if self._whole is None:
+            return selections
+        return [
+            dataclasses.replace(
+                s,
+                ids=self._put(s.ids, self._whole),
+                places=self._put(s.places, self._sharding(batch)),
+            )
+            for s in selections
+        ]
+
+    def _sharding(self, batch: Batch) -> Any:
+        return self._whole if _rows(batch) % self._count else self._split
+
+    def _put(self, tree: Any, sharding: Any) -> Any:
+        def put(leaf: Any) -> jax.Array:
+            # `device_put` would first compare the array between all processes.
+            array = np.asarray(leaf)
+            return jax.make_array_from_callback(array.shape, sharding, lambda part: array[part])
+
+        return jax.tree.map(put, tree)
+
+    def most(self, *values: int) -> Sequence[int]:
+        """The largest of each value among the processes. All of them must call this."""
+        if not self.shared:
+            return values
+        own = np.zeros((self._count, _MOST_VALUES), np.int32)
+        own[:, : len(values)] = values
+        return np.asarray(self._largest(self._put(own, self._split))).tolist()[: len(values)]
+
+    @contextlib.contextmanager
+    def together(self) -> Iterator[None]:
+        """If the block fails in one process it fails in all, which would otherwise wait for it."""
+        try:
+            yield
+        except Exception:
+            self.most(True)
+            raise
+        if self.most(False)[0]:
+            raise InputError("another process of this run has failed; see its message")

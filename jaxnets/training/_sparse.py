@@ -1,0 +1,108 @@
+"""Row-sparse updates: a step differentiates and optimises only the table rows that it reads.
+
+A dense gradient would be as large as the table, and the optimiser would sweep all of it.
+"""
+
+import dataclasses
+import math
+from typing import Any
+
+import jax
+import numpy as np
+from jax import Array
+
+from jaxnets.layers._base import Layer, Params, TablePath
+from jaxnets.layers._embedding import Rows, take
+from jaxnets.training._data import Batch
+
+FEW_IDS = 16384  # up to here, room for every id costs less than another compilation
+
+
+def _keys(path: Any) -> tuple[Any, ...]:
+    return tuple(getattr(key, "key", None) for key in path)
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Selection:
+    """The rows of one table that a batch reads."""
+
+    ids: Any  # each row once, among -1s
+    places: Any  # for each of the batch's ids, where it is in `ids`
+    path: TablePath = dataclasses.field(metadata={"static": True})
+    size: int = dataclasses.field(metadata={"static": True})  # of the table
+
+    def _on_tables(self, function: Any, params: Params, tree: Any, *others: Any) -> Any:
+        """Maps over the table and over the optimiser's arrays for it; elsewhere keeps `tree`."""
+        parameters = {_keys(path) for path, _ in jax.tree.leaves_with_path(params)}
+
+        def visit(path: Any, leaf: Any, *rest: Any) -> Any:
+            # An optimiser's array belongs to the parameter with the longest path that ends its own.
+            endings = (_keys(path[i:]) for i in range(len(path)))
+            owner = next((keys for keys in endings if keys in parameters), None)
+            return function(leaf, *rest) if owner == self.path else leaf
+
+        return jax.tree.map_with_path(visit, tree, *others)
+
+    def gather(self, whole: tuple[Params, Any]) -> Any:
+        """Parameters and optimiser state, with only these rows of the table."""
+
+        def read(table: Array) -> Array:
+            return take(table, self.ids, 0) if table.shape[:1] == (self.size,) else table
+
+        return self._on_tables(read, whole[0], whole)
+
+    def as_table(self, params: Params) -> Any:
+        """Gathered parameters in the form that the model can apply."""
+        return self._on_tables(lambda rows: Rows(rows, self.places, self.size), params, params)
+
+    def scatter(self, part: Any, whole: tuple[Params, Any]) -> Any:
+        """`part`, with its rows written back into the tables of `whole`."""
+
+        def write(rows: Array, table: Array) -> Array:
+            if table.shape[:1] != (self.size,):
+                return rows
+            return table.at[self.ids].set(rows, mode="drop", wrap_negative_indices=False)
+
+        return self._on_tables(write, whole[0], part, whole)
+
+
+class Selector:
+    """Finds each batch's rows on the host, while the device works on the batch before.
+
+    `rooms` holds the size of the selection for each table and large shape of batch. Sizes change
+    how sums round, so a checkpoint keeps them.
+    """
+
+    def __init__(self, model: Layer, rooms: dict[str, int] | None = None) -> None:
+        self._model = model
+        self._claims: dict[TablePath, np.ndarray] = {}  # scratch space, never cleared
+        self._rooms = {} if rooms is None else rooms
+
+    def __call__(self, batch: Batch) -> list[Selection]:
+        lookups = self._model._lookups(batch.x, batch.mask)
+        return [self._select(path, ids, size) for path, (ids, size) in lookups.items()]
+
+    def _select(self, path: TablePath, ids: np.ndarray, size: int) -> Selection:
+        if path not in self._claims:
+            self._claims[path] = np.empty(size + 1, np.int32)  # -1 lands in the last
+        # Distinct ids without sorting: each claims its row, and one of the claims stays.
+        claims, flat, numbers = self._claims[path], ids.ravel(), np.arange(ids.size, dtype=np.int32)
+        claims[flat] = numbers
+        winners = claims.take(flat)
+        distinct = np.flatnonzero(winners == numbers)
+        numbers[distinct] = np.arange(len(distinct))
+        rows = np.full(self._room(path, ids, size, len(distinct)), -1, np.int32)
+        rows[: len(distinct)] = flat[distinct]
+        return Selection(rows, numbers.take(winners).reshape(ids.shape), path, size)
+
+    def _room(self, path: TablePath, ids: np.ndarray, size: int, needed: int) -> int:
+        most = min(ids.size, size + 1)
+        if ids.size <= FEW_IDS:
+            return most
+        # A new size means a new compilation, so there is room to spare and it never shrinks.
+        name = f"{'/'.join(path)} {ids.shape}"
+        if needed > (room := self._rooms.get(name, 0)):
+            spare = needed // 16 + 8 * math.isqrt(needed)
+            self._rooms[name] = min(max(needed + spare, room * 3 // 2), most)
+        return self._rooms[name]
