@@ -1,0 +1,129 @@
+"""The README and the manual: their examples run, and what they point at exists."""
+
+import pkgutil
+import re
+import sys
+from pathlib import Path
+from urllib.parse import unquote, urlsplit
+
+import pytest
+from markdown_it import MarkdownIt
+
+from tests.support import ROOT, environment, run
+
+README = ROOT / "README.md"
+MANUAL = sorted((ROOT / "docs").glob("*.md"))
+every_page = pytest.mark.parametrize("page", [README, *MANUAL], ids=lambda page: page.name)
+
+
+def tokens(page):
+    blocks = MarkdownIt().enable("table").parse(page.read_text(encoding="utf-8"))
+    return [token for block in blocks for token in (block, *(block.children or ()))]
+
+
+def script(page):
+    """The Python blocks, each on the lines that it has in the page, for the sake of tracebacks."""
+    source = ""
+    for token in tokens(page):
+        if token.type == "fence" and token.info in ("python", "py"):
+            source += "\n" * (token.map[0] + 1 - source.count("\n")) + token.content
+    return source
+
+
+def run_examples(page, root):
+    home, folder, file = root / "home", root / "work", root / f"{page.name}.py"
+    home.mkdir()
+    folder.mkdir()
+    file.write_text(script(page), encoding="utf-8")
+    return run([sys.executable, "-W", "error", file], folder, **environment(home))
+
+
+def anchors(page):
+    """As GitHub makes them of the headings."""
+    found = tokens(page)
+    titles = (found[i + 1].content for i, token in enumerate(found) if token.type == "heading_open")
+    return {re.sub(r"[^\w -]", "", title.lower()).replace(" ", "-") for title in titles}
+
+
+def broken_links(page):
+    def resolves(link):
+        target = page.parent / unquote(link.path) if link.path else page
+        return target.exists() and (not link.fragment or link.fragment in anchors(target))
+
+    links = filter(None, (token.attrGet("href") or token.attrGet("src") for token in tokens(page)))
+    return [link for link in links if not urlsplit(link).scheme and not resolves(urlsplit(link))]
+
+
+def unknown_names(page):
+    def exists(name):
+        try:
+            pkgutil.resolve_name(re.sub(r"^jn\b", "jaxnets", name))
+        except (AttributeError, ImportError):
+            return False
+        return True
+
+    names = re.findall(r"(?<![\w./\"-])(?:jn|jaxnets)(?:\.\w+)+", page.read_text(encoding="utf-8"))
+    return [name for name in names if not exists(name)]
+
+
+@pytest.mark.parametrize(
+    "page",
+    [README, *(pytest.param(page, marks=pytest.mark.slow) for page in MANUAL if script(page))],
+    ids=lambda page: page.name,
+)
+def test_the_examples_run_in_order_on_a_bare_machine(page, tmp_path):
+    assert script(page)
+    done = run_examples(page, tmp_path)
+    assert done.returncode == 0, done.stderr
+
+
+@every_page
+def test_links_and_anchors_resolve(page):
+    assert broken_links(page) == []
+
+
+@every_page
+def test_the_names_exist(page):
+    assert unknown_names(page) == []
+
+
+def test_the_readme_lists_every_page():
+    rows = re.findall(r"^\| \[.+?\]\((docs/.+?)\)", README.read_text(encoding="utf-8"), re.M)
+    assert sorted(map(Path, rows)) == [page.relative_to(ROOT) for page in MANUAL]
+
+
+FAULTY = """\
+# `Dense`, and more
+
+[Here](#dense-and-more), [there](faulty.md#gone), ![a chart](gone.svg), `jn.Dense.init`, `jn.Gone`.
+
+```python
+import os
+from pathlib import Path
+
+assert not [*Path().iterdir(), *Path.home().iterdir()]
+assert os.environ["JAXNETS_OFFLINE"] == "1" and "JAXNETS_DATA" not in os.environ
+zero = 0
+```
+
+```sh
+not Python
+```
+
+1. In a list:
+
+   ```python
+   1 / zero
+   ```
+"""
+
+
+def test_the_checks_find_planted_faults(tmp_path, monkeypatch):
+    monkeypatch.setenv("JAXNETS_DATA", str(tmp_path))
+    page = tmp_path / "faulty.md"
+    page.write_text(FAULTY)
+    assert broken_links(page) == ["faulty.md#gone", "gone.svg"]
+    assert unknown_names(page) == ["jn.Gone"]
+    done = run_examples(page, tmp_path)
+    assert done.returncode == 1
+    assert re.search(r'faulty\.md\.py", line 21,.*ZeroDivisionError', done.stderr, re.S)
