@@ -1,31 +1,32 @@
 """The loss curve as SVG, without a plotting library: importing one takes as long as training."""
 
 import math
-from collections.abc import Sequence
-
-from jaxnets.training._progress import Record
+from collections.abc import Mapping, Sequence
 
 WIDTH, HEIGHT = 640, 360
 LEFT, RIGHT, TOP, BOTTOM = 60, 610, 40, 310
 
 
-def _ticks(largest: float, finest: float) -> list[float]:
-    """Round numbers from 0 to at least `largest`."""
-    rough = max(largest / 5, finest)
+def _ticks(values: Sequence[float], finest: float) -> list[float]:
+    """Round numbers that span 0 and all the values."""
+    low, high = min([0, *values]), max([0, *values])
+    rough = max((high - low) / 5, finest)
     unit = 10 ** math.floor(math.log10(rough))
     gap = next(unit * factor for factor in (1, 2, 5, 10) if unit * factor >= rough)
-    return [gap * i for i in range(max(1, math.ceil(largest / gap)) + 1)]
+    first = math.floor(low / gap)
+    return [gap * i for i in range(first, max(first + 1, math.ceil(high / gap)) + 1)]
 
 
-def loss_curve(history: Sequence[Record]) -> str:
-    steps = _ticks(max((record["step"] for record in history), default=1), 1)
-    losses = _ticks(max((record["loss"] for record in history), default=1), 1e-9)
+def loss_curve(history: Sequence[Mapping[str, float]], last_step: int = 1) -> str:
+    """The axis reaches at least `last_step`, so that it stands still while a run goes on."""
+    steps = _ticks([last_step, *(record["step"] for record in history)], 1)
+    losses = _ticks([record["loss"] for record in history] or [1], 1e-9)
 
     def x(step: float) -> float:
         return round(LEFT + (RIGHT - LEFT) * step / steps[-1], 1)
 
     def y(loss: float) -> float:
-        return round(BOTTOM - (BOTTOM - TOP) * loss / losses[-1], 1)
+        return round(BOTTOM - (BOTTOM - TOP) * (loss - losses[0]) / (losses[-1] - losses[0]), 1)
 
     points = [f"{x(record['step'])},{y(record['loss'])}" for record in history]
     parts = [
