@@ -9,7 +9,7 @@ import threading
 import pytest
 
 import jaxnets as jn
-from jaxnets import _download, datasets
+from jaxnets.datasets import _digits, _download, _topics
 from tests.experiments.support import write_digits
 from tests.support import CLASSES, SAMPLE, write_set
 
@@ -57,7 +57,7 @@ def cache(tmp_path, monkeypatch):
     monkeypatch.setenv("HOME", str(tmp_path))
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
     monkeypatch.delenv("JAXNETS_DATA", raising=False)
-    monkeypatch.setattr(datasets, "_AG_NEWS_SOURCES", ())
+    monkeypatch.setattr(_topics, "_AG_NEWS_SOURCES", ())
     assert _download.cache_folder().is_relative_to(tmp_path)
     return _download.cache_folder() / "ag_news"
 
@@ -81,7 +81,7 @@ def offer(server, monkeypatch):
             {f"{home}/good/train.csv": md5, f"{home}/{test}/test.csv": md5},
             {f"{home}/{mirror}/set.tgz": f"sha256:{hashlib.sha256(ARCHIVE).hexdigest()}"},
         )
-        monkeypatch.setattr(datasets, "_AG_NEWS_SOURCES", sources)
+        monkeypatch.setattr(_topics, "_AG_NEWS_SOURCES", sources)
 
     return offer
 
@@ -187,7 +187,7 @@ def test_mnist_is_downloaded_once_and_found_as_the_others_are(server, cache, tmp
         f"http://127.0.0.1:{server.server_port}{path}": f"md5:{hashlib.md5(body).hexdigest()}"
         for path, body in server.files.items()
     }
-    monkeypatch.setattr(datasets, "_MNIST_SOURCES", (source,))
+    monkeypatch.setattr(_digits, "_MNIST_SOURCES", (source,))
     assert len(jn.datasets.mnist().train.images) == 48
     server.requests.clear()
     assert jn.datasets.mnist().folder == cache.with_name("mnist")

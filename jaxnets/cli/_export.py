@@ -10,7 +10,7 @@ import jax
 import numpy as np
 
 from jaxnets import checkpoint, interop
-from jaxnets._errors import InputError, printable
+from jaxnets._errors import DAMAGE, InputError, printable
 from jaxnets.cli._models import first_layer, input_width, load_model
 from jaxnets.layers._embedding import Embedding, EmbeddingBag
 from jaxnets.text import _runs as runs
@@ -86,7 +86,7 @@ def export(options: argparse.Namespace) -> None:
     spec = _input_spec(path, saved)
     try:
         examples = [_example(spec, size) for size in _SIZES]
-    except (*checkpoint.DAMAGE, MemoryError):
+    except (*DAMAGE, MemoryError):
         raise InputError(f"{path} records an input that is not valid; {_FROM_PYTHON}") from None
     given = next((given for given in examples if _takes(saved, given)), examples[0])
     interop.export_onnx(target, *saved, **given, metadata=metadata)

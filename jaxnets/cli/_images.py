@@ -8,13 +8,13 @@ import numpy as np
 from jaxnets import checkpoint
 from jaxnets._errors import InputError, notice, printable
 from jaxnets._files import write_atomically
+from jaxnets._trees import digest
 from jaxnets.cli._scores import headline, print_by_class
-from jaxnets.datasets import ImageDataset, Images
+from jaxnets.datasets._dataset import Dataset, Images
 from jaxnets.predictor import Predictor
 from jaxnets.text import _runs as runs
 from jaxnets.training import distributed
 from jaxnets.training._curve import loss_curve
-from jaxnets.training._data import digest
 from jaxnets.training._metrics import score
 from jaxnets.training._progress import Record
 from jaxnets.training._settings import differences
@@ -32,7 +32,7 @@ def hold_out(data: Images) -> tuple[Images, Images | None]:
     return rest, validation if held.any() else None
 
 
-def run(train: Train, data: ImageDataset, options: Mapping[str, Any]) -> None:
+def run(train: Train, data: Dataset[Images], options: Mapping[str, Any]) -> None:
     """Trains, unless the run has finished. Process 0 then saves it, tests it and reports."""
     folder, path = options["folder"], options["folder"] / runs.MODEL
     chosen = {key: options[key] for key in options if key not in ("folder", "resume")}
@@ -57,7 +57,7 @@ def run(train: Train, data: ImageDataset, options: Mapping[str, Any]) -> None:
         print(printable(f"\nSaved in {folder}; the model takes {path.stat().st_size:,} bytes."))
 
 
-def _test(trained: checkpoint.Checkpoint, data: ImageDataset) -> dict[str, Any]:
+def _test(trained: checkpoint.Checkpoint, data: Dataset[Images]) -> dict[str, Any]:
     guesses = Predictor(*trained)(data.test.images).argmax(-1)
     names = ([data.classes[i] for i in numbers] for numbers in (data.test.labels, guesses))
     scores, rows = score(data.classes, *names), len(data.train.labels)

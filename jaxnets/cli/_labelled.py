@@ -17,7 +17,7 @@ from jaxnets.cli._results import Outcome, finish, trained_on
 from jaxnets.cli._scores import headline
 from jaxnets.cli._texts import columns_of_run
 from jaxnets.cli._training import fit_options
-from jaxnets.datasets import Split
+from jaxnets.datasets._dataset import Texts
 from jaxnets.text import Classifier
 from jaxnets.text import _labels as labels
 from jaxnets.text._reading.columns import Columns
@@ -33,7 +33,7 @@ def _reading(options: argparse.Namespace) -> Reading:
     return Reading(Columns(options.text, options.label), options.encoding, options.header)
 
 
-def _as_test(test: Examples, classes: Sequence[str], allow_new: bool) -> Split:
+def _as_test(test: Examples, classes: Sequence[str], allow_new: bool) -> Texts:
     """With the labels spelt as the classes are, which `Classifier.fit` takes as they come."""
     # JSON, pandas and spreadsheets each have their own case for a truth value.
     truths = [name for name in classes if name.lower() in ("true", "false")]
@@ -51,20 +51,20 @@ def _as_test(test: Examples, classes: Sequence[str], allow_new: bool) -> Split:
         if not allow_new:
             raise InputError(f"{fault}; correct the {rows}, or pass --allow-new-labels")
         notice(f"warning: {fault}; the {rows} count as mistakes.")
-    return Split(test.texts, [known.get(label, label) for label in test.labels])
+    return Texts(test.texts, [known.get(label, label) for label in test.labels])
 
 
-def _hold_out(data: Examples, classes: Sequence[str], seed: int) -> tuple[Split, Split]:
+def _hold_out(data: Examples, classes: Sequence[str], seed: int) -> tuple[Texts, Texts]:
     count = min(int(HELD_OUT * len(data.texts)), MOST_HELD_OUT)
     held = labels.stratified(labels.number(data.labels, classes)[0], count, seed)
 
-    def part(chosen: np.ndarray) -> Split:
-        return Split(*(list(itertools.compress(c, chosen)) for c in (data.texts, data.labels)))
+    def part(chosen: np.ndarray) -> Texts:
+        return Texts(*(list(itertools.compress(c, chosen)) for c in (data.texts, data.labels)))
 
     return part(~held), part(held)
 
 
-def _mention_repeats(train: Split, test: Split) -> None:
+def _mention_repeats(train: Texts, test: Texts) -> None:
     shared = {*test.texts}.intersection(train.texts)
     if (share := np.mean([text in shared for text in test.texts])) > _MANY_REPEATS:
         notice(f"{share:.0%} of the test texts are also in training; new texts will score lower.")
@@ -80,7 +80,7 @@ def train(options: argparse.Namespace) -> None:
     data = read_examples(options.file, _reading(options))
     remedy = f"; if column {data.columns.label!r} is not the label, choose with --label"
     labels.check_classes(data.name, data.first_places, len(data.texts), remedy)
-    classes, everything = labels.in_order(data.first_places), Split(data.texts, data.labels)
+    classes, everything = labels.in_order(data.first_places), Texts(data.texts, data.labels)
     if options.test is None:
         rest, test = _hold_out(data, classes, options.seed)
         title, origin = "Held-out accuracy", f"a stratified split of {data.name}"

@@ -8,7 +8,7 @@ from typing import Any
 from jaxnets._errors import printable
 from jaxnets.cli._scores import headline, print_by_class, shortened
 from jaxnets.cli._shell import program
-from jaxnets.datasets import Split, TextDataset
+from jaxnets.datasets._dataset import Dataset, Texts
 from jaxnets.text import Classifier
 from jaxnets.text import _runs as runs
 from jaxnets.training import distributed
@@ -23,7 +23,7 @@ class Outcome:
     samples: list[str]
 
     @classmethod
-    def of(cls, classifier: Classifier, test: Split) -> "Outcome":
+    def of(cls, classifier: Classifier, test: Texts) -> "Outcome":
         guesses = classifier.predict(test.texts)
         rows = range(0, len(guesses), max(1, len(guesses) // 3))[:3]
         sureness = classifier.probabilities([test.texts[row] for row in rows]).max(-1)
@@ -55,7 +55,7 @@ def finish(
     print(printable(f"  {program()} predict {shlex.quote(str(options['folder']))} {example}"))
 
 
-def report(classifier: Classifier, data: TextDataset, options: Mapping[str, Any]) -> None:
+def report(classifier: Classifier, data: Dataset[Texts], options: Mapping[str, Any]) -> None:
     """Tests the classifier, writes `metrics.json` and prints the scores, in process 0 alone.
 
     `options` are those that `fit_options` gave.

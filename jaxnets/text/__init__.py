@@ -1,6 +1,6 @@
 """Text classification."""
 
 from jaxnets.text._classifier import Classifier
-from jaxnets.text._reading.examples import read
+from jaxnets.text._read import read
 
 __all__ = ["Classifier", "read"]

@@ -6,7 +6,8 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from jaxnets.training._data import Batch, digest
+from jaxnets._trees import digest
+from jaxnets.training._data import Batch
 
 MOST_SHAPES = 8
 ENOUGH = 0.09  # a share of padding that is not worth another compilation

@@ -6,8 +6,9 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from jaxnets._trees import digest
 from jaxnets.layers._embedding import PackedBags
-from jaxnets.training._data import Batch, digest, random_batches
+from jaxnets.training._data import Batch, random_batches
 
 CHUNK = 16
 _SMALL, _LARGE = 64, 8192  # chunks in a batch for prediction; the large one stays in cache

@@ -9,13 +9,14 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxnets import checkpoint, training
-from jaxnets._errors import InputError
+from jaxnets import checkpoint
+from jaxnets._errors import DAMAGE, InputError
 from jaxnets._files import remove_drafts, require_vacant, write_atomically
 from jaxnets.layers._base import Layer, Params, State
 from jaxnets.text import _features as features
 from jaxnets.text import _subwords as subwords
 from jaxnets.training._curve import loss_curve
+from jaxnets.training._folder import CHECKPOINT, LOG
 from jaxnets.training._progress import Record
 
 FORMAT_VERSION = 1
@@ -25,7 +26,7 @@ MODEL, DESCRIPTION, METRICS, CURVE = (
     "metrics.json",
     "loss.svg",
 )
-_FILES = MODEL, DESCRIPTION, METRICS, CURVE, features.FILE, subwords.FILE, *training.FILES
+_FILES = MODEL, DESCRIPTION, METRICS, CURVE, features.FILE, subwords.FILE, CHECKPOINT, LOG
 
 Tokenizer = features.Features | features.Buckets | subwords.Subwords
 
@@ -71,7 +72,7 @@ def write_metrics(folder: Path, metrics: Mapping[str, Any]) -> None:
 def check_for_training(folder: Path, resume: bool) -> None:
     """Raises unless training may write here. Only a run's own files may be resumed over."""
     names = {path.name for path in folder.glob("[!.]*")}
-    if not (training.FILES[1] in names and names <= {*_FILES}):
+    if not (LOG in names and names <= {*_FILES}):
         require_vacant(folder)
     elif not resume:
         remedy = "delete that one" if DESCRIPTION in names else "resume that run"
@@ -80,7 +81,7 @@ def check_for_training(folder: Path, resume: bool) -> None:
 
 def tidy(folder: Path) -> None:
     """Removes what only an unfinished run needs."""
-    (folder / training.FILES[0]).unlink(missing_ok=True)
+    (folder / CHECKPOINT).unlink(missing_ok=True)
     for name in _FILES:
         remove_drafts(folder / name)
 
@@ -88,7 +89,7 @@ def tidy(folder: Path) -> None:
 def read(folder: Path) -> Trained:
     path = folder / DESCRIPTION
     if not path.is_file():
-        if (folder / training.FILES[0]).is_file():
+        if (folder / CHECKPOINT).is_file():
             raise InputError(f"the run in {folder} has not finished; train again with --resume")
         if (folder / MODEL).is_file() and (folder / METRICS).is_file():
             raise InputError(
@@ -106,7 +107,7 @@ def read(folder: Path) -> Trained:
         made_by = dict(saved.get("training", {}))
     except InputError as error:
         raise InputError(f"cannot load {path}: {error}") from None
-    except checkpoint.DAMAGE as error:
+    except DAMAGE as error:
         reason = f"{type(error).__name__}: {error}"
         raise InputError(f"cannot load {path}: it is damaged ({reason}); copy it again") from None
     model, params, state = checkpoint.load(folder / MODEL)

@@ -5,8 +5,8 @@ import numpy as np
 import pytest
 
 import jaxnets as jn
-from jaxnets import datasets
 from jaxnets._errors import InputError
+from jaxnets.datasets import _digits
 from tests.experiments.support import NAMES, idx, real_mnist, write_digits
 
 
@@ -74,7 +74,7 @@ def test_the_real_set_and_its_checksums():
     assert (len(data.train.images), len(data.test.images)) == (60_000, 10_000)
     assert data.train.labels[:5].tolist() == [5, 0, 4, 1, 9]
     assert data.train.images.mean() == pytest.approx(0.1307, abs=1e-4)  # the published figure
-    for source in datasets._MNIST_SOURCES:
+    for source in _digits._MNIST_SOURCES:
         for url, checksum in source.items():
             if (path := folder / url.rpartition("/")[2]).exists():
                 assert checksum == f"sha256:{hashlib.sha256(path.read_bytes()).hexdigest()}"

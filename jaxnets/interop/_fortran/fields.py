@@ -1,10 +1,11 @@
 """Text and numbers as Fortran programs and Windows editors write them."""
 
-import codecs
 import contextlib
 import io
 import itertools
 import re
+
+from jaxnets._encodings import SNIFFED_BYTES, evident_encoding
 
 _NUMBER = re.compile(
     r"(?P<mantissa>[+-]?(?:\d+(?:\.\d*)?|\.\d+))"
@@ -21,13 +22,7 @@ _TO_SPACES = str.maketrans(dict.fromkeys(",;'\"\0\x1a\ufeff", " "))
 
 def open_text(file: io.BufferedReader) -> io.TextIOWrapper:
     """Reads UTF-8 or UTF-16 with any line ends. A bad byte becomes U+FFFD, which is no digit."""
-    start = file.peek(2)[:2]
-    if start in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE):
-        encoding = "utf-16"
-    elif start.count(0) == 1:
-        encoding = "utf-16-le" if start[0] else "utf-16-be"
-    else:
-        encoding = "utf-8-sig"
+    encoding = evident_encoding(file.peek(SNIFFED_BYTES)) or "utf-8"
     return io.TextIOWrapper(file, encoding, errors="replace")
 
 

@@ -5,6 +5,7 @@ import io
 import re
 from typing import Any
 
+from jaxnets._encodings import evident_encoding
 from jaxnets._errors import InputError, notice
 from jaxnets.text._reading.source import Source
 
@@ -21,13 +22,6 @@ _FOREIGN = (
     (rb"(?i)(\xef\xbb\xbf)?\s*<(\?xml|!doctype html|html)", f"XML or a web page; {_EXPORT}"),
     (rb"SQLite format|ARROW1|\x93NUMPY|\x80[\x02-\x05]|\x89HDF", f"a binary data file; {_EXPORT}"),
 )
-_MARKS = (
-    (codecs.BOM_UTF8, "utf-8-sig"),
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
 _CONTROLS = re.compile(r"\0+|[\x01-\x08\x0e-\x19\x1c-\x1f]")  # NULs in a run may pad a field
 _AS_WINDOWS = "jaxnets.windows-1252"
 
@@ -42,11 +36,8 @@ codecs.register_error(_AS_WINDOWS, _as_windows)
 
 
 def _guess(head: bytes) -> str:
-    if marked := next((name for mark, name in _MARKS if head.startswith(mark)), None):
-        return marked
-    even, odd = head[:4096:2].count(0), head[1:4096:2].count(0)
-    if abs(even - odd) > len(head[:4096]) // 8:
-        return "utf-16-be" if even > odd else "utf-16-le"
+    if evident := evident_encoding(head):
+        return evident
     # Other encodings spell a valid UTF-8 character now and then, but far more often none.
     valid = head.decode("utf-8", "ignore")
     stray = len(head) - len(valid.encode())

@@ -4,12 +4,12 @@ import collections
 import dataclasses
 import operator
 import unicodedata
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
 from jaxnets._errors import InputError, notice
 from jaxnets._files import PathLike
-from jaxnets.text import _labels as label_rules
-from jaxnets.text._reading.columns import Columns, Key, choose, index
+from jaxnets.text._labels import tidy, warn_of_lookalikes
+from jaxnets.text._reading.columns import Columns, choose, index
 from jaxnets.text._reading.formats import open_table
 from jaxnets.text._reading.options import Reading
 from jaxnets.text._reading.table import Several, Table
@@ -84,11 +84,11 @@ def _collect(table: Table, columns: Columns) -> Examples:
                 "keep one for each text"
             )
         if (label := tidied.get(cell)) is None:
-            label = tidied[cell] = label_rules.tidy(cell)
+            label = tidied[cell] = tidy(cell)
         if not (text and label):
             lacks = "a label" if text else "text" if label else "text or label"
             left_out.add(f"without {lacks}", number)
-        elif label == heading and list(map(label_rules.tidy, cells)) == table.names:
+        elif label == heading and list(map(tidy, cells)) == table.names:
             left_out.add("repeating the header", number)
         else:
             if label not in found.first_places:
@@ -131,30 +131,5 @@ def read_examples(
         counts = f"{len(found.texts):,} rows, {len(found.first_places):,} labels"
         notice(f"{found.name}: {counts}; {found.columns}.")
     _doubt_first_rows(found)
-    label_rules.warn_of_lookalikes(found.first_places)
+    warn_of_lookalikes(found.first_places)
     return found
-
-
-def read(
-    path: PathLike,
-    text: Key | Sequence[Key] | None = None,
-    label: Key | None = None,
-    *,
-    header: int | None = None,
-    encoding: str | None = None,
-) -> tuple[list[str], list[str]]:
-    """The texts in a file and their labels: two lists of strings, of one length.
-
-    It reads CSV, TSV, JSON Lines, a JSON array, fastText's format and Parquet; see docs/input.md.
-    The choice of columns, and any rows without text or label, are reported on standard error.
-
-    Args:
-        path: The file, which may be gzipped.
-        text: A column's name, or its number from 1; or several, to join. None to find it.
-        label: Likewise, but just one.
-        header: The line that names the columns, or 0 if none does. None to find it.
-        encoding: For a file that is not in UTF-8, UTF-16 or Windows-1252.
-    """
-    keys = [] if text is None else [text] if isinstance(text, str | int) else list(text)
-    found = read_examples(path, Reading(Columns(keys, label), encoding, header))
-    return found.texts, found.labels

@@ -34,6 +34,7 @@ class Split:
             return list(itertools.islice((r for r in reader if "".join(r).strip()), _SNIFFED_ROWS))
 
         rows = parse(skipinitialspace=True)
+        # Only to rank the delimiters. `take_header` decides, once quoting and gaps are known.
         header, evidence = find_header(rows, wanted)
         if delimiter == ONE_COLUMN:
             return cls(delimiter, rows, evidence, 0.5, False)
@@ -66,7 +67,8 @@ class Split:
 
 def best_split(start: str, wanted: Collection[str], several: bool) -> Split:
     """With `several`, one column is the last resort."""
-    splits = [Split.of(start, delimiter, wanted) for delimiter in (*_DELIMITERS, ONE_COLUMN)]
+    present = [delimiter for delimiter in _DELIMITERS if delimiter in start]
+    splits = [Split.of(start, delimiter, wanted) for delimiter in (*present, ONE_COLUMN)]
     if several and any(split.evenness for split in splits[:-1]):
         splits.pop()
     return max(splits, key=lambda split: (split.evidence >= SURE, split.evenness))

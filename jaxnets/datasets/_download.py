@@ -2,7 +2,6 @@
 
 import os
 import queue
-import tarfile
 import tempfile
 import threading
 from collections.abc import Sequence
@@ -49,6 +48,8 @@ def _require_answer(url: str) -> None:
 
 def _download(url: str, checksum: str, folder: str) -> dict[str, bytes]:
     """The file, or those in the archive, by name."""
+    import tarfile
+
     import pooch
 
     _require_answer(url)

@@ -1,0 +1,97 @@
+"""The sets of texts, each in two CSV files."""
+
+from pathlib import Path
+
+from jaxnets._errors import InputError, notice
+from jaxnets._files import PathLike
+from jaxnets.datasets._dataset import Dataset, Texts
+from jaxnets.datasets._download import Unavailable
+from jaxnets.datasets._locating import locate
+
+_CSV_FILES = {name: [name] for name in ("train.csv", "test.csv")}
+_SAMPLE = Path(__file__).parent.parent / "data" / "ag_news_sample"
+_AG_NEWS_CLASSES = ("World", "Sports", "Business", "Sci/Tech")
+_AG_NEWS_HOME = "https://raw.githubusercontent.com/mhjabreel/CharCnn_Keras/master/data/ag_news_csv"
+_AG_NEWS_SOURCES = (
+    {
+        f"{_AG_NEWS_HOME}/train.csv": "md5:b1a00f826fdfbd249f79597b59e1dc12",
+        f"{_AG_NEWS_HOME}/test.csv": "md5:d52ea96a97a2d943681189a97654912d",
+    },
+    {
+        "https://s3.amazonaws.com/fast-ai-nlp/ag_news_csv.tgz": (
+            "sha256:9a8c300eabb45750237fcc669f61cb8a3448f3ef6f6098e1ce340e444f6872be"
+        )
+    },
+)
+_DB_PEDIA_CLASSES = (
+    *("Company", "EducationalInstitution", "Artist", "Athlete", "OfficeHolder"),
+    *("MeanOfTransportation", "Building", "NaturalPlace", "Village", "Animal", "Plant"),
+    *("Album", "Film", "WrittenWork"),
+)
+_DB_PEDIA_HOME = "https://s3.amazonaws.com/fast-ai-nlp/dbpedia_csv.tgz"
+_DB_PEDIA_SOURCES = (
+    {_DB_PEDIA_HOME: "sha256:42db5221ddedddb673a4cabcc5f3a7d869714c878bcfe4ba94b29d14aa38e417"},
+)
+
+
+def ag_news(folder: PathLike | None = None) -> Dataset[Texts]:
+    """AG News (Gulli; Zhang, Zhao and LeCun 2015), which is for non-commercial use.
+
+    It is read from `folder` if that is given. Otherwise it is looked for in `$JAXNETS_DATA`, then
+    in the user's cache, then downloaded. If all fail, a small model-written sample stands in, with
+    a notice on standard error.
+
+    Returns:
+        An object with `name`, `folder`, `classes`, and `train` and `test`, each `(texts, labels)`:
+        two lists of strings, of one length. A label is one of the four `classes`.
+    """
+    try:
+        found = locate("ag_news", folder, _CSV_FILES, _AG_NEWS_SOURCES)
+    except Unavailable as error:
+        notice(
+            f"AG News is not on this machine, and {error}.\n"
+            "Using the bundled SAMPLE of model-written news items instead.\n"
+            f"For the real set, put train.csv and test.csv from {_AG_NEWS_HOME} "
+            "in a folder and pass it as --data."
+        )
+        found = _SAMPLE
+    name = "sample" if found.resolve() == _SAMPLE.resolve() else "ag_news"
+    return _read(name, found, _AG_NEWS_CLASSES)
+
+
+def db_pedia(folder: PathLike | None = None) -> Dataset[Texts]:
+    """DBpedia-14 (Zhang, Zhao and LeCun 2015, from DBpedia), under CC BY-SA and the GFDL.
+
+    It is found as `ag_news` is, under the name `dbpedia_14`, but no sample stands in for it.
+
+    Returns:
+        What `ag_news` does, with 14 `classes`.
+    """
+    try:
+        found = locate("dbpedia_14", folder, _CSV_FILES, _DB_PEDIA_SOURCES)
+    except Unavailable as error:
+        raise InputError(
+            f"DBpedia-14 is not on this machine, and {error}; unpack {_DB_PEDIA_HOME} and pass "
+            "its folder as --data"
+        ) from None
+    return _read("dbpedia_14", found, _DB_PEDIA_CLASSES)
+
+
+def _read_split(path: Path, classes: tuple[str, ...]) -> Texts:
+    """From rows of class number (from 1), title and body."""
+    from jaxnets.text._reading import Columns, Reading, read_examples
+
+    found = read_examples(path, Reading(Columns([2, 3], 1), whole_rows=True), announce=False)
+    names = {str(number): name for number, name in enumerate(classes, 1)}
+    for label, place in found.first_places.items():
+        if label not in names:
+            raise InputError(
+                f"{place}: expected a class from 1 to {len(classes)}, got {label!r:.40}; "
+                "correct the row, or use `jaxnets train` for data of your own"
+            )
+    return Texts(found.texts, [names[label] for label in found.labels])
+
+
+def _read(name: str, folder: Path, classes: tuple[str, ...]) -> Dataset[Texts]:
+    train, test = (_read_split(folder / file, classes) for file in _CSV_FILES)
+    return Dataset(name, folder, classes, train, test)
