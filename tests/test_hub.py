@@ -96,7 +96,7 @@ def test_a_folder_is_read_in_place(hub, monkeypatch, tmp_path):
     monkeypatch.setenv("HOME", str(tmp_path))
     for folder in ("served", "~/served", hub.folder):
         assert _hub.fetch(folder, "config.json").samefile(hub.folder / "config.json")
-    assert _hub.fetch("served", "absent.json", required=False) is None
+    assert _hub.fetch_optional("served", "absent.json") is None
     assert "served has no absent.json" in refusal(_hub.fetch, "served", "absent.json")
     assert "is a file; give the" in refusal(_hub.fetch, "served/config.json", "config.json")
     assert not hub.requests
@@ -104,14 +104,14 @@ def test_a_folder_is_read_in_place(hub, monkeypatch, tmp_path):
 
 @pytest.mark.parametrize("folder", ["./gone", "/no/such", "~nobody-here/x", "a/b/c", "", Path("x")])
 def test_a_missing_folder_is_not_sought_on_the_hub(hub, folder):
-    assert "there is no folder" in refusal(_hub.fetch, folder, "config.json", required=False)
+    assert "there is no folder" in refusal(_hub.fetch_optional, folder, "config.json")
     assert not hub.requests
 
 
 def test_only_what_is_needed_is_downloaded_and_only_once(hub, monkeypatch):
     (hub.folder / "pytorch_model.bin").write_text("large")
     assert jn.interop.load_bert("us/tiny").metadata["features"] == 8
-    assert _hub.fetch("us/tiny", "absent.json", required=False) is None
+    assert _hub.fetch_optional("us/tiny", "absent.json") is None
     assert downloads(hub) == ["config.json", "model.safetensors"]
     hub.requests.clear()
     for offline in ("0", "1"):
@@ -141,8 +141,8 @@ def test_offline_and_not_cached(hub, monkeypatch, variable):
     monkeypatch.setenv(variable, "1")
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", variable == "HF_HUB_OFFLINE")
     assert f"{variable} forbids" in refusal(jn.interop.load_bert, "us/tiny")
-    assert f"{variable} forbids" in refusal(_hub.fetch, "us/other", "a.json", required=False)
-    assert _hub.fetch("us/tiny", "a.json", required=False) is None
+    assert f"{variable} forbids" in refusal(_hub.fetch_optional, "us/other", "a.json")
+    assert _hub.fetch_optional("us/tiny", "a.json") is None
     assert not hub.requests
 
 
@@ -151,7 +151,7 @@ def test_offline_and_not_cached(hub, monkeypatch, variable):
     [("unknown", "neither a folder nor"), ("gated", "is gated; ask for"), ("busy", "HTTP 503")],
 )
 def test_the_hub_refuses(name, expected):
-    assert expected in refusal(_hub.fetch, f"us/{name}", "config.json", required=False)
+    assert expected in refusal(_hub.fetch_optional, f"us/{name}", "config.json")
 
 
 def test_no_network(monkeypatch):
@@ -160,7 +160,7 @@ def test_no_network(monkeypatch):
         aim(monkeypatch, deaf.getsockname()[1])
         assert "check the name and the network" in refusal(_hub.fetch, "us/tiny", "config.json")
         deaf.listen()
-        monkeypatch.setattr(_hub, "ANSWER_SECONDS", 0.3)
+        monkeypatch.setattr(_hub.files, "ANSWER_SECONDS", 0.3)
         assert "no answer in 0.3 s" in refusal(_hub.fetch, "us/tiny", "config.json")
 
 

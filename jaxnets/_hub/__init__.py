@@ -1,0 +1,15 @@
+"""Pretrained models' files, from the Hugging Face hub, its cache, or a folder."""
+
+from jaxnets._hub.content import damaged, one_line, read_json
+from jaxnets._hub.files import NoSuchFile, fetch, fetch_optional
+from jaxnets._hub.tokenizer import load_tokenizer
+
+__all__ = [
+    "NoSuchFile",
+    "damaged",
+    "fetch",
+    "fetch_optional",
+    "load_tokenizer",
+    "one_line",
+    "read_json",
+]
