@@ -1,6 +1,8 @@
 """Pure-function neural network layers on JAX, with fused kernels and text classification."""
 
-from jaxnets import datasets, interop, kernels, text
+from typing import TYPE_CHECKING
+
+from jaxnets import _lazy, kernels
 from jaxnets.checkpoint import Checkpoint, load, save
 from jaxnets.layers._activation import Activation
 from jaxnets.layers._attention import MultiHeadAttention
@@ -30,7 +32,20 @@ from jaxnets.layers._scaling import Standardize
 from jaxnets.layers._summary import summary
 from jaxnets.layers._transformer import TransformerBlock, TransformerEncoder
 from jaxnets.predictor import Predictor, batched
-from jaxnets.training import fit
+
+if TYPE_CHECKING:
+    from jaxnets import datasets, interop, text, training
+    from jaxnets.training import fit
+else:
+    # Every layer that a file can name is imported above, so `load` needs none of these.
+    __getattr__, __dir__ = _lazy.on_first_use(
+        __name__,
+        datasets="datasets",
+        fit="training",
+        interop="interop",
+        text="text",
+        training="training",
+    )
 
 __version__ = "0.1.0"
 
@@ -85,4 +100,5 @@ __all__ = [
     "save",
     "summary",
     "text",
+    "training",
 ]

@@ -4,7 +4,7 @@ import contextlib
 import itertools
 import numbers
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.extend
@@ -12,22 +12,14 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxnets import _rows
-from jaxnets._chunks import Chunked, Placement
+from jaxnets._call import Call, sort
+from jaxnets._chunks import Chunked
+from jaxnets._devices import Shardings, choose_devices
 
 PRECISIONS = "float32", "tensorfloat32", "bfloat16"
 
 with jax.core.eval_context():
     _UNTRACED = jax.extend.core.get_opaque_trace_state()
-
-
-class _Call(NamedTuple):
-    """A call's arrays, sorted by whether they have rows."""
-
-    tree: Any
-    has_rows: tuple[bool, ...]
-    shared: list[Any]
-    mapped: list[Any]  # rows first
-    rows: int
 
 
 class Batched:
@@ -54,7 +46,7 @@ class Batched:
             isinstance(chunk_size, numbers.Integral) and chunk_size > 0
         ):
             raise ValueError(f"chunk_size: expected a positive integer, got {chunk_size!r}")
-        self.devices = _check_devices(devices)
+        self._devices = choose_devices(devices, local=True)
         self._function, self._names, self._fixed, self._dtype = function, names, fixed, dtype
         self._in_axes = tuple(in_axes) if isinstance(in_axes, list) else in_axes
         self._chunk_size, self._precision = chunk_size, precision
@@ -62,9 +54,13 @@ class Batched:
         self._placed: dict[Any, Any] = {}
 
     def __call__(self, *arguments: Any, out: Any = None) -> Any:
+        """The results, each `(rows, ...)`, for arguments with rows where `in_axes` says.
+
+        Arrays, iterators of batches and `out` are as for `Predictor`.
+        """
         if any(isinstance(argument, Iterator) for argument in arguments):
             return over_batches(self, arguments, out)
-        call = self._sort(arguments)
+        call = sort(arguments, self._in_axes, self._names)
         # The tracers need not be among the arguments: the function may close over them.
         if jax.extend.core.get_opaque_trace_state() != _UNTRACED:
             if out is not None:
@@ -77,18 +73,18 @@ class Batched:
             return self._run(call, out)
 
     def warmup(self, *arguments: Any) -> None:
-        """Compiles every program that arguments like these can need, whatever their rows."""
-        call = self._sort(arguments)
+        """Compiles every program that arguments of these shapes can need, whatever their rows."""
+        call = sort(arguments, self._in_axes, self._names)
         with _own_settings():
-            engine = self._engine(call, _home(call) or self.devices)
+            engine = self._engine(call, call.home() or self._devices)
             for size in engine.sizes:
                 engine.program(size)
 
-    def _run(self, call: _Call, out: Any) -> Any:
-        home = _home(call)
-        engine = self._engine(call, home or self.devices)
-        placement, (types, tree) = engine.placement, jax.tree.flatten(engine.types)
-        shared = self._placed[placement], placement.put(call.shared)
+    def _run(self, call: Call, out: Any) -> Any:
+        home = call.home()
+        engine = self._engine(call, home or self._devices)
+        shardings, (types, tree) = engine.shardings, jax.tree.flatten(engine.types)
+        shared = self._placed[shardings], shardings.put(call.shared)
         has_keys = not all(isinstance(a.dtype, np.dtype) for a in (*call.mapped, *types))
         if out is None and (has_keys or (home and not _is_host_memory(home))):
             return jax.tree.unflatten(tree, engine.on_device(shared, call.mapped))
@@ -98,39 +94,8 @@ class Batched:
             outs = _rows.check_out(out, engine.types, call.rows)
         engine.fill(shared, [_rows.safe_from(np.asarray(a), outs) for a in call.mapped], outs)
         if home and out is None:
-            outs = jax.device_put(outs, placement.fitting(call.rows))
+            outs = jax.device_put(outs, shardings.fitting(call.rows))
         return jax.tree.unflatten(tree, outs) if out is None else out
-
-    def _name(self, arguments: Any, leaf: int) -> str:
-        position, *rest = jax.tree.leaves_with_path(arguments)[leaf][0]
-        own = self._names[position.idx] if self._names else f"argument {position.idx}"
-        return own + jax.tree_util.keystr(tuple(rest))
-
-    def _sort(self, arguments: Any) -> _Call:
-        arguments = _rows.to_arrays(arguments)
-        leaves, tree = jax.tree.flatten(arguments)
-        axes = _axis_of_each(self._in_axes, arguments, len(leaves))
-        shared, mapped = [], list[Any]()
-        for i, (array, axis) in enumerate(zip(leaves, axes, strict=True)):
-            if axis is None:
-                shared.append(_rows.for_jax(array))
-                continue
-            if not -array.ndim <= axis < array.ndim:
-                raise ValueError(
-                    f"{self._name(arguments, i)}: expected an array with rows along axis {axis}, "
-                    f"got shape {array.shape}"
-                )
-            mapped.append(array.__array_namespace__().moveaxis(array, axis, 0) if axis else array)
-            if len(mapped[-1]) != len(mapped[0]):
-                expected = list(array.shape)
-                expected[axis] = len(mapped[0])
-                raise ValueError(
-                    f"{self._name(arguments, i)}: expected shape {tuple(expected)}, with as many "
-                    f"rows as the arrays before it, got {array.shape}"
-                )
-        if not mapped:
-            raise ValueError("expected at least one array with rows, got none")
-        return _Call(tree, tuple(axis is not None for axis in axes), shared, mapped, len(mapped[0]))
 
     def _row_type(self, array: Any) -> jax.ShapeDtypeStruct:
         follows = self._dtype is not None and jnp.issubdtype(array.dtype, jnp.floating)
@@ -138,7 +103,7 @@ class Batched:
             array.shape[1:], self._dtype if follows else _rows.jax_dtype(array)
         )
 
-    def _of_row(self, call: _Call) -> Callable[..., Any]:
+    def _of_row(self, call: Call) -> Callable[..., Any]:
         tree, has_rows = call.tree, call.has_rows
 
         def function(shared: Any, row: list[Any]) -> Any:
@@ -149,7 +114,7 @@ class Batched:
 
         return function
 
-    def _engine(self, call: _Call, devices: tuple[Any, ...]) -> Chunked:
+    def _engine(self, call: Call, devices: tuple[Any, ...]) -> Chunked:
         shared = [
             jax.ShapeDtypeStruct(a.shape, a.dtype, weak_type=getattr(a, "weak_type", False))
             for a in call.shared
@@ -158,15 +123,15 @@ class Batched:
         key = call.tree, call.has_rows, devices, jax.enable_x64.value, *shared, *row
         if key in self._engines:
             return self._engines[key]
-        placement = Placement.on(devices)
-        if placement not in self._placed:
-            self._placed[placement] = placement.put(self._fixed)
+        shardings = Shardings.on(devices)
+        if shardings not in self._placed:
+            self._placed[shardings] = shardings.put(self._fixed)
         try:
             engine = Chunked(
                 self._of_row(call),
-                (self._placed[placement], shared),
+                (self._placed[shardings], shared),
                 row,
-                placement,
+                shardings,
                 self._chunk_size,
             )
         except (TypeError, ValueError) as error:
@@ -174,48 +139,6 @@ class Batched:
             error.add_note(f"This was for one row: {shapes}.")
             raise
         return self._engines.setdefault(key, engine)
-
-
-def _check_devices(devices: Any) -> tuple[Any, ...]:
-    if devices is None:
-        chosen = jax.default_device.value
-        return (
-            (chosen,)
-            if isinstance(chosen, jax.Device)
-            else tuple(jax.local_devices(backend=chosen))
-        )
-    given = tuple(devices) if isinstance(devices, Sequence | np.ndarray) else (devices,)
-    if (
-        not given
-        or len(set(given)) < len(given)
-        or not all(isinstance(d, jax.Device) for d in given)
-    ):
-        raise ValueError(
-            f"devices: expected distinct ones from jax.local_devices(), got {devices!r}"
-        )
-    return given
-
-
-def _axis_of_each(in_axes: Any, arguments: Any, count: int) -> list[int | None]:
-    if isinstance(in_axes, int):
-        return [in_axes] * count
-    axes: list[int | None] = []
-
-    def spread(axis: int | None, subtree: Any) -> None:
-        axes.extend([axis] * len(jax.tree.leaves(subtree)))
-
-    try:
-        jax.tree.map(spread, in_axes, arguments, is_leaf=lambda axis: axis is None)
-    except ValueError:
-        shapes = jax.tree.map(np.shape, arguments)
-        raise ValueError(f"expected arguments that match in_axes={in_axes}, got {shapes}") from None
-    return axes
-
-
-def _home(call: _Call) -> tuple[Any, ...]:
-    """The devices of the first JAX array with rows; none for NumPy's."""
-    first = next((a for a in call.mapped if isinstance(a, jax.Array)), None)
-    return () if first is None else tuple(sorted(first.devices(), key=lambda device: device.id))
 
 
 @contextlib.contextmanager

@@ -1,7 +1,6 @@
 """Runs a function of one row over any number of rows, in a few fixed sizes of chunk."""
 
 import collections
-import dataclasses
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -12,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxnets import _rows
+from jaxnets._devices import Shardings
 
 # For a chunk's largest array: within a CPU's last cache, and enough to fill an accelerator.
 CPU_BYTES, ACCELERATOR_BYTES = 4 << 20, 256 << 20
@@ -43,28 +43,6 @@ def cut(rows: int, sizes: Sequence[int]) -> Iterator[tuple[slice, int]]:
         start += size
 
 
-@dataclasses.dataclass(frozen=True)
-class Placement:
-    """Where the arrays go: rows are split over the devices, and the rest is on each."""
-
-    rows: Any
-    whole: Any
-
-    @classmethod
-    def on(cls, devices: Sequence[Any]) -> "Placement":
-        if len(devices) == 1:
-            return cls(*[jax.sharding.make_single_device_sharding(devices[0])] * 2)
-        mesh = jax.sharding.Mesh(np.array(devices), ("rows",), (jax.sharding.AxisType.Auto,))
-        return cls(jax.NamedSharding(mesh, jax.P("rows")), jax.NamedSharding(mesh, jax.P()))
-
-    def put(self, tree: Any) -> Any:
-        return tree and jax.device_put(tree, self.whole)
-
-    def fitting(self, count: int) -> Any:
-        """For an array of this many rows."""
-        return self.whole if count % self.rows.num_devices else self.rows
-
-
 class Chunked:
     """`function(shared, rows)` for one set of types, where the first axis of `rows` is mapped.
 
@@ -72,7 +50,7 @@ class Chunked:
         function: Takes the pytree that all rows share, and the list of one row's arrays.
         shared: The types of the former.
         row: The types of the latter.
-        placement: The devices that share the rows.
+        shardings: The devices that share the rows.
         chunk_size: The most rows in one call; None to choose by the size of the largest array.
     """
 
@@ -81,11 +59,11 @@ class Chunked:
         function: Callable[[Any, list[Any]], Any],
         shared: Any,
         row: list[Any],
-        placement: Placement,
+        shardings: Shardings,
         chunk_size: int | None,
     ) -> None:
-        self.placement, self._shared, self._row = placement, shared, row
-        devices = list(placement.rows.device_set)
+        self.shardings, self._shared, self._row = shardings, shared, row
+        devices = list(shardings.rows.device_set)
         self.types = jax.eval_shape(function, shared, row)  # of one row's results
         self._mapped = jax.vmap(lambda *a: jax.tree.leaves(function(*a)), (None, 0))
         if chunk_size is None:
@@ -104,7 +82,7 @@ class Chunked:
         if size not in self._programs:
             with self._lock:  # so that two threads do not both compile it
                 if size not in self._programs:
-                    rows, whole = self.placement.rows, self.placement.whole
+                    rows, whole = self.shardings.rows, self.shardings.whole
                     jitted = jax.jit(self._mapped, in_shardings=(whole, rows), out_shardings=rows)
                     self._programs[size] = jitted.lower(self._shared, self._rows(size)).compile()
         return self._programs[size]
@@ -132,13 +110,13 @@ class Chunked:
         count, chunks = len(arrays[0]), []
         if not count:
             empty = (jnp.zeros((0, *row.shape), row.dtype) for row in jax.tree.leaves(self.types))
-            return jax.device_put(list(empty), self.placement.whole)
-        arrays = jax.device_put(list(map(_rows.for_jax, arrays)), self.placement.fitting(count))
+            return jax.device_put(list(empty), self.shardings.whole)
+        arrays = jax.device_put(list(map(_rows.for_jax, arrays)), self.shardings.fitting(count))
         for part, size in cut(count, self.sizes):
             rows = np.minimum(np.arange(part.start, part.start + size, dtype=np.int32), count - 1)
             pairs = zip(arrays, self._row, strict=True)
             chunk = [_take(array, rows, row.dtype) for array, row in pairs]
-            chunks.append(self.program(size)(shared, jax.device_put(chunk, self.placement.rows)))
+            chunks.append(self.program(size)(shared, jax.device_put(chunk, self.shardings.rows)))
         return [_join(parts, count) for parts in zip(*chunks, strict=True)]
 
 

@@ -5,6 +5,8 @@ import sys
 
 # With the separators of lines, and the marks that reverse the direction of what follows.
 _CONTROLS = re.compile("[\0-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069]")
+# What walking JSON of the wrong shape can raise.
+DAMAGE = AttributeError, LookupError, RecursionError, TypeError, ValueError
 
 
 class InputError(ValueError):

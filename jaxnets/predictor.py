@@ -15,6 +15,8 @@ from jaxnets.layers._base import Layer, Params, State
 from jaxnets.layers._composite import Composite, steps_of
 from jaxnets_kernels._direct import DirectStack, empty
 
+__all__ = ["Predictor", "batched"]
+
 # Ids are checked, and rows converted for the kernel, this many numbers at a time.
 _PIECE = 1 << 22
 
@@ -96,7 +98,7 @@ class Predictor:
         self._takes_one_array = type(first).__module__.startswith("jaxnets.layers.")
         self._batched = Batched(apply, 0, ("x", "mask"), self._fixed, dtype, **self._options)
         self._direct = None
-        if dtype == np.float32 and [d.platform for d in self._batched.devices] == ["cpu"]:
+        if dtype == np.float32 and [d.platform for d in self._batched._devices] == ["cpu"]:
             self._direct = DirectStack.of(steps_of(model, params, state) or [])
 
     def __repr__(self) -> str:

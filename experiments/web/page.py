@@ -14,7 +14,8 @@ from experiments.web import runtime
 from jaxnets._errors import InputError, printable
 from jaxnets._files import new_folder, require_vacant
 from jaxnets.text import _runs as runs
-from jaxnets.training import FILES, distributed
+from jaxnets.training import distributed
+from jaxnets.training._folder import CHECKPOINT
 
 STATIC = Path(__file__).parent / "static"
 SHAPE, CLASSES = (28, 28, 1), list("0123456789")
@@ -80,7 +81,7 @@ def write(run: Path, folder: Path, local_runtime: Path | None) -> None:
 
 def _load(run: Path) -> jn.Checkpoint:
     file = run / runs.MODEL if run.is_dir() else run
-    if not file.exists() and (run / FILES[0]).exists():
+    if not file.exists() and (run / CHECKPOINT).exists():
         raise InputError(f"the run in {run} has not finished; train again with --resume")
     remedy = "give a run folder that `python -m experiments.mnist` wrote"
     if not file.exists():

@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxnets._trees import is_key
 from jaxnets.layers._base import Layer, Params, State
 from jaxnets.layers._cells import Cell, GatedCell, GRUCell, LSTMCell, Shape, check_carry
 from jaxnets.layers._checks import check_input, check_key, check_number, check_sizes
@@ -86,8 +87,7 @@ class RNN(Layer):
 
 
 def _typed_like(like: Array, value: Any) -> Array:
-    is_key = jnp.issubdtype(like.dtype, jax.dtypes.prng_key)
-    return value if is_key else jnp.zeros_like(like) + jnp.asarray(value, like.dtype)
+    return value if is_key(like) else jnp.zeros_like(like) + jnp.asarray(value, like.dtype)
 
 
 @dataclasses.dataclass(frozen=True)

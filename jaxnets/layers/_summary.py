@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import jax
 
+from jaxnets._trees import name_of
 from jaxnets.layers._base import Layer
 from jaxnets.layers._composite import Composite
 
@@ -23,10 +24,7 @@ def _count(tree: Any) -> str:
 def _walk(layer: Layer, params: Any, label: str, depth: int) -> Iterator[_Row]:
     children = layer._children if isinstance(layer, Composite) else {}
     own = {name: params[name] for name in params.keys() - children} if children else params
-    shapes = (
-        f"{jax.tree_util.keystr(path, simple=True, separator='.')} {leaf.shape}"
-        for path, leaf in jax.tree.leaves_with_path(own)
-    )
+    shapes = (f"{name_of(path)} {leaf.shape}" for path, leaf in jax.tree.leaves_with_path(own))
     title = type(layer).__name__ if children else repr(layer)
     yield _Row("  " * depth + label + title, ", ".join(shapes), _count(params))
     for name, child in children.items():

@@ -1,7 +1,6 @@
 """The one training loop. See docs/training.md."""
 
 from jaxnets.training import distributed, schedules
-from jaxnets.training._folder import FILES
 from jaxnets.training._loop import fit
 
-__all__ = ["FILES", "distributed", "fit", "schedules"]
+__all__ = ["distributed", "fit", "schedules"]

@@ -1,7 +1,6 @@
 """What the training loop reads."""
 
 import dataclasses
-import hashlib
 import itertools
 from collections.abc import Iterator
 from typing import Any, NamedTuple, Protocol, runtime_checkable
@@ -10,6 +9,7 @@ import jax
 import numpy as np
 
 from jaxnets._errors import InputError
+from jaxnets._trees import digest
 
 
 class Batch(NamedTuple):
@@ -85,20 +85,6 @@ def random_batches(random: np.random.Generator, examples: int, size: int) -> lis
 
 def first_batch(data: Examples, size: int) -> Batch:
     return data.batch(np.arange(min(size, len(data))), size)
-
-
-def is_key(leaf: Any) -> bool:
-    return isinstance(leaf, jax.Array) and jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key)
-
-
-def digest(tree: Any) -> str:
-    """A hash of the arrays in `tree`, with their dtypes and shapes."""
-    hashed = hashlib.sha256()
-    for leaf in jax.tree.leaves(tree):
-        array = np.asarray(jax.random.key_data(leaf) if is_key(leaf) else leaf, order="C")
-        hashed.update(f"{array.dtype.name}{array.shape}".encode())
-        hashed.update(array.reshape(-1).view(np.uint8).data)
-    return hashed.hexdigest()[:16]
 
 
 def count_steps(examples: int, epochs: int, batch_size: int, max_steps: int | None) -> int:

@@ -11,10 +11,10 @@ from typing import Any
 
 from jaxnets._errors import InputError, notice
 from jaxnets._files import remove_drafts
-from jaxnets.training import _settings as settings
-from jaxnets.training import _snapshot as snapshot
+from jaxnets.training import _snapshot
 from jaxnets.training._plan import Plan
 from jaxnets.training._run import Run
+from jaxnets.training._settings import describe
 
 CHECKPOINT, LOG = FILES = "checkpoint.safetensors", "metrics.jsonl"
 
@@ -23,19 +23,15 @@ class Folder:
     """Every process reads it, and only one has `writes`."""
 
     def __init__(self, path: Path, plan: Plan, writes: bool) -> None:
-        self.checkpoint, self._path, self._plan, self._writes = (
-            path / CHECKPOINT,
-            path,
-            plan,
-            writes,
-        )
+        self.checkpoint = path / CHECKPOINT
+        self._path, self._plan, self._writes = path, plan, writes
         self.saved: tuple[int, int] | None = None  # the checkpoint's step and number of records
         self._log: Any = None
         self._logged = 0
 
     @functools.cached_property
     def _settings(self) -> dict[str, Any]:
-        return settings.describe(self._plan)  # hashes the data, so a short run never asks
+        return describe(self._plan)  # hashes the data, so a short run never asks
 
     def open(self, resume: bool) -> Run | None:
         """The run in the checkpoint, if there is one."""
@@ -49,7 +45,7 @@ class Folder:
                 raise InputError(
                     f"{self.checkpoint} already exists; resume that run, or choose another folder"
                 )
-            run = snapshot.load(self.checkpoint, self._plan, self._settings)
+            run = _snapshot.load(self.checkpoint, self._plan, self._settings)
             self.saved = run.step, len(run.history)
         if self._writes:
             remove_drafts(self.checkpoint)
@@ -95,7 +91,7 @@ class Folder:
             run.check_finite()
             if self._writes:
                 with self._naming(self.checkpoint):
-                    snapshot.save(self.checkpoint, run, self._plan, self._settings)
+                    _snapshot.save(self.checkpoint, run, self._plan, self._settings)
             self.saved = position
 
     def kept(self) -> str:

@@ -9,16 +9,15 @@ from jax import Array
 
 from jaxnets._files import PathLike
 from jaxnets.layers._base import Layer, Params, State
-from jaxnets.training import _step as step
 from jaxnets.training._data import as_examples, shuffled
 from jaxnets.training._keeper import Keeper
 from jaxnets.training._placement import Placement
 from jaxnets.training._plan import Plan
-from jaxnets.training._plan import check_counts as check_counts
 from jaxnets.training._progress import Display, Record, show_progress
 from jaxnets.training._run import Run
 from jaxnets.training._scores import Measure, Scorer
 from jaxnets.training._sparse import Selector
+from jaxnets.training._step import start, step
 from jaxnets.training._validation import Validator
 
 
@@ -124,8 +123,8 @@ def fit(
             if run:
                 run.training = placement.replicate(run.training)
             else:
-                start = placement.jit(functools.partial(step.start, model, optimizer))
-                run = Run(start(*placement.given((key, params, state))))
+                begin = placement.jit(functools.partial(start, model, optimizer))
+                run = Run(begin(*placement.given((key, params, state))))
             _train(plan, run, placement, keeper, display)
     kept = run.best or run.training
     arrays = placement.release((kept.params, kept.state))
@@ -133,7 +132,7 @@ def fit(
 
 
 def _train(plan: Plan, run: Run, placement: Placement, keeper: Keeper, display: Display) -> None:
-    one_step = functools.partial(step.step, plan.model, plan.scorer, plan.optimizer)
+    one_step = functools.partial(step, plan.model, plan.scorer, plan.optimizer)
     advance, key = placement.jit(one_step, donate_argnums=0), placement.replicate(plan.key)
     validate = Validator(plan, plan.validation, placement, run) if plan.validation else None
     batches = shuffled(plan.data, plan.batch_size, plan.key, run.step)

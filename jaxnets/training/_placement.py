@@ -13,24 +13,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxnets._devices import Shardings, choose_devices
 from jaxnets._errors import InputError, notice
+from jaxnets._trees import to_host
 from jaxnets.layers._embedding import PackedBags
-from jaxnets.training._data import Batch, Examples, first_batch, is_key
+from jaxnets.training._data import Batch, Examples, first_batch
 from jaxnets.training._sparse import Selection
 
 _MOST_VALUES = 3  # that processes exchange at once
-
-
-def to_host(tree: Any) -> Any:
-    """A copy that outlives donation, and belongs to no device and no other process."""
-
-    def copy(leaf: Any) -> Any:
-        if is_key(leaf):
-            data = copy(jax.random.key_data(leaf))
-            return jax.random.wrap_key_data(data, impl=jax.random.key_impl(leaf))
-        return np.array(leaf) if isinstance(leaf, jax.Array) else leaf
-
-    return jax.tree.map(copy, tree)
 
 
 def _rows(batch: Batch) -> int:
@@ -40,26 +30,11 @@ def _rows(batch: Batch) -> int:
     return counts.pop() if len(counts) == 1 else 1
 
 
-def _default_devices() -> Sequence[Any]:
-    chosen = jax.config.jax_default_device  # type: ignore[attr-defined]
-    return jax.devices(chosen) if chosen is None or isinstance(chosen, str) else [chosen]
-
-
-def _check(devices: Any) -> list[Any]:
-    listed = list(devices) if isinstance(devices, list | tuple | np.ndarray) else []
-    valid = listed and all(isinstance(device, jax.Device) for device in listed)
-    if not valid or len(set(listed)) < len(listed):
-        raise InputError(f"devices: expected distinct ones from jax.devices(), got {devices!r}")
-    if jax.process_index() not in {device.process_index for device in listed}:
-        raise InputError(f"devices: expected at least one of this process's, got {devices!r}")
-    return listed
-
-
 class Placement:
     """Where the arrays go, and how the processes that hold them stay in step."""
 
     def __init__(self, devices: Any, data: Examples, batch_size: int, verbose: bool) -> None:
-        chosen = _check(_default_devices() if devices is None else devices)
+        chosen = choose_devices(devices, local=False)
         processes, offered = {device.process_index for device in chosen}, len(chosen)
         self.shared, self.writes = len(processes) > 1, jax.process_index() == min(processes)
         if offered > 1:
@@ -71,12 +46,9 @@ class Placement:
                     f"Batches of {rows} do not divide among {offered} devices; "
                     f"a multiple of {offered} would be faster."
                 )
-        self._whole: Any = None  # JAX's own choice, which is the quickest to call
-        if len(chosen) > 1 or devices is not None:
-            mesh = jax.sharding.Mesh(np.array(chosen), ("rows",), (jax.sharding.AxisType.Auto,))
-            self._whole = jax.NamedSharding(mesh, jax.P())
-            self._split = jax.NamedSharding(mesh, jax.P("rows"))
-        self._count = len(chosen)
+        self._shardings = Shardings.on(chosen)
+        # None leaves the choice to JAX, which is the quickest to call.
+        self._whole = self._shardings.whole if len(chosen) > 1 or devices is not None else None
         self._largest = self.jit(lambda values: jnp.max(values, 0))
         # Gloo hangs unless all processes traced a program from the same lines of Python. So one
         # program serves every call, and is traced here and not where one process handles an error.
@@ -117,7 +89,7 @@ class Placement:
         ]
 
     def _sharding(self, batch: Batch) -> Any:
-        return self._whole if _rows(batch) % self._count else self._split
+        return self._shardings.fitting(_rows(batch))
 
     def _put(self, tree: Any, sharding: Any) -> Any:
         def put(leaf: Any) -> jax.Array:
@@ -131,9 +103,10 @@ class Placement:
         """The largest of each value among the processes. All of them must call this."""
         if not self.shared:
             return values
-        own = np.zeros((self._count, _MOST_VALUES), np.int32)
+        rows = self._shardings.rows
+        own = np.zeros((rows.num_devices, _MOST_VALUES), np.int32)
         own[:, : len(values)] = values
-        return np.asarray(self._largest(self._put(own, self._split))).tolist()[: len(values)]
+        return np.asarray(self._largest(self._put(own, rows))).tolist()[: len(values)]
 
     @contextlib.contextmanager
     def together(self) -> Iterator[None]:

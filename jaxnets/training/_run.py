@@ -9,9 +9,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxnets._trees import is_key, to_host
 from jaxnets.layers._base import Params, State
-from jaxnets.training._data import is_key
-from jaxnets.training._placement import to_host
 from jaxnets.training._progress import Record
 from jaxnets.training._scores import Tally
 from jaxnets.training._step import Training

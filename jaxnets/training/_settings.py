@@ -16,18 +16,19 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jaxnets._trees import digest, name_of
 from jaxnets.layers._base import Layer, Params
-from jaxnets.training import _step as step
-from jaxnets.training._data import Examples, digest, first_batch
+from jaxnets.training._data import Examples, first_batch
 from jaxnets.training._plan import Plan
+from jaxnets.training._step import Training, start
 
 _MEASURED = "learning_rate", "optimizer", "loss"  # these may round otherwise on another machine
 _PROBE_STEPS = 32
 
 
 def describe(plan: Plan) -> dict[str, Any]:
-    start = functools.partial(step.start, plan.model, plan.optimizer)
-    training = jax.eval_shape(start, plan.key, plan.params, plan.state)
+    begin = functools.partial(start, plan.model, plan.optimizer)
+    training = jax.eval_shape(begin, plan.key, plan.params, plan.state)
     shapes = jax.tree.leaves_with_path({"params": training.params, "state": training.state})
     counts = "epochs", "batch_size", "max_steps", "patience", "monitor", "sparse"
     described = {
@@ -69,10 +70,6 @@ def differences(saved: Any, now: Any, path: tuple[str, ...] = ()) -> Iterator[st
                 yield from differences(*pair, (*path, str(i)))
     elif not _same(saved, now, 1e-3 if path[0] in _MEASURED else 0):
         yield f"{'.'.join(path)} was {json.dumps(saved)}, is {json.dumps(now)}"
-
-
-def name_of(path: Any) -> str:
-    return jax.tree_util.keystr(path, simple=True, separator=".")
 
 
 def _same(saved: Any, now: Any, tolerance: float) -> bool:
@@ -117,7 +114,7 @@ def _filled(shape: tuple[int, ...], phase: Any = 0.0) -> Array:
     return 0.5 + 0.4 * jnp.sin(places + phase)
 
 
-def _probe_loss(plan: Plan, training: step.Training) -> float:
+def _probe_loss(plan: Plan, training: Training) -> float:
     batch = first_batch(plan.data, plan.batch_size)
     apply = functools.partial(plan.model.apply_train, key=plan.key, mask=batch.mask)
     outputs, _ = jax.eval_shape(apply, training.params, batch.x, state=training.state)

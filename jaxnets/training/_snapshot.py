@@ -5,13 +5,14 @@ from typing import Any
 
 import jax
 
-from jaxnets import checkpoint
 from jaxnets._errors import InputError
-from jaxnets.layers import _registry as registry
+from jaxnets._model_file import check_format, reading, write
+from jaxnets._trees import name_of
+from jaxnets.layers._registry import describe
 from jaxnets.training._plan import Plan
 from jaxnets.training._run import Best, Run
 from jaxnets.training._scores import Tally
-from jaxnets.training._settings import differences, name_of
+from jaxnets.training._settings import differences
 from jaxnets.training._step import Training
 
 FORMAT_VERSION = 1
@@ -21,7 +22,7 @@ _AS_THEY_ARE = "step", "history", "timings", "rooms", "stale"
 
 def save(path: Path, run: Run, plan: Plan, settings: dict[str, Any]) -> None:
     try:
-        model = registry.describe(plan.model)
+        model = describe(plan.model)
     except (InputError, TypeError):  # resuming needs none, since it is given the model
         model = None
     params, state, optimizer, count = run.training
@@ -34,15 +35,15 @@ def save(path: Path, run: Run, plan: Plan, settings: dict[str, Any]) -> None:
     }
     progress = {name: getattr(run, name) for name in _AS_THEY_ARE} | {"tally": run.tally.rows()}
     training = {"format": FORMAT_VERSION, "settings": settings, **progress}
-    checkpoint.write(path, model, trees, metadata={"step": run.step}, training=training)
+    write(path, model, trees, metadata={"step": run.step}, training=training)
 
 
 def load(path: Path, plan: Plan, settings: dict[str, Any]) -> Run:
-    with checkpoint.reading(path) as (header, tree):
+    with reading(path) as (header, tree):
         if "training" not in header:
             raise InputError("it is a model file, not a checkpoint of training")
         saved = header["training"]
-        checkpoint.check_format(saved["format"], FORMAT_VERSION)
+        check_format(saved["format"], FORMAT_VERSION)
         _refuse(list(differences(saved["settings"], settings)))
         params, arrays, best = tree("params"), tree("optimizer"), tree("best")
         wanted, structure = jax.tree.flatten_with_path(jax.eval_shape(plan.optimizer.init, params))

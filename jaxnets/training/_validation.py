@@ -8,20 +8,20 @@ import jax
 import numpy as np
 
 from jaxnets._errors import InputError
-from jaxnets.training import _step as step
 from jaxnets.training._data import Examples
 from jaxnets.training._placement import Placement
 from jaxnets.training._plan import Plan
 from jaxnets.training._progress import Record
 from jaxnets.training._run import Run
 from jaxnets.training._scores import Tally
+from jaxnets.training._step import evaluate
 
 
 class Validator:
     def __init__(self, plan: Plan, data: Examples, placement: Placement, run: Run) -> None:
         self._data, self._size, self._placement = data, plan.batch_size, placement
         self._order = data.order(np.random.default_rng(0), self._size)
-        self._evaluate = placement.jit(functools.partial(step.evaluate, plan.model, plan.scorer))
+        self._evaluate = placement.jit(functools.partial(evaluate, plan.model, plan.scorer))
         # Tracing now shows a mistake in the data or in `monitor` before an epoch is spent.
         batch = placement.split(data.batch(self._order[0], self._size))
         names = jax.eval_shape(self._evaluate, run.training.params, run.training.state, batch).names

@@ -11,8 +11,8 @@ import onnx
 from jax.export import is_symbolic_dim
 from onnx import helper
 
+from jaxnets._trees import digest
 from jaxnets.interop._onnx import sizes
-from jaxnets.training._data import digest
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

@@ -1,0 +1,49 @@
+"""Which devices share the rows of a batch, in prediction and in training."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxnets._errors import InputError
+
+
+def choose_devices(devices: Any, *, local: bool) -> tuple[Any, ...]:
+    """`devices`, checked. None is JAX's default device, or else all (with `local`, our own)."""
+    every = jax.local_devices if local else jax.devices
+    if devices is None:
+        default = jax.default_device.value  # a device, a platform's name, or None
+        return (default,) if isinstance(default, jax.Device) else tuple(every(backend=default))
+    given = tuple(devices) if isinstance(devices, Sequence | np.ndarray) else (devices,)
+    valid = given and all(isinstance(device, jax.Device) for device in given)
+    if not valid or len(set(given)) < len(given):
+        raise InputError(
+            f"devices: expected distinct ones from jax.{every.__name__}(), got {devices!r}"
+        )
+    if jax.process_index() not in {device.process_index for device in given}:
+        raise InputError(f"devices: expected at least one of this process's, got {devices!r}")
+    return given
+
+
+@dataclasses.dataclass(frozen=True)
+class Shardings:
+    """Where the arrays go: rows are split over the devices, and the rest is on each."""
+
+    rows: Any
+    whole: Any
+
+    @classmethod
+    def on(cls, devices: Sequence[Any]) -> "Shardings":
+        if len(devices) == 1:
+            return cls(*[jax.sharding.make_single_device_sharding(devices[0])] * 2)
+        mesh = jax.sharding.Mesh(np.array(devices), ("rows",), (jax.sharding.AxisType.Auto,))
+        return cls(jax.NamedSharding(mesh, jax.P("rows")), jax.NamedSharding(mesh, jax.P()))
+
+    def put(self, tree: Any) -> Any:
+        return tree and jax.device_put(tree, self.whole)
+
+    def fitting(self, count: int) -> Any:
+        """For an array of this many rows."""
+        return self.whole if count % self.rows.num_devices else self.rows

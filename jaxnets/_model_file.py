@@ -1,0 +1,104 @@
+"""The format of a model file: pytrees as tensors, and a JSON header. See docs/formats.md."""
+
+import contextlib
+import json
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+import safetensors
+import safetensors.numpy
+
+from jaxnets._errors import DAMAGE, InputError
+from jaxnets._files import write_atomically
+from jaxnets._trees import is_key
+
+FORMAT_VERSION = 1
+# safetensors writes a few more, such as float8, but cannot read those back into NumPy.
+_DTYPES = (
+    *("bool", "bfloat16", "float16", "float32", "float64", "complex64"),
+    *(f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)),
+)
+
+
+def write(path: Path, model: Any, trees: Mapping[str, Any], **entries: Any) -> None:
+    """`model` and `entries` are JSON. Each of `trees` becomes an entry too, with its tensors."""
+    tensors: dict[str, np.ndarray] = {}
+    packed = {name: _pack(tree, name, tensors) for name, tree in trees.items()}
+    header = {"format": FORMAT_VERSION, "model": model, **packed, **entries}
+    # One header entry, because safetensors writes several in a random order.
+    write_atomically(path, safetensors.numpy.save(tensors, {"jaxnets": json.dumps(header)}))
+
+
+def check_format(found: int, known: int) -> None:
+    if found > known:
+        raise InputError(
+            f"it has format {found}, and this release reads up to {known}; upgrade jaxnets"
+        )
+
+
+@contextlib.contextmanager
+def reading(path: Path) -> Iterator[tuple[dict[str, Any], Callable[[str], Any]]]:
+    """Yields the header, and a function that reads a tree. Errors in the block name the file."""
+    if path.is_dir():
+        raise InputError(f"{path} is a folder; give the .safetensors file in it")
+    path.open("rb").close()  # for the usual error where it is missing or unreadable
+    try:
+        with safetensors.safe_open(path, "numpy") as file:
+            if "jaxnets" not in (file.metadata() or {}):
+                raise InputError("it is a safetensors file, but jn.save did not write it")
+            header = json.loads(file.metadata()["jaxnets"])
+            check_format(header["format"], FORMAT_VERSION)
+            yield header, lambda name: _unpack(header[name], file)
+    except InputError as error:
+        raise InputError(f"cannot load {path}: {error}") from None
+    except (safetensors.SafetensorError, *DAMAGE) as error:
+        raise InputError(
+            f"cannot load {path}: it is truncated, damaged or not a jaxnets model ({error}); "
+            "save or copy it again"
+        ) from error
+
+
+def _pack(tree: Any, name: str, tensors: dict[str, np.ndarray]) -> dict[str, Any]:
+    """The shape of `tree` as JSON; its arrays go into `tensors`."""
+    if isinstance(tree, Mapping):
+        if not all(isinstance(key, str) for key in tree):
+            raise TypeError(f"cannot save {name}: expected string keys, got {list(tree)}")
+        escaped = {key: key.replace("%", "%25").replace("/", "%2F") for key in tree}
+        return {"dict": {key: _pack(tree[key], f"{name}/{escaped[key]}", tensors) for key in tree}}
+    if type(tree) in (list, tuple):
+        items = [_pack(item, f"{name}/{i}", tensors) for i, item in enumerate(tree)]
+        return {type(tree).__name__: items}
+    if tree is None or type(tree) in (bool, int, float):
+        return {"value": tree}
+    if not isinstance(tree, jax.Array | np.ndarray | np.generic):
+        raise TypeError(f"cannot save {name}: expected an array, got {type(tree).__name__}")
+    if is_key(tree):
+        data = _pack(jax.random.key_data(tree), name, tensors)
+        return data | {"key": str(jax.random.key_impl(tree))}
+    if tree.dtype.name not in _DTYPES:
+        raise TypeError(
+            f"cannot save {name}: expected one of {', '.join(_DTYPES)}, got {tree.dtype}; "
+            "convert it with astype"
+        )
+    tensors[name] = np.asarray(tree, order="C")
+    return {"array": name}
+
+
+def _unpack(node: dict[str, Any], file: Any) -> Any:
+    match node:
+        case {"dict": children}:
+            return {key: _unpack(child, file) for key, child in children.items()}
+        case {"list": items}:
+            return [_unpack(item, file) for item in items]
+        case {"tuple": items}:
+            return tuple(_unpack(item, file) for item in items)
+        case {"array": name, "key": implementation}:
+            return jax.random.wrap_key_data(file.get_tensor(name), impl=implementation)
+        case {"array": name}:
+            array = file.get_tensor(name)
+            fits = jax.dtypes.canonicalize_dtype(array.dtype) == array.dtype
+            return jax.device_put(array) if fits else array
+    return node["value"]

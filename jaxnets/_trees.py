@@ -1,0 +1,38 @@
+"""Small things done to pytrees of arrays, among which may be PRNG keys."""
+
+import hashlib
+from typing import Any
+
+import jax
+import numpy as np
+
+
+def is_key(leaf: Any) -> bool:
+    return isinstance(leaf, jax.Array) and jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key)
+
+
+def name_of(path: Any) -> str:
+    """A leaf's path, such as `0.weight`."""
+    return jax.tree_util.keystr(path, simple=True, separator=".")
+
+
+def digest(tree: Any) -> str:
+    """A hash of the arrays in `tree`, with their dtypes and shapes."""
+    hashed = hashlib.sha256()
+    for leaf in jax.tree.leaves(tree):
+        array = np.asarray(jax.random.key_data(leaf) if is_key(leaf) else leaf, order="C")
+        hashed.update(f"{array.dtype.name}{array.shape}".encode())
+        hashed.update(array.reshape(-1).view(np.uint8).data)
+    return hashed.hexdigest()[:16]
+
+
+def to_host(tree: Any) -> Any:
+    """A copy that outlives donation, and belongs to no device and no other process."""
+
+    def copy(leaf: Any) -> Any:
+        if is_key(leaf):
+            data = copy(jax.random.key_data(leaf))
+            return jax.random.wrap_key_data(data, impl=jax.random.key_impl(leaf))
+        return np.array(leaf) if isinstance(leaf, jax.Array) else leaf
+
+    return jax.tree.map(copy, tree)
