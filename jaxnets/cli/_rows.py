@@ -20,8 +20,8 @@ from jaxnets._errors import InputError
 from jaxnets.cli._arrays import mapped_npy, write_npy
 from jaxnets.cli._models import input_width, load_model
 from jaxnets.cli._tables import read_table
+from jaxnets.interop._floats import has_float64, to_dtype
 from jaxnets.interop._fortran.fields import open_text
-from jaxnets.interop._fortran.network import has_float64, to_dtype
 from jaxnets.predictor import Predictor
 
 _VALUES = 2**20  # in a block's input or output

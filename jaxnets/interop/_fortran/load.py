@@ -17,7 +17,8 @@ from jaxnets.interop._fortran.text import read_text
 def load_fortran(path: PathLike, *, dtype: DTypeLike = "float32") -> Checkpoint:
     """Reads a network from FKB, neural-fortran 0.1 or 0.2, or RRTMGP-NN (text or netCDF-4).
 
-    The model is a flat `Sequential`. `metadata["format"]` says which format the content showed.
+    The model is a flat `Sequential` from `(..., inputs)` to `(..., outputs)`, and each weight is
+    `(in, out)`. `metadata["format"]` says which format the content showed.
 
     Args:
         path: The file.

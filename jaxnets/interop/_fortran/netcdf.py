@@ -7,7 +7,8 @@ import numpy as np
 
 from jaxnets._errors import InputError, MissingExtra
 from jaxnets.checkpoint import Checkpoint
-from jaxnets.interop._fortran.network import RRTMGP, WIDEST, Network, find_activation, to_dtype
+from jaxnets.interop._floats import to_dtype
+from jaxnets.interop._fortran.network import RRTMGP, WIDEST, Network, find_activation
 from jaxnets.layers._scaling import Standardize
 
 _FILL = np.float32(9.969209968386869e36)  # netCDF's mark for a value that was never written

@@ -1,7 +1,6 @@
 """What the readers share: the formats' activations, and a model that grows a layer at a time."""
 
 import dataclasses
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -36,22 +35,6 @@ def find_activation(name: str, known: dict[str, Activation], place: str) -> Acti
             f"{place}: unknown activation {name[:40]!r}; this format has {', '.join(known)}"
         )
     return known[name.lower()]
-
-
-def has_float64(*trees: Any) -> bool:
-    return any(getattr(leaf, "dtype", None) == "float64" for leaf in jax.tree.leaves(trees))
-
-
-def to_dtype(values: np.ndarray, dtype: np.dtype, place: Callable[[int], str]) -> np.ndarray:
-    """Rounds `values`, unless one overflows. `place` names the place of a flat index."""
-    with np.errstate(over="ignore"):
-        rounded = values.astype(dtype)
-    for index in np.flatnonzero(np.isinf(rounded) & np.isfinite(values))[:1]:
-        raise InputError(
-            f"{place(int(index))}: {values.flat[index]:g} is too large for {dtype}; "
-            "use the dtype float64"
-        )
-    return rounded
 
 
 @dataclasses.dataclass

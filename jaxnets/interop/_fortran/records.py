@@ -2,15 +2,20 @@
 
 import bisect
 import itertools
+import re
 from collections.abc import Iterable
 from pathlib import Path
 from typing import NoReturn
 
 import numpy as np
 
-from jaxnets._errors import InputError
+from jaxnets._errors import InputError, notice
+from jaxnets.interop._floats import to_dtype
 from jaxnets.interop._fortran.fields import not_a_number, split_line
-from jaxnets.interop._fortran.network import WIDEST, to_dtype
+from jaxnets.interop._fortran.network import WIDEST
+
+_TAIL = 400  # characters, which hold more than `_ALIKE` numbers in any format
+_ALIKE = 8  # so many numbers in a row with the same form show a fixed format
 
 
 class Records:
@@ -25,6 +30,7 @@ class Records:
         self._ends = [0]  # how many values lie up to the end of each line
         self._read = 0
         self._arrays: list[tuple[int, int, str]] = []  # start, end and name
+        self._tail = ""
         room = WIDEST  # for values that a repeat count makes without taking space in the file
         for number, line in enumerate(lines, 1):
             try:
@@ -36,6 +42,7 @@ class Records:
             room -= max(len(values) - len(line), 0)
             self._values += values
             self._ends.append(len(self._values))
+            self._tail = (self._tail + line[-_TAIL:])[-_TAIL:]
             if self._values and isinstance(self._values[0], str):
                 break  # no format begins so, and this may be a large file of another kind
 
@@ -117,3 +124,21 @@ class Records:
         wrapped_evenly = len(set(counts[:-1])) == 1
         if len(counts) == len(self._arrays) and not wrapped_evenly and (cause := self._miscount()):
             raise InputError(f"{self.path}: {cause}")
+        if isinstance(self._values[-1], float) and re.search(r"[\d.]\Z", self._tail):
+            self._doubt_last_number()
+
+    def _doubt_last_number(self) -> None:
+        """Fortran ends every line. But an editor may drop the last end, so that is no proof."""
+        *before, last = re.split(r"[\s,;]+", self._tail)[-_ALIKE - 1 :]
+        form, *forms = (_form(word) for word in (last, *before))
+        if len(forms) == _ALIKE and len(set(forms)) == 1 and len(form) < len(forms[0]):
+            self.fail(
+                f"the file ends within its last number, {last!r}; copy it again, or if the number "
+                "is whole, end its line"
+            )
+        notice(f"{self.place()} has no line end, so its last number, {last[-40:]!r}, may be cut")
+
+
+def _form(word: str) -> str:
+    """What a format fixes in a number: the part from its point, whatever the digits and signs."""
+    return re.sub(r"[-+\d]", "0", "".join(word.partition(".")[1:]))

@@ -9,7 +9,8 @@ import numpy as np
 
 from jaxnets._errors import InputError
 from jaxnets._files import PathLike, write_atomically
-from jaxnets.interop._fortran.network import FKB, FKB_EPS, has_float64
+from jaxnets.interop._floats import has_float64
+from jaxnets.interop._fortran.network import FKB, FKB_EPS
 from jaxnets.layers._activation import Activation
 from jaxnets.layers._base import Layer, Params, State
 from jaxnets.layers._checks import unpack
@@ -152,7 +153,7 @@ def save_fortran(path: PathLike, model: Layer, params: Params, state: State | No
     Args:
         path: The file to write.
         model: `Sequential` or `MLP`, nested at will, of `Dense`, `Activation`, `BatchNorm`,
-            `Dropout` and `Standardize`.
+            `Dropout` and `Standardize`, from `(..., inputs)` to `(..., outputs)`.
         params: Its parameters. If any array is float64, the file has float64's digits.
         state: Its state, if it has any.
     """

@@ -137,6 +137,25 @@ def test_truncation_at_every_token(write, tmp_path):
         assert re.search(rf"line {line}: .*(file ends|no weights|is empty)", refusal(tmp_path, cut))
 
 
+@pytest.mark.parametrize("form", ["{:.8e}\t", "{:12.4f}", "{:.3f},", "{:.16E}\n"])
+def test_a_cut_within_the_last_number(form, tmp_path, capsys):
+    text = fkb(form=form.format)
+    whole = load(tmp_path, text)
+    assert not capsys.readouterr().err
+    last = list(re.finditer(r"[^\s,]+", text))[-1]
+    line = text.count("\n", 0, last.start()) + 1
+    for end in range(last.start() + 1, last.end()):
+        assert re.search(f"line {line}: .*(last number|got ')", refusal(tmp_path, text[:end]))
+    assert_same(load(tmp_path, text[: last.end()]), whole)
+
+
+def test_a_last_number_that_may_be_cut_gets_a_notice(tmp_path, capsys):
+    assert_same(load(tmp_path, fkb().rstrip()), load(tmp_path, fkb()))
+    assert "line 17 has no line end, so its last number, '4', may be" in capsys.readouterr().err
+    load(tmp_path, rrtmgp().rstrip())
+    assert not capsys.readouterr().err
+
+
 @pytest.mark.parametrize(("write", "first"), [(fkb, 10), (neural_fortran, 6), (rrtmgp, 3)])
 def test_a_value_too_many_or_too_few_names_its_line(write, first, tmp_path):
     def longer(line):
