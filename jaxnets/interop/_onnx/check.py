@@ -9,15 +9,17 @@ import onnx
 import onnxruntime
 
 from jaxnets._errors import InputError
-from jaxnets.interop._onnx.sizes import Condition, all_hold, bounds
+from jaxnets.interop._onnx.sizes import Condition, Equality, all_hold, bounds, where_equal
 from jaxnets.interop._onnx.subject import Subject
 from jaxnets.interop._onnx.tracing import blame
 
 TOLERANCE = 1e-4
 
 
-def _other_sizes(subject: Subject, conditions: Sequence[Condition]) -> Iterator[dict[str, int]]:
-    """The least; some that differ from the example's; and those just beyond each bound."""
+def _other_sizes(
+    subject: Subject, conditions: Sequence[Condition], equalities: Sequence[Equality]
+) -> Iterator[dict[str, int]]:
+    """Those just beyond each bound, the least, some others, and those that a layer singles out."""
     least, other = subject.sizes, subject.sizes
     for i, (name, size) in enumerate(subject.sizes.items()):
         least[name] = bounds(name, conditions, least)[0]
@@ -28,6 +30,8 @@ def _other_sizes(subject: Subject, conditions: Sequence[Condition]) -> Iterator[
         low, high = bounds(name, conditions, subject.sizes)
         yield from ({**subject.sizes, name: n} for n in (low - 1, high and high + 1) if n)
     yield from (least, other)
+    for equality in dict.fromkeys(equalities):
+        yield from where_equal(equality, conditions, subject.sizes)
 
 
 def _random_inputs(
@@ -65,7 +69,9 @@ def _compare(actual: np.ndarray, expected: np.ndarray) -> str:
     return f"gives {actual[~right][0]:.7g} where JAX gives {expected[~right][0]:.7g}"
 
 
-def check(data: bytes, subject: Subject, conditions: Sequence[Condition]) -> None:
+def check(
+    data: bytes, subject: Subject, conditions: Sequence[Condition], equalities: Sequence[Equality]
+) -> None:
     """Raises unless they agree, on the example and on random inputs of several sizes."""
 
     def failure(reason: Any) -> InputError:
@@ -92,7 +98,7 @@ def check(data: bytes, subject: Subject, conditions: Sequence[Condition]) -> Non
         jax.device_put(subject.weights),
     )
     example = {"x": subject.x} | ({} if subject.mask is None else {"mask": subject.mask})
-    others = _other_sizes(subject, conditions)
+    others = _other_sizes(subject, conditions, equalities)
     trials = [(subject.sizes, example), *((sizes, None) for sizes in (subject.sizes, *others))]
     doubled = {name: 2 * size for name, size in subject.sizes.items()}, None
     for sizes, given in trials:

@@ -10,7 +10,7 @@ import jax
 
 from jaxnets._errors import InputError, MissingExtra
 from jaxnets._files import PathLike, write_atomically
-from jaxnets.interop._fortran.network import has_float64
+from jaxnets.interop._floats import has_float64
 from jaxnets.interop._onnx.sizes import bounds
 from jaxnets.interop._onnx.subject import prepare
 from jaxnets.interop._onnx.tracing import trace
@@ -35,11 +35,13 @@ def export_onnx(
 
     Args:
         path: The file to write. One already there is replaced whole or not at all.
-        model: Any layer whose `apply` gives one array.
+        model: Any layer whose `apply` gives one array, whose shape `y` then has.
         params: Its parameters.
         state: Its state, if it has one.
-        example: An input, for its shape and dtype. Zeros will do.
-        mask: A mask for `example`. Without one, the file has no such input.
+        example: One array, such as `(batch, time, features)`. It gives `x` its shape, and its dtype
+            if that is an integer. Zeros will do.
+        mask: Booleans with the leading axes of `example`, such as `(batch, time)`. Without it, the
+            file has no such input.
         dynamic_axes: The axes of `example` and `mask` that may have any size, or a name for each.
         metadata: Strings to store in the file.
     """
@@ -56,10 +58,10 @@ def export_onnx(
         raise InputError(f"{path} is a folder; give the name of a file to write")
     with jax.enable_x64(has_float64(params, state)):
         subject = prepare(model, (params, state), example, mask, dynamic_axes)
-        jaxpr, conditions = trace(subject)
+        jaxpr, conditions, equalities = trace(subject)
         ranges = {name: bounds(name, conditions, subject.sizes) for name in subject.sizes}
         data = build(subject, jaxpr, {"sizes": json.dumps(ranges)} | metadata)
-        check(data, subject, conditions)
+        check(data, subject, conditions, equalities)
     write_atomically(Path(path), data)
 
 

@@ -9,7 +9,8 @@ import jax
 import numpy as np
 
 from jaxnets._errors import InputError
-from jaxnets.interop._onnx.sizes import Condition, condition_in
+from jaxnets.interop._onnx.equalities import noting_equalities
+from jaxnets.interop._onnx.sizes import Condition, Equality, condition_in
 from jaxnets.interop._onnx.subject import Subject
 from jaxnets.layers._base import Layer
 from jaxnets.layers._composite import Composite, Pass
@@ -57,14 +58,18 @@ def _jaxpr(subject: Subject, shape: tuple[Any, ...]) -> Any:
     return jaxpr
 
 
-def trace(subject: Subject) -> tuple[Any, list[Condition]]:
-    """The jaxpr takes the weights, `x` and any mask. It is right where the conditions hold."""
+def trace(subject: Subject) -> tuple[Any, list[Condition], list[Equality]]:
+    """The jaxpr takes the weights, `x` and any mask.
+
+    It is right where the conditions hold and the equalities do not.
+    """
     conditions: list[Condition] = []
     while True:
         scope = jax.export.SymbolicScope(list(map(str, conditions)))
         sizes = {name: jax.export.symbolic_shape(name, scope=scope)[0] for name in subject.sizes}
         try:
-            return _jaxpr(subject, subject.shape_at(sizes)), conditions
+            with noting_equalities(scope) as equalities:
+                return _jaxpr(subject, subject.shape_at(sizes)), conditions, equalities
         except Exception as error:  # a user's layer may raise anything
             condition = condition_in(error, subject.sizes)
             if condition and condition not in conditions:
