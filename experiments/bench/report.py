@@ -1,11 +1,12 @@
 """Tables and charts of benchmark results."""
 
 import importlib.metadata
-import os
 import platform
 import sys
 from collections.abc import Sequence
 from pathlib import Path
+
+from jaxnets_kernels._direct import usable_cores
 
 OURS = "jaxnets"
 
@@ -15,8 +16,7 @@ def print_setting(*packages: str) -> None:
     info = Path("/proc/cpuinfo")
     lines = info.read_text().splitlines() if info.exists() else []
     names = [line.partition(":")[2].strip() for line in lines if line.startswith("model name")]
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    facts = [f"{names[0] if names else platform.machine()}, {cores} cores"]
+    facts = [f"{names[0] if names else platform.machine()}, {usable_cores()} cores"]
     for package in packages:
         try:
             facts.append(f"{package} {importlib.metadata.version(package)}")

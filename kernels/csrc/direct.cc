@@ -97,7 +97,7 @@ class FlushDenormals {
 #endif
 };
 
-// What stays the same from call to call. `_dense_stack.py` has its twin.
+// What stays the same from call to call. `_direct.py` has its twin.
 struct Stack {
   int32_t* program;
   float* weights;

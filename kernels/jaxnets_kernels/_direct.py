@@ -22,6 +22,11 @@ _FEWEST_KEPT, _MOST_KEPT = 1 << 16, 1 << 25  # floats in a result whose memory i
 _spare: collections.deque[np.ndarray] = collections.deque(maxlen=1)
 
 
+def usable_cores() -> int:
+    """Those that this process may run on, which a job scheduler may limit."""
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
 def _aligned(size: int) -> np.ndarray:
     room = np.empty(size + _LINE, _FLOAT32)
     return room[-room.ctypes.data // 4 % _LINE :][:size]
@@ -77,9 +82,8 @@ class DirectStack:
         self._program, (weights,) = pack(np, grouped, self.inputs)
         self._weights = _aligned(len(weights))
         self._weights[:] = weights
-        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
         addresses = _address(self._program), _address(self._weights)
-        self._stack = _Stack(*addresses, len(steps), self.inputs, self.outputs, cores or 1)
+        self._stack = _Stack(*addresses, len(steps), self.inputs, self.outputs, usable_cores())
         self._handle = ctypes.addressof(self._stack)
         prototype = ctypes.CFUNCTYPE(ctypes.c_bool, *[ctypes.c_void_p] * 3, ctypes.c_int64)
         self._run = prototype(("jaxnets_dense_stack", library))
