@@ -66,7 +66,7 @@ def test_runs_and_shows_what_it_says(tmp_path, monkeypatch):
     suspects, wrong = map(ast.literal_eval, re.findall(r"\[.*\]", printed("gradients")))
     assert suspects == wrong
 
-    assert shown("fit", "text/html").startswith('<progress value="1024" max="1024">')
+    assert shown("fit", "text/html").startswith('<progress value="1000" max="1000">')
     held_out = re.findall(r"Validation .* loss (\S+)", shown("fit", "text/plain"))
     assert float(held_out[-1]) < min(0.01, float(held_out[0]) / 2)
     assert len(re.findall(r"softmax +[1-9]\d* µs", printed("timing"))) == 2
