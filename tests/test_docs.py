@@ -25,7 +25,7 @@ def script(page):
     """The Python blocks, each on the lines that it has in the page, for the sake of tracebacks."""
     source = ""
     for token in tokens(page):
-        if token.type == "fence" and token.info in ("python", "py"):
+        if token.type == "fence" and token.info == "python":
             source += "\n" * (token.map[0] + 1 - source.count("\n")) + token.content
     return source
 
