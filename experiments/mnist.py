@@ -1,5 +1,6 @@
 """Trains a small convolutional network on MNIST, tests it, and can put it in a web page."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -8,13 +9,11 @@ import numpy as np
 import optax
 
 import jaxnets as jn
+from experiments import image_run
 from experiments.distortion import Distortion
 from experiments.web import page
 from jaxnets import cli
-from jaxnets.cli import _images as images
-from jaxnets.cli._training import run_options, run_parser
 from jaxnets.training import distributed, schedules
-from jaxnets.training._data import count_steps
 
 EPOCHS, BATCH_SIZE, PEAK_RATE, WEIGHT_DECAY = 5, 100, 5e-3, 0.05
 
@@ -41,7 +40,8 @@ NETWORK = jn.Sequential(
 def train(
     data: Any, validation: Any, *, seed: int, epochs: int, batch_size: int, **options: Any
 ) -> tuple[jn.Checkpoint, list[Any]]:
-    steps = count_steps(len(data.labels), epochs, batch_size, options["max_steps"])
+    steps = epochs * math.ceil(len(data.labels) / batch_size)
+    steps = min(steps, options["max_steps"] or steps)
     rate = schedules.warmup_cosine(PEAK_RATE, steps, warmup_steps=steps // 10)
     scaling = {"offset": np.array([data.images.mean()]), "scale": np.array([data.images.std()])}
     result = jn.fit(
@@ -64,13 +64,12 @@ def train(
 
 @cli.command
 def main(arguments: Sequence[str] | None = None) -> None:
-    parser = run_parser("python -m experiments.mnist", __doc__)
-    parser.set_defaults(epochs=EPOCHS, batch_size=BATCH_SIZE)
+    parser = image_run.parser("python -m experiments.mnist", __doc__, EPOCHS, BATCH_SIZE)
     page.add_options(parser)
     given = parser.parse_args(arguments)
-    options = run_options(given, "mnist")
+    options = image_run.options(given, "mnist")
     page.check(given, options["folder"])
-    images.run(train, jn.datasets.mnist(given.data), options)
+    image_run.run(train, jn.datasets.mnist(given.data), options)
     if distributed.is_writer():
         page.write_or_offer(given, options["folder"])
 

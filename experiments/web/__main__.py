@@ -10,7 +10,9 @@ from jaxnets.cli._shell import Parser
 @cli.command
 def main(arguments: Sequence[str] | None = None) -> None:
     parser = Parser("python -m experiments.web", description=__doc__)
-    parser.add_argument("run", type=page.path, metavar="RUN", help="from experiments.mnist")
+    parser.add_argument(
+        "run", type=page.path, metavar="RUN", help="the run folder that experiments.mnist wrote"
+    )
     parser.add_argument("web", type=page.path, metavar="FOLDER", help=page.WEB_HELP)
     page.add_runtime_option(parser)
     given = parser.parse_args(arguments)

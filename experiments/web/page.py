@@ -13,13 +13,13 @@ import jaxnets as jn
 from experiments.web import runtime
 from jaxnets._errors import InputError, printable
 from jaxnets._files import new_folder, require_vacant
-from jaxnets.text import _runs as runs
+from jaxnets.text._runs import MODEL
 from jaxnets.training import distributed
 from jaxnets.training._folder import CHECKPOINT
 
 STATIC = Path(__file__).parent / "static"
 SHAPE, CLASSES = (28, 28, 1), list("0123456789")
-WEB_HELP = "a new or empty folder for a page on which to draw digits"
+WEB_HELP = "a new or empty folder, for a web page on which to draw digits"
 
 
 def path(text: str) -> Path:
@@ -80,7 +80,7 @@ def write(run: Path, folder: Path, local_runtime: Path | None) -> None:
 
 
 def _load(run: Path) -> jn.Checkpoint:
-    file = run / runs.MODEL if run.is_dir() else run
+    file = run / MODEL if run.is_dir() else run
     if not file.exists() and (run / CHECKPOINT).exists():
         raise InputError(f"the run in {run} has not finished; train again with --resume")
     remedy = "give a run folder that `python -m experiments.mnist` wrote"

@@ -11,9 +11,9 @@ import numpy as np
 
 from jaxnets import checkpoint, interop
 from jaxnets._errors import DAMAGE, InputError, printable
-from jaxnets.cli._models import first_layer, input_width, load_model
+from jaxnets.cli._models import existing, first_layer, input_width, load_model
 from jaxnets.layers._embedding import Embedding, EmbeddingBag
-from jaxnets.text import _runs as runs
+from jaxnets.text import _runs, _saving
 
 _FROM_PYTHON = "export it with jn.interop.export_onnx(..., example=)"
 _SIZES = 8, 1, 256  # to try for the dynamic axes: a model may have a least or a greatest
@@ -21,11 +21,9 @@ _SIZES = 8, 1, 256  # to try for the dynamic axes: a model may have a least or a
 
 def _open(source: Path) -> tuple[Path, checkpoint.Checkpoint, dict[str, str]]:
     """The model's file, its content, and the metadata to export with it."""
-    if not source.exists():
-        raise InputError(f"{source} does not exist; give a run folder or a model file")
-    path, classes = source / runs.MODEL if source.is_dir() else source, None
-    if source.is_dir() and ((source / runs.DESCRIPTION).exists() or not path.exists()):
-        classes = runs.read(source).classes
+    path, classes = source / _runs.MODEL if source.is_dir() else source, None
+    if source.is_dir() and not _runs.has_other_model(source):
+        classes = _saving.read(source).classes
     saved = load_model(path)
     lists = {name: saved.metadata.get(name) for name in ("classes", "input_names")}
     lists["classes"] = classes or lists["classes"]
@@ -36,7 +34,7 @@ def _input_spec(path: Path, saved: checkpoint.Checkpoint) -> Any:
     if "input" in saved.metadata:
         return saved.metadata["input"]
     if isinstance(first_layer(saved.model), Embedding | EmbeddingBag):
-        return {"shape": ["batch", "length"], "dtype": "int32", "mask": True}
+        return _runs.OF_TEXTS["input"]
     if width := input_width(saved.model):
         return {"shape": ["batch", width], "dtype": "float32"}
     raise InputError(f"{path} does not record the shape of its input; {_FROM_PYTHON}")
@@ -79,7 +77,7 @@ def _report(path: Path) -> None:
 
 
 def export(options: argparse.Namespace) -> None:
-    source, target = Path(options.run), Path(options.onnx)
+    source, target = existing(options.run), Path(options.onnx)
     path, saved, metadata = _open(source)
     if target.is_file() and (target.suffix.lower() != ".onnx" or target.samefile(path)):
         raise InputError(f"--onnx would replace {target}; choose a new name that ends in .onnx")

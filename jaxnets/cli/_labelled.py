@@ -13,24 +13,18 @@ from typing import Any
 import numpy as np
 
 from jaxnets._errors import InputError, notice, printable
+from jaxnets.cli._reading import columns_of_run, reading
 from jaxnets.cli._results import Outcome, finish, trained_on
 from jaxnets.cli._scores import headline
-from jaxnets.cli._texts import columns_of_run
 from jaxnets.cli._training import fit_options
 from jaxnets.datasets._dataset import Texts
 from jaxnets.text import Classifier
-from jaxnets.text import _labels as labels
-from jaxnets.text._reading.columns import Columns
-from jaxnets.text._reading.examples import Examples, read_examples
-from jaxnets.text._reading.options import Reading
+from jaxnets.text._labels import check_classes, in_order, likeness, number, stratified, tidy
+from jaxnets.text._reading import Examples, read_examples
 from jaxnets.training import distributed
 
 HELD_OUT, MOST_HELD_OUT = 0.2, 10_000
 _MANY_REPEATS = 0.05
-
-
-def _reading(options: argparse.Namespace) -> Reading:
-    return Reading(Columns(options.text, options.label), options.encoding, options.header)
 
 
 def _as_test(test: Examples, classes: Sequence[str], allow_new: bool) -> Texts:
@@ -38,10 +32,10 @@ def _as_test(test: Examples, classes: Sequence[str], allow_new: bool) -> Texts:
     # JSON, pandas and spreadsheets each have their own case for a truth value.
     truths = [name for name in classes if name.lower() in ("true", "false")]
     known = {case(name): name for name in truths for case in (str.lower, str.upper, str.title)}
-    known |= {labels.tidy(name): name for name in classes} | {name: name for name in classes}
+    known |= {tidy(name): name for name in classes} | {name: name for name in classes}
     if new := [label for label in test.first_places if label not in known]:
         counts, first = collections.Counter(test.labels), new[0]
-        twins = [c for c in classes if labels.likeness(c) == labels.likeness(first)]
+        twins = [c for c in classes if likeness(c) == likeness(first)]
         fault = (
             f"{test.first_places[first]}: the label {first!r:.60} was not seen in training"
             + (f" (but {twins[0]!r:.60} was)" if twins else "")
@@ -56,7 +50,7 @@ def _as_test(test: Examples, classes: Sequence[str], allow_new: bool) -> Texts:
 
 def _hold_out(data: Examples, classes: Sequence[str], seed: int) -> tuple[Texts, Texts]:
     count = min(int(HELD_OUT * len(data.texts)), MOST_HELD_OUT)
-    held = labels.stratified(labels.number(data.labels, classes)[0], count, seed)
+    held = stratified(number(data.labels, classes)[0], count, seed)
 
     def part(chosen: np.ndarray) -> Texts:
         return Texts(*(list(itertools.compress(c, chosen)) for c in (data.texts, data.labels)))
@@ -77,15 +71,15 @@ def _run_name(file: str) -> str:
 
 def train(options: argparse.Namespace) -> None:
     settings = fit_options(options, _run_name(options.file))
-    data = read_examples(options.file, _reading(options))
+    data = read_examples(options.file, reading(options))
     remedy = f"; if column {data.columns.label!r} is not the label, choose with --label"
-    labels.check_classes(data.name, data.first_places, len(data.texts), remedy)
-    classes, everything = labels.in_order(data.first_places), Texts(data.texts, data.labels)
+    check_classes(data.name, data.first_places, len(data.texts), remedy)
+    classes, everything = in_order(data.first_places), Texts(data.texts, data.labels)
     if options.test is None:
         rest, test = _hold_out(data, classes, options.seed)
         title, origin = "Held-out accuracy", f"a stratified split of {data.name}"
     else:
-        other = read_examples(options.test, _reading(options), data.columns)
+        other = read_examples(options.test, reading(options), data.columns)
         rest, test = everything, _as_test(other, classes, options.allow_new_labels)
         title, origin = "Test accuracy", other.name
 
@@ -125,7 +119,7 @@ def train(options: argparse.Namespace) -> None:
 
 def evaluate(options: argparse.Namespace) -> None:
     classifier = Classifier.load(options.run)
-    data = read_examples(options.file, _reading(options), columns_of_run(Path(options.run)))
+    data = read_examples(options.file, reading(options), columns_of_run(Path(options.run)))
     outcome = Outcome.of(classifier, _as_test(data, classifier.classes, options.allow_new_labels))
     if options.json:
         print(json.dumps(outcome.scores))

@@ -4,7 +4,6 @@ from pathlib import Path
 
 from jaxnets import checkpoint
 from jaxnets._errors import InputError
-from jaxnets.interop._fortran.load import is_safetensors, load_fortran
 from jaxnets.layers._activation import Activation
 from jaxnets.layers._base import Layer
 from jaxnets.layers._containers import Residual, Sequential
@@ -14,7 +13,15 @@ from jaxnets.layers._normalization import BatchNorm, LayerNorm, RMSNorm
 from jaxnets.layers._scaling import Standardize
 
 
+def existing(name: str) -> Path:
+    if not (path := Path(name)).exists():
+        raise InputError(f"{path} does not exist; give a run folder or a model file")
+    return path
+
+
 def load_model(path: Path, dtype: str | None = None) -> checkpoint.Checkpoint:
+    from jaxnets.interop._fortran.load import is_safetensors, load_fortran
+
     with path.open("rb") as file:
         ours = is_safetensors(file.read(9)) or path.suffix == ".safetensors"
     if ours and dtype:

@@ -8,9 +8,9 @@ from typing import Any
 from jaxnets._errors import printable
 from jaxnets.cli._scores import headline, print_by_class, shortened
 from jaxnets.cli._shell import program
+from jaxnets.cli._training import chosen
 from jaxnets.datasets._dataset import Dataset, Texts
-from jaxnets.text import Classifier
-from jaxnets.text import _runs as runs
+from jaxnets.text import Classifier, _runs
 from jaxnets.training import distributed
 from jaxnets.training._metrics import score
 
@@ -24,13 +24,11 @@ class Outcome:
 
     @classmethod
     def of(cls, classifier: Classifier, test: Texts) -> "Outcome":
-        guesses = classifier.predict(test.texts)
-        rows = range(0, len(guesses), max(1, len(guesses) // 3))[:3]
-        sureness = classifier.probabilities([test.texts[row] for row in rows]).max(-1)
+        guesses, sureness = classifier._likeliest(test.texts)
         samples = [
-            f"{shortened(guesses[row], 40)} {sure:.0%} (true: {shortened(test.labels[row], 40)}): "
-            + shortened(test.texts[row], 62)
-            for row, sure in zip(rows, sureness, strict=True)
+            f"{shortened(guesses[row], 40)} {sureness[row]:.0%} "
+            f"(true: {shortened(test.labels[row], 40)}): {shortened(test.texts[row], 62)}"
+            for row in range(0, len(guesses), max(1, len(guesses) // 3))[:3]
         ]
         return cls(score(classifier.classes, test.labels, guesses), samples)
 
@@ -48,9 +46,8 @@ def finish(
     classifier: Classifier, options: Mapping[str, Any], metrics: Mapping[str, Any], example: str
 ) -> None:
     """Writes `metrics.json`, and shows how to predict for `example`."""
-    settings = {key: options[key] for key in options if key not in ("folder", "resume")}
     held = {"validation_examples": classifier._training["validation_examples"]}
-    runs.write_metrics(options["folder"], {**metrics, **held, "options": settings})
+    _runs.write_metrics(options["folder"], {**metrics, **held, "options": chosen(options)})
     print(printable(f"Saved in {options['folder']}. To predict:"))
     print(printable(f"  {program()} predict {shlex.quote(str(options['folder']))} {example}"))
 
@@ -58,7 +55,10 @@ def finish(
 def report(classifier: Classifier, data: Dataset[Texts], options: Mapping[str, Any]) -> None:
     """Tests the classifier, writes `metrics.json` and prints the scores, in process 0 alone.
 
-    `options` are those that `fit_options` gave.
+    Args:
+        classifier: Fitted on `data.train`, with `options`.
+        data: A set of texts, as from `jn.datasets.ag_news`.
+        options: The dict that `fit_options` gave.
     """
     if not distributed.is_writer():
         return

@@ -11,7 +11,7 @@ import shutil
 import sys
 from collections.abc import Callable
 from pathlib import Path
-from typing import NoReturn, ParamSpec
+from typing import Any, NoReturn, ParamSpec
 
 import numpy as np
 
@@ -49,12 +49,19 @@ def _backend_fault() -> str | None:
 
 
 class Parser(argparse.ArgumentParser):
+    def __init__(self, prog: str, **settings: Any) -> None:
+        # An abbreviation that works today would stop working when an option is added.
+        super().__init__(prog, allow_abbrev=False, **settings)
+
     def error(self, message: str) -> NoReturn:
         _fail(f"error: {message}; see {self.prog} --help")
 
 
 def command(function: Callable[P, None]) -> Callable[P, None]:
-    """Decorates a script's `main`: mistakes and Ctrl-C end it with one line, not a traceback."""
+    """Decorates a script's `main`: mistakes and Ctrl-C end it with one line, not a traceback.
+
+    The function keeps its arguments. The exit status is 2 for a mistake, and 130 for Ctrl-C.
+    """
 
     @functools.wraps(function)
     def wrapper(*args: P.args, **kwargs: P.kwargs) -> None:

@@ -8,21 +8,8 @@ from pathlib import Path
 
 from jaxnets._errors import printable
 from jaxnets.text import Classifier
-from jaxnets.text import _runs as runs
-from jaxnets.text._reading.columns import Columns
-from jaxnets.text._reading.options import Reading
-from jaxnets.text._reading.streaming import feed_texts
 
 _MOST_TEXTS, _MOST_PROBABILITIES = 16_384, 1 << 19  # at once
-
-
-def columns_of_run(folder: Path) -> Columns:
-    """Those that it was trained on, if it says. They are only a hint."""
-    try:
-        saved = json.loads((folder / runs.METRICS).read_bytes())["columns"]
-        return Columns(list(saved["text"]), saved["label"], saved["width"])
-    except (OSError, ValueError, LookupError, TypeError):
-        return Columns()
 
 
 def _printer(classifier: Classifier, as_json: bool) -> Callable[[list[str]], None]:
@@ -52,6 +39,8 @@ def predict_texts(options: argparse.Namespace) -> None:
     if options.input is None:
         write(options.texts)
         return
+    from jaxnets.cli._reading import columns_of_run, reading
+    from jaxnets.text._reading import feed_texts
+
     most = min(_MOST_TEXTS, _MOST_PROBABILITIES // len(classifier.classes))
-    how = Reading(Columns(options.text), options.encoding, options.header, options.lines)
-    feed_texts(options.input, write, most, how, columns_of_run(Path(options.run)))
+    feed_texts(options.input, write, most, reading(options), columns_of_run(Path(options.run)))

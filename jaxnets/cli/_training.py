@@ -1,16 +1,16 @@
 """The options that every training command shares."""
 
 import argparse
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import jax
 
-from jaxnets import checkpoint
 from jaxnets._errors import InputError
 from jaxnets.cli._memory import keep_freed_memory
 from jaxnets.cli._shell import Parser
-from jaxnets.text import _runs as runs
+from jaxnets.text import _runs
 from jaxnets.text._networks import PRETRAINED
 from jaxnets.text._options import DTYPES, MODELS, PRESETS
 from jaxnets.training import distributed
@@ -23,86 +23,99 @@ def _positive(text: str) -> int:
     return int(text)
 
 
-def run_parser(prog: str, description: str | None) -> argparse.ArgumentParser:
-    """A parser of `--data`, and the options that `run_options` passes on."""
+def data_parser(prog: str, description: str | None) -> argparse.ArgumentParser:
     parser = Parser(prog, description=description)
-    parser.add_argument("--data", metavar="FOLDER", help="the folder that holds the set's files")
-    _add_run_options(parser)
+    about = "the data set's folder (default: in $JAXNETS_DATA or the cache, else downloaded)"
+    parser.add_argument("--data", metavar="FOLDER", help=about)
     return parser
 
 
-def training_parser(prog: str, description: str | None) -> argparse.ArgumentParser:
-    """A parser of `--data`, `--out`, and the options that `fit_options` passes on."""
-    parser = run_parser(prog, description)
-    _add_text_options(parser)
+def training_parser(prog: str, description: str | None = None) -> argparse.ArgumentParser:
+    """A parser of `--data` and of the training options of `jaxnets train`. You may add to it.
+
+    Args:
+        prog: How the script is run, for its help and its messages.
+        description: The text of its help.
+    """
+    add_training_options(parser := data_parser(prog, description))
     return parser
 
 
 def add_training_options(parser: argparse.ArgumentParser) -> None:
-    _add_run_options(parser)
-    _add_text_options(parser)
-
-
-def _add_run_options(parser: argparse.ArgumentParser) -> None:
-    add, count = parser.add_argument, dict[str, Any](type=_positive, metavar="N")
-    add("--out", metavar="FOLDER", help="a new or empty run folder (default: a new one in runs/)")
-    add("--seed", type=int, default=0, metavar="N", help="for the model and the order (default: 0)")
-    add("--epochs", **count, help="passes over the training rows (default: the model's)")
-    add("--batch-size", **count, help="examples in a step (default: the model's)")
-    add("--max-steps", **count, help="stop after this many steps")
-    add("--resume", action="store_true", help="go on with the run in --out, or the latest in runs/")
-
-
-def _add_text_options(parser: argparse.ArgumentParser) -> None:
-    add = parser.add_argument
-    add("--model", choices=MODELS, help="what to train (default: bag)")
+    """Those that `fit_options` reads."""
+    add = parser.add_argument_group("the model").add_argument
+    about = "bag (the default) is linear on n-grams and takes seconds; the others take minutes"
+    add("--model", choices=MODELS, help=about)
     add("--preset", choices=PRESETS, help="a named configuration; burn is a larger transformer")
-    add("--pretrained", metavar="NAME", help=f"for bert, or a folder (default: {PRETRAINED})")
-    add("--learning-rate", type=float, metavar="X", help="at its peak (default: the model's)")
-    add("--dtype", choices=DTYPES, default="float32", help="to compute in (default: float32)")
+    about = f"bert's start: a Hugging Face model's name, or a folder (default: {PRETRAINED})"
+    add("--pretrained", metavar="NAME", help=about)
+    add("--learning-rate", type=float, metavar="X", help="the peak rate (default: the model's)")
+    about = "the precision to compute in; bfloat16 is for a network on a GPU (default: float32)"
+    add("--dtype", choices=DTYPES, default="float32", help=about)
+    add_run_options(parser)
 
 
-def run_options(options: argparse.Namespace, name: str, *, deep: bool = True) -> dict[str, Any]:
-    """The options of any run, with the `folder` for one called `name`.
+def add_run_options(
+    parser: argparse.ArgumentParser, epochs: int | None = None, batch_size: int | None = None
+) -> None:
+    """Those that `run_options` reads."""
+    add = parser.add_argument_group("the run").add_argument
 
-    It also readies the process, and joins the others if it is one of a job's. So call it first.
-    `deep` says that a step needs much working memory.
-    """
-    check_seed(options.seed)
+    def add_count(flag: str, about: str, default: int | None, otherwise: str) -> None:
+        about = f"{about} (default: {default or otherwise})"
+        add(flag, type=_positive, default=default, metavar="N", help=about)
+
+    add("--out", metavar="FOLDER", help="a new or empty run folder (default: a new one in runs/)")
+    add("--seed", type=int, default=0, metavar="N", help="for all that is random (default: 0)")
+    add_count("--epochs", "passes over the training rows", epochs, "the model's")
+    add_count("--batch-size", "examples in a step", batch_size, "the model's")
+    add_count("--max-steps", "stop after this many steps", None, "no limit")
+    about = "go on with the run in --out, or the latest in runs/; give the same options again"
+    add("--resume", action="store_true", help=about)
+
+
+def run_options(given: argparse.Namespace, name: str, *, deep: bool = True) -> dict[str, Any]:
+    """As `fit_options`, for any model. `deep` says that a step needs much working memory."""
+    check_seed(given.seed)
     if deep:
         keep_freed_memory()
     distributed.initialize()
     same = "seed", "epochs", "batch_size", "max_steps", "resume"
-    return {**{key: vars(options)[key] for key in same}, "folder": _run_folder(options, name)}
+    return {**{key: vars(given)[key] for key in same}, "folder": _run_folder(given, name)}
 
 
-def fit_options(options: argparse.Namespace, name: str) -> dict[str, Any]:
-    """The parsed options as keyword arguments of `Classifier.fit`, for a run called `name`.
+def fit_options(given: argparse.Namespace, name: str) -> dict[str, Any]:
+    """A dict of keyword arguments for `Classifier.fit`, with the run's `folder` among them.
 
     It also readies the process, and joins the others if it is one of a job's. So call it first.
+
+    Args:
+        given: What a `training_parser` parsed.
+        name: Without `--out`, the folder is the first free one of `runs/NAME`, `runs/NAME-2`, ...
     """
-    model = options.model or ("bert" if options.pretrained else PRESETS.get(options.preset, "bag"))
-    same = {key: vars(options)[key] for key in ("preset", "pretrained", "dtype", "learning_rate")}
-    shared = run_options(options, name, deep=model != "bag")
-    folder = shared["folder"]
-    if (folder / runs.MODEL).exists() and not (folder / runs.DESCRIPTION).exists():
-        about = checkpoint.load(folder / runs.MODEL).metadata
-        if "classes" in about:  # a finished run of images, which training would replace
-            raise InputError(f"cannot resume {folder}: it is not of texts; choose another folder")
+    model = given.model or ("bert" if given.pretrained else PRESETS.get(given.preset, "bag"))
+    same = {key: vars(given)[key] for key in ("preset", "pretrained", "dtype", "learning_rate")}
+    shared = run_options(given, name, deep=model != "bag")
+    _runs.check_for_texts(shared["folder"])  # before the data is read
     return {"model": model, **same, **shared}
 
 
-def _run_folder(options: argparse.Namespace, name: str) -> Path:
+def chosen(options: Mapping[str, Any]) -> dict[str, Any]:
+    """Those of a run's options that decide its result."""
+    return {key: value for key, value in options.items() if key not in ("folder", "resume")}
+
+
+def _run_folder(given: argparse.Namespace, name: str) -> Path:
     """`--out`; or of runs/NAME, runs/NAME-2, ..., the first free one, or the last to resume."""
-    if options.out is not None:
-        folder = Path(options.out).expanduser()
+    if given.out is not None:
+        folder = Path(given.out).expanduser()
     elif jax.distributed.is_initialized():
         raise InputError("several processes need --out, on a file system that they share")
     else:
         paths = [Path("runs", name)]
         while paths[-1].exists():
             paths.append(Path("runs", f"{name}-{len(paths) + 1}"))
-        folder = paths[-2:][0] if options.resume else paths[-1]
+        folder = paths[-2:][0] if given.resume else paths[-1]
     if distributed.is_writer():
-        runs.check_for_training(folder, options.resume)  # before the data is read
+        _runs.check_for_training(folder, given.resume)  # before the data is read
     return folder

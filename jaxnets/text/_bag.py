@@ -65,7 +65,7 @@ def _batch_size(corpus: Corpus, classes: int) -> int:
 def train(
     texts: Sequence[str], labels: np.ndarray, classes: int, options: Options, settings: Any
 ) -> tuple[Layer, Features, Result, int]:
-    """As `fitting.train`, but it holds out no rows."""
+    """As `_fitting.train`, but it holds out no rows."""
     import optax
 
     tokenizer, idf = Features.learn(texts, most_rows(classes))

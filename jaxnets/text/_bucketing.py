@@ -39,7 +39,7 @@ class Sequences:
     def padded(self) -> tuple[np.ndarray, np.ndarray]:
         return self.pad(np.arange(len(self)), len(self), self.lengths.max(initial=1))
 
-    def batches(self, classes: int = 1) -> Iterator[tuple[np.ndarray, np.ndarray, np.ndarray]]:
+    def batches(self) -> Iterator[tuple[np.ndarray, np.ndarray, np.ndarray]]:
         """For prediction: rows, ids and mask. The lengths are 32, 48, 64, 96 and so on."""
         count = 1 if len(self) <= 4 else _PREDICTED_AT_ONCE
         for rows in _cut(np.argsort(self.lengths, kind="stable"), count):

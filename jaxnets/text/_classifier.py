@@ -2,7 +2,7 @@
 
 import functools
 import hashlib
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any, Self
 
@@ -11,15 +11,13 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxnets import kernels
-from jaxnets._errors import InputError, notice
+from jaxnets._errors import InputError
 from jaxnets._files import PathLike, new_folder
 from jaxnets.layers._base import Layer, Params, State
-from jaxnets.text import _bag as bag
-from jaxnets.text import _fitting as fitting
-from jaxnets.text import _runs as runs
+from jaxnets.text import _bag, _fitting, _runs, _saving
 from jaxnets.text._labels import number
 from jaxnets.text._options import Options
-from jaxnets.training._settings import differences
+from jaxnets.text._packing import Corpus
 from jaxnets.training.distributed import is_writer
 
 _TEXTS_AT_ONCE = 16_384  # bounds the memory that prediction needs
@@ -59,7 +57,7 @@ def _describe_data(texts: list[str], labels: np.ndarray) -> dict[str, Any]:
     return {"examples": len(texts), "fingerprint": digest.hexdigest()[:16]}
 
 
-class Classifier(runs.Trained):
+class Classifier(_saving.Trained):
     """Names the class of a text. Get one from `fit` or `load`.
 
     >>> texts = ["a late goal won the match", "shares fell as profit dropped"]
@@ -69,10 +67,10 @@ class Classifier(runs.Trained):
 
     Attributes:
         model: Gives logits, `(..., classes)`, from what `encode` returns.
-        params: Its parameters.
-        state: Its state.
-        classes: The class names, in the order of the logits.
-        history: The loss and the accuracy in training, as `jn.fit` records it.
+        params: Its parameters, a nested dict of arrays.
+        state: Its fixed arrays, likewise.
+        classes: A tuple of the class names, in the order of the logits.
+        history: The records of training, a list of dicts as from `jn.fit`.
     """
 
     @classmethod
@@ -98,8 +96,8 @@ class Classifier(runs.Trained):
         """Trains a model. On CPU the same seed gives the same model in every process.
 
         Args:
-            texts: Strings, in a list, an array or a data frame's column.
-            labels: One for each text; `str(label)` is the name of its class, but 1.0 is `"1"`.
+            texts: `n` strings, in a list, an array or a data frame's column.
+            labels: Likewise `n`; `str(label)` is the name of a class, but 1.0 is `"1"`.
             model: `"bag"`, `"transformer"`, `"lstm"` or `"bert"`. All but `"bag"` hold out a few of
                 the texts, to keep the best epoch.
             classes: The classes in the order wanted; sorted by default.
@@ -125,40 +123,35 @@ class Classifier(runs.Trained):
             raise InputError(
                 f"expected a label for each text, got {len(numbered)} for {len(texts)} texts"
             )
-        given = options.chosen() | {"classes": list(names), "data": _describe_data(texts, numbered)}
-        if path and is_writer():
-            runs.check_for_training(path, resume)
-        if path and resume and (path / runs.DESCRIPTION).exists():
-            classifier = cls._finished(path, given)
+        given = options.chosen() | {"classes": list(names)}
+        if path:  # no other run can be resumed, so no other needs its data hashed
+            given["data"] = _describe_data(texts, numbered)
+            if is_writer():
+                _runs.check_for_training(path, resume)
+            _runs.check_for_texts(path)
+        if path and resume and (path / _runs.DESCRIPTION).exists():
+            classifier = cls.load(path)
+            _runs.keep_finished(path, classifier._training.get("given", {}), given)
         else:
-            train = bag.train if model == "bag" else fitting.train
+            train = _bag.train if model == "bag" else _fitting.train
             layer, tokenizer, result, held_out = train(texts, numbered, len(names), options, given)
             made_by = {"given": given, "validation_examples": held_out}
             classifier = cls(
                 layer, result.params, result.state, names, tokenizer, result.history, made_by
             )
             if path and is_writer():
-                runs.write(path, classifier)
+                _saving.write(path, classifier)
         if path and is_writer():
-            runs.tidy(path)
-        return classifier
-
-    @classmethod
-    def _finished(cls, folder: Path, given: dict[str, Any]) -> Self:
-        classifier = cls.load(folder)
-        if changes := "; ".join(differences(classifier._training.get("given", {}), given)):
-            raise InputError(f"cannot resume {folder}: {changes}; choose another folder")
-        notice(f"The run in {folder} has already finished.")
+            _runs.tidy(path)
         return classifier
 
     def probabilities(self, texts: Iterable[str]) -> np.ndarray:
-        """float32 `(texts, classes)`, in the order of `classes`."""
+        """For `n` texts, float32 `(n, classes)`, with the columns in the order of `classes`."""
         texts = _as_texts(texts)
         found = np.empty((len(texts), len(self.classes)), np.float32)
         for start in range(0, len(texts), _TEXTS_AT_ONCE):
-            batches = self._tokenizer(texts[start : start + _TEXTS_AT_ONCE]).batches(
-                len(self.classes)
-            )
+            ids = self._tokenizer(texts[start : start + _TEXTS_AT_ONCE])
+            batches = ids.batches(len(self.classes)) if isinstance(ids, Corpus) else ids.batches()
             pending = [
                 (rows, _probabilities(self.model, self.params, self.state, x, mask))
                 for rows, x, mask in batches
@@ -168,24 +161,32 @@ class Classifier(runs.Trained):
         return found
 
     def predict(self, texts: Iterable[str]) -> list[str]:
-        """The name of each text's likeliest class."""
-        texts, best = _as_texts(texts), list[int]()
+        """For `n` texts, a list of `n` names: that of each one's likeliest class."""
+        return self._likeliest(texts)[0]
+
+    def _likeliest(self, texts: Iterable[str]) -> tuple[list[str], list[float]]:
+        """The names and their probabilities, without ever holding those of all the classes."""
+        texts, best, sureness = _as_texts(texts), list[int](), list[float]()
         for start in range(0, len(texts), _TEXTS_AT_ONCE):
-            best += self.probabilities(texts[start : start + _TEXTS_AT_ONCE]).argmax(-1).tolist()
-        return [self.classes[i] for i in best]
+            found = self.probabilities(texts[start : start + _TEXTS_AT_ONCE])
+            columns = found.argmax(-1)
+            best += columns.tolist()
+            sureness += found[np.arange(len(found)), columns].tolist()
+        return [self.classes[i] for i in best], sureness
 
     def encode(self, texts: Iterable[str]) -> tuple[np.ndarray, np.ndarray]:
-        """Ids and mask, `(texts, length)`, for `model.apply(params, ids, mask=, state=)`."""
+        """For `n` texts, int32 ids and a boolean mask, both `(n, length)`, padded to the longest.
+
+        They are what `model.apply(params, ids, mask=mask, state=state)` takes.
+        """
         return self._tokenizer(_as_texts(texts)).padded()
 
-    def save(self, folder: PathLike, *, metrics: Mapping[str, Any] | None = None) -> None:
+    def save(self, folder: PathLike) -> None:
         """Writes a run folder, whole or not at all. `folder` must be new or empty."""
         with new_folder(Path(folder)) as draft:
-            runs.write(draft, self)
-            if metrics is not None:
-                runs.write_metrics(draft, metrics)
+            _saving.write(draft, self)
 
     @classmethod
     def load(cls, folder: PathLike) -> Self:
-        """Opens a run folder saved by this release or an earlier one."""
-        return cls(**vars(runs.read(Path(folder))))
+        """The classifier in a run folder, saved by this release or an earlier one."""
+        return cls(**vars(_saving.read(Path(folder))))

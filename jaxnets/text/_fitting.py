@@ -1,4 +1,4 @@
-"""Trains a model from `networks` on texts."""
+"""Trains a model from `_networks` on texts."""
 
 from collections.abc import Sequence
 from typing import Any

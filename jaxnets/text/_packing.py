@@ -45,7 +45,7 @@ class Corpus:
         return PackedBags(ids, owners, count), ids >= 0
 
     def batches(self, classes: int) -> Iterator[tuple[np.ndarray, PackedBags, np.ndarray]]:
-        """For prediction: rows, bags and mask."""
+        """For prediction: rows, bags and mask. More classes mean wider rows, so smaller batches."""
         large = int(np.clip(_MOST_ROW_CHUNKS // classes, _SMALL, _LARGE))
         capacity = _SMALL if max(len(self.chunks), 4 * len(self)) <= _SMALL else large
         start, count = 0, capacity // 4

@@ -1,72 +1,35 @@
-"""The run folder: what a classifier is saved as. See docs/formats.md."""
+"""The life of a run folder, on texts or on images: claimed, resumed, finished and scored."""
 
-import dataclasses
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-import jax
-import numpy as np
-
 from jaxnets import checkpoint
-from jaxnets._errors import DAMAGE, InputError
+from jaxnets._errors import InputError, notice
 from jaxnets._files import remove_drafts, require_vacant, write_atomically
-from jaxnets.layers._base import Layer, Params, State
-from jaxnets.text import _features as features
-from jaxnets.text import _subwords as subwords
+from jaxnets.text import _features, _subwords
 from jaxnets.training._curve import loss_curve
 from jaxnets.training._folder import CHECKPOINT, LOG
 from jaxnets.training._progress import Record
+from jaxnets.training._settings import differences
 
-FORMAT_VERSION = 1
-MODEL, DESCRIPTION, METRICS, CURVE = (
-    "model.safetensors",
-    "classifier.json",
-    "metrics.json",
-    "loss.svg",
-)
-_FILES = MODEL, DESCRIPTION, METRICS, CURVE, features.FILE, subwords.FILE, CHECKPOINT, LOG
+MODEL, DESCRIPTION = "model.safetensors", "classifier.json"
+METRICS, CURVE = "metrics.json", "loss.svg"
+_FILES = MODEL, DESCRIPTION, METRICS, CURVE, _features.FILE, _subwords.FILE, CHECKPOINT, LOG
 
-Tokenizer = features.Features | features.Buckets | subwords.Subwords
+# The metadata of a classifier's model file.
+OF_TEXTS = {"input": {"shape": ["batch", "length"], "dtype": "int32", "mask": True}}
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
-class Trained:
-    """All that a run folder holds. `_training` has the options and the data that made it."""
-
-    model: Layer
-    params: Params = dataclasses.field(repr=False)
-    state: State = dataclasses.field(repr=False)
-    classes: tuple[str, ...]
-    _tokenizer: Tokenizer = dataclasses.field(repr=False)
-    history: list[Record] = dataclasses.field(repr=False)
-    _training: dict[str, Any] = dataclasses.field(repr=False)
-
-
-def _write_text(path: Path, text: str) -> None:
-    write_atomically(path, f"{text}\n".encode())
-
-
-def write(folder: Path, run: Trained) -> None:
-    """The description comes last, so a folder that has one is whole."""
-    spec = {"input": {"shape": ["batch", "length"], "dtype": "int32", "mask": True}}
-    checkpoint.save(folder / MODEL, run.model, run.params, run.state, metadata=spec)
-    description = {
-        "format": FORMAT_VERSION,
-        "classes": run.classes,
-        "tokenizer": run._tokenizer.to_json(),
-        "history": run.history,
-        "training": run._training,
-    }
-    for name, data in run._tokenizer.files().items():
-        write_atomically(folder / name, data)
-    _write_text(folder / CURVE, loss_curve(run.history))
-    _write_text(folder / DESCRIPTION, json.dumps(description))
-
-
-def write_metrics(folder: Path, metrics: Mapping[str, Any]) -> None:
-    _write_text(folder / METRICS, json.dumps(dict(metrics), indent=2))
+def has_other_model(folder: Path) -> bool:
+    """Whether it has a model that is no classifier's, not even that of one cut off as it saved."""
+    if (folder / DESCRIPTION).exists() or not (folder / MODEL).is_file():
+        return False
+    try:
+        return checkpoint.load(folder / MODEL).metadata != OF_TEXTS
+    except InputError:
+        return True
 
 
 def check_for_training(folder: Path, resume: bool) -> None:
@@ -79,60 +42,29 @@ def check_for_training(folder: Path, resume: bool) -> None:
         raise InputError(f"{folder} already exists; choose another folder, or {remedy}")
 
 
+def check_for_texts(folder: Path) -> None:
+    """Raises if training a classifier here would replace another model."""
+    if has_other_model(folder):
+        raise InputError(f"cannot resume {folder}: it is not of texts; choose another folder")
+
+
+def keep_finished(folder: Path, earlier: Mapping[str, Any], given: Mapping[str, Any]) -> None:
+    """For resuming a finished run: raises unless it had these options and data."""
+    if changes := "; ".join(differences(earlier, given)):
+        raise InputError(f"cannot resume {folder}: {changes}; choose another folder")
+    notice(f"The run in {folder} has already finished.")
+
+
+def write_curve(folder: Path, history: Sequence[Record]) -> None:
+    write_atomically(folder / CURVE, f"{loss_curve(history)}\n".encode())
+
+
+def write_metrics(folder: Path, metrics: Mapping[str, Any]) -> None:
+    write_atomically(folder / METRICS, f"{json.dumps(dict(metrics), indent=2)}\n".encode())
+
+
 def tidy(folder: Path) -> None:
     """Removes what only an unfinished run needs."""
     (folder / CHECKPOINT).unlink(missing_ok=True)
     for name in _FILES:
         remove_drafts(folder / name)
-
-
-def read(folder: Path) -> Trained:
-    path = folder / DESCRIPTION
-    if not path.is_file():
-        if (folder / CHECKPOINT).is_file():
-            raise InputError(f"the run in {folder} has not finished; train again with --resume")
-        if (folder / MODEL).is_file() and (folder / METRICS).is_file():
-            raise InputError(
-                f"{folder} has no {path.name}, so it is not a run on texts; "
-                f"for arrays, predict with {folder / MODEL} --input FILE.npy"
-            )
-        fault = f"has no {path.name}" if folder.is_dir() else "is not a folder"
-        raise InputError(f"{folder} {fault}; give the run folder that training wrote")
-    try:
-        saved = json.loads(path.read_bytes())
-        if saved["format"] > FORMAT_VERSION:
-            raise InputError(f"it has the newer format {saved['format']}; upgrade jaxnets")
-        tokenizer = _tokenizer(saved["tokenizer"], folder)
-        classes, history = tuple(map(str, saved["classes"])), saved["history"]
-        made_by = dict(saved.get("training", {}))
-    except InputError as error:
-        raise InputError(f"cannot load {path}: {error}") from None
-    except DAMAGE as error:
-        reason = f"{type(error).__name__}: {error}"
-        raise InputError(f"cannot load {path}: it is damaged ({reason}); copy it again") from None
-    model, params, state = checkpoint.load(folder / MODEL)
-    run = Trained(model, params, state, classes, tokenizer, history, made_by)
-    if not _fits_together(run):
-        raise InputError(f"{path} does not match the model beside it; copy the whole run again")
-    return run
-
-
-def _tokenizer(saved: dict[str, Any], folder: Path) -> Tokenizer:
-    if saved == subwords.DESCRIPTION:
-        return subwords.Subwords.from_text((folder / subwords.FILE).read_text("utf-8"))
-    if saved == features.DESCRIPTION:
-        return features.Features.from_bytes((folder / features.FILE).read_bytes())
-    if (saved["kind"], saved["version"]) == (features.DESCRIPTION["kind"], 1):
-        return features.Buckets(saved["buckets"])
-    raise InputError(
-        f"this release has no tokenizer {saved['kind']} version {saved['version']}; upgrade jaxnets"
-    )
-
-
-def _fits_together(run: Trained) -> bool:
-    first, *_ = getattr(run.model, "layers", [None])
-    rows, tokenizer = getattr(first, "vocabulary", 0), run._tokenizer
-    spare = rows - tokenizer.vocabulary  # a pretrained table may have some
-    fits = spare >= 0 if isinstance(tokenizer, subwords.Subwords) else spare == 0
-    biases = [a for path, a in jax.tree.leaves_with_path(run.params) if "bias" in str(path[-1])]
-    return fits and [np.shape(bias) for bias in biases[-1:]] == [(len(run.classes),)]

@@ -40,7 +40,8 @@ def test_json_may_stand_anywhere(place, capsys):
         ([], "COMMAND"),
         (["predict", RUN], "TEXT"),
         (["predict", RUN, "a", "--jsno"], "--jsno"),
-        (["info", "extra"], "extra"),
+        (["info", "extra"], "extra; see jaxnets info --help"),
+        (["info", "--che"], "--che"),
         (["predict", "absent\nrun", "a"], "absent run does not exist"),
         (["predict", FIXTURES, "a"], "has no classifier.json"),
     ],
@@ -64,6 +65,15 @@ def test_a_back_end_that_cannot_run_is_one_line(name, tmp_path):
     done = run(command, tmp_path, JAXNETS_BACKEND=name, JAX_PLATFORMS="cpu")
     assert (done.returncode, done.stderr.count("\n")) == (2, 1), done.stderr
     assert f"JAXNETS_BACKEND={name} cannot be used" in done.stderr
+
+
+@pytest.mark.slow
+def test_predicting_for_a_text_loads_no_reader_and_no_optimiser(tmp_path):
+    code = "import sys; from jaxnets import cli; cli.main(sys.argv[1:]); print(*sys.modules)"
+    loaded = run([sys.executable, "-c", code, "predict", RUN, "a"], tmp_path).stdout.split()
+    assert "jaxnets.text" in loaded
+    unwanted = {"jaxnets.text._reading", "flax", "optax", "pooch", "requests", "rich", "tokenizers"}
+    assert not unwanted.intersection(loaded)
 
 
 def test_a_bug_is_not_passed_off_as_a_mistake():

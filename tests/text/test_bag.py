@@ -10,14 +10,14 @@ from numpy.testing import assert_allclose
 import jaxnets as jn
 from jaxnets.text import _bag as bag
 from jaxnets.text import _classifier as classifier
-from jaxnets.training import _step as step
+from jaxnets.training import _loop
 from tests.support import SAMPLE, needs_native
 
 
 @pytest.fixture(scope="module")
 def traced():
     """The step as the default model's training traced it, and that model's prediction."""
-    calls, real = [], step.step
+    calls, real = [], _loop.step
 
     def spy(model, loss, optimizer, *arrays):
         shapes = jax.tree.map(lambda a: jax.ShapeDtypeStruct(a.shape, a.dtype), arrays)
@@ -25,7 +25,7 @@ def traced():
         return real(model, loss, optimizer, *arrays)
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(step, "step", spy)
+        patch.setattr(_loop, "step", spy)
         fitted = jn.text.Classifier.fit(
             *jn.datasets.ag_news(SAMPLE).train, max_steps=9, batch_size=256
         )

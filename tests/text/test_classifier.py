@@ -89,13 +89,30 @@ def test_encode_serves_the_users_own_vmap(fitted, data):
 
 
 def test_a_saved_run_predicts_the_same_and_is_not_overwritten(fitted, data, tmp_path):
-    fitted.save(tmp_path, metrics={"score": 1})
+    fitted.save(tmp_path)
     with pytest.raises(ValueError, match="already exists"):
-        fitted.save(tmp_path, metrics={"score": 2})
+        Classifier.load(RUN).save(tmp_path)
     loaded, texts = Classifier.load(tmp_path), data.test.texts
     assert_array_equal(loaded.probabilities(texts), fitted.probabilities(texts))
     assert (loaded.classes, loaded.history) == (CLASSES, fitted.history)
-    assert json.loads((tmp_path / "metrics.json").read_text()) == {"score": 1}
+
+
+def test_resuming_does_not_replace_a_model_that_is_no_classifier(tmp_path):
+    model = jn.Dense(2, 2)
+    jn.save(tmp_path / "model.safetensors", model, model.init(jax.random.key(0)))
+    (tmp_path / "metrics.jsonl").touch()
+    with pytest.raises(ValueError, match="not of texts"):
+        Classifier.fit(["a", "b"], ["x", "y"], folder=tmp_path, resume=True)
+    with pytest.raises(ValueError, match="not a run on texts"):
+        Classifier.load(tmp_path)
+    assert jn.load(tmp_path / "model.safetensors").model == model
+
+
+def test_a_run_that_was_cut_off_as_it_saved_is_resumed(tmp_path):
+    Classifier.load(RUN).save(tmp_path)
+    (tmp_path / "classifier.json").rename(tmp_path / "metrics.jsonl")
+    Classifier.fit(["a", "b"], ["x", "y"], max_steps=1, folder=tmp_path, resume=True)
+    assert Classifier.load(tmp_path).classes == ("x", "y")
 
 
 @pytest.mark.parametrize("name", ["new", "."])
@@ -104,7 +121,7 @@ def test_an_interrupted_save_leaves_nothing(name, tmp_path, monkeypatch):
         assert path.with_name("model.safetensors").exists()
         raise KeyboardInterrupt
 
-    monkeypatch.setattr(module.runs, "write_atomically", interrupt)
+    monkeypatch.setattr(module._saving, "write_atomically", interrupt)
     with pytest.raises(KeyboardInterrupt):
         Classifier.load(RUN).save(tmp_path / name)
     assert not list(tmp_path.iterdir())

@@ -1,0 +1,103 @@
+"""What a classifier is saved as, in its run folder. See docs/formats.md."""
+
+import dataclasses
+import json
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxnets import checkpoint
+from jaxnets._errors import DAMAGE, InputError
+from jaxnets._files import write_atomically
+from jaxnets.layers._base import Layer, Params, State
+from jaxnets.text import _features, _runs, _subwords
+from jaxnets.text._runs import DESCRIPTION, MODEL
+from jaxnets.training._folder import CHECKPOINT
+from jaxnets.training._progress import Record
+
+FORMAT_VERSION = 1
+
+Tokenizer = _features.Features | _features.Buckets | _subwords.Subwords
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Trained:
+    """All that a run folder holds. `_training` has the options and the data that made it."""
+
+    model: Layer
+    params: Params = dataclasses.field(repr=False)
+    state: State = dataclasses.field(repr=False)
+    classes: tuple[str, ...]
+    _tokenizer: Tokenizer = dataclasses.field(repr=False)
+    history: list[Record] = dataclasses.field(repr=False)
+    _training: dict[str, Any] = dataclasses.field(repr=False)
+
+
+def write(folder: Path, run: Trained) -> None:
+    """The description comes last, so a folder that has one is whole."""
+    checkpoint.save(folder / MODEL, run.model, run.params, run.state, metadata=_runs.OF_TEXTS)
+    description = {
+        "format": FORMAT_VERSION,
+        "classes": run.classes,
+        "tokenizer": run._tokenizer.to_json(),
+        "history": run.history,
+        "training": run._training,
+    }
+    for name, data in run._tokenizer.files().items():
+        write_atomically(folder / name, data)
+    _runs.write_curve(folder, run.history)
+    write_atomically(folder / DESCRIPTION, f"{json.dumps(description)}\n".encode())
+
+
+def read(folder: Path) -> Trained:
+    path = folder / DESCRIPTION
+    if not path.is_file():
+        if (folder / CHECKPOINT).is_file():
+            raise InputError(f"the run in {folder} has not finished; train again with --resume")
+        if _runs.has_other_model(folder):
+            raise InputError(
+                f"{folder} is not a run on texts; "
+                f"for arrays, predict with {folder / MODEL} --input FILE.npy"
+            )
+        fault = f"has no {path.name}" if folder.is_dir() else "is not a folder"
+        raise InputError(f"{folder} {fault}; give the run folder that training wrote")
+    try:
+        saved = json.loads(path.read_bytes())
+        if saved["format"] > FORMAT_VERSION:
+            raise InputError(f"it has the newer format {saved['format']}; upgrade jaxnets")
+        tokenizer = _tokenizer(saved["tokenizer"], folder)
+        classes, history = tuple(map(str, saved["classes"])), saved["history"]
+        made_by = dict(saved.get("training", {}))
+    except InputError as error:
+        raise InputError(f"cannot load {path}: {error}") from None
+    except DAMAGE as error:
+        reason = f"{type(error).__name__}: {error}"
+        raise InputError(f"cannot load {path}: it is damaged ({reason}); copy it again") from None
+    model, params, state = checkpoint.load(folder / MODEL)
+    run = Trained(model, params, state, classes, tokenizer, history, made_by)
+    if not _fits_together(run):
+        raise InputError(f"{path} does not match the model beside it; copy the whole run again")
+    return run
+
+
+def _tokenizer(saved: dict[str, Any], folder: Path) -> Tokenizer:
+    if saved == _subwords.DESCRIPTION:
+        return _subwords.Subwords.from_text((folder / _subwords.FILE).read_text("utf-8"))
+    if saved == _features.DESCRIPTION:
+        return _features.Features.from_bytes((folder / _features.FILE).read_bytes())
+    if (saved["kind"], saved["version"]) == (_features.DESCRIPTION["kind"], 1):
+        return _features.Buckets(saved["buckets"])
+    raise InputError(
+        f"this release has no tokenizer {saved['kind']} version {saved['version']}; upgrade jaxnets"
+    )
+
+
+def _fits_together(run: Trained) -> bool:
+    first, *_ = getattr(run.model, "layers", [None])
+    rows, tokenizer = getattr(first, "vocabulary", 0), run._tokenizer
+    spare = rows - tokenizer.vocabulary  # a pretrained table may have some
+    fits = spare >= 0 if isinstance(tokenizer, _subwords.Subwords) else spare == 0
+    biases = [a for path, a in jax.tree.leaves_with_path(run.params) if "bias" in str(path[-1])]
+    return fits and [np.shape(bias) for bias in biases[-1:]] == [(len(run.classes),)]
