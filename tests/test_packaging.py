@@ -1,34 +1,45 @@
 """Installs the project as users do, and runs it outside the checkout."""
 
+import importlib.util
 import json
 import os
 import shutil
 import site
 import subprocess
 import sys
+import tarfile
 import zipfile
 
 import pytest
 
-pytestmark = pytest.mark.slow
+from tests.support import ROOT
+from tests.test_dependencies import declared
+
+NEWS = "The striker scored twice to win the cup final"
 
 
-def run(*command, cwd=None, **variables):
-    environment = {k: v for k, v in os.environ.items() if k != "JAXNETS_DATA"} | variables
-    done = subprocess.run(command, cwd=cwd, env=environment, capture_output=True, text=True)
-    assert done.returncode == 0, done.stdout + done.stderr
-    return done.stdout
+def run(*command, cwd=None, status=0, **variables):
+    inherited = {k: v for k, v in os.environ.items() if k not in ("JAXNETS_DATA", "PYTHONPATH")}
+    done = subprocess.run(
+        command, cwd=cwd, env=inherited | variables, capture_output=True, text=True
+    )
+    assert done.returncode == status, done.stdout + done.stderr
+    return done
+
+
+def tracked(root):
+    return set(run("git", "ls-files", cwd=root).stdout.splitlines())
 
 
 @pytest.fixture
-def clone(pytestconfig, tmp_path):
+def clone(tmp_path):
     """A git repository of the files that the checkout tracks."""
-    root, copy = pytestconfig.rootpath, tmp_path / "clone"
-    if not (root / ".git").exists():
+    copy = tmp_path / "clone"
+    if not (ROOT / ".git").exists():
         pytest.skip("needs a git checkout")
-    for name in run("git", "ls-files", cwd=root).splitlines():
+    for name in tracked(ROOT):
         (copy / name).parent.mkdir(parents=True, exist_ok=True)
-        shutil.copy(root / name, copy / name)
+        shutil.copy(ROOT / name, copy / name)
     run("git", "init", "-q", cwd=copy)
     run("git", "add", ".", cwd=copy)
     run(
@@ -40,39 +51,80 @@ def clone(pytestconfig, tmp_path):
 def install_and_use(source, tmp_path, **variables):
     """Trains and predicts from a new environment; returns what `jaxnets info --check` prints."""
     home, programs = tmp_path / "home", tmp_path / "env" / "bin"
+    python, jaxnets = programs / "python", programs / "jaxnets"
     run(sys.executable, "-m", "venv", programs.parent)
-    run(programs / "python", "-m", "pip", "install", "--no-deps", source, **variables)
+    run(python, "-m", "pip", "install", "--no-deps", source, **variables)
     # The dependencies are borrowed from this environment, but not its editable jaxnets.
     (packages,) = programs.parent.glob("lib/*/site-packages")
     (packages / "borrowed.pth").write_text("\n".join(site.getsitepackages()))
     (home / "experiments").mkdir(parents=True)  # users have such a folder too
     (home / "experiments" / "mine.py").write_text("print('mine')")
 
-    cache = {"XDG_CACHE_HOME": str(home / "cache")}
-    assert run(programs / "python", "-m", "experiments.mine", cwd=home) == "mine\n"
-    run(programs / "python", "-m", "experiments.ag_news", cwd=home, **cache)
+    def use(*command, status=0):
+        own = {"HOME": str(home), "XDG_CACHE_HOME": str(home / "cache")}
+        return run(*command, cwd=home, status=status, **own)
+
+    if importlib.util.find_spec("transformers"):  # CI installs it, and with it PyPI's `kernels`
+        for names in ("transformers, kernels, jaxnets", "jaxnets, kernels, transformers"):
+            use(python, "-c", f"import {names}; kernels.get_kernel, jaxnets.kernels.softmax")
+    # From here on there are no extras: importing a name that maps to None fails.
+    extras = sorted(declared("test", "bench") - declared())
+    (packages / "bare.pth").write_text(f"import sys; sys.modules.update(dict.fromkeys({extras}))")
+
+    assert use(python, "-m", "experiments.mine").stdout == "mine\n"
+    use(python, "-m", "experiments.ag_news")
     metrics = json.loads((home / "runs/ag_news/metrics.json").read_text())
     assert (metrics["dataset"], metrics["test_accuracy"] > 0.8) == ("sample", True)
-    text = "The striker scored twice to win the cup final"
-    assert run(programs / "jaxnets", "predict", "runs/ag_news", text, cwd=home).startswith("Sports")
-    where = run(
-        programs / "python", "-c", "import jaxnets_kernels as k; print(k.__file__)", cwd=home
-    )
+    predicted = use(jaxnets, "predict", "runs/ag_news", NEWS)
+    assert (predicted.stdout.split()[0], predicted.stderr) == ("Sports", "")
+    refusal = use(jaxnets, "export", "runs/ag_news", "--onnx", "news.onnx", status=2).stderr
+    assert (refusal.count("\n"), "pip install" in refusal) == (1, True)
+    where = use(python, "-c", "import jaxnets_kernels as k; print(k.__file__)").stdout
     assert where.startswith(str(packages))
-    return run(programs / "jaxnets", "info", "--check", cwd=home)
+    return use(jaxnets, "info", "--check").stdout
 
 
-def test_a_wheel(clone, tmp_path):
-    run(sys.executable, "-m", "pip", "wheel", "--no-deps", "-w", tmp_path, clone)
+@pytest.mark.slow
+def test_a_source_distribution_and_the_wheel_built_from_it(clone, tmp_path):
+    sources = tracked(clone)
+    for name in ("tickets.csv", "mine/tickets.csv", "jaxnets/__pycache__/stale.pyc"):
+        (clone / name).parent.mkdir(exist_ok=True)
+        (clone / name).write_text("not the project's")
+    run(sys.executable, "-m", "build", "--outdir", tmp_path, clone, cwd=tmp_path)
+
+    (sdist,) = tmp_path.glob("jaxnets-*.tar.gz")
+    with tarfile.open(sdist) as archive:
+        assert {name.partition("/")[2] for name in archive.getnames()} == sources | {"PKG-INFO"}
+
     (wheel,) = tmp_path.glob("jaxnets-*-py3-none-*.whl")
-    names = zipfile.ZipFile(wheel).namelist()
-    tops = {name.partition("/")[0] for name in names if ".dist-info/" not in name}
-    assert tops == {"experiments", "jaxnets", "jaxnets_kernels"}
+    with zipfile.ZipFile(wheel) as archive:
+        names = {name for name in archive.namelist() if ".dist-info/" not in name}
+    packages = ("experiments/", "jaxnets/", "kernels/jaxnets_kernels/")
+    expected = {name.removeprefix("kernels/") for name in sources if name.startswith(packages)}
+    assert names == expected | {"jaxnets_kernels/libjaxnets_native.so"}
     assert "experiments/__init__.py" not in names
     assert "native  live" in install_and_use(wheel, tmp_path)
 
 
-def test_a_git_url_on_a_machine_with_no_compiler(clone, tmp_path):
-    info = install_and_use(f"git+{clone.as_uri()}", tmp_path, CXX="/no/such/compiler")
+@pytest.mark.slow
+def test_a_git_url_on_a_machine_with_no_build_tools(clone, tmp_path):
+    tools = tmp_path / "tools"
+    tools.mkdir()
+    for name in ("git", "uname"):
+        (tools / name).symlink_to(shutil.which(name))
+    bare = {"PATH": str(tools), "CXX": "/no/such/compiler"}  # CMake looks beyond the PATH
+    info = install_and_use(f"git+{clone.as_uri()}", tmp_path, **bare)
     assert "native  not live: it was not built (no working C++ compiler" in info
     assert "xla     live" in info
+
+
+@pytest.mark.skipif(not shutil.which("make"), reason="needs make")
+def test_make_starts_again_on_a_half_made_environment(tmp_path):
+    def plan():
+        return run("make", "--dry-run", f"VENV={tmp_path}", cwd=ROOT, MAKEFLAGS="").stdout
+
+    (tmp_path / "bin").mkdir()
+    (tmp_path / "bin" / "python").touch()
+    assert "-m venv" in plan()
+    (tmp_path / "bin" / "pip").touch()
+    assert "-m venv" not in plan()
