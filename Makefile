@@ -4,10 +4,15 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 SOURCES := pyproject.toml CMakeLists.txt $(wildcard kernels/csrc/*.* kernels/csrc/ops/*.*)
 
-.PHONY: train test test-all test-sanitized test-cuda-compile lint bench clean
+export PIP_DISABLE_PIP_VERSION_CHECK := 1
+
+.PHONY: train notebook test test-all test-sanitized test-cuda-compile lint bench clean
 
 train: $(VENV)/.installed
 	$(BIN)/python -m experiments.ag_news $(ARGS)
+
+notebook: $(VENV)/.extra-notebook
+	$(BIN)/jupyter lab experiments/notebooks/tour.ipynb $(ARGS)
 
 test: $(VENV)/.extra-test
 	$(BIN)/python -m pytest -q -n auto --maxprocesses 8 -m "not slow" $(ARGS)
@@ -46,19 +51,21 @@ bench: $(VENV)/.extra-bench
 clean:
 	rm -rf $(VENV) $(VENV)-cuda build
 
-$(BIN)/python:
+# pip comes last: a venv that was interrupted, or that lacked Debian's python3-venv, is made again.
+$(BIN)/pip:
 	@$(PYTHON) -c 'import sys; sys.exit(None if sys.version_info >= (3, 11) else \
 		"jaxnets needs Python 3.11 or later; try make PYTHON=python3.12")'
 	$(PYTHON) -m venv $(VENV)
 
-$(VENV)/.installed: $(SOURCES) | $(BIN)/python
+$(VENV)/.installed: $(SOURCES) | $(BIN)/pip
 	@echo "Installing jaxnets in $(VENV) and compiling its kernels; this takes a minute or two."
 	$(BIN)/python -m pip install -q -e . $(PINS)
 	@touch $@
 
 # Installs an extra's packages without building the project again.
 $(VENV)/.extra-%: $(VENV)/.installed
-	$(BIN)/python -c 'import tomllib; print(*tomllib.load(open("pyproject.toml", "rb")) \
+	@echo "Installing the packages of the extra '$*' in $(VENV)."
+	@$(BIN)/python -c 'import tomllib; print(*tomllib.load(open("pyproject.toml", "rb")) \
 		["project"]["optional-dependencies"]["$*"], sep="\n")' > $@.txt
 	$(BIN)/python -m pip install -q -r $@.txt $(PINS)
 	@mv $@.txt $@
