@@ -3,6 +3,9 @@
 Each agrees with its namesake in `jax.nn`, `jax.numpy` or optax, and works under every JAX
 transformation. Each takes `backend`: `"xla"` (plain `jax.numpy`), `"native"` (C++, on CPU) or
 `"pallas"` (CUDA). `None` picks the fastest that can serve, when the function is lowered.
+
+Each computes in float32 or better, and states its error for float32. A bfloat16 or float16 result
+is that, rounded once more.
 """
 
 from jaxnets_kernels._cross_entropy import cross_entropy

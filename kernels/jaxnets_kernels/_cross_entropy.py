@@ -22,9 +22,10 @@ def cross_entropy(
     mask: ArrayLike | None = None,
     backend: str | None = None,
 ) -> Array:
-    """The loss `-log_softmax(logits)[label]` of each example, in the dtype of `logits`.
+    """Each example's loss, `-log_softmax(logits)[label]`: `(...)`, in the dtype of `logits`.
 
-    Computed in float32 or better. Neither it nor its gradient stores the probabilities.
+    Computed in float32 or better, to about 1e-6 of the loss, or of 1 if that is more. Neither it
+    nor its gradient stores the probabilities.
 
     Args:
         logits: `(..., classes)`.

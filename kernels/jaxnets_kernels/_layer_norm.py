@@ -22,16 +22,17 @@ def layer_norm(
     eps: float = 1e-5,
     backend: str | None = None,
 ) -> Array:
-    """`(x - mean) / sqrt(variance + eps) * scale + bias` along the last axis, in the dtype of `x`.
+    """`(x - mean) / sqrt(variance + eps) * scale + bias` along the last axis.
 
-    Computed in float32 or better, from centred values, so a large offset costs no accuracy.
+    The result has the shape and dtype of `x`. It is computed in float32 or better, to about 1e-6 of
+    the row's largest result, from centred values, so a large offset costs no accuracy.
 
     Args:
         x: `(..., width)`.
         scale: `(width,)`, or None for ones. It may be float32 where `x` is narrower.
         bias: `(width,)`, or None for zeros.
         eps: Added to the variance.
-        backend: `"xla"`, `"native"`, `"pallas"`, or None for the fastest.
+        backend: `"xla"`, `"native"`, or None for the fastest. There is no `"pallas"` kernel.
 
     >>> layer_norm(jnp.array([40000.0, 40002.0]), None, None, eps=0)
     Array([-1.,  1.], dtype=float32)

@@ -18,8 +18,8 @@ def log_softmax(
 ) -> Array:
     """`x - log(sum(exp(x)))` along `axis`, in the shape and dtype of `x`.
 
-    Computed in float32 or better. The arguments are those of `softmax`; entries where `where` is
-    False get -inf and no gradient.
+    Computed in float32 or better, to about 1e-6 of the result, or of 1 if that is more. The
+    arguments are those of `softmax`; entries where `where` is False get -inf and no gradient.
     """
     x = to_float("x", x)
     mask = to_mask("where", where, x.shape)
@@ -32,7 +32,9 @@ def log_softmax_backward(
 ) -> Array:
     """`g - exp(log_y) * sum(g)`: the gradient at the logits, given `g` at their log-softmax.
 
-    `log_y`, `g` and the result have one shape. `jax.grad` of `log_softmax` runs this by itself.
+    `log_y`, `g` and the result have one shape, which may be any; `axis` and `backend` are as for
+    `log_softmax`, whose `jax.grad` runs this by itself. Computed in float32 or better, to about
+    1e-6 of `sum(abs(g))` along `axis`.
     """
     log_y, g = to_float_pair("log_y", log_y, g)
     return BACKWARD(g, log_y, axes=to_axes(axis, log_y), backend=backend)

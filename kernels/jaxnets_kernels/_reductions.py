@@ -24,9 +24,10 @@ def sum(
     where: ArrayLike | None = None,
     backend: str | None = None,
 ) -> Array:
-    """The sum over `axis`, in the dtype that `jnp.sum` gives.
+    """The sum over `axis`: the shape of `x` less those axes, in the dtype that `jnp.sum` gives.
 
-    Accumulated in float32 or better, as accurately as NumPy's pairwise sum, along any axis.
+    Accumulated in float32 or better, as accurately as NumPy's pairwise sum, along any axis: to
+    about 1e-6 of `sum(abs(x))`.
 
     Args:
         x: An array of any shape.
@@ -53,7 +54,11 @@ def mean(
     where: ArrayLike | None = None,
     backend: str | None = None,
 ) -> Array:
-    """The mean over `axis`; NaN where there are no entries. Arguments and accuracy as for `sum`."""
+    """The mean over `axis`: the shape of `x` less those axes; NaN where there are no entries.
+
+    The arguments are those of `sum`. Integers become floats. Accumulated in float32 or better, to
+    about 1e-6 of `mean(abs(x))`.
+    """
     x = jnp.asarray(x) if jnp.iscomplexobj(x) else to_float("x", x)
     axes, mask = to_axes(axis, x), to_mask("where", where, x.shape)
     result = SUM(x, mask, axes=axes, backend=backend)
@@ -73,9 +78,10 @@ def max(
     where: ArrayLike | None = None,
     backend: str | None = None,
 ) -> Array:
-    """The maximum over `axis`; NaN if any entry is. Arguments as for `sum`.
+    """The maximum over `axis`: the shape of `x` less those axes, in its dtype. It is exact.
 
-    Where `where` keeps nothing, the result is -inf, or the lowest integer. Ties share the gradient.
+    The arguments are those of `sum`. The result is NaN if any entry is; where `where` keeps
+    nothing, it is -inf, or the lowest integer. Ties share the gradient.
     """
     x = to_real("x", x)
     axes = to_axes(axis, x)
@@ -94,7 +100,11 @@ def logsumexp(
     where: ArrayLike | None = None,
     backend: str | None = None,
 ) -> Array:
-    """`log(sum(exp(x)))` over `axis`, without overflow; -inf of nothing. Arguments as for `sum`."""
+    """`log(sum(exp(x)))` over `axis`: the shape of `x` less those axes; -inf of no entries.
+
+    The arguments are those of `sum`. Integers become floats. Computed in float32 or better, without
+    overflow, to about 1e-6 of the largest entry's magnitude, or of 1 if that is more.
+    """
     x = to_float("x", x)
     axes = to_axes(axis, x)
     result = LOGSUMEXP(x, to_mask("where", where, x.shape), axes=axes, backend=backend)

@@ -23,7 +23,7 @@ def softmax(
 ) -> Array:
     """`exp(x) / sum(exp(x))` along `axis`, in the shape and dtype of `x`.
 
-    Computed in float32 or better; float32 results are within about 1e-6 relative.
+    Computed in float32 or better, to about 1e-6 of the largest result along `axis`.
 
     Args:
         x: Logits, of any shape.
@@ -46,7 +46,9 @@ def softmax_backward(
 ) -> Array:
     """`y * (g - sum(y * g))`: the gradient at the logits, given `g` at `y = softmax(logits)`.
 
-    `y`, `g` and the result have one shape. `jax.grad` of `softmax` runs this by itself.
+    `y`, `g` and the result have one shape, which may be any; `axis` and `backend` are as for
+    `softmax`, whose `jax.grad` runs this by itself. Computed in float32 or better, to about 1e-6 of
+    the largest `abs(g)` along `axis`.
     """
     y, g = to_float_pair("y", y, g)
     return BACKWARD(g, y, axes=to_axes(axis, y), backend=backend)
