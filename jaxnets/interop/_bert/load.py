@@ -1,7 +1,6 @@
 """Builds the encoder, and fills it with the checkpoint's tensors."""
 
 import jax
-from jax.typing import DTypeLike
 
 from jaxnets import _hub
 from jaxnets._errors import notice
@@ -31,7 +30,7 @@ _PARTS = {
 }
 
 
-def load_bert(name_or_folder: PathLike, *, dtype: DTypeLike | None = None) -> Checkpoint:
+def load_bert(name_or_folder: PathLike, *, dtype: str | None = None) -> Checkpoint:
     """A pretrained BERT or DistilBERT encoder, without its pooler or task head.
 
     `model.apply(params, ids, mask=mask)` maps token ids and a mask, both `(..., time)`, to the last

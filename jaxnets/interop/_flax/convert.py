@@ -28,7 +28,7 @@ def to_flax(
         rngs: Seeds dropout, from the stream of that name; None for `nnx.Rngs(0)`.
     """
     if not isinstance(model, Layer):
-        raise TypeError(f"to_flax: expected a jn.Layer, got {type(model).__name__}")
+        raise TypeError(f"model: expected a jn.Layer, got {type(model).__name__}")
     rngs = nnx.Rngs(0) if rngs is None else rngs
     if isinstance(model, FromFlax):
         return model._merge(params, state, rngs["dropout"](), training=True)

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from flax import nnx
 from jax import Array
 
+from jaxnets._trees import is_key
 from jaxnets.interop._flax.variables import Path, leaves_of, names, part_of
 from jaxnets.layers._base import Layer, Params, State
 from jaxnets.layers._checks import check_key, check_mask
@@ -97,7 +98,7 @@ class FromFlax(Layer):
     def _merge(self, params: Params, state: State | None, key: Array, training: bool) -> Any:
         """A new module with these arrays, and with its random streams drawn from `key`."""
         given = self._flatten("params", params) | self._flatten("state", state)
-        if not jax.dtypes.issubdtype(key.dtype, jax.dtypes.prng_key):
+        if not is_key(key):
             key = jax.random.wrap_key_data(key)
 
         def leaf(number: int, role: str, path: Path, shape: tuple[int, ...]) -> Any:

@@ -13,6 +13,7 @@ import numpy as np
 
 from jaxnets._errors import InputError
 from jaxnets._rows import convert, jax_dtype, to_array
+from jaxnets._trees import is_key
 from jaxnets.interop._onnx.sizes import FUNCTIONS
 from jaxnets.layers._base import Layer
 from jaxnets.layers._embedding import Embedding
@@ -59,7 +60,7 @@ def prepare(model: Layer, weights: Any, example: Any, mask: Any, dynamic_axes: A
 
 
 def _wide(leaf: Any) -> Any:
-    if not hasattr(leaf, "dtype") or jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.extended):
+    if not hasattr(leaf, "dtype") or is_key(leaf):
         return leaf
     narrow = jnp.issubdtype(leaf.dtype, jnp.floating) and leaf.dtype.itemsize < 4
     return np.asarray(leaf, np.float32 if narrow else None)
