@@ -26,19 +26,32 @@ def remove_drafts(path: Path) -> None:
 
 
 @contextlib.contextmanager
+def _known_as(draft: Path, path: Path) -> Iterator[None]:
+    """Errors about `draft` name `path`, which the user chose. A full disk's would name nothing."""
+    try:
+        yield
+    except OSError as error:
+        named = Path(error.filename) if isinstance(error.filename, str | Path) else draft
+        if error.errno is None or not named.is_relative_to(draft):
+            raise
+        raise OSError(error.errno, error.strerror, str(path / named.relative_to(draft))) from None
+
+
+@contextlib.contextmanager
 def replacing(path: Path) -> Iterator[BinaryIO]:
     """Yields a draft file, which becomes `path` if the block completes."""
-    path = path.resolve()  # a link stays a link
-    path.parent.mkdir(parents=True, exist_ok=True)
-    draft = _beside(path)
-    try:
-        with draft.open("xb") as file:
-            yield file
-            file.flush()
-            os.fsync(file.fileno())
-        draft.replace(path)
-    finally:
-        draft.unlink(missing_ok=True)
+    target = path.resolve()  # a link stays a link
+    target.parent.mkdir(parents=True, exist_ok=True)
+    draft = _beside(target)
+    with _known_as(draft, path):
+        try:
+            with draft.open("xb") as file:
+                yield file
+                file.flush()
+                os.fsync(file.fileno())
+            draft.replace(target)
+        finally:
+            draft.unlink(missing_ok=True)
 
 
 def write_atomically(path: Path, data: bytes) -> None:
@@ -62,13 +75,14 @@ def new_folder(folder: Path) -> Iterator[Path]:
     # An existing folder may be a mount point or someone's working directory, so it is kept.
     kept = folder.exists()
     draft = _beside(folder / "draft" if kept else folder.resolve())
-    draft.mkdir(parents=True)
-    try:
-        yield draft
-        if kept:
-            for path in draft.iterdir():
-                path.rename(folder / path.name)
-        else:
-            draft.rename(folder.resolve())
-    finally:
-        shutil.rmtree(draft, ignore_errors=True)
+    with _known_as(draft, folder):
+        draft.mkdir(parents=True)
+        try:
+            yield draft
+            if kept:
+                for path in draft.iterdir():
+                    path.rename(folder / path.name)
+            else:
+                draft.rename(folder.resolve())
+        finally:
+            shutil.rmtree(draft, ignore_errors=True)
