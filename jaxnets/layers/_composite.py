@@ -49,6 +49,10 @@ class Pass:
             self.state[name] = state
         return y
 
+    def with_mask(self, name: str, x: Any, mask: Array | None) -> tuple[Any, Array | None]:
+        """A child's output, and the mask of that."""
+        return self(name, x, mask), self.children[name].output_mask(mask)
+
     def key_of(self, name: str) -> Any:
         """A child's key; None at inference."""
         number = list(self.children).index(name)
@@ -69,14 +73,17 @@ class Composite(Layer):
 
     def _forward(self, child: Pass, x: Any, mask: Array | None) -> Any:
         """At inference, a run of dense layers and activations goes to one fused op."""
-        steps = {name: child.steps(name) for name in child.children}
+        rest = list(child.children)
+        while rest and mask is not None:  # it rules fusion out, until a layer ends it
+            x, mask = child.with_mask(rest.pop(0), x, mask)
+        steps = {name: child.steps(name) for name in rest}
         for _, (*names,) in itertools.groupby(steps, lambda name: steps[name] is None):
             run = [step for name in names for step in steps[name] or ()]
             if mask is None and len(run) > 1 and widths(run, x):
                 x = dense_stack(x, run)
                 continue
             for name in names:
-                x, mask = child(name, x, mask), child.children[name].output_mask(mask)
+                x, mask = child.with_mask(name, x, mask)
         return x
 
     def _steps_in_turn(self, params: Params, state: State | None) -> list[Step] | None:

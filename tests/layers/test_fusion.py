@@ -58,6 +58,15 @@ def test_runs_are_fused(model, stacks):
     assert_close(program(params, X, state=state), np.asarray(expected), slack=3)
 
 
+def test_a_mask_costs_no_steps_and_fusion_goes_on_where_it_ends():
+    model = jn.Sequential(jn.BatchNorm(6), jn.GlobalAvgPool1D(), jn.Dense(6, 3), jn.MLP([3, 2]))
+    (params, state), x = trees(model), X.reshape(100, 3, 6)
+    traced = jax.jit(model.apply).trace(params, x, mask=x[..., 0] > 0, state=state)
+    names = [equation.primitive.name for equation in traced.jaxpr.eqns]
+    assert names.count("rsqrt") == 1  # an unused step of the batch norm would have another
+    assert sum("dense_stack" in name for name in names) == 1
+
+
 def test_a_subclass_keeps_its_own_apply():
     @dataclasses.dataclass(frozen=True)
     class Negated(jn.Dense):
