@@ -55,9 +55,8 @@ class Display:
             left = (self.steps - self.done) * (now - since) / (self.done - then)
             self.text += f"  {datetime.timedelta(seconds=math.ceil(left))} left"
         self._recorded()
-        held_out = {
-            n.removeprefix("validation_"): v for n, v in record.items() if "validation_" in n
-        }
+        names = (name for name in record if name.startswith("validation_"))
+        held_out = {name.removeprefix("validation_"): record[name] for name in names}
         if held_out:
             self._say(f"Validation  {_describe({'epoch': record['epoch']} | held_out)}")
 

@@ -44,6 +44,12 @@ def test_piped(show, capsys):
     assert capsys.readouterr() == ("", "")
 
 
+def test_a_metric_that_mentions_validation_is_not_taken_for_one(capsys):
+    with progress.show_progress(40, 0, True) as display:
+        display.record({"step": 1, "epoch": 1, "cross_validation_error": 0.5})
+    assert "Validation" not in capsys.readouterr().err
+
+
 def test_a_narrow_terminal_loses_nothing(show, capsys, monkeypatch):
     monkeypatch.setattr(sys.stderr, "isatty", lambda: True)
     for name, value in {"COLUMNS": "80", "TERM": "xterm"}.items():
