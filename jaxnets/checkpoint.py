@@ -30,6 +30,7 @@ class Checkpoint:
     metadata: dict[str, Any] = dataclasses.field(default_factory=dict)
 
     def __iter__(self) -> Iterator[Any]:
+        """The three: `model`, `params` and `state`."""
         return iter((self.model, self.params, self.state))
 
 

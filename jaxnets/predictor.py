@@ -31,8 +31,8 @@ def batched(
 ) -> Batched:
     """`jit(vmap(fn, in_axes))`, for any number of rows, as `Predictor` runs a model.
 
-    Call the result as `f(*arguments, out=None)`, or `f.warmup(*arguments)`. Its results have their
-    rows first. The keywords are `Predictor`'s.
+    Call the result as `f(*arguments, out=None)`, or `f.warmup(*arguments)`. Where `fn` gives an
+    array `(...)`, it gives `(rows, ...)`. The keywords are `Predictor`'s.
 
     >>> distance = batched(lambda a, b: jnp.abs(a - b).sum(), in_axes=(0, None))
     >>> distance(np.eye(3), np.array([1.0, 0.0, 0.0]))
@@ -45,9 +45,10 @@ def batched(
 
 
 class Predictor:
-    """Runs `model.apply` on any number of rows. Several threads may call one predictor.
+    """Runs `model.apply` on any number of rows: `(rows, ...) -> (rows, ...)`.
 
-    Floating-point input is converted to the dtype of the parameters, float64 included.
+    Floating-point input is converted to the dtype of the parameters, float64 included. Several
+    threads may call one predictor.
 
     Args:
         model: Any layer.
@@ -110,12 +111,12 @@ class Predictor:
         return rebuild, (self._model, *jax.device_get(self._fixed))
 
     def __call__(self, x: Any, mask: Any = None, out: Any = None) -> Any:
-        """The model's output for each row: NumPy arrays for NumPy's, and JAX arrays for JAX's.
+        """The model's output, `(rows, ...)`: NumPy arrays for NumPy's, and JAX arrays for JAX's.
 
         Args:
             x: An array or a pytree of arrays, `(rows, ...)`, memory maps included. Or an iterator
                 of those, which gives an iterator of results.
-            mask: Booleans with the same rows, or an iterator of them.
+            mask: Booleans `(rows, ...)`, one for each vector or id; or an iterator of them.
             out: NumPy arrays or memory maps, shaped like the result, to fill and return.
         """
         if type(x) is not np.ndarray:
@@ -133,7 +134,7 @@ class Predictor:
         """Compiles every program that input like `example` can need, so that no call has to.
 
         Args:
-            example: A batch of any size, or one row. A dense network needs none.
+            example: A batch, `(any rows, ...)`, or one row. A dense network needs none.
             mask: Its mask, if calls will have one.
         """
         if example is None and not self._width:

@@ -39,6 +39,18 @@ def test_a_version_1_file_still_opens():
     assert extras == {"plain": [1, (2.5, None, True), {}]}
 
 
+@pytest.mark.slow
+def test_every_layer_of_the_first_release_still_opens_and_gives_its_outputs():
+    """A renamed setting or parameter, or weights read in another order, would fail here."""
+    layers, params, stored = jn.load(FIXTURES / "layers_v1.safetensors")
+    assert len(layers.layers) == 38
+    for layer, own, (state, x, y) in zip(
+        layers.layers, params["each"], stored["each"], strict=True
+    ):
+        actual = jax.jit(layer.apply)(own, x, state=state)
+        assert_allclose(actual, y, rtol=1e-4, atol=1e-5, err_msg=repr(layer))
+
+
 @pytest.mark.parametrize(
     "array",
     [

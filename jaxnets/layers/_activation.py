@@ -61,3 +61,8 @@ class Activation(Layer):
         if self.name in _ALONG_LAST_AXIS:
             return None
         return [Step(self.name, (), slope_of(self.name, self.slope))] * (self.name != "linear")
+
+
+def as_layer(activation: str | Layer) -> Layer:
+    """For a setting that is a function's name, or a layer."""
+    return activation if isinstance(activation, Layer) else Activation(activation)

@@ -38,16 +38,23 @@ class Layer(abc.ABC):
 
     @abc.abstractmethod
     def init(self, key: Array) -> Params:
-        """New parameters: a nested dict of arrays."""
+        """New parameters, from one PRNG key: a nested dict of arrays, shaped by the settings."""
 
     @abc.abstractmethod
     def apply(
         self, params: Params, x: Any, *, mask: Array | None = None, state: State | None = None
     ) -> Any:
-        """The output at inference. `mask` is boolean, and True means keep."""
+        """The output at inference. The class says which shapes go in and come out.
+
+        Args:
+            params: Shaped like `init`'s.
+            x: The input, usually `(..., features)`, with any number of leading axes.
+            mask: Booleans `(...)`, one for each vector or id of `x`. True means keep.
+            state: Shaped like `init_state`'s; None where that is empty.
+        """
 
     def init_state(self) -> State:
-        """Running statistics and fixed arrays, which the optimiser never sees."""
+        """A nested dict of running statistics and fixed arrays, which the optimiser never sees."""
         return {}
 
     def apply_train(
@@ -59,17 +66,17 @@ class Layer(abc.ABC):
         mask: Array | None = None,
         state: State | None = None,
     ) -> tuple[Any, State]:
-        """The output in training, and the new state."""
+        """The output in training, shaped as `apply`'s, and the new state. `key` is one PRNG key."""
         return self.apply(params, x, mask=mask, state=state), state or {}
 
     def output_mask(self, mask: Array | None) -> Array | None:
-        """The mask of the output, given that of the input."""
+        """Booleans `(...)` for the output's vectors, given those for the input's; or None."""
         return mask
 
     def _lookups(self, x: Any, mask: Any) -> Lookups:
         """For each table, the rows that this NumPy input reads (-1 for none), and its size.
 
-        The trainer updates only those, and passes such a table as `embedding.Rows`.
+        The trainer updates only those, and passes such a table as `_embedding.Rows`.
         """
         return {}
 

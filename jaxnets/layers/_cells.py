@@ -24,7 +24,8 @@ Shape = tuple[int, ...]
 class Cell(Layer):
     """One step of a recurrent network, which `RNN` scans. Write `init`, `init_carry` and `step`.
 
-    As a layer by itself, a cell takes one step from its initial carry.
+    As a layer by itself, a cell takes one step from its initial carry:
+    `(..., inputs) -> (..., features)`.
     """
 
     @abc.abstractmethod
@@ -33,7 +34,7 @@ class Cell(Layer):
 
     @abc.abstractmethod
     def step(self, params: Params, carry: Any, x: Any) -> tuple[Any, Any]:
-        """The next carry and the output, from one input, `(..., features)`."""
+        """The next carry and the output, `(..., features)`, from one input, `(..., inputs)`."""
 
     def apply(
         self, params: Params, x: Any, *, mask: Array | None = None, state: State | None = None
@@ -114,7 +115,10 @@ class _Projecting(Cell):
 @register
 @dataclasses.dataclass(frozen=True)
 class RNNCell(_Projecting):
-    """`h = activation(x @ input + h @ hidden + bias)`. The carry and the output are `h`."""
+    """`h = activation(x @ input + h @ hidden + bias)`: `(..., inputs) -> (..., features)`.
+
+    The carry and the output are `h`. `activation` is a name that `Activation` takes.
+    """
 
     activation: str = "tanh"
 
@@ -150,10 +154,11 @@ class GatedCell(_Projecting):
 
 @register
 class LSTMCell(GatedCell):
-    """Long short-term memory. The carry is `(h, c)`, each `(..., features)`; the output is `h`.
+    """Long short-term memory: `(..., inputs) -> (..., features)`.
 
-    The weights' blocks are the input gate, the forget gate, the candidate and the output gate, as
-    in PyTorch. The forget gate's bias starts at 1.
+    The carry is `(h, c)`, each `(..., features)`, and the output is `h`. The weights' blocks are
+    the input gate, the forget gate, the candidate and the output gate, as in PyTorch. The forget
+    gate's bias starts at 1.
     """
 
     _NAME, _GATES, _BIASES = "lstm", 4, (0, 1, 0, 0)
@@ -164,10 +169,11 @@ class LSTMCell(GatedCell):
 
 @register
 class GRUCell(GatedCell):
-    """A gated recurrent unit, as in PyTorch and Flax. The carry and the output are `h`.
+    """A gated recurrent unit, as in PyTorch and Flax: `(..., inputs) -> (..., features)`.
 
-    The weights' blocks are the reset gate, the update gate and the candidate. The bias has a
-    fourth, which is added to the hidden state's share of the candidate, before the reset.
+    The carry and the output are `h`. The weights' blocks are the reset gate, the update gate and
+    the candidate. The bias has a fourth, which is added to the hidden state's share of the
+    candidate, before the reset.
     """
 
     _NAME, _GATES, _BIASES = "gru", 3, (0, 0, 0, 0)

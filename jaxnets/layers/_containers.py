@@ -32,6 +32,7 @@ class _Chain(Composite):
 class Sequential(_Chain):
     """Applies layers one after another, handing each its own key, state and mask.
 
+    It takes the shape that the first layer takes, and gives the one that the last gives.
     Parameters and state are keyed by position, padded with zeros so that they sort in order.
     """
 
@@ -45,7 +46,7 @@ class Sequential(_Chain):
 
 @register
 class Residual(_Chain):
-    """`x + Sequential(*layers)(x)`. The layers must keep the shape of `x`."""
+    """`x + Sequential(*layers)(x)`: `(...) -> (...)`. The layers must keep the shape of `x`."""
 
     def _forward(self, child: Pass, x: Any, mask: Array | None) -> Array:
         x = check_input(self, x, mask)

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxnets.layers._activation import Activation
+from jaxnets.layers._activation import as_layer
 from jaxnets.layers._arrays import in_one_dtype, new_weights
 from jaxnets.layers._base import Layer, Params, State
 from jaxnets.layers._checks import check_input, check_number, check_sizes, unpack
@@ -105,8 +105,6 @@ class MLP(Composite):
 
     @property
     def _children(self) -> dict[str, Layer]:
-        named = self.activation
-        between = [named if isinstance(named, Layer) else Activation(named)]
-        between += [Dropout(self.dropout)] * (self.dropout > 0)
+        between = [as_layer(self.activation), *[Dropout(self.dropout)] * (self.dropout > 0)]
         dense = (Dense(*pair) for pair in itertools.pairwise(self.sizes))
         return numbered([layer for one in dense for layer in (*between, one)][len(between) :])

@@ -160,7 +160,7 @@ class EmbeddingBag(Layer):
     vocabulary: int
     features: int
     pooling: str = "mean"
-    init_scale: float = 1.0
+    init_scale: float = dataclasses.field(default=1.0, kw_only=True)
 
     def __post_init__(self) -> None:
         check_sizes(self, "vocabulary", "features")

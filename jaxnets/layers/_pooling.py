@@ -108,7 +108,10 @@ class MaxPool2D(_Pool):
 @register
 @dataclasses.dataclass(frozen=True)
 class AvgPool1D(_Pool):
-    """As `MaxPool1D`, for the mean. Padding and masked positions do not count in the divisor."""
+    """The mean in each window: `(..., time, features) -> (..., new time, features)`.
+
+    The settings are `MaxPool1D`'s. Padding and masked positions do not count in the divisor.
+    """
 
     _rank, _takes_max = 1, False
 

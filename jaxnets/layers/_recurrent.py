@@ -40,6 +40,7 @@ class RNN(Layer):
         return self.cell.init(key)
 
     def init_carry(self, batch_shape: Shape = ()) -> Any:
+        """The cell's: a pytree of arrays that begin with `batch_shape`."""
         return self.cell.init_carry(batch_shape)
 
     def apply(
@@ -50,7 +51,11 @@ class RNN(Layer):
     def run(
         self, params: Params, x: Any, *, mask: Array | None = None, carry: Any = None
     ) -> tuple[Any, Any]:
-        """The outputs and the last carry, from `carry` or else the initial one."""
+        """The outputs, `(..., time, the cell's output)`, and the last carry.
+
+        `x` is `(..., time, features)` and `mask` is `(..., time)`. `carry`, where to start, is
+        shaped like `init_carry(x.shape[:-2])`.
+        """
         x = check_input(self, x, mask, axes=("time",))
         time, initial = x.ndim - 2, self.init_carry(x.shape[:-2])
         carry = initial if carry is None else check_carry(self, carry, initial)
@@ -82,7 +87,7 @@ class RNN(Layer):
     def run_train(
         self, params: Params, x: Any, *, key: Array, mask: Array | None = None, carry: Any = None
     ) -> tuple[Any, Any]:
-        """`run`: a cell draws no random numbers."""
+        """`run`, with the same shapes. A cell draws no random numbers, so `key` is unused."""
         return self.run(params, x, mask=mask, carry=carry)
 
 
@@ -115,7 +120,7 @@ class _Fused(Composite):
         return {name + way: cell for name, cell in cells.items() for way in self._directions}
 
     def init_carry(self, batch_shape: Shape = ()) -> tuple[Any, ...]:
-        """A cell's carry for each layer."""
+        """A cell's carry for each layer and direction, of zeros `(*batch_shape, features)`."""
         return tuple(cell.init_carry(batch_shape) for cell in self._children.values())
 
     def run(
@@ -123,14 +128,15 @@ class _Fused(Composite):
     ) -> tuple[Array, tuple[Any, ...]]:
         """The outputs, and the last carry of each layer and direction, in the parameters' order.
 
-        Pass that as `carry` to go on with the next piece of a stream.
+        `x`, `(..., time, inputs)`, `mask`, `(..., time)`, and the outputs are as in `apply`. The
+        carry is shaped like `init_carry(x.shape[:-2])`; pass it back to go on with a stream.
         """
         return self._run(self._begin(params, None, None), x, mask, carry)
 
     def run_train(
         self, params: Params, x: Any, *, key: Array, mask: Array | None = None, carry: Any = None
     ) -> tuple[Array, tuple[Any, ...]]:
-        """`run`, with dropout between the layers."""
+        """`run`, with the same shapes, and dropout between the layers."""
         return self._run(self._begin(params, None, check_key(self, key)), x, mask, carry)
 
     def _forward(self, child: Pass, x: Any, mask: Array | None) -> Array:

@@ -19,7 +19,7 @@ def _name(cls: type) -> str:
 
 
 def register(cls: L) -> L:
-    """Lets a layer class be saved and loaded, under its class name.
+    """A decorator that lets a layer class be saved and loaded, under its class name.
 
     Its settings may be numbers, strings, None, layers, and tuples of those. A later class of the
     same name takes over, as when a notebook cell is run again.

@@ -7,7 +7,7 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array
 
-from jaxnets.layers._activation import Activation
+from jaxnets.layers._activation import as_layer
 from jaxnets.layers._attention import MultiHeadAttention, check_heads
 from jaxnets.layers._base import Layer
 from jaxnets.layers._checks import check_choice, check_input, check_number, check_sizes
@@ -63,9 +63,8 @@ class TransformerBlock(Composite):
 
     @property
     def _children(self) -> dict[str, Layer]:
-        width, hidden, named = self.features, self.hidden or 4 * self.features, self.activation
-        activation = named if isinstance(named, Layer) else Activation(named)
-        norm = LayerNorm(width, eps=self.eps)
+        width, hidden = self.features, self.hidden or 4 * self.features
+        activation, norm = as_layer(self.activation), LayerNorm(width, eps=self.eps)
         children: dict[str, Layer] = {
             "0_norm": norm,
             "1_attention": MultiHeadAttention(

@@ -93,7 +93,10 @@ class Windowed(Layer):
         return x
 
     def output_mask(self, mask: Array | None) -> Array | None:
-        """Keeps the outputs that the input would have without its masked end."""
+        """Keeps the outputs that the input would have without its masked end.
+
+        Booleans `(..., time) -> (..., new time)`, and likewise for height and width.
+        """
         if mask is None:
             return None
         mask = jnp.asarray(check_mask(self, mask, jnp.shape(mask)))

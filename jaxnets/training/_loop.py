@@ -26,10 +26,10 @@ class Result:
     """What `fit` returns.
 
     Attributes:
-        params: With validation those of the best epoch, and otherwise the last.
-        state: Likewise.
-        history: Records of a `step`, its `epoch`, and the mean `loss` and metrics since the record
-            before. Where they are known, also `learning_rate`, `validation_loss` and so on.
+        params: Shaped like `model.init`'s. With validation the best epoch's, and else the last.
+        state: Likewise, shaped like `model.init_state()`.
+        history: A list of dicts of numbers: a `step`, its `epoch`, and the mean `loss` and metrics
+            since the dict before. Where known, also `learning_rate`, `validation_loss` and so on.
         step: The step after which `params` and `state` were taken.
     """
 
@@ -70,8 +70,8 @@ def fit(
 
     Args:
         model: Any layer.
-        data: `(x, y)` or `(x, y, mask)`: arrays, or pytrees of them, with a row for each example.
-        loss: `loss(outputs, y)`, for each example or for the batch; its mean is minimised.
+        data: `(x, y)` or `(x, y, mask)`: arrays `(examples, ...)`, or pytrees of them.
+        loss: `loss(outputs, y)`, `(batch, ...)` or a scalar; its mean is minimised.
         optimizer: An optax optimiser.
         key: For the initial parameters, the order of the examples, and dropout.
         epochs: Passes over the data.
@@ -84,7 +84,7 @@ def fit(
             optimiser that looks across rows or batches, such as LAMB, Adafactor or `MultiSteps`.
         progress: Show progress on standard error, or in the notebook.
         validation: Like `data`, scored after each epoch and the last step. The best is returned.
-        metrics: `{name: f(outputs, y)}`, each giving a value for each example. By default
+        metrics: `{name: f(outputs, y)}`, each giving `(batch, ...)` values. By default
             `accuracy`, where `y` holds integers and the outputs have one more axis.
         patience: Stop after this many epochs without a better validation score.
         monitor: That score: `"loss"`, a metric to raise, or `"-name"` for one to lower. By default

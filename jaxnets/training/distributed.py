@@ -17,8 +17,8 @@ _LOOPBACK = "localhost", "127.0.0.1", "[::1]"
 def initialize() -> None:
     """Call this before any other use of JAX. In a lone process, or a second time, it does nothing.
 
-    It joins the tasks of `srun` or `mpirun`, or else the processes in which `JAXNETS_COORDINATOR`
-    (process 0's `host:port`), `JAXNETS_PROCESSES` and `JAXNETS_PROCESS_ID` are set.
+    It joins the processes in which `JAXNETS_COORDINATOR` (process 0's `host:port`),
+    `JAXNETS_PROCESSES` and `JAXNETS_PROCESS_ID` are set, or else the tasks of `srun` or `mpirun`.
     """
     if jax.distributed.is_initialized():
         return
