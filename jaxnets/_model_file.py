@@ -73,11 +73,11 @@ def _pack(tree: Any, name: str, tensors: dict[str, np.ndarray]) -> dict[str, Any
         return {type(tree).__name__: items}
     if tree is None or type(tree) in (bool, int, float):
         return {"value": tree}
-    if not isinstance(tree, jax.Array | np.ndarray | np.generic):
-        raise TypeError(f"cannot save {name}: expected an array, got {type(tree).__name__}")
     if is_key(tree):
         data = _pack(jax.random.key_data(tree), name, tensors)
         return data | {"key": str(jax.random.key_impl(tree))}
+    if not isinstance(tree, jax.Array | np.ndarray | np.generic):
+        raise TypeError(f"cannot save {name}: expected an array, got {type(tree).__name__}")
     if tree.dtype.name not in _DTYPES:
         raise TypeError(
             f"cannot save {name}: expected one of {', '.join(_DTYPES)}, got {tree.dtype}; "
