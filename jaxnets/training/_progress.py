@@ -1,5 +1,6 @@
 """Progress: a live bar in a terminal or a notebook, and plain lines when piped."""
 
+import base64
 import collections
 import contextlib
 import datetime
@@ -11,6 +12,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from jaxnets._errors import notice
+from jaxnets.training._curve import HEIGHT, WIDTH, loss_curve
 
 Record = dict[str, float]
 PLAIN_LINES = 10
@@ -113,14 +115,19 @@ class Terminal(Display):
 
 
 class Notebook(Display):
-    """Updates one output in place. Rich's bar would need ipywidgets."""
+    """Updates one output in place, with the loss curve. Rich's bar would need ipywidgets."""
 
     def __init__(self, steps: int, done: int) -> None:
         from IPython.display import display
 
         super().__init__(steps, done)
         self._lines, self._drawn_at = list[str](), self.start
+        self._history: list[Record] = []
         self._output: Any = display(self._content(), raw=True, display_id=True)
+
+    def record(self, record: Record) -> None:
+        self._history.append(record)
+        super().record(record)
 
     def close(self) -> None:
         self._output.update(self._content(), raw=True)
@@ -128,7 +135,13 @@ class Notebook(Display):
     def _content(self) -> dict[str, str]:
         text = "\n".join([f"Training {self.done}/{self.steps}  {self.text}", *self._lines])
         bar = f'<progress value="{self.done}" max="{self.steps}"></progress>'
-        return {"text/plain": text, "text/html": f"{bar}<pre>{html.escape(text)}</pre>"}
+        # An image, because Jupyter strips inline SVG from a notebook that it does not yet trust.
+        svg = base64.b64encode(loss_curve(self._history, self.steps).encode()).decode()
+        plot = (
+            f'<div><img src="data:image/svg+xml;base64,{svg}" alt="Training loss" '
+            f'width="{WIDTH}" height="{HEIGHT}"></div>'
+        )
+        return {"text/plain": text, "text/html": f"{plot}{bar}<pre>{html.escape(text)}</pre>"}
 
     def _draw(self) -> None:
         if (now := time.perf_counter()) - self._drawn_at >= NOTEBOOK_SECONDS:

@@ -1,6 +1,7 @@
 """The notebook, run in a real kernel on a bare machine."""
 
 import ast
+import base64
 import re
 import sys
 
@@ -66,7 +67,11 @@ def test_runs_and_shows_what_it_says(tmp_path, monkeypatch):
     suspects, wrong = map(ast.literal_eval, re.findall(r"\[.*\]", printed("gradients")))
     assert suspects == wrong
 
-    assert shown("fit", "text/html").startswith('<progress value="1000" max="1000">')
+    assert '<progress value="1000" max="1000">' in shown("fit", "text/html")
+    svg = base64.b64decode(re.search(r'base64,(.*?)"', shown("fit", "text/html"))[1]).decode()
+    depths = [float(y) for y in re.findall(r",([\d.]+)", re.search(r'points=".*?"', svg)[0])]
+    assert len(depths) > 50
+    assert depths[-1] > depths[0] + 100  # downwards, in pixels
     held_out = re.findall(r"Validation .* loss (\S+)", shown("fit", "text/plain"))
     assert float(held_out[-1]) < min(0.01, float(held_out[0]) / 2)
     assert len(re.findall(r"softmax +[1-9]\d* µs", printed("timing"))) == 2
