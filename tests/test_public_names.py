@@ -155,12 +155,14 @@ def flag_lines(parser):
     yield f"$ {parser.prog}"
     positional = [action for action in parser._actions if not action.option_strings]
     options = sorted((a for a in parser._actions if a.option_strings), key=lambda a: a.dest)
+    commands = {}
     for action in positional + options:
         if isinstance(action, argparse._SubParsersAction):
-            for _, subparser in sorted(action.choices.items()):
-                yield from flag_lines(subparser)
+            commands = action.choices
         elif not isinstance(action, argparse._HelpAction):
             yield f"    {flag(action)}"
+    for name in sorted(commands):
+        yield from flag_lines(commands[name])
 
 
 def flag(action):
