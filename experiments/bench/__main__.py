@@ -13,6 +13,7 @@ BENCHMARKS = {
     "text": "the bag classifier on AG News, beside fastText and scikit-learn",
     "defaults": "the bag classifier's accuracy on tasks of many shapes, beside scikit-learn",
     "scale": "training on a file and predicting from it, at 60,000 and 600,000 rows",
+    "charts": "times nothing: draws the README's chart from the results in --out",
 }
 # glibc hands a large freed block back to the system, and the next call then pays milliseconds of
 # page faults, at random, whatever the library.
@@ -33,7 +34,7 @@ def main() -> None:
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
     parser.add_argument("name", choices=BENCHMARKS)
-    parser.add_argument("--out", type=Path, default=Path("runs/bench"), help="folder for charts")
+    parser.add_argument("--out", type=Path, default=Path("runs/bench"), help="folder for results")
     parser.add_argument("--rounds", type=int, help="turns that each contestant takes")
     parser.add_argument("--only", default="", metavar="TEXT", help="only rows that contain TEXT")
     parser.add_argument("--data", type=Path, help="AG News: a folder with train.csv and test.csv")

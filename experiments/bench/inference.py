@@ -4,7 +4,6 @@ import argparse
 import functools
 import importlib.util
 import itertools
-import os
 import statistics
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -17,6 +16,7 @@ from experiments.bench import report, table
 from experiments.bench.race import HAS_TORCH, ON_GPU, Contestant, normal, torch
 from experiments.bench.report import OURS
 from experiments.bench.table import Entry, Heat
+from jaxnets_kernels._direct import usable_cores
 
 NETWORKS = [
     ((18, 58, 58, 256), "softsign"),
@@ -85,7 +85,7 @@ def _onnx_runtime(weights: Weights, name: str) -> dict[str, Function]:
     graph = helper.make_graph(nodes, "mlp", x, y, arrays)
     model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", 17)], ir_version=8)
     options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads = os.cpu_count()
+    options.intra_op_num_threads = usable_cores()
     session = onnxruntime.InferenceSession(model.SerializeToString(), options)
     return {"ONNX Runtime": lambda x: session.run(None, {"x0": x})[0]}
 

@@ -10,7 +10,7 @@ from typing import Any
 
 import jax
 
-from experiments.bench import report
+from experiments.bench import charts, report
 from experiments.bench.race import ON_GPU, Contestant, race
 from experiments.bench.report import OURS
 
@@ -65,8 +65,8 @@ def run(
     _print_means(ratios)
     if any(compile_seconds):
         print(f"Compiling took jaxnets a median {statistics.median(compile_seconds) * 1e3:.0f} ms.")
-    chart = {" ".join(key): row for key, row in ratios.items()}
-    report.draw_ratios(options.out / f"{name}.svg", jax.devices()[0].device_kind, chart)
+    chart = {": ".join(key): row for key, row in ratios.items()}
+    charts.record(options.out / f"{name}.svg", jax.devices()[0].device_kind, chart)
     return ratios
 
 

@@ -12,7 +12,7 @@ import time
 from pathlib import Path
 
 import jaxnets as jn
-from experiments.bench import report, text_peers
+from experiments.bench import charts, report, text_peers
 from experiments.bench.report import OURS
 
 Figures = dict[str, float]
@@ -84,4 +84,4 @@ def main(options: argparse.Namespace) -> None:
             "whole process": {peer: seconds[peer] / seconds[OURS] for peer in peers},
             "prediction": {peer: more[OURS]["rate"] / more[peer]["rate"] for peer in peers},
         }
-        report.draw_ratios(options.out / "text.svg", "AG News", ratios)
+        charts.record(options.out / "text.svg", "AG News", ratios)

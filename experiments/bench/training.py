@@ -13,16 +13,15 @@ import jax
 import numpy as np
 
 import jaxnets as jn
-from experiments.bench import report, training_peers
+from experiments.bench import charts, report, training_peers
 from experiments.bench.race import HAS_TORCH, wait_until_idle
 from experiments.bench.report import OURS
 from experiments.bench.text import run_process
 from experiments.bench.training_peers import Step
-from jaxnets.text import _fitting as fitting
-from jaxnets.text import _networks as networks
+from jaxnets.text import _fitting, _networks
 from jaxnets.text._bucketing import LabelledSequences, choose_lengths
 from jaxnets.text._options import Options
-from jaxnets.training import _step as step
+from jaxnets.training import _step
 from jaxnets.training._data import Batch
 from jaxnets.training._scores import Scorer
 from jaxnets.training._sparse import Selector
@@ -31,12 +30,12 @@ SIZE, BATCHES, A_TURN = 32, 24, 4
 MEMORY_STEPS = 3
 
 
-def _ours(recipe: networks.Recipe) -> Step:
+def _ours(recipe: _networks.Recipe) -> Step:
     """What `jn.fit` does for each batch."""
-    optimizer, key = fitting.optimizer(recipe, training_peers.RATE), jax.random.key(0)
-    one = functools.partial(step.step, recipe.model, Scorer(fitting.loss(0.0)), optimizer)
+    optimizer, key = _fitting.optimizer(recipe, training_peers.RATE), jax.random.key(0)
+    one = functools.partial(_step.step, recipe.model, Scorer(_fitting.loss(0.0)), optimizer)
     advance, select = jax.jit(one, donate_argnums=0), Selector(recipe.model)
-    training = jax.jit(functools.partial(step.start, recipe.model, optimizer))(key, None, None)
+    training = jax.jit(functools.partial(_step.start, recipe.model, optimizer))(key, None, None)
 
     def run(batch: Batch) -> Any:
         nonlocal training
@@ -67,7 +66,7 @@ def _peak_memory(texts: Sequence[str]) -> float:
 def main(options: argparse.Namespace) -> None:
     report.print_setting("jax", "flax", "torch")
     data, random = jn.datasets.ag_news(options.data), np.random.default_rng(0)
-    recipe = networks.burn((), len(data.classes), Options(model="transformer", preset="burn"))
+    recipe = _networks.burn((), len(data.classes), Options(model="transformer", preset="burn"))
     sequences, vocabulary = recipe.tokenizer(data.train.texts), recipe.tokenizer.vocabulary
     labels = np.array([data.classes.index(label) for label in data.train.labels], np.int32)
     # Everyone gets the same texts: evenly spaced batches of the set, once it is sorted by length.
@@ -111,4 +110,4 @@ def main(options: argparse.Namespace) -> None:
     print(f"Peak memory of jaxnets's whole process, on the longest texts: {memory / 1e9:.2f} GB.")
     print("Our AdamW updates only the embedding rows in use; the peers' updates them all.")
     ratios = {name: seconds[name] / seconds[OURS] for name in entries if name != OURS}
-    report.draw_ratios(options.out / "training.svg", "The burn preset", {"training": ratios})
+    charts.record(options.out / "training.svg", "The burn preset", {"training": ratios})
