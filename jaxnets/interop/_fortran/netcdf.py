@@ -18,9 +18,7 @@ def read_netcdf(path: Path, dtype: np.dtype) -> Checkpoint:
     try:
         import h5py
     except ImportError:
-        raise MissingExtra(
-            f"{path} is a netCDF file, which needs h5py: install it, or the extra jaxnets[fortran]"
-        ) from None
+        raise MissingExtra(f"{path} is a netCDF file, which needs h5py: pip install h5py") from None
     try:
         with h5py.File(path, "r", locking=False) as file:  # clusters' disks may have no locks
             return _read(_Variables(path, file, dtype))

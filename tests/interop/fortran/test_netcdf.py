@@ -100,8 +100,8 @@ def test_truncation(tmp_path):
         assert "truncated" in refusal(tmp_path, data[:size])
 
 
-def test_the_extra_is_named_where_it_is_missing(tmp_path, monkeypatch):
+def test_the_package_is_named_where_it_is_missing(tmp_path, monkeypatch):
     path = write_netcdf(tmp_path / "model.nc")
     monkeypatch.setitem(sys.modules, "h5py", None)
-    with pytest.raises(ImportError, match=r"jaxnets\[fortran\]"):
+    with pytest.raises(ImportError, match="pip install h5py"):
         jn.interop.load_fortran(path)
