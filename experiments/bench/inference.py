@@ -45,10 +45,10 @@ def _plain_jax(weights: Weights, name: str) -> dict[str, Function]:
     activation, placed = getattr(jax.nn, name.replace("sign", "_sign")), jax.device_put(weights)
     one = jax.jit(lambda weights, x: _forward(weights, activation, x))
     many = jax.jit(jax.vmap(one, (None, 0)))
-    return {
-        "Row loop": lambda x: np.stack([np.asarray(one(placed, row)) for row in x]),
-        "jit(vmap)": lambda x: np.asarray(many(placed, x)),
-    }
+    functions: dict[str, Function] = {}
+    if not ON_GPU:  # where two transfers for each row would take minutes
+        functions["Row loop"] = lambda x: np.stack([np.asarray(one(placed, row)) for row in x])
+    return functions | {"jit(vmap)": lambda x: np.asarray(many(placed, x))}
 
 
 def _pytorch(weights: Weights, name: str) -> dict[str, Function]:

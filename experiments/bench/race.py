@@ -96,7 +96,8 @@ def race(contestants: dict[str, Contestant | None], rounds: int) -> dict[str, fl
     times: dict[str, list[float]] = {name: [] for name in present}
     for _ in range(rounds):
         for name, contestant in present.items():
-            wait_until_idle()
+            if not ON_GPU:
+                wait_until_idle()
             times[name].append(contestant.turn())
     return {name: statistics.median(turns) for name, turns in times.items()}
 

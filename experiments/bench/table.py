@@ -15,6 +15,7 @@ from experiments.bench.race import ON_GPU, Contestant, race
 from experiments.bench.report import OURS
 
 FLOOR = "floor"
+ROUNDS = 3 if ON_GPU else 7  # a card's times are steadier
 
 
 @dataclasses.dataclass
@@ -51,7 +52,7 @@ def run(
                 contestant.check(f"{who}'s {op}", heat.expected)
                 compile_seconds += [contestant.compile_seconds] * (who == OURS)
         floors = {f"{FLOOR}{i}": floor for i, floor in enumerate(heat.floors)}
-        times = race(heat.contestants | floors, options.rounds or 7)
+        times = race(heat.contestants | floors, options.rounds or ROUNDS)
         passes, ours = [times.pop(key) for key in floors if key in times], times.pop(OURS)
         ratios[op, shape] = {peer: seconds / ours for peer, seconds in times.items()}
         rate = f"{(heat.flops or heat.bytes_moved) / ours / 1e9:.0f}"
