@@ -9,7 +9,8 @@ import pytest
 import jaxnets as jn
 from jaxnets_kernels.pallas import cards
 
-from .kernels.cases import CASES, assert_close, normal
+from .kernels.cases import BY_NAME, CASES, assert_close, normal
+from .layers import test_contract as contract
 
 pytestmark = [
     pytest.mark.gpu,
@@ -17,6 +18,13 @@ pytestmark = [
 ]
 KEY = jax.random.key(0)
 SHAPES = [((5003, 80), 1), ((1001, 1000), 1), ((301, 5000), 1), ((81, 50257), 1), ((4099, 1532), 0)]
+SMALL_SHAPES = [((3, 5), 1), ((5, 999), 1), ((37, 264), 0), ((2, 9, 7), 1)]
+
+
+@pytest.fixture
+def with_kernels():
+    if reason := cards.refusal(cards.capability(jax.devices()[0].client)):
+        pytest.skip(reason)
 
 
 def on_cpu():
@@ -30,10 +38,7 @@ def on_cpu():
     [c for c in CASES if c.name not in ("quiet_softmax", "layer_norm")],
     ids=lambda c: c.name,
 )
-def test_kernels_and_their_gradients(case, shape, axis, dtype):
-    if reason := cards.refusal(cards.capability(jax.devices()[0].client)):
-        pytest.skip(reason)
-
+def test_kernels_and_their_gradients(case, shape, axis, dtype, with_kernels):
     def run(backend, x):
         y, pull = jax.vjp(functools.partial(case, axis=axis, backend=backend), x)
         return y, *pull(normal(y.shape, 1, dtype))
@@ -44,6 +49,30 @@ def test_kernels_and_their_gradients(case, shape, axis, dtype):
     for actual, again, value in zip(on_card(x), on_card(x), expected, strict=True):
         assert_close(actual, np.asarray(value, float), slack=10)
         np.testing.assert_array_equal(actual, again)
+
+
+@pytest.mark.parametrize("name", ["softmax", "log_softmax", "max", "logsumexp"])
+@pytest.mark.parametrize(("shape", "axis"), SHAPES + SMALL_SHAPES)
+def test_infinities_and_nan(name, shape, axis, with_kernels):
+    case, x = BY_NAME[name], normal(shape)
+    lines = np.moveaxis(x, axis, -1)
+    lines[..., 0, : shape[axis] * 3 // 4], lines[..., 1, -1] = -np.inf, np.nan
+    lines[..., 2, :] = -np.inf
+    assert_close(case(x, axis, backend="pallas"), case.expected(x, axis), slack=3)
+
+
+@contract.each(contract.CASES)
+def test_every_layer(case):
+    def run(*arguments):
+        return contract.infer(case.layer, *arguments), contract.train(case.layer, *arguments)
+
+    arguments = jax.device_get(contract.trees(case.layer))
+    arguments += contract.spoiled(case), contract.mask_for(case)
+    with jax.default_matmul_precision("float32"):
+        with on_cpu():
+            expected = jax.device_get(jax.jit(run)(*arguments))
+        close = functools.partial(np.testing.assert_allclose, rtol=1e-4, atol=1e-4)
+        jax.tree.map(close, jax.jit(run)(*arguments), expected)
 
 
 @pytest.mark.parametrize("kind", [jn.LSTM, jn.GRU])
