@@ -5,7 +5,6 @@ saved format: anything that changes one needs a new version, with this one kept 
 """
 
 import collections
-import concurrent.futures
 import ctypes
 import dataclasses
 import functools
@@ -29,7 +28,6 @@ _EDGE = 1  # the hash of a text's start and end, which count as such characters
 _MOST_CHARACTERS = 1 << 20
 _FNV_OFFSET, _FNV_PRIME = 0xCBF29CE484222325, 0x100000001B3
 _TEXTS_A_CALL, _CHARACTERS_A_CALL = 2048, 1 << 21
-_THREADS = 2  # C++ releases the GIL, but folding holds it, so more would mostly wait
 
 
 def _fnv1a(data: bytes) -> int:
@@ -131,15 +129,10 @@ def featurize(texts: Sequence[str], known: Known | None = None) -> tuple[np.ndar
     function = _natively if _library.library() else _in_python
     mean = sum(map(len, texts)) // max(len(texts), 1)
     step = min(_TEXTS_A_CALL, _CHARACTERS_A_CALL // (mean + 1) + 1)
-    starts = range(0, max(len(texts), 1), step)
-
-    def part(start: int) -> tuple[np.ndarray, np.ndarray]:
-        some = texts[start : start + step]
-        return function([fold(text[:_MOST_CHARACTERS]) for text in some], known)
-
-    if len(starts) == 1:
-        return part(0)
-    with concurrent.futures.ThreadPoolExecutor(_THREADS) as pool:
-        parts = list(pool.map(part, starts))
+    # On one thread: glibc keeps an arena for each, which adds a third to a run's peak memory.
+    parts = [
+        function([fold(text[:_MOST_CHARACTERS]) for text in texts[start : start + step]], known)
+        for start in range(0, max(len(texts), 1), step)
+    ]
     values, sizes = map(np.concatenate, zip(*parts, strict=True))
     return values, sizes
