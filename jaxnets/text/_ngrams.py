@@ -9,13 +9,15 @@ import ctypes
 import dataclasses
 import functools
 import re
-from collections.abc import Iterator, Sequence
+import threading
+from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 
 from jaxnets.text._folding import fold
 from jaxnets.text._packing import CHUNK
 from jaxnets_kernels import _library
+from jaxnets_kernels._direct import usable_cores
 
 WORD, PIECE, LEAD, PAIR = range(4)  # an id's lowest two bits: its kind
 NO_ID = 2**32 - 1
@@ -28,6 +30,7 @@ _EDGE = 1  # the hash of a text's start and end, which count as such characters
 _MOST_CHARACTERS = 1 << 20
 _FNV_OFFSET, _FNV_PRIME = 0xCBF29CE484222325, 0x100000001B3
 _TEXTS_A_CALL, _CHARACTERS_A_CALL = 2048, 1 << 21
+_TEXTS_A_THREAD = 256  # at least
 
 
 def _fnv1a(data: bytes) -> int:
@@ -105,7 +108,10 @@ def _in_python(texts: list[bytes], known: Known | None) -> tuple[np.ndarray, np.
     return np.concatenate([np.zeros(0, np.uint32), *rows]), np.fromiter(map(len, rows), np.int64)
 
 
-def _natively(texts: list[bytes], known: Known | None) -> tuple[np.ndarray, np.ndarray]:
+def _prepare(
+    texts: list[bytes], known: Known | None
+) -> tuple[Callable[[], None], np.ndarray, np.ndarray]:
+    """A call of C++, and the arrays that it fills: room for the values, and their counts."""
     library, data, lengths = _library.library(), b"".join(texts), [0, *map(len, texts)]
     assert library is not None
     offsets, sizes = np.cumsum(lengths, dtype=np.int64), np.empty(len(texts), np.int64)
@@ -113,11 +119,23 @@ def _natively(texts: list[bytes], known: Known | None) -> tuple[np.ndarray, np.n
     scratch = np.empty(12 * (2 * max(lengths) + 2 + LEAD_WORDS), np.uint32)
     ids, index, shift = known.for_cpp if known else (None, None, 0)
     arguments = offsets, len(texts), ids, index, shift, CHUNK, scratch, values, sizes
-    library.jaxnets_ngrams(
-        data,
-        *(ctypes.c_int64(a) if isinstance(a, int) else getattr(a, "ctypes", a) for a in arguments),
-    )
-    return values[: sizes.sum()].copy(), sizes
+    in_c = (ctypes.c_int64(a) if isinstance(a, int) else getattr(a, "ctypes", a) for a in arguments)
+    return functools.partial(library.jaxnets_ngrams, data, *in_c), values, sizes
+
+
+def _natively(texts: list[bytes], known: Known | None) -> tuple[np.ndarray, np.ndarray]:
+    """Only this thread allocates. glibc has an arena for each, and they would hoard 100 MB."""
+    step = max(_TEXTS_A_THREAD, -(-len(texts) // usable_cores()))
+    shares = [_prepare(texts[i : i + step], known) for i in range(0, max(len(texts), 1), step)]
+    calls, values, sizes = zip(*shares, strict=True)
+    threads = [threading.Thread(target=call) for call in calls[1:]]
+    for thread in threads:
+        thread.start()
+    calls[0]()
+    for thread in threads:
+        thread.join()
+    filled = [room[: counts.sum()] for room, counts in zip(values, sizes, strict=True)]
+    return np.concatenate(filled), np.concatenate(sizes)
 
 
 def featurize(texts: Sequence[str], known: Known | None = None) -> tuple[np.ndarray, np.ndarray]:
@@ -129,7 +147,6 @@ def featurize(texts: Sequence[str], known: Known | None = None) -> tuple[np.ndar
     function = _natively if _library.library() else _in_python
     mean = sum(map(len, texts)) // max(len(texts), 1)
     step = min(_TEXTS_A_CALL, _CHARACTERS_A_CALL // (mean + 1) + 1)
-    # On one thread: glibc keeps an arena for each, which adds a third to a run's peak memory.
     parts = [
         function([fold(text[:_MOST_CHARACTERS]) for text in texts[start : start + step]], known)
         for start in range(0, max(len(texts), 1), step)

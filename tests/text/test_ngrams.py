@@ -64,6 +64,8 @@ def _each_language(request, monkeypatch):
     else:
         monkeypatch.delattr(ngrams, "_in_python")
     monkeypatch.setattr(ngrams, "_TEXTS_A_CALL", 5)
+    monkeypatch.setattr(ngrams, "_TEXTS_A_THREAD", 2)
+    monkeypatch.setattr(ngrams, "usable_cores", lambda: 3)
 
 
 def test_golden_ids_of_version_1():
