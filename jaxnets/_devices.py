@@ -19,9 +19,8 @@ def choose_devices(devices: Any, *, local: bool) -> tuple[Any, ...]:
     given = tuple(devices) if isinstance(devices, Sequence | np.ndarray) else (devices,)
     valid = given and all(isinstance(device, jax.Device) for device in given)
     if not valid or len(set(given)) < len(given):
-        raise InputError(
-            f"devices: expected distinct ones from jax.{every.__name__}(), got {devices!r}"
-        )
+        source = "jax.local_devices()" if local else "jax.devices()"
+        raise InputError(f"devices: expected distinct ones from {source}, got {devices!r}")
     if jax.process_index() not in {device.process_index for device in given}:
         raise InputError(f"devices: expected at least one of this process's, got {devices!r}")
     return given
