@@ -3,6 +3,7 @@
 import dataclasses
 
 import jax
+import jax.extend
 import numpy as np
 import pytest
 
@@ -37,6 +38,13 @@ def one_by_one(model, params, x, state):
     return x
 
 
+def primitives(jaxpr):
+    """Their names, in calls too: whether tracing inlines a call depends on JAX's version."""
+    yield from (equation.primitive.name for equation in jaxpr.eqns)
+    for inner in jax.extend.core.subjaxprs(jaxpr):
+        yield from primitives(inner)
+
+
 @needs_native
 @pytest.mark.parametrize(
     ("model", "stacks"),
@@ -62,7 +70,7 @@ def test_a_mask_costs_no_steps_and_fusion_goes_on_where_it_ends():
     model = jn.Sequential(jn.BatchNorm(6), jn.GlobalAvgPool1D(), jn.Dense(6, 3), jn.MLP([3, 2]))
     (params, state), x = trees(model), X.reshape(100, 3, 6)
     traced = jax.jit(model.apply).trace(params, x, mask=x[..., 0] > 0, state=state)
-    names = [equation.primitive.name for equation in traced.jaxpr.eqns]
+    names = list(primitives(traced.jaxpr))
     assert names.count("rsqrt") == 1  # an unused step of the batch norm would have another
     assert sum("dense_stack" in name for name in names) == 1
 
