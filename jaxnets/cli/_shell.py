@@ -17,6 +17,7 @@ import numpy as np
 
 from jaxnets import kernels
 from jaxnets._errors import InputError, notice, printable
+from jaxnets_kernels._attention import attend
 
 P = ParamSpec("P")
 
@@ -41,7 +42,9 @@ def _backend_fault() -> str | None:
     """Why the back end that JAXNETS_BACKEND names cannot run, if that is so."""
     if name := os.environ.get("JAXNETS_BACKEND"):
         try:
-            kernels.softmax(np.zeros(2, np.float32), backend=name)
+            # Every back end has one of these two ops.
+            probe = np.zeros((2, 8), np.float16)
+            attend(probe, probe, probe, heads=1), kernels.softmax(probe)
         except ValueError as error:
             reason = str(error).partition(". Use ")[0]
             return f"JAXNETS_BACKEND={name} cannot be used ({reason}); unset it"

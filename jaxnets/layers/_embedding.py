@@ -9,11 +9,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxnets import kernels
 from jaxnets.layers._base import Layer, Lookups, Params, State
 from jaxnets.layers._checks import check_choice, check_mask, check_number, check_sizes, unpack
 from jaxnets.layers._registry import register
 from jaxnets_kernels._maths import widen
+from jaxnets_kernels._reductions import internal_sum
 
 
 @jax.tree_util.register_dataclass
@@ -84,7 +84,7 @@ def _look_up(table: Any, ids: Array, mask: Array | None) -> Array:
 def _pool(values: Array, bags: Any) -> Array:
     """Sums `(..., length, features)` over each bag."""
     if not isinstance(bags, PackedBags):
-        return kernels.sum(values, -2)
+        return internal_sum(values, -2)
     owners = jnp.repeat(bags.owners, values.shape[1])
     return jax.ops.segment_sum(values.reshape(len(owners), -1), owners, bags.count)
 

@@ -10,12 +10,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxnets import kernels
 from jaxnets.layers._base import Layer, Params, State
 from jaxnets.layers._checks import check_input, check_sizes, unpack
 from jaxnets.layers._registry import register
 from jaxnets.layers._windows import AXES, Padding, Sizes, Window, Windowed, strided
 from jaxnets_kernels._maths import keep, widen
+from jaxnets_kernels._reductions import internal_max, internal_mean, internal_sum
 
 _MOST_SLICES = 16  # a longer window is gathered, so that the program does not grow with it
 # An export sets this: other runtimes have an operator that pools whole windows.
@@ -50,11 +50,11 @@ class _Pool(Windowed):
         x = self._check_input(x, mask)
         plane = (1,) * (x.ndim - 1 - self._rank) + x.shape[-1 - self._rank : -1]
         kept = jnp.asarray(jnp.ones(plane, bool) if mask is None else mask)[..., None]
-        count = self._reduce(kept.astype(widen(x).dtype), 0, jnp.add, kernels.sum)
+        count = self._reduce(kept.astype(widen(x).dtype), 0, jnp.add, internal_sum)
         if self._takes_max:
             x = x if mask is None else keep(x, kept, -math.inf)
-            return keep(self._reduce(x, -math.inf, _larger, kernels.max), count > 0)
-        total = self._reduce(widen(x), 0, jnp.add, kernels.sum)
+            return keep(self._reduce(x, -math.inf, _larger, internal_max), count > 0)
+        total = self._reduce(widen(x), 0, jnp.add, internal_sum)
         return (total / jnp.maximum(count, 1)).astype(x.dtype)
 
     def _reduce(self, x: Array, identity: float, of_two: Any, along_axis: Any) -> Array:
@@ -153,7 +153,7 @@ class _GlobalPool(Layer):
 class GlobalMaxPool1D(_GlobalPool):
     """The maximum over the kept steps, or zeros: `(..., time, features) -> (..., features)`."""
 
-    _rank, _reduce = 1, staticmethod(kernels.max)
+    _rank, _reduce = 1, staticmethod(internal_max)
 
 
 @register
@@ -161,7 +161,7 @@ class GlobalMaxPool1D(_GlobalPool):
 class GlobalMaxPool2D(_GlobalPool):
     """The maximum of the kept pixels: `(..., height, width, features) -> (..., features)`."""
 
-    _rank, _reduce = 2, staticmethod(kernels.max)
+    _rank, _reduce = 2, staticmethod(internal_max)
 
 
 @register
@@ -169,7 +169,7 @@ class GlobalMaxPool2D(_GlobalPool):
 class GlobalAvgPool1D(_GlobalPool):
     """The mean over the kept steps, or zeros: `(..., time, features) -> (..., features)`."""
 
-    _rank, _reduce = 1, staticmethod(kernels.mean)
+    _rank, _reduce = 1, staticmethod(internal_mean)
 
 
 @register
@@ -177,7 +177,7 @@ class GlobalAvgPool1D(_GlobalPool):
 class GlobalAvgPool2D(_GlobalPool):
     """The mean of the kept pixels: `(..., height, width, features) -> (..., features)`."""
 
-    _rank, _reduce = 2, staticmethod(kernels.mean)
+    _rank, _reduce = 2, staticmethod(internal_mean)
 
 
 @register

@@ -10,11 +10,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxnets import kernels
 from jaxnets._errors import InputError
 from jaxnets.layers._base import Layer
 from jaxnets.training._data import Batch
 from jaxnets_kernels._maths import widen
+from jaxnets_kernels._reductions import internal_mean
 
 Measure = Callable[[Any, Any], Array]
 Row = dict[str, list[float]]  # for each name, a batch's mean and the number of values in it
@@ -69,7 +69,7 @@ class Scorer:
 
     def mean_loss(self, outputs: Any, batch: Batch) -> Array:
         values = widen(jnp.asarray(self.loss(outputs, batch.y)))
-        return kernels.mean(values, where=_real("loss", values, batch))
+        return internal_mean(values, where=_real("loss", values, batch))
 
     def scores(self, model: Layer, loss: Array, outputs: Any, batch: Batch) -> Scores:
         usual = {"accuracy": _accuracy} if _are_classes(outputs, batch.y) else {}

@@ -15,25 +15,30 @@ from jax.custom_derivatives import SymbolicZero
 from jax.interpreters import ad
 
 from jaxnets_kernels import _native
-from jaxnets_kernels._maths import product, sum_to, total
+from jaxnets_kernels._backends import INTERNAL
+from jaxnets_kernels._maths import group_shape, in_groups, product, sum_to, total
 from jaxnets_kernels._op import Op
 from jaxnets_kernels._reductions import SUM
 
 
-@jax.jit(inline=True)
-def project(x: Array, weight: Array, bias: Array | None = None) -> Array:
+@jax.jit(static_argnames="backend", inline=True)
+def project(
+    x: Array, weight: Array, bias: Array | None = None, *, backend: str | None = None
+) -> Array:
     """`x @ weight + bias`: `(..., inputs)`, `(inputs, outputs)` and `(outputs,)`, of one dtype."""
-    return _project(jax.default_matmul_precision.value, x, weight, bias)
+    return _project(jax.default_matmul_precision.value, backend, x, weight, bias)
 
 
-def multiply(x: Array, weight: Array, bias: Array | None = None) -> Array:
+def multiply(
+    x: Array, weight: Array, bias: Array | None = None, *, backend: str | None = None
+) -> Array:
     """`project`, to be transposed for `x` or for `weight`, whose leading axes may broadcast."""
     rows = x[..., None, :]
     weight = weight if weight.ndim == 2 else weight[..., None, :, :]
     weight, bias = jax.tree.map(
         lambda a: jnp.expand_dims(a, range(rows.ndim - a.ndim)), (weight, bias)
     )
-    return PRODUCT(rows, weight, bias, axes=(x.ndim,), backend=None).squeeze(-2)
+    return PRODUCT(rows, weight, bias, axes=(x.ndim,), backend=backend).squeeze(-2)
 
 
 def add_bias(x: Array, bias: Array) -> Array:
@@ -42,19 +47,23 @@ def add_bias(x: Array, bias: Array) -> Array:
 
 
 # Unlike an op's rule, this one is told which tangents are zero, and so skips their products.
-@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
-def _project(precision: str | None, x: Array, weight: Array, bias: Array | None) -> Array:
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1))
+def _project(
+    precision: str | None, backend: str | None, x: Array, weight: Array, bias: Array | None
+) -> Array:
     with jax.default_matmul_precision(precision):
-        return multiply(x, weight, bias)
+        return multiply(x, weight, bias, backend=backend)
 
 
 @functools.partial(_project.defjvp, symbolic_zeros=True)
-def _project_jvp(precision: str | None, primals: Any, tangents: Any) -> tuple[Array, Array]:
-    (x, weight, _), y = primals, _project(precision, *primals)
+def _project_jvp(
+    precision: str | None, backend: str | None, primals: Any, tangents: Any
+) -> tuple[Array, Array]:
+    (x, weight, _), y = primals, _project(precision, backend, *primals)
     dx, d_weight, d_bias = (None if isinstance(t, SymbolicZero) else t for t in tangents)
     with jax.default_matmul_precision(precision):
         terms = [
-            multiply(a, b)
+            multiply(a, b, backend=backend)
             for a, b in ((dx, weight), (x, d_weight))
             if a is not None and b is not None
         ]
@@ -75,7 +84,7 @@ def _weight_gradient(g: Array, x: Array, like: Array, *, axes: Any) -> Array:
 
 
 def _native_product(x: Array, *weights: Array, axes: Any, transposed: bool = False) -> Array:
-    grouped = _native.in_groups(x, *weights, whole=2)
+    grouped = in_groups(x, *weights, core_ndim=2)
     arrays = [
         a.astype(jnp.float32) for a in (x.reshape(len(grouped[0]), -1, x.shape[-1]), *grouped)
     ]
@@ -90,7 +99,7 @@ def _native_input_gradient(g: Array, weight: Array, like: Array, *, axes: Any) -
 
 
 def _native_weight_gradient(g: Array, x: Array, like: Array, *, axes: Any) -> Array:
-    leading = _native.group_shape(g, like, whole=2)
+    leading = group_shape(g, like, core_ndim=2)
     grouped = [a.reshape(math.prod(leading), -1, a.shape[-1]).astype(jnp.float32) for a in (g, x)]
     result = _native.call("weight_gradient", grouped, _native.typed(leading + like.shape[-2:]))
     return sum_to(result, like.shape).astype(like.dtype)
@@ -101,24 +110,36 @@ def _repays_packing(rows: Any, weight: Any, fewest: int) -> bool:
     return products >= max(fewest * weight.size, 1 << 18)
 
 
-def _product_pays(x: Any, weight: Any, *others: Any, axes: Any) -> bool:
+def _product_is_faster(x: Any, weight: Any, *others: Any, axes: Any) -> bool:
     """The kernel takes the whole depth at once, and whole vectors of columns."""
     fits = min(weight.shape[-2:]) >= 16 and max(weight.shape[-2:]) <= 2048
     return fits and _repays_packing(x, weight, 256)
 
 
-_rowwise = functools.partial(Op, whole=2, pays=_product_pays)
-PRODUCT = _rowwise("dense", _product, {"native": _native_product}, broadcasts=[1, 2])
-INPUT_GRADIENT = _rowwise(
-    "input_gradient", _input_gradient, {"native": _native_input_gradient}, broadcasts=[1]
+def _weight_gradient_is_faster(g: Any, x: Any, like: Any, *, axes: Any) -> bool:
+    return _repays_packing(g, like, 32)
+
+
+PRODUCT = Op(
+    "dense",
+    _product,
+    [_native.implementation(_native_product, _product_is_faster)],
+    broadcasts=[1, 2],
+    core_ndim=2,
+)
+INPUT_GRADIENT = Op(
+    "input_gradient",
+    _input_gradient,
+    [_native.implementation(_native_input_gradient, _product_is_faster)],
+    broadcasts=[1],
+    core_ndim=2,
 )
 WEIGHT_GRADIENT = Op(
     "weight_gradient",
     _weight_gradient,
-    {"native": _native_weight_gradient},
-    whole=2,
+    [_native.implementation(_native_weight_gradient, _weight_gradient_is_faster)],
+    core_ndim=2,
     merge=total,
-    pays=lambda g, x, like, axes: _repays_packing(g, like, 32),
 )
 ADD = Op("add_bias", lambda x, bias, axes: x + bias, broadcasts=[1])
 
@@ -129,7 +150,7 @@ def _transpose(g: Array, x: Any, weight: Any, **params: Any) -> Any:
     for_input = ad.is_undefined_primal(x)
     op, linear, other = (INPUT_GRADIENT, x, weight) if for_input else (WEIGHT_GRADIENT, weight, x)
     like = ad.instantiate_zeros(ad.Zero(linear.aval))
-    return [op(g, other, like, axes=params["axes"], backend=None)] * 2  # the linear one's counts
+    return [op(g, other, like, **params)] * 2  # JAX uses only the cotangent of the linear operand
 
 
 @ADD.define_jvp
@@ -141,4 +162,4 @@ def _add_jvp(tangents: Any, x: Array, bias: Array, **params: Any) -> Any:
 def _add_transpose(g: Array, _: Any, bias: Any, **params: Any) -> Any:
     shape = getattr(bias, "aval", bias).shape
     spread = tuple(d for d, size in enumerate(shape) if size != g.shape[d])
-    return g, SUM(g, axes=spread, backend=None).astype(g.dtype)
+    return g, SUM(g, axes=spread, backend=INTERNAL).astype(g.dtype)

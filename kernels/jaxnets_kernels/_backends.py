@@ -1,79 +1,63 @@
-"""Chooses an op's implementation when it is lowered, where platform and shapes are known."""
+"""The back ends, and what an op says about each of its implementations."""
 
-import functools
+import dataclasses
 import os
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable
+from typing import Any
 
-import jax
-from jax.interpreters import mlir
+Rule = Callable[..., Any]
 
-from jaxnets_kernels import _native, _sharding, pallas
-
-if TYPE_CHECKING:
-    from jaxnets_kernels._op import Op
-
-NAMES = ("xla", "native", "pallas")
-BY_PLATFORM = {"cpu": "native", "cuda": "pallas"}
-_MODULES: dict[str, Any] = {"native": _native, "pallas": pallas}
+NAMES = ("cudnn", "xla", "native", "pallas")
+# A layer passes this as `backend` for a sum of its own. It is like None, except that a GPU leaves
+# the sum to XLA, which fuses it with the operations around it.
+INTERNAL = "internal"
 
 
-def check(op: "Op", backend: str | None) -> str | None:
-    """The back end that was asked for, by argument or by environment; None for the fastest."""
-    source = "backend"
-    if backend is None:
-        source, backend = "JAXNETS_BACKEND", os.environ.get("JAXNETS_BACKEND") or None
-    if backend is not None and backend not in NAMES:
+@dataclasses.dataclass(frozen=True)
+class Backend:
+    """A family of kernels. Both functions take the XLA client, which is None for a foreign target.
+
+    Attributes:
+        name: As in `backend=`.
+        platform: Where its kernels run.
+        why_unavailable: Why none of them can run, such as a missing library; None if they can.
+        is_default: Whether `backend=None` considers them.
+    """
+
+    name: str
+    platform: str
+    why_unavailable: Callable[[Any], str | None]
+    is_default: Callable[[Any], bool]
+
+
+@dataclasses.dataclass(frozen=True)
+class Implementation:
+    """One way to compute an op. The two predicates take `(*operand types, **settings)`.
+
+    Attributes:
+        backend: The back end that it belongs to.
+        run: A function like the op's reference.
+        why_unsupported: Why it cannot compute this call; None if it can.
+        is_faster: Whether it beats all that follow it in the op's list, the reference included.
+    """
+
+    backend: Backend
+    run: Rule
+    why_unsupported: Rule
+    is_faster: Rule
+
+
+def never(*arguments: Any, **settings: Any) -> bool:
+    """For what runs only when it is asked for."""
+    return False
+
+
+def check(backend: str | None, source: str = "backend") -> str | None:
+    if backend not in (None, INTERNAL, *NAMES):
         raise ValueError(f"{source}: expected one of {', '.join(NAMES)}, got {backend!r}")
-    # The variable applies to every op in the process, and some have no kernel of that kind.
-    lacking = source != "backend" and backend and op.kernels and backend not in op.kernels
-    return "xla" if lacking else backend
-
-
-def _refusal(op: "Op", name: str, platform: str | None, ctx: Any, **settings: Any) -> str | None:
-    if BY_PLATFORM.get(platform or "") != name:
-        home = next(p for p, backend in BY_PLATFORM.items() if backend == name)
-        target = platform or ", ".join(ctx.module_context.platforms)
-        return f"it runs on {home}, and this function is lowered for {target}"
-    if name not in op.kernels:
-        return "it has no kernel for this op"
-    return _MODULES[name].refusal(op, ctx, **settings)
-
-
-def _choose(op: "Op", backend: str | None, platform: str | None, ctx: Any, **settings: Any) -> str:
-    x = ctx.avals_in[0]
-    if backend == "xla" or not op.kernels:
-        return "xla"
-    if backend is None:
-        name = BY_PLATFORM.get(platform or "")
-        # An exported program has to run where jaxnets is not installed.
-        if name is None or ctx.module_context.lowering_parameters.for_export:
-            return "xla"
-        usable = _sharding.can_follow(ctx) and not _refusal(op, name, platform, ctx, **settings)
-        pays = op.pays or functools.partial(_MODULES[name].is_faster, ctx)
-        backend = name if usable and pays(*ctx.avals_in, **settings) else "xla"
-    elif reason := _refusal(op, backend, platform, ctx, **settings):
-        raise ValueError(
-            f"backend={backend!r} cannot compute {op.name} of {x.dtype}{list(x.shape)}: {reason}. "
-            "Use backend=None to get one that can."
-        )
     return backend
 
 
-def lower(
-    op: "Op", platform: str | None, ctx: Any, *operands: Any, backend: str | None, **settings: Any
-) -> Any:
-    """The lowering rule of every op."""
-    name = _choose(op, backend, platform, ctx, **settings)
-
-    def function(*arrays: Any) -> Any:
-        # Empty arrays and lines of one element need no kernel. These may be a shard's arrays.
-        x, axes = arrays[0], settings["axes"]
-        has_work = name != "xla" and x.size and any(x.shape[axis] > 1 for axis in axes)
-        return jax.tree.leaves(
-            (op.kernels[name] if has_work else op.reference)(*arrays, **settings)
-        )
-
-    ctx, local = (
-        (ctx, function) if name == "xla" else _sharding.per_shard(op, ctx, function, settings)
-    )
-    return mlir.lower_fun(local)(ctx, *operands)
+def preferred() -> str | None:
+    """The back end that the environment names, for every call that it supports."""
+    return check(os.environ.get("JAXNETS_BACKEND") or None, "JAXNETS_BACKEND")

@@ -145,16 +145,16 @@ def _native_backward(logits: Array, *others: Array, **settings: Any) -> Any:
 FORWARD = Op(
     "cross_entropy",
     _forward,
-    {"native": _native_forward, "pallas": pallas.kernel("cross_entropy")},
-    whole=1,
+    [_native.implementation(_native_forward), pallas.implementation("cross_entropy")],
+    core_ndim=1,
 )
 BACKWARD = Op(
     "cross_entropy_backward",
     _backward,
-    {"native": _native_backward, "pallas": pallas.kernel("cross_entropy_backward")},
-    whole=1,
+    [_native.implementation(_native_backward), pallas.implementation("cross_entropy_backward")],
+    core_ndim=1,
 )
-TANGENT = Op("cross_entropy_tangent", _tangent, whole=1)
+TANGENT = Op("cross_entropy_tangent", _tangent, core_ndim=1)
 
 
 @FORWARD.define_jvp

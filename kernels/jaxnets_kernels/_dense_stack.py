@@ -13,6 +13,7 @@ from jax import Array
 from jaxnets_kernels import _native
 from jaxnets_kernels._activations import NAMES, activate
 from jaxnets_kernels._affine import project
+from jaxnets_kernels._maths import group_shape, in_groups
 from jaxnets_kernels._op import Op
 
 STRIP = 16  # the columns of packed weights come in these, whatever the instruction set
@@ -91,7 +92,7 @@ def pack(xp: Any, steps: Sequence[Step], inputs: int) -> tuple[np.ndarray, Any]:
 
 
 def _kernel(x: Array, *arrays: Array, axes: Any, program: Any) -> Array:
-    steps = jax.tree.unflatten(program, _native.in_groups(x, *arrays, whole=2))
+    steps = jax.tree.unflatten(program, in_groups(x, *arrays, core_ndim=2))
     codes, weights = pack(jnp, steps, x.shape[-1])
     operands = x.reshape(len(weights), -1, x.shape[-1]), jnp.asarray(codes), weights
     shape = (*operands[0].shape[:2], int(codes[-1, 1]))
@@ -99,13 +100,17 @@ def _kernel(x: Array, *arrays: Array, axes: Any, program: Any) -> Array:
     return y.reshape(*x.shape[:-1], shape[-1])
 
 
-def _pays(x: Any, *arrays: Any, **settings: Any) -> bool:
+def _is_faster(x: Any, *arrays: Any, **settings: Any) -> bool:
     """The weights are packed at every call, which costs as much as some tens of rows."""
-    groups = math.prod(_native.group_shape(x, *arrays, whole=2))
+    groups = math.prod(group_shape(x, *arrays, core_ndim=2))
     size = sum(math.prod(a.shape[-2:]) for a in arrays)
     return math.prod(x.shape[:-1]) >= 256 * groups and size <= MOST_WEIGHTS
 
 
 STACK = Op(
-    "dense_stack", _reference, {"native": _kernel}, broadcasts=range(1, 2**31), whole=2, pays=_pays
+    "dense_stack",
+    _reference,
+    [_native.implementation(_kernel, _is_faster)],
+    broadcasts=range(1, 2**31),
+    core_ndim=2,
 )

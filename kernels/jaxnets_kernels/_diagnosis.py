@@ -7,7 +7,7 @@ import jax
 import numpy as np
 
 import jaxnets_kernels as kernels
-from jaxnets_kernels import _library
+from jaxnets_kernels import _library, pallas
 from jaxnets_kernels.pallas import cards
 
 TOLERANCE = 1e-5
@@ -34,7 +34,7 @@ def survey() -> Iterator[tuple[str, Any, str]]:
     elif reason := cards.refusal(card := cards.capability(gpu.client)):
         yield "pallas", None, reason
     else:
-        use = "the default" if card == cards.HOPPER else 'only with backend="pallas"'
+        use = "the default" if pallas.is_default(card) else 'only with backend="pallas"'
         yield "pallas", gpu, f"Mosaic GPU on {gpu.device_kind}, {use}"
 
 
@@ -58,8 +58,6 @@ def errors(backend: str, device: Any) -> Iterator[tuple[str, float]]:
         "logsumexp": ([x, 1], log_total[:, 0]),
         "layer_norm": ([x, g[0], g[1]], normal * g[0] + g[1]),
     }
-    if backend == "pallas":
-        del cases["layer_norm"]  # it has no CUDA kernel
     for name, (args, expected) in cases.items():
         args = [a.astype(np.float32) if np.result_type(a) == np.float64 else a for a in args]
         with jax.default_device(device):

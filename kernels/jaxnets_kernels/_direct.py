@@ -12,7 +12,7 @@ import jax
 import numpy as np
 
 from jaxnets_kernels import _backends, _library
-from jaxnets_kernels._dense_stack import MOST_WEIGHTS, STACK, Step, pack, widths
+from jaxnets_kernels._dense_stack import MOST_WEIGHTS, Step, pack, widths
 
 _FLOAT32 = np.dtype(np.float32)
 _LINE = 16  # floats
@@ -73,7 +73,7 @@ class DirectStack:
         arrays, library = jax.tree.leaves(steps), _library.library()
         known = arrays and not any(isinstance(a, jax.core.Tracer) for a in arrays)
         sizes = widths(steps, np.zeros(len(arrays[0]), _FLOAT32)) if known else None
-        wanted = _backends.check(STACK, None) != "xla" and sum(map(np.size, arrays)) <= MOST_WEIGHTS
+        wanted = _backends.preferred() != "xla" and sum(map(np.size, arrays)) <= MOST_WEIGHTS
         return cls(library, steps, sizes) if library and sizes and wanted else None
 
     def __init__(self, library: ctypes.CDLL, steps: Sequence[Step], sizes: list[int]) -> None:

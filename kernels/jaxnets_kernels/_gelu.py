@@ -24,11 +24,13 @@ def _op(name: str, reference: Any) -> Op:
         wide = [array.astype(jnp.float32) for array in arrays]
         return _native.call(name, wide, _native.typed(wide[0].shape)).astype(arrays[0].dtype)
 
-    def pays(x: Any, *others: Any, axes: Any) -> bool:
+    def is_faster(x: Any, *others: Any, axes: Any) -> bool:
         """XLA fuses a small one with its neighbours."""
         return x.size >= 1 << 16 and x.dtype == jnp.float32
 
-    return Op(name, reference, {"native": native}, pays=pays)
+    # Nothing is reduced, so shards along any axis have nothing to merge.
+    kernel = _native.implementation(native, is_faster)
+    return Op(name, reference, [kernel], merge=lambda result, axes: result)
 
 
 FORWARD = _op("gelu", lambda x, axes: PLAIN["gelu"](x))

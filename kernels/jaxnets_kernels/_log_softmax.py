@@ -58,16 +58,16 @@ def _tangent(dx: Array, log_y: Array, mask: Array | None = None, *, axes: Axes) 
 LOG_SOFTMAX = Op(
     "log_softmax",
     _forward,
-    {"native": _native.linewise("log_softmax"), "pallas": pallas.kernel("log_softmax")},
+    [_native.implementation(_native.linewise("log_softmax")), pallas.implementation("log_softmax")],
     broadcasts=[1],
 )
 BACKWARD = Op(
     "log_softmax_backward",
     _backward,
-    {
-        "native": _native.linewise("log_softmax_backward"),
-        "pallas": pallas.kernel("log_softmax_backward"),
-    },
+    [
+        _native.implementation(_native.linewise("log_softmax_backward")),
+        pallas.implementation("log_softmax_backward"),
+    ],
     broadcasts=[2],
 )
 TANGENT = Op("log_softmax_tangent", _tangent, broadcasts=[2])

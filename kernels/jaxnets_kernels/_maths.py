@@ -60,6 +60,23 @@ def product(x: Array, weight: Array) -> Array:
     return x @ weight
 
 
+def group_shape(x: Array, *weights: Array, core_ndim: int) -> tuple[int, ...]:
+    """Leading axes for the weights such that each set of them serves one run of the rows of `x`.
+
+    They are all 1 unless `vmap` has batched a weight.
+    """
+    varying = [d + 1 for w in weights for d, size in enumerate(w.shape[:-core_ndim]) if size > 1]
+    split = max(varying, default=0)
+    return (*x.shape[:split], *(1 for _ in x.shape[split:-core_ndim]))
+
+
+def in_groups(x: Array, *weights: Array, core_ndim: int) -> list[Array]:
+    """Each weight with a single leading axis, for those sets."""
+    leading = group_shape(x, *weights, core_ndim=core_ndim)
+    spread = (jnp.broadcast_to(w, leading + w.shape[-core_ndim:]) for w in weights)
+    return [w.reshape(math.prod(leading), *w.shape[-core_ndim:]) for w in spread]
+
+
 def sum_to(x: Array, shape: tuple[int, ...]) -> Array:
     """Undoes a broadcast from `shape`, which has the rank of `x`."""
     return total(x, tuple(d for d, size in enumerate(shape) if size != x.shape[d]))

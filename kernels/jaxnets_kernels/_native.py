@@ -1,8 +1,8 @@
 """The CPU back end: emits calls to the C++ kernels, in the forms that they accept."""
 
 import math
-from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from collections.abc import Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -10,25 +10,26 @@ import numpy as np
 from jax import Array
 
 from jaxnets_kernels import _library
-
-if TYPE_CHECKING:
-    from jaxnets_kernels._op import Op
+from jaxnets_kernels._backends import Backend, Implementation, Rule
 
 Axes = tuple[int, ...]
 
-
-def refusal(op: "Op", ctx: Any, **settings: Any) -> str | None:
-    """Why the C++ kernels cannot serve this call; None where they can."""
-    if ctx.avals_in[0].dtype not in (jnp.float32, jnp.bfloat16):
-        return "it takes float32 or bfloat16"
-    return _library.why_missing()
+BACKEND = Backend("native", "cpu", lambda client: _library.why_missing(), lambda client: True)
 
 
-def is_faster(ctx: Any, x: Any, *others: Any, axes: Axes, **settings: Any) -> bool:
+def why_unsupported(x: Any, *others: Any, **settings: Any) -> str | None:
+    return None if x.dtype in (jnp.float32, jnp.bfloat16) else "it takes float32 or bfloat16"
+
+
+def _repays_the_call(x: Any, *others: Any, axes: Axes, **settings: Any) -> bool:
     """A call costs about a microsecond and ends XLA's fusion; a tile of columns, some 30 ns."""
     length = math.prod(x.shape[axis] for axis in axes)
     inner = math.prod(x.shape[max(axes, default=0) + 1 :])
     return x.size >= 256 and length > 1 and (inner == 1 or length * inner >= 16)
+
+
+def implementation(run: Rule, is_faster: Rule = _repays_the_call) -> Implementation:
+    return Implementation(BACKEND, run, why_unsupported, is_faster)
 
 
 def call(
@@ -43,23 +44,6 @@ def call(
 
 def typed(shape: Sequence[int], dtype: Any = jnp.float32) -> jax.ShapeDtypeStruct:
     return jax.ShapeDtypeStruct(tuple(shape), dtype)
-
-
-def group_shape(x: Array, *weights: Array, whole: int) -> tuple[int, ...]:
-    """Leading axes for the weights such that each set of them serves one run of the rows of `x`.
-
-    They are all 1 unless `vmap` has batched a weight.
-    """
-    varying = [d + 1 for w in weights for d, size in enumerate(w.shape[:-whole]) if size > 1]
-    split = max(varying, default=0)
-    return (*x.shape[:split], *(1 for _ in x.shape[split:-whole]))
-
-
-def in_groups(x: Array, *weights: Array, whole: int) -> list[Array]:
-    """Each weight with a single leading axis, for those sets."""
-    leading = group_shape(x, *weights, whole=whole)
-    spread = (jnp.broadcast_to(w, leading + w.shape[-whole:]) for w in weights)
-    return [w.reshape(math.prod(leading), *w.shape[-whole:]) for w in spread]
 
 
 def _runs(axes: Axes) -> list[Axes]:
@@ -77,7 +61,7 @@ def _fit_mask(mask: Array, shape: tuple[int, ...], axes: Axes) -> Array:
     return jnp.broadcast_to(mask, fitted)
 
 
-def linewise(name: str) -> Callable[..., Array]:
+def linewise(name: str) -> Rule:
     """The kernel `(*arrays, mask?) -> array`, where the arrays and the result are of one type."""
 
     def kernel(*operands: Array, axes: Axes, **numbers: float) -> Array:
@@ -94,7 +78,7 @@ def linewise(name: str) -> Callable[..., Array]:
     return kernel
 
 
-def reduction(name: str) -> Callable[..., Array]:
+def reduction(name: str) -> Rule:
     """The kernel `(x, mask?) -> float32`. Separated axes take a call each, the longest first."""
 
     def kernel(x: Array, mask: Array | None = None, *, axes: Axes) -> Array:

@@ -13,44 +13,41 @@ from jax import Array, lax
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
-from jaxnets_kernels import _backends
-
-Rule = Callable[..., Any]
+from jaxnets_kernels import _backends, _dispatch
+from jaxnets_kernels._backends import Implementation, Rule
 
 
 class Op:
     """A primitive that works along some axes of its first operand.
 
-    All operands and results have one rank, and each of their axes, but for the `whole` ones, has
-    the first operand's size or 1. That is all that batching and sharding need to know. A last
+    All operands and results have one rank, and each of their axes, but for the last `core_ndim`,
+    has the first operand's size or 1. That is all that batching and sharding need to know. A last
     operand may be None.
 
     Args:
         name: The primitive's name.
         reference: `(*operands, axes, **settings) -> results` in plain JAX. It gives the results'
             types, the `"xla"` back end, and every derivative for which no rule is defined.
-        kernels: Functions like `reference`, by back end.
+        implementations: In order of preference. `backend=None` takes the first that supports the
+            call and is faster, and otherwise `reference`.
         broadcasts: The operands that may have size 1 where the first has more.
-        whole: The op works along this many last axes only, and is never given a part of one.
+        core_ndim: The op works along this many last axes only, and is never given a part of one.
         merge: `(result, axes=mesh_axes)` joins the results of shards that split a reduced axis.
             Without it, such shards run `reference` together.
-        pays: `(*operand types, **settings)` says whether a kernel beats XLA, for an op that the
-            back ends' own rule does not fit.
     """
 
     def __init__(
         self,
         name: str,
         reference: Rule,
-        kernels: dict[str, Rule] | None = None,
+        implementations: Sequence[Implementation] = (),
         *,
         broadcasts: Sequence[int] = (),
-        whole: int = 0,
+        core_ndim: int = 0,
         merge: Rule | None = None,
-        pays: Rule | None = None,
     ) -> None:
-        self.name, self.reference, self.kernels = name, reference, kernels or {}
-        self.broadcasts, self.whole, self.merge, self.pays = broadcasts, whole, merge, pays
+        self.name, self.reference, self.implementations = name, reference, implementations
+        self.broadcasts, self.core_ndim, self.merge = broadcasts, core_ndim, merge
         self._jvp: Rule | None = None
         self._transpose: Rule | None = None
         self._primitive = primitive = Primitive(f"jaxnets_{name}")
@@ -61,14 +58,14 @@ class Op:
         ad.primitive_jvps[primitive] = _as_when_bound(self._differentiate)
         ad.primitive_transposes[primitive] = _as_when_bound(self._pull_back)
         batching.fancy_primitive_batchers[primitive] = self._batch
-        for platform in (None, *_backends.BY_PLATFORM):
-            rule = _as_when_bound(functools.partial(_backends.lower, self, platform))
+        for platform in (None, *_dispatch.PLATFORMS):
+            rule = _as_when_bound(functools.partial(_dispatch.lower, self, platform))
             mlir.register_lowering(primitive, rule, platform=platform)
 
     def __call__(self, *operands: Array | None, backend: str | None, **settings: Any) -> Any:
         arrays = _vary_alike([a for a in operands if a is not None])
         settings["precision"] = jax.default_matmul_precision.value
-        results = self._primitive.bind(*arrays, backend=_backends.check(self, backend), **settings)
+        results = self._primitive.bind(*arrays, backend=_backends.check(backend), **settings)
         return results[0] if len(results) == 1 else results
 
     def define_jvp(self, rule: Rule) -> Rule:
@@ -128,7 +125,7 @@ class Op:
             results = self._primitive.bind(*operands, **params)
             return results, [None] * len(results)
         # Leaving the batch axis where it is saves two transposes.
-        to = 0 if dims[0] is None or self.whole else dims[0]
+        to = 0 if dims[0] is None or self.core_ndim else dims[0]
 
         def align(i: int, operand: Array, dim: int | None) -> Array:
             if dim is not None:

@@ -19,7 +19,8 @@ from jax.nn import sigmoid
 
 from jaxnets_kernels import _native
 from jaxnets_kernels._affine import add_bias, multiply
-from jaxnets_kernels._maths import keep, product
+from jaxnets_kernels._backends import Implementation
+from jaxnets_kernels._maths import in_groups, keep, product
 from jaxnets_kernels._op import Op
 
 
@@ -148,28 +149,28 @@ def _backward(
     return [d_projected, d_carry] + [d_hidden] * (merge is not jnp.add)
 
 
-def _kernel(reference: Any, suffix: str, shared: Sequence[int]) -> dict[str, Any]:
+def _kernel(reference: Any, suffix: str, shared: Sequence[int]) -> list[Implementation]:
     """The kernels take three axes, and the operands at `shared` in groups."""
 
     def native(*operands: Array, cell: str, reverse: bool, **settings: Any) -> list[Array]:
         plain = functools.partial(reference, cell=cell, reverse=reverse, **settings)
         types = jax.eval_shape(plain, *operands)
         flat = [a.reshape(-1, *a.shape[-2:]) for a in operands]
-        grouped = _native.in_groups(operands[0], *(operands[i] for i in shared), whole=2)
+        grouped = in_groups(operands[0], *(operands[i] for i in shared), core_ndim=2)
         for i, weight in zip(shared, grouped, strict=True):
             flat[i] = weight
         results = [_native.typed(result.shape) for result in types]
         return _native.call(cell + suffix, flat, results, reverse=reverse)
 
-    return {"native": native}
+    return [_native.implementation(native, _is_faster)]
 
 
-def _pays(sequences: Any, *others: Any, **settings: Any) -> bool:
+def _is_faster(sequences: Any, *others: Any, **settings: Any) -> bool:
     """Packing the weights costs as much as a few steps."""
     return math.prod(sequences.shape[:-1]) >= 4
 
 
-_op = functools.partial(Op, whole=2, pays=_pays)
+_op = functools.partial(Op, core_ndim=2)
 _saving = functools.partial(_forward, saving=True)
 FORWARD = _op("recur", _forward, _kernel(_forward, "", [2, 4]), broadcasts=[2, 4])
 SAVING = _op("recur_saving", _saving, _kernel(_saving, "", [2, 4]), broadcasts=[2, 4])

@@ -1,5 +1,6 @@
 """Sum, mean, maximum and log-sum-exp."""
 
+import functools
 import math
 from typing import Any
 
@@ -10,6 +11,7 @@ from jax.typing import ArrayLike
 
 from jaxnets_kernels import _native, pallas
 from jaxnets_kernels._arguments import Axis, compiled, to_axes, to_float, to_mask, to_real
+from jaxnets_kernels._backends import INTERNAL
 from jaxnets_kernels._maths import Axes, keep, lowest, peak, total, widen
 from jaxnets_kernels._op import Op
 from jaxnets_kernels._softmax import SOFTMAX
@@ -111,6 +113,12 @@ def logsumexp(
     return _finish(result, x, axes, keepdims)
 
 
+# For the reductions inside layers, which a GPU fuses with their neighbours.
+internal_sum, internal_mean, internal_max = (
+    functools.partial(function, backend=INTERNAL) for function in (sum, mean, max)
+)
+
+
 def _finish(result: Array, x: Array, axes: tuple[int, ...], keepdims: bool) -> Array:
     """The ops keep their axes and their accumulator's dtype, so shards merge without rounding."""
     if jnp.issubdtype(x.dtype, jnp.floating):
@@ -145,7 +153,7 @@ def _reduction(name: str, reference: Any) -> Op:
     return Op(
         name,
         reference,
-        {"native": _native.reduction(name), "pallas": pallas.kernel(name)},
+        [_native.implementation(_native.reduction(name)), pallas.implementation(name)],
         broadcasts=[1],
         merge=reference,
     )

@@ -76,9 +76,9 @@ def _rule(op: "Op", operands: Sequence[Any], results: Sequence[Any]) -> SdyShard
         [f"d{d}" if n == shape[d] else f"d{d}_{i}" for d, n in enumerate(a.shape)]
         for i, a in enumerate([*operands, *results])
     ]
-    whole = dict.fromkeys(name for names in factors for name in names[len(shape) - op.whole :])
+    core = dict.fromkeys(name for names in factors for name in names[len(shape) - op.core_ndim :])
     mappings = tuple(ArrayMapping(*names) for names in factors)
-    return SdyShardingRule(mappings[:count], mappings[count:], need_replication_factors=(*whole,))
+    return SdyShardingRule(mappings[:count], mappings[count:], need_replication_factors=(*core,))
 
 
 def _partition(
@@ -88,7 +88,7 @@ def _partition(
     mesh, split = _recover_mesh(x, devices)
     for d, names in enumerate(split):
         padded = x.shape[d] % math.prod(mesh.shape[name] for name in names)
-        if padded or d >= x.ndim - op.whole:
+        if padded or d >= x.ndim - op.core_ndim:
             split[d] = ()
 
     def like_x(a: Any) -> jax.NamedSharding:
@@ -115,7 +115,9 @@ def per_shard(
     op: "Op", ctx: Any, kernel: Callable[..., Any], settings: dict[str, Any]
 ) -> tuple[Any, Callable[..., Any]]:
     """The context and the function to lower, so that `kernel` sees one shard at a time."""
-    if _is_local(ctx) or (devices := _stand_in_devices(ctx)) is None:
+    if _is_local(ctx):  # cuDNN's attention is partitioned by hand too, and asks for the devices
+        return _with_devices(ctx, tuple(jax.local_devices()[:1])), kernel
+    if (devices := _stand_in_devices(ctx)) is None:
         return ctx, kernel
     function: Any = custom_partitioning(lambda *a: jax.tree.leaves(op.reference(*a, **settings)))
     function.def_partition(
@@ -123,5 +125,12 @@ def per_shard(
         decode_shardings=False,
         sharding_rule=_rule(op, ctx.avals_in, ctx.avals_out),
     )
-    context = dataclasses.replace(ctx.module_context.axis_context, device_assignment=devices)
-    return ctx.replace(module_context=ctx.module_context.replace(axis_context=context)), function
+    return _with_devices(ctx, devices), function
+
+
+def _with_devices(ctx: Any, devices: tuple[Any, ...]) -> Any:
+    """JAX names the devices only if it saw `custom_partitioning` before it began to lower."""
+    if not isinstance(context := ctx.module_context.axis_context, mlir.ShardingContext):
+        return ctx
+    context = dataclasses.replace(context, device_assignment=devices)
+    return ctx.replace(module_context=ctx.module_context.replace(axis_context=context))

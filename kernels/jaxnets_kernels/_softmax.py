@@ -72,13 +72,16 @@ def _backward(g: Array, y: Array, mask: Array | None = None, *, axes: Axes) -> A
 SOFTMAX = Op(
     "softmax",
     _forward,
-    {"native": _native.linewise("softmax"), "pallas": pallas.kernel("softmax")},
+    [_native.implementation(_native.linewise("softmax")), pallas.implementation("softmax")],
     broadcasts=[1],
 )
 BACKWARD = Op(
     "softmax_backward",
     _backward,
-    {"native": _native.linewise("softmax_backward"), "pallas": pallas.kernel("softmax_backward")},
+    [
+        _native.implementation(_native.linewise("softmax_backward")),
+        pallas.implementation("softmax_backward"),
+    ],
     broadcasts=[2],
 )
 

@@ -1,6 +1,7 @@
 """Every op beside its definition in float64 NumPy, as a function of one array."""
 
 import dataclasses
+import math
 from collections.abc import Callable
 
 import jax.numpy as jnp
@@ -9,6 +10,12 @@ import pytest
 
 import jaxnets_kernels as kernels
 from jaxnets_kernels import _library
+from jaxnets_kernels._affine import project
+from jaxnets_kernels._attention import attend
+from jaxnets_kernels._attention_mask import Mask
+from jaxnets_kernels._gelu import gelu
+from jaxnets_kernels._layer_norm import rms_norm
+from jaxnets_kernels._recurrence import recur
 
 needs_native = pytest.mark.skipif(not _library.library(), reason="the native back end is not built")
 BACKENDS = ["xla", pytest.param("native", marks=needs_native)]
@@ -157,8 +164,90 @@ CASES = [
         any_axis=False,
         takes_mask=False,
     ),
+    Case(
+        "rms_norm",
+        lambda x, a, w, b: rms_norm(x, _rows(x)[0], backend=b),
+        lambda x, a, w: x / np.sqrt((x * x).mean(-1, keepdims=True) + 1e-5) * _rows(x)[0],
+        any_axis=False,
+        takes_mask=False,
+    ),
 ]
-BY_NAME = {case.name: case for case in CASES}
+
+
+# The layers' ops. Those on sequences take the last axis of x as time.
+
+
+def _constant(x, shape, seed, leading=()):
+    return np.broadcast_to(fixed(shape, seed) / 4, leading + shape).astype(x.dtype)
+
+
+def _steps(x, width, seed):
+    """A vector for each element."""
+    scale, shift = (_constant(x, (width,), seed + i, x.shape) for i in (0, 100))
+    return x[..., None] * scale + shift
+
+
+def _dense_weights(x):
+    return _constant(x, (x.shape[-1], 17), 2), _constant(x, (17,), 3)
+
+
+def _attention(x, axis, where, backend):
+    query = _steps(x if where is None else jnp.where(where, x, 0), 4, 2)
+    mask = Mask(causal=True, keys=where)
+    y = attend(query, _steps(x, 4, 3), _steps(x, 4, 4), mask, heads=2, backend=backend)
+    return y[..., 0] + y[..., 3]
+
+
+def _define_attention(x, axis, where):
+    where, x = np.broadcast_to(where, x.shape), np.where(where, x, 0)
+    query, key, value = (_steps(x, 4, seed) for seed in (2, 3, 4))
+    visible, y = np.tri(x.shape[-1], dtype=bool) & where[..., None, :], 0
+    for head, feature in (slice(0, 2), 0), (slice(2, 4), 3):
+        weights = np.exp(log_softmax(query[..., head] @ key[..., head].mT / 2**0.5, -1, visible))
+        y += (weights * value[..., None, :, feature]).sum(-1)
+    return y
+
+
+def _lstm(x, axis, where, backend):
+    carry, weights = _constant(x, (2, 2), 3, x.shape[:-1]), _constant(x, (2, 8), 4)
+    bias = _constant(x, (8,), 5)
+    return recur(_steps(x, 8, 2), carry, weights, where, bias, cell="lstm", backend=backend)[0].sum(
+        -1
+    )
+
+
+def _define_lstm(x, axis, where):
+    where, y = np.broadcast_to(where, x.shape), np.zeros(x.shape)
+    (h, c), sums = _constant(x, (2, 2), 3), _steps(x, 8, 2) + _constant(x, (8,), 5)
+    for t in range(x.shape[-1]):
+        i, f, g, o = np.split(sums[..., t, :] + h @ _constant(x, (2, 8), 4), 4, -1)
+        live = where[..., t, None]
+        c = np.where(live, c / (1 + np.exp(-f)) + np.tanh(g) / (1 + np.exp(-i)), c)
+        h = np.where(live, np.tanh(c) / (1 + np.exp(-o)), h)
+        y[..., t] = (h * live).sum(-1)
+    return y
+
+
+LAYER_CASES = [
+    Case(
+        "dense",
+        lambda x, a, w, b: project(x, *_dense_weights(x), backend=b),
+        lambda x, a, w: x @ _dense_weights(x)[0] + _dense_weights(x)[1],
+        any_axis=False,
+        takes_mask=False,
+    ),
+    Case(
+        "gelu",
+        lambda x, a, w, b: gelu(jnp.asarray(x), b),
+        lambda x, a, w: x * (1 + np.vectorize(math.erf, "d")(x / 2**0.5)) / 2,
+        any_axis=False,
+        takes_mask=False,
+    ),
+    Case("attention", _attention, _define_attention, any_axis=False),
+    Case("recurrence", _lstm, _define_lstm, any_axis=False),
+]
+BY_NAME = {case.name: case for case in CASES + LAYER_CASES}
 
 every_case = pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
+every_op = pytest.mark.parametrize("case", BY_NAME.values(), ids=lambda case: case.name)
 every_backend = pytest.mark.parametrize("backend", BACKENDS)

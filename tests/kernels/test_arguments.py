@@ -6,6 +6,8 @@ import pytest
 
 import jaxnets_kernels as kernels
 from jaxnets_kernels import _library
+from jaxnets_kernels._backends import Backend, Implementation
+from jaxnets_kernels._op import Op
 
 from .cases import BY_NAME, assert_close, every_case, needs_native, normal
 
@@ -70,11 +72,41 @@ def test_the_environment_changes_what_none_means(monkeypatch):
     monkeypatch.setenv("JAXNETS_BACKEND", "xla")
     assert "custom_call" not in lowered(kernels.softmax, LARGE[1:])
     assert "custom_call" in lowered(lambda x: kernels.softmax(x, backend="native"), LARGE)
-    monkeypatch.setenv("JAXNETS_BACKEND", "pallas")  # which layer norm does not have
-    assert "custom_call" not in lowered(lambda x: kernels.layer_norm(x, None, None), LARGE[4:])
+    monkeypatch.setenv("JAXNETS_BACKEND", "native")  # wherever it can serve, however small
+    assert "custom_call" in lowered(kernels.softmax, X)
+    assert "custom_call" not in lowered(kernels.softmax, X.astype("float16"))
+    monkeypatch.setenv("JAXNETS_BACKEND", "cudnn")  # which has no softmax
+    assert "custom_call" in lowered(kernels.softmax, LARGE[4:])
+    monkeypatch.setenv("JAXNETS_BACKEND", "pallas")
+    with pytest.raises(ValueError, match="runs on cuda"):
+        lowered(kernels.softmax, LARGE[5:])
     monkeypatch.setenv("JAXNETS_BACKEND", "fast")
     with pytest.raises(ValueError, match=r"JAXNETS_BACKEND: expected one of .* got 'fast'"):
         kernels.softmax(LARGE[2:])
+
+
+def test_the_first_implementation_that_supports_the_call_and_is_faster_runs():
+    backend = Backend("native", "cpu", lambda client: None, lambda client: True)
+
+    def filling(value, most, fewest):
+        return Implementation(
+            backend,
+            lambda x, axes: x * 0 + value,
+            lambda x, axes: "too long" if x.size > most else None,
+            lambda x, axes: x.size >= fewest,
+        )
+
+    op = Op("filled", lambda x, axes: x * 0, [filling(1, 5, 4), filling(2, 6, 3)])
+
+    def chosen(size, backend=None):
+        return op(jax.numpy.ones(size), axes=(0,), backend=backend)[0]
+
+    assert [chosen(size) for size in range(2, 8)] == [0, 2, 1, 1, 2, 0]
+    assert [chosen(size, "native") for size in (2, 6)] == [1, 2]
+    with pytest.raises(ValueError, match="too long"):
+        chosen(7, "native")
+    with pytest.raises(ValueError, match="no kernel for this op"):
+        chosen(4, "pallas")
 
 
 def test_without_the_library(monkeypatch):

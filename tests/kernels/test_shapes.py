@@ -123,7 +123,7 @@ def test_empty_arrays(case, backend, shape):
     if shape[-1] == 0 and case.name in ("max", "cross_entropy", "smoothed_cross_entropy"):
         with pytest.raises(ValueError, match=r"expected .*got \(3, 0\)"):
             case(x, backend=backend)
-    elif shape[-1] == 0 and case.name == "layer_norm":
+    elif shape[-1] == 0 and case.name.endswith("norm"):
         assert case(x, backend=backend).shape == shape
     else:
         assert_close(case(x, backend=backend), case.expected(x))

@@ -7,7 +7,7 @@ from jax.sharding import AxisType
 
 import jaxnets_kernels as kernels
 
-from .cases import BY_NAME, assert_close, every_case, layer_norm, needs_native, normal
+from .cases import BY_NAME, CASES, assert_close, every_op, layer_norm, needs_native, normal
 
 pytestmark = needs_native
 X = normal((64, 200))
@@ -26,10 +26,13 @@ def run(f, *args):
     return program(*args), program.as_text()
 
 
-@every_case
+@every_op
 @every_mode
 def test_rows_stay_sharded(case, mode):
-    x, f = shard(X, mode, ("a", "b")), functools.partial(case, backend=None)
+    x, f = (
+        shard(X, mode, ("a", "b")),
+        functools.partial(case, backend=None if case in CASES else "native"),
+    )
     y, text = run(f, x)
     assert 'custom_call_target="jaxnets_' in text
     assert y.addressable_shards[0].data.shape[0] == 16

@@ -14,7 +14,7 @@ from .cases import (
     BY_NAME,
     assert_close,
     every_backend,
-    every_case,
+    every_op,
     layer_norm,
     needs_native,
     normal,
@@ -29,7 +29,7 @@ def f(case, backend):
 
 
 @every_backend
-@every_case
+@every_op
 class TestContract:
     def test_eager_jit_and_disabled_jit(self, case, f):
         assert_close(f(X), case.expected(X))
@@ -86,20 +86,23 @@ class TestContract:
         actual = jax.jit(hessian(lambda x: jnp.sin(f(x)).sum()))(x)
         assert_close(actual, np.array(expected) / 4e-8, slack=10)
 
-    def test_masked_gradient_ignores_what_the_mask_hides(self, case, f):
-        if not case.takes_mask:
-            pytest.skip("takes no mask")
-        where = np.random.default_rng(0).random(X.shape) < 0.6
-        where[0, 0] = False
-        if not case.any_axis:
-            where[:] = where[..., :1]
-        weights = normal(case.expected(X).shape, 2)
-        y, pull = jax.vjp(lambda x: f(x, -1, where), np.where(where, X, np.nan))
-        (gradient,) = pull(weights)
-        assert_close(y, case.expected(X, -1, where))
-        assert (gradient[~where] == 0).all()
-        expected = (case.slope(X, DIRECTION, -1, where) * weights).sum()
-        assert_close((gradient * DIRECTION).sum(), expected, slack=20)
+
+@every_backend
+@pytest.mark.parametrize(
+    "case", [c for c in BY_NAME.values() if c.takes_mask], ids=lambda c: c.name
+)
+def test_masked_gradient_ignores_what_the_mask_hides(case, f):
+    where = np.random.default_rng(0).random(X.shape) < 0.6
+    where[0, 0] = False
+    if "cross_entropy" in case.name:  # its mask is for whole rows
+        where[:] = where[..., :1]
+    weights = normal(case.expected(X).shape, 2)
+    y, pull = jax.vjp(lambda x: f(x, -1, where), np.where(where, X, np.nan))
+    (gradient,) = pull(weights)
+    assert_close(y, case.expected(X, -1, where))
+    assert (gradient[~where] == 0).all()
+    expected = (case.slope(X, DIRECTION, -1, where) * weights).sum()
+    assert_close((gradient * DIRECTION).sum(), expected, slack=20)
 
 
 @every_backend

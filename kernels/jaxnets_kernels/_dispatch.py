@@ -1,0 +1,93 @@
+"""Chooses an op's implementation when it is lowered, where platform and shapes are known."""
+
+from typing import TYPE_CHECKING, Any
+
+import jax
+from jax.interpreters import mlir
+
+from jaxnets_kernels import _backends, _sharding
+from jaxnets_kernels._backends import INTERNAL, Implementation
+
+if TYPE_CHECKING:
+    from jaxnets_kernels._op import Op
+
+PLATFORMS = "cpu", "cuda"  # those that have kernels
+
+
+def _why_unavailable(kernel: Implementation, platform: str | None, ctx: Any) -> str | None:
+    if kernel.backend.platform != platform:
+        target = platform or ", ".join(ctx.module_context.platforms)
+        return f"it runs on {kernel.backend.platform}, and this function is lowered for {target}"
+    return kernel.backend.why_unavailable(ctx.module_context.backend)
+
+
+def _refuse(op: "Op", name: str, ctx: Any, reason: str) -> ValueError:
+    x = ctx.avals_in[0]
+    return ValueError(
+        f"backend={name!r} cannot compute {op.name} of {x.dtype}{list(x.shape)}: {reason}. "
+        "Use backend=None to get one that can."
+    )
+
+
+def _of_backend(
+    op: "Op", name: str, platform: str | None, ctx: Any, settings: Any
+) -> Implementation | str:
+    """The first of this back end's that supports the call, or the reason that none does."""
+    reason = "it has no kernel for this op"
+    for kernel in (kernel for kernel in op.implementations if kernel.backend.name == name):
+        if unavailable := _why_unavailable(kernel, platform, ctx):
+            raise _refuse(op, name, ctx, unavailable)
+        if not (reason := kernel.why_unsupported(*ctx.avals_in, **settings)):
+            return kernel
+    return reason
+
+
+def _fastest(op: "Op", platform: str | None, ctx: Any, settings: Any) -> Implementation | None:
+    suitable = (
+        kernel
+        for kernel in op.implementations
+        if not _why_unavailable(kernel, platform, ctx)
+        and kernel.backend.is_default(ctx.module_context.backend)
+        and not kernel.why_unsupported(*ctx.avals_in, **settings)
+        and kernel.is_faster(*ctx.avals_in, **settings)
+    )
+    return next(suitable, None) if _sharding.can_follow(ctx) else None
+
+
+def _choose(
+    op: "Op", backend: str | None, platform: str | None, ctx: Any, settings: Any
+) -> Implementation | None:
+    """The implementation to run; None for the reference."""
+    named = None if backend == INTERNAL else backend
+    wanted = named or _backends.preferred()
+    if wanted == "xla" or not op.implementations:
+        return None
+    # An exported program has to run where jaxnets is not installed.
+    if not named and ctx.module_context.lowering_parameters.for_export:
+        return None
+    if backend == INTERNAL and platform != "cpu":
+        return None
+    if wanted:
+        found = _of_backend(op, wanted, platform, ctx, settings)
+        if isinstance(found, Implementation):
+            return found
+        if named:
+            raise _refuse(op, named, ctx, found)
+    return _fastest(op, platform, ctx, settings)
+
+
+def lower(
+    op: "Op", platform: str | None, ctx: Any, *operands: Any, backend: str | None, **settings: Any
+) -> Any:
+    """The lowering rule of every op."""
+    kernel = _choose(op, backend, platform, ctx, settings)
+
+    def function(*arrays: Any) -> Any:
+        # Empty arrays and lines of one element need no kernel. These may be a shard's arrays.
+        x, axes = arrays[0], settings["axes"]
+        has_work = x.size and any(x.shape[axis] > 1 for axis in axes)
+        run = kernel.run if kernel and has_work else op.reference
+        return jax.tree.leaves(run(*arrays, **settings))
+
+    ctx, local = _sharding.per_shard(op, ctx, function, settings) if kernel else (ctx, function)
+    return mlir.lower_fun(local)(ctx, *operands)
