@@ -7,6 +7,7 @@ from pathlib import Path
 BENCHMARKS = {
     "softmax": "the softmax family, cross-entropy and layer norm, beside XLA and PyTorch",
     "reduce": "sums and other reductions, beside XLA, PyTorch and NumPy",
+    "attention": "attention with and without a causal mask, beside XLA and PyTorch",
     "rnn": "LSTM and GRU, beside PyTorch and Flax",
     "inference": "Predictor on small dense networks, beside ONNX Runtime and others",
     "training": "the steps of a transformer on AG News, beside PyTorch and Flax",

@@ -1,8 +1,6 @@
 """Multi-head attention."""
 
 import dataclasses
-import functools
-import operator
 from typing import Any
 
 import jax.numpy as jnp
@@ -15,6 +13,7 @@ from jaxnets.layers._dense import Dense
 from jaxnets.layers._dropout import Dropout
 from jaxnets.layers._registry import register
 from jaxnets_kernels._attention import attend
+from jaxnets_kernels._attention_mask import Mask
 
 
 def check_heads(layer: Any) -> None:
@@ -96,7 +95,8 @@ class MultiHeadAttention(Composite):
             context, context_mask = x, mask
 
         arrays = child("0_query", x), child("1_key", context), child("2_value", context)
-        visible = self._visible(x.shape[:-1], context_mask, segments)
+        keys = None if context_mask is None else jnp.asarray(context_mask)
+        visible = Mask(bool(self.causal), keys=keys, segments=self._check_segments(x, segments))
         settings: Any = {"heads": self.heads, "quiet": self.quiet, "rate": float(self.dropout)}
         return child("4_output", attend(*arrays, visible, child.key_of("3_dropout"), **settings))
 
@@ -113,16 +113,12 @@ class MultiHeadAttention(Composite):
             raise ValueError(f"{self!r}: expected context of shape ({shape}), got {got}")
         return check_input(self, context, mask).astype(x.dtype)
 
-    def _visible(self, shape: tuple[int, ...], mask: Any, segments: Any) -> Array | None:
-        """Which keys each query sees, as small as can broadcast to `(..., time, length)`."""
-        rules = [] if mask is None else [jnp.asarray(mask)[..., None, :]]
-        if self.causal:
-            rules.append(jnp.expand_dims(jnp.tri(shape[-1], dtype=bool), range(len(shape) - 1)))
-        if segments is not None:
-            ids = jnp.asarray(segments)
-            if not jnp.issubdtype(ids.dtype, jnp.integer):
-                raise TypeError(f"{self!r}: expected integer segments, got dtype {ids.dtype}")
-            if ids.shape != shape:
-                raise ValueError(f"{self!r}: expected segments of shape {shape}, got {ids.shape}")
-            rules.append(ids[..., :, None] == ids[..., None, :])
-        return functools.reduce(operator.and_, rules) if rules else None
+    def _check_segments(self, x: Array, segments: Any) -> Array | None:
+        if segments is None:
+            return None
+        ids, shape = jnp.asarray(segments), x.shape[:-1]
+        if not jnp.issubdtype(ids.dtype, jnp.integer):
+            raise TypeError(f"{self!r}: expected integer segments, got dtype {ids.dtype}")
+        if ids.shape != shape:
+            raise ValueError(f"{self!r}: expected segments of shape {shape}, got {ids.shape}")
+        return ids

@@ -42,12 +42,25 @@ struct ColumnsOf {
 // `depth` by `width`. Each strip begins with its part of the bias.
 class Matrix {
  public:
-  Matrix(Index depth, Index width, float* room) : depth(depth), width(width), data_(room) {}
+  Matrix() = default;
+  Matrix(Index depth, Index width, float* room)
+      : depth(depth), width(width), data_(room), strip_floats_((depth + 1) * kStrip) {}
 
   static Index floats(Index depth, Index width) {
     return ceil_div<Index>(width, kStrip) * (depth + 1) * kStrip;
   }
   Index vectors() const { return ceil_div<Index>(width, kLanes); }
+
+  // A view for multiplying.
+  Matrix first_rows(Index count) const {
+    Matrix view = *this;
+    view.depth = count;
+    return view;
+  }
+
+  void clear_row(Index k) const {
+    for (Index j = 0; j < width; j += kLanes) store(top(j) + (k + 1) * kStrip, Vec{});
+  }
 
   // From `depth` rows of `width`. A null bias is zeros.
   void pack(RowsOf<const float> weights, const float* bias) const {
@@ -100,7 +113,7 @@ class Matrix {
 
  private:
   JN_INLINE Index offset(Index column) const {
-    return column / kStrip * (depth + 1) * kStrip + column % kStrip;
+    return column / kStrip * strip_floats_ + column % kStrip;
   }
   float* top(Index column) const { return data_ + offset(column); }
 
@@ -141,6 +154,7 @@ class Matrix {
   }
 
   float* data_;
+  Index strip_floats_;
 };
 
 }  // namespace

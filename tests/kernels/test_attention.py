@@ -6,8 +6,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
+from jaxnets_kernels import _attention
 from jaxnets_kernels._attention import attend
+from jaxnets_kernels._attention_mask import Mask
 from jaxnets_kernels._gelu import gelu
 
 from .cases import assert_close, every_backend, in_every_instruction_set, needs_native, normal
@@ -28,30 +32,108 @@ def textbook(query, key, value, *, visible, heads, quiet, kept=1.0):
     return [jnp.concatenate(outputs, -1)]
 
 
-def problem(rows=2, time=5, length=3, heads=2, size=2, lines=1, quiet=False, **settings):
+def mask_and_square(rules, rows, time, length):
+    """A mask with the named rules, and the booleans `(rows, time, length)` that they mean."""
+    random, fields = np.random.default_rng(4), {}
+    i, j = np.arange(time)[:, None], np.arange(length)
+    visible = np.ones((rows, time, length), bool)
+    if "offset" in rules:
+        fields["offset"] = np.resize([length - time, -2, 1], rows)
+    if "causal" in rules:
+        fields["causal"] = True
+        visible &= j <= i + np.reshape(fields.get("offset", 0), (-1, 1, 1))
+    if "keys" in rules:
+        fields["keys"] = random.random((rows, length)) < 0.7
+        fields["keys"][-1] = False
+        visible &= fields["keys"][:, None]
+    if "lengths" in rules:
+        fields["lengths"] = np.resize([length * 2 // 5, length, 0], rows)
+        visible &= j < fields["lengths"][:, None, None]
+    if "segments" in rules:  # in runs, but for one row
+        ids = [np.sort(random.integers(-1, 3, (rows, n))) for n in (time, length)]
+        random.shuffle(ids[1][0])
+        fields["segments"], fields["key_segments"] = ids
+        visible &= ids[0][:, :, None] == ids[1][:, None, :]
+    return Mask(**fields), visible
+
+
+def problem(rows=2, time=5, length=3, heads=2, size=2, rules="keys", quiet=False, **settings):
     arrays = [normal((rows, n, heads * size), i) for i, n in enumerate((time, length, length))]
-    visible = normal((rows, lines, length), 4) > -0.6
-    visible[-1, 0] = False
+    mask, visible = mask_and_square(rules, rows, time, length)
     shared = {"heads": heads, "quiet": quiet}
 
     def ours(*arrays):
-        return [attend(*arrays, visible, KEY, **shared, **settings)]
+        return [attend(*arrays, mask, KEY, **shared, **settings)]
 
     return ours, functools.partial(textbook, visible=visible, **shared), arrays
+
+
+def check_values_and_gradients(backend, *shape):
+    ours, oracle, arrays = problem(*shape, backend=backend)
+    expected, program = in_float64(with_gradients(oracle), *arrays), jax.jit(with_gradients(ours))
+    for _ in in_every_instruction_set(backend):
+        jax.tree.map(
+            functools.partial(np.testing.assert_allclose, atol=5e-5), program(*arrays), expected
+        )
 
 
 @every_backend
 @pytest.mark.parametrize(
     "shape",
-    [(2, 1, 1, 1, 2, 1, False), (3, 19, 37, 3, 7, 19, True), (2, 201, 130, 2, 32, 1, False)],
+    [
+        (2, 1, 1, 1, 2, "keys", False),
+        (3, 19, 37, 3, 7, "causal offset keys segments", True),
+        (3, 300, 300, 1, 16, "causal lengths", False),
+        (3, 101, 530, 2, 32, "causal offset", True),
+        (2, 201, 600, 1, 5, "keys segments", False),
+    ],
+    ids=str,
 )
 def test_values_and_gradients(backend, shape):
-    ours, oracle, arrays = problem(*shape, backend=backend)
-    expected, program = in_float64(with_gradients(oracle), *arrays), jax.jit(with_gradients(ours))
-    for _ in in_every_instruction_set(backend):
-        jax.tree.map(
-            functools.partial(np.testing.assert_allclose, atol=3e-5), program(*arrays), expected
+    check_values_and_gradients(backend, *shape)
+
+
+@needs_native
+@pytest.mark.slow
+@settings(max_examples=15)
+@given(
+    st.tuples(*(st.integers(1, most) for most in (3, 150, 600, 3, 40))),
+    st.sets(st.sampled_from(["causal", "offset", "keys", "lengths", "segments"])),
+    st.booleans(),
+)
+def test_any_shape_and_mask(shape, rules, quiet):
+    check_values_and_gradients("native", *shape, rules, quiet)
+
+
+def test_the_reference_takes_many_queries_in_turns(monkeypatch):
+    def program():
+        ours, _, arrays = problem(2, 500, 64, 2, 3, "causal segments", rate=0.3, backend="xla")
+        compiled = jax.jit(with_gradients(ours)).lower(*arrays).compile()
+        jax.clear_caches()
+        return compiled(*arrays), compiled.memory_analysis().temp_size_in_bytes
+
+    expected, at_once = program()
+    monkeypatch.setattr(_attention, "MOST_LOGITS", 2 * 2 * 64 * 30)
+    actual, in_turns = program()
+    assert_all_close(actual, jax.device_get(expected))
+    assert in_turns < at_once / 3
+
+
+@needs_native
+@pytest.mark.parametrize("quiet", [False, True])
+def test_either_back_end_saves_what_gives_the_weights_back(quiet):
+    query, key, value = problem(2, 5, 300, 1, 3)[2]
+    mask, visible = mask_and_square("causal offset", 2, 5, 300)
+    arrays, rules = jax.tree.flatten(mask.aligned(3))
+    logits = query.astype(float) @ key.mT / 3**0.5
+    e = np.exp(logits) * visible
+    for backend in "xla", "native":
+        _, top, total = _attention.SAVING(
+            *(query, key, value, np.zeros((2, 1, 2), np.uint32), *arrays),
+            **{"axes": (2,), "rules": rules, "heads": 1, "quiet": quiet, "rate": 0.0},
+            backend=backend,
         )
+        assert_close(np.exp(top) * total, (e.sum(-1) + quiet)[:, None])
 
 
 @every_backend
@@ -77,7 +159,7 @@ def test_dropout_is_the_same_forward_backward_and_on_each_back_end(backend):
 @every_backend
 @pytest.mark.parametrize("quiet", [False, True])
 def test_huge_logits_a_nan_and_no_keys(backend, quiet):
-    f = functools.partial(attend, visible=None, heads=1, quiet=quiet, backend=backend)
+    f = functools.partial(attend, heads=1, quiet=quiet, backend=backend)
     query, key = np.float32([[1e4, 0], [-1e4, 0], [np.nan, 0]]), np.float32([[1, 0], [2, 0]])
     assert_close(f(query, key, key), np.array([[2, 0], [1 - quiet, 0], [np.nan, np.nan]]))
     assert_close(f(query, key[:0], key[:0]), np.zeros((3, 2)))
@@ -111,10 +193,26 @@ def test_rows_stay_sharded_with_the_same_dropout(mode):
 
 
 @needs_native
-def test_memory_is_linear_in_the_length():
-    x = jax.ShapeDtypeStruct((1, 4096, 16), "float32")
-    gradient = jax.jit(jax.grad(lambda x: attend(x, x, x, None, KEY, heads=2, rate=0.1).sum()))
-    assert gradient.lower(x).compile().memory_analysis().temp_size_in_bytes < 10 * 4 * x.size
+@pytest.mark.parametrize("rules", ["", "causal", "causal keys segments"])
+def test_memory_is_linear_in_the_length(rules):
+    def loss(x):
+        keys = x[..., 0] > 0 if "keys" in rules else None
+        segments = x[..., 1].astype(int) if "segments" in rules else None
+        mask = Mask("causal" in rules, keys=keys, segments=segments)
+        return attend(x, x, x, mask, KEY, heads=2, rate=0.1).sum()
+
+    x = jax.ShapeDtypeStruct((8, 16_384, 16), "float32")
+    program = jax.jit(jax.grad(loss)).lower(x).compile()
+    assert program.memory_analysis().temp_size_in_bytes < 10 * 4 * x.size
+
+
+@needs_native
+def test_keys_in_the_future_of_a_block_of_queries_are_not_read():
+    query, key, value = (normal((700, 4), seed) for seed in range(3))
+    expected = attend(query, key, value, Mask(causal=True), heads=1)
+    value[350:] = np.nan  # a weight of 0 would not hide it
+    actual = attend(query, key, value, Mask(causal=True), heads=1)
+    np.testing.assert_array_equal(actual[:300], expected[:300])
 
 
 @every_backend

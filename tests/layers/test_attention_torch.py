@@ -12,13 +12,17 @@ from tests.layers.sequences import (
     random_params,
     value_and_gradients,
 )
+from tests.support import peer
 
-torch = pytest.importorskip("torch")
-pytestmark = pytest.mark.slow
+pytestmark = pytest.mark.once
 
 MASK = lengths_mask([5, 3], 5)
 COTANGENT = normal(2, 5, 8, seed=1) * MASK[..., None]
-FUTURE = torch.tensor(~np.tri(5, dtype=bool))
+
+
+@pytest.fixture
+def torch():
+    return peer("torch")
 
 
 def linear(name, params):
@@ -30,6 +34,7 @@ def norm(name, params):
 
 
 def attention(prefix, params):
+    torch = peer("torch")
     inputs = [params[name] for name in ("0_query", "1_key", "2_value")]
     weights = [part["weight"].T for part in inputs]
     if weights[0].shape == weights[1].shape:
@@ -43,6 +48,7 @@ def attention(prefix, params):
 
 
 def compare(ours, theirs, *arguments):
+    torch = peer("torch")
     y, gradients = value_and_gradients(ours, COTANGENT, *arguments)
     tensors = jax.tree.map(lambda a: torch.tensor(a, requires_grad=True), arguments)
     expected = theirs(*tensors)
@@ -52,10 +58,11 @@ def compare(ours, theirs, *arguments):
 
 
 @pytest.mark.parametrize("causal", [False, True])
-def test_self_attention(causal):
+def test_self_attention(torch, causal):
     layer = jn.MultiHeadAttention(8, 2, causal=causal)
     module = torch.nn.MultiheadAttention(8, 2, batch_first=True)
-    masks = {"key_padding_mask": torch.tensor(~MASK), "attn_mask": FUTURE if causal else None}
+    future = torch.tensor(~np.tri(5, dtype=bool)) if causal else None
+    masks = {"key_padding_mask": torch.tensor(~MASK), "attn_mask": future}
     compare(
         lambda p, x: layer.apply(p, x, mask=MASK),
         lambda p, x: torch.func.functional_call(module, attention("", p), (x, x, x), masks)[0],
@@ -64,7 +71,7 @@ def test_self_attention(causal):
     )
 
 
-def test_cross_attention():
+def test_cross_attention(torch):
     layer, mask = jn.MultiHeadAttention(8, 2, context_features=3), lengths_mask([2, 7], 7)
     module = torch.nn.MultiheadAttention(8, 2, kdim=3, vdim=3, batch_first=True)
     masks = {"key_padding_mask": torch.tensor(~mask)}
@@ -78,7 +85,7 @@ def test_cross_attention():
 
 
 @pytest.mark.parametrize(("pre", "activation"), [(True, "relu"), (False, "gelu")])
-def test_an_encoder(pre, activation):
+def test_an_encoder(torch, pre, activation):
     block = jn.TransformerBlock(8, 2, 6, norm="pre" if pre else "post", activation=activation)
     encoder = jn.TransformerEncoder(block, 2)
     layer = torch.nn.TransformerEncoderLayer(

@@ -1,7 +1,10 @@
 // Multi-head attention in float32, one head of one sequence at a time.
 //
-// Heads are read where they lie, so nothing is transposed in memory. The weights of a block of
-// queries exist only in cache: the backward kernel computes them again, dropout included.
+// A head's keys and values are packed a tile at a time, and each tile meets every block of queries
+// that sees some of it; the rest of the work is skipped. The forward kernel rescales a query's
+// output as its largest logit grows, and leaves that logit and the sum of exponentials for the
+// backward kernel. Weights exist only in cache, and scratch space does not grow with the length.
+// Heads are read where they lie, so nothing is transposed in memory.
 #pragma once
 
 #include "../matrix.h"
@@ -17,187 +20,290 @@ JN_INLINE Bits mix(Bits bits) {
   return bits ^ bits >> 16;
 }
 
-// The operands begin (query, key, value, visible, seeds): (rows, time, features), twice
-// (rows, length, features), booleans (rows, time or 1, length), and uint32 (rows, 1, 2).
-class Attention {
- public:
-  static constexpr Index kBlock = 96;  // queries
+struct Span {
+  Index first, count;
+};
 
-  explicit Attention(const Call& call)
+// One head of one sequence. The operands of both kernels begin:
+//
+//   query               (rows, time, features)
+//   key, value          (rows, length, features)
+//   seeds               uint32 (rows, 1, 2)
+//   offsets             int32 (rows, 1, 1): query i sees the keys up to i + offset
+//   kept                bool (rows, 1, length)
+//   segments            int32 (rows, time, 1)
+//   key segments        int32 (rows, 1, length)
+class Head {
+ public:
+  static constexpr Index kBlock = 48;  // queries
+  static constexpr Index kTile = 256;  // keys
+
+  explicit Head(const Call& call)
       : time(call.operands[0].dims[1]),
         length(call.operands[1].dims[1]),
         heads(call.number("heads")),
         size(call.operands[0].dims[2] / heads),
         block(lesser(kBlock, time)),
+        tile(lesser(kTile, length)),
+        scale(call.number("scale")),
         call_(call),
-        scale_(call.number("scale")),
         gain_(call.number("gain")),
-        threshold_(call.number("threshold")),
-        quiet_(call.number("quiet")) {}
+        threshold_(call.number("threshold")) {}
 
   // A worker's scratch space, handed out in pieces. With no memory it only counts them.
-  struct Room {
+  struct Scratch {
     float* data;
     Index used = 0;
 
     float* take(Index floats) { return used += floats, data ? data + used - floats : nullptr; }
-    Matrix matrix(Index depth, Index width) {
-      return {depth, width, take(Matrix::floats(depth, width))};
-    }
+    float* matrix(Index depth, Index width) { return take(Matrix::floats(depth, width)); }
     RowsOf<float> rows(Index count, Index width) {
       return {take(count * padded(width)), padded(width)};
     }
   };
 
-  // Calls f(buffers, row, head) for every head, with a `Buffers` made from a worker's room.
+  // Calls f(head, buffers) for every head, with a `Buffers` made from a worker's scratch space.
   template <class Buffers, class F>
-  void for_heads(const F& f) const {
-    const Index pieces = call_.operands[0].dims[0] * heads;
-    const Index workers = count_workers(call_, pieces, 2 * call_.operands[0].elements * length);
-    Room counter{nullptr};
-    Buffers{*this, counter};
-    float* const scratch = call_.scratch(workers * counter.used);
-    share_out(call_, workers, pieces, [&](Index worker, Index piece) {
-      Room room{scratch + worker * counter.used};
-      f(Buffers{*this, room}, piece / heads, piece % heads);
+  static void for_each(const Call& call, const F& f) {
+    const Head first(call);
+    const Index pieces = call.operands[0].dims[0] * first.heads;
+    const Index workers = count_workers(call, pieces, 2 * call.operands[0].elements * first.length);
+    Scratch counter{nullptr};
+    Buffers{first, counter};
+    float* const memory = call.scratch(workers * counter.used);
+    share_out(call, workers, pieces, [&](Index worker, Index piece) {
+      Head head = first;
+      head.row_ = piece / head.heads, head.head_ = piece % head.heads;
+      Scratch scratch{memory + worker * counter.used};
+      f(head, Buffers{head, scratch});
     });
   }
 
-  RowsOf<float> head_of(const Array& array, Index row, Index head) const {
-    return {floats(array) + row * array.dims[1] * array.dims[2] + head * size, array.dims[2]};
+  // This head's columns of an array like the query or the key.
+  RowsOf<float> of(const Array& array) const {
+    return {floats(array) + row_ * array.dims[1] * array.dims[2] + head_ * size, array.dims[2]};
   }
+  // This head's line of an array (rows, heads, time).
+  float* line_of(const Array& array) const { return floats(array) + (row_ * heads + head_) * time; }
 
-  // Turns one query's products with the keys into its weights, in place.
-  void weigh(float* line, Index row, Index query) const {
-    const Array& mask = call_.operands[3];
-    const bool* visible =
-        static_cast<const bool*>(mask.data) + (row * mask.dims[1] + query % mask.dims[1]) * length;
-    const auto where = [=](auto at, Vec v, float otherwise)
-                           JN_LAMBDA { return at(visible) ? v : splat(otherwise); };
-    const float scale = scale_;
-    Vec peak = splat(quiet_ ? 0.0f : -kInf), sum{};
-    for_vectors(length, [&](auto at)
-                            JN_LAMBDA { peak = larger(where(at, at(line) * scale, -kInf), peak); });
-    const float top = combine_lanes<QuickMax>(peak);
-    for_vectors(length, [&](auto at) JN_LAMBDA {
-      const Vec e = where(at, exp_bounded(load(line + at.offset) * scale - top), 0.0f);
-      store(line + at.offset, e);
-      sum += e;
-    });
-    const float total = combine_lanes<Sum>(sum) + (quiet_ ? exp_bounded(splat(-top))[0] : 0.0f);
-    const float share = total == 0.0f ? 0.0f : 1.0f / total;
-    for (Index i = 0; i < length; i += kLanes) store(line + i, load(line + i) * share);
-  }
-
-  // Calls f(offset, factor) along one query's line, with dropout's factors for a vector of it.
-  template <class F>
-  JN_INLINE void with_dropout(Index row, Index head, Index query, const F& f) const {
-    const auto* seeds = static_cast<const uint32_t*>(call_.operands[4].data) + 2 * row;
-    const uint32_t start = seeds[0] + uint32_t((head * time + query) * length), second = seeds[1];
-    const uint32_t threshold = threshold_;
-    const Vec gain = splat(gain_);
-    for (Index i = 0; i < length; i += kLanes) {
-      const Bits positions = (Bits)lane_numbers() + (start + uint32_t(i));
-      f(i, threshold ? (mix(mix(positions) ^ second) >= threshold ? gain : Vec{}) : gain);
+  void clear(const Array& array) const {
+    const RowsOf<float> rows = of(array);
+    for (Index r = 0; r < array.dims[1]; ++r) {
+      for_vectors(size, [=](auto at) JN_LAMBDA { at.set(rows[r], Vec{}); });
     }
   }
 
-  float scale() const { return scale_; }
+  // Calls pack(keys) for each tile that some query sees, and then visit(queries, keys) for each
+  // block that does, with the keys cut after the last that the block sees.
+  template <class Pack, class Visit>
+  void for_tiles(const Pack& pack, const Visit& visit) const {
+    for (Index first = 0; first < length; first += tile) {
+      Span keys{first, lesser(tile, length - first)};
+      while (keys.count && !kept()[first + keys.count - 1]) --keys.count;
+      const Range key_ids(key_segments(), keys);
+      bool packed = false;
+      for (Index q = 0; q < time; q += block) {
+        const Span queries{q, lesser(block, time - q)};
+        const Index seen = reach(q + queries.count - 1, keys);
+        if (!seen || !key_ids.overlaps(Range(segments(), queries))) continue;
+        if (!packed) pack(keys), packed = true;
+        visit(queries, Span{first, seen});
+      }
+    }
+  }
 
-  const Index time, length, heads, size, block;
+  // Packs rows of the key or the value, with zeros for those that are not kept: they may hold NaN.
+  Matrix pack_kept(const Array& array, Span keys, float* memory) const {
+    const Matrix matrix(keys.count, size, memory);
+    matrix.pack(of(array).from(keys.first), nullptr);
+    for (Index k = 0; k < keys.count; ++k) {
+      if (!kept()[keys.first + k]) matrix.clear_row(k);
+    }
+    return matrix;
+  }
+
+  Matrix pack_across(const Array& array, Span keys, float* memory) const {
+    const Matrix matrix(size, keys.count, memory);
+    matrix.pack_transposed(of(array).from(keys.first));
+    return matrix;
+  }
+
+  // Calls f(offset, sees) for each vector of a query's line, with the lanes that it sees.
+  template <class F>
+  JN_INLINE void along(Index query, Span keys, const F& f) const {
+    const bool* kept = this->kept() + keys.first;
+    const float* ids = reinterpret_cast<const float*>(key_segments()) + keys.first;  // as bits
+    const int32_t id = segments()[query], end = reach(query, keys);
+    for_vectors(keys.count, [&](auto at) JN_LAMBDA {
+      f(at.offset, at(kept) & ((Ints)at(ids) == id) & (lane_numbers() < end - int32_t(at.offset)));
+    });
+  }
+
+  // Dropout's factors along one query's line, for the vector at each offset.
+  auto dropout(Index query, Span keys) const {
+    const uint32_t* seeds = operand<uint32_t>(3, 2);
+    const uint32_t start = seeds[0] + uint32_t((head_ * time + query) * length + keys.first);
+    return
+        [start, second = seeds[1], threshold = threshold_, gain = splat(gain_)](Index i) JN_LAMBDA {
+          const Bits positions = (Bits)lane_numbers() + (start + uint32_t(i));
+          return threshold ? (mix(mix(positions) ^ second) >= threshold ? gain : Vec{}) : gain;
+        };
+  }
+
+  const Index time, length, heads, size, block, tile;
+  const float scale;
 
  private:
+  // The least and the greatest of some segment ids.
+  struct Range {
+    Range(const int32_t* ids, Span span) {
+      for (Index i = span.first; i < span.first + span.count; ++i) {
+        low = lesser(low, ids[i]), high = greater(high, ids[i]);
+      }
+    }
+    bool overlaps(const Range& other) const { return low <= other.high && other.low <= high; }
+    int32_t low = INT32_MAX, high = INT32_MIN;
+  };
+
+  template <class T>
+  const T* operand(int index, Index per_row) const {
+    return static_cast<const T*>(call_.operands[index].data) + row_ * per_row;
+  }
+  const bool* kept() const { return operand<bool>(5, length); }
+  const int32_t* segments() const { return operand<int32_t>(6, time); }
+  const int32_t* key_segments() const { return operand<int32_t>(7, length); }
+
+  // How many of these keys the causal rule lets a query see.
+  Index reach(Index query, Span keys) const {
+    return greater<Index>(0, lesser(keys.count, query + *operand<int32_t>(4, 1) + 1 - keys.first));
+  }
+
   const Call& call_;
-  const float scale_, gain_;
+  const float gain_;
   const uint32_t threshold_;
-  const bool quiet_;
+  Index row_ = 0, head_ = 0;
 };
 
-// -> the output, like the query
+JN_INLINE float reciprocal_or_zero(float total) { return total == 0.0f ? 0.0f : 1.0f / total; }
+
+// -> the output, like the query; and each query's top and total, (rows, heads, time)
 void attention(const Call& call) {
   struct Buffers {
-    Buffers(const Attention& a, Attention::Room& room)
-        : keys(room.matrix(a.size, a.length)),
-          values(room.matrix(a.length, a.size)),
-          weights(room.rows(a.block, a.length)),
-          spare(room.rows(a.block, a.size)) {}
-    Matrix keys, values;
-    RowsOf<float> weights, spare;
+    Buffers(const Head& h, Head::Scratch& scratch)
+        : keys(scratch.matrix(h.size, h.tile)),
+          values(scratch.matrix(h.tile, h.size)),
+          weights(scratch.rows(h.block, h.tile)),
+          sums(scratch.rows(h.block, h.size)) {}
+    float *keys, *values;
+    RowsOf<float> weights, sums;
   };
-  const Attention a(call);
-  a.for_heads<Buffers>([&](const Buffers& b, Index row, Index head) {
-    const auto own = [&](const Array& array) { return a.head_of(array, row, head); };
-    b.keys.pack_transposed(own(call.operands[1]));
-    b.values.pack(own(call.operands[2]), nullptr);
-    for (Index first = 0; first < a.time; first += a.block) {
-      const Index count = lesser(a.block, a.time - first);
-      const RowsOf<const float> queries = own(call.operands[0]).from(first), weights = b.weights;
-      b.keys.multiply(queries, count, b.weights, 0, b.keys.vectors());
-      for (Index q = 0; q < count; ++q) {
-        float* line = b.weights[q];
-        a.weigh(line, row, first + q);
-        a.with_dropout(row, head, first + q, [=](Index i, Vec factor) JN_LAMBDA {
-          store(line + i, load(line + i) * factor);
+  const bool quiet = call.number("quiet");  // which is one more logit, 0
+  Head::for_each<Buffers>(call, [&](const Head& h, const Buffers& b) {
+    const RowsOf<const float> query = h.of(call.operands[0]);
+    const RowsOf<float> output = h.of(call.results[0]);
+    float *tops = h.line_of(call.results[1]), *totals = h.line_of(call.results[2]);
+    for (Index q = 0; q < h.time; ++q) tops[q] = quiet ? 0.0f : -__FLT_MAX__, totals[q] = quiet;
+    h.clear(call.results[0]);
+
+    Matrix keys_across, values;
+    const auto pack = [&](Span keys) {
+      keys_across = h.pack_across(call.operands[1], keys, b.keys);
+      values = h.pack_kept(call.operands[2], keys, b.values);
+    };
+    h.for_tiles(pack, [&](Span queries, Span keys) {
+      const Index vectors = ceil_div<Index>(keys.count, kLanes);
+      keys_across.multiply(query.from(queries.first), queries.count, b.weights, 0, vectors);
+      float old_share[Head::kBlock], new_share[Head::kBlock];
+      for (Index i = 0, q = queries.first; i < queries.count; ++i, ++q) {
+        float* line = b.weights[i];
+        const float scale = h.scale;
+        Vec peak = splat(tops[q]), sum{};
+        h.along(q, keys, [&](Index k, Ints sees) JN_LAMBDA {
+          const Vec logit = sees ? load(line + k) * scale : splat(-kInf);
+          store(line + k, logit);
+          peak = larger(logit, peak);
+        });
+        const float top = combine_lanes<QuickMax>(peak);
+        const auto factor = h.dropout(q, keys);
+        for (Index k = 0; k < keys.count; k += kLanes) {
+          const Vec e = exp_bounded(load(line + k) - top);
+          store(line + k, e * factor(k));
+          sum += e;
+        }
+        const float before = totals[q] ? totals[q] * exp_bounded(splat(tops[q] - top))[0] : 0.0f;
+        tops[q] = top, totals[q] = before + combine_lanes<Sum>(sum);
+        new_share[i] = reciprocal_or_zero(totals[q]), old_share[i] = before * new_share[i];
+      }
+      values.first_rows(keys.count)
+          .multiply(RowsOf<const float>(b.weights), queries.count, b.sums, 0, values.vectors());
+      for (Index i = 0; i < queries.count; ++i) {
+        float *out = output[queries.first + i], *sums = b.sums[i];
+        for_vectors(h.size, [&](auto at) JN_LAMBDA {
+          at.set(out, at(out) * old_share[i] + at(sums) * new_share[i]);
         });
       }
-      b.values.multiply_into(own(call.results[0]).from(first), false, weights, count, b.spare);
-    }
+    });
   });
 }
 
-// and the gradient at the output -> those at the query, the key and the value
+// and the gradient at the output, then the forward kernel's three results
+// -> the gradients at the query, the key and the value
 void attention_backward(const Call& call) {
   struct Buffers {
-    Buffers(const Attention& a, Attention::Room& room)
-        : keys_across(room.matrix(a.size, a.length)),
-          values_across(room.matrix(a.size, a.length)),
-          keys(room.matrix(a.length, a.size)),
-          block(room.take(Matrix::floats(a.block, a.size))),
-          weights(room.rows(a.block, a.length)),
-          slopes(room.rows(a.block, a.length)),
-          dropped(room.rows(a.block, a.length)),
-          spare(room.rows(greater(a.block, a.length), a.size)) {}
-    Matrix keys_across, values_across, keys;
-    float* block;
-    RowsOf<float> weights, slopes, dropped, spare;
+    Buffers(const Head& h, Head::Scratch& scratch)
+        : keys_across(scratch.matrix(h.size, h.tile)),
+          values_across(scratch.matrix(h.size, h.tile)),
+          keys(scratch.matrix(h.tile, h.size)),
+          block(scratch.matrix(h.block, h.size)),
+          weights(scratch.rows(h.block, h.tile)),
+          slopes(scratch.rows(h.block, h.tile)),
+          spare(scratch.rows(greater(h.block, h.tile), h.size)) {}
+    float *keys_across, *values_across, *keys, *block;
+    RowsOf<float> weights, slopes, spare;
   };
-  const Attention a(call);
-  a.for_heads<Buffers>([&](const Buffers& b, Index row, Index head) {
-    const auto own = [&](const Array& array) { return a.head_of(array, row, head); };
-    b.keys_across.pack_transposed(own(call.operands[1]));
-    b.values_across.pack_transposed(own(call.operands[2]));
-    b.keys.pack(own(call.operands[1]), nullptr);
-    for (Index first = 0; first < a.time; first += a.block) {
-      const Index count = lesser(a.block, a.time - first), vectors = b.keys_across.vectors();
-      const RowsOf<const float> queries = own(call.operands[0]).from(first);
-      const RowsOf<const float> g = own(call.operands[5]).from(first), slopes = b.slopes;
-      b.keys_across.multiply(queries, count, b.weights, 0, vectors);
-      b.values_across.multiply(g, count, b.slopes, 0, vectors);
-      for (Index q = 0; q < count; ++q) {
-        float *weight = b.weights[q], *slope = b.slopes[q], *dropped = b.dropped[q];
-        a.weigh(weight, row, first + q);
-        Vec sum{};
-        a.with_dropout(row, head, first + q, [&](Index i, Vec factor) JN_LAMBDA {
-          const Vec kept = load(weight + i) * factor, product = kept * load(slope + i);
-          store(dropped + i, kept);
-          store(slope + i, product);
-          sum += product;
+  Head::for_each<Buffers>(call, [&](const Head& h, const Buffers& b) {
+    const RowsOf<const float> query = h.of(call.operands[0]), g = h.of(call.operands[8]);
+    const RowsOf<const float> output = h.of(call.operands[9]);
+    const float *tops = h.line_of(call.operands[10]), *totals = h.line_of(call.operands[11]);
+    for (int i = 0; i < 3; ++i) h.clear(call.results[i]);
+
+    Matrix keys_across, values_across, keys_down;
+    const auto pack = [&](Span keys) {
+      keys_across = h.pack_across(call.operands[1], keys, b.keys_across);
+      values_across = h.pack_across(call.operands[2], keys, b.values_across);
+      keys_down = h.pack_kept(call.operands[1], keys, b.keys);
+    };
+    h.for_tiles(pack, [&](Span queries, Span keys) {
+      const Index vectors = ceil_div<Index>(keys.count, kLanes);
+      keys_across.multiply(query.from(queries.first), queries.count, b.weights, 0, vectors);
+      values_across.multiply(g.from(queries.first), queries.count, b.slopes, 0, vectors);
+      for (Index i = 0, q = queries.first; i < queries.count; ++i, ++q) {
+        // Softmax's backward pass needs the sum of weights times slopes, which is g . output.
+        Vec products{};
+        for_vectors(h.size, [&](auto at) JN_LAMBDA { products += at(g[q]) * at(output[q]); });
+        const float dot = combine_lanes<Sum>(products), scale = h.scale;
+        const float top = tops[q], share = reciprocal_or_zero(totals[q]);
+        float *weights = b.weights[i], *slopes = b.slopes[i];
+        const auto factor = h.dropout(q, keys);
+        h.along(q, keys, [&](Index k, Ints sees) JN_LAMBDA {
+          const Vec logit = sees ? load(weights + k) * scale : splat(-kInf), kept = factor(k);
+          const Vec weight = exp_bounded(logit - top) * share;
+          store(weights + k, sees ? weight * kept : Vec{});
+          store(slopes + k, sees ? (load(slopes + k) * kept - dot) * weight * scale : Vec{});
         });
-        const float dot = combine_lanes<Sum>(sum), scale = a.scale();
-        for (Index i = 0; i < a.length; i += kLanes) {
-          store(slope + i, (load(slope + i) - load(weight + i) * dot) * scale);
-        }
       }
-      b.keys.multiply_into(own(call.results[0]).from(first), false, slopes, count, b.spare);
+      keys_down.first_rows(keys.count)
+          .multiply_into(h.of(call.results[0]).from(queries.first), true,
+                         RowsOf<const float>(b.slopes), queries.count, b.spare);
       const auto add_transposed = [&](const Array& result, RowsOf<float> left, auto right) {
-        const Matrix block(count, a.size, b.block);
-        block.pack(right, nullptr);
-        block.multiply_into(own(result), first, ColumnsOf{left.data, left.stride}, a.length,
-                            b.spare);
+        const Matrix block(queries.count, h.size, b.block);
+        block.pack(right.from(queries.first), nullptr);
+        block.multiply_into(h.of(result).from(keys.first), true, ColumnsOf{left.data, left.stride},
+                            keys.count, b.spare);
       };
-      add_transposed(call.results[1], b.slopes, queries);
-      add_transposed(call.results[2], b.dropped, g);
-    }
+      add_transposed(call.results[1], b.slopes, query);
+      add_transposed(call.results[2], b.weights, g);
+    });
   });
 }
 

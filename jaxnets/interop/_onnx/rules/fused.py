@@ -48,8 +48,10 @@ def _log_softmax(g: Graph, out: Any, x: Value, *mask: Value, axes: Any) -> Any:
 
 
 @rule("jaxnets_layer_norm")
-def _layer_norm(g: Graph, out: Any, x: Value, *rows: Value, axes: Any, eps: float) -> Any:
-    if x.dtype != np.float32 or any(math.prod(row.shape[:-1]) != 1 for row in rows):
+def _layer_norm(
+    g: Graph, out: Any, x: Value, *rows: Value, axes: Any, eps: float, centre: bool
+) -> Any:
+    if not centre or x.dtype != np.float32 or any(math.prod(row.shape[:-1]) != 1 for row in rows):
         return None
     vectors = (reshape(g, row, row.shape[-1:]) for row in rows)
     return g.op("LayerNormalization", x, *vectors, epsilon=eps)
