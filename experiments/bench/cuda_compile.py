@@ -6,15 +6,13 @@ test-cuda-compile` installs those. One process serves one target, since Mosaic c
 
 import argparse
 import contextlib
+import ctypes
+import functools
 import json
 import os
 import re
-import shutil
-import subprocess
-import sys
 import tempfile
 from collections.abc import Callable, Iterator
-from pathlib import Path
 from typing import Any
 from unittest import mock
 
@@ -23,17 +21,19 @@ import numpy as np
 
 import jaxnets_kernels as kernels
 from experiments.bench import report
+from jaxnets_kernels._layer_norm import rms_norm
 from jaxnets_kernels.pallas import tiling
 
 # Name, multiprocessors, and bytes of shared memory for a block.
 CARDS = {"sm_90": ("NVIDIA H100 80GB HBM3", 132, 232448), "sm_80": ("NVIDIA A100", 108, 166912)}
 ROWS = [(50000, 80), (1000, 1000), (16384, 8192), (80, 50000), (256, 28996), (256, 50257)]
 COLUMNS = [(4096, 4096), (50000, 80), (4194304, 4), (1021, 1531)]
+NORMS = [(4096, 1024), (2048, 4096), (512, 8192), (37, 1531)]
 SMALL = [(3, 5), (2, 100), (7, 1030)]
 Job = tuple[str, Callable[..., Any], int, tuple[int, int], int | None]
 
 
-def _target(name: str) -> Any:
+def _target(name: str, count: int) -> Any:
     from jax._src import xla_bridge
     from jax.experimental import topologies
 
@@ -65,18 +65,20 @@ def _target(name: str) -> Any:
         f'platform_name: "CUDA" device_description_str: "{card}" dnn_version_info {{ major: 9 }}'
     )
     xla_bridge._discover_and_register_pjrt_plugins()
-    return topologies.get_topology_desc(platform="cuda", target_config=config, topology="1x1x1")
+    return topologies.get_topology_desc(
+        platform="cuda", target_config=config, topology=f"1x1x{count}"
+    )
 
 
 @contextlib.contextmanager
-def compiling_for(name: str) -> Iterator[jax.NamedSharding]:
-    """Yields the sharding that puts an abstract array on the target."""
+def compiling_for(name: str, cards: int = 1) -> Iterator[jax.NamedSharding]:
+    """Yields the sharding that puts an abstract array on the target, whose mesh axis is "card"."""
     from jax.experimental.mosaic.gpu import core, utils
 
     os.environ["JAX_SKIP_CUDA_CONSTRAINTS_CHECK"] = "1"
     jax.config.update("jax_platforms", "cpu")
     jax.devices()
-    mesh = jax.sharding.Mesh(np.array(_target(name).devices), ("card",))
+    mesh = jax.sharding.Mesh(np.array(_target(name, cards).devices), ("card",))
     # With no card to ask, Mosaic would assume Hopper.
     owner = utils if hasattr(utils, "_infer_arch") else core
     with (
@@ -86,33 +88,40 @@ def compiling_for(name: str) -> Iterator[jax.NamedSharding]:
         yield jax.NamedSharding(mesh, jax.P())
 
 
+def _printed_while(action: Callable[[], Any]) -> str:
+    """What C++ writes to standard output."""
+    with tempfile.TemporaryFile("w+") as file, os.fdopen(os.dup(1), "w") as original:
+        os.dup2(file.fileno(), 1)
+        try:
+            action()
+            ctypes.CDLL(None).fflush(None)
+        finally:
+            os.dup2(original.fileno(), 1)
+        file.seek(0)
+        return file.read()
+
+
 def inspect(function: Callable[..., Any], *arrays: jax.ShapeDtypeStruct) -> list[dict[str, Any]]:
     """Compiles `function`, and describes each of our kernels in it."""
+    lowered = jax.jit(function).lower(*arrays)
+    with mock.patch.dict(os.environ, MOSAIC_GPU_DUMP_PTX="1", MOSAIC_GPU_DUMP_PTXAS="1"):
+        dump = _printed_while(lowered.compile)
+    usage = r"properties for (\w+)\s.*?(\d+) bytes spill stores.*?Used (\d+) registers"
+    assembled = {name: rest for name, *rest in re.findall(usage, dump, re.S)}
     found = []
-    with tempfile.TemporaryDirectory() as folder:
-        with mock.patch.dict(os.environ, MOSAIC_GPU_DUMP_TO=folder):
-            jax.jit(function).lower(*arrays).compile()
-        for path in sorted(Path(folder).glob("*.ptx")):
-            ptx = path.read_text()
-            [name], [target] = re.findall(r"\.entry (\w+)", ptx), re.findall(r"\.target (\w+)", ptx)
-            command = [_ptxas(), "-v", "-arch", target, path, "-o", path.with_suffix(".cubin")]
-            log = subprocess.run(command, capture_output=True, text=True, check=True).stderr
-            loads = re.findall(r"\bld\.(?!param|shared|local)\S*?(?:v(\d)\.)?[bfsu](\d+)\s", ptx)
-            found.append({
-                "kernel": name,
-                "target": target,
-                "registers": int(re.findall(r"Used (\d+) registers", log)[0]),
-                "spilled": int(re.findall(r"(\d+) bytes spill stores", log)[0]),
-                "load_bits": max(int(count or 1) * int(bits) for count, bits in loads),
-                "atomics": len(re.findall(r"\b(?:atom|red)\.", ptx)),
-                "loses_nan": len(re.findall(r"\bmax\.(?!NaN)\S*f32", ptx)),
-            })  # fmt: skip
+    for ptx in re.split(r"^\.version ", dump, flags=re.M)[1:]:
+        [name], [target] = re.findall(r"\.entry (\w+)", ptx), re.findall(r"\.target (\w+)", ptx)
+        loads = re.findall(r"\bld\.(?!param|shared|local)\S*?(?:v(\d)\.)?[bfsu](\d+)\s", ptx)
+        found.append({
+            "kernel": name,
+            "target": target,
+            "registers": int(assembled[name][1]),
+            "spilled": int(assembled[name][0]),
+            "load_bits": max(int(count or 1) * int(bits) for count, bits in loads),
+            "atomics": len(re.findall(r"\b(?:atom|red)\.", ptx)),
+            "loses_nan": len(re.findall(r"\bmax\.(?!NaN)\S*f32", ptx)),
+        })  # fmt: skip
     return found
-
-
-def _ptxas() -> str:
-    bundled = (path for root in sys.path for path in Path(root).glob("nvidia/*/bin/ptxas"))
-    return str(next(bundled, None) or shutil.which("ptxas") or sys.exit("ptxas is not installed"))
 
 
 def _loss(x: jax.Array, axis: None, backend: str) -> Any:
@@ -123,6 +132,25 @@ def _loss(x: jax.Array, axis: None, backend: str) -> Any:
 
     losses, pull = jax.vjp(loss, x)
     return losses, pull(x[:, 0])
+
+
+def _masked(x: jax.Array, axis: int, backend: str) -> Any:
+    """Quiet softmax and its gradient, with attention's mask of keys."""
+    where = x[:1] > 0
+    y, pull = jax.vjp(
+        lambda x: kernels.softmax(x, axis, where=where, quiet=True, backend=backend), x
+    )
+    return y, pull(x)
+
+
+def _norm(centre: bool, x: jax.Array, axis: None, backend: str) -> Any:
+    def norm(x: jax.Array, scale: jax.Array, bias: jax.Array) -> jax.Array:
+        if centre:
+            return kernels.layer_norm(x, scale, bias, backend=backend)
+        return rms_norm(x, scale, backend=backend)
+
+    y, pull = jax.vjp(norm, x, x[0], x[1])
+    return y, pull(x)
 
 
 def jobs() -> Iterator[Job]:
@@ -143,13 +171,18 @@ def jobs() -> Iterator[Job]:
     yield from (("cross_entropy", _loss, 1, shape, None) for shape in ROWS + SMALL)
     yield from (("softmax", kernels.softmax, 1, s, axis) for s in SMALL for axis in (0, 1))
     yield "sum", kernels.sum, 1, (1, 1 << 26), 1
+    yield from (("masked softmax", _masked, 1, shape, 1) for shape in [(4096, 57), *NORMS[:3]])
+    yield "masked softmax", _masked, 1, COLUMNS[0], 0
+    yield from (("layer_norm", functools.partial(_norm, True), 1, s, None) for s in NORMS)
+    yield from (("rms_norm", functools.partial(_norm, False), 1, s, None) for s in NORMS[:3])
 
 
 def measure(job: Job, dtype: str, sharding: Any) -> dict[str, Any]:
     name, function, count, shape, axis = job
     x = jax.ShapeDtypeStruct(shape, dtype, sharding=sharding)
     found = inspect(lambda *arrays: function(*arrays, axis, backend="pallas"), *[x] * count)
-    regime = tiling.choose(*shape, int(axis != 0), x.dtype.itemsize).regime
+    crowded = name.endswith("norm") or name.startswith("masked")
+    regime = tiling.choose(*shape, int(axis != 0), x.dtype.itemsize, crowded).regime
     return {"op": name, "shape": shape, "dtype": dtype, "regime": regime, "kernels": found}
 
 

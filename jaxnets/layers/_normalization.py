@@ -13,7 +13,9 @@ from jaxnets.layers._base import Layer, Params, State
 from jaxnets.layers._checks import check_input, check_number, check_sizes, unpack
 from jaxnets.layers._registry import register
 from jaxnets_kernels._dense_stack import Step
+from jaxnets_kernels._layer_norm import rms_norm
 from jaxnets_kernels._maths import keep, widen
+from jaxnets_kernels._reductions import internal_sum
 
 # Masked vectors are zeros. With a smaller eps their gradient overflows, and 0 * inf is NaN.
 _LEAST_EPS = 1e-24
@@ -64,9 +66,8 @@ class RMSNorm(_Norm):
         self, params: Params, x: Any, *, mask: Array | None = None, state: State | None = None
     ) -> Array:
         x = check_input(self, x, mask, self.features)
-        wide, scale = in_one_dtype(widen(x), *self._vectors(params, "params", "scale"))
-        square = jnp.mean(wide * wide, -1, keepdims=True)
-        return (wide * lax.rsqrt(square + float(self.eps)) * as_row(scale, x)).astype(x.dtype)
+        (scale,) = self._vectors(params, "params", "scale")
+        return rms_norm(x, scale, eps=self.eps)
 
 
 @register
@@ -122,7 +123,7 @@ class BatchNorm(_Norm):
         count = self._join(jnp.asarray(math.prod(x.shape[:-1])) if kept is None else kept.sum())
 
         def average(values: Array) -> Array:
-            total = self._join(kernels.sum(values, tuple(range(x.ndim - 1))))
+            total = self._join(internal_sum(values, tuple(range(x.ndim - 1))))
             return total / jnp.maximum(count, 1).astype(total.dtype)
 
         def blend(old: Array, new: Array) -> Array:

@@ -1,5 +1,6 @@
-"""Layer normalisation."""
+"""Layer normalisation, and RMS normalisation, which neither centres nor shifts."""
 
+import dataclasses
 import math
 from typing import Any
 
@@ -8,9 +9,10 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from jaxnets_kernels import _native
+from jaxnets_kernels import _native, pallas
 from jaxnets_kernels._arguments import compiled, to_float, to_number
-from jaxnets_kernels._maths import Axes, sum_to, total, widen
+from jaxnets_kernels._backends import Rule, never
+from jaxnets_kernels._maths import Axes, group_shape, sum_to, total, widen
 from jaxnets_kernels._op import Op
 
 
@@ -32,16 +34,25 @@ def layer_norm(
         scale: `(width,)`, or None for ones. It may be float32 where `x` is narrower.
         bias: `(width,)`, or None for zeros.
         eps: Added to the variance.
-        backend: `"xla"`, `"native"`, or None for the fastest. There is no `"pallas"` kernel.
+        backend: `"xla"`, `"native"`, `"pallas"`, or None for the fastest.
 
     >>> layer_norm(jnp.array([40000.0, 40002.0]), None, None, eps=0)
     Array([-1.,  1.], dtype=float32)
     """
-    return _checked(x, scale, bias, eps=to_number("eps", eps, 0, math.inf), backend=backend)
+    eps = to_number("eps", eps, 0, math.inf)
+    return _checked(x, scale, bias, eps=eps, centre=True, backend=backend)
 
 
-@compiled("eps")
-def _checked(x: ArrayLike, scale: Any, bias: Any, *, eps: float, backend: str | None) -> Array:
+def rms_norm(
+    x: ArrayLike, scale: ArrayLike | None, *, eps: float = 1e-5, backend: str | None = None
+) -> Array:
+    """`x / sqrt(mean(x**2) + eps) * scale` along the last axis; otherwise as `layer_norm`."""
+    eps = to_number("eps", eps, 0, math.inf)
+    return _checked(x, scale, None, eps=eps, centre=False, backend=backend)
+
+
+@compiled("eps", "centre")
+def _checked(x: ArrayLike, scale: Any, bias: Any, **params: Any) -> Array:
     x = to_float("x", x)
     if x.ndim == 0:
         raise ValueError("x: expected shape (..., width), got ()")
@@ -54,16 +65,21 @@ def _checked(x: ArrayLike, scale: Any, bias: Any, *, eps: float, backend: str | 
         return jnp.expand_dims(values.astype(dtype), leading)
 
     rows = row("scale", scale, 1.0), row("bias", bias, 0.0)
-    return FORWARD(x, *rows, axes=(x.ndim - 1,), eps=eps, backend=backend)
+    return FORWARD(x, *rows, axes=(x.ndim - 1,), **params)
 
 
-def _forward(x: Array, scale: Array, bias: Array, *, axes: Axes, eps: float) -> Array:
+def _forward(x: Array, scale: Array, bias: Array, *, axes: Axes, eps: float, centre: bool) -> Array:
     def average(values: Array) -> Array:
         return total(values, axes) / x.shape[-1]
 
-    centred = widen(x) - lax.stop_gradient(average(widen(x)))
-    centred -= average(centred)  # what the first mean lost to rounding
-    return (centred * lax.rsqrt(average(centred**2) + eps) * scale + bias).astype(x.dtype)
+    wide = widen(x)
+    if centre:
+        # The `where` forces the mean to be rounded. XLA could otherwise fold its division into a
+        # multiply-add in some of its fusions only, and they would centre `x` differently.
+        rough = lax.stop_gradient(average(wide))
+        wide -= jnp.where(jnp.isnan(rough), 0, rough)
+        wide -= average(wide)  # what the first mean lost to rounding
+    return (wide * lax.rsqrt(average(wide**2) + eps) * scale + bias).astype(x.dtype)
 
 
 def _backward(x: Array, scale: Array, g: Array, **settings: Any) -> Any:
@@ -77,39 +93,59 @@ def _tangent(
     return jax.jvp(lambda *args: _forward(*args, **settings), operands, (dx, dscale, dbias))[1]
 
 
-def _grouped(x: Array, *rows: Array) -> tuple[tuple[int, ...], int, list[Array]]:
-    """As the kernels take them: x is (groups, rows, width), and each group has its own scale."""
-    shape = (*_native.group_shape(x, *rows, whole=1), x.shape[-1])
-    arrays = [x, *(jnp.broadcast_to(row, shape) for row in rows)]
-    arrays = [a.reshape(math.prod(shape[:-1]), -1, shape[-1]) for a in arrays]
-    # A chunk's rows are added one after another; small chunks keep the sums accurate and the
-    # threads busy, and large ones keep the partial sums few.
-    count = arrays[0].shape[1]
-    return shape, min(count, max(16, min(64, count // 16))), arrays
+def _in_groups(kernel: Rule, count: int) -> Rule:
+    """The kernels take x as (groups, rows, width), and `count` vectors as (groups, 1, width).
+
+    There is one group unless `vmap` has batched the scale or the bias.
+    """
+
+    def run(x: Array, *others: Array, axes: Axes, **settings: Any) -> Any:
+        vectors, width = others[:count], x.shape[-1]
+        shape = (*group_shape(x, *vectors, core_ndim=1), width)
+        arrays = [x, *(jnp.broadcast_to(vector, shape) for vector in vectors), *others[count:]]
+        grouped = (array.reshape(math.prod(shape[:-1]), -1, width) for array in arrays)
+        first, *sums = jax.tree.leaves(kernel(*grouped, **settings))
+        return first.reshape(x.shape), *(sum_to(s.reshape(shape), vectors[0].shape) for s in sums)
+
+    return run
 
 
-def _native_forward(x: Array, scale: Array, bias: Array, *, axes: Axes, eps: float) -> Any:
-    _, chunk_rows, arrays = _grouped(x, scale, bias)
-    result = _native.typed(x.shape, x.dtype)
-    return _native.call("layer_norm", arrays, result, chunk_rows=chunk_rows, eps=eps)
+def _chunk_rows(rows: int) -> int:
+    """Small chunks keep the sums accurate and the threads busy; large ones, the sums few."""
+    return min(rows, max(16, min(64, rows // 16)))
 
 
-def _native_backward(x: Array, scale: Array, g: Array, *, axes: Axes, eps: float) -> Any:
-    shape, chunk_rows, arrays = _grouped(x, scale)
-    groups, count, width = arrays[0].shape
-    partial = _native.typed((groups, -(-count // chunk_rows), width))
+def _native_forward(x: Array, scale: Array, bias: Array, **settings: Any) -> Any:
+    result, chunk_rows = _native.typed(x.shape, x.dtype), _chunk_rows(x.shape[1])
+    return _native.call("layer_norm", [x, scale, bias], result, chunk_rows=chunk_rows, **settings)
+
+
+def _native_backward(x: Array, scale: Array, g: Array, **settings: Any) -> Any:
+    groups, rows, width = x.shape
+    chunk_rows = _chunk_rows(rows)
+    partial = _native.typed((groups, -(-rows // chunk_rows), width))
     results = _native.typed(x.shape, x.dtype), partial, partial
     dx, *sums = _native.call(
-        "layer_norm_backward", [*arrays, g], results, chunk_rows=chunk_rows, eps=eps
+        "layer_norm_backward", [x, scale, g], results, chunk_rows=chunk_rows, **settings
     )
-    if count > chunk_rows:
+    if rows > chunk_rows:
         sums = [_native.reduction("sum")(part, axes=(1,)) for part in sums]
-    return dx, *(sum_to(part.reshape(shape), scale.shape) for part in sums)
+    return dx, *sums
 
 
-FORWARD = Op("layer_norm", _forward, {"native": _native_forward}, broadcasts=[1, 2], whole=1)
-BACKWARD = Op("layer_norm_backward", _backward, {"native": _native_backward}, whole=1, merge=total)
-TANGENT = Op("layer_norm_tangent", _tangent, whole=1)
+def _op(name: str, reference: Rule, native: Rule, vectors: int, **options: Any) -> Op:
+    # On a GPU, XLA fuses a norm with its neighbours, so the kernel runs only when asked for.
+    on_cuda = pallas.implementation(name, never, "norms")
+    implementations = [
+        _native.implementation(_in_groups(native, vectors)),
+        dataclasses.replace(on_cuda, run=_in_groups(on_cuda.run, vectors)),
+    ]
+    return Op(name, reference, implementations, core_ndim=1, **options)
+
+
+FORWARD = _op("layer_norm", _forward, _native_forward, vectors=2, broadcasts=[1, 2])
+BACKWARD = _op("layer_norm_backward", _backward, _native_backward, vectors=1, merge=total)
+TANGENT = Op("layer_norm_tangent", _tangent, core_ndim=1)
 
 
 @FORWARD.define_jvp

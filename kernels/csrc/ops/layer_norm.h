@@ -3,7 +3,7 @@
 // the scale and one for the bias.
 //
 // x is (groups, rows, width), and the float32 scale and bias are (groups, 1, width): `vmap` makes
-// more than one group.
+// more than one group. Without the attribute `centre` the mean counts as 0, which gives RMS norm.
 #pragma once
 
 #include "../lines.h"
@@ -32,6 +32,13 @@ void for_chunks(const Call& call, const F& f) {
   });
 }
 
+template <class B>
+Stat zeros(const B& block) {
+  Stat out;
+  for (Index r = 0; r < block.lines; r += kLanes) store(out.line + r, Vec{});
+  return out;
+}
+
 template <class B, class F, class... Stats>
 Stat average(const B& block, const F& f, const Stats&... stats) {
   return block.each([&](Vec total) { return total / float(block.length); },
@@ -54,10 +61,12 @@ Stat typical(const B& block, const T* x) {
 // The mean is kept as origin + rest, so that a large offset costs no digits.
 struct Moments {
   template <class B, class T>
-  Moments(const B& block, const T* x, float eps)
-      : origin(typical(block, x)),
-        rest(average(
-            block, [=](auto at, Vec origin) JN_LAMBDA { return at(x) - origin; }, origin)),
+  Moments(const B& block, const T* x, float eps, bool centre)
+      : origin(centre ? typical(block, x) : zeros(block)),
+        rest(centre
+                 ? average(
+                       block, [=](auto at, Vec origin) JN_LAMBDA { return at(x) - origin; }, origin)
+                 : zeros(block)),
         gain(block.each([=](Vec variance) { return 1.0f / sqrt(variance + eps); },
                         average(
                             block,
@@ -73,11 +82,12 @@ struct Moments {
 // (x, scale, bias) -> y
 void layer_norm(const Call& call) {
   const float eps = call.number("eps");
+  const bool centre = call.number("centre");
   for_chunks(call, [&](const auto& block, const auto* x, Index group, Index) {
     const float* scale = floats(call.operands[1]) + group * block.length;
     const float* bias = floats(call.operands[2]) + group * block.length;
     auto* y = data_like(x, call.results[0]);
-    const Moments m(block, x, eps);
+    const Moments m(block, x, eps, centre);
     block.map(
         [=](auto at, Vec origin, Vec rest, Vec gain) JN_LAMBDA {
           at.prefetch(x);
@@ -90,6 +100,7 @@ void layer_norm(const Call& call) {
 // (x, scale, g) -> dx, and dscale and dbias by chunk: (groups, chunks, width)
 void layer_norm_backward(const Call& call) {
   const float eps = call.number("eps");
+  const bool centre = call.number("centre");
   const Index rows = call.operands[0].dims[1], chunk_rows = call.number("chunk_rows");
   for_chunks(call, [&](const auto& block, const auto* x, Index group, Index chunk) {
     const Index width = block.length;
@@ -102,7 +113,7 @@ void layer_norm_backward(const Call& call) {
       std::memset(dscale, 0, width * sizeof(float));
       std::memset(dbias, 0, width * sizeof(float));
     }
-    const Moments m(block, x, eps);
+    const Moments m(block, x, eps, centre);
     const Stat shift = average(block, [=](auto at) JN_LAMBDA {
       at.prepare(dx);
       const auto row = at.in_row();
@@ -126,7 +137,7 @@ void layer_norm_backward(const Call& call) {
           const Vec normal = ((at(x) - origin) - rest) * gain;
           at.emit(dx, (at(g) * at.in_row()(scale) - shift - normal * slope) * gain);
         },
-        m.origin, m.rest, m.gain, shift, slope);
+        m.origin, m.rest, m.gain, centre ? shift : zeros(block), slope);
   });
 }
 

@@ -5,46 +5,60 @@ This file decides what the kernels serve. It does not import Pallas, which is sl
 
 import importlib
 import math
-from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+import jax
 import jax.numpy as jnp
 
+from jaxnets_kernels._backends import Backend, Implementation, Rule
 from jaxnets_kernels.pallas import cards
-
-if TYPE_CHECKING:
-    from jaxnets_kernels._op import Op
 
 Axes = tuple[int, ...]
 
+# These follow from the card's size and the compiled instructions, not from timings.
+FEWEST_ELEMENTS = 1 << 19  # a tile for each multiprocessor of an H100
+SHORTEST_LINE = 32  # with fewer, threads idle or spend their time exchanging partial results
+SMALLEST_PLANE = 1024  # elements along and behind a middle axis, which one block reads
 
-def kernel(name: str) -> Callable[..., Any]:
-    """The function of this name in `ops`, loaded at its first call."""
-
-    def call(*operands: Any, **settings: Any) -> Any:
-        return getattr(importlib.import_module(f"{__name__}.ops"), name)(*operands, **settings)
-
-    return call
+# Mosaic's interface changes with each minor version, so a later JAX must ask for the kernels.
+NEWEST_CHECKED_JAX = (0, 12)
 
 
-def refusal(op: "Op", ctx: Any, *, axes: Axes, quiet: bool = False, **settings: Any) -> str | None:
-    """Why the kernels cannot serve this call; None where they can."""
-    x, last = ctx.avals_in[0], ctx.avals_in[-1]
+def is_default(card: cards.Capability | None) -> bool:
+    return card == cards.HOPPER and jax.__version_info__[:2] <= NEWEST_CHECKED_JAX
+
+
+BACKEND = Backend(
+    "pallas",
+    "cuda",
+    why_unavailable=lambda client: cards.refusal(cards.capability(client)),
+    is_default=lambda client: is_default(cards.capability(client)),
+)
+
+
+def _why_unsupported(x: Any, *others: Any, axes: Axes, **settings: Any) -> str | None:
     if x.dtype not in (jnp.float32, jnp.bfloat16):
         return "it takes float32 or bfloat16"
-    if quiet or (last.dtype == jnp.bool and not op.whole):
-        return "it has no kernel for where= or quiet="
     if axes and axes[-1] - axes[0] >= len(axes):
         return "it takes only neighbouring axes"
     if x.size >= 2**31:
         return "it takes fewer than 2**31 elements"
-    return cards.refusal(cards.capability(ctx.module_context.backend))
+    return None
 
 
-def is_faster(ctx: Any, x: Any, *others: Any, axes: Axes, **settings: Any) -> bool:
-    """Only on Hopper, and with a tile for each multiprocessor; XLA can fuse a smaller op."""
+def _fills_the_card(x: Any, *others: Any, axes: Axes, **settings: Any) -> bool:
     length = math.prod(x.shape[axis] for axis in axes)
     inner = math.prod(x.shape[max(axes, default=0) + 1 :])
-    fills_a_tile = length > 1 if inner == 1 else length * inner >= 1024
-    on_hopper = cards.capability(ctx.module_context.backend) == cards.HOPPER
-    return on_hopper and x.size >= 1 << 19 and fills_a_tile
+    fills_a_tile = length >= SHORTEST_LINE and (inner == 1 or length * inner >= SMALLEST_PLANE)
+    return x.size >= FEWEST_ELEMENTS and fills_a_tile
+
+
+def implementation(
+    name: str, is_faster: Rule = _fills_the_card, module: str = "ops"
+) -> Implementation:
+    """The function of this name in one of this package's modules, loaded at its first call."""
+
+    def run(*operands: Any, **settings: Any) -> Any:
+        return getattr(importlib.import_module(f"{__name__}.{module}"), name)(*operands, **settings)
+
+    return Implementation(BACKEND, run, _why_unsupported, is_faster)

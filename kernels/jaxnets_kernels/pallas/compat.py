@@ -14,6 +14,8 @@ from jaxnets_kernels.pallas.tiling import LANES, WARPS, Tiling
 
 plgpu: Any = mosaic_gpu
 _OLD = jax.__version_info__ < (0, 11)
+# Before 0.11.1, layout inference can search for minutes; lane semantics takes our layouts as given.
+_BY_LANE = jax.__version_info__ < (0, 11, 1)
 _interpret: contextvars.ContextVar[Any] = contextvars.ContextVar("interpret", default=None)
 
 
@@ -55,6 +57,11 @@ def layout(tiling: Tiling) -> Any:
     )
 
 
+def without(layout: Any, axis: int) -> Any:
+    """The layout of what is left of a tile once it is reduced along `axis`."""
+    return None if layout is None else layout.reduce(axis)
+
+
 def in_layout(value: Array, layout: Any) -> Array:
     return value if layout is None else plgpu.layout_cast(value, layout)
 
@@ -66,17 +73,17 @@ def load(ref: Any, layout: Any) -> Array:
 
 
 def store(ref: Any, value: Array) -> None:
-    if hasattr(plgpu, "store"):
+    if hasattr(plgpu, "store"):  # from JAX 0.12
         plgpu.store(ref, value.astype(ref.dtype), optimized=False)
-    elif value.shape == (1,):  # JAX 0.10 stores a lone element only as a scalar
+    elif _BY_LANE and value.shape == (1,):  # it stores a lone element only as a scalar
         ref[0] = value.sum().astype(ref.dtype)
     else:
         ref[...] = value.astype(ref.dtype)
 
 
 def _as_vector(window: Any, layout: Any) -> bool:
-    """JAX 0.10 cannot address one row of a wider array as a matrix."""
-    return _OLD and layout is not None and window[0].size == 1
+    """Lane semantics cannot address one row of a wider array as a matrix."""
+    return _BY_LANE and layout is not None and window[0].size == 1
 
 
 def load_window(ref: Any, window: Any, layout: Any) -> Array:
@@ -98,8 +105,7 @@ def launch(
 ) -> Any:
     """Runs `body(*operand_refs, *result_refs)` in each block of the grid axis "block"."""
     body.__name__ = f"jaxnets_{name}"
-    # JAX 0.10's layout inference can search for minutes; lane semantics takes our layouts as given.
-    semantics = plgpu.LoweringSemantics.Lane if _OLD else plgpu.LoweringSemantics.Warpgroup
+    semantics = plgpu.LoweringSemantics.Lane if _BY_LANE else plgpu.LoweringSemantics.Warpgroup
     return plgpu.kernel(
         body,
         out_type=results,

@@ -1,4 +1,4 @@
-"""The ops' CUDA kernels.
+"""The CUDA kernels of the softmax family, the reductions and cross-entropy.
 
 A line that fits in registers is read once, by one kernel. A longer one takes two stages: a kernel
 reduces each piece, XLA merges those few numbers, and a second kernel writes. Nothing is atomic.
@@ -37,66 +37,69 @@ def _merge_exp_stats(tops: Array, totals: Array) -> list[Array]:
 
 
 def _softmax_like(
-    lines: Lines, finish: Callable[[Array], Array], write: Callable[..., Array]
+    lines: Lines, finish: Callable[..., Sequence[Array]], write: Write, fill: float
 ) -> Array:
-    """`write(x, top, finish(total))`, where total is the line's sum of exp(x - top)."""
-
-    def stats(top: Array, total: Array) -> Sequence[Array]:
-        return _shift(top), finish(total)
-
-    def elementwise(_: Part, *args: Array) -> Array:
-        return write(*args)
-
+    """`write(part, x, *finish(top, total))`, where total is the line's sum of exp(x - top)."""
     if lines.pieces == 1:
-        return lines.write(elementwise, summarize=lambda tile: stats(*_exp_stats(tile)))
-    return lines.write(elementwise, stats(*_merge_exp_stats(*lines.summarize(_exp_stats, 2))))
+        return lines.write(write, summarize=lambda tile: finish(*_exp_stats(tile)), fill=fill)[0]
+    stats = finish(*_merge_exp_stats(*lines.summarize(_exp_stats, 2)))
+    return lines.write(write, stats, fill=fill)[0]
 
 
-def softmax(x: Array, *, axes: Axes, quiet: bool = False) -> Array:
-    lines = Lines("softmax", [x], axes)
-    return _softmax_like(lines, lambda total: 1 / total, lambda x, top, s: jnp.exp(x - top) * s)
+def softmax(x: Array, mask: Array | None = None, *, axes: Axes, quiet: bool = False) -> Array:
+    def finish(top: Array, total: Array) -> Sequence[Array]:
+        if not quiet:
+            return _shift(top), 1 / total
+        shift = jnp.maximum(top, jnp.float32(0))  # the 1 is one more logit, 0
+        return shift, 1 / (total * jnp.exp(top - shift) + jnp.exp(-shift))
+
+    lines = Lines("softmax", [x], axes, mask, -jnp.inf)
+    return _softmax_like(lines, finish, lambda _, x, top, share: jnp.exp(x - top) * share, 0)
 
 
-def log_softmax(x: Array, *, axes: Axes) -> Array:
-    lines = Lines("log_softmax", [x], axes)
-    return _softmax_like(lines, jnp.log, lambda x, top, log_total: (x - top) - log_total)
+def log_softmax(x: Array, mask: Array | None = None, *, axes: Axes) -> Array:
+    def finish(top: Array, total: Array) -> Sequence[Array]:
+        return _shift(top), jnp.log(total)
+
+    lines = Lines("log_softmax", [x], axes, mask, -jnp.inf)
+    return _softmax_like(lines, finish, lambda _, x, top, log: (x - top) - log, -jnp.inf)
 
 
 def _backward(lines: Lines, term: Callable[..., Array], write: Write) -> Array:
     """`write(part, g, y, total)`, where total is the line's sum of `term(g, y)`."""
     summarize: Summarize = lambda tile: [tile.sum(term)]  # noqa: E731
     if lines.pieces == 1:
-        return lines.write(write, summarize=summarize)
-    return lines.write(write, [lines.summarize(summarize, 1)[0].sum(1)])
+        return lines.write(write, summarize=summarize)[0]
+    return lines.write(write, [lines.summarize(summarize, 1)[0].sum(1)])[0]
 
 
-def softmax_backward(g: Array, y: Array, *, axes: Axes) -> Array:
-    lines = Lines("softmax_backward", [g, y], axes)
+def softmax_backward(g: Array, y: Array, mask: Array | None = None, *, axes: Axes) -> Array:
+    lines = Lines("softmax_backward", [g, y], axes, mask)
     return _backward(lines, jnp.multiply, lambda _, g, y, dot: y * (g - dot))
 
 
-def log_softmax_backward(g: Array, log_y: Array, *, axes: Axes) -> Array:
+def log_softmax_backward(g: Array, log_y: Array, mask: Array | None = None, *, axes: Axes) -> Array:
     def write(_: Part, g: Array, log_y: Array, total: Array) -> Array:
         return g - jnp.exp(log_y) * total
 
-    lines = Lines("log_softmax_backward", [g, log_y], axes)
+    lines = Lines("log_softmax_backward", [g, log_y], axes, mask)
     if lines.pieces == 1:
         return _backward(lines, lambda g, _: g, write)
-    return lines.write(write, [sum(g, axes=axes)])  # the first stage need not read log_y
+    return lines.write(write, [sum(g, mask, axes=axes)])[0]  # the first stage need not read log_y
 
 
-def sum(x: Array, *, axes: Axes) -> Array:
-    lines = Lines("sum", [x], axes)
+def sum(x: Array, mask: Array | None = None, *, axes: Axes) -> Array:
+    lines = Lines("sum", [x], axes, mask)
     return lines.summarize(lambda tile: [tile.sum(_same)], 1)[0].sum(1).reshape(lines.stat_shape)
 
 
-def max(x: Array, *, axes: Axes) -> Array:
-    lines = Lines("max", [x], axes)
+def max(x: Array, mask: Array | None = None, *, axes: Axes) -> Array:
+    lines = Lines("max", [x], axes, mask, -jnp.inf)
     return lines.summarize(lambda tile: [tile.max(_same)], 1)[0].max(1).reshape(lines.stat_shape)
 
 
-def logsumexp(x: Array, *, axes: Axes) -> Array:
-    lines = Lines("logsumexp", [x], axes)
+def logsumexp(x: Array, mask: Array | None = None, *, axes: Axes) -> Array:
+    lines = Lines("logsumexp", [x], axes, mask, -jnp.inf)
     top, total = _merge_exp_stats(*lines.summarize(_exp_stats, 2))
     return jnp.where(top == jnp.inf, top, top + jnp.log(total)).reshape(lines.stat_shape)
 
@@ -136,4 +139,4 @@ def cross_entropy_backward(
         return slope if mask is None else jnp.where(label == _MASKED, jnp.float32(0), slope)
 
     stats = keep(keep(labels, valid, -1), mask, _MASKED), top, g / total, g
-    return Lines("cross_entropy_backward", [logits], axes).write(write, stats)
+    return Lines("cross_entropy_backward", [logits], axes).write(write, stats)[0]

@@ -7,7 +7,6 @@ block takes it as a second turn, so that no two blocks ever write one element.
 
 import dataclasses
 import functools
-import itertools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -17,7 +16,10 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.experimental import pallas as pl
 
+from jaxnets_kernels._maths import keep
 from jaxnets_kernels.pallas import compat, tiling
+
+_FEWEST_ROWS = 16  # a tile never spans two batches, so a batch should have this many
 
 
 @dataclasses.dataclass(frozen=True)
@@ -26,6 +28,7 @@ class Part:
 
     window: tuple[Any, Any]
     values: list[Array]  # of each array, in float32
+    kept: Array | None  # the mask
     shared: Any  # how many leading positions along the lines belong to a neighbour; None for none
     axis: int
     layout: Any
@@ -67,59 +70,135 @@ class Tile:
         return self._reduce(jnp.max, jnp.maximum, -jnp.inf, f, stats)
 
 
-Summarize = Callable[[Tile], Sequence[Array]]
+Summarize = Callable[..., Sequence[Array]]  # (tile, *stats)
 Write = Callable[..., Array]  # (part, *values, *stats)
 
 
-class Lines:
-    """Arrays of one shape and dtype, seen as (batch, rows, columns) with lines along `axis`."""
+def _cuts(shapes: Sequence[tuple[int, ...]], axes: tuple[int, ...]) -> tuple[int, int, int]:
+    """Where the rows' axes and the columns' axes begin, and which of the two are the lines."""
+    shape, begin, end = shapes[0], axes[0], axes[-1] + 1
+    if math.prod(shape[end:]) > 1:
+        return begin, end, 0
 
-    def __init__(self, name: str, arrays: Sequence[Array], axes: tuple[int, ...]) -> None:
-        self.name, self.like = name, arrays[0]
-        shape, cuts = self.like.shape, (None, axes[0], axes[-1] + 1, None)
-        outer, length, inner = (math.prod(shape[a:b]) for a, b in itertools.pairwise(cuts))
-        self.axis = int(inner == 1)
-        self.batch, *self.shape = (1, outer, length) if self.axis else (outer, length, inner)
-        self.arrays = [array.reshape(self.batch, *self.shape) for array in arrays]
-        self.stat_shape = tuple(1 if d in axes else size for d, size in enumerate(shape))
-        self.tiling = tiling.choose(
-            self.shape[0], self.shape[1], self.axis, self.like.dtype.itemsize
+    def is_uniform(first: int) -> bool:
+        """Whether each array broadcasts over all of these axes or none, and so needs no copy."""
+        return all(math.prod(s[first:begin]) in (1, math.prod(shape[first:begin])) for s in shapes)
+
+    first = next(first for first in range(begin + 1) if is_uniform(first))
+    while first and math.prod(shape[first:begin]) < _FEWEST_ROWS:
+        first -= 1
+    return first, begin, 1
+
+
+class Operand:
+    """An array as (batch, rows, columns), less the rows or the columns if it repeats along them."""
+
+    def __init__(self, array: Array, full: tuple[int, ...], rows: slice, columns: slice) -> None:
+        self._full_batch, self._batch = full[: rows.start], array.shape[: rows.start]
+        varies = [math.prod(array.shape[g]) > 1 or math.prod(full[g]) == 1 for g in (rows, columns)]
+        self._along = [d for d in (0, 1) if varies[d]] or [1]
+        groups = [
+            full[g] if d in self._along else array.shape[g] for d, g in enumerate((rows, columns))
+        ]
+        array = jnp.broadcast_to(array, self._batch + groups[0] + groups[1])
+        self.array = array.reshape(-1, *(math.prod(groups[d]) for d in self._along))
+
+    def _own_index(self, batch: Array) -> Array:
+        if self._batch == self._full_batch:
+            return batch
+        index, stride = jnp.int32(0), 1
+        for own, size in zip(self._batch[::-1], self._full_batch[::-1], strict=True):
+            batch, position = _divide(batch, size)
+            if own > 1:
+                index, stride = index + position * stride, stride * own
+        return index
+
+    def load(self, ref: Any, batch: Array, window: Any, layout: Any) -> Array:
+        index = self._own_index(batch)
+        if len(self._along) == 2:
+            return compat.load_window(ref.at[index], window, layout).astype(jnp.float32)
+        (d,) = self._along
+        vector = compat.load(ref.at[index, window[d]], compat.without(layout, 1 - d))
+        shape = window[0].size, window[1].size
+        return compat.in_layout(
+            lax.broadcast_in_dim(vector.astype(jnp.float32), shape, (d,)), layout
         )
-        self.pieces = -(-length // self.tiling.tile[self.axis])
 
-    def summarize(self, summarize: Summarize, count: int) -> list[Array]:
+
+class Lines:
+    """Arrays that broadcast to the first, seen as (batch, rows, columns) with lines along `axis`.
+
+    Where `mask` is False, every array reads as `fill`.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        arrays: Sequence[Array],
+        axes: tuple[int, ...],
+        mask: Array | None = None,
+        fill: float = 0,
+    ) -> None:
+        self.name, self.like, self._masked, self._fill = name, arrays[0], mask is not None, fill
+        arrays = [*arrays] if mask is None else [*arrays, mask.astype(jnp.int8)]
+        shape = self.like.shape
+        first_row, first_column, self.axis = _cuts([array.shape for array in arrays], axes)
+        rows, columns = slice(first_row, first_column), slice(first_column, None)
+        self.operands = [Operand(array, shape, rows, columns) for array in arrays]
+        self.batch, *self.shape = self.operands[0].array.shape
+        self.stat_shape = tuple(1 if d in axes else size for d, size in enumerate(shape))
+        crowded = self._masked or len(arrays) > 2
+        self.tiling = tiling.choose(
+            self.shape[0], self.shape[1], self.axis, self.like.dtype.itemsize, crowded
+        )
+        self.pieces = -(-self.shape[self.axis] // self.tiling.tile[self.axis])
+
+    def summarize(
+        self, summarize: Summarize, count: int, stats: Sequence[Array] = ()
+    ) -> list[Array]:
         """`count` statistics of each piece of each line: float32 (batch, pieces, lines)."""
 
-        def visit(tile: Tile, batch: Any, piece: Any, lines: Any, refs: Any) -> None:
-            for ref, stat in zip(refs, summarize(tile), strict=True):
+        def visit(tile: Tile, given: Any, batch: Any, piece: Any, lines: Any, refs: Any) -> None:
+            for ref, stat in zip(refs, summarize(tile, *given), strict=True):
                 compat.store(ref.at[batch, piece, lines], stat)
 
-        shape = self.batch, self.pieces, self.shape[1 - self.axis]
-        results = [jax.ShapeDtypeStruct(shape, jnp.float32)] * count
-        return list(self._launch(f"{self.name}_reduce", visit, [], results, writes=False))
+        name, results = f"{self.name}_reduce", [self._stat_type(self.pieces)] * count
+        return list(self._launch(name, visit, stats, results, writes=False))
 
     def write(
-        self, write: Write, stats: Sequence[Array] = (), summarize: Summarize | None = None
-    ) -> Array:
-        """An array like the first, from given statistics or those of a tile of whole lines."""
+        self,
+        write: Write,
+        stats: Sequence[Array] = (),
+        summarize: Summarize | None = None,
+        *,
+        fill: float = 0,
+        saved: int = 0,
+    ) -> list[Array]:
+        """An array like the first, from given statistics or those of a tile of whole lines.
 
-        def visit(tile: Tile, batch: Any, piece: Any, lines: Any, refs: Any) -> None:
-            layout = tile.parts[0].layout
-            reduced = None if layout is None else layout.reduce(self.axis)
-            own = [compat.load(ref.at[batch, lines], reduced) for ref in refs[:-1]]
-            own += summarize(tile) if summarize else []
+        It has `fill` where the mask is False. The first `saved` statistics follow it.
+        """
+
+        def visit(tile: Tile, given: Any, batch: Any, piece: Any, lines: Any, refs: Any) -> None:
+            own = summarize(tile) if summarize else given
             for part in tile.parts:
-                value = write(part, *part.values, *map(part.spread, own))
-                compat.store_window(refs[-1].at[batch], part.window, layout, value)
+                value = keep(write(part, *part.values, *map(part.spread, own)), part.kept, fill)
+                compat.store_window(refs[0].at[batch], part.window, part.layout, value)
+            for ref, stat in zip(refs[1:], own, strict=False):
+                compat.store(ref.at[batch, 0, lines], stat)
 
-        given = [stat.reshape(self.batch, -1) for stat in stats]
-        results = [jax.ShapeDtypeStruct(self.arrays[0].shape, self.like.dtype)]
-        return self._launch(self.name, visit, given, results, writes=True)[0].reshape(
-            self.like.shape
-        )
+        like = jax.ShapeDtypeStruct((self.batch, *self.shape), self.like.dtype)
+        results = [like, *[self._stat_type(1)] * saved]
+        array, *rest = self._launch(self.name, visit, stats, results, writes=True)
+        return [array.reshape(self.like.shape), *rest]
+
+    def _stat_type(self, pieces: int) -> jax.ShapeDtypeStruct:
+        return jax.ShapeDtypeStruct((self.batch, pieces, self.shape[1 - self.axis]), jnp.float32)
 
     def _launch(self, name: str, visit: Any, stats: Any, results: Any, *, writes: bool) -> Any:
-        sizes, tile, count = self.shape, self.tiling.tile, len(self.arrays)
+        sizes, tile, count = self.shape, self.tiling.tile, len(self.operands)
+        arrays = [o.array for o in self.operands] + [s.reshape(self.batch, -1) for s in stats]
+        inputs = len(arrays)
         # Along the lines of a reduction, a slid tile writes only its own result: it gets a block.
         second_turn = [sizes[d] % tile[d] > 0 and (writes or d != self.axis) for d in (0, 1)]
         blocks = [-(-sizes[d] // tile[d]) - second_turn[d] for d in (0, 1)]
@@ -136,18 +215,15 @@ class Lines:
 
             def on_tile(*index: Any) -> None:
                 parts = self._load(refs[:count], batch, index)
-                visit(
-                    Tile(parts),
-                    batch,
-                    index[self.axis],
-                    parts[0].window[1 - self.axis],
-                    refs[count:],
-                )
+                lines = parts[0].window[1 - self.axis]
+                layout = compat.without(parts[0].layout, self.axis)
+                given = [compat.load(r.at[batch, lines], layout) for r in refs[count:inputs]]
+                visit(Tile(parts), given, batch, index[self.axis], lines, refs[inputs:])
 
             turns(0, row, lambda i: turns(1, column, lambda j: on_tile(i, j)))
 
         grid = self.batch * blocks[0] * blocks[1]
-        return compat.launch(body, name, grid, results, *self.arrays, *stats)
+        return compat.launch(body, name, grid, results, *arrays)
 
     def _load(self, refs: Any, batch: Any, index: Any) -> list[Part]:
         tile, unit, layout = self.tiling.tile, self.tiling.unit[1], compat.layout(self.tiling)
@@ -164,11 +240,11 @@ class Lines:
         parts = []
         for start, size, overlap in spans:
             window = pl.ds(starts[0], tile[0]), pl.ds(start, size)
-            values = [
-                compat.load_window(ref.at[batch], window, layout).astype(jnp.float32)
-                for ref in refs
-            ]
-            parts.append(Part(window, values, overlap, self.axis, layout))
+            pairs = zip(self.operands, refs, strict=True)
+            values = [operand.load(ref, batch, window, layout) for operand, ref in pairs]
+            kept = values.pop() != 0 if self._masked else None
+            values = [keep(value, kept, self._fill) for value in values]
+            parts.append(Part(window, values, kept, overlap, self.axis, layout))
         return parts
 
 

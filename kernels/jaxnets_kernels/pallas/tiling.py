@@ -53,11 +53,12 @@ def _thrifty(size: int, steps: range) -> int:
     return max(step for step in steps if _covered(size, step) <= least * 1.02)
 
 
-def choose(rows: int, columns: int, axis: int, itemsize: int) -> Tiling:
+def choose(rows: int, columns: int, axis: int, itemsize: int, crowded: bool = False) -> Tiling:
+    """`crowded` is for a kernel that holds a mask or a third array, and so has room for less."""
     vector = math.gcd(columns, LOAD_BYTES // itemsize)  # every row must start on a whole load
     if axis == 1 and columns > PACKED_WIDTH:
         unit = WARPS * LANES * vector
-        if columns <= ROW_WIDTH:
+        if columns <= (ROW_WIDTH // 2 if crowded else ROW_WIDTH):
             return Tiling("row", (1, columns), (1, WARPS), (1, LANES), vector)
         piece = _thrifty(columns, range(PIECE // 2, PIECE + 1, unit))
         return Tiling("split", (1, piece), (1, WARPS), (1, LANES), vector)

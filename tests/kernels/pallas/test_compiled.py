@@ -1,15 +1,19 @@
-"""Every kernel compiled to a cubin, with no GPU. `make test-cuda-compile` runs these."""
+"""The kernels and the models compiled for a card, with none here: `make test-cuda-compile`."""
 
 import json
 import math
 import os
 import subprocess
+import sys
 
 import jax
 import pytest
 
-PYTHON = os.environ.get("JAXNETS_CUDA_PYTHON")
-pytestmark = pytest.mark.skipif(not PYTHON, reason="needs the CUDA plugin: make test-cuda-compile")
+from tests.support import ROOT, lacking
+
+from .models import TRAININGS
+
+pytestmark = pytest.mark.cubin
 TARGETS = ["sm_90"] + ["sm_80"] * (jax.__version_info__ >= (0, 11, 2))
 
 OVERSIZED = """
@@ -22,10 +26,12 @@ with cuda_compile.compiling_for("sm_90") as sharding:
 """
 
 
-def run(pytestconfig, *arguments):
-    root = pytestconfig.rootpath
-    environment = os.environ | {"PYTHONPATH": str(root / "kernels")}
-    return json.loads(subprocess.check_output([PYTHON, *arguments], cwd=root, env=environment))
+def run(*arguments):
+    plugin = os.environ.get("JAXNETS_TEST_CUDA_PLUGIN") or lacking("JAX's CUDA plugin")
+    path = os.pathsep.join(filter(None, [plugin, os.environ.get("PYTHONPATH")]))
+    environment = os.environ | {"PYTHONPATH": path, "XLA_FLAGS": ""}
+    output = subprocess.check_output([sys.executable, *arguments], cwd=ROOT, env=environment)
+    return json.loads(output)
 
 
 def faults(result, target):
@@ -48,16 +54,35 @@ def faults(result, target):
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 @pytest.mark.parametrize("target", TARGETS)
-def test_kernels_compile_cleanly(pytestconfig, target, dtype):
-    results = run(
-        pytestconfig, "-m", "experiments.bench.cuda_compile", target, "--dtype", dtype, "--json"
-    )
+def test_kernels_compile_cleanly(target, dtype):
+    results = run("-m", "experiments.bench.cuda_compile", target, "--dtype", dtype, "--json")
     assert {result["regime"] for result in results} == {"packed", "row", "split", "columns"}
     assert all(result["kernels"] for result in results)
     assert [fault for result in results for fault in faults(result, target)] == []
 
 
-def test_an_oversized_tile_is_caught(pytestconfig):
-    assert "softmax_backward [64, 32768] spills" in faults(
-        run(pytestconfig, "-c", OVERSIZED), "sm_90"
-    )
+def test_an_oversized_tile_is_caught():
+    assert "softmax_backward [64, 32768] spills" in faults(run("-c", OVERSIZED), "sm_90")
+
+
+def compile_programs(cards, name):
+    return run("-m", "tests.kernels.pallas.models", str(cards), name)
+
+
+def test_two_cards_run_the_kernels_on_their_own_rows():
+    assert compile_programs(2, "ops") == {
+        "ops softmax": {"kernels": 1, "collectives": []},
+        "ops column sum": {"kernels": 1, "collectives": ["all-reduce"]},
+        "ops cross-entropy": {"kernels": 2, "collectives": []},
+    }
+
+
+@pytest.mark.once
+@pytest.mark.parametrize("name", TRAININGS)
+def test_every_model_compiles(name):
+    """One is shared between two cards, which exchange nothing but sums."""
+    cards = 2 if name == "transformer" else 1
+    found = compile_programs(cards, name)
+    train, predict = found[f"{name} train"], found[f"{name} predict"]
+    assert (train["collectives"], predict["collectives"]) == (["all-reduce"] * (cards - 1), [])
+    assert bool(train["kernels"]) == (name not in ("bag", "lstm", "mnist"))

@@ -7,10 +7,10 @@ import numpy as np
 import pytest
 from jax.experimental import pallas as pl
 
-from jaxnets_kernels import _cross_entropy
-from jaxnets_kernels.pallas import compat, ops, tiles, tiling
+from jaxnets_kernels.pallas import compat, norms, ops, tiles, tiling
 
 from ..cases import BY_NAME, assert_close, cross_entropy, labels_for, log_softmax, normal
+from ..test_recurrence import in_float64
 
 # Every one is ragged both ways, where its regime can be.
 SHAPES = {
@@ -26,6 +26,7 @@ SHAPES = {
 }
 KERNELS = {
     **{name: getattr(ops, name) for name in ("softmax", "log_softmax", "sum", "max", "logsumexp")},
+    "quiet_softmax": functools.partial(ops.softmax, quiet=True),
     "softmax_backward": lambda x, axes: ops.softmax_backward(x * x, x / 8, axes=axes),
     "log_softmax_backward": lambda x, axes: ops.log_softmax_backward(x * x, x / 8, axes=axes),
 }
@@ -42,9 +43,10 @@ def interpret(function, *args, **settings):
         return jax.block_until_ready(jax.jit(functools.partial(function, **settings))(*args))
 
 
-def check(name, x, axis):
+def check(name, x, axis, *where):
     case = BY_NAME[name]
-    actual, expected = interpret(KERNELS[name], x, axes=(axis,)), case.expected(x, axis)
+    actual = interpret(KERNELS[name], x, *where, axes=(axis,))
+    expected = case.expected(x, axis, *where)
     assert_close(actual.reshape(expected.shape), expected, slack=case.slack * 3)
 
 
@@ -63,7 +65,76 @@ def test_values(name, regime, dtype):
     check(name, normal(shape, 0, dtype), axis)
 
 
-@pytest.mark.parametrize("name", ["softmax", "log_softmax", "max", "logsumexp"])
+def masked(shape, mask_shape, dtype="float32"):
+    """NaN where the mask is False, which is all of the first line."""
+    where = normal(mask_shape, 3) > -0.5
+    where[(0,) * (len(shape) - 1)] = False
+    return np.where(where, normal(shape, 0, dtype), np.nan).astype(dtype), where
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "quiet_softmax",
+        *(
+            pytest.param(name, marks=pytest.mark.slow)
+            for name in ("softmax", "log_softmax", "sum", "max", "logsumexp")
+        ),
+    ],
+)
+@pytest.mark.parametrize(
+    ("shape", "mask_shape", "axis"),
+    [
+        ((19, 84), (19, 84), 1),
+        ((2, 2, 9, 33), (2, 1, 1, 33), 3),  # attention's padding
+        ((2, 2, 17, 36), (2, 1, 17, 36), 3),  # and its causal mask
+        ((2, 3, 2, 40), (1, 3, 1, 40), 3),
+        ((19, 84), (19, 1), 1),
+        ((2, 8200), (2, 8200), 1),
+        ((2, 37, 40), (2, 37, 1), 1),
+        ((2, 37, 40), (2, 1, 1), 1),
+    ],
+    ids=str,
+)
+def test_masks(name, shape, mask_shape, axis):
+    x, where = masked(shape, mask_shape)
+    check(name, x, axis, where)
+
+
+@pytest.mark.parametrize("name", ["softmax_backward", "log_softmax_backward"])
+@pytest.mark.parametrize("shape", [(19, 84), (2, 8200)])
+def test_masked_backward_passes(name, shape):
+    x, where = masked(shape, shape)
+    actual = interpret(getattr(ops, name), x * x, x / 8, where, axes=(1,))
+    assert_close(actual, where * BY_NAME[name].expected(np.where(where, x, 0), 1), slack=12)
+
+
+@pytest.mark.parametrize("centre", [True, False], ids=["layer", "rms"])
+@pytest.mark.parametrize("shape", [(2, 19, 84), (1, 1, 5), (1, 2, 1032), (1, 2, 4203)], ids=str)
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_norms_and_their_gradients(centre, shape, dtype):
+    x, g = normal(shape, 0, dtype), normal(shape, 1, dtype)
+    x += np.asarray(1000 if dtype == "float32" else 1, x.dtype)
+    scale, bias = (normal((shape[0], 1, shape[2]), seed) for seed in (2, 3))
+
+    def textbook(x, scale, bias):
+        x = x - float(centre) * x.mean(-1, keepdims=True)
+        return x / ((x * x).mean(-1, keepdims=True) + 1e-5) ** 0.5 * scale + bias
+
+    def oracle(x, scale, bias, g):
+        y, pull = jax.vjp(textbook, x, scale, bias)
+        return y, *pull(g)
+
+    def both(x, scale, bias, g, **settings):
+        gradients = norms.layer_norm_backward(x, scale, g, **settings)
+        return norms.layer_norm(x, scale, bias, **settings), *gradients
+
+    actual = interpret(both, x, scale, bias, g, eps=1e-5, centre=centre)
+    for result, value in zip(actual, in_float64(oracle, x, scale, bias, g), strict=True):
+        assert_close(result.reshape(value.shape), value, slack=3)
+
+
+@pytest.mark.parametrize("name", ["softmax", "quiet_softmax", "log_softmax", "max", "logsumexp"])
 @pytest.mark.parametrize("width", [40, 8200])
 def test_infinities_and_nan(name, width):
     x = normal((3 if "softmax" in name else 4, width))
@@ -83,10 +154,8 @@ def test_cross_entropy_and_its_gradient(shape, smoothing, dtype):
     x[1], labels[2], loss[2], gradient[2] = np.nan, shape[1], np.nan, np.nan
 
     def both(x, labels, **settings):
-        loss, *stats = _cross_entropy.FORWARD.kernels["pallas"](x, labels, mask, **settings)
-        return loss, _cross_entropy.BACKWARD.kernels["pallas"](
-            x, labels, *stats, g, mask, **settings
-        )
+        loss, *stats = ops.cross_entropy(x, labels, mask, **settings)
+        return loss, ops.cross_entropy_backward(x, labels, *stats, g, mask, **settings)
 
     actual = interpret(both, x, labels.astype(np.int32)[:, None], axes=(1,), smoothing=smoothing)
     assert_close(actual[0][:, 0], loss)

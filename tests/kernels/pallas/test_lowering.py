@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import functools
+import math
 import re
 
 import jax
@@ -11,10 +12,12 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+import jaxnets as jn
 import jaxnets_kernels as kernels
+from jaxnets_kernels import pallas
 from jaxnets_kernels.pallas import tiling
 
-from ..cases import BY_NAME
+from ..cases import BY_NAME, CASES, every_op
 
 LARGE = (1000, 1000)
 
@@ -26,15 +29,18 @@ def card(name):
     return jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), (), abstract_device=device))
 
 
-def launches(f, shape, dtype="float32"):
-    """The names of the Mosaic kernels in `f`, which must hold no other custom call."""
-    traced = jax.jit(lambda x: f(x)).trace(jax.ShapeDtypeStruct(shape, dtype))
+def launches(f, shape, dtype="float32", may_pad=False):
+    return kernels_in(jax.jit(lambda x: f(x)).trace(jax.ShapeDtypeStruct(shape, dtype)), may_pad)
+
+
+def kernels_in(traced, may_pad=True):
+    """The names of the Mosaic kernels in a program, which must hold no other custom call."""
     text = traced.lower(lowering_platforms=("cuda",)).as_text()
     calls = re.findall(r"custom_call @(\w+)(.*)", text)
     assert all(target.startswith("mosaic_gpu") for target, _ in calls)
-    assert "stablehlo.pad" not in text
+    assert may_pad or "stablehlo.pad" not in text
     return sorted(
-        re.findall(r"jaxnets_(\w+?)(?:_mosaic_gpu_kernel|\W)", rest)[0] for _, rest in calls
+        re.findall(r"jaxnets_(\w+?)(?:_mosaic_gpu_kernel|_\d|\W)", rest)[0] for _, rest in calls
     )
 
 
@@ -71,17 +77,35 @@ def test_reductions(name, axis):
 @pytest.mark.slow
 @settings(max_examples=150)
 @given(
-    st.sampled_from(["softmax", "log_softmax_backward", "logsumexp", "max", "cross_entropy"]),
+    st.sampled_from(
+        [
+            "softmax",
+            "quiet_softmax",
+            "log_softmax_backward",
+            "logsumexp",
+            "max",
+            "cross_entropy",
+            "layer_norm",
+            "rms_norm",
+        ]
+    ),
     st.lists(st.integers(2, 9) | st.integers(2, 300), min_size=1, max_size=2),
     st.integers(2, 40) | st.integers(2, 20_000),
     st.sampled_from(["float32", "bfloat16"]),
     st.integers(0, 2),
+    st.none() | st.tuples(*[st.booleans()] * 3),
 )
-def test_any_shape_lowers(name, leading, width, dtype, axis):
+def test_any_shape_lowers(name, leading, width, dtype, axis, mask_axes):
     case, shape = BY_NAME[name], (*leading, width)
-    f = functools.partial(case, axis=axis % len(shape), backend="pallas")
-    if name == "cross_entropy":
-        f = jax.grad(lambda x: loss(x, "pallas").sum())
+
+    def f(x):
+        if name == "cross_entropy":
+            return jax.grad(lambda x: loss(x, "pallas").sum())(x)
+        if name.endswith("norm"):
+            return jax.value_and_grad(lambda x: case(x, backend="pallas").sum())(x)
+        where = mask_axes and x[tuple(slice(None if m else 1) for m in mask_axes[: x.ndim])] > 0
+        return case(x, axis % x.ndim, where, backend="pallas")
+
     assert launches(f, shape, dtype)
 
 
@@ -89,21 +113,69 @@ def test_vmap_makes_one_launch():
     assert launches(jax.vmap(kernels.softmax), (8, 500, 500)) == ["softmax"]
 
 
+@pytest.mark.parametrize("dtype", ["float32", pytest.param("bfloat16", marks=pytest.mark.slow)])
+@every_op
+def test_every_op_and_its_gradient(case, dtype):
+    def loss(x):
+        where = x[:1] > 0 if case.takes_mask else None
+        return jnp.sum(case(x, -1, where, backend="pallas" if case in CASES else None) ** 2)
+
+    found = launches(lambda x: (loss(x), jax.grad(loss)(x)), (1003, 200), dtype, case not in CASES)
+    assert bool(found) == (case in CASES or case.name == "attention")
+
+
+@pytest.mark.parametrize(
+    "mask_shape", [(32, 1, 1, 100), (1, 1, 100, 100), (32, 8, 100, 1)], ids=str
+)
+def test_a_mask_that_broadcasts_is_not_expanded(mask_shape):
+    def f(x, where):
+        return kernels.softmax(x, where=where, quiet=True)
+
+    types = (
+        jax.ShapeDtypeStruct((32, 8, 100, 100), "float32"),
+        jax.ShapeDtypeStruct(mask_shape, bool),
+    )
+    text = jax.jit(f).trace(*types).lower(lowering_platforms=("cuda",)).as_text()
+    sizes = [math.prod(map(int, s.split("x"))) for s in re.findall(r"tensor<([\dx]+)xi8>", text)]
+    assert set(sizes) == {math.prod(mask_shape)}
+
+
 @pytest.mark.parametrize(
     ("f", "shape", "dtype", "reason"),
     [
         (kernels.softmax, (32, 100), "float32", None),
+        (kernels.softmax, (1 << 20, 3), "float32", None),
+        (functools.partial(kernels.sum, axis=0), (3, 1 << 20), "float32", None),
+        (lambda x, **k: kernels.layer_norm(x, None, None, **k), LARGE, "float32", None),
         (kernels.softmax, LARGE, "float16", "float32 or bfloat16"),
-        (functools.partial(kernels.softmax, quiet=True), LARGE, "float32", "quiet"),
-        (lambda x, **k: kernels.sum(x, where=x > 0, **k), LARGE, "float32", "where"),
         (functools.partial(kernels.sum, axis=(0, 2)), (100, 100, 100), "float32", "neighbouring"),
-        (lambda x, **k: kernels.layer_norm(x, None, None, **k), LARGE, "float32", "no kernel"),
     ],
 )
 def test_where_none_means_xla(f, shape, dtype, reason):
     assert launches(f, shape, dtype) == []
     with pytest.raises(ValueError, match=reason) if reason else contextlib.nullcontext():
-        assert launches(functools.partial(f, backend="pallas"), shape, dtype) == ["softmax"]
+        assert len(launches(functools.partial(f, backend="pallas"), shape, dtype)) == 1
+
+
+@pytest.mark.parametrize(
+    "layer",
+    [
+        jn.Dense(64, 64),
+        jn.BatchNorm(64),
+        jn.GlobalAvgPool1D(),
+        jn.GlobalMaxPool1D(),
+        jn.LSTM(64, 64),
+    ],
+    ids=repr,
+)
+def test_a_layers_own_sums_are_left_to_xla(layer):
+    def gradients(x):
+        key, state = jax.random.key(0), layer.init_state()
+        return jax.grad(
+            lambda p, x: layer.apply_train(p, x, key=key, state=state)[0].sum(), (0, 1)
+        )(layer.init(key), x)
+
+    assert launches(gradients, (256, 256, 64)) == []
 
 
 @pytest.mark.parametrize(
@@ -128,6 +200,12 @@ def test_cards(name, is_default, refusal):
             assert launches(functools.partial(kernels.softmax, backend="pallas"), LARGE) == [
                 "softmax"
             ]
+
+
+def test_a_later_jax_than_was_checked_has_to_ask_for_the_kernels(monkeypatch):
+    monkeypatch.setattr(pallas, "NEWEST_CHECKED_JAX", (0, 9))
+    assert launches(kernels.softmax, LARGE) == []
+    assert launches(functools.partial(kernels.softmax, backend="pallas"), LARGE) == ["softmax"]
 
 
 def test_an_illegal_tile_is_caught(monkeypatch):
