@@ -1,4 +1,4 @@
-"""On a real card, against the CPU: `pytest -m gpu`."""
+"""On a real card, against the CPU: `make test-gpu`."""
 
 import functools
 
@@ -9,12 +9,15 @@ import pytest
 import jaxnets as jn
 from jaxnets_kernels.pallas import cards
 
-from .kernels.cases import BY_NAME, CASES, assert_close, normal
+from .kernels.cases import BY_NAME, assert_close, every_case, normal
+from .kernels.test_attention import problem
+from .kernels.test_cudnn import RULES
+from .kernels.test_recurrence import assert_all_close, in_float64, with_gradients
 from .layers import test_contract as contract
 
 pytestmark = [
     pytest.mark.gpu,
-    pytest.mark.skipif(jax.default_backend() != "gpu", reason="needs a CUDA device"),
+    pytest.mark.skipif(jax.default_backend() != "gpu", reason="needs a CUDA device and -m gpu"),
 ]
 KEY = jax.random.key(0)
 SHAPES = [((5003, 80), 1), ((1001, 1000), 1), ((301, 5000), 1), ((81, 50257), 1), ((4099, 1532), 0)]
@@ -33,14 +36,13 @@ def on_cpu():
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 @pytest.mark.parametrize(("shape", "axis"), SHAPES)
-@pytest.mark.parametrize(
-    "case",
-    [c for c in CASES if c.name not in ("quiet_softmax", "layer_norm")],
-    ids=lambda c: c.name,
-)
-def test_kernels_and_their_gradients(case, shape, axis, dtype, with_kernels):
+@pytest.mark.parametrize("masked", [False, True])
+@every_case
+def test_kernels_and_their_gradients(case, masked, shape, axis, dtype, with_kernels):
+    where = normal(shape, 2) > -1 if masked and case.takes_mask else None
+
     def run(backend, x):
-        y, pull = jax.vjp(functools.partial(case, axis=axis, backend=backend), x)
+        y, pull = jax.vjp(functools.partial(case, axis=axis, where=where, backend=backend), x)
         return y, *pull(normal(y.shape, 1, dtype))
 
     x, on_card = normal(shape, 0, dtype), jax.jit(functools.partial(run, "pallas"))
@@ -75,8 +77,21 @@ def test_every_layer(case):
         jax.tree.map(close, jax.jit(run)(*arguments), expected)
 
 
-@pytest.mark.parametrize("kind", [jn.LSTM, jn.GRU])
-def test_recurrent_layers(kind):
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+@pytest.mark.parametrize("rules", RULES)
+def test_attention_through_cudnn(rules, dtype, monkeypatch):
+    ours, oracle, arrays = problem(3, 70, 130, 2, 64, rules)
+    arrays = [array.astype(dtype) for array in arrays]
+    with on_cpu():
+        expected = in_float64(with_gradients(oracle), *arrays)
+    monkeypatch.setenv("JAXNETS_BACKEND", "cudnn")
+    program = jax.jit(with_gradients(ours))
+    assert "__cudnn$fmha" in program.lower(*arrays).as_text()
+    assert_all_close(program(*arrays), expected)
+
+
+@pytest.mark.parametrize(("kind", "backend"), [(jn.LSTM, ""), (jn.GRU, ""), (jn.LSTM, "cudnn")])
+def test_recurrent_layers(kind, backend, monkeypatch):
     layer, x = kind(64, 96, layers=2, bidirectional=True), normal((33, 50, 64))
     mask = np.arange(50) < np.arange(0, 66, 2)[:, None]
 
@@ -87,7 +102,10 @@ def test_recurrent_layers(kind):
 
     with on_cpu():
         expected = jax.device_get(jax.jit(run)())
-    jax.tree.map(functools.partial(assert_close, slack=10), jax.jit(run)(), expected)
+    monkeypatch.setenv("JAXNETS_BACKEND", backend)
+    program = jax.jit(lambda: run())  # a new function, so that it is traced again
+    assert ("cudnn_rnn" in program.lower().as_text()) == bool(backend)
+    jax.tree.map(functools.partial(assert_close, slack=10), program(), expected)
 
 
 @pytest.mark.parametrize("rows", [0, 1, 1001, 300_007])

@@ -14,6 +14,7 @@ from jaxnets.layers._arrays import in_one_dtype, new_weights
 from jaxnets.layers._base import Layer, Params, State
 from jaxnets.layers._checks import check_input, check_sizes, unpack
 from jaxnets.layers._registry import register
+from jaxnets_kernels import _lstm
 from jaxnets_kernels._affine import add_bias, project
 from jaxnets_kernels._maths import widen
 from jaxnets_kernels._recurrence import CELLS, recur
@@ -165,6 +166,16 @@ class LSTMCell(GatedCell):
 
     def init_carry(self, batch_shape: Shape = ()) -> tuple[Array, Array]:
         return super().init_carry(batch_shape), super().init_carry(batch_shape)
+
+    def _run(
+        self, params: Params, carry: Any, x: Array, mask: Array | None, reverse: bool
+    ) -> tuple[Array, Any]:
+        weights = list(map(jnp.asarray, unpack(self, params, "params", **self._shapes)))
+        if not _lstm.is_wanted(x, *weights):
+            return super()._run(params, carry, x, mask, reverse)
+        stacked = jnp.stack([part.astype(x.dtype) for part in carry], -2)
+        outputs, stacked = _lstm.lstm(x, stacked, mask, *weights, reverse=reverse)
+        return outputs, tuple(jnp.unstack(stacked, axis=-2))
 
 
 @register

@@ -3,10 +3,11 @@ import numpy as np
 import pytest
 
 import jaxnets as jn
+from tests.support import peer
 
 from .test_recurrent import MASK, X, assert_same, random_params, with_gradients
 
-pytestmark = pytest.mark.slow
+pytestmark = pytest.mark.once
 
 
 def as_pytorch(params):
@@ -20,9 +21,9 @@ def as_pytorch(params):
 
 @pytest.mark.parametrize("name", ["RNN", "LSTM", "GRU"])
 def test_values_and_gradients_on_packed_sequences(name):
-    torch = pytest.importorskip("torch")
+    torch = peer("torch")
     settings = {} if name == "RNN" else {"bidirectional": True}
-    peer = getattr(torch.nn, name)(3, 4, 1 if name == "RNN" else 2, **settings)
+    module = getattr(torch.nn, name)(3, 4, 1 if name == "RNN" else 2, **settings)
     layer = (
         jn.RNN(jn.RNNCell(3, 4)) if name == "RNN" else getattr(jn, name)(3, 4, layers=2, **settings)
     )
@@ -38,13 +39,13 @@ def test_values_and_gradients_on_packed_sequences(name):
         for key, cell in params.items()
     }
     weights = dict(as_pytorch(params)) | hidden_biases
-    peer.load_state_dict({key: torch.tensor(value) for key, value in weights.items()})
+    module.load_state_dict({key: torch.tensor(value) for key, value in weights.items()})
     x, packing = torch.tensor(X, requires_grad=True), torch.nn.utils.rnn
     packed = packing.pack_padded_sequence(x, MASK.sum(1), batch_first=True, enforce_sorted=False)
-    expected = packing.pad_packed_sequence(peer(packed)[0], batch_first=True)[0]
+    expected = packing.pad_packed_sequence(module(packed)[0], batch_first=True)[0]
     expected.sin().sum().backward()
 
     y, (gradients, dx) = with_gradients(ours, params, X)
     assert_same((y, dx), (expected.detach().numpy(), x.grad.numpy()))
     for key, gradient in as_pytorch(gradients):
-        assert_same(gradient, peer.get_parameter(key).grad.numpy())
+        assert_same(gradient, module.get_parameter(key).grad.numpy())

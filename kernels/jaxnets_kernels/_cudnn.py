@@ -1,0 +1,188 @@
+"""Attention and the LSTM through cuDNN: translates our masks and weights into what it takes.
+
+None of this has run on a card, so `backend=None` never picks it; `JAXNETS_BACKEND=cudnn` does.
+"""
+
+import functools
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxnets_kernels._attention_mask import Mask, positions_of
+from jaxnets_kernels._backends import Backend, Implementation, Rule, never
+from jaxnets_kernels._maths import keep
+from jaxnets_kernels.pallas import cards
+
+
+def _why_unavailable(client: Any) -> str | None:
+    if client is None or client.platform not in ("cuda", "gpu"):
+        return "it needs a card, even to be lowered"
+    card = cards.capability(client)
+    return None if card and card >= (8, 0) else "it needs compute capability 8.0"
+
+
+BACKEND = Backend("cudnn", "cuda", _why_unavailable, is_default=never)
+
+
+def implementation(run: Rule, why_unsupported: Rule) -> Implementation:
+    return Implementation(BACKEND, run, why_unsupported, is_faster=never)
+
+
+def _in_front(live: Array) -> Array:
+    """The order, along the last axis, that moves the live steps to the front."""
+    return jnp.argsort(~live, axis=-1, stable=True)
+
+
+def _take_steps(x: Array, order: Array) -> Array:
+    return jnp.take_along_axis(x, order[..., None], 1, mode="promise_in_bounds")
+
+
+def _needs_square(mask: Mask) -> bool:
+    """cuDNN knows lengths, and causal masks with no offset. Anything else is a full bias to it."""
+    has_holes = mask.causal and mask.keys is not None
+    return has_holes or mask.offset is not None or mask.segments is not None
+
+
+def why_no_attention(
+    query: Any, key: Any, value: Any, seeds: Any, *mask_arrays: Any,
+    axes: Any, rules: Any, heads: int, quiet: bool, rate: float,
+) -> str | None:  # fmt: skip
+    size, lengths = query.shape[-1] // heads, (query.shape[-2], key.shape[-2])
+    mask = jax.tree.unflatten(rules, mask_arrays)
+    if query.dtype not in (jnp.bfloat16, jnp.float16):
+        return "it takes bfloat16 or float16"
+    if quiet or rate:
+        return "it has no quiet softmax, and cannot repeat our dropout"
+    if size % 8 or size > 128:  # only Hopper goes on to 256
+        return "it takes heads of up to 128 features, in multiples of 8"
+    if min(lengths) < 2:
+        return "it takes at least two queries and two keys"
+    if _needs_square(mask) and any(length % 2 for length in lengths):
+        return "with this mask it takes only even lengths"
+    return None
+
+
+def _fused_attention(query: Array, key: Array, value: Array, **mask: Any) -> Array:
+    return jax.nn.dot_product_attention(query, key, value, **mask, implementation="cudnn")
+
+
+class _Attention:
+    """One call in cuDNN's terms: `outputs(fused(*inputs(query, key, value)))` is our result.
+
+    cuDNN does not say what a query that sees no key gets. So such a query is shown one, and its
+    output is cleared.
+    """
+
+    def __init__(self, operands: Sequence[Array], rules: Any, heads: int) -> None:
+        query, key, _value, _seeds, *mask_arrays = operands
+        mask, self._heads = jax.tree.unflatten(rules, mask_arrays), heads
+        batch, time, length = query.shape[:-2], query.shape[-2], key.shape[-2]
+
+        def flat(array: Array, *core: int) -> Array:
+            return jnp.broadcast_to(array, (*batch, *core)).reshape(-1, *core)
+
+        kept = mask.kept(key)
+        self._kept = None if kept is None else flat(kept, 1, length).mT
+        self._order = self._sees = None
+        options: dict[str, Any] = {"is_causal": mask.causal}
+        if _needs_square(mask):
+            visible = flat(mask.visible(positions_of(query), key), time, length)
+            self._sees = visible.any(-1, keepdims=True)
+            options = {"mask": (visible | ~self._sees)[:, None]}
+        elif self._kept is not None:
+            counts = self._kept.sum((1, 2), jnp.int32)
+            self._sees = counts[:, None, None] > 0
+            self._order = None if mask.keys is None else _in_front(self._kept[..., 0])
+            options["key_value_seq_lengths"] = jnp.maximum(counts, 1)
+        self.fused = functools.partial(_fused_attention, **options)
+
+    def inputs(self, *arrays: Array) -> tuple[Array, ...]:
+        """Each as `(rows, steps, heads, size)`."""
+        query, *others = (array.reshape(-1, *array.shape[-2:]) for array in arrays)
+        others = [keep(array, self._kept) for array in others]
+        if self._order is not None:
+            others = [_take_steps(array, self._order) for array in others]
+        return tuple(array.reshape(*array.shape[:2], self._heads, -1) for array in (query, *others))
+
+    def cleared(self, output: Array) -> Array:
+        return keep(output, None if self._sees is None else self._sees[..., None])
+
+
+def _is_log_sum_exp(residual: Array) -> bool:
+    """All of cuDNN's other residuals are 16-bit arrays or integers."""
+    return residual.dtype == jnp.float32
+
+
+def attention(*operands: Array, rules: Any, heads: int, **settings: Any) -> Array:
+    call = _Attention(operands, rules, heads)
+    return call.cleared(call.fused(*call.inputs(*operands[:3]))).reshape(operands[0].shape)
+
+
+def attention_saving(*operands: Array, rules: Any, heads: int, **settings: Any) -> list[Array]:
+    """cuDNN saves each query's log-sum-exp, which is a `top` whose `total` is 1."""
+    call, shape = _Attention(operands, rules, heads), operands[0].shape
+    output, pull = jax.vjp(call.fused, *call.inputs(*operands[:3]))
+    (top,) = filter(_is_log_sum_exp, jax.tree.leaves(pull))
+    top = top.reshape(*shape[:-2], heads, shape[-2])
+    return [call.cleared(output).reshape(shape), top, jnp.ones_like(top)]
+
+
+def attention_backward(
+    g: Array, output: Array, top: Array, total: Array, *operands: Array,
+    rules: Any, heads: int, **settings: Any,
+) -> Any:  # fmt: skip
+    """With what was saved in place of its residuals, the forward call traced here is dropped."""
+    call = _Attention(operands, rules, heads)
+    inputs, pull_inputs = jax.vjp(call.inputs, *operands[:3])
+    again, pull = jax.vjp(call.fused, *inputs)
+
+    def saved(residual: Array) -> Array:
+        if _is_log_sum_exp(residual):
+            return (top + jnp.log(total)).reshape(residual.shape)
+        is_output = residual.shape == again.shape and all(residual is not x for x in inputs)
+        return output.reshape(again.shape) if is_output else residual
+
+    return pull_inputs(jax.tree.map(saved, pull)(call.cleared(g.reshape(again.shape))))
+
+
+def why_no_lstm(x: Any, carry: Any, mask: Any, *weights: Any, **settings: Any) -> str | None:
+    if x.dtype != jnp.float32:
+        return "it takes float32"
+    if any(math.prod(weight.shape[:-2]) > 1 for weight in weights[:3]):
+        return "it takes one set of weights"
+    return None
+
+
+def _fused_lstm(x: Array, h: Array, c: Array, weights: Array, lengths: Array) -> Any:
+    from jax.experimental import rnn
+
+    exact = jax.default_matmul_precision.value in ("float32", "highest")
+    precision = lax.Precision.HIGHEST if exact else lax.Precision.HIGH  # the latter is TF32
+    return rnn.lstm(x, h, c, weights, lengths, x.shape[-1], h.shape[-1], 1, 0.0, False, precision)
+
+
+def lstm(
+    x: Array, carry: Array, mask: Array, input_weight: Array, hidden_weight: Array, bias: Array,
+    *, axes: Any, reverse: bool,
+) -> list[Array]:  # fmt: skip
+    """cuDNN takes each row's length and runs forwards, so live steps are moved to the front."""
+    rows, initial, live = (array.reshape(-1, *array.shape[-2:]) for array in (x, carry, mask))
+    # The gates are in our order. The weights are transposed, and each product has a bias.
+    blocks = input_weight.mT, hidden_weight.mT, bias, jnp.zeros_like(bias)
+    packed = jnp.concatenate([block.ravel() for block in blocks])
+
+    def in_reading_order(steps: Array) -> Array:
+        return jnp.flip(steps, 1) if reverse else steps
+
+    live = in_reading_order(live)
+    order, lengths = _in_front(live[..., 0]), live.sum((1, 2), jnp.int32)
+    steps = _take_steps(keep(in_reading_order(rows), live), order)
+    h, c = initial[None, :, 0], initial[None, :, 1]
+    outputs, h, c = _fused_lstm(steps, h, c, packed, jnp.maximum(lengths, 1))
+    outputs = in_reading_order(keep(_take_steps(outputs, jnp.argsort(order, axis=-1)), live))
+    last = jnp.where(lengths[:, None, None] > 0, jnp.stack([h[0], c[0]], 1), initial)
+    return [outputs.reshape(*x.shape[:-1], -1), last.reshape(carry.shape)]
