@@ -14,9 +14,7 @@ import numpy as np
 from jaxnets import _rows
 from jaxnets._call import Call, sort
 from jaxnets._chunks import Chunked
-from jaxnets._devices import Shardings, choose_devices
-
-PRECISIONS = "float32", "tensorfloat32", "bfloat16"
+from jaxnets._devices import Shardings, check_precision, choose_devices
 
 with jax.core.eval_context():
     _UNTRACED = jax.extend.core.get_opaque_trace_state()
@@ -40,8 +38,7 @@ class Batched:
         chunk_size: int | None,
         precision: str,
     ) -> None:
-        if precision not in PRECISIONS:
-            raise ValueError(f"precision: expected one of {PRECISIONS}, got {precision!r}")
+        check_precision(precision)
         if chunk_size is not None and not (
             isinstance(chunk_size, numbers.Integral) and chunk_size > 0
         ):

@@ -15,6 +15,7 @@ from jaxnets._devices import Shardings
 
 # For a chunk's largest array: within a CPU's last cache, and enough to fill an accelerator.
 CPU_BYTES, ACCELERATOR_BYTES = 4 << 20, 256 << 20
+CPU_ROWS, ACCELERATOR_ROWS = 1 << 16, 1 << 21  # the most in a chunk, however narrow they are
 MOST_SIZES = 12
 _PROBE_ROWS = 1 << 16
 
@@ -23,6 +24,14 @@ def _largest_array(jaxpr: Any) -> int:
     variables = [*jaxpr.invars, *(v for equation in jaxpr.eqns for v in equation.outvars)]
     own = (v.aval.size * v.aval.dtype.itemsize for v in variables if hasattr(v.aval, "dtype"))
     return max([1, *own, *map(_largest_array, jax.extend.core.subjaxprs(jaxpr))])
+
+
+def rows_that_fit(probe: Any, platform: str) -> int:
+    """A power of two, for one device, from the program for `_PROBE_ROWS` rows."""
+    on_cpu = platform == "cpu"
+    room, most = (CPU_BYTES, CPU_ROWS) if on_cpu else (ACCELERATOR_BYTES, ACCELERATOR_ROWS)
+    rows = min(most, room * _PROBE_ROWS // _largest_array(probe))
+    return 1 << max(1, rows).bit_length() - 1
 
 
 def choose_sizes(largest: int, devices: int) -> list[int]:
@@ -68,9 +77,7 @@ class Chunked:
         self._mapped = jax.vmap(lambda *a: jax.tree.leaves(function(*a)), (None, 0))
         if chunk_size is None:
             probe = jax.make_jaxpr(self._mapped)(shared, self._rows(_PROBE_ROWS))
-            room = CPU_BYTES if devices[0].platform == "cpu" else ACCELERATOR_BYTES
-            each = min(_PROBE_ROWS, room * _PROBE_ROWS // _largest_array(probe.jaxpr))
-            chunk_size = len(devices) << max(1, each).bit_length() - 1
+            chunk_size = len(devices) * rows_that_fit(probe.jaxpr, devices[0].platform)
         self.sizes = choose_sizes(chunk_size, len(devices))
         self._programs: dict[int, Any] = {}
         self._lock = threading.Lock()

@@ -1,4 +1,4 @@
-"""Which devices share the rows of a batch, in prediction and in training."""
+"""Which devices share the rows of a batch, and how precisely they multiply matrices."""
 
 import dataclasses
 from collections.abc import Sequence
@@ -8,6 +8,15 @@ import jax
 import numpy as np
 
 from jaxnets._errors import InputError
+
+PRECISIONS = "float32", "tensorfloat32", "bfloat16"
+
+
+def check_precision(precision: str) -> str:
+    """Of float32 matrix products on a GPU, in prediction."""
+    if precision not in PRECISIONS:
+        raise InputError(f"precision: expected one of {PRECISIONS}, got {precision!r}")
+    return precision
 
 
 def choose_devices(devices: Any, *, local: bool) -> tuple[Any, ...]:

@@ -4,6 +4,7 @@ import pkgutil
 from collections.abc import Sequence
 
 import jaxnets
+from jaxnets._devices import PRECISIONS
 from jaxnets.cli._shell import Parser, command
 from jaxnets.cli._training import add_training_options
 
@@ -53,6 +54,8 @@ def _predict(parser: Parser) -> None:
         "rows of numbers: .npy or a table such as CSV; - is standard input",
     )
     add("--json", action="store_true", help="print a line of JSON for each text or row")
+    about = "of float32 matrix products on a GPU; the others are faster (default: float32)"
+    add("--precision", choices=PRECISIONS, default="float32", help=about)
     add = parser.add_argument_group("with a model file").add_argument
     add("--output", metavar="FILE.npy", help="write the outputs here, rather than print them")
     about = "the precision to run a Fortran model in (default: float32)"

@@ -104,8 +104,8 @@ class _Plan:
         return ids
 
 
-def _predictions(saved: checkpoint.Checkpoint, source: str) -> Iterator[np.ndarray]:
-    predict, plan = Predictor(*saved), None
+def _predictions(saved: checkpoint.Checkpoint, source: str, precision: str) -> Iterator[np.ndarray]:
+    predict, plan = Predictor(*saved, precision=precision), None
     for block in _read(source, saved):
         plan = plan or _Plan.of(saved, block)
         for start in range(0, max(len(block[0]), 1), plan.rows):
@@ -134,7 +134,8 @@ def predict_rows(options: argparse.Namespace) -> None:
         raise InputError("--output takes a .npy file and no --json; for text, redirect with >")
     if output and output.resolve() == Path(options.input).resolve():
         raise InputError(f"--output would replace the input, {output}; choose another name")
-    predictions = _predictions(load_model(Path(options.run), options.dtype), options.input)
+    saved = load_model(Path(options.run), options.dtype)
+    predictions = _predictions(saved, options.input, options.precision)
     if output:
         write_npy(output, predictions)
     else:

@@ -11,7 +11,7 @@ from jaxnets.training._data import Batch
 
 MOST_SHAPES = 8
 ENOUGH = 0.09  # a share of padding that is not worth another compilation
-_PREDICTED_AT_ONCE = 32
+_PREDICTED_AT_ONCE, _ON_AN_ACCELERATOR = 32, 256  # texts
 
 
 @dataclasses.dataclass(frozen=True)
@@ -39,9 +39,11 @@ class Sequences:
     def padded(self) -> tuple[np.ndarray, np.ndarray]:
         return self.pad(np.arange(len(self)), len(self), self.lengths.max(initial=1))
 
-    def batches(self) -> Iterator[tuple[np.ndarray, np.ndarray, np.ndarray]]:
+    def batches(self, on_cpu: bool = True) -> Iterator[tuple[np.ndarray, np.ndarray, np.ndarray]]:
         """For prediction: rows, ids and mask. The lengths are 32, 48, 64, 96 and so on."""
         count = 1 if len(self) <= 4 else _PREDICTED_AT_ONCE
+        if not on_cpu and len(self) >= _ON_AN_ACCELERATOR:
+            count = _ON_AN_ACCELERATOR
         for rows in _cut(np.argsort(self.lengths, kind="stable"), count):
             longest = max(32, int(self.lengths[rows[-1]]))
             step = 1 << (longest - 1).bit_length() - 2

@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxnets import kernels
+from jaxnets._devices import check_precision, choose_devices
 from jaxnets._errors import InputError
 from jaxnets._files import PathLike, new_folder
 from jaxnets.layers._base import Layer, Params, State
@@ -45,9 +46,12 @@ def _as_texts(texts: Iterable[str]) -> list[str]:
     return texts
 
 
-@functools.partial(jax.jit, static_argnums=0)
-def _probabilities(model: Layer, params: Params, state: State, x: Any, mask: Any) -> jax.Array:
-    return kernels.softmax(model.apply(params, x, mask=mask, state=state).astype(jnp.float32))
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _probabilities(
+    model: Layer, precision: str, params: Params, state: State, x: Any, mask: Any
+) -> jax.Array:
+    with jax.default_matmul_precision(precision):
+        return kernels.softmax(model.apply(params, x, mask=mask, state=state).astype(jnp.float32))
 
 
 def _describe_data(texts: list[str], labels: np.ndarray) -> dict[str, Any]:
@@ -71,6 +75,7 @@ class Classifier(_saving.Trained):
         state: Its fixed arrays, likewise.
         classes: A tuple of the class names, in the order of the logits.
         history: The records of training, a list of dicts as from `jn.fit`.
+        precision: Of the float32 matrix products in its predictions, as for `Predictor`.
     """
 
     @classmethod
@@ -92,6 +97,7 @@ class Classifier(_saving.Trained):
         folder: PathLike | None = None,
         resume: bool = False,
         progress: bool = True,
+        precision: str = "float32",
     ) -> Self:
         """Trains a model. On CPU the same seed gives the same model in every process.
 
@@ -112,7 +118,9 @@ class Classifier(_saving.Trained):
             folder: A new or empty run folder, for checkpoints and then for the classifier.
             resume: Go on with the run in `folder`, which must have had the same texts and options.
             progress: Show progress on standard error.
+            precision: As for `load`. Training follows `jax.default_matmul_precision`.
         """
+        check_precision(precision)
         path = None if folder is None else Path(folder)
         options = Options(
             model, preset, None if pretrained is None else str(pretrained), dtype, seed, epochs,
@@ -130,14 +138,21 @@ class Classifier(_saving.Trained):
                 _runs.check_for_training(path, resume)
             _runs.check_for_texts(path)
         if path and resume and (path / _runs.DESCRIPTION).exists():
-            classifier = cls.load(path)
+            classifier = cls.load(path, precision=precision)
             _runs.keep_finished(path, classifier._training.get("given", {}), given)
         else:
             train = _bag.train if model == "bag" else _fitting.train
             layer, tokenizer, result, held_out = train(texts, numbered, len(names), options, given)
             made_by = {"given": given, "validation_examples": held_out}
             classifier = cls(
-                layer, result.params, result.state, names, tokenizer, result.history, made_by
+                layer,
+                result.params,
+                result.state,
+                names,
+                tokenizer,
+                result.history,
+                made_by,
+                precision,
             )
             if path and is_writer():
                 _saving.write(path, classifier)
@@ -149,13 +164,16 @@ class Classifier(_saving.Trained):
         """For `n` texts, float32 `(n, classes)`, with the columns in the order of `classes`."""
         texts = _as_texts(texts)
         found = np.empty((len(texts), len(self.classes)), np.float32)
+        on_cpu = choose_devices(None, local=True)[0].platform == "cpu"
+        fixed = self.model, self.precision, self.params, self.state
         for start in range(0, len(texts), _TEXTS_AT_ONCE):
             ids = self._tokenizer(texts[start : start + _TEXTS_AT_ONCE])
-            batches = ids.batches(len(self.classes)) if isinstance(ids, Corpus) else ids.batches()
-            pending = [
-                (rows, _probabilities(self.model, self.params, self.state, x, mask))
-                for rows, x, mask in batches
-            ]
+            batches = (
+                ids.batches(len(self.classes), on_cpu)
+                if isinstance(ids, Corpus)
+                else ids.batches(on_cpu)
+            )
+            pending = [(rows, _probabilities(*fixed, x, mask)) for rows, x, mask in batches]
             for rows, result in pending:
                 found[start + rows] = np.asarray(result)[: len(rows)]
         return found
@@ -187,6 +205,13 @@ class Classifier(_saving.Trained):
             _saving.write(draft, self)
 
     @classmethod
-    def load(cls, folder: PathLike) -> Self:
-        """The classifier in a run folder, saved by this release or an earlier one."""
-        return cls(**vars(_saving.read(Path(folder))))
+    def load(cls, folder: PathLike, *, precision: str = "float32") -> Self:
+        """The classifier in a run folder, saved by this release or an earlier one.
+
+        Args:
+            folder: The run folder.
+            precision: Of float32 matrix products when predicting on a GPU: `"float32"`, or the
+                faster and coarser `"tensorfloat32"` or `"bfloat16"`.
+        """
+        check_precision(precision)
+        return cls(**{**vars(_saving.read(Path(folder))), "precision": precision})

@@ -13,6 +13,7 @@ from jaxnets.training._data import Batch, random_batches
 CHUNK = 16
 _SMALL, _LARGE = 64, 8192  # chunks in a batch for prediction; the large one stays in cache
 _MOST_ROW_CHUNKS = 1 << 17  # the chunks in a batch times the width of a row
+_ACCELERATOR_FACTOR = 8  # it has no cache to stay in, and each call costs more
 
 
 def _doubled_to_hold(size: int, needed: int) -> int:
@@ -44,10 +45,15 @@ class Corpus:
         ids[:used] = self.chunks.take(sources, axis=0)
         return PackedBags(ids, owners, count), ids >= 0
 
-    def batches(self, classes: int) -> Iterator[tuple[np.ndarray, PackedBags, np.ndarray]]:
+    def batches(
+        self, classes: int, on_cpu: bool = True
+    ) -> Iterator[tuple[np.ndarray, PackedBags, np.ndarray]]:
         """For prediction: rows, bags and mask. More classes mean wider rows, so smaller batches."""
         large = int(np.clip(_MOST_ROW_CHUNKS // classes, _SMALL, _LARGE))
-        capacity = _SMALL if max(len(self.chunks), 4 * len(self)) <= _SMALL else large
+        needed = max(len(self.chunks), 4 * len(self))
+        capacity = _SMALL if needed <= _SMALL else large
+        if not on_cpu and needed > 2 * large:
+            capacity *= _ACCELERATOR_FACTOR
         start, count = 0, capacity // 4
         while start < len(self):
             fitting = np.searchsorted(self.starts, self.starts[start] + capacity, "right") - 1

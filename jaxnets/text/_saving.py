@@ -33,6 +33,7 @@ class Trained:
     _tokenizer: Tokenizer = dataclasses.field(repr=False)
     history: list[Record] = dataclasses.field(repr=False)
     _training: dict[str, Any] = dataclasses.field(repr=False)
+    precision: str = dataclasses.field(default="float32", repr=False)  # of predictions; not saved
 
 
 def write(folder: Path, run: Trained) -> None:

@@ -190,3 +190,11 @@ def test_a_pipe_is_answered_line_by_line(tmp_path):
             assert [label] == jn.text.Classifier.load(RUN).predict([text])
         process.stdin.close()
         assert process.wait(60) == 0
+
+
+def test_the_precision_reaches_the_classifier(monkeypatch, capsys):
+    seen, real = [], jn.text.Classifier.probabilities
+    spy = lambda self, texts: seen.append(self.precision) or real(self, texts)  # noqa: E731
+    monkeypatch.setattr(jn.text.Classifier, "probabilities", spy)
+    main(["predict", str(RUN), "oil", "--precision", "tensorfloat32"])
+    assert seen == ["tensorfloat32"]

@@ -1,5 +1,6 @@
 import json
 import shutil
+import types
 
 import jax
 import numpy as np
@@ -188,3 +189,34 @@ def test_runs_that_cannot_be_used(old, new, message, tmp_path):
     path.write_text(path.read_text().replace(old, new))
     with pytest.raises(ValueError, match=message):
         Classifier.load(path.parent)
+
+
+@pytest.mark.parametrize(
+    ("options", "word"), [({}, "HIGHEST"), ({"precision": "tensorfloat32"}, "HIGH,")]
+)
+def test_predictions_have_the_same_precision_as_a_predictors(options, word, monkeypatch):
+    calls, real = [], module._probabilities
+    monkeypatch.setattr(module, "_probabilities", lambda *a: calls.append(a) or real(*a))
+    Classifier.load(FIXTURES / "lstm_run_v1", **options).probabilities(["oil"])
+    text = real.trace(*calls[0]).lower(lowering_platforms=("cuda",)).as_text()
+    assert {word in line for line in text.splitlines() if "dot_general" in line} == {True}
+
+
+def test_an_unknown_precision():
+    with pytest.raises(ValueError, match="precision: expected one of"):
+        Classifier.load(RUN, precision="tf32")
+    with pytest.raises(ValueError, match="precision: expected one of"):
+        Classifier.fit(["a", "b"], ["x", "y"], precision="tf32")
+
+
+@pytest.mark.parametrize("run", ["run_v1", "lstm_run_v1"])
+def test_an_accelerator_gets_fewer_calls_and_the_same_answers(run, data, monkeypatch):
+    calls, real = [], module._probabilities
+    monkeypatch.setattr(module, "_probabilities", lambda *a: calls.append(a) or real(*a))
+    classifier = Classifier.load(FIXTURES / run)
+    texts = (data.train.texts * 9)[: 8000 if run == "run_v1" else 512]
+    expected, on_cpu = classifier.probabilities(texts), len(calls)
+    card = types.SimpleNamespace(platform="gpu")
+    monkeypatch.setattr(module, "choose_devices", lambda *a, **k: [card])
+    assert_allclose(classifier.probabilities(texts), expected, atol=1e-5)
+    assert len(calls) - on_cpu <= on_cpu / 3
