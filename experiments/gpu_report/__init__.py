@@ -1,0 +1,1 @@
+"""Checks and times jaxnets on a CUDA card, and writes one Markdown file. See docs/cuda.md."""
