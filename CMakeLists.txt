@@ -1,7 +1,7 @@
 cmake_minimum_required(VERSION 3.18)
 project(jaxnets LANGUAGES NONE)
 
-option(JAXNETS_SANITIZE "Build for AddressSanitizer, with an extra portable 16-lane variant" OFF)
+option(JAXNETS_SANITIZE "Build for AddressSanitizer, to be run on this machine" OFF)
 
 # The package works without its library; `jaxnets info` prints the note left in its place.
 macro(skip_native reason)
@@ -34,6 +34,8 @@ endif()
 if(JAXNETS_SANITIZE)
   # Below -O2, GCC needs the last flag to fuse multiply-adds, on which exp's accuracy relies.
   add_compile_options(-fsanitize=address -O1 -g1 -fexpensive-optimizations)
+  # Checking each access in a call, not inline, halves the time to compile.
+  add_compile_options(--param=asan-instrumentation-with-call-threshold=0)
   add_link_options(-fsanitize=address)
 endif()
 
@@ -63,11 +65,18 @@ check_cxx_symbol_exists(__x86_64__ "" JAXNETS_X86)
 if(JAXNETS_X86)
   target_compile_definitions(native PRIVATE JAXNETS_X86)
   add_instruction_set(avx2 -mavx2 -mfma)
-  add_instruction_set(avx512 -mfma -mavx512f -mavx512bw -mavx512dq -mavx512vl)
 endif()
 if(JAXNETS_SANITIZE)
+  include(CheckCXXSourceRuns)
+  check_cxx_source_runs("int main() { return !__builtin_cpu_supports(\"avx512bw\"); }" HAS_AVX512)
+endif()
+if(JAXNETS_SANITIZE AND NOT HAS_AVX512)
+  # Portable code with AVX-512's 16 lanes, so that its bounds are checked on any machine.
   target_compile_definitions(native PRIVATE JAXNETS_WIDE)
   add_instruction_set(wide -DJAXNETS_LANES=16)
+elseif(JAXNETS_X86)
+  target_compile_definitions(native PRIVATE JAXNETS_AVX512)
+  add_instruction_set(avx512 -mfma -mavx512f -mavx512bw -mavx512dq -mavx512vl)
 endif()
 
 install(TARGETS native LIBRARY DESTINATION jaxnets_kernels)

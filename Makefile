@@ -3,10 +3,13 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 SOURCES := pyproject.toml CMakeLists.txt $(wildcard kernels/csrc/*.* kernels/csrc/ops/*.*)
+INSTALL ?= $(BIN)/python -m pip install -q $(PINS)
+PYTEST := $(BIN)/python -m pytest -q -n auto --maxprocesses 8 --dist worksteal
 
 export PIP_DISABLE_PIP_VERSION_CHECK := 1
 
-.PHONY: train notebook test test-all test-sanitized test-cuda-compile lint bench clean
+.PHONY: train notebook gpu-report test test-all test-sanitized test-cuda-compile test-gpu lint \
+	bench clean
 
 train: $(VENV)/.installed
 	$(BIN)/python -m experiments.ag_news $(ARGS)
@@ -14,30 +17,30 @@ train: $(VENV)/.installed
 notebook: $(VENV)/.extra-notebook
 	$(BIN)/jupyter lab experiments/notebooks/tour.ipynb $(ARGS)
 
+gpu-report: $(VENV)/.extra-cuda
+	$(BIN)/python -m experiments.gpu_report $(ARGS)
+
 test: $(VENV)/.extra-test
-	$(BIN)/python -m pytest -q -n auto --maxprocesses 8 -m "not slow" $(ARGS)
+	$(PYTEST) -m "not slow" $(ARGS)
 
 test-all: $(VENV)/.extra-test
-	$(BIN)/python -m pytest -q -n auto --maxprocesses 8 $(ARGS)
+	$(PYTEST) -m "not cubin" $(ARGS)
 
 # Linux and GCC only. Python is not built with the sanitizer, so its runtime is preloaded.
 test-sanitized: $(VENV)/.extra-test
-	$(BIN)/python -m pip install -q --no-deps --upgrade --target build/sanitized . \
-		-Ccmake.define.JAXNETS_SANITIZE=ON
+	$(INSTALL) --no-deps --upgrade --target build/sanitized . -Ccmake.define.JAXNETS_SANITIZE=ON
 	JAXNETS_LIBRARY=$(CURDIR)/build/sanitized/jaxnets_kernels/libjaxnets_native.so \
 		JAXNETS_REQUIRE_NATIVE=1 ASAN_OPTIONS=detect_leaks=0 \
 		LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
-		$(BIN)/python -m pytest -q -n 2 -m "not slow" -k "not xla and not pallas" \
-		tests/kernels tests/text/test_ngrams.py $(ARGS)
+		$(PYTEST) -m "not slow" -k "not xla and not pallas" tests/kernels tests/text/test_ngrams.py $(ARGS)
 
-# The CUDA plugin is large, and complains at every import without a card, so it lives apart.
-test-cuda-compile: $(VENV)/.extra-test
-	$(BIN)/python -m venv $(VENV)-cuda
-	version=$$($(BIN)/python -c 'import jax; print(jax.__version__)') && \
-		$(VENV)-cuda/bin/python -m pip install -q absl-py nvidia-cuda-nvcc jax==$$version \
-		jax-cuda13-plugin==$$version jax-cuda13-pjrt==$$version
-	JAXNETS_CUDA_PYTHON=$(abspath $(VENV)-cuda/bin/python) \
-		$(BIN)/python -m pytest -q -n 2 tests/kernels/pallas/test_compiled.py
+test-cuda-compile: $(VENV)/.extra-test $(VENV)/.cuda-plugin
+	JAXNETS_TEST_CUDA_PLUGIN=$(abspath $(VENV)/cuda-plugin) \
+		$(PYTEST) -m cubin tests/kernels/pallas/test_compiled.py $(ARGS)
+
+# One process, since the tests share the card.
+test-gpu: $(VENV)/.extra-test $(VENV)/.extra-cuda
+	$(BIN)/python -m pytest -q -m gpu $(ARGS)
 
 lint: $(VENV)/.extra-lint
 	$(BIN)/ruff check .
@@ -46,10 +49,10 @@ lint: $(VENV)/.extra-lint
 	$(BIN)/mypy
 
 bench: $(VENV)/.extra-bench
-	for name in softmax reduce rnn inference text defaults scale training; do $(BIN)/python -m experiments.bench $$name || exit; done
+	for name in softmax reduce attention rnn inference text defaults scale training; do $(BIN)/python -m experiments.bench $$name || exit; done
 
 clean:
-	rm -rf $(VENV) $(VENV)-cuda build
+	rm -rf $(VENV) build
 
 # pip comes last: a venv that was interrupted, or that lacked Debian's python3-venv, is made again.
 $(BIN)/pip:
@@ -59,7 +62,7 @@ $(BIN)/pip:
 
 $(VENV)/.installed: $(SOURCES) | $(BIN)/pip
 	@echo "Installing jaxnets in $(VENV) and compiling its kernels; this takes a minute or two."
-	$(BIN)/python -m pip install -q -e . $(PINS)
+	$(INSTALL) -e .
 	@touch $@
 
 # Installs an extra's packages without building the project again.
@@ -67,5 +70,12 @@ $(VENV)/.extra-%: $(VENV)/.installed
 	@echo "Installing the packages of the extra '$*' in $(VENV)."
 	@$(BIN)/python -c 'import tomllib; print(*tomllib.load(open("pyproject.toml", "rb")) \
 		["project"]["optional-dependencies"]["$*"], sep="\n")' > $@.txt
-	$(BIN)/python -m pip install -q -r $@.txt $(PINS)
+	$(INSTALL) -r $@.txt
 	@mv $@.txt $@
+
+# Without a card, JAX's CUDA plugin complains at every import, so it is kept off the usual path.
+$(VENV)/.cuda-plugin: $(VENV)/.installed
+	version=$$($(BIN)/python -c 'import jax; print(jax.__version__)') && \
+		$(INSTALL) --upgrade --target $(VENV)/cuda-plugin nvidia-cuda-nvcc \
+		jax-cuda13-plugin==$$version jax-cuda13-pjrt==$$version
+	@touch $@

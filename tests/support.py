@@ -1,6 +1,7 @@
 """What several test modules share: a user's layers, small data, and ways to run the product."""
 
 import dataclasses
+import importlib.util
 import os
 import subprocess
 import sys
@@ -11,6 +12,8 @@ import jax.numpy as jnp
 import pytest
 
 import jaxnets as jn
+from jaxnets import _hub
+from jaxnets._errors import InputError
 from jaxnets_kernels import _library
 
 ROOT = Path(__file__).parent.parent
@@ -20,6 +23,32 @@ CLASSES = ("World", "Sports", "Business", "Sci/Tech")
 TRAIN = [sys.executable, "-m", "experiments.ag_news"]
 
 needs_native = pytest.mark.skipif(not _library.library(), reason="the C++ library is not built")
+
+
+def lacking(what):
+    """Stops a test that cannot run. CI has everything, so there it is a failure."""
+    (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)(f"needs {what}")
+
+
+def real_data(name, variable="JAXNETS_DATA"):
+    """A published data set or model, in the folder that the variable names."""
+    root = os.environ.get(variable)
+    if not (root and Path(root, name).exists()):
+        lacking(f"{name} in ${variable}")
+    return Path(root, name).resolve()
+
+
+def cached(name, file="config.json"):
+    """The folder of a published model."""
+    try:
+        return _hub.fetch(name, file).parent
+    except InputError:
+        lacking(f"{name}, which `python -m tests.interop.pretrained` fetches")
+
+
+def peer(name):
+    """A library that no extra installs."""
+    return importlib.import_module(name) if importlib.util.find_spec(name) else lacking(name)
 
 
 @jn.register

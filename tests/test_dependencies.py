@@ -5,7 +5,11 @@ import re
 import sys
 import tomllib
 
+import pytest
+from packaging.requirements import Requirement
+
 import jaxnets as jn
+from jaxnets_kernels import pallas
 from tests.support import ROOT
 
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text(encoding="utf-8"))["project"]
@@ -49,6 +53,26 @@ def test_the_benchmarks_need_only_their_extra():
 def test_the_tests_need_only_their_extra():
     # ipykernel brings IPython. The tests that use the others skip without them.
     assert imported("tests/**/*.py") - declared("test") <= {"IPython", "torch", "transformers"}
+
+
+def pinned(path):
+    return dict(line.split("==") for line in path.read_text().split())
+
+
+def test_ci_pins_every_minor_version_of_jax_from_the_oldest_to_the_newest_checked():
+    (oldest,) = re.findall(r"\bjax>=([\d.]+)", " ".join(PROJECT["dependencies"]))
+    found = {path.stem: pinned(path)["jax"] for path in ROOT.glob(".ci/pins/*.txt")}
+    minors = range(int(oldest.split(".")[1]), pallas.NEWEST_CHECKED_JAX[1] + 1)
+    assert found.keys() == {f"0.{minor}" for minor in minors}
+    assert all(version.startswith(f"{minor}.") for minor, version in found.items())
+    assert oldest in found.values()
+
+
+@pytest.mark.parametrize("path", sorted(ROOT.glob(".ci/pins/*.txt")), ids=lambda path: path.stem)
+def test_ci_pins_all_that_it_installs(path):
+    pins, extras = pinned(path), PROJECT["optional-dependencies"]
+    for wanted in map(Requirement, PROJECT["dependencies"] + extras["test"] + extras["lint"]):
+        assert wanted.marker or pins[wanted.name.replace("_", "-")] in wanted.specifier
 
 
 def test_the_version_is_the_same_everywhere():

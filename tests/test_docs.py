@@ -68,7 +68,7 @@ def unknown_names(page):
 
 @pytest.mark.parametrize(
     "page",
-    [README, *(pytest.param(page, marks=pytest.mark.slow) for page in MANUAL if script(page))],
+    [README, *(pytest.param(page, marks=pytest.mark.once) for page in MANUAL if script(page))],
     ids=lambda page: page.name,
 )
 def test_the_examples_run_in_order_on_a_bare_machine(page, tmp_path):

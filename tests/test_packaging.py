@@ -19,7 +19,8 @@ NEWS = "The striker scored twice to win the cup final"
 
 
 def run(*command, cwd=None, status=0, **variables):
-    inherited = {k: v for k, v in os.environ.items() if k not in ("JAXNETS_DATA", "PYTHONPATH")}
+    ours = ("JAXNETS_DATA", "JAXNETS_LIBRARY", "PYTHONPATH")
+    inherited = {name: value for name, value in os.environ.items() if name not in ours}
     done = subprocess.run(
         command, cwd=cwd, env=inherited | variables, capture_output=True, text=True
     )
@@ -84,13 +85,14 @@ def install_and_use(source, tmp_path, **variables):
     return use(jaxnets, "info", "--check").stdout
 
 
-@pytest.mark.slow
+@pytest.mark.once
 def test_a_source_distribution_and_the_wheel_built_from_it(clone, tmp_path):
     sources = tracked(clone)
     for name in ("tickets.csv", "mine/tickets.csv", "jaxnets/__pycache__/stale.pyc"):
         (clone / name).parent.mkdir(exist_ok=True)
         (clone / name).write_text("not the project's")
-    run(sys.executable, "-m", "build", "--outdir", tmp_path, clone, cwd=tmp_path)
+    quick = {"CMAKE_ARGS": "-DJAXNETS_X86=0"}  # one instruction set, of three
+    run(sys.executable, "-m", "build", "--outdir", tmp_path, clone, cwd=tmp_path, **quick)
 
     (sdist,) = tmp_path.glob("jaxnets-*.tar.gz")
     with tarfile.open(sdist) as archive:
@@ -106,7 +108,7 @@ def test_a_source_distribution_and_the_wheel_built_from_it(clone, tmp_path):
     assert "native  live" in install_and_use(wheel, tmp_path)
 
 
-@pytest.mark.slow
+@pytest.mark.once
 def test_a_git_url_on_a_machine_with_no_build_tools(clone, tmp_path):
     tools = tmp_path / "tools"
     tools.mkdir()

@@ -28,10 +28,12 @@ std::vector<Isa> detect() {
 #ifdef JAXNETS_X86
   __builtin_cpu_init();
   if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) {
+#ifdef JAXNETS_AVX512
     if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
         __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl")) {
       found.push_back({"avx512", avx512::kKernels});
     }
+#endif
     found.push_back({"avx2", avx2::kKernels});
   }
   found.push_back({"sse2", baseline::kKernels});

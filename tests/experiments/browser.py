@@ -8,7 +8,8 @@ import shutil
 import threading
 
 import numpy as np
-import pytest
+
+from tests.support import lacking
 
 FLAGS = (
     *("--headless", "--disable-gpu", "--disable-dev-shm-usage", "--no-first-run"),
@@ -16,10 +17,6 @@ FLAGS = (
     *("--disable-quic", "--no-proxy-server"),
     "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1",
 )
-
-
-def lacking(what):
-    (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)(f"needs {what}")
 
 
 def program(setting, *names):

@@ -1,11 +1,8 @@
 """Sets in MNIST's format, and the real one."""
 
 import gzip
-import os
-from pathlib import Path
 
 import numpy as np
-import pytest
 
 NAMES = [
     f"{split}-{kind}-ubyte"
@@ -33,10 +30,3 @@ def write_digits(folder, spell=lambda name: f"{name}.gz", pack=gzip.compress, se
         (folder / spell(name)).parent.mkdir(parents=True, exist_ok=True)
         (folder / spell(name)).write_bytes(pack(idx(array)))
     return arrays
-
-
-def real_mnist():
-    root = os.environ.get("JAXNETS_DATA")
-    if not root or not Path(root, "mnist").is_dir():
-        pytest.skip("needs MNIST in $JAXNETS_DATA/mnist")
-    return Path(root, "mnist").resolve()

@@ -12,18 +12,17 @@ import pytest
 import jaxnets as jn
 from experiments.web import runtime
 from jaxnets._errors import InputError
-from tests.experiments.browser import Page, chromium, lacking, serving
+from tests.experiments.browser import Page, chromium, serving
 from tests.experiments.drawings import DIGITS, moved, prepared
-from tests.experiments.support import real_mnist
-from tests.support import ROOT, run
+from tests.support import ROOT, lacking, real_data, run
 
-pytestmark = pytest.mark.slow
+pytestmark = pytest.mark.once
 RELEASE = {"type": "pointerUp", "button": 0}
 
 
 @pytest.fixture(scope="module")
 def npm():
-    real_mnist()  # without it, even CI may skip
+
     folder = Path(os.environ.get("JAXNETS_TEST_NPM", ROOT / "build" / "npm")).resolve()
     try:
         return runtime.find(folder).parent
@@ -41,7 +40,7 @@ def driver(npm):
 def home(npm, driver, tmp_path_factory):
     """Holds `run` and `page`."""
     home = tmp_path_factory.mktemp("digits")
-    options = ["--data", real_mnist(), "--max-steps", "400", "--batch-size", "50"]
+    options = ["--data", real_data("mnist"), "--max-steps", "400", "--batch-size", "50"]
     folders = ["--out", "run", "--web", "page", "--runtime", npm]
     done = run([sys.executable, "-m", "experiments.mnist", *options, *folders], home)
     assert done.returncode == 0, done.stderr
@@ -145,7 +144,7 @@ def test_the_pixels_are_prepared_as_mnists_are(page):
         centre = [profile @ np.arange(28) / ink for profile in profiles]
         return np.median([*centre, np.maximum(*sides), ink], axis=1)
 
-    real = jn.datasets.mnist(real_mnist()).train.images[:5000, ..., 0]
+    real = jn.datasets.mnist(real_data("mnist")).train.images[:5000, ..., 0]
     assert (np.abs(traits(found[:10]) - traits(real)) <= [0.1, 0.1, 1, 15]).all()
 
 

@@ -7,7 +7,8 @@ import pytest
 import jaxnets as jn
 from jaxnets._errors import InputError
 from jaxnets.datasets import _digits
-from tests.experiments.support import NAMES, idx, real_mnist, write_digits
+from tests.experiments.support import NAMES, idx, write_digits
+from tests.support import real_data
 
 
 @pytest.mark.parametrize(
@@ -70,7 +71,7 @@ def test_a_missing_file_is_named(tmp_path):
 
 
 def test_the_real_set_and_its_checksums():
-    data = jn.datasets.mnist(folder := real_mnist())
+    data = jn.datasets.mnist(folder := real_data("mnist"))
     assert (len(data.train.images), len(data.test.images)) == (60_000, 10_000)
     assert data.train.labels[:5].tolist() == [5, 0, 4, 1, 9]
     assert data.train.images.mean() == pytest.approx(0.1307, abs=1e-4)  # the published figure

@@ -32,7 +32,7 @@ class Client(NotebookClient):
         return super().process_message(msg, cell, cell_index)
 
 
-@pytest.mark.slow
+@pytest.mark.once
 def test_runs_and_shows_what_it_says(tmp_path, monkeypatch):
     home, folder = tmp_path / "home", tmp_path / "work"
     home.mkdir()

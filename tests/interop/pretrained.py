@@ -15,11 +15,7 @@ def files(name):
     return ["config.json", "tokenizer.json", "tokenizer_config.json", "vocab.txt", *weights]
 
 
-def fetch(name):
-    """The model's folder in the cache."""
-    return [_hub.fetch(name, file) for file in files(name)].pop().parent
-
-
 if __name__ == "__main__":
     for name in TOKENIZERS:
-        fetch(name)
+        for file in files(name):
+            _hub.fetch(name, file)

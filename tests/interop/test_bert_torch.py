@@ -1,7 +1,5 @@
 """Published models against transformers."""
 
-import importlib
-import os
 import shutil
 
 import jax
@@ -10,14 +8,11 @@ import pytest
 
 import jaxnets as jn
 from jaxnets import _hub
-from jaxnets._errors import InputError
 from tests.interop import pretrained
-from tests.support import SAMPLE
+from tests.support import SAMPLE, cached, peer
 
-torch = pytest.importorskip("torch")
-pytestmark = pytest.mark.slow
+pytestmark = pytest.mark.once
 
-IN_CI = os.environ.get("CI") == "true"
 TEXTS = [
     "",
     "Stocks fell.",
@@ -26,22 +21,9 @@ TEXTS = [
 ]
 
 
-@pytest.fixture
-def transformers():
-    return (importlib.import_module if IN_CI else pytest.importorskip)("transformers")
-
-
-def cached(name):
-    try:
-        return pretrained.fetch(name)
-    except InputError:
-        stop = pytest.fail if IN_CI else pytest.skip
-        stop(f"{name} is not cached; run python -m tests.interop.pretrained")
-
-
 @pytest.mark.parametrize("name", pretrained.ENCODERS)
-def test_hidden_states(transformers, name):
-    folder = cached(name)
+def test_hidden_states(name):
+    torch, transformers, folder = peer("torch"), peer("transformers"), cached(name)
     tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
     batch = tokenizer(TEXTS, padding=True, return_token_type_ids=False, return_tensors="pt")
     # In float32, PyTorch's own rounding passes 1e-4 on some processors.
@@ -57,8 +39,8 @@ def test_hidden_states(transformers, name):
 
 
 @pytest.mark.parametrize("name", pretrained.TOKENIZERS)
-def test_ids(transformers, name, tmp_path):
-    folder = cached(name)
+def test_ids(name, tmp_path):
+    transformers, folder = peer("transformers"), cached(name, "vocab.txt")
     texts = [*TEXTS, "word " * 600, *(SAMPLE / "test.csv").read_text("utf-8").splitlines()]
     expected = transformers.AutoTokenizer.from_pretrained(folder)(texts)["input_ids"]
     for file in ("vocab.txt", "tokenizer_config.json"):

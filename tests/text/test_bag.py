@@ -1,6 +1,4 @@
 import functools
-import os
-from pathlib import Path
 
 import jax
 import numpy as np
@@ -11,7 +9,7 @@ import jaxnets as jn
 from jaxnets.text import _bag as bag
 from jaxnets.text import _classifier as classifier
 from jaxnets.training import _loop
-from tests.support import SAMPLE, needs_native
+from tests.support import SAMPLE, needs_native, real_data
 
 
 @pytest.fixture(scope="module")
@@ -31,7 +29,7 @@ def traced():
         )
     [(advance, (training, batch, rows, key))] = calls  # one program serves every batch
     assert batch.y.shape == (bag.BATCH_SIZES[1],)  # as on the whole set
-    arguments = fitted.model, fitted.params, fitted.state, batch.x, batch.mask
+    arguments = fitted.model, "float32", fitted.params, fitted.state, batch.x, batch.mask
     return jax.jit(advance).trace(training, batch, rows, key), classifier._probabilities.trace(
         *arguments
     )
@@ -67,13 +65,10 @@ def test_the_table_stays_small_with_many_classes():
     assert sizes[5000] < 100e6
 
 
-@pytest.mark.slow
+@pytest.mark.once
 def test_accuracy_on_the_real_data(tmp_path):
-    folder = Path(os.environ.get("JAXNETS_DATA", tmp_path), "ag_news")
-    if not folder.is_dir():
-        pytest.skip("set JAXNETS_DATA to a folder that holds ag_news/")
-    data = jn.datasets.ag_news()
-    assert data.folder == folder
+    folder, data = real_data("ag_news"), jn.datasets.ag_news()
+    assert data.folder.resolve() == folder
     fitted = jn.text.Classifier.fit(*data.train)
     assert np.mean(np.equal(fitted.predict(data.test.texts), data.test.labels)) > 0.9
     fitted.save(tmp_path / "run")

@@ -11,13 +11,12 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import jaxnets as jn
-from jaxnets import _hub
 from jaxnets.text import Classifier
 from jaxnets.text import _fitting as fitting
 from jaxnets.text import _networks as networks
 from jaxnets.text._options import Options
 from jaxnets.text._subwords import Subwords
-from tests.support import FIXTURES, SAMPLE, run
+from tests.support import FIXTURES, SAMPLE, cached, run
 
 ODD = ["", " \n", "🙂🙂", "東京の株価", "हिन्दी", "\ud800 lone", "\0", "[CLS]", "word " * 5000]
 # The class is the order of two words, which no bag of single words can tell.
@@ -73,25 +72,6 @@ def test_validation_rows_stay_out_of_training_and_the_vocabulary():
     assert [fitted.encode([word])[1].sum() for word in ("word0", "heldout")] == [2, 9]
 
 
-@pytest.mark.parametrize("name", ["transformer", "lstm"])
-def test_gradients_lower_for_cuda_with_no_cpu_kernel(name):
-    model = networks.RECIPES[name](TEXTS, 2, Options(name)).model
-    params, ids = jax.eval_shape(model.init, key := jax.random.key(0)), np.ones((32, 50), np.int32)
-    gradient = jax.grad(
-        lambda params: model.apply_train(params, ids, key=key, mask=ids > 0)[0].sum()
-    )
-    text = jax.jit(gradient).trace(params).lower(lowering_platforms=("cuda",)).as_text()
-    assert "dot_general" in text
-    assert "custom_call @jaxnets_" not in text
-
-
-def cached(name, file):
-    try:
-        _hub.fetch(name, file)
-    except ValueError:
-        pytest.skip(f"{name} is not cached; python -m tests.interop.pretrained fetches it")
-
-
 def test_the_burn_preset():
     cached(networks.BURN_TOKENS, "tokenizer.json")
     recipe = networks.burn(TEXTS, 4, Options("transformer", "burn"))
@@ -104,7 +84,7 @@ def test_the_burn_preset():
     assert_allclose(rates, [1.5e-4, 3e-4, 1.5e-4], rtol=1e-5)
 
 
-@pytest.mark.slow
+@pytest.mark.once
 def test_a_pretrained_encoder_learns_from_a_few_texts(tmp_path):
     cached(networks.PRETRAINED, "model.safetensors")
     data = jn.datasets.ag_news(SAMPLE)

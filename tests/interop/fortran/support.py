@@ -1,15 +1,15 @@
 """Small networks in each format, and what they compute, written from the formats' descriptions."""
 
 import itertools
-import os
-from pathlib import Path
 
+import h5py
 import jax
 import numpy as np
 import pytest
 
 import jaxnets as jn
 from jaxnets._errors import InputError
+from tests.support import real_data
 
 FUNCTIONS = {
     "linear": lambda x: x,
@@ -93,9 +93,7 @@ def assert_same(actual, expected):
 
 
 def real_file(name):
-    if not (folder := os.environ.get("JAXNETS_TEST_MODELS")):
-        pytest.skip("JAXNETS_TEST_MODELS does not name a folder of FKB's and RRTMGP-NN's models")
-    return Path(folder, name)
+    return real_data(name, "JAXNETS_TEST_MODELS")
 
 
 def write_netcdf(path, **changes):
@@ -114,7 +112,7 @@ def write_netcdf(path, **changes):
         **{f"nn_weights_{i + 1}": np.float32(weight.T) for i, weight in enumerate(WEIGHTS)},
         **{f"nn_bias_{i + 1}": np.float32(bias) for i, bias in enumerate(BIASES)},
     }
-    with pytest.importorskip("h5py").File(path, "w") as file:
+    with h5py.File(path, "w") as file:
         file.attrs.update(model_info=np.bytes_("A test"), _NCProperties=np.bytes_("version=2"))
         for name, value in (variables | changes).items():
             if value is not None:

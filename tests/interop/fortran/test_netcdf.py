@@ -1,5 +1,6 @@
 import sys
 
+import h5py
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
@@ -15,8 +16,6 @@ from tests.interop.fortran.support import (
     two_layers,
     write_netcdf,
 )
-
-h5py = pytest.importorskip("h5py")
 
 
 @pytest.mark.parametrize(
