@@ -23,7 +23,7 @@ from jaxnets.text._bucketing import LabelledSequences, choose_lengths
 from jaxnets.text._options import Options
 from jaxnets.training import _step
 from jaxnets.training._data import Batch
-from jaxnets.training._scores import Scorer
+from jaxnets.training._metrics import Scorer
 from jaxnets.training._sparse import Selector
 
 SIZE, BATCHES, A_TURN = 32, 24, 4

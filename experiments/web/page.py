@@ -15,7 +15,7 @@ from jaxnets._errors import InputError, printable
 from jaxnets._files import new_folder, require_vacant
 from jaxnets.text._runs import MODEL
 from jaxnets.training import distributed
-from jaxnets.training._folder import CHECKPOINT
+from jaxnets.training._checkpointing import CHECKPOINT
 
 STATIC = Path(__file__).parent / "static"
 SHAPE, CLASSES = (28, 28, 1), list("0123456789")

@@ -14,7 +14,7 @@ from jaxnets.text import _runs
 from jaxnets.text._networks import PRETRAINED
 from jaxnets.text._options import DTYPES, MODELS, PRESETS
 from jaxnets.training import distributed
-from jaxnets.training._plan import check_seed
+from jaxnets.training._run import check_seed
 
 
 def _positive(text: str) -> int:

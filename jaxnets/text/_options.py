@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from jaxnets._errors import InputError
-from jaxnets.training._plan import check_counts, check_seed
+from jaxnets.training._run import check_counts, check_seed
 
 MODELS = "bag", "transformer", "lstm", "bert"
 PRESETS = {"burn": "transformer"}

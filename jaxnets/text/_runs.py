@@ -9,10 +9,9 @@ from jaxnets import checkpoint
 from jaxnets._errors import InputError, notice
 from jaxnets._files import remove_drafts, require_vacant, write_atomically
 from jaxnets.text import _features, _subwords
-from jaxnets.training._curve import loss_curve
-from jaxnets.training._folder import CHECKPOINT, LOG
-from jaxnets.training._progress import Record
-from jaxnets.training._settings import differences
+from jaxnets.training._checkpointing import CHECKPOINT, LOG
+from jaxnets.training._fingerprint import differences
+from jaxnets.training._progress import Record, loss_curve
 
 MODEL, DESCRIPTION = "model.safetensors", "classifier.json"
 METRICS, CURVE = "metrics.json", "loss.svg"

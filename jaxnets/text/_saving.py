@@ -14,7 +14,7 @@ from jaxnets._files import write_atomically
 from jaxnets.layers._base import Layer, Params, State
 from jaxnets.text import _features, _runs, _subwords
 from jaxnets.text._runs import DESCRIPTION, MODEL
-from jaxnets.training._folder import CHECKPOINT
+from jaxnets.training._checkpointing import CHECKPOINT
 from jaxnets.training._progress import Record
 
 FORMAT_VERSION = 1

@@ -2,23 +2,25 @@
 
 import dataclasses
 import functools
+import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+import jax
+import numpy as np
 from jax import Array
 
+from jaxnets._errors import InputError
 from jaxnets._files import PathLike
 from jaxnets.layers._base import Layer, Params, State
-from jaxnets.training._data import as_examples, shuffled
-from jaxnets.training._keeper import Keeper
+from jaxnets.training._checkpointing import Checkpointer
+from jaxnets.training._data import Examples, as_examples, shuffled
+from jaxnets.training._metrics import Measure, Scorer, Tally
 from jaxnets.training._placement import Placement
-from jaxnets.training._plan import Plan
 from jaxnets.training._progress import Display, Record, show_progress
-from jaxnets.training._run import Run
-from jaxnets.training._scores import Measure, Scorer
+from jaxnets.training._run import FitConfig, Run
 from jaxnets.training._sparse import Selector
-from jaxnets.training._step import start, step
-from jaxnets.training._validation import Validator
+from jaxnets.training._step import evaluate, start, step
 
 
 @dataclasses.dataclass(frozen=True)
@@ -97,7 +99,7 @@ def fit(
         settings: Any more JSON that a resumed run must match.
         devices: Those that share each batch; by default all, of all processes.
     """
-    plan = Plan(
+    config = FitConfig(
         model=model,
         data=as_examples("data", data),
         validation=None if validation is None else as_examples("validation", validation),
@@ -115,48 +117,82 @@ def fit(
         sparse=sparse,
         settings=settings or {},
     )
-    placement = Placement(devices, plan.data, batch_size, progress)
-    keeper = Keeper(folder, checkpoint_seconds, plan, placement)
-    with keeper.keeping(resume) as run:
+    placement = Placement(devices, config.data, batch_size, progress)
+    checkpointer = Checkpointer(folder, checkpoint_seconds, config, placement)
+    with checkpointer.running(resume) as run:
         done, shown = run.step if run else 0, progress and placement.writes
-        with show_progress(plan.steps, done, shown) as display:
+        with show_progress(config.steps, done, shown) as display:
             if run:
                 run.training = placement.replicate(run.training)
             else:
                 begin = placement.jit(functools.partial(start, model, optimizer))
                 run = Run(begin(*placement.given((key, params, state))))
-            _train(plan, run, placement, keeper, display)
+            _train(config, run, placement, checkpointer, display)
     kept = run.best or run.training
     arrays = placement.release((kept.params, kept.state))
     return Result(arrays[0], arrays[1], run.history, run.best.step if run.best else run.step)
 
 
-def _train(plan: Plan, run: Run, placement: Placement, keeper: Keeper, display: Display) -> None:
-    one_step = functools.partial(step, plan.model, plan.scorer, plan.optimizer)
-    advance, key = placement.jit(one_step, donate_argnums=0), placement.replicate(plan.key)
-    validate = Validator(plan, plan.validation, placement, run) if plan.validation else None
-    batches = shuffled(plan.data, plan.batch_size, plan.key, run.step)
-    select = Selector(plan.model, run.rooms)
+def _train(
+    config: FitConfig, run: Run, placement: Placement, checkpointer: Checkpointer, display: Display
+) -> None:
+    one_step = functools.partial(step, config.model, config.scorer, config.optimizer)
+    advance, key = placement.jit(one_step, donate_argnums=0), placement.replicate(config.key)
+    validate = Validator(config, config.validation, placement, run) if config.validation else None
+    batches = shuffled(config.data, config.batch_size, config.key, run.step)
+    select = Selector(config.model, run.capacities)
 
     while True:
         # This comes first because a run may have been saved in the middle of validation.
-        if run.tally and plan.records_after(run.step):
-            record = {"step": run.step, "epoch": plan.epoch(run.step), **run.scores()}
-            record |= plan.rate(run.step)
-            if validate and plan.validates_after(run.step):
-                record |= validate(run, keeper.pause)
+        if run.tally and config.records_after(run.step):
+            record = {"step": run.step, "epoch": config.epoch(run.step), **run.scores()}
+            record |= config.rate(run.step)
+            if validate and config.validates_after(run.step):
+                record |= validate(run, checkpointer.maybe_save)
             run.record(record)
             display.record(record | run.timings[-1])
-        if run.step == plan.steps or run.stale == plan.patience:
+        if run.step == config.steps or run.stale == config.patience:
             break
-        keeper.pause(run)
+        checkpointer.maybe_save(run)
 
         batch = next(batches)
-        rows = placement.split_selections(select(batch) if plan.sparse else [], batch)
+        rows = placement.split_selections(select(batch) if config.sparse else [], batch)
         run.training, scores = advance(run.training, placement.split(batch), rows, key)
         run.step += 1
         run.tally.add(scores)
         display.advance(run.step)
 
     run.check_finite()
-    keeper.pause(run, last=True)
+    checkpointer.maybe_save(run, last=True)
+
+
+class Validator:
+    def __init__(self, config: FitConfig, data: Examples, placement: Placement, run: Run) -> None:
+        self._data, self._size, self._placement = data, config.batch_size, placement
+        self._order = data.order(np.random.default_rng(0), self._size)
+        self._evaluate = placement.jit(functools.partial(evaluate, config.model, config.scorer))
+        # Tracing now shows a mistake in the data or in `monitor` before an epoch is spent.
+        batch = placement.split(data.batch(self._order[0], self._size))
+        names = jax.eval_shape(self._evaluate, run.training.params, run.training.state, batch).names
+        monitor = config.monitor or ("accuracy" if "accuracy" in names else "loss")
+        self._monitored = monitor.removeprefix("-")
+        self._sign = -1 if monitor == "loss" or monitor.startswith("-") else 1
+        if self._monitored not in names:
+            raise InputError(f"monitor: expected one of {', '.join(names)}, got {monitor!r}")
+
+    def __call__(self, run: Run, maybe_save: Callable[[Run], None]) -> Record:
+        """The validation scores, as part of a record. `maybe_save` is called before each batch."""
+        tally = Tally()
+        for rows in self._order:
+            maybe_save(run)
+            batch = self._placement.split(self._data.batch(rows, self._size))
+            tally.add(self._evaluate(run.training.params, run.training.state, batch))
+        means = tally.means()
+        if not math.isfinite(means["loss"]):
+            run.check_finite()
+            raise FloatingPointError(
+                f"the validation loss is {means['loss']} at step {run.step}; check the validation "
+                "data for NaN and for labels or ids out of range, or lower the learning rate"
+            )
+        run.judge(self._sign * means[self._monitored])
+        return {f"validation_{name}": mean for name, mean in means.items()}

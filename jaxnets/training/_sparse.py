@@ -70,14 +70,14 @@ class Selection:
 class Selector:
     """Finds each batch's rows on the host, while the device works on the batch before.
 
-    `rooms` holds the size of the selection for each table and large shape of batch. Sizes change
-    how sums round, so a checkpoint keeps them.
+    `capacities` holds the size of the selection for each table and large shape of batch. Sizes
+    change how sums round, so a checkpoint keeps them.
     """
 
-    def __init__(self, model: Layer, rooms: dict[str, int] | None = None) -> None:
+    def __init__(self, model: Layer, capacities: dict[str, int] | None = None) -> None:
         self._model = model
         self._claims: dict[TablePath, np.ndarray] = {}  # scratch space, never cleared
-        self._rooms = {} if rooms is None else rooms
+        self._capacities = {} if capacities is None else capacities
 
     def __call__(self, batch: Batch) -> list[Selection]:
         lookups = self._model._lookups(batch.x, batch.mask)
@@ -92,17 +92,17 @@ class Selector:
         winners = claims.take(flat)
         distinct = np.flatnonzero(winners == numbers)
         numbers[distinct] = np.arange(len(distinct))
-        rows = np.full(self._room(path, ids, size, len(distinct)), -1, np.int32)
+        rows = np.full(self._capacity(path, ids, size, len(distinct)), -1, np.int32)
         rows[: len(distinct)] = flat[distinct]
         return Selection(rows, numbers.take(winners).reshape(ids.shape), path, size)
 
-    def _room(self, path: TablePath, ids: np.ndarray, size: int, needed: int) -> int:
+    def _capacity(self, path: TablePath, ids: np.ndarray, size: int, needed: int) -> int:
         most = min(ids.size, size + 1)
         if ids.size <= FEW_IDS:
             return most
         # A new size means a new compilation, so there is room to spare and it never shrinks.
         name = f"{'/'.join(path)} {ids.shape}"
-        if needed > (room := self._rooms.get(name, 0)):
+        if needed > (room := self._capacities.get(name, 0)):
             spare = needed // 16 + 8 * math.isqrt(needed)
-            self._rooms[name] = min(max(needed + spare, room * 3 // 2), most)
-        return self._rooms[name]
+            self._capacities[name] = min(max(needed + spare, room * 3 // 2), most)
+        return self._capacities[name]

@@ -8,11 +8,11 @@ from jax import Array
 
 from jaxnets.layers._base import Layer, Params, State
 from jaxnets.training._data import Batch
-from jaxnets.training._scores import Scorer, Scores
+from jaxnets.training._metrics import Scorer, Scores
 from jaxnets.training._sparse import Selection
 
 
-class Training(NamedTuple):
+class TrainState(NamedTuple):
     """Everything that a step changes."""
 
     params: Params
@@ -21,22 +21,22 @@ class Training(NamedTuple):
     step: Array
 
 
-def start(model: Layer, optimizer: Any, key: Array, params: Any, state: Any) -> Training:
+def start(model: Layer, optimizer: Any, key: Array, params: Any, state: Any) -> TrainState:
     """The state before the first step. `params` and `state` may be None, for new ones."""
     params = model.init(jax.random.fold_in(key, 0)) if params is None else params
     state = model.init_state() if state is None else state
-    return Training(params, state, optimizer.init(params), jnp.zeros((), jnp.int32))
+    return TrainState(params, state, optimizer.init(params), jnp.zeros((), jnp.int32))
 
 
 def step(
     model: Layer,
     scorer: Scorer,
     optimizer: Any,
-    training: Training,
+    training: TrainState,
     batch: Batch,
     selections: list[Selection],
     key: Array,
-) -> tuple[Training, Scores]:
+) -> tuple[TrainState, Scores]:
     """The next state, and the batch's scores."""
     import optax
 
@@ -65,7 +65,7 @@ def step(
     part = optax.apply_updates(params, updates), optimizer_state
     for selection in selections:
         part = selection.scatter(part, whole)
-    after = Training(part[0], state, part[1], training.step + 1)
+    after = TrainState(part[0], state, part[1], training.step + 1)
     return after, scorer.scores(model, loss, y, batch)
 
 

@@ -6,7 +6,7 @@ from typing import Any
 import jax.numpy as jnp
 
 from jaxnets._errors import InputError
-from jaxnets.training._plan import check_counts
+from jaxnets.training._run import check_counts
 
 __all__ = ["noam", "warmup_cosine"]
 

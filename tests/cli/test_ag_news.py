@@ -17,7 +17,7 @@ import pytest
 
 import jaxnets as jn
 from experiments.ag_news import main
-from jaxnets.training._folder import FILES
+from jaxnets.training._checkpointing import FILES
 from tests.support import SAMPLE, TRAIN, environment, mistake, run, write_set
 
 pytestmark = pytest.mark.usefixtures("bare_machine")

@@ -10,7 +10,7 @@ import time
 import pytest
 
 import jaxnets as jn
-from jaxnets.training._folder import FILES
+from jaxnets.training._checkpointing import FILES
 from tests.support import environment
 from tests.training.job import assert_same, logged, result_of
 

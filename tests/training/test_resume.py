@@ -17,7 +17,7 @@ from numpy.testing import assert_allclose
 
 import jaxnets as jn
 from jaxnets.training import _sparse as sparse
-from jaxnets.training._folder import FILES
+from jaxnets.training._checkpointing import FILES
 from tests.support import FIXTURES, Linear
 from tests.training import job
 from tests.training.job import Watched, assert_same, logged, signalling

@@ -9,7 +9,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 import jaxnets as jn
 from jaxnets.training import _step as step
 from jaxnets.training._data import Batch
-from jaxnets.training._scores import Scorer
+from jaxnets.training._metrics import Scorer
 from jaxnets.training._sparse import Selector
 from tests.support import Linear
 

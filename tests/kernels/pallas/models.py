@@ -67,7 +67,7 @@ def _plan_of(name):
         raise Planned(plan)
 
     try:
-        with mock.patch.object(_loop, "Keeper", stop):
+        with mock.patch.object(_loop, "Checkpointer", stop):
             TRAININGS[name]()
     except Planned as planned:
         return planned.args[0]

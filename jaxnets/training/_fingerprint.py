@@ -19,32 +19,32 @@ from jax import Array
 from jaxnets._trees import digest, name_of
 from jaxnets.layers._base import Layer, Params
 from jaxnets.training._data import Examples, first_batch
-from jaxnets.training._plan import Plan
-from jaxnets.training._step import Training, start
+from jaxnets.training._run import FitConfig
+from jaxnets.training._step import TrainState, start
 
 _MEASURED = "learning_rate", "optimizer", "loss"  # these may round otherwise on another machine
 _PROBE_STEPS = 32
 
 
-def describe(plan: Plan) -> dict[str, Any]:
-    begin = functools.partial(start, plan.model, plan.optimizer)
-    training = jax.eval_shape(begin, plan.key, plan.params, plan.state)
+def fingerprint(config: FitConfig) -> dict[str, Any]:
+    begin = functools.partial(start, config.model, config.optimizer)
+    training = jax.eval_shape(begin, config.key, config.params, config.state)
     shapes = jax.tree.leaves_with_path({"params": training.params, "state": training.state})
     counts = "epochs", "batch_size", "max_steps", "patience", "monitor", "sparse"
     described = {
-        "settings": plan.settings,
-        **{name: _plain(getattr(plan, name)) for name in counts},
-        "key": np.asarray(jax.random.key_data(plan.key)).tolist(),
-        "data": _examples(plan.data),
-        "validation": _examples(plan.validation),
-        "metrics": None if plan.scorer.metrics is None else sorted(plan.scorer.metrics),
-        "learning_rate": _rates(plan),
-        "optimizer": {"probe": _probe_optimizer(plan.optimizer, training.params)},
-        "loss": {"probe": _probe_loss(plan, training)},
-        "model": _plain(plan.model),
+        "settings": config.settings,
+        **{name: _plain(getattr(config, name)) for name in counts},
+        "key": np.asarray(jax.random.key_data(config.key)).tolist(),
+        "data": _examples(config.data),
+        "validation": _examples(config.validation),
+        "metrics": None if config.scorer.metrics is None else sorted(config.scorer.metrics),
+        "learning_rate": _rates(config),
+        "optimizer": {"probe": _probe_optimizer(config.optimizer, training.params)},
+        "loss": {"probe": _probe_loss(config, training)},
+        "model": _plain(config.model),
         "shapes": {name_of(path): f"{leaf.dtype}{list(leaf.shape)}" for path, leaf in shapes},
-        "params": None if plan.params is None else digest(plan.params),
-        "state": digest(plan.state) if plan.state else None,
+        "params": None if config.params is None else digest(config.params),
+        "state": digest(config.state) if config.state else None,
     }
     return json.loads(json.dumps(described))
 
@@ -97,10 +97,10 @@ def _examples(data: Examples | None) -> dict[str, Any] | None:
     return None if data is None else {"examples": len(data), "fingerprint": data.fingerprint()}
 
 
-def _rates(plan: Plan) -> Any:
-    if not callable(plan.learning_rate):
-        return plan.rate(1).get("learning_rate")
-    rates = {f"{n}%": plan.rate(1 + plan.steps * n // 100) for n in (1, 25, 75)}
+def _rates(config: FitConfig) -> Any:
+    if not callable(config.learning_rate):
+        return config.rate(1).get("learning_rate")
+    rates = {f"{n}%": config.rate(1 + config.steps * n // 100) for n in (1, 25, 75)}
     return {share: _rounded(rate["learning_rate"]) for share, rate in rates.items()}
 
 
@@ -114,14 +114,14 @@ def _filled(shape: tuple[int, ...], phase: Any = 0.0) -> Array:
     return 0.5 + 0.4 * jnp.sin(places + phase)
 
 
-def _probe_loss(plan: Plan, training: Training) -> float:
-    batch = first_batch(plan.data, plan.batch_size)
-    apply = functools.partial(plan.model.apply_train, key=plan.key, mask=batch.mask)
+def _probe_loss(config: FitConfig, training: TrainState) -> float:
+    batch = first_batch(config.data, config.batch_size)
+    apply = functools.partial(config.model.apply_train, key=config.key, mask=batch.mask)
     outputs, _ = jax.eval_shape(apply, training.params, batch.x, state=training.state)
 
     def probe(batch: Any) -> Array:
         fixed = jax.tree.map(lambda a: _filled(a.shape).astype(a.dtype), outputs)
-        return plan.scorer.mean_loss(fixed, batch)
+        return config.scorer.mean_loss(fixed, batch)
 
     return _rounded(jax.jit(probe)(batch))
 

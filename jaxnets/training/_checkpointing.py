@@ -1,0 +1,275 @@
+"""Checkpoints: their file, the folder that holds it and the log, and when to save."""
+
+import contextlib
+import functools
+import json
+import math
+import signal
+import sys
+import threading
+import time
+import zlib
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxnets._errors import InputError, notice
+from jaxnets._files import PathLike, remove_drafts
+from jaxnets._model_file import check_format, reading, write
+from jaxnets._trees import name_of
+from jaxnets.layers._registry import describe
+from jaxnets.training._fingerprint import differences, fingerprint
+from jaxnets.training._metrics import Tally
+from jaxnets.training._placement import Placement
+from jaxnets.training._run import Best, FitConfig, Run
+from jaxnets.training._step import TrainState
+
+FORMAT_VERSION = 1
+_MOST_DIFFERENCES = 6
+_AS_THEY_ARE = "step", "history", "timings", "stale"
+
+
+def _save(path: Path, run: Run, config: FitConfig, settings: dict[str, Any]) -> None:
+    try:
+        model = describe(config.model)
+    except (InputError, TypeError):  # resuming needs none, since it is given the model
+        model = None
+    params, state, optimizer, count = run.training
+    trees = {
+        "params": params,
+        "state": state,
+        "optimizer": {name_of(keys): leaf for keys, leaf in jax.tree.leaves_with_path(optimizer)},
+        "count": count,
+        "best": run.best and run.best._asdict(),
+    }
+    progress = {name: getattr(run, name) for name in _AS_THEY_ARE}
+    progress |= {"rooms": run.capacities, "tally": run.tally.rows()}
+    training = {"format": FORMAT_VERSION, "settings": settings, **progress}
+    write(path, model, trees, metadata={"step": run.step}, training=training)
+
+
+def _load(path: Path, config: FitConfig, settings: dict[str, Any]) -> Run:
+    with reading(path) as (header, tree):
+        if "training" not in header:
+            raise InputError("it is a model file, not a checkpoint of training")
+        saved = header["training"]
+        check_format(saved["format"], FORMAT_VERSION)
+        _refuse(list(differences(saved["settings"], settings)))
+        params, arrays, best = tree("params"), tree("optimizer"), tree("best")
+        wanted, structure = jax.tree.flatten_with_path(
+            jax.eval_shape(config.optimizer.init, params)
+        )
+        names = [name_of(keys) for keys, _ in wanted]
+        _refuse(
+            [f"optimizer.{name} is in only one of them" for name in sorted(arrays.keys() ^ names)]
+        )
+        optimizer = jax.tree.unflatten(structure, [arrays[name] for name in names])
+        return Run(
+            TrainState(params, tree("state"), optimizer, tree("count")),
+            tally=Tally(saved["tally"]),
+            capacities=saved["rooms"],
+            best=best and Best(**best),
+            **{name: saved[name] for name in _AS_THEY_ARE},
+        )
+
+
+def _refuse(found: list[str]) -> None:
+    if found:
+        more = len(found) - _MOST_DIFFERENCES
+        shown = "; ".join(found[:_MOST_DIFFERENCES]) + (f"; and {more} more" if more > 0 else "")
+        raise InputError(
+            f"it is of another run ({shown}). Resume with the same settings and data, or train in "
+            "another folder"
+        )
+
+
+CHECKPOINT, LOG = FILES = "checkpoint.safetensors", "metrics.jsonl"
+
+
+class Folder:
+    """Every process reads it, and only one has `writes`."""
+
+    def __init__(self, path: Path, config: FitConfig, writes: bool) -> None:
+        self.checkpoint = path / CHECKPOINT
+        self._path, self._config, self._writes = path, config, writes
+        self.saved: tuple[int, int] | None = None  # the checkpoint's step and number of records
+        self._log: Any = None
+        self._logged = 0
+
+    @functools.cached_property
+    def _settings(self) -> dict[str, Any]:
+        return fingerprint(self._config)  # hashes the data, so a short run never asks
+
+    def open(self, resume: bool) -> Run | None:
+        """The run in the checkpoint, if there is one."""
+        if self._writes:
+            self._path.mkdir(parents=True, exist_ok=True)
+            self._log = (self._path / LOG).open("ab", buffering=0)
+            self._lock()
+        run = None
+        if self.checkpoint.exists():
+            if not resume:
+                raise InputError(
+                    f"{self.checkpoint} already exists; resume that run, or choose another folder"
+                )
+            run = _load(self.checkpoint, self._config, self._settings)
+            self.saved = run.step, len(run.history)
+        if self._writes:
+            remove_drafts(self.checkpoint)
+            self._log.truncate(0)  # it may be ahead of the checkpoint, which has its true lines
+            if run:
+                self.log(run)
+                notice(f"Resuming {self._path} after step {run.step:,} of {self._config.steps:,}.")
+            elif resume:
+                notice(f"There is no checkpoint in {self._path}, so training starts afresh.")
+        return run
+
+    def close(self) -> None:
+        if self._log:
+            self._log.close()
+
+    def _lock(self) -> None:
+        """The system lifts this lock however the process ends."""
+        if sys.platform != "win32":
+            import fcntl
+
+            try:
+                fcntl.flock(self._log, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                raise InputError(
+                    f"another run is training in {self._path}; stop it, or choose another folder"
+                ) from None
+            except OSError:  # some clusters' file systems have no locks
+                pass
+
+    def log(self, run: Run) -> None:
+        """Appends the records that the log lacks."""
+        while self._writes and self._logged < len(run.history):
+            record = run.history[self._logged] | run.timings[self._logged]
+            valid = {name: v if math.isfinite(v) else None for name, v in record.items()}
+            line = json.dumps(valid).encode() + b"\n"
+            with self._naming(self._path / LOG):
+                while line:
+                    line = line[self._log.write(line) :]
+            self._logged += 1
+
+    def save(self, run: Run) -> None:
+        if (position := (run.step, len(run.history))) != self.saved and run.step:
+            run.check_finite()
+            if self._writes:
+                with self._naming(self.checkpoint):
+                    _save(self.checkpoint, run, self._config, self._settings)
+            self.saved = position
+
+    def kept(self) -> str:
+        """The end of a message about a failure."""
+        return f"; the checkpoint of step {self.saved[0]:,} is kept" if self.saved else ""
+
+    @contextlib.contextmanager
+    def _naming(self, path: Path) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            reason = f"{error.strerror or error}{self.kept()}"
+            raise OSError(error.errno, reason, str(path)) from error
+
+
+_CONFER_SECONDS = 1.0  # processes must act at the same step, and agreeing stalls their devices
+
+
+class Checkpointer:
+    """Saves checkpoints on a timer and on SIGINT or SIGTERM. With no folder it does nothing."""
+
+    def __init__(
+        self, folder: PathLike | None, seconds: float, config: FitConfig, placement: Placement
+    ) -> None:
+        if not (isinstance(seconds, int | float | np.number) and seconds >= 0):
+            raise InputError(f"checkpoint_seconds: expected 0 or more, got {seconds!r}")
+        self._folder = None if folder is None else Folder(Path(folder), config, placement.writes)
+        self._seconds, self._config, self._placement = seconds, config, placement
+        self._last_save = self._last_talk = time.monotonic()
+        self._gap = self._countdown = 1  # in calls of `maybe_save`
+        self._signals: list[int] = []
+
+    @contextlib.contextmanager
+    def running(self, resume: bool) -> Iterator[Run | None]:
+        """Yields the run to go on with, if there is one."""
+        if self._folder is None:
+            if resume:
+                raise InputError("resume needs the folder of the run; pass folder=...")
+            yield self._agreed(None)
+            return
+        with contextlib.closing(self._folder):
+            with self._placement.together():
+                run = self._folder.open(resume)
+            try:
+                with self._deferring_signals():
+                    yield self._agreed(run)
+            except FloatingPointError as error:
+                error.args = (f"{error}{self._folder.kept()}",)
+                raise
+
+    def maybe_save(self, run: Run, last: bool = False) -> None:
+        """Call where `run` is whole. Logs, saves if it is time, and raises if told to stop."""
+        self._countdown -= 1
+        if self._folder is None or (self._countdown and not last):
+            return
+        due = time.monotonic() - self._last_save >= self._seconds
+        stop, save, self._gap = self._placement.most(bool(self._signals), due, self._next_gap())
+        # A run that ends before its first checkpoint is as quick to repeat as a lost stretch is.
+        save = stop or save or (last and self._folder.saved is not None)
+        with self._placement.together():
+            self._folder.log(run)
+            if save:
+                self._folder.save(run)
+                self._last_save = time.monotonic()
+        self._countdown, self._last_talk = self._gap, time.monotonic()
+        if stop:
+            if self._placement.writes and run.step:
+                notice(f"Saved step {run.step:,} in {self._folder.checkpoint}; resume to go on.")
+            raise KeyboardInterrupt
+
+    def _next_gap(self) -> int:
+        if not self._placement.shared:
+            return 1
+        each = max(time.monotonic() - self._last_talk, 1e-9) / self._gap
+        return max(1, min(int(min(_CONFER_SECONDS, self._seconds) / each), 2 * self._gap))
+
+    def _agreed(self, run: Run | None) -> Run | None:
+        """Processes that start from different places would train nonsense, or wait for ever."""
+        if self._placement.shared:
+            config = self._config
+            sizes = len(config.data), len(config.validation or ()), config.batch_size, config.steps
+            start = [*sizes, *np.asarray(jax.random.key_data(config.key)), run.step if run else 0]
+            mark = zlib.crc32(np.array(start, np.int64).tobytes()) >> 1
+            if sum(self._placement.most(mark, -mark)):
+                raise InputError(
+                    "the processes differ in their data, settings, key or checkpoint; give all the "
+                    "same arguments, and a folder on a file system that they share"
+                )
+        return run
+
+    @contextlib.contextmanager
+    def _deferring_signals(self) -> Iterator[None]:
+        """A step consumes its arrays, so an exception in the middle would leave none to save."""
+
+        def defer(number: int, frame: Any) -> None:
+            if number == signal.SIGINT and number in self._signals:
+                raise KeyboardInterrupt  # a second Ctrl-C does not wait
+            self._signals.append(number)
+
+        on_main = threading.current_thread() is threading.main_thread()
+        wanted = (signal.SIGINT, signal.SIGTERM) if on_main else ()
+        before = {
+            n: signal.signal(n, defer) for n in wanted if signal.getsignal(n) != signal.SIG_IGN
+        }
+        try:
+            yield
+        finally:
+            for number, handler in before.items():
+                signal.signal(number, signal.SIG_DFL if handler is None else handler)
+        if self._signals:  # after the last `maybe_save`
+            raise KeyboardInterrupt
