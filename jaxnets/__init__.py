@@ -3,21 +3,24 @@
 from typing import TYPE_CHECKING
 
 from jaxnets import _lazy, kernels
+from jaxnets._surgery import astype, replace
 from jaxnets.checkpoint import Checkpoint, load, save
 from jaxnets.layers._activation import Activation
 from jaxnets.layers._attention import MultiHeadAttention
 from jaxnets.layers._base import Layer
 from jaxnets.layers._cells import Cell, GRUCell, LSTMCell, RNNCell
-from jaxnets.layers._containers import Residual, Sequential
+from jaxnets.layers._composite import Composite
+from jaxnets.layers._containers import Lambda, Parallel, Residual, Sequential
 from jaxnets.layers._convolution import Conv1D, Conv2D, ConvTranspose1D, ConvTranspose2D
-from jaxnets.layers._dense import MLP, Dense
+from jaxnets.layers._dense import MLP, Bias, Dense
 from jaxnets.layers._dropout import Dropout
 from jaxnets.layers._embedding import Embedding, EmbeddingBag
-from jaxnets.layers._normalization import BatchNorm, LayerNorm, RMSNorm
+from jaxnets.layers._normalization import BatchNorm, GroupNorm, LayerNorm, RMSNorm
+from jaxnets.layers._paths import capture
 from jaxnets.layers._pooling import (
     AvgPool1D,
     AvgPool2D,
-    Flatten,
+    FirstStep,
     GlobalAvgPool1D,
     GlobalAvgPool2D,
     GlobalMaxPool1D,
@@ -29,17 +32,20 @@ from jaxnets.layers._positions import LearnedPositions, SinusoidalPositions
 from jaxnets.layers._recurrent import GRU, LSTM, RNN
 from jaxnets.layers._registry import register
 from jaxnets.layers._scaling import Standardize
+from jaxnets.layers._shapes import Flatten, Reshape, Upsample1D, Upsample2D
 from jaxnets.layers._summary import summary
 from jaxnets.layers._transformer import TransformerBlock, TransformerEncoder
 from jaxnets.predictor import Predictor, batched
 
 if TYPE_CHECKING:
     from jaxnets import datasets, interop, text, training
-    from jaxnets.training import fit
+    from jaxnets.training import Batch, Trainer, fit
 else:
     # Every layer that a file can name is imported above, so `load` needs none of these.
     __getattr__, __dir__ = _lazy.on_first_use(
         __name__,
+        Batch="training",
+        Trainer="training",
         datasets="datasets",
         fit="training",
         interop="interop",
@@ -57,9 +63,12 @@ __all__ = [
     "Activation",
     "AvgPool1D",
     "AvgPool2D",
+    "Batch",
     "BatchNorm",
+    "Bias",
     "Cell",
     "Checkpoint",
+    "Composite",
     "Conv1D",
     "Conv2D",
     "ConvTranspose1D",
@@ -68,35 +77,46 @@ __all__ = [
     "Dropout",
     "Embedding",
     "EmbeddingBag",
+    "FirstStep",
     "Flatten",
     "GRUCell",
     "GlobalAvgPool1D",
     "GlobalAvgPool2D",
     "GlobalMaxPool1D",
     "GlobalMaxPool2D",
+    "GroupNorm",
     "LSTMCell",
+    "Lambda",
     "Layer",
     "LayerNorm",
     "LearnedPositions",
     "MaxPool1D",
     "MaxPool2D",
     "MultiHeadAttention",
+    "Parallel",
     "Predictor",
     "RMSNorm",
     "RNNCell",
+    "Reshape",
     "Residual",
     "Sequential",
     "SinusoidalPositions",
     "Standardize",
+    "Trainer",
     "TransformerBlock",
     "TransformerEncoder",
+    "Upsample1D",
+    "Upsample2D",
+    "astype",
     "batched",
+    "capture",
     "datasets",
     "fit",
     "interop",
     "kernels",
     "load",
     "register",
+    "replace",
     "save",
     "summary",
     "text",

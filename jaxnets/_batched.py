@@ -20,6 +20,11 @@ with jax.core.eval_context():
     _UNTRACED = jax.extend.core.get_opaque_trace_state()
 
 
+def is_tracing() -> bool:
+    """The tracers need not be among a function's arguments: it may close over them."""
+    return jax.extend.core.get_opaque_trace_state() != _UNTRACED
+
+
 class Batched:
     """What `batched` returns. `function(fixed, *example)` gets `fixed`, which is placed just once.
 
@@ -58,8 +63,7 @@ class Batched:
         if any(isinstance(argument, Iterator) for argument in arguments):
             return over_batches(self, arguments, out)
         call = sort(arguments, self._in_axes, self._names)
-        # The tracers need not be among the arguments: the function may close over them.
-        if jax.extend.core.get_opaque_trace_state() != _UNTRACED:
+        if is_tracing():
             if out is not None:
                 raise TypeError(
                     "out: expected None inside jit, grad or vmap, where rows have no values"

@@ -8,7 +8,7 @@ import jax
 import numpy as np
 
 
-def _is_table(node: Any) -> bool:
+def is_table(node: Any) -> bool:
     """Nested lists of numbers are one array, as they are to NumPy."""
     while isinstance(node, list) and node:
         node = node[0]
@@ -37,7 +37,7 @@ def to_array(leaf: Any) -> Any:
 
 
 def to_arrays(tree: Any) -> Any:
-    return jax.tree.map(to_array, tree, is_leaf=_is_table)
+    return jax.tree.map(to_array, tree, is_leaf=is_table)
 
 
 def jax_dtype(array: Any) -> Any:
@@ -74,9 +74,9 @@ def convert(rows: np.ndarray, dtype: np.dtype, size: int | None = None) -> np.nd
 def check_out(out: Any, types: Any, rows: int) -> list[np.ndarray]:
     """The arrays of `out`, once they can take this many rows of results of these types."""
     expected = jax.tree.map(lambda row: (rows, *row.shape), types)
-    if (actual := jax.tree.map(np.shape, out, is_leaf=_is_table)) != expected:
+    if (actual := jax.tree.map(np.shape, out, is_leaf=is_table)) != expected:
         raise ValueError(f"out: expected shape {expected}, got {actual}")
-    arrays = jax.tree.leaves(out, is_leaf=_is_table)
+    arrays = jax.tree.leaves(out, is_leaf=is_table)
     for array, row in zip(arrays, jax.tree.leaves(types), strict=True):
         if not (isinstance(array, np.ndarray) and array.flags.writeable):
             kind = "read-only one" if isinstance(array, np.ndarray) else type(array).__name__

@@ -11,9 +11,13 @@ def is_key(leaf: Any) -> bool:
     return isinstance(leaf, jax.Array) and jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key)
 
 
-def name_of(path: Any) -> str:
+def has_float64(*trees: Any) -> bool:
+    return any(getattr(leaf, "dtype", None) == "float64" for leaf in jax.tree.leaves(trees))
+
+
+def name_of(path: Any, separator: str = ".") -> str:
     """A leaf's path, such as `0.weight`."""
-    return jax.tree_util.keystr(path, simple=True, separator=".")
+    return jax.tree_util.keystr(path, simple=True, separator=separator)
 
 
 def digest(tree: Any) -> str:

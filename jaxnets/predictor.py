@@ -10,9 +10,12 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxnets import _rows
-from jaxnets._batched import Batched, over_batches
+from jaxnets._batched import Batched, is_tracing, over_batches
 from jaxnets.layers._base import Layer, Params, State
-from jaxnets.layers._composite import Composite, steps_of
+from jaxnets.layers._composite import Composite, check_keywords, steps_of
+from jaxnets.layers._containers import takes_one_array
+from jaxnets.layers._embedding import InnerIds
+from jaxnets.layers._paths import first_layer
 from jaxnets_kernels._direct import DirectStack, empty
 
 __all__ = ["Predictor", "batched"]
@@ -83,21 +86,24 @@ class Predictor:
             )
 
         params, state = jax.tree.map(_own_copy, (params, state))
-        dtype, first = _widest_float(params) or _widest_float(state), model
-        while isinstance(first, Composite) and first._children:
-            first = next(iter(first._children.values()))
-        is_dense = "_steps" in vars(type(first))
+        dtype, first = _widest_float(params) or _widest_float(state), first_layer(model)
+        is_dense = "_steps" in vars(type(first)) and not isinstance(first, Composite)
 
-        def apply(fixed: Any, x: Any, mask: Any) -> Any:
+        def apply(fixed: Any, x: Any, mask: Any, keywords: Any) -> Any:
             if is_dense and isinstance(x, jax.Array) and x.dtype.kind in "iub" and dtype:
                 x = x.astype(dtype)  # these are no ids, and the layer would choose by their size
-            return model.apply(fixed[0], x, mask=mask, state=fixed[1])
+            return model.apply(fixed[0], x, mask=mask, state=fixed[1], **keywords)
 
         self._options: Any = {"devices": devices, "chunk_size": chunk_size, "precision": precision}
         self._model, self._fixed, self._wide = model, (params, state), dtype == np.float64
         self._width = is_dense and getattr(first, "inputs", getattr(first, "features", None))
-        self._takes_one_array = type(first).__module__.startswith("jaxnets.layers.")
-        self._batched = Batched(apply, 0, ("x", "mask"), self._fixed, dtype, **self._options)
+        self._takes_one_array = takes_one_array(model)
+        usual = 0, ("x", "mask", "keywords"), self._fixed, dtype
+        self._batched = Batched(apply, *usual, **self._options)
+        self._ids = ids = InnerIds(model)
+        self._find_ids = Batched(
+            lambda fixed, *row: ids.find(*fixed, *row), *usual, **self._options
+        )
         self._direct = None
         if dtype == np.float32 and [d.platform for d in self._batched._devices] == ["cpu"]:
             self._direct = DirectStack.of(steps_of(model, params, state) or [])
@@ -110,7 +116,7 @@ class Predictor:
         rebuild = functools.partial(type(self), **self._options)
         return rebuild, (self._model, *jax.device_get(self._fixed))
 
-    def __call__(self, x: Any, mask: Any = None, out: Any = None) -> Any:
+    def __call__(self, x: Any, mask: Any = None, out: Any = None, **keywords: Any) -> Any:
         """The model's output, `(rows, ...)`: NumPy arrays for NumPy's, and JAX arrays for JAX's.
 
         Args:
@@ -118,29 +124,38 @@ class Predictor:
                 of those, which gives an iterator of results.
             mask: Booleans `(rows, ...)`, one for each vector or id; or an iterator of them.
             out: NumPy arrays or memory maps, shaped like the result, to fill and return.
+            keywords: More arguments for the model, such as `segments`, each `(rows, ...)`.
         """
         if type(x) is not np.ndarray:
             if isinstance(x, Iterator):
-                return over_batches(self, (x, mask), out)
+                return over_batches(
+                    self._with_keywords(*keywords), (x, mask, *keywords.values()), out
+                )
             x = self._arrays(x)
-        if stack := self._stack_for(x, mask):
+        if not keywords and (stack := self._stack_for(x, mask)):
             return self._run_directly(stack, x, out)
         mask = self._arrays(mask)
-        self._check_ids(x, mask)
+        check_keywords(self._model, keywords)
         with self._mode():
-            return self._batched(x, mask, out=out)
+            self._check_ids(x, mask, keywords)
+            return self._batched(x, mask, keywords, out=out)
 
-    def warmup(self, example: Any = None, mask: Any = None) -> None:
+    def _with_keywords(self, *names: str) -> Callable[..., Any]:
+        return lambda x, mask, *values: self(x, mask, **dict(zip(names, values, strict=True)))
+
+    def warmup(self, example: Any = None, mask: Any = None, **keywords: Any) -> None:
         """Compiles every program that input like `example` can need, so that no call has to.
 
         Args:
             example: A batch, `(any rows, ...)`, or one row. A dense network needs none.
             mask: Its mask, if calls will have one.
+            keywords: Its other arguments, likewise.
         """
         if example is None and not self._width:
             raise TypeError(f"{self!r}: expected an example of its input, as in warmup(x[:1])")
         x = np.zeros((1, self._width or 0), np.float32) if example is None else example
-        given = self._arrays(x), self._arrays(mask)
+        check_keywords(self._model, keywords)
+        given = self._arrays(x), self._arrays(mask), _rows.to_arrays(keywords)
         with self._mode():
             try:
                 self._prepare(*given)
@@ -150,9 +165,11 @@ class Predictor:
                     raise
                 self._prepare(*jax.tree.map(lambda row: row[None], given))
 
-    def _prepare(self, x: Any, mask: Any) -> None:
-        if not self._stack_for(x, mask):
-            self._batched.warmup(x, mask)
+    def _prepare(self, x: Any, mask: Any, keywords: Any) -> None:
+        if keywords or not self._stack_for(x, mask):
+            self._batched.warmup(x, mask, keywords)
+        if self._ids:
+            self._find_ids.warmup(x, mask, keywords)
 
     def _arrays(self, given: Any) -> Any:
         """As a pytree, a list of rows would reach a layer that takes one array transposed."""
@@ -183,8 +200,10 @@ class Predictor:
                 stack(x[part].copy() if overlaps else x[part], out[part])
         return out
 
-    def _check_ids(self, x: Any, mask: Any) -> None:
+    def _check_ids(self, x: Any, mask: Any, keywords: Any) -> None:
         """A compiled program could only answer an id outside its table with NaN."""
+        if self._ids and not is_tracing():
+            self._ids.check(self._find_ids(x, mask, keywords))
         is_ids = isinstance(x, np.ndarray) and x.dtype.kind in "iu" and x.ndim and x.size
         fits = is_ids and (mask is None or getattr(mask, "shape", None) == x.shape)
         if fits and not isinstance(mask, jax.core.Tracer):

@@ -31,7 +31,7 @@ def load_model(path: Path, dtype: str | None = None) -> checkpoint.Checkpoint:
 
 def first_layer(layer: Layer) -> Layer | None:
     """The first that cares what its input is."""
-    if not isinstance(layer, Sequential | Residual | MLP):
+    if not (isinstance(layer, Sequential | Residual | MLP) and layer._shares_input_type):
         return layer
     children = layer._children.values()
     shaped = (child for child in children if not isinstance(child, Activation | Dropout))

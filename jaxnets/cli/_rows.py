@@ -17,10 +17,11 @@ import numpy as np
 
 from jaxnets import checkpoint
 from jaxnets._errors import InputError
+from jaxnets._trees import has_float64
 from jaxnets.cli._arrays import mapped_npy, write_npy
 from jaxnets.cli._models import input_width, load_model
 from jaxnets.cli._tables import read_table
-from jaxnets.interop._floats import has_float64, to_dtype
+from jaxnets.interop._floats import to_dtype
 from jaxnets.interop._fortran.fields import open_text
 from jaxnets.predictor import Predictor
 

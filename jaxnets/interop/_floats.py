@@ -1,16 +1,10 @@
-"""Choosing between float32 and float64, and rounding to the choice."""
+"""Rounding to float32 or float64, with an error for what overflows."""
 
 from collections.abc import Callable
-from typing import Any
 
-import jax
 import numpy as np
 
 from jaxnets._errors import InputError
-
-
-def has_float64(*trees: Any) -> bool:
-    return any(getattr(leaf, "dtype", None) == "float64" for leaf in jax.tree.leaves(trees))
 
 
 def to_dtype(values: np.ndarray, dtype: np.dtype, place: Callable[[int], str]) -> np.ndarray:

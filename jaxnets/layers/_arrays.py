@@ -1,10 +1,40 @@
 """What layers do to their arrays: draw new weights, choose a dtype, and broadcast a vector."""
 
 import math
+import numbers
+from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array
+
+Initializer = str | float | Callable[..., Array]
+_BY_FAN = [f"{name}_{draw}" for name in ("lecun", "he", "glorot") for draw in ("uniform", "normal")]
+_INITIALIZERS = *_BY_FAN, "orthogonal", "zeros"
+
+
+def check_initializer(layer: Any) -> None:
+    given = layer.initializer
+    is_deviation = isinstance(given, numbers.Real) and 0 <= float(given) < math.inf
+    if not (is_deviation or callable(given) or given in _INITIALIZERS):
+        raise ValueError(
+            f"{type(layer).__name__}: expected initializer to be one of {list(_INITIALIZERS)}, a "
+            f"standard deviation, or a function of (key, shape, dtype), got {given!r}"
+        )
+
+
+def initial_weights(key: Array, shape: tuple[int, ...], initializer: Initializer) -> Array:
+    """For a weight whose last two axes are the inputs and the outputs."""
+    if initializer == "lecun_uniform":
+        return new_weights(key, shape, math.prod(shape[:-1]))
+    if isinstance(initializer, str):
+        named = getattr(jax.nn.initializers, initializer)
+        initializer = named if initializer == "zeros" else named()
+    elif not callable(initializer):
+        initializer = jax.nn.initializers.normal(float(initializer))
+    with jax.numpy_rank_promotion("allow"), jax.numpy_dtype_promotion("standard"):
+        return initializer(key, shape, jnp.float32)
 
 
 def new_weights(key: Array, shape: tuple[int, ...], fan_in: int) -> Array:

@@ -8,11 +8,11 @@ from jax import Array
 
 from jaxnets.layers._base import Layer
 from jaxnets.layers._checks import check_input, check_number, check_sizes
-from jaxnets.layers._composite import Composite, Pass
+from jaxnets.layers._composite import Composite, Run
 from jaxnets.layers._dense import Dense
 from jaxnets.layers._dropout import Dropout
 from jaxnets.layers._registry import register
-from jaxnets_kernels._attention import attend
+from jaxnets_kernels._attention import attend, attention_weights
 from jaxnets_kernels._attention_mask import Mask
 
 
@@ -65,8 +65,7 @@ class MultiHeadAttention(Composite):
         if self.context_features is not None:
             check_sizes(self, "context_features")
 
-    @property
-    def _children(self) -> dict[str, Layer]:
+    def children(self) -> dict[str, Layer]:
         own = Dense(self.features, self.features, bias=self.bias)
         other = dataclasses.replace(own, inputs=self.context_features or self.features)
         return {
@@ -77,9 +76,9 @@ class MultiHeadAttention(Composite):
             "4_output": own,
         }
 
-    def _forward(
+    def forward(
         self,
-        child: Pass,
+        run: Run,
         x: Any,
         mask: Array | None,
         context: Any = None,
@@ -94,11 +93,19 @@ class MultiHeadAttention(Composite):
         else:
             context, context_mask = x, mask
 
-        arrays = child("0_query", x), child("1_key", context), child("2_value", context)
+        arrays = run("0_query", x), run("1_key", context), run("2_value", context)
         keys = None if context_mask is None else jnp.asarray(context_mask)
         visible = Mask(bool(self.causal), keys=keys, segments=self._check_segments(x, segments))
-        settings: Any = {"heads": self.heads, "quiet": self.quiet, "rate": float(self.dropout)}
-        return child("4_output", attend(*arrays, visible, child.key_of("3_dropout"), **settings))
+        settings: Any = {"heads": self.heads, "quiet": self.quiet}
+        run.offer("weights", lambda: attention_weights(arrays[0], arrays[1], visible, **settings))
+        y = attend(*arrays, visible, run.key("3_dropout"), rate=self._rate(run), **settings)
+        return run("4_output", y)
+
+    def _rate(self, run: Run) -> float:
+        """The kernel applies the dropout, so that child stands only for its rate."""
+        if type(dropout := run.children["3_dropout"]) is not Dropout:
+            raise TypeError(f"{self!r}: expected 3_dropout to be a Dropout, got {dropout!r}")
+        return float(dropout.rate)
 
     def _check_context(self, x: Array, context: Any, mask: Any, segments: Any) -> Array:
         if self.causal or segments is not None:

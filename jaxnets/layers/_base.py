@@ -1,7 +1,13 @@
 """The protocol that every layer obeys."""
 
 import abc
-from typing import Any
+import contextlib
+import functools
+import inspect
+import warnings
+from collections.abc import Callable, Iterator
+from contextvars import ContextVar
+from typing import Any, TypeVar
 
 import numpy as np
 from jax import Array
@@ -12,6 +18,16 @@ Params = dict[str, Any]
 State = dict[str, Any]
 TablePath = tuple[str, ...]
 Lookups = dict[TablePath, tuple[np.ndarray, int]]
+# The metadata of a field that a file holds only where it is not at its default.
+OPTIONAL = {"optional": True}
+ANY_KEYWORD = "**"
+_RUN_AT_INFERENCE: ContextVar["list[Layer] | None"] = ContextVar("inference", default=None)
+T = TypeVar("T")
+
+
+def open_ended(method: Callable[..., T]) -> Callable[..., T]:
+    """Tells type checkers that a subclass may name its own keywords in place of the `**`."""
+    return method
 
 
 class Layer(abc.ABC):
@@ -57,6 +73,7 @@ class Layer(abc.ABC):
         """A nested dict of running statistics and fixed arrays, which the optimiser never sees."""
         return {}
 
+    @open_ended
     def apply_train(
         self,
         params: Params,
@@ -65,9 +82,14 @@ class Layer(abc.ABC):
         key: Array,
         mask: Array | None = None,
         state: State | None = None,
+        **extra: Any,
     ) -> tuple[Any, State]:
         """The output in training, shaped as `apply`'s, and the new state. `key` is one PRNG key."""
-        return self.apply(params, x, mask=mask, state=state), state or {}
+        with noting_inference(self):
+            for held in getattr(self, "__dict__", {}).values():
+                if isinstance(held, Layer):
+                    note_inference(held)
+            return self.apply(params, x, mask=mask, state=state, **extra), state or {}
 
     def output_mask(self, mask: Array | None) -> Array | None:
         """Booleans `(...)` for the output's vectors, given those for the input's; or None."""
@@ -76,9 +98,19 @@ class Layer(abc.ABC):
     def _lookups(self, x: Any, mask: Any) -> Lookups:
         """For each table, the rows that this NumPy input reads (-1 for none), and its size.
 
-        The trainer updates only those, and passes such a table as `_embedding.Rows`.
+        Row-sparse training updates only those, and passes such a table as `_embedding.Rows`.
         """
         return {}
+
+    @property
+    def _keywords(self) -> frozenset[str]:
+        """Those that `apply` takes besides `mask` and `state`."""
+        return keywords_of(type(self).apply, 3) - {"mask", "state"}
+
+    @property
+    def _has_training_mode(self) -> bool:
+        """Whether `apply_train` is known to differ from `apply`."""
+        return type(self).apply_train is not Layer.apply_train
 
     def __repr__(self) -> str:
         return short_repr(self)
@@ -88,3 +120,45 @@ class Layer(abc.ABC):
         from jaxnets.layers._summary import as_html  # it imports this module
 
         return as_html(self)
+
+
+@functools.lru_cache(1024)
+def keywords_of(function: Callable[..., Any], skipped: int) -> frozenset[str]:
+    """The names of its parameters after the first `skipped`, and `ANY_KEYWORD` for a `**`."""
+    try:
+        parameters = list(inspect.signature(function).parameters.values())
+    except ValueError:  # one written in C
+        return frozenset()
+    later = (p for i, p in enumerate(parameters) if i >= skipped or p.kind >= p.KEYWORD_ONLY)
+    named = (p for p in later if p.kind not in (p.POSITIONAL_ONLY, p.VAR_POSITIONAL))
+    return frozenset(ANY_KEYWORD if p.kind is p.VAR_KEYWORD else p.name for p in named)
+
+
+@contextlib.contextmanager
+def setting(variable: ContextVar[Any], value: Any) -> Iterator[None]:
+    token = variable.set(value)
+    try:
+        yield
+    finally:
+        variable.reset(token)
+
+
+def note_inference(layer: Layer) -> None:
+    """Tells `noting_inference` that `layer` runs as at inference."""
+    if (noted := _RUN_AT_INFERENCE.get()) is not None and layer._has_training_mode:
+        noted.append(layer)
+
+
+@contextlib.contextmanager
+def noting_inference(outer: Layer | None) -> Iterator[None]:
+    """Warns if `outer`, which trains through its `apply`, thereby leaves a layer untrained."""
+    noted: list[Layer] = []
+    with setting(_RUN_AT_INFERENCE, None if outer is None else noted):
+        yield
+    if noted:
+        warnings.warn(
+            f"{type(outer).__name__} trains with its apply, so the {type(noted[0]).__name__} in it "
+            "gets no dropout and updates no statistics. Subclass jn.Composite and write forward, "
+            "or write apply_train.",
+            stacklevel=4,
+        )

@@ -1,17 +1,35 @@
-"""The mechanism behind every layer that is made of named children."""
+"""Layers made of layers."""
 
-import abc
+import collections
+import contextlib
+import copy
 import dataclasses
+import functools
 import itertools
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextvars import ContextVar
+from typing import Any, NamedTuple, Self
 
 import jax
 from jax import Array
 
-from jaxnets.layers._base import Layer, Params, State
+from jaxnets.layers._base import (
+    ANY_KEYWORD,
+    OPTIONAL,
+    Layer,
+    Params,
+    State,
+    keywords_of,
+    note_inference,
+    noting_inference,
+    open_ended,
+    setting,
+)
 from jaxnets.layers._checks import check_key
 from jaxnets_kernels._dense_stack import Step, dense_stack, widths
+
+# (path, a function that gives the value there, the layer's input and mask if it is an output)
+Watch = Callable[[str, Callable[[], Any], tuple[Any, Any] | None], None]
 
 
 def numbered(layers: Sequence[Layer]) -> dict[str, Layer]:
@@ -29,77 +47,167 @@ def steps_of(layer: Layer, params: Params, state: State | None) -> list[Step] | 
     return own(layer, params, state) if own else None
 
 
-@dataclasses.dataclass(frozen=True)
-class Pass:
-    """One pass through a composite. Calling it applies a child, in training if there is a key."""
+class _Handover(NamedTuple):
+    """What `Composite.apply` must know beyond its arguments, which a subclass may have wrapped."""
 
-    children: dict[str, Layer]
-    params: Params
-    state: State  # gains the children's new states
-    key: Array | None
+    layer: Layer
+    watch: Watch | None = None
+    prefix: str = ""  # of its children's paths
+    training: "Run | None" = None
 
-    def __call__(self, name: str, x: Any, mask: Array | None = None, **extra: Any) -> Any:
-        layer, params = self.children[name], self.params[name]
-        given = {"mask": mask, "state": self.state.get(name), **extra}
-        if self.key is None:
-            with jax.named_scope(name):  # so that an export can say which layer it stopped at
-                return layer.apply(params, x, **given)
-        y, state = layer.apply_train(params, x, key=self.key_of(name), **given)
-        if state:
-            self.state[name] = state
+
+_HANDOVER: ContextVar[_Handover | None] = ContextVar("handover", default=None)
+
+
+def watching(layer: Layer, watch: Watch, prefix: str = "") -> Any:
+    """In this context, `layer.apply` shows `watch` what each layer inside it gives."""
+    return setting(_HANDOVER, _Handover(layer, watch, prefix))
+
+
+class Run:
+    """One pass through a composite, as its `forward` gets it.
+
+    Attributes:
+        children: The child layers, by name.
+        params: The composite's parameters: each child's under its name, and its own.
+        state: Its state, likewise. In training, what this holds at the end is the new state.
+        training: Whether this is `apply_train`.
+    """
+
+    def __init__(self, _layer: "Composite", params: Params, state: Any, key: Array | None) -> None:
+        self.children, self.params, self.state = _layer._children, params, dict(state or {})
+        self.training = key is not None
+        self._layer, self._key = _layer, key
+        self._drawn = collections.Counter[str | None]()
+        self._passing: Iterable[str] = ()  # keywords that only some children may take
+        self._watch: Watch | None = None
+        self._prefix = ""
+
+    def __call__(self, name: str, x: Any, /, mask: Any = None, **keywords: Any) -> Any:
+        """Applies a child, with its parameters and state and a fresh key, and returns its output.
+
+        Of the keywords that `forward` got through `**keywords`, the child gets those it takes.
+        """
+        layer, params = self._child(name), self.params[name]
+        given = {"mask": mask, "state": self.state.get(name)}
+        given |= self._taken(layer, keywords) if keywords else {}
+        if self.training:
+            y, state = layer.apply_train(params, x, key=self.key(name), **given)
+            if state:
+                self.state[name] = state
+            return y
+        path, watch = self._prefix + name, self._watch
+        inside = watching(layer, watch, f"{path}/") if watch else contextlib.nullcontext()
+        with jax.named_scope(name), inside:  # the scope lets an export say where it stopped
+            y = layer.apply(params, x, **given)
+        if watch:
+            watch(path, lambda: y, (x, mask))
         return y
 
-    def with_mask(self, name: str, x: Any, mask: Array | None) -> tuple[Any, Array | None]:
-        """A child's output, and the mask of that."""
-        return self(name, x, mask), self.children[name].output_mask(mask)
+    def chain(self, names: Iterable[str], x: Any, /, mask: Any = None, **keywords: Any) -> Any:
+        """Applies these children in turn, each with the mask that the one before left.
 
-    def key_of(self, name: str) -> Any:
-        """A child's key; None at inference."""
-        number = list(self.children).index(name)
-        return None if self.key is None else jax.random.fold_in(self.key, number)
-
-    def steps(self, name: str) -> list[Step] | None:
-        given = self.children[name], self.params[name], self.state.get(name)
-        return steps_of(*given) if self.key is None else None
-
-
-class Composite(Layer):
-    """Write `_children`, and `_forward` unless they simply follow one another."""
-
-    @property
-    @abc.abstractmethod
-    def _children(self) -> dict[str, Layer]:
-        """In the order of the network, which is also the order of their names."""
-
-    def _forward(self, child: Pass, x: Any, mask: Array | None) -> Any:
-        """At inference, a run of dense layers and activations goes to one fused op."""
-        rest = list(child.children)
+        At inference, neighbouring dense layers and activations become one fused op.
+        """
+        rest = list(names)
         while rest and mask is not None:  # it rules fusion out, until a layer ends it
-            x, mask = child.with_mask(rest.pop(0), x, mask)
-        steps = {name: child.steps(name) for name in rest}
-        for _, (*names,) in itertools.groupby(steps, lambda name: steps[name] is None):
-            run = [step for name in names for step in steps[name] or ()]
-            if mask is None and len(run) > 1 and widths(run, x):
-                x = dense_stack(x, run)
+            x, mask = self._with_mask(rest.pop(0), x, mask, keywords)
+        for fusible, group in itertools.groupby(map(self._steps, rest), lambda s: s[1] is not None):
+            neighbours = list(group)
+            steps = [step for _, own in neighbours for step in own or ()]
+            if fusible and mask is None and len(steps) > 1 and widths(steps, x):
+                x = dense_stack(x, steps)
                 continue
-            for name in names:
-                x, mask = child.with_mask(name, x, mask)
+            for name, _ in neighbours:
+                x, mask = self._with_mask(name, x, mask, keywords)
         return x
 
-    def _steps_in_turn(self, params: Params, state: State | None) -> list[Step] | None:
-        child = self._begin(params, state, None)
-        steps = [child.steps(name) for name in child.children]
-        return None if None in steps else [step for own in steps for step in own or ()]
+    def key(self, name: str | None = None) -> Any:
+        """A fresh PRNG key, or None at inference. With a name, it is that child's next key."""
+        if self._key is None:
+            return None
+        before = self._drawn[name]
+        self._drawn[name] += 1
+        if name is None:  # counted from the top, where no child's number reaches
+            return jax.random.fold_in(self._key, 2**31 - 1 - before)
+        place = list(self.children).index(name)
+        return jax.random.fold_in(self._key, place + before * len(self.children))
 
-    def _begin(self, params: Params, state: State | None, key: Array | None) -> Pass:
-        children = self._children
-        if not isinstance(params, Mapping) or params.keys() != children.keys():
-            got = list(params) if isinstance(params, Mapping) else type(params).__name__
+    def offer(self, name: str, value: Callable[[], Any]) -> None:
+        """Gives an inner value a path for `capture`. `value()` is called only if it is captured."""
+        if self._watch:
+            self._watch(self._prefix + name, value, None)
+
+    def _child(self, name: str) -> Layer:
+        if name not in self.children:
             raise ValueError(
-                f"{self!r}: expected params with keys {list(children)}, got {got}. "
-                "Pass model.init(key), or the params that training or loading returned."
+                f"{self._layer!r}: expected the name of a child, one of {list(self.children)}, "
+                f"got {name!r}"
             )
-        return Pass(children, params, dict(state or {}), key)
+        return self.children[name]
+
+    def _taken(self, layer: Layer, keywords: dict[str, Any]) -> dict[str, Any]:
+        spare = [k for k, value in keywords.items() if value is None or k in self._passing]
+        taken = {k: value for k, value in keywords.items() if k not in spare or _takes(layer, k)}
+        check_keywords(layer, taken)
+        return taken
+
+    def _with_mask(self, name: str, x: Any, mask: Any, keywords: Any) -> tuple[Any, Any]:
+        layer, y = self._child(name), self(name, x, mask, **keywords)
+        guessed = isinstance(layer, Composite) and layer._guesses_mask
+        if guessed and hasattr(y, "shape") and y.shape[:-1] == getattr(mask, "shape", None):
+            return y, mask
+        return y, layer.output_mask(mask)
+
+    def _steps(self, name: str) -> tuple[str, list[Step] | None]:
+        given = self._child(name), self.params[name], self.state.get(name)
+        return name, None if self.training or self._watch else steps_of(*given)
+
+
+def _takes(layer: Layer, keyword: str) -> bool:
+    return not layer._keywords.isdisjoint((keyword, ANY_KEYWORD))
+
+
+def check_keywords(layer: Layer, keywords: Iterable[str]) -> None:
+    if unknown := [keyword for keyword in keywords if not _takes(layer, keyword)]:
+        known = ", ".join(["mask", "state", *sorted(layer._keywords)])
+        raise TypeError(f"{layer!r}: expected keywords among {known}, got {', '.join(unknown)}")
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Composite(Layer):
+    """A layer made of others. Write `forward`, which serves both `apply` and `apply_train`.
+
+    >>> import dataclasses, jax.numpy as jnp, jaxnets as jn
+    >>> @dataclasses.dataclass(frozen=True)
+    ... class Siamese(Composite):
+    ...     tower: Layer
+    ...     def forward(self, run, x, mask):
+    ...         return ((run("tower", x[0]) - run("tower", x[1])) ** 2).sum(-1)
+    >>> model, x = Siamese(jn.MLP([3, 8, 2])), jnp.ones((5, 3))
+    >>> model.apply(model.init(jax.random.key(0)), (x, x)).shape
+    (5,)
+
+    For arrays of its own, extend `init` or `init_state`: `super().init(key) | {"gate": ...}`.
+    """
+
+    # (name, layer) for each child that `jn.replace` put in place of one that no field holds.
+    _replaced: tuple[Any, ...] = dataclasses.field(default=(), init=False, metadata=OPTIONAL)
+
+    def children(self) -> dict[str, Layer]:
+        """The child layers by name, in order; by default, the fields that hold layers.
+
+        A field `blocks` that holds a tuple of layers gives `blocks_0`, `blocks_1` and so on.
+        """
+        return {name: layer for name, (layer, _, _) in self._held().items()}
+
+    @open_ended
+    def forward(self, run: Run, x: Any, mask: Any, **keywords: Any) -> Any:
+        """The output, shaped as the class says; by default, the children's in turn.
+
+        `run(name, x, mask)` applies a child. Further parameters are keywords that `apply` takes.
+        """
+        return run.chain(run.children, x, mask, **keywords)
 
     def init(self, key: Array) -> Params:
         children = enumerate(self._children.items())
@@ -118,7 +226,17 @@ class Composite(Layer):
         state: State | None = None,
         **extra: Any,
     ) -> Any:
-        return self._forward(self._begin(params, state, None), x, mask, **extra)
+        run = self._begin(params, state, None)
+        handed = _HANDOVER.get()
+        if handed is None or handed.layer is not self:
+            note_inference(self)
+            return self._run_forward(run, x, mask, extra)
+        if handed.training:  # the copy shares its state and its count of keys
+            run = copy.copy(handed.training)
+            run.params = params
+        run._watch, run._prefix = handed.watch, handed.prefix
+        with setting(_HANDOVER, None):
+            return self._run_forward(run, x, mask, extra)
 
     def apply_train(
         self,
@@ -130,10 +248,128 @@ class Composite(Layer):
         state: State | None = None,
         **extra: Any,
     ) -> tuple[Any, State]:
-        child = self._begin(params, state, check_key(self, key))
-        return self._forward(child, x, mask, **extra), child.state
+        run = self._begin(params, state, check_key(self, key))
+        if self._overrides("apply") and not self._overrides("apply_train"):
+            # What predicts must be what trains. Its call of `super().apply` gets this run.
+            with setting(_HANDOVER, _Handover(self, training=run)), noting_inference(self):
+                return self.apply(params, x, mask=mask, state=state, **extra), run.state
+        return self._run_forward(run, x, mask, extra), run.state
 
     def output_mask(self, mask: Array | None) -> Array | None:
+        """The mask after each child in turn. Write your own if `forward` changes it otherwise.
+
+        Without one, a container keeps the input's mask for an output of the same leading shape.
+        """
+        if self._guesses_mask and not hasattr(mask, "shape"):
+            return None
         for layer in self._children.values():
             mask = layer.output_mask(mask)
         return mask
+
+    def _run_forward(self, run: Run, x: Any, mask: Any, keywords: dict[str, Any]) -> Any:
+        if keywords:
+            check_keywords(self, keywords)
+            run._passing = keywords.keys() - keywords_of(type(self).forward, 4)
+        with noting_inference(None):  # what `forward` runs at inference, it means to
+            return self.forward(run, x, mask, **keywords)
+
+    def _begin(self, params: Params, state: State | None, key: Array | None) -> Run:
+        names = self._children.keys()
+        given = params.keys() if isinstance(params, Mapping) else None
+        if given is None or not (
+            given == names or (given > names and self._may_hold(given - names))
+        ):
+            got = type(params).__name__ if given is None else list(given)
+            raise ValueError(
+                f"{self!r}: expected params with keys {list(names)}, got {got}. "
+                "Pass model.init(key), or the params that training or loading returned."
+            )
+        return Run(self, params, state, key)
+
+    def _may_hold(self, names: set[str]) -> bool:
+        """Whether its params may have these entries, which are no child's."""
+        return self._overrides("init")
+
+    def _overrides(self, method: str) -> bool:
+        return getattr(type(self), method) is not getattr(Composite, method)
+
+    def _held(self) -> dict[str, tuple[Layer, str, int | None]]:
+        """Each layer that a field holds, with that field, and its place if it is a tuple."""
+        held: dict[str, tuple[Layer, str, int | None]] = {}
+        for name in (field.name for field in dataclasses.fields(self)):
+            value = getattr(self, name)
+            if isinstance(value, Layer):
+                held[name] = value, name, None
+            elif isinstance(value, tuple | list):
+                layers = ((i, item) for i, item in enumerate(value) if isinstance(item, Layer))
+                held |= {f"{name}_{i}": (layer, name, i) for i, layer in layers}
+        return held
+
+    def _with_child(self, name: str, layer: Layer) -> Self:
+        """A copy with `layer` in place of this child."""
+        if self._overrides("children"):
+            return self._with(
+                _replaced=tuple(sorted((dict(self._replaced) | {name: layer}).items()))
+            )
+        _, field, place = self._held()[name]
+        old = getattr(self, field)
+        return self._with(
+            **{field: layer if place is None else (*old[:place], layer, *old[place + 1 :])}
+        )
+
+    def _with(self, **fields: Any) -> Self:
+        """Unlike `dataclasses.replace`, this takes a class with its own `__init__`."""
+        changed = copy.copy(self)
+        for name, value in fields.items():
+            object.__setattr__(changed, name, value)
+        return changed
+
+    @functools.cached_property
+    def _children(self) -> dict[str, Layer]:
+        children = dict(self.children()) | dict(self._replaced)
+        for name, layer in children.items():
+            if not (isinstance(name, str) and "/" not in name and isinstance(layer, Layer)):
+                raise TypeError(
+                    f"{type(self).__name__}: expected children() to give layers under names "
+                    f"without '/', got {name!r}: {layer!r}"
+                )
+        return children
+
+    def __getstate__(self) -> Any:
+        """A copy may be given other settings, so it finds its children afresh."""
+        vars(self).pop("_children", None)
+        return super().__getstate__()
+
+    @property
+    def _keywords(self) -> frozenset[str]:
+        named = keywords_of(type(self).forward, 4)
+        inner = [child._keywords for child in self._children.values() if ANY_KEYWORD in named]
+        return ((named | super()._keywords) - {ANY_KEYWORD}).union(*inner)
+
+    @property
+    def _has_training_mode(self) -> bool:
+        inner = (child._has_training_mode for child in self._children.values())
+        return self._overrides("apply_train") or any(inner)
+
+    @property
+    def _is_built_in(self) -> bool:
+        """Whether its `forward` is one of ours, whose use of the children is known."""
+        return type(self).forward.__module__.startswith("jaxnets.")
+
+    @property
+    def _shares_input_type(self) -> bool:
+        """Whether it is known to take only the kind of input that its first child takes."""
+        return self._is_built_in
+
+    @property
+    def _guesses_mask(self) -> bool:
+        """Whether `output_mask` rests on a user's `forward` running each child once, in order."""
+        if not type(self).output_mask.__module__.startswith("jaxnets."):
+            return False
+        inner = (c._guesses_mask for c in self._children.values() if isinstance(c, Composite))
+        return not self._is_built_in or any(inner)
+
+    def _steps_in_turn(self, params: Params, state: State | None) -> list[Step] | None:
+        run = self._begin(params, state, None)
+        steps = [run._steps(name)[1] for name in run.children]
+        return None if None in steps else [step for own in steps for step in own or ()]

@@ -7,13 +7,25 @@ from typing import Any, ClassVar
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxnets.layers._arrays import as_row, in_one_dtype, new_weights
-from jaxnets.layers._base import Params, State
-from jaxnets.layers._checks import check_sizes, unpack
+from jaxnets.layers._arrays import (
+    Initializer,
+    as_row,
+    check_initializer,
+    in_one_dtype,
+    initial_weights,
+)
+from jaxnets.layers._base import OPTIONAL, Params, State
+from jaxnets.layers._checks import check_choice, check_sizes, unpack
 from jaxnets.layers._registry import register
 from jaxnets.layers._windows import Padding, Sizes, Window, Windowed, strided, transposed
 
 _LAYOUTS = {1: ("NWC", "WIO", "NWC"), 2: ("NHWC", "HWIO", "NHWC")}
+# For each way to pad, the place that position `i` copies, along an axis of length `n`.
+_MODES: dict[str, Any] = {
+    "circular": lambda i, n: i % n,
+    "reflect": lambda i, n: n - 1 - abs(i % jnp.maximum(2 * n - 2, 1) - (n - 1)),
+    "replicate": lambda i, n: jnp.clip(i, 0, n - 1),
+}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -29,8 +41,14 @@ class _Conv(Windowed):
     dilation: Sizes = 1
     groups: int = 1
     bias: bool = True
+    padding_mode: str = dataclasses.field(default="zeros", metadata=OPTIONAL)
+    initializer: Initializer = dataclasses.field(default="lecun_uniform", metadata=OPTIONAL)
 
     def __post_init__(self) -> None:
+        if isinstance(self.padding, str) and self.padding in _MODES:  # as Flax spells it
+            vars(self).update(padding="same", padding_mode=self.padding)
+        check_choice(self, "padding_mode", ["zeros"] if self._transposed else ["zeros", *_MODES])
+        check_initializer(self)
         super().__post_init__()
         check_sizes(self, "inputs", "outputs", "groups")
         if self.inputs % self.groups or self.outputs % self.groups:
@@ -53,15 +71,17 @@ class _Conv(Windowed):
     def init(self, key: Array) -> Params:
         shape = self._shapes["weight"]
         bias = {"bias": jnp.zeros(self.outputs, jnp.float32)} if self.bias else {}
-        return {"weight": new_weights(key, shape, math.prod(shape[:-1]))} | bias
+        return {"weight": initial_weights(key, shape, self.initializer)} | bias
 
     def apply(
         self, params: Params, x: Any, *, mask: Array | None = None, state: State | None = None
     ) -> Array:
         x = self._check_input(x, mask, self.inputs)
         x, weight, *bias = in_one_dtype(x, *unpack(self, params, "params", **self._shapes))
-        leading, example = x.shape[: -1 - self._rank], x.shape[-1 - self._rank :]
         _, strides, padding, spreads = zip(*self._windows(), strict=True)
+        if self.padding_mode != "zeros":
+            x, padding = self._padded(x, mask, padding), ((0, 0),) * self._rank
+        leading, example = x.shape[: -1 - self._rank], x.shape[-1 - self._rank :]
         y = lax.conv_general_dilated(
             x.reshape(math.prod(leading), *example),
             weight,
@@ -74,6 +94,23 @@ class _Conv(Windowed):
         )
         y = y.reshape(*leading, *y.shape[1:])
         return y + as_row(bias[0], y) if bias else y
+
+    def _padded(self, x: Array, mask: Any, padding: Any) -> Array:
+        """An example that is masked at its end is padded from where it really ends."""
+        axes = range(x.ndim - 1 - self._rank, x.ndim - 1)
+        for axis, (before, after) in zip(axes, padding, strict=True):
+            size = x.shape[axis]
+            places = jnp.arange(before + size + after, dtype=jnp.int32) - before
+            if mask is None:
+                x = jnp.take(
+                    x, _MODES[self.padding_mode](places, jnp.int32(size)), axis, mode="clip"
+                )
+                continue
+            ends = lax.broadcasted_iota(jnp.int32, jnp.shape(mask), axis) + 1
+            length = jnp.where(mask, ends, 1).max(tuple(axes), keepdims=True)[..., None]
+            places = jnp.expand_dims(places, [d for d in range(x.ndim) if d != axis])
+            x = jnp.take_along_axis(x, _MODES[self.padding_mode](places, length), axis, mode="clip")
+        return x
 
 
 @register
@@ -96,6 +133,10 @@ class Conv1D(_Conv):
         dilation: The distance between taps.
         groups: Splits the features into this many separate convolutions.
         bias: Whether to add one.
+        padding_mode: What the padding holds: `"zeros"`, or a copy of the input that is
+            `"circular"`, or that `"reflect"`s or `"replicate"`s at each end. One of those three
+            as `padding` means `"same"` in that mode.
+        initializer: As for `Dense`.
 
     >>> import jax
     >>> layer = Conv1D(4, 8, 3, stride=2)
@@ -123,7 +164,8 @@ class Conv2D(_Conv):
 class ConvTranspose1D(_Conv):
     """Lengthens a sequence: `(..., time, inputs) -> (..., new time, outputs)`.
 
-    The settings and the weight are `Conv1D`'s. As in Flax, the taps are not flipped; PyTorch's are.
+    The settings and the weight are `Conv1D`'s, but the padding is always zeros. As in Flax, the
+    taps are not flipped; PyTorch's are.
     With `span = (kernel_size - 1) * dilation + 1`, the new time is `time * stride` for `"same"` and
     `"causal"`, and `max(span - stride, 0)` more for `"valid"`. Counts are cropped from the ends of
     `(time - 1) * stride + span` outputs, as in PyTorch.

@@ -10,8 +10,8 @@ import numpy as np
 from jax import Array
 
 from jaxnets.layers._activation import as_layer
-from jaxnets.layers._arrays import in_one_dtype, new_weights
-from jaxnets.layers._base import Layer, Params, State
+from jaxnets.layers._arrays import Initializer, check_initializer, in_one_dtype, initial_weights
+from jaxnets.layers._base import OPTIONAL, Layer, Params, State
 from jaxnets.layers._checks import check_input, check_number, check_sizes, unpack
 from jaxnets.layers._composite import Composite, numbered
 from jaxnets.layers._dropout import Dropout
@@ -23,17 +23,30 @@ from jaxnets_kernels._dense_stack import Step
 @register
 @dataclasses.dataclass(frozen=True)
 class Dense(Layer):
-    """`x @ weight + bias`: `(..., inputs) -> (..., outputs)`. The weight is `(inputs, outputs)`."""
+    """`x @ weight + bias`: `(..., inputs) -> (..., outputs)`. The weight is `(inputs, outputs)`.
+
+    Args:
+        inputs: The input's width.
+        outputs: The output's.
+        bias: Whether to add one. It starts as zeros.
+        initializer: Of the weight: `"lecun_uniform"`, `"he_normal"` and the other pairings of
+            `lecun`, `he` or `glorot` with `uniform` or `normal`; `"orthogonal"`; `"zeros"`; the
+            standard deviation of a normal; or a function like those of `jax.nn.initializers`.
+    """
 
     inputs: int
     outputs: int
     bias: bool = dataclasses.field(default=True, kw_only=True)
+    initializer: Initializer = dataclasses.field(
+        default="lecun_uniform", kw_only=True, metadata=OPTIONAL
+    )
 
     def __post_init__(self) -> None:
         check_sizes(self, "inputs", "outputs")
+        check_initializer(self)
 
     def init(self, key: Array) -> Params:
-        weight = new_weights(key, (self.inputs, self.outputs), self.inputs)
+        weight = initial_weights(key, (self.inputs, self.outputs), self.initializer)
         bias = {"bias": jnp.zeros(self.outputs, jnp.float32)} if self.bias else {}
         return {"weight": weight} | bias
 
@@ -83,6 +96,7 @@ class MLP(Composite):
         sizes: The input's width, then each layer's.
         activation: A name that `Activation` takes, or a layer.
         dropout: The rate after each activation.
+        initializer: As for `Dense`.
 
     >>> import jax
     >>> model = MLP([18, 64, 3], activation="softsign")
@@ -93,6 +107,9 @@ class MLP(Composite):
     sizes: Sequence[int]
     activation: str | Layer = "relu"
     dropout: float = dataclasses.field(default=0.0, kw_only=True)
+    initializer: Initializer = dataclasses.field(
+        default="lecun_uniform", kw_only=True, metadata=OPTIONAL
+    )
 
     _steps = Composite._steps_in_turn
 
@@ -103,8 +120,9 @@ class MLP(Composite):
         check_number(self, "dropout", 0, 1)
         _ = self._children  # they check the other settings
 
-    @property
-    def _children(self) -> dict[str, Layer]:
+    def children(self) -> dict[str, Layer]:
         between = [as_layer(self.activation), *[Dropout(self.dropout)] * (self.dropout > 0)]
-        dense = (Dense(*pair) for pair in itertools.pairwise(self.sizes))
+        dense = (
+            Dense(*pair, initializer=self.initializer) for pair in itertools.pairwise(self.sizes)
+        )
         return numbered([layer for one in dense for layer in (*between, one)][len(between) :])

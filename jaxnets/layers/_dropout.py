@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxnets.layers._base import Layer, Params, State
+from jaxnets.layers._base import Layer, Params, State, note_inference
 from jaxnets.layers._checks import check_input, check_key, check_number, unpack
 from jaxnets.layers._registry import register
 from jaxnets_kernels._dense_stack import Step
@@ -39,6 +39,7 @@ class Dropout(Layer):
         self, params: Params, x: Any, *, mask: Array | None = None, state: State | None = None
     ) -> Array:
         unpack(self, params)
+        note_inference(self)
         return check_input(self, x, mask)
 
     def apply_train(
@@ -52,6 +53,10 @@ class Dropout(Layer):
     ) -> tuple[Array, State]:
         x = self.apply(params, x, mask=mask)
         return drop(x, float(self.rate), check_key(self, key)), state or {}
+
+    @property
+    def _has_training_mode(self) -> bool:
+        return self.rate > 0 or type(self).apply_train is not Dropout.apply_train
 
     def _steps(self, params: Params, state: State | None) -> list[Step]:
         unpack(self, params)

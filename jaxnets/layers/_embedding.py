@@ -11,6 +11,8 @@ from jax import Array
 
 from jaxnets.layers._base import Layer, Lookups, Params, State
 from jaxnets.layers._checks import check_choice, check_mask, check_number, check_sizes, unpack
+from jaxnets.layers._containers import Sequential
+from jaxnets.layers._paths import apply_watched, walk
 from jaxnets.layers._registry import register
 from jaxnets_kernels._maths import widen
 from jaxnets_kernels._reductions import internal_sum
@@ -43,6 +45,10 @@ class PackedBags:
     count: int = dataclasses.field(metadata={"static": True})
 
 
+def _out_of_range(layer: Any, wrong: Any) -> IndexError:
+    return IndexError(f"{layer!r}: expected ids from 0 to {layer.vocabulary - 1}, got {wrong}")
+
+
 def _rows_read(layer: Layer, ids: Any, mask: Any, size: int) -> np.ndarray:
     """Concrete ids on the host, with -1 where masked. Raises for one outside the table."""
     ids = np.asarray(ids)
@@ -50,7 +56,7 @@ def _rows_read(layer: Layer, ids: Any, mask: Any, size: int) -> np.ndarray:
         raise TypeError(f"{layer!r}: expected integer ids, got dtype {ids.dtype}")
     kept = True if mask is None else np.asarray(check_mask(layer, mask, ids.shape))
     if (wrong := ((ids < 0) | (ids >= size)) & kept).any():
-        raise IndexError(f"{layer!r}: expected ids from 0 to {size - 1}, got {ids[wrong][0]}")
+        raise _out_of_range(layer, ids[wrong][0])
     return np.where(kept, ids.astype(np.intp), -1)
 
 
@@ -201,3 +207,56 @@ class EmbeddingBag(Layer):
     def _lookups(self, x: Any, mask: Any) -> Lookups:
         ids = _rows_read(self, x.ids if isinstance(x, PackedBags) else x, mask, self.vocabulary)
         return {("table",): (ids, self.vocabulary)}
+
+
+class InnerIds:
+    """Checks the ids of embeddings whose input is known only by running the model.
+
+    A compiled program can answer an id outside its table only with NaN. `_lookups` checks a table
+    that comes first; this is false where the model has no other.
+    """
+
+    def __init__(self, model: Layer) -> None:
+        self._model = model
+        tables = (pair for pair in walk(model) if isinstance(pair[1], Embedding | EmbeddingBag))
+        first = _first_path(model)
+        self.tables: dict[str, Any] = {path: layer for path, layer in tables if path != first}
+
+    def __bool__(self) -> bool:
+        return bool(self.tables)
+
+    def find(self, params: Params, state: Any, x: Any, mask: Any, keywords: Any) -> list[Any]:
+        """For each look-up, its path and an id out of range or 0. `jit` drops the other work."""
+        found = []
+
+        def watch(path: str, value: Any, inputs: Any) -> None:
+            if path in self.tables and hasattr(ids := inputs[0], "dtype"):
+                ids = ids if ids.dtype.itemsize >= 4 else ids.astype(jnp.int32)
+                wrong = (ids < 0) | (ids >= self.tables[path].vocabulary)
+                ids = jnp.where(wrong if inputs[1] is None else wrong & inputs[1], ids, 0)
+                found.append(
+                    {
+                        path: jnp.where(
+                            ids.min(initial=0) < 0, ids.min(initial=0), ids.max(initial=0)
+                        )
+                    }
+                )
+
+        apply_watched(self._model, watch, params, x, mask=mask, state=state, **keywords or {})
+        return found
+
+    def check(self, found: list[Any]) -> None:
+        """Raises for what `find` found, in one call or in each of many rows."""
+        for look_up in found:
+            for path, ids in look_up.items():
+                if (ids := np.asarray(ids)).any():
+                    raise _out_of_range(self.tables[path], ids[ids != 0][0])
+
+
+def _first_path(model: Layer) -> str:
+    """Of the layer that gets the model's own input through nothing but `Sequential`s."""
+    names = []
+    while isinstance(model, Sequential) and model._is_built_in and model._children:
+        name, model = next(iter(model._children.items()))
+        names.append(name)
+    return "/".join(names)

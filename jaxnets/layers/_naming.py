@@ -9,20 +9,24 @@ _ROOM = 240  # characters for one tuple of settings or layers
 _ROOM_FOR_A_LAYER = 60  # in a tuple that overflows
 
 
-def _listed(items: Sequence[Any]) -> str:
+def _listed(items: Sequence[Any], names: Sequence[str] = ()) -> str:
     """If they are too long, the first and last few, without the settings of long layers."""
     texts = list(map(_shown, items))
-    if len(", ".join(texts)) > _ROOM:
-        for i, item in enumerate(items):
-            if len(texts[i]) > _ROOM_FOR_A_LAYER and dataclasses.is_dataclass(item):
-                texts[i] = f"{type(item).__name__}(...)"
-        if len(texts) > 6:
-            texts[3:-2] = [f"<{len(texts) - 5} more>"]
+    overflows = len(", ".join(texts)) > _ROOM
+    for i, item in enumerate(items):
+        if overflows and len(texts[i]) > _ROOM_FOR_A_LAYER and dataclasses.is_dataclass(item):
+            texts[i] = f"{type(item).__name__}(...)"
+        if names and not names[i].isdigit():
+            texts[i] = f"{names[i]}={texts[i]}"
+    if overflows and len(texts) > 6:
+        texts[3:-2] = [f"<{len(texts) - 5} more>"]
     return ", ".join(texts)
 
 
 def _shown(value: Any) -> str:
-    return f"({_listed(value)})" if type(value) is tuple and len(value) > 1 else repr(value)
+    if type(value) is tuple and len(value) > 1:
+        return f"({_listed(value)})"
+    return getattr(value, "__name__", None) or repr(value)
 
 
 def short_repr(layer: Any) -> str:
@@ -39,9 +43,10 @@ def short_repr(layer: Any) -> str:
             continue
         value = getattr(layer, field.name)
         if field.name in starred:
-            first += [_listed(value)] if value else []
+            first += [_listed(value, getattr(layer, "_names", ()))] if value else []
         elif unnamed[len(first) : len(first) + 1] == [field.name]:
             first.append(_shown(value))
         elif (text := _shown(value)) != _shown(field.default):
             named.append(f"{field.name}={text}")
+    named += [f"[{name}]={child!r}" for name, child in getattr(layer, "_replaced", ())]
     return f"{type(layer).__name__}({', '.join(first + named)})"

@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+import warnings
 from typing import Any
 
 import jax.numpy as jnp
@@ -9,7 +10,7 @@ from jax import Array, lax
 
 from jaxnets import kernels
 from jaxnets.layers._arrays import as_row, in_one_dtype
-from jaxnets.layers._base import Layer, Params, State
+from jaxnets.layers._base import Layer, Params, State, note_inference
 from jaxnets.layers._checks import check_input, check_number, check_sizes, unpack
 from jaxnets.layers._registry import register
 from jaxnets_kernels._dense_stack import Step
@@ -72,6 +73,59 @@ class RMSNorm(_Norm):
 
 @register
 @dataclasses.dataclass(frozen=True)
+class GroupNorm(_Norm):
+    """Gives each group of an example's features mean 0 and variance 1, then a scale and a bias.
+
+    `(..., features) -> (..., features)`. Masked vectors are left out of the statistics.
+
+    Args:
+        features: The width.
+        groups: How many; each has `features // groups` consecutive features.
+        axes: How many last axes make one example, as in `Flatten`: 3 for an image, 2 for a
+            sequence and 1 for a vector.
+        eps: Added to the variance.
+
+    >>> import jax
+    >>> layer = GroupNorm(8, 2, axes=3)
+    >>> layer.apply(layer.init(jax.random.key(0)), jnp.ones((32, 5, 5, 8))).shape
+    (32, 5, 5, 8)
+    """
+
+    groups: int
+    axes: int = dataclasses.field(kw_only=True)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_sizes(self, "groups", "axes")
+        if self.features % self.groups:
+            raise ValueError(
+                f"GroupNorm: expected features to be a multiple of groups, got {self.features} "
+                f"features and {self.groups} groups"
+            )
+
+    def apply(
+        self, params: Params, x: Any, *, mask: Array | None = None, state: State | None = None
+    ) -> Array:
+        x = check_input(self, x, mask, self.features, ("_",) * (self.axes - 1))
+        wide, scale, bias = in_one_dtype(
+            widen(x), *self._vectors(params, "params", "scale", "bias")
+        )
+        grouped = wide.reshape(*x.shape[:-1], self.groups, self.features // self.groups)
+        axes = *range(x.ndim - self.axes, x.ndim - 1), x.ndim
+        kept = None if mask is None else jnp.asarray(mask)[..., None, None]
+        count = keep(jnp.ones_like(grouped), kept).sum(axes, keepdims=True)
+
+        def average(values: Array) -> Array:
+            return values.sum(axes, keepdims=True) / jnp.maximum(count, 1)
+
+        centred = keep(grouped - average(lax.stop_gradient(grouped)), kept)
+        centred = keep(centred - average(centred), kept)  # what the first mean lost to rounding
+        y = (centred * lax.rsqrt(average(centred * centred) + float(self.eps))).reshape(x.shape)
+        return (y * as_row(scale, y) + as_row(bias, y)).astype(x.dtype)
+
+
+@register
+@dataclasses.dataclass(frozen=True)
 class BatchNorm(_Norm):
     """Gives each feature mean 0 and variance 1, then a learned scale and bias.
 
@@ -104,6 +158,7 @@ class BatchNorm(_Norm):
         self, params: Params, x: Any, *, mask: Array | None = None, state: State | None = None
     ) -> Array:
         x = check_input(self, x, mask, self.features)
+        note_inference(self)
         running = self._vectors(state, "state", "mean", "variance")
         wide, mean, variance = in_one_dtype(widen(x), *running)
         return self._rescale(params, wide - as_row(mean, x), variance).astype(x.dtype)
@@ -117,6 +172,13 @@ class BatchNorm(_Norm):
         mask: Array | None = None,
         state: State | None = None,
     ) -> tuple[Array, State]:
+        kind = type(self)
+        if kind.apply is not BatchNorm.apply and kind.apply_train is BatchNorm.apply_train:
+            warnings.warn(
+                f"{kind.__name__} changes apply but not apply_train, so it trains another function "
+                "than it predicts with. Write both, or hold the BatchNorm in a jn.Composite.",
+                stacklevel=2,
+            )
         x = check_input(self, x, mask, self.features)
         running = self._vectors(state, "state", "mean", "variance")
         kept = None if mask is None else jnp.asarray(mask)[..., None]

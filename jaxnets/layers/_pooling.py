@@ -11,7 +11,7 @@ import numpy as np
 from jax import Array, lax
 
 from jaxnets.layers._base import Layer, Params, State
-from jaxnets.layers._checks import check_input, check_sizes, unpack
+from jaxnets.layers._checks import check_input, unpack
 from jaxnets.layers._registry import register
 from jaxnets.layers._windows import AXES, Padding, Sizes, Window, Windowed, strided
 from jaxnets_kernels._maths import keep, widen
@@ -190,32 +190,3 @@ class FirstStep(_GlobalPool):
     @staticmethod
     def _reduce(x: Array, axes: Any, where: Any) -> Array:
         return x[..., 0, :]
-
-
-@register
-@dataclasses.dataclass(frozen=True)
-class Flatten(Layer):
-    """Joins the last `axes` axes: `Flatten(3)` is `(..., a, b, c) -> (..., a * b * c)`.
-
-    Masked vectors become zeros, and a joined vector is kept if any part of it was.
-    """
-
-    axes: int
-
-    def __post_init__(self) -> None:
-        check_sizes(self, "axes")
-
-    def init(self, key: Array) -> Params:
-        return {}
-
-    def apply(
-        self, params: Params, x: Any, *, mask: Array | None = None, state: State | None = None
-    ) -> Array:
-        unpack(self, params)
-        x = check_input(self, x, mask)
-        if x.ndim < self.axes:
-            raise ValueError(f"{self!r}: expected at least {self.axes} axes, got shape {x.shape}")
-        return lax.collapse(x, x.ndim - self.axes)
-
-    def output_mask(self, mask: Array | None) -> Array | None:
-        return None if mask is None else jnp.asarray(mask).any(tuple(range(1 - self.axes, 0)))

@@ -49,18 +49,6 @@ class _Positions(Layer):
                 )
         return self._add(params, x, positions, mask)
 
-    def apply_train(
-        self,
-        params: Params,
-        x: Any,
-        *,
-        key: Array,
-        mask: Array | None = None,
-        state: State | None = None,
-        positions: Any = None,
-    ) -> tuple[Array, State]:
-        return self.apply(params, x, mask=mask, positions=positions), state or {}
-
 
 @register
 @dataclasses.dataclass(frozen=True)

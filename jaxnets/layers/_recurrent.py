@@ -11,7 +11,7 @@ from jaxnets._trees import is_key
 from jaxnets.layers._base import Layer, Params, State
 from jaxnets.layers._cells import Cell, GatedCell, GRUCell, LSTMCell, Shape, check_carry
 from jaxnets.layers._checks import check_input, check_key, check_number, check_sizes
-from jaxnets.layers._composite import Composite, Pass, numbered
+from jaxnets.layers._composite import Composite, Run, numbered
 from jaxnets.layers._dropout import drop
 from jaxnets.layers._registry import register
 
@@ -113,15 +113,25 @@ class _Fused(Composite):
     def _directions(self) -> tuple[str, ...]:
         return ("", "_reverse") if self.bidirectional else ("",)
 
-    @property
-    def _children(self) -> dict[str, Any]:
+    def children(self) -> dict[str, Any]:
         widths = [self.inputs] + [self.features * len(self._directions)] * (self.layers - 1)
         cells = numbered([self._CELL(width, self.features) for width in widths])
         return {name + way: cell for name, cell in cells.items() for way in self._directions}
 
+    @property
+    def _cells(self) -> dict[str, GatedCell]:
+        cells: dict[str, Any] = self._children
+        if other := [cell for cell in cells.values() if not isinstance(cell, GatedCell)]:
+            raise TypeError(f"{self!r}: expected LSTM or GRU cells in it, got {other[0]!r}")
+        return cells
+
+    @property
+    def _has_training_mode(self) -> bool:
+        return self.dropout > 0 and self.layers > 1
+
     def init_carry(self, batch_shape: Shape = ()) -> tuple[Any, ...]:
         """A cell's carry for each layer and direction, of zeros `(*batch_shape, features)`."""
-        return tuple(cell.init_carry(batch_shape) for cell in self._children.values())
+        return tuple(cell.init_carry(batch_shape) for cell in self._cells.values())
 
     def run(
         self, params: Params, x: Any, *, mask: Array | None = None, carry: Any = None
@@ -139,29 +149,30 @@ class _Fused(Composite):
         """`run`, with the same shapes, and dropout between the layers."""
         return self._run(self._begin(params, None, check_key(self, key)), x, mask, carry)
 
-    def _forward(self, child: Pass, x: Any, mask: Array | None) -> Array:
-        return self._run(child, x, mask, None)[0]
+    def forward(self, run: Run, x: Any, mask: Array | None) -> Array:
+        return self._run(run, x, mask, None)[0]
 
-    def _run(self, child: Pass, x: Any, mask: Any, carry: Any) -> tuple[Array, tuple[Any, ...]]:
+    def _run(self, run: Run, x: Any, mask: Any, carry: Any) -> tuple[Array, tuple[Any, ...]]:
         if carry is not None and self.bidirectional:
             raise ValueError(
                 f"{self!r}: a bidirectional layer takes no carry, since its backward half needs "
                 "the end of the sequence. Pass the whole sequence, or use bidirectional=False."
             )
         x = check_input(self, x, mask, self.inputs, ("time",))
-        initial, cells = self.init_carry(x.shape[:-2]), self._children
+        initial, cells = self.init_carry(x.shape[:-2]), self._cells
         given = initial if carry is None else check_carry(self, carry, initial)
         carries = dict(zip(cells, given, strict=True))
         mask = None if mask is None else jnp.asarray(mask)
         for depth, layer in enumerate(list(cells)[:: len(self._directions)]):
-            if depth and child.key is not None:
-                x = drop(x, float(self.dropout), jax.random.fold_in(child.key, depth))
+            if depth and run.training:
+                x = drop(x, float(self.dropout), run.key(list(cells)[depth]))
             halves = []
             for way in self._directions:
                 name = layer + way
                 half, carries[name] = cells[name]._run(
-                    child.params[name], carries[name], x, mask, reverse=bool(way)
+                    run.params[name], carries[name], x, mask, reverse=bool(way)
                 )
+                run.offer(name, half.copy)
                 halves.append(half)
             x = jnp.concatenate(halves, -1)
         return x, tuple(carries.values())

@@ -1,16 +1,25 @@
 """Layers to JSON and back. Only registered classes are built, so a file runs no code of its own."""
 
+import copy
 import dataclasses
+import inspect
 import json
+from collections.abc import Callable
 from typing import Any, TypeVar
 
+import jax
 import numpy as np
 
 from jaxnets._errors import InputError
 from jaxnets.layers._base import Layer
 
-L = TypeVar("L", bound=type)
+L = TypeVar("L", bound=Callable[..., Any])
 _CLASSES: dict[str, Any] = {}
+_FUNCTIONS: dict[str, Any] = {
+    f"jax.nn.{name}": value
+    for name, value in vars(jax.nn).items()
+    if callable(value) and not name.startswith("_")
+}
 
 
 def _name(cls: type) -> str:
@@ -19,11 +28,16 @@ def _name(cls: type) -> str:
 
 
 def register(cls: L) -> L:
-    """A decorator that lets a layer class be saved and loaded, under its class name.
+    """A decorator that lets a layer class, or a function in a layer, be saved under its name.
 
-    Its settings may be numbers, strings, None, layers, and tuples of those. A later class of the
-    same name takes over, as when a notebook cell is run again.
+    A layer's settings may be numbers, strings, None, layers, such functions, and tuples of those.
+    A later one of the same name takes over, as when a notebook cell is run again.
     """
+    if callable(cls) and not isinstance(cls, type):
+        if not (name := getattr(cls, "__name__", "")).isidentifier():
+            raise TypeError(f"expected a function with a name, as from def, got {cls!r}")
+        _FUNCTIONS[name] = cls
+        return cls
     if not (isinstance(cls, type) and issubclass(cls, Layer) and dataclasses.is_dataclass(cls)):
         raise TypeError(
             f"expected a dataclass that subclasses jn.Layer, got {cls!r}. "
@@ -63,8 +77,7 @@ def to_json(value: Any, place: str = "the model") -> Any:
                 f"cannot save {type(value).__module__}.{name}: it would load as {module}.{name}, "
                 "which is registered under that name; rename one of them"
             )
-        fields = [field.name for field in dataclasses.fields(value) if field.init]  # type: ignore[arg-type]
-        settings = {field: to_json(getattr(value, field), f"{name}.{field}") for field in fields}
+        settings = {key: to_json(own, f"{name}.{key}") for key, own in _settings(value).items()}
         return {"layer": name, "settings": settings}
     if isinstance(value, tuple | list):
         return [to_json(item, place) for item in value]
@@ -72,9 +85,35 @@ def to_json(value: Any, place: str = "the model") -> Any:
         return value.item()
     if value is None or isinstance(value, int | float | str):
         return value
+    if callable(value) and not isinstance(value, type):
+        return {"function": _function_name(value, place)}
     raise TypeError(
         f"cannot save {place}: expected a number, string, None, layer or tuple, "
         f"got {type(value).__name__}"
+    )
+
+
+def _settings(layer: Any) -> dict[str, Any]:
+    def is_saved(field: Any) -> bool:
+        if field.metadata.get("optional"):
+            return getattr(layer, field.name) != field.default
+        return field.init
+
+    return {f.name: getattr(layer, f.name) for f in dataclasses.fields(layer) if is_saved(f)}
+
+
+def _function_name(function: Any, place: str) -> str:
+    def origin(value: Any) -> tuple[Any, ...]:
+        """The same for a function whose definition was run again, unless it is a closure."""
+        closure = getattr(value, "__closure__", None) or not inspect.isfunction(value)
+        return (id(value),) if closure else (value.__module__, value.__qualname__)
+
+    for name, known in _FUNCTIONS.items():
+        if origin(known) == origin(function):
+            return name
+    raise TypeError(
+        f"cannot save {place}: the function {getattr(function, '__name__', function)} is not "
+        "registered; define it with def and @jn.register"
     )
 
 
@@ -83,6 +122,12 @@ def from_json(value: Any) -> Any:
         return tuple(map(from_json, value))
     if not isinstance(value, dict):
         return value
+    if "function" in value:
+        if (name := value["function"]) not in _FUNCTIONS:
+            raise InputError(
+                f"the function {name} is not registered; define it with @jn.register first"
+            )
+        return _FUNCTIONS[name]
     if (cls := _CLASSES.get(value["layer"])) is None:
         raise _unregistered(value["layer"])
     settings = {name: from_json(setting) for name, setting in value["settings"].items()}
@@ -92,7 +137,11 @@ def from_json(value: Any) -> Any:
             f"({', '.join(sorted(unknown))}); use the version that saved it, or a later one"
         )
     if cls.__dataclass_params__.init:
-        return cls(**settings)
-    layer = object.__new__(cls)  # its own __init__ need not take the fields by name
-    vars(layer).update(settings)
+        arguments = [field.name for field in dataclasses.fields(cls) if field.init]
+        layer = cls(**{name: settings.pop(name) for name in arguments if name in settings})
+        layer = copy.copy(layer) if settings else layer  # without what it has cached
+    else:
+        layer = object.__new__(cls)  # its own __init__ need not take the fields by name
+    for name, setting in settings.items():
+        object.__setattr__(layer, name, setting)
     return layer

@@ -11,7 +11,7 @@ from jaxnets.layers._activation import as_layer
 from jaxnets.layers._attention import MultiHeadAttention, check_heads
 from jaxnets.layers._base import Layer
 from jaxnets.layers._checks import check_choice, check_input, check_number, check_sizes
-from jaxnets.layers._composite import Composite, Pass, numbered
+from jaxnets.layers._composite import Composite, Run, numbered
 from jaxnets.layers._containers import Sequential
 from jaxnets.layers._dense import Dense
 from jaxnets.layers._dropout import Dropout
@@ -61,8 +61,7 @@ class TransformerBlock(Composite):
         check_number(self, "eps", 1e-30, math.inf)  # padding has no variance
         _ = self._children  # they check the activation
 
-    @property
-    def _children(self) -> dict[str, Layer]:
+    def children(self) -> dict[str, Layer]:
         width, hidden = self.features, self.hidden or 4 * self.features
         activation, norm = as_layer(self.activation), LayerNorm(width, eps=self.eps)
         children: dict[str, Layer] = {
@@ -81,22 +80,22 @@ class TransformerBlock(Composite):
         del children["6_norm" if self.norm == "pre" else "0_norm"]
         return children
 
-    def _forward(self, child: Pass, x: Any, mask: Array | None, segments: Any = None) -> Array:
+    def forward(self, run: Run, x: Any, mask: Array | None, segments: Any = None) -> Array:
         # Padding is finite from here on, so the children that work on each vector need no mask.
         x = check_input(self, x, mask, self.features, ("time",))
 
         def attend(x: Array) -> Array:
-            return child("2_dropout", child("1_attention", x, mask, segments=segments))
+            return run("2_dropout", run("1_attention", x, mask, segments=segments))
 
         def transform(x: Array) -> Array:
-            return child("5_dropout", child("4_mlp", x))
+            return run("5_dropout", run("4_mlp", x))
 
         if self.norm == "pre":
-            x = _add(x, attend(child("0_norm", x)))
-            x = _add(x, transform(child("3_norm", x)))
+            x = _add(x, attend(run("0_norm", x)))
+            x = _add(x, transform(run("3_norm", x)))
         else:
-            x = child("3_norm", _add(x, attend(x)))
-            x = child("6_norm", _add(x, transform(x)))
+            x = run("3_norm", _add(x, attend(x)))
+            x = run("6_norm", _add(x, transform(x)))
         # A gradient that came in through the padding would grow by 1 / sqrt(eps) at each norm.
         return x if mask is None else jnp.where(jnp.asarray(mask)[..., None], x, 0)
 
@@ -129,13 +128,12 @@ class TransformerEncoder(Composite):
             )
         check_sizes(self, "layers")
 
-    @property
-    def _children(self) -> dict[str, Layer]:
+    def children(self) -> dict[str, Layer]:
         block = self.block
         last = [LayerNorm(block.features, eps=block.eps)] if block.norm == "pre" else []
         return numbered([*[block] * self.layers, *last])
 
-    def _forward(self, child: Pass, x: Any, mask: Array | None, segments: Any = None) -> Array:
-        for name, layer in child.children.items():
-            x = child(name, x, mask, segments=segments) if layer is self.block else child(name, x)
+    def forward(self, run: Run, x: Any, mask: Array | None, **keywords: Any) -> Array:
+        for i, name in enumerate(run.children):
+            x = run(name, x, mask if i < self.layers else None, **keywords)
         return x

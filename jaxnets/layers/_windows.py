@@ -35,7 +35,7 @@ def _tuples(value: Any) -> Any:
     return tuple(map(_tuples, value)) if isinstance(value, list | tuple) else value
 
 
-def _is_count(value: Any, least: int) -> bool:
+def is_count(value: Any, least: int) -> bool:
     return isinstance(value, numbers.Integral) and not isinstance(value, bool) and value >= least  # type: ignore[operator]
 
 
@@ -57,7 +57,7 @@ class Windowed(Layer):
         """A setting's value for each axis."""
         value = getattr(self, name)
         sizes = value if isinstance(value, tuple) else (value,) * self._rank
-        if len(sizes) != self._rank or not all(_is_count(size, 1) for size in sizes):
+        if len(sizes) != self._rank or not all(is_count(size, 1) for size in sizes):
             raise ValueError(
                 f"{type(self).__name__}: expected {name} to be a positive integer, or one for each "
                 f"of {AXES[self._rank]}, got {value!r}"
@@ -72,7 +72,7 @@ class Windowed(Layer):
         one = not isinstance(padding, tuple) or (self._rank == 1 and len(padding) == 2)
         each = (padding,) * self._rank if one else padding
         pairs = [pair if isinstance(pair, tuple) else (pair, pair) for pair in each]
-        counts = all(len(pair) == 2 and all(_is_count(n, 0) for n in pair) for pair in pairs)
+        counts = all(len(pair) == 2 and all(is_count(n, 0) for n in pair) for pair in pairs)
         if len(pairs) != self._rank or not counts:
             raise ValueError(
                 f"{type(self).__name__}: expected padding to be one of {names}, a count, or a "

@@ -58,25 +58,38 @@ def attend(
     return FORWARD(query, key, value, seeds, *arrays, rules=rules, backend=backend, **settings)
 
 
+def attention_weights(query: Array, key: Array, mask: Mask, *, heads: int, quiet: bool) -> Array:
+    """The weights that `attend` never stores, `(..., heads, time, length)`, before dropout."""
+    visible = mask.aligned(query.ndim).visible(positions_of(query), key)
+    logits, where = _logits(query, key, visible, heads)
+    return softmax(logits, where=where, quiet=quiet)
+
+
+def _by_head(x: Array, heads: int) -> Array:
+    return x.reshape(*x.shape[:-1], heads, x.shape[-1] // heads)
+
+
+def _logits(query: Array, key: Array, visible: Any, heads: int) -> tuple[Array, Any]:
+    """`(..., heads, time, length)`, and `visible` for each head."""
+    q, k = _by_head(query * (query.shape[-1] // heads) ** -0.5, heads), _by_head(key, heads)
+    # Logits overflow float16, and in bfloat16 they would lose the differences that matter.
+    logits = jnp.einsum("...qhd,...khd->...hqk", q, k, preferred_element_type=widen(q).dtype)
+    return logits, None if visible is None else visible[..., None, :, :]
+
+
 def _saving(
     query: Array, key: Array, value: Array, seeds: Array, *mask_arrays: Array,
     axes: Any, rules: Any, heads: int, quiet: bool, rate: float, saving: bool = True,
 ) -> list[Array]:  # fmt: skip
     """The output, and with `saving`, `top` and `total`, each `(..., heads, time)`."""
-    mask, size = jax.tree.unflatten(rules, mask_arrays), query.shape[-1] // heads
+    mask = jax.tree.unflatten(rules, mask_arrays)
     time, length, kept = query.shape[-2], key.shape[-2], mask.kept(key)
-
-    def by_head(x: Array) -> Array:
-        return x.reshape(*x.shape[:-1], heads, size)
-
-    k, v = (by_head(keep(x, None if kept is None else kept.mT)) for x in (key, value))
+    k, v = (keep(x, None if kept is None else kept.mT) for x in (key, value))
+    v = _by_head(v, heads)
 
     def for_queries(query: Array, positions: Array, segments: Array | None) -> list[Array]:
         visible = dataclasses.replace(mask, segments=segments).visible(positions, key)
-        where = None if visible is None else visible[..., None, :, :]
-        q = by_head(query * size**-0.5)
-        # Logits overflow float16, and in bfloat16 they would lose the differences that matter.
-        logits = jnp.einsum("...qhd,...khd->...hqk", q, k, preferred_element_type=widen(q).dtype)
+        logits, where = _logits(query, k, visible, heads)
         weights = softmax(logits, where=where, quiet=quiet)
         if rate:
             weights = _dropped(weights, rate, seeds, positions, time)

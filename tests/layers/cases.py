@@ -2,11 +2,10 @@
 
 import dataclasses
 
+import jax
 import numpy as np
 
 import jaxnets as jn
-from jaxnets.layers._dense import Bias
-from jaxnets.layers._pooling import FirstStep
 
 _random = np.random.default_rng(0)
 VECTORS = _random.standard_normal((2, 3, 4), np.float32)
@@ -29,12 +28,15 @@ class Case:
 
 
 CASES = [
-    Case(Bias(4), VECTORS),
+    Case(jn.Bias(4), VECTORS),
     Case(jn.Dense(4, 2), VECTORS),
     Case(jn.MLP([4, 5, 2], dropout=0.5), VECTORS),
     Case(jn.Activation("gelu"), VECTORS),
     Case(jn.Dropout(0.5), VECTORS),
     Case(jn.Residual(jn.Dense(4, 4)), VECTORS),
+    Case(jn.Residual(jn.Dense(4, 2), shortcut=jn.Dense(4, 2, bias=False)), VECTORS),
+    Case(jn.Parallel(jn.Dense(4, 2), wide=jn.Dense(4, 3, initializer="he_normal")), VECTORS),
+    Case(jn.Lambda(jax.nn.softplus), VECTORS),
     Case(jn.RNNCell(4, 3), VECTORS),
     Case(jn.LSTMCell(4, 3), VECTORS),
     Case(jn.GRUCell(4, 3), VECTORS),
@@ -42,14 +44,21 @@ CASES = [
     Case(jn.LSTM(4, 3, bidirectional=True), SEQUENCES),
     Case(jn.GRU(4, 3, layers=2, dropout=0.5), SEQUENCES),
     Case(jn.EmbeddingBag(7, 4), IDS),
-    Case(jn.Sequential(jn.EmbeddingBag(7, 4, "idf"), jn.Sequential(Bias(4), jn.Dense(4, 2))), IDS),
+    Case(
+        jn.Sequential(jn.EmbeddingBag(7, 4, "idf"), jn.Sequential(jn.Bias(4), jn.Dense(4, 2))), IDS
+    ),
     Case(jn.Embedding(7, 4), IDS),
     Case(jn.LayerNorm(4), VECTORS),
     Case(jn.RMSNorm(4), VECTORS),
     Case(jn.BatchNorm(4), VECTORS),
+    Case(jn.GroupNorm(4, 2, axes=2), SEQUENCES),
     Case(jn.Standardize(4), VECTORS),
     Case(jn.Conv1D(4, 2, 3, stride=2), SEQUENCES),
     Case(jn.Conv2D(4, 2, (3, 2), padding=((1, 0), 1), groups=2), IMAGES),
+    Case(jn.Conv1D(4, 2, 3, padding="reflect"), SEQUENCES),
+    Case(jn.Conv2D(4, 2, 3, padding=1, padding_mode="circular"), IMAGES),
+    Case(jn.Upsample1D(3, "linear"), SEQUENCES),
+    Case(jn.Upsample2D((2, 1)), IMAGES),
     Case(jn.ConvTranspose1D(4, 2, 3, stride=2, padding="valid"), SEQUENCES),
     Case(jn.ConvTranspose2D(4, 2, 2, stride=2, bias=False), IMAGES),
     Case(jn.MaxPool1D(3, stride=2, padding="same"), SEQUENCES),
@@ -60,8 +69,9 @@ CASES = [
     Case(jn.GlobalMaxPool2D(), IMAGES),
     Case(jn.GlobalAvgPool1D(), SEQUENCES),
     Case(jn.GlobalAvgPool2D(), IMAGES),
-    Case(FirstStep(), SEQUENCES),
+    Case(jn.FirstStep(), SEQUENCES),
     Case(jn.Flatten(2), SEQUENCES, any_length=False),
+    Case(jn.Reshape((3, -1), axes=2), SEQUENCES, any_length=False),
     Case(jn.MultiHeadAttention(4, 2, causal=True, quiet=True, dropout=0.5), SEQUENCES),
     Case(jn.LearnedPositions(8, 4), SEQUENCES),
     Case(jn.SinusoidalPositions(4), SEQUENCES),

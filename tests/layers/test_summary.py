@@ -40,7 +40,9 @@ def test_repr_is_the_call_without_the_defaults(text):
 
 
 def test_every_repr_builds_its_layer():
-    names = vars(jn) | {type(case.layer).__name__: type(case.layer) for case in CASES}
+    names = (
+        vars(jax.nn) | vars(jn) | {type(case.layer).__name__: type(case.layer) for case in CASES}
+    )
     assert [case.layer for case in CASES if eval(repr(case.layer), names) != case.layer] == []
 
 
@@ -79,13 +81,13 @@ def test_a_deep_model_has_a_short_repr():
 def test_the_table_has_each_layer_with_its_shapes_and_count():
     model = jn.Sequential(jn.Embedding(1000, 4), jn.Residual(jn.BatchNorm(4), jn.Dropout(0.1)))
     expected = [
-        ["Layer", "Parameters", "Count"],
-        ["Sequential", "", "4,008"],
-        ["  0: Embedding(1000, 4)", "table (1000, 4)", "4,000"],
-        ["  1: Residual", "", "8"],
-        ["    0: BatchNorm(4)", "bias (4,), scale (4,)", "8"],
-        ["    1: Dropout(0.1)", "", "0"],
-        ["State, not trained", "", "8"],
+        ["Path", "Layer", "Parameters", "Count"],
+        ["", "Sequential", "", "4,008"],
+        ["0", "  Embedding(1000, 4)", "table (1000, 4)", "4,000"],
+        ["1", "  Residual", "", "8"],
+        ["1/0", "    BatchNorm(4)", "bias (4,), scale (4,)", "8"],
+        ["1/1", "    Dropout(0.1)", "", "0"],
+        ["", "State, not trained", "", "8"],
     ]
     assert cells(model) == expected
     lines = jn.summary(model).splitlines()
@@ -93,12 +95,12 @@ def test_the_table_has_each_layer_with_its_shapes_and_count():
 
 
 def test_the_table_allocates_nothing():
-    assert cells(jn.Dense(10**6, 10**7, bias=False))[1][2] == "10,000,000,000,000"
+    assert cells(jn.Dense(10**6, 10**7, bias=False))[1][3] == "10,000,000,000,000"
 
 
 def test_names_are_escaped():
     layer = Linear(1, 1, "<b>&")
-    assert cells(layer)[1] == ["Linear(1, 1, name='<b>&')", "<b>& (1, 1)", "1"]
+    assert cells(layer)[1] == ["", "Linear(1, 1, name='<b>&')", "<b>& (1, 1)", "1"]
 
 
 def test_a_notebook_falls_back_to_repr_where_init_cannot_be_traced():

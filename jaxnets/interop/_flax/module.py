@@ -8,18 +8,9 @@ from flax import nnx
 from jax import Array
 
 from jaxnets.interop._flax.variables import is_variable, values
-from jaxnets.layers._attention import MultiHeadAttention
 from jaxnets.layers._base import Layer, Params, State
 from jaxnets.layers._composite import Composite
-from jaxnets.layers._containers import Residual, Sequential
-from jaxnets.layers._dense import MLP
-from jaxnets.layers._dropout import Dropout
-from jaxnets.layers._transformer import TransformerBlock, TransformerEncoder
-
-_DRAW_ONLY_IN_CHILDREN = (
-    *(Sequential, Residual, MLP),
-    *(MultiHeadAttention, TransformerBlock, TransformerEncoder),
-)
+from jaxnets.layers._paths import walk
 
 
 class ToFlax(nnx.Module):
@@ -30,7 +21,7 @@ class ToFlax(nnx.Module):
         self.params = nnx.data(jax.tree.map(lambda a: nnx.Param(jnp.asarray(a)), params))
         self.state = nnx.data(jax.tree.map(lambda a: nnx.BatchStat(jnp.asarray(a)), state))
         # A stream changes at each call, which would bar even a Dense from closures under `jit`.
-        self.rngs = nnx.data(rngs["dropout"].fork() if _has_training_mode(model) else None)
+        self.rngs = nnx.data(rngs["dropout"].fork() if _may_draw(model) else None)
         self.deterministic = self.use_running_average = False  # what `train` and `eval` set
 
     def __call__(self, x: Any, *, mask: Array | None = None, **extra: Any) -> Any:
@@ -57,10 +48,8 @@ class ToFlax(nnx.Module):
             self.use_running_average = use_running_average
 
 
-def _has_training_mode(layer: Layer) -> bool:
+def _may_draw(model: Layer) -> bool:
     """False only where `apply_train` is sure to be `apply`."""
-    if isinstance(layer, Composite) and type(layer) in _DRAW_ONLY_IN_CHILDREN:
-        return any(map(_has_training_mode, layer._children.values()))
-    if type(layer) is Dropout:
-        return layer.rate > 0
-    return type(layer).apply_train is not Layer.apply_train
+    layers = [model, *dict(walk(model)).values()]
+    unknown = (isinstance(layer, Composite) and not layer._is_built_in for layer in layers)
+    return model._has_training_mode or any(unknown)

@@ -9,7 +9,7 @@ import numpy as np
 
 from jaxnets._errors import InputError
 from jaxnets._files import PathLike, write_atomically
-from jaxnets.interop._floats import has_float64
+from jaxnets._trees import has_float64
 from jaxnets.interop._fortran.network import FKB, FKB_EPS
 from jaxnets.layers._activation import Activation
 from jaxnets.layers._base import Layer, Params, State

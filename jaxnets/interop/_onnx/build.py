@@ -10,7 +10,7 @@ from onnx import helper, numpy_helper
 from jaxnets._errors import InputError
 from jaxnets.interop._onnx import rules  # noqa: F401 - registers them
 from jaxnets.interop._onnx.graph import Graph, Value, names_read, type_code
-from jaxnets.interop._onnx.subject import Subject
+from jaxnets.interop._onnx.spec import ExportSpec
 from jaxnets.interop._onnx.tracing import refusal
 from jaxnets.interop._onnx.translate import Unsupported, constant, run
 
@@ -35,21 +35,18 @@ def _narrowed(g: Graph, x: Value, dtype: Any) -> Value:
     return Value(g.op("Cast", g.op("Clip", x, *limits), to=type_code(dtype)), x.shape, dtype)
 
 
-def build(subject: Subject, jaxpr: Any, metadata: Mapping[str, str]) -> bytes:
-    g, leaves = Graph(subject.axes), jax.tree.leaves(subject.weights)
+def build(spec: ExportSpec, jaxpr: Any, outputs: list[str], metadata: Mapping[str, str]) -> bytes:
+    g, leaves = Graph(spec.lead, spec.axes), jax.tree.leaves(spec.weights)
     _check_size({id(leaf): leaf for leaf in leaves}.values())
-    x, *mask = jaxpr.in_avals[len(leaves) :]
-    inputs = [
-        Value("x", x.shape, subject.x.dtype),
-        *(Value("mask", m.shape, m.dtype) for m in mask),
-    ]
+    types = dict(zip(spec.inputs, jaxpr.in_avals[len(leaves) :], strict=True))
+    inputs = [Value(name, types[name].shape, array.dtype) for name, array in spec.inputs.items()]
     weights = map(constant, leaves, jaxpr.in_avals)
     try:
-        (y,) = run(g, jaxpr, *weights, _narrowed(g, inputs[0], x.dtype), *inputs[1:])
+        results = run(g, jaxpr, *weights, *(_narrowed(g, x, types[x.data].dtype) for x in inputs))
     except Unsupported as error:
-        raise refusal(subject.model, g.path, f"{error}; write it with other operations") from None
-    graph = g.close(inputs, {"y": y})
-    graph.name = type(subject.model).__name__
+        raise refusal(spec.model, g.path, f"{error}; write it with other operations") from None
+    graph = g.close(inputs, dict(zip(outputs, results, strict=True)))
+    graph.name = type(spec.model).__name__
     stored = {name: g.constants[name] for name in names_read(graph.node) if name in g.constants}
     _check_size(stored.values())
     graph.initializer.extend(numpy_helper.from_array(a, name) for name, a in stored.items())

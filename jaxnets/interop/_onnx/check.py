@@ -10,48 +10,53 @@ import onnxruntime
 
 from jaxnets._errors import InputError
 from jaxnets.interop._onnx.sizes import Condition, Equality, all_hold, bounds, where_equal
-from jaxnets.interop._onnx.subject import Subject
+from jaxnets.interop._onnx.spec import ExportSpec
 from jaxnets.interop._onnx.tracing import blame
+from jaxnets.layers._embedding import InnerIds
 
 TOLERANCE = 1e-4
 
 
 def _other_sizes(
-    subject: Subject, conditions: Sequence[Condition], equalities: Sequence[Equality]
+    spec: ExportSpec, conditions: Sequence[Condition], equalities: Sequence[Equality]
 ) -> Iterator[dict[str, int]]:
     """Those just beyond each bound, the least, some others, and those that a layer singles out."""
-    least, other = subject.sizes, subject.sizes
-    for i, (name, size) in enumerate(subject.sizes.items()):
+    least, other = spec.sizes, spec.sizes
+    for i, (name, size) in enumerate(spec.sizes.items()):
         least[name] = bounds(name, conditions, least)[0]
         low, high = bounds(name, conditions, other)
         other[name] = (
             size + 3 + 2 * i if size + 3 + 2 * i <= (high or np.inf) else max(size - 1, low)
         )
-        low, high = bounds(name, conditions, subject.sizes)
-        yield from ({**subject.sizes, name: n} for n in (low - 1, high and high + 1) if n)
+        low, high = bounds(name, conditions, spec.sizes)
+        yield from ({**spec.sizes, name: n} for n in (low - 1, high and high + 1) if n)
     yield from (least, other)
     for equality in dict.fromkeys(equalities):
-        yield from where_equal(equality, conditions, subject.sizes)
+        yield from where_equal(equality, conditions, spec.sizes)
 
 
 def _random_inputs(
-    subject: Subject, sizes: Mapping[str, int], tables: Sequence[int]
+    spec: ExportSpec, sizes: Mapping[str, int], tables: Sequence[int]
 ) -> dict[str, np.ndarray]:
-    random, shape, x = np.random.default_rng(0), subject.shape_at(sizes), subject.x
-    if x.dtype.kind == "f":  # each feature keeps its sign and scale, which the model may rely on
-        x = x[np.ix_(*(np.arange(new) % old for new, old in zip(shape, x.shape, strict=True)))]
-        varied = x * random.uniform(0.5, 1.5, shape)
-        x = np.where(np.isfinite(x) & (x != 0), varied, random.standard_normal(shape))
-    else:
-        low, high = (0, min(tables) - 1) if tables else (int(x.min()), max(int(x.max()), 1))
-        x = random.integers(low, min(high, np.iinfo(np.int64).max), shape, endpoint=True)
-    inputs = {"x": np.asarray(x).astype(subject.x.dtype)}
-    if subject.mask is not None:
-        mask = np.asarray(random.random(shape[: subject.mask.ndim]) < 0.7)
-        if mask.ndim > 1:  # a whole row, an empty one, and one that is padded at its start
-            mask[:1], mask[2:3], mask[3:4, :1] = True, False, False
-        inputs["mask"] = mask
-    return inputs
+    random = np.random.default_rng(0)
+
+    def like(name: str, shape: tuple[int, ...]) -> np.ndarray:
+        x = spec.inputs[name]
+        if x.dtype.kind == "f":  # each feature keeps its sign and scale, which a model may rely on
+            x = x[np.ix_(*(np.arange(new) % old for new, old in zip(shape, x.shape, strict=True)))]
+            varied = x * random.uniform(0.5, 1.5, shape)
+            return np.where(np.isfinite(x) & (x != 0), varied, random.standard_normal(shape))
+        if x.dtype.kind == "b":
+            mask = np.asarray(random.random(shape) < 0.7)
+            if mask.ndim > 1:  # a whole row, an empty one, and one that is padded at its start
+                mask[:1], mask[2:3], mask[3:4, :1] = True, False, False
+            return mask
+        are_ids = tables and name == "x"
+        low, high = (0, min(tables) - 1) if are_ids else (int(x.min()), max(int(x.max()), 1))
+        return random.integers(low, min(high, np.iinfo(np.int64).max), shape, endpoint=True)
+
+    shapes = spec.shapes_at(sizes).items()
+    return {n: np.asarray(like(n, shape)).astype(spec.inputs[n].dtype) for n, shape in shapes}
 
 
 def _compare(actual: np.ndarray, expected: np.ndarray) -> str:
@@ -70,15 +75,13 @@ def _compare(actual: np.ndarray, expected: np.ndarray) -> str:
 
 
 def check(
-    data: bytes, subject: Subject, conditions: Sequence[Condition], equalities: Sequence[Equality]
+    data: bytes, spec: ExportSpec, conditions: Sequence[Condition], equalities: Sequence[Equality]
 ) -> None:
     """Raises unless they agree, on the example and on random inputs of several sizes."""
 
     def failure(reason: Any) -> InputError:
         line = " ".join(str(reason).split())
-        return InputError(
-            f"the export of {subject.model!r} failed its check and is not kept: {line}"
-        )
+        return InputError(f"the export of {spec.model!r} failed its check and is not kept: {line}")
 
     options = onnxruntime.SessionOptions()
     options.log_severity_level = 4  # its errors are raised too
@@ -89,41 +92,42 @@ def check(
         lacking = "NOT_IMPLEMENTED" in str(error) and jax.config.read("jax_enable_x64")
         raise failure(f"{error}{'; convert the weights to float32' * lacking}") from error
     try:
-        tables = [size for _, size in subject.model._lookups(subject.x, subject.mask).values()]
+        x, mask, keywords = spec.arguments(spec.inputs.values())
+        tables = [size for _, size in spec.model._lookups(x, mask).values()]
+        if ids := InnerIds(spec.model):
+            ids.check(jax.jit(ids.find)(*spec.weights, x, mask, keywords))
     except IndexError as error:
         raise InputError(f"example: {error}") from None
 
-    apply, weights = (
-        jax.jit(lambda *a, **k: subject.apply(*a, **k)),
-        jax.device_put(subject.weights),
-    )
-    example = {"x": subject.x} | ({} if subject.mask is None else {"mask": subject.mask})
-    others = _other_sizes(subject, conditions, equalities)
-    trials = [(subject.sizes, example), *((sizes, None) for sizes in (subject.sizes, *others))]
-    doubled = {name: 2 * size for name, size in subject.sizes.items()}, None
+    apply, weights = jax.jit(lambda *a: spec.apply(*a)), jax.device_put(spec.weights)
+    others = _other_sizes(spec, conditions, equalities)
+    trials = [(spec.sizes, spec.inputs), *((sizes, None) for sizes in (spec.sizes, *others))]
+    doubled = {name: 2 * size for name, size in spec.sizes.items()}, None
     for sizes, given in trials:
-        inputs = given or _random_inputs(subject, sizes, tables)
+        inputs = given or _random_inputs(spec, sizes, tables)
         try:
             with jax.default_matmul_precision("highest"):
-                expected = np.asarray(apply(weights, **inputs))
+                expected = list(map(np.asarray, apply(weights, *inputs.values()).values()))
         except Exception as error:  # a user's layer may raise anything
-            if sizes == subject.sizes:
-                raise blame(subject.model, error) from error
+            if sizes == spec.sizes:
+                raise blame(spec.model, error) from error
             if all_hold(conditions, sizes) and doubled not in trials[2:]:
                 trials.append(doubled)  # it may take only multiples, as of a patch's size
             continue  # the model refuses this size; it does not do something else
-        if given and np.isnan(expected).any():
+        if given and any(np.isnan(y).any() for y in expected):
             raise failure("the model gives NaN for the example; see if it or the weights hold NaN")
         try:
-            actual = session.run(None, inputs)[0]
+            actual = session.run(None, inputs)
         except Exception as error:
             actual, fault = expected, f"fails ({error})"
         else:
-            fault = _compare(actual, expected)
+            fault = next(filter(None, map(_compare, actual, expected)), "")
         if fault:
-            where = "the example" if given else f"random input of shape {inputs['x'].shape}"
+            where = "the example" if given else f"random input of shape {inputs[spec.lead].shape}"
             remedy = (
                 "; if a layer treats some sizes differently, leave that axis out of dynamic_axes"
             )
-            by_size = sizes != subject.sizes or actual.shape != expected.shape
+            by_size = sizes != spec.sizes or list(map(np.shape, actual)) != list(
+                map(np.shape, expected)
+            )
             raise failure(f"for {where}, ONNX Runtime {fault}{remedy * by_size}")

@@ -10,9 +10,9 @@ import jax
 
 from jaxnets._errors import InputError, MissingExtra
 from jaxnets._files import PathLike, write_atomically
-from jaxnets.interop._floats import has_float64
+from jaxnets._trees import has_float64
 from jaxnets.interop._onnx.sizes import bounds
-from jaxnets.interop._onnx.subject import prepare
+from jaxnets.interop._onnx.spec import prepare
 from jaxnets.interop._onnx.tracing import trace
 from jaxnets.layers._base import Layer, Params, State
 
@@ -25,24 +25,29 @@ def export_onnx(
     *,
     example: Any,
     mask: Any = None,
+    keywords: Mapping[str, Any] | None = None,
     dynamic_axes: Sequence[int] | Mapping[int, str] = (0,),
     metadata: Mapping[str, str] | None = None,
 ) -> None:
     """Writes `model.apply` as an ONNX file with the inputs `x` and `mask`, and the output `y`.
 
-    The file is kept only if ONNX Runtime agrees with JAX to 1e-4, on the example and on random
-    inputs of other sizes. It computes in float32, or in float64 if the weights are.
+    The arrays of a pytree have names such as `x.0` and `y.logits`. The file is kept only if ONNX
+    Runtime agrees with JAX to 1e-4, on the example and on random inputs of other sizes. It
+    computes in float32, or in float64 if the weights are.
 
     Args:
         path: The file to write. One already there is replaced whole or not at all.
-        model: Any layer whose `apply` gives one array, whose shape `y` then has.
+        model: Any layer. `y` has the shape that its `apply` gives.
         params: Its parameters.
         state: Its state, if it has one.
-        example: One array, such as `(batch, time, features)`. It gives `x` its shape, and its dtype
-            if that is an integer. Zeros will do.
+        example: An array, such as `(batch, time, features)`, or a pytree of them. It gives `x` its
+            shape, and its dtype if that is an integer. Zeros will do.
         mask: Booleans with the leading axes of `example`, such as `(batch, time)`. Without it, the
             file has no such input.
-        dynamic_axes: The axes of `example` and `mask` that may have any size, or a name for each.
+        keywords: Examples of more arguments, such as `{"segments": ...}`, which become inputs.
+        dynamic_axes: The axes of `example` that may have any size, or a name for each. In a pytree
+            they are those of the array with the most axes. Other inputs share each one of them
+            at which their examples have the same size.
         metadata: Strings to store in the file.
     """
     _require_libraries()
@@ -57,11 +62,11 @@ def export_onnx(
     if Path(path).is_dir():
         raise InputError(f"{path} is a folder; give the name of a file to write")
     with jax.enable_x64(has_float64(params, state)):
-        subject = prepare(model, (params, state), example, mask, dynamic_axes)
-        jaxpr, conditions, equalities = trace(subject)
-        ranges = {name: bounds(name, conditions, subject.sizes) for name in subject.sizes}
-        data = build(subject, jaxpr, {"sizes": json.dumps(ranges)} | metadata)
-        check(data, subject, conditions, equalities)
+        spec = prepare(model, (params, state), example, mask, dict(keywords or {}), dynamic_axes)
+        jaxpr, outputs, conditions, equalities = trace(spec)
+        ranges = {name: bounds(name, conditions, spec.sizes) for name in spec.sizes}
+        data = build(spec, jaxpr, outputs, {"sizes": json.dumps(ranges)} | metadata)
+        check(data, spec, conditions, equalities)
     write_atomically(Path(path), data)
 
 

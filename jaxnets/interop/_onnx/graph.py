@@ -54,12 +54,12 @@ def declare(name: str, like: Any) -> Any:
 
 
 class Graph:
-    """`axes` names the dynamic axes of the input `x`."""
+    """`axes` names the dynamic axes of the input called `lead`."""
 
-    def __init__(self, axes: dict[int, str]) -> None:
+    def __init__(self, lead: str, axes: dict[int, str]) -> None:
         self.constants: dict[str, np.ndarray] = {}
         self.path: tuple[str, ...] = ()  # of the layer that is being translated
-        self._axes = {name: axis for axis, name in axes.items()}
+        self._lead, self._axes = lead, {name: axis for axis, name in axes.items()}
         self._scopes: list[dict[Any, Any]] = [{}]  # nodes by what they compute; a loop adds one
         self._count = itertools.count()
 
@@ -99,7 +99,7 @@ class Graph:
     def _size(self, leaf: int | str) -> Any:
         if isinstance(leaf, int):
             return np.array([leaf], np.int64)
-        return self.op("Shape", "x", start=self._axes[leaf], end=self._axes[leaf] + 1)
+        return self.op("Shape", self._lead, start=self._axes[leaf], end=self._axes[leaf] + 1)
 
     def _combine(self, function: str, a: Any, b: Any) -> str:
         if function == "floordiv":  # Div rounds towards zero

@@ -152,7 +152,7 @@ def test_an_error_names_the_layer(tmp_path, function, reason):
         (DENSE, "text", {}, "example: expected arrays of numbers"),
         (DENSE, ROWS + np.nan, {}, "gives NaN for the example"),
         (jn.Embedding(7, 4), [[9]], {}, "example: .*expected ids from 0 to 6"),
-        (Own(lambda x, w: (x, x)), ROWS, {}, "expected it to give one array, got a tuple"),
+        (Own(lambda x, w: None), ROWS, {}, "expected it to give arrays, got None"),
     ],
 )
 def test_a_mistake_is_one_line(tmp_path, model, example, options, match):

@@ -1,0 +1,114 @@
+"""Changing a model together with its arrays."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxnets._errors import InputError
+from jaxnets.checkpoint import Checkpoint
+from jaxnets.layers._base import Layer, Params, State
+from jaxnets.layers._composite import Composite
+from jaxnets.layers._paths import Globs, Patterns, walk
+
+Change = Callable[[Layer, Params, State], Any]
+
+
+def replace(
+    model: Layer,
+    params: Params,
+    state: State | None = None,
+    *,
+    at: Patterns,
+    by: Layer | Change,
+    key: Array | None = None,
+) -> Checkpoint:
+    """The model with other layers at some paths, and its arrays to match. Nothing is mutated.
+
+    Args:
+        model: A composite, built in or your own.
+        params: Its parameters, shaped as by `init`.
+        state: Its state, if it has any.
+        at: A pattern over the paths that `jn.summary` shows, or several. Where a layer and one
+            inside it both match, the inner one is replaced first.
+        by: The new layer, or a function from `(layer, params, state)` to three new ones.
+        key: To draw the new layer's parameters. Without it, the layer takes over the old one's.
+
+    >>> import jaxnets as jn
+    >>> model, key = jn.MLP([3, 8, 2]), jax.random.key(0)
+    >>> model, params, _ = replace(model, model.init(key), at="2", by=jn.Dense(8, 5), key=key)
+    >>> model.apply(params, jnp.ones(3)).shape
+    (5,)
+    """
+    if not isinstance(model, Layer):
+        raise TypeError(f"model: expected a jn.Layer, got {type(model).__name__}")
+    if not (isinstance(by, Layer) or callable(by)) or isinstance(by, type):
+        raise TypeError(f"by: expected a layer or a function of (layer, params, state), got {by!r}")
+    globs, paths = Globs("at", at), [path for path, _ in walk(model)]
+    globs.check(paths)
+
+    def change(path: str, old: Checkpoint) -> Checkpoint:
+        if not isinstance(by, Layer):
+            return _checked(by(*old))
+        if key is None:
+            return _taking_over(by, old, path)
+        return Checkpoint(by, by.init(jax.random.fold_in(key, paths.index(path))), by.init_state())
+
+    def visit(whole: Checkpoint, prefix: str) -> Checkpoint:
+        layer, params, state = whole
+        if not isinstance(layer, Composite):
+            return whole
+        layer._begin(params, state, None)  # it checks the parameters
+        for name, child in layer._children.items():
+            path, old = prefix + name, Checkpoint(child, params[name], state.get(name, {}))
+            new = visit(old, f"{path}/")
+            new = change(path, new) if globs.match(path) else new
+            layer = layer if new.model is child else layer._with_child(name, new.model)
+            params = {**params, name: new.params}
+            state = {k: v for k, v in {**state, name: new.state}.items() if k != name or new.state}
+        return Checkpoint(layer, params, state)
+
+    return visit(Checkpoint(model, params, state or {}), "")
+
+
+def _checked(result: Any) -> Checkpoint:
+    parts = tuple(result) if isinstance(result, tuple | list | Checkpoint) else ()
+    if len(parts) != 3 or not isinstance(parts[0], Layer):
+        raise TypeError(f"by: expected it to return (layer, params, state), got {result!r}")
+    return Checkpoint(parts[0], parts[1], parts[2] or {})
+
+
+def _taking_over(layer: Layer, old: Checkpoint, path: str) -> Checkpoint:
+    wanted = jax.eval_shape(lambda: (layer.init(jax.random.key(0)), layer.init_state()))
+    if not jax.tree.leaves(wanted):
+        return Checkpoint(layer, *wanted)
+    if jax.tree.map(np.shape, wanted) != jax.tree.map(np.shape, (old.params, old.state)):
+        raise InputError(
+            f"{layer!r} cannot take over the arrays of {old.model!r} at {path}; "
+            "pass key= to draw new ones"
+        )
+    return Checkpoint(layer, old.params, old.state)
+
+
+def astype(tree: Any, dtype: Any) -> Any:
+    """Parameters or state, of the same shapes, with each floating-point array in `dtype`.
+
+    Unless JAX's 64-bit mode is on, float64 ones are NumPy arrays. `fit` and `Predictor` then turn
+    that mode on for themselves.
+
+    >>> astype({"weight": jnp.ones(2), "ids": jnp.arange(2)}, "float64")
+    {'ids': Array([0, 1], dtype=int32), 'weight': array([1., 1.])}
+    """
+    dtype = jnp.dtype(dtype)
+    if not jnp.issubdtype(dtype, jnp.floating):
+        raise InputError(f"dtype: expected a floating-point one, got {dtype}")
+    convert: Any = jnp.asarray if jax.dtypes.canonicalize_dtype(dtype) == dtype else np.asarray
+
+    def cast(leaf: Any) -> Any:
+        is_float = hasattr(leaf, "dtype") and jnp.issubdtype(leaf.dtype, jnp.floating)
+        return convert(leaf, dtype) if is_float else leaf
+
+    return jax.tree.map(cast, tree)

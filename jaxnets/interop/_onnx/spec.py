@@ -1,0 +1,152 @@
+"""What is exported: a model in float32 or float64, with an example and its dynamic axes."""
+
+import collections
+import copy
+import dataclasses
+import keyword
+import numbers
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxnets._errors import InputError
+from jaxnets._rows import convert, is_table, jax_dtype, to_array
+from jaxnets._trees import is_key, name_of
+from jaxnets.interop._onnx.sizes import FUNCTIONS
+from jaxnets.layers._base import Layer
+from jaxnets.layers._composite import check_keywords
+from jaxnets.layers._containers import takes_one_array
+from jaxnets.layers._embedding import Embedding
+
+
+@dataclasses.dataclass(frozen=True)
+class ExportSpec:
+    model: Layer
+    weights: Any  # the parameters and the state
+    inputs: dict[str, np.ndarray]  # the example's arrays, by their names in the file
+    structure: Any  # makes `x`, `mask` and the keywords of those
+    lead: str  # the input that `axes` refers to
+    axes: dict[int, str]  # the dynamic ones, and their names
+
+    @property
+    def sizes(self) -> dict[str, int]:
+        return {name: self.inputs[self.lead].shape[axis] for axis, name in self.axes.items()}
+
+    def shapes_at(self, sizes: Mapping[str, Any]) -> dict[str, tuple[Any, ...]]:
+        """An input has a dynamic axis where it has the same size there as the leading one."""
+        now = {(axis, self.sizes[name]): sizes[name] for axis, name in self.axes.items()}
+        shapes = ((name, enumerate(array.shape)) for name, array in self.inputs.items())
+        return {name: tuple(now.get(pair, pair[1]) for pair in shape) for name, shape in shapes}
+
+    def arguments(self, arrays: Iterable[Any]) -> tuple[Any, Any, dict[str, Any]]:
+        return jax.tree.unflatten(self.structure, arrays)
+
+    def apply(self, weights: Any, *arrays: Any) -> dict[str, Any]:
+        """The outputs by their names in the file."""
+        x, mask, keywords = self.arguments(arrays)
+        y = self.model.apply(weights[0], x, mask=mask, state=weights[1], **keywords)
+        if not (outputs := _by_name("y", y)):
+            raise TypeError(f"expected it to give arrays, got {y!r}")
+        return collections.OrderedDict(outputs)  # JAX would sort a plain dict
+
+
+def _by_name(root: str, tree: Any) -> dict[str, Any]:
+    """`x` for a lone array, and names such as `x.0` or `x.ids` for those in a pytree."""
+    leaves = jax.tree.leaves_with_path(tree)
+    return {f"{root}.{name_of(path)}" if path else root: leaf for path, leaf in leaves}
+
+
+def prepare(
+    model: Layer, weights: Any, example: Any, mask: Any, keywords: Any, dynamic_axes: Any
+) -> ExportSpec:
+    """Checks the arguments. JAX's 64-bit mode must be on just if the model is float64."""
+    check_keywords(model, keywords)
+    if "x" in keywords or "y" in keywords:
+        raise InputError("keywords: x and y name the file's input and output; rename that keyword")
+
+    def arrays(name: str, tree: Any) -> Any:
+        # A list or tuple of rows is one array, where the model takes no pytree.
+        whole = takes_one_array(model) and name in ("example", "mask") and tree is not None
+        return jax.tree.map(lambda a: _array(name, a), tree, is_leaf=lambda a: whole or is_table(a))
+
+    x, mask, keywords = (
+        arrays("example", example),
+        arrays("mask", mask),
+        arrays("keywords", keywords),
+    )
+    if not (inputs := _by_name("x", x)):
+        raise InputError(f"example: expected some real numbers, got {example!r}")
+    lead = max(inputs, key=lambda name: inputs[name].ndim)
+    for name, flags in _by_name("mask", mask).items():
+        if flags.dtype != bool or all(
+            flags.shape != a.shape[: flags.ndim] for a in jax.tree.leaves(x)
+        ):
+            raise InputError(
+                "mask: expected booleans whose shape begins that of the example, "
+                f"{jax.tree.map(np.shape, x)}, got {flags.dtype} of shape {flags.shape}"
+            )
+        inputs[name] = flags
+    for name in sorted(keywords):
+        inputs |= _by_name(name, keywords[name])
+    structure, axes = jax.tree.structure((x, mask, keywords)), _named(dynamic_axes, inputs[lead])
+    return ExportSpec(_widened(model), jax.tree.map(_wide, weights), inputs, structure, lead, axes)
+
+
+def _array(name: str, given: Any) -> np.ndarray:
+    try:
+        x = np.asarray(to_array(given))
+        x = x.astype(float if jnp.issubdtype(x.dtype, jnp.floating) else x.dtype.newbyteorder("="))
+        held = convert(x, jax_dtype(x))
+    except (OverflowError, TypeError, ValueError) as error:
+        raise InputError(f"{name}: {error}") from None
+    if not x.size or x.dtype.kind == "c":
+        raise InputError(f"{name}: expected some real numbers, got {x.dtype} of shape {x.shape}")
+    return held if x.dtype.kind == "f" else x
+
+
+def _wide(leaf: Any) -> Any:
+    if not hasattr(leaf, "dtype") or is_key(leaf):
+        return leaf
+    narrow = jnp.issubdtype(leaf.dtype, jnp.floating) and leaf.dtype.itemsize < 4
+    return np.asarray(leaf, np.float32 if narrow else None)
+
+
+def _widened(setting: Any) -> Any:
+    """A copy in which no embedding rounds its rows to 16 bits."""
+    if type(setting) in (tuple, list):
+        return type(setting)(map(_widened, setting))
+    if not (isinstance(setting, Layer) and dataclasses.is_dataclass(setting)):
+        return setting
+    layer = copy.copy(setting)
+    for field in dataclasses.fields(layer):
+        rounds = isinstance(layer, Embedding) and field.name == "dtype"
+        object.__setattr__(
+            layer, field.name, None if rounds else _widened(getattr(layer, field.name))
+        )
+    return layer
+
+
+def _named(given: Any, x: np.ndarray) -> dict[int, str]:
+    listed: list[Any] = list(given) if np.iterable(given) else [None]
+    fits = all(isinstance(a, numbers.Integral) and -x.ndim <= int(a) < x.ndim for a in listed)
+    if not fits or len(axes := [int(a) % x.ndim for a in listed]) > len(set(axes)):
+        raise InputError(
+            f"dynamic_axes: expected distinct axes of the example's shape {x.shape}, "
+            f"such as (0,), got {given!r}"
+        )
+    if not isinstance(given, Mapping):
+        later = sorted(set(axes) - {0})
+        usual = {1: ["length"], 2: ["height", "width"]}.get(len(later), [f"axis{a}" for a in later])
+        return {axis: usual[later.index(axis)] if axis else "batch" for axis in sorted(axes)}
+    names = list(given.values())
+    if not all(map(_is_name, names)) or len(set(names)) < len(names):
+        raise InputError(f"dynamic_axes: expected distinct names such as 'batch', got {names}")
+    return dict(sorted(zip(axes, names, strict=True)))
+
+
+def _is_name(name: Any) -> bool:
+    plain = isinstance(name, str) and name.isascii() and name.isidentifier()
+    return plain and not keyword.iskeyword(name) and name not in FUNCTIONS
