@@ -52,3 +52,9 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if item.get_closest_marker("once") or item.get_closest_marker("cubin"):
             item.add_marker("slow")
+
+
+@pytest.fixture
+def _one_device():
+    with jax.default_device(jax.devices()[0]):
+        yield

@@ -121,8 +121,9 @@ def class_lines(cls):
     for name, member in own.items():
         if callable(member):
             yield f"    {name}{parameters(member)}"
-    if issubclass(cls, Composite):  # `apply` hands on what follows self, child, x and mask
-        extra = list(inspect.signature(cls._forward).parameters)[4:]
+    if issubclass(cls, Composite):  # `apply` hands on what follows self, run, x and mask
+        extra = list(inspect.signature(cls.forward).parameters)[4:]
+        extra = ["those of its children" if name == "keywords" else name for name in extra]
         yield f"    **extra: {', '.join(extra) or 'none'}"
 
 

@@ -1,7 +1,6 @@
 """Training steps of the `burn` preset, on real AG News batches of 32."""
 
 import argparse
-import functools
 import sys
 import tempfile
 import time
@@ -21,9 +20,7 @@ from experiments.bench.training_peers import Step
 from jaxnets.text import _fitting, _networks
 from jaxnets.text._bucketing import LabelledSequences, choose_lengths
 from jaxnets.text._options import Options
-from jaxnets.training import _step
-from jaxnets.training._data import Batch
-from jaxnets.training._metrics import Scorer
+from jaxnets.training import Batch, Trainer
 from jaxnets.training._sparse import Selector
 
 SIZE, BATCHES, A_TURN = 32, 24, 4
@@ -33,9 +30,9 @@ MEMORY_STEPS = 3
 def _ours(recipe: _networks.Recipe) -> Step:
     """What `jn.fit` does for each batch."""
     optimizer, key = _fitting.optimizer(recipe, training_peers.RATE), jax.random.key(0)
-    one = functools.partial(_step.step, recipe.model, Scorer(_fitting.loss(0.0)), optimizer)
-    advance, select = jax.jit(one, donate_argnums=0), Selector(recipe.model)
-    training = jax.jit(functools.partial(_step.start, recipe.model, optimizer))(key, None, None)
+    trainer = Trainer(recipe.model, loss=_fitting.loss(0.0), optimizer=optimizer)
+    advance, select = jax.jit(trainer._step, donate_argnums=0), Selector(recipe.model)
+    training = jax.jit(trainer.init)(key)
 
     def run(batch: Batch) -> Any:
         nonlocal training

@@ -9,7 +9,7 @@ import optax
 from flax import nnx
 
 from experiments.bench.race import ON_GPU, torch
-from jaxnets.training._data import Batch
+from jaxnets.training import Batch
 
 WIDTH, HIDDEN, HEADS, LAYERS, LENGTH, CLASSES = 256, 1024, 8, 4, 256, 4
 DROPOUT, RATE, DECAY, CLIP = 0.1, 1e-4, 5e-5, 1.0

@@ -65,4 +65,5 @@ class Options:
 
     def for_fit(self) -> dict[str, Any]:
         """The keywords of `jn.fit` that every model passes on."""
-        return {name: vars(self)[name] for name in ("max_steps", "folder", "resume", "progress")}
+        chosen = {name: vars(self)[name] for name in ("max_steps", "folder", "resume", "progress")}
+        return chosen | {"sparse": True}

@@ -21,7 +21,8 @@ from jaxnets._files import PathLike, remove_drafts
 from jaxnets._model_file import check_format, reading, write
 from jaxnets._trees import name_of
 from jaxnets.layers._registry import describe
-from jaxnets.training._fingerprint import differences, fingerprint
+from jaxnets.training._data import Shuffled
+from jaxnets.training._fingerprint import differences, fingerprint, only_longer
 from jaxnets.training._metrics import Tally
 from jaxnets.training._placement import Placement
 from jaxnets.training._run import Best, FitConfig, Run
@@ -34,19 +35,20 @@ _AS_THEY_ARE = "step", "history", "timings", "stale"
 
 def _save(path: Path, run: Run, config: FitConfig, settings: dict[str, Any]) -> None:
     try:
-        model = describe(config.model)
+        model = describe(config.trainer._model)
     except (InputError, TypeError):  # resuming needs none, since it is given the model
         model = None
-    params, state, optimizer, count = run.training
+    params, state, optimizer, count, average = run.training
     trees = {
         "params": params,
         "state": state,
         "optimizer": {name_of(keys): leaf for keys, leaf in jax.tree.leaves_with_path(optimizer)},
         "count": count,
         "best": run.best and run.best._asdict(),
+        "average": average,
     }
     progress = {name: getattr(run, name) for name in _AS_THEY_ARE}
-    progress |= {"rooms": run.capacities, "tally": run.tally.rows()}
+    progress |= {"rooms": run.capacities, "tally": run.tally.rows(), "position": run.position}
     training = {"format": FORMAT_VERSION, "settings": settings, **progress}
     write(path, model, trees, metadata={"step": run.step}, training=training)
 
@@ -57,18 +59,24 @@ def _load(path: Path, config: FitConfig, settings: dict[str, Any]) -> Run:
             raise InputError("it is a model file, not a checkpoint of training")
         saved = header["training"]
         check_format(saved["format"], FORMAT_VERSION)
-        _refuse(list(differences(saved["settings"], settings)))
+        if not only_longer(saved["settings"], settings, config):
+            _refuse(list(differences(saved["settings"], settings)))
         params, arrays, best = tree("params"), tree("optimizer"), tree("best")
-        wanted, structure = jax.tree.flatten_with_path(
-            jax.eval_shape(config.optimizer.init, params)
-        )
+        first = jax.eval_shape(config.trainer.init, config.key, params, {})
+        wanted, structure = jax.tree.flatten_with_path(first.opt_state)
         names = [name_of(keys) for keys, _ in wanted]
         _refuse(
             [f"optimizer.{name} is in only one of them" for name in sorted(arrays.keys() ^ names)]
         )
         optimizer = jax.tree.unflatten(structure, [arrays[name] for name in names])
+        average = tree("average") if "average" in header else None
+        epoch, taken = saved.get("position") or (0, saved["step"])
+        if "position" not in saved:  # then all epochs have one length
+            epoch = (taken - 1) // config.data.length
+            taken -= epoch * config.data.length
         return Run(
-            TrainState(params, tree("state"), optimizer, tree("count")),
+            TrainState(params, tree("state"), optimizer, tree("count"), average),
+            position=(epoch, taken),
             tally=Tally(saved["tally"]),
             capacities=saved["rooms"],
             best=best and Best(**best),
@@ -87,6 +95,14 @@ def _refuse(found: list[str]) -> None:
 
 
 CHECKPOINT, LOG = FILES = "checkpoint.safetensors", "metrics.jsonl"
+
+
+def saved_settings(folder: PathLike) -> dict[str, Any]:
+    """The fingerprint in the folder's checkpoint; empty if there is none."""
+    if not (path := Path(folder) / CHECKPOINT).exists():
+        return {}
+    with reading(path) as (header, _):
+        return header.get("training", {}).get("settings", {})
 
 
 class Folder:
@@ -122,7 +138,8 @@ class Folder:
             self._log.truncate(0)  # it may be ahead of the checkpoint, which has its true lines
             if run:
                 self.log(run)
-                notice(f"Resuming {self._path} after step {run.step:,} of {self._config.steps:,}.")
+                total = f" of {self._config.steps:,}" if self._config.steps else ""
+                notice(f"Resuming {self._path} after step {run.step:,}{total}.")
             elif resume:
                 notice(f"There is no checkpoint in {self._path}, so training starts afresh.")
         return run
@@ -242,7 +259,9 @@ class Checkpointer:
         """Processes that start from different places would train nonsense, or wait for ever."""
         if self._placement.shared:
             config = self._config
-            sizes = len(config.data), len(config.validation or ()), config.batch_size, config.steps
+            sources = config.data, config.validation
+            sizes = [len(data.examples) if isinstance(data, Shuffled) else 0 for data in sources]
+            sizes += config.batch_size, config.epochs, config.steps or 0
             start = [*sizes, *np.asarray(jax.random.key_data(config.key)), run.step if run else 0]
             mark = zlib.crc32(np.array(start, np.int64).tobytes()) >> 1
             if sum(self._placement.most(mark, -mark)):

@@ -1,32 +1,71 @@
-"""What the training loop reads."""
+"""What the training loop reads: examples that it shuffles, or a user's stream of batches."""
 
 import dataclasses
+import functools
 import itertools
-from collections.abc import Iterator
+import operator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 import jax
 import numpy as np
 
 from jaxnets._errors import InputError
+from jaxnets._rows import is_table
 from jaxnets._trees import digest
 
 
 class Batch(NamedTuple):
+    """Examples, as `fit` and `Trainer` take them. A tuple of the first few fields does as well.
+
+    Attributes:
+        x: The model's input: an array `(examples, ...)`, or a pytree of them.
+        y: The targets, likewise; None if the loss needs none.
+        mask: The model's mask.
+        weights: How much each example counts, `(examples,)`, or each position, `(examples, time)`.
+        keywords: More arguments for the model, such as `{"segments": ...}`, each with those rows.
+    """
+
     x: Any
     y: Any
-    mask: Any = None  # goes to the model
-    real: Any = None  # (examples,) booleans, False where an example only fills the batch
+    mask: Any = None
+    weights: Any = None
+    keywords: Mapping[str, Any] | None = None
+
+
+def as_batch(name: str, given: Any) -> Batch:
+    if not isinstance(given, tuple | list) or not 2 <= len(given) <= len(Batch._fields):
+        got = type(given).__name__ + (f" of {len(given)}" if type(given) in (tuple, list) else "")
+        raise TypeError(f"{name}: expected (x, y) or (x, y, mask), or a jn.Batch, got {got}")
+    batch = Batch(*given)
+    if not isinstance(batch.keywords, Mapping | None):
+        raise TypeError(f"{name}: expected keywords in a dict, got {type(batch.keywords).__name__}")
+    return batch
+
+
+def _checked(name: str, batch: Batch) -> Batch:
+    shapes = [leaf.shape for leaf in jax.tree.leaves(batch)]
+    if len({shape[:1] for shape in shapes}) != 1 or not shapes[0]:
+        raise ValueError(f"{name}: expected arrays with one number of rows, got shapes {shapes}")
+    if not shapes[0][0]:
+        raise InputError(f"{name}: expected at least one example, got none")
+    if batch.weights is not None:
+        weights = np.asarray(batch.weights)
+        if (wrong := ~np.isfinite(weights) | (weights < 0)).any():
+            raise InputError(f"{name}: expected finite weights from 0 up, got {weights[wrong][0]}")
+    return batch
 
 
 @runtime_checkable
 class Examples(Protocol):
+    """A data set of known size, which gives any of its rows."""
+
     def __len__(self) -> int: ...
 
     def batch(self, rows: np.ndarray, size: int) -> Batch:
-        """These examples; `size` is the usual number of them, which it may fill the batch to.
+        """These examples; `size` is the usual number of them, which it may pad the batch to.
 
-        The loss and the metrics leave out fillers. Mask them too, or batch norm counts them.
+        Give padding a weight of False. Mask it too, or batch norm counts it.
         """
 
     def order(self, random: np.random.Generator, size: int) -> list[np.ndarray]:
@@ -44,21 +83,21 @@ class Arrays:
 
     @classmethod
     def of(cls, data: Any, name: str = "data") -> "Arrays":
-        if not isinstance(data, tuple | list) or len(data) not in (2, 3):
-            raise TypeError(f"{name}: expected (x, y) or (x, y, mask), got {type(data).__name__}")
-        arrays = Batch(*(jax.tree.map(np.asarray, a, is_leaf=_is_list) for a in data))
-        shapes = [leaf.shape for leaf in jax.tree.leaves(arrays)]
-        if len({shape[:1] for shape in shapes}) != 1 or not shapes[0]:
-            raise ValueError(
-                f"{name}: expected arrays with one number of rows, got shapes {shapes}"
-            )
-        return cls(arrays)
+        parts = as_batch(name, data)
+        return cls(_checked(name, jax.tree.map(np.asarray, parts, is_leaf=_is_list)))
 
     def __len__(self) -> int:
         return len(jax.tree.leaves(self.arrays)[0])
 
     def batch(self, rows: np.ndarray, size: int) -> Batch:
-        return jax.tree.map(lambda array: array[rows], self.arrays)
+        leaves, structure = self._flat
+        # `take` is quicker than indexing, but would first copy an array that is not contiguous.
+        taken = [a.take(rows, 0) if a.flags.c_contiguous else a[rows] for a in leaves]
+        return structure.unflatten(taken)
+
+    @functools.cached_property
+    def _flat(self) -> tuple[list[np.ndarray], Any]:
+        return jax.tree.flatten(self.arrays)
 
     def order(self, random: np.random.Generator, size: int) -> list[np.ndarray]:
         return random_batches(random, len(self), size)
@@ -71,20 +110,9 @@ def _is_list(value: Any) -> bool:
     return isinstance(value, list)
 
 
-def as_examples(name: str, data: Any) -> Examples:
-    examples = data if isinstance(data, Examples) else Arrays.of(data, name)
-    if not len(examples):
-        raise InputError(f"{name}: expected at least one example, got none")
-    return examples
-
-
 def random_batches(random: np.random.Generator, examples: int, size: int) -> list[np.ndarray]:
     order = random.permutation(examples)
     return [order[start : start + size] for start in range(0, examples, size)]
-
-
-def first_batch(data: Examples, size: int) -> Batch:
-    return data.batch(np.arange(min(size, len(data))), size)
 
 
 def count_steps(examples: int, epochs: int, batch_size: int, max_steps: int | None) -> int:
@@ -92,17 +120,107 @@ def count_steps(examples: int, epochs: int, batch_size: int, max_steps: int | No
     return steps if max_steps is None else min(steps, max_steps)
 
 
-def shuffled(data: Examples, size: int, key: jax.Array, done: int = 0) -> Iterator[Batch]:
-    """Epoch after epoch, less the first `done` batches.
+class Shuffled:
+    """Batches of examples, in an order that depends on the key and the epoch alone.
 
-    The order depends on the key and the epoch alone, so a step's number is the data's position.
+    With no key, all epochs have one order. With `full_batches`, an epoch's last batch is filled up
+    with examples from its first.
     """
-    seed, each = np.asarray(jax.random.key_data(key)).tolist(), -(-len(data) // size)
-    past, skipped = divmod(done, each)
-    for epoch in itertools.count(past + 1):
-        order = data.order(np.random.default_rng([*seed, epoch]), size)
-        if len(order) != each:
-            raise ValueError(f"data: expected {each} batches from order(), got {len(order)}")
-        for rows in order[skipped:]:
-            yield data.batch(rows, size)
-        skipped = 0
+
+    def __init__(self, examples: Examples, size: int, key: Any, full_batches: bool = False) -> None:
+        self.examples, self._size, self._full_batches = examples, size, full_batches
+        self._seed = None if key is None else np.asarray(jax.random.key_data(key)).tolist()
+        self.length = int(count_steps(len(examples), 1, size, None))  # of an epoch, in batches
+
+    def first(self) -> Batch:
+        return self.examples.batch(np.arange(min(self._size, len(self.examples))), self._size)
+
+    def epoch(self, number: int, skipped: int = 0) -> Iterator[Batch]:
+        random = np.random.default_rng([*self._seed, number + 1] if self._seed else 0)
+        order = self.examples.order(random, self._size)
+        if len(order) != self.length:
+            raise ValueError(f"data: expected {self.length} batches from order(), got {len(order)}")
+        if self._full_batches and len(order) > 1:
+            order[-1] = np.concatenate([order[-1], order[0]])[: self._size]
+        return (self.examples.batch(rows, self._size) for rows in order[skipped:])
+
+
+class Stream:
+    """The batches that `function(epoch)` gives. Each epoch is asked for once."""
+
+    def __init__(self, name: str, function: Callable[[int], Any], first_epoch: int) -> None:
+        self._name, self._function, self._first_epoch = name, function, first_epoch
+        self._opened: dict[int, Iterator[Batch]] = {}  # by `first`, and not yet read
+        self.length = 0  # a guess, for showing progress; 0 where there is none
+
+    def first(self) -> Batch:
+        batches = self.epoch(self._first_epoch)
+        batch = next(batches)
+        self._opened[self._first_epoch] = itertools.chain([batch], batches)
+        return batch
+
+    def epoch(self, number: int, skipped: int = 0) -> Iterator[Batch]:
+        batches = self._opened.pop(number, None) or self._read(number)
+        self._opened.clear()
+        return itertools.islice(batches, skipped, None)
+
+    def _read(self, number: int) -> Iterator[Batch]:
+        call, given, count = f"{self._name}({number})", self._function(number), 0
+        if not (isinstance(given, Iterable) or hasattr(given, "__getitem__")):
+            raise TypeError(f"{call}: expected it to give batches, got {type(given).__name__}")
+        self.length = operator.length_hint(given) or self.length
+        for count, batch in enumerate(given, 1):
+            name = f"batch {count} of {call}"
+            yield _checked(name, jax.tree.map(_own_array, as_batch(name, batch), is_leaf=is_table))
+        if not count:
+            raise InputError(
+                f"{call} gave no batches. An iterator can be read only once, so make a new one "
+                "for each epoch."
+            )
+        self.length = count
+
+
+def _own_array(leaf: Any) -> Any:
+    """A loader may refill its buffer while the device still reads the batch before."""
+    return leaf if isinstance(leaf, jax.Array) else np.asarray(leaf).copy()
+
+
+def as_examples(name: str, data: Any, weights: Any = None) -> Examples:
+    if not isinstance(data, tuple | list | Examples) and _is_loader(data):
+        raise TypeError(
+            f"{name}: expected (x, y), or a function of the epoch, got {type(data).__name__}. "
+            "For batches from a loader, pass lambda epoch: loader."
+        )
+    if weights is not None:
+        if as_batch(name, data).weights is not None:
+            raise InputError(f"weights: {name} has weights of its own; give them in one place")
+        data = Batch(*data)._replace(weights=weights)
+    examples = data if isinstance(data, Examples) else Arrays.of(data, name)
+    if not len(examples):
+        raise InputError(f"{name}: expected at least one example, got none")
+    return examples
+
+
+def _is_loader(data: Any) -> bool:
+    return isinstance(data, Iterable) and not (hasattr(data, "shape") or isinstance(data, Mapping))
+
+
+class Cursor:
+    """A place in the data: the `epoch`, from 0, and how many of its batches are `taken`."""
+
+    def __init__(self, data: Shuffled | Stream, epoch: int, taken: int) -> None:
+        self._data, self.epoch, self.taken = data, epoch, taken
+        self._rest = data.epoch(epoch, taken)
+        self._ahead: list[Batch] = []
+
+    def ends_epoch(self) -> bool:
+        if isinstance(self._data, Shuffled):
+            return self.taken == self._data.length
+        self._ahead = self._ahead or list(itertools.islice(self._rest, 1))
+        return not self._ahead
+
+    def take(self) -> Batch:
+        if self.ends_epoch():
+            self.epoch, self.taken, self._rest = self.epoch + 1, 0, self._data.epoch(self.epoch + 1)
+        self.taken += 1
+        return self._ahead.pop() if self._ahead else next(self._rest)

@@ -5,7 +5,6 @@ Unlike its code or its trace, that stays the same when JAX or optax is upgraded.
 """
 
 import dataclasses
-import functools
 import json
 import math
 from collections.abc import Iterator
@@ -18,18 +17,23 @@ from jax import Array
 
 from jaxnets._trees import digest, name_of
 from jaxnets.layers._base import Layer, Params
-from jaxnets.training._data import Examples, first_batch
+from jaxnets.training import _optimizers
+from jaxnets.training._data import Shuffled, Stream
 from jaxnets.training._run import FitConfig
-from jaxnets.training._step import TrainState, start
+from jaxnets.training._step import TrainState
 
 _MEASURED = "learning_rate", "optimizer", "loss"  # these may round otherwise on another machine
 _PROBE_STEPS = 32
 
 
 def fingerprint(config: FitConfig) -> dict[str, Any]:
-    begin = functools.partial(start, config.model, config.optimizer)
-    training = jax.eval_shape(begin, config.key, config.params, config.state)
+    """A setting that is off is None, which is also how a checkpoint that lacks it reads."""
+    trainer, start = config.trainer, config.start
+    training = jax.eval_shape(config.begin, config.key, *start[:4])
     shapes = jax.tree.leaves_with_path({"params": training.params, "state": training.state})
+    trained = jax.eval_shape(trainer._trained, training.params)
+    frozen = sorted(_names(training.params) - _names(trained))
+    metrics = trainer._scorer.metrics
     counts = "epochs", "batch_size", "max_steps", "patience", "monitor", "sparse"
     described = {
         "settings": config.settings,
@@ -37,16 +41,35 @@ def fingerprint(config: FitConfig) -> dict[str, Any]:
         "key": np.asarray(jax.random.key_data(config.key)).tolist(),
         "data": _examples(config.data),
         "validation": _examples(config.validation),
-        "metrics": None if config.scorer.metrics is None else sorted(config.scorer.metrics),
+        "metrics": None if metrics is None else sorted(metrics),
         "learning_rate": _rates(config),
-        "optimizer": {"probe": _probe_optimizer(config.optimizer, training.params)},
+        "optimizer": {"probe": _probe_optimizer(trainer._optimizer, trained)},
         "loss": {"probe": _probe_loss(config, training)},
-        "model": _plain(config.model),
+        "model": _plain(trainer._model),
         "shapes": {name_of(path): f"{leaf.dtype}{list(leaf.shape)}" for path, leaf in shapes},
-        "params": None if config.params is None else digest(config.params),
-        "state": digest(config.state) if config.state else None,
+        "params": None if start.params is None else digest(start.params),
+        "state": digest(start.state) if start.state else None,
+        "opt_state": None if start.opt_state is None else digest(start.opt_state),
+        "start": start.step or None,
+        "frozen": frozen or None,
+        "ema": trainer._ema,
+        "full_batches": config.full_batches or None,
+        "float64": config.float64 or None,
     }
     return json.loads(json.dumps(described))
+
+
+def _names(params: Params) -> set[str]:
+    return {name_of(path, "/") for path, _ in jax.tree.leaves_with_path(params)}
+
+
+def only_longer(saved: dict[str, Any], now: dict[str, Any], config: FitConfig) -> bool:
+    """Whether `config`, whose fingerprint is `now`, asks for the saved run with more steps."""
+    length = {name: saved[name] for name in ("epochs", "max_steps")}
+    if any((now[name] or math.inf) < (count or math.inf) for name, count in length.items()):
+        return False
+    rates = _rates(dataclasses.replace(config, **length))
+    return not any(differences(saved, now | length | {"learning_rate": rates}))
 
 
 def differences(saved: Any, now: Any, path: tuple[str, ...] = ()) -> Iterator[str]:
@@ -93,14 +116,17 @@ def _plain(value: Any) -> Any:
     return getattr(value, "__name__", type(value).__name__)
 
 
-def _examples(data: Examples | None) -> dict[str, Any] | None:
-    return None if data is None else {"examples": len(data), "fingerprint": data.fingerprint()}
+def _examples(data: Shuffled | Stream | None) -> Any:
+    if not isinstance(data, Shuffled):
+        return data and "stream"
+    return {"examples": len(data.examples), "fingerprint": data.examples.fingerprint()}
 
 
 def _rates(config: FitConfig) -> Any:
     if not callable(config.learning_rate):
         return config.rate(1).get("learning_rate")
-    rates = {f"{n}%": config.rate(1 + config.steps * n // 100) for n in (1, 25, 75)}
+    steps = config.steps or 10_000  # a stream's length is not known
+    rates = {f"{n}%": config.rate(1 + steps * n // 100) for n in (1, 25, 75)}
     return {share: _rounded(rate["learning_rate"]) for share, rate in rates.items()}
 
 
@@ -114,14 +140,27 @@ def _filled(shape: tuple[int, ...], phase: Any = 0.0) -> Array:
     return 0.5 + 0.4 * jnp.sin(places + phase)
 
 
-def _probe_loss(config: FitConfig, training: TrainState) -> float:
-    batch = first_batch(config.data, config.batch_size)
-    apply = functools.partial(config.model.apply_train, key=config.key, mask=batch.mask)
-    outputs, _ = jax.eval_shape(apply, training.params, batch.x, state=training.state)
+def _probe_loss(config: FitConfig, training: TrainState) -> float | None:
+    if isinstance(config.data, Stream):  # its first batch may be another one each time
+        return None
+    trainer, batch = config.trainer, config.data.first()
+
+    def forward(params: Params, state: Any, batch: Any) -> Any:
+        given = {"key": config.key, "mask": batch.mask, "state": state, **trainer._extra(batch)}
+        return params, *trainer._model.apply_train(params, batch.x, **given)
+
+    def fixed(like: Any) -> Any:
+        return (
+            config.key
+            if jnp.issubdtype(like.dtype, jax.dtypes.prng_key)
+            else _filled(like.shape).astype(like.dtype)
+        )
 
     def probe(batch: Any) -> Array:
-        fixed = jax.tree.map(lambda a: _filled(a.shape).astype(a.dtype), outputs)
-        return config.scorer.mean_loss(fixed, batch)
+        shapes = jax.eval_shape(forward, training.params, training.state, batch)
+        params, outputs, state = jax.tree.map(fixed, shapes)
+        context = trainer._context(params, state, jnp.ones((), jnp.int32), config.key)
+        return trainer._scorer.loss(outputs, batch, context)[0]
 
     return _rounded(jax.jit(probe)(batch))
 
@@ -135,7 +174,8 @@ def _probe_optimizer(optimizer: Any, params: Params) -> float | None:
     def update(state: Any, number: Array) -> tuple[Any, Any]:
         # Gradients of many sizes show clipping and momentum, and large weights show their decay.
         gradients = filled(10 ** (2 * jnp.cos(number) - 1), number)
-        updates, state = optimizer.update(gradients, state, filled(100.0, 0.0))
+        extras = {"value": 2 + jnp.cos(number)}
+        updates, state = _optimizers.update(optimizer, gradients, state, filled(100.0, 0.0), extras)
         return state, sum(jnp.abs(leaf).sum() for leaf in jax.tree.leaves(updates))
 
     def probe() -> Array:

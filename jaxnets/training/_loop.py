@@ -1,7 +1,6 @@
 """The training loop."""
 
 import dataclasses
-import functools
 import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -12,15 +11,19 @@ from jax import Array
 
 from jaxnets._errors import InputError
 from jaxnets._files import PathLike
+from jaxnets._surgery import astype
+from jaxnets._trees import has_float64, is_key, name_of, to_host
 from jaxnets.layers._base import Layer, Params, State
-from jaxnets.training._checkpointing import Checkpointer
-from jaxnets.training._data import Examples, as_examples, shuffled
-from jaxnets.training._metrics import Measure, Scorer, Tally
+from jaxnets.layers._embedding import InnerIds
+from jaxnets.layers._paths import Patterns
+from jaxnets.training._checkpointing import Checkpointer, saved_settings
+from jaxnets.training._data import Batch, Cursor, Shuffled, Stream, as_examples
+from jaxnets.training._metrics import Measure, Tally, asked_for
 from jaxnets.training._placement import Placement
 from jaxnets.training._progress import Display, Record, show_progress
-from jaxnets.training._run import FitConfig, Run
+from jaxnets.training._run import FitConfig, Run, Start, check_counts
 from jaxnets.training._sparse import Selector
-from jaxnets.training._step import evaluate, start, step
+from jaxnets.training._step import Trainer, TrainState
 
 
 @dataclasses.dataclass(frozen=True)
@@ -29,16 +32,24 @@ class Result:
 
     Attributes:
         params: Shaped like `model.init`'s. With validation the best epoch's, and else the last.
+            With `ema`, their moving average.
         state: Likewise, shaped like `model.init_state()`.
         history: A list of dicts of numbers: a `step`, its `epoch`, and the mean `loss` and metrics
             since the dict before. Where known, also `learning_rate`, `validation_loss` and so on.
         step: The step after which `params` and `state` were taken.
+        last: The `TrainState` after the last step, which `fit(start=result)` goes on from.
     """
 
     params: Params = dataclasses.field(repr=False)
     state: State = dataclasses.field(repr=False)
     history: list[Record] = dataclasses.field(repr=False)
     step: int
+    last: Any = dataclasses.field(default=None, repr=False)
+
+    @property
+    def opt_state(self) -> Any:
+        """The optimiser's state after the last step."""
+        return self.last.opt_state
 
 
 def fit(
@@ -53,7 +64,13 @@ def fit(
     max_steps: int | None = None,
     params: Params | None = None,
     state: State | None = None,
-    sparse: bool = True,
+    opt_state: Any = None,
+    start: Result | None = None,
+    trainable: Patterns | None = None,
+    weights: Any = None,
+    ema: float | None = None,
+    sparse: bool | None = None,
+    callbacks: Sequence[Callable[..., Any]] = (),
     progress: bool = True,
     validation: Any = None,
     metrics: Mapping[str, Measure] | None = None,
@@ -72,18 +89,29 @@ def fit(
 
     Args:
         model: Any layer.
-        data: `(x, y)` or `(x, y, mask)`: arrays `(examples, ...)`, or pytrees of them.
-        loss: `loss(outputs, y)`, `(batch, ...)` or a scalar; its mean is minimised.
+        data: `(x, y)`, `(x, y, mask)` or a `Batch`: arrays `(examples, ...)`, or pytrees of them.
+            Or a stream: a function that takes the epoch, from 0, and gives such batches.
+        loss: `loss(outputs, y)`, `(batch, ...)` or a scalar; its mean is minimised. It also gets
+            those of `x`, `mask`, `params`, `state`, `step` and `key` that it names with no default.
         optimizer: An optax optimiser.
         key: For the initial parameters, the order of the examples, and dropout.
         epochs: Passes over the data.
         batch_size: Examples in a step, over all devices; an epoch's last batch may have fewer.
+            A stream makes its own batches.
         max_steps: Stop after this many steps.
-        params: Start from these, which are left untouched, instead of `model.init`.
+        params: Start from these, which are left untouched, instead of `model.init`. Float64 ones
+            train in float64.
         state: Likewise, instead of `model.init_state()`.
+        opt_state: Likewise, instead of `optimizer.init`.
+        start: An earlier result, to go on from its last step for `epochs` more.
+        trainable: Patterns over the paths of arrays, such as `"4/*"`. The others are frozen.
+        weights: For the means of the loss and metrics: an array `(examples,)` or
+            `(examples, time)`, or a function from a batch's `y` to one.
+        ema: The decay of a moving average of the arrays, which is then validated and returned.
         sparse: Where the model begins with an embedding, update only the rows that a batch reads.
-            The others then get no momentum or weight decay in that step. Pass False for an
-            optimiser that looks across rows or batches, such as LAMB, Adafactor or `MultiSteps`.
+            The others then get no momentum or weight decay in that step. Off by default.
+        callbacks: Functions that get each record of the history, and `params` and `state` if they
+            name them. One that returns True stops the run.
         progress: Show progress on standard error, or in the notebook.
         validation: Like `data`, scored after each epoch and the last step. The best is returned.
         metrics: `{name: f(outputs, y)}`, each giving `(batch, ...)` values. By default
@@ -94,17 +122,32 @@ def fit(
         learning_rate: The number or schedule that `optimizer` uses, to show and to record.
         folder: Where to write `checkpoint.safetensors` and `metrics.jsonl`. Ctrl-C and SIGTERM
             then save before they raise `KeyboardInterrupt`.
-        resume: Go on from the checkpoint in `folder`, if there is one.
+        resume: Go on from the checkpoint in `folder`, if there is one. `epochs` and `max_steps`
+            may have grown.
         checkpoint_seconds: The time between checkpoints. A run that ends sooner writes none.
         settings: Any more JSON that a resumed run must match.
         devices: Those that share each batch; by default all, of all processes.
     """
+    check_counts(epochs=epochs, batch_size=batch_size, max_steps=max_steps, patience=patience)
+    origin = _origin(start, params, state, opt_state)
+    # A run goes on with the defaults that it began with, which an earlier release may have chosen.
+    defaults = (saved_settings(folder) if resume and folder is not None else {}) or {
+        "float64": has_float64(origin.params),
+        "full_batches": _has_batch_norm(model, origin.state),
+    }
+    float64, full_batches = bool(defaults.get("float64")), bool(defaults.get("full_batches"))
+    if float64:
+        origin = origin._replace(state=astype(origin.state or model.init_state(), np.float64))
+
+    array = None if callable(weights) or callable(data) else weights
+    options: Any = {"metrics": metrics, "trainable": trainable, "ema": ema}
+    options["weights"] = weights if array is None else None
     config = FitConfig(
-        model=model,
-        data=as_examples("data", data),
-        validation=None if validation is None else as_examples("validation", validation),
-        scorer=Scorer(loss, metrics),
-        optimizer=optimizer,
+        trainer=Trainer(model, loss=loss, optimizer=optimizer, **options),
+        data=Stream("data", data, origin.epoch)
+        if callable(data)
+        else Shuffled(as_examples("data", data, array), batch_size, key, full_batches),
+        validation=_held_out(validation, batch_size),
         learning_rate=learning_rate,
         key=key,
         epochs=epochs,
@@ -112,81 +155,174 @@ def fit(
         max_steps=max_steps,
         patience=patience,
         monitor=monitor,
-        params=params,
-        state=state,
-        sparse=sparse,
+        start=origin,
+        sparse=defaults.get("sparse", False) if sparse is None else sparse,
+        full_batches=full_batches,
+        float64=float64,
         settings=settings or {},
     )
-    placement = Placement(devices, config.data, batch_size, progress)
-    checkpointer = Checkpointer(folder, checkpoint_seconds, config, placement)
-    with checkpointer.running(resume) as run:
-        done, shown = run.step if run else 0, progress and placement.writes
-        with show_progress(config.steps, done, shown) as display:
-            if run:
-                run.training = placement.replicate(run.training)
-            else:
-                begin = placement.jit(functools.partial(start, model, optimizer))
-                run = Run(begin(*placement.given((key, params, state))))
-            _train(config, run, placement, checkpointer, display)
-    kept = run.best or run.training
-    arrays = placement.release((kept.params, kept.state))
-    return Result(arrays[0], arrays[1], run.history, run.best.step if run.best else run.step)
+    listeners = [callbacks] if callable(callbacks) else list(callbacks)
+    with jax.enable_x64(float64 or jax.enable_x64.value):
+        placement = Placement(devices, config.data, batch_size, progress)
+        checkpointer = Checkpointer(folder, checkpoint_seconds, config, placement)
+        with checkpointer.running(resume) as saved:
+            done, shown = saved.step if saved else origin.step, progress and placement.writes
+            with show_progress(config.steps or 0, done, shown) as display:
+                loop = Loop(config, saved, placement, checkpointer, display, listeners)
+                run = loop.train()
+        last = placement.release(run.training)
+        kept = placement.release(run.best[2:]) if run.best else config.trainer.for_inference(last)
+    (params, state), last = jax.tree.map(_outside_x64, (kept, last))
+    return Result(params, state, run.history, run.best.step if run.best else run.step, last)
 
 
-def _train(
-    config: FitConfig, run: Run, placement: Placement, checkpointer: Checkpointer, display: Display
-) -> None:
-    one_step = functools.partial(step, config.model, config.scorer, config.optimizer)
-    advance, key = placement.jit(one_step, donate_argnums=0), placement.replicate(config.key)
-    validate = Validator(config, config.validation, placement, run) if config.validation else None
-    batches = shuffled(config.data, config.batch_size, config.key, run.step)
-    select = Selector(config.model, run.capacities)
-
-    while True:
-        # This comes first because a run may have been saved in the middle of validation.
-        if run.tally and config.records_after(run.step):
-            record = {"step": run.step, "epoch": config.epoch(run.step), **run.scores()}
-            record |= config.rate(run.step)
-            if validate and config.validates_after(run.step):
-                record |= validate(run, checkpointer.maybe_save)
-            run.record(record)
-            display.record(record | run.timings[-1])
-        if run.step == config.steps or run.stale == config.patience:
-            break
-        checkpointer.maybe_save(run)
-
-        batch = next(batches)
-        rows = placement.split_selections(select(batch) if config.sparse else [], batch)
-        run.training, scores = advance(run.training, placement.split(batch), rows, key)
-        run.step += 1
-        run.tally.add(scores)
-        display.advance(run.step)
-
-    run.check_finite()
-    checkpointer.maybe_save(run, last=True)
+def _origin(result: Result | None, *arrays: Any) -> Start:
+    if result is None:
+        return Start(*arrays)
+    if not isinstance(result, Result):
+        raise TypeError(f"start: expected what fit returned, got {type(result).__name__}")
+    if any(tree is not None for tree in arrays):
+        raise InputError("start has params, state and opt_state of its own; leave those out")
+    last: TrainState = result.last
+    return Start(last.params, last.state, last.opt_state, last.average, result.history)
 
 
-class Validator:
-    def __init__(self, config: FitConfig, data: Examples, placement: Placement, run: Run) -> None:
-        self._data, self._size, self._placement = data, config.batch_size, placement
-        self._order = data.order(np.random.default_rng(0), self._size)
-        self._evaluate = placement.jit(functools.partial(evaluate, config.model, config.scorer))
-        # Tracing now shows a mistake in the data or in `monitor` before an epoch is spent.
-        batch = placement.split(data.batch(self._order[0], self._size))
-        names = jax.eval_shape(self._evaluate, run.training.params, run.training.state, batch).names
-        monitor = config.monitor or ("accuracy" if "accuracy" in names else "loss")
-        self._monitored = monitor.removeprefix("-")
-        self._sign = -1 if monitor == "loss" or monitor.startswith("-") else 1
-        if self._monitored not in names:
+def _has_batch_norm(model: Layer, state: State | None) -> bool:
+    """Its statistics of a short batch would be noise. The state shows it inside any layer."""
+    state = jax.eval_shape(model.init_state) if state is None else state
+    names = (name_of(path[-1:]) for path, _ in jax.tree.leaves_with_path(state))
+    return not {"variance", "var"}.isdisjoint(names)  # our name, and Flax's
+
+
+def _held_out(data: Any, batch_size: int) -> Shuffled | Stream | None:
+    if callable(data):
+        return Stream("validation", data, 0)
+    return None if data is None else Shuffled(as_examples("validation", data), batch_size, None)
+
+
+def _outside_x64(leaf: Any) -> Any:
+    """With 64-bit mode off, only NumPy can compute with 64-bit arrays."""
+    fits = is_key(leaf) or jax.dtypes.canonicalize_dtype(leaf.dtype) == leaf.dtype
+    return leaf if fits else np.array(leaf)
+
+
+class Loop:
+    """Takes a run from its start, or from where it was `saved`, to its end."""
+
+    def __init__(
+        self,
+        config: FitConfig,
+        saved: Run | None,
+        placement: Placement,
+        checkpointer: Checkpointer,
+        display: Display,
+        callbacks: Sequence[Callable[..., Any]],
+    ) -> None:
+        self._config, self._placement = config, placement
+        self._checkpointer, self._display = checkpointer, display
+        self._callbacks = [
+            (f, asked_for("callbacks", f, 1, ("params", "state"))) for f in callbacks
+        ]
+        self._trainer, start = config.trainer, config.start
+        self._key, self._ids = placement.replicate(config.key), InnerIds(self._trainer._model)
+        self._find_ids = placement.jit(self._ids.find)
+        self._evaluate = placement.jit(self._trainer._evaluate)
+        if saved:
+            self._run, saved.training = saved, placement.replicate(saved.training)
+        else:
+            first = placement.jit(config.begin)(*placement.given((config.key, *start[:4])))
+            self._run = Run(first, start.step, (start.epoch, 0))
+        if config.validation:
+            self._monitored, self._sign = self._choose_monitor(config.validation.first())
+
+    def train(self) -> Run:
+        config, run, placement = self._config, self._run, self._placement
+        advance = placement.jit(self._trainer._step, donate_argnums=0)
+        cursor, select = (
+            Cursor(config.data, *run.position),
+            Selector(self._trainer._model, run.capacities),
+        )
+        # A stream's length is not known, so its history at least marks each epoch.
+        marks_epochs = config.validation is not None or isinstance(config.data, Stream)
+
+        while True:
+            # This comes first because a run may have been saved in the middle of validation.
+            pauses = run.step == config.steps or cursor.ends_epoch()
+            epochs_left = config.start.epoch + config.epochs - 1 - cursor.epoch
+            ends = run.step == config.steps or (pauses and not epochs_left)
+            self._display.advance(run.step, run.step if ends else self._total(cursor, epochs_left))
+            is_due = ends or run.step % config.steps_a_record == 0 or (pauses and marks_epochs)
+            if run.tally and is_due:
+                ends |= self._record(cursor.epoch + 1, validates=pauses)
+            if ends or run.stale == config.patience:
+                break
+            self._checkpointer.maybe_save(run)
+
+            batch = cursor.take()
+            rows = placement.split_selections(select(batch), batch) if config.sparse else []
+            placed = self._placed(batch, checked=config.sparse)
+            run.training, scores = advance(run.training, placed, rows, self._key)
+            run.step, run.position = run.step + 1, (cursor.epoch, cursor.taken)
+            run.tally.add(scores)
+
+        run.check_finite()
+        self._checkpointer.maybe_save(run, last=True)
+        return run
+
+    def _total(self, cursor: Cursor, epochs_left: int) -> int:
+        """The step at which the run is likely to end, or 0 if nothing tells."""
+        length, limit = self._config.data.length, self._config.steps
+        if not length:
+            return limit or 0
+        total = self._run.step + max(length - cursor.taken, 0) + epochs_left * length
+        return min(total, limit or total)
+
+    def _placed(self, batch: Batch, checked: bool = False) -> Batch:
+        """The batch on the devices. Its ids are checked, since a step would answer with NaN."""
+        if not checked:
+            self._trainer._model._lookups(batch.x, batch.mask)
+        if self._config.float64:
+            batch = astype(batch, np.float64)
+        batch, training = self._placement.split(batch), self._run.training
+        if self._ids:
+            inputs = batch.x, batch.mask, self._trainer._extra(batch)
+            self._ids.check(self._find_ids(training.params, training.state, *inputs))
+        return batch
+
+    def _record(self, epoch: int, validates: bool) -> bool:
+        """Adds a record to the history, and says whether a callback has asked to stop."""
+        run, validation = self._run, self._config.validation
+        record = {"step": run.step, "epoch": epoch, **run.scores(), **self._config.rate(run.step)}
+        if validates and validation:
+            record |= self._validate(validation)
+        with self._placement.together():
+            answers = [f(dict(record), **self._arrays(names)) for f, names in self._callbacks]
+        run.record(record)
+        self._display.record(record | run.timings[-1])
+        return bool(self._placement.most(any(map(_is_true, answers)))[0])
+
+    def _arrays(self, names: Sequence[str]) -> dict[str, Any]:
+        """Copies, since the next step reuses the memory."""
+        if not names:
+            return {}
+        params, state = self._trainer.for_inference(self._run.training)
+        return {name: to_host({"params": params, "state": state}[name]) for name in names}
+
+    def _choose_monitor(self, batch: Batch) -> tuple[str, int]:
+        """Tracing now shows a mistake in the data or in `monitor` before an epoch is spent."""
+        arguments = self._run.training, self._placed(batch), self._key
+        names = jax.eval_shape(self._evaluate, *arguments).names
+        monitor = self._config.monitor or ("accuracy" if "accuracy" in names else "loss")
+        if monitor.removeprefix("-") not in names:
             raise InputError(f"monitor: expected one of {', '.join(names)}, got {monitor!r}")
+        return monitor.removeprefix("-"), -1 if monitor == "loss" or monitor[0] == "-" else 1
 
-    def __call__(self, run: Run, maybe_save: Callable[[Run], None]) -> Record:
-        """The validation scores, as part of a record. `maybe_save` is called before each batch."""
-        tally = Tally()
-        for rows in self._order:
-            maybe_save(run)
-            batch = self._placement.split(self._data.batch(rows, self._size))
-            tally.add(self._evaluate(run.training.params, run.training.state, batch))
+    def _validate(self, data: Shuffled | Stream) -> Record:
+        run, tally = self._run, Tally()
+        self._checkpointer.maybe_save(run)
+        for batch in data.epoch(0):
+            tally.add(self._evaluate(run.training, self._placed(batch), self._key))
+            self._checkpointer.maybe_save(run)
         means = tally.means()
         if not math.isfinite(means["loss"]):
             run.check_finite()
@@ -194,5 +330,10 @@ class Validator:
                 f"the validation loss is {means['loss']} at step {run.step}; check the validation "
                 "data for NaN and for labels or ids out of range, or lower the learning rate"
             )
-        run.judge(self._sign * means[self._monitored])
+        run.judge(self._sign * means[self._monitored], self._trainer)
         return {f"validation_{name}": mean for name, mean in means.items()}
+
+
+def _is_true(answer: Any) -> bool:
+    """Other answers, such as the count that `file.write` gives, do not stop a run."""
+    return getattr(answer, "dtype", type(answer)) in (bool, np.dtype(bool)) and bool(answer)

@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import inspect
 import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -15,21 +16,53 @@ from jaxnets._errors import InputError
 from jaxnets.layers._base import Layer
 from jaxnets.training._data import Batch
 from jaxnets_kernels._maths import widen
-from jaxnets_kernels._reductions import internal_mean
+from jaxnets_kernels._reductions import internal_sum
 
-Measure = Callable[[Any, Any], Array]
-Row = dict[str, list[float]]  # for each name, a batch's mean and the number of values in it
+Measure = Callable[..., Array]
+# For each name, a batch's mean and its weight among batches. The loss's ends in the examples.
+Row = dict[str, list[float]]
 _MOST_QUEUED = 4  # steps; with fewer, the host and the device wait for each other in quick runs
 _TAKEN = "step", "epoch", "loss", "learning_rate", "seconds", "examples_per_second"
+_CONTEXT = "x", "mask", "params", "state", "step", "key"
 
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Scores:
-    """A `Row` in one array, `(names, 2)`, since each array read back costs the same."""
+    """A `Row` in one array, since each array read back costs the same."""
 
-    values: Any
+    values: Any  # each name's mean and weight, and then the number of examples
     names: tuple[str, ...] = dataclasses.field(metadata={"static": True})
+
+    def means(self) -> dict[str, Array]:
+        return {name: self.values[2 * i] for i, name in enumerate(self.names)}
+
+    def row(self) -> Row:
+        values = np.asarray(self.values).tolist()
+        row = {name: values[2 * i : 2 * i + 2] for i, name in enumerate(self.names)}
+        row["loss"].append(values[-1])
+        return row
+
+
+def asked_for(name: str, function: Any, skipped: int, offered: Sequence[str]) -> list[str]:
+    """The parameters of `function` that have no default, after the first `skipped`.
+
+    One with a default is left alone: the `mask` of `cross_entropy` is not the model's.
+    """
+    if not callable(function):
+        raise TypeError(f"{name}: expected a function, got {function!r}")
+    try:
+        parameters = list(inspect.signature(function).parameters.values())[skipped:]
+    except ValueError:  # one written in C
+        return []
+    named = (p for p in parameters if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY))
+    asked = [p.name for p in named if p.default is p.empty]
+    # A decorator may supply the arguments of the function whose signature it shows.
+    if (unknown := [n for n in asked if n not in offered]) and not hasattr(function, "__wrapped__"):
+        raise TypeError(
+            f"{name}: expected further parameters among {', '.join(offered)}, got {unknown[0]}"
+        )
+    return [n for n in asked if n in offered]
 
 
 def _accuracy(outputs: Array, y: Array) -> Array:
@@ -37,57 +70,172 @@ def _accuracy(outputs: Array, y: Array) -> Array:
 
 
 def _are_classes(outputs: Any, y: Any) -> bool:
-    if not (hasattr(outputs, "dtype") and hasattr(y, "dtype")):
+    if not (hasattr(outputs, "dtype") and hasattr(y, "dtype") and outputs.ndim):
         return False
     # A lone output is a number or one logit, and its argmax says nothing.
     fitting = outputs.shape[:-1] == y.shape and outputs.shape[-1] > 1
     return fitting and jnp.issubdtype(y.dtype, jnp.integer)
 
 
-def _real(name: str, values: Array, batch: Batch) -> Array | None:
-    """`batch.real`, shaped to broadcast over `values`."""
-    if batch.real is None:
-        return None
-    if values.shape[:1] != batch.real.shape:
-        raise ValueError(
-            f"{name}: expected a value for each of {len(batch.real)} examples, so that fillers can "
-            f"be left out, got shape {values.shape}"
-        )
-    return jnp.expand_dims(batch.real, range(1, values.ndim))
-
-
-@dataclasses.dataclass(frozen=True, eq=False)
 class Scorer:
-    loss: Measure
-    metrics: Mapping[str, Measure] | None = None  # None for accuracy, where that makes sense
+    """`context` holds the `params`, `state`, `step` and `key` that a function may ask for."""
 
-    def __post_init__(self) -> None:
-        if not isinstance(self.metrics, Mapping | None):
-            raise TypeError(f"metrics: expected {{name: f(outputs, y)}}, got {self.metrics!r}")
-        for name in self.metrics or ():
+    def __init__(
+        self,
+        model: Layer,
+        loss: Measure,
+        metrics: Mapping[str, Measure] | None,  # None for accuracy, where that makes sense
+        weights: Callable[[Any], Any] | None,
+    ) -> None:
+        if not isinstance(metrics, Mapping | None):
+            raise TypeError(f"metrics: expected {{name: f(outputs, y)}}, got {metrics!r}")
+        for name in metrics or ():
             if not isinstance(name, str) or name in _TAKEN or name.startswith(("validation_", "-")):
                 raise InputError(f"metrics: {name!r} cannot name a metric; choose another name")
+        if not (weights is None or callable(weights)):
+            raise TypeError(
+                f"weights: expected a function of y, got {type(weights).__name__}. Where you make "
+                "the batches, put an array in each: jn.Batch(x, y, weights=...)."
+            )
+        self._model, self.metrics, self._weigh = model, metrics, weights
+        self._functions = {"loss": loss, "accuracy": _accuracy, **(metrics or {})}
+        self._asked = {n: asked_for(n, f, 2, _CONTEXT) for n, f in self._functions.items()}
 
-    def mean_loss(self, outputs: Any, batch: Batch) -> Array:
-        values = widen(jnp.asarray(self.loss(outputs, batch.y)))
-        return internal_mean(values, where=_real("loss", values, batch))
+    def asks_for(self, argument: str, names: Sequence[str] = ()) -> bool:
+        return any(argument in self._asked[name] for name in names or self._asked)
 
-    def scores(self, model: Layer, loss: Array, outputs: Any, batch: Batch) -> Scores:
-        usual = {"accuracy": _accuracy} if _are_classes(outputs, batch.y) else {}
-        examples = len(jax.tree.leaves(batch)[0]) if batch.real is None else batch.real.sum()
-        pairs: dict[str, Any] = {"loss": (loss, examples)}
-        mask = model.output_mask(batch.mask)
-        for name, metric in (usual if self.metrics is None else self.metrics).items():
-            values = jnp.asarray(metric(outputs, batch.y), jnp.float32)
-            kept = mask if getattr(mask, "shape", None) == values.shape else None
-            kept = jnp.ones(values.shape, bool) if kept is None else kept
-            if (real := _real(name, values, batch)) is not None:
-                kept &= real
-            count = kept.sum(dtype=jnp.float32)
-            mean = jnp.where(kept, values, 0).sum() / jnp.maximum(count, 1)
-            pairs[name] = mean, count if values.ndim else examples
-        flat = [jnp.asarray(a, jnp.result_type(loss)) for pair in pairs.values() for a in pair]
-        return Scores(jnp.stack(flat).reshape(-1, 2), tuple(pairs))
+    def loss(self, outputs: Any, batch: Batch, context: Any) -> tuple[Array, Any]:
+        """The mean, and its weight among batches."""
+        weights = self._weights(batch)
+        values = widen(self._values("loss", outputs, batch, weights, context))
+        values = values if jnp.issubdtype(values.dtype, jnp.inexact) else values.astype(float)
+        if weights is None:
+            return internal_sum(values) / values.size, _count(batch)
+        return _weighted_mean(values, _spread("loss", weights, values))
+
+    def scores(self, loss: Array, weight: Any, outputs: Any, batch: Batch, context: Any) -> Scores:
+        usual = ["accuracy"] if _are_classes(outputs, batch.y) else []
+        names = usual if self.metrics is None else list(self.metrics)
+        weights, examples, flat = self._weights(batch), _count(batch), [loss, weight]
+        mask = self._model.output_mask(batch.mask) if names else None
+        for name in names:
+            values = self._values(name, outputs, batch, weights, context).astype(loss.dtype)
+            own = jnp.ones_like(values)
+            if weights is not None:  # with those of positions, an example counts if any does
+                fewer = tuple(range(max(values.ndim, 1), weights.ndim))
+                own = _spread(name, (weights != 0).any(fewer) if fewer else weights, values)
+            if getattr(mask, "shape", None) == values.shape:
+                own = jnp.where(mask, own, 0)  # type: ignore[arg-type]
+            mean, total = _weighted_mean(values, own)
+            flat += [mean, total if values.ndim else examples]
+        return Scores(
+            jnp.stack([jnp.asarray(a, loss.dtype) for a in (*flat, examples)]), ("loss", *names)
+        )
+
+    def _weights(self, batch: Batch) -> Array | None:
+        own = None if batch.weights is None else jnp.asarray(batch.weights)
+        if self._weigh is None:
+            return own
+        computed = jnp.asarray(self._weigh(batch.y))
+        if own is None:
+            return computed
+        small, large = sorted((own, computed), key=jnp.ndim)
+        large = large.astype(float)
+        return large * _spread("weights", small, large)
+
+    def _values(self, name: str, outputs: Any, batch: Batch, weights: Any, context: Any) -> Array:
+        context = {"x": batch.x, "mask": batch.mask} | context
+        asked = {argument: context[argument] for argument in self._asked[name]}
+        y = batch.y
+        if weights is not None:
+            y = jax.tree.map(lambda target: _without_gaps(target, weights, outputs), y)
+        values = _unbroadcast(
+            name, lambda y: self._functions[name](outputs, y, **asked), outputs, y
+        )
+        if isinstance(values, Mapping):
+            raise TypeError(f"{name}: expected it to give one array, got a dict; add the terms up")
+        return jnp.asarray(values)
+
+
+def _count(batch: Batch) -> Any:
+    """The examples, less those that a weight of False leaves out."""
+    weights = batch.weights
+    are_flags = weights is not None and weights.ndim == 1 and weights.dtype == bool
+    return weights.sum() if are_flags else len(jax.tree.leaves(batch)[0])
+
+
+def _spread(name: str, weights: Array, values: Array) -> Array:
+    """Weights for the leading axes of `values`, in its shape and dtype."""
+    if values.shape[: weights.ndim] != weights.shape:
+        raise ValueError(
+            f"{name}: expected a value for each of {' x '.join(map(str, weights.shape))} weights, "
+            f"got shape {values.shape}; leave the mean to the trainer"
+        )
+    return jax.lax.broadcast_in_dim(weights.astype(values.dtype), values.shape, range(weights.ndim))
+
+
+def _weighted_mean(values: Array, weights: Array) -> tuple[Array, Array]:
+    """And the total weight. A value of weight 0 may be anything. With no weight, the mean is 0."""
+    total = weights.sum()
+    weighted = jnp.where(weights != 0, values, 0) * weights
+    return internal_sum(weighted) / jnp.where(total != 0, total, 1), total
+
+
+def _without_gaps(y: Any, weights: Array, outputs: Any) -> Any:
+    """Zeros for missing targets of weight 0, since even 0 times their gradient would be NaN.
+
+    A missing target is NaN, or a label that is no class, such as -100.
+    """
+    if y.shape[: weights.ndim] != weights.shape:
+        return y
+    if jnp.issubdtype(y.dtype, jnp.floating):
+        missing = jnp.isnan(y)
+    elif jnp.issubdtype(y.dtype, jnp.integer):
+        missing = y < 0
+        if _are_classes(outputs, y):
+            missing |= y.astype(jnp.int32) >= outputs.shape[-1]
+    else:
+        return y
+    unused = jnp.expand_dims(weights == 0, range(weights.ndim, y.ndim))
+    return jnp.where(unused & missing, 0, y)
+
+
+def _unbroadcast(name: str, function: Callable[[Any], Any], outputs: Any, y: Any) -> Any:
+    """`function(y)`, unless it broadcasts a column against a row, and so each output against all y.
+
+    It does if it mixes the two ranks, and stops once a target has a last axis more or fewer.
+    """
+
+    def strictly(y: Any) -> Any:
+        with jax.numpy_rank_promotion("raise"):
+            return function(y)
+
+    try:
+        return strictly(y)
+    except ValueError as error:
+        complaint = str(error)
+
+    def aligned(target: Any) -> Any:
+        other = target.shape[:-1] if target.shape[1:][-1:] == (1,) else (*target.shape, 1)
+        clashes = target.size > 1 and str(target.shape) in complaint and str(other) in complaint
+        return target.reshape(other) if clashes else target
+
+    changed = jax.tree.map(aligned, y)
+    given, wanted, got = (jax.tree.map(jnp.shape, tree) for tree in (y, changed, outputs))
+    if wanted != given and _succeeds(strictly, changed):
+        raise InputError(
+            f"{name}: outputs of shape {got} and y of shape {given} broadcast, so that each output "
+            f"meets every target. Reshape y to {wanted}, as y[:, None] or y[:, 0] does."
+        )
+    return function(y)
+
+
+def _succeeds(function: Callable[[Any], Any], argument: Any) -> bool:
+    try:
+        function(argument)
+    except (TypeError, ValueError, IndexError):
+        return False
+    return True
 
 
 class Tally:
@@ -107,20 +255,17 @@ class Tally:
 
     def rows(self) -> list[Row]:
         while self._running:
-            scores = self._running.pop(0)
-            self._rows.append(
-                dict(zip(scores.names, np.asarray(scores.values).tolist(), strict=True))
-            )
+            self._rows.append(self._running.pop(0).row())
         return self._rows
 
     def examples(self) -> int:
-        return round(sum(row["loss"][1] for row in self.rows()))
+        return round(sum(row["loss"][-1] for row in self.rows()))
 
     def means(self) -> dict[str, float]:
-        """Over examples, or over positions where a metric has a value for each."""
+        """Over examples or positions, by their weights."""
         means = {}
         for name in self.rows()[0]:
-            pairs = [row[name] for row in self.rows()]
+            pairs = [row[name][:2] for row in self.rows()]
             count = sum(n for _, n in pairs)
             means[name] = sum(mean * n for mean, n in pairs) / count if count else math.nan
         return means

@@ -17,7 +17,7 @@ from jaxnets._devices import Shardings, choose_devices
 from jaxnets._errors import InputError, notice
 from jaxnets._trees import to_host
 from jaxnets.layers._embedding import PackedBags
-from jaxnets.training._data import Batch, Examples, first_batch
+from jaxnets.training._data import Batch, Shuffled, Stream
 from jaxnets.training._sparse import Selection
 
 _MOST_VALUES = 3  # that processes exchange at once
@@ -33,15 +33,18 @@ def _rows(batch: Batch) -> int:
 class Placement:
     """Where the arrays go, and how the processes that hold them stay in step."""
 
-    def __init__(self, devices: Any, data: Examples, batch_size: int, verbose: bool) -> None:
+    def __init__(
+        self, devices: Any, data: Shuffled | Stream, batch_size: int, verbose: bool
+    ) -> None:
         chosen = choose_devices(devices, local=False)
         processes, offered = {device.process_index for device in chosen}, len(chosen)
         self.shared, self.writes = len(processes) > 1, jax.process_index() == min(processes)
         if offered > 1:
-            rows = _rows(first_batch(data, batch_size))
+            rows = _rows(data.first())
             if not self.shared:  # the others would only repeat the work
                 chosen = chosen[: max(n for n in range(1, offered + 1) if rows % n == 0)]
-            if rows == batch_size and rows % offered and verbose and self.writes:
+            is_usual = rows == batch_size or isinstance(data, Stream)
+            if is_usual and rows % offered and verbose and self.writes:
                 notice(
                     f"Batches of {rows} do not divide among {offered} devices; "
                     f"a multiple of {offered} would be faster."

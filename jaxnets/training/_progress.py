@@ -81,7 +81,7 @@ def _describe(record: Record) -> str:
 
 
 class Display:
-    """Shows nothing. Its subclasses draw."""
+    """Shows nothing. Its subclasses draw. `steps` is 0 while the total is not known."""
 
     def __init__(self, steps: int, done: int) -> None:
         self.steps, self.done, self.text = steps, done, "compiling"
@@ -89,9 +89,13 @@ class Display:
         # Only recent records count towards the time left, so compiling soon drops out.
         self._recent = collections.deque([(done, self.start)], maxlen=10)
 
-    def advance(self, step: int) -> None:
-        self.done = step
+    def advance(self, step: int, steps: int) -> None:
+        self.done, self.steps = step, steps
         self._draw()
+
+    @property
+    def _count(self) -> str:
+        return f"{self.done}/{self.steps or '?'}"
 
     def record(self, record: Record) -> None:
         """Takes a record of the history, with its timings."""
@@ -100,7 +104,7 @@ class Display:
         self.text = _describe(record)
         if then < self.done < self.steps:
             left = (self.steps - self.done) * (now - since) / (self.done - then)
-            self.text += f"  {datetime.timedelta(seconds=math.ceil(left))} left"
+            self.text += f"  {datetime.timedelta(seconds=math.ceil(min(left, 1e9)))} left"
         self._recorded()
         names = (name for name in record if name.startswith("validation_"))
         held_out = {name.removeprefix("validation_"): record[name] for name in names}
@@ -123,14 +127,17 @@ class Display:
 class Lines(Display):
     def __init__(self, steps: int, done: int) -> None:
         super().__init__(steps, done)
-        self._shown, self._shown_at = done * PLAIN_LINES // steps, self.start
+        self._shown, self._shown_at = self._share(), self.start
+
+    def _share(self) -> int:
+        return self.done * PLAIN_LINES // self.steps if self.steps else 0
 
     def _recorded(self) -> None:
-        share, now = self.done * PLAIN_LINES // self.steps, time.perf_counter()
+        share, now = self._share(), time.perf_counter()
         if share > self._shown or now - self._shown_at >= PLAIN_SECONDS:
             self._shown, self._shown_at = share, now
             bar, seconds = ("#" * share).ljust(PLAIN_LINES, "."), now - self.start
-            notice(f"Training [{bar}] {self.done}/{self.steps}  {seconds:.1f} s  {self.text}")
+            notice(f"Training [{bar}] {self._count}  {seconds:.1f} s  {self.text}")
 
     def _say(self, line: str) -> None:
         notice(line)
@@ -146,14 +153,15 @@ class Terminal(Display):
         wrapping = progress.TextColumn("{task.description}", markup=False, table_column=Column())
         columns = progress.BarColumn(12), progress.MofNCompleteColumn(), wrapping
         self._bar = progress.Progress("Training", *columns, console=Console(stderr=True))
-        self._task = self._bar.add_task(self.text, total=steps, completed=done)
+        self._task = self._bar.add_task(self.text, total=steps or None, completed=done)
         self._bar.start()
 
     def close(self) -> None:
         self._bar.stop()
 
     def _draw(self) -> None:
-        self._bar.update(self._task, completed=self.done, description=f" {self.text}")
+        counts = {"completed": self.done, "total": self.steps or None}
+        self._bar.update(self._task, **counts, description=f" {self.text}")  # type: ignore[arg-type]
 
     def _say(self, line: str) -> None:
         self._bar.console.print(line, markup=False, highlight=False)
@@ -178,10 +186,10 @@ class Notebook(Display):
         self._output.update(self._content(), raw=True)
 
     def _content(self) -> dict[str, str]:
-        text = "\n".join([f"Training {self.done}/{self.steps}  {self.text}", *self._lines])
-        bar = f'<progress value="{self.done}" max="{self.steps}"></progress>'
+        text = "\n".join([f"Training {self._count}  {self.text}", *self._lines])
+        bar = f'<progress value="{self.done}" max="{self.steps}"></progress>' * bool(self.steps)
         # An image, because Jupyter strips inline SVG from a notebook that it does not yet trust.
-        svg = base64.b64encode(loss_curve(self._history, self.steps).encode()).decode()
+        svg = base64.b64encode(loss_curve(self._history, self.steps or 1).encode()).decode()
         plot = (
             f'<div><img src="data:image/svg+xml;base64,{svg}" alt="Training loss" '
             f'width="{WIDTH}" height="{HEIGHT}"></div>'

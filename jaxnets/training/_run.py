@@ -6,7 +6,7 @@ import json
 import math
 import numbers
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -16,11 +16,11 @@ from jax import Array
 
 from jaxnets._errors import InputError
 from jaxnets._trees import is_key, to_host
-from jaxnets.layers._base import Layer, Params, State
-from jaxnets.training._data import Examples, count_steps
-from jaxnets.training._metrics import Scorer, Tally
+from jaxnets.layers._base import Params, State
+from jaxnets.training._data import Shuffled, Stream
+from jaxnets.training._metrics import Tally
 from jaxnets.training._progress import Record
-from jaxnets.training._step import TrainState
+from jaxnets.training._step import Trainer, TrainState
 
 RECORDS = 100  # in the history of a short run; making one stalls the device
 MOST_STEPS_A_RECORD = 50
@@ -37,15 +37,31 @@ def check_seed(seed: Any) -> None:
         raise InputError(f"seed: expected an integer from 0 to {2**32 - 1}, got {seed!r}")
 
 
+class Start(NamedTuple):
+    """What a run begins from. Arrays that are None are made anew."""
+
+    params: Params | None = None
+    state: State | None = None
+    opt_state: Any = None
+    average: dict[str, Array] | None = None
+    history: Sequence[Record] = ()  # of the run that this one goes on from
+
+    @property
+    def step(self) -> int:
+        return int(self.history[-1]["step"]) if self.history else 0
+
+    @property
+    def epoch(self) -> int:
+        return int(self.history[-1]["epoch"]) if self.history else 0
+
+
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class FitConfig:
     """Those arguments of `fit` that decide its result."""
 
-    model: Layer
-    data: Examples
-    validation: Examples | None
-    scorer: Scorer
-    optimizer: Any
+    trainer: Trainer
+    data: Shuffled | Stream
+    validation: Shuffled | Stream | None
     learning_rate: float | Callable[[Any], Any] | None
     key: Array
     epochs: int
@@ -53,14 +69,15 @@ class FitConfig:
     max_steps: int | None
     patience: int | None
     monitor: str | None
-    params: Params | None
-    state: State | None
+    start: Start
     sparse: bool
+    full_batches: bool
+    float64: bool
     settings: Mapping[str, Any]
 
     def __post_init__(self) -> None:
-        counts = "epochs", "batch_size", "max_steps", "patience"
-        check_counts(**{name: getattr(self, name) for name in counts})
+        if self.sparse and self.trainer._scorer.asks_for("params", ["loss"]):
+            raise InputError("a loss that takes params needs whole tables; pass sparse=False")
         for name in ("patience", "monitor"):
             if getattr(self, name) is not None and self.validation is None:
                 raise InputError(f"{name} needs validation data; pass validation=(x, y)")
@@ -72,23 +89,27 @@ class FitConfig:
         except (TypeError, ValueError) as error:
             raise TypeError(f"settings: expected what JSON can hold ({error})") from None
 
-    @functools.cached_property
-    def steps(self) -> int:
-        return int(count_steps(len(self.data), self.epochs, self.batch_size, self.max_steps))
+    def begin(
+        self, key: Array, params: Any, state: Any, opt_state: Any, average: Any
+    ) -> TrainState:
+        """The state before the first step, from the arrays of `start`."""
+        first = self.trainer.init(key, params, state, opt_state)
+        if average and first.average and average.keys() == first.average.keys():
+            first = first._replace(average=average)
+        return first._replace(step=first.step + self.start.step)
 
     @functools.cached_property
-    def _epoch_steps(self) -> int:
-        return int(count_steps(len(self.data), 1, self.batch_size, None))
+    def steps(self) -> int | None:
+        """The step at which the run ends. A stream may end sooner, and gives None for no limit."""
+        whole = self.epochs * self.data.length if isinstance(self.data, Shuffled) else None
+        limits = [int(limit) for limit in (whole, self.max_steps) if limit]
+        return self.start.step + min(limits) if limits else None
 
-    def epoch(self, step: int) -> int:
-        return -(-step // self._epoch_steps)
-
-    def validates_after(self, step: int) -> bool:
-        return self.validation is not None and (step % self._epoch_steps == 0 or step == self.steps)
-
-    def records_after(self, step: int) -> bool:
-        every = min(-(-self.steps // RECORDS), MOST_STEPS_A_RECORD)
-        return step % every == 0 or step == self.steps or self.validates_after(step)
+    @functools.cached_property
+    def steps_a_record(self) -> int:
+        if self.steps is None:
+            return MOST_STEPS_A_RECORD
+        return min(-(-(self.steps - self.start.step) // RECORDS), MOST_STEPS_A_RECORD)
 
     def rate(self, step: int) -> dict[str, float]:
         """The learning rate of this step, as part of a record; empty if it is not known."""
@@ -116,7 +137,8 @@ class Best(NamedTuple):
 @dataclasses.dataclass
 class Run:
     training: TrainState
-    step: int = 0
+    step: int
+    position: tuple[int, int]  # the epoch, from 0, and how many of its batches are taken
     history: list[Record] = dataclasses.field(default_factory=list)
     timings: list[Record] = dataclasses.field(default_factory=list)  # one for each record
     tally: Tally = dataclasses.field(default_factory=Tally)  # of the steps since the last record
@@ -142,10 +164,10 @@ class Run:
         self.timings.append({"seconds": seconds, "examples_per_second": round(speed, 1)})
         self.tally, self._since, self._inherited = Tally(), now, 0
 
-    def judge(self, merit: float) -> None:
+    def judge(self, merit: float, trainer: Trainer) -> None:
         """Keeps the present arrays if they validate better than all before."""
         if merit > (self.best.merit if self.best else -math.inf):
-            arrays = to_host((self.training.params, self.training.state))
+            arrays = to_host(trainer.for_inference(self.training))
             self.best, self.stale = Best(self.step, merit, *arrays), 0
         else:
             self.stale += 1
@@ -153,7 +175,7 @@ class Run:
     def check_finite(self) -> None:
         """Raises unless this is fit to keep. An update can ruin the arrays after a finite loss."""
         self._check_loss()
-        for part in ("params", "state", "optimizer"):
+        for part in ("params", "state", "opt_state"):
             for path, leaf in jax.tree.leaves_with_path(getattr(self.training, part)):
                 # A running minimum or a best value so far may well start at infinity.
                 if _is_ruined(leaf, may_be_infinite=part != "params"):

@@ -32,6 +32,9 @@ class Selection:
     path: TablePath = dataclasses.field(metadata={"static": True})
     size: int = dataclasses.field(metadata={"static": True})  # of the table
 
+    def is_in(self, params: Params) -> bool:
+        return any(_keys(path) == self.path for path, _ in jax.tree.leaves_with_path(params))
+
     def _on_tables(self, function: Any, params: Params, tree: Any, *others: Any) -> Any:
         """Maps over the table and over the optimiser's arrays for it; elsewhere keeps `tree`."""
         parameters = {_keys(path) for path, _ in jax.tree.leaves_with_path(params)}

@@ -8,22 +8,21 @@ from numpy.testing import assert_allclose
 import jaxnets as jn
 from jaxnets.text import _bag as bag
 from jaxnets.text import _classifier as classifier
-from jaxnets.training import _loop
 from tests.support import SAMPLE, needs_native, real_data
 
 
 @pytest.fixture(scope="module")
 def traced():
     """The step as the default model's training traced it, and that model's prediction."""
-    calls, real = [], _loop.step
+    calls, real = [], jn.Trainer._step
 
-    def spy(model, loss, optimizer, *arrays):
+    def spy(trainer, *arrays):
         shapes = jax.tree.map(lambda a: jax.ShapeDtypeStruct(a.shape, a.dtype), arrays)
-        calls.append((functools.partial(real, model, loss, optimizer), shapes))
-        return real(model, loss, optimizer, *arrays)
+        calls.append((functools.partial(real, trainer), shapes))
+        return real(trainer, *arrays)
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(_loop, "step", spy)
+        patch.setattr(jn.Trainer, "_step", spy)
         fitted = jn.text.Classifier.fit(
             *jn.datasets.ag_news(SAMPLE).train, max_steps=9, batch_size=256
         )

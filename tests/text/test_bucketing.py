@@ -29,9 +29,11 @@ def test_an_epoch_has_each_text_once_and_whole(lengths, size):
     batches = epoch(lengths, size)
     assert len(batches) == -(-len(lengths) // size)
     assert len({batch.x.shape for batch in batches}) <= bucketing.MOST_SHAPES
-    assert sorted(row for batch in batches for row in batch.y[batch.real]) == [*range(len(lengths))]
+    assert sorted(row for batch in batches for row in batch.y[batch.weights]) == [
+        *range(len(lengths))
+    ]
     for batch in batches:
-        assert_array_equal(batch.mask.sum(1), lengths[batch.y] * batch.real)
+        assert_array_equal(batch.mask.sum(1), lengths[batch.y] * batch.weights)
         assert_array_equal(batch.x, batch.mask * (batch.y[:, None] + 1))
 
 

@@ -9,9 +9,3 @@ def unbroken(tmp_path_factory):
     """The job's result on one device, and its folder."""
     folder = tmp_path_factory.mktemp("unbroken")
     return job.fit(folder=folder, checkpoint_seconds=0, devices=jax.devices()[:1]), folder
-
-
-@pytest.fixture
-def _one_device():
-    with jax.default_device(jax.devices()[0]):
-        yield

@@ -73,6 +73,7 @@ def fit(data=TRAIN, **options):
         "validation": HELD_OUT,
         "monitor": "loss",
         "progress": False,
+        "sparse": True,
     }
     return jn.fit(MODEL, data, **usual | options)
 

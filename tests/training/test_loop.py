@@ -1,5 +1,3 @@
-import itertools
-
 import jax
 import numpy as np
 import optax
@@ -7,7 +5,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import jaxnets as jn
-from jaxnets.training._data import Arrays, shuffled
+from jaxnets.training._data import Arrays, Shuffled
 from tests.support import Linear, Noisy
 
 pytestmark = pytest.mark.usefixtures("_one_device")
@@ -51,8 +49,8 @@ def test_state_is_carried_and_each_step_has_its_own_key():
 
 def test_each_epoch_visits_every_example_once_in_a_new_order():
     def batches(seed):
-        data = Arrays.of((np.arange(50), -np.arange(50)))
-        return list(itertools.islice(shuffled(data, 16, jax.random.key(seed)), 8))
+        data = Shuffled(Arrays.of((np.arange(50), -np.arange(50))), 16, jax.random.key(seed))
+        return [*data.epoch(0), *data.epoch(1)]
 
     assert [len(batch.x) for batch in batches(0)] == [16, 16, 16, 2] * 2
     assert all((batch.x == -batch.y).all() for batch in batches(0))
@@ -99,3 +97,59 @@ def test_piped_progress_is_ten_plain_lines_on_standard_error(capsys):
     assert (out, len(err.splitlines())) == ("", 10)
     assert "[##########] 250/250" in err
     assert "\x1b" not in err
+
+
+def test_callbacks_see_each_record_and_only_true_stops():
+    seen = []
+    result = fit(epochs=9, callbacks=[seen.append, len, lambda record: record["step"] == 4])
+    assert seen == result.history == fit(epochs=4).history
+    assert result.step == 4
+
+
+@pytest.mark.parametrize("rows", [np.float64, np.float32])
+def test_float64_parameters_train_in_float64(rows):
+    x, y, weight = (X / 3).astype(rows), Y.astype(rows), np.full((3, 1), 1 + 1e-12)
+    result = fit((x, y), params={"weight": weight}, validation=(x, y))
+    expected = weight - 0.1 * 2 * np.float64(x).T @ (np.float64(x) @ weight - y) / len(x)
+    assert_allclose(result.params["weight"], expected, rtol=1e-14, strict=True)
+    later = fit((x, y), start=result)
+    assert (later.params["weight"] + 1).dtype == np.float64
+    assert not jax.enable_x64.value
+
+
+def test_batch_norm_never_sees_a_short_batch():
+    x = np.random.default_rng(0).standard_normal((513, 3), np.float32)
+    y, model = (
+        x.sum(1, keepdims=True),
+        jn.Sequential(jn.Dense(3, 8), jn.BatchNorm(8), jn.Dense(8, 1)),
+    )
+
+    def error(rows):
+        result = fit((x[:rows], y[:rows]), model, epochs=10, optimizer=optax.sgd(0.01))
+        return np.mean((model.apply(result.params, x, state=result.state) - y) ** 2)
+
+    assert error(513) < 3 * error(512)
+    batches = list(Shuffled(Arrays.of((np.arange(9), None)), 4, jax.random.key(0), True).epoch(0))
+    assert [len(set(batch.x)) for batch in batches] == [4, 4, 4]
+    assert {row for batch in batches for row in batch.x} == set(range(9))
+
+
+def test_going_on_from_a_result_equals_one_longer_run():
+    model = jn.Sequential(jn.Dropout(0.3), Linear(3, 1))
+    options = {"model": model, "optimizer": optax.adam(0.1), "batch_size": 4, "ema": 0.9}
+    first, whole = fit(epochs=2, **options), fit(epochs=5, **options)
+    for _ in range(2):  # the first result stays usable
+        later = fit(epochs=3, start=first, **options)
+        jax.tree.map(assert_array_equal, later.last, whole.last)
+        assert (first.history + later.history, later.step) == (whole.history, 15)
+    with pytest.raises(ValueError, match="of another optimiser"):
+        fit(start=first, model=model)
+
+
+def test_the_optimisers_state_may_be_given():
+    optimizer = optax.sgd(0.1, momentum=0.9)
+    first = fit(optimizer=optimizer)
+    later = fit(optimizer=optimizer, params=first.params, opt_state=first.opt_state)
+    assert_allclose(
+        later.params["weight"], fit(optimizer=optimizer, epochs=2).params["weight"], rtol=1e-5
+    )

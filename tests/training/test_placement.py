@@ -5,7 +5,7 @@ import pytest
 
 import jaxnets as jn
 from jaxnets.layers._embedding import PackedBags
-from jaxnets.training._data import Arrays, Batch
+from jaxnets.training._data import Arrays, Batch, Shuffled
 from jaxnets.training._placement import Placement
 from tests.support import Linear
 from tests.training import job
@@ -25,7 +25,9 @@ def test_four_devices_give_the_result_of_one(unbroken):
     [(8, None, [2] * 4), (6, None, [2] * 3), (7, None, [7]), (8, slice(2, 4), [4] * 2)],
 )
 def test_a_batch_goes_to_as_many_devices_as_divide_it(size, devices, shares, capsys):
-    placement = Placement(devices and jax.devices()[devices], DATA, size, True)
+    placement = Placement(
+        devices and jax.devices()[devices], Shuffled(DATA, size, None), size, True
+    )
     x = jax.device_put(placement.split(DATA.batch(np.arange(size), size)).x)
     assert [len(shard.data) for shard in x.addressable_shards] == shares
     assert not devices or x.devices() == set(jax.devices()[devices])
@@ -38,7 +40,7 @@ def test_packed_bags_stay_on_one_device():
             return Batch(PackedBags(np.zeros((8, 16), int), np.arange(8), 8), np.zeros(8, int))
 
     data = Packed(job.TRAIN)
-    batch = Placement(None, data, 8, True).split(data.batch(None, 8))
+    batch = Placement(None, Shuffled(data, 8, None), 8, True).split(data.batch(None, 8))
     assert len(jax.device_put(batch.y).devices()) == 1
 
 
@@ -54,4 +56,4 @@ def test_params_may_come_from_any_device():
 @pytest.mark.parametrize("devices", [[], 2, ["cpu"], jax.devices()[:1] * 2])
 def test_mistakes(devices):
     with pytest.raises(ValueError, match="devices: expected distinct"):
-        Placement(devices, DATA, 8, False)
+        Placement(devices, Shuffled(DATA, 8, None), 8, False)

@@ -30,7 +30,7 @@ def show(monkeypatch):
     def call(enabled=True):
         with progress.show_progress(40, 0, enabled) as display:
             clock.perf_counter = lambda: 20
-            display.advance(10)
+            display.advance(10, 40)
             display.record(RECORD)
 
     return call

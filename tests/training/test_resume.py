@@ -118,6 +118,38 @@ def test_a_run_that_stopped_early_stays_stopped(tmp_path):
     assert_same(fit(tmp_path, resume=True, **options), first)
 
 
+def test_a_finished_run_goes_on_with_more_epochs(tmp_path):
+    rate = optax.linear_schedule(0.1, 0.01, 9)
+    options = {"batch_size": 3, "ema": 0.9, "optimizer": optax.adam(rate), "learning_rate": rate}
+    options |= {"model": jn.MLP([3, 4, 1]), "params": None, "trainable": "2/*"}
+    fit(tmp_path, epochs=2, checkpoint_seconds=0, **options)
+    data = Watched((X, Y))
+    assert_same(
+        fit(tmp_path, data, epochs=4, resume=True, **options), fit(None, epochs=4, **options)
+    )
+    assert (data.batches, saved_step(tmp_path)) == (6 + 1, 12)
+    with pytest.raises(ValueError, match="frozen was"):
+        fit(tmp_path, epochs=4, resume=True, **options | {"trainable": "0/*"})
+
+
+def test_a_run_of_the_first_release_keeps_that_releases_defaults(tmp_path):
+    """Those were row-sparse updates, a short last batch under batch norm, and float32."""
+    shutil.copy(FIXTURES / "checkpoint_v1_defaults.safetensors", tmp_path / FILES[0])
+    model = jn.Sequential(jn.EmbeddingBag(24, 2), jn.BatchNorm(2), Linear(2, 1))
+    params = {
+        "0": {"table": np.sin(np.arange(48.0)).reshape(24, 2)},
+        "1": {"scale": np.ones(2), "bias": np.zeros(2)},
+        "2": {"weight": np.ones((2, 1))},
+    }
+    options = {"params": params, "optimizer": optax.adamw(0.05), "batch_size": 5, "resume": True}
+    result = fit(tmp_path, (np.arange(24).reshape(8, 3), Y), model, **options)
+    expected = json.loads((FIXTURES / "checkpoint_v1_defaults_expected.json").read_text())
+    assert_allclose([record["loss"] for record in result.history], expected["losses"], rtol=1e-4)
+    assert_allclose(
+        result.params["0"]["table"], np.float32(expected["table"]), 0, 1e-4, strict=True
+    )
+
+
 @dataclasses.dataclass(frozen=True)
 class Unregistered(Linear):
     """Its state has a key, an infinity and 16 bits."""
@@ -156,6 +188,7 @@ def test_the_sizes_of_selections_survive(tmp_path, monkeypatch):
     monkeypatch.setattr(sparse, "FEW_IDS", 0)
     monkeypatch.setattr(sparse.Selector, "__call__", spy)
     options = {"model": jn.EmbeddingBag(300, 1), "params": None, "batch_size": 1, "epochs": 2}
+    options["sparse"] = True
     with pytest.raises(KeyboardInterrupt):
         fit(tmp_path, signalling((ids, Y[:4]), 4, signal.SIGINT), **options)
     fit(tmp_path, (ids, Y[:4]), resume=True, **options)
@@ -175,6 +208,9 @@ def test_the_sizes_of_selections_survive(tmp_path, monkeypatch):
         ({"optimizer": optax.sgd(0.11, momentum=0.5)}, r"\(optimizer.probe was"),
         ({"optimizer": optax.sgd(0.1, momentum=0.6)}, r"\(optimizer.probe was"),
         ({"loss": lambda a, b: abs(a - b)}, r"\(loss.probe was"),
+        ({"epochs": 5}, r"\(epochs was 6, is 5\)"),
+        ({"ema": 0.9}, r"\(ema was null, is 0.9\)"),
+        ({"sparse": False}, r"\(sparse was true, is false\)"),
         ({"learning_rate": 0.1}, "learning_rate was null, is 0.1"),
         ({"settings": {"dtype": "bfloat16"}}, 'settings.dtype was null, is "bfloat16"'),
         ({"resume": False}, "already exists; resume that run"),

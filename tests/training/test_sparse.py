@@ -7,9 +7,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import jaxnets as jn
-from jaxnets.training import _step as step
-from jaxnets.training._data import Batch
-from jaxnets.training._metrics import Scorer
+from jaxnets.training import Batch
 from jaxnets.training._sparse import Selector
 from tests.support import Linear
 
@@ -52,24 +50,22 @@ def test_equals_dense_training(model, optimizer):
 
 def test_rows_that_are_not_read_stay_put_under_adamw():
     params = MODEL.init(KEY)
-    after = train(MODEL, optax.adamw(0.1, weight_decay=0.5), params=params)
+    after = train(MODEL, optax.adamw(0.1, weight_decay=0.5), params=params, sparse=True)
     moved = np.any(after["0"]["table"] != params["0"]["table"], axis=1)
     assert_array_equal(np.flatnonzero(moved), np.arange(1, 9))
 
 
 def test_an_optimiser_that_needs_the_whole_table_names_the_remedy():
     with pytest.raises(TypeError, match="sparse=False"):
-        train(MODEL, optax.sm3(0.1))
+        train(MODEL, optax.sm3(0.1), sparse=True)
 
 
 def test_the_step_works_in_place_with_no_temporary_as_large_as_the_table():
     model, optimizer = jn.EmbeddingBag(1 << 20, 4, "idf"), optax.adamw(0.1)
     batch, table_bytes = Batch(IDS, LABELS, MASK), 16 << 20
-    start = functools.partial(step.start, model, optimizer)
-    advance = functools.partial(step.step, model, Scorer(jn.kernels.cross_entropy), optimizer)
-    training = jax.eval_shape(start, KEY, None, None)
-    rows = Selector(model)(batch)
-    compiled = jax.jit(advance, donate_argnums=0).lower(training, batch, rows, KEY).compile()
+    trainer = jn.Trainer(model, loss=jn.kernels.cross_entropy, optimizer=optimizer)
+    training, rows = jax.eval_shape(trainer.init, KEY), Selector(model)(batch)
+    compiled = jax.jit(trainer._step, donate_argnums=0).lower(training, batch, rows, KEY).compile()
     memory = compiled.memory_analysis()
     assert memory.temp_size_in_bytes < table_bytes / 100
     assert memory.alias_size_in_bytes >= 3 * table_bytes

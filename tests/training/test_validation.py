@@ -40,7 +40,7 @@ def fit(data=(X, Y), model=None, **options):
 class Filled(job.Watched):
     def batch(self, rows, size):
         x, y = (np.resize(a[rows], (size, *a.shape[1:])) for a in self.arrays)
-        return Batch(x, y, real=np.arange(size) < len(rows))
+        return Batch(x, y, weights=np.arange(size) < len(rows))
 
 
 @pytest.mark.parametrize("validation", [(X, Y), Filled((X, Y))], ids=["short", "filled"])

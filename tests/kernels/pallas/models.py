@@ -20,8 +20,7 @@ from experiments.bench import cuda_compile
 from jaxnets.datasets._dataset import Images
 from jaxnets.text import _networks
 from jaxnets.text._classifier import _probabilities
-from jaxnets.training import _loop, _step
-from jaxnets.training._data import first_batch
+from jaxnets.training import _loop
 from jaxnets.training._sparse import Selector
 from tests.support import SAMPLE, cached
 
@@ -76,18 +75,17 @@ def _plan_of(name):
 def steps(name):
     """For training and for prediction: a function, what every device holds, and the batch."""
     plan = _plan_of(name)
-    start = functools.partial(_step.start, plan.model, plan.optimizer)
-    state = jax.eval_shape(start, plan.key, plan.params, plan.state)
-    batch = first_batch(plan.data, plan.batch_size)
+    state, model = jax.eval_shape(plan.begin, plan.key, *plan.start[:4]), plan.trainer._model
+    batch = plan.data.first()
 
     def train(shared, batch):
-        return _step.step(plan.model, plan.scorer, plan.optimizer, shared[0], batch, *shared[1:])
+        return plan.trainer._step(shared[0], batch, *shared[1:])
 
     def predict(shared, batch):
-        return _probabilities(plan.model, "float32", *shared, batch.x, batch.mask)
+        return _probabilities(model, "float32", *shared, batch.x, batch.mask)
 
     return {
-        "train": (train, (state, Selector(plan.model)(batch), plan.key), batch),
+        "train": (train, (state, Selector(model)(batch) if plan.sparse else [], plan.key), batch),
         "predict": (predict, (state.params, state.state), batch),
     }
 
