@@ -9,7 +9,7 @@ from urllib.parse import unquote, urlsplit
 import pytest
 from markdown_it import MarkdownIt
 
-from tests.support import ROOT, environment, run
+from tests.support import ROOT, environment, peer, run
 
 README = ROOT / "README.md"
 MANUAL = sorted((ROOT / "docs").glob("*.md"))
@@ -73,6 +73,8 @@ def unknown_names(page):
 )
 def test_the_examples_run_in_order_on_a_bare_machine(page, tmp_path):
     assert script(page)
+    for name in re.findall(r"^(?:from|import) (torch|tensorboardX)\b", script(page), re.M):
+        peer(name)
     done = run_examples(page, tmp_path)
     assert done.returncode == 0, done.stderr
 
