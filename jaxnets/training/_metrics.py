@@ -196,7 +196,7 @@ def _without_gaps(y: Any, weights: Array, outputs: Any) -> Any:
             missing |= y.astype(jnp.int32) >= outputs.shape[-1]
     else:
         return y
-    unused = jnp.expand_dims(weights == 0, range(weights.ndim, y.ndim))
+    unused = jnp.expand_dims(~weights.astype(bool), range(weights.ndim, y.ndim))
     return jnp.where(unused & missing, 0, y)
 
 
