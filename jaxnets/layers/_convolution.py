@@ -78,26 +78,32 @@ class _Conv(Windowed):
     ) -> Array:
         x = self._check_input(x, mask, self.inputs)
         x, weight, *bias = in_one_dtype(x, *unpack(self, params, "params", **self._shapes))
-        _, strides, padding, spreads = zip(*self._windows(), strict=True)
-        if self.padding_mode != "zeros":
+        spans, strides, padding, spreads = zip(*self._windows(), strict=True)
+        # On CPU, XLA reads outside the input of a convolution whose padding starts negative, as
+        # the gradient's does where this one's is a whole window. So those pad or crop separately.
+        is_wide = any(before >= span for span, (before, _) in zip(spans, padding, strict=True))
+        if is_wide or self.padding_mode != "zeros":
             x, padding = self._padded(x, mask, padding), ((0, 0),) * self._rank
+        crops = [slice(max(-before, 0), None) for before, _ in padding]
         leading, example = x.shape[: -1 - self._rank], x.shape[-1 - self._rank :]
         y = lax.conv_general_dilated(
             x.reshape(math.prod(leading), *example),
             weight,
             strides,
-            padding,
+            [(max(before, 0), after) for before, after in padding],
             lhs_dilation=spreads,
             rhs_dilation=self._sizes("dilation"),
             dimension_numbers=_LAYOUTS[self._rank],
             feature_group_count=self.groups,
-        )
+        )[:, *crops]
         y = y.reshape(*leading, *y.shape[1:])
         return y + as_row(bias[0], y) if bias else y
 
     def _padded(self, x: Array, mask: Any, padding: Any) -> Array:
         """An example that is masked at its end is padded from where it really ends."""
         axes = range(x.ndim - 1 - self._rank, x.ndim - 1)
+        if self.padding_mode == "zeros":
+            return jnp.pad(x, [(0, 0)] * axes.start + [*padding, (0, 0)])
         for axis, (before, after) in zip(axes, padding, strict=True):
             size = x.shape[axis]
             places = jnp.arange(before + size + after, dtype=jnp.int32) - before

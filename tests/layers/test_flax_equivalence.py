@@ -59,7 +59,7 @@ def named(value):
         slow(*conv(jn.Conv1D, SEQUENCES, "causal", stride=5)),
         slow(*conv(jn.Conv1D, SEQUENCES, "same", kernel_size=(2,), stride=3)),
         slow(*conv(jn.Conv1D, SEQUENCES, "same", kernel_size=(4,), dilation=3)),
-        slow(*conv(jn.Conv1D, SEQUENCES, (3, 1), [(3, 1)], bias=False)),
+        slow(*conv(jn.Conv1D, SEQUENCES, (2, 1), [(2, 1)], bias=False)),
         conv(jn.Conv2D, IMAGES, "same", stride=(2, 1), dilation=(1, 2), groups=2),
         slow(*conv(jn.Conv2D, IMAGES, "valid", kernel_size=(2, 3), stride=2)),
         slow(*conv(jn.Conv2D, IMAGES, (1, (0, 2)), [(1, 1), (0, 2)])),

@@ -11,7 +11,13 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import jaxnets as jn
-from tests.layers.support import KEY, assert_trees_close, normal, random_params
+from tests.layers.support import (
+    KEY,
+    assert_same_function,
+    assert_trees_close,
+    normal,
+    random_params,
+)
 
 PADDINGS = ["same", "valid", "causal", (1, 0), (2, 4)]
 TIME = 11
@@ -53,6 +59,24 @@ def test_padding_moves_no_window_at_any_remainder_of_the_stride(kind, padding):
 
     for padded, kept, short in zip(*jax.device_get(run(random_params(layer), x)), strict=True):
         assert_trees_close(padded[kept], short)
+
+
+@pytest.mark.parametrize(("padding", "stride"), [((3, 1), 1), ((4, 0), 1), ((4, 1), 2)], ids=str)
+@pytest.mark.parametrize("kind", [jn.Conv1D, jn.ConvTranspose1D])
+def test_padding_or_cropping_of_a_whole_window_and_more(kind, padding, stride):
+    """The oracle has no convolution in it, since XLA's is wrong for some of these."""
+
+    def by_taps(params, x):
+        if kind is jn.ConvTranspose1D:
+            edges = (2 - padding[0], 2 - padding[1], stride - 1)
+            x, step = jax.lax.pad(x, 0.0, [(0, 0, 0), edges, (0, 0, 0)]), 1
+        else:
+            x, step = jnp.pad(x, [(0, 0), padding, (0, 0)]), stride
+        outputs = x.shape[1] - 2
+        return sum(x[:, i : i + outputs : step] @ params["weight"][i] for i in range(3))
+
+    layer = kind(4, 6, 3, stride=stride, padding=padding, bias=False)
+    assert_same_function(layer.apply, by_taps, random_params(layer), normal(2, 12, 4))
 
 
 def test_a_valid_window_is_kept_only_if_it_is_whole():
