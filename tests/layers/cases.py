@@ -71,7 +71,7 @@ CASES = [
     Case(jn.GlobalAvgPool2D(), IMAGES),
     Case(jn.FirstStep(), SEQUENCES),
     Case(jn.Flatten(2), SEQUENCES, any_length=False),
-    Case(jn.Reshape((3, -1), axes=2), SEQUENCES, any_length=False),
+    Case(jn.Reshape((2, -1), axes=2), SEQUENCES, any_length=False),
     Case(jn.MultiHeadAttention(4, 2, causal=True, quiet=True, dropout=0.5), SEQUENCES),
     Case(jn.LearnedPositions(8, 4), SEQUENCES),
     Case(jn.SinusoidalPositions(4), SEQUENCES),
