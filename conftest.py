@@ -1,5 +1,6 @@
 """Settings for the tests and the doctests alike."""
 
+import gc
 import os
 
 import jax
@@ -13,6 +14,9 @@ os.environ.pop("JAXNETS_BACKEND", None)
 jax.config.update("jax_num_cpu_devices", 4)
 jax.config.update("jax_numpy_dtype_promotion", "strict")
 jax.config.update("jax_numpy_rank_promotion", "raise")
+
+# Tracing makes many short-lived objects, and each full collection walks all of JAX's caches.
+gc.set_threshold(200_000, 50, 100)
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
