@@ -1,6 +1,7 @@
 """A function of one example, as a function of any number of them."""
 
 import contextlib
+import copy
 import itertools
 import numbers
 from collections.abc import Callable, Iterator, Sequence
@@ -80,6 +81,12 @@ class Batched:
             engine = self._engine(call, call.home() or self._devices)
             for size in engine.sizes:
                 engine.program(size)
+
+    def _with_function(self, function: Callable[..., Any]) -> "Batched":
+        """A copy that runs another function, and shares the `fixed` that is on the devices."""
+        other = copy.copy(self)
+        other._function, other._engines = function, {}
+        return other
 
     def _run(self, call: Call, out: Any) -> Any:
         home = call.home()

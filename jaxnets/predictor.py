@@ -98,12 +98,10 @@ class Predictor:
         self._model, self._fixed, self._wide = model, (params, state), dtype == np.float64
         self._width = is_dense and getattr(first, "inputs", getattr(first, "features", None))
         self._takes_one_array = takes_one_array(model)
-        usual = 0, ("x", "mask", "keywords"), self._fixed, dtype
-        self._batched = Batched(apply, *usual, **self._options)
+        names = "x", "mask", "keywords"
+        self._batched = Batched(apply, 0, names, self._fixed, dtype, **self._options)
         self._ids = ids = InnerIds(model)
-        self._find_ids = Batched(
-            lambda fixed, *row: ids.find(*fixed, *row), *usual, **self._options
-        )
+        self._find_ids = self._batched._with_function(lambda fixed, *row: ids.find(*fixed, *row))
         self._direct = None
         if dtype == np.float32 and [d.platform for d in self._batched._devices] == ["cpu"]:
             self._direct = DirectStack.of(steps_of(model, params, state) or [])

@@ -234,13 +234,8 @@ class InnerIds:
                 ids = ids if ids.dtype.itemsize >= 4 else ids.astype(jnp.int32)
                 wrong = (ids < 0) | (ids >= self.tables[path].vocabulary)
                 ids = jnp.where(wrong if inputs[1] is None else wrong & inputs[1], ids, 0)
-                found.append(
-                    {
-                        path: jnp.where(
-                            ids.min(initial=0) < 0, ids.min(initial=0), ids.max(initial=0)
-                        )
-                    }
-                )
+                lowest = ids.min(initial=0)
+                found.append({path: jnp.where(lowest < 0, lowest, ids.max(initial=0))})
 
         apply_watched(self._model, watch, params, x, mask=mask, state=state, **keywords or {})
         return found

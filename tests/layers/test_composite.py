@@ -1,6 +1,7 @@
 """A user's layer made of layers works wherever ours do."""
 
 import dataclasses
+import gc
 import pickle
 
 import jax
@@ -95,6 +96,15 @@ def test_ids_are_checked_however_deep_the_table_is(wrong):
         fit(model, jn.Batch(ids, np.zeros((2, 3, 1)), keywords={"kinds": kinds}))
     expected = model.apply(params, IDS, kinds=kinds)[IDS != 5]
     assert_allclose(predict(ids, IDS != 5, kinds=kinds)[IDS != 5], expected, atol=1e-6)
+
+
+def test_checking_ids_takes_no_second_copy_of_the_weights():
+    model = Tagger(jn.Embedding(1234, 2), jn.Embedding(3, 2))
+    predict = jn.Predictor(model, jax.tree.map(np.array, model.init(KEY)))
+    gc.collect()
+    before = sum(array.shape == (1234, 2) for array in jax.live_arrays())
+    predict(IDS, kinds=IDS % 3)
+    assert sum(array.shape == (1234, 2) for array in jax.live_arrays()) == before + 1
 
 
 @pytest.mark.parametrize("child", [jn.MLP([4, 4, 2], dropout=0.9), jn.BatchNorm(4)], ids=repr)
