@@ -11,6 +11,7 @@ from jax import Array
 from jaxnets._errors import InputError
 from jaxnets.checkpoint import Checkpoint
 from jaxnets.layers._base import Layer, Params, State
+from jaxnets.layers._checks import check_model
 from jaxnets.layers._composite import Composite
 from jaxnets.layers._paths import Globs, Patterns, walk
 
@@ -43,8 +44,7 @@ def replace(
     >>> model.apply(params, jnp.ones(3)).shape
     (5,)
     """
-    if not isinstance(model, Layer):
-        raise TypeError(f"model: expected a jn.Layer, got {type(model).__name__}")
+    check_model(model)
     if not (isinstance(by, Layer) or callable(by)) or isinstance(by, type):
         raise TypeError(f"by: expected a layer or a function of (layer, params, state), got {by!r}")
     globs, paths = Globs("at", at), [path for path, _ in walk(model)]

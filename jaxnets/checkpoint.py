@@ -8,6 +8,7 @@ from typing import Any
 from jaxnets import _model_file
 from jaxnets._files import PathLike
 from jaxnets.layers._base import Layer, Params, State
+from jaxnets.layers._checks import check_model
 from jaxnets.layers._registry import describe, from_json
 
 __all__ = ["Checkpoint", "load", "save"]
@@ -51,8 +52,7 @@ def save(
         state: Likewise.
         metadata: Anything that JSON can hold.
     """
-    if not isinstance(model, Layer):
-        raise TypeError(f"model: expected a jn.Layer, got {type(model).__name__}")
+    check_model(model)
     trees = {"params": params, "state": state or {}}
     _model_file.write(Path(path), describe(model), trees, metadata=dict(metadata or {}))
 

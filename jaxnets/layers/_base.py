@@ -122,13 +122,18 @@ class Layer(abc.ABC):
         return as_html(self)
 
 
+def parameters_of(function: Callable[..., Any]) -> list[inspect.Parameter]:
+    """Empty for a function that is written in C and shows no signature."""
+    try:
+        return list(inspect.signature(function).parameters.values())
+    except ValueError:
+        return []
+
+
 @functools.lru_cache(1024)
 def keywords_of(function: Callable[..., Any], skipped: int) -> frozenset[str]:
     """The names of its parameters after the first `skipped`, and `ANY_KEYWORD` for a `**`."""
-    try:
-        parameters = list(inspect.signature(function).parameters.values())
-    except ValueError:  # one written in C
-        return frozenset()
+    parameters = parameters_of(function)
     later = (p for i, p in enumerate(parameters) if i >= skipped or p.kind >= p.KEYWORD_ONLY)
     named = (p for p in later if p.kind not in (p.POSITIONAL_ONLY, p.VAR_POSITIONAL))
     return frozenset(ANY_KEYWORD if p.kind is p.VAR_KEYWORD else p.name for p in named)

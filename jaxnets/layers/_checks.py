@@ -11,11 +11,19 @@ from jaxnets.layers._base import Layer
 from jaxnets_kernels._arguments import to_float, to_number
 
 
+def check_model(model: Any) -> None:
+    if not isinstance(model, Layer):
+        raise TypeError(f"model: expected a jn.Layer, got {type(model).__name__}")
+
+
+def is_count(value: Any, least: int) -> bool:
+    return isinstance(value, numbers.Integral) and not isinstance(value, bool) and value >= least  # type: ignore[operator]
+
+
 def check_sizes(layer: Layer, *names: str) -> None:
     """Requires the named settings to be positive integers."""
     for name in names:
-        value = getattr(layer, name)
-        if isinstance(value, bool) or not isinstance(value, numbers.Integral) or value < 1:
+        if not is_count(value := getattr(layer, name), 1):
             kind = type(layer).__name__
             raise ValueError(f"{kind}: expected {name} to be a positive integer, got {value!r}")
 

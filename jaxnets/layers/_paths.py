@@ -10,6 +10,7 @@ import jax.extend
 
 from jaxnets._errors import InputError
 from jaxnets.layers._base import Layer, Params, State
+from jaxnets.layers._checks import check_model
 from jaxnets.layers._composite import Composite, Watch, check_keywords, watching
 
 Patterns = str | Iterable[str]
@@ -98,8 +99,7 @@ def capture(
     >>> found["0/1_attention/weights"].shape
     (2, 5, 5)
     """
-    if not isinstance(model, Layer):
-        raise TypeError(f"model: expected a jn.Layer, got {type(model).__name__}")
+    check_model(model)
     check_keywords(model, keywords)
     globs, seen = Globs("capture", patterns), collections.defaultdict[str, list[Any]](list)
 

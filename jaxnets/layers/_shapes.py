@@ -8,9 +8,9 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxnets.layers._base import Layer, Params, State
-from jaxnets.layers._checks import check_choice, check_input, check_sizes, unpack
+from jaxnets.layers._checks import check_choice, check_input, check_sizes, is_count, unpack
 from jaxnets.layers._registry import register
-from jaxnets.layers._windows import Sizes, Window, Windowed, is_count, transposed
+from jaxnets.layers._windows import Sizes, Window, Windowed, transposed
 from jaxnets_kernels._maths import widen
 
 

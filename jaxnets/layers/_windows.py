@@ -3,14 +3,13 @@
 import abc
 import dataclasses
 import math
-import numbers
 from typing import Any, ClassVar, NamedTuple
 
 import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxnets.layers._base import Layer
-from jaxnets.layers._checks import check_input, check_mask
+from jaxnets.layers._checks import check_input, check_mask, is_count
 
 Sizes = int | tuple[int, ...]
 Padding = str | int | tuple[int | tuple[int, int], ...]
@@ -33,10 +32,6 @@ class Window(NamedTuple):
 
 def _tuples(value: Any) -> Any:
     return tuple(map(_tuples, value)) if isinstance(value, list | tuple) else value
-
-
-def is_count(value: Any, least: int) -> bool:
-    return isinstance(value, numbers.Integral) and not isinstance(value, bool) and value >= least  # type: ignore[operator]
 
 
 class Windowed(Layer):

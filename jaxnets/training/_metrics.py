@@ -2,7 +2,6 @@
 
 import collections
 import dataclasses
-import inspect
 import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -13,7 +12,7 @@ import numpy as np
 from jax import Array
 
 from jaxnets._errors import InputError
-from jaxnets.layers._base import Layer
+from jaxnets.layers._base import Layer, parameters_of
 from jaxnets.training._data import Batch
 from jaxnets_kernels._maths import widen
 from jaxnets_kernels._reductions import internal_sum
@@ -51,10 +50,7 @@ def asked_for(name: str, function: Any, skipped: int, offered: Sequence[str]) ->
     """
     if not callable(function):
         raise TypeError(f"{name}: expected a function, got {function!r}")
-    try:
-        parameters = list(inspect.signature(function).parameters.values())[skipped:]
-    except ValueError:  # one written in C
-        return []
+    parameters = parameters_of(function)[skipped:]
     named = (p for p in parameters if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY))
     asked = [p.name for p in named if p.default is p.empty]
     # A decorator may supply the arguments of the function whose signature it shows.

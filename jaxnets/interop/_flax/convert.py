@@ -10,6 +10,7 @@ from jaxnets.interop._flax.layer import Builder, FlaxCode, FromFlax
 from jaxnets.interop._flax.module import ToFlax
 from jaxnets.interop._flax.variables import part_of, values
 from jaxnets.layers._base import Layer, Params, State
+from jaxnets.layers._checks import check_model
 
 
 def to_flax(
@@ -27,8 +28,7 @@ def to_flax(
         state: Its state, if it has any.
         rngs: Seeds dropout, from the stream of that name; None for `nnx.Rngs(0)`.
     """
-    if not isinstance(model, Layer):
-        raise TypeError(f"model: expected a jn.Layer, got {type(model).__name__}")
+    check_model(model)
     rngs = nnx.Rngs(0) if rngs is None else rngs
     if isinstance(model, FromFlax):
         return model._merge(params, state, rngs["dropout"](), training=True)

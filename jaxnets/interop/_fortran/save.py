@@ -13,7 +13,7 @@ from jaxnets._trees import has_float64
 from jaxnets.interop._fortran.network import FKB, FKB_EPS
 from jaxnets.layers._activation import Activation
 from jaxnets.layers._base import Layer, Params, State
-from jaxnets.layers._checks import unpack
+from jaxnets.layers._checks import check_model, unpack
 from jaxnets.layers._containers import Sequential
 from jaxnets.layers._dense import MLP, Bias, Dense
 from jaxnets.layers._dropout import Dropout
@@ -157,8 +157,7 @@ def save_fortran(path: PathLike, model: Layer, params: Params, state: State | No
         params: Its parameters. If any array is float64, the file has float64's digits.
         state: Its state, if it has any.
     """
-    if not isinstance(model, Layer):
-        raise TypeError(f"model: expected a jn.Layer, got {type(model).__name__}")
+    check_model(model)
     whole = _Source(model, params, state)
     sources = list(whole.leaves())
     for source in sources:

@@ -15,6 +15,7 @@ from jaxnets.interop._onnx.sizes import bounds
 from jaxnets.interop._onnx.spec import prepare
 from jaxnets.interop._onnx.tracing import trace
 from jaxnets.layers._base import Layer, Params, State
+from jaxnets.layers._checks import check_model
 
 
 def export_onnx(
@@ -54,8 +55,7 @@ def export_onnx(
     from jaxnets.interop._onnx.build import build
     from jaxnets.interop._onnx.check import check
 
-    if not isinstance(model, Layer):
-        raise TypeError(f"model: expected a jn.Layer, got {type(model).__name__}")
+    check_model(model)
     metadata = dict(metadata or {})
     if not all(isinstance(text, str) for pair in metadata.items() for text in pair):
         raise InputError("metadata: expected strings as keys and values; use json.dumps for others")
