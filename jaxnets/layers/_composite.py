@@ -92,7 +92,9 @@ class Run:
         given = {"mask": mask, "state": self.state.get(name)}
         given |= self._taken(layer, keywords) if keywords else {}
         if self.training:
-            y, state = layer.apply_train(params, x, key=self.key(name), **given)
+            # The inherited `apply_train` ignores its key, and a fresh one takes time to trace.
+            key = self._key if type(layer).apply_train is Layer.apply_train else self.key(name)
+            y, state = layer.apply_train(params, x, key=key, **given)
             if state:
                 self.state[name] = state
             return y
