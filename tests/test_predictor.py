@@ -16,7 +16,7 @@ from hypothesis import strategies as st
 from numpy.testing import assert_array_equal
 
 import jaxnets as jn
-from jaxnets import _batched, _chunks
+from jaxnets.predictor import _batched, _chunks
 from tests.kernels.cases import assert_close, normal
 from tests.support import needs_native, run
 

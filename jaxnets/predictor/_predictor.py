@@ -1,4 +1,4 @@
-"""Batched inference: any number of rows, with few compilations. See docs/prediction.md."""
+"""Runs a model on any number of rows, by the fastest route that it has."""
 
 import contextlib
 import functools
@@ -10,41 +10,16 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxnets import _rows
-from jaxnets._batched import Batched, is_tracing, over_batches
 from jaxnets.layers._base import Layer, Params, State
 from jaxnets.layers._composite import Composite, check_keywords, steps_of
 from jaxnets.layers._containers import takes_one_array
 from jaxnets.layers._embedding import InnerIds
 from jaxnets.layers._paths import first_layer
+from jaxnets.predictor._batched import Batched, is_tracing, over_batches
 from jaxnets_kernels._direct import DirectStack, empty
-
-__all__ = ["Predictor", "batched"]
 
 # Ids are checked, and rows converted for the kernel, this many numbers at a time.
 _PIECE = 1 << 22
-
-
-def batched(
-    fn: Callable[..., Any],
-    in_axes: Any = 0,
-    *,
-    devices: Sequence[Any] | None = None,
-    chunk_size: int | None = None,
-    precision: str = "float32",
-) -> Batched:
-    """`jit(vmap(fn, in_axes))`, for any number of rows, as `Predictor` runs a model.
-
-    Call the result as `f(*arguments, out=None)`, or `f.warmup(*arguments)`. Where `fn` gives an
-    array `(...)`, it gives `(rows, ...)`. The keywords are `Predictor`'s.
-
-    >>> distance = batched(lambda a, b: jnp.abs(a - b).sum(), in_axes=(0, None))
-    >>> distance(np.eye(3), np.array([1.0, 0.0, 0.0]))
-    array([0., 2., 2.], dtype=float32)
-    """
-    if not callable(fn):
-        raise TypeError(f"fn: expected a function of one example, got {type(fn).__name__}")
-    options: Any = {"devices": devices, "chunk_size": chunk_size, "precision": precision}
-    return Batched(lambda _, *example: fn(*example), in_axes, **options)
 
 
 class Predictor:

@@ -5,7 +5,7 @@ import copy
 import itertools
 import numbers
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.extend
@@ -13,9 +13,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxnets import _rows
-from jaxnets._call import Call, sort
-from jaxnets._chunks import Chunked
 from jaxnets._devices import Shardings, check_precision, choose_devices
+from jaxnets.predictor._chunks import Chunked
 
 with jax.core.eval_context():
     _UNTRACED = jax.extend.core.get_opaque_trace_state()
@@ -24,6 +23,71 @@ with jax.core.eval_context():
 def is_tracing() -> bool:
     """The tracers need not be among a function's arguments: it may close over them."""
     return jax.extend.core.get_opaque_trace_state() != _UNTRACED
+
+
+class Call(NamedTuple):
+    """The arguments of a batched function, sorted by whether they have rows."""
+
+    tree: Any
+    has_rows: tuple[bool, ...]  # for each leaf
+    shared: list[Any]
+    mapped: list[Any]  # rows first
+    rows: int
+
+    def home(self) -> tuple[Any, ...]:
+        """The devices of the first JAX array with rows; none for NumPy's."""
+        first = next((a for a in self.mapped if isinstance(a, jax.Array)), None)
+        return () if first is None else tuple(sorted(first.devices(), key=lambda device: device.id))
+
+
+def sort(arguments: Any, in_axes: Any, names: Sequence[str]) -> Call:
+    """Checks that the rows agree. Errors call the arguments by `names`, if there are any."""
+    arguments = _rows.to_arrays(arguments)
+    leaves, tree = jax.tree.flatten(arguments)
+    axes = _axis_of_each(in_axes, arguments, len(leaves))
+    shared, mapped = [], list[Any]()
+    for i, (array, axis) in enumerate(zip(leaves, axes, strict=True)):
+        if axis is None:
+            shared.append(_rows.for_jax(array))
+            continue
+        if not -array.ndim <= axis < array.ndim:
+            raise ValueError(
+                f"{_name(arguments, i, names)}: expected an array with rows along axis {axis}, "
+                f"got shape {array.shape}"
+            )
+        mapped.append(array.__array_namespace__().moveaxis(array, axis, 0) if axis else array)
+        if len(mapped[-1]) != len(mapped[0]):
+            expected = list(array.shape)
+            expected[axis] = len(mapped[0])
+            raise ValueError(
+                f"{_name(arguments, i, names)}: expected shape {tuple(expected)}, with as many "
+                f"rows as the arrays before it, got {array.shape}"
+            )
+    if not mapped:
+        raise ValueError("expected at least one array with rows, got none")
+    return Call(tree, tuple(axis is not None for axis in axes), shared, mapped, len(mapped[0]))
+
+
+def _name(arguments: Any, leaf: int, names: Sequence[str]) -> str:
+    position, *rest = jax.tree.leaves_with_path(arguments)[leaf][0]
+    own = names[position.idx] if names else f"argument {position.idx}"
+    return own + jax.tree_util.keystr(tuple(rest))
+
+
+def _axis_of_each(in_axes: Any, arguments: Any, count: int) -> list[int | None]:
+    if isinstance(in_axes, int):
+        return [in_axes] * count
+    axes: list[int | None] = []
+
+    def spread(axis: int | None, subtree: Any) -> None:
+        axes.extend([axis] * len(jax.tree.leaves(subtree)))
+
+    try:
+        jax.tree.map(spread, in_axes, arguments, is_leaf=lambda axis: axis is None)
+    except ValueError:
+        shapes = jax.tree.map(np.shape, arguments)
+        raise ValueError(f"expected arguments that match in_axes={in_axes}, got {shapes}") from None
+    return axes
 
 
 class Batched:
@@ -147,6 +211,29 @@ class Batched:
             error.add_note(f"This was for one row: {shapes}.")
             raise
         return self._engines.setdefault(key, engine)
+
+
+def batched(
+    fn: Callable[..., Any],
+    in_axes: Any = 0,
+    *,
+    devices: Sequence[Any] | None = None,
+    chunk_size: int | None = None,
+    precision: str = "float32",
+) -> Batched:
+    """`jit(vmap(fn, in_axes))`, for any number of rows, as `Predictor` runs a model.
+
+    Call the result as `f(*arguments, out=None)`, or `f.warmup(*arguments)`. Where `fn` gives an
+    array `(...)`, it gives `(rows, ...)`. The keywords are `Predictor`'s.
+
+    >>> distance = batched(lambda a, b: jnp.abs(a - b).sum(), in_axes=(0, None))
+    >>> distance(np.eye(3), np.array([1.0, 0.0, 0.0]))
+    array([0., 2., 2.], dtype=float32)
+    """
+    if not callable(fn):
+        raise TypeError(f"fn: expected a function of one example, got {type(fn).__name__}")
+    options: Any = {"devices": devices, "chunk_size": chunk_size, "precision": precision}
+    return Batched(lambda _, *example: fn(*example), in_axes, **options)
 
 
 @contextlib.contextmanager
