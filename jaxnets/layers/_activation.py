@@ -10,9 +10,9 @@ from jaxnets import kernels
 from jaxnets.layers._base import Layer, Params, State
 from jaxnets.layers._checks import check_choice, check_input, check_number, unpack
 from jaxnets.layers._registry import register
-from jaxnets_kernels._activations import NAMES, SLOPED, activate, slope_of
+from jaxnets_kernels._activations import NAMES, SLOPED, slope_of
 from jaxnets_kernels._dense_stack import Step
-from jaxnets_kernels._gelu import gelu
+from jaxnets_kernels._gelu import activate_fastest
 
 _ALONG_LAST_AXIS: dict[str, Any] = {"softmax": kernels.softmax, "log_softmax": kernels.log_softmax}
 
@@ -54,7 +54,7 @@ class Activation(Layer):
         x = check_input(self, x, mask)
         if self.name in _ALONG_LAST_AXIS:
             return _ALONG_LAST_AXIS[self.name](x)
-        return gelu(x) if self.name == "gelu" else activate(x, self.name, self.slope)
+        return activate_fastest(x, self.name, self.slope)
 
     def _steps(self, params: Params, state: State | None) -> list[Step] | None:
         unpack(self, params)

@@ -7,13 +7,17 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxnets.layers._base import Layer
-from jaxnets.layers._checks import check_input, check_number, check_sizes
+from jaxnets.layers._checks import check_input, check_mask, check_number, check_sizes
 from jaxnets.layers._composite import Composite, Run
 from jaxnets.layers._dense import Dense
 from jaxnets.layers._dropout import Dropout
 from jaxnets.layers._registry import register
 from jaxnets_kernels._attention import attend, attention_weights
 from jaxnets_kernels._attention_mask import Mask
+
+
+def add_residual(branch: Array, x: Array | None) -> Array:
+    return branch if x is None else x.astype(branch.dtype) + branch
 
 
 def check_heads(layer: Any) -> None:
@@ -84,8 +88,11 @@ class MultiHeadAttention(Composite):
         context: Any = None,
         context_mask: Array | None = None,
         segments: Any = None,
+        _residual: Array | None = None,
     ) -> Array:
-        x = check_input(self, x, mask, self.features, ("time",))
+        # The projections leave the padding out, so it need not be zeroed here.
+        x = check_input(self, x, None, self.features, ("time",))
+        mask, is_self = check_mask(self, mask, x.shape[:-1]), context is None
         if context is not None:
             context = self._check_context(x, context, context_mask, segments)
         elif context_mask is not None or self.context_features not in (None, self.features):
@@ -93,13 +100,15 @@ class MultiHeadAttention(Composite):
         else:
             context, context_mask = x, mask
 
-        arrays = run("0_query", x), run("1_key", context), run("2_value", context)
+        query = run("0_query", x, mask)
+        arrays = query, run("1_key", context, context_mask), run("2_value", context, context_mask)
         keys = None if context_mask is None else jnp.asarray(context_mask)
-        visible = Mask(bool(self.causal), keys=keys, segments=self._check_segments(x, segments))
+        segments = self._check_segments(x, segments)
+        visible = Mask(bool(self.causal), keys=keys, segments=segments, masks_queries=is_self)
         settings: Any = {"heads": self.heads, "quiet": self.quiet}
         run.offer("weights", lambda: attention_weights(arrays[0], arrays[1], visible, **settings))
         y = attend(*arrays, visible, run.key("3_dropout"), rate=self._rate(run), **settings)
-        return run("4_output", y)
+        return run._chain(["4_output"], y, mask, {}, _residual, add_residual)
 
     def _rate(self, run: Run) -> float:
         """The kernel applies the dropout, so that child stands only for its rate."""

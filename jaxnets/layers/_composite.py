@@ -26,7 +26,7 @@ from jaxnets.layers._base import (
     setting,
 )
 from jaxnets.layers._checks import check_key
-from jaxnets_kernels._dense_stack import Step, dense_stack, widths
+from jaxnets_kernels._dense_stack import Step, run_steps, widths
 
 # (path, a function that gives the value there, the layer's input and mask if it is an output)
 Watch = Callable[[str, Callable[[], Any], tuple[Any, Any] | None], None]
@@ -109,20 +109,9 @@ class Run:
     def chain(self, names: Iterable[str], x: Any, /, mask: Any = None, **keywords: Any) -> Any:
         """Applies these children in turn, each with the mask that the one before left.
 
-        At inference, neighbouring dense layers and activations become one fused op.
+        Neighbouring dense layers and activations are fused.
         """
-        rest = list(names)
-        while rest and mask is not None:  # it rules fusion out, until a layer ends it
-            x, mask = self._with_mask(rest.pop(0), x, mask, keywords)
-        for fusible, group in itertools.groupby(map(self._steps, rest), lambda s: s[1] is not None):
-            neighbours = list(group)
-            steps = [step for _, own in neighbours for step in own or ()]
-            if fusible and mask is None and len(steps) > 1 and widths(steps, x):
-                x = dense_stack(x, steps)
-                continue
-            for name, _ in neighbours:
-                x, mask = self._with_mask(name, x, mask, keywords)
-        return x
+        return self._chain(names, x, mask, keywords)
 
     def key(self, name: str | None = None) -> Any:
         """A fresh PRNG key, or None at inference. With a name, it is that child's next key."""
@@ -161,9 +150,48 @@ class Run:
             return y, mask
         return y, layer.output_mask(mask)
 
-    def _steps(self, name: str) -> tuple[str, list[Step] | None]:
-        given = self._child(name), self.params[name], self.state.get(name)
-        return name, None if self.training or self._watch else steps_of(*given)
+    def _chain(
+        self, names: Iterable[str], x: Any, mask: Any, keywords: Any,
+        residual: Any = None, add: Callable[[Any, Any], Any] | None = None,
+    ) -> Any:  # fmt: skip
+        """`chain`, and then `add(y, residual)`, unless the last product can add that itself."""
+        rest = list(names)
+        while rest:
+            count, steps = self._fusible(rest, masked=mask is not None)
+            together, rest = rest[: count or 1], rest[count or 1 :]
+            sizes = steps and widths(steps, x)
+            if not (sizes and _has_type(mask, bool, x.shape[:-1])):
+                for name in together:
+                    x, mask = self._with_mask(name, x, mask, keywords)
+            elif add and not rest and _has_type(residual, "float32", (*x.shape[:-1], sizes[-1])):
+                return run_steps(x, steps, mask, residual)
+            else:
+                x = run_steps(x, steps, mask)
+        return add(x, residual) if add else x
+
+    def _fusible(self, names: list[str], masked: bool) -> tuple[int, list[Step]]:
+        """How many of these children, from the first, can run as one; and their steps.
+
+        Under a mask, a run starts with a product, which skips the padding. In training, fusing
+        saves only the passes that would zero that.
+        """
+        first = self._child(names[0])
+        may_be_dense = isinstance(first, Composite) or hasattr(first, "inputs")
+        each = map(self._steps, names if (may_be_dense if masked else not self.training) else ())
+        found = list(itertools.takewhile(lambda steps: steps is not None, each))
+        return len(found), [step for steps in found for step in steps or ()]
+
+    def _steps(self, name: str) -> list[Step] | None:
+        """None for a child that has to run by itself."""
+        layer = self._child(name)
+        if self._watch or (self.training and layer._has_training_mode):
+            return None
+        return steps_of(layer, self.params[name], self.state.get(name))
+
+
+def _has_type(array: Any, dtype: Any, shape: tuple[int, ...]) -> bool:
+    """True for None too."""
+    return array is None or (getattr(array, "shape", None) == shape and array.dtype == dtype)
 
 
 def _takes(layer: Layer, keyword: str) -> bool:
@@ -172,7 +200,7 @@ def _takes(layer: Layer, keyword: str) -> bool:
 
 def check_keywords(layer: Layer, keywords: Iterable[str]) -> None:
     if unknown := [keyword for keyword in keywords if not _takes(layer, keyword)]:
-        known = ", ".join(["mask", "state", *sorted(layer._keywords)])
+        known = ", ".join(["mask", "state", *sorted(k for k in layer._keywords if k[0] != "_")])
         raise TypeError(f"{layer!r}: expected keywords among {known}, got {', '.join(unknown)}")
 
 
@@ -373,5 +401,5 @@ class Composite(Layer):
 
     def _steps_in_turn(self, params: Params, state: State | None) -> list[Step] | None:
         run = self._begin(params, state, None)
-        steps = [run._steps(name)[1] for name in run.children]
+        steps = [run._steps(name) for name in run.children]
         return None if None in steps else [step for own in steps for step in own or ()]

@@ -195,6 +195,8 @@ class Residual(_Container):
     def forward(self, run: Run, x: Any, mask: Any, **keywords: Any) -> Any:
         if self.shortcut is None and not isinstance(x, tuple | Mapping):
             x = check_input(self, x, mask)
+            add = functools.partial(jax.tree.map, self._add)
+            return run._chain(self._listed, x, mask, keywords, x, add)
         y = run.chain(self._listed, x, mask, **keywords)
         skipped = x if self.shortcut is None else run("shortcut", x, mask, **keywords)
         return jax.tree.map(self._add, y, skipped)

@@ -12,12 +12,13 @@ from jax import Array
 from jaxnets.layers._activation import as_layer
 from jaxnets.layers._arrays import Initializer, check_initializer, in_one_dtype, initial_weights
 from jaxnets.layers._base import OPTIONAL, Layer, Params, State
-from jaxnets.layers._checks import check_input, check_number, check_sizes, unpack
+from jaxnets.layers._checks import check_input, check_mask, check_number, check_sizes, unpack
 from jaxnets.layers._composite import Composite, numbered
 from jaxnets.layers._dropout import Dropout
 from jaxnets.layers._registry import register
 from jaxnets_kernels._affine import add_bias, project
 from jaxnets_kernels._dense_stack import Step
+from jaxnets_kernels._packing import find_packed
 
 
 @register
@@ -53,12 +54,15 @@ class Dense(Layer):
     def apply(
         self, params: Params, x: Any, *, mask: Array | None = None, state: State | None = None
     ) -> Array:
-        x = check_input(self, x, mask, self.inputs)
-        return project(*in_one_dtype(x, *self._unpack(params)))
+        x, arrays = check_input(self, x, None, self.inputs), self._unpack(params)
+        mask, packed = check_mask(self, mask, x.shape[:-1]), find_packed(arrays)
+        x, *arrays = in_one_dtype(x, *arrays)
+        return project(x, *arrays, mask=mask, packed=packed if x.dtype == jnp.float32 else None)
 
     def _steps(self, params: Params, state: State | None) -> list[Step]:
-        weight, *bias = self._unpack(params)
-        return [Step("dense", (weight, bias[0] if bias else np.zeros(self.outputs, np.float32)))]
+        arrays = self._unpack(params)
+        zeros = [] if self.bias else [np.zeros(self.outputs, np.float32)]
+        return [Step("dense", (*arrays, *zeros), packed=find_packed(arrays))]
 
     def _unpack(self, params: Params) -> list[Array]:
         bias = {"bias": (self.outputs,)} if self.bias else {}

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxnets.layers._activation import as_layer
-from jaxnets.layers._attention import MultiHeadAttention, check_heads
+from jaxnets.layers._attention import MultiHeadAttention, add_residual, check_heads
 from jaxnets.layers._base import Layer
 from jaxnets.layers._checks import check_choice, check_input, check_number, check_sizes
 from jaxnets.layers._composite import Composite, Run, numbered
@@ -81,27 +81,29 @@ class TransformerBlock(Composite):
         return children
 
     def forward(self, run: Run, x: Any, mask: Array | None, segments: Any = None) -> Array:
-        # Padding is finite from here on, so the children that work on each vector need no mask.
+        # Padding is finite from here on, so only the children that can skip it get the mask.
         x = check_input(self, x, mask, self.features, ("time",))
 
-        def attend(x: Array) -> Array:
-            return run("2_dropout", run("1_attention", x, mask, segments=segments))
+        def attend(x: Array, residual: Array) -> Array:
+            if (
+                type(run.children["1_attention"]) is MultiHeadAttention
+                and run._steps("2_dropout") == []
+            ):
+                return run("1_attention", x, mask, segments=segments, _residual=residual)
+            y = run("1_attention", x, mask, segments=segments)
+            return add_residual(run("2_dropout", y), residual)
 
-        def transform(x: Array) -> Array:
-            return run("5_dropout", run("4_mlp", x))
+        def transform(x: Array, residual: Array) -> Array:
+            return run._chain(["4_mlp", "5_dropout"], x, mask, {}, residual, add_residual)
 
         if self.norm == "pre":
-            x = _add(x, attend(run("0_norm", x)))
-            x = _add(x, transform(run("3_norm", x)))
+            x = attend(run("0_norm", x), x)
+            x = transform(run("3_norm", x), x)
         else:
-            x = run("3_norm", _add(x, attend(x)))
-            x = run("6_norm", _add(x, transform(x)))
+            x = run("3_norm", attend(x, x))
+            x = run("6_norm", transform(x, x))
         # A gradient that came in through the padding would grow by 1 / sqrt(eps) at each norm.
         return x if mask is None else jnp.where(jnp.asarray(mask)[..., None], x, 0)
-
-
-def _add(x: Array, branch: Array) -> Array:
-    return x.astype(branch.dtype) + branch
 
 
 @register

@@ -17,7 +17,7 @@ import numpy as np
 from jaxnets.text._folding import fold
 from jaxnets.text._packing import CHUNK
 from jaxnets_kernels import _library
-from jaxnets_kernels._direct import usable_cores
+from jaxnets_kernels._threads import usable_cores
 
 WORD, PIECE, LEAD, PAIR = range(4)  # an id's lowest two bits: its kind
 NO_ID = 2**32 - 1

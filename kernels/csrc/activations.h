@@ -25,13 +25,18 @@ JN_INLINE Vec softplus(Vec x) {
   return larger(Vec{}, x) + (log(rounded) + (e - (rounded - 1.0f)) / rounded);
 }
 
-// The normal distribution's, by Abramowitz and Stegun's 7.1.26 for erfc.
+// The normal distribution's. The ratio is the minimax fit up to 5.6, where the tail falls below
+// 1e-8.
 JN_INLINE Vec cumulative_normal(Vec x) {
-  const Vec t = 1.0f / (1.0f + 0.3275911f * 0.707106781f * magnitude(x));
-  const Vec high = (1.061405429f * t - 1.453152027f) * t + 1.421413741f;
-  const Vec series = ((high * t - 0.284496736f) * t + 0.254829592f) * t;
-  const Vec tail = 0.5f * series * exp_bounded(-0.5f * x * x);
-  return x > 0.0f ? 1.0f - tail : tail;
+  const Vec u = x * x;
+  const Vec p =
+      (((u * 2.21452887e-8f + 6.35654172e-6f) * u + 1.73851495e-4f) * u + 4.70726401e-3f) * u +
+      0.0343761765f;
+  const Vec q =
+      (((u * 1.18021201e-6f + 7.51021934e-5f) * u + 1.91298243e-3f) * u + 0.0289401284f) * u +
+      0.252834009f;
+  const Vec near = 0.5f + x * (p * u + 0.398942222f) / (q * u + 1.0f);
+  return u < 5.6f * 5.6f ? near : x > 0.0f ? splat(1.0f) : Vec{};
 }
 
 // Calls f with the function of this number: its place in `NAMES` there.

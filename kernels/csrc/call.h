@@ -10,7 +10,7 @@ namespace jaxnets {
 
 using Index = int64_t;
 
-enum class DType { kFloat32, kBfloat16, kOther };
+enum class DType { kFloat32, kBfloat16, kInt32, kInt8 };  // kInt8 stands for booleans too
 
 // A dense row-major buffer. An operand that was left out has null `data`.
 struct Array {

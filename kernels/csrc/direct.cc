@@ -1,5 +1,5 @@
-// Runs a dense stack straight on NumPy's memory. Through XLA a call would cost more than a small
-// network does, and its input and output would each be copied.
+// Runs kernels straight on NumPy's memory. Through XLA a call would cost more than a small network
+// does, its input and output would each be copied, and each new shape would be compiled.
 #include <unistd.h>
 
 #include <chrono>
@@ -12,6 +12,7 @@
 #include <xmmintrin.h>
 #endif
 
+#include "gemm_int8.h"
 #include "isa.h"
 #include "threaded_call.h"
 
@@ -72,17 +73,13 @@ class Pool {
 
 class DirectCall final : public ThreadedCall {
  public:
-  explicit DirectCall(int threads) : threads_(threads) {}
-
   double number(const char*) const override { return 0; }
-  int threads() const override { return threads_; }
+  int threads() const override { return thread_limit; }
 
  private:
   void schedule(std::function<void()> work) const override {
-    Pool::instance().schedule(std::move(work), threads_ - 1);
+    Pool::instance().schedule(std::move(work), thread_limit - 1);
   }
-
-  const int threads_;
 };
 
 // As in XLA. On x86 a denormal number can cost a hundred cycles.
@@ -101,7 +98,7 @@ class FlushDenormals {
 struct Stack {
   int32_t* program;
   float* weights;
-  Index steps, inputs, outputs, threads;
+  Index floats, steps, inputs, outputs;
 };
 
 }  // namespace
@@ -110,13 +107,35 @@ struct Stack {
 JAXNETS_EXPORT bool jaxnets_dense_stack(const Stack* stack, float* x, float* y, Index rows) {
   const Index in[] = {1, rows, stack->inputs}, out[] = {1, rows, stack->outputs};
   const Index program[] = {stack->steps, 2};
-  DirectCall call(stack->threads);
+  DirectCall call;
   call.operands[0] = {x, DType::kFloat32, in, 3, rows * stack->inputs};
-  call.operands[1] = {stack->program, DType::kOther, program, 2, 2 * stack->steps};
-  call.operands[2].data = stack->weights;
+  call.operands[1] = {stack->program, DType::kInt32, program, 2, 2 * stack->steps};
+  call.operands[2] = {stack->weights, DType::kFloat32, &stack->floats, 1, stack->floats};
   call.results[0] = {y, DType::kFloat32, out, 3, rows * stack->outputs};
   [[maybe_unused]] const FlushDenormals flush;
   return call.run(*find_kernel("dense_stack"));
+}
+
+// The floats that a packed matrix takes.
+JAXNETS_EXPORT Index jaxnets_packed_size(Index depth, Index width, bool int8) {
+  return int8 ? Int8Matrix::floats(depth, width) : Matrix::floats(depth, width);
+}
+
+// The bias may be null, and so is the scale unless the weight is int8.
+JAXNETS_EXPORT bool jaxnets_pack(void* weight, float* bias, float* scale, float* packed,
+                                 Index depth, Index width) {
+  const Index in[] = {1, depth, width}, row[] = {1, 1, width};
+  const Index out[] = {1, 1, jaxnets_packed_size(depth, width, scale)};
+  DirectCall call;
+  call.operands[0] = {weight, scale ? DType::kInt8 : DType::kFloat32, in, 3, depth * width};
+  call.operands[1] = {bias, DType::kFloat32, row, 3, bias ? width : 0};
+  call.operands[2] = {scale, DType::kFloat32, row, 3, scale ? width : 0};
+  call.results[0] = {packed, DType::kFloat32, out, 3, out[2]};
+  return call.run(*find_kernel("pack"));
+}
+
+JAXNETS_EXPORT void jaxnets_limit_threads(int most) {
+  thread_limit = std::clamp(most, 1, kMostThreads);
 }
 
 }  // namespace jaxnets

@@ -2,6 +2,8 @@
 // Shapes and dtypes are checked in Python, before a call is emitted.
 #include "xla/ffi/api/ffi.h"
 
+#include <sys/mman.h>
+
 #include <string>
 #include <string_view>
 
@@ -11,12 +13,6 @@
 namespace ffi = xla::ffi;
 
 namespace jaxnets {
-
-Index Array::size(int begin, int end) const {
-  Index product = 1;
-  for (int d = begin; d < end; ++d) product *= dims[d];
-  return product;
-}
 
 namespace {
 
@@ -29,7 +25,7 @@ class XlaCall final : public ThreadedCall {
     return attributes_.get<double>(attribute).value();
   }
 
-  int threads() const override { return std::max<int>(1, pool_.num_threads()); }
+  int threads() const override { return std::clamp<int>(pool_.num_threads(), 1, thread_limit); }
 
  private:
   void schedule(std::function<void()> work) const override { pool_.Schedule(std::move(work)); }
@@ -40,12 +36,25 @@ class XlaCall final : public ThreadedCall {
 
 Array view(const ffi::AnyBuffer& buffer) {
   const auto type = buffer.element_type();
-  const DType dtype = type == ffi::F32    ? DType::kFloat32
-                      : type == ffi::BF16 ? DType::kBfloat16
-                                          : DType::kOther;
+  const DType dtype = type == ffi::F32            ? DType::kFloat32
+                      : type == ffi::BF16         ? DType::kBfloat16
+                      : ffi::ByteWidth(type) == 1 ? DType::kInt8
+                                                  : DType::kInt32;
   const auto dims = buffer.dimensions();
   return {buffer.untyped_data(), dtype, dims.begin(), static_cast<int>(dims.size()),
           Index(buffer.element_count())};
+}
+
+// A large program gets its working memory afresh in every run, and faulting that in 4 KB at a time
+// takes a fifth of a training step. NumPy gives the same advice for its large arrays.
+void advise_huge_pages([[maybe_unused]] const ffi::AnyBuffer& buffer) {
+#ifdef MADV_HUGEPAGE
+  constexpr uintptr_t kPage = 2 << 20;
+  if (buffer.size_bytes() < kPage / 4) return;
+  const auto begin = reinterpret_cast<uintptr_t>(buffer.untyped_data());
+  const uintptr_t first = begin / kPage * kPage, end = begin + buffer.size_bytes() + kPage - 1;
+  madvise(reinterpret_cast<void*>(first), end / kPage * kPage - first, MADV_HUGEPAGE);
+#endif
 }
 
 ffi::Error dispatch(ffi::ThreadPool pool, ffi::RemainingArgs operands, ffi::RemainingRets results,
@@ -60,7 +69,9 @@ ffi::Error dispatch(ffi::ThreadPool pool, ffi::RemainingArgs operands, ffi::Rema
     call.operands[i] = view(*operands.get<ffi::AnyBuffer>(i));
   }
   for (size_t i = 0; i < results.size(); ++i) {
-    call.results[i] = view(**results.get<ffi::AnyBuffer>(i));
+    const ffi::AnyBuffer buffer = **results.get<ffi::AnyBuffer>(i);
+    advise_huge_pages(buffer);
+    call.results[i] = view(buffer);
   }
   const Kernel* kernel = find_kernel(*name);
   if (!kernel)

@@ -1,8 +1,10 @@
 // Compiled once per instruction set, with JAXNETS_ISA naming it. Everything but the table has
 // internal linkage, and no standard-library template is used, so that the copies cannot mix.
+// An instruction set that only adds a dot product of bytes has only the kernel that uses it.
+#include "ops/dense.h"
+#ifndef JAXNETS_INT8_ONLY
 #include "ops/attention.h"
 #include "ops/cross_entropy.h"
-#include "ops/dense.h"
 #include "ops/dense_stack.h"
 #include "ops/gelu.h"
 #include "ops/layer_norm.h"
@@ -10,10 +12,13 @@
 #include "ops/reductions.h"
 #include "ops/softmax.h"
 #include "ops/weight_gradient.h"
+#endif
 
 namespace jaxnets::JAXNETS_ISA {
 
 extern const Kernel kKernels[] = {
+    {"dense_int8", dense_int8},
+#ifndef JAXNETS_INT8_ONLY
     {"softmax", softmax},
     {"softmax_backward", softmax_backward},
     {"log_softmax", log_softmax},
@@ -29,6 +34,7 @@ extern const Kernel kKernels[] = {
     {"attention_backward", attention_backward},
     {"gelu", gelu},
     {"gelu_backward", gelu_backward},
+    {"pack", pack},
     {"dense", dense},
     {"dense_stack", dense_stack},
     {"weight_gradient", weight_gradient},
@@ -36,6 +42,7 @@ extern const Kernel kKernels[] = {
     {"lstm_backward", recur_backward<Lstm>},
     {"gru", recur<Gru>},
     {"gru_backward", recur_backward<Gru>},
+#endif
     {nullptr, nullptr},
 };
 

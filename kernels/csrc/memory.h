@@ -112,6 +112,8 @@ JN_INLINE void store(Bfloat16* p, Vec v) {
   std::memcpy(p, &h, sizeof h);
 }
 
+JN_INLINE void prefetch(const void* p) { __builtin_prefetch(p, 0, 2); }  // to the second cache
+
 // An ordinary store first reads the cache line that it writes; this one does not. `p` is aligned.
 JN_INLINE void store_past_cache(float* p, Vec v) {
 #if defined(JN_AVX512)

@@ -56,6 +56,26 @@ JN_INLINE void repeat(const F& f) {
   }
 }
 
+// Left to itself, GCC reorders a tile's arithmetic until it runs out of AVX2's 16 registers, or
+// loads an operand again for each use. These two pin it down.
+
+// Has the value in a register by this point.
+template <class V>
+JN_INLINE void settle([[maybe_unused]] V& v) {
+#if defined(JN_AVX2) || defined(JN_AVX512)
+  asm volatile("" : "+v"(v));
+#endif
+}
+
+// sum += a * b
+JN_INLINE void multiply_add(Vec& sum, Vec a, Vec b) {
+#if defined(JN_AVX2) || defined(JN_AVX512)
+  asm volatile("vfmadd231ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+#else
+  sum += a * b;
+#endif
+}
+
 JN_INLINE Vec splat(float x) { return x - Vec{}; }
 
 JN_INLINE Ints lane_numbers() {

@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <atomic>
 #include <cfenv>
+#include <chrono>
 #include <functional>
 #include <memory>
 #include <thread>
@@ -13,6 +14,9 @@
 #include "call.h"
 
 namespace jaxnets {
+
+constexpr int kMostThreads = 256;
+inline std::atomic<int> thread_limit{1};  // Python sets it on loading the library
 
 // Each thread works through a range of its own, which keeps its memory streams long, and then helps
 // with the others'. The helpers own the job too, since one may start after the call has returned.
@@ -56,6 +60,50 @@ struct Job {
   std::atomic<Index> done{0};
 };
 
+// A helper that has finished a job waits here briefly for the next, which in a small model comes
+// sooner than a sleeping thread wakes.
+class alignas(64) Standby {
+ public:
+  // The helper's whole turn: this job, and any that are handed over in time.
+  static void serve(std::shared_ptr<Job> job, size_t thread) {
+    for (; job; job = of(thread).wait()) job->help(thread);
+  }
+
+  // False if no helper is waiting.
+  static bool hand_over(const std::shared_ptr<Job>& job, size_t thread) {
+    Standby& standby = of(thread);
+    if (!standby.change(kWaiting, kClaimed)) return false;
+    standby.job_ = job;
+    standby.state_.store(kReady, std::memory_order_release);
+    return true;
+  }
+
+ private:
+  enum State { kVacant, kWaiting, kClaimed, kReady };
+
+  static Standby& of(size_t thread) {
+    static auto* const all = new Standby[kMostThreads];  // helpers outlive `main`
+    return all[thread];
+  }
+
+  bool change(State from, State to) { return state_.compare_exchange_strong(from, to); }
+
+  std::shared_ptr<Job> wait() {
+    using Clock = std::chrono::steady_clock;
+    if (!change(kVacant, kWaiting)) return nullptr;
+    const auto patience = Clock::now() + std::chrono::microseconds(50);
+    while (state_.load(std::memory_order_acquire) != kReady) {
+      if (Clock::now() > patience && change(kWaiting, kVacant)) return nullptr;
+    }
+    std::shared_ptr<Job> job = std::move(job_);
+    state_.store(kVacant, std::memory_order_release);
+    return job;
+  }
+
+  std::atomic<State> state_{kVacant};
+  std::shared_ptr<Job> job_;
+};
+
 class ThreadedCall : public Call {
  public:
   float* scratch(Index floats) const final {
@@ -67,7 +115,9 @@ class ThreadedCall : public Call {
   // that a helper has already begun.
   void parallel_for(Index count, Index workers, Task task) const final {
     auto job = std::make_shared<Job>(count, task, workers);
-    for (Index t = 1; t < workers; ++t) schedule([job, t] { job->help(t); });
+    for (Index t = 1; t < workers; ++t) {
+      if (!Standby::hand_over(job, t)) schedule([job, t] { Standby::serve(job, t); });
+    }
     job->work(0);
     for (int spins = 0; job->done.load(std::memory_order_acquire) < count;) {
       // The last task is usually microseconds from its end, which is less than a yield takes.

@@ -1,9 +1,10 @@
-"""A dense layer's product and bias, for `jaxnets.layers`.
+"""A dense layer's product, with what comes before and after it, for `jaxnets.layers`.
 
-On CPU, XLA adds a bias in a pass of its own, transposes the cotangent to form a weight's gradient,
-and is slow at the column sum for a bias's. So each of those has a kernel.
+On CPU, XLA multiplies padding too, adds a bias in a pass of its own, transposes the cotangent to
+form a weight's gradient, and is slow at the column sum for a bias's. So each of those has a kernel.
 """
 
+import dataclasses
 import functools
 import math
 from typing import Any
@@ -15,30 +16,65 @@ from jax.custom_derivatives import SymbolicZero
 from jax.interpreters import ad
 
 from jaxnets_kernels import _native
+from jaxnets_kernels._activations import NAMES
 from jaxnets_kernels._backends import INTERNAL
-from jaxnets_kernels._maths import group_shape, in_groups, product, sum_to, total
+from jaxnets_kernels._gelu import activate_fastest
+from jaxnets_kernels._int8 import int8_product
+from jaxnets_kernels._maths import group_shape, in_groups, keep, product, sum_to, total, widen
 from jaxnets_kernels._op import Op
 from jaxnets_kernels._reductions import SUM
 
 
-@jax.jit(static_argnames="backend", inline=True)
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Fused:
+    """What goes with a product: `activation(x @ weight + bias) + residual`. Any may be left out.
+
+    Attributes:
+        bias: `(outputs,)`.
+        scale: `(outputs,)`, for an int8 weight. The arithmetic is then that of `_int8.py`.
+        packed: The weight, the bias and the scale from `_packing.pack`, for the kernel to read.
+        mask: Booleans `(..., 1)`. Where it is False, the row of `x` counts as zeros.
+        residual: `(..., outputs)`.
+        activation: A name from `_activations.py`.
+        slope: The activation's.
+    """
+
+    bias: Any = None
+    scale: Any = None
+    packed: Any = None
+    mask: Any = None
+    residual: Any = None
+    activation: str = dataclasses.field(default="linear", metadata={"static": True})
+    slope: float = dataclasses.field(default=0.0, metadata={"static": True})
+
+
+@jax.jit(static_argnames=("activation", "slope", "backend"), inline=True)
 def project(
-    x: Array, weight: Array, bias: Array | None = None, *, backend: str | None = None
-) -> Array:
-    """`x @ weight + bias`: `(..., inputs)`, `(inputs, outputs)` and `(outputs,)`, of one dtype."""
-    return _project(jax.default_matmul_precision.value, backend, x, weight, bias)
+    x: Array, weight: Array, bias: Array | None = None, scale: Array | None = None,
+    *, mask: Array | None = None, backend: str | None = None, **others: Any,
+) -> Array:  # fmt: skip
+    """`x @ weight + bias`, for `(..., inputs)` and `(inputs, outputs)`, of one dtype.
+
+    The other arguments are those of `Fused`, but the mask is `(...)`.
+    """
+    fused = Fused(bias, scale, mask=None if mask is None else mask[..., None], **others)
+    return _project(jax.default_matmul_precision.value, backend, x, weight, fused)
 
 
 def multiply(
-    x: Array, weight: Array, bias: Array | None = None, *, backend: str | None = None
+    x: Array, weight: Array, fused: Fused | None = None, *, backend: str | None = None
 ) -> Array:
-    """`project`, to be transposed for `x` or for `weight`, whose leading axes may broadcast."""
+    """The op itself. With at most a mask, it can be transposed for `x` or for `weight`.
+
+    The weight may have leading axes, which broadcast.
+    """
     rows = x[..., None, :]
-    weight = weight if weight.ndim == 2 else weight[..., None, :, :]
-    weight, bias = jax.tree.map(
-        lambda a: jnp.expand_dims(a, range(rows.ndim - a.ndim)), (weight, bias)
-    )
-    return PRODUCT(rows, weight, bias, axes=(x.ndim,), backend=backend).squeeze(-2)
+    others, form = jax.tree.flatten(fused or Fused())
+    arrays = [weight if weight.ndim == 2 else weight[..., None, :, :]]
+    arrays += [a[..., None, :] for a in others]
+    arrays = [jnp.expand_dims(a, range(rows.ndim - a.ndim)) for a in arrays]
+    return PRODUCT(rows, *arrays, axes=(x.ndim,), form=form, backend=backend).squeeze(-2)
 
 
 def add_bias(x: Array, bias: Array) -> Array:
@@ -49,58 +85,93 @@ def add_bias(x: Array, bias: Array) -> Array:
 # Unlike an op's rule, this one is told which tangents are zero, and so skips their products.
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1))
 def _project(
-    precision: str | None, backend: str | None, x: Array, weight: Array, bias: Array | None
+    precision: str | None, backend: str | None, x: Array, weight: Array, fused: Fused
 ) -> Array:
     with jax.default_matmul_precision(precision):
-        return multiply(x, weight, bias, backend=backend)
+        return multiply(x, weight, fused, backend=backend)
 
 
 @functools.partial(_project.defjvp, symbolic_zeros=True)
 def _project_jvp(
     precision: str | None, backend: str | None, primals: Any, tangents: Any
 ) -> tuple[Array, Array]:
-    (x, weight, _), y = primals, _project(precision, backend, *primals)
-    dx, d_weight, d_bias = (None if isinstance(t, SymbolicZero) else t for t in tangents)
+    x, weight, fused = primals
+    dx, d_weight, d = jax.tree.map(lambda t: None if isinstance(t, SymbolicZero) else t, tangents)
+    bare = dataclasses.replace(fused, residual=None, activation="linear")
+    y = _project(precision, backend, x, weight, bare)
+    if fused.scale is not None:  # derivatives pass straight through the rounding of `x`
+        values = weight.astype(x.dtype)
+        weight, d_weight = jax.tree.map(
+            lambda scale: values * scale[None].astype(x.dtype), (fused.scale, d.scale)
+        )
     with jax.default_matmul_precision(precision):
         terms = [
-            multiply(a, b, backend=backend)
+            multiply(a, b, Fused(mask=fused.mask), backend=backend)
             for a, b in ((dx, weight), (x, d_weight))
             if a is not None and b is not None
         ]
     dy = sum(terms[1:], terms[0]) if terms else jnp.zeros_like(y)
-    return y, dy if d_bias is None else add_bias(dy, d_bias)
+    dy = dy if d.bias is None else add_bias(dy, d.bias.astype(dy.dtype))
+    if fused.activation != "linear":
+        y, dy = jax.jvp(lambda y: activate_fastest(y, fused.activation, fused.slope), (y,), (dy,))
+    y = y if fused.residual is None else fused.residual + y
+    return y, dy if d.residual is None else d.residual + dy
 
 
-def _product(x: Array, weight: Array, bias: Array | None = None, *, axes: Any) -> Array:
-    return product(x, weight) if bias is None else product(x, weight) + bias
+def _product(x: Array, weight: Array, *others: Array, axes: Any, form: Any) -> Array:
+    fused = jax.tree.unflatten(form, others)
+    x = keep(x, fused.mask)
+    y = product(x, weight) if fused.scale is None else int8_product(x, weight, fused.scale)
+    y = y if fused.bias is None else y + fused.bias.astype(y.dtype)
+    y = activate_fastest(y.astype(x.dtype), fused.activation, fused.slope)
+    return y if fused.residual is None else fused.residual + y
 
 
-def _input_gradient(g: Array, weight: Array, like: Array, *, axes: Any) -> Array:
-    return jax.vjp(lambda x: product(x, weight), like)[1](g)[0]
+def _input_gradient(g: Array, weight: Array, like: Array, mask: Any = None, *, axes: Any) -> Array:
+    return keep(jax.vjp(lambda x: product(x, weight), like)[1](g)[0], mask)
 
 
-def _weight_gradient(g: Array, x: Array, like: Array, *, axes: Any) -> Array:
-    return jax.vjp(lambda weight: product(x, weight), like)[1](g)[0]
+def _weight_gradient(g: Array, x: Array, like: Array, mask: Any = None, *, axes: Any) -> Array:
+    return jax.vjp(lambda weight: product(keep(x, mask), weight), like)[1](g)[0]
 
 
-def _native_product(x: Array, *weights: Array, axes: Any, transposed: bool = False) -> Array:
-    grouped = in_groups(x, *weights, core_ndim=2)
-    arrays = [
-        a.astype(jnp.float32) for a in (x.reshape(len(grouped[0]), -1, x.shape[-1]), *grouped)
-    ]
-    width = weights[0].shape[-2 if transposed else -1]
-    result = _native.typed((*arrays[0].shape[:2], width))
-    y = _native.call("dense", arrays, result, transposed=transposed)
+def _by_rows(array: Array, x: Array, groups: int) -> Array:
+    """`(groups, rows, width)`, for an array that has a row for each of those of `x`."""
+    width = array.shape[-1]
+    return widen(jnp.broadcast_to(array, (*x.shape[:-1], width))).reshape(groups, -1, width)
+
+
+def _call_dense(x: Array, weight: Array, fused: Fused, transposed: bool = False) -> Array:
+    shared = [weight, fused.bias, fused.scale, fused.packed]
+    arrays, places = jax.tree.flatten(shared)
+    arrays = [widen(array) for array in in_groups(x, *arrays, core_ndim=2)]
+    groups, width = len(arrays[0]), weight.shape[-2 if transposed else -1]
+    own = jax.tree.map(lambda a: _by_rows(a, x, groups), [x, fused.mask, fused.residual])
+    operands = own[0], *jax.tree.unflatten(places, arrays), *own[1:]
+    y = _native.call(
+        "dense" if fused.scale is None else "dense_int8",
+        [_native.ABSENT if operand is None else operand for operand in operands],
+        _native.typed((*own[0].shape[:2], width)),
+        transposed=transposed,
+        activation=NAMES.index(fused.activation),
+        slope=fused.slope,
+    )
     return y.reshape(*x.shape[:-1], width).astype(x.dtype)
 
 
-def _native_input_gradient(g: Array, weight: Array, like: Array, *, axes: Any) -> Array:
-    return _native_product(g, weight, axes=axes, transposed=True)
+def _native_product(x: Array, weight: Array, *others: Array, axes: Any, form: Any) -> Array:
+    return _call_dense(x, weight, jax.tree.unflatten(form, others))
 
 
-def _native_weight_gradient(g: Array, x: Array, like: Array, *, axes: Any) -> Array:
+def _native_input_gradient(
+    g: Array, weight: Array, like: Array, mask: Any = None, *, axes: Any
+) -> Array:
+    return _call_dense(g, weight, Fused(mask=mask), transposed=True)
+
+
+def _native_weight_gradient(g: Array, x: Array, like: Array, mask: Any = None, *, axes: Any) -> Any:
     leading = group_shape(g, like, core_ndim=2)
-    grouped = [a.reshape(math.prod(leading), -1, a.shape[-1]).astype(jnp.float32) for a in (g, x)]
+    grouped = jax.tree.map(lambda a: _by_rows(a, g, math.prod(leading)), [g, x, mask])
     result = _native.call("weight_gradient", grouped, _native.typed(leading + like.shape[-2:]))
     return sum_to(result, like.shape).astype(like.dtype)
 
@@ -110,13 +181,18 @@ def _repays_packing(rows: Any, weight: Any, fewest: int) -> bool:
     return products >= max(fewest * weight.size, 1 << 18)
 
 
-def _product_is_faster(x: Any, weight: Any, *others: Any, axes: Any) -> bool:
-    """The kernel takes the whole depth at once, and whole vectors of columns."""
-    fits = min(weight.shape[-2:]) >= 16 and max(weight.shape[-2:]) <= 2048
-    return fits and _repays_packing(x, weight, 256)
+def _input_gradient_is_faster(x: Any, weight: Any, *others: Any, axes: Any) -> bool:
+    """The kernel takes whole vectors of columns."""
+    return min(weight.shape[-2:]) >= 16 and _repays_packing(x, weight, 64)
 
 
-def _weight_gradient_is_faster(g: Any, x: Any, like: Any, *, axes: Any) -> bool:
+def _product_is_faster(x: Any, weight: Any, *others: Any, axes: Any, form: Any) -> bool:
+    fused = jax.tree.unflatten(form, others)
+    has_no_rival = fused.packed is not None or fused.scale is not None
+    return has_no_rival or _input_gradient_is_faster(x, weight, axes=axes)
+
+
+def _weight_gradient_is_faster(g: Any, x: Any, like: Any, *mask: Any, axes: Any) -> bool:
     return _repays_packing(g, like, 32)
 
 
@@ -124,20 +200,21 @@ PRODUCT = Op(
     "dense",
     _product,
     [_native.implementation(_native_product, _product_is_faster)],
-    broadcasts=[1, 2],
+    broadcasts=range(1, 7),
     core_ndim=2,
 )
 INPUT_GRADIENT = Op(
     "input_gradient",
     _input_gradient,
-    [_native.implementation(_native_input_gradient, _product_is_faster)],
-    broadcasts=[1],
+    [_native.implementation(_native_input_gradient, _input_gradient_is_faster)],
+    broadcasts=[1, 3],
     core_ndim=2,
 )
 WEIGHT_GRADIENT = Op(
     "weight_gradient",
     _weight_gradient,
     [_native.implementation(_native_weight_gradient, _weight_gradient_is_faster)],
+    broadcasts=[3],
     core_ndim=2,
     merge=total,
 )
@@ -145,12 +222,14 @@ ADD = Op("add_bias", lambda x, bias, axes: x + bias, broadcasts=[1])
 
 
 @PRODUCT.define_transpose
-def _transpose(g: Array, x: Any, weight: Any, **params: Any) -> Any:
+def _transpose(g: Array, x: Any, weight: Any, *mask: Array, form: Any, **params: Any) -> Any:
     """A gradient op's `like` gives only its result's type, sharding included."""
     for_input = ad.is_undefined_primal(x)
     op, linear, other = (INPUT_GRADIENT, x, weight) if for_input else (WEIGHT_GRADIENT, weight, x)
     like = ad.instantiate_zeros(ad.Zero(linear.aval))
-    return [op(g, other, like, **params)] * 2  # JAX uses only the cotangent of the linear operand
+    return [
+        op(g, other, like, *mask, **params)
+    ] * 2  # JAX uses only the cotangent of the linear operand
 
 
 @ADD.define_jvp

@@ -192,6 +192,7 @@ def _call_native(
         quiet=quiet,
         threshold=threshold,
         gain=gain,
+        masks_queries=mask.masks_queries,
     )
     return [y.reshape(r.shape).astype(r.dtype) for y, r in zip(found, results, strict=True)]
 

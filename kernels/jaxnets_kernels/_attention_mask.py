@@ -22,6 +22,8 @@ class Mask:
         lengths: Integers `(...)`: only this many first keys are kept.
         segments: Integers `(..., time)`. A query sees the keys of its own segment.
         key_segments: Integers `(..., length)`; None for `segments`.
+        masks_queries: The queries stand where the keys do, and those at keys that are not kept
+            need no answer. They get a finite one.
     """
 
     causal: bool = dataclasses.field(default=False, metadata={"static": True})
@@ -30,6 +32,7 @@ class Mask:
     lengths: Any = None
     segments: Any = None
     key_segments: Any = None
+    masks_queries: bool = dataclasses.field(default=False, metadata={"static": True})
 
     def aligned(self, ndim: int) -> "Mask":
         """With arrays of this rank that broadcast to `(..., time, length)`, as the ops take them.
@@ -49,7 +52,8 @@ class Mask:
         key_segments = self.segments if self.key_segments is None else self.key_segments
         offset = count(self.offset) if self.causal else None
         ids = align(self.segments, -1), align(key_segments, -2)
-        return Mask(self.causal, offset, align(self.keys, -2), count(self.lengths), *ids)
+        kept = align(self.keys, -2), count(self.lengths)
+        return Mask(self.causal, offset, *kept, *ids, self.masks_queries)
 
     def kept(self, key: Array) -> Array | None:
         """The keys that `keys` and `lengths` keep, `(..., 1, length)`; None for all."""

@@ -1,4 +1,4 @@
-"""A run of dense layers, scalings and activations as one op, for `jaxnets.layers`."""
+"""A run of dense layers, scalings and activations in as few ops as can be, for `jaxnets.layers`."""
 
 import dataclasses
 import math
@@ -13,27 +13,40 @@ from jax import Array
 from jaxnets_kernels import _native
 from jaxnets_kernels._activations import NAMES, activate
 from jaxnets_kernels._affine import project
-from jaxnets_kernels._maths import group_shape, in_groups
+from jaxnets_kernels._backends import Rule
+from jaxnets_kernels._maths import group_shape, in_groups, keep
 from jaxnets_kernels._op import Op
+from jaxnets_kernels._packing import LINE, pack_in_program
 
-STRIP = 16  # the columns of packed weights come in these, whatever the instruction set
-MOST_WEIGHTS = 1 << 21  # beyond this a block of rows gains nothing by staying in cache
+_MOST_WEIGHTS = 1 << 19  # beyond this a block of rows gains nothing by staying in cache
 _CODES = {"dense": -1, "scale": -2} | {name: i for i, name in enumerate(NAMES)}
 
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Step:
-    """`"dense"` with weight and bias; `"scale"`, `(x - a) * b + c`; or an activation's name."""
+    """One layer's part in a run.
+
+    Attributes:
+        name: `"dense"`; `"scale"`, for `(x - a) * b + c`; or an activation's name.
+        arrays: The weight and the bias, and for an int8 weight its scale; or `a`, `b` and `c`.
+        slope: Of the activation.
+        packed: A dense step's arrays in the kernel's layout, where that is at hand.
+    """
 
     name: str = dataclasses.field(metadata={"static": True})
     arrays: Sequence[Any] = ()
     slope: float = dataclasses.field(default=0.0, metadata={"static": True})
+    packed: Any = None
+
+    @property
+    def is_int8(self) -> bool:
+        return self.name == "dense" and len(self.arrays) == 3
 
 
 def widths(steps: Sequence[Step], x: Any) -> list[int] | None:
-    """The input's width and each step's. None unless this is a float32 stack that fits `x`."""
-    arrays = [x, *jax.tree.leaves(steps)]
+    """The input's width and each step's. None unless this is a float32 run that fits `x`."""
+    arrays = [x, *(array for step in steps for array in step.arrays[step.is_int8 :])]
     if not all(
         isinstance(a, Array | np.ndarray) and a.ndim and jnp.result_type(a) == jnp.float32
         for a in arrays
@@ -48,6 +61,43 @@ def widths(steps: Sequence[Step], x: Any) -> list[int] | None:
     return sizes if any(step.name == "dense" for step in steps) else None
 
 
+def is_stack(steps: Sequence[Step], most_weights: int = _MOST_WEIGHTS) -> bool:
+    """Whether one kernel can take a block of rows through all the steps, and gain by it."""
+    size = sum(array.size for step in steps for array in step.arrays)
+    return size <= most_weights and not any(step.is_int8 for step in steps)
+
+
+def run_steps(x: Array, steps: Sequence[Step], mask: Any = None, residual: Any = None) -> Array:
+    """`(..., inputs) -> (..., outputs)`, plus `residual`, for steps that have `widths`.
+
+    A small network is one op. In any other, each dense layer is one with the activation after it,
+    and skips the rows where `mask`, `(...)`, is False.
+    """
+    if mask is None and len(steps) > 1 and is_stack(steps):
+        y = dense_stack(x, [dataclasses.replace(step, packed=None) for step in steps])
+        return y if residual is None else residual + y
+    rest = list(steps)
+    if mask is not None and rest[0].name != "dense":
+        x = keep(x, mask[..., None])
+    while rest:
+        step = rest.pop(0)
+        if step.name != "dense":
+            x = _elementwise(x, step)
+            continue
+        after = rest.pop(0) if rest and not rest[0].arrays else Step("linear")
+        added, residual = (None, residual) if rest else (residual, None)
+        fused: Any = {"activation": after.name, "slope": after.slope, "residual": added}
+        x = project(x, *step.arrays, packed=step.packed, mask=mask, **fused)
+    return x if residual is None else residual + x
+
+
+def _elementwise(x: Array, step: Step) -> Array:
+    if step.name != "scale":
+        return activate(x, step.name, step.slope)
+    offset, factor, shift = (jnp.expand_dims(a, range(x.ndim - a.ndim)) for a in step.arrays)
+    return (x - offset) * factor + shift
+
+
 @jax.jit(static_argnames="backend", inline=True)
 def dense_stack(x: Array, steps: Sequence[Step], backend: str | None = None) -> Array:
     """`(..., inputs) -> (..., outputs)`, for steps that have `widths`."""
@@ -60,40 +110,36 @@ def dense_stack(x: Array, steps: Sequence[Step], backend: str | None = None) -> 
 def _reference(x: Array, *arrays: Array, axes: Any, program: Any) -> Array:
     x = x.squeeze(-2)
     for step in jax.tree.unflatten(program, arrays):
-        if step.name == "dense":
-            weight, bias = step.arrays
-            if weight.size == math.prod(weight.shape[-2:]) and bias.size == bias.shape[-1]:
-                x = project(x, weight.reshape(weight.shape[-2:]), bias.ravel())
-            else:  # `vmap` has batched them
-                x = (x[..., None, :] @ weight + bias).squeeze(-2)
-        elif step.name == "scale":
-            offset, factor, shift = (row.squeeze(-2) for row in step.arrays)
-            x = (x - offset) * factor + shift
-        else:
-            x = activate(x, step.name, step.slope)
+        if step.name != "dense":
+            x = _elementwise(x, Step(step.name, [a.squeeze(-2) for a in step.arrays], step.slope))
+            continue
+        weight, bias = step.arrays
+        if weight.size == math.prod(weight.shape[-2:]) and bias.size == bias.shape[-1]:
+            x = project(x, weight.reshape(weight.shape[-2:]), bias.ravel())
+        else:  # `vmap` has batched them
+            x = (x[..., None, :] @ weight + bias).squeeze(-2)
     return x[..., None, :]
 
 
-def pack(xp: Any, steps: Sequence[Step], inputs: int) -> tuple[np.ndarray, Any]:
+def lay_out(xp: Any, steps: Sequence[Step], inputs: int, pack: Rule) -> tuple[np.ndarray, Any]:
     """The kernel's program, and `(groups, size)` weights, from arrays `(groups, rows, columns)`."""
     groups, width, program, parts = len(jax.tree.leaves(steps)[0]), inputs, [], []
     for step in steps:
-        if step.arrays:
-            rows = xp.concatenate(step.arrays[::-1] if step.name == "dense" else step.arrays, 1)
-            width = rows.shape[-1]
-            rows = xp.pad(rows, [(0, 0), (0, 0), (0, -width % STRIP)])
-            if step.name == "dense":
-                rows = rows.reshape(*rows.shape[:2], -1, STRIP).swapaxes(1, 2)
+        width = step.arrays[0].shape[-1] if step.arrays else width
+        if step.name == "dense":
+            part = pack(*step.arrays)
+        elif step.arrays:
+            part = xp.pad(xp.concatenate(step.arrays, 1), [(0, 0), (0, 0), (0, -width % LINE)])
         else:
-            rows = xp.full((groups, STRIP), step.slope, np.float32)
+            part = xp.full((groups, LINE), step.slope, np.float32)
         program.append((_CODES[step.name], width))
-        parts.append(rows.reshape(groups, -1))
+        parts.append(part.reshape(groups, -1))
     return np.array(program, np.int32), xp.concatenate(parts, 1)
 
 
 def _kernel(x: Array, *arrays: Array, axes: Any, program: Any) -> Array:
     steps = jax.tree.unflatten(program, in_groups(x, *arrays, core_ndim=2))
-    codes, weights = pack(jnp, steps, x.shape[-1])
+    codes, weights = lay_out(jnp, steps, x.shape[-1], pack_in_program)
     operands = x.reshape(len(weights), -1, x.shape[-1]), jnp.asarray(codes), weights
     shape = (*operands[0].shape[:2], int(codes[-1, 1]))
     y = _native.call("dense_stack", operands, _native.typed(shape))
@@ -103,8 +149,7 @@ def _kernel(x: Array, *arrays: Array, axes: Any, program: Any) -> Array:
 def _is_faster(x: Any, *arrays: Any, **settings: Any) -> bool:
     """The weights are packed at every call, which costs as much as some tens of rows."""
     groups = math.prod(group_shape(x, *arrays, core_ndim=2))
-    size = sum(math.prod(a.shape[-2:]) for a in arrays)
-    return math.prod(x.shape[:-1]) >= 256 * groups and size <= MOST_WEIGHTS
+    return math.prod(x.shape[:-1]) >= 256 * groups
 
 
 STACK = Op(

@@ -7,12 +7,17 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxnets_kernels import _native
-from jaxnets_kernels._activations import PLAIN
+from jaxnets_kernels._activations import PLAIN, activate
 from jaxnets_kernels._op import Op
 
 
 def gelu(x: Array, backend: str | None = None) -> Array:
     return FORWARD(x, axes=tuple(range(x.ndim)), backend=backend)
+
+
+def activate_fastest(x: Array, name: str, slope: float | None = None) -> Array:
+    """`activate`, through the kernel where the function has one."""
+    return gelu(x) if name == "gelu" else activate(x, name, slope)
 
 
 def _backward(g: Array, x: Array, *, axes: Any) -> Array:

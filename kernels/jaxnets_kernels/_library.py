@@ -10,6 +10,8 @@ from pathlib import Path
 
 import jax
 
+from jaxnets_kernels._threads import usable_cores
+
 _REMEDY = "install a C++17 compiler and reinstall jaxnets"
 
 
@@ -36,6 +38,11 @@ def _load() -> ctypes.CDLL | str:
     except OSError as error:
         return f"its library does not load ({error}); {_REMEDY}"
     library.jaxnets_isa_name.restype = library.jaxnets_kernel_name.restype = ctypes.c_char_p
+    library.jaxnets_packed_size.restype, library.jaxnets_pack.restype = (
+        ctypes.c_int64,
+        ctypes.c_bool,
+    )
+    library.jaxnets_limit_threads(usable_cores())
     handler = jax.ffi.pycapsule(library.jaxnets_handler)
     for name in _names(library.jaxnets_kernel_name):
         jax.ffi.register_ffi_target(f"jaxnets_{name}", handler, platform="cpu")
@@ -46,6 +53,13 @@ def library() -> ctypes.CDLL | None:
     """The library, with its kernels registered with XLA; None where there is none."""
     loaded = _load()
     return None if isinstance(loaded, str) else loaded
+
+
+def required() -> ctypes.CDLL:
+    """The library, for a caller that knows it to be there."""
+    if isinstance(loaded := _load(), str):
+        raise RuntimeError(f"the native back end is needed, but {loaded}")
+    return loaded
 
 
 def why_missing() -> str | None:
@@ -62,6 +76,4 @@ def instruction_sets() -> list[str]:
 
 def use_instruction_set(name: str) -> None:
     """Switches every kernel, compiled programs included. The fastest is the default."""
-    index, loaded = instruction_sets().index(name), library()
-    assert loaded is not None
-    loaded.jaxnets_use_isa(ctypes.c_size_t(index))
+    required().jaxnets_use_isa(ctypes.c_size_t(instruction_sets().index(name)))

@@ -227,3 +227,20 @@ def test_gelu_and_its_derivatives(backend):
     program = jax.jit(derivatives(functools.partial(gelu, backend=backend)))
     for _ in in_every_instruction_set(backend):
         jax.tree.map(assert_close, program(x), expected)
+
+
+@every_backend
+def test_sequences_end_to_end_with_queries_that_need_no_answer(backend):
+    lengths = [1, 300, 0, 49, 7, 13]  # the last is padding, and so is the end of the one before
+    segments = np.repeat(np.arange(6), lengths)[None]
+    kept, arrays = np.arange(370)[None] < 355, [normal((1, 370, 6), i) for i in range(3)]
+    visible = (segments[:, :, None] == segments[:, None]) & kept[:, None] & kept[..., None]
+
+    def ours(*arrays):
+        mask = Mask(keys=kept, segments=segments, masks_queries=True)
+        return [jnp.where(kept[..., None], attend(*arrays, mask, heads=2, backend=backend), 0)]
+
+    oracle = functools.partial(textbook, visible=visible, heads=2, quiet=False)
+    expected, program = in_float64(with_gradients(oracle), *arrays), jax.jit(with_gradients(ours))
+    for _ in in_every_instruction_set(backend):
+        assert_all_close(program(*arrays), expected)

@@ -103,3 +103,11 @@ def test_widths_that_do_not_chain_name_the_layer():
     model = jn.Sequential(jn.Dense(6, 3), jn.Activation("tanh"), jn.Dense(4, 2))
     with pytest.raises(ValueError, match=r"Dense\(4, 2\).*\(\.\.\., 4\), got \(300, 3\)"):
         model.apply(trees(model)[0], X)
+
+
+@pytest.mark.parametrize("norm", ["pre", "post"])
+def test_a_blocks_activation_residuals_and_mask_are_in_its_products(norm):
+    block, x = jn.TransformerBlock(6, 2, norm=norm), X.reshape(100, 3, 6)
+    traced = jax.jit(block.apply).trace(trees(block)[0], x, mask=x[..., 0] > 0)
+    names = list(primitives(traced.jaxpr))
+    assert (names.count("jaxnets_dense"), {"add", "jaxnets_gelu"} & {*names}) == (6, set())

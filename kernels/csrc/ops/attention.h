@@ -4,11 +4,11 @@
 // that sees some of it; the rest of the work is skipped. The forward kernel rescales a query's
 // output as its largest logit grows, and leaves that logit and the sum of exponentials for the
 // backward kernel. Weights exist only in cache, and scratch space does not grow with the length.
-// Heads are read where they lie, so nothing is transposed in memory.
+// Sequences that lie end to end in one row are taken one at a time. Heads are read where they lie,
+// so nothing is transposed in memory.
 #pragma once
 
-#include "../matrix.h"
-#include "../threads.h"
+#include "../gemm.h"
 
 namespace jaxnets {
 namespace {
@@ -48,7 +48,8 @@ class Head {
         scale(call.number("scale")),
         call_(call),
         gain_(call.number("gain")),
-        threshold_(call.number("threshold")) {}
+        threshold_(call.number("threshold")),
+        masks_queries_(call.number("masks_queries")) {}
 
   // A worker's scratch space, handed out in pieces. With no memory it only counts them.
   struct Scratch {
@@ -97,18 +98,17 @@ class Head {
   // block that does, with the keys cut after the last that the block sees.
   template <class Pack, class Visit>
   void for_tiles(const Pack& pack, const Visit& visit) const {
-    for (Index first = 0; first < length; first += tile) {
-      Span keys{first, lesser(tile, length - first)};
-      while (keys.count && !kept()[first + keys.count - 1]) --keys.count;
-      const Range key_ids(key_segments(), keys);
-      bool packed = false;
-      for (Index q = 0; q < time; q += block) {
-        const Span queries{q, lesser(block, time - q)};
-        const Index seen = reach(q + queries.count - 1, keys);
-        if (!seen || !key_ids.overlaps(Range(segments(), queries))) continue;
-        if (!packed) pack(keys), packed = true;
-        visit(queries, Span{first, seen});
-      }
+    const int32_t *ids = segments(), *key_ids = key_segments();
+    if (!is_sorted(ids, time) || !is_sorted(key_ids, length)) {
+      return for_tiles({0, time}, {0, length}, pack, visit);
+    }
+    for (Index q = 0, k = 0; k < length;) {
+      const int32_t id = key_ids[k];
+      while (q < time && ids[q] < id) ++q;
+      const Index first_query = q, first_key = k;
+      while (q < time && ids[q] == id) ++q;
+      while (k < length && key_ids[k] == id) ++k;
+      for_tiles({first_query, q - first_query}, {first_key, k - first_key}, pack, visit);
     }
   }
 
@@ -165,6 +165,36 @@ class Head {
     int32_t low = INT32_MAX, high = INT32_MIN;
   };
 
+  static bool is_sorted(const int32_t* ids, Index count) {
+    for (Index i = 1; i < count; ++i) {
+      if (ids[i] < ids[i - 1]) return false;
+    }
+    return true;
+  }
+
+  Span without_trailing_padding(Span span) const {
+    while (span.count && !kept()[span.first + span.count - 1]) --span.count;
+    return span;
+  }
+
+  template <class Pack, class Visit>
+  void for_tiles(Span all_queries, Span all_keys, const Pack& pack, const Visit& visit) const {
+    if (masks_queries_) all_queries = without_trailing_padding(all_queries);
+    for (Index k = 0; k < all_keys.count; k += tile) {
+      const Span keys =
+          without_trailing_padding({all_keys.first + k, lesser(tile, all_keys.count - k)});
+      const Range key_ids(key_segments(), keys);
+      bool packed = false;
+      for (Index q = 0; q < all_queries.count; q += block) {
+        const Span queries{all_queries.first + q, lesser(block, all_queries.count - q)};
+        const Index seen = reach(queries.first + queries.count - 1, keys);
+        if (!seen || !key_ids.overlaps(Range(segments(), queries))) continue;
+        if (!packed) pack(keys), packed = true;
+        visit(queries, Span{keys.first, seen});
+      }
+    }
+  }
+
   template <class T>
   const T* operand(int index, Index per_row) const {
     return static_cast<const T*>(call_.operands[index].data) + row_ * per_row;
@@ -181,6 +211,7 @@ class Head {
   const Call& call_;
   const float gain_;
   const uint32_t threshold_;
+  const bool masks_queries_;  // whether `kept` applies to the queries too
   Index row_ = 0, head_ = 0;
 };
 
@@ -211,8 +242,8 @@ void attention(const Call& call) {
       values = h.pack_kept(call.operands[2], keys, b.values);
     };
     h.for_tiles(pack, [&](Span queries, Span keys) {
-      const Index vectors = ceil_div<Index>(keys.count, kLanes);
-      keys_across.multiply(query.from(queries.first), queries.count, b.weights, 0, vectors);
+      const Index columns = round_up(keys.count, kLanes);
+      keys_across.multiply(query.from(queries.first), queries.count, b.weights, 0, columns);
       float old_share[Head::kBlock], new_share[Head::kBlock];
       for (Index i = 0, q = queries.first; i < queries.count; ++i, ++q) {
         float* line = b.weights[i];
@@ -234,8 +265,8 @@ void attention(const Call& call) {
         tops[q] = top, totals[q] = before + combine_lanes<Sum>(sum);
         new_share[i] = reciprocal_or_zero(totals[q]), old_share[i] = before * new_share[i];
       }
-      values.first_rows(keys.count)
-          .multiply(RowsOf<const float>(b.weights), queries.count, b.sums, 0, values.vectors());
+      values.rows(0, keys.count)
+          .multiply(RowsOf<const float>(b.weights), queries.count, b.sums, 0, values.whole_width());
       for (Index i = 0; i < queries.count; ++i) {
         float *out = output[queries.first + i], *sums = b.sums[i];
         for_vectors(h.size, [&](auto at) JN_LAMBDA {
@@ -256,10 +287,9 @@ void attention_backward(const Call& call) {
           keys(scratch.matrix(h.tile, h.size)),
           block(scratch.matrix(h.block, h.size)),
           weights(scratch.rows(h.block, h.tile)),
-          slopes(scratch.rows(h.block, h.tile)),
-          spare(scratch.rows(greater(h.block, h.tile), h.size)) {}
+          slopes(scratch.rows(h.block, h.tile)) {}
     float *keys_across, *values_across, *keys, *block;
-    RowsOf<float> weights, slopes, spare;
+    RowsOf<float> weights, slopes;
   };
   Head::for_each<Buffers>(call, [&](const Head& h, const Buffers& b) {
     const RowsOf<const float> query = h.of(call.operands[0]), g = h.of(call.operands[8]);
@@ -274,9 +304,9 @@ void attention_backward(const Call& call) {
       keys_down = h.pack_kept(call.operands[1], keys, b.keys);
     };
     h.for_tiles(pack, [&](Span queries, Span keys) {
-      const Index vectors = ceil_div<Index>(keys.count, kLanes);
-      keys_across.multiply(query.from(queries.first), queries.count, b.weights, 0, vectors);
-      values_across.multiply(g.from(queries.first), queries.count, b.slopes, 0, vectors);
+      const Index columns = round_up(keys.count, kLanes);
+      keys_across.multiply(query.from(queries.first), queries.count, b.weights, 0, columns);
+      values_across.multiply(g.from(queries.first), queries.count, b.slopes, 0, columns);
       for (Index i = 0, q = queries.first; i < queries.count; ++i, ++q) {
         // Softmax's backward pass needs the sum of weights times slopes, which is g . output.
         Vec products{};
@@ -292,14 +322,14 @@ void attention_backward(const Call& call) {
           store(slopes + k, sees ? (load(slopes + k) * kept - dot) * weight * scale : Vec{});
         });
       }
-      keys_down.first_rows(keys.count)
-          .multiply_into(h.of(call.results[0]).from(queries.first), true,
-                         RowsOf<const float>(b.slopes), queries.count, b.spare);
+      keys_down.rows(0, keys.count)
+          .multiply(RowsOf<const float>(b.slopes), queries.count,
+                    h.of(call.results[0]).from(queries.first), 0, h.size, true);
       const auto add_transposed = [&](const Array& result, RowsOf<float> left, auto right) {
         const Matrix block(queries.count, h.size, b.block);
         block.pack(right.from(queries.first), nullptr);
-        block.multiply_into(h.of(result).from(keys.first), true, ColumnsOf{left.data, left.stride},
-                            keys.count, b.spare);
+        block.multiply(ColumnsOf{left.data, left.stride}, keys.count, h.of(result).from(keys.first),
+                       0, h.size, true);
       };
       add_transposed(call.results[1], b.slopes, query);
       add_transposed(call.results[2], b.weights, g);

@@ -3,8 +3,7 @@
 #pragma once
 
 #include "../activations.h"
-#include "../matrix.h"
-#include "../threads.h"
+#include "../gemm.h"
 
 namespace jaxnets {
 namespace {
@@ -38,18 +37,17 @@ void run_block(const Step* step, const Step* end, float* weights, RowsOf<const f
   for (Index width = x.stride; step < end; weights += step->floats(width), width = step++->width) {
     // Only `y` lacks room for whole vectors.
     const bool last = step + 1 == end;
-    const Index whole = ceil_div<Index>(step->width, kLanes) * kLanes;
+    const Index whole = round_up(step->width, kLanes);
     RowsOf<float> to{buffer, padded(step->width)};
     if (step->kind == Step::kDense) {
       const Matrix matrix(width, step->width, weights);
       if (last && whole == step->width && width * whole <= kSmall) {
         // Whole rows in order, so that memory sees a few streams of stores among the arithmetic.
         for (Index r = 0; r < rows; r += kTileRows) {
-          matrix.multiply(x.from(r), lesser<Index>(kTileRows, rows - r), y.from(r), 0,
-                          matrix.vectors());
+          matrix.multiply(x.from(r), lesser<Index>(kTileRows, rows - r), y.from(r), 0, whole);
         }
       } else {
-        matrix.multiply(x, rows, to, 0, matrix.vectors());
+        matrix.multiply(x, rows, to, 0, whole);
         for (Index r = 0; last && r < rows; ++r) copy(to[r], y[r], step->width);
       }
     } else {

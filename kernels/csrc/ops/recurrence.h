@@ -7,8 +7,7 @@
 #pragma once
 
 #include "../activations.h"
-#include "../matrix.h"
-#include "../threads.h"
+#include "../gemm.h"
 
 namespace jaxnets {
 namespace {
@@ -94,7 +93,7 @@ class Loop {
     for (Index group = 0; group < groups_; ++group) {
       const float* source = floats(call_.operands[2]) + group * depth * across;
       backward_ ? weights.pack_transposed({source, depth})
-                : weights.pack({source, across}, nullptr);
+                : weights.pack(RowsOf<const float>{source, across}, nullptr);
       share_out(call_, workers, pieces, [&](Index worker, Index piece) {
         const RowsOf<float> left = lefts.from(worker * room),
                             product = products.from(worker * room);
@@ -138,10 +137,11 @@ class Loop {
 
   void multiply(const Matrix& weights, RowsOf<const float> left, Index rows, RowsOf<float> product,
                 Index threads) const {
-    const Index runs = ceil_div<Index>(weights.vectors(), kMostVectors);
-    const Index parts = lesser(threads, runs), span = ceil_div(runs, parts) * kMostVectors;
+    const Index run = kMostVectors * kLanes, runs = ceil_div(weights.width, run);
+    const Index parts = lesser(threads, runs), span = ceil_div(runs, parts) * run;
     share_out(call_, parts, parts, [&](Index, Index i) {
-      weights.multiply(left, rows, product, i * span, lesser(weights.vectors(), (i + 1) * span));
+      weights.multiply(left, rows, product, i * span,
+                       lesser(weights.whole_width(), (i + 1) * span));
     });
   }
 

@@ -11,14 +11,21 @@ from jaxnets.interop._onnx.graph import Graph, Value
 from jaxnets.interop._onnx.rules.shapes import reshape
 from jaxnets.interop._onnx.translate import call, rule
 from jaxnets_kernels._dense_stack import STACK
+from jaxnets_kernels._gelu import activate_fastest
 from jaxnets_kernels._maths import keep, lowest, peak
 
 
 @rule("jaxnets_dense")
-def _dense(g: Graph, out: Any, x: Value, weight: Value, *bias: Value, axes: Any) -> Any:
+def _dense(
+    g: Graph, out: Any, x: Value, weight: Value, *others: Value, axes: Any, form: Any
+) -> Any:
     """Without the op's extra axes, so that runtimes see a plain product and its bias."""
-    if any(math.prod(a.shape[:-2]) != 1 for a in (weight, *bias)):
+    fused = jax.tree.unflatten(form, others)
+    bias = [] if fused.bias is None else [fused.bias]
+    if fused.scale is not None or any(math.prod(a.shape[:-2]) != 1 for a in (weight, *bias)):
         return None
+    if fused.mask is not None:
+        (x,) = call(g, keep, x, fused.mask)
     rows = reshape(g, x, (*x.shape[:-2], x.shape[-1]))
     factors, shape = (
         (rows, reshape(g, weight, weight.shape[-2:])),
@@ -27,7 +34,9 @@ def _dense(g: Graph, out: Any, x: Value, weight: Value, *bias: Value, axes: Any)
     y = Value(g.op("MatMul", *factors), shape, x.dtype, factors=factors)
     for row in bias:
         y = y.like(g.op("Add", y, reshape(g, row, row.shape[-1:])))
-    return reshape(g, y, out.shape)
+    (y,) = call(g, lambda y: activate_fastest(y, fused.activation, fused.slope), y)
+    y = reshape(g, y, out.shape)
+    return y if fused.residual is None else g.op("Add", fused.residual, y)
 
 
 def _masked(g: Graph, kind: str, fill: float, x: Value, mask: Any, axis: int) -> Any:

@@ -1,0 +1,167 @@
+"""The matrix-product driver, with all that it fuses, in float32 and int8, against NumPy."""
+
+import functools
+import os
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from numpy.testing import assert_array_equal
+
+from jaxnets_kernels import _library
+from jaxnets_kernels._affine import project
+from jaxnets_kernels._int8 import quantize_columns, quantize_rows
+from jaxnets_kernels._packing import find_packed, pack, using_packed
+
+from .cases import assert_close, every_backend, in_every_instruction_set, needs_native, normal
+from .test_dense_stack import DEFINITIONS
+from .test_sharding import every_mode, run, shard
+
+# Around the edges of a tile, a block of rows, a band of columns and a block of the depth.
+SHAPES = [(1, 5, 3), (7, 385, 17), (3, 16, 130), (200, 33, 530), (13, 2500, 49), (2, 9, 2100)]
+every_shape = pytest.mark.parametrize(("rows", "inputs", "outputs"), SHAPES)
+
+
+def levels(rows, inputs, seed=0):
+    """Rows that 256 levels hold exactly: integers, times a power of two."""
+    random = np.random.default_rng(seed)
+    x = random.choice([0, 255, 255, *range(256)], (rows, inputs))
+    x[:, :2] = 0, 255
+    steps = 2.0 ** random.integers(-9, 2, (rows, 1))
+    return ((x - random.choice([0, 0, 1, 128, 255], (rows, 1))) * steps).astype(np.float32)
+
+
+def int8_weights(inputs, outputs, extreme):
+    """With `extreme`, any bytes at all, which would saturate x86's 16-bit sums."""
+    if not extreme:
+        return quantize_columns(normal((inputs, outputs), 1))
+    values = np.random.default_rng(1).choice([-128, 127, 127, 3], (inputs, outputs))
+    return values.astype(np.int8), np.abs(normal(outputs, 2))
+
+
+@every_backend
+@every_shape
+def test_a_mask_an_activation_and_a_residual(backend, rows, inputs, outputs):
+    x, weight = normal((rows, inputs)), normal((inputs, outputs), 1) / inputs**0.5
+    bias, residual, mask = normal(outputs, 2), normal((rows, outputs), 3), np.arange(rows) % 3 != 1
+    expected = DEFINITIONS["gelu"](np.where(mask[:, None], x, 0.0) @ weight.astype(float) + bias)
+    x[~mask] = np.nan
+    fused = functools.partial(
+        project, x, weight, bias, mask=mask, activation="gelu", backend=backend
+    )
+    for _ in in_every_instruction_set(backend):
+        assert_close(fused(), expected)
+        assert_close(y := fused(residual=residual), expected + residual)
+        if backend == "native":
+            assert_array_equal(fused(residual=residual, packed=pack(weight, bias)), y)
+
+
+@every_backend
+@pytest.mark.parametrize(("rows", "kept"), [(700, 0.6), (70, 0)])
+def test_gradients_leave_masked_rows_out(backend, rows, kept):
+    x, weight, g = normal((rows, 45)), normal((45, 130), 1) / 7, normal((rows, 130), 2)
+    mask, bias = np.random.default_rng(0).random(rows) < kept, normal(130, 3)
+    clean = np.where(mask[:, None], x, 0).astype(float)
+    slopes = g * (1 - np.tanh(clean @ weight + bias) ** 2)
+    expected = slopes @ weight.T * mask[:, None], clean.T @ slopes, slopes.sum(0), g
+    x[~mask] = np.nan
+
+    def f(x, weight, bias, residual):
+        return project(
+            x, weight, bias, mask=mask, activation="tanh", residual=residual, backend=backend
+        )
+
+    pull = jax.jit(lambda *arrays: jax.vjp(f, *arrays)[1](g))
+    for _ in in_every_instruction_set(backend):
+        for pair in zip(pull(x, weight, bias, g), expected, strict=True):
+            assert_close(*pair)
+
+
+@every_backend
+@every_shape
+@pytest.mark.parametrize("extreme", [False, True])
+def test_int8_sums_are_exact(backend, rows, inputs, outputs, extreme):
+    x, (weight, _) = levels(rows, inputs), int8_weights(inputs, outputs, extreme)
+    ones, expected = np.ones(outputs, np.float32), (x.astype(float) @ weight).astype(np.float32)
+    product = functools.partial(project, x, weight, None, ones, backend=backend)
+    for _ in in_every_instruction_set(backend):
+        assert_array_equal(product(), expected)
+        if backend == "native":
+            assert_array_equal(product(packed=pack(weight, None, ones)), expected)
+
+
+@every_backend
+def test_an_int8_row_owes_nothing_to_the_others(backend):
+    x, (weight, scale), bias = normal((9, 70)), int8_weights(70, 33, False), normal(33, 3)
+    x[1:7] *= np.float32([[1e30], [0], [1e-20], [1], [1], [1]])
+    x[4, 69], x[5, 0], x[6, 8] = np.nan, np.inf, np.nan
+    mask, product = np.arange(9) != 6, functools.partial(project, backend=backend)
+    for _ in in_every_instruction_set(backend):
+        y = np.asarray(product(x, weight, bias, scale, mask=mask))
+        assert np.isnan(y[4:6]).all()
+        assert_array_equal(y[[2, 3, 6]], [bias] * 3)
+        for row in (0, 1, 8):
+            assert_close(product(x[row], weight, bias, scale), y[row], slack=0.1)
+            exact = x[row].astype(float) @ (weight * scale) + bias
+            assert np.abs(y[row] - exact).max() < 0.02 * np.abs(exact).max()
+
+
+@needs_native
+def test_the_int8_kernel_rounds_as_its_reference_does():
+    x, (weight, scale) = normal((300, 97)) ** 3, int8_weights(97, 50, False)
+    both = functools.partial(project, x, weight, normal(50), scale, activation="relu")
+    for _ in in_every_instruction_set("native"):
+        assert_close(both(backend="native"), np.asarray(both(backend="xla"), float))
+
+
+@every_backend
+def test_int8_under_vmap_and_grad(backend):
+    x, (weight, scale) = levels(6, 20).reshape(2, 3, 20), int8_weights(20, 5, False)
+    weights, product = np.stack([weight, -weight]), functools.partial(project, backend=backend)
+    y = jax.vmap(lambda x, w: product(x, w, None, scale))(x, weights)
+    assert_close(y, x.astype(float) @ weights * scale)
+    dx, d_scale = jax.grad(lambda x, s: product(x, weight, None, s).sum(), (0, 1))(x, scale)
+    assert_close(dx, np.broadcast_to(weight @ scale.astype(float), x.shape))
+    assert_close(d_scale, x.sum((0, 1), float) @ weight)
+
+
+@needs_native
+@every_mode
+def test_int8_rows_with_sharding(mode):
+    x, (weight, scale), mask = levels(64, 40), int8_weights(40, 50, False), np.arange(64) % 5 > 0
+    rows, kept = (shard(a, mode, ("a", "b")) for a in (x, mask))
+    with jax.set_mesh(rows.sharding.mesh):
+        y, text = run(lambda x, mask: project(x, weight, None, scale, mask=mask), rows, kept)
+    assert "jaxnets_dense_int8" in text
+    assert_close(y, x * mask[:, None].astype(float) @ weight * scale)
+
+
+@settings(max_examples=40)
+@given(st.integers(1, 40), st.integers(0, 99), st.sampled_from([1, 3, 0]))
+def test_rounded_weights_are_near_and_cannot_saturate(inputs, seed, power):
+    weight = normal((inputs, 6), seed) ** power * np.float32([1, -1, 0, 1e-30, 1e30, 3])
+    values, scale = quantize_columns(weight)
+    assert (np.abs(values * scale.astype(float) - weight) <= 0.5001 * scale).all()
+    assert (scale <= np.maximum(np.abs(weight).max(0) / 31, 2e-38)).all()
+    for first in (k for k in range(inputs) if k % 8 in (0, 2)):
+        four = values[[k for k in first + np.array([0, 1, 4, 5]) if k < inputs]].astype(int)
+        assert 255 * np.maximum(four.clip(0).sum(0), -four.clip(None, 0).sum(0)).max() < 2**15
+    values, scale = quantize_rows(weight.T)
+    assert (
+        np.abs(values * scale[:, None].astype(float) - weight.T) <= 0.5001 * scale[:, None]
+    ).all()
+
+
+def test_packed_weights_are_known_by_identity():
+    weight, packed = jnp.ones((2, 2)), object()
+    with using_packed([([weight], packed)]):
+        assert (find_packed([weight]), find_packed([weight + 0])) == (packed, None)
+    assert find_packed([weight]) is None
+
+
+@pytest.mark.skipif("JAXNETS_TEST_SERVER" not in os.environ, reason="for `make test-aarch64`")
+def test_the_emulator_runs_both_of_arms_instruction_sets():
+    assert _library.instruction_sets() == ["neondot", "neon"]
