@@ -3,7 +3,7 @@
 from typing import TYPE_CHECKING
 
 from jaxnets import _lazy, kernels
-from jaxnets._surgery import astype, replace
+from jaxnets._surgery import astype, quantize, replace
 from jaxnets.checkpoint import Checkpoint, load, save
 from jaxnets.layers._activation import Activation
 from jaxnets.layers._attention import MultiHeadAttention
@@ -115,6 +115,7 @@ __all__ = [
     "interop",
     "kernels",
     "load",
+    "quantize",
     "register",
     "replace",
     "save",

@@ -1,15 +1,38 @@
 """Which devices share the rows of a batch, and how precisely they multiply matrices."""
 
 import dataclasses
+import os
 from collections.abc import Sequence
 from typing import Any
 
 import jax
 import numpy as np
+from jax._src.xla_bridge import backends_are_initialized  # JAX has no public way to ask
 
 from jaxnets._errors import InputError
 
 PRECISIONS = "float32", "tensorfloat32", "bfloat16"
+
+
+_forked_from: set[int] = set()  # the processes that forked while JAX was running
+
+
+def _note_fork() -> None:
+    if backends_are_initialized():
+        _forked_from.add(os.getpid())
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(before=_note_fork)
+
+
+def check_not_forked() -> None:
+    """JAX's threads do not survive a fork, so a compiled program would wait for them for ever."""
+    if _forked_from and _forked_from != {os.getpid()}:
+        raise RuntimeError(
+            "JAX cannot run in a process that was forked after it had started. Start processes "
+            'with multiprocessing.get_context("spawn"), or use threads.'
+        )
 
 
 def check_precision(precision: str) -> str:

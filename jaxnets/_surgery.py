@@ -1,5 +1,6 @@
 """Changing a model together with its arrays."""
 
+import dataclasses
 from collections.abc import Callable
 from typing import Any
 
@@ -11,9 +12,13 @@ from jax import Array
 from jaxnets._errors import InputError
 from jaxnets.checkpoint import Checkpoint
 from jaxnets.layers._base import Layer, Params, State
-from jaxnets.layers._checks import check_model
+from jaxnets.layers._checks import check_model, unpack
 from jaxnets.layers._composite import Composite
+from jaxnets.layers._dense import Dense
+from jaxnets.layers._embedding import Embedding
+from jaxnets.layers._int8 import Int8Dense, Int8Embedding
 from jaxnets.layers._paths import Globs, Patterns, walk
+from jaxnets_kernels._int8 import MOST_INPUTS, quantize_columns, quantize_rows
 
 Change = Callable[[Layer, Params, State], Any]
 
@@ -91,6 +96,58 @@ def _taking_over(layer: Layer, old: Checkpoint, path: str) -> Checkpoint:
             "pass key= to draw new ones"
         )
     return Checkpoint(layer, old.params, old.state)
+
+
+def quantize(
+    model: Layer, params: Params, state: State | None = None, *, at: Patterns = "*"
+) -> Checkpoint:
+    """The model with int8 weights in its `Dense` and `Embedding` layers. Nothing is mutated.
+
+    It takes and gives the same shapes, is about a quarter of the size, and on a CPU is about twice
+    as fast. Each dense layer's output is off by about 1% of its spread. See docs/prediction.md.
+
+    Args:
+        model: Any layer.
+        params: Its parameters, shaped as by `init`.
+        state: Its state, if it has any.
+        at: Patterns over the paths of the layers to change, such as `"!head"` for all but that.
+
+    >>> import jaxnets as jn
+    >>> model = jn.MLP([3, 8, 2])
+    >>> model, params, _ = quantize(model, model.init(jax.random.key(0)))
+    >>> params["0"]["int8_weight"].dtype.name, model.apply(params, jnp.ones(3)).shape
+    ('int8', (2,))
+    """
+    check_model(model)
+    old = Checkpoint(model, params, state or {})
+    new = replace(*old, at=at, by=_in_int8) if any(walk(model)) else _checked(_in_int8(*old))
+    layers = [new.model, *(layer for _, layer in walk(new.model))]
+    if not any(isinstance(layer, Int8Dense | Int8Embedding) for layer in layers):
+        raise InputError(
+            f"{model!r} has no Dense or Embedding layer to give int8 weights; leave it as it is"
+        )
+    return new
+
+
+def _in_int8(layer: Layer, params: Params, state: State) -> tuple[Layer, Params, State]:
+    """A subclass may compute anything, so it stays as it is."""
+
+    def finite(array: Any) -> np.ndarray:
+        if not np.isfinite(array := np.asarray(array, np.float32)).all():
+            raise InputError(f"{layer!r} has weights that are not finite, which int8 cannot hold")
+        return array
+
+    if type(layer) is Dense and layer.inputs <= MOST_INPUTS:
+        weight, *bias = layer._unpack(params)
+        values, scale = quantize_columns(finite(weight))
+        row = np.asarray(bias[0], np.float32) if bias else np.zeros_like(scale)
+        arrays = {"int8_weight": values, "bias": row, "scale": scale}
+        return Int8Dense(layer.inputs, layer.outputs), jax.device_put(arrays), state
+    if type(layer) is Embedding:
+        (table,) = unpack(layer, params, table=(layer.vocabulary, layer.features))
+        arrays = dict(zip(["int8_table", "scale"], quantize_rows(finite(table)), strict=True))
+        return Int8Embedding(**dataclasses.asdict(layer)), jax.device_put(arrays), state
+    return layer, params, state
 
 
 def astype(tree: Any, dtype: Any) -> Any:

@@ -398,3 +398,26 @@ def test_working_memory_at_ten_million_rows(route, tmp_path):
 def test_chunks_are_sized_for_the_device(width, platform, rows):
     x = jax.ShapeDtypeStruct((_chunks._PROBE_ROWS, width), "float32")
     assert _chunks.rows_that_fit(jax.make_jaxpr(jnp.sin)(x).jaxpr, platform) == rows
+
+
+@dataclasses.dataclass(frozen=True)
+class Doubling(jn.Composite):
+    """It runs its child as it is, and then with other weights."""
+
+    inner: jn.Layer
+
+    def forward(self, run, x, mask):
+        doubled = jax.tree.map(lambda a: 2 * a, run.params["inner"])
+        return run("inner", x, mask) + self.inner.apply(doubled, x, mask=mask)
+
+
+@needs_native
+def test_weights_are_packed_once_and_never_stand_in_for_others():
+    weight, bias, x = normal((130, 140)), normal(140, 1), normal((3, 130), 2)
+    model, params = Doubling(jn.Dense(130, 140)), {"inner": {"weight": weight, "bias": bias}}
+    predict = jn.Predictor(model, params, devices=ONE)
+    assert_close(predict(x), 3 * (x.astype(float) @ weight + bias))
+    assert_close(jax.grad(lambda x: predict(x).sum())(x), np.tile(3 * weight.sum(1, float), (3, 1)))
+    # So few rows go to the kernel only with packed weights.
+    [program] = next(iter(predict._batched._engines.values()))._programs.values()
+    assert program.as_text().count('target="jaxnets_dense"') == 1

@@ -60,7 +60,7 @@ def _rows_read(layer: Layer, ids: Any, mask: Any, size: int) -> np.ndarray:
     return np.where(kept, ids.astype(np.intp), -1)
 
 
-def _check_ids(layer: Layer, ids: Any, mask: Any, size: int) -> tuple[Array, Array | None]:
+def check_ids(layer: Layer, ids: Any, mask: Any, size: int) -> tuple[Array, Array | None]:
     if not any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves((ids, mask))):
         _rows_read(layer, ids, mask, size)
     ids = jnp.asarray(ids)
@@ -77,7 +77,7 @@ def take(table: Any, ids: Array, fill: float) -> Array:
     return jnp.asarray(table).at[ids].get(mode="fill", fill_value=fill, wrap_negative_indices=False)
 
 
-def _look_up(table: Any, ids: Array, mask: Array | None) -> Array:
+def look_up(table: Any, ids: Array, mask: Array | None) -> Array:
     """Zeros where masked, and NaN for an id outside the table."""
     rows = take(table, ids, np.nan)
     return (
@@ -141,7 +141,7 @@ class Embedding(Layer):
         self, params: Params, x: Any, *, mask: Array | None = None, state: State | None = None
     ) -> Array:
         (table,) = unpack(self, params, table=(self.vocabulary, self.features))
-        rows = _look_up(table, *_check_ids(self, x, mask, self.vocabulary))
+        rows = look_up(table, *check_ids(self, x, mask, self.vocabulary))
         return rows.astype(self.dtype or rows.dtype)
 
     def _lookups(self, x: Any, mask: Any) -> Lookups:
@@ -183,15 +183,15 @@ class EmbeddingBag(Layer):
         self, params: Params, x: Any, *, mask: Array | None = None, state: State | None = None
     ) -> Array:
         (table,) = unpack(self, params, table=(self.vocabulary, self.features))
-        ids, mask = _check_ids(
+        ids, mask = check_ids(
             self, x.ids if isinstance(x, PackedBags) else x, mask, self.vocabulary
         )
         if ids.ndim == 0:
             raise ValueError(f"{self!r}: expected ids of shape (..., length), got ()")
-        rows = _look_up(table, ids, mask)
+        rows = look_up(table, ids, mask)
         if self.pooling == "idf":
             (idf,) = unpack(self, state, "state", idf=(self.vocabulary,))
-            weights = _look_up(idf, ids, mask)
+            weights = look_up(idf, ids, mask)
         else:
             weights = jnp.ones(ids.shape, bool) if mask is None else mask
         weights = weights.astype(widen(rows).dtype)[..., None]

@@ -73,6 +73,23 @@ class RMSNorm(_Norm):
 
 @register
 @dataclasses.dataclass(frozen=True)
+class UnitNorm(Layer):
+    """Gives each vector length 1, but leaves zeros as they are: `(..., features)` in and out."""
+
+    def init(self, key: Array) -> Params:
+        return {}
+
+    def apply(
+        self, params: Params, x: Any, *, mask: Array | None = None, state: State | None = None
+    ) -> Array:
+        unpack(self, params)
+        x = check_input(self, x, mask)
+        squares = jnp.sum(widen(x) ** 2, -1, keepdims=True)
+        return (widen(x) * lax.rsqrt(jnp.maximum(squares, _LEAST_EPS))).astype(x.dtype)
+
+
+@register
+@dataclasses.dataclass(frozen=True)
 class GroupNorm(_Norm):
     """Gives each group of an example's features mean 0 and variance 1, then a scale and a bias.
 

@@ -6,6 +6,7 @@ import math
 from contextvars import ContextVar
 from typing import Any, ClassVar
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
@@ -148,12 +149,81 @@ class _GlobalPool(Layer):
         return None
 
 
+class _SequencePool(_GlobalPool):
+    """With `starts=`, rising integers `(..., n)`, a row holds `n` sequences that lie end to end.
+
+    The output is then `(..., n, features)`.
+    """
+
+    _rank = 1
+    _mode: ClassVar[str]
+
+    def apply(
+        self,
+        params: Params,
+        x: Any,
+        *,
+        mask: Array | None = None,
+        state: State | None = None,
+        starts: Any = None,
+    ) -> Array:
+        if starts is None:
+            return super().apply(params, x, mask=mask)
+        unpack(self, params)
+        return _pool_each(self, [self._mode], x, mask, starts)
+
+
+def _pool_each(layer: Layer, modes: Any, x: Any, mask: Any, starts: Any, skipped: Any = 0) -> Array:
+    """Joins what each mode makes of each sequence, leaving out its first `skipped` kept steps."""
+    x, starts = check_input(layer, x, mask, axes=AXES[1]), jnp.asarray(starts)
+    if not jnp.issubdtype(starts.dtype, jnp.integer):
+        raise TypeError(f"{layer!r}: expected integer starts, got dtype {starts.dtype}")
+    if not starts.ndim or starts.shape[:-1] != x.shape[:-2]:
+        shape = ", ".join(map(str, [*x.shape[:-2], "sequences"]))
+        raise ValueError(f"{layer!r}: expected starts of shape ({shape}), got {starts.shape}")
+
+    def of_row(x: Array, mask: Array, starts: Array, skipped: Array) -> Array:
+        steps = jnp.arange(len(x), dtype=jnp.int32)
+        owners = jnp.sum(steps[:, None] >= starts[None], -1, jnp.int32) - 1
+
+        def total(values: Array, of: Any = jax.ops.segment_sum) -> Array:
+            return of(values, owners, len(starts))
+
+        counted = mask.astype(jnp.int32)
+        lengths = total(counted)
+        ranks = jnp.cumsum(counted * (owners >= 0).astype(jnp.int32))
+        ranks -= (jnp.cumsum(lengths) - lengths)[owners]  # from 1 in each sequence
+        kept = mask & (ranks > skipped)
+        weights = {
+            "first": mask & (steps == starts[owners]),
+            "cls": kept & (ranks == skipped + 1),
+            "lasttoken": kept & (ranks == lengths[owners]),
+            "weightedmean": jnp.where(kept, ranks, 0),
+        }
+
+        def pool(mode: str) -> Array:
+            weight = weights.get(mode, kept).astype(x.dtype)[:, None]
+            size = total(weight)
+            if mode == "max":
+                return keep(total(keep(x, weight > 0, -math.inf), jax.ops.segment_max), size > 0)
+            size = jnp.maximum(size, 1)
+            sums = total(keep(x, weight > 0) * weight)
+            return sums / (jnp.sqrt(size) if mode == "mean_sqrt_len_tokens" else size)
+
+        return jnp.concatenate(list(map(pool, modes)), -1)
+
+    of_rows = functools.reduce(lambda f, _: jax.vmap(f), x.shape[:-2], of_row)
+    mask = jnp.ones(x.shape[:-1], bool) if mask is None else jnp.asarray(mask)
+    skipped = jnp.broadcast_to(jnp.asarray(skipped, jnp.int32), x.shape[:-2])
+    return of_rows(widen(x), mask, starts.astype(jnp.int32), skipped).astype(x.dtype)
+
+
 @register
 @dataclasses.dataclass(frozen=True)
-class GlobalMaxPool1D(_GlobalPool):
+class GlobalMaxPool1D(_SequencePool):
     """The maximum over the kept steps, or zeros: `(..., time, features) -> (..., features)`."""
 
-    _rank, _reduce = 1, staticmethod(internal_max)
+    _mode, _reduce = "max", staticmethod(internal_max)
 
 
 @register
@@ -166,10 +236,10 @@ class GlobalMaxPool2D(_GlobalPool):
 
 @register
 @dataclasses.dataclass(frozen=True)
-class GlobalAvgPool1D(_GlobalPool):
+class GlobalAvgPool1D(_SequencePool):
     """The mean over the kept steps, or zeros: `(..., time, features) -> (..., features)`."""
 
-    _rank, _reduce = 1, staticmethod(internal_mean)
+    _mode, _reduce = "mean", staticmethod(internal_mean)
 
 
 @register
@@ -182,11 +252,52 @@ class GlobalAvgPool2D(_GlobalPool):
 
 @register
 @dataclasses.dataclass(frozen=True)
-class FirstStep(_GlobalPool):
+class FirstStep(_SequencePool):
     """The first step, or zeros if it is masked: `(..., time, features) -> (..., features)`."""
 
-    _rank = 1
+    _mode = "first"
 
     @staticmethod
     def _reduce(x: Array, axes: Any, where: Any) -> Array:
         return x[..., 0, :]
+
+
+@register
+@dataclasses.dataclass(frozen=True)
+class SentencePooling(Layer):
+    """As in sentence-transformers: `(..., time, features) -> (..., len(modes) * features)`.
+
+    `apply` takes `starts=` as the other pools do, and leaves out the first `prompt_length=` tokens.
+    """
+
+    MODES: ClassVar = "cls", "max", "mean", "mean_sqrt_len_tokens", "weightedmean", "lasttoken"
+
+    modes: tuple[str, ...] = ("mean",)
+
+    def __post_init__(self) -> None:
+        if not self.modes or not set(self.modes) <= set(self.MODES):
+            raise ValueError(f"SentencePooling: expected modes of {self.MODES}, got {self.modes!r}")
+
+    def init(self, key: Array) -> Params:
+        return {}
+
+    def apply(
+        self,
+        params: Params,
+        x: Any,
+        *,
+        mask: Array | None = None,
+        state: State | None = None,
+        starts: Any = None,
+        prompt_length: Any = 0,
+    ) -> Array:
+        unpack(self, params)
+        if starts is not None:
+            return _pool_each(self, self.modes, x, mask, starts, prompt_length)
+        if self.modes == ("mean",) and isinstance(prompt_length, int) and not prompt_length:
+            return GlobalAvgPool1D().apply({}, x, mask=mask)  # which needs no scatter
+        starts = jnp.zeros((*jnp.shape(x)[:-2], 1), jnp.int32)
+        return _pool_each(self, self.modes, x, mask, starts, prompt_length)[..., 0, :]
+
+    def output_mask(self, mask: Array | None) -> None:
+        return None

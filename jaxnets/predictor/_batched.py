@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxnets import _rows
-from jaxnets._devices import Shardings, check_precision, choose_devices
+from jaxnets._devices import Shardings, check_not_forked, check_precision, choose_devices
 from jaxnets.predictor._chunks import Chunked
 
 with jax.core.eval_context():
@@ -239,6 +239,7 @@ def batched(
 @contextlib.contextmanager
 def _own_settings() -> Iterator[None]:
     """The programs are always compiled, and the caller's mesh need not name the rows' devices."""
+    check_not_forked()
     no_mesh = jax.sharding.get_abstract_mesh().empty
     with jax.disable_jit(False), contextlib.nullcontext() if no_mesh else jax.set_mesh(None):
         yield

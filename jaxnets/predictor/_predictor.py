@@ -10,12 +10,14 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxnets import _rows
+from jaxnets._devices import choose_devices
 from jaxnets.layers._base import Layer, Params, State
 from jaxnets.layers._composite import Composite, check_keywords, steps_of
 from jaxnets.layers._containers import takes_one_array
 from jaxnets.layers._embedding import InnerIds
 from jaxnets.layers._paths import first_layer
 from jaxnets.predictor._batched import Batched, is_tracing, over_batches
+from jaxnets.predictor._packed import apply_packed, pack_weights
 from jaxnets_kernels._direct import DirectStack, empty
 
 # Ids are checked, and rows converted for the kernel, this many numbers at a time.
@@ -67,19 +69,22 @@ class Predictor:
         def apply(fixed: Any, x: Any, mask: Any, keywords: Any) -> Any:
             if is_dense and isinstance(x, jax.Array) and x.dtype.kind in "iub" and dtype:
                 x = x.astype(dtype)  # these are no ids, and the layer would choose by their size
-            return model.apply(fixed[0], x, mask=mask, state=fixed[1], **keywords)
+            return apply_packed(model, fixed, x, mask=mask, **keywords)
 
         self._options: Any = {"devices": devices, "chunk_size": chunk_size, "precision": precision}
         self._model, self._fixed, self._wide = model, (params, state), dtype == np.float64
         self._width = is_dense and getattr(first, "inputs", getattr(first, "features", None))
         self._takes_one_array = takes_one_array(model)
         names = "x", "mask", "keywords"
-        self._batched = Batched(apply, 0, names, self._fixed, dtype, **self._options)
-        self._ids = ids = InnerIds(model)
-        self._find_ids = self._batched._with_function(lambda fixed, *row: ids.find(*fixed, *row))
-        self._direct = None
-        if dtype == np.float32 and [d.platform for d in self._batched._devices] == ["cpu"]:
+        chosen, self._direct = choose_devices(devices, local=True), None
+        if dtype == np.float32 and [device.platform for device in chosen] == ["cpu"]:
             self._direct = DirectStack.of(steps_of(model, params, state) or [])
+        packed = {} if self._direct else pack_weights(model, params, chosen)
+        self._batched = Batched(apply, 0, names, (*self._fixed, packed), dtype, **self._options)
+        self._ids = ids = InnerIds(model)
+        self._find_ids = self._batched._with_function(
+            lambda fixed, *row: ids.find(*fixed[:2], *row)
+        )
 
     def __repr__(self) -> str:
         return f"Predictor({self._model!r})"

@@ -6,6 +6,10 @@ import jax
 import numpy as np
 
 import jaxnets as jn
+from jaxnets.layers._int8 import Int8Dense, Int8Embedding
+from jaxnets.layers._normalization import UnitNorm
+from jaxnets.layers._pooling import SentencePooling
+from jaxnets.layers._positions import TokenTypes
 
 _random = np.random.default_rng(0)
 VECTORS = _random.standard_normal((2, 3, 4), np.float32)
@@ -74,6 +78,12 @@ CASES = [
     Case(jn.Reshape((2, -1), axes=2), SEQUENCES, any_length=False),
     Case(jn.MultiHeadAttention(4, 2, causal=True, quiet=True, dropout=0.5), SEQUENCES),
     Case(jn.LearnedPositions(8, 4), SEQUENCES),
+    Case(jn.LearnedPositions(8, 4, count_kept=True), SEQUENCES),
+    Case(TokenTypes(2, 4), SEQUENCES),
+    Case(SentencePooling(("lasttoken", "max")), SEQUENCES),
+    Case(UnitNorm(), VECTORS),
+    Case(Int8Dense(4, 2), VECTORS),
+    Case(Int8Embedding(7, 4), IDS),
     Case(jn.SinusoidalPositions(4), SEQUENCES),
     Case(jn.TransformerBlock(4, 2, 5, norm="post", dropout=0.5), SEQUENCES),
     Case(jn.TransformerEncoder(jn.TransformerBlock(4, 2, 5), 1), SEQUENCES),

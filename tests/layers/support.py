@@ -17,7 +17,10 @@ def random_params(layer):
     """Unlike `init`'s, these cost no compilation and have no zeros or ones to hide a fault."""
     random = np.random.default_rng(1)
     shapes = jax.eval_shape(layer.init, KEY)
-    return jax.tree.map(lambda a: random.normal(0, 0.5, a.shape).astype(a.dtype), shapes)
+    spreads = {"int8": 3}
+    return jax.tree.map(
+        lambda a: random.normal(0, spreads.get(a.dtype.name, 0.5), a.shape).astype(a.dtype), shapes
+    )
 
 
 def assert_trees_close(actual, expected, tolerance=2e-5):

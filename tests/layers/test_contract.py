@@ -67,7 +67,10 @@ def train(layer, params, state, x, mask=None):
         return jnp.sin(y.astype(jnp.float32)).sum(), (y, new)
 
     moving = (0, 1) if jnp.issubdtype(x.dtype, jnp.floating) else (0,)
-    gradients, (y, new) = jax.grad(loss, moving, has_aux=True)(params, x)
+    gradients, (y, new) = jax.grad(loss, moving, has_aux=True, allow_int=True)(params, x)
+    gradients = jax.tree.map(
+        lambda g: np.zeros(g.shape, np.int8) if g.dtype == jax.float0 else g, gradients
+    )
     return y, new, gradients
 
 
@@ -140,7 +143,7 @@ def test_keeps_dtypes_and_lowers_for_cuda(case):
     both = jax.jit(lambda *args: (infer(case.layer, *args), train(case.layer, *args)))
     lowered = both.trace(params, state, x, mask_for(case)).lower(lowering_platforms=("cuda",))
     y, (trained, new, gradients) = lowered.out_info
-    assert all(leaf.dtype == np.float32 for leaf in jax.tree.leaves(params))
+    assert all(leaf.dtype in (np.float32, np.int8) for leaf in jax.tree.leaves(params))
     assert types(y) == types(trained) == (y.shape, dtype)
     assert types((gradients[0], new)) == types((params, state))
     calls = re.findall(r"custom_call @(\w+)", lowered.as_text())

@@ -1,0 +1,101 @@
+"""The layers that `jn.quantize` puts in place of `Dense` and `Embedding`.
+
+Their int8 arrays have names of their own, so that code which reads `params["weight"]`, as for a
+tied head, fails rather than computes without the scale.
+"""
+
+import dataclasses
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxnets.layers._base import Layer, Lookups, Params, State
+from jaxnets.layers._checks import check_input, check_mask, check_sizes, unpack
+from jaxnets.layers._embedding import Embedding, check_ids, look_up
+from jaxnets.layers._registry import register
+from jaxnets_kernels._affine import project
+from jaxnets_kernels._dense_stack import Step
+from jaxnets_kernels._int8 import MOST_INPUTS
+from jaxnets_kernels._packing import find_packed
+
+_LEVELS = 32  # of new weights, on each side of 0
+
+
+def _new_values(key: Array, shape: tuple[int, int]) -> Array:
+    return jax.random.randint(key, shape, -_LEVELS, _LEVELS + 1, jnp.int8)
+
+
+def _check_int8(layer: Layer, values: Any) -> Any:
+    if values.dtype != np.int8:
+        raise TypeError(
+            f"{layer!r}: expected int8 weights, as from jn.quantize, got {values.dtype}"
+        )
+    return values
+
+
+@register
+@dataclasses.dataclass(frozen=True)
+class Int8Dense(Layer):
+    """About `x @ (int8_weight * scale) + bias`: `(..., inputs) -> (..., outputs)`.
+
+    Each vector of `x` is rounded to 8 bits first. Derivatives pass straight through the rounding.
+    """
+
+    inputs: int
+    outputs: int
+
+    def __post_init__(self) -> None:
+        check_sizes(self, "inputs", "outputs")
+        if self.inputs > MOST_INPUTS:
+            raise ValueError(f"Int8Dense: expected at most {MOST_INPUTS} inputs, got {self.inputs}")
+
+    def init(self, key: Array) -> Params:
+        return {
+            "int8_weight": _new_values(key, (self.inputs, self.outputs)),
+            "bias": jnp.zeros(self.outputs, jnp.float32),
+            "scale": jnp.full(self.outputs, (3 / self.inputs) ** 0.5 / _LEVELS, jnp.float32),
+        }
+
+    def apply(
+        self, params: Params, x: Any, *, mask: Array | None = None, state: State | None = None
+    ) -> Array:
+        x, arrays = check_input(self, x, None, self.inputs), self._unpack(params)
+        mask = check_mask(self, mask, x.shape[:-1])
+        return project(x, *arrays, mask=mask, packed=find_packed(arrays))
+
+    def _steps(self, params: Params, state: State | None) -> list[Step]:
+        arrays = self._unpack(params)
+        return [Step("dense", arrays, packed=find_packed(arrays))]
+
+    def _unpack(self, params: Params) -> list[Array]:
+        shape, row = (self.inputs, self.outputs), (self.outputs,)
+        weight, bias, scale = unpack(self, params, int8_weight=shape, bias=row, scale=row)
+        return [_check_int8(self, weight), bias, scale]
+
+
+@register
+@dataclasses.dataclass(frozen=True)
+class Int8Embedding(Embedding):
+    """An `Embedding` of `int8_table[ids] * scale[ids]`: integers `(...) -> (..., features)`."""
+
+    def init(self, key: Array) -> Params:
+        return {
+            "int8_table": _new_values(key, (self.vocabulary, self.features)),
+            "scale": jnp.full(self.vocabulary, self.init_scale * 3**0.5 / _LEVELS, jnp.float32),
+        }
+
+    def apply(
+        self, params: Params, x: Any, *, mask: Array | None = None, state: State | None = None
+    ) -> Array:
+        shape = self.vocabulary, self.features
+        table, scale = unpack(self, params, int8_table=shape, scale=shape[:1])
+        ids, mask = check_ids(self, x, mask, self.vocabulary)
+        scales = look_up(scale, ids, mask)[..., None]  # zero where masked, and NaN for a wrong id
+        rows = jnp.take(_check_int8(self, table), ids, 0, mode="clip").astype(scales.dtype) * scales
+        return rows.astype(self.dtype or rows.dtype)
+
+    def _lookups(self, x: Any, mask: Any) -> Lookups:
+        return {("int8_table",): super()._lookups(x, mask)["table",]}
