@@ -13,7 +13,7 @@ from huggingface_hub import constants
 import jaxnets as jn
 from jaxnets import _hub
 from jaxnets._errors import InputError
-from tests.interop.bert import write
+from tests.interop.bert import write, write_classifier
 
 WORDS = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "\u2028"]
 WORDS += ["cafe", "café", "Café", "##s", ",", "中", "文", "中文", "<s>"]
@@ -29,13 +29,17 @@ class Hub(http.server.BaseHTTPRequestHandler):
 
     def do_HEAD(self):
         self.server.requests.append((self.command, Path(self.path).name))
-        path = self.server.folder / Path(self.path).name
-        found = (200, "") if path.is_file() else (404, "EntryNotFound")
+        revision, name = self.path.split("/", 5)[4:]
+        commit = self.server.branches.get(revision, revision)
+        path = self.server.commits.get(commit, Path("gone")) / name
+        lacking = "EntryNotFound" if commit in self.server.commits else "RevisionNotFound"
+        found = (200, "") if path.is_file() else (404, lacking)
         status, code = REFUSALS.get(self.path.split("/")[2], found)
         body = path.read_bytes() if status == 200 else b""
         self.send_response(status)
-        self.send_header("X-Error-Code", code)
-        self.send_header("X-Repo-Commit", "a" * 40)
+        if status == 200 or not self.server.is_mirror:
+            self.send_header("X-Error-Code", code)
+            self.send_header("X-Repo-Commit", commit)
         self.send_header("ETag", hashlib.sha256(body).hexdigest())
         self.send_header("Content-Length", str(len(body)))
         self.end_headers()
@@ -72,6 +76,8 @@ def hub(tmp_path, monkeypatch):
     huggingface_hub.close_session()
     with http.server.HTTPServer(("127.0.0.1", 0), Hub) as server:
         server.folder, server.requests = write(tmp_path / "served"), []
+        server.branches, server.commits = {"main": "a" * 40}, {"a" * 40: server.folder}
+        server.is_mirror = False  # whose 404s say no more than that
         aim(monkeypatch, server.server_port)
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         yield server
@@ -235,3 +241,69 @@ def test_a_tokenizer_that_cannot_be_read(tmp_path, file, content, expected):
 
 def test_no_tokenizer():
     assert "has no tokenizer.json or vocab.txt" in refusal(_hub.load_tokenizer, "us/tiny")
+
+
+def move_main(hub, tmp_path):
+    hub.commits["b" * 40] = write_vocabulary(write(tmp_path / "later", vocab_size=24), WORDS[::-1])
+    hub.branches |= {"main": "b" * 40, "v1": "a" * 40}
+
+
+@pytest.mark.parametrize("is_mirror", [False, True])
+def test_every_file_comes_from_one_commit(hub, tmp_path, monkeypatch, is_mirror):
+    hub.is_mirror = is_mirror
+    write_vocabulary(hub.folder)
+    jn.interop.load_bert("us/tiny")
+    move_main(hub, tmp_path)
+    for offline in ("0", "1"):
+        monkeypatch.setenv("JAXNETS_OFFLINE", offline)
+        assert ids("us/tiny", "cafe") == [2, 6, 3]
+        assert jn.text.Encoder.load("us/tiny").embed(["cafe"]).shape == (1, 8)
+
+
+@pytest.mark.parametrize("is_mirror", [False, True])
+def test_a_cached_commit_that_is_gone_is_not_taken_for_missing_files(hub, tmp_path, is_mirror):
+    hub.is_mirror = is_mirror
+    jn.interop.load_bert("us/tiny")
+    move_main(hub, tmp_path)
+    del hub.commits["a" * 40]
+    assert "run `hf download us/tiny`" in refusal(_hub.fetch_optional, "us/tiny", "modules.json")
+
+
+def test_a_revision(hub, tmp_path):
+    write_classifier(hub.folder)
+    move_main(hub, tmp_path)
+    for revision in ("v1", "a" * 40):
+        assert jn.interop.load_pretrained("us/tiny", revision=revision).metadata["vocabulary"] == 23
+        assert len(jn.text.Classifier.load("hf:us/tiny", revision=revision).classes) == 3
+    assert "of shape (24, 8)" in refusal(jn.interop.load_pretrained, "us/tiny")
+    assert "has no revision v9" in refusal(jn.interop.load_pretrained, "us/tiny", revision="v9")
+
+
+def test_a_mirror_that_lacks_the_first_file_or_the_whole_model(hub):
+    hub.is_mirror = True
+    write_vocabulary(hub.folder)
+    assert ids("us/tiny", "cafe") == [2, 6, 3]
+    hub.commits.clear()
+    assert "HTTP 404" in refusal(_hub.load_tokenizer, "us/other")
+
+
+def test_offline_an_encoder_does_not_guess_its_pooling(hub, monkeypatch):
+    write_vocabulary(hub.folder)
+    jn.interop.load_bert("us/tiny"), _hub.load_tokenizer("us/tiny")
+    monkeypatch.setenv("JAXNETS_OFFLINE", "1")
+    assert "its modules.json is not in the" in refusal(jn.text.Encoder.load, "us/tiny")
+
+
+def test_the_tokenizers_class_may_stand_in_the_models_config(tmp_path):
+    write_vocabulary(write(tmp_path, tokenizer_class="BertJapaneseTokenizer"))
+    assert "Japanese" in refusal(_hub.load_tokenizer, tmp_path)
+
+
+def test_a_missing_post_processor(tmp_path):
+    spec = json.loads(_hub.load_tokenizer(write_vocabulary(write(tmp_path))).to_str())
+    (tmp_path / "tokenizer.json").write_text(json.dumps(spec | {"post_processor": None}))
+    assert ids(tmp_path, "cafe") == [2, 6, 3]
+    write(tmp_path, tokenizer_class="PreTrainedTokenizerFast")
+    assert ids(tmp_path, "cafe") == [6]
+    write(tmp_path, model_type="roberta")
+    assert "has no post_processor" in refusal(_hub.load_tokenizer, tmp_path)

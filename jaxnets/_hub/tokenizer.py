@@ -5,14 +5,14 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from jaxnets._errors import InputError
-from jaxnets._files import PathLike
 from jaxnets._hub.content import damaged, one_line, read_json
-from jaxnets._hub.files import fetch, fetch_optional
+from jaxnets._hub.files import Source, fetch, fetch_optional
 
 if TYPE_CHECKING:
     from tokenizers import Tokenizer
 
 _WORDPIECE = ("BertTokenizer", "DistilBertTokenizer", "ElectraTokenizer")
+_AS_WRITTEN = ("PreTrainedTokenizer", "TokenizersBackend")  # they take tokenizer.json as it is
 _SPECIAL = ("pad", "unk", "cls", "sep", "mask")
 # From the names in tokenizer_config.json to the normaliser's.
 _NORMALISING = {
@@ -22,7 +22,12 @@ _NORMALISING = {
 }
 
 
-def load_tokenizer(name_or_folder: PathLike) -> "Tokenizer":
+def tokenizer_settings(name_or_folder: Source) -> dict[str, Any]:
+    path = fetch_optional(name_or_folder, "tokenizer_config.json")
+    return read_json(path) if path else {}
+
+
+def load_tokenizer(name_or_folder: Source) -> "Tokenizer":
     """A model's tokenizer, from `tokenizer.json` or `vocab.txt`. It neither pads nor truncates."""
     from tokenizers import Tokenizer
 
@@ -30,8 +35,15 @@ def load_tokenizer(name_or_folder: PathLike) -> "Tokenizer":
         path = fetch_optional(name_or_folder, filename)
         return read_json(path) if path else {}
 
+    def kind() -> str:
+        """The class that transformers would take, without its `Fast`."""
+        model = config if config.get("tokenizer_class") else optional("config.json")
+        is_bert = model.get("model_type", "bert") in ("bert", "distilbert", "electra")
+        otherwise = "BertTokenizer" if is_bert else f"{model['model_type']} tokenizer"
+        return (model.get("tokenizer_class") or otherwise).removesuffix("Fast")
+
     path = fetch(name_or_folder, "tokenizer.json", "vocab.txt")
-    config = optional("tokenizer_config.json")
+    config = tokenizer_settings(name_or_folder)
     try:
         if path.suffix == ".json":
             spec = read_json(path)
@@ -40,10 +52,10 @@ def load_tokenizer(name_or_folder: PathLike) -> "Tokenizer":
                 added = optional("added_tokens.json")
                 config |= optional("special_tokens_map.json")
                 config["added_tokens_decoder"] = {i: {"content": text} for text, i in added.items()}
-            spec = _wordpiece(path, config)
-        # Where the two files disagree, transformers follows the config.
-        if (spec.get("normalizer") or {}).get("type") == "BertNormalizer":
-            spec["normalizer"] |= {new: config[k] for k, new in _NORMALISING.items() if k in config}
+            spec = _wordpiece(path, config, kind())
+        if not spec.get("post_processor") and kind() not in _AS_WRITTEN:
+            spec["post_processor"] = _missing_post_processor(path, spec, config, kind())
+        _follow(config, spec)
         return Tokenizer.from_str(json.dumps(spec | {"padding": None, "truncation": None}))
     except (InputError, OSError):
         raise
@@ -54,9 +66,46 @@ def load_tokenizer(name_or_folder: PathLike) -> "Tokenizer":
         ) from error
 
 
-def _wordpiece(path: Path, config: dict[str, Any]) -> dict[str, Any]:
+def _follow(config: dict[str, Any], spec: dict[str, Any]) -> None:
+    """Where the two files disagree, transformers follows the config."""
+    kind = (config.get("tokenizer_class") or "").removesuffix("Fast")
+    if (spec.get("normalizer") or {}).get("type") == "BertNormalizer":
+        spec["normalizer"] |= {new: config[k] for k, new in _NORMALISING.items() if k in config}
+    is_bytes = (spec.get("pre_tokenizer") or {}).get("type") == "ByteLevel"
+    if is_bytes and kind not in _AS_WRITTEN and config.get("add_prefix_space") is not None:
+        spec["pre_tokenizer"]["add_prefix_space"] = config["add_prefix_space"]
+    if kind == "XLMRobertaTokenizer":  # it drops the spaces at a text's ends
+        scheme = "always" if config.get("add_prefix_space", True) else "never"
+        marks = {"type": "Metaspace", "replacement": "\u2581", "prepend_scheme": scheme}
+        steps = [{"type": "WhitespaceSplit"}, marks]
+        spec["pre_tokenizer"] = {"type": "Sequence", "pretokenizers": steps}
+
+
+def _text(token: Any) -> str:
+    return token["content"] if isinstance(token, dict) else token
+
+
+def _special_tokens(config: dict[str, Any]) -> dict[str, str]:
+    return {role: _text(config.get(f"{role}_token") or f"[{role.upper()}]") for role in _SPECIAL}
+
+
+def _missing_post_processor(path: Path, spec: Any, config: Any, kind: str) -> dict[str, Any]:
+    """What puts `[CLS]` and `[SEP]` around a text, as the tokenizer's class would."""
+    if kind not in _WORDPIECE:
+        raise InputError(
+            f"{path} has no post_processor to add the special tokens of a {kind}; save it again "
+            "with transformers' AutoTokenizer"
+        )
+    ids = spec["model"]["vocab"] | {t["content"]: t["id"] for t in spec.get("added_tokens") or ()}
+    special = _special_tokens(config)
+    if missing := [special[role] for role in ("unk", "cls", "sep") if special[role] not in ids]:
+        raise damaged(path, f"it has no {missing[0]}")
+    ends = {role: [special[role], ids[special[role]]] for role in ("cls", "sep")}
+    return {"type": "BertProcessing", **ends}
+
+
+def _wordpiece(path: Path, config: dict[str, Any], kind: str) -> dict[str, Any]:
     """BERT's tokenizer over a `vocab.txt`, in the format of `tokenizer.json`."""
-    kind = (config.get("tokenizer_class") or "BertTokenizer").removesuffix("Fast")
     if kind not in _WORDPIECE or not config.get("do_basic_tokenize", True):
         raise InputError(
             f"{path} is for a {kind} that does not split words as BERT's does; put a "
@@ -70,17 +119,11 @@ def _wordpiece(path: Path, config: dict[str, Any]) -> dict[str, Any]:
             "tokenizer_config.json beside it"
         )
 
-    def text(token: Any) -> str:
-        return token["content"] if isinstance(token, dict) else token
-
-    special = {role: text(config.get(f"{role}_token") or f"[{role.upper()}]") for role in _SPECIAL}
+    special = _special_tokens(config)
     extra = config.get("additional_special_tokens") or config.get("extra_special_tokens") or ()
-    whole = {*special.values(), *map(text, extra)}
+    whole = {*special.values(), *map(_text, extra)}
     added = {vocabulary[token]: {"content": token} for token in whole if token in vocabulary}
     added |= {int(i): token for i, token in config["added_tokens_decoder"].items()}
-    ids = vocabulary | {token["content"]: i for i, token in added.items()}
-    if missing := [special[role] for role in ("unk", "cls", "sep") if special[role] not in ids]:
-        raise damaged(path, f"it has no {missing[0]}")
 
     def entry(i: int) -> dict[str, Any]:
         is_special = added[i]["content"] in whole
@@ -104,10 +147,6 @@ def _wordpiece(path: Path, config: dict[str, Any]) -> dict[str, Any]:
             "unk_token": special["unk"],
             "continuing_subword_prefix": "##",
             "max_input_chars_per_word": 100,
-        },
-        "post_processor": {
-            "type": "BertProcessing",
-            **{role: [special[role], ids[special[role]]] for role in ("cls", "sep")},
         },
         "decoder": {"type": "WordPiece", "prefix": "##", "cleanup": True},
     }

@@ -5,19 +5,30 @@ from typing import TYPE_CHECKING
 from jaxnets import _lazy
 
 if TYPE_CHECKING:
-    from jaxnets.interop._bert import load_bert
     from jaxnets.interop._flax import from_flax, to_flax
     from jaxnets.interop._fortran import load_fortran, save_fortran
     from jaxnets.interop._onnx import export_onnx
+    from jaxnets.interop._pretrained import load_bert, load_pretrained, load_tokenizer
 else:
     __getattr__, __dir__ = _lazy.on_first_use(
         __name__,
         export_onnx="_onnx",
         from_flax="_flax",
-        load_bert="_bert",
+        load_bert="_pretrained",
         load_fortran="_fortran",
+        load_pretrained="_pretrained",
+        load_tokenizer="_pretrained",
         save_fortran="_fortran",
         to_flax="_flax",
     )
 
-__all__ = ["export_onnx", "from_flax", "load_bert", "load_fortran", "save_fortran", "to_flax"]
+__all__ = [
+    "export_onnx",
+    "from_flax",
+    "load_bert",
+    "load_fortran",
+    "load_pretrained",
+    "load_tokenizer",
+    "save_fortran",
+    "to_flax",
+]

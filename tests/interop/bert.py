@@ -79,7 +79,7 @@ def write(folder, tensors=None, kind="bert", **changes):
     return folder
 
 
-def hidden_states(tensors, ids, kind="bert", layers=2, activation="gelu"):
+def hidden_states(tensors, ids, kind="bert", layers=2, activation="gelu", types=0):
     """Of one text, with no padding."""
     w = {name: tensor.astype(np.float64) for name, tensor in tensors.items()}
     eps = CONFIGS[kind].get("layer_norm_eps", 1e-12)
@@ -94,7 +94,7 @@ def hidden_states(tensors, ids, kind="bert", layers=2, activation="gelu"):
     x = w["embeddings.word_embeddings.weight"][ids]
     x = x + w["embeddings.position_embeddings.weight"][: len(ids)]
     if kind == "bert":
-        x = x + w["embeddings.token_type_embeddings.weight"][0]
+        x = x + w["embeddings.token_type_embeddings.weight"][types]
     x = norm("embeddings.LayerNorm", x)
     for layer in range(layers):
         *projections, output, first, up, down, second = names(kind, layer)
@@ -105,3 +105,36 @@ def hidden_states(tensors, ids, kind="bert", layers=2, activation="gelu"):
         x = norm(first, x + dense(output, np.hstack(heads)))
         x = norm(second, x + dense(down, ACTIVATIONS[activation](dense(up, x))))
     return x
+
+
+def write_tokenizer(folder):
+    words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *"abcdefghijklmnopqr"]
+    (folder / "vocab.txt").write_text("".join(f"{word}\n" for word in words))
+    return folder
+
+
+def ids_of(text, longest=9):
+    """For a text of those letters."""
+    return [2, *[ord(word) - ord("a") + 5 for word in text.split()][: longest - 2], 3]
+
+
+def classifier_tensors():
+    random, head = np.random.default_rng(2), {"pooler.dense": 8, "classifier": 3}
+    shapes = {f"{name}.weight": (rows, 8) for name, rows in head.items()}
+    shapes |= {f"{name}.bias": (rows,) for name, rows in head.items()}
+    return new_tensors() | {
+        n: random.normal(0, 0.4, s).astype(np.float32) for n, s in shapes.items()
+    }
+
+
+def write_classifier(folder, **changes):
+    config = {"architectures": ["BertForSequenceClassification"]}
+    config["id2label"] = {"2": "maybe", "0": "no", "1": "yes"}
+    stored = {"bert." * ("classifier" not in n) + n: x for n, x in classifier_tensors().items()}
+    return write_tokenizer(write(folder, stored, **config | changes))
+
+
+def logits(w, ids, types=0):
+    first = hidden_states(w, ids, types=types)[0]
+    pooled = np.tanh(w["pooler.dense.weight"] @ first + w["pooler.dense.bias"])
+    return w["classifier.weight"] @ pooled + w["classifier.bias"]

@@ -1,21 +1,20 @@
 """The published models that tests read. `python -m tests.interop.pretrained` downloads them."""
 
+import jaxnets as jn
 from jaxnets import _hub
 
-ENCODERS = (
-    "sentence-transformers/all-MiniLM-L6-v2",
-    "google-bert/bert-base-uncased",
-    "distilbert/distilbert-base-uncased",
-)
-TOKENIZERS = (*ENCODERS, "google-bert/bert-base-cased")
-
-
-def files(name):
-    weights = ["model.safetensors"] if name in ENCODERS else []
-    return ["config.json", "tokenizer.json", "tokenizer_config.json", "vocab.txt", *weights]
-
+MINILM = "sentence-transformers/all-MiniLM-L6-v2"
+SST2 = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
+CROSS_ENCODER = "cross-encoder/ms-marco-MiniLM-L6-v2"
+ENCODERS = MINILM, "google-bert/bert-base-uncased", "distilbert/distilbert-base-uncased"
+WHOLE = CROSS_ENCODER, SST2, "FacebookAI/roberta-base"
+WORDPIECES = *ENCODERS, "google-bert/bert-base-cased"
+OTHER_TOKENIZERS = "FacebookAI/roberta-base", "FacebookAI/xlm-roberta-base"
 
 if __name__ == "__main__":
-    for name in TOKENIZERS:
-        for file in files(name):
-            _hub.fetch(name, file)
+    for name in dict.fromkeys((*WORDPIECES, *WHOLE, *OTHER_TOKENIZERS)):
+        for file in ("config.json", "tokenizer.json", "tokenizer_config.json", "vocab.txt"):
+            _hub.fetch_optional(name, file)
+        if name in (*ENCODERS, *WHOLE):
+            _hub.fetch(name, "model.safetensors")
+    jn.text.Encoder.load(MINILM)

@@ -1,0 +1,5 @@
+"""Hugging Face checkpoints, as our own layers. See docs/pretrained.md."""
+
+from jaxnets.interop._pretrained.load import load_bert, load_pretrained, load_tokenizer
+
+__all__ = ["load_bert", "load_pretrained", "load_tokenizer"]

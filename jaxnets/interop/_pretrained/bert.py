@@ -1,0 +1,69 @@
+"""BERT: the names in its config and its checkpoint, and its heads."""
+
+from jaxnets.interop._pretrained.config import Architecture, Config, Part
+from jaxnets.layers._activation import Activation
+from jaxnets.layers._dense import Dense
+from jaxnets.layers._dropout import Dropout
+from jaxnets.layers._normalization import LayerNorm
+from jaxnets.layers._pooling import FirstStep
+
+
+def pooler(config: Config, name: str = "pooler.dense") -> list[Part]:
+    dense = Dense(config.features, config.features)
+    return [Part(FirstStep()), Part(dense, name), Part(Activation("tanh"))]
+
+
+def classifier(config: Config, name: str = "classifier") -> list[Part]:
+    rate = config.dropout if config.head_dropout is None else config.head_dropout
+    return [Part(Dropout(rate)), Part(Dense(config.features, len(config.labels)), name)]
+
+
+def masked_words(config: Config, activation: str, dense: str, norm: str, words: str) -> list[Part]:
+    return [
+        Part(Dense(config.features, config.features), dense),
+        Part(Activation(activation)),
+        Part(LayerNorm(config.features, eps=config.eps), norm),
+        Part(Dense(config.features, config.vocabulary), words, may_be_tied=True),
+    ]
+
+
+BERT = Architecture(
+    prefix="bert",
+    settings={
+        "vocabulary": "vocab_size",
+        "positions": "max_position_embeddings",
+        "types": "type_vocab_size",
+        "features": "hidden_size",
+        "hidden": "intermediate_size",
+        "heads": "num_attention_heads",
+        "layers": "num_hidden_layers",
+        "activation": "hidden_act",
+        "dropout": "hidden_dropout_prob",
+        "attention_dropout": "attention_probs_dropout_prob",
+        "head_dropout": "classifier_dropout",
+        "eps": "layer_norm_eps",
+    },
+    blocks="encoder.layer",
+    block={
+        "1_attention/0_query": "attention.self.query",
+        "1_attention/1_key": "attention.self.key",
+        "1_attention/2_value": "attention.self.value",
+        "1_attention/4_output": "attention.output.dense",
+        "3_norm": "attention.output.LayerNorm",
+        "4_mlp/0": "intermediate.dense",
+        "4_mlp/3": "output.dense",
+        "6_norm": "output.LayerNorm",
+    },
+    heads={
+        "pooler": pooler,
+        "sequence": lambda config: pooler(config) + classifier(config),
+        "token": classifier,
+        "masked": lambda config: masked_words(
+            config,
+            config.activation,
+            "cls.predictions.transform.dense",
+            "cls.predictions.transform.LayerNorm",
+            "cls.predictions.decoder",
+        ),
+    },
+)

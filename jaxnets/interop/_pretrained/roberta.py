@@ -1,0 +1,26 @@
+"""RoBERTa and XLM-RoBERTa: BERT with other heads, and positions that follow the padding's id."""
+
+import dataclasses
+
+from jaxnets.interop._pretrained.bert import BERT, classifier, masked_words, pooler
+from jaxnets.interop._pretrained.config import Config, Part
+
+
+def _sequence(config: Config) -> list[Part]:
+    first, *rest = pooler(config, "classifier.dense")
+    dropout, scores = classifier(config, "classifier.out_proj")
+    return [first, dropout, *rest, dropout, scores]
+
+
+ROBERTA = dataclasses.replace(
+    BERT,
+    prefix="roberta",
+    settings={**BERT.settings, "padding": "pad_token_id"},
+    heads={
+        **BERT.heads,
+        "sequence": _sequence,
+        "masked": lambda config: masked_words(
+            config, "gelu", "lm_head.dense", "lm_head.layer_norm", "lm_head.decoder"
+        ),
+    },
+)
