@@ -5,7 +5,7 @@ import io
 import shutil
 import tempfile
 import tokenize
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import numpy as np
@@ -33,15 +33,20 @@ def mapped_npy(name: str, file: io.BufferedReader, path: Path | None) -> Iterato
         yield np.asarray(array)
 
 
-def write_npy(path: Path, blocks: Iterable[np.ndarray]) -> None:
-    """Joins one or more blocks along their first axis. The file is replaced whole or not at all."""
+@contextlib.contextmanager
+def writing_npy(path: Path) -> Iterator[Callable[[np.ndarray], None]]:
+    """Yields a function that appends a block of rows. The file is replaced whole or not at all."""
     rows = 0
+
+    def append(block: np.ndarray) -> None:
+        nonlocal rows
+        # NumPy pads a header so that the first axis can grow in place.
+        rows += len(block)
+        header = npy.header_data_from_array_1_0(block := np.ascontiguousarray(block))
+        file.seek(0)
+        npy.write_array_header_1_0(file, header | {"shape": (rows, *block.shape[1:])})
+        file.seek(0, io.SEEK_END)
+        file.write(block.data)
+
     with replacing(path) as file:
-        for block in blocks:
-            # NumPy pads a header so that the first axis can grow in place.
-            rows += len(block)
-            header = npy.header_data_from_array_1_0(block := np.ascontiguousarray(block))
-            file.seek(0)
-            npy.write_array_header_1_0(file, header | {"shape": (rows, *block.shape[1:])})
-            file.seek(0, io.SEEK_END)
-            file.write(block.data)
+        yield append

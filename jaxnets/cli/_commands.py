@@ -9,6 +9,8 @@ from jaxnets.cli._shell import Parser, command
 from jaxnets.cli._training import add_training_options
 
 _MODEL = "a run folder, a .safetensors file from jn.save, or a Fortran model file"
+_CLASSIFIER = "a Hugging Face classifier: its folder, or hf:OWNER/NAME"
+_INT8 = "round the weights to 8 bits: about twice as fast on a CPU, and a little less exact"
 _FILE = "texts and labels: CSV, TSV, JSON Lines, a JSON array, fastText or Parquet; may be gzipped"
 
 
@@ -27,6 +29,12 @@ def _add_file_options(parser: Parser, labelled: bool) -> None:
     add("--encoding", metavar="NAME", help="such as cp1251, if not UTF-8, UTF-16 or Windows-1252")
 
 
+def _add_speed_options(parser: Parser) -> None:
+    parser.add_argument("--int8", action="store_true", help=_INT8)
+    about = "of float32 matrix products on a GPU; the others are faster (default: float32)"
+    parser.add_argument("--precision", choices=PRECISIONS, default="float32", help=about)
+
+
 def _train(parser: Parser) -> None:
     add = parser.add_argument
     add("file", metavar="FILE", help=_FILE)
@@ -37,15 +45,16 @@ def _train(parser: Parser) -> None:
 
 def _eval(parser: Parser) -> None:
     add = parser.add_argument
-    add("run", metavar="RUN", help="the run folder that training wrote")
+    add("run", metavar="RUN", help=f"the run folder that training wrote, or {_CLASSIFIER}")
     add("file", metavar="FILE", help=_FILE)
     add("--json", action="store_true", help="print the scores as JSON")
+    add("--int8", action="store_true", help=_INT8)
     _add_file_options(parser, labelled=True)
 
 
 def _predict(parser: Parser) -> None:
     add = parser.add_argument
-    add("run", metavar="RUN_OR_MODEL_FILE", help=_MODEL)
+    add("run", metavar="RUN_OR_MODEL_FILE", help=f"{_MODEL}; or {_CLASSIFIER}")
     add("texts", metavar="TEXT", nargs="*", help="a text to classify, with a run folder")
     add(
         "--input",
@@ -54,12 +63,32 @@ def _predict(parser: Parser) -> None:
         "rows of numbers: .npy or a table such as CSV; - is standard input",
     )
     add("--json", action="store_true", help="print a line of JSON for each text or row")
-    about = "of float32 matrix products on a GPU; the others are faster (default: float32)"
-    add("--precision", choices=PRECISIONS, default="float32", help=about)
+    _add_speed_options(parser)
     add = parser.add_argument_group("with a model file").add_argument
     add("--output", metavar="FILE.npy", help="write the outputs here, rather than print them")
     about = "the precision to run a Fortran model in (default: float32)"
     add("--dtype", choices=("float32", "float64"), help=about)
+    _add_file_options(parser, labelled=False)
+
+
+def _embed(parser: Parser) -> None:
+    add = parser.add_argument
+    about = "a Hugging Face encoder, such as sentence-transformers/all-MiniLM-L6-v2, or its folder"
+    add("name", metavar="NAME", help=about)
+    about = "texts: one a line, or a file as for train; - is standard input"
+    add("--input", metavar="FILE", required=True, help=about)
+    add("--output", metavar="FILE.npy", required=True, help="gets a row of float32 for each text")
+    add("--prompt", metavar="TEXT", help="to put before each text, such as 'query: '")
+    add("--prompt-name", metavar="NAME", help="one of the model's own prompts")
+    add("--normalize", action="store_true", help="give each embedding length 1")
+    add(
+        "--max-length",
+        type=int,
+        metavar="TOKENS",
+        help="cut texts here (default: the model's limit)",
+    )
+    add("--revision", metavar="NAME", help="a branch, tag or commit on the hub")
+    _add_speed_options(parser)
     _add_file_options(parser, labelled=False)
 
 
@@ -91,6 +120,7 @@ def _parser() -> Parser:
     _eval(add("eval", "_labelled:evaluate", "score a classifier on a file of texts and labels"))
     about = "print the class of each text, or a model's output for each row of numbers"
     _predict(add("predict", "_predict:predict", about))
+    _embed(add("embed", "_embed:embed", "turn a file of texts into a pretrained encoder's vectors"))
     _export(add("export", "_export:export", "write a model as ONNX, checked with ONNX Runtime"))
     _info(add("info", "_info:info", "show versions, devices and back ends"))
     return parser

@@ -118,7 +118,7 @@ def train(options: argparse.Namespace) -> None:
 
 
 def evaluate(options: argparse.Namespace) -> None:
-    classifier = Classifier.load(options.run)
+    classifier = Classifier.load(options.run, int8=options.int8)
     data = read_examples(options.file, reading(options), columns_of_run(Path(options.run)))
     outcome = Outcome.of(classifier, _as_test(data, classifier.classes, options.allow_new_labels))
     if options.json:

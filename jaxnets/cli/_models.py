@@ -9,6 +9,7 @@ from jaxnets.layers._base import Layer
 from jaxnets.layers._containers import Residual, Sequential
 from jaxnets.layers._dense import MLP, Dense
 from jaxnets.layers._dropout import Dropout
+from jaxnets.layers._int8 import Int8Dense
 from jaxnets.layers._normalization import BatchNorm, LayerNorm, RMSNorm
 from jaxnets.layers._scaling import Standardize
 
@@ -43,4 +44,4 @@ def input_width(model: Layer) -> int | None:
     layer = first_layer(model)
     if isinstance(layer, Standardize | BatchNorm | LayerNorm | RMSNorm):
         return layer.features
-    return layer.inputs if isinstance(layer, Dense) else None
+    return layer.inputs if isinstance(layer, Dense | Int8Dense) else None

@@ -1,14 +1,16 @@
 """`jaxnets predict`: texts for a run folder, or rows of numbers for a model file."""
 
 import argparse
+from pathlib import Path
 
 from jaxnets._errors import InputError
 from jaxnets.cli._models import existing
 from jaxnets.cli._texts import predict_texts
+from jaxnets.text._saving import ON_THE_HUB
 
 
 def predict(options: argparse.Namespace) -> None:
-    path = existing(options.run)
+    path = Path(options.run) if options.run.startswith(ON_THE_HUB) else existing(options.run)
     if options.input is not None and options.texts:
         raise InputError(f"give TEXT or --input, not both; got {options.texts[0][:40]!r}")
     of_texts = options.text or options.lines or options.encoding or options.header is not None

@@ -17,8 +17,9 @@ import numpy as np
 
 from jaxnets import checkpoint
 from jaxnets._errors import InputError
+from jaxnets._surgery import quantize
 from jaxnets._trees import has_float64
-from jaxnets.cli._arrays import mapped_npy, write_npy
+from jaxnets.cli._arrays import mapped_npy, writing_npy
 from jaxnets.cli._models import input_width, load_model
 from jaxnets.cli._tables import read_table
 from jaxnets.interop._floats import to_dtype
@@ -136,9 +137,12 @@ def predict_rows(options: argparse.Namespace) -> None:
     if output and output.resolve() == Path(options.input).resolve():
         raise InputError(f"--output would replace the input, {output}; choose another name")
     saved = load_model(Path(options.run), options.dtype)
+    saved = quantize(*saved) if options.int8 else saved
     predictions = _predictions(saved, options.input, options.precision)
     if output:
-        write_npy(output, predictions)
+        with writing_npy(output) as append:
+            for y in predictions:
+                append(y)
     else:
         for y in predictions:
             _print(y, options.json)

@@ -34,7 +34,7 @@ def _printer(classifier: Classifier, as_json: bool) -> Callable[[list[str]], Non
 
 
 def predict_texts(options: argparse.Namespace) -> None:
-    classifier = Classifier.load(options.run, precision=options.precision)
+    classifier = Classifier.load(options.run, int8=options.int8, precision=options.precision)
     write = _printer(classifier, options.json)
     if options.input is None:
         write(options.texts)

@@ -27,7 +27,7 @@ class Sequences:
 
     @functools.cached_property
     def lengths(self) -> np.ndarray:
-        return np.diff(self.starts)
+        return self.starts[1:] - self.starts[:-1]
 
     def pad(self, rows: np.ndarray, count: int, length: int) -> tuple[np.ndarray, np.ndarray]:
         """Ids and mask, `(count, length)`, with these texts first; padding is id 0."""
@@ -76,16 +76,25 @@ def choose_lengths(lengths: np.ndarray, size: int, most: int = MOST_SHAPES) -> l
 
 
 @dataclasses.dataclass(frozen=True)
-class LabelledSequences:
-    """Examples for the training loop: the `rows` of `sequences`, padded to one of `lengths`."""
+class Labelled:
+    """The `rows` of `sequences`, with their labels."""
 
     sequences: Sequences
     labels: np.ndarray
     rows: np.ndarray
-    lengths: Sequence[int]
 
     def __len__(self) -> int:
         return len(self.rows)
+
+    def fingerprint(self) -> str:
+        return digest((self.sequences.ids, self.sequences.starts, self.labels, self.rows))
+
+
+@dataclasses.dataclass(frozen=True)
+class LabelledSequences(Labelled):
+    """Examples for the training loop, padded to one of `lengths`."""
+
+    lengths: Sequence[int]
 
     def order(self, random: np.random.Generator, size: int) -> list[np.ndarray]:
         """Random batches from each bucket, in random order."""
@@ -99,6 +108,3 @@ class LabelledSequences:
         ids, mask = self.sequences.pad(rows, size, length)
         labels = np.pad(self.labels[rows], (0, size - len(rows)))
         return Batch(ids, labels, mask, np.arange(size) < len(rows))
-
-    def fingerprint(self) -> str:
-        return digest((self.sequences.ids, self.sequences.starts, self.labels, self.rows))

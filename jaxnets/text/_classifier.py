@@ -1,57 +1,25 @@
 """A trained text classifier."""
 
-import functools
 import hashlib
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any, Self
 
-import jax
-import jax.numpy as jnp
 import numpy as np
 
 from jaxnets import kernels
-from jaxnets._devices import check_precision, choose_devices
+from jaxnets._devices import check_not_forked, check_precision
 from jaxnets._errors import InputError
 from jaxnets._files import PathLike, new_folder
-from jaxnets.layers._base import Layer, Params, State
+from jaxnets._surgery import quantize
 from jaxnets.text import _bag, _fitting, _runs, _saving
 from jaxnets.text._labels import number
 from jaxnets.text._options import Options
-from jaxnets.text._packing import Corpus
+from jaxnets.text._running import Runnable, as_list, as_texts
+from jaxnets.text._subwords import Subwords
 from jaxnets.training.distributed import is_writer
 
 _TEXTS_AT_ONCE = 16_384  # bounds the memory that prediction needs
-
-
-def _as_list(name: str, values: Any) -> list[Any]:
-    if isinstance(values, str | bytes):
-        raise TypeError(f"{name}: expected several, got one string; put it in a list")
-    if len(shape := getattr(values, "shape", (0,))) != 1:  # a data frame would give its headings
-        raise TypeError(f"{name}: expected one column, got the shape {shape}")
-    for method in "tolist", "to_pylist":  # NumPy's, pandas' or Arrow's scalars to Python's
-        if hasattr(values, method):
-            return getattr(values, method)()
-    return list(values)
-
-
-def _as_texts(texts: Iterable[str]) -> list[str]:
-    texts = _as_list("texts", texts)
-    for i, text in enumerate(texts):
-        if not isinstance(text, str):
-            raise TypeError(
-                f"texts: expected strings, got {text!r:.40} at position {i}; "
-                'leave such rows out, or give "" for a missing text'
-            )
-    return texts
-
-
-@functools.partial(jax.jit, static_argnums=(0, 1))
-def _probabilities(
-    model: Layer, precision: str, params: Params, state: State, x: Any, mask: Any
-) -> jax.Array:
-    with jax.default_matmul_precision(precision):
-        return kernels.softmax(model.apply(params, x, mask=mask, state=state).astype(jnp.float32))
 
 
 def _describe_data(texts: list[str], labels: np.ndarray) -> dict[str, Any]:
@@ -61,7 +29,7 @@ def _describe_data(texts: list[str], labels: np.ndarray) -> dict[str, Any]:
     return {"examples": len(texts), "fingerprint": digest.hexdigest()[:16]}
 
 
-class Classifier(_saving.Trained):
+class Classifier(_saving.Trained, Runnable):
     """Names the class of a text. Get one from `fit` or `load`.
 
     >>> texts = ["a late goal won the match", "shares fell as profit dropped"]
@@ -126,7 +94,7 @@ class Classifier(_saving.Trained):
             model, preset, None if pretrained is None else str(pretrained), dtype, seed, epochs,
             batch_size, max_steps, learning_rate, path, resume, progress,
         )  # fmt: skip
-        texts, (numbered, names) = _as_texts(texts), number(_as_list("labels", labels), classes)
+        texts, (numbered, names) = as_texts(texts), number(as_list("labels", labels), classes)
         if len(numbered) != len(texts) or not texts:
             raise InputError(
                 f"expected a label for each text, got {len(numbered)} for {len(texts)} texts"
@@ -162,20 +130,13 @@ class Classifier(_saving.Trained):
 
     def probabilities(self, texts: Iterable[str]) -> np.ndarray:
         """For `n` texts, float32 `(n, classes)`, with the columns in the order of `classes`."""
-        texts = _as_texts(texts)
+        texts = as_texts(texts)
         found = np.empty((len(texts), len(self.classes)), np.float32)
-        on_cpu = choose_devices(None, local=True)[0].platform == "cpu"
-        fixed = self.model, self.precision, self.params, self.state
+        run = self._runner(len(self.classes), kernels.softmax)
         for start in range(0, len(texts), _TEXTS_AT_ONCE):
             ids = self._tokenizer(texts[start : start + _TEXTS_AT_ONCE])
-            batches = (
-                ids.batches(len(self.classes), on_cpu)
-                if isinstance(ids, Corpus)
-                else ids.batches(on_cpu)
-            )
-            pending = [(rows, _probabilities(*fixed, x, mask)) for rows, x, mask in batches]
-            for rows, result in pending:
-                found[start + rows] = np.asarray(result)[: len(rows)]
+            for rows, probabilities in run(ids, start > 0):
+                found[start + rows] = probabilities
         return found
 
     def predict(self, texts: Iterable[str]) -> list[str]:
@@ -184,7 +145,7 @@ class Classifier(_saving.Trained):
 
     def _likeliest(self, texts: Iterable[str]) -> tuple[list[str], list[float]]:
         """The names and their probabilities, without ever holding those of all the classes."""
-        texts, best, sureness = _as_texts(texts), list[int](), list[float]()
+        texts, best, sureness = as_texts(texts), list[int](), list[float]()
         for start in range(0, len(texts), _TEXTS_AT_ONCE):
             found = self.probabilities(texts[start : start + _TEXTS_AT_ONCE])
             columns = found.argmax(-1)
@@ -197,7 +158,7 @@ class Classifier(_saving.Trained):
 
         They are what `model.apply(params, ids, mask=mask, state=state)` takes.
         """
-        return self._tokenizer(_as_texts(texts)).padded()
+        return self._tokenizer(as_texts(texts)).padded()
 
     def save(self, folder: PathLike) -> None:
         """Writes a run folder, whole or not at all. `folder` must be new or empty."""
@@ -205,13 +166,33 @@ class Classifier(_saving.Trained):
             _saving.write(draft, self)
 
     @classmethod
-    def load(cls, folder: PathLike, *, precision: str = "float32") -> Self:
-        """The classifier in a run folder, saved by this release or an earlier one.
+    def load(
+        cls,
+        folder: PathLike,
+        *,
+        int8: bool = False,
+        revision: str | None = None,
+        precision: str = "float32",
+    ) -> Self:
+        """The classifier in a run folder of this release or an earlier one, or from Hugging Face.
 
         Args:
-            folder: The run folder.
+            folder: A run folder; the folder of a `transformers` model for sequence classification;
+                or `"hf:OWNER/NAME"` for such a model on the hub.
+            int8: Round the weights as `jn.quantize` does: about twice as fast on a CPU.
+            revision: A branch, tag or commit on the hub.
             precision: Of float32 matrix products when predicting on a GPU: `"float32"`, or the
                 faster and coarser `"tensorfloat32"` or `"bfloat16"`.
         """
         check_precision(precision)
-        return cls(**{**vars(_saving.read(Path(folder))), "precision": precision})
+        check_not_forked()
+        found = _saving.read_any(folder, revision)
+        changes: dict[str, Any] = {"precision": precision}
+        if int8:
+            if not isinstance(found._tokenizer, Subwords):
+                raise InputError(
+                    "a bag model has no matrix products for int8 to speed up; leave it out"
+                )
+            small = quantize(found.model, found.params, found.state)
+            changes |= {"model": small.model, "params": small.params, "state": small.state}
+        return cls(**vars(found) | changes)

@@ -8,13 +8,15 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxnets import kernels
+from jaxnets._devices import choose_devices
 from jaxnets.layers._base import Layer, Params
+from jaxnets.text import _unpadded
 from jaxnets.text._bucketing import MOST_SHAPES, LabelledSequences, choose_lengths
 from jaxnets.text._labels import stratified
 from jaxnets.text._networks import RECIPES, Recipe
 from jaxnets.text._options import Options
 from jaxnets.text._subwords import Subwords
-from jaxnets.training._data import count_steps
+from jaxnets.training._data import Examples, count_steps
 from jaxnets.training._loop import Result, fit
 
 HELD_OUT, MOST_HELD_OUT = 0.05, 5000
@@ -73,7 +75,11 @@ def train(
     steps = count_steps(len(rows), epochs, size, options.max_steps)
     schedule = recipe.schedule(options.learning_rate or recipe.learning_rate, steps)
 
-    def examples(rows: np.ndarray, shapes: int) -> LabelledSequences:
+    devices = choose_devices(None, local=False)
+
+    def examples(rows: np.ndarray, shapes: int) -> Examples:
+        if len(devices) == 1 and _unpadded.suits(recipe.model, devices):
+            return _unpadded.LabelledRows(sequences, labels, rows, size)
         lengths = choose_lengths(sequences.lengths[rows], size, shapes)
         return LabelledSequences(sequences, labels, rows, lengths)
 

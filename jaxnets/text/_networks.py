@@ -4,7 +4,6 @@ import dataclasses
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from jaxnets import interop
 from jaxnets.layers._base import Layer, Params
 from jaxnets.layers._containers import Sequential
 from jaxnets.layers._dense import Dense
@@ -93,8 +92,12 @@ def lstm(texts: Sequence[str], classes: int, options: Options) -> Recipe:
 
 
 def bert(texts: Sequence[str], classes: int, options: Options) -> Recipe:
-    name = options.pretrained or PRETRAINED
-    loaded = interop.load_bert(name, dtype=None if options.dtype == "float32" else options.dtype)
+    from jaxnets.interop._pretrained.load import config_of, load_encoder
+
+    name, dtype = options.pretrained or PRETRAINED, options.dtype
+    loaded = load_encoder(
+        name, config_of(name, "model bert"), None if dtype == "float32" else dtype
+    )
     assert isinstance(loaded.model, Sequential)
     width = loaded.metadata["features"]
     return Recipe(

@@ -8,9 +8,9 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxnets import checkpoint
+from jaxnets import _hub, checkpoint
 from jaxnets._errors import DAMAGE, InputError
-from jaxnets._files import write_atomically
+from jaxnets._files import PathLike, write_atomically
 from jaxnets.layers._base import Layer, Params, State
 from jaxnets.text import _features, _runs, _subwords
 from jaxnets.text._runs import DESCRIPTION, MODEL
@@ -18,6 +18,7 @@ from jaxnets.training._checkpointing import CHECKPOINT
 from jaxnets.training._progress import Record
 
 FORMAT_VERSION = 1
+ON_THE_HUB = "hf:"  # a name needs this, so that a mistyped folder is never sought there
 
 Tokenizer = _features.Features | _features.Buckets | _subwords.Subwords
 
@@ -52,6 +53,42 @@ def write(folder: Path, run: Trained) -> None:
     write_atomically(folder / DESCRIPTION, f"{json.dumps(description)}\n".encode())
 
 
+def read_any(folder: PathLike, revision: str | None) -> Trained:
+    """A run folder, or a Hugging Face classifier in a folder or on the hub."""
+    if isinstance(folder, str) and folder.startswith(ON_THE_HUB):
+        return _read_pretrained(_hub.at_revision(folder.removeprefix(ON_THE_HUB), revision))
+    if revision is not None:
+        raise InputError(
+            f"revision is for a model on the hub, {ON_THE_HUB}OWNER/NAME; leave it out"
+        )
+    path = Path(folder)
+    is_ours = any((path / name).is_file() for name in (DESCRIPTION, CHECKPOINT))
+    return (
+        _read_pretrained(path) if not is_ours and (path / "config.json").is_file() else read(path)
+    )
+
+
+def _read_pretrained(source: _hub.Source) -> Trained:
+    from jaxnets.interop._pretrained import load
+
+    config = load.config_of(source, "Classifier")
+    problem = config.given.get("problem_type") or "single_label_classification"
+    if load.head_of(config) != "sequence":
+        raise InputError(
+            f"{source} is a {config.class_name}, which names no class of a text; train a "
+            f"classifier on it with `jaxnets train FILE --model bert --pretrained {source}`"
+        )
+    if problem != "single_label_classification" or len(config.labels) < 2:
+        raise InputError(
+            f"{source} gives separate scores, not one class of several; "
+            "get them from jn.interop.load_pretrained"
+        )
+    tokenizer = _subwords.Subwords(load.truncating_tokenizer(source, config, None))
+    model, params, state = load.load_with_head(source, config)
+    made_by = {"given": {"pretrained": str(source)}, "validation_examples": 0}
+    return Trained(model, params, state, tuple(config.labels), tokenizer, [], made_by)
+
+
 def read(folder: Path) -> Trained:
     path = folder / DESCRIPTION
     if not path.is_file():
@@ -63,7 +100,8 @@ def read(folder: Path) -> Trained:
                 f"for arrays, predict with {folder / MODEL} --input FILE.npy"
             )
         fault = f"has no {path.name}" if folder.is_dir() else "is not a folder"
-        raise InputError(f"{folder} {fault}; give the run folder that training wrote")
+        hint = "" if folder.is_dir() else f", or {ON_THE_HUB}OWNER/NAME for a Hugging Face model"
+        raise InputError(f"{folder} {fault}; give the run folder that training wrote{hint}")
     try:
         saved = json.loads(path.read_bytes())
         if saved["format"] > FORMAT_VERSION:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import itertools
+import os
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,6 +10,7 @@ import numpy as np
 
 from jaxnets import _hub
 from jaxnets.text._bucketing import Sequences
+from jaxnets_kernels._threads import usable_cores
 
 FILE, DESCRIPTION = "tokenizer.json", {"kind": "subwords", "version": 1}
 _START = "[CLS]"  # so that no text is empty
@@ -17,10 +19,16 @@ _MOST_CHARACTERS_A_TOKEN = 32  # on average over a text; English has about 5
 _MOST_TEXTS = 100_000  # to learn a vocabulary from
 
 
-def _valid(texts: Sequence[str], max_length: int) -> list[str]:
+def _valid(texts: Sequence[str], part: slice) -> list[str]:
     """Rust takes no lone surrogates, and would encode a whole book before it cut the ids."""
-    starts = (text[: _MOST_CHARACTERS_A_TOKEN * max_length] for text in texts)
-    return [text if text.isascii() else text.encode(errors="replace").decode() for text in starts]
+    parts = (text[part] for text in texts)
+    return [text if text.isascii() else text.encode(errors="replace").decode() for text in parts]
+
+
+def _limit_threads() -> None:
+    """`tokenizers` follows the affinity and a container's quota by itself, but not `NPROC`."""
+    if "NPROC" in os.environ:
+        os.environ.setdefault("RAYON_NUM_THREADS", str(usable_cores()))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -34,6 +42,7 @@ class Subwords:
         """Lower-cased byte pairs: any script has ids, the same each time (unlike WordPiece)."""
         from tokenizers import Tokenizer, models, normalizers, pre_tokenizers, processors, trainers
 
+        _limit_threads()
         tokenizer = Tokenizer(models.BPE())
         tokenizer.normalizer = normalizers.Sequence(
             [normalizers.NFKC(), normalizers.BertNormalizer(strip_accents=False)]
@@ -50,7 +59,9 @@ class Subwords:
             show_progress=False,
         )
         some = texts[:: -(-len(texts) // _MOST_TEXTS)]
-        tokenizer.train_from_iterator(_valid(some, max_length), trainer)
+        tokenizer.train_from_iterator(
+            _valid(some, slice(_MOST_CHARACTERS_A_TOKEN * max_length)), trainer
+        )
         tokenizer.post_processor = processors.TemplateProcessing(
             f"{_START} $A", None, [(_START, 0)]
         )
@@ -76,15 +87,35 @@ class Subwords:
     def vocabulary(self) -> int:
         return self.tokenizer.get_vocab_size()
 
+    @property
+    def max_length(self) -> int:
+        return self.tokenizer.truncation["max_length"]
+
     def __call__(self, texts: Sequence[str]) -> Sequences:
+        _limit_threads()
         parts, lengths = [np.zeros(0, np.int32)], [0]
-        longest = self.tokenizer.truncation["max_length"]
         for start in range(0, len(texts), _TEXTS_A_CALL):
-            some = _valid(texts[start : start + _TEXTS_A_CALL], longest)
-            rows = [encoding.ids for encoding in self.tokenizer.encode_batch_fast(some)]
+            rows = self._ids(texts[start : start + _TEXTS_A_CALL], _MOST_CHARACTERS_A_TOKEN)
             parts.append(np.fromiter(itertools.chain.from_iterable(rows), np.int32))
             lengths += map(len, rows)
-        return Sequences(np.concatenate(parts), np.cumsum(lengths), longest)
+        return Sequences(np.concatenate(parts), np.array(lengths).cumsum(), self.max_length)
+
+    def _ids(self, texts: Sequence[str], characters_a_token: int) -> list[list[int]]:
+        """Reads only the part of a text that is likely to count, and more if that falls short."""
+        longest, from_end = self.max_length, self.tokenizer.truncation["direction"] == "left"
+        most = characters_a_token * longest
+        some = _valid(texts, slice(-most, None) if from_end else slice(most))
+        encode = self.tokenizer.encode_batch_fast  # it wakes threads, which one text does not repay
+        rows = [one.ids for one in (encode(some) if some[1:] else map(self.tokenizer.encode, some))]
+        for i, text in enumerate(texts):
+            if len(text) > most and len(rows[i]) < longest:
+                (rows[i],) = self._ids([text], 16 * characters_a_token)
+        return rows
+
+    def count_opening(self, prompt: str) -> int:
+        """The tokens that a prompt puts before a text, with any special ones that come first."""
+        encoding = self.tokenizer.encode(*_valid([prompt], slice(None)))
+        return len(encoding) - sum(encoding.special_tokens_mask[-1:])
 
     def to_json(self) -> dict[str, Any]:
         return DESCRIPTION

@@ -60,6 +60,7 @@ def loss_curve(history: Sequence[Mapping[str, float]], last_step: int = 1) -> st
 
 
 Record = dict[str, float]
+TRAINING = "Training"
 PLAIN_LINES = 10
 PLAIN_SECONDS = 60  # a long run gets more lines
 NOTEBOOK_SECONDS = 0.25
@@ -69,6 +70,7 @@ _FORMATS = {
     "accuracy": "accuracy {:.1%}",
     "learning_rate": "lr {:.2e}",
     "examples_per_second": "{:,.0f} examples/s",
+    "texts_per_second": "{:,.0f} texts/s",
 }
 
 
@@ -83,8 +85,8 @@ def _describe(record: Record) -> str:
 class Display:
     """Shows nothing. Its subclasses draw. `steps` is 0 while the total is not known."""
 
-    def __init__(self, steps: int, done: int) -> None:
-        self.steps, self.done, self.text = steps, done, "compiling"
+    def __init__(self, steps: int, done: int, title: str = TRAINING) -> None:
+        self.steps, self.done, self.title, self.text = steps, done, title, "compiling"
         self.start = time.perf_counter()
         # Only recent records count towards the time left, so compiling soon drops out.
         self._recent = collections.deque([(done, self.start)], maxlen=10)
@@ -125,8 +127,8 @@ class Display:
 
 
 class Lines(Display):
-    def __init__(self, steps: int, done: int) -> None:
-        super().__init__(steps, done)
+    def __init__(self, steps: int, done: int, title: str = TRAINING) -> None:
+        super().__init__(steps, done, title)
         self._shown, self._shown_at = self._share(), self.start
 
     def _share(self) -> int:
@@ -137,22 +139,22 @@ class Lines(Display):
         if share > self._shown or now - self._shown_at >= PLAIN_SECONDS:
             self._shown, self._shown_at = share, now
             bar, seconds = ("#" * share).ljust(PLAIN_LINES, "."), now - self.start
-            notice(f"Training [{bar}] {self._count}  {seconds:.1f} s  {self.text}")
+            notice(f"{self.title} [{bar}] {self._count}  {seconds:.1f} s  {self.text}")
 
     def _say(self, line: str) -> None:
         notice(line)
 
 
 class Terminal(Display):
-    def __init__(self, steps: int, done: int) -> None:
+    def __init__(self, steps: int, done: int, title: str = TRAINING) -> None:
         from rich import progress
         from rich.console import Console
         from rich.table import Column
 
-        super().__init__(steps, done)
+        super().__init__(steps, done, title)
         wrapping = progress.TextColumn("{task.description}", markup=False, table_column=Column())
         columns = progress.BarColumn(12), progress.MofNCompleteColumn(), wrapping
-        self._bar = progress.Progress("Training", *columns, console=Console(stderr=True))
+        self._bar = progress.Progress(title, *columns, console=Console(stderr=True))
         self._task = self._bar.add_task(self.text, total=steps or None, completed=done)
         self._bar.start()
 
@@ -170,10 +172,10 @@ class Terminal(Display):
 class Notebook(Display):
     """Updates one output in place, with the loss curve. Rich's bar would need ipywidgets."""
 
-    def __init__(self, steps: int, done: int) -> None:
+    def __init__(self, steps: int, done: int, title: str = TRAINING) -> None:
         from IPython.display import display
 
-        super().__init__(steps, done)
+        super().__init__(steps, done, title)
         self._lines, self._drawn_at = list[str](), self.start
         self._history: list[Record] = []
         self._output: Any = display(self._content(), raw=True, display_id=True)
@@ -186,15 +188,18 @@ class Notebook(Display):
         self._output.update(self._content(), raw=True)
 
     def _content(self) -> dict[str, str]:
-        text = "\n".join([f"Training {self._count}  {self.text}", *self._lines])
+        text = "\n".join([f"{self.title} {self._count}  {self.text}", *self._lines])
         bar = f'<progress value="{self.done}" max="{self.steps}"></progress>' * bool(self.steps)
+        shown = f"{bar}<pre>{html.escape(text)}</pre>"
+        if self.title != TRAINING:
+            return {"text/plain": text, "text/html": shown}
         # An image, because Jupyter strips inline SVG from a notebook that it does not yet trust.
         svg = base64.b64encode(loss_curve(self._history, self.steps or 1).encode()).decode()
         plot = (
             f'<div><img src="data:image/svg+xml;base64,{svg}" alt="Training loss" '
             f'width="{WIDTH}" height="{HEIGHT}"></div>'
         )
-        return {"text/plain": text, "text/html": f"{plot}{bar}<pre>{html.escape(text)}</pre>"}
+        return {"text/plain": text, "text/html": plot + shown}
 
     def _draw(self) -> None:
         if (now := time.perf_counter()) - self._drawn_at >= NOTEBOOK_SECONDS:
@@ -211,7 +216,7 @@ def _in_notebook() -> bool:
 
 
 @contextlib.contextmanager
-def show_progress(steps: int, done: int, enabled: bool) -> Iterator[Display]:
+def show_progress(steps: int, done: int, enabled: bool, title: str = TRAINING) -> Iterator[Display]:
     kind = Notebook if _in_notebook() else Terminal if sys.stderr.isatty() else Lines
-    with contextlib.closing((kind if enabled else Display)(steps, done)) as display:
+    with contextlib.closing((kind if enabled else Display)(steps, done, title)) as display:
         yield display

@@ -7,7 +7,6 @@ from numpy.testing import assert_allclose
 
 import jaxnets as jn
 from jaxnets.text import _bag as bag
-from jaxnets.text import _classifier as classifier
 from tests.support import SAMPLE, needs_native, real_data
 
 
@@ -28,10 +27,9 @@ def traced():
         )
     [(advance, (training, batch, rows, key))] = calls  # one program serves every batch
     assert batch.y.shape == (bag.BATCH_SIZES[1],)  # as on the whole set
-    arguments = fitted.model, "float32", fitted.params, fitted.state, batch.x, batch.mask
-    return jax.jit(advance).trace(training, batch, rows, key), classifier._probabilities.trace(
-        *arguments
-    )
+    runner = fitted._runner(4, jn.kernels.softmax)
+    predicting = runner._outputs.trace(runner._arrays, batch.x, batch.mask, {})
+    return jax.jit(advance).trace(training, batch, rows, key), predicting
 
 
 @needs_native

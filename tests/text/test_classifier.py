@@ -10,7 +10,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import jaxnets as jn
-from jaxnets.text import Classifier
+from jaxnets.text import Classifier, _running
 from jaxnets.text import _classifier as module
 from tests.support import CLASSES, FIXTURES, SAMPLE
 
@@ -191,14 +191,25 @@ def test_runs_that_cannot_be_used(old, new, message, tmp_path):
         Classifier.load(path.parent)
 
 
+@pytest.fixture
+def calls(monkeypatch):
+    """Each call of a program for prediction: the program, and its arguments."""
+    found, real = [], _running._program
+
+    def spied(*settings):
+        program = real(*settings)
+        return lambda *arguments: found.append((program, *arguments)) or program(*arguments)
+
+    monkeypatch.setattr(_running, "_program", spied)
+    return found
+
+
 @pytest.mark.parametrize(
     ("options", "word"), [({}, "HIGHEST"), ({"precision": "tensorfloat32"}, "HIGH,")]
 )
-def test_predictions_have_the_same_precision_as_a_predictors(options, word, monkeypatch):
-    calls, real = [], module._probabilities
-    monkeypatch.setattr(module, "_probabilities", lambda *a: calls.append(a) or real(*a))
+def test_predictions_have_the_same_precision_as_a_predictors(options, word, calls):
     Classifier.load(FIXTURES / "lstm_run_v1", **options).probabilities(["oil"])
-    text = real.trace(*calls[0]).lower(lowering_platforms=("cuda",)).as_text()
+    text = calls[0][0].trace(*calls[0][1:]).lower(lowering_platforms=("cuda",)).as_text()
     assert {word in line for line in text.splitlines() if "dot_general" in line} == {True}
 
 
@@ -210,13 +221,11 @@ def test_an_unknown_precision():
 
 
 @pytest.mark.parametrize("run", ["run_v1", "lstm_run_v1"])
-def test_an_accelerator_gets_fewer_calls_and_the_same_answers(run, data, monkeypatch):
-    calls, real = [], module._probabilities
-    monkeypatch.setattr(module, "_probabilities", lambda *a: calls.append(a) or real(*a))
+def test_an_accelerator_gets_fewer_calls_and_the_same_answers(run, data, calls, monkeypatch):
     classifier = Classifier.load(FIXTURES / run)
     texts = (data.train.texts * 9)[: 8000 if run == "run_v1" else 512]
     expected, on_cpu = classifier.probabilities(texts), len(calls)
     card = types.SimpleNamespace(platform="gpu")
-    monkeypatch.setattr(module, "choose_devices", lambda *a, **k: [card])
-    assert_allclose(classifier.probabilities(texts), expected, atol=1e-5)
+    monkeypatch.setattr(_running, "choose_devices", lambda *a, **k: [card])
+    assert_allclose(Classifier.load(FIXTURES / run).probabilities(texts), expected, atol=1e-5)
     assert len(calls) - on_cpu <= on_cpu / 3

@@ -13,7 +13,12 @@ _CHARACTERS_AT_ONCE = 4 << 20
 
 
 def feed_texts(
-    path: PathLike, consume: Callable[[list[str]], None], most: int, how: Reading, earlier: Columns
+    path: PathLike,
+    consume: Callable[[list[str]], None],
+    most: int,
+    how: Reading,
+    earlier: Columns,
+    verb: str = "predicted",
 ) -> None:
     """Calls `consume` with up to `most` texts at a time: one for every row, in order.
 
@@ -44,4 +49,4 @@ def feed_texts(
             flush()
             raise
     flush()
-    empty.report("predicted the empty text for")
+    empty.report(f"{verb} the empty text for")

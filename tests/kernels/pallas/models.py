@@ -19,7 +19,7 @@ from experiments import mnist
 from experiments.bench import cuda_compile
 from jaxnets.datasets._dataset import Images
 from jaxnets.text import _networks
-from jaxnets.text._classifier import _probabilities
+from jaxnets.text._running import _program
 from jaxnets.training import _loop
 from jaxnets.training._sparse import Selector
 from tests.support import SAMPLE, cached
@@ -82,7 +82,8 @@ def steps(name):
         return plan.trainer._step(shared[0], batch, *shared[1:])
 
     def predict(shared, batch):
-        return _probabilities(model, "float32", *shared, batch.x, batch.mask)
+        arrays, tree = jax.tree.flatten((*shared, {}))
+        return _program(model, "float32", jn.kernels.softmax, tree)(arrays, batch.x, batch.mask, {})
 
     return {
         "train": (train, (state, Selector(model)(batch) if plan.sparse else [], plan.key), batch),

@@ -1,0 +1,134 @@
+"""Runs a trained model on tokenised texts, for `Classifier` and `Encoder`."""
+
+import collections
+import functools
+import operator
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxnets._devices import check_not_forked, choose_devices
+from jaxnets._errors import InputError
+from jaxnets.layers._base import Layer, Params, State
+from jaxnets.layers._paths import first_layer
+from jaxnets.predictor._packed import apply_packed, pack_weights
+from jaxnets.text import _unpadded
+from jaxnets.text._bucketing import Sequences
+from jaxnets.text._packing import Corpus
+
+_IN_FLIGHT = 2  # batches that are computed while the next is laid out
+
+
+def as_list(name: str, values: Any) -> list[Any]:
+    if isinstance(values, str | bytes):
+        raise TypeError(f"{name}: expected several, got one string; put it in a list")
+    if len(shape := getattr(values, "shape", (0,))) != 1:  # a data frame would give its headings
+        raise TypeError(f"{name}: expected one column, got the shape {shape}")
+    for method in "tolist", "to_pylist":  # NumPy's, pandas' or Arrow's scalars to Python's
+        if hasattr(values, method):
+            return getattr(values, method)()
+    return list(values)
+
+
+def as_texts(texts: Iterable[str]) -> list[str]:
+    texts = as_list("texts", texts)
+    for i, text in enumerate(texts):
+        if not isinstance(text, str):
+            raise TypeError(
+                f"texts: expected strings, got {text!r:.40} at position {i}; "
+                'leave such rows out, or give "" for a missing text'
+            )
+    return texts
+
+
+@functools.lru_cache(16)
+def _program(model: Layer, precision: str, finish: Any, tree: Any) -> Any:
+    """It takes its arrays in a flat list, which is quicker to call with than their dicts."""
+
+    @jax.jit
+    def outputs(arrays: list[Any], x: Any, mask: Any, keywords: Any) -> jax.Array:
+        with jax.default_matmul_precision(precision):
+            y = apply_packed(model, tree.unflatten(arrays), x, mask=mask, **keywords)
+            return finish(y.astype(jnp.float32))
+
+    return outputs
+
+
+class Runner:
+    """Gives `finish(model.apply(...))`, `(width,)`, for each text."""
+
+    def __init__(self, owner: "Runnable", width: int, finish: Callable[[Any], Any]) -> None:
+        self._model, self._width, self._basis = owner.model, width, _basis(owner)
+        devices = choose_devices(None, local=True)
+        fixed = owner.params, owner.state, pack_weights(owner.model, owner.params, devices)
+        self._arrays, tree = jax.tree.flatten(jax.device_put(fixed))
+        self._outputs = _program(owner.model, owner.precision, finish, tree)
+        self._on_cpu = devices[0].platform == "cpu"
+        self._is_unpadded = _unpadded.suits(owner.model, devices)
+        self._vocabulary = getattr(first_layer(owner.model), "vocabulary", 0)
+
+    def is_for(self, owner: "Runnable") -> bool:
+        now = _basis(owner)
+        return len(now) == len(self._basis) and all(map(operator.is_, now, self._basis))
+
+    def __call__(
+        self, ids: Corpus | Sequences, many: bool = False, **keywords: Any
+    ) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        """The numbers of some texts and their outputs, until all have come.
+
+        With `many`, these texts are only part of a job, so they take the programs of a large one.
+        """
+        running: collections.deque[tuple[np.ndarray, jax.Array]] = collections.deque()
+
+        def collect() -> tuple[np.ndarray, np.ndarray]:
+            rows, outputs = running.popleft()
+            return rows, np.asarray(outputs)[: len(rows)]
+
+        for rows, x, mask, own in self._batches(ids, many):
+            running.append((rows, self._outputs(self._arrays, x, mask, own | keywords)))
+            if len(running) > _IN_FLIGHT:
+                yield collect()
+        while running:
+            yield collect()
+
+    def _batches(self, ids: Corpus | Sequences, many: bool) -> Iterator[tuple[Any, ...]]:
+        """Each one's rows, input, mask and keywords."""
+        if isinstance(ids, Corpus):
+            return ((*batch, {}) for batch in ids.batches(self._width, self._on_cpu))
+        if self._vocabulary and (largest := ids.ids.max(initial=0)) >= self._vocabulary:
+            raise InputError(
+                f"the tokenizer gave the id {largest}, and the model has only {self._vocabulary}; "
+                "give the tokenizer that belongs to it"
+            )
+        if self._is_unpadded:
+            return _unpadded.batches(ids, many)
+        return ((*batch, {}) for batch in ids.batches(self._on_cpu))
+
+
+def _basis(owner: "Runnable") -> list[Any]:
+    """What a runner rests on, and a user may replace: the arrays in the dicts, and the device."""
+    return [jax.default_device.value, *jax.tree.leaves((owner.params, owner.state))]
+
+
+class Runnable:
+    """A frozen dataclass with these fields, which keeps its `Runner`."""
+
+    model: Layer
+    params: Params
+    state: State
+    precision: str
+
+    def _runner(self, width: int, finish: Callable[[Any], Any]) -> Runner:
+        check_not_forked()
+        runner = vars(self).get("_kept_runner")
+        if runner is None or not runner.is_for(self):
+            runner = vars(self)["_kept_runner"] = Runner(self, width, finish)
+        return runner
+
+    def __getstate__(self) -> dict[str, Any]:
+        """NumPy's arrays, which even a forked process can take in."""
+        arrays = jax.device_get({"params": self.params, "state": self.state})
+        return {k: v for k, v in vars(self).items() if k != "_kept_runner"} | arrays
