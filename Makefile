@@ -8,8 +8,8 @@ PYTEST := $(BIN)/python -m pytest -q -n auto --maxprocesses 8 --dist worksteal
 
 export PIP_DISABLE_PIP_VERSION_CHECK := 1
 
-.PHONY: train notebook gpu-report test test-all test-sanitized test-cuda-compile test-gpu lint \
-	bench clean
+.PHONY: train notebook gpu-report test test-all test-sanitized test-aarch64 test-cuda-compile \
+	test-gpu lint bench clean
 
 train: $(VENV)/.installed
 	$(BIN)/python -m experiments.ag_news $(ARGS)
@@ -34,6 +34,17 @@ test-sanitized: $(VENV)/.extra-test
 		LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
 		$(PYTEST) -m "not slow" -k "not xla and not pallas" tests/kernels tests/text/test_ngrams.py $(ARGS)
 
+# Needs CMake, and Debian's qemu-user and g++-aarch64-linux-gnu.
+EMULATED := cmake -S tests/emulated -DCMAKE_BUILD_TYPE=Release -DPython_EXECUTABLE=$(abspath $(BIN))/python
+test-aarch64: $(VENV)/.extra-test
+	$(EMULATED) -B build/proxy >/dev/null
+	$(EMULATED) -B build/aarch64 -DCMAKE_SYSTEM_NAME=Linux -DCMAKE_SYSTEM_PROCESSOR=aarch64 \
+		-DCMAKE_CXX_COMPILER=aarch64-linux-gnu-g++ >/dev/null
+	cmake --build build/proxy -j 2 && cmake --build build/aarch64 -j 2
+	JAXNETS_LIBRARY=$(CURDIR)/build/proxy/libproxy.so JAXNETS_REQUIRE_NATIVE=1 \
+		JAXNETS_TEST_SERVER="qemu-aarch64 -cpu max $(CURDIR)/build/aarch64/server" \
+		$(PYTEST) -m "not slow" -k "not xla and not pallas and not sharding" tests/kernels $(ARGS)
+
 test-cuda-compile: $(VENV)/.extra-test $(VENV)/.cuda-plugin
 	JAXNETS_TEST_CUDA_PLUGIN=$(abspath $(VENV)/cuda-plugin) \
 		$(PYTEST) -m cubin tests/kernels/pallas/test_compiled.py $(ARGS)
@@ -49,7 +60,7 @@ lint: $(VENV)/.extra-lint
 	$(BIN)/mypy
 
 bench: $(VENV)/.extra-bench
-	for name in softmax reduce attention rnn inference text defaults scale training; do $(BIN)/python -m experiments.bench $$name || exit; done
+	for name in softmax reduce attention rnn inference encoders text defaults scale training short_runs; do $(BIN)/python -m experiments.bench $$name || exit; done
 
 clean:
 	rm -rf $(VENV) build

@@ -1,0 +1,15 @@
+# Built twice by `make test-aarch64`: natively for the proxy, and across for the server.
+cmake_minimum_required(VERSION 3.18)
+project(emulated LANGUAGES CXX)
+
+set(CMAKE_CXX_STANDARD 17)
+set(csrc ../../kernels/csrc)
+add_subdirectory(../.. jaxnets EXCLUDE_FROM_ALL)
+if(CMAKE_CROSSCOMPILING)
+  add_executable(server server.cc ${csrc}/call.cc ${csrc}/isa.cc)
+  target_compile_definitions(server PRIVATE JAXNETS_neondot)
+  target_link_libraries(server PRIVATE baseline neondot -static)
+else()
+  add_library(proxy MODULE proxy.cc ${csrc}/call.cc ${csrc}/direct.cc ${csrc}/ffi.cc ${csrc}/ngrams.cc)
+  target_include_directories(proxy SYSTEM PRIVATE $<TARGET_PROPERTY:native,INCLUDE_DIRECTORIES>)
+endif()
