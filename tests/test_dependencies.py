@@ -13,7 +13,12 @@ from jaxnets_kernels import pallas
 from tests.support import ROOT
 
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text(encoding="utf-8"))["project"]
-MODULES = {"absl-py": "absl", "markdown-it-py": "markdown_it", "scikit-learn": "sklearn"}
+MODULES = {
+    "absl-py": "absl",
+    "markdown-it-py": "markdown_it",
+    "scikit-learn": "sklearn",
+    "sentence-transformers": "sentence_transformers",
+}
 OURS = {"experiments", "jaxnets", "jaxnets_kernels", "tests"}
 
 

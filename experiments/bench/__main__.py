@@ -11,6 +11,8 @@ BENCHMARKS = {
     "rnn": "LSTM and GRU, beside PyTorch and Flax",
     "inference": "Predictor on small dense networks, beside ONNX Runtime and others",
     "training": "the steps of a transformer on AG News, beside PyTorch and Flax",
+    "encoders": "texts to embeddings, beside PyTorch, ONNX Runtime, OpenVINO and CTranslate2",
+    "short_runs": "fine-tuning MiniLM, and 140 steps of a transformer, beside PyTorch",
     "text": "the bag classifier on AG News, beside fastText and scikit-learn",
     "defaults": "the bag classifier's accuracy on tasks of many shapes, beside scikit-learn",
     "scale": "training on a file and predicting from it, at 60,000 and 600,000 rows",
@@ -24,7 +26,7 @@ KEEP_MEMORY = {
     "MALLOC_ARENA_MAX": "1",
 }
 # Whole jobs, of which getting memory is a part.
-AS_USERS_RUN = "inference", "text", "defaults", "scale"
+AS_USERS_RUN = "inference", "encoders", "short_runs", "text", "defaults", "scale"
 
 
 def main() -> None:
@@ -38,7 +40,11 @@ def main() -> None:
     parser.add_argument("--out", type=Path, default=Path("runs/bench"), help="folder for results")
     parser.add_argument("--rounds", type=int, help="turns that each contestant takes")
     parser.add_argument("--only", default="", metavar="TEXT", help="only rows that contain TEXT")
-    parser.add_argument("--data", type=Path, help="AG News: a folder with train.csv and test.csv")
+    parser.add_argument(
+        "--data",
+        type=Path,
+        help="AG News: a folder with train.csv and test.csv; for short_runs, any labelled file",
+    )
     options = parser.parse_args()
     if options.name not in AS_USERS_RUN and not KEEP_MEMORY.items() <= os.environ.items():
         os.execve(sys.executable, sys.orig_argv, os.environ | KEEP_MEMORY)

@@ -16,7 +16,7 @@ HEADLINES = [
     ("Cross-entropy + gradient", "softmax", "cross-entropy", ["XLA", "PyTorch"]),
     ("Sum", "reduce", "sum:", ["XLA", "PyTorch"]),
     ("LSTM + gradient", "rnn", r"LSTM \+ gradient:", ["Flax", "PyTorch"]),
-    ("Transformer training", "training", "", ["Flax, our buckets", "PyTorch, sorted by length"]),
+    ("Transformer training", "training", "", ["Flax, in buckets", "PyTorch, sorted by length"]),
     ("Dense prediction", "inference", r"\S+ rows:", ["jit(vmap)", "PyTorch", "ONNX Runtime"]),
     ("AG News, prediction", "text", "prediction", ["fastText, 2M buckets"]),
     ("AG News, whole process", "text", "whole process", ["fastText, 2M buckets"]),

@@ -20,6 +20,7 @@ from experiments.bench.training_peers import Step
 from jaxnets.text import _fitting, _networks
 from jaxnets.text._bucketing import LabelledSequences, choose_lengths
 from jaxnets.text._options import Options
+from jaxnets.text._unpadded import LabelledRows, suits
 from jaxnets.training import Batch, Trainer
 from jaxnets.training._sparse import Selector
 
@@ -78,12 +79,16 @@ def main(options: argparse.Namespace) -> None:
 
     in_turn, exact = np.arange(len(rows)), range(sequences.max_length + 1)
     bucketed = batches(choose_lengths(sequences.lengths, SIZE), in_turn)
-    entries = {OURS: (_ours(recipe), bucketed)}
+    unpadded = LabelledRows(sequences, labels, rows, SIZE)
+    end_to_end = [unpadded.batch(own, SIZE) for own in unpadded.order(random, SIZE)]
+    entries = {
+        OURS: (_ours(recipe), end_to_end if suits(recipe.model, jax.devices()) else bucketed)
+    }
     if HAS_TORCH:
         pytorch = training_peers.pytorch(vocabulary)
         entries["PyTorch, sorted by length"] = pytorch, batches(exact, in_turn)
         entries["PyTorch, random batches"] = pytorch, batches(exact, random.permutation(in_turn))
-    entries["Flax, our buckets"] = training_peers.flax(vocabulary), bucketed
+    entries["Flax, in buckets"] = training_peers.flax(vocabulary), bucketed
 
     for name, (run, own) in entries.items():
         print(f"{name}: warming up", file=sys.stderr)

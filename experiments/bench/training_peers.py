@@ -9,6 +9,7 @@ import optax
 from flax import nnx
 
 from experiments.bench.race import ON_GPU, torch
+from experiments.bench.short_runs_peer import burn
 from jaxnets.training import Batch
 
 WIDTH, HIDDEN, HEADS, LAYERS, LENGTH, CLASSES = 256, 1024, 8, 4, 256, 4
@@ -17,22 +18,14 @@ Step = Callable[[Batch], Any]  # trains on the batch, and gives an array with it
 
 
 def pytorch(vocabulary: int) -> Step:
-    """Its fused attention has no quiet softmax, so it gets the plain one."""
     nn, device = torch.nn, "cuda" if ON_GPU else "cpu"
-    block = nn.TransformerEncoderLayer(
-        WIDTH, HEADS, HIDDEN, DROPOUT, "gelu", batch_first=True, norm_first=True
-    )
-    block.dropout = nn.Identity()  # the preset has none after the activation
-    encoder = nn.TransformerEncoder(block, LAYERS, nn.LayerNorm(WIDTH), enable_nested_tensor=False)
-    tokens, places = nn.Embedding(vocabulary, WIDTH), nn.Embedding(LENGTH, WIDTH)
-    head = nn.Linear(WIDTH, CLASSES)
-    weights = list(nn.ModuleList([tokens, places, encoder, head]).to(device).parameters())
+    model = burn(vocabulary, CLASSES).to(device)
+    weights = list(model.parameters())
     optimizer = torch.optim.AdamW(weights, RATE, weight_decay=DECAY, fused=True)
 
     def step(batch: Batch) -> Any:
         ids, labels, mask = (torch.from_numpy(array).to(device) for array in batch[:3])
-        x = encoder(tokens(ids) + places.weight[: ids.shape[1]], src_key_padding_mask=~mask)
-        loss = nn.functional.cross_entropy(head(x[:, 0]), labels.long())
+        loss = nn.functional.cross_entropy(model(ids, mask), labels.long())
         optimizer.zero_grad()
         loss.backward()
         nn.utils.clip_grad_norm_(weights, CLIP, foreach=True)

@@ -1,0 +1,159 @@
+"""Texts to mean-pooled embeddings in other runtimes, for the encoders benchmark."""
+
+import concurrent.futures
+import contextlib
+import dataclasses
+import functools
+import importlib.util
+import sys
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+Forward = Callable[[np.ndarray, np.ndarray], np.ndarray]  # ids and mask -> hidden states
+Maker = Callable[[int, int], Forward]  # from the threads of a call, and the calls at once
+
+
+@dataclasses.dataclass(frozen=True)
+class Form:
+    """How a peer is run. `workers` batches are under way at once, each on `threads` threads."""
+
+    batch_size: int
+    threads: int
+    workers: int
+
+    def __str__(self) -> str:
+        return f"batches of {self.batch_size}, {self.workers} x {self.threads} threads"
+
+
+def embed(forward: Forward, tokenizer: Any, form: Form, texts: Sequence[str]) -> np.ndarray:
+    """In batches of texts sorted by length, each padded to its longest."""
+    rows = [encoding.ids for encoding in tokenizer.encode_batch_fast(texts)]
+    order = np.argsort([-len(row) for row in rows], kind="stable")
+
+    def of_batch(start: int) -> np.ndarray:
+        own = [rows[i] for i in order[start : start + form.batch_size]]
+        ids, mask = np.zeros((2, len(own), len(own[0])), np.int64)
+        for i, row in enumerate(own):
+            ids[i, : len(row)], mask[i, : len(row)] = row, 1
+        return (mask[:, None].astype(np.float32) @ forward(ids, mask))[:, 0]
+
+    starts = range(0, len(rows), form.batch_size)
+    if form.workers == 1:
+        sums = list(map(of_batch, starts))
+    else:
+        with concurrent.futures.ThreadPoolExecutor(form.workers) as pool:
+            sums = list(pool.map(of_batch, starts))
+    vectors = np.concatenate(sums)[np.argsort(order)]
+    return vectors / np.linalg.norm(vectors, axis=-1, keepdims=True)
+
+
+def makers(name: str, scratch: Path) -> Iterator[tuple[str, bool, Maker]]:
+    """For each peer that is installed: its name, whether it is int8, and how to start it."""
+    if not _has("torch", "transformers"):
+        return
+    import transformers
+
+    model = transformers.AutoModel.from_pretrained(name).eval()
+    yield "PyTorch", False, functools.partial(_pytorch, model)
+    if _has("onnx", "onnxruntime"):
+        with contextlib.redirect_stdout(sys.stderr), warnings.catch_warnings(action="ignore"):
+            plain, fused, int8 = _onnx_files(name, scratch)
+        yield "ONNX Runtime, fused", False, functools.partial(_onnx_runtime, fused)
+        yield "ONNX Runtime, int8", True, functools.partial(_onnx_runtime, int8)
+        if _has("openvino"):
+            yield "OpenVINO", False, functools.partial(_openvino, plain)
+    if _has("ctranslate2"):
+        from ctranslate2.converters import TransformersConverter
+
+        folder = TransformersConverter(name).convert(str(scratch / "ctranslate2"))
+        yield "CTranslate2", False, functools.partial(_ctranslate2, folder, "float32")
+        yield "CTranslate2, int8", True, functools.partial(_ctranslate2, folder, "int8")
+
+
+def _has(*packages: str) -> bool:
+    return all(map(importlib.util.find_spec, packages))
+
+
+def _pytorch(model: Any, threads: int, workers: int) -> Forward:
+    import torch
+
+    def forward(ids: np.ndarray, mask: np.ndarray) -> np.ndarray:
+        torch.set_num_threads(threads)
+        with torch.inference_mode():
+            return model(torch.from_numpy(ids), torch.from_numpy(mask))[0].numpy()
+
+    return forward
+
+
+def _onnx_files(name: str, scratch: Path) -> list[str]:
+    """Plain, fused, and fused with int8 weights."""
+    import onnx
+    import torch
+    import transformers
+    from onnxruntime.quantization import quantize_dynamic
+    from onnxruntime.transformers.optimizer import optimize_model
+
+    class Hidden(torch.nn.Module):  # type: ignore[misc]
+        def __init__(self) -> None:
+            super().__init__()
+            # The optimiser recognises attention only in its plain form.
+            self.inner = transformers.AutoModel.from_pretrained(name, attn_implementation="eager")
+
+        def forward(self, ids: Any, mask: Any) -> Any:
+            return self.inner(input_ids=ids, attention_mask=mask)[0]
+
+    plain, fused, int8 = paths = [str(scratch / f"{n}.onnx") for n in ("plain", "fused", "int8")]
+    model, ids = Hidden().eval(), torch.ones((2, 8), dtype=torch.int64)
+    axes = {name: {0: "texts", 1: "time"} for name in ("ids", "mask", "hidden")}
+    names = {"input_names": ["ids", "mask"], "output_names": ["hidden"], "dynamic_axes": axes}
+    torch.onnx.export(model, (ids, ids.tril(5)), plain, dynamo=False, **names)
+    config = model.inner.config
+    optimize_model(
+        plain, "bert", config.num_attention_heads, config.hidden_size
+    ).save_model_to_file(fused)
+    options = {"DefaultTensorType": onnx.TensorProto.FLOAT}
+    quantize_dynamic(fused, int8, per_channel=True, reduce_range=True, extra_options=options)
+    return paths
+
+
+def _onnx_runtime(path: str, threads: int, workers: int) -> Forward:
+    import onnxruntime
+
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = threads
+    session = onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
+    return lambda ids, mask: session.run(None, {"ids": ids, "mask": mask})[0]
+
+
+def _openvino(path: str, threads: int, workers: int) -> Forward:
+    import threading
+
+    import openvino
+
+    settings = {"NUM_STREAMS": workers, "INFERENCE_NUM_THREADS": threads * workers}
+    model = openvino.compile_model(path, "CPU", settings | {"INFERENCE_PRECISION_HINT": "f32"})
+    own = threading.local()
+
+    def forward(ids: np.ndarray, mask: np.ndarray) -> np.ndarray:
+        own.request = getattr(own, "request", None) or model.create_infer_request()
+        return own.request.infer([ids, mask], share_inputs=True, share_outputs=True)[0]
+
+    return forward
+
+
+def _ctranslate2(folder: str, precision: str, threads: int, workers: int) -> Forward:
+    import ctranslate2
+
+    encoder = ctranslate2.Encoder(
+        folder, compute_type=precision, intra_threads=threads, inter_threads=workers
+    )
+
+    def forward(ids: np.ndarray, mask: np.ndarray) -> np.ndarray:
+        rows = [row[:length] for row, length in zip(ids.tolist(), mask.sum(1), strict=True)]
+        return np.array(encoder.forward_batch(rows).last_hidden_state)
+
+    return forward
