@@ -26,9 +26,13 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(before=_note_fork)
 
 
-def check_not_forked() -> None:
+def is_forked() -> bool:
     """JAX's threads do not survive a fork, so a compiled program would wait for them for ever."""
-    if _forked_from and _forked_from != {os.getpid()}:
+    return bool(_forked_from) and _forked_from != {os.getpid()}
+
+
+def check_not_forked() -> None:
+    if is_forked():
         raise RuntimeError(
             "JAX cannot run in a process that was forked after it had started. Start processes "
             'with multiprocessing.get_context("spawn"), or use threads.'

@@ -14,6 +14,7 @@ from jaxnets._files import PathLike
 from jaxnets._hub.content import one_line
 
 ANSWER_SECONDS = 5.0
+_COMMIT = re.compile("[0-9a-f]{40}")
 
 
 class NoSuchFile(InputError):
@@ -102,7 +103,7 @@ def _known_commit(name: str, revision: str) -> str | None:
     """The one that `revision` stood for when the cache's files were fetched."""
     reference = _cache_of(name) / "refs" / revision
     commit = reference.read_text().strip() if reference.is_file() else revision
-    return commit if re.fullmatch("[0-9a-f]{40}", commit) else None
+    return commit if _COMMIT.fullmatch(commit) else None
 
 
 def _from_hub(name: str, revision: str, filenames: tuple[str, ...]) -> Path | None:
@@ -199,7 +200,7 @@ def _hub_has(name: str, revision: str, filename: str) -> bool:
             raise
     if commit and answer != commit:
         raise _gone(name, revision)
-    if not found and answer:
+    if not found and answer and _COMMIT.fullmatch(answer):
         mark = _cache_of(name) / ".no_exist" / answer / filename
         with contextlib.suppress(OSError):  # a cache may be read-only
             mark.parent.mkdir(parents=True, exist_ok=True)

@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxnets._devices import check_not_forked, choose_devices
+from jaxnets._devices import check_not_forked, choose_devices, is_forked
 from jaxnets._errors import InputError
 from jaxnets.layers._base import Layer, Params, State
 from jaxnets.layers._paths import first_layer
@@ -132,3 +132,7 @@ class Runnable:
         """NumPy's arrays, which even a forked process can take in."""
         arrays = jax.device_get({"params": self.params, "state": self.state})
         return {k: v for k, v in vars(self).items() if k != "_kept_runner"} | arrays
+
+    def __setstate__(self, saved: dict[str, Any]) -> None:
+        arrays = {name: saved[name] for name in ("params", "state")}
+        vars(self).update(saved | (arrays if is_forked() else jax.device_put(arrays)))

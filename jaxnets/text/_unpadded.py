@@ -28,8 +28,8 @@ from jaxnets.predictor._packed import runs_native_kernels
 from jaxnets.text._bucketing import Labelled, Sequences
 from jaxnets.training._data import Batch
 
-# Tokens in a row for prediction. Each is a compiled program; a longer row would leave the cache.
-CAPACITIES = 32, 128, 512
+# Tokens in a row for prediction. Each is a compiled program; a longer row gains nothing.
+CAPACITIES = 32, 128, 384, 1024
 _FEWEST_TOKENS_A_TEXT = 4  # on average; a row of shorter texts is not full
 _POOLS = FirstStep, GlobalAvgPool1D, GlobalMaxPool1D, SentencePooling
 # Those that are known to keep the texts of a row apart.

@@ -1,5 +1,6 @@
 """Reads the files in which sentence-transformers says how an encoder's tokens become one vector."""
 
+import re
 from typing import Any, NamedTuple
 
 from jaxnets import _hub
@@ -137,7 +138,9 @@ def _settings(source: _hub.Source, filename: str) -> dict[str, Any]:
 
 
 def _module_settings(source: _hub.Source, module: dict[str, Any]) -> dict[str, Any]:
-    return _checked(_hub.fetch(source, f"{module['path']}/config.json"))
+    if not re.fullmatch(r"\w[\w.-]*", folder := module["path"]):
+        raise ValueError(f"the path {folder!r} of a module is no folder beside modules.json")
+    return _checked(_hub.fetch(source, f"{folder}/config.json"))
 
 
 def _checked(path: Any) -> dict[str, Any]:
