@@ -174,7 +174,7 @@ class _SequencePool(_GlobalPool):
 
 
 def _pool_each(layer: Layer, modes: Any, x: Any, mask: Any, starts: Any, skipped: Any = 0) -> Array:
-    """Joins what each mode makes of each sequence, leaving out its first `skipped` kept steps."""
+    """`_pool_by` for the sequences that lie end to end in each row."""
     x, starts = check_input(layer, x, mask, axes=AXES[1]), jnp.asarray(starts)
     if not jnp.issubdtype(starts.dtype, jnp.integer):
         raise TypeError(f"{layer!r}: expected integer starts, got dtype {starts.dtype}")
@@ -185,37 +185,46 @@ def _pool_each(layer: Layer, modes: Any, x: Any, mask: Any, starts: Any, skipped
     def of_row(x: Array, mask: Array, starts: Array, skipped: Array) -> Array:
         steps = jnp.arange(len(x), dtype=jnp.int32)
         owners = jnp.sum(steps[:, None] >= starts[None], -1, jnp.int32) - 1
-
-        def total(values: Array, of: Any = jax.ops.segment_sum) -> Array:
-            return of(values, owners, len(starts))
-
-        counted = mask.astype(jnp.int32)
+        total, peak = (
+            functools.partial(reduce, segment_ids=owners, num_segments=len(starts))
+            for reduce in (jax.ops.segment_sum, jax.ops.segment_max)
+        )
+        if modes == ["first"]:  # unlike "cls", it gives zeros if that step is masked
+            return total(keep(x, (steps == starts[owners])[:, None]))
+        counted = (mask & (owners >= 0)).astype(jnp.int32)[:, None]
         lengths = total(counted)
-        ranks = jnp.cumsum(counted * (owners >= 0).astype(jnp.int32))
-        ranks -= (jnp.cumsum(lengths) - lengths)[owners]  # from 1 in each sequence
-        kept = mask & (ranks > skipped)
-        weights = {
-            "first": mask & (steps == starts[owners]),
-            "cls": kept & (ranks == skipped + 1),
-            "lasttoken": kept & (ranks == lengths[owners]),
-            "weightedmean": jnp.where(kept, ranks, 0),
-        }
-
-        def pool(mode: str) -> Array:
-            weight = weights.get(mode, kept).astype(x.dtype)[:, None]
-            size = total(weight)
-            if mode == "max":
-                return keep(total(keep(x, weight > 0, -math.inf), jax.ops.segment_max), size > 0)
-            size = jnp.maximum(size, 1)
-            sums = total(keep(x, weight > 0) * weight)
-            return sums / (jnp.sqrt(size) if mode == "mean_sqrt_len_tokens" else size)
-
-        return jnp.concatenate(list(map(pool, modes)), -1)
+        ranks = (jnp.cumsum(counted, 0) - (jnp.cumsum(lengths, 0) - lengths)[owners]) * counted
+        return _pool_by(modes, x, ranks, lengths[owners], skipped, total, peak)
 
     of_rows = functools.reduce(lambda f, _: jax.vmap(f), x.shape[:-2], of_row)
     mask = jnp.ones(x.shape[:-1], bool) if mask is None else jnp.asarray(mask)
     skipped = jnp.broadcast_to(jnp.asarray(skipped, jnp.int32), x.shape[:-2])
     return of_rows(widen(x), mask, starts.astype(jnp.int32), skipped).astype(x.dtype)
+
+
+def _pool_by(
+    modes: Any, x: Array, ranks: Array, lengths: Array, skipped: Any, total: Any, peak: Any
+) -> Array:
+    """Joins what each mode makes of each sequence, leaving out its first `skipped` kept steps.
+
+    `ranks` numbers the kept steps of a sequence from 1, up to `lengths`, and is 0 elsewhere.
+    `total` and `peak` reduce over the steps of each.
+    """
+    kept = ranks > skipped
+    weights = {
+        "cls": ranks == skipped + 1,
+        "lasttoken": kept & (ranks == lengths),
+        "weightedmean": jnp.where(kept, ranks, 0),
+    }
+
+    def pool(mode: str) -> Array:
+        weight = weights.get(mode, kept).astype(x.dtype)
+        if mode == "max":
+            return keep(peak(keep(x, kept, -math.inf)), total(weight) > 0)
+        size, sums = jnp.maximum(total(weight), 1), total(keep(x, weight > 0) * weight)
+        return sums / (jnp.sqrt(size) if mode == "mean_sqrt_len_tokens" else size)
+
+    return jnp.concatenate(list(map(pool, modes)), -1)
 
 
 @register
@@ -294,10 +303,14 @@ class SentencePooling(Layer):
         unpack(self, params)
         if starts is not None:
             return _pool_each(self, self.modes, x, mask, starts, prompt_length)
-        if self.modes == ("mean",) and isinstance(prompt_length, int) and not prompt_length:
-            return GlobalAvgPool1D().apply({}, x, mask=mask)  # which needs no scatter
-        starts = jnp.zeros((*jnp.shape(x)[:-2], 1), jnp.int32)
-        return _pool_each(self, self.modes, x, mask, starts, prompt_length)[..., 0, :]
+        x = check_input(self, x, mask, axes=AXES[1])
+        counted = jnp.broadcast_to(True if mask is None else mask, x.shape[:-1])
+        counted = counted.astype(jnp.int32)[..., None]
+        ranks, lengths = jnp.cumsum(counted, -2) * counted, counted.sum(-2, keepdims=True)
+        skipped = jnp.broadcast_to(jnp.asarray(prompt_length, jnp.int32), x.shape[:-2])
+        total, peak = (functools.partial(f, axis=-2) for f in (internal_sum, internal_max))
+        y = _pool_by(self.modes, widen(x), ranks, lengths, skipped[..., None, None], total, peak)
+        return y.astype(x.dtype)
 
     def output_mask(self, mask: Array | None) -> None:
         return None

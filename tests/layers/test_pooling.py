@@ -54,3 +54,9 @@ def test_wrong_starts():
         jn.FirstStep().apply({}, X, starts=STARTS[0])
     with pytest.raises(TypeError, match="expected integer starts"):
         jn.FirstStep().apply({}, X, starts=STARTS / 1)
+
+
+def test_a_padded_row_is_one_sequence():
+    found = SentencePooling(tuple(MODES)).apply({}, X, mask=MASK, prompt_length=2)[0]
+    each = [mode(X[0, 2:11], np.arange(3, 12)) for mode in MODES.values()]
+    assert_allclose(found, np.concatenate(each), atol=1e-6)
