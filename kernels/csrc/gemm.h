@@ -7,6 +7,8 @@
 // falls in, so it does not depend on the other rows or on the number of threads.
 #pragma once
 
+#include <type_traits>
+
 #include "spans.h"
 #include "threads.h"
 
@@ -217,7 +219,7 @@ class Matrix {
 
   // Only dense layers list their rows, and only their weights are too large to be in cache.
   template <class A>
-  static constexpr bool kPrefetches = sizeof(A) == sizeof(Left);
+  static constexpr bool kPrefetches = std::is_same_v<A, Left>;
 
   template <int kRows, class... Arguments>
   JN_INLINE void of_height(int height, const Arguments&... arguments) const {

@@ -1,5 +1,5 @@
 // Compiled once per instruction set, with JAXNETS_ISA naming it. Everything but the table has
-// internal linkage, and no standard-library template is used, so that the copies cannot mix.
+// internal linkage, and no standard-library template makes code, so that the copies cannot mix.
 // An instruction set that only adds a dot product of bytes has only the kernel that uses it.
 #include "ops/dense.h"
 #ifndef JAXNETS_INT8_ONLY
