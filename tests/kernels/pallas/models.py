@@ -18,7 +18,7 @@ import jaxnets as jn
 from experiments import mnist
 from experiments.bench import cuda_compile
 from jaxnets.datasets._dataset import Images
-from jaxnets.text import _networks
+from jaxnets.text import _networks, _unpadded
 from jaxnets.text._running import _program
 from jaxnets.training import _loop
 from jaxnets.training._sparse import Selector
@@ -66,7 +66,8 @@ def _plan_of(name):
         raise Planned(plan)
 
     try:
-        with mock.patch.object(_loop, "Checkpointer", stop):
+        as_on_a_card = mock.patch.object(_unpadded, "suits", return_value=False)
+        with as_on_a_card, mock.patch.object(_loop, "Checkpointer", stop):
             TRAININGS[name]()
     except Planned as planned:
         return planned.args[0]
