@@ -10,6 +10,7 @@ from jaxnets.cli._arrays import writing_npy
 from jaxnets.cli._reading import reading
 from jaxnets.text._encoder import Encoder, counter
 from jaxnets.text._reading import Columns, feed_texts
+from jaxnets.text._saving import ON_THE_HUB
 from jaxnets.training._progress import show_progress
 
 _TEXTS_AT_ONCE = 2048
@@ -24,7 +25,7 @@ def embed(options: argparse.Namespace) -> None:
     settings = {
         name: vars(options)[name] for name in ("int8", "revision", "max_length", "precision")
     }
-    encoder = Encoder.load(options.name.removeprefix("hf:"), **settings)
+    encoder = Encoder.load(options.name.removeprefix(ON_THE_HUB), **settings)
     prompt = encoder._prompt(options.prompt, options.prompt_name)
 
     with writing_npy(output) as write, show_progress(0, 0, True, "Embedding") as display:

@@ -61,7 +61,7 @@ class Runner:
     """Gives `finish(model.apply(...))`, `(width,)`, for each text."""
 
     def __init__(self, owner: "Runnable", width: int, finish: Callable[[Any], Any]) -> None:
-        self._model, self._width, self._basis = owner.model, width, _basis(owner)
+        self._width, self._basis = width, _basis(owner)
         devices = choose_devices(None, local=True)
         fixed = owner.params, owner.state, pack_weights(owner.model, owner.params, devices)
         self._arrays, tree = jax.tree.flatten(jax.device_put(fixed))
