@@ -40,10 +40,11 @@ def test_a_version_1_file_still_opens():
 
 
 @pytest.mark.slow
-def test_every_layer_of_the_first_release_still_opens_and_gives_its_outputs():
+@pytest.mark.parametrize(("name", "count"), [("layers_v1", 38), ("encoder_layers_v1", 5)])
+def test_every_saved_layer_still_opens_and_gives_its_outputs(name, count):
     """A renamed setting or parameter, or weights read in another order, would fail here."""
-    layers, params, stored = jn.load(FIXTURES / "layers_v1.safetensors")
-    assert len(layers.layers) == 38
+    layers, params, stored = jn.load(FIXTURES / f"{name}.safetensors")
+    assert len(layers.layers) == count
     for layer, own, (state, x, y) in zip(
         layers.layers, params["each"], stored["each"], strict=True
     ):
