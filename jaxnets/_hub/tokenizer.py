@@ -1,5 +1,6 @@
 """A pretrained model's tokenizer, set up as `transformers` would."""
 
+import functools
 import json
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -35,6 +36,7 @@ def load_tokenizer(name_or_folder: Source) -> "Tokenizer":
         path = fetch_optional(name_or_folder, filename)
         return read_json(path) if path else {}
 
+    @functools.cache
     def kind() -> str:
         """The class that transformers would take, without its `Fast`."""
         model = config if config.get("tokenizer_class") else optional("config.json")

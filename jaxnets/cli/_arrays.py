@@ -33,6 +33,16 @@ def mapped_npy(name: str, file: io.BufferedReader, path: Path | None) -> Iterato
         yield np.asarray(array)
 
 
+def output_path(output: str, source: str) -> Path:
+    """`--output`, if it is a place for a .npy file and is not `--input`."""
+    path = Path(output)
+    if path.suffix.lower() != ".npy" or path.is_dir():
+        raise InputError(f"--output takes a .npy file, got {path}")
+    if path.resolve() == Path(source).resolve():
+        raise InputError(f"--output would replace the input, {path}; choose another name")
+    return path
+
+
 @contextlib.contextmanager
 def writing_npy(path: Path) -> Iterator[Callable[[np.ndarray], None]]:
     """Yields a function that appends a block of rows. The file is replaced whole or not at all."""

@@ -19,7 +19,7 @@ from jaxnets import checkpoint
 from jaxnets._errors import InputError
 from jaxnets._surgery import quantize
 from jaxnets._trees import has_float64
-from jaxnets.cli._arrays import mapped_npy, writing_npy
+from jaxnets.cli._arrays import mapped_npy, output_path, writing_npy
 from jaxnets.cli._models import input_width, load_model
 from jaxnets.cli._tables import read_table
 from jaxnets.interop._floats import to_dtype
@@ -131,11 +131,9 @@ def _print(y: np.ndarray, as_json: bool) -> None:
 
 
 def predict_rows(options: argparse.Namespace) -> None:
-    output = options.output and Path(options.output)
-    if output and (output.suffix.lower() != ".npy" or output.is_dir() or options.json):
+    if options.output and options.json:
         raise InputError("--output takes a .npy file and no --json; for text, redirect with >")
-    if output and output.resolve() == Path(options.input).resolve():
-        raise InputError(f"--output would replace the input, {output}; choose another name")
+    output = options.output and output_path(options.output, options.input)
     saved = load_model(Path(options.run), options.dtype)
     saved = quantize(*saved) if options.int8 else saved
     predictions = _predictions(saved, options.input, options.precision)

@@ -1,9 +1,10 @@
 """Runs a function of one row over any number of rows, in a few fixed sizes of chunk."""
 
 import collections
+import itertools
 import threading
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, TypeVar
 
 import jax
 import jax.extend
@@ -18,6 +19,8 @@ CPU_BYTES, ACCELERATOR_BYTES = 4 << 20, 256 << 20
 CPU_ROWS, ACCELERATOR_ROWS = 1 << 16, 1 << 21  # the most in a chunk, however narrow they are
 MOST_SIZES = 12
 _PROBE_ROWS = 1 << 16
+
+T = TypeVar("T")
 
 
 def _largest_array(jaxpr: Any) -> int:
@@ -50,6 +53,16 @@ def cut(rows: int, sizes: Sequence[int]) -> Iterator[tuple[slice, int]]:
             size = max(size for size in sizes if size <= left)
         yield slice(start, min(rows, start + size)), size
         start += size
+
+
+def ahead(calls: Iterable[T], count: int) -> Iterator[T]:
+    """The results of asynchronous calls, each only once `count` later calls have been started."""
+    running = collections.deque[T]()
+    for call in calls:
+        running.append(call)
+        if len(running) > count:
+            yield running.popleft()
+    yield from running
 
 
 class Chunked:
@@ -96,21 +109,15 @@ class Chunked:
 
     def fill(self, shared: Any, arrays: list[np.ndarray], outs: list[np.ndarray]) -> None:
         """From host memory to host memory. One chunk is copied while the next is computed."""
-        running: collections.deque[tuple[slice, Any]] = collections.deque()
 
-        def collect() -> None:
-            part, results = running.popleft()
-            for out, result in zip(outs, results, strict=True):
-                out[part] = np.asarray(result)[: part.stop - part.start]
-
-        for part, size in cut(len(arrays[0]), self.sizes):
+        def start(part: slice, size: int) -> tuple[slice, Any]:
             pairs = zip(arrays, self._row, strict=True)
             chunk = [_rows.convert(array[part], row.dtype, size) for array, row in pairs]
-            running.append((part, self.program(size)(shared, chunk)))
-            if len(running) > 1:
-                collect()
-        while running:
-            collect()
+            return part, self.program(size)(shared, chunk)
+
+        for part, results in ahead(itertools.starmap(start, cut(len(arrays[0]), self.sizes)), 1):
+            for out, result in zip(outs, results, strict=True):
+                out[part] = np.asarray(result)[: part.stop - part.start]
 
     def on_device(self, shared: Any, arrays: list[Any]) -> list[jax.Array]:
         """Without leaving the devices. Cutting and joining are small programs of their own."""

@@ -17,7 +17,7 @@ from jaxnets.text._running import Runnable, as_texts
 from jaxnets.text._subwords import Subwords
 from jaxnets.training._progress import Display, show_progress
 
-_TEXTS_AT_ONCE = 2048  # bounds the memory that their tokens take
+TEXTS_AT_ONCE = 2048  # bounds the memory that their tokens take
 _FEWEST_SHOWN = 200  # texts that get a progress bar
 _SECONDS_A_REPORT = 0.25
 
@@ -107,15 +107,16 @@ class Encoder(Runnable):
             return self._embed(texts, prompt, normalize, counter(display))
 
     def _embed(
-        self, texts: list[str], prompt: str, normalize: bool, count: Callable[[int], None]
-    ) -> np.ndarray:
+        self, texts: list[str], prompt: str, normalize: bool, count: Callable[[int], None],
+        many: bool = False,
+    ) -> np.ndarray:  # fmt: skip
         run, keywords = self._runner(self.width, _unchanged), {}
         if prompt and not self._pools_prompt:
             keywords["prompt_length"] = np.int32(self._tokenizer.count_opening(prompt))
         found = np.empty((len(texts), self.width), np.float32)
-        for start in range(0, len(texts), _TEXTS_AT_ONCE):
-            ids = self._tokenizer([prompt + text for text in texts[start : start + _TEXTS_AT_ONCE]])
-            for rows, embeddings in run(ids, start > 0, **keywords):
+        for start in range(0, len(texts), TEXTS_AT_ONCE):
+            ids = self._tokenizer([prompt + text for text in texts[start : start + TEXTS_AT_ONCE]])
+            for rows, embeddings in run(ids, many or start > 0, **keywords):
                 embeddings = embeddings[:, : self.width]  # a model may keep only the first numbers
                 if normalize:
                     lengths = np.linalg.norm(embeddings, axis=-1, keepdims=True)

@@ -1,6 +1,5 @@
 """Runs a trained model on tokenised texts, for `Classifier` and `Encoder`."""
 
-import collections
 import functools
 import operator
 from collections.abc import Callable, Iterable, Iterator
@@ -14,6 +13,7 @@ from jaxnets._devices import check_not_forked, choose_devices, is_forked
 from jaxnets._errors import InputError
 from jaxnets.layers._base import Layer, Params, State
 from jaxnets.layers._paths import first_layer
+from jaxnets.predictor._chunks import ahead
 from jaxnets.predictor._packed import apply_packed, pack_weights
 from jaxnets.text import _unpadded
 from jaxnets.text._bucketing import Sequences
@@ -81,18 +81,12 @@ class Runner:
 
         With `many`, these texts are only part of a job, so they take the programs of a large one.
         """
-        running: collections.deque[tuple[np.ndarray, jax.Array]] = collections.deque()
-
-        def collect() -> tuple[np.ndarray, np.ndarray]:
-            rows, outputs = running.popleft()
-            return rows, np.asarray(outputs)[: len(rows)]
-
-        for rows, x, mask, own in self._batches(ids, many):
-            running.append((rows, self._outputs(self._arrays, x, mask, own | keywords)))
-            if len(running) > _IN_FLIGHT:
-                yield collect()
-        while running:
-            yield collect()
+        calls = (
+            (rows, self._outputs(self._arrays, x, mask, own | keywords))
+            for rows, x, mask, own in self._batches(ids, many)
+        )
+        for rows, outputs in ahead(calls, _IN_FLIGHT):
+            yield rows, np.asarray(outputs)[: len(rows)]
 
     def _batches(self, ids: Corpus | Sequences, many: bool) -> Iterator[tuple[Any, ...]]:
         """Each one's rows, input, mask and keywords."""

@@ -64,7 +64,7 @@ def test_a_plain_encoder_averages_its_tokens(plain, backend, monkeypatch, capsys
 
 
 def test_many_texts_come_in_parts_with_progress(plain, monkeypatch, capsys):
-    monkeypatch.setattr(_encoder, "_TEXTS_AT_ONCE", 140)
+    monkeypatch.setattr(_encoder, "TEXTS_AT_ONCE", 140)
     encoder = Encoder.load(plain)
     assert_allclose(
         encoder.embed(iter(TEXTS * 50)), np.tile(encoder.embed(TEXTS), (50, 1)), atol=1e-6
