@@ -6,14 +6,13 @@ from typing import Any
 
 import numpy as np
 
-from jaxnets import checkpoint
+from jaxnets import _runs, checkpoint
 from jaxnets._errors import InputError, printable
 from jaxnets._trees import digest
 from jaxnets.cli._scores import headline, print_by_class
 from jaxnets.cli._training import add_run_options, chosen, data_parser, run_options
 from jaxnets.datasets._dataset import Dataset, Images
 from jaxnets.predictor import Predictor
-from jaxnets.text import _runs
 from jaxnets.training import distributed
 from jaxnets.training._metrics import score
 from jaxnets.training._progress import Record

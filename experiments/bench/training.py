@@ -17,10 +17,10 @@ from experiments.bench.race import HAS_TORCH, wait_until_idle
 from experiments.bench.report import OURS
 from experiments.bench.text import run_process
 from experiments.bench.training_peers import Step
-from jaxnets.text import _fitting, _networks
-from jaxnets.text._bucketing import LabelledSequences, choose_lengths
-from jaxnets.text._options import Options
-from jaxnets.text._unpadded import LabelledRows, suits
+from jaxnets.text._batching.buckets import LabelledSequences, choose_lengths
+from jaxnets.text._batching.unpadded import LabelledRows, suits
+from jaxnets.text._recipes import networks
+from jaxnets.text._recipes.options import Options
 from jaxnets.training import Batch, Trainer
 from jaxnets.training._sparse import Selector
 
@@ -28,10 +28,10 @@ SIZE, BATCHES, A_TURN = 32, 24, 4
 MEMORY_STEPS = 3
 
 
-def _ours(recipe: _networks.Recipe) -> Step:
+def _ours(recipe: networks.Recipe) -> Step:
     """What `jn.fit` does for each batch."""
-    optimizer, key = _fitting.optimizer(recipe, training_peers.RATE), jax.random.key(0)
-    trainer = Trainer(recipe.model, loss=_fitting.loss(0.0), optimizer=optimizer)
+    optimizer, key = networks.optimizer(recipe, training_peers.RATE), jax.random.key(0)
+    trainer = Trainer(recipe.model, loss=networks.loss(0.0), optimizer=optimizer)
     advance, select = jax.jit(trainer._step, donate_argnums=0), Selector(recipe.model)
     training = jax.jit(trainer.init)(key)
 
@@ -64,7 +64,7 @@ def _peak_memory(texts: Sequence[str]) -> float:
 def main(options: argparse.Namespace) -> None:
     report.print_setting("jax", "flax", "torch")
     data, random = jn.datasets.ag_news(options.data), np.random.default_rng(0)
-    recipe = _networks.burn((), len(data.classes), Options(model="transformer", preset="burn"))
+    recipe = networks.burn((), len(data.classes), Options(model="transformer", preset="burn"))
     sequences, vocabulary = recipe.tokenizer(data.train.texts), recipe.tokenizer.vocabulary
     labels = np.array([data.classes.index(label) for label in data.train.labels], np.int32)
     # Everyone gets the same texts: evenly spaced batches of the set, once it is sorted by length.

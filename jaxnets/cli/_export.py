@@ -9,11 +9,11 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxnets import checkpoint, interop
+from jaxnets import _runs, checkpoint, interop
 from jaxnets._errors import DAMAGE, InputError, printable
 from jaxnets.cli._models import existing, first_layer, input_width, load_model
 from jaxnets.layers._embedding import Embedding, EmbeddingBag
-from jaxnets.text import _runs, _saving
+from jaxnets.text import _saving
 
 _FROM_PYTHON = "export it with jn.interop.export_onnx(..., example=)"
 _SIZES = 8, 1, 256  # to try for the dynamic axes: a model may have a least or a greatest

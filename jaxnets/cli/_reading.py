@@ -4,8 +4,8 @@ import argparse
 import json
 from pathlib import Path
 
+from jaxnets._runs import METRICS
 from jaxnets.text._reading import Columns, Reading
-from jaxnets.text._runs import METRICS
 
 
 def reading(options: argparse.Namespace) -> Reading:

@@ -5,12 +5,13 @@ import shlex
 from collections.abc import Mapping
 from typing import Any
 
+from jaxnets import _runs
 from jaxnets._errors import printable
 from jaxnets.cli._scores import headline, print_by_class, shortened
 from jaxnets.cli._shell import program
 from jaxnets.cli._training import chosen
 from jaxnets.datasets._dataset import Dataset, Texts
-from jaxnets.text import Classifier, _runs
+from jaxnets.text import Classifier
 from jaxnets.training import distributed
 from jaxnets.training._metrics import score
 

@@ -7,12 +7,12 @@ from typing import Any
 
 import jax
 
+from jaxnets import _runs
 from jaxnets._errors import InputError
 from jaxnets.cli._memory import keep_freed_memory
 from jaxnets.cli._shell import Parser
-from jaxnets.text import _runs
-from jaxnets.text._networks import PRETRAINED
-from jaxnets.text._options import DTYPES, MODELS, PRESETS
+from jaxnets.text._recipes.networks import PRETRAINED
+from jaxnets.text._recipes.options import DTYPES, MODELS, PRESETS
 from jaxnets.training import distributed
 from jaxnets.training._run import check_seed
 

@@ -7,16 +7,17 @@ from typing import Any, Self
 
 import numpy as np
 
-from jaxnets import kernels
+from jaxnets import _runs, kernels
 from jaxnets._devices import check_not_forked, check_precision
 from jaxnets._errors import InputError
 from jaxnets._files import PathLike, new_folder
 from jaxnets._surgery import quantize
-from jaxnets.text import _bag, _fitting, _runs, _saving
+from jaxnets.text import _saving
 from jaxnets.text._labels import number
-from jaxnets.text._options import Options
+from jaxnets.text._recipes import bag, networks
+from jaxnets.text._recipes.options import Options
 from jaxnets.text._running import Runnable, as_list, as_texts
-from jaxnets.text._subwords import Subwords
+from jaxnets.text._tokenizers.subwords import Subwords
 from jaxnets.training.distributed import is_writer
 
 _TEXTS_AT_ONCE = 16_384  # bounds the memory that prediction needs
@@ -109,7 +110,7 @@ class Classifier(_saving.Trained, Runnable):
             classifier = cls.load(path, precision=precision)
             _runs.keep_finished(path, classifier._training.get("given", {}), given)
         else:
-            train = _bag.train if model == "bag" else _fitting.train
+            train = bag.train if model == "bag" else networks.train
             layer, tokenizer, result, held_out = train(texts, numbered, len(names), options, given)
             made_by = {"given": given, "validation_examples": held_out}
             classifier = cls(

@@ -14,7 +14,7 @@ from jaxnets._files import PathLike
 from jaxnets._surgery import quantize
 from jaxnets.layers._base import Layer, Params, State
 from jaxnets.text._running import Runnable, as_texts
-from jaxnets.text._subwords import Subwords
+from jaxnets.text._tokenizers.subwords import Subwords
 from jaxnets.training._progress import Display, show_progress
 
 TEXTS_AT_ONCE = 2048  # bounds the memory that their tokens take

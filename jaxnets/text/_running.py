@@ -15,9 +15,9 @@ from jaxnets.layers._base import Layer, Params, State
 from jaxnets.layers._paths import first_layer
 from jaxnets.predictor._chunks import ahead
 from jaxnets.predictor._packed import apply_packed, pack_weights
-from jaxnets.text import _unpadded
-from jaxnets.text._bucketing import Sequences
-from jaxnets.text._packing import Corpus
+from jaxnets.text._batching import unpadded
+from jaxnets.text._batching.bags import Corpus
+from jaxnets.text._batching.buckets import Sequences
 
 _IN_FLIGHT = 2  # batches that are computed while the next is laid out
 
@@ -67,7 +67,7 @@ class Runner:
         self._arrays, tree = jax.tree.flatten(jax.device_put(fixed))
         self._outputs = _program(owner.model, owner.precision, finish, tree)
         self._on_cpu = devices[0].platform == "cpu"
-        self._is_unpadded = _unpadded.suits(owner.model, devices)
+        self._is_unpadded = unpadded.suits(owner.model, devices)
         self._vocabulary = getattr(first_layer(owner.model), "vocabulary", 0)
 
     def is_for(self, owner: "Runnable") -> bool:
@@ -98,7 +98,7 @@ class Runner:
                 "give the tokenizer that belongs to it"
             )
         if self._is_unpadded:
-            return _unpadded.batches(ids, many)
+            return unpadded.batches(ids, many)
         return ((*batch, {}) for batch in ids.batches(self._on_cpu))
 
 

@@ -8,19 +8,19 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxnets import _hub, checkpoint
+from jaxnets import _hub, _runs, checkpoint
 from jaxnets._errors import DAMAGE, InputError
 from jaxnets._files import PathLike, write_atomically
+from jaxnets._runs import DESCRIPTION, MODEL
 from jaxnets.layers._base import Layer, Params, State
-from jaxnets.text import _features, _runs, _subwords
-from jaxnets.text._runs import DESCRIPTION, MODEL
+from jaxnets.text._tokenizers import features, subwords
 from jaxnets.training._checkpointing import CHECKPOINT
 from jaxnets.training._progress import Record
 
 FORMAT_VERSION = 1
 ON_THE_HUB = "hf:"  # a name needs this, so that a mistyped folder is never sought there
 
-Tokenizer = _features.Features | _features.Buckets | _subwords.Subwords
+Tokenizer = features.Features | features.Buckets | subwords.Subwords
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -83,7 +83,7 @@ def _read_pretrained(source: _hub.Source) -> Trained:
             f"{source} gives separate scores, not one class of several; "
             "get them from jn.interop.load_pretrained"
         )
-    tokenizer = _subwords.Subwords(load.truncating_tokenizer(source, config, None))
+    tokenizer = subwords.Subwords(load.truncating_tokenizer(source, config, None))
     model, params, state = load.load_with_head(source, config)
     made_by = {"given": {"pretrained": str(source)}, "validation_examples": 0}
     return Trained(model, params, state, tuple(config.labels), tokenizer, [], made_by)
@@ -122,12 +122,12 @@ def read(folder: Path) -> Trained:
 
 
 def _tokenizer(saved: dict[str, Any], folder: Path) -> Tokenizer:
-    if saved == _subwords.DESCRIPTION:
-        return _subwords.Subwords.from_text((folder / _subwords.FILE).read_text("utf-8"))
-    if saved == _features.DESCRIPTION:
-        return _features.Features.from_bytes((folder / _features.FILE).read_bytes())
-    if (saved["kind"], saved["version"]) == (_features.DESCRIPTION["kind"], 1):
-        return _features.Buckets(saved["buckets"])
+    if saved == subwords.DESCRIPTION:
+        return subwords.Subwords.from_text((folder / _runs.SUBWORDS).read_text("utf-8"))
+    if saved == features.DESCRIPTION:
+        return features.Features.from_bytes((folder / _runs.FEATURES).read_bytes())
+    if (saved["kind"], saved["version"]) == (features.DESCRIPTION["kind"], 1):
+        return features.Buckets(saved["buckets"])
     raise InputError(
         f"this release has no tokenizer {saved['kind']} version {saved['version']}; upgrade jaxnets"
     )
@@ -137,6 +137,6 @@ def _fits_together(run: Trained) -> bool:
     first, *_ = getattr(run.model, "layers", [None])
     rows, tokenizer = getattr(first, "vocabulary", 0), run._tokenizer
     spare = rows - tokenizer.vocabulary  # a pretrained table may have some
-    fits = spare >= 0 if isinstance(tokenizer, _subwords.Subwords) else spare == 0
+    fits = spare >= 0 if isinstance(tokenizer, subwords.Subwords) else spare == 0
     biases = [a for path, a in jax.tree.leaves_with_path(run.params) if "bias" in str(path[-1])]
     return fits and [np.shape(bias) for bias in biases[-1:]] == [(len(run.classes),)]

@@ -1,5 +1,5 @@
-// Version 2 of the n-gram featuriser. jaxnets/text/_ngrams.py defines it, and the ids are part of
-// the saved format: a change here that alters one needs a new version there.
+// Version 2 of the n-gram featuriser. text/_tokenizers/ngrams.py defines it, and the ids are part
+// of the saved format: a change here that alters one needs a new version there.
 #include <algorithm>
 #include <cstdint>
 

@@ -10,7 +10,7 @@ from sklearn.metrics import f1_score
 
 import jaxnets as jn
 from jaxnets.cli import main
-from jaxnets.text import _networks as networks
+from jaxnets.text._recipes import networks
 from tests.support import FIXTURES, SAMPLE, mistake
 from tests.text.reading.support import TICKETS, as_csv, many
 from tests.text.test_networks import cached

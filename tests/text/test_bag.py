@@ -6,7 +6,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 import jaxnets as jn
-from jaxnets.text import _bag as bag
+from jaxnets.text._recipes import bag
 from tests.support import SAMPLE, needs_native, real_data
 
 

@@ -5,9 +5,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 from numpy.testing import assert_array_equal
 
-from jaxnets.text import _bucketing as bucketing
-from jaxnets.text._bucketing import LabelledSequences, Sequences, choose_lengths
-from jaxnets.text._fitting import hold_out
+from jaxnets.text._batching import buckets
+from jaxnets.text._batching.buckets import LabelledSequences, Sequences, choose_lengths
+from jaxnets.text._recipes.networks import hold_out
 
 some_lengths = st.lists(st.integers(1, 70), min_size=1, max_size=60).map(np.array)
 
@@ -28,7 +28,7 @@ def epoch(lengths, size, seed=0, **options):
 def test_an_epoch_has_each_text_once_and_whole(lengths, size):
     batches = epoch(lengths, size)
     assert len(batches) == -(-len(lengths) // size)
-    assert len({batch.x.shape for batch in batches}) <= bucketing.MOST_SHAPES
+    assert len({batch.x.shape for batch in batches}) <= buckets.MOST_SHAPES
     assert sorted(row for batch in batches for row in batch.y[batch.weights]) == [
         *range(len(lengths))
     ]

@@ -12,10 +12,9 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import jaxnets as jn
 from jaxnets.text import Classifier
-from jaxnets.text import _fitting as fitting
-from jaxnets.text import _networks as networks
-from jaxnets.text._options import Options
-from jaxnets.text._subwords import Subwords
+from jaxnets.text._recipes import networks
+from jaxnets.text._recipes.options import Options
+from jaxnets.text._tokenizers.subwords import Subwords
 from tests.support import FIXTURES, SAMPLE, cached, run
 
 ODD = ["", " \n", "🙂🙂", "東京の株価", "हिन्दी", "\ud800 lone", "\0", "[CLS]", "word " * 5000]
@@ -63,11 +62,11 @@ def test_bfloat16_keeps_float32_parameters():
 @pytest.mark.slow
 def test_validation_rows_stay_out_of_training_and_the_vocabulary():
     labels = np.arange(2000) % 2
-    held = fitting.hold_out(labels)
+    held = networks.hold_out(labels)
     texts = ["heldout" if out else f"word{label}" for out, label in zip(held, labels, strict=True)]
     fitted = Classifier.fit(texts, labels, "lstm", epochs=20, learning_rate=1e-9, progress=False)
     scores = [record for record in fitted.history if "validation_accuracy" in record]
-    assert [record["validation_accuracy"] for record in scores] == [0.5] * (1 + fitting.PATIENCE)
+    assert [record["validation_accuracy"] for record in scores] == [0.5] * (1 + networks.PATIENCE)
     assert scores[0]["step"] == -(-1900 // 32)
     assert [fitted.encode([word])[1].sum() for word in ("word0", "heldout")] == [2, 9]
 
@@ -104,7 +103,7 @@ def test_a_vocabulary_covers_any_script_and_folds_case():
 @pytest.mark.slow
 def test_a_vocabulary_is_the_same_in_every_process(tmp_path):
     code = (
-        "import jaxnets as jn; from jaxnets.text._subwords import Subwords;"
+        "import jaxnets as jn; from jaxnets.text._tokenizers.subwords import Subwords;"
         "print(ascii(Subwords.learn(jn.datasets.ag_news().train.texts, 2000, 9).files()))"
     )
     first, second = (run([sys.executable, "-c", code], tmp_path, RAYON_NUM_THREADS=n) for n in "15")

@@ -8,9 +8,9 @@ import pytest
 from hypothesis import example, given
 from hypothesis import strategies as st
 
-from jaxnets.text import _ngrams as ngrams
-from jaxnets.text._features import Buckets, Features
-from jaxnets.text._folding import fold
+from jaxnets.text._tokenizers import ngrams
+from jaxnets.text._tokenizers.features import Buckets, Features
+from jaxnets.text._tokenizers.normalize import fold
 from jaxnets_kernels import _library
 from tests.support import needs_native
 

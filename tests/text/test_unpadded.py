@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from numpy.testing import assert_allclose, assert_array_equal
 
 import jaxnets as jn
-from jaxnets.text import _unpadded as unpadded
+from jaxnets.text._batching import unpadded
 from tests.layers.support import KEY, assert_trees_close, random_params
 from tests.support import SAMPLE, needs_native
 from tests.text.test_bucketing import sequences, some_lengths

@@ -6,8 +6,8 @@ for training, and `streaming` hands them on for prediction.
 """
 
 from jaxnets.text._reading.columns import Columns
-from jaxnets.text._reading.examples import Examples, read_examples
+from jaxnets.text._reading.examples import Examples, read, read_examples
 from jaxnets.text._reading.options import Reading
 from jaxnets.text._reading.streaming import feed_texts
 
-__all__ = ["Columns", "Examples", "Reading", "feed_texts", "read_examples"]
+__all__ = ["Columns", "Examples", "Reading", "feed_texts", "read", "read_examples"]

@@ -18,7 +18,8 @@ import jaxnets as jn
 from experiments import mnist
 from experiments.bench import cuda_compile
 from jaxnets.datasets._dataset import Images
-from jaxnets.text import _networks, _unpadded
+from jaxnets.text._batching import unpadded
+from jaxnets.text._recipes import networks
 from jaxnets.text._running import _program
 from jaxnets.training import _loop
 from jaxnets.training._sparse import Selector
@@ -48,8 +49,8 @@ TRAININGS = {
     "transformer": functools.partial(_texts, "transformer"),
     "transformer-bfloat16": functools.partial(_texts, "transformer", dtype="bfloat16"),
     "lstm": functools.partial(_texts, "lstm"),
-    "burn": functools.partial(_texts, "transformer", _networks.BURN_TOKENS, preset="burn"),
-    "bert": functools.partial(_texts, "bert", _networks.PRETRAINED),
+    "burn": functools.partial(_texts, "transformer", networks.BURN_TOKENS, preset="burn"),
+    "bert": functools.partial(_texts, "bert", networks.PRETRAINED),
     "mnist": _digits,
     "dense": _dense,
 }
@@ -66,7 +67,7 @@ def _plan_of(name):
         raise Planned(plan)
 
     try:
-        as_on_a_card = mock.patch.object(_unpadded, "suits", return_value=False)
+        as_on_a_card = mock.patch.object(unpadded, "suits", return_value=False)
         with as_on_a_card, mock.patch.object(_loop, "Checkpointer", stop):
             TRAININGS[name]()
     except Planned as planned:

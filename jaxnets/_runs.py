@@ -8,14 +8,14 @@ from typing import Any
 from jaxnets import checkpoint
 from jaxnets._errors import InputError, notice
 from jaxnets._files import remove_drafts, require_vacant, write_atomically
-from jaxnets.text import _features, _subwords
 from jaxnets.training._checkpointing import CHECKPOINT, LOG
 from jaxnets.training._fingerprint import differences
 from jaxnets.training._progress import Record, loss_curve
 
 MODEL, DESCRIPTION = "model.safetensors", "classifier.json"
+FEATURES, SUBWORDS = "features.npy", "tokenizer.json"
 METRICS, CURVE = "metrics.json", "loss.svg"
-_FILES = MODEL, DESCRIPTION, METRICS, CURVE, _features.FILE, _subwords.FILE, CHECKPOINT, LOG
+_FILES = MODEL, DESCRIPTION, METRICS, CURVE, FEATURES, SUBWORDS, CHECKPOINT, LOG
 
 # The metadata of a classifier's model file.
 OF_TEXTS = {"input": {"shape": ["batch", "length"], "dtype": "int32", "mask": True}}

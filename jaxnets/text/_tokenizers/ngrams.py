@@ -14,8 +14,8 @@ from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 
-from jaxnets.text._folding import fold
-from jaxnets.text._packing import CHUNK
+from jaxnets.text._batching.bags import CHUNK
+from jaxnets.text._tokenizers.normalize import fold
 from jaxnets_kernels import _library
 from jaxnets_kernels._threads import usable_cores
 

@@ -9,10 +9,11 @@ from typing import Any
 import numpy as np
 
 from jaxnets import _hub
-from jaxnets.text._bucketing import Sequences
+from jaxnets._runs import SUBWORDS
+from jaxnets.text._batching.buckets import Sequences
 from jaxnets_kernels._threads import usable_cores
 
-FILE, DESCRIPTION = "tokenizer.json", {"kind": "subwords", "version": 1}
+DESCRIPTION = {"kind": "subwords", "version": 1}
 _START = "[CLS]"  # so that no text is empty
 _TEXTS_A_CALL = 4096  # an encoding is a few kilobytes
 _MOST_CHARACTERS_A_TOKEN = 32  # on average over a text; English has about 5
@@ -81,7 +82,7 @@ class Subwords:
         try:
             return cls(Tokenizer.from_str(saved))
         except Exception as error:  # it raises nothing narrower
-            raise ValueError(f"{FILE}: {error}") from None
+            raise ValueError(f"{SUBWORDS}: {error}") from None
 
     @property
     def vocabulary(self) -> int:
@@ -121,4 +122,4 @@ class Subwords:
         return DESCRIPTION
 
     def files(self) -> dict[str, bytes]:
-        return {FILE: f"{self.tokenizer.to_str()}\n".encode()}
+        return {SUBWORDS: f"{self.tokenizer.to_str()}\n".encode()}

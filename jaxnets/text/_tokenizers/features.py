@@ -7,11 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from jaxnets.text import _ngrams
-from jaxnets.text._folding import fold
-from jaxnets.text._packing import CHUNK, Corpus
+from jaxnets._runs import FEATURES
+from jaxnets.text._batching.bags import CHUNK, Corpus
+from jaxnets.text._tokenizers import ngrams
+from jaxnets.text._tokenizers.normalize import fold
 
-FILE, DESCRIPTION = "features.npy", {"kind": "hashed-ngrams", "version": 2}
+DESCRIPTION = {"kind": "hashed-ngrams", "version": 2}
 _WORTH = np.array([2.5, 1, 1, 1])  # by kind, of a text that has the feature, where room is short
 _WEIGHT = np.array([1, 1, 0.7, 1])
 _FEWEST_TEXTS = 2  # for a pair; most occur once, and would only dilute the other features
@@ -26,47 +27,47 @@ def _corpus(places: np.ndarray, sizes: Any) -> Corpus:
 class Features:
     """A row for each feature that training kept. Any other is ignored."""
 
-    known: _ngrams.Known
+    known: ngrams.Known
 
     @classmethod
     def learn(cls, texts: Sequence[str], most: int) -> tuple["Features", np.ndarray]:
         """Up to `most` of the commonest, and their weights: smoothed inverse document frequency."""
-        ids = _ngrams.featurize(texts)[0]
+        ids = ngrams.featurize(texts)[0]
         ids.sort()
         firsts = np.flatnonzero(np.concatenate([[len(ids) > 0], ids[1:] != ids[:-1]]))
         ids, counts = ids[firsts], np.diff(firsts, append=len(ids))
-        kept = np.flatnonzero((ids & 3 != _ngrams.PAIR) | (counts >= _FEWEST_TEXTS))
+        kept = np.flatnonzero((ids & 3 != ngrams.PAIR) | (counts >= _FEWEST_TEXTS))
         if len(kept) > most:
             worth = counts[kept] * _WORTH[ids[kept] & 3]
             kept = np.sort(kept[np.argsort(-worth, kind="stable")[:most]])
         if not len(kept):  # a table needs a row
-            return cls(_ngrams.Known(np.array([_ngrams.NO_ID], np.uint32))), np.zeros(1, np.float32)
+            return cls(ngrams.Known(np.array([ngrams.NO_ID], np.uint32))), np.zeros(1, np.float32)
         idf = np.log((1 + len(texts)) / (1 + counts[kept])) + 1
-        return cls(_ngrams.Known(ids[kept])), (idf * _WEIGHT[ids[kept] & 3]).astype(np.float32)
+        return cls(ngrams.Known(ids[kept])), (idf * _WEIGHT[ids[kept] & 3]).astype(np.float32)
 
     @classmethod
     def from_bytes(cls, saved: bytes) -> "Features":
         try:
             ids = np.lib.format.read_array(io.BytesIO(saved), allow_pickle=False)
         except (EOFError, MemoryError, SyntaxError) as error:
-            raise ValueError(f"{FILE}: {error}") from None
+            raise ValueError(f"{FEATURES}: {error}") from None
         if ids.dtype != "<u4" or ids.ndim != 1 or not len(ids) or (ids[1:] <= ids[:-1]).any():
-            raise ValueError(f"{FILE}: expected increasing 32-bit ids")
-        return cls(_ngrams.Known(ids))
+            raise ValueError(f"{FEATURES}: expected increasing 32-bit ids")
+        return cls(ngrams.Known(ids))
 
     @property
     def vocabulary(self) -> int:
         return len(self.known.ids)
 
     def __call__(self, texts: Sequence[str]) -> Corpus:
-        return _corpus(*_ngrams.featurize(texts, self.known))
+        return _corpus(*ngrams.featurize(texts, self.known))
 
     def to_json(self) -> dict[str, Any]:
         return DESCRIPTION
 
     def files(self) -> dict[str, bytes]:
         np.save(file := io.BytesIO(), self.known.ids.astype("<u4"))
-        return {FILE: file.getvalue()}
+        return {FEATURES: file.getvalue()}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -81,11 +82,11 @@ class Buckets:
 
     def _rows(self, text: str) -> list[int]:
         hashes, previous = list[int](), 0
-        for i, (word, prefix, _) in enumerate(_ngrams.words(fold(text, wide_marks=False))):
-            hashes += word, ~prefix, *[prefix * _ngrams.MIX] * (i < _ngrams.LEAD_WORDS)
-            hashes += [previous * _ngrams.MIX + word] * (i > 0)
+        for i, (word, prefix, _) in enumerate(ngrams.words(fold(text, wide_marks=False))):
+            hashes += word, ~prefix, *[prefix * ngrams.MIX] * (i < ngrams.LEAD_WORDS)
+            hashes += [previous * ngrams.MIX + word] * (i > 0)
             previous = word
-        rows = (_ngrams.scramble(value & _ngrams.ONES) * self.vocabulary >> 32 for value in hashes)
+        rows = (ngrams.scramble(value & ngrams.ONES) * self.vocabulary >> 32 for value in hashes)
         distinct = list(dict.fromkeys(rows))
         return distinct + [-1] * (-len(distinct) % CHUNK)
 

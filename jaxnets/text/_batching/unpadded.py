@@ -25,7 +25,7 @@ from jaxnets.layers._pooling import FirstStep, GlobalAvgPool1D, GlobalMaxPool1D,
 from jaxnets.layers._positions import LearnedPositions, TokenTypes
 from jaxnets.layers._transformer import TransformerBlock, TransformerEncoder
 from jaxnets.predictor._packed import runs_native_kernels
-from jaxnets.text._bucketing import Labelled, Sequences
+from jaxnets.text._batching.buckets import Labelled, Sequences
 from jaxnets.training._data import Batch
 
 # Tokens in a row for prediction. Each is a compiled program; a longer row gains nothing.

@@ -14,9 +14,9 @@ from jaxnets.layers._base import Layer
 from jaxnets.layers._containers import Sequential
 from jaxnets.layers._dense import Bias
 from jaxnets.layers._embedding import EmbeddingBag
-from jaxnets.text._features import Features
-from jaxnets.text._options import Options
-from jaxnets.text._packing import Corpus, LabelledCorpus
+from jaxnets.text._batching.bags import Corpus, LabelledCorpus
+from jaxnets.text._recipes.options import Options
+from jaxnets.text._tokenizers.features import Features
 from jaxnets.training._data import count_steps
 from jaxnets.training._loop import Result, fit
 
@@ -65,7 +65,7 @@ def _batch_size(corpus: Corpus, classes: int) -> int:
 def train(
     texts: Sequence[str], labels: np.ndarray, classes: int, options: Options, settings: Any
 ) -> tuple[Layer, Features, Result, int]:
-    """As `_fitting.train`, but it holds out no rows."""
+    """As `networks.train`, but it holds out no rows."""
     import optax
 
     tokenizer, idf = Features.learn(texts, most_rows(classes))

@@ -1,0 +1,1 @@
+"""The models that `Classifier.fit` offers, and how each is trained."""

@@ -1,0 +1,1 @@
+"""From texts to ids: subwords for the networks, and n-grams for `bag`."""
