@@ -4,6 +4,7 @@
 #include "ops/dense.h"
 #ifndef JAXNETS_INT8_ONLY
 #include "ops/attention.h"
+#include "ops/bag.h"
 #include "ops/cross_entropy.h"
 #include "ops/dense_stack.h"
 #include "ops/gelu.h"
@@ -38,6 +39,7 @@ extern const Kernel kKernels[] = {
     {"dense", dense},
     {"dense_stack", dense_stack},
     {"weight_gradient", weight_gradient},
+    {"bag_step", bag_step},
     {"lstm", recur<Lstm>},
     {"lstm_backward", recur_backward<Lstm>},
     {"gru", recur<Gru>},

@@ -39,13 +39,18 @@ def implementation(run: Rule, is_faster: Rule = _repays_the_call) -> Implementat
 
 
 def call(
-    name: str, operands: Sequence[Array | None], results: Any, axes: Axes = (0,), **numbers: float
-) -> Any:
-    """Calls a kernel along neighbouring `axes`. The kernel trusts the shapes and dtypes."""
+    name: str, operands: Sequence[Array | None], results: Any, axes: Axes = (0,),
+    aliases: Any = None, **numbers: float,
+) -> Any:  # fmt: skip
+    """Calls a kernel along neighbouring `axes`. The kernel trusts the shapes and dtypes.
+
+    `aliases`, `{operand: result}`, numbers the operands that it updates in place.
+    """
     numbers |= {"begin": axes[0], "end": axes[-1] + 1}
     attributes: dict[str, Any] = {key: np.float64(value) for key, value in numbers.items()}
     arrays = [operand for operand in operands if operand is not None]
-    return jax.ffi.ffi_call(f"jaxnets_{name}", results)(*arrays, kernel=name, **attributes)
+    function = jax.ffi.ffi_call(f"jaxnets_{name}", results, input_output_aliases=aliases)
+    return function(*arrays, kernel=name, **attributes)
 
 
 def typed(shape: Sequence[int], dtype: Any = jnp.float32) -> jax.ShapeDtypeStruct:

@@ -34,6 +34,7 @@ class Op:
         core_ndim: The op works along this many last axes only, and is never given a part of one.
         merge: `(result, axes=mesh_axes)` joins the results of shards that split a reduced axis.
             Without it, such shards run `reference` together.
+        results_like: A function with the results' types, where `reference` is slow to trace.
     """
 
     def __init__(
@@ -45,9 +46,11 @@ class Op:
         broadcasts: Sequence[int] = (),
         core_ndim: int = 0,
         merge: Rule | None = None,
+        results_like: Rule | None = None,
     ) -> None:
         self.name, self.reference, self.implementations = name, reference, implementations
         self.broadcasts, self.core_ndim, self.merge = broadcasts, core_ndim, merge
+        self._results_like = results_like
         self._jvp: Rule | None = None
         self._transpose: Rule | None = None
         self._primitive = primitive = Primitive(f"jaxnets_{name}")
@@ -94,7 +97,7 @@ class Op:
             return self._jitted(**params)(*operands)
 
     def _result_types(self, *types: Any, **params: Any) -> Any:
-        return jax.make_jaxpr(self._plain(params))(*types).out_avals
+        return jax.make_jaxpr(self._results_like or self._plain(params))(*types).out_avals
 
     def _differentiate(self, operands: Sequence[Array], tangents: Any, **params: Any) -> Any:
         if self._jvp:

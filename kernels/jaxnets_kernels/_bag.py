@@ -1,0 +1,116 @@
+"""A training step of the `bag` classifier as one op: logits, loss, gradient and update.
+
+It is so short that XLA would take longer to compile its parts than a whole run takes.
+"""
+
+import functools
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jaxnets_kernels import _native
+from jaxnets_kernels._backends import Implementation
+from jaxnets_kernels._op import Op
+
+
+class Learnt(NamedTuple):
+    """What a step changes. All arrays here may have the same leading axes too."""
+
+    table: Array  # (rows, classes)
+    accumulators: Array  # (rows, 1)
+    bias: Array  # (1, classes)
+    bias_accumulator: Array  # (1, 1)
+    clock: Array  # the steps so far, int32 (1, 1)
+
+
+class Bags(NamedTuple):
+    """A batch, in chunks. An id, an owner or a label that is out of range, such as -1, is none."""
+
+    idf: Array  # each row's weight, (rows, 1)
+    ids: Array  # int32 (chunks, width)
+    owners: Array  # the bag of each chunk, int32 (chunks, 1)
+    labels: Array  # each bag's distinct classes, int32 (bags, most)
+    weights: Array  # (bags, 1)
+    class_weights: Any = None  # on the hinges of a bag's own classes, (1, classes)
+
+
+class Settings(NamedTuple):
+    """Of the loss, which squares how far each logit misses its margin; and of Adagrad."""
+
+    above: float  # the margin for a bag's own classes
+    below: float  # and for the others
+    hinges: float  # the weight of those squares
+    exclusive: bool  # whether cross-entropy is added
+    peak: float  # the rate, which falls to 0 in `steps`
+    steps: int
+
+
+def bag_step(
+    before: Learnt, bags: Bags, settings: Settings, backend: str | None = None
+) -> tuple[Learnt, Array]:
+    """Also `(..., 1, 3)`: the mean loss, the sum of the weights, and how many are not 0."""
+    axes = (before.table.ndim - 2,)
+    *after, scores = STEP(*before, *bags, axes=axes, settings=settings, backend=backend)
+    return Learnt(*after), scores
+
+
+def _mean_loss(table: Array, bias: Array, bags: Bags, settings: Settings) -> Array:
+    def read(array: Array) -> Array:
+        return array.at[bags.ids].get(mode="fill", fill_value=0, wrap_negative_indices=False)
+
+    def pool(values: Array) -> Array:
+        return jax.ops.segment_sum(values.sum(1), bags.owners[:, 0], len(bags.labels))
+
+    length = jnp.sqrt(pool(read(bags.idf) ** 2))
+    logits = pool(read(table) * read(bags.idf)) / jnp.where(length > 0, length, 1) + bias
+    has = jax.nn.one_hot(bags.labels, bias.size, dtype=bool).any(1)
+    short = jnp.maximum(jnp.where(has, settings.above - logits, logits - settings.below), 0)
+    losses = settings.hinges * short**2
+    if bags.class_weights is not None:
+        losses *= jnp.where(has, bags.class_weights, 1)
+    if settings.exclusive:
+        losses -= jnp.where(has, jax.nn.log_softmax(logits), 0)
+    total = bags.weights.sum()
+    return (losses * bags.weights).sum() / jnp.where(total > 0, total, 1)
+
+
+def _one_step(*operands: Array, settings: Settings) -> list[Array]:
+    before, bags = Learnt(*operands[:5]), Bags(*operands[5:])
+    loss, gradients = jax.value_and_grad(_mean_loss, (0, 1))(
+        before.table, before.bias, bags, settings
+    )
+    rate = settings.peak * (1 - before.clock.astype(loss.dtype) / settings.steps).clip(0)
+    after: list[Array] = []
+    for (array, sums), gradient in zip((before[:2], before[2:4]), gradients, strict=True):
+        sums += (gradient**2).sum(1, keepdims=True)
+        after += array - rate * gradient * jax.lax.rsqrt(sums), sums
+    counted = (bags.weights != 0).sum(dtype=loss.dtype)
+    return [*after, before.clock + 1, jnp.stack([loss, bags.weights.sum(), counted])[None]]
+
+
+def _reference(*operands: Array, axes: Any, settings: Settings) -> list[Array]:
+    step: Any = functools.partial(_one_step, settings=settings)
+    for _ in operands[0].shape[2:]:
+        step = jax.vmap(step)
+    return step(*operands)
+
+
+def _results_like(*operands: Array, **_: Any) -> list[Array]:
+    return [*operands[:5], jnp.broadcast_to(operands[3], (*operands[3].shape[:-1], 3))]
+
+
+def _run(*operands: Array, axes: Any, settings: Settings) -> list[Array]:
+    results = [_native.typed(a.shape, a.dtype) for a in _results_like(*operands)]
+    aliases = {0: 0, 1: 1}  # the table and its accumulators
+    return _native.call("bag_step", operands, results, aliases=aliases, **settings._asdict())
+
+
+def _why_unsupported(*operands: Any, **_: Any) -> str | None:
+    dtypes = [jnp.int32 if i in (4, 6, 7, 8) else jnp.float32 for i in range(len(operands))]
+    return None if [a.dtype for a in operands] == dtypes else "it takes float32 and int32"
+
+
+_KERNEL = Implementation(_native.BACKEND, _run, _why_unsupported, lambda *_, **__: True)
+STEP = Op("bag_step", _reference, [_KERNEL], core_ndim=2, results_like=_results_like)
