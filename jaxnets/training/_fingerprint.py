@@ -47,7 +47,7 @@ def fingerprint(config: FitConfig) -> dict[str, Any]:
         "loss": {"probe": _probe_loss(config, training)},
         "model": _plain(trainer._model),
         "shapes": {name_of(path): f"{leaf.dtype}{list(leaf.shape)}" for path, leaf in shapes},
-        "params": None if start.params is None else digest(start.params),
+        "params": None if start.params is None else digest(start.known_as or start.params),
         "state": digest(start.state) if start.state else None,
         "opt_state": None if start.opt_state is None else digest(start.opt_state),
         "start": start.step or None,

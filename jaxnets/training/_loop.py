@@ -22,8 +22,9 @@ from jaxnets.training._metrics import Measure, Tally, asked_for
 from jaxnets.training._placement import Placement
 from jaxnets.training._progress import Display, Record, show_progress
 from jaxnets.training._run import FitConfig, Run, Start, check_counts
-from jaxnets.training._sparse import Selector
 from jaxnets.training._step import Trainer, TrainState
+
+CHECKPOINT_SECONDS = 60
 
 
 @dataclasses.dataclass(frozen=True)
@@ -45,6 +46,7 @@ class Result:
     history: list[Record] = dataclasses.field(repr=False)
     step: int
     last: Any = dataclasses.field(default=None, repr=False)
+    _best_outputs: Sequence[Any] = dataclasses.field(default=(), repr=False, compare=False)
 
     @property
     def opt_state(self) -> Any:
@@ -79,7 +81,7 @@ def fit(
     learning_rate: float | Callable[[Any], Any] | None = None,
     folder: PathLike | None = None,
     resume: bool = False,
-    checkpoint_seconds: float = 60,
+    checkpoint_seconds: float = CHECKPOINT_SECONDS,
     settings: Mapping[str, Any] | None = None,
     devices: Sequence[Any] | None = None,
 ) -> Result:
@@ -162,23 +164,38 @@ def fit(
         settings=settings or {},
     )
     listeners = [callbacks] if callable(callbacks) else list(callbacks)
-    with jax.enable_x64(float64 or jax.enable_x64.value):
-        placement = Placement(devices, config.data, batch_size, progress)
+    return run_loop(config, folder, resume, progress, listeners, checkpoint_seconds, devices)
+
+
+def run_loop(
+    config: FitConfig,
+    folder: PathLike | None = None,
+    resume: bool = False,
+    progress: bool = False,
+    callbacks: Sequence[Callable[..., Any]] = (),
+    checkpoint_seconds: float = CHECKPOINT_SECONDS,
+    devices: Sequence[Any] | None = None,
+) -> Result:
+    """`fit`, for a caller that has a trainer already. Runs that share one compile its step once."""
+    with jax.enable_x64(config.float64 or jax.enable_x64.value):
+        placement = Placement(devices, config.data, config.batch_size, progress)
         checkpointer = Checkpointer(folder, checkpoint_seconds, config, placement)
         with checkpointer.running(resume) as saved:
-            done, shown = saved.step if saved else origin.step, progress and placement.writes
+            done, shown = saved.step if saved else config.start.step, progress and placement.writes
             with show_progress(config.steps or 0, done, shown) as display:
-                loop = Loop(config, saved, placement, checkpointer, display, listeners)
-                run = loop.train()
+                run = Loop(config, saved, placement, checkpointer, display, callbacks).train()
         last = placement.release(run.training)
         kept = placement.release(run.best[2:]) if run.best else config.trainer.for_inference(last)
     (params, state), last = jax.tree.map(_outside_x64, (kept, last))
-    return Result(params, state, run.history, run.best.step if run.best else run.step, last)
+    step = run.best.step if run.best else run.step
+    return Result(params, state, run.history, step, last, run.best_outputs)
 
 
-def _origin(result: Result | None, *arrays: Any) -> Start:
+def _origin(result: Result | Start | None, *arrays: Any) -> Start:
     if result is None:
         return Start(*arrays)
+    if isinstance(result, Start):
+        return result
     if not isinstance(result, Result):
         raise TypeError(f"start: expected what fit returned, got {type(result).__name__}")
     if any(tree is not None for tree in arrays):
@@ -226,22 +243,24 @@ class Loop:
         self._trainer, start = config.trainer, config.start
         self._key, self._ids = placement.replicate(config.key), InnerIds(self._trainer._model)
         self._find_ids = placement.jit(self._ids.find)
-        self._evaluate = placement.jit(self._trainer._evaluate)
+        examples = getattr(config.validation, "examples", None)
+        kept = 2 if getattr(examples, "keeps_outputs", False) else 1
+        self._evaluate = placement.jit(lambda *given: self._trainer._evaluate(*given)[:kept])
         if saved:
             self._run, saved.training = saved, placement.replicate(saved.training)
         else:
-            first = placement.jit(config.begin)(*placement.given((config.key, *start[:4])))
+            if self._trainer._prepares_on_host:
+                first = placement.replicate(config.begin(config.key, *start[:4]))
+            else:
+                first = placement.jit(config.begin)(*placement.given((config.key, *start[:4])))
             self._run = Run(first, start.step, (start.epoch, 0))
         if config.validation:
             self._monitored, self._sign = self._choose_monitor(config.validation.first())
 
     def train(self) -> Run:
         config, run, placement = self._config, self._run, self._placement
-        advance = placement.jit(self._trainer._step, donate_argnums=0)
-        cursor, select = (
-            Cursor(config.data, *run.position),
-            Selector(self._trainer._model, run.capacities),
-        )
+        advance = placement.jit(self._trainer._same_step, donate_argnums=0)
+        cursor, select = Cursor(config.data, *run.position), self._trainer._selector(run.capacities)
         # A stream's length is not known, so its history at least marks each epoch.
         marks_epochs = config.validation is not None or isinstance(config.data, Stream)
 
@@ -311,17 +330,19 @@ class Loop:
     def _choose_monitor(self, batch: Batch) -> tuple[str, int]:
         """Tracing now shows a mistake in the data or in `monitor` before an epoch is spent."""
         arguments = self._run.training, self._placed(batch), self._key
-        names = jax.eval_shape(self._evaluate, *arguments).names
+        names = jax.eval_shape(self._evaluate, *arguments)[0].names
         monitor = self._config.monitor or ("accuracy" if "accuracy" in names else "loss")
         if monitor.removeprefix("-") not in names:
             raise InputError(f"monitor: expected one of {', '.join(names)}, got {monitor!r}")
         return monitor.removeprefix("-"), -1 if monitor == "loss" or monitor[0] == "-" else 1
 
     def _validate(self, data: Shuffled | Stream) -> Record:
-        run, tally = self._run, Tally()
+        run, tally, outputs = self._run, Tally(), []
         self._checkpointer.maybe_save(run)
         for batch in data.epoch(0):
-            tally.add(self._evaluate(run.training, self._placed(batch), self._key))
+            scores, *kept = self._evaluate(run.training, self._placed(batch), self._key)
+            tally.add(scores)
+            outputs += [(own, batch.y, batch.weights) for own in kept]
             self._checkpointer.maybe_save(run)
         means = tally.means()
         if not math.isfinite(means["loss"]):
@@ -331,6 +352,7 @@ class Loop:
                 "data for NaN and for labels or ids out of range, or lower the learning rate"
             )
         run.judge(self._sign * means[self._monitored], self._trainer)
+        run.best_outputs = run.best_outputs if run.stale else outputs
         return {f"validation_{name}": mean for name, mean in means.items()}
 
 

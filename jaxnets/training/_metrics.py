@@ -275,42 +275,46 @@ MOST_CLASSES_IN_A_MATRIX = 256
 COMMONEST = 10
 
 
+def by_class(
+    classes: Sequence[str], true: Sequence[str], guessed: Sequence[str], right: Sequence[str]
+) -> tuple[dict[str, Any], float]:
+    """Each class's scores (0 where undefined) and macro F1, from the labels of each kind.
+
+    A true label that is not among `classes` joins them. Macro F1 is the mean over those classes
+    that are true or guessed somewhere, as in scikit-learn.
+    """
+    examples, guesses, hits = map(collections.Counter, (true, guessed, right))
+    each = {
+        name: {
+            "precision": hits[name] / max(guesses[name], 1),
+            "recall": hits[name] / max(examples[name], 1),
+            "f1": 2 * hits[name] / max(examples[name] + guesses[name], 1),
+            "examples": examples[name],
+        }
+        for name in dict.fromkeys([*classes, *examples])
+    }
+    occurring = [of["f1"] for name, of in each.items() if examples[name] or guesses[name]]
+    return each, float(np.mean(occurring or [0]))
+
+
 def score(
     classes: Sequence[str], labels: Sequence[str], predicted: Sequence[str]
 ) -> dict[str, Any]:
-    """Accuracy, macro F1, each class's scores (0 where undefined), and what is mistaken for what.
-
-    A label that is not among `classes` joins them. Macro F1 is the mean over those classes that
-    occur in `labels` or `predicted`, as in scikit-learn.
-    """
-    number = {name: i for i, name in enumerate(dict.fromkeys([*classes, *labels]))}
-    true, guess = (np.array([number[name] for name in names]) for names in (labels, predicted))
-    right, examples, guessed = (
-        np.bincount(rows, minlength=len(number)) for rows in (true[true == guess], true, guess)
-    )
-    precision, recall = right / np.maximum(guessed, 1), right / np.maximum(examples, 1)
-    f1 = 2 * right / np.maximum(examples + guessed, 1)
-    mistakes = collections.Counter(p for p in zip(labels, predicted, strict=True) if p[0] != p[1])
+    """Accuracy, what `by_class` gives, and what is mistaken for what."""
+    pairs = collections.Counter(zip(labels, predicted, strict=True))
+    right = [true for true, guess in zip(labels, predicted, strict=True) if true == guess]
+    each, macro_f1 = by_class(classes, labels, predicted, right)
+    mistakes = [(pair, count) for pair, count in pairs.most_common() if pair[0] != pair[1]]
     scores = {
         "test_examples": len(labels),
-        "test_accuracy": float(right.sum() / len(labels)),
-        "test_macro_f1": float(f1[examples + guessed > 0].mean()),
-        "classes": {
-            name: {
-                "precision": precision[i],
-                "recall": recall[i],
-                "f1": f1[i],
-                "examples": int(examples[i]),
-            }
-            for name, i in number.items()
-        },
+        "test_accuracy": len(right) / len(labels),
+        "test_macro_f1": macro_f1,
+        "classes": each,
         "commonest_mistakes": [
             {"true": pair[0], "predicted": pair[1], "examples": count}
-            for pair, count in mistakes.most_common(COMMONEST)
+            for pair, count in mistakes[:COMMONEST]
         ],
     }
-    if len(number) <= MOST_CLASSES_IN_A_MATRIX:
-        confusion = np.zeros((len(number), len(number)), int)
-        np.add.at(confusion, (true, guess), 1)
-        scores["confusion"] = confusion.tolist()  # a row for each true class
+    if len(each) <= MOST_CLASSES_IN_A_MATRIX:  # a row for each true class
+        scores["confusion"] = [[pairs[true, guess] for guess in each] for true in each]
     return scores

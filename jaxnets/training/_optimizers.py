@@ -1,6 +1,7 @@
 """Drives any optax optimiser, also those that need more than a gradient."""
 
 import re
+import sys
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -48,11 +49,10 @@ class WithSlowWeights(NamedTuple):
 
 def on_plain_params(optimizer: Any) -> Any:
     """`optax.lookahead` takes pairs of weights; this keeps the slow ones in its state instead."""
-    import optax
-
     if not (hasattr(optimizer, "init") and hasattr(optimizer, "update")):
         raise TypeError(f"optimizer: expected one such as optax.adam(1e-3), got {optimizer!r}")
-    if getattr(optimizer.init, "__module__", None) != optax.lookahead.__module__:
+    optax = sys.modules.get("optax")  # an optimiser of one's own need not wait for its import
+    if not optax or getattr(optimizer.init, "__module__", None) != optax.lookahead.__module__:
         return optimizer
 
     def init(params: Params) -> WithSlowWeights:

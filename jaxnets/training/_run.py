@@ -45,6 +45,7 @@ class Start(NamedTuple):
     opt_state: Any = None
     average: dict[str, Array] | None = None
     history: Sequence[Record] = ()  # of the run that this one goes on from
+    known_as: Params | None = None  # in a checkpoint, if `params` may round otherwise next time
 
     @property
     def step(self) -> int:
@@ -61,19 +62,19 @@ class FitConfig:
 
     trainer: Trainer
     data: Shuffled | Stream
-    validation: Shuffled | Stream | None
-    learning_rate: float | Callable[[Any], Any] | None
     key: Array
     epochs: int
     batch_size: int
     max_steps: int | None
-    patience: int | None
-    monitor: str | None
     start: Start
     sparse: bool
-    full_batches: bool
-    float64: bool
     settings: Mapping[str, Any]
+    validation: Shuffled | Stream | None = None
+    learning_rate: float | Callable[[Any], Any] | None = None
+    patience: int | None = None
+    monitor: str | None = None
+    full_batches: bool = False
+    float64: bool = False
 
     def __post_init__(self) -> None:
         if self.sparse and self.trainer._scorer.asks_for("params", ["loss"]):
@@ -145,6 +146,8 @@ class Run:
     capacities: dict[str, int] = dataclasses.field(default_factory=dict)  # the Selector's
     best: Best | None = None
     stale: int = 0  # validations since the best
+    # Its outputs, targets and weights by batch, if the examples ask for them. They are not saved.
+    best_outputs: Sequence[Any] = ()
 
     def __post_init__(self) -> None:
         self._since, self._inherited = time.perf_counter(), self.tally.examples()

@@ -1,5 +1,6 @@
 """One step of training, as a pure function."""
 
+import functools
 import math
 import numbers
 from collections.abc import Callable, Mapping, Sequence
@@ -18,7 +19,7 @@ from jaxnets.layers._paths import Globs, Patterns
 from jaxnets.training import _optimizers
 from jaxnets.training._data import Batch, as_batch
 from jaxnets.training._metrics import Measure, Scorer, Scores
-from jaxnets.training._sparse import Selection
+from jaxnets.training._sparse import Selection, Selector
 from jaxnets_kernels._maths import widen
 
 _LOSS_KEY = np.uint32(2**32 - 1)  # folded into a step's key; no layer folds in this number
@@ -54,6 +55,8 @@ class Trainer:
     >>> int(train_state.step), list(scores)
     (1, ['loss'])
     """
+
+    _prepares_on_host = False  # whether `init` needs no compiling
 
     def __init__(
         self,
@@ -107,7 +110,7 @@ class Trainer:
 
     def evaluate(self, train_state: TrainState, batch: Any, key: Array) -> dict[str, Array]:
         """The batch's mean `loss` and metrics at inference, each `()`. `key` is for the loss."""
-        return self._evaluate(train_state, as_batch("batch", batch), key).means()
+        return self._evaluate(train_state, as_batch("batch", batch), key)[0].means()
 
     def for_inference(self, train_state: TrainState) -> tuple[Params, State]:
         """The parameters and state to predict with, in their shapes: with `ema`, the averages."""
@@ -121,6 +124,14 @@ class Trainer:
 
         arrays = jax.tree.map_with_path(averaged, {"params": params, "state": state})
         return arrays["params"], arrays["state"]
+
+    def _selector(self, capacities: dict[str, int]) -> Callable[[Batch], list[Selection]]:
+        return Selector(self._model, capacities)
+
+    @functools.cached_property
+    def _same_step(self) -> Callable[..., Any]:
+        """`_step` as one object, for which `jit` then keeps what it has compiled."""
+        return self._step
 
     def _step(
         self, before: TrainState, batch: Batch, selections: Sequence[Selection], key: Array
@@ -172,14 +183,15 @@ class Trainer:
         context = self._context(before.params, state, before.step, key)
         return after, self._scorer.scores(loss, weight, outputs, batch, context)
 
-    def _evaluate(self, train_state: TrainState, batch: Batch, key: Array) -> Scores:
+    def _evaluate(self, train_state: TrainState, batch: Batch, key: Array) -> tuple[Scores, Any]:
+        """Also the model's outputs."""
         params, state = self.for_inference(train_state)
         outputs = self._model.apply(
             params, batch.x, mask=batch.mask, state=state, **self._extra(batch)
         )
         context = self._context(params, state, train_state.step, key)
         loss, weight = self._scorer.loss(outputs, batch, context)
-        return self._scorer.scores(loss, weight, outputs, batch, context)
+        return self._scorer.scores(loss, weight, outputs, batch, context), outputs
 
     def _extra(self, batch: Batch) -> Mapping[str, Any]:
         if batch.keywords:
