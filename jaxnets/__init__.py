@@ -2,9 +2,14 @@
 
 from typing import TYPE_CHECKING
 
-from jaxnets import _lazy, kernels
+from jaxnets import _lazy
+
+with _lazy.without_collecting():
+    from jaxnets import kernels
+
 from jaxnets._surgery import astype, quantize, replace
 from jaxnets.checkpoint import Checkpoint, load, save
+from jaxnets.layers import _hybrid  # noqa: F401 - a file can name its layer
 from jaxnets.layers._activation import Activation
 from jaxnets.layers._attention import MultiHeadAttention
 from jaxnets.layers._base import Layer

@@ -1,9 +1,26 @@
-"""Lets a package export a name without importing it until it is used."""
+"""Keeps importing quick."""
 
+import contextlib
+import gc
 import importlib
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
+
+
+@contextlib.contextmanager
+def without_collecting() -> Iterator[None]:
+    """JAX makes 100,000 lasting objects, and looking among them for garbage adds a tenth to it."""
+    if not gc.isenabled() or gc.get_freeze_count():  # the program manages its own collector
+        yield
+        return
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()  # these two move them to the oldest generation, unexamined
+        gc.unfreeze()
+        gc.enable()
 
 
 def on_first_use(

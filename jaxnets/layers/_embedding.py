@@ -182,13 +182,12 @@ class EmbeddingBag(Layer):
     def apply(
         self, params: Params, x: Any, *, mask: Array | None = None, state: State | None = None
     ) -> Array:
-        (table,) = unpack(self, params, table=(self.vocabulary, self.features))
         ids, mask = check_ids(
             self, x.ids if isinstance(x, PackedBags) else x, mask, self.vocabulary
         )
         if ids.ndim == 0:
             raise ValueError(f"{self!r}: expected ids of shape (..., length), got ()")
-        rows = look_up(table, ids, mask)
+        rows = self._rows(params, ids, mask)
         if self.pooling == "idf":
             (idf,) = unpack(self, state, "state", idf=(self.vocabulary,))
             weights = look_up(idf, ids, mask)
@@ -200,6 +199,10 @@ class EmbeddingBag(Layer):
             size = jnp.where(size > 0, size, 1)
             total /= jnp.sqrt(size) if self.pooling == "idf" else size
         return total.astype(rows.dtype)
+
+    def _rows(self, params: Params, ids: Array, mask: Array | None) -> Array:
+        (table,) = unpack(self, params, table=(self.vocabulary, self.features))
+        return look_up(table, ids, mask)
 
     def output_mask(self, mask: Array | None) -> None:
         return None

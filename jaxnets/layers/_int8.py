@@ -1,4 +1,4 @@
-"""The layers that `jn.quantize` puts in place of `Dense` and `Embedding`.
+"""The int8 layers that `jn.quantize` and a classifier's `max_size` put in place of others.
 
 Their int8 arrays have names of their own, so that code which reads `params["weight"]`, as for a
 tied head, fails rather than computes without the scale.
@@ -14,11 +14,12 @@ from jax import Array
 
 from jaxnets.layers._base import Layer, Lookups, Params, State
 from jaxnets.layers._checks import check_input, check_mask, check_sizes, unpack
-from jaxnets.layers._embedding import Embedding, check_ids, look_up
+from jaxnets.layers._embedding import Embedding, EmbeddingBag, check_ids, look_up
 from jaxnets.layers._registry import register
 from jaxnets_kernels._affine import project
 from jaxnets_kernels._dense_stack import Step
 from jaxnets_kernels._int8 import MOST_INPUTS
+from jaxnets_kernels._maths import widen
 from jaxnets_kernels._packing import find_packed
 
 _LEVELS = 32  # of new weights, on each side of 0
@@ -76,26 +77,48 @@ class Int8Dense(Layer):
         return [_check_int8(self, weight), bias, scale]
 
 
+def _new_table(layer: Any, key: Array) -> Params:
+    return {
+        "int8_table": _new_values(key, (layer.vocabulary, layer.features)),
+        "scale": jnp.full(layer.vocabulary, layer.init_scale * 3**0.5 / _LEVELS, jnp.float32),
+    }
+
+
+def _scaled_rows(layer: Any, params: Params, ids: Array, mask: Array | None) -> Array:
+    shape = layer.vocabulary, layer.features
+    table, scale = unpack(layer, params, int8_table=shape, scale=shape[:1])
+    scales = widen(look_up(scale, ids, mask))[..., None]  # 0 where masked, and NaN for a wrong id
+    return jnp.take(_check_int8(layer, table), ids, 0, mode="clip").astype(scales.dtype) * scales
+
+
 @register
 @dataclasses.dataclass(frozen=True)
 class Int8Embedding(Embedding):
     """An `Embedding` of `int8_table[ids] * scale[ids]`: integers `(...) -> (..., features)`."""
 
     def init(self, key: Array) -> Params:
-        return {
-            "int8_table": _new_values(key, (self.vocabulary, self.features)),
-            "scale": jnp.full(self.vocabulary, self.init_scale * 3**0.5 / _LEVELS, jnp.float32),
-        }
+        return _new_table(self, key)
 
     def apply(
         self, params: Params, x: Any, *, mask: Array | None = None, state: State | None = None
     ) -> Array:
-        shape = self.vocabulary, self.features
-        table, scale = unpack(self, params, int8_table=shape, scale=shape[:1])
-        ids, mask = check_ids(self, x, mask, self.vocabulary)
-        scales = look_up(scale, ids, mask)[..., None]  # zero where masked, and NaN for a wrong id
-        rows = jnp.take(_check_int8(self, table), ids, 0, mode="clip").astype(scales.dtype) * scales
-        return rows.astype(self.dtype or rows.dtype)
+        rows = _scaled_rows(self, params, *check_ids(self, x, mask, self.vocabulary))
+        return rows.astype(self.dtype or params["scale"].dtype)
+
+    def _lookups(self, x: Any, mask: Any) -> Lookups:
+        return {("int8_table",): super()._lookups(x, mask)["table",]}
+
+
+@register
+@dataclasses.dataclass(frozen=True)
+class Int8EmbeddingBag(EmbeddingBag):
+    """An `EmbeddingBag` of such rows: integers `(..., length) -> (..., features)`."""
+
+    def init(self, key: Array) -> Params:
+        return _new_table(self, key)
+
+    def _rows(self, params: Params, ids: Array, mask: Array | None) -> Array:
+        return _scaled_rows(self, params, ids, mask)
 
     def _lookups(self, x: Any, mask: Any) -> Lookups:
         return {("int8_table",): super()._lookups(x, mask)["table",]}
