@@ -1,5 +1,7 @@
 """The life of a run folder, on texts or on images: claimed, resumed, finished and scored."""
 
+import csv
+import io
 import json
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -14,8 +16,8 @@ from jaxnets.training._progress import Record, loss_curve
 
 MODEL, DESCRIPTION = "model.safetensors", "classifier.json"
 FEATURES, SUBWORDS = "features.npy", "tokenizer.json"
-METRICS, CURVE = "metrics.json", "loss.svg"
-_FILES = MODEL, DESCRIPTION, METRICS, CURVE, FEATURES, SUBWORDS, CHECKPOINT, LOG
+METRICS, MISTAKES, CURVE = "metrics.json", "mistakes.csv", "loss.svg"
+_FILES = MODEL, DESCRIPTION, METRICS, MISTAKES, CURVE, FEATURES, SUBWORDS, CHECKPOINT, LOG
 
 # The metadata of a classifier's model file.
 OF_TEXTS = {"input": {"shape": ["batch", "length"], "dtype": "int32", "mask": True}}
@@ -60,6 +62,17 @@ def write_curve(folder: Path, history: Sequence[Record]) -> None:
 
 def write_metrics(folder: Path, metrics: Mapping[str, Any]) -> None:
     write_atomically(folder / METRICS, f"{json.dumps(dict(metrics), indent=2)}\n".encode())
+
+
+def write_mistakes(folder: Path, rows: Sequence[Sequence[Any]]) -> None:
+    csv.writer(text := io.StringIO()).writerows(rows)
+    write_atomically(folder / MISTAKES, text.getvalue().encode(errors="replace"))
+
+
+def write_log(folder: Path, history: Sequence[Record]) -> None:
+    """For a run that has not been through the training loop, which writes its own."""
+    folder.mkdir(parents=True, exist_ok=True)
+    write_atomically(folder / LOG, "".join(f"{json.dumps(r)}\n" for r in history).encode())
 
 
 def tidy(folder: Path) -> None:

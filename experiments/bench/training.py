@@ -21,6 +21,7 @@ from jaxnets.text._batching.buckets import LabelledSequences, choose_lengths
 from jaxnets.text._batching.unpadded import LabelledRows, suits
 from jaxnets.text._recipes import networks
 from jaxnets.text._recipes.options import Options
+from jaxnets.text._tasks import OneLabel
 from jaxnets.training import Batch, Trainer
 from jaxnets.training._sparse import Selector
 
@@ -31,7 +32,7 @@ MEMORY_STEPS = 3
 def _ours(recipe: networks.Recipe) -> Step:
     """What `jn.fit` does for each batch."""
     optimizer, key = networks.optimizer(recipe, training_peers.RATE), jax.random.key(0)
-    trainer = Trainer(recipe.model, loss=networks.loss(0.0), optimizer=optimizer)
+    trainer = Trainer(recipe.model, loss=OneLabel().loss, optimizer=optimizer)
     advance, select = jax.jit(trainer._step, donate_argnums=0), Selector(recipe.model)
     training = jax.jit(trainer.init)(key)
 

@@ -17,10 +17,13 @@ _FILE = "texts and labels: CSV, TSV, JSON Lines, a JSON array, fastText or Parqu
 def _add_file_options(parser: Parser, labelled: bool) -> None:
     about = "These are found from the file unless given. A COLUMN is a name, or a number from 1."
     add = parser.add_argument_group("reading a file of texts", about).add_argument
-    parser.set_defaults(text=[], label=None, lines=False)
+    parser.set_defaults(text=[], label=None, label_columns=(), label_separator=None, lines=False)
     add("--text", action="append", metavar="COLUMN", help="holds the text; repeat to join several")
     if labelled:
         add("--label", metavar="COLUMN", help="holds the label")
+        about = "hold 0 or 1, one column for each label"
+        add("--label-columns", type=lambda given: given.split(","), metavar="A,B", help=about)
+        add("--label-separator", metavar="TEXT", help="stands between a text's labels in a cell")
         about = "count a test label that training never saw as a mistake, rather than stop"
         parser.add_argument("--allow-new-labels", action="store_true", help=about)
     else:
@@ -39,6 +42,12 @@ def _train(parser: Parser) -> None:
     add = parser.add_argument
     add("file", metavar="FILE", help=_FILE)
     add("--test", metavar="FILE", help="a file to score on (default: hold out part of FILE)")
+    add("--weight", metavar="COLUMN", help="holds how much each row counts in training")
+    add = parser.add_mutually_exclusive_group().add_argument
+    about = "a text may have several labels (default: where the file evidently has them)"
+    add("--multi-label", action="store_const", const=True, help=about)
+    about = "each text has one label, whatever it looks like"
+    add("--single-label", action="store_const", const=False, dest="multi_label", help=about)
     add_training_options(parser)
     _add_file_options(parser, labelled=True)
 
@@ -63,6 +72,8 @@ def _predict(parser: Parser) -> None:
         "rows of numbers: .npy or a table such as CSV; - is standard input",
     )
     add("--json", action="store_true", help="print a line of JSON for each text or row")
+    add("--top", type=int, metavar="K", help="print a text's K likeliest labels")
+    add("--threshold", type=float, metavar="P", help="print those with at least this probability")
     _add_speed_options(parser)
     add = parser.add_argument_group("with a model file").add_argument
     add("--output", metavar="FILE.npy", help="write the outputs here, rather than print them")

@@ -21,12 +21,14 @@ _SIZES = 8, 1, 256  # to try for the dynamic axes: a model may have a least or a
 
 def _open(source: Path) -> tuple[Path, checkpoint.Checkpoint, dict[str, str]]:
     """The model's file, its content, and the metadata to export with it."""
-    path, classes = source / _runs.MODEL if source.is_dir() else source, None
+    path, classes, rule = source / _runs.MODEL if source.is_dir() else source, None, None
     if source.is_dir() and not _runs.has_other_model(source):
-        classes = _saving.read(source).classes
+        run = _saving.read(source)
+        classes, rule = run.classes, _saving.decision_rule(run)
     saved = load_model(path)
     lists = {name: saved.metadata.get(name) for name in ("classes", "input_names")}
     lists["classes"] = classes or lists["classes"]
+    lists["multi_label"] = rule
     return path, saved, {name: json.dumps(names) for name, names in lists.items() if names}
 
 

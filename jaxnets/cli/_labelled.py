@@ -1,7 +1,6 @@
 """`jaxnets train` and `jaxnets eval`: the commands on a user's labelled file."""
 
 import argparse
-import collections
 import dataclasses
 import itertools
 import json
@@ -13,18 +12,27 @@ from typing import Any
 import numpy as np
 
 from jaxnets._errors import InputError, notice, printable
-from jaxnets.cli._reading import columns_of_run, reading
+from jaxnets.cli._reading import columns_of_run, describe_columns, reading
 from jaxnets.cli._results import Outcome, finish, trained_on
 from jaxnets.cli._scores import headline
 from jaxnets.cli._training import fit_options
 from jaxnets.datasets._dataset import Texts
 from jaxnets.text import Classifier
-from jaxnets.text._labels import check_classes, in_order, likeness, number, stratified, tidy
+from jaxnets.text._examples import TrainingSet, find_repeats
+from jaxnets.text._labels import (
+    check_classes,
+    in_order,
+    likeness,
+    tidy,
+    warn_of_lists,
+    warn_of_scores,
+)
+from jaxnets.text._logits import remembering_embeddings
 from jaxnets.text._reading import Examples, read_examples
+from jaxnets.text._saving import has_first_defaults
 from jaxnets.training import distributed
 
 HELD_OUT, MOST_HELD_OUT = 0.2, 10_000
-_MANY_REPEATS = 0.05
 
 
 def _as_test(test: Examples, classes: Sequence[str], allow_new: bool) -> Texts:
@@ -34,34 +42,49 @@ def _as_test(test: Examples, classes: Sequence[str], allow_new: bool) -> Texts:
     known = {case(name): name for name in truths for case in (str.lower, str.upper, str.title)}
     known |= {tidy(name): name for name in classes} | {name: name for name in classes}
     if new := [label for label in test.first_places if label not in known]:
-        counts, first = collections.Counter(test.labels), new[0]
+        first, lists = new[0], test.labels if test.multi_label else zip(test.labels)
         twins = [c for c in classes if likeness(c) == likeness(first)]
         fault = (
             f"{test.first_places[first]}: the label {first!r:.60} was not seen in training"
             + (f" (but {twins[0]!r:.60} was)" if twins else "")
             + (f", nor were {len(new) - 1:,} more ({new[1]!r:.60}, ...)" if new[1:] else "")
         )
-        rows = f"rows with such labels ({sum(counts[label] for label in new):,})"
+        rows = f"rows with such labels ({sum(map(bool, map({*new}.intersection, lists))):,})"
         if not allow_new:
             raise InputError(f"{fault}; correct the {rows}, or pass --allow-new-labels")
         notice(f"warning: {fault}; the {rows} count as mistakes.")
+    if test.multi_label:
+        lists = [[known.get(label, label) for label in own] for own in test.labels]
+        return Texts(test.texts, lists)
     return Texts(test.texts, [known.get(label, label) for label in test.labels])
 
 
-def _hold_out(data: Examples, classes: Sequence[str], seed: int) -> tuple[Texts, Texts]:
-    count = min(int(HELD_OUT * len(data.texts)), MOST_HELD_OUT)
-    held = stratified(number(data.labels, classes)[0], count, seed)
-
-    def part(chosen: np.ndarray) -> Texts:
-        return Texts(*(list(itertools.compress(c, chosen)) for c in (data.texts, data.labels)))
-
-    return part(~held), part(held)
+def _part(rows: Sequence[Any] | None, chosen: np.ndarray) -> Any:
+    return rows and list(itertools.compress(rows, chosen))
 
 
-def _mention_repeats(train: Texts, test: Texts) -> None:
-    shared = {*test.texts}.intersection(train.texts)
-    if (share := np.mean([text in shared for text in test.texts])) > _MANY_REPEATS:
-        notice(f"{share:.0%} of the test texts are also in training; new texts will score lower.")
+def _count_shared(train: list[str], test: list[str]) -> int:
+    return int((find_repeats(train + test)[len(train) :] < len(train)).sum())
+
+
+def _read_training(options: argparse.Namespace, multi_label: bool | None) -> Examples:
+    if options.label_separator:
+        if multi_label is False:
+            raise InputError("--label-separator is for several labels; leave out --single-label")
+        multi_label = True
+    how = reading(options, multi_label)
+    columns = dataclasses.replace(how.columns, weight=options.weight)
+    data = read_examples(options.file, dataclasses.replace(how, columns=columns))
+    if data.multi_label and multi_label is None:
+        notice("If each text has just one label, pass --single-label.")
+    if not data.multi_label:
+        if multi_label is None:
+            warn_of_lists(data.name, data.labels, "for several labels, pass --multi-label")
+        warn_of_scores(data.name, data.first_places)
+    remedy = f"; if column {data.columns.label!r} is not the label, choose with --label"
+    rows = sum(map(len, data.labels)) if data.multi_label else len(data.texts)
+    check_classes(data.name, data.first_places, rows, "" if data.columns.flags else remedy)
+    return data
 
 
 def _run_name(file: str) -> str:
@@ -69,60 +92,80 @@ def _run_name(file: str) -> str:
     return re.sub(r"[^\w.-]+", "_", stem).strip("._-")[:100] or "run"
 
 
+@remembering_embeddings()
 def train(options: argparse.Namespace) -> None:
     settings = fit_options(options, _run_name(options.file))
-    data = read_examples(options.file, reading(options))
-    remedy = f"; if column {data.columns.label!r} is not the label, choose with --label"
-    check_classes(data.name, data.first_places, len(data.texts), remedy)
-    classes, everything = in_order(data.first_places), Texts(data.texts, data.labels)
+    # The first release knew neither of repeats nor of several labels.
+    is_old = options.resume and has_first_defaults(settings["folder"])
+    data = _read_training(options, False if is_old else options.multi_label)
+    classes, rows = in_order(data.first_places), len(data.texts)
+    examples = TrainingSet.of(data.texts, data.labels, classes, data.multi_label, None, None)
+    counts = {"repeated_examples": rows - len(np.unique(examples.groups))}
     if options.test is None:
-        rest, test = _hold_out(data, classes, options.seed)
-        title, origin = "Held-out accuracy", f"a stratified split of {data.name}"
+        groups = np.arange(rows) if is_old else examples.groups
+        count = min(int(HELD_OUT * rows), MOST_HELD_OUT)
+        held = examples.task.hold_out(examples.y, groups, count, options.seed)
+        test = Texts(_part(data.texts, held), _part(data.labels, held))
+        title, origin = "Held-out", f"a stratified split of {data.name}"
     else:
-        other = read_examples(options.test, reading(options), data.columns)
-        rest, test = everything, _as_test(other, classes, options.allow_new_labels)
-        title, origin = "Test accuracy", other.name
+        other = read_examples(options.test, reading(options, data.multi_label), data.columns)
+        held, test = np.zeros(rows, bool), _as_test(other, classes, options.allow_new_labels)
+        title, origin = "Test", other.name
+        counts["shared_examples"] = _count_shared(data.texts, test.texts)
+    if repeats := counts["repeated_examples"]:
+        notice(
+            f"{data.name}: {repeats:,} of {rows:,} rows repeat an earlier text; "
+            "repeats stay on one side of every split."
+        )
+    if shared := counts.get("shared_examples"):
+        notice(
+            f"{origin}: {shared:,} of {len(test.texts):,} test texts "
+            f"({shared / len(test.texts):.0%}) are also in training; new texts may score lower."
+        )
 
-    # Fitting `bag` takes seconds, so it need not lose the rows that tested it.
-    refit = settings["model"] == "bag" and len(rest.texts) < len(data.texts)
-    scratch: dict[str, Any] = {"folder": None, "resume": False} if refit else {}
-    classifier = Classifier.fit(*rest, classes=classes, **settings | scratch)
+    def fit(chosen: np.ndarray, **changes: Any) -> Classifier:
+        texts, labels, weights = (_part(c, chosen) for c in (data.texts, data.labels, data.weights))
+        return Classifier.fit(texts, labels, classes=classes, weights=weights, **settings | changes)
+
+    # A linear model takes seconds to fit, so it need not lose the rows that tested it.
+    refit = settings["model"] in ("bag", "embed") and bool(held.any())
+    classifier = fit(~held, folder=None, resume=False) if refit else fit(~held)
     outcome = Outcome.of(classifier, test) if test.texts else None
-    about = f"({origin}; {trained_on(classifier, len(rest.texts))})"
+    about = f"({origin}; {trained_on(classifier, rows - held.sum())})"
     if refit:
         del classifier
-        notice(f"Fitting again, on all {len(data.texts):,} rows.")
-        classifier = Classifier.fit(*everything, classes=classes, **settings)
+        notice(f"Fitting again, on all {rows:,} rows.")
+        classifier = fit(np.ones(rows, bool))
     if not distributed.is_writer():
         return
 
-    scores: dict[str, Any] = {"test_examples": 0, "test_accuracy": None}
     if outcome:
-        scores = outcome.scores
-        _mention_repeats(rest, test)
-        print(printable(f"{headline(title, scores)} {about}"))
+        print(printable(f"{headline(title, outcome.scores)} {about}"))
         if refit:
-            print(f"The saved model was then refitted on all {len(data.texts):,} rows.")
+            print(f"The saved model was then refitted on all {rows:,} rows.")
         outcome.print_details()
     else:
         print(printable(f"{data.name} has too few rows to hold any out, so there is no score."))
     print()
     metrics = {
         "dataset": Path(data.name).name,
-        "columns": dataclasses.asdict(data.columns),
-        "train_examples": len((everything if refit else rest).texts),
+        "columns": describe_columns(data.columns),
+        "train_examples": rows if refit else rows - int(held.sum()),
         "held_out": options.test is None,
         "refitted": refit,
     }
-    finish(classifier, settings, metrics | scores, '"Some new text"')
+    finish(classifier, settings, metrics | counts, outcome, '"Some new text"')
 
 
 def evaluate(options: argparse.Namespace) -> None:
     classifier = Classifier.load(options.run, int8=options.int8)
-    data = read_examples(options.file, reading(options), columns_of_run(Path(options.run)))
+    if options.label_separator and not classifier.multi_label:
+        raise InputError(f"{options.run} gives a text one label; leave out --label-separator")
+    how, earlier = reading(options, classifier.multi_label), columns_of_run(Path(options.run))
+    data = read_examples(options.file, how, earlier)
     outcome = Outcome.of(classifier, _as_test(data, classifier.classes, options.allow_new_labels))
     if options.json:
         print(json.dumps(outcome.scores))
     else:
-        print(printable(f"{headline('Accuracy', outcome.scores)} ({data.name})"))
+        print(printable(f"{headline('', outcome.scores)} ({data.name})"))
         outcome.print_details()

@@ -17,6 +17,8 @@ def predict(options: argparse.Namespace) -> None:
     if of_texts and (options.input is None or path.is_file()):
         raise InputError("the options for reading a file need a run folder and --input FILE")
     if path.is_file():
+        if options.top is not None or options.threshold is not None:
+            raise InputError("--top and --threshold are for texts, with a run folder")
         if options.input is None:
             raise InputError(
                 f"{path} is a file: give its rows with --input FILE, or for texts the run folder"

@@ -3,20 +3,31 @@
 import argparse
 import json
 from pathlib import Path
+from typing import Any
 
+from jaxnets._errors import InputError
 from jaxnets._runs import METRICS
 from jaxnets.text._reading import Columns, Reading
 
 
-def reading(options: argparse.Namespace) -> Reading:
-    columns = Columns(options.text, options.label)
-    return Reading(columns, options.encoding, options.header, options.lines)
+def reading(options: argparse.Namespace, multi_label: bool | None = False) -> Reading:
+    if (flags := options.label_columns) and (options.label is not None or len(flags) < 2):
+        raise InputError("--label-columns takes two or more, in place of --label")
+    columns = Columns(options.text, options.label, None, flags, options.label_separator)
+    return Reading(columns, options.encoding, options.header, options.lines, multi_label)
+
+
+def describe_columns(columns: Columns) -> dict[str, Any]:
+    """For `metrics.json`."""
+    usual = "text", "label", "width"
+    return {key: value for key, value in vars(columns).items() if value or key in usual}
 
 
 def columns_of_run(folder: Path) -> Columns:
     """Those that it was trained on, if it says. They are only a hint."""
     try:
         saved = json.loads((folder / METRICS).read_bytes())["columns"]
-        return Columns(list(saved["text"]), saved["label"], saved["width"])
-    except (OSError, ValueError, LookupError, TypeError):
+        flags, separator = list(saved.get("flags", ())), saved.get("separator")
+        return Columns(list(saved["text"]), saved["label"], saved["width"], flags, separator)
+    except (OSError, ValueError, LookupError, TypeError, AttributeError):
         return Columns()

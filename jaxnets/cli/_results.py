@@ -1,19 +1,38 @@
 """What a training command measures and prints."""
 
 import dataclasses
+import heapq
 import shlex
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
 
 from jaxnets import _runs
 from jaxnets._errors import printable
-from jaxnets.cli._scores import headline, print_by_class, shortened
+from jaxnets.cli._scores import headline, print_by_class, print_context, shortened
 from jaxnets.cli._shell import program
 from jaxnets.cli._training import chosen
 from jaxnets.datasets._dataset import Dataset, Texts
 from jaxnets.text import Classifier
+from jaxnets.text._examples import find_repeats
+from jaxnets.text._tasks import Guesses
 from jaxnets.training import distributed
-from jaxnets.training._metrics import score
+
+MOST_MISTAKES, _LONGEST_TEXT = 50, 300  # in the run folder's list; characters
+FEW_ROWS = 5000  # below this, `embed` is worth a mention
+
+
+class Mistake(NamedTuple):
+    confidence: float  # in a label that the row does not have
+    predicted: str
+    label: str
+    text: str
+
+
+def _joined(labels: str | Sequence[str]) -> str:
+    return labels if isinstance(labels, str) else ", ".join(labels)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -22,18 +41,41 @@ class Outcome:
 
     scores: dict[str, Any]
     samples: list[str]
+    mistakes: list[Mistake]
 
     @classmethod
     def of(cls, classifier: Classifier, test: Texts) -> "Outcome":
-        guesses, sureness = classifier._likeliest(test.texts)
+        task, names, guesses = classifier._task, classifier.classes, Guesses([], [], [])
+        places = {name: i for i, name in enumerate(names)}
+        wrong: list[tuple[float, int]] = []  # confidence and row
+        for probabilities in map(task.probabilities, classifier._logits(test.texts)):
+            first = len(guesses.labels)
+            guesses.labels.extend([names[i] for i in own] for own in task.choose(probabilities))
+            guesses.likeliest.extend(names[i] for i in probabilities.argmax(-1).tolist())
+            guesses.confidence.extend(probabilities.max(-1).tolist())
+            for row, own in enumerate(probabilities, first):
+                true = test.labels[row] if classifier.multi_label else [test.labels[row]]
+                if {*true} != {*guesses.labels[row]}:
+                    others = np.delete(own, [places[name] for name in true if name in places])
+                    wrong.append((float(others.max(initial=0)), row))
+
+        def described(confidence: float, row: int) -> Mistake:
+            predicted, label = _joined(guesses.labels[row]), _joined(test.labels[row])
+            return Mistake(round(confidence, 4), predicted, label, test.texts[row][:_LONGEST_TEXT])
+
+        rows = range(0, len(test.texts), max(1, len(test.texts) // 3))[:3]
         samples = [
-            f"{shortened(guesses[row], 40)} {sureness[row]:.0%} "
-            f"(true: {shortened(test.labels[row], 40)}): {shortened(test.texts[row], 62)}"
-            for row in range(0, len(guesses), max(1, len(guesses) // 3))[:3]
+            f"{shortened(one.predicted or '(none)', 40)} {guesses.confidence[row]:.0%} "
+            f"(true: {shortened(one.label, 40)}): {shortened(one.text, 62)}"
+            for row in rows
+            for one in [described(0, row)]
         ]
-        return cls(score(classifier.classes, test.labels, guesses), samples)
+        distinct = len(np.unique(find_repeats(test.texts)))
+        worst = [described(*pair) for pair in heapq.nlargest(MOST_MISTAKES, wrong)]
+        return cls(task.scores(names, test.labels, guesses, distinct), samples, worst)
 
     def print_details(self) -> None:
+        print_context(self.scores)
         print_by_class(self.scores)
         print("\nSample predictions", *self.samples, sep="\n  ")
 
@@ -44,13 +86,23 @@ def trained_on(classifier: Classifier, rows: int) -> str:
 
 
 def finish(
-    classifier: Classifier, options: Mapping[str, Any], metrics: Mapping[str, Any], example: str
-) -> None:
-    """Writes `metrics.json`, and shows how to predict for `example`."""
-    held = {"validation_examples": classifier._training["validation_examples"]}
-    _runs.write_metrics(options["folder"], {**metrics, **held, "options": chosen(options)})
-    print(printable(f"Saved in {options['folder']}. To predict:"))
-    print(printable(f"  {program()} predict {shlex.quote(str(options['folder']))} {example}"))
+    classifier: Classifier, options: Mapping[str, Any], metrics: Mapping[str, Any],
+    outcome: Outcome | None, example: str,
+) -> None:  # fmt: skip
+    """Writes `metrics.json` and the mistakes, and shows how to predict for `example`."""
+    folder, held = options["folder"], classifier._training["validation_examples"]
+    scores = outcome.scores if outcome else {"test_examples": 0, "test_accuracy": None}
+    more = {"validation_examples": held, "options": chosen(options)}
+    _runs.write_metrics(folder, {**metrics, **scores, **more})
+    if outcome:
+        _runs.write_mistakes(folder, [Mistake._fields, *outcome.mistakes])
+    if outcome and outcome.mistakes:
+        path = Path(folder, _runs.MISTAKES)
+        print(printable(f"The most confident mistakes, often wrong labels, are in {path}."))
+    if options.get("model") == "bag" and metrics["train_examples"] < FEW_ROWS:
+        print("On so few rows, --model embed is usually several points more accurate.")
+    print(printable(f"Saved in {folder}. To predict:"))
+    print(printable(f"  {program()} predict {shlex.quote(str(folder))} {example}"))
 
 
 def report(classifier: Classifier, data: Dataset[Texts], options: Mapping[str, Any]) -> None:
@@ -64,12 +116,10 @@ def report(classifier: Classifier, data: Dataset[Texts], options: Mapping[str, A
     if not distributed.is_writer():
         return
     outcome, rows = Outcome.of(classifier, data.test), len(data.train.texts)
-    print(
-        f"{headline('Test accuracy', outcome.scores)} ({data.name}, {trained_on(classifier, rows)})"
-    )
+    print(f"{headline('Test', outcome.scores)} ({data.name}, {trained_on(classifier, rows)})")
     if data.name == "sample":
         print("This is the bundled model-written sample, not the real data set; see --data.")
     outcome.print_details()
     print()
-    metrics = {"dataset": data.name, "train_examples": rows, **outcome.scores}
-    finish(classifier, options, metrics, '"Oil prices rise as stocks slip"')
+    metrics = {"dataset": data.name, "train_examples": rows}
+    finish(classifier, options, metrics, outcome, '"Oil prices rise as stocks slip"')

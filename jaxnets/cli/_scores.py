@@ -30,14 +30,34 @@ def _print_table(title: str, header: Sequence[str], rows: Sequence[Sequence[Any]
 
 
 def headline(title: str, scores: Mapping[str, Any]) -> str:
-    return (
-        f"{title}: {scores['test_accuracy']:.2%} (macro F1 {scores['test_macro_f1']:.2%}) "
-        f"on {scores['test_examples']:,} rows"
+    """`title` is such as "Test", or empty."""
+    details = f"macro F1 {scores['test_macro_f1']:.2%}"
+    if "test_micro_f1" in scores:
+        main = f"micro F1: {scores['test_micro_f1']:.2%}"
+        details += f", precision at 1 {scores['test_precision_at_1']:.2%}"
+    else:
+        main = f"accuracy: {scores['test_accuracy']:.2%}"
+    main = f"{title} {main}" if title else main[0].upper() + main[1:]
+    return f"{main} ({details}) on {scores['test_examples']:,} rows"
+
+
+def print_context(scores: Mapping[str, Any]) -> None:
+    """What the headline's figure is to be judged by."""
+    key = "test_precision_at_1" if "test_micro_f1" in scores else "test_accuracy"
+    name, (low, high) = key.removeprefix("test_").replace("_", " "), scores["test_interval"]
+    print(
+        f"The 95% interval of the {name} is {low:.1%} to {high:.1%}, "
+        f"and the mean confidence is {scores['test_confidence']:.1%}."
     )
+    verdict = ""
+    if low <= (baseline := scores["test_baseline"]):
+        how = "worse than" if scores[key] < baseline else "not clearly better than"
+        verdict = f" The model is {how} that."
+    print(f"Baseline: always guessing the commonest class gets {baseline:.1%}.{verdict}")
 
 
 def print_by_class(scores: Mapping[str, Any]) -> None:
-    """From what `metrics.score` gave. With many classes, only what most needs a look."""
+    """From a task's scores. With many classes, only what most needs a look."""
     classes, title = list(scores["classes"].items()), "By class"
     if many := len(classes) > MOST_CLASSES_LISTED:
         tested = sorted((c for c in classes if c[1]["examples"]), key=lambda c: c[1]["f1"])
@@ -48,6 +68,8 @@ def print_by_class(scores: Mapping[str, Any]) -> None:
         for name, of in classes
     ]
     _print_table(title, ["", "precision", "recall", "F1", "rows"], rows)
+    if "commonest_mistakes" not in scores:  # several labels have no one class to be mistaken for
+        return
     if not many:
         _print_confusion(list(scores["classes"]), scores["confusion"])
     elif mistakes := [list(mistake.values()) for mistake in scores["commonest_mistakes"]]:

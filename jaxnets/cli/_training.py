@@ -1,6 +1,7 @@
 """The options that every training command shares."""
 
 import argparse
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -11,8 +12,7 @@ from jaxnets import _runs
 from jaxnets._errors import InputError
 from jaxnets.cli._memory import keep_freed_memory
 from jaxnets.cli._shell import Parser
-from jaxnets.text._recipes.networks import PRETRAINED
-from jaxnets.text._recipes.options import DTYPES, MODELS, PRESETS
+from jaxnets.text._recipes.options import DTYPES, MODELS, PRESETS, PRETRAINED
 from jaxnets.training import distributed
 from jaxnets.training._run import check_seed
 
@@ -23,8 +23,22 @@ def _positive(text: str) -> int:
     return int(text)
 
 
+def _size(text: str) -> int:
+    if not (parts := re.fullmatch(r"(\d+\.?\d*|\.\d+) ?([kmg]?)(i?)b?", text.lower())):
+        raise argparse.ArgumentTypeError(f"expected a size such as 1MB or 500kB, got {text!r}")
+    return int(float(parts[1]) * (1024 if parts[3] else 1000) ** " kmg".index(parts[2] or " "))
+
+
+def _class_weights(text: str) -> str | dict[str, float]:
+    pair = re.compile(r"(.+?)=\s*(\d+\.?\d*|\.\d+)\s*(?:,|$)")
+    if text != "balanced" and (not text or pair.sub("", text)):
+        raise argparse.ArgumentTypeError(f"expected balanced, or LABEL=2,LABEL=0.5, got {text!r}")
+    return {label.strip(): float(weight) for label, weight in pair.findall(text)} or text
+
+
 def data_parser(prog: str, description: str | None) -> argparse.ArgumentParser:
-    parser = Parser(prog, description=description)
+    # A script's own option may have the name of a newer one here, and then takes its place.
+    parser = Parser(prog, description=description, conflict_handler="resolve")
     about = "the data set's folder (default: in $JAXNETS_DATA or the cache, else downloaded)"
     parser.add_argument("--data", metavar="FOLDER", help=about)
     return parser
@@ -44,14 +58,23 @@ def training_parser(prog: str, description: str | None = None) -> argparse.Argum
 def add_training_options(parser: argparse.ArgumentParser) -> None:
     """Those that `fit_options` reads."""
     add = parser.add_argument_group("the model").add_argument
-    about = "bag (the default) is linear on n-grams and takes seconds; the others take minutes"
+    about = (
+        "bag (the default) is linear on n-grams and takes seconds; embed adds a frozen pretrained "
+        "encoder, and is best on few rows; the others are networks, and take minutes"
+    )
     add("--model", choices=MODELS, help=about)
     add("--preset", choices=PRESETS, help="a named configuration; burn is a larger transformer")
-    about = f"bert's start: a Hugging Face model's name, or a folder (default: {PRETRAINED})"
+    about = (
+        f"the encoder of embed or bert: a Hugging Face name, or a folder (default: {PRETRAINED})"
+    )
     add("--pretrained", metavar="NAME", help=about)
     add("--learning-rate", type=float, metavar="X", help="the peak rate (default: the model's)")
     about = "the precision to compute in; bfloat16 is for a network on a GPU (default: float32)"
     add("--dtype", choices=DTYPES, default="float32", help=about)
+    about = "balanced, for all classes to count alike; or LABEL=2,LABEL=0.5 (default: 1 a row)"
+    add("--class-weights", type=_class_weights, dest="_class_weights", metavar="W", help=about)
+    about = "prune and quantise bag to this size, such as 1MB"
+    add("--max-size", type=_size, dest="_max_size", metavar="SIZE", help=about)
     add_run_options(parser)
 
 
@@ -95,7 +118,9 @@ def fit_options(given: argparse.Namespace, name: str) -> dict[str, Any]:
     """
     model = given.model or ("bert" if given.pretrained else PRESETS.get(given.preset, "bag"))
     same = {key: vars(given)[key] for key in ("preset", "pretrained", "dtype", "learning_rate")}
-    shared = run_options(given, name, deep=model != "bag")
+    newer = {key: vars(given).get(f"_{key}") for key in ("class_weights", "max_size")}
+    same |= {key: value for key, value in newer.items() if value is not None}
+    shared = run_options(given, name, deep=model not in ("bag", "embed"))
     _runs.check_for_texts(shared["folder"])  # before the data is read
     return {"model": model, **same, **shared}
 

@@ -3,7 +3,7 @@
 import dataclasses
 import time
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any, Self
+from typing import Self
 
 import numpy as np
 
@@ -13,17 +13,13 @@ from jaxnets._errors import InputError
 from jaxnets._files import PathLike
 from jaxnets._surgery import quantize
 from jaxnets.layers._base import Layer, Params, State
-from jaxnets.text._running import Runnable, as_texts
+from jaxnets.text._running import Runnable, Runner, as_texts
 from jaxnets.text._tokenizers.subwords import Subwords
 from jaxnets.training._progress import Display, show_progress
 
 TEXTS_AT_ONCE = 2048  # bounds the memory that their tokens take
-_FEWEST_SHOWN = 200  # texts that get a progress bar
+FEWEST_SHOWN = 200  # texts that get a progress bar
 _SECONDS_A_REPORT = 0.25
-
-
-def _unchanged(embeddings: Any) -> Any:
-    return embeddings
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -102,7 +98,7 @@ class Encoder(Runnable):
             progress: Show progress on standard error, for more than a few texts.
         """
         texts, prompt = as_texts(texts), self._prompt(prompt, prompt_name)
-        shown = progress and len(texts) >= _FEWEST_SHOWN
+        shown = progress and len(texts) >= FEWEST_SHOWN
         with show_progress(len(texts), 0, shown, "Embedding") as display:
             return self._embed(texts, prompt, normalize, counter(display))
 
@@ -110,7 +106,8 @@ class Encoder(Runnable):
         self, texts: list[str], prompt: str, normalize: bool, count: Callable[[int], None],
         many: bool = False,
     ) -> np.ndarray:  # fmt: skip
-        run, keywords = self._runner(self.width, _unchanged), {}
+        arrays, keywords = (self.model, self.params, self.state), {}
+        run = self._kept(lambda: Runner(*arrays, self.precision, self.width))
         if prompt and not self._pools_prompt:
             keywords["prompt_length"] = np.int32(self._tokenizer.count_opening(prompt))
         found = np.empty((len(texts), self.width), np.float32)

@@ -1,4 +1,4 @@
-"""Labels: their spelling, their classes, and splits that keep each class's share."""
+"""Labels: their spelling, their classes, and several of them in one cell."""
 
 import collections
 import numbers
@@ -15,6 +15,13 @@ MOST_CLASSES = 5000
 _WHOLE_NUMBER = re.compile(r"(-?[0-9]+)(?:\.0+|,00?)")
 _INVISIBLE = dict.fromkeys(map(ord, "\0\u200b\ufeff"))
 _GROUPS_SHOWN = 5
+_DECIMAL = re.compile(r"[-+]?(\d+([.,]\d*)?|\.\d+)([eE][-+]?\d+)?")
+_MOST_GRADES = 5  # distinct numbers that may well be meant as classes
+_SEPARATORS = ",;| "
+_USUAL_FRACTIONS = {"0", "00", "25", "5", "50", "75"}
+_MARK = re.compile(r"[\s,;|]*__label__")
+_QUOTED = re.compile(r"""'((?:[^'\\]|\\.)*)'|"((?:[^"\\]|\\.)*)\"""")
+_ESCAPE = re.compile(r"\\(?:u([0-9a-fA-F]{4})|(.))")
 
 
 def tidy(label: str) -> str:
@@ -80,36 +87,110 @@ def _is_missing(label: Any) -> bool:
     return label is None or not (isinstance(same, bool | np.bool_) and same)
 
 
-def _name(label: Any) -> str:
+def name_of(label: Any) -> str:
     """A column of whole numbers turns to floats in pandas, if one was ever missing."""
     whole = isinstance(label, float | np.floating) and float(label).is_integer()
     return str(int(label) if whole else label)
 
 
-def number(labels: Sequence[Any], classes: Any) -> tuple[np.ndarray, tuple[str, ...]]:
-    """Each label's place among the classes, and their names."""
+def number(
+    labels: Sequence[Any], classes: Any, rows: np.ndarray | None = None
+) -> tuple[np.ndarray, tuple[str, ...]]:
+    """Each label's place among the classes, and their names. `rows` has each label's text."""
     try:
         distinct = dict.fromkeys(labels)
-    except TypeError:
-        raise TypeError("labels: expected one string or number for each text, got lists") from None
+    except TypeError as error:
+        raise TypeError(f"labels: expected strings or numbers ({error})") from None
     for missing in filter(_is_missing, distinct):
         position = next(i for i, label in enumerate(labels) if label is missing)
+        position = position if rows is None else int(rows[position])
         raise InputError(
             f"labels: expected one for every text, got {missing} at position {position}; "
             "leave such rows out"
         )
-    names = tuple(dict.fromkeys(map(_name, in_order(distinct) if classes is None else classes)))
+    names = tuple(dict.fromkeys(map(name_of, in_order(distinct) if classes is None else classes)))
     check_classes("labels", names, len(labels) if classes is None else None)
     places = {name: i for i, name in enumerate(names)}
-    if unknown := [label for label in distinct if _name(label) not in places]:
+    if unknown := [label for label in distinct if name_of(label) not in places]:
         raise InputError(f"labels: expected one of {', '.join(names):.200}, got {unknown[0]!r}")
-    place = {label: places[_name(label)] for label in distinct}
-    return np.array([place[label] for label in labels], np.int32), names
+    place = {label: places[name_of(label)] for label in distinct}
+    return np.fromiter(map(place.__getitem__, labels), np.int32, len(labels)), names
 
 
-def stratified(labels: np.ndarray, count: int, seed: int = 0) -> np.ndarray:
-    """True for about `count` rows, at most half of all, with a like share of each class."""
-    chosen = np.zeros(len(labels), bool)
-    by_class = np.lexsort([np.random.default_rng(seed).random(len(labels)), labels])
-    chosen[by_class[np.arange(count) * len(labels) // max(count, 1)]] = True
-    return chosen & (np.bincount(labels)[labels] > 1)  # a class's only row has to train
+def warn_of_scores(subject: str, classes: Collection[str]) -> None:
+    values = [name for name in classes if _DECIMAL.fullmatch(name)]
+    fractions = [name for name in values if not name.lstrip("+-").isdecimal()]
+    if len(values) == len(classes) > _MOST_GRADES and fractions:
+        notice(
+            f"warning: {subject}: the labels look like scores ({', '.join(fractions[:3]):.60}, "
+            f"...), but count as {len(classes):,} classes with no order; round them into a few."
+        )
+
+
+def split(cell: str, separator: str | None) -> list[str]:
+    """The labels in a cell: a list as Python, JSON or fastText writes one, or with a separator.
+
+    >>> split("['bill', 'ship']", None), split("__label__a,__label__b", None), split("a; b", ";")
+    (['bill', 'ship'], ['a', 'b'], ['a', 'b'])
+    """
+    if "__label__" in (cell := cell.strip()):
+        parts = _MARK.split(cell)
+    elif _is_list(cell):
+        quoted = [single or double for single, double in _QUOTED.findall(cell)]
+        quoted = [_ESCAPE.sub(lambda m: chr(int(m[1], 16)) if m[1] else m[2], q) for q in quoted]
+        parts = quoted or cell[1:-1].split("," if "," in cell else None)
+    else:
+        parts = cell.split(separator) if separator else [cell]
+    return list(dict.fromkeys(filter(None, map(tidy, parts))))
+
+
+def _is_list(cell: str) -> bool:
+    return cell[:1] + cell[-1:] == "[]"
+
+
+def find_separator(counts: Mapping[str, int], insist: bool = False) -> str | None:
+    """What evidently separates several labels in these cells: "" where they are written as lists.
+
+    A name such as "Arts, Culture" has a separator too. But its parts are never a whole cell, and
+    always stand in one place. With `insist`, any separator that occurs will do, but for a space.
+    """
+    are_lists = all(map(_is_list, counts)) or any("__label__" in cell for cell in counts)
+    if are_lists and any(len(split(cell, None)) != 1 for cell in counts):
+        return ""
+    evidence = {s: _evidence(counts, s) for s in _SEPARATORS if any(s in cell for cell in counts)}
+    evident = [s for s, share in evidence.items() if share > (0.9 if s == " " else 2 / 3)]
+    others = [s for s in evidence if insist and s != " "]
+    return max(evident or others, key=evidence.__getitem__, default=None)
+
+
+def _evidence(counts: Mapping[str, int], separator: str) -> float:
+    """Of the parts of cells that have several, the share that behave as labels do."""
+    parts = {cell: [part.strip() for part in cell.split(separator)] for cell in counts}
+    several = {cell: own for cell, own in parts.items() if len(own) > 1}
+    if all(_DECIMAL.fullmatch(cell) for cell in counts) and (
+        {own[1] for own in several.values()} <= _USUAL_FRACTIONS
+        or any(own[0] == own[1] for own in several.values())
+    ):
+        return 0  # numbers with a decimal comma
+    free = {own[0] for own in parts.values() if len(own) == 1}
+    distinct = {part for own in parts.values() for part in own}
+    moving = {own[0] for own in several.values()} & {p for own in several.values() for p in own[1:]}
+    if separator != " " or 2 * len(distinct) < len(counts):  # the words of phrases move about too
+        free |= moving
+    hits = sum(counts[cell] * sum(part in free for part in own) for cell, own in several.items())
+    return hits / sum(counts[cell] * len(own) for cell, own in several.items())
+
+
+def warn_of_lists(subject: str, labels: Sequence[Any], remedy: str) -> None:
+    """Where each text has been given one class, and may have been meant to have several."""
+    counts = collections.Counter(labels)
+    examples: list[Any] = [label for label in counts if isinstance(label, tuple | frozenset)]
+    cells = {label: count for label, count in counts.items() if isinstance(label, str)}
+    if not examples and (separator := find_separator(cells, insist=True)) is not None:
+        is_likely = not separator or _evidence(cells, separator) > 1 / 3
+        examples = [cell for cell in cells if is_likely and len(split(cell, separator)) > 1]
+    if examples:
+        notice(
+            f"warning: {subject}: {examples[0]!r:.60} looks like a list, but counts as one class; "
+            f"{remedy}."
+        )

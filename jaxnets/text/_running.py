@@ -3,7 +3,7 @@
 import functools
 import operator
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -19,10 +19,13 @@ from jaxnets.text._batching import unpadded
 from jaxnets.text._batching.bags import Corpus
 from jaxnets.text._batching.buckets import Sequences
 
+T = TypeVar("T")
 _IN_FLIGHT = 2  # batches that are computed while the next is laid out
 
 
 def as_list(name: str, values: Any) -> list[Any]:
+    if type(values) is list:
+        return values
     if isinstance(values, str | bytes):
         raise TypeError(f"{name}: expected several, got one string; put it in a list")
     if len(shape := getattr(values, "shape", (0,))) != 1:  # a data frame would give its headings
@@ -45,34 +48,31 @@ def as_texts(texts: Iterable[str]) -> list[str]:
 
 
 @functools.lru_cache(16)
-def _program(model: Layer, precision: str, finish: Any, tree: Any) -> Any:
+def _program(model: Layer, precision: str, tree: Any) -> Any:
     """It takes its arrays in a flat list, which is quicker to call with than their dicts."""
 
     @jax.jit
     def outputs(arrays: list[Any], x: Any, mask: Any, keywords: Any) -> jax.Array:
         with jax.default_matmul_precision(precision):
             y = apply_packed(model, tree.unflatten(arrays), x, mask=mask, **keywords)
-            return finish(y.astype(jnp.float32))
+            return y.astype(jnp.float32)
 
     return outputs
 
 
 class Runner:
-    """Gives `finish(model.apply(...))`, `(width,)`, for each text."""
+    """Gives `model.apply(...)`, `(width,)`, for each text."""
 
-    def __init__(self, owner: "Runnable", width: int, finish: Callable[[Any], Any]) -> None:
-        self._width, self._basis = width, _basis(owner)
+    def __init__(
+        self, model: Layer, params: Params, state: State, precision: str, width: int
+    ) -> None:
         devices = choose_devices(None, local=True)
-        fixed = owner.params, owner.state, pack_weights(owner.model, owner.params, devices)
+        fixed = params, state, pack_weights(model, params, devices)
         self._arrays, tree = jax.tree.flatten(jax.device_put(fixed))
-        self._outputs = _program(owner.model, owner.precision, finish, tree)
+        self._outputs, self._width = _program(model, precision, tree), width
         self._on_cpu = devices[0].platform == "cpu"
-        self._is_unpadded = unpadded.suits(owner.model, devices)
-        self._vocabulary = getattr(first_layer(owner.model), "vocabulary", 0)
-
-    def is_for(self, owner: "Runnable") -> bool:
-        now = _basis(owner)
-        return len(now) == len(self._basis) and all(map(operator.is_, now, self._basis))
+        self._is_unpadded = unpadded.suits(model, devices)
+        self._vocabulary = getattr(first_layer(model), "vocabulary", 0)
 
     def __call__(
         self, ids: Corpus | Sequences, many: bool = False, **keywords: Any
@@ -102,24 +102,21 @@ class Runner:
         return ((*batch, {}) for batch in ids.batches(self._on_cpu))
 
 
-def _basis(owner: "Runnable") -> list[Any]:
-    """What a runner rests on, and a user may replace: the arrays in the dicts, and the device."""
-    return [jax.default_device.value, *jax.tree.leaves((owner.params, owner.state))]
-
-
 class Runnable:
-    """A frozen dataclass with these fields, which keeps its `Runner`."""
+    """A frozen dataclass with these fields, which keeps what runs its model."""
 
     model: Layer
     params: Params
     state: State
     precision: str
 
-    def _runner(self, width: int, finish: Callable[[Any], Any]) -> Runner:
+    def _kept(self, make: Callable[[], T]) -> T:
+        """`make()`, made anew only if a user has replaced the device or an array in the dicts."""
         check_not_forked()
-        runner = vars(self).get("_kept_runner")
-        if runner is None or not runner.is_for(self):
-            runner = vars(self)["_kept_runner"] = Runner(self, width, finish)
+        now = [jax.default_device.value, *jax.tree_util.tree_leaves((self.params, self.state))]
+        basis, runner = vars(self).get("_kept_runner", ((), None))
+        if len(now) != len(basis) or not all(map(operator.is_, now, basis)):
+            _, runner = vars(self)["_kept_runner"] = now, make()
         return runner
 
     def __getstate__(self) -> dict[str, Any]:

@@ -13,14 +13,17 @@ from jaxnets._errors import DAMAGE, InputError
 from jaxnets._files import PathLike, write_atomically
 from jaxnets._runs import DESCRIPTION, MODEL
 from jaxnets.layers._base import Layer, Params, State
-from jaxnets.text._tokenizers import features, subwords
-from jaxnets.training._checkpointing import CHECKPOINT
+from jaxnets.layers._hybrid import EncoderWithBag
+from jaxnets.text._tasks import OneLabel, SeveralLabels, Task
+from jaxnets.text._tokenizers import features, joined, subwords
+from jaxnets.training._checkpointing import CHECKPOINT, saved_settings
 from jaxnets.training._progress import Record
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # which adds several labels to a text; a run with one is still written as 1
 ON_THE_HUB = "hf:"  # a name needs this, so that a mistyped folder is never sought there
+_TASKS = {"single_label_classification": OneLabel(), "multi_label_classification": SeveralLabels()}
 
-Tokenizer = features.Features | features.Buckets | subwords.Subwords
+Tokenizer = features.Features | features.Buckets | subwords.Subwords | joined.Joined
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -35,18 +38,28 @@ class Trained:
     history: list[Record] = dataclasses.field(repr=False)
     _training: dict[str, Any] = dataclasses.field(repr=False)
     precision: str = dataclasses.field(default="float32", repr=False)  # of predictions; not saved
+    _task: Task = dataclasses.field(default=OneLabel(), repr=False)
+
+
+def decision_rule(run: Trained) -> dict[str, Any] | None:
+    """How several labels are chosen; None for a classifier that gives one."""
+    if not isinstance(task := run._task, SeveralLabels):
+        return None
+    return {"threshold": task.threshold, "at_least_one": task.at_least_one}
 
 
 def write(folder: Path, run: Trained) -> None:
     """The description comes last, so a folder that has one is whole."""
     checkpoint.save(folder / MODEL, run.model, run.params, run.state, metadata=_runs.OF_TEXTS)
-    description = {
-        "format": FORMAT_VERSION,
+    description: dict[str, Any] = {
+        "format": 1,
         "classes": run.classes,
         "tokenizer": run._tokenizer.to_json(),
         "history": run.history,
         "training": run._training,
     }
+    if rule := decision_rule(run):
+        description |= {"format": 2, "multi_label": rule}
     for name, data in run._tokenizer.files().items():
         write_atomically(folder / name, data)
     _runs.write_curve(folder, run.history)
@@ -78,15 +91,15 @@ def _read_pretrained(source: _hub.Source) -> Trained:
             f"{source} is a {config.class_name}, which names no class of a text; train a "
             f"classifier on it with `jaxnets train FILE --model bert --pretrained {source}`"
         )
-    if problem != "single_label_classification" or len(config.labels) < 2:
+    if problem not in _TASKS or len(config.labels) < 2:
         raise InputError(
-            f"{source} gives separate scores, not one class of several; "
-            "get them from jn.interop.load_pretrained"
+            f"{source} gives separate scores, not classes; get them from jn.interop.load_pretrained"
         )
     tokenizer = subwords.Subwords(load.truncating_tokenizer(source, config, None))
     model, params, state = load.load_with_head(source, config)
     made_by = {"given": {"pretrained": str(source)}, "validation_examples": 0}
-    return Trained(model, params, state, tuple(config.labels), tokenizer, [], made_by)
+    classes, task = tuple(config.labels), _TASKS[problem]
+    return Trained(model, params, state, classes, tokenizer, [], made_by, _task=task)
 
 
 def read(folder: Path) -> Trained:
@@ -109,34 +122,58 @@ def read(folder: Path) -> Trained:
         tokenizer = _tokenizer(saved["tokenizer"], folder)
         classes, history = tuple(map(str, saved["classes"])), saved["history"]
         made_by = dict(saved.get("training", {}))
+        task: Task = OneLabel()
+        if saved["format"] > 1:
+            rule = saved["multi_label"]
+            task = SeveralLabels(float(rule["threshold"]), bool(rule["at_least_one"]))
     except InputError as error:
         raise InputError(f"cannot load {path}: {error}") from None
     except DAMAGE as error:
         reason = f"{type(error).__name__}: {error}"
         raise InputError(f"cannot load {path}: it is damaged ({reason}); copy it again") from None
     model, params, state = checkpoint.load(folder / MODEL)
-    run = Trained(model, params, state, classes, tokenizer, history, made_by)
+    run = Trained(model, params, state, classes, tokenizer, history, made_by, _task=task)
     if not _fits_together(run):
         raise InputError(f"{path} does not match the model beside it; copy the whole run again")
     return run
 
 
-def _tokenizer(saved: dict[str, Any], folder: Path) -> Tokenizer:
+def has_first_defaults(folder: Path) -> bool:
+    """Whether the run in `folder`, finished or not, was begun by the first release."""
+    if (folder / DESCRIPTION).is_file():
+        given = read(folder)._training.get("given", {})
+    else:
+        given = saved_settings(folder).get("settings")
+    return given is not None and given.get("defaults") is None
+
+
+def _tokenizer(saved: dict[str, Any], folder: Path) -> Any:
+    kind, version = saved["kind"], saved["version"]
     if saved == subwords.DESCRIPTION:
         return subwords.Subwords.from_text((folder / _runs.SUBWORDS).read_text("utf-8"))
-    if saved == features.DESCRIPTION:
-        return features.Features.from_bytes((folder / _runs.FEATURES).read_bytes())
-    if (saved["kind"], saved["version"]) == (features.DESCRIPTION["kind"], 1):
+    if (kind, version) == (joined.KIND, 1):
+        return joined.Joined(*(_tokenizer(saved[part], folder) for part in ("subwords", "ngrams")))
+    if (kind, version) == (features.KIND, 1):
         return features.Buckets(saved["buckets"])
-    raise InputError(
-        f"this release has no tokenizer {saved['kind']} version {saved['version']}; upgrade jaxnets"
-    )
+    if kind == features.KIND and version in (2, 3):
+        ids, letters = (folder / _runs.FEATURES).read_bytes(), version > 2 and saved["letters"]
+        return features.Features.from_bytes(ids, int(version), bool(letters))
+    raise InputError(f"this release has no tokenizer {kind} version {version}; upgrade jaxnets")
+
+
+def _takes(model: Layer, tokenizer: Tokenizer) -> bool:
+    if isinstance(tokenizer, joined.Joined):
+        return (
+            isinstance(model, EncoderWithBag)
+            and model.first_ngram == tokenizer.subwords.vocabulary
+            and _takes(model.bag, tokenizer.features)
+        )
+    first, *_ = getattr(model, "layers", [None])
+    spare = getattr(first, "vocabulary", 0) - tokenizer.vocabulary  # a pretrained table has some
+    return spare >= 0 if isinstance(tokenizer, subwords.Subwords) else spare == 0
 
 
 def _fits_together(run: Trained) -> bool:
-    first, *_ = getattr(run.model, "layers", [None])
-    rows, tokenizer = getattr(first, "vocabulary", 0), run._tokenizer
-    spare = rows - tokenizer.vocabulary  # a pretrained table may have some
-    fits = spare >= 0 if isinstance(tokenizer, subwords.Subwords) else spare == 0
     biases = [a for path, a in jax.tree.leaves_with_path(run.params) if "bias" in str(path[-1])]
-    return fits and [np.shape(bias) for bias in biases[-1:]] == [(len(run.classes),)]
+    has_classes = [np.shape(bias) for bias in biases[-1:]] == [(len(run.classes),)]
+    return has_classes and _takes(run.model, run._tokenizer)

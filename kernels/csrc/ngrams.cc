@@ -1,59 +1,105 @@
-// Version 2 of the n-gram featuriser. text/_tokenizers/ngrams.py defines it, and the ids are part
-// of the saved format: a change here that alters one needs a new version there.
+// Versions 2 and 3 of the n-gram featuriser. text/_tokenizers/ngrams.py defines them, and the ids
+// are part of the saved format: a change here that alters one needs a new version there.
 #include <algorithm>
+#include <cmath>
 #include <cstdint>
+#include <memory>
+#include <new>
 
 #include "isa.h"
 
 namespace {
 
 constexpr uint64_t kFnvOffset = 0xcbf29ce484222325, kFnvPrime = 0x100000001b3;
-constexpr uint64_t kMix = 0x9e3779b97f4a7c15, kEdge = 1;
+constexpr uint64_t kMix = 0x9e3779b97f4a7c15, kEdge = 1, kNumber = 2, kCode = 3;
 constexpr int kPrefixLength = 5, kLeadWords = 8, kLongestRun = 4;
-enum Kind : uint32_t { kWord, kPiece, kLead, kPair };
+enum Kind : uint32_t { kWord, kPiece, kLead, kPair, kSign, kLetters };
 
-// Each byte as it is hashed; 0 for a separator.
-struct Folding {
-  uint8_t bytes[256] = {};
-  constexpr Folding() {
+// `ngrams.py` has the twins of these two.
+struct Featurizer {
+  // Null, or sorted ids that end with 2**32 - 1. index[h] is the place of the first one whose high
+  // bits, id >> shift, are at least h.
+  const uint32_t* known;
+  const int32_t* index;
+  int64_t shift, version, letters;
+};
+
+struct Bag {
+  const float *table, *weights, *bias;
+  int64_t classes;
+};
+
+struct Bytes {
+  uint8_t folded[256] = {};  // as a word's byte is hashed; 0 for any other
+  bool is_sign[256] = {};
+  constexpr Bytes() {
     for (int c = 0; c < 256; ++c) {
-      if (c >= 0x80 || ('0' <= c && c <= '9') || ('a' <= c && c <= 'z')) bytes[c] = c;
-      if ('A' <= c && c <= 'Z') bytes[c] = c - 'A' + 'a';
+      if (c >= 0x80 || ('0' <= c && c <= '9') || ('a' <= c && c <= 'z')) folded[c] = c;
+      if ('A' <= c && c <= 'Z') folded[c] = c - 'A' + 'a';
+      is_sign[c] = ' ' < c && c < 0x7f && !folded[c];
     }
   }
 };
-constexpr Folding kFold;
+constexpr Bytes kBytes;
 
-uint32_t Id(uint64_t hash, Kind kind) { return (hash ^ hash >> 32) * kMix >> 34 << 2 | kind; }
+// hashes[n] is the hash of the last n + 1 items.
+struct Runs {
+  uint64_t hashes[kLongestRun] = {kEdge};
+
+  void advance(uint64_t item) {
+    for (int n = kLongestRun - 1; n > 0; --n) hashes[n] = hashes[n - 1] * kMix + item;
+    hashes[0] = item;
+  }
+};
 
 // Writes the id of every occurrence of a feature, and returns their end.
-uint32_t* Occurrences(const uint8_t* p, const uint8_t* end, uint32_t* ids) {
-  uint64_t runs[kLongestRun] = {kEdge};  // runs[n] is the hash of the last n + 1 words
-  int64_t words = 0, solitary = 1;       // the text's edge counts
+template <int kVersion>
+uint32_t* Occurrences(const uint8_t* p, const uint8_t* end, bool letters, uint32_t* ids) {
+  const auto add = [&](uint64_t hash, Kind kind) {
+    constexpr int kKindBits = kVersion == 2 ? 2 : 3;
+    *ids++ = (hash ^ hash >> 32) * kMix >> (32 + kKindBits) << kKindBits | kind;
+  };
+  const auto spell = [&](const uint8_t* p, const uint8_t* end) {
+    const auto digits = std::count_if(p, end, [](uint8_t c) { return c <= '9'; });
+    if (digits) add(digits < end - p ? kCode : kNumber, kSign);
+    Runs runs;
+    for (int seen = 2; p <= end; ++seen) {
+      uint64_t letter = p < end ? kBytes.folded[*p] : kEdge;
+      while (++p < end && (*p & 0xc0) == 0x80) letter = letter << 8 | *p;
+      runs.advance(letter);
+      for (int n = p > end; n < kLongestRun && n < seen; ++n) add(runs.hashes[n], kLetters);
+    }
+  };
+  Runs runs;
+  int64_t words = 0, solitary = 1;  // the text's edge counts
   const auto advance = [&](uint64_t word, bool is_solitary) {
     solitary = is_solitary ? solitary + 1 : 0;
-    for (int n = kLongestRun - 1; n > 0; --n) runs[n] = runs[n - 1] * kMix + word;
-    runs[0] = word;
-    for (int n = 1; n < kLongestRun && n < solitary; ++n) *ids++ = Id(runs[n], kPiece);
+    runs.advance(word);
+    for (int n = 1; n < kLongestRun && n < solitary; ++n) add(runs.hashes[n], kPiece);
   };
   while (p < end) {
-    if (!kFold.bytes[*p]) {
+    if (!kBytes.folded[*p]) {
+      if (kVersion > 2 && kBytes.is_sign[*p]) {
+        add(*p, kSign);
+        if (p + 1 < end && kBytes.is_sign[p[1]]) add(*p << 8 | p[1], kSign);
+      }
       ++p;
       continue;
     }
-    const bool wide = *p >= 0xe0;
+    const uint8_t* const start = p;
     uint64_t word = kFnvOffset, prefix = 0;
     int64_t length = 0;
-    for (; p < end && kFold.bytes[*p]; ++p) {
+    for (; p < end && kBytes.folded[*p]; ++p) {
       length += (*p & 0xc0) != 0x80;
-      word = (word ^ kFold.bytes[*p]) * kFnvPrime;
+      word = (word ^ kBytes.folded[*p]) * kFnvPrime;
       prefix = length <= kPrefixLength ? word : prefix;
     }
-    *ids++ = Id(word, kWord);
-    *ids++ = Id(prefix, kPiece);
-    if (words < kLeadWords) *ids++ = Id(prefix, kLead);
-    advance(word, wide && length == 1);
-    if (words++ && solitary < 2) *ids++ = Id(runs[1], kPair);
+    add(word, kWord), add(prefix, kPiece);
+    if (words < kLeadWords) add(prefix, kLead);
+    advance(word, *start >= 0xe0 && length == 1);
+    if (words++ && solitary < 2) add(runs.hashes[1], kPair);
+    if (letters && length > 1) spell(start, p);
+    p += p < end && *p == ' ';
   }
   if (words) advance(kEdge, true);
   return ids;
@@ -67,8 +113,9 @@ uint32_t* Thin(uint32_t* first, const uint32_t* end, bool repeats, uint32_t* scr
   std::fill_n(counts, slots, 0);
   for (const uint32_t* p = first; p < end; ++p) {
     const uint32_t id = *p;
-    uint32_t slot = (id >> 2 ^ id << 5) & (slots - 1);
-    while (counts[slot] && keys[slot] != id) slot = (slot + 1) & (slots - 1);
+    uint32_t slot = (id >> 3 ^ id << 5) & (slots - 1);
+    // One test, since a branch on each half would often be mispredicted.
+    while ((counts[slot] != 0) & (keys[slot] != id)) slot = (slot + 1) & (slots - 1);
     const uint32_t before = counts[slot]++;
     keys[slot] = *kept = id;
     kept += !(repeats ? before & (before + 1) : before);
@@ -76,40 +123,80 @@ uint32_t* Thin(uint32_t* first, const uint32_t* end, bool repeats, uint32_t* scr
   return kept;
 }
 
+// Replaces the known ids by their places, and drops the rest. Two passes let the reads overlap.
+uint32_t* LookUp(const Featurizer& f, uint32_t* first, const uint32_t* end, uint32_t* scratch) {
+  for (int64_t j = 0; j < end - first; ++j) {
+    __builtin_prefetch(f.known + (scratch[j] = f.index[first[j] >> f.shift]));
+  }
+  uint32_t* kept = first;
+  for (int64_t j = 0; j < end - first; ++j) {
+    const uint32_t id = first[j];
+    uint32_t place = scratch[j];
+    place += f.known[place] < id;
+    while (f.known[place] < id) ++place;
+    *kept = place;
+    kept += f.known[place] == id && id != UINT32_MAX;
+  }
+  return kept;
+}
+
+// A text of this many bytes has at most so many occurrences, and needs 12 times that as scratch.
+int64_t MostIds(const Featurizer& f, int64_t bytes) {
+  return (f.letters ? 6 : f.version > 2 ? 3 : 2) * bytes + 2 + kLeadWords;
+}
+
+// Writes a text's distinct ids, or with known ids their places, and returns their end.
+uint32_t* Featurize(const Featurizer& f, const uint8_t* text, const uint8_t* text_end,
+                    uint32_t* values, uint32_t* scratch) {
+  const auto occurrences = f.version == 2 ? Occurrences<2> : Occurrences<3>;
+  uint32_t* end = Thin(values, occurrences(text, text_end, f.letters, values), f.known, scratch);
+  return f.known ? LookUp(f, values, end, scratch) : end;
+}
+
 }  // namespace
 
 // Text i is text[offsets[i]:offsets[i + 1]], in UTF-8; sizes[i] gets the number of its values.
-//
-// Without `known`, the values are a text's distinct ids. Otherwise they are places in `known`,
-// which is sorted, padded with -1 to a whole number of chunks. index[h] is the place of the first
-// id whose high bits, id >> shift, are at least h, and `known` ends with 2**32 - 1.
-//
-// With n = 2 * bytes + 2 + kLeadWords for a text, `values` has room for each text's n + chunk, and
-// `scratch` for 12 times the largest n.
-JAXNETS_EXPORT void jaxnets_ngrams(const uint8_t* text, const int64_t* offsets, int64_t count,
-                                   const uint32_t* known, const int32_t* index, int64_t shift,
-                                   int64_t chunk, uint32_t* scratch, uint32_t* values,
-                                   int64_t* sizes) {
+// Places among known ids are padded with -1 to a whole number of chunks. `values` has room for
+// each text's MostIds + chunk, and `scratch` for the longest text.
+JAXNETS_EXPORT void jaxnets_ngrams(const Featurizer* f, const uint8_t* text, const int64_t* offsets,
+                                   int64_t count, int64_t chunk, uint32_t* scratch,
+                                   uint32_t* values, int64_t* sizes) {
   for (int64_t i = 0; i < count; ++i) {
-    uint32_t* end = Occurrences(text + offsets[i], text + offsets[i + 1], values);
-    end = Thin(values, end, known != nullptr, scratch);
-    if (known) {
-      // In two passes, so that the reads of each overlap.
-      for (int64_t j = 0; j < end - values; ++j) {
-        __builtin_prefetch(known + (scratch[j] = index[values[j] >> shift]));
-      }
-      uint32_t* kept = values;
-      for (int64_t j = 0; j < end - values; ++j) {
-        const uint32_t id = values[j];
-        uint32_t place = scratch[j];
-        place += known[place] < id;
-        while (known[place] < id) ++place;
-        *kept = place;
-        kept += known[place] == id && id != UINT32_MAX;
-      }
-      for (end = kept; (end - values) % chunk;) *end++ = -1;
-    }
+    uint32_t* end = Featurize(*f, text + offsets[i], text + offsets[i + 1], values, scratch);
+    while (f->known && (end - values) % chunk) *end++ = -1;
     sizes[i] = end - values;
     values = end;
   }
+}
+
+// Writes the logits, (count, classes), of the texts that begin at these offsets and have one more
+// for their end. False if memory ran out.
+JAXNETS_EXPORT bool jaxnets_bag_logits(const Featurizer* f, const Bag* bag, const uint8_t* text,
+                                       const int64_t* offsets, int64_t count, float* logits) {
+  int64_t longest = 0;
+  for (int64_t i = 0; i < count; ++i) longest = std::max(longest, offsets[i + 1] - offsets[i]);
+  const int64_t most = MostIds(*f, longest), classes = bag->classes;
+  const std::unique_ptr<uint32_t[]> room(new (std::nothrow) uint32_t[13 * most]);
+  if (!room) return false;
+  uint32_t* const rows = room.get();
+  using Four = float __attribute__((vector_size(16), aligned(4)));
+  for (int64_t i = 0; i < count; ++i, logits += classes) {
+    const uint32_t* end =
+        Featurize(*f, text + offsets[i], text + offsets[i + 1], rows, rows + most);
+    double square = 0;
+    for (const uint32_t* row = rows; row < end; ++row) {
+      __builtin_prefetch(bag->table + *row * classes);
+      square += bag->weights[*row] * bag->weights[*row];
+    }
+    std::fill_n(logits, classes, 0);
+    for (const uint32_t* row = rows; row < end; ++row) {
+      const float *values = bag->table + *row * classes, weight = bag->weights[*row];
+      int64_t c = 0;
+      for (; c + 4 <= classes; c += 4) *(Four*)(logits + c) += *(const Four*)(values + c) * weight;
+      for (; c < classes; ++c) logits[c] += values[c] * weight;
+    }
+    const float scale = square > 0 ? 1 / std::sqrt(square) : 1;
+    for (int64_t c = 0; c < classes; ++c) logits[c] = logits[c] * scale + bag->bias[c];
+  }
+  return true;
 }

@@ -28,7 +28,7 @@ def test_with_no_data_it_trains_on_the_sample_and_says_so(capsys):
     out, err = capsys.readouterr()
     folder = Path("runs/ag_news")
     files = {"model.safetensors", "classifier.json", "features.npy"}
-    files |= {"metrics.json", "metrics.jsonl", "loss.svg"}
+    files |= {"metrics.json", "metrics.jsonl", "loss.svg", "mistakes.csv"}
     assert {path.name for path in folder.iterdir()} == files
     assert ElementTree.parse(folder / "loss.svg").find("{*}polyline") is not None
 

@@ -61,7 +61,7 @@ def test_a_run_whose_model_is_cut_off_or_missing(tmp_path, capsys):
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["natve", "pallas"])
 def test_a_back_end_that_cannot_run_is_one_line(name, tmp_path):
-    command = [sys.executable, "-m", "jaxnets", "predict", RUN, "a"]
+    command = [sys.executable, "-m", "jaxnets", "predict", FIXTURES / "transformer_run_v1", "a"]
     done = run(command, tmp_path, JAXNETS_BACKEND=name, JAX_PLATFORMS="cpu")
     assert (done.returncode, done.stderr.count("\n")) == (2, 1), done.stderr
     assert f"JAXNETS_BACKEND={name} cannot be used" in done.stderr

@@ -1,5 +1,6 @@
 """`jaxnets train` and `jaxnets eval`."""
 
+import csv
 import json
 from pathlib import Path
 from xml.etree import ElementTree
@@ -9,11 +10,12 @@ import pytest
 from sklearn.metrics import f1_score
 
 import jaxnets as jn
-from jaxnets.cli import main
+from jaxnets.cli import fit_options, main, training_parser
 from jaxnets.text._recipes import networks
 from tests.support import FIXTURES, SAMPLE, mistake
 from tests.text.reading.support import TICKETS, as_csv, many
 from tests.text.test_networks import cached
+from tests.text.test_tasks import noisy, tickets
 
 NEWS = jn.datasets.ag_news(SAMPLE)
 
@@ -175,4 +177,78 @@ def test_many_classes_get_a_short_report(capsys):
     out = capsys.readouterr().out
     assert "The weakest of 40 classes" in out
     assert "Commonest mistakes" in out
-    assert out.count("\n") < 50
+    assert out.count("\n") < 55
+
+
+def test_repeats_do_not_pass_noise_off_as_skill(capsys):
+    texts, labels = noisy(600, 2, 0.0)
+    rows = [*zip(texts, labels, strict=True)] * 4
+    main(["train", save("a.csv", rows)])
+    out, err = capsys.readouterr()
+    low, high = (saved := metrics("runs/a"))["test_interval"]
+    assert low < 0.5 < high
+    assert high - low > 0.16  # that of 120 texts, not of 480 rows
+    assert "1,800 of 2,400 rows repeat an earlier text" in err
+    assert f"commonest class gets {saved['test_baseline']:.1%}. The model is " in out
+    assert "--model embed" in out
+    main(["train", "a.csv", "--test", save("b.csv", [*rows[:3], ("new text", 1)])])
+    assert "3 of 4 test texts (75%) are also in training" in capsys.readouterr().err
+
+
+def test_a_wrong_label_heads_the_list_of_mistakes():
+    texts, labels = noisy(400, 3, 1.0)
+    test = [*zip(texts[300:], labels[300:], strict=True), ('k1 "k1",\nk1', 2)]
+    main(
+        [
+            "train",
+            save("a.csv", zip(texts[:300], labels, strict=False)),
+            "--test",
+            save("b.csv", test),
+        ]
+    )
+    with Path("runs/a/mistakes.csv").open(newline="") as file:
+        first = next(csv.DictReader(file))
+    assert float(first.pop("confidence")) > 0.9
+    assert first == {"predicted": "1", "label": "2", "text": 'k1 "k1",\nk1'}
+
+
+def test_several_labels_from_training_to_prediction(capsys):
+    rows = [(text, ";".join(own)) for text, own in zip(*tickets(), strict=True)]
+    main(["train", save("a.csv", rows)])
+    out, err = capsys.readouterr()
+    assert "split at ';'" in err
+    assert "Held-out micro F1: 100.00% (macro F1 100.00%, precision at 1 100.00%)" in out
+    test = [("a parcel", "ship;bill"), ("my invoice", "bill;new")]
+    main(["eval", "runs/a", save("b.csv", test), "--json", "--allow-new-labels"])
+    assert json.loads(capsys.readouterr().out)["test_micro_f1"] == 2 * 2 / (4 + 2)
+
+    def predicted(*flags):
+        main(["predict", "runs/a", "note 3 parcel and invoice", *flags])
+        return capsys.readouterr().out
+
+    assert sorted(predicted().split("\t")[::2]) == ["bill", "ship"]
+    assert predicted("--top", "3").split("\t")[4] == "login"
+    assert sorted(json.loads(predicted("--json"))["labels"]) == ["bill", "ship"]
+    assert predicted("--threshold", "1") == "\n"
+    main(["train", "a.csv", "--single-label", "--max-steps", "1"])
+    assert len(metrics("runs/a-2")["classes"]) == 6
+
+
+def test_weights_from_a_column_and_for_classes(capsys):
+    rows = [(f"same {i}", c, w) for i in range(40) for c, w in (("a", 1), ("a", 1), ("b", "7,5"))]
+    name = save("a.csv", rows, ("text", "label", "w"))
+    for i, flags in enumerate([[], ["--weight", "w"], ["--class-weights", "a=0.5, b=4"]]):
+        main(["train", name, "--test", name, "--out", str(i), *flags])
+        assert jn.text.Classifier.load(str(i)).predict(["same 3"]) == ["b" if flags else "a"]
+    capsys.readouterr()
+    assert "line 2: expected a weight" in failure(
+        capsys, "train", name, "--weight", "text", "--text", "w"
+    )
+    assert "LABEL=2" in failure(capsys, "train", name, "--class-weights", "a:2")
+
+
+def test_a_script_may_have_an_option_of_the_same_name_as_a_newer_one():
+    (parser := training_parser("mine")).add_argument("--max-size", type=int)
+    given = parser.parse_args(["--max-size", "3"])
+    assert given.max_size == 3
+    assert "max_size" not in fit_options(given, "mine")

@@ -7,7 +7,9 @@ from numpy.testing import assert_array_equal
 
 from jaxnets.text._batching import buckets
 from jaxnets.text._batching.buckets import LabelledSequences, Sequences, choose_lengths
-from jaxnets.text._recipes.networks import hold_out
+from jaxnets.text._examples import TrainingSet
+from jaxnets.text._recipes import networks
+from jaxnets.text._recipes.options import Options
 
 some_lengths = st.lists(st.integers(1, 70), min_size=1, max_size=60).map(np.array)
 
@@ -69,7 +71,15 @@ def test_batches_for_prediction(lengths):
 
 
 def test_the_held_out_rows_follow_the_classes_even_in_a_sorted_file():
+    def hold_out(labels, distinct=10**6, **options):
+        texts = [str(i % distinct) for i in range(len(labels))]
+        data = TrainingSet.of(texts, labels, None, None, None, None)
+        return networks.hold_out(data, Options("lstm", **options))
+
     labels = np.repeat([0, 1, 2, 3], [1, 6000, 3000, 999])
     assert_array_equal(np.bincount(labels[hold_out(labels)]), [0, 300, 150, 49])
-    assert not hold_out(labels[::10]).any()
-    assert hold_out(np.arange(200_000) % 2).sum() == 5000
+    assert not hold_out(labels[::11]).any()
+    assert [hold_out(np.arange(n) % 2).sum() for n in (1000, 7000, 200_000)] == [100, 500, 5000]
+    # These are the rows that the first release held out, whose unfinished runs depend on them.
+    rows = np.flatnonzero(hold_out(np.arange(2400) % 3, distinct=9, first_defaults=True))
+    assert (len(rows), rows.sum()) == (120, 136773)

@@ -48,7 +48,7 @@ def in_numpy(classifier, text):
     return odds / odds.sum()
 
 
-@pytest.mark.parametrize("name", ["run_v1", "run_v2"])
+@pytest.mark.parametrize("name", ["run_v1", "run_v2", "run_v3"])
 def test_a_saved_run_still_gives_its_answers(name):
     """The folders are never regenerated: they stand for those that users have."""
     expected = json.loads((FIXTURES / f"{name}_expected.json").read_text())
@@ -161,7 +161,16 @@ def test_numbers_as_labels_sort_as_numbers():
         ({"labels": pd.Series(["x", None], dtype="string")}, "got <NA> at position 1"),
         ({"texts": pd.Series(["a", np.nan])}, "got nan at position 1"),
         ({"texts": pd.DataFrame({"a": ["a", "b"], "b": ["c", "d"]})}, "one column"),
-        ({"labels": [["x"], ["y"]]}, "one string or number for each"),
+        ({"labels": [["x"], ["y"]], "multi_label": False}, "one string or number for each"),
+        ({"labels": [["x"], ["y", None]]}, "got None at position 1"),
+        ({"labels": [[], []]}, "at least two classes, got none"),
+        ({"labels": np.eye(2), "classes": "xyz"}, "one for each of 2 columns"),
+        ({"weights": [1]}, "one for each of 2 texts"),
+        ({"weights": [1, -1]}, "from 0 up, got -1"),
+        ({"weights": [0, 0]}, "some above 0"),
+        ({"class_weights": "equal"}, 'expected "balanced" or a dict'),
+        ({"class_weights": {"z": 2}}, "among x, y, got 'z'"),
+        ({"max_size": 1000}, "max_size: expected at least"),
         ({"texts": ["a"] * 12, "labels": range(12)}, "nearly all labels are distinct"),
         ({"classes": ["x", "z"]}, "got 'y'"),
         ({"model": "forest"}, "expected one of bag"),
@@ -177,8 +186,8 @@ def test_mistakes(options, message):
 @pytest.mark.parametrize(
     ("old", "new", "message"),
     [
-        ('"format": 1', '"format": 2', "newer format 2; upgrade"),
-        ('"version": 1', '"version": 3', "version 3; upgrade"),
+        ('"format": 1', '"format": 3', "newer format 3; upgrade"),
+        ('"version": 1', '"version": 4', "version 4; upgrade"),
         ('"buckets": 128', '"buckets": 64', "does not match the model"),
         ('"World", ', "", "does not match the model"),
         ("]}", "", "damaged"),

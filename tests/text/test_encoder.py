@@ -160,9 +160,17 @@ def test_a_hugging_face_classifier(tmp_path, capsys):
     assert_array_equal(again.probabilities(TEXTS), small.probabilities(TEXTS))
 
 
+def test_a_hugging_face_classifier_of_several_labels(tmp_path):
+    folder = write_classifier(tmp_path / "theirs", problem_type="multi_label_classification")
+    classifier = Classifier.load(folder)
+    scores = np.array([logits(classifier_tensors(), ids_of(text)) for text in TEXTS])
+    assert_allclose(classifier.probabilities(TEXTS), 1 / (1 + np.exp(-scores)), atol=1e-5)
+    assert list(map(len, classifier.predict(TEXTS))) == (scores >= 0).sum(1).tolist()
+
+
 def test_what_is_no_classifier(plain, tmp_path, capsys):
     assert "--model bert --pretrained" in mistake(capsys, main, "predict", plain, "a")
-    for changes in {"problem_type": "multi_label_classification"}, {"id2label": {"0": "score"}}:
+    for changes in {"problem_type": "regression"}, {"id2label": {"0": "score"}}:
         with pytest.raises(InputError, match="gives separate scores"):
             Classifier.load(write_classifier(tmp_path / "scores", **changes))
     with pytest.raises(InputError, match="or hf:OWNER/NAME"):

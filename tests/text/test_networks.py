@@ -12,10 +12,13 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import jaxnets as jn
 from jaxnets.text import Classifier
+from jaxnets.text._batching.buckets import Labelled
+from jaxnets.text._examples import TrainingSet
 from jaxnets.text._recipes import networks
 from jaxnets.text._recipes.options import Options
 from jaxnets.text._tokenizers.subwords import Subwords
 from tests.support import FIXTURES, SAMPLE, cached, run
+from tests.text.test_tasks import noisy
 
 ODD = ["", " \n", "🙂🙂", "東京の株価", "हिन्दी", "\ud800 lone", "\0", "[CLS]", "word " * 5000]
 # The class is the order of two words, which no bag of single words can tell.
@@ -61,14 +64,31 @@ def test_bfloat16_keeps_float32_parameters():
 
 @pytest.mark.slow
 def test_validation_rows_stay_out_of_training_and_the_vocabulary():
-    labels = np.arange(2000) % 2
-    held = networks.hold_out(labels)
-    texts = ["heldout" if out else f"word{label}" for out, label in zip(held, labels, strict=True)]
+    labels, numbers = np.arange(2000) % 2, list(map(str, range(2000)))
+    held = networks.hold_out(
+        TrainingSet.of(numbers, labels, None, None, None, None), Options("lstm")
+    )
+    words = ["heldout" if out else f"word{label}" for out, label in zip(held, labels, strict=True)]
+    texts = [word + " " * i + "." for i, word in enumerate(words)]  # no two are the same
     fitted = Classifier.fit(texts, labels, "lstm", epochs=20, learning_rate=1e-9, progress=False)
     scores = [record for record in fitted.history if "validation_accuracy" in record]
     assert [record["validation_accuracy"] for record in scores] == [0.5] * (1 + networks.PATIENCE)
-    assert scores[0]["step"] == -(-1900 // 32)
+    assert scores[0]["step"] == -(-1800 // 32)
     assert [fitted.encode([word])[1].sum() for word in ("word0", "heldout")] == [2, 9]
+
+
+@pytest.mark.slow
+def test_calibration_is_the_same_where_the_validation_outputs_were_lost(monkeypatch):
+    def probabilities():
+        with jax.default_device(jax.devices()[0]):
+            fitted = Classifier.fit(*noisy(1500, 3, 0.6), "transformer", epochs=4, progress=False)
+        return fitted.probabilities(texts)
+
+    texts, labels = noisy(2000, 3, 0.6, seed=1)
+    usual = probabilities()
+    assert abs(usual.max(-1).mean() - np.mean(usual.argmax(-1) == labels)) < 0.08  # of 150 rows
+    monkeypatch.setattr(Labelled, "keeps_outputs", False)
+    assert_array_equal(probabilities(), usual)
 
 
 def test_the_burn_preset():
@@ -131,7 +151,8 @@ def test_a_damaged_or_foreign_tokenizer(tmp_path):
     [
         ({"model": "lstm", "preset": "burn"}, "preset burn is for model transformer, not lstm"),
         ({"preset": "other"}, "preset: expected one of burn"),
-        ({"pretrained": "name"}, "pretrained is for model bert, not bag"),
+        ({"pretrained": "name"}, "pretrained is for model embed or bert, not bag"),
+        ({"model": "lstm", "max_size": 10**6}, "max_size is for model bag"),
         ({"dtype": "bfloat16"}, "bag trains only in float32"),
         ({"model": "lstm", "dtype": "float16"}, "dtype: expected"),
         ({"learning_rate": float("nan")}, "learning_rate: expected a positive number"),

@@ -2,6 +2,7 @@
 
 import hashlib
 import itertools
+import string
 
 import numpy as np
 import pytest
@@ -9,7 +10,8 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 
 from jaxnets.text._tokenizers import ngrams
-from jaxnets.text._tokenizers.features import Buckets, Features
+from jaxnets.text._tokenizers.features import Buckets, Vocabulary
+from jaxnets.text._tokenizers.ngrams import Featurizer
 from jaxnets.text._tokenizers.normalize import fold
 from jaxnets_kernels import _library
 from tests.support import needs_native
@@ -52,6 +54,13 @@ VERSION_1 = {
 # fmt: on
 
 
+FEATURIZERS = Featurizer(2), Featurizer(3), Featurizer(3, letters=True)
+
+
+def learn(texts, most, featurizer=FEATURIZERS[1]):
+    return Vocabulary.learn(featurizer, texts, most).features
+
+
 def rows(tokenizer, texts):
     ids, mask = tokenizer(texts).padded()
     return [row[keep].tolist() for row, keep in zip(ids, mask, strict=True)]
@@ -62,9 +71,8 @@ def _each_language(request, monkeypatch):
     if request.param == "Python":
         monkeypatch.setattr(_library, "library", lambda: None)
     else:
-        monkeypatch.delattr(ngrams, "_in_python")
+        monkeypatch.delattr(Featurizer, "_in_python")
     monkeypatch.setattr(ngrams, "_TEXTS_A_CALL", 5)
-    monkeypatch.setattr(ngrams, "_TEXTS_A_THREAD", 2)
     monkeypatch.setattr(ngrams, "usable_cores", lambda: 3)
 
 
@@ -74,22 +82,31 @@ def test_golden_ids_of_version_1():
 
 @pytest.mark.usefixtures("_each_language")
 def test_golden_ids():
-    ids, sizes = ngrams.featurize([*VERSION_1, "東京都の株、ราคา up。"])
+    ids, sizes = Featurizer(2)([*VERSION_1, "東京都の株、ราคา up。"])
     assert hashlib.sha256(ids.astype("<u4").tobytes()).hexdigest()[:16] == "e6f4631f50c3c6f8"
     # Three words' three features, and the runs of 2, 3 and 4 among them and the two edges.
     assert sizes[list(VERSION_1).index("東京都")] == 3 * 3 + 4 + 3 + 2
+
+
+@pytest.mark.usefixtures("_each_language")
+def test_golden_ids_of_version_3():
+    texts = [*VERSION_1, "東京都の株、ราคา up。", "¿İYİ? c++ :-) a1 42 «ışık»"]
+    ids = np.concatenate([featurizer(texts)[0] for featurizer in FEATURIZERS[1:]])
+    assert hashlib.sha256(ids.astype("<u4").tobytes()).hexdigest()[:16] == "dea2bfe936140b7a"
+    # A word's 3 features and its shape; 2 letters, and 3, 2 and 1 runs of 2, 3 and 4; 3 signs.
+    assert FEATURIZERS[2](["a1 :)"])[1] == [3 + 1 + 2 + 3 + 2 + 1 + 3]
 
 
 def test_the_ids_follow_from_published_fnv_values():
     a, b, mix, size = 0xAF63DC4C8601EC8C, 0xAF63DF4C8601F1A5, 0x9E3779B97F4A7C15, 2**64
     features = [(a, 0), (a, 1), (a, 2), (b, 0), (b, 1), (b, 2), ((a * mix + b) % size, 3)]
     expected = [((h ^ h >> 32) * mix % size >> 34) * 4 + kind for h, kind in features]
-    assert ngrams.featurize(["a b"])[0].tolist() == expected
+    assert Featurizer(2)(["a b"])[0].tolist() == expected
 
 
 @pytest.mark.usefixtures("_each_language")
 def test_repeats_count_by_their_logarithm_and_new_features_not_at_all():
-    features, _ = Features.learn(["so"], 100)
+    features = learn(["so"], 100)
     found = rows(features, ["new " * 8 + "so " * count for count in range(10)])
     assert [len(row) / 2 for row in found] == [0, 1, 2, 2, 3, 3, 3, 3, 4, 4]
 
@@ -97,21 +114,22 @@ def test_repeats_count_by_their_logarithm_and_new_features_not_at_all():
 def test_what_is_kept():
     texts = ["a b", "a b", "a c", "d"]
     ids = {
-        text: set(ngrams.occurrences(text.encode())) for text in ("a", "b", "a b", "a c", "c", "d")
+        text: set(Featurizer().occurrences(text.encode()))
+        for text in ("a", "b", "a b", "a c", "c", "d")
     }
-    kept = set(Features.learn(texts, 100)[0].known.ids.tolist())
+    kept = set(learn(texts, 100).ids.tolist())
     assert kept == ids["a b"] | ids["c"] | ids["d"]  # and not the pair that occurs once
-    words = {i for i in ids["a b"] if i % 4 == ngrams.WORD}
-    assert set(Features.learn(texts, 4)[0].known.ids.tolist()) == words | ids["a"]
-    assert rows(Features.learn(["", "..."], 100)[0], ["a"]) == [[]]
+    words = {i for i in ids["a b"] if i % 8 == ngrams.WORD}
+    assert set(learn(texts, 4).ids.tolist()) == words | ids["a"]
+    assert rows(learn(["", " "], 100), ["a"]) == [[]]
 
 
 @pytest.mark.slow
 def test_every_code_point_folds_alike_on_every_python():
-    digest = hashlib.sha256(
-        b"".join(fold(chr(code), wide_marks=False) + b"\xff" for code in range(0x110000))
-    )
+    digest = hashlib.sha256(b"".join(fold(chr(code), 1) + b"\xff" for code in range(0x110000)))
     assert digest.hexdigest() == "a5de9fe52c2af73683bcc7cab2a1eb993f9650c6f56088523496a3c9a4519e12"
+    digest = hashlib.sha256(b"".join(fold(chr(code), 3) + b"\xff" for code in range(0x110000)))
+    assert digest.hexdigest()[:16] == "4ebca5fca09f0b02"
 
 
 @pytest.mark.parametrize(
@@ -125,10 +143,11 @@ def test_every_code_point_folds_alike_on_every_python():
     ],
 )
 def test_typography_does_not_change_the_ids(typed, plain):
-    assert ngrams.occurrences(fold(typed)) == ngrams.occurrences(fold(plain))
+    for featurizer in FEATURIZERS:
+        np.testing.assert_equal(featurizer([typed]), featurizer([plain]))
 
 
-TEXTS = st.text(st.characters(exclude_categories=[])) | st.text("abcXY9 é東.\0", max_size=80)
+TEXTS = st.text(st.characters(exclude_categories=[])) | st.text("abcXY9 é東.:_\0", max_size=80)
 # Distinct one-letter words give the most ids for their bytes.
 DENSEST = " ".join("abcdefghijklmnopqrstuvwxyz0123456789")
 
@@ -138,9 +157,9 @@ DENSEST = " ".join("abcdefghijklmnopqrstuvwxyz0123456789")
 @example([DENSEST[:size] for size in range(len(DENSEST) + 1)], 1000)
 @example([DENSEST[:15]] * 50, 1000)
 def test_cpp_equals_python(texts, most):
-    folded = list(map(fold, texts))
-    for known in None, Features.learn(texts[:-1], most)[0].known:
-        np.testing.assert_equal(ngrams._natively(folded, known), ngrams._in_python(folded, known))
+    for raw in FEATURIZERS:
+        for each in raw, learn(texts[:-1], most, raw).featurizer:
+            np.testing.assert_equal(each(texts), each._in_python(*raw.fold(texts)))
 
 
 @needs_native
@@ -152,10 +171,11 @@ def test_the_densest_texts_fit_the_buffer(monkeypatch):
         return buffers[-1][:size]
 
     jamo = " ".join(map(chr, range(0x1100, 0x1124)))  # solitary, with one space between
-    for text, size in itertools.product([DENSEST, jamo], range(len(DENSEST) + 1)):
-        known = Features.learn([text] * 2, 1000)[0].known
+    texts = DENSEST, jamo, string.punctuation, DENSEST.replace(" ", "."), "a1-b2-c3-d4-e5-" * 5
+    for text, size, raw in itertools.product(texts, range(len(DENSEST) + 1), FEATURIZERS):
+        featurizer = learn([text] * 2, 1000, raw).featurizer
         with monkeypatch.context() as patch:
             patch.setattr(np, "empty", guarded)
-            ngrams._natively([fold(text[:size])], known)
+            featurizer([text[:size]])
     assert buffers
     assert all((buffer[-64:] == 777).all() for buffer in buffers)

@@ -46,6 +46,7 @@ class SentenceModel(NamedTuple):
     checkpoint: Checkpoint
     tokenizer: Any
     width: int
+    whole_width: int  # before it is truncated to `width`
     prompts: dict[str, str]
     default_prompt: str | None  # its name
     pools_prompt: bool
@@ -115,6 +116,7 @@ def _load(source: _hub.Source, max_length: int | None) -> SentenceModel:
         Checkpoint(model, dict(zip(model._listed, params, strict=True))),
         tokenizer,
         min(width, general.get("truncate_dim") or width),
+        width,
         {name: text or "" for name, text in (general.get("prompts") or {}).items()},
         general.get("default_prompt_name"),
         pooling.get("include_prompt", True),

@@ -8,6 +8,7 @@ import numpy as np
 
 from jaxnets._trees import digest
 from jaxnets.layers._embedding import PackedBags
+from jaxnets.text._batching.buckets import targets
 from jaxnets.training._data import Batch, random_batches
 
 CHUNK = 16
@@ -39,10 +40,10 @@ class Corpus:
         sizes = self.sizes[rows]
         used = int(sizes.sum())
         capacity = _doubled_to_hold(capacity, used)
-        ids, owners = np.full((capacity, CHUNK), -1, np.int32), np.zeros(capacity, np.int32)
-        owners[:used] = np.repeat(np.arange(len(rows)), sizes)
-        sources = (self.starts[rows + 1] - sizes.cumsum())[owners[:used]] + np.arange(used)
-        ids[:used] = self.chunks.take(sources, axis=0)
+        ids, owners = np.empty((capacity, CHUNK), np.int32), np.zeros(capacity, np.int32)
+        owners[:used], ids[used:] = np.arange(len(rows), dtype=np.int32).repeat(sizes), -1
+        sources = (self.starts[rows + 1] - sizes.cumsum()).repeat(sizes) + np.arange(used)
+        self.chunks.take(sources, 0, ids[:used], "clip")  # to check the bounds, it would copy twice
         return PackedBags(ids, owners, count), ids >= 0
 
     def batches(
@@ -76,6 +77,7 @@ class LabelledCorpus:
 
     corpus: Corpus
     labels: np.ndarray
+    weights: np.ndarray | None = None
 
     def __len__(self) -> int:
         return len(self.labels)
@@ -88,12 +90,12 @@ class LabelledCorpus:
         # Room for nearly any random batch, so that one compiled program serves.
         size, (mean, deviation) = min(size, len(self)), self._moments
         x, mask = self.corpus.pack(rows, size, int(size * mean + 5 * size**0.5 * deviation) + 1)
-        labels = np.zeros(size, np.int32)
-        labels[: len(rows)] = self.labels[rows]
-        return Batch(x, labels, mask, np.arange(size) < len(rows))
+        labels, weights = targets(self.labels, self.weights, rows, size)
+        return Batch(x, labels, mask, weights.astype(np.float32))
 
     def order(self, random: np.random.Generator, size: int) -> list[np.ndarray]:
         return random_batches(random, len(self), size)
 
     def fingerprint(self) -> str:
-        return digest((self.corpus.chunks, self.corpus.starts, self.labels))
+        weights = () if self.weights is None else (self.weights,)
+        return digest((self.corpus.chunks, self.corpus.starts, self.labels, *weights))

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -75,6 +76,14 @@ def choose_lengths(lengths: np.ndarray, size: int, most: int = MOST_SHAPES) -> l
     return chosen[-1]
 
 
+def targets(labels: np.ndarray, weights: Any, rows: np.ndarray, size: int) -> tuple[Any, Any]:
+    """These rows' labels and weights, padded to `size` with rows that do not count."""
+    own = np.zeros((size, *labels.shape[1:]), labels.dtype)
+    counted = np.zeros(size, bool if weights is None else weights.dtype)
+    own[: len(rows)], counted[: len(rows)] = labels[rows], weights is None or weights[rows]
+    return own, counted
+
+
 @dataclasses.dataclass(frozen=True)
 class Labelled:
     """The `rows` of `sequences`, with their labels."""
@@ -82,12 +91,16 @@ class Labelled:
     sequences: Sequences
     labels: np.ndarray
     rows: np.ndarray
+    weights: np.ndarray | None = dataclasses.field(default=None, kw_only=True)
+
+    keeps_outputs = True  # of validation, for calibrating
 
     def __len__(self) -> int:
         return len(self.rows)
 
     def fingerprint(self) -> str:
-        return digest((self.sequences.ids, self.sequences.starts, self.labels, self.rows))
+        arrays = self.sequences.ids, self.sequences.starts, self.labels, self.rows
+        return digest(arrays if self.weights is None else (*arrays, self.weights))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -106,5 +119,5 @@ class LabelledSequences(Labelled):
         rows, size = self.rows[rows], min(size, len(self))
         length = self.lengths[np.searchsorted(self.lengths, self.sequences.lengths[rows].max())]
         ids, mask = self.sequences.pad(rows, size, length)
-        labels = np.pad(self.labels[rows], (0, size - len(rows)))
-        return Batch(ids, labels, mask, np.arange(size) < len(rows))
+        labels, weights = targets(self.labels, self.weights, rows, size)
+        return Batch(ids, labels, mask, weights)

@@ -25,7 +25,7 @@ from jaxnets.layers._pooling import FirstStep, GlobalAvgPool1D, GlobalMaxPool1D,
 from jaxnets.layers._positions import LearnedPositions, TokenTypes
 from jaxnets.layers._transformer import TransformerBlock, TransformerEncoder
 from jaxnets.predictor._packed import runs_native_kernels
-from jaxnets.text._batching.buckets import Labelled, Sequences
+from jaxnets.text._batching.buckets import Labelled, Sequences, targets
 from jaxnets.training._data import Batch
 
 # Tokens in a row for prediction. Each is a compiled program; a longer row gains nothing.
@@ -114,5 +114,5 @@ class LabelledRows(Labelled):
         starts, lengths = self.sequences.starts, self.sequences.lengths[rows]
         ids = np.concatenate([self.sequences.ids[starts[row] : starts[row + 1]] for row in rows])
         x, mask, keywords = end_to_end(ids, lengths, size, max(1, self._dealt[1], len(ids)))
-        labels = np.pad(self.labels[rows], (0, size - len(rows)))
-        return Batch(x, labels, mask, np.arange(size) < len(rows), keywords)
+        labels, weights = targets(self.labels, self.weights, rows, size)
+        return Batch(x, labels, mask, weights, keywords)

@@ -1,6 +1,7 @@
 """Chooses the columns that hold the text and the label."""
 
 import dataclasses
+import functools
 import re
 import statistics
 from collections.abc import Callable, Sequence
@@ -11,12 +12,23 @@ from jaxnets.text._reading.table import Row, Several, Table
 
 Key = str | int  # a column's name, or its number from 1
 
+_TRUTHS = {"": 0, "false": 0, "true": 1}
 _PROFILED_VALUES = 500
 _LONGEST_LABEL = 80  # on average
 # Words with a space between, or a script that has no spaces.
 _WORDS = re.compile(r"[^\W\d_]\S*\s+\S*[^\W\d_]|[\u0e00-\u109f\u1780-\u17ff\u3040-\u9fff]{2}")
 _NUMBER = re.compile(r"[-+.,\d]+")
 _DATE = re.compile(r"\d{1,4}([-/.])\d\d?\1\d\d|\d\d?:\d\d")
+
+
+@functools.lru_cache(64)
+def as_flag(cell: str) -> bool | None:
+    """None for a cell that is neither 0 nor 1, however it is spelt. An empty one is 0."""
+    try:
+        value = float(_TRUTHS.get(cell.strip().lower(), cell.replace(",", ".")))
+    except ValueError:
+        return None
+    return bool(value) if value in (0, 1) else None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -26,14 +38,25 @@ class Columns:
     text: Sequence[Key] = ()
     label: Key | None = None
     width: int | None = None
+    flags: Sequence[Key] = ()  # in place of `label`: a column of 0 and 1 for each
+    separator: str | None = None  # between the labels in a cell
+    weight: Key | None = None
 
     @property
     def names(self) -> list[str]:
-        return [key for key in (*self.text, self.label) if isinstance(key, str)]
+        return [
+            key
+            for key in (*self.text, self.label, *self.flags, self.weight)
+            if isinstance(key, str)
+        ]
 
     def __str__(self) -> str:
         text = f"text from column{'s' * (len(self.text) > 1)} {' + '.join(map(repr, self.text))}"
-        return text if self.label is None else f"{text}, label from column {self.label!r}"
+        if self.flags:
+            text += f", labels from columns {', '.join(map(repr, self.flags)):.200}"
+        elif self.label is not None:
+            text += f", label from column {self.label!r}"
+        return text if self.weight is None else f"{text}, weight from column {self.weight!r}"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -46,6 +69,7 @@ class _Profile:
     dated: bool
     numeric: bool
     listed: bool  # as tags are
+    flags: bool  # nearly all are 0 or 1, so that any other is a fault to report
 
     @classmethod
     def of(cls, rows: Sequence[Row], column: int) -> "_Profile":
@@ -64,7 +88,8 @@ class _Profile:
             wordy=most(lambda v: _WORDS.search(v) and 3 * sum(map(str.isdigit, v)) < len(v)),
             dated=most(_DATE.match),
             numeric=most(_NUMBER.fullmatch),
-            listed=any(type(cells[column]) is Several for _, cells in rows),
+            listed=any(type(cells[column]) is Several and cells[column] for _, cells in rows),
+            flags=5 * sum(as_flag(value[:200]) is not None for value in some) > 4 * len(some),
         )
 
 
@@ -113,11 +138,15 @@ def _again(table: Table, earlier: Columns) -> tuple[list[int], list[int]]:
         return [columns[0] for columns in found] if all(len(f) == 1 for f in found) else []
 
     if earlier.names:
-        return same(earlier.text), same([earlier.label])
+        return same(earlier.text), same(earlier.flags or [earlier.label])
     # Numbers say little: the layout has to look the same.
     text = same(earlier.text) if table.width == earlier.width and not table.names else []
     wordy = {i for i in range(table.width) if text and _Profile.of(table.sample, i).wordy}
-    return (text, same([earlier.label])) if text and (wordy & {*text} or not wordy) else ([], [])
+    return (
+        (text, same(earlier.flags or [earlier.label]))
+        if text and (wordy & {*text} or not wordy)
+        else ([], [])
+    )
 
 
 def _called(table: Table, name: str, among: Sequence[int]) -> list[int]:
@@ -172,8 +201,18 @@ def _could_be_label(profile: _Profile) -> bool:
     )
 
 
-def _find_label(table: Table, free: list[int]) -> int:
+def _find_flags(table: Table, free: list[int]) -> list[int]:
+    table.rows = rows = list(table.rows)
+    profiles = {i: _Profile.of(rows, i) for i in free if table.names}
+    flags = [i for i, profile in profiles.items() if profile.flags and profile.filled]
+    return flags if len(flags) > 1 else []
+
+
+def _find_labels(table: Table, free: list[int], multi_label: bool | None) -> list[int]:
+    """The column of labels; or two or more of flags."""
     if not (found := _called(table, names.LABEL, free)):
+        if multi_label and (flags := _find_flags(table, free)):
+            return flags
         found = _named(table, names.LABELS, free)
         named = [_Profile.of(table.sample, i) for i in found]
         if not any(_could_be_label(profile) and profile.filled > 0.5 for profile in named):
@@ -183,31 +222,46 @@ def _find_label(table: Table, free: list[int]) -> int:
             likely = [i for i in likely if profiles[i].filled > 0.5] or likely
             filled = [i for i in free if profiles[i].filled]
             # The only column left is the label however bad, and the checks on labels then say why.
-            found = [i for i in filled if i in found or i in likely] or filled
+            found = [i for i in filled if i in found or i in likely]
+            found = found or [i for i in filled if profiles[i].listed] or filled
     if not found:
         raise InputError(
             f"{table.name} has no column of labels; {_listing(table)}; "
             "every row needs a text and a label, in columns of their own"
         )
     if len(found) > 1:
-        raise _unclear(table, "label", True)
-    return found[0]
+        flags = _find_flags(table, free) if multi_label is None else []
+        if len(flags) <= len({*found} - {*flags}):
+            raise _unclear(table, "label", True)
+        return flags
+    return found
 
 
-def choose(table: Table, given: Columns, earlier: Columns, labelled: bool) -> Columns:
+def choose(
+    table: Table, given: Columns, earlier: Columns, labelled: bool, multi_label: bool | None = False
+) -> Columns:
     """What is `given`; else the `earlier` choice where it fits; else by name, or by content."""
-    text, label = _again(table, earlier)
+    text, labels = _again(table, earlier)
     text = [index(table, key) for key in given.text] or text
-    if given.label is not None:
-        label = [index(table, given.label)]
-    if labelled and given.text and given.label is not None and label[0] in text:
-        raise InputError(f"column {given.label!r} cannot be both the text and the label")
-    if {*text} & {*label}:  # the earlier choice gives way
-        text, label = (text, []) if given.text else ([], label)
+    if named := given.flags or ([] if given.label is None else [given.label]):
+        labels = [index(table, key) for key in named]
+    if labelled and given.text and named and (both := {*labels} & {*text}):
+        raise InputError(f"column {table.key(min(both))!r} cannot be both the text and the label")
+    if {*text} & {*labels}:  # the earlier choice gives way
+        text, labels = (text, []) if given.text else ([], labels)
+    weight = [] if given.weight is None else [index(table, given.weight)]
 
     def free() -> list[int]:
-        return [i for i in range(table.width) if i not in (*text, *label)]
+        return [i for i in range(table.width) if i not in (*text, *labels, *weight)]
 
-    text = text or _find_text(table, free(), labelled and not label)
-    key = table.key(label[0] if label else _find_label(table, free())) if labelled else None
-    return Columns([table.key(i) for i in text], key, table.width)
+    text = text or _find_text(table, free(), labelled and not labels)
+    labels = (labels or _find_labels(table, free(), multi_label)) if labelled else []
+    keys = [table.key(i) for i in labels]
+    return Columns(
+        [table.key(i) for i in text],
+        keys[0] if len(keys) == 1 else None,
+        table.width,
+        keys if len(keys) > 1 else (),
+        given.separator or earlier.separator,
+        table.key(weight[0]) if weight else None,
+    )

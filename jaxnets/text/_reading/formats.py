@@ -32,7 +32,7 @@ def _plain(source: Source, text: TextIO) -> Table:
 def _fasttext(source: Source, text: TextIO) -> Table:
     def cells(line: str) -> list[str]:
         parts = _MARKED.split(line)
-        return ["".join(parts[::2]), to_cell(list(dict.fromkeys(parts[1::2])))]
+        return ["".join(parts[::2]), to_cell(list(dict.fromkeys(parts[1::2])) or None)]
 
     rows = ((number, cells(line)) for number, line in numbered(source, text))
     return _of_rows(source, [names.TEXT, names.LABEL], rows)

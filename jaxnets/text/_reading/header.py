@@ -5,6 +5,7 @@ Each cell of a row is evidence for that or against it, by its name and by the co
 
 import collections
 import dataclasses
+import functools
 import itertools
 import re
 from collections.abc import Callable, Collection, Sequence
@@ -24,7 +25,12 @@ Cells = Sequence[str]
 
 def _shape(cell: str) -> str:
     """The same for `class_7` and `class_12`, and for any two numbers or dates."""
-    return re.sub(r"[-+]?\d+(?:[.,]\d+)?", "0", cell[:100])
+    return _without_numbers(cell[:100])
+
+
+@functools.lru_cache(2 * _CELLS_COMPARED)  # one row after another is compared with the same cells
+def _without_numbers(text: str) -> str:
+    return re.sub(r"[-+]?\d+(?:[.,]\d+)?", "0", text)
 
 
 def _style(cell: str) -> tuple[bool, ...]:

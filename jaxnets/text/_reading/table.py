@@ -15,7 +15,9 @@ Row = tuple[int, list[str]]  # where it starts, from 1, and its cells
 
 
 class Several(str):
-    """A cell that held a list. It can be a text, but not a label."""
+    """A cell that held a list of none, or of more than one. As a text, spaces join them."""
+
+    items: tuple[str, ...]
 
 
 @dataclasses.dataclass
@@ -66,8 +68,11 @@ def to_cell(value: Any) -> str:
     if value is None or value != value:
         return ""
     if isinstance(value, list):
-        items = list(map(to_cell, value))
-        return Several(" ".join(items)) if len(items) > 1 else "".join(items)
+        if len(items := tuple(map(to_cell, value))) == 1:
+            return items[0]
+        cell = Several(" ".join(items))
+        cell.items = items
+        return cell
     if isinstance(value, bytes):
         return value.decode(errors="replace")
     return json.dumps(value) if isinstance(value, bool) else str(value)

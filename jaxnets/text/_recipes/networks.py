@@ -1,15 +1,15 @@
 """The models that read a text as a sequence of subwords, and their training. See docs/text.md."""
 
 import dataclasses
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
-from jaxnets import kernels
 from jaxnets._devices import choose_devices
+from jaxnets.checkpoint import Checkpoint
 from jaxnets.layers._base import Layer, Params
 from jaxnets.layers._containers import Sequential
 from jaxnets.layers._dense import Dense
@@ -21,20 +21,26 @@ from jaxnets.layers._recurrent import LSTM
 from jaxnets.layers._transformer import TransformerBlock, TransformerEncoder
 from jaxnets.text._batching import unpadded
 from jaxnets.text._batching.buckets import MOST_SHAPES, LabelledSequences, choose_lengths
-from jaxnets.text._labels import stratified
-from jaxnets.text._recipes.options import Options
+from jaxnets.text._examples import TrainingSet, rows_of
+from jaxnets.text._logits import outputs_of
+from jaxnets.text._recipes.options import PRETRAINED, Fitted, Options
+from jaxnets.text._recipes.regression import Regression, encode
+from jaxnets.text._tasks import Task
 from jaxnets.text._tokenizers.subwords import Subwords
 from jaxnets.training import schedules
 from jaxnets.training._data import Examples, count_steps
-from jaxnets.training._loop import Result, fit
+from jaxnets.training._loop import fit
+from jaxnets.training._run import Start
 
-PRETRAINED = "sentence-transformers/all-MiniLM-L6-v2"
 BURN_TOKENS = "google-bert/bert-base-cased"
 VOCABULARY = 20_000
-HELD_OUT, MOST_HELD_OUT = 0.05, 5000
+ENOUGH_HELD_OUT, MOST_HELD_OUT = 500, 5000  # a tenth of the rows, then a twentieth
 FEWEST_HELD_OUT = 100  # fewer would pick the best epoch by chance, so all the rows then train
+ROWS_TO_SEE, MOST_EPOCHS = 10_000, 3  # in fine-tuning
 PATIENCE = 2
 CLIP = 1.0
+FROZEN_ROWS, FROZEN_ROWS_A_CLASS = 500, 50  # the greater is enough for a head to start from
+ENOUGH_FOR_A_HEAD = 1000  # rows to see, a class; a longer run learns its head as it goes
 STEPS_A_SHAPE = 150  # about what compiling a shape costs
 
 
@@ -116,12 +122,14 @@ def bert(texts: Sequence[str], classes: int, options: Options) -> Recipe:
     )
     assert isinstance(loaded.model, Sequential)
     width = loaded.metadata["features"]
+    epochs = 1 if options.first_defaults else min(MOST_EPOCHS, -(-ROWS_TO_SEE // len(texts)))
+    rate = 1e-4 if epochs == 1 else 5e-5  # rows that are seen again are soon learnt by heart
     return Recipe(
         Subwords.pretrained(name, min(256, loaded.metadata["max_length"])),
         Sequential(*loaded.model.layers, GlobalAvgPool1D(), Dropout(0.1), Dense(width, classes)),
-        learning_rate=1e-4 * min(1, 384 / width) ** 1.5,  # wider encoders need smaller steps
-        epochs=1,
-        fewest_steps=100,
+        learning_rate=rate * min(1, 384 / width) ** 1.5,  # wider encoders need smaller steps
+        epochs=epochs,
+        fewest_steps=100 if options.first_defaults else 1,
         first_params=[loaded.params[key] for key in sorted(loaded.params)],
     )
 
@@ -129,10 +137,14 @@ def bert(texts: Sequence[str], classes: int, options: Options) -> Recipe:
 RECIPES = {"transformer": transformer, "burn": burn, "lstm": lstm, "bert": bert}
 
 
-def hold_out(labels: np.ndarray) -> np.ndarray:
-    """True for the validation rows: a like share of each class, whatever the seed and the order."""
-    count = min(int(HELD_OUT * len(labels)), MOST_HELD_OUT)
-    return stratified(labels, count if count >= FEWEST_HELD_OUT else 0)
+def hold_out(data: TrainingSet, options: Options) -> np.ndarray:
+    """True for the validation rows: a like share of each class, whatever the seed."""
+    rows = len(data)
+    count = min(max(rows // 20, min(rows // 10, ENOUGH_HELD_OUT)), MOST_HELD_OUT)
+    groups = np.arange(rows) if options.first_defaults else data.groups
+    count = min(rows // 20, count) if options.first_defaults else count
+    held = data.task.hold_out(data.y, groups, count if count >= FEWEST_HELD_OUT else 0)
+    return held if data.weights is None else held & (data.weights > 0)
 
 
 def optimizer(recipe: Recipe, schedule: Any) -> Any:
@@ -146,13 +158,6 @@ def optimizer(recipe: Recipe, schedule: Any) -> Any:
     return optax.chain(optax.clip_by_global_norm(CLIP), adamw)
 
 
-def loss(smoothing: float) -> Any:
-    def each(logits: jax.Array, labels: jax.Array) -> jax.Array:
-        return kernels.cross_entropy(logits.astype(jnp.float32), labels, label_smoothing=smoothing)
-
-    return each
-
-
 def _first_params(recipe: Recipe, key: jax.Array) -> Params | None:
     if not recipe.first_params:
         return None
@@ -162,44 +167,83 @@ def _first_params(recipe: Recipe, key: jax.Array) -> Params | None:
     return dict(zip(dict(children), [*recipe.first_params, *fresh], strict=True))
 
 
-def train(
-    texts: Sequence[str], labels: np.ndarray, classes: int, options: Options, settings: Any
-) -> tuple[Layer, Subwords, Result, int]:
-    """The model, its tokenizer, what training gave, and how many rows were held out."""
-    held = hold_out(labels)
-    rows = np.flatnonzero(~held)
-    recipe = RECIPES[options.preset or options.model](
-        [texts[i] for i in rows.tolist()], classes, options
+def _with_frozen_head(
+    recipe: Recipe, params: Any, data: TrainingSet, progress: bool
+) -> tuple[Params, Task]:
+    """The parameters with a head fitted to the frozen encoder, and the task calibrated for it.
+
+    A random head would spend a short run's steps on itself, and harm the encoder meanwhile.
+    """
+    count = max(FROZEN_ROWS, FROZEN_ROWS_A_CLASS * len(data.classes))
+    order = np.random.default_rng(0).permutation(data.counted(np.ones(len(data), bool)))
+    some = data.part(order[:count])
+    *body, (last, head) = recipe.model._children.items()
+    encoder = Sequential(*(layer for _, layer in body))
+    arrays = dict(zip(encoder._children, (params[name] for name, _ in body), strict=True))
+    assert isinstance(head, Dense)
+    vectors = encode(
+        Checkpoint(encoder, arrays), recipe.tokenizer, head.inputs, some.texts, progress
     )
-    sequences, key = recipe.tokenizer(texts), jax.random.key(options.seed)
+    regression, folds = Regression(vectors, some), some.folds()
+    logits = regression.cross_validate(folds)
+    calibration = data.task.calibrate(logits, *some.targets_at(rows_of(folds)))
+    return params | {last: calibration.applied(regression.fit()[0])}, calibration.task
+
+
+def train(data: TrainingSet, options: Options, settings: Any) -> Fitted:
+    held = hold_out(data, options)
+    rows, held_rows, classes = np.flatnonzero(~held), np.flatnonzero(held), len(data.classes)
+    recipe = RECIPES[options.preset or options.model](data.texts_at(rows), classes, options)
+    sequences, key = recipe.tokenizer(data.texts), jax.random.key(options.seed)
 
     size = min(options.batch_size or recipe.batch_size, len(rows))
     epochs = options.count_epochs(len(rows), size, recipe.epochs, recipe.fewest_steps)
     steps = count_steps(len(rows), epochs, size, options.max_steps)
     schedule = recipe.schedule(options.learning_rate or recipe.learning_rate, steps)
 
-    devices = choose_devices(None, local=False)
+    devices, shapes = choose_devices(None, local=False), 1 + steps // STEPS_A_SHAPE
 
-    def examples(rows: np.ndarray, shapes: int) -> Examples:
+    def examples(rows: np.ndarray, most_shapes: int) -> Examples:
         if len(devices) == 1 and unpadded.suits(recipe.model, devices):
-            return unpadded.LabelledRows(sequences, labels, rows, size)
-        lengths = choose_lengths(sequences.lengths[rows], size, shapes)
-        return LabelledSequences(sequences, labels, rows, lengths)
+            return unpadded.LabelledRows(sequences, data.y, rows, size, weights=data.weights)
+        lengths = choose_lengths(sequences.lengths[rows], size, min(shapes, most_shapes))
+        return LabelledSequences(sequences, data.y, rows, lengths, weights=data.weights)
 
-    shapes = min(MOST_SHAPES, 1 + steps // STEPS_A_SHAPE)
+    start, task = Start(_first_params(recipe, key)), type(data.task)()
+    is_short = steps * size < ENOUGH_FOR_A_HEAD * classes or not held.any()
+    if start.params and is_short and not options.first_defaults:
+        params, task = _with_frozen_head(recipe, start.params, data.part(rows), options.progress)
+        start = Start(params, known_as=start.params)
     result = fit(
         recipe.model,
-        examples(rows, shapes),
-        loss=loss(recipe.smoothing),
+        examples(rows, MOST_SHAPES),
+        loss=functools.partial(data.task.loss, smoothing=recipe.smoothing),
         optimizer=optimizer(recipe, schedule),
         learning_rate=schedule,
         key=key,
         epochs=epochs,
         batch_size=size,
-        params=_first_params(recipe, key),
-        validation=examples(np.flatnonzero(held), min(shapes, 3)) if held.any() else None,
+        max_steps=options.max_steps,
+        start=start,  # type: ignore[arg-type]
+        sparse=True,
+        validation=examples(held_rows, 3) if held.any() else None,
         patience=PATIENCE if held.any() else None,
         settings=settings,
-        **options.for_fit(),
+        folder=options.folder,
+        resume=options.resume,
+        progress=options.progress,
     )
-    return recipe.model, recipe.tokenizer, result, int(held.sum())
+
+    model = Checkpoint(recipe.model, result.params, result.state)
+    if held.any():
+        if result._best_outputs:
+            logits, y, weights = map(np.concatenate, zip(*result._best_outputs, strict=True))
+        else:  # the best epoch came before the run was resumed
+            run = outputs_of(model, recipe.tokenizer, classes, "float32")
+            logits, (y, weights) = run(data.texts_at(held_rows)), data.targets_at(held_rows)
+        logits, weights, real = logits.astype(np.float32), weights.astype(np.float32), weights > 0
+        calibration = data.task.calibrate(logits[real], y[real], weights[real])
+        *_, last = recipe.model._children
+        head, task = {last: calibration.applied(model.params[last])}, calibration.task
+        model = dataclasses.replace(model, params=model.params | head)
+    return Fitted(model, recipe.tokenizer, task, result.history, len(held_rows))

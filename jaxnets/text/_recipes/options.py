@@ -1,19 +1,26 @@
-"""What a user may choose when training a classifier."""
+"""What a recipe is given, which is what a user may choose; and what it gives back."""
 
 import dataclasses
 import math
 import numbers
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
+import jax
 import numpy as np
+from jax import Array
 
 from jaxnets._errors import InputError
+from jaxnets.checkpoint import Checkpoint
+from jaxnets.text._tasks import Task
+from jaxnets.training._progress import Record
 from jaxnets.training._run import check_counts, check_seed
 
-MODELS = "bag", "transformer", "lstm", "bert"
+MODELS = "bag", "embed", "transformer", "lstm", "bert"
+PRETRAINED = "sentence-transformers/all-MiniLM-L6-v2"
 PRESETS = {"burn": "transformer"}
 DTYPES = "float32", "bfloat16"
+DEFAULTS = 2  # their version, which a run records so that it is resumed under the same ones
 
 
 @dataclasses.dataclass(frozen=True)
@@ -32,6 +39,8 @@ class Options:
     folder: Path | None = None
     resume: bool = False
     progress: bool = True
+    max_size: int | None = None
+    first_defaults: bool = False  # for a run that the first release began
 
     def __post_init__(self) -> None:
         for name, choices in ("model", MODELS), ("preset", (None, *PRESETS)), ("dtype", DTYPES):
@@ -42,28 +51,45 @@ class Options:
         rate = self.learning_rate
         if rate is not None and not (isinstance(rate, numbers.Real) and 0 < rate < math.inf):
             raise InputError(f"learning_rate: expected a positive number, got {rate!r}")
-        check_counts(epochs=self.epochs, batch_size=self.batch_size, max_steps=self.max_steps)
+        check_counts(
+            **{n: vars(self)[n] for n in ("epochs", "batch_size", "max_steps", "max_size")}
+        )
         if self.preset and self.model != PRESETS[self.preset]:
             raise InputError(
                 f"preset {self.preset} is for model {PRESETS[self.preset]}, not {self.model}"
             )
-        if self.pretrained is not None and self.model != "bert":
-            raise InputError(f"pretrained is for model bert, not {self.model}")
-        if self.model == "bag" and self.dtype != "float32":
-            raise InputError(f"model bag trains only in float32; leave out dtype {self.dtype}")
+        if self.pretrained is not None and self.model not in ("embed", "bert"):
+            raise InputError(f"pretrained is for model embed or bert, not {self.model}")
+        if self.max_size is not None and self.model != "bag":
+            raise InputError(f"max_size is for model bag, not {self.model}")
+        if self.model in ("bag", "embed") and self.dtype != "float32":
+            raise InputError(
+                f"model {self.model} trains only in float32; leave out dtype {self.dtype}"
+            )
         if self.resume and self.folder is None:
             raise InputError("resume: expected the folder of the run to go on with, got none")
 
     def chosen(self) -> dict[str, Any]:
         """Those that decide the model, as JSON."""
-        values = {n: v for n, v in vars(self).items() if n not in ("folder", "resume", "progress")}
+        others = "folder", "resume", "progress", "first_defaults"
+        values = {n: v for n, v in vars(self).items() if n not in others}
+        values["defaults"] = None if self.first_defaults else DEFAULTS
         return {n: v.item() if isinstance(v, np.generic) else v for n, v in values.items()}
+
+    @property
+    def key(self) -> Array:
+        """`jax.random.key(seed)`, without the program that that compiles."""
+        data: Any = np.array([0, self.seed], np.uint32)
+        return jax.random.wrap_key_data(data, impl="threefry2x32")
 
     def count_epochs(self, rows: int, batch_size: int, usual: int, fewest_steps: int) -> int:
         """By default, a small file gets more passes."""
         return self.epochs or max(usual, math.ceil(fewest_steps / math.ceil(rows / batch_size)))
 
-    def for_fit(self) -> dict[str, Any]:
-        """The keywords of `jn.fit` that every model passes on."""
-        chosen = {name: vars(self)[name] for name in ("max_steps", "folder", "resume", "progress")}
-        return chosen | {"sparse": True}
+
+class Fitted(NamedTuple):
+    model: Checkpoint
+    tokenizer: Any
+    task: Task
+    history: list[Record]
+    held_out: int = 0  # the rows that it was not trained on

@@ -12,10 +12,11 @@ from jaxnets.text._batching.bags import CHUNK, Corpus
 from jaxnets.text._tokenizers import ngrams
 from jaxnets.text._tokenizers.normalize import fold
 
-DESCRIPTION = {"kind": "hashed-ngrams", "version": 2}
-_WORTH = np.array([2.5, 1, 1, 1])  # by kind, of a text that has the feature, where room is short
-_WEIGHT = np.array([1, 1, 0.7, 1])
-_FEWEST_TEXTS = 2  # for a pair; most occur once, and would only dilute the other features
+KIND = "hashed-ngrams"
+# By an id's kind: word, piece, lead, pair, sign and letters.
+_WORTH = np.array([2.5, 1, 1, 1, 1, 0.5])  # of a text that has the feature, where room is short
+_WEIGHT = np.array([1, 1, 0.7, 1, 1, 0.35])
+_FEWEST_TEXTS = np.array([1, 1, 1, 2, 1, 2])  # most pairs occur once, and would dilute the rest
 
 
 def _corpus(places: np.ndarray, sizes: Any) -> Corpus:
@@ -27,47 +28,90 @@ def _corpus(places: np.ndarray, sizes: Any) -> Corpus:
 class Features:
     """A row for each feature that training kept. Any other is ignored."""
 
-    known: ngrams.Known
+    featurizer: ngrams.Featurizer
 
     @classmethod
-    def learn(cls, texts: Sequence[str], most: int) -> tuple["Features", np.ndarray]:
-        """Up to `most` of the commonest, and their weights: smoothed inverse document frequency."""
-        ids = ngrams.featurize(texts)[0]
-        ids.sort()
-        firsts = np.flatnonzero(np.concatenate([[len(ids) > 0], ids[1:] != ids[:-1]]))
-        ids, counts = ids[firsts], np.diff(firsts, append=len(ids))
-        kept = np.flatnonzero((ids & 3 != ngrams.PAIR) | (counts >= _FEWEST_TEXTS))
-        if len(kept) > most:
-            worth = counts[kept] * _WORTH[ids[kept] & 3]
-            kept = np.sort(kept[np.argsort(-worth, kind="stable")[:most]])
-        if not len(kept):  # a table needs a row
-            return cls(ngrams.Known(np.array([ngrams.NO_ID], np.uint32))), np.zeros(1, np.float32)
-        idf = np.log((1 + len(texts)) / (1 + counts[kept])) + 1
-        return cls(ngrams.Known(ids[kept])), (idf * _WEIGHT[ids[kept] & 3]).astype(np.float32)
-
-    @classmethod
-    def from_bytes(cls, saved: bytes) -> "Features":
+    def from_bytes(cls, saved: bytes, version: int, letters: bool) -> "Features":
         try:
             ids = np.lib.format.read_array(io.BytesIO(saved), allow_pickle=False)
         except (EOFError, MemoryError, SyntaxError) as error:
             raise ValueError(f"{FEATURES}: {error}") from None
         if ids.dtype != "<u4" or ids.ndim != 1 or not len(ids) or (ids[1:] <= ids[:-1]).any():
             raise ValueError(f"{FEATURES}: expected increasing 32-bit ids")
-        return cls(ngrams.Known(ids))
+        return cls(ngrams.Featurizer(version, letters, ids))
+
+    @property
+    def ids(self) -> np.ndarray:
+        assert self.featurizer.known is not None
+        return self.featurizer.known
 
     @property
     def vocabulary(self) -> int:
-        return len(self.known.ids)
+        return len(self.ids)
 
     def __call__(self, texts: Sequence[str]) -> Corpus:
-        return _corpus(*ngrams.featurize(texts, self.known))
+        return _corpus(*self.featurizer(texts))
 
     def to_json(self) -> dict[str, Any]:
-        return DESCRIPTION
+        version, letters = self.featurizer.version, self.featurizer.letters
+        return {"kind": KIND, "version": version} | ({"letters": letters} if version > 2 else {})
 
     def files(self) -> dict[str, bytes]:
-        np.save(file := io.BytesIO(), self.known.ids.astype("<u4"))
+        np.save(file := io.BytesIO(), self.ids.astype("<u4"))
         return {FEATURES: file.getvalue()}
+
+
+def _count(featurizer: ngrams.Featurizer, texts: Sequence[str]) -> tuple[np.ndarray, np.ndarray]:
+    """Every id, in order, and how many texts have it."""
+    ids = dataclasses.replace(featurizer, known=None)(texts)[0]
+    ids.sort()
+    firsts = np.flatnonzero(np.concatenate([[len(ids) > 0], ids[1:] != ids[:-1]]))
+    return ids[firsts], np.diff(firsts, append=len(ids))
+
+
+@dataclasses.dataclass(frozen=True)
+class Vocabulary:
+    """The features of so many training `texts`, and how many of those have each."""
+
+    features: Features
+    counts: np.ndarray
+    texts: int
+
+    @classmethod
+    def learn(cls, featurizer: ngrams.Featurizer, texts: Sequence[str], most: int) -> "Vocabulary":
+        """Up to `most` of the commonest."""
+        ids, counts = _count(featurizer, texts)
+        kept = counts >= _FEWEST_TEXTS.take(featurizer.kinds(ids))
+        ids, counts = ids[kept], counts[kept]
+        if not len(ids):  # a table needs a row
+            ids, counts = np.array([ngrams.NO_ID], np.uint32), np.zeros(1, int)
+        found = cls(Features(dataclasses.replace(featurizer, known=ids)), counts, len(texts))
+        return found.best(counts * found._by_kind(_WORTH), most) if len(ids) > most else found
+
+    def __len__(self) -> int:
+        return len(self.counts)
+
+    def _by_kind(self, values: np.ndarray) -> np.ndarray:
+        return values.take(self.features.featurizer.kinds(self.features.ids), mode="clip")
+
+    def best(self, worth: np.ndarray, count: int) -> "Vocabulary":
+        kept = np.sort(np.argsort(-worth, kind="stable")[:count])
+        featurizer = dataclasses.replace(self.features.featurizer, known=self.features.ids[kept])
+        return Vocabulary(Features(featurizer), self.counts[kept], self.texts)
+
+    def weights(self, without: Sequence[str] = ()) -> np.ndarray:
+        """Smoothed inverse document frequency.
+
+        A feature that would have no row `without` these texts gets 0, so that they are as new to
+        the model as any other text will be.
+        """
+        ids, counts, known = *_count(self.features.featurizer, without), self.features.ids
+        places, left = known.searchsorted(ids), self.counts.copy()
+        has_row = known.take(places, mode="clip") == ids
+        left[places[has_row]] -= counts[has_row]
+        idf = np.log((1 + self.texts - len(without)) / (1 + left)) + 1
+        weights = np.where(left >= self._by_kind(_FEWEST_TEXTS), idf * self._by_kind(_WEIGHT), 0)
+        return weights.astype(np.float32)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -82,7 +126,7 @@ class Buckets:
 
     def _rows(self, text: str) -> list[int]:
         hashes, previous = list[int](), 0
-        for i, (word, prefix, _) in enumerate(ngrams.words(fold(text, wide_marks=False))):
+        for i, (word, prefix, _) in enumerate(ngrams.words(fold(text, 1))):
             hashes += word, ~prefix, *[prefix * ngrams.MIX] * (i < ngrams.LEAD_WORDS)
             hashes += [previous * ngrams.MIX + word] * (i > 0)
             previous = word
@@ -95,7 +139,7 @@ class Buckets:
         return _corpus(np.array([i for row in rows for i in row], np.int32), list(map(len, rows)))
 
     def to_json(self) -> dict[str, Any]:
-        return DESCRIPTION | {"version": 1, "buckets": self.vocabulary}
+        return {"kind": KIND, "version": 1, "buckets": self.vocabulary}
 
     def files(self) -> dict[str, bytes]:
         return {}

@@ -4,6 +4,7 @@ The result is part of the saved format, so it must not change with Python's vers
 Characters are therefore judged by Unicode 3.2, which every Python carries, and by fixed ranges.
 """
 
+from collections.abc import Callable, Mapping
 from unicodedata import ucd_3_2_0 as unicode
 
 # Each of these characters is a word of its own, so that runs of words are n-grams of characters.
@@ -34,22 +35,48 @@ def _classify(char: str) -> str:
     return char
 
 
+# From version 3, signs are features. Typographic ones count as those that a keyboard has.
+_PLAIN_SIGNS = {
+    "'": (*range(0x2018, 0x201C), 0x2032),
+    '"': (*range(0x201C, 0x2020), 0xAB, 0xBB, 0x2039, 0x203A),
+    "-": (*range(0x2010, 0x2016), 0x2212),
+}
+
+
+def _classify_with_signs(char: str) -> str:
+    if char.isascii():
+        return char
+    usual = _classify(char)
+    return f" {char} " if usual and unicode.category(char)[0] == "P" else usual
+
+
 class _Table(dict[int, str]):
+    def __init__(self, classify: Callable[[str], str], fixed: Mapping[int, str]) -> None:
+        super().__init__(fixed)
+        self._classify = classify
+
     def __missing__(self, code: int) -> str:
         char = chr(code)
         if unicode.category(char) != "Cn":  # a character keeps its case folding in later versions
             # Decomposing, unlike composing, works one character at a time.
             char = unicode.normalize("NFKD", unicode.normalize("NFKD", char).casefold())
-        folded = self[code] = "".join(map(_classify, char))
+        folded = self[code] = "".join(map(self._classify, char))
         return folded
 
 
+_WIDE = {c: f" {chr(c)} " for c in _WIDE_MARKS if unicode.category(chr(c))[0] == "P"}
+_PLAIN = {code: plain for plain, codes in _PLAIN_SIGNS.items() for code in codes}
 _TABLES = {
-    False: _Table(),
-    True: _Table({c: f" {chr(c)} " for c in _WIDE_MARKS if unicode.category(chr(c))[0] == "P"}),
+    1: _Table(_classify, {}),
+    2: _Table(_classify, _WIDE),
+    # Turkish pairs I with a dotless letter and i with a dotted capital, so all four count as i.
+    3: _Table(_classify_with_signs, _WIDE | _PLAIN | {0x131: "i"}),
 }
 
 
-def fold(text: str, wide_marks: bool = True) -> bytes:
-    """UTF-8 in which every byte above 127 belongs to a word, as a wide mark does if it is kept."""
-    return (text if text.isascii() else text.translate(_TABLES[wide_marks])).encode()
+def fold(text: str, version: int) -> bytes:
+    """UTF-8 in which every byte above 127 belongs to a word, as a mark does if it is kept."""
+    if text.isascii():
+        return text.encode()
+    folded = text.translate(_TABLES[version])
+    return (folded.replace("i\N{COMBINING DOT ABOVE}", "i") if version > 2 else folded).encode()

@@ -19,7 +19,7 @@ from experiments import mnist
 from experiments.bench import cuda_compile
 from jaxnets.datasets._dataset import Images
 from jaxnets.text._batching import unpadded
-from jaxnets.text._recipes import networks
+from jaxnets.text._recipes import bag_step, networks
 from jaxnets.text._running import _program
 from jaxnets.training import _loop
 from jaxnets.training._sparse import Selector
@@ -68,7 +68,11 @@ def _plan_of(name):
 
     try:
         as_on_a_card = mock.patch.object(unpadded, "suits", return_value=False)
-        with as_on_a_card, mock.patch.object(_loop, "Checkpointer", stop):
+        no_fused_step = mock.patch.object(bag_step, "runs_native_kernels", return_value=False)
+        no_head = mock.patch.object(
+            networks, "_with_frozen_head", lambda _, first, *__: (first, None)
+        )
+        with as_on_a_card, no_fused_step, no_head, mock.patch.object(_loop, "Checkpointer", stop):
             TRAININGS[name]()
     except Planned as planned:
         return planned.args[0]
@@ -85,7 +89,7 @@ def steps(name):
 
     def predict(shared, batch):
         arrays, tree = jax.tree.flatten((*shared, {}))
-        return _program(model, "float32", jn.kernels.softmax, tree)(arrays, batch.x, batch.mask, {})
+        return _program(model, "float32", tree)(arrays, batch.x, batch.mask, {})
 
     return {
         "train": (train, (state, Selector(model)(batch) if plan.sparse else [], plan.key), batch),

@@ -1,0 +1,169 @@
+"""What a user gives `Classifier.fit`, checked and in the form that the models train on."""
+
+import dataclasses
+import functools
+import hashlib
+import numbers
+from collections.abc import Mapping, Sequence
+from typing import Any, Self
+
+import numpy as np
+
+from jaxnets._errors import InputError
+from jaxnets.text._labels import name_of, warn_of_lists, warn_of_scores
+from jaxnets.text._running import as_list, as_texts
+from jaxnets.text._tasks import OneLabel, SeveralLabels, Task
+
+_HASHED_AT_ONCE = 16_384
+ENOUGH_HELD_OUT = 3000  # rows, on which an accuracy is known to within a point
+# More folds take longer, but each one's model is more like that of all the rows.
+FOLDS, FOLDS_OF_FEW_ROWS, FEW_ROWS, FEW_CHARACTERS = 5, 10, 4000, 250_000
+
+
+def find_repeats(texts: Sequence[str]) -> np.ndarray:
+    """For each text, the place of the first that is the same but for case and outer spaces."""
+    keys = np.fromiter(map(hash, map(str.casefold, map(str.strip, texts))), np.int64, len(texts))
+    _, firsts, places = np.unique(keys, return_index=True, return_inverse=True)
+    return firsts[places]
+
+
+def rows_of(folds: Sequence[np.ndarray]) -> np.ndarray:
+    return np.concatenate([np.zeros(0, int), *folds])
+
+
+@dataclasses.dataclass(frozen=True)
+class TrainingSet:
+    """`y` is in the task's form. `weights`, `(texts,)`, is None where all rows count alike."""
+
+    texts: list[str]
+    task: Task
+    classes: tuple[str, ...]
+    y: np.ndarray
+    weights: np.ndarray | None = None
+
+    @classmethod
+    def of(
+        cls, texts: Any, labels: Any, classes: Any, multi_label: bool | None, weights: Any,
+        class_weights: Any,
+    ) -> Self:  # fmt: skip
+        texts, checks_labels = as_texts(texts), classes is None and multi_label is None
+        task, labels, classes = _task_of(labels, classes, multi_label)
+        y, names = task.encode(labels, classes)
+        if len(y) != len(texts) or not texts:
+            raise InputError(f"expected a label for each text, got {len(y)} for {len(texts)} texts")
+        if checks_labels and isinstance(task, OneLabel):
+            warn_of_lists("labels", labels, "for several labels to a text, give lists")
+            warn_of_scores("labels", names)
+        if weights is not None:
+            weights = _as_weights("weights", as_list("weights", weights), len(texts))
+        if class_weights is not None:
+            task, more = task.weigh(y, _class_weights(class_weights, names, y, weights))
+            if more is not None:
+                weights = _as_weights("weights", more * (1 if weights is None else weights), len(y))
+        return cls(texts, task, names, y, weights)
+
+    def __len__(self) -> int:
+        return len(self.texts)
+
+    @functools.cached_property
+    def groups(self) -> np.ndarray:
+        return find_repeats(self.texts)
+
+    def texts_at(self, rows: np.ndarray) -> list[str]:
+        return [self.texts[row] for row in rows.tolist()]
+
+    def targets_at(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Their `y` and their weights."""
+        ones = np.ones(len(rows), np.float32)
+        return self.y[rows], ones if self.weights is None else self.weights[rows]
+
+    def part(self, rows: np.ndarray) -> Self:
+        y, weights = self.targets_at(rows)
+        return dataclasses.replace(self, texts=self.texts_at(rows), y=y, weights=weights)
+
+    def counted(self, chosen: np.ndarray) -> np.ndarray:
+        """The chosen rows, less those of weight 0."""
+        return np.flatnonzero(chosen if self.weights is None else chosen & (self.weights > 0))
+
+    def folds(self, count: int | None = None) -> list[np.ndarray]:
+        """The rows of as many folds as give enough held-out predictions; or of one in `count`."""
+        is_first = self.groups == np.arange(len(self))  # a repeat tells nothing new
+        distinct = is_first.sum()
+        are_few = distinct < FEW_ROWS and sum(map(len, self.texts)) < FEW_CHARACTERS
+        usual = FOLDS_OF_FEW_ROWS if are_few else FOLDS
+        parts, folds = count or max(usual, distinct // ENOUGH_HELD_OUT), list[np.ndarray]()
+        numbers = self.task.folds(self.y, self.groups, parts)
+        for number in range(1 if count else usual):
+            if is_first[rows_of(folds)].sum() < 0.8 * ENOUGH_HELD_OUT:
+                folds.append(self.counted(numbers == number))
+        everything = len(self.counted(np.ones(len(self), bool)))
+        return [rows for rows in folds if 0 < len(rows) < everything]
+
+    def describe(self) -> dict[str, Any]:
+        """What tells it from any other, for resuming."""
+        digest = hashlib.sha256(self.y.astype("<i4").tobytes())
+        for start in range(0, len(self), _HASHED_AT_ONCE):
+            some = self.texts[start : start + _HASHED_AT_ONCE]
+            digest.update("\0".join(some).encode(errors="replace"))
+        for weights in self.weights, self.task.class_weights:
+            digest.update(b"" if weights is None else np.asarray(weights, "<f4").tobytes())
+        return {"examples": len(self), "fingerprint": digest.hexdigest()[:16]}
+
+
+def _task_of(labels: Any, classes: Any, multi_label: bool | None) -> tuple[Task, list[Any], Any]:
+    """Also the labels as a list, and the classes. A tuple is one label unless the user insists."""
+    shape = getattr(labels, "shape", (0,))
+    if multi_label is not False and len(shape) == 2 and shape[-1] > 1:
+        columns = getattr(labels, "columns", None)
+        classes = list(columns) if classes is None and columns is not None else classes
+        labels = np.asarray(labels.toarray() if hasattr(labels, "toarray") else labels).tolist()
+    labels, kinds = as_list("labels", labels), (list, set, np.ndarray)
+    has_lists = any(issubclass(kind, kinds) for kind in {*map(type, labels)})
+    if multi_label is False and has_lists:
+        raise TypeError("labels: expected one string or number for each text, got lists")
+    if not (multi_label or has_lists):
+        return OneLabel(), labels, classes
+    rows = [list(row) if isinstance(row, (*kinds, tuple, frozenset)) else [row] for row in labels]
+    width = len(rows[0]) if rows else 0
+    if width > 1 and all(len(row) == width and all(map(_is_flag, row)) for row in rows):
+        classes = range(width) if classes is None else classes
+        if len(classes := list(classes)) != width:
+            raise InputError(
+                f"classes: expected one for each of {width} columns, got {len(classes)}"
+            )
+        rows = [[name for name, flag in zip(classes, row, strict=True) if flag] for row in rows]
+    return SeveralLabels(), rows, classes
+
+
+def _is_flag(value: Any) -> bool:
+    return isinstance(value, numbers.Real | np.bool_) and value in (0, 1)
+
+
+def _as_weights(name: str, values: Any, count: int) -> np.ndarray:
+    try:
+        weights = np.array(values, np.float32)
+    except (TypeError, ValueError) as error:
+        raise InputError(f"{name}: expected numbers ({error})") from None
+    if weights.shape != (count,):
+        raise InputError(f"{name}: expected one for each of {count} texts, got {weights.shape}")
+    if (wrong := ~np.isfinite(weights) | (weights < 0)).any():
+        raise InputError(f"{name}: expected finite numbers from 0 up, got {weights[wrong][0]}")
+    if not weights.any():
+        raise InputError(f"{name}: expected some above 0, got none")
+    return weights
+
+
+def _class_weights(given: Any, names: Sequence[str], y: np.ndarray, rows: Any) -> np.ndarray:
+    if isinstance(given, str) and given == "balanced":
+        each = np.broadcast_to(1.0 if rows is None else rows, y.T.shape).T
+        totals = np.bincount(y[y >= 0], each[y >= 0], len(names))
+        mean = totals[totals > 0].mean()
+        return (mean / np.where(totals > 0, totals, mean)).astype(np.float32)
+    if not isinstance(given, Mapping):
+        raise InputError(f'class_weights: expected "balanced" or a dict, got {given!r:.60}')
+    named = {name_of(label): weight for label, weight in given.items()}
+    if unknown := [name for name in named if name not in names]:
+        raise InputError(
+            f"class_weights: expected classes among {', '.join(names):.200}, got {unknown[0]!r}"
+        )
+    return _as_weights("class_weights", [named.get(name, 1) for name in names], len(names))

@@ -1,0 +1,143 @@
+"""From texts to a classifier's logits, by the quickest way that its model allows."""
+
+import contextlib
+import ctypes
+import functools
+from collections.abc import Callable, Iterator
+from contextvars import ContextVar
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxnets._devices import choose_devices
+from jaxnets.checkpoint import Checkpoint
+from jaxnets.layers._base import setting
+from jaxnets.layers._containers import Sequential
+from jaxnets.layers._dense import Bias, Dense
+from jaxnets.layers._embedding import EmbeddingBag
+from jaxnets.layers._hybrid import EncoderWithBag
+from jaxnets.layers._int8 import Int8EmbeddingBag
+from jaxnets.predictor._packed import runs_native_kernels
+from jaxnets.text._running import Runner
+from jaxnets.text._tokenizers import ngrams
+from jaxnets.text._tokenizers.features import Features
+from jaxnets.text._tokenizers.joined import Joined
+from jaxnets_kernels import _library
+
+Logits = Callable[[list[str]], np.ndarray]
+
+_FEW_TEXTS = 16  # for which planning the work would take a good part of the time
+_REMEMBERED: ContextVar[dict[str, np.ndarray] | None] = ContextVar("embeddings", default=None)
+
+
+def logits_of(model: Checkpoint, tokenizer: Any, classes: int, precision: str) -> Logits:
+    if isinstance(tokenizer, Joined) and type(model.model) is EncoderWithBag:
+        return _of_both(model, tokenizer, classes, precision)
+    is_native = runs_native_kernels(choose_devices(None, local=True))
+    if is_native and isinstance(tokenizer, Features) and _is_usual_bag(model, tokenizer, classes):
+        return _DirectBag(model, tokenizer.featurizer)
+    return outputs_of(model, tokenizer, classes, precision)
+
+
+def outputs_of(
+    model: Checkpoint, tokenizer: Any, width: int, precision: str,
+    count: Callable[[int], None] = lambda texts: None,
+) -> Logits:  # fmt: skip
+    """Of any model, through a compiled program. `count` hears of each batch of texts."""
+    run = Runner(model.model, model.params, model.state, precision, width)
+
+    def outputs(texts: list[str]) -> np.ndarray:
+        found = np.empty((len(texts), width), np.float32)
+        for rows, some in run(tokenizer(texts)):
+            found[rows] = some
+            count(len(rows))
+        return found
+
+    return outputs
+
+
+@contextlib.contextmanager
+def remembering_embeddings() -> Iterator[None]:
+    """For a block that has one frozen encoder: it then encodes no text twice."""
+    with setting(_REMEMBERED, {}):
+        yield
+
+
+def embeddings(encode: Logits, texts: list[str]) -> np.ndarray:
+    """`encode(texts)`, with each distinct text encoded once."""
+    known = _REMEMBERED.get()
+    known = {} if known is None else known
+    new = [text for text in dict.fromkeys(texts) if text not in known]
+    known.update(zip(new, encode(new), strict=True))
+    return np.array([known[text] for text in texts])
+
+
+def _of_both(whole: Checkpoint, tokenizer: Joined, classes: int, precision: str) -> Logits:
+    model: Any = whole.model
+    encoder, bag = (
+        Checkpoint(getattr(model, name), whole.params[name], whole.state.get(name, {}))
+        for name in ("encoder", "bag")
+    )
+    encode = outputs_of(encoder, tokenizer.subwords, model.head.inputs, precision)
+    from_ngrams = logits_of(bag, tokenizer.features, classes, precision)
+    assert type(model.head) is Dense
+    weight, bias = map(np.asarray, model.head._unpack(whole.params["head"]))
+    # `einsum` sums in one order whatever the number of texts, and wakes no threads of BLAS.
+    return lambda texts: (
+        np.einsum("tw,wc->tc", embeddings(encode, texts), weight) + bias + from_ngrams(texts)
+    )
+
+
+def _is_usual_bag(bag: Checkpoint, tokenizer: Features, classes: int) -> bool:
+    """A user may have replaced any part, and C++ trusts the shapes."""
+    rows, first = tokenizer.vocabulary, getattr(bag.model, "layers", [None])[0]
+    if type(bag.model) is not Sequential or type(first) not in (EmbeddingBag, Int8EmbeddingBag):
+        return False
+    table: Any = {"table": (rows, classes)}
+    if isinstance(first, Int8EmbeddingBag):
+        table = {"int8_table": (rows, classes), "scale": (rows,)}
+    wanted = {"0": table, "1": {"bias": (classes,)}}, {"0": {"idf": (rows,)}}
+    is_as_trained = first.pooling == "idf" and bag.model.layers[1:] == (Bias(classes),)
+    return is_as_trained and jax.tree.map(np.shape, (bag.params, bag.state)) == wanted
+
+
+class _Arrays(ctypes.Structure):
+    _fields_ = (
+        *((name, ctypes.c_void_p) for name in ("table", "weights", "bias")),
+        ("classes", ctypes.c_int64),
+    )
+
+
+class _DirectBag:
+    """Featurises and adds up rows in one call of C++, in less time than JAX takes to dispatch."""
+
+    def __init__(self, bag: Checkpoint, featurizer: ngrams.Featurizer) -> None:
+        own = {name: np.asarray(a, np.float32) for name, a in bag.params["0"].items()}
+        table = own["table"] if "table" in own else own["int8_table"] * own["scale"][:, None]
+        arrays = table, bag.state["0"]["idf"], bag.params["1"]["bias"]
+        self._kept = [np.ascontiguousarray(a, np.float32) for a in arrays]
+        self._featurizer, self._classes = featurizer, table.shape[1]
+        self._arrays = _Arrays(*(a.ctypes.data for a in self._kept), self._classes)
+        self._handles = ctypes.addressof(featurizer.in_cpp), ctypes.addressof(self._arrays)
+        pointer = ctypes.c_void_p
+        prototype = ctypes.CFUNCTYPE(ctypes.c_bool, *[pointer] * 4, ctypes.c_int64, pointer)
+        self._run = prototype(("jaxnets_bag_logits", _library.required()))
+
+    def __call__(self, texts: list[str]) -> np.ndarray:
+        logits = np.empty((len(texts), self._classes), np.float32)
+
+        def job(folded: ngrams.Folded, first: int) -> ngrams.Job:
+            return functools.partial(self._fill, folded, logits, first), lambda _: None
+
+        if len(texts) > _FEW_TEXTS:
+            self._featurizer.map(texts, job)
+        elif texts:
+            self._fill(self._featurizer.fold(texts), logits, 0)
+        return logits
+
+    def _fill(self, folded: ngrams.Folded, logits: Any, first: int) -> None:
+        data, (offsets, count) = folded[0], folded[1].buffer_info()
+        into = ctypes.addressof(ctypes.c_char.from_buffer(logits, 4 * first * self._classes))
+        if not self._run(*self._handles, data, offsets, count - 1, into):
+            raise MemoryError("no memory for a text's n-grams")

@@ -1,0 +1,115 @@
+"""How the `bag` model takes a step: its loss, its optimiser, and on a CPU both fused."""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jaxnets._devices import choose_devices
+from jaxnets.layers._base import Layer
+from jaxnets.predictor._packed import runs_native_kernels
+from jaxnets.text._tasks import OneLabel, SeveralLabels, Task
+from jaxnets.training._data import Batch
+from jaxnets.training._metrics import Scores
+from jaxnets.training._step import Trainer, TrainState
+from jaxnets_kernels._bag import Bags, Learnt, Settings, bag_step
+
+ABOVE, BELOW, HINGES = 4.0, -2.4, 0.25  # the margins for a text's classes and others; their weight
+
+
+class Clock(NamedTuple):
+    count: Any  # of steps; optax's name, which checkpoints have
+
+
+@dataclasses.dataclass(frozen=True)
+class RowAdagrad:
+    """Adagrad, at a rate that falls from `peak` to 0, with one accumulator a row.
+
+    One a class would magnify a feature's chance classes. It follows optax's protocol, but spares a
+    short run the time that optax takes to import.
+    """
+
+    peak: float
+    steps: int
+    start: float  # of an accumulator
+
+    def init(self, params: Any) -> Any:
+        sums = jax.tree.map(lambda a: np.full((*a.shape[:-1], 1), self.start, a.dtype), params)
+        return sums, Clock(np.zeros((), np.int32))
+
+    def update(self, gradients: Any, state: Any, params: Any = None) -> Any:
+        sums, clock = state
+        sums = jax.tree.map(lambda s, g: s + (g * g).sum(-1, keepdims=True), sums, gradients)
+        rate = self.peak * (1 - clock.count.astype(np.float32) / self.steps).clip(0)
+        updates = jax.tree.map(lambda g, s: -rate * g * lax.rsqrt(s), gradients, sums)
+        return updates, (sums, Clock(clock.count + 1))
+
+
+def margin_loss(task: Task) -> Callable[[Array, Array], Array]:
+    """An SVM's squared hinge, with which rare classes are learnt as quickly as the others.
+
+    Where classes exclude each other, cross-entropy makes them compete.
+    """
+
+    def loss(logits: Array, y: Array) -> Array:
+        has = task.indicators(y, logits.shape[-1])
+        hinges = jnp.maximum(jnp.where(has, ABOVE - logits, logits - BELOW), 0) ** 2
+        if isinstance(task, SeveralLabels):
+            return HINGES * task.total(hinges, has)
+        return task.loss(logits, y) + HINGES * jnp.sum(hinges, -1)
+
+    return loss
+
+
+def new_trainer(model: Layer, task: Task, optimizer: RowAdagrad) -> Trainer:
+    if runs_native_kernels(choose_devices(None, local=False)):
+        return FusedTrainer(model, task, optimizer)
+    return Trainer(model, loss=margin_loss(task), optimizer=optimizer, metrics={})
+
+
+class FusedTrainer(Trainer):
+    """Gives what `Trainer` does with row-sparse updates, in one op."""
+
+    _prepares_on_host = True
+
+    def __init__(self, model: Layer, task: Task, optimizer: RowAdagrad) -> None:
+        super().__init__(model, loss=margin_loss(task), optimizer=optimizer, metrics={})
+        exclusive, self._class_weights = isinstance(task, OneLabel), task.class_weights
+        self._settings = Settings(ABOVE, BELOW, HINGES, exclusive, optimizer.peak, optimizer.steps)
+
+    def init(self, key: Array, params: Any = None, state: Any = None, _: Any = None) -> TrainState:
+        step: Any = np.zeros((), np.int32)
+        return TrainState(params, state, self._optimizer.init(params), step)
+
+    def _selector(self, capacities: dict[str, int]) -> Any:
+        return lambda batch: []  # the kernel finds the rows
+
+    def _step(
+        self, before: TrainState, batch: Batch, selections: Sequence[Any], key: Array
+    ) -> tuple[TrainState, Scores]:
+        params, (sums, clock) = before.params, before.opt_state
+        bias, idf = params["1"]["bias"], before.state["0"]["idf"]
+        learnt = (bias, sums["1"]["bias"], clock.count)
+        class_weights = self._class_weights and np.array([self._class_weights], np.float32)
+        bags = Bags(
+            _column(idf), batch.x.ids, _column(batch.x.owners), _column(batch.y),
+            _column(batch.weights), class_weights,
+        )  # fmt: skip
+        rows = (array.reshape(1, -1) for array in learnt)
+        new, scores = bag_step(
+            Learnt(params["0"]["table"], sums["0"]["table"], *rows), bags, self._settings
+        )
+
+        params = {"0": {"table": new.table}, "1": {"bias": new.bias.ravel()}}
+        sums = {"0": {"table": new.accumulators}, "1": {"bias": new.bias_accumulator.ravel()}}
+        step = new.clock.reshape(())
+        after = TrainState(params, before.state, (sums, Clock(step)), step)
+        return after, Scores(scores.ravel(), ("loss",))
+
+
+def _column(array: Array) -> Array:
+    return array.reshape(len(array), -1)
