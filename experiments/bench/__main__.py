@@ -14,7 +14,8 @@ BENCHMARKS = {
     "encoders": "texts to embeddings, beside PyTorch, ONNX Runtime, OpenVINO and CTranslate2",
     "short_runs": "fine-tuning MiniLM, and 140 steps of a transformer, beside PyTorch",
     "text": "the bag classifier on AG News, beside fastText and scikit-learn",
-    "defaults": "the bag classifier's accuracy on tasks of many shapes, beside scikit-learn",
+    "classifiers": "bag, embed and bert on real tasks, beside fastText, an SVM and others",
+    "defaults": "the bag classifier on made-up tasks of shapes that those lack, beside an SVM",
     "scale": "training on a file and predicting from it, at 60,000 and 600,000 rows",
     "charts": "times nothing: draws the README's chart from the results in --out",
 }
@@ -26,14 +27,14 @@ KEEP_MEMORY = {
     "MALLOC_ARENA_MAX": "1",
 }
 # Whole jobs, of which getting memory is a part.
-AS_USERS_RUN = "inference", "encoders", "short_runs", "text", "defaults", "scale"
+AS_USERS_RUN = "inference", "encoders", "short_runs", "text", "classifiers", "defaults", "scale"
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(
         "python -m experiments.bench",
         description="Times jaxnets beside its peers. Run nothing else meanwhile.",
-        epilog="\n".join(f"{name:10} {about}" for name, about in BENCHMARKS.items()),
+        epilog="\n".join(f"{name:11} {about}" for name, about in BENCHMARKS.items()),
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
     parser.add_argument("name", choices=BENCHMARKS)
@@ -43,7 +44,8 @@ def main() -> None:
     parser.add_argument(
         "--data",
         type=Path,
-        help="AG News: a folder with train.csv and test.csv; for short_runs, any labelled file",
+        help="AG News: a folder with train.csv and test.csv; for short_runs, any labelled file; "
+        "for classifiers, the folder of the tasks",
     )
     options = parser.parse_args()
     if options.name not in AS_USERS_RUN and not KEEP_MEMORY.items() <= os.environ.items():

@@ -1,11 +1,13 @@
-"""Charts of the peers' times over ours: one for each benchmark, and the README's of them all."""
+"""The benchmarks' charts, and the README's of them all."""
 
 import argparse
 import json
 import re
 import statistics
 import sys
+from collections.abc import Collection
 from pathlib import Path
+from typing import Any
 
 Ratios = dict[str, dict[str, float]]  # by row, then by peer
 
@@ -31,13 +33,45 @@ def record(path: Path, title: str, ratios: Ratios) -> None:
     _draw(path, title, ratios)
 
 
-def _draw(path: Path, title: str, ratios: Ratios) -> None:
+def _new_figure(height: float) -> Any:
+    """None, with a notice, where there is nothing to draw with."""
     try:
-        import matplotlib
         from matplotlib.figure import Figure
     except ImportError:
         print("No chart: the bench extra installs matplotlib.", file=sys.stderr)
+        return None
+    return Figure((8, height), layout="constrained")
+
+
+def _save(figure: Any, path: Path) -> None:
+    import matplotlib
+
+    figure.axes[0].spines[["top", "right"]].set_visible(False)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with matplotlib.rc_context({"svg.fonttype": "none"}):
+        figure.savefig(path)
+    print(f"Chart: {path}", file=sys.stderr)
+
+
+def accuracy_by_time(
+    path: Path, title: str, points: dict[str, tuple[float, float]], ours: Collection[str]
+) -> None:
+    """Each contestant's seconds and its accuracy in percent."""
+    if not (figure := _new_figure(4)):
         return
+    axes = figure.subplots()
+    for name, point in points.items():
+        label, color = (f"jaxnets {name}", "tab:blue") if name in ours else (name, "tab:gray")
+        axes.scatter(*point, color=color)
+        axes.annotate(label, point, (6, 4), textcoords="offset points", color=color)
+    axes.set_xscale("log")
+    axes.xaxis.set_major_formatter("{x:g} s")
+    axes.margins(0.2, 0.1)
+    axes.set(title=title, xlabel="Whole process, geometric mean", ylabel="Mean accuracy, %")
+    _save(figure, path)
+
+
+def _draw(path: Path, title: str, ratios: Ratios) -> None:
     bars: dict[str, dict[float, float]] = {}
     ticks, y = [], 0.0
     for row in ratios.values():
@@ -46,7 +80,8 @@ def _draw(path: Path, title: str, ratios: Ratios) -> None:
             bars.setdefault(peer, {})[y] = ratio
             y += 1
         y += 0.7
-    figure = Figure((8, 1.2 + 0.16 * y), layout="constrained")
+    if not (figure := _new_figure(1.2 + 0.16 * y)):
+        return
     axes = figure.subplots()
     for peer, own in bars.items():
         drawn = axes.barh(list(own), [ratio - 1 for ratio in own.values()], 0.9, 1, label=peer)
@@ -58,12 +93,9 @@ def _draw(path: Path, title: str, ratios: Ratios) -> None:
     axes.margins(0.1, 0.01)
     axes.axvline(1, color="black", linewidth=0.8)
     axes.invert_yaxis()
-    axes.spines[["top", "right"]].set_visible(False)
     axes.set(title=title, xlabel="The peer's time over ours: right of the line, jaxnets is faster")
     figure.legend(loc="outside lower center", ncols=len(bars), frameon=False)
-    with matplotlib.rc_context({"svg.fonttype": "none"}):
-        figure.savefig(path)
-    print(f"Chart: {path}", file=sys.stderr)
+    _save(figure, path)
 
 
 def headlines(folder: Path) -> Ratios:

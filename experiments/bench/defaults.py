@@ -1,7 +1,8 @@
-"""The `bag` model with no options, beside TF-IDF and a linear SVM, on tasks of many shapes."""
+"""The `bag` model with no options, beside TF-IDF and a linear SVM, on made-up tasks."""
 
 import argparse
 import sys
+import time
 
 from experiments.bench import report, tasks
 
@@ -13,9 +14,10 @@ def main(options: argparse.Namespace) -> None:
         if options.only in name:
             print(name, file=sys.stderr)
             task = make(sources)
-            both = tasks.ours(task), tasks.svm(task)
-            accuracies = [f"{figures['accuracy']:.2%}" for figures in both]
-            sizes = [f"{figures['bytes'] / 1e6:,.1f} MB" for figures in both]
-            rows.append([name, f"{len(task.train):,}", *accuracies, *sizes])
-    header = ["Task", "Rows", report.OURS, "SVM", "Our weights", "The SVM's"]
-    report.print_table(header, rows)
+            row = [name, f"{len(task.train):,}"]
+            for contestant in tasks.ours, tasks.svm:
+                start, figures = time.perf_counter(), contestant(task)
+                seconds, size = time.perf_counter() - start, figures["bytes"] / 1e6
+                row.append(f"{figures['accuracy']:.1%} in {seconds:.1f} s, {size:,.1f} MB")
+            rows.append(row)
+    report.print_table(["Task", "Rows", report.OURS, "SVM"], rows)

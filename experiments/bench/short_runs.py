@@ -17,7 +17,7 @@ from experiments.bench.text import run_process
 RUNS = {
     "Fine-tuning MiniLM, 2,000 rows, 3 epochs": (2000, {"model": "bert", "epochs": 3}),
     "The burn preset, 140 steps": (
-        4480 * 20 // 19,
+        4480 * 10 // 9,
         {"model": "transformer", "preset": "burn", "max_steps": 140},
     ),
 }

@@ -9,7 +9,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
-SIZE, LENGTH, HELD_OUT = 32, 256, 20  # one row in this many
+SIZE, LENGTH = 32, 256
 ENCODER, BURN_TOKENS = "sentence-transformers/all-MiniLM-L6-v2", "google-bert/bert-base-cased"
 
 
@@ -71,8 +71,10 @@ def main() -> None:
     tokenizer.enable_truncation(LENGTH)
     rows = [torch.tensor(encoding.ids) for encoding in tokenizer.encode_batch_fast(texts)]
 
+    every = min(20, max(10, len(rows) // 500))  # one row in so many is held out
+
     def batches(held_out: bool) -> list[Any]:
-        own = [i for i in range(len(rows)) if (i % HELD_OUT == 0) == held_out]
+        own = [i for i in range(len(rows)) if (i % every == 0) == held_out]
         own.sort(key=lambda i: len(rows[i]))
         groups = [own[start : start + SIZE] for start in range(0, len(own), SIZE)]
         padded = (torch.nn.utils.rnn.pad_sequence([rows[i] for i in g], True) for g in groups)

@@ -1,4 +1,4 @@
-"""Classification tasks of many shapes, made from AG News and DBpedia-14, and two ways to do one."""
+"""Made-up tasks of shapes that no real task at hand has, and two ways to do one."""
 
 import collections
 import dataclasses
@@ -51,34 +51,13 @@ def spliced(rows: Rows, count: int) -> Iterator[tuple[str, str]]:
         yield " ".join(first[: len(first) // 2] + second[len(second) // 2 :]), label
 
 
-def _five_words(rows: Rows) -> Rows:
-    return [(" ".join(text.split()[:5]), label) for text, label in rows]
-
-
-def _two_classes(rows: Rows) -> Rows:
-    return [row for row in rows if row[1] in ("Business", "Sci/Tech")]
-
-
-def _unbalanced(rows: Rows) -> Rows:
-    """100 : 25 : 10 : 3."""
-    shares, draw = {"World": 1, "Business": 0.25, "Sports": 0.1, "Sci/Tech": 0.03}, random.Random(0)
-    return [row for row in rows if draw.random() < shares[row[1]]]
-
-
-def _documents(rows: Rows) -> Rows:
-    """Of 25 texts, or 1,000 words. Three texts in ten are sure to be of the document's class."""
-    groups, draw = _by_class(rows), random.Random(0)
-
-    def part(label: str) -> str:
-        return draw.choice(groups[label]) if draw.random() < 0.3 else draw.choice(rows)[0]
-
-    return [(" ".join(part(label) for _ in range(25)), label) for _, label in rows[:3000]]
-
-
-def _pairs(rows: Rows) -> Rows:
-    """Two texts as one, with a class for each ordered pair of classes."""
-    pairs = zip(rows, rows[1:] + rows[:1], strict=True)
-    return [(f"{a[0]} {b[0]}", f"{a[1]} {b[1]}") for a, b in pairs]
+def _made_up(count: int, classes: int, seed: int) -> Rows:
+    """Texts of 30 words from a long-tailed vocabulary, of which 3 are typical of the class."""
+    draw = np.random.default_rng(seed)
+    labels, words = draw.integers(0, classes, count), draw.zipf(1.2, (count, 30)) % 50_000
+    words[:, :3] = 100 + 20 * labels[:, None] + draw.integers(0, 40, (count, 3))
+    rows = zip(draw.permuted(words, axis=1).tolist(), labels.tolist(), strict=True)
+    return [(" ".join(f"w{word}" for word in row), str(label)) for row, label in rows]
 
 
 def _unspaced(rows: Rows) -> Rows:
@@ -89,23 +68,10 @@ def _unspaced(rows: Rows) -> Rows:
     ]
 
 
-def _task(
-    parts: tuple[Rows, Rows], change: Callable[[Rows], Rows] = list, count: int | None = None
-) -> Task:
-    return Task(change(parts[0])[:count], change(parts[1]), change is not _unspaced)
-
-
 TASKS: dict[str, Callable[[Sources], Task]] = {
-    "500 rows": lambda s: _task(s.news, count=500),
-    "500 rows, 14 classes": lambda s: _task(s.pedia, count=500),
-    "two classes": lambda s: _task(s.news, _two_classes, 5000),
-    "five words": lambda s: _task(s.news, _five_words, 20_000),
-    "long documents": lambda s: _task(s.news, _documents),
-    "unbalanced": lambda s: _task(s.news, _unbalanced, 5000),
     "sorted by label": lambda s: Task(sorted(s.pedia[0], key=lambda row: row[1]), s.pedia[1]),
-    "196 classes, few rows": lambda s: _task(s.pedia, _pairs, 1000),
-    "196 classes": lambda s: _task(s.pedia, _pairs),
-    "no spaces": lambda s: _task(s.news, _unspaced, 3000),
+    "no spaces": lambda s: Task(_unspaced(s.news[0][:3000]), _unspaced(s.news[1]), spaced=False),
+    "500 classes": lambda s: Task(_made_up(20_000, 500, 0), _made_up(5000, 500, 1)),
     "600,000 rows": lambda s: Task(list(spliced(s.news[0], 600_000)), s.news[1]),
 }
 

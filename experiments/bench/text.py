@@ -16,6 +16,8 @@ from experiments.bench import charts, report, text_peers
 from experiments.bench.report import OURS
 
 Figures = dict[str, float]
+FLAGS = {OURS: (), f"{OURS}, --max-size 1MB": ("--max-size", "1MB")}
+PEERS = "fastText, 10M buckets", "fastText, 2M buckets", text_peers.SVM
 
 
 def run_process(*arguments: object) -> tuple[str, Figures]:
@@ -31,57 +33,69 @@ def run_process(*arguments: object) -> tuple[str, Figures]:
         return out.read(), {"seconds": seconds, "memory": memory}
 
 
-def _run(name: str, folder: Path, seed: int, out: Path) -> Figures:
-    if name != OURS:
-        output, figures = run_process("-P", text_peers.__file__, name, folder, seed)
-        return figures | json.loads(output)
-    _, figures = run_process(
-        "-m", "experiments.ag_news", "--data", folder, "--seed", seed, "--out", out
-    )
-    return figures | {"accuracy": json.loads((out / "metrics.json").read_text())["test_accuracy"]}
+def installed(peer: str) -> bool:
+    return importlib.util.find_spec(text_peers.PEERS[peer][0]) is not None
 
 
-def _measure(name: str, folder: Path, texts: list[str], run: Path) -> Figures:
-    if name != OURS:
-        return json.loads(run_process("-P", text_peers.__file__, name, folder, 0, "--measure")[0])
-    rate = text_peers.prediction_rate(jn.text.Classifier.load(run).predict, texts)
-    return {"rate": rate, "bytes": sum(path.stat().st_size for path in run.iterdir())}
+def run_peer(*arguments: object) -> Figures:
+    output, figures = run_process("-P", text_peers.__file__, *arguments)
+    return figures | json.loads(output)
+
+
+def scores_of(run: Path) -> Figures:
+    """Under the peers' names for them."""
+    metrics = json.loads((run / "metrics.json").read_text())
+    scores = {key.removeprefix("test_"): value for key, value in metrics.items()}
+    return scores | {"bytes": sum(path.stat().st_size for path in run.iterdir())}
 
 
 def main(options: argparse.Namespace) -> None:
-    data, seeds = jn.datasets.ag_news(options.data), range(options.rounds or 3)
+    data, seeds = jn.datasets.ag_news(options.data), range(options.rounds or 5)
     report.print_setting("jax", "fasttext", "scikit-learn")
     print(
         f"{data.name}: {len(data.train.texts):,} training rows, {len(data.test.texts):,} test rows"
     )
-    peers = [name for name, peer in text_peers.PEERS.items() if importlib.util.find_spec(peer[0])]
-    names = [OURS, *peers]
-    runs: dict[str, list[Figures]] = {name: [] for name in names}
+    peers, files = (
+        list(filter(installed, PEERS)),
+        [data.folder / f"{n}.csv" for n in ("train", "test")],
+    )
+    runs: dict[str, list[Figures]] = {name: [] for name in (*FLAGS, *peers)}
     with tempfile.TemporaryDirectory() as scratch:
         for seed in seeds:
-            for name in names:
-                print(f"{name}, seed {seed}", file=sys.stderr)
-                runs[name].append(_run(name, data.folder, seed, Path(scratch, str(seed))))
-        more = {n: _measure(n, data.folder, data.test.texts, Path(scratch, "0")) for n in names}
+            print(f"seed {seed}", file=sys.stderr)
+            for name, flags in FLAGS.items():
+                out = Path(scratch, f"{name} {seed}")
+                arguments = "--data", data.folder, "--seed", seed, "--out", out, *flags
+                runs[name].append(
+                    run_process("-m", "experiments.ag_news", *arguments)[1] | scores_of(out)
+                )
+            for name in peers:
+                runs[name].append(run_peer(name, *files, seed))
+        more = {name: run_peer(name, *files, 0, "--measure") for name in peers}
+        for name in FLAGS:
+            predict = jn.text.Classifier.load(Path(scratch, f"{name} 0")).predict
+            more[name] = text_peers.prediction_times(predict, data.test.texts)
 
-    seconds = {name: statistics.median(run["seconds"] for run in runs[name]) for name in names}
+    seconds = {name: statistics.median(run["seconds"] for run in own) for name, own in runs.items()}
     rows = [
         [
             name,
-            f"{statistics.fmean(run['accuracy'] for run in runs[name]):.2%}",
-            " ".join(f"{run['accuracy'] * 100:.2f}" for run in runs[name]),
-            f"{seconds[name]:.1f} s",
+            f"{statistics.fmean(run['accuracy'] for run in own):.2%}",
+            f"{min(run['accuracy'] for run in own):.2%}",
+            f"{seconds[name]:.2f} s",
             f"{more[name]['rate']:,.0f}",
-            f"{max(run['memory'] for run in runs[name]) / 1e6:.0f} MB",
-            f"{more[name]['bytes'] / 1e6:.0f} MB",
+            f"{more[name]['alone'] * 1e6:,.0f} µs",
+            f"{max(run['memory'] for run in own) / 1e6:.0f} MB",
+            f"{own[0]['bytes'] / 1e6:.1f} MB",
         ]
-        for name in names
+        for name, own in runs.items()
     ]
-    header = ["", "Accuracy", "By seed", "Whole process", "Texts a second", "Peak memory", "Model"]
-    report.print_table(header, rows)
+    header = "Accuracy", "Worst seed", "Whole process", "Texts a second", "One text", "Peak memory"
+    report.print_table(["", *header, "Saved"], rows)
     if peers:
         ratios = {
             "whole process": {peer: seconds[peer] / seconds[OURS] for peer in peers},
             "prediction": {peer: more[OURS]["rate"] / more[peer]["rate"] for peer in peers},
+            "one text": {peer: more[peer]["alone"] / more[OURS]["alone"] for peer in peers},
         }
         charts.record(options.out / "text.svg", "AG News", ratios)

@@ -1,11 +1,12 @@
-"""A peer's whole process, for the text benchmark: `text_peers.py PEER FOLDER SEED [--measure]`.
+"""A peer's whole process: `text_peers.py PEER TRAIN TEST SEED [--measure]`.
 
-It reads the data, trains and tests, and imports nothing of jaxnets. With `--measure` it also
-times prediction and saves the model, which the timed runs are spared.
+It reads the data, trains, tests and saves, and imports nothing of jaxnets. With `--measure` it also
+times prediction.
 """
 
 import csv
 import functools
+import gzip
 import json
 import os
 import pickle
@@ -16,76 +17,156 @@ import tempfile
 import time
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 Predict = Callable[[list[str]], Any]
-Trained = tuple[Predict, Callable[[Path], Any]]
+ENCODER = "sentence-transformers/all-MiniLM-L6-v2"
 _SPACED = bytes.maketrans(
     f"{string.punctuation}\r\n".encode(), b" " * (len(string.punctuation) + 2)
 )
 
 
-def prediction_rate(predict: Predict, texts: list[str]) -> float:
-    """Texts a second, from raw strings to classes, once warm."""
-    times = []
-    for _ in range(6):
-        start = time.perf_counter()
-        predict(texts)
-        times.append(time.perf_counter() - start)
-    return len(texts) / statistics.median(times[1:])
+class Trained(NamedTuple):
+    predict: Predict  # with several labels, it gives each text a dict of their scores
+    save: Callable[[Path], Any]
+    thresholds: tuple[float, ...] = ()  # for those scores; the best on the test rows counts
 
 
-def _read(path: Path) -> tuple[list[str], list[str]]:
-    with path.open(newline="", encoding="utf-8-sig") as file:
-        rows = [row for row in csv.reader(file) if row]
-    return [f"{row[1]} {row[2]}" for row in rows], [row[0] for row in rows]
+def prediction_times(predict: Predict, texts: list[str]) -> dict[str, float]:
+    """Texts a second in one call, and the seconds for a text alone; from raw strings, once warm."""
+
+    def median(run: Callable[[], Any]) -> float:
+        times = []
+        for _ in range(6):
+            start = time.perf_counter()
+            run()
+            times.append(time.perf_counter() - start)
+        return statistics.median(times[1:]) / len(texts)
+
+    alone = median(lambda: [predict([text]) for text in texts])
+    return {"rate": 1 / median(lambda: predict(texts)), "alone": alone}
+
+
+def read(path: Path) -> tuple[list[str], list[Any]]:
+    """AG News's CSV, or a task's JSON Lines."""
+    if path.suffix == ".csv":
+        with path.open(newline="", encoding="utf-8-sig") as file:
+            rows = [row for row in csv.reader(file) if row]
+        return [f"{row[1]} {row[2]}" for row in rows], [row[0] for row in rows]
+    with gzip.open(path) as lines:
+        records = list(map(json.loads, lines))
+    return [record["text"] for record in records], [record["label"] for record in records]
 
 
 def _fasttext(
-    buckets: int, texts: list[str], labels: list[str], seed: int, scratch: Path
+    texts: list[str], labels: list[Any], seed: int, scratch: Path, **given: Any
 ) -> Trained:
     import fasttext
 
     def clean(text: str) -> str:
         return text.lower().encode().translate(_SPACED).decode()
 
-    def predict(texts: list[str]) -> list[str]:
+    def predict(texts: list[str]) -> list[Any]:
         guesses, _ = model.predict([clean(text) for text in texts])
-        return [guess[0].removeprefix("__label__") for guess in guesses]
+        return [names[guess[0]] for guess in guesses]
 
-    lines = (f"__label__{label} {clean(text)}\n" for text, label in zip(texts, labels, strict=True))
+    def scores(texts: list[str]) -> list[dict[Any, float]]:
+        # Its call for a list of texts gives every label the first one's probability.
+        found = (model.f.predict(clean(text) + "\n", 20, 0.0, "strict") for text in texts)
+        return [{names[mark]: p for p, mark in pairs} for pairs in found]
+
+    several = isinstance(labels[0], list)
+    distinct = {name for own in labels for name in own} if several else {*labels}
+    marks = {name: f"__label__{i}" for i, name in enumerate(sorted(distinct))}
+    names = {mark: name for name, mark in marks.items()}
+    marked = (" ".join(map(marks.__getitem__, own)) if several else marks[own] for own in labels)
+    lines = (f"{mark} {clean(text)}\n" for text, mark in zip(texts, marked, strict=True))
     (path := scratch / "train.txt").write_text("".join(lines), encoding="utf-8")
-    settings = {"dim": 10, "lr": 0.25, "wordNgrams": 2, "epoch": 5, "thread": os.cpu_count()}
-    model = fasttext.train_supervised(str(path), bucket=buckets, seed=seed, verbose=0, **settings)
-    return predict, lambda path: model.save_model(str(path))
+    given |= {"wordNgrams": 2, "thread": os.cpu_count(), "loss": "ova" if several else "softmax"}
+    model = fasttext.train_supervised(str(path), seed=seed, verbose=0, **given)
+    save = lambda path: model.save_model(str(path))  # noqa: E731
+    return Trained(scores if several else predict, save, (0.02, 0.05, 0.1, 0.3, 0.5))
 
 
-def _scikit_learn(texts: list[str], labels: list[str], seed: int, scratch: Path) -> Trained:
+def _svm(texts: list[str], labels: list[Any], seed: int, scratch: Path) -> Trained:
     from sklearn.feature_extraction.text import TfidfVectorizer
+    from sklearn.multiclass import OneVsRestClassifier
     from sklearn.pipeline import make_pipeline
+    from sklearn.preprocessing import MultiLabelBinarizer
     from sklearn.svm import LinearSVC
 
-    features = TfidfVectorizer(ngram_range=(1, 2), sublinear_tf=True)
-    model = make_pipeline(features, LinearSVC(random_state=seed)).fit(texts, labels)
-    return model.predict, lambda path: path.write_bytes(pickle.dumps(model))
+    def scores(texts: list[str]) -> list[dict[Any, float]]:
+        found, names = model.decision_function(texts), binarizer.classes_.tolist()
+        best = (-found).argsort(-1)[:, :20].tolist()
+        return [{names[i]: row[i] for i in own} for row, own in zip(found, best, strict=True)]
+
+    features, svm = (
+        TfidfVectorizer(ngram_range=(1, 2), sublinear_tf=True),
+        LinearSVC(random_state=seed),
+    )
+    if several := isinstance(labels[0], list):
+        labels, svm = (
+            (binarizer := MultiLabelBinarizer()).fit_transform(labels),
+            OneVsRestClassifier(svm),
+        )
+    model = make_pipeline(features, svm).fit(texts, labels)
+    save = lambda path: path.write_bytes(pickle.dumps(model))  # noqa: E731
+    return Trained(scores if several else model.predict, save, (0, -0.25, -0.5, -0.75))
 
 
+def _frozen(texts: list[str], labels: list[Any], seed: int, scratch: Path) -> Trained:
+    from sentence_transformers import SentenceTransformer
+    from sklearn.linear_model import LogisticRegression
+
+    def save(path: Path) -> None:
+        encoder.save(str(path.with_name("encoder")), create_model_card=False)
+        path.write_bytes(pickle.dumps(head))
+
+    encoder = SentenceTransformer(ENCODER, device="cpu", local_files_only=True)
+    head = LogisticRegression(C=10, max_iter=1000).fit(encoder.encode(texts), labels)
+    return Trained(lambda texts: head.predict(encoder.encode(texts)).tolist(), save)
+
+
+_PAPER = functools.partial(_fasttext, dim=10, lr=0.25, epoch=5)  # its authors' settings for AG News
+FASTTEXT, SVM, FROZEN = "fastText", "TF-IDF + SVM", "sentence-transformers"
 # By name, the module that each needs and how to train it. 2 million buckets is fastText's default.
 PEERS: dict[str, tuple[str, Callable[..., Trained]]] = {
-    "fastText, 10M buckets": ("fasttext", functools.partial(_fasttext, 10_000_000)),
-    "fastText, 2M buckets": ("fasttext", functools.partial(_fasttext, 2_000_000)),
-    "scikit-learn": ("sklearn", _scikit_learn),
+    "fastText, 10M buckets": ("fasttext", functools.partial(_PAPER, bucket=10_000_000)),
+    "fastText, 2M buckets": ("fasttext", functools.partial(_PAPER, bucket=2_000_000)),
+    # Those of its tutorial, which suit small sets.
+    FASTTEXT: ("fasttext", functools.partial(_fasttext, dim=50, lr=0.5, epoch=25, bucket=200_000)),
+    SVM: ("sklearn", _svm),
+    FROZEN: ("sentence_transformers", _frozen),
 }
 
 
-def main(peer: str, folder: str, seed: str, *flags: str) -> None:
+def _score(trained: Trained, texts: list[str], labels: list[Any]) -> dict[str, float]:
+    pairs = list(zip(trained.predict(texts), labels, strict=True))
+    if not isinstance(labels[0], list):
+        return {"accuracy": statistics.fmean(guess == label for guess, label in pairs)}
+
+    def micro_f1(threshold: float, at_least_one: bool) -> float:
+        right = total = 0
+        for scores, true in pairs:
+            least = min(threshold, max(scores.values())) if at_least_one else threshold
+            given = {name for name, score in scores.items() if score >= least}
+            right, total = right + len(given & {*true}), total + len(given) + len(true)
+        return 2 * right / total
+
+    first = statistics.fmean(max(scores, key=scores.get) in true for scores, true in pairs)
+    best = max(micro_f1(t, rule) for t in trained.thresholds for rule in (False, True))
+    return {"precision_at_1": first, "micro_f1": best}
+
+
+def main(peer: str, train: str, test: str, seed: str, *flags: str) -> None:
     with tempfile.TemporaryDirectory() as scratch:
-        predict, save = PEERS[peer][1](*_read(Path(folder, "train.csv")), int(seed), Path(scratch))
-        texts, labels = _read(Path(folder, "test.csv"))
-        figures = {"accuracy": statistics.fmean(map(str.__eq__, predict(texts), labels))}
+        trained = PEERS[peer][1](*read(Path(train)), int(seed), Path(scratch))
+        texts, labels = read(Path(test))
+        figures = _score(trained, texts, labels)
+        trained.save(path := Path(scratch, "model"))
+        figures["bytes"] = path.stat().st_size
         if "--measure" in flags:
-            save(path := Path(scratch, "model"))
-            figures |= {"rate": prediction_rate(predict, texts), "bytes": path.stat().st_size}
+            figures |= prediction_times(trained.predict, texts)
     print(json.dumps(figures))
 
 
