@@ -42,8 +42,8 @@ def test_the_regression_is_scikit_learns(monkeypatch):
     y = (x[:, :3] + random.normal(0, 2, (200, 3))).argmax(-1)
     data = TrainingSet.of(["t"] * 200, y, None, None, weights, None)
     head, _ = regression.Regression(x.astype(np.float32), data).fit(np.arange(50))
-    peer = LogisticRegression(C=1 / regression.PENALTY / x.var(0).sum(), tol=1e-9, max_iter=9999)
-    peer.fit(x[50:], y[50:], weights[50:] / weights.mean())
+    peer, penalty = LogisticRegression(tol=1e-9, max_iter=9999), regression.PENALTY * x.var(0).sum()
+    peer.fit(x[50:], y[50:], weights[50:] / weights.mean() / penalty)
     found = jax.nn.softmax(x @ head["weight"] + head["bias"])
     assert_allclose(found, peer.predict_proba(x), atol=2e-3)
 
