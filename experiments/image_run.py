@@ -68,6 +68,6 @@ def _test(trained: checkpoint.Checkpoint, data: Dataset[Images]) -> dict[str, An
     scores, rows = score(data.classes, *names), len(data.train.labels)
     held = rows // HOLD_OUT_ONE_IN
     about = f"{data.name}, trained on {rows - held:,} and validated on {held:,}"
-    print(f"{headline('Test accuracy', scores)} ({about})")
+    print(f"{headline('Test', scores)} ({about})")
     print_by_class(scores)
     return {"dataset": data.name, "train_examples": rows, "validation_examples": held, **scores}
