@@ -11,12 +11,13 @@ from .test_lowering import kernels_in
 pytestmark = pytest.mark.slow
 
 # Only attention's softmax, and a loss over many classes, are large enough for a kernel.
+# A prediction step ends at the logits.
 ATTENTION = {"softmax", "softmax_backward"}, {"softmax"}
 KERNELS = {
     "bag": (set(), set()),
     "lstm": (set(), set()),
     "mnist": (set(), set()),
-    "dense": ({"cross_entropy_reduce", "cross_entropy_backward"}, {"softmax"}),
+    "dense": ({"cross_entropy_reduce", "cross_entropy_backward"}, set()),
 }
 
 
