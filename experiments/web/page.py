@@ -1,6 +1,7 @@
-"""Writes the page's folder: the files of `static`, the model as ONNX, and perhaps the runtime."""
+"""Writes the page's folder: `static` as one file, the model as ONNX, and perhaps the runtime."""
 
 import argparse
+import re
 import shlex
 import shutil
 import sys
@@ -18,6 +19,7 @@ from jaxnets.training import distributed
 from jaxnets.training._checkpointing import CHECKPOINT
 
 STATIC = Path(__file__).parent / "static"
+SCRIPTS = "pixels.js", "pad.js", "display.js", "model.js", "app.js"  # each after those it imports
 SHAPE, CLASSES = (28, 28, 1), list("0123456789")
 WEB_HELP = "a new or empty folder, for a web page on which to draw digits"
 
@@ -67,16 +69,24 @@ def write(run: Path, folder: Path, local_runtime: Path | None) -> None:
     trained = _load(run)
     with new_folder(folder) as draft:
         address = runtime.provide(draft, local_runtime)
-        for file in STATIC.iterdir():
-            shutil.copyfile(file, draft / file.name)
-        index = (STATIC / "index.html").read_text("utf-8")
-        (draft / "index.html").write_text(index.replace("{{runtime}}", address), "utf-8")
+        (draft / "index.html").write_text(_html(address), "utf-8")
         example = np.random.default_rng(0).random((2, *SHAPE), np.float32)
         jn.interop.export_onnx(draft / "model.onnx", *trained, example=example)
     needs = "works offline" if local_runtime else "loads its runtime from a CDN; see --runtime"
     print(printable(f"The page is in {folder}, and {needs}."))
     print("Serve it with this, then open http://127.0.0.1:8000/")
     _show_command("http.server", "8000", "--bind", "127.0.0.1", "--directory", str(folder))
+
+
+def _html(runtime_address: str) -> str:
+    """The page with its style and scripts. These become one module, so their names must differ."""
+
+    def read(name: str) -> str:
+        return (STATIC / name).read_text("utf-8")
+
+    script = re.sub(r"(?m)^import .*;\n", "", "\n".join(map(read, SCRIPTS)))
+    parts = {"runtime": runtime_address, "style": read("style.css"), "script": script}
+    return re.sub(r"\{\{(\w+)\}\}", lambda slot: parts[slot[1]], read("index.html"))
 
 
 def _load(run: Path) -> jn.Checkpoint:

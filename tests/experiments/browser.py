@@ -6,6 +6,8 @@ import http.server
 import os
 import shutil
 import threading
+import time
+from pathlib import Path
 
 import numpy as np
 
@@ -41,7 +43,26 @@ def chromium():
     return webdriver.Chrome(options, service)
 
 
+class Line:
+    """The way to a server. It breaks off the files in `cut`, and delays those after the page."""
+
+    def __init__(self, cut=(), stalled=False):
+        self.cut, self.flowing = set(cut), threading.Event()
+        if not stalled:
+            self.flowing.set()
+
+
 class _Handler(http.server.SimpleHTTPRequestHandler):
+    def __init__(self, *args, line, **kwargs):
+        self.line = line
+        super().__init__(*args, **kwargs)
+
+    def copyfile(self, source, output):
+        name, body = Path(source.name).name, source.read()
+        if self.path != "/":
+            self.line.flowing.wait(60)
+        output.write(body[:1000] if name in self.line.cut else body)
+
     def end_headers(self):
         self.send_header("Access-Control-Allow-Origin", "*")  # as a CDN does
         self.send_header("Cache-Control", "no-store")  # a later server may get the same port
@@ -56,8 +77,8 @@ class _Handler(http.server.SimpleHTTPRequestHandler):
 
 
 @contextlib.contextmanager
-def serving(folder):
-    handler = functools.partial(_Handler, directory=folder)
+def serving(folder, line=None):
+    handler = functools.partial(_Handler, directory=folder, line=line or Line())
     with http.server.ThreadingHTTPServer(("127.0.0.1", 0), handler) as server:
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         try:
@@ -67,22 +88,23 @@ def serving(folder):
 
 
 class Page:
-    """Opens `url`, and waits until it has loaded its model or given up."""
+    """Opens `url`, and by default waits until it has loaded its model or given up."""
 
-    def __init__(self, driver, url, width=1100, height=760, phone=False):
+    def __init__(self, driver, url, width=1100, height=760, phone=False, wait=True):
         self.driver, self.script = driver, driver.execute_script
         self.resize(width, height, phone)
         driver.get(url)
-        self.wait(lambda: "Loading" not in self.text("status"))
+        if wait:
+            self.wait(lambda: "Loading" not in self.text("status"))
 
     def resize(self, width, height, phone=False):
         screen = {"width": width, "height": height, "mobile": phone, "deviceScaleFactor": 1 + phone}
         self.driver.execute_cdp_cmd("Emulation.setDeviceMetricsOverride", screen)
 
-    def wait(self, condition):
+    def wait(self, condition, seconds=60):
         from selenium.webdriver.support.wait import WebDriverWait
 
-        WebDriverWait(self.driver, 60, 0.02).until(lambda _: condition())
+        WebDriverWait(self.driver, seconds, 0.02).until(lambda _: condition())
 
     def element(self, name):
         return self.driver.find_element("id", name)
@@ -91,13 +113,16 @@ class Page:
         """What is visible of it."""
         return self.element(name).text
 
+    def box(self, name):
+        return self.script("return arguments[0].getBoundingClientRect()", self.element(name))
+
     def act(self, actions, pointer="mouse"):
         """WebDriver's input goes through the browser, so the page gets trusted events."""
         source = {"type": "pointer", "id": pointer, "parameters": {"pointerType": pointer}}
         self.driver.execute("actions", {"actions": [source | {"actions": actions}]})
 
     def moves(self, points):
-        box = self.script("return arguments[0].getBoundingClientRect()", self.element("pad"))
+        box = self.box("pad")
         places = (np.array(points) * box["width"] + [box["x"], box["y"]]).round().astype(int)
         return [{"type": "pointerMove", "duration": 0, "x": x, "y": y} for x, y in places.tolist()]
 
@@ -105,10 +130,34 @@ class Page:
         first, *rest = self.moves(points)
         return [first, {"type": "pointerDown", "button": button}, *rest]
 
-    def draw(self, strokes, pointer="mouse"):
+    def _touch(self, places):
+        """Stamps the events 10 ms apart, so the finger is as quick on a busy machine."""
+        first, *rest = [[{"x": x, "y": y}] for x, y in places]
+        events = [("touchStart", first), *[("touchMove", at) for at in rest], ("touchEnd", [])]
+        start = time.time()
+        for i, (kind, points) in enumerate(events):
+            event = {"type": kind, "touchPoints": points, "timestamp": start + i / 100}
+            self.driver.execute_cdp_cmd("Input.dispatchTouchEvent", event)
+
+    def flick(self, points):
+        """A stroke whose finger lifts while it is still moving."""
+        self._touch([(move["x"], move["y"]) for move in self.moves(points)])
+
+    def tap(self, name):
+        box = self.box(name)
+        self._touch([(box["x"] + box["width"] / 2, box["y"] + box["height"] / 2)])
+
+    def ink(self, strokes, pointer="mouse"):
         for stroke in strokes:
             self.act([*self.press(stroke), {"type": "pointerUp", "button": 0}], pointer)
+
+    def read(self):
         self.wait(lambda: self.text("digit") and not self.busy())
+        return self.text("digit")
+
+    def draw(self, strokes, pointer="mouse"):
+        self.ink(strokes, pointer)
+        self.read()
 
     def busy(self):
         return self.element("status").get_attribute("aria-busy") == "true"

@@ -11,8 +11,9 @@ import pytest
 
 import jaxnets as jn
 from experiments.web import runtime
+from experiments.web.page import STATIC
 from jaxnets._errors import InputError
-from tests.experiments.browser import Page, chromium, serving
+from tests.experiments.browser import Line, Page, chromium, serving
 from tests.experiments.drawings import DIGITS, moved, prepared
 from tests.support import ROOT, lacking, real_data, run
 
@@ -109,6 +110,24 @@ def test_a_finger_on_a_phone(driver, url):
     assert page.has_ink()
 
 
+def test_clear_is_in_view_and_off_the_pad(page):
+    for width, height in (1100, 760), (1280, 560), (375, 667), (320, 568), (667, 375):
+        page.resize(width, height)
+        pad, clear = page.box("pad"), page.box("clear")
+        gaps = clear["top"] - pad["bottom"], pad["top"] - clear["bottom"]
+        assert max(gaps) >= 8, (width, height)
+        assert clear["right"] <= width
+        assert clear["bottom"] <= height
+
+
+def test_a_tap_on_clear_counts_straight_after_a_quick_stroke(driver, url):
+    page = Page(driver, url, 375, 667, phone=True)
+    page.flick([[0.5, y] for y in np.linspace(0.1, 0.9, 6)])
+    assert page.has_ink()
+    page.tap("clear")
+    page.wait(lambda: not page.has_ink(), seconds=5)
+
+
 def test_the_chart_follows_a_stroke_and_clear_empties_it(page):
     page.act(page.press([[0.73, 0.2], [0.6, 0.85]]))
     page.wait(lambda: page.text("digit") == "1")
@@ -128,12 +147,14 @@ def test_the_chart_follows_a_stroke_and_clear_empties_it(page):
     assert (page.has_ink(), page.seen().any(), page.text("digit")) == (False, False, "")
 
 
-def test_the_pixels_are_prepared_as_mnists_are(page):
+def test_the_pixels_are_prepared_as_mnists_are(driver):
     random = np.random.default_rng(0)
     scrawls = [random.random((2, 4, 2)).tolist() for _ in range(10)]
     drawings = [*DIGITS, *scrawls, [[[0.1, 0.5], [0.9, 0.5]]]]
     convert = "({toPixels}) => arguments[0].map(strokes => [...toPixels(strokes)])"
-    found = page.script(f"return import('./pixels.js').then({convert})", drawings)
+    with serving(STATIC) as url:
+        driver.get(f"{url}pixels.js")
+        found = driver.execute_script(f"return import('./pixels.js').then({convert})", drawings)
     found = np.reshape(found, (-1, 28, 28)) / 255
     np.testing.assert_allclose(found, [prepared(strokes) for strokes in drawings], atol=0.2)
 
@@ -158,22 +179,58 @@ def test_the_runtime_may_come_from_another_origin(driver, copy, npm):
         assert page.text("digit") == "1"
 
 
+def test_a_drawing_made_before_anything_else_arrives_is_shown_and_then_read(driver, home):
+    line = Line(stalled=True)
+    with serving(home / "page", line) as url:
+        page = Page(driver, url, wait=False)
+        page.ink(DIGITS[7])
+        assert page.has_ink()
+        assert "Loading" in page.text("status")
+        line.flowing.set()
+        assert page.read() == "7"
+
+
+def test_each_download_that_is_cut_can_be_tried_again_with_the_drawing_kept(driver, home):
+    line = Line(cut=["model.onnx"])
+    with serving(home / "page", line) as url:
+        page = Page(driver, url, 375, 667, phone=True)
+        page.ink(DIGITS[7])
+        place = page.box("pad")
+        assert page.text("advice") == "The model did not load. Check your connection and try again."
+        for file in runtime.FILES:
+            line.cut = {file}
+            page.element("retry").click()
+            page.wait(lambda: page.text("advice"))
+            assert page.text("advice").startswith("ONNX Runtime Web did not load. Check your")
+        line.cut = set()
+        page.element("retry").click()
+        assert page.read() == "7"
+        assert (page.text("problem"), page.box("pad")) == ("", place)
+
+
 @pytest.mark.parametrize(
-    ("file", "content", "message"),
+    ("file", "content", "cause"),
     [
-        ("model.onnx", None, "The model could not be loaded from model.onnx"),
-        ("model.onnx", b"not a model", "The model could not be loaded from model.onnx"),
-        (f"runtime/{runtime.SCRIPT}", None, "ONNX Runtime Web could not be loaded"),
-        (f"runtime/{runtime.WASM}", None, "ONNX Runtime Web could not be loaded"),
-        ("pad.js", None, "app.js"),
+        ("model.onnx", None, "model.onnx: HTTP 404"),
+        ("model.onnx", b"not a model", "model.onnx: Can't create a session"),
+        (f"runtime/{runtime.SCRIPT}", None, runtime.SCRIPT),
+        (f"runtime/{runtime.WASM}", None, "runtime/: no available backend"),
     ],
 )
-def test_what_fails_to_load_is_named(file, content, message, driver, copy):
+def test_what_fails_to_load_is_named(file, content, cause, driver, copy):
     (copy / file).write_bytes(content) if content else (copy / file).unlink()
     with serving(copy) as url:
-        assert message in Page(driver, url).text("problem")
+        assert cause in Page(driver, url).text("cause")
+
+
+def test_a_browser_that_cannot_parse_the_script_says_so(driver, copy):
+    index = (copy / "index.html").read_bytes()
+    (copy / "index.html").write_bytes(index.replace(b"class Pad", b"future syntax"))
+    with serving(copy) as url:
+        assert "This page cannot run" in Page(driver, url).text("status")
 
 
 def test_opened_as_a_file_it_says_how_to_serve_it(driver, home):
     page = Page(driver, (home / "page" / "index.html").as_uri())
     assert "python -m http.server 8000 --bind 127.0.0.1" in page.text("problem")
+    assert not page.element("retry").is_displayed()

@@ -1,4 +1,4 @@
-// The chart, the verdict, and the view of the model's input.
+// The chart, the verdict, the view of the model's input, and what has gone wrong.
 
 import { SIZE } from "./pixels.js";
 
@@ -27,6 +27,16 @@ export function showReading(probabilities, otherwise, drawing = false) {
   element("status").textContent = probabilities
     ? `Reads as ${best}, with ${percent(best)}% probability`
     : otherwise;
+}
+
+/** Shows the error in the chart's place, and resolves when the visitor asks to try again. */
+export async function offerRetry({ message, cause }) {
+  element("problem").hidden = false;
+  element("advice").textContent = message;
+  element("cause").textContent = cause ?? "";
+  element("retry").hidden = location.protocol === "file:"; // where it can never succeed
+  await new Promise((resolve) => (element("retry").onclick = resolve));
+  element("problem").hidden = true;
 }
 
 export function showPixels(pixels) {

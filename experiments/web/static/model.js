@@ -2,8 +2,9 @@
 
 import { SIZE } from "./pixels.js";
 
-const failing = (message) => (cause) => {
-  throw new Error(`${message} (${cause.message ?? cause})`, { cause });
+/** The message is for a visitor, and the cause for whoever hosts the page. */
+const failing = (message, url) => (error) => {
+  throw new Error(message, { cause: `${url}: ${error.message ?? error}` });
 };
 
 async function download(url) {
@@ -21,15 +22,21 @@ function softmax(logits) {
 }
 
 /** Resolves to an async function from 784 bytes to ten probabilities. */
-export async function loadModel(runtimeUrl, modelUrl) {
-  const noRuntime = failing(
-    `ONNX Runtime Web could not be loaded from ${new URL(".", runtimeUrl)}. ` +
-      "Check the connection and reload, or write the page again with --runtime for offline use.",
-  );
-  const noModel = failing(`The model could not be loaded from ${modelUrl}. Write the page again.`);
+export async function loadModel(runtimeUrl, modelUrl, attempt) {
+  if (location.protocol === "file:") {
+    throw new Error(
+      "Browsers do not load a model from a file. In this page's folder, run " +
+        "“python -m http.server 8000 --bind 127.0.0.1”, then open http://127.0.0.1:8000/",
+    );
+  }
+  const advice = "Check your connection and try again.";
+  const noRuntime = failing(`ONNX Runtime Web did not load. ${advice}`, new URL(".", runtimeUrl));
+  const noModel = failing(`The model did not load. ${advice}`, modelUrl);
 
   const [ort, bytes] = await Promise.all([
-    import(runtimeUrl).catch(noRuntime),
+    // A browser may remember that an import failed, and the runtime remembers that its WebAssembly
+    // did. Under a new address both start afresh.
+    import(attempt ? `${runtimeUrl}?attempt=${attempt}` : runtimeUrl).catch(noRuntime),
     download(modelUrl).catch(noModel),
   ]);
   ort.env.wasm.numThreads = 1; // threads need headers that a plain file server does not send
@@ -43,6 +50,6 @@ export async function loadModel(runtimeUrl, modelUrl) {
     return session
       .run({ x: new ort.Tensor("float32", values, [1, SIZE, SIZE, 1]) })
       .then(({ y }) => softmax(y.data))
-      .catch(failing("The model could not be run. Write the page again."));
+      .catch(failing("The model could not read your drawing.", modelUrl));
   };
 }

@@ -1,6 +1,6 @@
 // The drawing surface. It keeps strokes, not pixels, so they survive a resize or a change of theme.
 
-const PEN = 0.045; // of the pad's width
+const INK_WIDTH = 0.045; // of the pad's width
 
 export class Pad {
   /** Lists of [x, y], from 0 to 1. */
@@ -13,6 +13,8 @@ export class Pad {
     this.#canvas = canvas;
     this.#onChange = onChange;
     canvas.addEventListener("pointerdown", (event) => this.#begin(event));
+    // Or Chromium takes a quick stroke for a fling, and spends the next tap on stopping it.
+    canvas.addEventListener("touchmove", (event) => event.preventDefault(), { passive: false });
     // On the window, because a stroke may leave the pad and end there.
     addEventListener("pointermove", (event) => this.#extend(event));
     addEventListener("pointerup", (event) => this.#end(event));
@@ -70,7 +72,7 @@ export class Pad {
     const size = Math.round(this.#canvas.clientWidth * devicePixelRatio);
     this.#canvas.width = this.#canvas.height = size; // also erases it
     const context = this.#canvas.getContext("2d");
-    context.lineWidth = PEN * size;
+    context.lineWidth = INK_WIDTH * size;
     context.lineCap = context.lineJoin = "round";
     context.strokeStyle = getComputedStyle(this.#canvas).color;
     for (const stroke of this.strokes) {
