@@ -28,6 +28,37 @@ DIGITS = [
 ]
 
 
+def flagged_one(flag, angle, slant, foot):
+    """A 1 as in much of Europe: up the flag, then down the stem, and perhaps a foot.
+
+    The flag's length is a share of the stem's height. It leaves the stem at `angle` degrees, and
+    the stem leans right by `slant` degrees.
+    """
+    height, (lean, turn) = 0.7, np.radians([slant, slant + angle])
+    top = np.array([0.65, 0.15])
+    base = top + height * np.array([-np.tan(lean), 1])
+    tip = top + flag * height * np.array([-np.sin(turn), np.cos(turn)])
+    serif = base + np.array([[-0.16, 0], [0.16, 0]])
+    return [np.array([tip, top, base]).tolist(), *[serif.tolist()] * foot]
+
+
+def seven(rise, slant, crossed):
+    """Its bar rises to the right by `rise` degrees, and its stem leans right by `slant` degrees."""
+    corner = np.array([0.73, 0.2])
+    start = corner + 0.42 * np.array([-1, np.tan(np.radians(rise))])
+    base = corner + 0.65 * np.array([-np.tan(np.radians(slant)), 1])
+    crossbar = (corner + base) / 2 + np.array([[-0.16, 0], [0.16, 0]])
+    return [np.array([start, corner, base]).tolist(), *[crossbar.tolist()] * crossed]
+
+
+FLAGGED_ONES = [
+    # A third have a foot, spread evenly over the flags, the angles and the slants.
+    flagged_one([0.35, 0.5, 0.65][i], [25, 35, 45][j], [-3, 3, 10][k], foot=(i + j + k) % 3 == 0)
+    for i, j, k in itertools.product(range(3), repeat=3)
+]
+SEVENS = list(itertools.starmap(seven, itertools.product([-8, 0, 10], [10, 18, 26], [False, True])))
+
+
 def moved(strokes, scale, x, y):
     return [(np.array(stroke) * scale + [x, y]).tolist() for stroke in strokes]
 
