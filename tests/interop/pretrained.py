@@ -10,6 +10,7 @@ ENCODERS = MINILM, "google-bert/bert-base-uncased", "distilbert/distilbert-base-
 WHOLE = CROSS_ENCODER, SST2, "FacebookAI/roberta-base"
 WORDPIECES = *ENCODERS, "google-bert/bert-base-cased"
 OTHER_TOKENIZERS = "FacebookAI/roberta-base", "FacebookAI/xlm-roberta-base"
+RESNET = "timm/resnet18.a1_in1k"
 
 if __name__ == "__main__":
     for name in dict.fromkeys((*WORDPIECES, *WHOLE, *OTHER_TOKENIZERS)):
@@ -18,3 +19,4 @@ if __name__ == "__main__":
         if name in (*ENCODERS, *WHOLE):
             _hub.fetch(name, "model.safetensors")
     jn.text.Encoder.load(MINILM)
+    _hub.fetch(RESNET, "model.safetensors")
