@@ -9,6 +9,7 @@ BENCHMARKS = {
     "reduce": "sums and other reductions, beside XLA, PyTorch and NumPy",
     "attention": "attention with and without a causal mask, beside XLA and PyTorch",
     "rnn": "LSTM and GRU, beside PyTorch and Flax",
+    "convolution": "whole convolutional networks, beside PyTorch and ONNX Runtime",
     "inference": "Predictor on small dense networks, beside ONNX Runtime and others",
     "training": "the steps of a transformer on AG News, beside PyTorch and Flax",
     "encoders": "texts to embeddings, beside PyTorch, ONNX Runtime, OpenVINO and CTranslate2",
@@ -27,7 +28,9 @@ KEEP_MEMORY = {
     "MALLOC_ARENA_MAX": "1",
 }
 # Whole jobs, of which getting memory is a part.
-AS_USERS_RUN = "inference", "encoders", "short_runs", "text", "classifiers", "defaults", "scale"
+AS_USERS_RUN = (
+    "convolution", "inference", "encoders", "short_runs", "text", "classifiers", "defaults", "scale"
+)  # fmt: skip
 
 
 def main() -> None:

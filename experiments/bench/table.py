@@ -58,11 +58,11 @@ def run(
         rate = f"{(heat.flops or heat.bytes_moved) / ours / 1e9:.0f}"
         figures = {OURS: f"{ours * 1e3:.3f}", "GFLOP/s" if heat.flops else "GB/s": rate}
         figures |= {"Of floor": f"{min(passes) / ours:.0%}"} if passes else {}
-        peers = [f"{seconds * 1e3:.3f} ({seconds / ours:.2f}x)" for seconds in times.values()]
-        rows.append([f"{op} {shape}", *figures.values(), *peers])
+        figures |= {peer: f"{t * 1e3:.3f} ({t / ours:.2f}x)" for peer, t in times.items()}
+        rows.append({"Op": f"{op} {shape}"} | figures)
     if not rows:
         sys.exit(f"No row contains {options.only!r}.")
-    report.print_table(["Op", *figures, *times], rows)
+    _print_rows(rows)
     _print_means(ratios)
     if any(compile_seconds):
         print(f"Compiling took jaxnets a median {statistics.median(compile_seconds) * 1e3:.0f} ms.")
@@ -76,7 +76,14 @@ def _print_means(ratios: dict[tuple[str, str], dict[str, float]]) -> None:
     for op in dict.fromkeys(op for op, _ in ratios):
         group = [row for key, row in ratios.items() if key[0] == op]
         best = [min(row.values()) for row in group]
-        columns = [*([row[peer] for row in group] for peer in group[0]), best]
-        means = [*map(statistics.geometric_mean, columns), min(best)]
-        rows.append([op, *(f"{mean:.2f}x" for mean in means)])
-    report.print_table(["Geometric mean", *group[0], "Fastest peer", "Worst shape"], rows)
+        columns = {peer: [row[peer] for row in group] for peer in group[0]}
+        columns |= {"Fastest peer": best, "Worst shape": [min(best)]}
+        means = {key: f"{statistics.geometric_mean(each):.2f}x" for key, each in columns.items()}
+        rows.append({"Geometric mean": op} | means)
+    _print_rows(rows)
+
+
+def _print_rows(rows: list[dict[str, str]]) -> None:
+    """A peer that sits an op out leaves a blank."""
+    header = list(dict.fromkeys(key for row in [max(rows, key=len), *rows] for key in row))
+    report.print_table(header, [[row.get(key, "") for key in header] for row in rows])
