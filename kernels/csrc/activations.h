@@ -2,7 +2,7 @@
 // NaN.
 #pragma once
 
-#include "simd.h"
+#include "spans.h"
 
 namespace jaxnets {
 namespace {
@@ -39,7 +39,10 @@ JN_INLINE Vec cumulative_normal(Vec x) {
   return u < 5.6f * 5.6f ? near : x > 0.0f ? splat(1.0f) : Vec{};
 }
 
-// Calls f with the function of this number: its place in `NAMES` there.
+// A function's number is its place in `NAMES` there.
+constexpr int kRelu = 1, kGelu = 2, kSilu = 4, kLeakyRelu = 14;
+
+// Calls f with the function of this number.
 template <class F>
 JN_INLINE void with_activation(int number, float slope, const F& f) {
 #define JN_CASE(number, value) \
@@ -64,6 +67,36 @@ JN_INLINE void with_activation(int number, float slope, const F& f) {
     JN_CASE(15, smaller(splat(1.0f), larger(Vec{}, slope * x + 0.5f)));
   }
 #undef JN_CASE
+}
+
+__attribute__((noinline)) inline void activate(float* y, Index count, int number, float slope) {
+  with_activation(number, slope, [&](auto f) JN_LAMBDA {
+    for_vectors(count, [=](auto at) JN_LAMBDA { at.set(y, f(at(y))); });
+  });
+}
+
+JN_INLINE Vec gelu_slope(Vec x) {
+  return cumulative_normal(x) + 0.398942280f * x * exp_bounded(-0.5f * x * x);
+}
+
+// Calls f(function, pull_back), where pull_back(g, x) is g times the derivative at x. It knows the
+// functions in `FUSED_IN_TRAINING` there.
+template <class F>
+JN_INLINE void with_derivative(int number, float slope, const F& f) {
+  if (number == kGelu) {
+    f([](Vec x) JN_LAMBDA { return x * cumulative_normal(x); },
+      [](Vec g, Vec x) JN_LAMBDA { return g * gelu_slope(x); });
+  } else if (number == kSilu) {
+    f([](Vec x) JN_LAMBDA { return x * sigmoid(x); },
+      [](Vec g, Vec x) JN_LAMBDA { return g * sigmoid(x) * (1.0f + x * (1.0f - sigmoid(x))); });
+  } else if (number == kRelu) {
+    f([](Vec x) JN_LAMBDA { return larger(Vec{}, x); },
+      [](Vec g, Vec x) JN_LAMBDA { return x > 0.0f ? g : Vec{}; });
+  } else {
+    const float below = number == kLeakyRelu ? slope : 1;
+    f([=](Vec x) JN_LAMBDA { return x >= 0.0f ? x : below * x; },
+      [=](Vec g, Vec x) JN_LAMBDA { return x >= 0.0f ? g : below * g; });
+  }
 }
 
 }  // namespace

@@ -35,7 +35,7 @@ struct RowsOf {
   Index stride;
 
   T* operator[](Index row) const { return data + row * stride; }
-  static constexpr Index pitch() { return 1; }  // between the elements of a row
+  static constexpr Index offset(Index k) { return k; }  // of an element within its row
   RowsOf from(Index row) const { return {data + row * stride, stride}; }
   operator RowsOf<const T>() const { return {data, stride}; }
 };
@@ -46,7 +46,7 @@ struct ColumnsOf {
   Index stride;
 
   const float* operator[](Index row) const { return data + row; }
-  Index pitch() const { return stride; }
+  Index offset(Index k) const { return k * stride; }
   ColumnsOf from(Index row) const { return {data + row, stride}; }
 };
 
@@ -58,9 +58,18 @@ struct ListedRows {
   const Index* numbers;
 
   T* operator[](Index row) const { return data + numbers[row] * stride; }
-  static constexpr Index pitch() { return 1; }
+  static constexpr Index offset(Index k) { return k; }
   ListedRows from(Index row) const { return {data, stride, numbers + row}; }
   ListedRows from_column(Index column) const { return {data + column, stride, numbers}; }
+};
+
+// Element (i, k) is data[rows[i] + columns[k]]. The windows of an image form such a matrix.
+struct Gathered {
+  const float* data;
+  const Index *rows, *columns;
+
+  const float* operator[](Index row) const { return data + rows[row]; }
+  Index offset(Index k) const { return columns[k]; }
 };
 
 // Lists the rows from `first` to `last` that `mask` keeps, or all if it is null. Gives their count.
@@ -161,31 +170,38 @@ class Matrix {
   // A view of some rows. Only one that begins with the first row has the bias.
   Matrix rows(Index first, Index count) const {
     Matrix view = *this;
-    view.depth = count, view.data_ += first * kStrip;
+    view.depth = count, view.data_ += first * kStrip, view.has_bias_ &= !first;
     return view;
   }
 
+  // A view that neither reads nor writes the line of the bias.
+  Matrix unbiased() const {
+    Matrix view = *this;
+    view.has_bias_ = false;
+    return view;
+  }
+
+  float* element(Index k, Index column) const { return top(column) + (k + 1) * kStrip; }
+
   void clear_row(Index k) const {
-    for (Index j = 0; j < width; j += kLanes) store(top(j) + (k + 1) * kStrip, Vec{});
+    for (Index j = 0; j < width; j += kLanes) store(element(k, j), Vec{});
   }
 
   // From `depth` rows of `width`. A null bias is zeros.
   template <class Rows>
   void pack(Rows weights, const float* bias) const {
-    for (Index k = -1; k < depth; ++k) {
+    for (Index k = -has_bias_; k < depth; ++k) {
       const float* row = k < 0 ? bias : weights[k];
-      for_vectors(width, [&](auto at) JN_LAMBDA {
-        store(top(at.offset) + (k + 1) * kStrip, row ? at(row) : Vec{});
-      });
+      for_vectors(width,
+                  [&](auto at) JN_LAMBDA { store(element(k, at.offset), row ? at(row) : Vec{}); });
     }
   }
 
   // From `width` rows of `depth`, with no bias.
   void pack_transposed(RowsOf<const float> weights) const {
-    clear_row(-1);
-    transpose_rows(weights, width, depth, [local = *this](Index k, Index j) JN_LAMBDA {
-      return local.top(j) + (k + 1) * kStrip;
-    });
+    if (has_bias_) clear_row(-1);
+    transpose_rows(weights, width, depth,
+                   [local = *this](Index k, Index j) JN_LAMBDA { return local.element(k, j); });
   }
 
   // out = a @ this + bias, or with `adding`, out += a @ this, in the columns from `begin`, which
@@ -249,17 +265,17 @@ class Matrix {
       Vec sums[kRows][kVectors];
       repeat<kRows * kVectors>([&](int i) JN_LAMBDA {
         sums[i / kVectors][i % kVectors] =
-            adding ? Vec{} : load(b + local.offset(i % kVectors * kLanes));
+            adding || !local.has_bias_ ? Vec{} : load(b + local.offset(i % kVectors * kLanes));
       });
       const auto step = [&](Index k) JN_LAMBDA {
         b += kStrip;
+        const Index at = a.offset(k);
         // The operands along the tile's shorter side stay in registers while the others pass.
         constexpr int kShorter = lesser(kRows, kVectors);
         repeat<kRows * kVectors>([&](int i) JN_LAMBDA {
           const int r = kRows < kVectors ? i % kShorter : i / kShorter;
           const int s = kRows < kVectors ? i / kShorter : i % kShorter;
-          multiply_add(sums[r][s], splat(left[r][k * a.pitch()]),
-                       load(b + local.offset(s * kLanes)));
+          multiply_add(sums[r][s], splat(left[r][at]), load(b + local.offset(s * kLanes)));
         });
       };
       Index k = 0;
@@ -290,6 +306,7 @@ class Matrix {
 
   float* data_;
   Index strip_floats_;
+  bool has_bias_ = true;
 };
 
 // The driver: `out = left @ weights`, for the `rows` that `left` and `out` list.

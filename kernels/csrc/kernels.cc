@@ -5,10 +5,13 @@
 #ifndef JAXNETS_INT8_ONLY
 #include "ops/attention.h"
 #include "ops/bag.h"
+#include "ops/batch_norm.h"
+#include "ops/convolution.h"
 #include "ops/cross_entropy.h"
 #include "ops/dense_stack.h"
 #include "ops/gelu.h"
 #include "ops/layer_norm.h"
+#include "ops/pooling.h"
 #include "ops/recurrence.h"
 #include "ops/reductions.h"
 #include "ops/softmax.h"
@@ -39,6 +42,12 @@ extern const Kernel kKernels[] = {
     {"dense", dense},
     {"dense_stack", dense_stack},
     {"weight_gradient", weight_gradient},
+    {"convolution", convolution},
+    {"convolution_weight_gradient", convolution_weight_gradient},
+    {"pool", pool},
+    {"pool_backward", pool_backward},
+    {"batch_norm", batch_norm},
+    {"batch_norm_backward", batch_norm_backward},
     {"bag_step", bag_step},
     {"lstm", recur<Lstm>},
     {"lstm_backward", recur_backward<Lstm>},

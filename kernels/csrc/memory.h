@@ -114,6 +114,9 @@ JN_INLINE void store(Bfloat16* p, Vec v) {
 
 JN_INLINE void prefetch(const void* p) { __builtin_prefetch(p, 0, 2); }  // to the second cache
 
+// For a pass through memory in order, since the hardware's prefetching stops at each page's end.
+JN_INLINE void prefetch_ahead(const float* p) { __builtin_prefetch(p + 512); }
+
 // An ordinary store first reads the cache line that it writes; this one does not. `p` is aligned.
 JN_INLINE void store_past_cache(float* p, Vec v) {
 #if defined(JN_AVX512)

@@ -16,6 +16,7 @@ struct Place {
   JN_INLINE auto operator()(const T* p) const {
     return kRagged ? load(p + offset, count) : load(p + offset);
   }
+  JN_INLINE Vec streaming(const float* p) const { return prefetch_ahead(p + offset), (*this)(p); }
   JN_INLINE void set(float* p, Vec v) const {
     kRagged ? store(p + offset, v, count) : store(p + offset, v);
   }
@@ -31,6 +32,11 @@ JN_INLINE void for_vectors(Index length, const F& f) {
 
 JN_INLINE void copy(const float* from, float* to, Index length) {
   for_vectors(length, [=](auto at) JN_LAMBDA { at.set(to, at(from)); });
+}
+
+JN_INLINE float* fill(float* to, Index length, float value) {
+  for_vectors(length, [=](auto at) JN_LAMBDA { at.set(to, splat(value)); });
+  return to;
 }
 
 JN_INLINE void add(const float* from, float* to, Index length) {

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "call.h"
-#include "simd.h"
+#include "spans.h"
 
 namespace jaxnets {
 namespace {
@@ -10,6 +10,25 @@ namespace {
 // Less work than this is done before a sleeping thread wakes.
 constexpr Index kTaskElements = 1 << 15;
 constexpr Index kTaskProducts = 1 << 18;  // multiply-adds
+
+constexpr Index clamp(Index value, Index low, Index high) {
+  return greater(low, lesser(value, high));
+}
+
+// The numbers from `begin` up to `end`.
+struct Range {
+  Index begin, end;
+
+  Index size() const { return end - begin; }
+  // One of `count` parts of nearly equal size.
+  Range part(Index i, Index count) const {
+    return {begin + size() * i / count, begin + size() * (i + 1) / count};
+  }
+};
+
+inline Index* scratch_indices(const Call& call, Index count) {
+  return reinterpret_cast<Index*>(call.scratch(2 * count));
+}
 
 // How many threads are worth waking for this many multiply-adds, in at most this many pieces.
 inline Index count_workers(const Call& call, Index pieces, Index products) {
@@ -30,6 +49,38 @@ template <class F>
 void parallel_for(const Call& call, Index count, const F& f) {
   share_out(call, lesser<Index>(call.threads(), count), count, [&](Index, Index i) { f(i); });
 }
+
+// A sum that is cut into runs of its terms, so that threads can share a small result. Each run has
+// its own copy of that. Their count must depend on the shapes alone, for the rounding to do so.
+class Runs {
+ public:
+  static constexpr Index kPieces = 8;  // of work, that are worth having
+
+  Runs(const Call& call, float* result, Index size, Index count)
+      : count(count),
+        call_(call),
+        result_(result),
+        others_(call.scratch((count - 1) * size)),
+        size_(size) {}
+
+  float* sums(Index run) const { return run ? others_ + (run - 1) * size_ : result_; }
+
+  void add_up() const {
+    const Index tasks = ceil_div(size_ * (count - 1), 2 * kTaskElements);
+    parallel_for(call_, tasks, [&](Index task) {
+      const Range part = Range{0, size_}.part(task, tasks);
+      for (Index run = 1; run < count; ++run)
+        add(sums(run) + part.begin, result_ + part.begin, part.size());
+    });
+  }
+
+  const Index count;
+
+ private:
+  const Call& call_;
+  float *const result_, *const others_;
+  const Index size_;
+};
 
 }  // namespace
 }  // namespace jaxnets

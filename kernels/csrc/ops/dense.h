@@ -64,11 +64,7 @@ class DenseGroup {
  private:
   // The activation and the residual, for part of a row that lies at this offset in the result.
   __attribute__((noinline)) void finish(float* y, Index offset, Index count) const {
-    if (activation_) {
-      with_activation(activation_, slope_, [&](auto f) JN_LAMBDA {
-        for_vectors(count, [=](auto at) JN_LAMBDA { at.set(y, f(at(y))); });
-      });
-    }
+    if (activation_) activate(y, count, activation_, slope_);
     if (const float* residual = operand<float>(6, offset)) add(residual, y, count);
   }
 

@@ -28,9 +28,7 @@ void gelu(const Call& call) {
 
 // (g, x) -> the gradient at x
 void gelu_backward(const Call& call) {
-  elementwise(call, [](Vec g, Vec x) JN_LAMBDA {
-    return g * (cumulative_normal(x) + 0.398942280f * x * exp_bounded(-0.5f * x * x));
-  });
+  elementwise(call, [](Vec g, Vec x) JN_LAMBDA { return g * gelu_slope(x); });
 }
 
 }  // namespace

@@ -13,20 +13,18 @@ namespace {
 // (g, x, mask?) -> (groups, inputs, outputs), from (groups, rows, outputs), (groups, rows, inputs)
 // and booleans (groups, rows, 1)
 void weight_gradient(const Call& call) {
-  constexpr Index kDepth = 256, kBand = 256, kHeight = 96, kMostRuns = 8, kLarge = 1 << 16;
+  constexpr Index kDepth = 256, kBand = 256, kHeight = 96, kLarge = 1 << 16;
   const Array &g = call.operands[0], &x = call.operands[1];
   const Index groups = g.dims[0], rows = g.dims[1], outputs = g.dims[2], inputs = x.dims[2];
   const Index bands = ceil_div(outputs, kBand), size = inputs * outputs;
   const Index band = round_up(ceil_div(outputs, bands), kStrip);
   const Index runs =
-      lesser(lesser(kMostRuns, ceil_div(kLarge, groups * size)), ceil_div(rows, kDepth));
+      lesser(lesser(Runs::kPieces, ceil_div(kLarge, groups * size)), ceil_div(rows, kDepth));
   const Index wanted = ceil_div<Index>(4 * call.threads(), groups * bands * runs);
   const Index slabs = lesser(wanted, ceil_div<Index>(inputs, 192));
   const Index pieces = groups * bands * runs * slabs;
   const Index workers = count_workers(call, pieces, g.elements * inputs);
-  float* const result = floats(call.results[0]);
-  float* const partial = call.scratch((runs - 1) * groups * size);
-  const auto total = [&](Index run) { return run ? partial + (run - 1) * groups * size : result; };
+  const Runs totals(call, floats(call.results[0]), groups * size, runs);
   const auto* const mask = static_cast<const bool*>(call.operands[2].data);
 
   const Index packed = Matrix::floats(lesser(rows, kDepth), band),
@@ -52,13 +50,13 @@ void weight_gradient(const Call& call) {
         const Index height = lesser(kHeight, bottom - top);
         transpose_rows(ListedRows<float>{floats(x) + top, inputs, numbers}, depth, height,
                        [=](Index i, Index k) JN_LAMBDA { return left[i] + k; });
-        const ListedRows<float> sums{total(run) + group * size + top * outputs + column, outputs,
-                                     every};
+        const ListedRows<float> sums{totals.sums(run) + group * size + top * outputs + column,
+                                     outputs, every};
         block.multiply(Matrix::Left{left.data, left.stride, every}, height, sums, 0, width, adding);
       }
     }
   });
-  for (Index run = 1; run < runs; ++run) add(total(run), result, groups * size);
+  totals.add_up();
 }
 
 }  // namespace

@@ -1,0 +1,209 @@
+// Where the windows of a convolution or a pooling lie. Images are (batch, height, width, channels),
+// and a sequence is an image one pixel wide.
+#pragma once
+
+#include "gemm.h"
+
+namespace jaxnets {
+namespace {
+
+// Rounds up, also below zero.
+constexpr Index ceil_signed(Index a, Index b) { return a > 0 ? ceil_div(a, b) : a / b; }
+
+// One axis of the windows, as `Window` in `_windows.py`. Its stride or its spread is 1.
+//
+// A transposed convolution sets its inputs `spread` apart, with zeros between. To skip those, the
+// outputs are taken in phases: output `step * spread + phase` has only the taps of that phase, and
+// each of them reads input `step * stride + shift(tap)`.
+struct Axis {
+  Index inputs, outputs, taps, stride, dilation, spread, before;
+
+  Index phase(Index tap) const { return shift(tap) * spread - (tap * dilation - before); }
+  Index shift(Index tap) const { return ceil_signed(tap * dilation - before, spread); }
+  Index steps(Index phase = 0) const { return ceil_signed(outputs - phase, spread); }
+  // The inputs that these steps read, padding included.
+  Range reach(Range steps) const {
+    return {steps.begin * stride + shift(0), (steps.end - 1) * stride + shift(taps - 1) + 1};
+  }
+  bool holds(Range range) const { return range.begin >= 0 && range.end <= inputs; }
+  Range inside(Range range) const {
+    return {clamp(range.begin, 0, inputs), clamp(range.end, 0, inputs)};
+  }
+};
+
+struct Windows {
+  // `settings` is int32 (2, 5): for each axis, the last five fields of `Axis`.
+  Windows(const Array& x, const Array& y, const Array& settings)
+      : images(x.dims[0]), inputs(x.dims[3]), outputs(y.dims[3]) {
+    for (int d = 0; d < 2; ++d) {
+      const int32_t* s = static_cast<const int32_t*>(settings.data) + 5 * d;
+      (d ? across : down) = {x.dims[d + 1], y.dims[d + 1], s[0], s[1], s[2], s[3], s[4]};
+    }
+  }
+
+  Index taps() const { return down.taps * across.taps; }
+  Index pixels() const { return images * down.outputs * across.outputs; }
+  Index input_pixel(Index image, Index row, Index column) const {
+    return (image * down.inputs + row) * across.inputs + column;
+  }
+  Index output_pixel(Index image, Index row, Index column) const {
+    return (image * down.outputs + row) * across.outputs + column;
+  }
+
+  Index images, inputs, outputs;  // the last two are channels
+  Axis down, across;
+};
+
+// Cuts a batch into patches of about `pixels` steps: a few whole images, or a band of one's rows.
+class Patches {
+ public:
+  Patches(const Windows& windows, Index pixels)
+      : images_{0, windows.images}, steps_{0, windows.down.steps()} {
+    const Index rows = ceil_div(pixels, windows.across.steps());
+    bands_ = ceil_div(steps_.end, rows);
+    stacks_ = ceil_div(images_.end, greater<Index>(1, rows / steps_.end));
+  }
+
+  Index count() const { return stacks_ * bands_; }
+  Range images(Index patch) const { return images_.part(patch / bands_, stacks_); }
+  Range steps(Index patch) const { return steps_.part(patch % bands_, bands_); }
+  Index most_images() const { return ceil_div(images_.end, stacks_); }
+  Index most_steps() const { return ceil_div(steps_.end, bands_); }
+
+ private:
+  Range images_, steps_;
+  Index stacks_, bands_;
+};
+
+// One worker's view of a patch, in which every tap of every pixel can be read without a check. It
+// is the input itself unless the patch touches the padding; then it is a padded copy.
+class Patch {
+ public:
+  Patch(const Call& call, const Windows& windows, const Patches& patches, const float* x)
+      : w_(windows), patches_(patches), x_(x), columns_(w_.across.reach({0, w_.across.steps()})) {
+    if (w_.across.holds(columns_)) columns_ = {0, w_.across.inputs};
+    const Index images = patches.most_images(), steps = patches.most_steps();
+    tap_rows_ = scratch_indices(call, w_.down.taps);
+    const bool copies = !is_unpadded({0, w_.down.steps()});
+    copy_ = call.scratch(copies ? images * lay_out_rows(steps) * row_floats() : 0);
+    sources = scratch_indices(call, images * steps * w_.across.steps());
+    targets = scratch_indices(call, images * steps * w_.across.steps());
+    taps = scratch_indices(call, w_.taps());
+    tap_offsets = scratch_indices(call, w_.taps());
+  }
+
+  // Calls f() for each phase of this patch that has pixels, with the public fields set.
+  template <class F>
+  void for_phases(Index patch, const F& f) {
+    if (patch != patch_) open(patch);
+    for (Index down = 0; down < w_.down.spread; ++down) {
+      for (Index across = 0; across < w_.across.spread; ++across) {
+        if (list(down, across)) f();
+      }
+    }
+  }
+
+  // Tap t of pixel p begins at data[sources[p] + tap_offsets[t]]. It is the window's tap taps[t],
+  // and the output's pixel targets[p].
+  const float* data;
+  Index *sources, *targets, *taps, *tap_offsets;
+  Index pixel_count, tap_count;
+
+ private:
+  Index row_floats() const { return columns_.size() * w_.inputs; }
+  Index rows_of_a_tap(Index steps) const { return (steps - 1) * w_.down.stride + 1; }
+
+  bool is_unpadded(Range steps) const {
+    return w_.across.holds(columns_) && w_.down.holds(w_.down.reach(steps));
+  }
+
+  // Gives the rows in the copy of an image. It omits those that a wide dilation passes over.
+  Index lay_out_rows(Index steps) {
+    tap_rows_[0] = 0;
+    for (Index t = 1; t < w_.down.taps; ++t) {
+      const Index distance = w_.down.shift(t) - w_.down.shift(t - 1);
+      tap_rows_[t] = tap_rows_[t - 1] + lesser(distance, rows_of_a_tap(steps));
+    }
+    return tap_rows_[w_.down.taps - 1] + rows_of_a_tap(steps);
+  }
+
+  __attribute__((noinline)) void open(Index patch) {
+    patch_ = patch, images_ = patches_.images(patch), steps_ = patches_.steps(patch);
+    const Index top = steps_.begin * w_.down.stride;
+    if (is_unpadded(steps_)) {
+      data = x_ + w_.input_pixel(images_.begin, 0, 0) * w_.inputs, height_ = w_.down.inputs;
+      for (Index t = 0; t < w_.down.taps; ++t) tap_rows_[t] = top + w_.down.shift(t);
+      return;
+    }
+    data = copy_, height_ = lay_out_rows(steps_.size());
+    float* to = copy_;
+    for (Index image = images_.begin; image < images_.end; ++image) {
+      for (Index t = 0; t < w_.down.taps; ++t) {
+        const Index rows = (t + 1 < w_.down.taps ? tap_rows_[t + 1] : height_) - tap_rows_[t];
+        const Index first = top + w_.down.shift(t);
+        to = copy_rows(image, {first, first + rows}, to);
+      }
+    }
+  }
+
+  // Gives the end of the copy.
+  float* copy_rows(Index image, Range rows, float* to) const {
+    const Range down = w_.down.inside(rows), across = w_.across.inside(columns_);
+    const Index pitch = row_floats(), length = across.size() * w_.inputs;
+    float *const end = to + rows.size() * pitch, *const first =
+                                                     to + (down.begin - rows.begin) * pitch +
+                                                     (across.begin - columns_.begin) * w_.inputs;
+    const bool is_one_run = length == pitch && across.size() == w_.across.inputs;
+    const Index runs = length && down.size() ? is_one_run ? 1 : down.size() : 0;
+    for (Index r = 0; r < runs; ++r) {
+      const Index count = is_one_run ? down.size() * length : length;
+      fill(to, first + r * pitch - to, 0);
+      to = first + r * pitch;
+      copy(x_ + w_.input_pixel(image, down.begin + r, across.begin) * w_.inputs, to, count);
+      to += count;
+    }
+    fill(to, end - to, 0);
+    return end;
+  }
+
+  // False if this phase has no pixels here.
+  __attribute__((noinline)) bool list(Index down, Index across) {
+    tap_count = pixel_count = 0;
+    for (Index i = 0; i < w_.down.taps; ++i) {
+      if (w_.down.phase(i) != down) continue;
+      for (Index j = 0; j < w_.across.taps; ++j) {
+        if (w_.across.phase(j) != across) continue;
+        taps[tap_count] = i * w_.across.taps + j;
+        tap_offsets[tap_count++] =
+            tap_rows_[i] * row_floats() + (w_.across.shift(j) - columns_.begin) * w_.inputs;
+      }
+    }
+    const Index rows = lesser(steps_.end, w_.down.steps(down)) - steps_.begin;
+    const Index width = w_.across.steps(across);
+    const Index source_step = w_.across.stride * w_.inputs, target_step = w_.across.spread;
+    const Index source_row = w_.down.stride * row_floats();
+    const Index target_row = w_.down.spread * w_.across.outputs;
+    Index *source = sources, *target = targets;
+    for (Index i = 0; i < images_.size(); ++i) {
+      Index from = i * height_ * row_floats();
+      Index to = w_.output_pixel(images_.begin + i, steps_.begin * w_.down.spread + down, across);
+      for (Index r = 0; r < rows; ++r, from += source_row, to += target_row) {
+        for (Index c = 0; c < width; ++c) {
+          *source++ = from + c * source_step, *target++ = to + c * target_step;
+        }
+      }
+    }
+    return (pixel_count = source - sources);
+  }
+
+  const Windows w_;
+  const Patches patches_;
+  const float* const x_;
+  Range columns_, images_, steps_;
+  Index patch_ = -1, height_;
+  Index* tap_rows_;  // where in an image of `data` each row of taps begins
+  float* copy_;
+};
+
+}  // namespace
+}  // namespace jaxnets
