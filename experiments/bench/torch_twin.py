@@ -108,7 +108,13 @@ def _chain(layers: dict[str, jn.Layer], params: Any, state: Any) -> Any:
 def _geometry(layer: Any) -> list[tuple[int, ...]]:
     """The span, the stride and the padding of its windows, each for height and width."""
     axes = [(1, 1, 0)]
-    for span, stride, (before, after), spread in layer._windows():
+    for window in layer._windows():
+        span, stride, spread, (before, after) = (
+            window.span,
+            window.stride,
+            window.spread,
+            window.padding,
+        )
         if before != after:
             raise ValueError(f"{layer!r}: PyTorch pads both ends alike; give padding as a count")
         axes.append((span, spread, span - 1 - before) if _grows(layer) else (span, stride, before))

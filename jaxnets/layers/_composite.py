@@ -26,7 +26,7 @@ from jaxnets.layers._base import (
     setting,
 )
 from jaxnets.layers._checks import check_key
-from jaxnets_kernels._dense_stack import Step, run_steps, widths
+from jaxnets_kernels._dense_stack import Step, is_float32, run_steps, widths
 
 # (path, a function that gives the value there, the layer's input and mask if it is an output)
 Watch = Callable[[str, Callable[[], Any], tuple[Any, Any] | None], None]
@@ -109,7 +109,8 @@ class Run:
     def chain(self, names: Iterable[str], x: Any, /, mask: Any = None, **keywords: Any) -> Any:
         """Applies these children in turn, each with the mask that the one before left.
 
-        Neighbouring dense layers and activations are fused.
+        Neighbouring dense layers and activations are fused, and so is a convolution with the batch
+        norm and the activation after it.
         """
         return self._chain(names, x, mask, keywords)
 
@@ -157,6 +158,10 @@ class Run:
         """`chain`, and then `add(y, residual)`, unless the last product can add that itself."""
         rest = list(names)
         while rest:
+            count, steps = self._followers(rest, x) if mask is None else (0, [])
+            if steps:
+                x, rest = self._fused(rest[0], x, steps), rest[count + 1 :]
+                continue
             count, steps = self._fusible(rest, masked=mask is not None)
             together, rest = rest[: count or 1], rest[count or 1 :]
             sizes = steps and widths(steps, x)
@@ -168,6 +173,29 @@ class Run:
             else:
                 x = run_steps(x, steps, mask)
         return add(x, residual) if add else x
+
+    def _followers(self, names: list[str], x: Any) -> tuple[int, list[Step]]:
+        """How many of the children after the first that one can apply itself; and their steps.
+
+        Such a layer has `_can_fuse` and `_apply_with`. A user's subclass may have changed `apply`.
+        """
+        layer: Any = self._child(names[0])
+        is_ours = hasattr(layer, "_can_fuse") and type(layer).__module__.startswith("jaxnets.")
+        count, found = 0, list[Step]()
+        for steps in map(self._steps, names[1:] if is_ours else ()):
+            if steps is None or not is_float32(x, steps):
+                break
+            if not layer._can_fuse(found + steps, self.training):
+                break
+            count, found = count + 1, found + steps
+        return count, found
+
+    def _fused(self, name: str, x: Any, steps: list[Step]) -> Any:
+        layer: Any = self._child(name)
+        with jax.named_scope(name):
+            y, state = layer._apply_with(steps, self.params[name], x, None, self.state.get(name))
+        self.state |= {name: state} if state else {}
+        return y
 
     def _fusible(self, names: list[str], masked: bool) -> tuple[int, list[Step]]:
         """How many of these children, from the first, can run as one; and their steps.

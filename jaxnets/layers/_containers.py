@@ -16,6 +16,8 @@ from jaxnets.layers._checks import check_choice, check_input, check_mask, unpack
 from jaxnets.layers._composite import Composite, Run, numbered
 from jaxnets.layers._paths import first_layer
 from jaxnets.layers._registry import from_json, register, to_json
+from jaxnets_kernels._activations import PLAIN
+from jaxnets_kernels._dense_stack import Step
 
 
 @register
@@ -54,6 +56,11 @@ class Lambda(Layer):
             if x.ndim == mask.ndim + 1:  # padding may hold NaN
                 x = jnp.where(mask[..., None], x, jnp.zeros((), x.dtype))
         return self.function(x, **keywords, **({"mask": mask} if "mask" in self._named else {}))
+
+    def _steps(self, params: Params, state: State | None) -> list[Step] | None:
+        unpack(self, params)
+        known = [Step(name) for name, function in PLAIN.items() if function is self.function]
+        return known if known and not self._named else None
 
     def __reduce__(self) -> Any:
         """`pickle` refuses the jitted functions of `jax.nn`, so they go by name."""

@@ -1,31 +1,38 @@
 """Convolutions in one and two dimensions, and their transposes."""
 
 import dataclasses
-import math
+import functools
+from collections.abc import Sequence
 from typing import Any, ClassVar
 
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxnets.layers._arrays import (
-    Initializer,
-    as_row,
-    check_initializer,
-    in_one_dtype,
-    initial_weights,
-)
+from jaxnets.layers._arrays import Initializer, check_initializer, in_one_dtype, initial_weights
 from jaxnets.layers._base import OPTIONAL, Params, State
 from jaxnets.layers._checks import check_choice, check_sizes, unpack
 from jaxnets.layers._registry import register
-from jaxnets.layers._windows import Padding, Sizes, Window, Windowed, strided, transposed
+from jaxnets.layers._windows import Padding, Sizes, Windowed, strided, transposed
+from jaxnets_kernels._convolution import Epilogue, convolve
+from jaxnets_kernels._dense_stack import Step
+from jaxnets_kernels._packing import find_packed
+from jaxnets_kernels._windows import Windows
 
-_LAYOUTS = {1: ("NWC", "WIO", "NWC"), 2: ("NHWC", "HWIO", "NHWC")}
 # For each way to pad, the place that position `i` copies, along an axis of length `n`.
 _MODES: dict[str, Any] = {
     "circular": lambda i, n: i % n,
     "reflect": lambda i, n: n - 1 - abs(i % jnp.maximum(2 * n - 2, 1) - (n - 1)),
     "replicate": lambda i, n: jnp.clip(i, 0, n - 1),
 }
+
+
+def _followed_by(epilogue: Epilogue, step: Step) -> Epilogue:
+    if step.name != "scale":
+        return dataclasses.replace(epilogue, activation=step.name, slope=step.slope)
+    offset, factor, shift = map(jnp.asarray, step.arrays)
+    scale = factor if epilogue.scale is None else epilogue.scale * factor
+    start = -offset if epilogue.shift is None else epilogue.shift.astype(offset.dtype) - offset
+    return Epilogue(scale, start * factor + shift)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -57,11 +64,10 @@ class _Conv(Windowed):
                 f"{self.inputs} and {self.outputs}, got {self.groups}"
             )
 
-    def _windows(self) -> list[Window]:
-        taps = zip(self._sizes("kernel_size"), self._sizes("dilation"), strict=True)
-        spans = [(size - 1) * dilation + 1 for size, dilation in taps]
+    def _windows(self) -> Windows:
         place = transposed if self._transposed else strided
-        return list(map(place, spans, self._sizes("stride"), self._paddings(self.padding)))
+        taps, strides, dilations = map(self._sizes, ("kernel_size", "stride", "dilation"))
+        return tuple(map(place, taps, strides, self._paddings(self.padding), dilations))
 
     @property
     def _shapes(self) -> dict[str, tuple[int, ...]]:
@@ -76,34 +82,31 @@ class _Conv(Windowed):
     def apply(
         self, params: Params, x: Any, *, mask: Array | None = None, state: State | None = None
     ) -> Array:
-        x = self._check_input(x, mask, self.inputs)
-        x, weight, *bias = in_one_dtype(x, *unpack(self, params, "params", **self._shapes))
-        spans, strides, padding, spreads = zip(*self._windows(), strict=True)
-        # On CPU, XLA reads outside the input of a convolution whose padding starts negative, as
-        # the gradient's does where this one's is a whole window. So those pad or crop separately.
-        is_wide = any(before >= span for span, (before, _) in zip(spans, padding, strict=True))
-        if is_wide or self.padding_mode != "zeros":
-            x, padding = self._padded(x, mask, padding), ((0, 0),) * self._rank
-        crops = [slice(max(-before, 0), None) for before, _ in padding]
-        leading, example = x.shape[: -1 - self._rank], x.shape[-1 - self._rank :]
-        y = lax.conv_general_dilated(
-            x.reshape(math.prod(leading), *example),
-            weight,
-            strides,
-            [(max(before, 0), after) for before, after in padding],
-            lhs_dilation=spreads,
-            rhs_dilation=self._sizes("dilation"),
-            dimension_numbers=_LAYOUTS[self._rank],
-            feature_group_count=self.groups,
-        )[:, *crops]
-        y = y.reshape(*leading, *y.shape[1:])
-        return y + as_row(bias[0], y) if bias else y
+        return self._apply_with([], params, x, mask, state)[0]
+
+    def _apply_with(
+        self, steps: Sequence[Step], params: Params, x: Any, mask: Any, state: State | None
+    ) -> tuple[Array, State]:
+        x, arrays = self._check_input(x, mask, self.inputs), self._unpack(params)
+        x, weight, *bias = in_one_dtype(x, *arrays)
+        windows, packed = self._windows(), find_packed(arrays) if x.dtype == jnp.float32 else None
+        if self.padding_mode != "zeros":
+            x = self._padded(x, mask, [window.padding for window in windows])
+            windows = tuple(window._replace(padding=(0, 0)) for window in windows)
+        epilogue = functools.reduce(_followed_by, steps, Epilogue(shift=bias[0] if bias else None))
+        return convolve(x, weight, epilogue, packed, windows=windows, groups=self.groups), {}
+
+    def _unpack(self, params: Params) -> list[Array]:
+        return unpack(self, params, "params", **self._shapes)
+
+    def _can_fuse(self, steps: Sequence[Step], training: bool) -> bool:
+        """Scalings, such as a batch norm's at inference, and then one activation."""
+        scalings = steps[:-1] if steps and not steps[-1].arrays else steps
+        return all(s.name == "scale" and s.arrays[0].shape == (self.outputs,) for s in scalings)
 
     def _padded(self, x: Array, mask: Any, padding: Any) -> Array:
         """An example that is masked at its end is padded from where it really ends."""
         axes = range(x.ndim - 1 - self._rank, x.ndim - 1)
-        if self.padding_mode == "zeros":
-            return jnp.pad(x, [(0, 0)] * axes.start + [*padding, (0, 0)])
         for axis, (before, after) in zip(axes, padding, strict=True):
             size = x.shape[axis]
             places = jnp.arange(before + size + after, dtype=jnp.int32) - before

@@ -3,8 +3,10 @@
 import dataclasses
 import math
 import warnings
+from collections.abc import Sequence
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
@@ -13,10 +15,11 @@ from jaxnets.layers._arrays import as_row, in_one_dtype
 from jaxnets.layers._base import Layer, Params, State, note_inference
 from jaxnets.layers._checks import check_input, check_number, check_sizes, unpack
 from jaxnets.layers._registry import register
+from jaxnets_kernels._activations import FUSED_IN_TRAINING
+from jaxnets_kernels._batch_norm import batch_norm
 from jaxnets_kernels._dense_stack import Step
 from jaxnets_kernels._layer_norm import rms_norm
 from jaxnets_kernels._maths import keep, widen
-from jaxnets_kernels._reductions import internal_sum
 
 # Masked vectors are zeros. With a smaller eps their gradient overflows, and 0 * inf is NaN.
 _LEAST_EPS = 1e-24
@@ -178,7 +181,10 @@ class BatchNorm(_Norm):
         note_inference(self)
         running = self._vectors(state, "state", "mean", "variance")
         wide, mean, variance = in_one_dtype(widen(x), *running)
-        return self._rescale(params, wide - as_row(mean, x), variance).astype(x.dtype)
+        learned = self._vectors(params, "params", "scale", "bias")
+        centred, variance, scale, bias = in_one_dtype(wide - as_row(mean, x), variance, *learned)
+        factor = scale * lax.rsqrt(variance + float(self.eps))
+        return (centred * as_row(factor, x) + as_row(bias, x)).astype(x.dtype)
 
     def apply_train(
         self,
@@ -196,27 +202,33 @@ class BatchNorm(_Norm):
                 "than it predicts with. Write both, or hold the BatchNorm in a jn.Composite.",
                 stacklevel=2,
             )
+        return self._apply_with([], params, x, mask, state)
+
+    def _apply_with(
+        self, steps: Sequence[Step], params: Params, x: Any, mask: Any, state: State | None
+    ) -> tuple[Array, State]:
+        """In training, and then at most one activation."""
         x = check_input(self, x, mask, self.features)
         running = self._vectors(state, "state", "mean", "variance")
-        kept = None if mask is None else jnp.asarray(mask)[..., None]
-        count = self._join(jnp.asarray(math.prod(x.shape[:-1])) if kept is None else kept.sum())
-
-        def average(values: Array) -> Array:
-            total = self._join(internal_sum(values, tuple(range(x.ndim - 1))))
-            return total / jnp.maximum(count, 1).astype(total.dtype)
+        scale, bias = map(jnp.asarray, self._vectors(params, "params", "scale", "bias"))
+        mask = None if mask is None else jnp.asarray(mask)
+        names = tuple(jax.tree.leaves(self.axis_name))
+        (after,) = steps or [Step("linear")]
+        fused: Any = {"activation": after.name, "slope": after.slope, "axis_names": names}
+        y, mean, variance = batch_norm(x, scale, bias, mask, eps=float(self.eps), **fused)
+        if mask is not None:
+            y = jnp.where(mask[..., None], y, as_row(bias, y).astype(y.dtype))
+        count = lax.psum(math.prod(x.shape[:-1]) if mask is None else mask.sum(), names)
 
         def blend(old: Array, new: Array) -> Array:
             share = float(self.momentum)
             moved = share * old + (1 - share) * new.astype(old.dtype)
             return jnp.where(count > 0, moved, old)
 
-        rough = average(lax.stop_gradient(widen(x)))
-        centred = keep(widen(x) - as_row(rough, x), kept)
-        rest = average(centred)  # what the first mean lost to rounding
-        centred = keep(centred - as_row(rest, x), kept)
-        variance = average(centred * centred)
-        state = {"mean": blend(running[0], rough + rest), "variance": blend(running[1], variance)}
-        return self._rescale(params, centred, variance).astype(x.dtype), state
+        return y, {"mean": blend(running[0], mean), "variance": blend(running[1], variance)}
+
+    def _can_fuse(self, steps: Sequence[Step], training: bool) -> bool:
+        return training and len(steps) < 2 and all(s.name in FUSED_IN_TRAINING for s in steps)
 
     def _steps(self, params: Params, state: State | None) -> list[Step]:
         running = map(jnp.asarray, self._vectors(state, "state", "mean", "variance"))
@@ -225,12 +237,3 @@ class BatchNorm(_Norm):
             variance, *self._vectors(params, "params", "scale", "bias")
         )
         return [Step("scale", (mean, scale * lax.rsqrt(variance + float(self.eps)), bias))]
-
-    def _join(self, total: Array) -> Array:
-        return total if self.axis_name is None else lax.psum(total, self.axis_name)
-
-    def _rescale(self, params: Params, centred: Array, variance: Array) -> Array:
-        learned = self._vectors(params, "params", "scale", "bias")
-        centred, variance, scale, bias = in_one_dtype(centred, variance, *learned)
-        factor = scale * lax.rsqrt(variance + float(self.eps))
-        return centred * as_row(factor, centred) + as_row(bias, centred)

@@ -3,29 +3,20 @@
 import dataclasses
 import functools
 import math
-from contextvars import ContextVar
 from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
-import numpy as np
-from jax import Array, lax
+from jax import Array
 
 from jaxnets.layers._base import Layer, Params, State
 from jaxnets.layers._checks import check_input, unpack
 from jaxnets.layers._registry import register
-from jaxnets.layers._windows import AXES, Padding, Sizes, Window, Windowed, strided
+from jaxnets.layers._windows import AXES, Padding, Sizes, Windowed, strided
 from jaxnets_kernels._maths import keep, widen
+from jaxnets_kernels._pooling import pool
 from jaxnets_kernels._reductions import internal_max, internal_mean, internal_sum
-
-_MOST_SLICES = 16  # a longer window is gathered, so that the program does not grow with it
-# An export sets this: other runtimes have an operator that pools whole windows.
-WHOLE_WINDOWS = ContextVar("whole_windows", default=False)
-
-
-def _larger(a: Array, b: Array) -> Array:
-    """Unlike `jnp.maximum`, gives a tie's whole gradient to the first, as Flax and PyTorch do."""
-    return jnp.where((b > a) | jnp.isnan(b), b, a)
+from jaxnets_kernels._windows import Windows
 
 
 @dataclasses.dataclass(frozen=True)
@@ -37,9 +28,9 @@ class _Pool(Windowed):
     stride: Sizes | None = None
     padding: Padding = "valid"
 
-    def _windows(self) -> list[Window]:
+    def _windows(self) -> Windows:
         strides = self._sizes("window" if self.stride is None else "stride")
-        return list(map(strided, self._sizes("window"), strides, self._paddings(self.padding)))
+        return tuple(map(strided, self._sizes("window"), strides, self._paddings(self.padding)))
 
     def init(self, key: Array) -> Params:
         return {}
@@ -49,34 +40,14 @@ class _Pool(Windowed):
     ) -> Array:
         unpack(self, params)
         x = self._check_input(x, mask)
-        plane = (1,) * (x.ndim - 1 - self._rank) + x.shape[-1 - self._rank : -1]
-        kept = jnp.asarray(jnp.ones(plane, bool) if mask is None else mask)[..., None]
-        count = self._reduce(kept.astype(widen(x).dtype), 0, jnp.add, internal_sum)
+        over_windows = functools.partial(pool, windows=self._windows(), takes_max=self._takes_max)
+        if mask is None:
+            return over_windows(x)
+        kept = jnp.asarray(mask)[..., None]
+        share = over_windows(kept.astype(widen(x).dtype))
         if self._takes_max:
-            x = x if mask is None else keep(x, kept, -math.inf)
-            return keep(self._reduce(x, -math.inf, _larger, internal_max), count > 0)
-        total = self._reduce(widen(x), 0, jnp.add, internal_sum)
-        return (total / jnp.maximum(count, 1)).astype(x.dtype)
-
-    def _reduce(self, x: Array, identity: float, of_two: Any, along_axis: Any) -> Array:
-        if WHOLE_WINDOWS.get():
-            single = [Window(1, 1, (0, 0))]
-            windows = single * (x.ndim - 1 - self._rank) + self._windows() + single
-            spans, strides, padding, _ = zip(*windows, strict=True)
-            join = lax.add if identity == 0 else lax.max
-            return lax.reduce_window(x, np.array(identity, x.dtype), join, spans, strides, padding)
-        # On CPU, `lax.reduce_window` can lose a NaN, and its gradient is up to 30 times as slow.
-        for axis, window in zip(range(x.ndim - 2, -1, -1), self._windows()[::-1], strict=False):
-            edges = [(*window.padding, 0) if d == axis else (0, 0, 0) for d in range(x.ndim)]
-            x = lax.pad(x, jnp.array(identity, x.dtype), edges)
-            starts, taps = x.shape[axis] - window.span + 1, range(window.span)
-            if window.span <= _MOST_SLICES:
-                slices = (lax.slice_in_dim(x, i, i + starts, window.stride, axis) for i in taps)
-                x = functools.reduce(of_two, slices)
-            else:
-                places = np.add.outer(np.arange(0, starts, window.stride), taps)
-                x = along_axis(jnp.take(x, places, axis, mode="clip"), axis + 1)
-        return x
+            return keep(over_windows(keep(x, kept, -math.inf)), share > 0)
+        return (over_windows(widen(x)) / jnp.where(share > 0, share, 1)).astype(x.dtype)
 
 
 @register
@@ -217,14 +188,14 @@ def _pool_by(
         "weightedmean": jnp.where(kept, ranks, 0),
     }
 
-    def pool(mode: str) -> Array:
+    def pooled(mode: str) -> Array:
         weight = weights.get(mode, kept).astype(x.dtype)
         if mode == "max":
             return keep(peak(keep(x, kept, -math.inf)), total(weight) > 0)
         size, sums = jnp.maximum(total(weight), 1), total(keep(x, weight > 0) * weight)
         return sums / (jnp.sqrt(size) if mode == "mean_sqrt_len_tokens" else size)
 
-    return jnp.concatenate(list(map(pool, modes)), -1)
+    return jnp.concatenate(list(map(pooled, modes)), -1)
 
 
 @register

@@ -10,8 +10,9 @@ from jax import Array, lax
 from jaxnets.layers._base import Layer, Params, State
 from jaxnets.layers._checks import check_choice, check_input, check_sizes, is_count, unpack
 from jaxnets.layers._registry import register
-from jaxnets.layers._windows import Sizes, Window, Windowed, transposed
+from jaxnets.layers._windows import Sizes, Windowed, transposed
 from jaxnets_kernels._maths import widen
+from jaxnets_kernels._windows import Windows
 
 
 @register
@@ -106,8 +107,8 @@ class _Upsample(Windowed):
         super().__post_init__()
         check_choice(self, "method", ("nearest", "linear"))
 
-    def _windows(self) -> list[Window]:
-        return [transposed(1, factor, "same") for factor in self._sizes("factor")]
+    def _windows(self) -> Windows:
+        return tuple(transposed(1, factor, "same") for factor in self._sizes("factor"))
 
     def init(self, key: Array) -> Params:
         return {}

@@ -3,31 +3,18 @@
 import abc
 import dataclasses
 import math
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar
 
 import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxnets.layers._base import Layer
 from jaxnets.layers._checks import check_input, check_mask, is_count
+from jaxnets_kernels._windows import Window, Windows
 
 Sizes = int | tuple[int, ...]
 Padding = str | int | tuple[int | tuple[int, int], ...]
 AXES = {1: ("time",), 2: ("height", "width")}
-
-
-class Window(NamedTuple):
-    """How a window moves along one axis. Nothing here depends on the axis's length."""
-
-    span: int  # dilation included
-    stride: int
-    padding: tuple[int, int]
-    spread: int = 1  # the input's elements are first set this far apart
-
-    @property
-    def core(self) -> int:
-        """The length of the shortest input that gives an output, once it is spread."""
-        return self.span - sum(self.padding) + self.spread - 1
 
 
 def _tuples(value: Any) -> Any:
@@ -45,7 +32,7 @@ class Windowed(Layer):
         self._windows()  # it checks the settings
 
     @abc.abstractmethod
-    def _windows(self) -> list[Window]:
+    def _windows(self) -> Windows:
         """One for each axis."""
 
     def _sizes(self, name: str) -> tuple[int, ...]:
@@ -111,18 +98,21 @@ def _slide(mask: Array, axis: int, window: Window) -> Array:
     return lax.reduce_window(mask, False, lax.bitwise_or, along(2 - core, 1), strides, padding)
 
 
-def strided(span: int, stride: int, padding: Any) -> Window:
+def strided(taps: int, stride: int, padding: Any, dilation: int = 1) -> Window:
     # XLA splits "same" padding by the input's length, so that padding a sequence would move its
     # windows. This is its split for a length that the stride divides.
-    before = max(span - stride, 0) // 2
-    named = {"valid": (0, 0), "same": (before, span - 1 - before), "causal": (span - 1, 0)}
-    return Window(span, stride, named.get(padding, padding))
+    window = Window(taps, stride, (0, 0), dilation)
+    before, total = max(window.span - stride, 0) // 2, window.span - 1
+    named = {"valid": (0, 0), "same": (before, total - before), "causal": (total, 0)}
+    return window._replace(padding=named.get(padding, padding))
 
 
-def transposed(span: int, stride: int, padding: Any) -> Window:
+def transposed(taps: int, stride: int, padding: Any, dilation: int = 1) -> Window:
     """The named paddings are those of `lax.conv_transpose`; counts crop the output."""
+    window = Window(taps, 1, (0, 0), dilation, stride)
+    span = window.span
     if not isinstance(padding, str):
-        return Window(span, 1, (span - 1 - padding[0], span - 1 - padding[1]), stride)
+        return window._replace(padding=(span - 1 - padding[0], span - 1 - padding[1]))
     total = span + stride - 2 + (max(span - stride, 0) if padding == "valid" else 0)
     before = min(span - 1, math.ceil(total / 2)) if padding == "same" else span - 1
-    return Window(span, 1, (before, total - before), stride)
+    return window._replace(padding=(before, total - before))

@@ -1,4 +1,4 @@
-"""A model's dense weights, packed once for the CPU's kernels instead of in every call."""
+"""A model's weights, packed once for the CPU's kernels instead of in every call."""
 
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -8,9 +8,10 @@ import numpy as np
 
 from jaxnets.layers._base import Layer, Params, State
 from jaxnets.layers._composite import Composite
+from jaxnets.layers._convolution import _Conv
 from jaxnets.layers._dense import Dense
 from jaxnets.layers._int8 import Int8Dense
-from jaxnets_kernels import _native
+from jaxnets_kernels import _convolution, _native
 from jaxnets_kernels._packing import pack, using_packed
 
 _FEWEST_WEIGHTS = 1 << 14  # XLA multiplies by fewer sooner than a kernel can be called
@@ -20,32 +21,35 @@ def runs_native_kernels(devices: Sequence[Any]) -> bool:
     return devices[0].platform == "cpu" and _native.is_in_use()
 
 
-def _dense_arrays(layer: Layer, params: Any, path: str = "") -> Iterator[tuple[str, list[Any]]]:
-    """Each dense layer's path and arrays. Wrong params are left for the model to report."""
+def _weighted(layer: Layer, params: Any, path: str = "") -> Iterator[tuple[str, Layer, list[Any]]]:
+    """The dense layers and convolutions, and their arrays. The model reports wrong params."""
     if isinstance(layer, Composite) and isinstance(params, dict):
         for name, child in layer._children.items():
-            yield from _dense_arrays(child, params.get(name), f"{path}/{name}")
-    elif isinstance(layer, Dense | Int8Dense):
+            yield from _weighted(child, params.get(name), f"{path}/{name}")
+    elif isinstance(layer, Dense | Int8Dense | _Conv):
         try:
-            yield path, layer._unpack(params)
+            yield path, layer, layer._unpack(params)
         except (TypeError, ValueError):
             return
 
 
+def _pack(layer: Layer, weight: Any, *rows: Any) -> np.ndarray | None:
+    """None for a layer that would gain nothing."""
+    if any(isinstance(a, jax.core.Tracer) for a in (weight, *rows)):
+        return None
+    if any(row.dtype != np.float32 for row in rows):
+        return None
+    if isinstance(layer, _Conv):
+        return _convolution.pack(weight, layer.groups) if weight.dtype == np.float32 else None
+    is_large = weight.size >= _FEWEST_WEIGHTS and min(weight.shape) >= 16
+    return pack(weight, *rows) if is_large and weight.dtype in (np.float32, np.int8) else None
+
+
 def pack_weights(model: Layer, params: Params, devices: Sequence[Any]) -> dict[str, np.ndarray]:
     """What `apply_packed` takes; empty where these devices have no use for it."""
-
-    def gains(weight: Any, *rows: Any) -> bool:
-        if any(isinstance(a, jax.core.Tracer) for a in (weight, *rows)):
-            return False
-        is_large = weight.size >= _FEWEST_WEIGHTS and min(weight.shape) >= 16
-        is_float32 = weight.dtype in (np.float32, np.int8) and all(
-            a.dtype == np.float32 for a in rows
-        )
-        return is_large and is_float32
-
-    found = _dense_arrays(model, params) if runs_native_kernels(devices) else ()
-    return {path: pack(*arrays) for path, arrays in found if gains(*arrays)}
+    found = _weighted(model, params) if runs_native_kernels(devices) else ()
+    packed = {path: _pack(layer, *arrays) for path, layer, arrays in found}
+    return {path: array for path, array in packed.items() if array is not None}
 
 
 def apply_packed(
@@ -53,6 +57,6 @@ def apply_packed(
 ) -> Any:
     """`model.apply`, with its params, its state and their packed weights."""
     params, state, packed = fixed
-    found = _dense_arrays(model, params) if packed else ()
-    with using_packed((arrays, packed[path]) for path, arrays in found if path in packed):
+    found = _weighted(model, params) if packed else ()
+    with using_packed((arrays, packed[path]) for path, _, arrays in found if path in packed):
         return model.apply(params, x, state=state, **keywords)

@@ -13,7 +13,7 @@ from jaxnets import _rows
 from jaxnets._devices import choose_devices
 from jaxnets.layers._base import Layer, Params, State
 from jaxnets.layers._composite import Composite, check_keywords, steps_of
-from jaxnets.layers._containers import takes_one_array
+from jaxnets.layers._containers import Lambda, takes_one_array
 from jaxnets.layers._embedding import InnerIds
 from jaxnets.layers._paths import first_layer
 from jaxnets.predictor._batched import Batched, is_tracing, over_batches
@@ -64,7 +64,7 @@ class Predictor:
 
         params, state = jax.tree.map(_own_copy, (params, state))
         dtype, first = _widest_float(params) or _widest_float(state), first_layer(model)
-        is_dense = "_steps" in vars(type(first)) and not isinstance(first, Composite)
+        is_dense = "_steps" in vars(type(first)) and not isinstance(first, Composite | Lambda)
 
         def apply(fixed: Any, x: Any, mask: Any, keywords: Any) -> Any:
             if is_dense and isinstance(x, jax.Array) and x.dtype.kind in "iub" and dtype:

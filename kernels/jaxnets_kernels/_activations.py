@@ -29,6 +29,7 @@ SLOPED: dict[str, tuple[Callable[[Array, float], Array], float]] = {
     "hard_sigmoid": (lambda x, slope: jnp.clip(slope * x + 0.5, 0, 1), 1 / 6),
 }
 NAMES = (*PLAIN, *SLOPED)  # csrc/activations.h numbers them in this order
+FUSED_IN_TRAINING = "linear", "relu", "leaky_relu", "gelu", "silu"  # it has their derivatives too
 
 
 def slope_of(name: str, slope: float | None) -> float:

@@ -44,13 +44,18 @@ class Step:
         return self.name == "dense" and len(self.arrays) == 3
 
 
-def widths(steps: Sequence[Step], x: Any) -> list[int] | None:
-    """The input's width and each step's. None unless this is a float32 run that fits `x`."""
+def is_float32(x: Any, steps: Sequence[Step]) -> bool:
+    """Whether `x` and all the steps' arrays are float32 arrays, apart from int8 weights."""
     arrays = [x, *(array for step in steps for array in step.arrays[step.is_int8 :])]
-    if not all(
+    return all(
         isinstance(a, Array | np.ndarray) and a.ndim and jnp.result_type(a) == jnp.float32
         for a in arrays
-    ):
+    )
+
+
+def widths(steps: Sequence[Step], x: Any) -> list[int] | None:
+    """The input's width and each step's. None unless this is a float32 run that fits `x`."""
+    if not is_float32(x, steps):
         return None
     sizes = [x.shape[-1]]
     for step in steps:

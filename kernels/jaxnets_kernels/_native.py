@@ -57,6 +57,17 @@ def typed(shape: Sequence[int], dtype: Any = jnp.float32) -> jax.ShapeDtypeStruc
     return jax.ShapeDtypeStruct(tuple(shape), dtype)
 
 
+def in_turn(function: Rule) -> Rule:
+    """Like `jax.vmap`, for a function that calls a kernel: one call for each index."""
+
+    def mapped(*arrays: Array) -> Any:
+        if len(arrays[0]) > 1:
+            return jax.lax.map(lambda one: function(*one), arrays)
+        return jax.tree.map(lambda result: result[None], function(*(a[0] for a in arrays)))
+
+    return mapped
+
+
 def _runs(axes: Axes) -> list[Axes]:
     """`axes` in groups of neighbours."""
     starts = [i for i, axis in enumerate(axes) if axis - 1 not in axes]

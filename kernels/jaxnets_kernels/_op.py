@@ -32,9 +32,10 @@ class Op:
             call and is faster, and otherwise `reference`.
         broadcasts: The operands that may have size 1 where the first has more.
         core_ndim: The op works along this many last axes only, and is never given a part of one.
+            None stands for as many as `axes` has.
         merge: `(result, axes=mesh_axes)` joins the results of shards that split a reduced axis.
             Without it, such shards run `reference` together.
-        results_like: A function with the results' types, where `reference` is slow to trace.
+        results_like: Gives the results' types in place of a `reference` that is slow to trace.
     """
 
     def __init__(
@@ -44,7 +45,7 @@ class Op:
         implementations: Sequence[Implementation] = (),
         *,
         broadcasts: Sequence[int] = (),
-        core_ndim: int = 0,
+        core_ndim: int | None = 0,
         merge: Rule | None = None,
         results_like: Rule | None = None,
     ) -> None:
@@ -71,6 +72,9 @@ class Op:
         results = self._primitive.bind(*arrays, backend=_backends.check(backend), **settings)
         return results[0] if len(results) == 1 else results
 
+    def count_core_axes(self, settings: dict[str, Any]) -> int:
+        return len(settings["axes"]) if self.core_ndim is None else self.core_ndim
+
     def define_jvp(self, rule: Rule) -> Rule:
         """Registers `rule(tangents, *operands, **params) -> (results, their tangents)`."""
         self._jvp = rule
@@ -84,9 +88,11 @@ class Op:
         self._transpose = rule
         return rule
 
-    def _plain(self, params: dict[str, Any]) -> Callable[..., list[Array]]:
+    def _plain(
+        self, params: dict[str, Any], rule: Rule | None = None
+    ) -> Callable[..., list[Array]]:
         settings = {name: value for name, value in params.items() if name != "backend"}
-        return lambda *operands: jax.tree.leaves(self.reference(*operands, **settings))
+        return lambda *operands: jax.tree.leaves((rule or self.reference)(*operands, **settings))
 
     @functools.cache  # noqa: B019 - ops live as long as the process
     def _jitted(self, **params: Any) -> Rule:
@@ -97,7 +103,7 @@ class Op:
             return self._jitted(**params)(*operands)
 
     def _result_types(self, *types: Any, **params: Any) -> Any:
-        return jax.make_jaxpr(self._results_like or self._plain(params))(*types).out_avals
+        return jax.make_jaxpr(self._plain(params, self._results_like))(*types).out_avals
 
     def _differentiate(self, operands: Sequence[Array], tangents: Any, **params: Any) -> Any:
         if self._jvp:
@@ -128,7 +134,7 @@ class Op:
             results = self._primitive.bind(*operands, **params)
             return results, [None] * len(results)
         # Leaving the batch axis where it is saves two transposes.
-        to = 0 if dims[0] is None or self.core_ndim else dims[0]
+        to = 0 if dims[0] is None or self.core_ndim != 0 else dims[0]
 
         def align(i: int, operand: Array, dim: int | None) -> Array:
             if dim is not None:

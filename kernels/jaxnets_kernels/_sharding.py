@@ -69,14 +69,14 @@ def _recover_mesh(x: Any, devices: Sequence[Any]) -> tuple[jax.sharding.Mesh, li
     return jax.sharding.Mesh(grid, [f"stride{stride}" for stride in strides]), split[: x.ndim]
 
 
-def _rule(op: "Op", operands: Sequence[Any], results: Sequence[Any]) -> SdyShardingRule:
+def _rule(core_ndim: int, operands: Sequence[Any], results: Sequence[Any]) -> SdyShardingRule:
     """Tells the partitioner that axes of equal position and size are split alike."""
     shape, count = operands[0].shape, len(operands)
     factors = [
         [f"d{d}" if n == shape[d] else f"d{d}_{i}" for d, n in enumerate(a.shape)]
         for i, a in enumerate([*operands, *results])
     ]
-    core = dict.fromkeys(name for names in factors for name in names[len(shape) - op.core_ndim :])
+    core = dict.fromkeys(name for names in factors for name in names[len(shape) - core_ndim :])
     mappings = tuple(ArrayMapping(*names) for names in factors)
     return SdyShardingRule(mappings[:count], mappings[count:], need_replication_factors=(*core,))
 
@@ -88,7 +88,7 @@ def _partition(
     mesh, split = _recover_mesh(x, devices)
     for d, names in enumerate(split):
         padded = x.shape[d] % math.prod(mesh.shape[name] for name in names)
-        if padded or d >= x.ndim - op.core_ndim:
+        if padded or d >= x.ndim - op.count_core_axes(settings):
             split[d] = ()
 
     def like_x(a: Any) -> jax.NamedSharding:
@@ -123,7 +123,7 @@ def per_shard(
     function.def_partition(
         functools.partial(_partition, op, kernel, settings, devices),
         decode_shardings=False,
-        sharding_rule=_rule(op, ctx.avals_in, ctx.avals_out),
+        sharding_rule=_rule(op.count_core_axes(settings), ctx.avals_in, ctx.avals_out),
     )
     return _with_devices(ctx, devices), function
 

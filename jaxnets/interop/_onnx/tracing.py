@@ -10,9 +10,8 @@ from jaxnets._errors import InputError
 from jaxnets.interop._onnx.equalities import noting_equalities
 from jaxnets.interop._onnx.sizes import Condition, Equality, condition_in
 from jaxnets.interop._onnx.spec import ExportSpec
-from jaxnets.layers._base import Layer, setting
+from jaxnets.layers._base import Layer
 from jaxnets.layers._composite import Composite, Run
-from jaxnets.layers._pooling import WHOLE_WINDOWS
 
 
 def refusal(model: Layer, path: Sequence[str], reason: str) -> InputError:
@@ -29,7 +28,7 @@ def refusal(model: Layer, path: Sequence[str], reason: str) -> InputError:
 
 def blame(model: Layer, error: Exception, remedy: str = "") -> InputError:
     frames = (frame for frame, _ in traceback.walk_tb(error.__traceback__))
-    entering = Run.__call__.__code__, Run._steps.__code__
+    entering = Run.__call__.__code__, Run._fused.__code__, Run._steps.__code__
     path = [frame.f_locals["name"] for frame in frames if frame.f_code in entering]
     reason = str(error).strip().partition("\n")[0].rstrip(".") or type(error).__name__
     return refusal(model, path, reason + remedy)
@@ -40,10 +39,7 @@ def _jaxpr(spec: ExportSpec, sizes: Mapping[str, Any]) -> tuple[Any, list[str]]:
         jax.ShapeDtypeStruct(shape, jax.dtypes.canonicalize_dtype(spec.inputs[name].dtype))
         for name, shape in spec.shapes_at(sizes).items()
     ]
-    with setting(WHOLE_WINDOWS, True):
-        jaxpr, y = jax.make_jaxpr(lambda *a: spec.apply(*a), return_shape=True)(
-            spec.weights, *types
-        )
+    jaxpr, y = jax.make_jaxpr(lambda *a: spec.apply(*a), return_shape=True)(spec.weights, *types)
     return jaxpr, list(y)
 
 

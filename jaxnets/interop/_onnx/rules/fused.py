@@ -13,6 +13,7 @@ from jaxnets.interop._onnx.translate import call, rule
 from jaxnets_kernels._dense_stack import STACK
 from jaxnets_kernels._gelu import activate_fastest
 from jaxnets_kernels._maths import keep, lowest, peak
+from jaxnets_kernels._pooling import in_whole_windows
 
 
 @rule("jaxnets_dense")
@@ -84,6 +85,11 @@ def _dense_stack(g: Graph, out: Any, x: Value, *arrays: Value, axes: Any, progra
             own, alone = jax.tree.flatten([step])
             (x,) = call(g, functools.partial(STACK.reference, axes=axes, program=alone), x, *own)
     return x
+
+
+@rule("jaxnets_pool")
+def _pool(g: Graph, out: Any, x: Value, **settings: Any) -> Any:
+    return call(g, functools.partial(in_whole_windows, **settings), x)
 
 
 @rule("jaxnets_max")

@@ -1,0 +1,275 @@
+"""Convolution in one or two dimensions, with what follows it, for `jaxnets.layers`.
+
+The ops take the weight as a matrix `(taps * inputs / groups, outputs)`, with the rank of `x`.
+"""
+
+import dataclasses
+import functools
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.custom_derivatives import SymbolicZero
+from jax.interpreters import ad
+
+from jaxnets_kernels import _native, _packing
+from jaxnets_kernels._activations import NAMES
+from jaxnets_kernels._affine import add_bias
+from jaxnets_kernels._backends import Rule
+from jaxnets_kernels._gelu import activate_fastest
+from jaxnets_kernels._maths import group_shape, in_groups, sum_to, total, widen
+from jaxnets_kernels._op import Op
+from jaxnets_kernels._windows import (
+    Windows,
+    as_images,
+    as_operand,
+    image_shape,
+    last_axes,
+    output_shape,
+)
+
+_LAYOUTS = {1: ("NWC", "WIO", "NWC"), 2: ("NHWC", "HWIO", "NHWC")}
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Epilogue:
+    """What follows a convolution: `activation(y * scale + shift)`. Any may be left out.
+
+    Attributes:
+        scale: `(outputs,)`.
+        shift: `(outputs,)`.
+        activation: A name from `_activations.py`.
+        slope: The activation's.
+    """
+
+    scale: Any = None
+    shift: Any = None
+    activation: str = dataclasses.field(default="linear", metadata={"static": True})
+    slope: float = dataclasses.field(default=0.0, metadata={"static": True})
+
+
+@jax.jit(static_argnames=("windows", "groups", "backend"), inline=True)
+def convolve(
+    x: Array, weight: Array, epilogue: Epilogue | None = None, packed: Array | None = None,
+    *, windows: Windows, groups: int = 1, backend: str | None = None,
+) -> Array:  # fmt: skip
+    """`(..., *sizes, inputs) -> (..., *new sizes, outputs)`, with a window for each of the sizes.
+
+    The weight is `(*taps, inputs / groups, outputs)`, of the dtype of `x`. `packed` is from `pack`.
+    """
+    arrays = weight.reshape(-1, weight.shape[-1]), epilogue or Epilogue(), packed
+    arrays = jax.tree.map(lambda a: jnp.expand_dims(a, range(x.ndim - a.ndim)), arrays)
+    return _convolve(jax.default_matmul_precision.value, (windows, groups, backend), x, *arrays)
+
+
+def pack(weight: Any, groups: int) -> np.ndarray | None:
+    """A float32 weight in the kernel's layout. None for a depthwise one, which is in it already."""
+    if weight.shape[-2:] == (1, groups):
+        return None
+    parts = np.split(np.reshape(np.asarray(weight), (-1, weight.shape[-1])), groups, 1)
+    packed = [_packing.pack(part) for part in parts]
+    return np.concatenate(packed, out=_packing.aligned(sum(map(len, packed))))
+
+
+def _bind(settings: Any, x: Array, weight: Array, *others: Any) -> Array:
+    windows, groups, backend = settings
+    arrays, form = jax.tree.flatten(others or (Epilogue(), None))
+    params = {"axes": last_axes(x, windows), "windows": windows, "groups": groups, "form": form}
+    return FORWARD(x, weight, *arrays, backend=backend, **params)
+
+
+# Unlike an op's rule, this one is told which tangents are zero, and so skips their convolutions.
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1))
+def _convolve(
+    precision: str | None, settings: Any, x: Array, weight: Array, epilogue: Epilogue, packed: Any
+) -> Array:
+    with jax.default_matmul_precision(precision):
+        return _bind(settings, x, weight, epilogue, packed)
+
+
+@functools.partial(_convolve.defjvp, symbolic_zeros=True)
+def _convolve_jvp(precision: str | None, settings: Any, primals: Any, tangents: Any) -> Any:
+    x, weight, epilogue, packed = primals
+    dx, d_weight, d, _ = jax.tree.map(
+        lambda t: None if isinstance(t, SymbolicZero) else t, tangents
+    )
+
+    def forward(epilogue: Epilogue) -> Array:
+        return _convolve(precision, settings, x, weight, epilogue, packed)
+
+    # ReLU's derivative can be read from its output, so it stays in the kernel.
+    is_relu = epilogue.activation == "relu"
+    y = forward(epilogue if is_relu else dataclasses.replace(epilogue, activation="linear"))
+    with jax.default_matmul_precision(precision):
+        pairs = (dx, weight), (x, d_weight)
+        terms = [_bind(settings, a, b) for a, b in pairs if a is not None and b is not None]
+    if epilogue.scale is not None:
+        terms = [term * epilogue.scale.astype(y.dtype) for term in terms]
+    if d.scale is not None:
+        terms.append(forward(Epilogue()) * d.scale.astype(y.dtype))
+    dy = sum(terms[1:], terms[0]) if terms else jnp.zeros_like(y)
+    dy = dy if d.shift is None else add_bias(dy, d.shift.astype(dy.dtype))
+    if is_relu:
+        return y, jnp.where(y > 0, dy, 0)
+    return jax.jvp(lambda y: activate_fastest(y, epilogue.activation, epilogue.slope), (y,), (dy,))
+
+
+def _with_each_weight(f: Rule, mapped: Rule, windows: Windows, x: Array, *shared: Array) -> Array:
+    """`f(batch, *matrices)`. There is one batch of examples unless `vmap` has batched a weight."""
+    core_ndim = len(windows) + 1
+    leading, example = x.shape[:-core_ndim], x.shape[-core_ndim:]
+    matrices = [
+        a.reshape(len(a), *a.shape[-2:]) for a in in_groups(x, *shared, core_ndim=core_ndim)
+    ]
+    if (count := len(matrices[0])) == 1:
+        y = f(x.reshape(math.prod(leading), *example), *(matrix[0] for matrix in matrices))
+    else:
+        y = mapped(f)(x.reshape(count, math.prod(leading) // max(count, 1), *example), *matrices)
+    return y.reshape(*leading, *y.shape[-core_ndim:])
+
+
+def _plain(x: Array, weight: Array, *, windows: Windows, groups: int) -> Array:
+    taps, strides, padding, dilations, spreads = zip(*windows, strict=True)
+    # On CPU, XLA reads outside the input of a convolution whose padding starts negative, as the
+    # gradient's does where this one's is a whole window. So those pad or crop separately.
+    if any(window.padding[0] >= window.span for window in windows):
+        edges = [(*pair, spread - 1) for pair, spread in zip(padding, spreads, strict=True)]
+        x = lax.pad(x, jnp.zeros((), x.dtype), [(0, 0, 0), *edges, (0, 0, 0)])
+        padding, spreads = ((0, 0),) * len(windows), (1,) * len(windows)
+    return lax.conv_general_dilated(
+        x,
+        weight.reshape(*taps, -1, weight.shape[-1]),
+        strides,
+        [(max(before, 0), after) for before, after in padding],
+        lhs_dilation=spreads,
+        rhs_dilation=dilations,
+        dimension_numbers=_LAYOUTS[len(windows)],
+        feature_group_count=groups,
+    )[:, *(slice(max(-before, 0), None) for before, _ in padding)]
+
+
+def _linear(x: Array, weight: Array, *, axes: Any, windows: Windows, groups: int) -> Array:
+    plain = functools.partial(_plain, windows=windows, groups=groups)
+    return _with_each_weight(plain, jax.vmap, windows, x, weight)
+
+
+def _forward(x: Array, weight: Array, *others: Array, form: Any, **settings: Any) -> Array:
+    epilogue, _ = jax.tree.unflatten(form, others)
+    y = widen(_linear(x, weight, **settings))
+    y = y if epilogue.scale is None else y * epilogue.scale.astype(y.dtype)
+    y = y if epilogue.shift is None else y + epilogue.shift.astype(y.dtype)
+    return activate_fastest(y, epilogue.activation, epilogue.slope).astype(x.dtype)
+
+
+def _input_gradient(g: Array, weight: Array, like: Array, **settings: Any) -> Array:
+    return jax.vjp(lambda x: _linear(x, weight, **settings), like)[1](g)[0]
+
+
+def _weight_gradient(g: Array, x: Array, like: Array, **settings: Any) -> Array:
+    return jax.vjp(lambda weight: _linear(x, weight, **settings), like)[1](g)[0]
+
+
+def _may_use_winograd() -> bool:
+    return jax.default_matmul_precision.value != "highest"
+
+
+def _call(
+    x: Array, weight: Array, epilogue: Epilogue, packed: Any, shape: tuple[int, ...],
+    *, windows: Windows, groups: int, transposed: bool = False,
+) -> Array:  # fmt: skip
+    """`shape` is the result's."""
+    shared, places = jax.tree.flatten([weight, packed, epilogue.scale, epilogue.shift])
+    example = shape[-len(windows) - 1 :]
+
+    def run(x: Array, *arrays: Array) -> Array:
+        given = jax.tree.unflatten(places, map(widen, arrays))
+        operands = [_native.ABSENT if array is None else array for array in given]
+        y = _native.call(
+            "convolution",
+            [as_images(x, windows), as_operand(windows), *operands],
+            _native.typed(image_shape((len(x), *example), windows)),
+            groups=groups,
+            transposed=transposed,
+            winograd=_may_use_winograd(),
+            activation=NAMES.index(epilogue.activation),
+            slope=epilogue.slope,
+        )
+        return y.reshape(len(x), *example).astype(x.dtype)
+
+    return _with_each_weight(run, _native.in_turn, windows, x, *shared)
+
+
+def _native_forward(
+    x: Array, weight: Array, *others: Array, axes: Any, form: Any, **settings: Any
+) -> Array:
+    shape = output_shape(x, settings["windows"], weight.shape[-1])
+    epilogue, packed = jax.tree.unflatten(form, others)
+    return _call(x, weight, epilogue, packed, shape, **settings)
+
+
+def _adjoint(windows: Windows) -> Windows:
+    """Those of the convolution that gives the input's gradient. The kernel needs only `before`."""
+    return tuple(
+        w._replace(stride=w.spread, spread=w.stride, padding=(w.span - 1 - w.padding[0], 0))
+        for w in windows
+    )
+
+
+def _native_input_gradient(
+    g: Array, weight: Array, like: Array, *, axes: Any, windows: Windows, groups: int
+) -> Array:
+    settings: Any = {"windows": _adjoint(windows), "groups": groups, "transposed": True}
+    return _call(g, weight, Epilogue(), None, like.shape, **settings)
+
+
+def _native_weight_gradient(
+    g: Array, x: Array, like: Array, *, axes: Any, windows: Windows, groups: int
+) -> Array:
+    def call(g: Array, x: Array, windows: Windows) -> Array:
+        operands = as_images(x, windows), as_operand(windows), as_images(g, windows)
+        taps = math.prod(window.taps for window in windows)
+        name, shape = "convolution_weight_gradient", (taps, x.shape[-1] // groups, g.shape[-1])
+        settings: Any = {"groups": groups, "winograd": _may_use_winograd()}
+        return _native.call(name, operands, _native.typed(shape), **settings)
+
+    def run(g: Array, x: Array) -> Array:
+        # The kernel's vectors run along the outputs. The adjoint has the same weights, rearranged.
+        if groups == 1 and g.shape[-1] < min(x.shape[-1], 16):
+            return call(x, g, _adjoint(windows))[::-1].mT
+        return call(g, x, windows)
+
+    leading = group_shape(g, like, core_ndim=len(axes))
+    batches = (a.reshape(math.prod(leading), -1, *a.shape[-len(axes) :]) for a in (g, x))
+    result = _native.in_turn(run)(*batches).reshape(leading + like.shape[-len(axes) :])
+    return sum_to(result, like.shape).astype(like.dtype)
+
+
+def _is_faster(x: Any, *others: Any, **settings: Any) -> bool:
+    return True
+
+
+def _op(name: str, reference: Rule, native: Rule, **options: Any) -> Op:
+    kernel = _native.implementation(native, _is_faster)
+    return Op(name, reference, [kernel], core_ndim=None, **options)
+
+
+FORWARD = _op("convolution", _forward, _native_forward, broadcasts=range(1, 5))
+INPUT_GRADIENT = _op(
+    "convolution_input_gradient", _input_gradient, _native_input_gradient, broadcasts=[1]
+)
+WEIGHT_GRADIENT = _op(
+    "convolution_weight_gradient", _weight_gradient, _native_weight_gradient, merge=total
+)
+
+
+@FORWARD.define_transpose
+def _transpose(g: Array, x: Any, weight: Any, *, form: Any, **params: Any) -> Any:
+    """A gradient op's `like` gives only its result's type, sharding included."""
+    for_input = ad.is_undefined_primal(x)
+    op, linear, other = (INPUT_GRADIENT, x, weight) if for_input else (WEIGHT_GRADIENT, weight, x)
+    cotangent = op(g, other, ad.instantiate_zeros(ad.Zero(linear.aval)), **params)
+    return cotangent, cotangent  # JAX uses only that of the linear operand

@@ -1,0 +1,127 @@
+"""Max and average pooling in one or two dimensions, for `jaxnets.layers`."""
+
+import functools
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jaxnets_kernels import _native
+from jaxnets_kernels._backends import Rule
+from jaxnets_kernels._maths import keep, widen
+from jaxnets_kernels._op import Op
+from jaxnets_kernels._windows import (
+    Window,
+    Windows,
+    as_images,
+    as_operand,
+    image_shape,
+    last_axes,
+    output_shape,
+)
+
+_MOST_SLICES = 16  # a longer window is gathered, so that the program does not grow with it
+
+
+def pool(x: Array, windows: Windows, *, takes_max: bool, backend: str | None = None) -> Array:
+    """`(..., *sizes, channels) -> (..., *new sizes, channels)`: each window's maximum, or mean.
+
+    Padding is left out, and a window with nothing else gives zeros. The first of equal maxima gets
+    the whole gradient, as in Flax and PyTorch.
+    """
+    axes = last_axes(x, windows)
+    return FORWARD(x, axes=axes, windows=windows, takes_max=takes_max, backend=backend)
+
+
+def _larger(a: Array, b: Array) -> Array:
+    return jnp.where((b > a) | jnp.isnan(b), b, a)
+
+
+def _by_slices(x: Array, windows: Windows, takes_max: bool) -> Array:
+    """On CPU, `lax.reduce_window` can lose a NaN, and its gradient is up to 30 times as slow."""
+    for axis, window in zip(range(x.ndim - 2, -1, -1), windows[::-1], strict=False):
+        edges = [(*window.padding, 0) if d == axis else (0, 0, 0) for d in range(x.ndim)]
+        x = lax.pad(x, jnp.array(-math.inf if takes_max else 0, x.dtype), edges)
+        starts, taps = x.shape[axis] - window.taps + 1, range(window.taps)
+        if window.taps <= _MOST_SLICES:
+            slices = (lax.slice_in_dim(x, i, i + starts, window.stride, axis) for i in taps)
+            x = functools.reduce(_larger if takes_max else jnp.add, slices)
+            continue
+        x = jnp.take(x, np.add.outer(np.arange(0, starts, window.stride), taps), axis, mode="clip")
+        if takes_max:
+            x = jnp.take_along_axis(x, x.argmax(axis + 1, keepdims=True), axis + 1, mode="clip")
+        x = x.sum(axis + 1)
+    return x
+
+
+def _by_whole_windows(x: Array, windows: Windows, takes_max: bool) -> Array:
+    single = (Window(1, 1, (0, 0)),)
+    each = single * (x.ndim - 1 - len(windows)) + windows + single
+    taps, strides, padding, *_ = zip(*each, strict=True)
+    identity, join = (-math.inf, lax.max) if takes_max else (0, lax.add)
+    return lax.reduce_window(x, np.array(identity, x.dtype), join, taps, strides, padding)
+
+
+def _pool_with(reduce: Rule, x: Array, *, axes: Any, windows: Windows, takes_max: bool) -> Array:
+    plane = [size if d in axes[:-1] else 1 for d, size in enumerate(x.shape)]
+    count = reduce(jnp.ones(plane, widen(x).dtype), windows, False)
+    if not takes_max:
+        return (reduce(widen(x), windows, False) / jnp.maximum(count, 1)).astype(x.dtype)
+    may_be_empty = any(max(window.padding) >= window.taps for window in windows)
+    return keep(reduce(x, windows, True), count > 0 if may_be_empty else None)
+
+
+_forward = functools.partial(_pool_with, _by_slices)
+# For an export: other runtimes have an operator for this, and it takes symbolic sizes.
+in_whole_windows = functools.partial(_pool_with, _by_whole_windows)
+
+
+def _tangent(dx: Array, x: Array, **settings: Any) -> Array:
+    return jax.jvp(functools.partial(_forward, **settings), (x,), (dx,))[1]
+
+
+def _backward(x: Array, g: Array, **settings: Any) -> Array:
+    return jax.vjp(functools.partial(_forward, **settings), x)[1](g)[0]
+
+
+def _native_forward(x: Array, *, axes: Any, windows: Windows, takes_max: bool) -> Array:
+    shape = output_shape(x, windows, x.shape[-1])
+    operands = as_images(x, windows), as_operand(windows)
+    result = _native.typed(image_shape(shape, windows))
+    y = _native.call("pool", operands, result, takes_max=takes_max)
+    return y.reshape(shape).astype(x.dtype)
+
+
+def _native_backward(x: Array, g: Array, *, axes: Any, windows: Windows, takes_max: bool) -> Array:
+    images = as_images(x, windows)
+    operands = images if takes_max else _native.ABSENT, as_operand(windows), as_images(g, windows)
+    dx = _native.call("pool_backward", operands, _native.typed(images.shape), takes_max=takes_max)
+    return dx.reshape(x.shape).astype(x.dtype)
+
+
+def _is_faster(x: Any, *others: Any, **settings: Any) -> bool:
+    """The kernel's vectors run along the channels."""
+    return x.shape[-1] >= 4 and x.size >= 1 << 12
+
+
+def _op(name: str, reference: Rule, native: Rule, **options: Any) -> Op:
+    kernel = _native.implementation(native, _is_faster)
+    return Op(name, reference, [kernel], core_ndim=None, **options)
+
+
+FORWARD = _op("pool", _forward, _native_forward, results_like=in_whole_windows)
+BACKWARD = _op("pool_backward", _backward, _native_backward, results_like=lambda x, g, **_: x)
+TANGENT = Op("pool_tangent", _tangent, core_ndim=None)
+
+
+@FORWARD.define_jvp
+def _jvp(tangents: Any, x: Array, **params: Any) -> Any:
+    return FORWARD(x, **params), TANGENT(tangents[0], x, **params)
+
+
+@TANGENT.define_transpose
+def _transpose(g: Array, _: Any, x: Array, **params: Any) -> Any:
+    return BACKWARD(x, g, **params)
