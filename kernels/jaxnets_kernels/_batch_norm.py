@@ -140,7 +140,8 @@ def _native_backward(g: Array, *others: Array, **settings: Any) -> Any:
 
 
 def _is_faster(x: Any, *others: Any, axes: Any, **settings: Any) -> bool:
-    return math.prod(x.shape[axes[0] :]) >= 256 if axes else False
+    """The kernel's vectors run along the channels."""
+    return bool(axes) and x.shape[-1] >= 3 and math.prod(x.shape[axes[0] :]) >= 256
 
 
 def _op(name: str, reference: Rule, native: Rule, **options: Any) -> Op:

@@ -248,21 +248,35 @@ def _native_weight_gradient(
     return sum_to(result, like.shape).astype(like.dtype)
 
 
-def _is_faster(x: Any, *others: Any, **settings: Any) -> bool:
-    return True
+def _is_faster(x: Any, weight: Any, *others: Any, windows: Windows, **settings: Any) -> bool:
+    """XLA is as fast at a tiny one, and at filtering one signal, which fills one lane here."""
+    is_filter = len(windows) == x.shape[-1] == weight.shape[-1] == 1
+    return math.prod(x.shape[:-1]) * math.prod(weight.shape[-2:]) >= 1 << 12 and not is_filter
 
 
-def _op(name: str, reference: Rule, native: Rule, **options: Any) -> Op:
-    kernel = _native.implementation(native, _is_faster)
+def _weight_gradient_is_faster(g: Any, x: Any, like: Any, **settings: Any) -> bool:
+    return x.shape[-1] * g.shape[-1] > 4 and _is_faster(x, like, **settings)
+
+
+def _op(name: str, reference: Rule, native: Rule, is_faster: Rule, **options: Any) -> Op:
+    kernel = _native.implementation(native, is_faster)
     return Op(name, reference, [kernel], core_ndim=None, **options)
 
 
-FORWARD = _op("convolution", _forward, _native_forward, broadcasts=range(1, 5))
+FORWARD = _op("convolution", _forward, _native_forward, _is_faster, broadcasts=range(1, 5))
 INPUT_GRADIENT = _op(
-    "convolution_input_gradient", _input_gradient, _native_input_gradient, broadcasts=[1]
+    "convolution_input_gradient",
+    _input_gradient,
+    _native_input_gradient,
+    _is_faster,
+    broadcasts=[1],
 )
 WEIGHT_GRADIENT = _op(
-    "convolution_weight_gradient", _weight_gradient, _native_weight_gradient, merge=total
+    "convolution_weight_gradient",
+    _weight_gradient,
+    _native_weight_gradient,
+    _weight_gradient_is_faster,
+    merge=total,
 )
 
 

@@ -102,9 +102,10 @@ def _native_backward(x: Array, g: Array, *, axes: Any, windows: Windows, takes_m
     return dx.reshape(x.shape).astype(x.dtype)
 
 
-def _is_faster(x: Any, *others: Any, **settings: Any) -> bool:
-    """The kernel's vectors run along the channels."""
-    return x.shape[-1] >= 4 and x.size >= 1 << 12
+def _is_faster(x: Any, *others: Any, windows: Windows, **settings: Any) -> bool:
+    """The kernel's vectors run along the channels. XLA shares work between overlapping windows."""
+    overlap = any(window.taps > window.stride for window in windows)
+    return x.shape[-1] >= (8 if overlap else 3) and x.size >= 1 << 12
 
 
 def _op(name: str, reference: Rule, native: Rule, **options: Any) -> Op:
