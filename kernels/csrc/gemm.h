@@ -104,10 +104,10 @@ JN_INLINE void for_tiles(Index rows, Index begin, Index end, const F& f) {
 }
 
 // Calls f(row, column, ahead) for each of these tiles that is `kVectors` wide, and gives the rest.
-// A tile of one vector may be ragged. `ahead` is in bytes for each line of a strip.
-template <int kRows, int kVectors, class F>
+// With `kRagged` its last vector may be part full. `ahead` is in bytes for each line of a strip.
+template <int kRows, int kVectors, bool kRagged = kVectors == 1, class F>
 JN_INLINE Tiles for_each_of(Tiles group, const F& f) {
-  constexpr Index kWidth = kVectors * kLanes, kLeast = kVectors > 1 ? kWidth : 1;
+  constexpr Index kWidth = kVectors * kLanes, kLeast = kRagged ? kWidth - kLanes + 1 : kWidth;
   for (; group.begin + kLeast <= group.end; group.begin += kWidth) {
     for (Index t = 0; t < group.count; ++t) {
       f(group.row + t * kRows, group.begin, (group.before + t) * group.pace);
@@ -237,13 +237,17 @@ class Matrix {
   template <class A>
   static constexpr bool kPrefetches = std::is_same_v<A, Left>;
 
-  template <int kRows, class... Arguments>
-  JN_INLINE void of_height(int height, const Arguments&... arguments) const {
+  // Short tiles are wider, where they are common enough to be worth their code.
+  template <class A>
+  static constexpr bool kHasFewRows = !std::is_same_v<A, Gathered> && !std::is_same_v<A, ColumnsOf>;
+
+  template <int kRows, class A, class... Arguments>
+  JN_INLINE void of_height(int height, const A& a, const Arguments&... arguments) const {
     if constexpr (kRows > 1) {
-      if (height < kRows) return of_height<kRows - 1>(height, arguments...);
+      if (height < kRows) return of_height<kRows - 1>(height, a, arguments...);
     }
-    constexpr int kVectors = kRows > 3 ? kTileVectors : kRows > 1 ? 2 * kTileVectors : kMostVectors;
-    tiles<kRows, kVectors>(arguments...);
+    constexpr int kWidest = kRows > 1 ? 2 * kTileVectors : kMostVectors;
+    tiles<kRows, (kRows > 3 || !kHasFewRows<A>) ? kTileVectors : kWidest>(a, arguments...);
   }
 
   template <int kRows, int kVectors, class A, class Out>
@@ -254,8 +258,9 @@ class Matrix {
     const A a{rows_in};
     const Out out{rows_out};
     const Index end = group.end, pace = group.pace;
-    const Tiles rest = for_each_of<kRows, kVectors>(group, [&](Index row, Index begin,
-                                                               Index ahead) JN_LAMBDA {
+    const bool from_zero = adding || !has_bias_;
+    const Tiles rest = for_each_of<kRows, kVectors, true>(group, [&](Index row, Index begin,
+                                                                     Index ahead) JN_LAMBDA {
       const float* left[kRows];
       repeat<kRows>([&](int r) JN_LAMBDA { left[r] = a[row + r]; });
       if constexpr (kPrefetches<A>) prefetch_results<kRows, kStrips>(out.from(row), begin);
@@ -265,7 +270,7 @@ class Matrix {
       Vec sums[kRows][kVectors];
       repeat<kRows * kVectors>([&](int i) JN_LAMBDA {
         sums[i / kVectors][i % kVectors] =
-            adding || !local.has_bias_ ? Vec{} : load(b + local.offset(i % kVectors * kLanes));
+            from_zero ? Vec{} : load(b + local.offset(i % kVectors * kLanes));
       });
       const auto step = [&](Index k) JN_LAMBDA {
         b += kStrip;
@@ -286,21 +291,26 @@ class Matrix {
         step(k), step(k + 1);
       }
       if (k < local.depth) step(k);
-      const auto finish = [&](auto at) JN_LAMBDA {
-        if (adding) {
-          repeat<kRows * kVectors>([&](int i) JN_LAMBDA {
-            sums[i / kVectors][i % kVectors] += at(out[row + i / kVectors] + i % kVectors * kLanes);
+      const auto finish = [&](auto last) JN_LAMBDA {
+        const auto for_sums = [&](const auto& f) JN_LAMBDA {
+          repeat<kRows>([&](int r) JN_LAMBDA {
+            float* const y = opaque(out[row + r] + begin);
+            repeat<kVectors - 1>(
+                [&](int s) JN_LAMBDA { f(sums[r][s], y, Place<false>{s * kLanes, kLanes}); });
+            f(sums[r][kVectors - 1], y, last);
           });
-        }
-        repeat<kRows * kVectors>([&](int i) JN_LAMBDA {
-          at.set(out[row + i / kVectors] + i % kVectors * kLanes, sums[i / kVectors][i % kVectors]);
-        });
+        };
+        if (adding) for_sums([](Vec& sum, float* y, auto at) JN_LAMBDA { sum += at(y); });
+        for_sums([](Vec& sum, float* y, auto at) JN_LAMBDA { at.set(y, sum); });
       };
-      kVectors == 1 && begin + kLanes > end ? finish(Place<true>{begin, int(end - begin)})
-                                            : finish(Place<false>{begin, kLanes});
+      constexpr Index kLast = (kVectors - 1) * kLanes;
+      const Index count = end - begin - kLast;
+      count < kLanes ? finish(Place<true>{kLast, int(count)}) : finish(Place<false>{kLast, kLanes});
     });
     if constexpr (kVectors > 1) {
-      if (rest.begin < end) tiles<kRows, kVectors / 2>(rows_in, rows_out, rest, adding);
+      // Tall tiles are the common ones, so they come in one more width.
+      constexpr int kNarrower = kRows > 4 && kVectors <= 4 ? kVectors - 1 : kVectors / 2;
+      if (rest.begin < end) tiles<kRows, kNarrower>(rows_in, rows_out, rest, adding);
     }
   }
 

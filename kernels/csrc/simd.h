@@ -3,6 +3,7 @@
 #pragma once
 
 #include <cstdint>
+#include <utility>
 
 #ifdef __SSE2__
 #include <immintrin.h>
@@ -47,13 +48,16 @@ constexpr T ceil_div(T a, T b) {
   return (a + b - 1) / b;
 }
 
+template <class F, int... kIndices>
+JN_INLINE void call_with_each(const F& f, std::integer_sequence<int, kIndices...>) {
+  (void(f(kIndices)), ...);
+}
+
 // Calls f(0) ... f(kCount - 1), each with a constant, so that small arrays stay in registers.
+// Written as a recursion, it would take quadratic time to compile.
 template <int kCount, class F>
 JN_INLINE void repeat(const F& f) {
-  if constexpr (kCount > 0) {
-    repeat<kCount - 1>(f);
-    f(kCount - 1);
-  }
+  call_with_each(f, std::make_integer_sequence<int, kCount>());
 }
 
 // Left to itself, GCC reorders a tile's arithmetic until it runs out of AVX2's 16 registers, or
@@ -74,6 +78,14 @@ JN_INLINE void multiply_add(Vec& sum, Vec a, Vec b) {
 #else
   sum += a * b;
 #endif
+}
+
+// Hides where a pointer came from. In a loop, GCC would otherwise keep and advance a pointer of its
+// own for each of the dozens of places that are reached from this one.
+template <class T>
+JN_INLINE T* opaque(T* pointer) {
+  asm("" : "+r"(pointer));
+  return pointer;
 }
 
 JN_INLINE Vec splat(float x) { return x - Vec{}; }

@@ -159,7 +159,9 @@ class Patch {
       const Index count = is_one_run ? down.size() * length : length;
       fill(to, first + r * pitch - to, 0);
       to = first + r * pitch;
-      copy(x_ + w_.input_pixel(image, down.begin + r, across.begin) * w_.inputs, to, count);
+      const float* const from =
+          x_ + w_.input_pixel(image, down.begin + r, across.begin) * w_.inputs;
+      for_vectors(count, [=](auto at) JN_LAMBDA { at.set(to, at.streaming(from)); });
       to += count;
     }
     fill(to, end - to, 0);

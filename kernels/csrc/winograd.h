@@ -80,13 +80,6 @@ struct ToWeightGradient {  // G'
   }
 };
 
-// Hides where a pointer came from. GCC would otherwise keep and advance one for each of the points.
-template <class T>
-JN_INLINE T* opaque(T* pointer) {
-  asm("" : "+r"(pointer));
-  return pointer;
-}
-
 // Transforms both axes of a square of vectors: get(i) reads it, and put(i, v) takes the result,
 // each in row-major order.
 template <class T, class Get, class Put>

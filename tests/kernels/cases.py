@@ -1,9 +1,11 @@
 """Every op beside its definition in float64 NumPy, as a function of one array."""
 
 import dataclasses
+import functools
 import math
 from collections.abc import Callable
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -13,9 +15,13 @@ from jaxnets_kernels import _library
 from jaxnets_kernels._affine import project
 from jaxnets_kernels._attention import attend
 from jaxnets_kernels._attention_mask import Mask
+from jaxnets_kernels._batch_norm import batch_norm
+from jaxnets_kernels._convolution import convolve
 from jaxnets_kernels._gelu import gelu
 from jaxnets_kernels._layer_norm import rms_norm
+from jaxnets_kernels._pooling import pool
 from jaxnets_kernels._recurrence import recur
+from jaxnets_kernels._windows import Window
 
 needs_native = pytest.mark.skipif(not _library.library(), reason="the native back end is not built")
 BACKENDS = ["xla", pytest.param("native", marks=needs_native)]
@@ -228,6 +234,57 @@ def _define_lstm(x, axis, where):
     return y
 
 
+_CAUSAL = (Window(3, 1, (2, 0)),)
+
+
+def _in_windows(steps, fill):
+    """`(..., time, features, 3)`: each step after the two before it."""
+    edges = [(0, 0)] * (steps.ndim - 2) + [(2, 0), (0, 0)]
+    padded = np.pad(steps, edges, constant_values=fill)
+    return np.lib.stride_tricks.sliding_window_view(padded, 3, -2)
+
+
+def _convolution(x, axis, where, backend):
+    weight = _constant(x, (3, 4, 2), 3)
+    return convolve(_steps(x, 4, 2), weight, windows=_CAUSAL, backend=backend).sum(-1)
+
+
+def _define_convolution(x, axis, where):
+    return np.einsum("...it,tio->...", _in_windows(_steps(x, 4, 2), 0), _constant(x, (3, 4, 2), 3))
+
+
+def _pooling(x, axis, where, backend):
+    steps = jnp.stack([x, x * x], -1)
+    both = [pool(steps, _CAUSAL, takes_max=m, backend=backend) for m in (True, False)]
+    return sum(both).sum(-1)
+
+
+def _define_pooling(x, axis, where):
+    windows = _in_windows(np.stack([x, x * x], -1), np.nan)
+    return (np.nanmax(windows, -1) + np.nanmean(windows, -1)).sum(-1)
+
+
+def _batch_norm(x, axis, where, backend):
+    """Each row is a batch."""
+
+    def of_row(steps, mask):
+        rows = _constant(x, (2, 2), 3)
+        return batch_norm(steps, *rows, mask, eps=1e-5, activation="silu", backend=backend)[0]
+
+    x = x if where is None else jnp.where(where, x, 0)
+    of_rows = functools.reduce(lambda f, _: jax.vmap(f), x.shape[:-1], of_row)
+    return of_rows(jnp.stack([x, x * x], -1), where).sum(-1)
+
+
+def _define_batch_norm(x, axis, where):
+    steps, kept = np.stack([x, x * x], -1), np.broadcast_to(where, x.shape)[..., None]
+    count, (scale, bias) = kept.sum(-2, keepdims=True), _constant(x, (2, 2), 3)
+    centred = steps - steps.sum(-2, keepdims=True, where=kept) / count
+    variance = (centred**2).sum(-2, keepdims=True, where=kept) / count
+    z = centred / np.sqrt(variance + 1e-5) * scale + bias
+    return (z / (1 + np.exp(-z))).sum(-1, where=kept)
+
+
 LAYER_CASES = [
     Case(
         "dense",
@@ -245,6 +302,9 @@ LAYER_CASES = [
     ),
     Case("attention", _attention, _define_attention, any_axis=False),
     Case("recurrence", _lstm, _define_lstm, any_axis=False),
+    Case("convolution", _convolution, _define_convolution, any_axis=False, takes_mask=False),
+    Case("pooling", _pooling, _define_pooling, any_axis=False, takes_mask=False),
+    Case("batch_norm", _batch_norm, _define_batch_norm, any_axis=False),
 ]
 BY_NAME = {case.name: case for case in CASES + LAYER_CASES}
 
