@@ -44,7 +44,7 @@ def batch_norm(
     run: Rule = _forward if axis_names else functools.partial(FORWARD, backend=backend)
     settings = {"axes": axes + axis_names, "eps": eps, "activation": activation, "slope": slope}
     y, statistics = run(x, *rows, None if mask is None else mask[..., None], **settings)
-    rough, rest, variance = statistics.reshape(3, -1)
+    rough, rest, variance = jnp.split(statistics.squeeze(range(statistics.ndim - 1)), 3)
     return y, rough + rest, variance
 
 

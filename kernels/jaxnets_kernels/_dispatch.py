@@ -81,13 +81,15 @@ def lower(
 ) -> Any:
     """The lowering rule of every op."""
     kernel = _choose(op, backend, platform, ctx, settings)
+    precision = jax.default_matmul_precision.value  # XLA's partitioner calls `function` later
 
     def function(*arrays: Any) -> Any:
         # Empty arrays and lines of one element need no kernel. These may be a shard's arrays.
         x, axes = arrays[0], settings["axes"]
         has_work = x.size and any(x.shape[axis] > 1 for axis in axes)
         run = kernel.run if kernel and has_work else op.reference
-        return jax.tree.leaves(run(*arrays, **settings))
+        with jax.default_matmul_precision(precision):
+            return jax.tree.leaves(run(*arrays, **settings))
 
     ctx, local = _sharding.per_shard(op, ctx, function, settings) if kernel else (ctx, function)
     return mlir.lower_fun(local)(ctx, *operands)

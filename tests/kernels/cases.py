@@ -271,7 +271,8 @@ def _batch_norm(x, axis, where, backend):
         rows = _constant(x, (2, 2), 3)
         return batch_norm(steps, *rows, mask, eps=1e-5, activation="silu", backend=backend)[0]
 
-    x = x if where is None else jnp.where(where, x, 0)
+    if where is not None:
+        x, where = jnp.where(where, x, 0), jnp.broadcast_to(where, x.shape)
     of_rows = functools.reduce(lambda f, _: jax.vmap(f), x.shape[:-1], of_row)
     return of_rows(jnp.stack([x, x * x], -1), where).sum(-1)
 
