@@ -11,7 +11,7 @@ from jax._src.xla_bridge import backends_are_initialized  # JAX has no public wa
 
 from jaxnets._errors import InputError
 
-PRECISIONS = "float32", "tensorfloat32", "bfloat16"
+PRECISIONS = "highest", "float32", "tensorfloat32", "bfloat16"
 
 
 _forked_from: set[int] = set()  # the processes that forked while JAX was running
@@ -40,7 +40,7 @@ def check_not_forked() -> None:
 
 
 def check_precision(precision: str) -> str:
-    """Of float32 matrix products on a GPU, in prediction."""
+    """Of float32 matrix products and convolutions, in prediction."""
     if precision not in PRECISIONS:
         raise InputError(f"precision: expected one of {PRECISIONS}, got {precision!r}")
     return precision

@@ -34,7 +34,7 @@ def _add_file_options(parser: Parser, labelled: bool) -> None:
 
 def _add_speed_options(parser: Parser) -> None:
     parser.add_argument("--int8", action="store_true", help=_INT8)
-    about = "of float32 matrix products on a GPU; the others are faster (default: float32)"
+    about = "of float32 products, from the finest to the fastest (default: float32)"
     parser.add_argument("--precision", choices=PRECISIONS, default="float32", help=about)
 
 

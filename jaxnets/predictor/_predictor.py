@@ -37,7 +37,8 @@ class Predictor:
         devices: Those that share NumPy's rows; by default all the local ones.
         chunk_size: The most rows in a compiled call; by default, what fits the cache.
         precision: Of float32 matrix products on a GPU: `"float32"`, or the faster and coarser
-            `"tensorfloat32"` or `"bfloat16"`.
+            `"tensorfloat32"` or `"bfloat16"`. `"highest"` is `"float32"` without Winograd's
+            convolution on a CPU.
 
     >>> import jaxnets as jn
     >>> model = jn.MLP([18, 64, 3])

@@ -1,4 +1,4 @@
-"""Runs of dense layers become one op at inference, and give what the layers give one by one."""
+"""Neighbouring layers become one op, and give what they give one by one."""
 
 import dataclasses
 
@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 import jaxnets as jn
+from jaxnets.predictor._packed import pack_weights
 from tests.kernels.cases import assert_close, normal
 from tests.support import Linear, needs_native
 
@@ -111,3 +112,63 @@ def test_a_blocks_activation_residuals_and_mask_are_in_its_products(norm):
     traced = jax.jit(block.apply).trace(trees(block)[0], x, mask=x[..., 0] > 0)
     names = list(primitives(traced.jaxpr))
     assert (names.count("jaxnets_dense"), {"add", "jaxnets_gelu"} & {*names}) == (6, set())
+
+
+IMAGES = normal((4, 12, 12, 5))
+BLOCK = jn.Sequential(jn.Conv2D(5, 20, 3), jn.BatchNorm(20), jax.nn.silu)
+
+
+def test_a_convolution_applies_its_batch_norm_and_activation():
+    params, state = trees(BLOCK)
+    traced = jax.jit(BLOCK.apply).trace(params, IMAGES, state=state)
+    assert "logistic" not in set(primitives(traced.jaxpr))
+
+    def with_gradients(apply):
+        y, back = jax.vjp(apply, params, IMAGES)
+        return y, back(normal(y.shape, 9))
+
+    fused = jax.jit(lambda: with_gradients(lambda p, x: BLOCK.apply(p, x, state=state)))()
+    expected = jax.jit(lambda: with_gradients(lambda p, x: one_by_one(BLOCK, p, x, state)))()
+    for got, wanted in zip(*map(jax.tree.leaves, (fused, expected)), strict=True):
+        np.testing.assert_allclose(got, wanted, atol=1e-5 * abs(wanted).max())
+
+
+def test_a_batch_norm_applies_its_activation_in_training():
+    model, x = jn.Sequential(jn.BatchNorm(5), jax.nn.silu), IMAGES.astype(float)
+    (params, state), key = trees(model), jax.random.key(0)
+    traced = jax.jit(model.apply_train).trace(params, IMAGES, key=key, state=state)
+    assert "logistic" not in set(primitives(traced.jaxpr))
+    y, moved = traced.lower().compile()(params, IMAGES, key=key, state=state)
+    mean, variance = x.mean((0, 1, 2)), x.var((0, 1, 2))
+    z = (x - mean) / np.sqrt(variance + 1e-5) * params["0"]["scale"] + params["0"]["bias"]
+    assert_close(y, z / (1 + np.exp(-z)), slack=3)
+    assert_close(moved["0"]["variance"], 0.9 * state["0"]["variance"] + 0.1 * variance)
+
+
+def test_a_subclass_of_a_convolution_keeps_its_own_apply():
+    @dataclasses.dataclass(frozen=True)
+    class Negated(jn.Conv2D):
+        def apply(self, params, x, *, mask=None, state=None):
+            return -super().apply(params, x)
+
+    models = [jn.Sequential(kind(5, 3, 3), jn.Activation("tanh")) for kind in (jn.Conv2D, Negated)]
+    plain, negated = (model.apply(trees(model)[0], IMAGES) for model in models)
+    np.testing.assert_allclose(negated, -plain, atol=1e-5)
+
+
+@needs_native
+@pytest.mark.parametrize(("inputs", "groups"), [(5, 1), (20, 1), (20, 2), (20, 20)])
+def test_a_predictor_packs_a_convolution(inputs, groups):
+    model = jn.Sequential(jn.Conv2D(inputs, 20, 3, groups=groups), jn.BatchNorm(20), jax.nn.relu)
+    (params, state), x = trees(model), normal((4, 12, 12, inputs))
+    assert list(pack_weights(model, params, jax.devices())) == ["/0"] * (groups < inputs)
+    expected = jax.jit(lambda: one_by_one(model, params, x, state))()
+    y = jn.Predictor(model, params, state, devices=jax.devices()[:1])(x)
+    np.testing.assert_allclose(y, expected, atol=1e-5 * abs(expected).max())
+
+
+def test_a_predictor_of_the_highest_precision_keeps_a_nan_to_its_windows():
+    model, x = jn.Conv2D(16, 16, 3), np.array(normal((4, 16, 16, 16)))
+    x[0, 5, 5, 0] = np.nan
+    y = jn.Predictor(model, trees(model)[0], precision="highest")(x)
+    assert np.isnan(y).any(-1).sum() == 9
