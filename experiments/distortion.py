@@ -1,11 +1,11 @@
-"""Augmentation as a layer: it gets its key from the trainer, so a resumed run sees the same."""
+"""Augmentation for handwritten digits. It follows the seed, so a resumed run sees the same."""
 
 import dataclasses
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.scipy.ndimage import map_coordinates
+import numpy as np
 
 import jaxnets as jn
 
@@ -38,17 +38,72 @@ class Distortion(jn.Layer):
     def apply_train(
         self, params: Any, x: Any, *, key: jax.Array, mask: Any = None, state: Any = None
     ) -> tuple[jax.Array, Any]:
-        return jax.vmap(self._redraw)(x, jax.random.uniform(key, (len(x), 7), minval=-1)), {}
+        dice = jax.random.uniform(key, (len(x), 7), minval=-1)
+        return self._warped(self._weighed(x[..., 0], dice[:, 0]), dice[:, 1:])[..., None], {}
 
-    def _redraw(self, image: jax.Array, dice: jax.Array) -> jax.Array:
+    def _weighed(self, images: jax.Array, dice: jax.Array) -> jax.Array:
+        """The images take the place of channels here, since pooling is fastest along those."""
+        ink, share = jnp.moveaxis(images, 0, -1), self.weight * dice[None, None]
         widest = jn.MaxPool2D(3, stride=1, padding="same")
-        bolder, finer = widest.apply({}, image), -widest.apply({}, -image)
-        image += self.weight * dice[0] * jnp.where(dice[0] > 0, bolder - image, (image - finer) / 2)
+        sign = jnp.where(share > 0, 1.0, -1.0)
+        change = sign * widest.apply({}, sign * ink) - ink
+        return jnp.moveaxis(ink + jnp.where(share > 0, share, -share / 2) * change, -1, 0)
 
-        middle = (jnp.array(image.shape[:2], float) - 1) / 2
-        y, x = jnp.indices(image.shape[:2], float) - middle[:, None, None]
-        stretch, slant = 1 + self.stretch * dice[1:3], self.slant * dice[3:5]
-        centre = middle + self.shift * dice[5:7]
-        rows = centre[0] + stretch[0] * y + slant[0] * x
-        columns = centre[1] + stretch[1] * x + slant[1] * y
-        return map_coordinates(image[..., 0], [rows, columns], order=1)[..., None]
+    def _warped(self, images: jax.Array, dice: jax.Array) -> jax.Array:
+        """Samples bilinearly. `map_coordinates` would take a third of a training step."""
+        (count, height, width), dice = images.shape, dice.T[..., None, None]
+        y, x = jnp.indices((1, height, width), float)[1:]
+        y, x = y - (height - 1) / 2, x - (width - 1) / 2
+        stretch, slant, shift = 1 + self.stretch * dice[:2], self.slant * dice[2:4], dice[4:]
+        # A place outside the image is moved onto a margin of blank paper, two pixels wide.
+        rows = (height + 3) / 2 + self.shift * shift[0] + stretch[0] * y + slant[0] * x
+        columns = (width + 3) / 2 + self.shift * shift[1] + stretch[1] * x + slant[1] * y
+        rows, columns = rows.clip(0, height + 2), columns.clip(0, width + 2)
+        first_rows = (height + 4) * jnp.arange(count)[:, None, None]
+        corners = (first_rows + rows.astype(int)) * (width + 4) + columns.astype(int)
+        # Without the barrier, XLA would compute a pixel again each time that it is sampled.
+        paper = jnp.pad(images, [(0, 0), (2, 2), (2, 2)]).ravel()
+        paper, corners = jax.lax.optimization_barrier((paper, corners))
+        down, right = rows - jnp.floor(rows), columns - jnp.floor(columns)
+
+        def along(step: int) -> jax.Array:
+            a, b = (paper.at[corners + step + j].get(mode="promise_in_bounds") for j in (0, 1))
+            return (1 - right) * a + right * b
+
+        return (1 - down) * along(0) + down * along(width + 4)
+
+
+def with_flagged_ones(
+    images: np.ndarray, labels: np.ndarray, share: float, seed: int
+) -> np.ndarray:
+    """A copy in which this share of the upright 1s have a long flag, and some of those a foot.
+
+    Much of Europe writes them so. MNIST has few, and a model would take them for 7s.
+    """
+    random, images = np.random.default_rng(seed), images.copy()
+    # Places are complex numbers, `row + 1j * column`.
+    places = np.add.outer(np.arange(images.shape[1]), 1j * np.arange(images.shape[2]))
+
+    def centre(ink: np.ndarray, rows: Any = slice(None)) -> complex:
+        return (places[rows] * ink[rows]).sum() / ink[rows].sum()
+
+    def stroke(start: complex, end: complex) -> np.ndarray:
+        along = ((places - start) / (end - start)).real.clip(0, 1)
+        return (1.75 - abs(start + along * (end - start) - places)).clip(0, 1)
+
+    for index in np.flatnonzero((labels == 1) & (random.random(len(labels)) < share)):
+        plain = images[index, ..., 0]
+        if len(rows := np.flatnonzero(plain.max(1) > 0.5)) < 4:
+            continue
+        top, base = centre(plain, rows[1]), centre(plain, rows[-2])
+        if (slant := -np.angle(base - top, deg=True)) > 20:
+            continue  # its flag would lie as flat as the bar of a 7
+        turn = np.radians(random.uniform(20, 60 - max(slant, 10)))
+        tip = top + (base - top) * random.uniform(0.3, 0.75) * np.exp(-1j * turn)
+        ink, foot = np.maximum(plain, stroke(top, tip)), 1j * random.uniform(3, 5)
+        if random.random() < 0.3:
+            ink = np.maximum(ink, stroke(base - foot, base + foot))
+        away = centre(plain) - centre(ink)
+        # With MNIST's 256 shades, a run that resumes on another machine has the same data.
+        plain[:] = np.roll(np.round(255 * ink) / 255, (round(away.real), round(away.imag)), (0, 1))
+    return images

@@ -1,5 +1,6 @@
 """Trains a small convolutional network on MNIST, tests it, and can put it in a web page."""
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -10,12 +11,14 @@ import optax
 
 import jaxnets as jn
 from experiments import image_run
-from experiments.distortion import Distortion
+from experiments.distortion import Distortion, with_flagged_ones
 from experiments.web import page
 from jaxnets import cli
 from jaxnets.training import distributed, schedules
+from jaxnets.training._checkpointing import saved_settings
 
 EPOCHS, BATCH_SIZE, PEAK_RATE, WEIGHT_DECAY = 5, 100, 5e-3, 0.05
+SETTINGS = {"flagged_ones": 0.4, "label_smoothing": 0.05}
 
 
 def normalized(features: int, *layers: jn.Layer) -> jn.Layer:
@@ -44,10 +47,14 @@ def train(
     steps = min(steps, options["max_steps"] or steps)
     rate = schedules.warmup_cosine(PEAK_RATE, steps, warmup_steps=steps // 10)
     scaling = {"offset": np.array([data.images.mean()]), "scale": np.array([data.images.std()])}
+    # A run goes on with the settings it began with. Those of the first release had none.
+    settings = saved_settings(options["folder"]).get("settings", SETTINGS)
+    images = with_flagged_ones(data.images, data.labels, settings.get("flagged_ones", 0), seed)
+    smoothing = settings.get("label_smoothing", 0)
     result = jn.fit(
         jn.Sequential(Distortion(), NETWORK),
-        data,
-        loss=jn.kernels.cross_entropy,
+        (images, data.labels),
+        loss=functools.partial(jn.kernels.cross_entropy, label_smoothing=smoothing),
         optimizer=optax.adamw(rate, weight_decay=WEIGHT_DECAY),
         learning_rate=rate,
         key=jax.random.key(seed),
@@ -56,6 +63,7 @@ def train(
         batch_size=batch_size,
         validation=validation,
         monitor="loss" if validation else None,
+        settings=settings,
         **options,
     )
     # Without the distortion, the model has only built-in layers and `jn.load` needs no import.

@@ -14,7 +14,7 @@ from experiments.web import runtime
 from experiments.web.page import STATIC
 from jaxnets._errors import InputError
 from tests.experiments.browser import Line, Page, chromium, serving
-from tests.experiments.drawings import DIGITS, moved, prepared
+from tests.experiments.drawings import DIGITS, FLAGGED_ONES, SEVENS, moved, prepared
 from tests.support import ROOT, lacking, real_data, run
 
 pytestmark = pytest.mark.once
@@ -23,7 +23,6 @@ RELEASE = {"type": "pointerUp", "button": 0}
 
 @pytest.fixture(scope="module")
 def npm():
-
     folder = Path(os.environ.get("JAXNETS_TEST_NPM", ROOT / "build" / "npm")).resolve()
     try:
         return runtime.find(folder).parent
@@ -82,6 +81,16 @@ def test_it_reads_every_digit_as_jax_does(page, home, url):
     fetched = page.script("return performance.getEntriesByType('resource').map(r => r.name)")
     assert f"{url}runtime/{runtime.WASM}" in fetched
     assert all(name.startswith(url) for name in fetched)
+
+
+def test_it_tells_a_flagged_one_from_a_seven(page, home):
+    predict = jn.Predictor(*jn.load(home / "run/model.safetensors"))
+    for digit, drawings in (1, FLAGGED_ONES), (7, SEVENS):
+        read = predict(np.stack([prepared(strokes) for strokes in drawings])[..., None]).argmax(-1)
+        assert (read != digit).sum() <= 1, read  # this model has trained for only a few seconds
+        page.draw(drawings[-4])
+        assert page.text("digit") == str(digit)
+        page.clear()
 
 
 def test_size_and_place_do_not_matter(page):

@@ -1,5 +1,6 @@
 """`python -m experiments.mnist` and `python -m experiments.web`, short of a browser."""
 
+import functools
 import json
 import shlex
 import shutil
@@ -12,10 +13,11 @@ from pathlib import Path
 import jax
 import numpy as np
 import pytest
+from scipy.ndimage import map_coordinates
 
 import jaxnets as jn
-from experiments import ag_news
-from experiments.distortion import Distortion
+from experiments import ag_news, mnist
+from experiments.distortion import Distortion, with_flagged_ones
 from experiments.mnist import main
 from experiments.web import runtime
 from experiments.web.__main__ import main as web
@@ -107,6 +109,48 @@ def test_distortion_moves_a_stroke_by_no_more_than_its_settings():
         np.testing.assert_allclose([moves.min(), moves.max()], [-2, 2], atol=0.1)
     widths = distort(weight=0.5)[:, :, 14].sum(1)
     np.testing.assert_allclose([widths.min(), widths.max()], [3.5, 5], atol=0.05)
+
+
+@pytest.mark.slow
+def test_distortion_samples_as_map_coordinates_does():
+    x, key = np.random.default_rng(0).random((6, 9, 13, 1), np.float32), jax.random.key(0)
+    y, _ = jax.jit(Distortion(shift=8.0, weight=0.0).apply_train)({}, x, key=key)
+    middle = np.reshape([4, 6], (2, 1, 1))
+    places = np.indices((9, 13)) - middle
+    for image, got, dice in zip(x, y, jax.random.uniform(key, (6, 7), minval=-1), strict=True):
+        stretch, slant, shift = np.reshape(np.asarray(dice)[1:], (3, 2, 1, 1))
+        at = middle + 8 * shift + (1 + 0.12 * stretch) * places + 0.18 * slant * places[::-1]
+        expected = map_coordinates(image[..., 0], at, order=1, mode="grid-constant")
+        np.testing.assert_allclose(got[..., 0], expected, atol=1e-5)
+
+
+def test_only_some_ones_get_a_flag_and_it_hangs_left_of_the_stem():
+    images, labels = np.zeros((200, 28, 28, 1), np.float32), np.arange(200) % 2
+    images[:, 4:24, 13:15] = 1
+    flagged = with_flagged_ones(images, labels, 0.5, seed=0)[..., 0]
+    changed = (flagged != images[..., 0]).any((1, 2))
+    assert not changed[labels != 1].any()
+    assert 35 < changed.sum() < 65
+    for image in flagged[changed]:
+        stem, top = image.sum(0).argmax(), image[:13].sum(0)
+        assert top[: stem - 1].sum() > top[stem + 2 :].sum()
+
+
+@pytest.mark.slow
+def test_a_run_begun_without_flagged_ones_resumes_without_them(monkeypatch, capsys):
+    def interrupt(folder, history):
+        raise KeyboardInterrupt
+
+    arguments = ["--data", "data", "--max-steps", "2", "--batch-size", "11"]
+    with monkeypatch.context() as patched:
+        patched.setattr(mnist, "SETTINGS", {})
+        patched.setattr(jn, "fit", functools.partial(jn.fit, checkpoint_seconds=0))
+        patched.setattr("jaxnets._runs.write_curve", interrupt)
+        with pytest.raises(SystemExit):
+            main(arguments)
+    monkeypatch.setattr(mnist, "SETTINGS", {"flagged_ones": 1.0})
+    main([*arguments, "--resume"])
+    assert "Resuming runs/mnist after step" in capsys.readouterr().err
 
 
 @pytest.mark.slow
