@@ -7,6 +7,8 @@ from jaxnets import _lazy
 with _lazy.without_collecting():
     from jaxnets import kernels
 
+from jaxnets._adapters import load_lora, lora, merge_lora, save_lora
+from jaxnets._generation import generate
 from jaxnets._surgery import astype, quantize, replace
 from jaxnets.checkpoint import Checkpoint, load, save
 from jaxnets.layers import _hybrid  # noqa: F401 - a file can name its layer
@@ -17,9 +19,10 @@ from jaxnets.layers._cells import Cell, GRUCell, LSTMCell, RNNCell
 from jaxnets.layers._composite import Composite
 from jaxnets.layers._containers import Lambda, Parallel, Residual, Sequential
 from jaxnets.layers._convolution import Conv1D, Conv2D, ConvTranspose1D, ConvTranspose2D
-from jaxnets.layers._dense import MLP, Bias, Dense
+from jaxnets.layers._dense import MLP, Bias, Dense, GatedMLP
 from jaxnets.layers._dropout import Dropout
 from jaxnets.layers._embedding import Embedding, EmbeddingBag
+from jaxnets.layers._language import LanguageModel
 from jaxnets.layers._normalization import BatchNorm, GroupNorm, LayerNorm, RMSNorm
 from jaxnets.layers._paths import capture
 from jaxnets.layers._pooling import (
@@ -33,7 +36,7 @@ from jaxnets.layers._pooling import (
     MaxPool1D,
     MaxPool2D,
 )
-from jaxnets.layers._positions import LearnedPositions, SinusoidalPositions
+from jaxnets.layers._positions import LearnedPositions, RotaryPositions, SinusoidalPositions
 from jaxnets.layers._recurrent import GRU, LSTM, RNN
 from jaxnets.layers._registry import register
 from jaxnets.layers._scaling import Standardize
@@ -85,6 +88,7 @@ __all__ = [
     "FirstStep",
     "Flatten",
     "GRUCell",
+    "GatedMLP",
     "GlobalAvgPool1D",
     "GlobalAvgPool2D",
     "GlobalMaxPool1D",
@@ -92,6 +96,7 @@ __all__ = [
     "GroupNorm",
     "LSTMCell",
     "Lambda",
+    "LanguageModel",
     "Layer",
     "LayerNorm",
     "LearnedPositions",
@@ -104,6 +109,7 @@ __all__ = [
     "RNNCell",
     "Reshape",
     "Residual",
+    "RotaryPositions",
     "Sequential",
     "SinusoidalPositions",
     "Standardize",
@@ -117,13 +123,18 @@ __all__ = [
     "capture",
     "datasets",
     "fit",
+    "generate",
     "interop",
     "kernels",
     "load",
+    "load_lora",
+    "lora",
+    "merge_lora",
     "quantize",
     "register",
     "replace",
     "save",
+    "save_lora",
     "summary",
     "text",
     "training",

@@ -1,6 +1,7 @@
 """Changing a model together with its arrays."""
 
 import dataclasses
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -17,6 +18,8 @@ from jaxnets.layers._composite import Composite
 from jaxnets.layers._dense import Dense
 from jaxnets.layers._embedding import Embedding
 from jaxnets.layers._int8 import Int8Dense, Int8Embedding
+from jaxnets.layers._language import LanguageModel
+from jaxnets.layers._lora import LoRA
 from jaxnets.layers._paths import Globs, Patterns, walk
 from jaxnets_kernels._int8 import MOST_INPUTS, quantize_columns, quantize_rows
 
@@ -99,7 +102,12 @@ def _taking_over(layer: Layer, old: Checkpoint, path: str) -> Checkpoint:
 
 
 def quantize(
-    model: Layer, params: Params, state: State | None = None, *, at: Patterns = "*"
+    model: Layer,
+    params: Params,
+    state: State | None = None,
+    *,
+    at: Patterns = "*",
+    input_bits: int | None = None,
 ) -> Checkpoint:
     """The model with int8 weights in its `Dense` and `Embedding` layers. Nothing is mutated.
 
@@ -111,6 +119,9 @@ def quantize(
         params: Its parameters, shaped as by `init`.
         state: Its state, if it has any.
         at: Patterns over the paths of the layers to change, such as `"!head"` for all but that.
+            LoRA's adapters stay as they are.
+        input_bits: To which a dense layer rounds its input: 8, or 16, which takes two products. By
+            default 16 in a `LanguageModel`, whose few very large features 8 bits would blur.
 
     >>> import jaxnets as jn
     >>> model = jn.MLP([3, 8, 2])
@@ -120,7 +131,12 @@ def quantize(
     """
     check_model(model)
     old = Checkpoint(model, params, state or {})
-    new = replace(*old, at=at, by=_in_int8) if any(walk(model)) else _checked(_in_int8(*old))
+    if input_bits is None:
+        input_bits = 16 if isinstance(model, LanguageModel) else 8
+    if any(isinstance(layer, LoRA) for _, layer in [("", model), *walk(model)]):
+        at = [*([at] if isinstance(at, str) else at), "!*lora_[ab]"]
+    change = functools.partial(_in_int8, input_bits=input_bits)
+    new = replace(*old, at=at, by=change) if any(walk(model)) else _checked(change(*old))
     layers = [new.model, *(layer for _, layer in walk(new.model))]
     if not any(isinstance(layer, Int8Dense | Int8Embedding) for layer in layers):
         raise InputError(
@@ -129,7 +145,9 @@ def quantize(
     return new
 
 
-def _in_int8(layer: Layer, params: Params, state: State) -> tuple[Layer, Params, State]:
+def _in_int8(
+    layer: Layer, params: Params, state: State, input_bits: int
+) -> tuple[Layer, Params, State]:
     """A subclass may compute anything, so it stays as it is."""
 
     def finite(array: Any) -> np.ndarray:
@@ -142,7 +160,11 @@ def _in_int8(layer: Layer, params: Params, state: State) -> tuple[Layer, Params,
         values, scale = quantize_columns(finite(weight))
         row = np.asarray(bias[0], np.float32) if bias else np.zeros_like(scale)
         arrays = {"int8_weight": values, "bias": row, "scale": scale}
-        return Int8Dense(layer.inputs, layer.outputs), jax.device_put(arrays), state
+        return (
+            Int8Dense(layer.inputs, layer.outputs, input_bits=input_bits),
+            jax.device_put(arrays),
+            state,
+        )
     if type(layer) is Embedding:
         (table,) = unpack(layer, params, table=(layer.vocabulary, layer.features))
         arrays = dict(zip(["int8_table", "scale"], quantize_rows(finite(table)), strict=True))

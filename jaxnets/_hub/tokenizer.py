@@ -14,6 +14,7 @@ if TYPE_CHECKING:
 
 _WORDPIECE = ("BertTokenizer", "DistilBertTokenizer", "ElectraTokenizer")
 _AS_WRITTEN = ("PreTrainedTokenizer", "TokenizersBackend")  # they take tokenizer.json as it is
+_ADD_NOTHING = ("GPT2Tokenizer", "Qwen2Tokenizer", "gpt2 tokenizer", "qwen2 tokenizer")
 _SPECIAL = ("pad", "unk", "cls", "sep", "mask")
 # From the names in tokenizer_config.json to the normaliser's.
 _NORMALISING = {
@@ -55,7 +56,7 @@ def load_tokenizer(name_or_folder: Source) -> "Tokenizer":
                 config |= optional("special_tokens_map.json")
                 config["added_tokens_decoder"] = {i: {"content": text} for text, i in added.items()}
             spec = _wordpiece(path, config, kind())
-        if not spec.get("post_processor") and kind() not in _AS_WRITTEN:
+        if not spec.get("post_processor") and _adds_tokens(kind(), config):
             spec["post_processor"] = _missing_post_processor(path, spec, config, kind())
         _follow(config, spec)
         return Tokenizer.from_str(json.dumps(spec | {"padding": None, "truncation": None}))
@@ -66,6 +67,13 @@ def load_tokenizer(name_or_folder: Source) -> "Tokenizer":
             f"{path} or the tokenizer_config.json beside it is damaged ({one_line(error)}); "
             "delete them, and download or copy them again"
         ) from error
+
+
+def _adds_tokens(kind: str, config: dict[str, Any]) -> bool:
+    """Whether this class of tokenizer puts special tokens around a text."""
+    if kind in _ADD_NOTHING:
+        return bool(config.get("add_bos_token") or config.get("add_eos_token"))
+    return kind not in _AS_WRITTEN
 
 
 def _follow(config: dict[str, Any], spec: dict[str, Any]) -> None:

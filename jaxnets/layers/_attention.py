@@ -1,19 +1,30 @@
-"""Multi-head attention."""
+"""Multi-head attention, and its cache of keys and values."""
 
 import dataclasses
+import math
 from typing import Any
 
+import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
-from jaxnets.layers._base import Layer
+from jaxnets.layers._base import OPTIONAL, Layer
 from jaxnets.layers._checks import check_input, check_mask, check_number, check_sizes
-from jaxnets.layers._composite import Composite, Run
+from jaxnets.layers._composite import IN_CARRIED_PASS, Composite, Run
 from jaxnets.layers._dense import Dense
 from jaxnets.layers._dropout import Dropout
+from jaxnets.layers._normalization import RMSNorm
+from jaxnets.layers._positions import RotaryPositions, check_numbers
 from jaxnets.layers._registry import register
+from jaxnets_kernels._arguments import aligned, to_float, to_mask
 from jaxnets_kernels._attention import attend, attention_weights
 from jaxnets_kernels._attention_mask import Mask
+
+
+def optional(default: Any) -> Any:
+    """A field that a file holds only where it is not at this default."""
+    return dataclasses.field(default=default, metadata=OPTIONAL)
 
 
 def add_residual(branch: Array, x: Array | None) -> Array:
@@ -21,11 +32,26 @@ def add_residual(branch: Array, x: Array | None) -> Array:
 
 
 def check_heads(layer: Any) -> None:
-    check_sizes(layer, "features", "heads")
-    if layer.features % layer.heads:
+    """For the settings that an attention and a block share."""
+    kind, counts = type(layer).__name__, ("kv_heads", "head_features", "window")
+    check_sizes(layer, "features", "heads", *(n for n in counts if getattr(layer, n) is not None))
+    if layer.head_features is None and layer.features % layer.heads:
         raise ValueError(
-            f"{type(layer).__name__}: expected features to be a multiple of heads, "
+            f"{kind}: expected features to be a multiple of heads, "
             f"got {layer.features} features and {layer.heads} heads"
+        )
+    if layer.heads % (layer.kv_heads or 1):
+        raise ValueError(
+            f"{kind}: expected heads to be a multiple of kv_heads, "
+            f"got {layer.heads} and {layer.kv_heads}"
+        )
+    size, rotary = layer.head_features or layer.features // layer.heads, layer.rotary
+    rotary = RotaryPositions(size) if rotary is True else rotary
+    if rotary is not False and not (
+        isinstance(rotary, RotaryPositions) and rotary.features == size
+    ):
+        raise ValueError(
+            f"{kind}: expected rotary to be True, False or RotaryPositions({size}), got {rotary!r}"
         )
 
 
@@ -34,18 +60,31 @@ def check_heads(layer: Any) -> None:
 class MultiHeadAttention(Composite):
     """Scaled dot-product attention: `(..., time, features) -> (..., time, features)`.
 
-    `apply` and `apply_train` also take `segments=`, integers `(..., time)`, to keep attention
-    among positions with the same id; or, for cross attention, `context=`,
-    `(..., length, context_features)`, and its `context_mask=`.
+    `apply` and `apply_train` also take these keywords:
+
+    - `segments`, integers `(..., time)`, keep attention among positions with the same id.
+    - `context`, `(..., length, context_features)`, and its `context_mask` are for cross attention.
+    - `pair_mask` and `pair_bias` are `(time, length)` or `(..., heads, time, length)`.
+    - `positions`, as for `LearnedPositions`, are those that `rotary` turns by.
+
+    With `causal`, `init_carry` and `run` decode with a cache of the keys and the values.
 
     Args:
         features: The width of the input and the output.
-        heads: Each has `features // heads` consecutive columns of the projections.
+        heads: Each has `head_features` consecutive columns of the projections.
         causal: A position sees only itself and those before it.
         quiet: Use quiet softmax, so that a head may attend to nothing.
         dropout: The rate on the attention weights.
         bias: Whether the four projections have one.
         context_features: The width of the context, where it is not `features`.
+        kv_heads: The heads of keys and values, if fewer. Each serves neighbouring heads.
+        head_features: The size of a head, where it is not `features // heads`.
+        rotary: True for rotary positions, or a `RotaryPositions` with other settings.
+        window: A position sees only those that are fewer than this many steps from it.
+        qk_norm: Apply an `RMSNorm` to each head's query and key, before they turn.
+        eps: Of those norms.
+        scale: Of the logits, where it is not `head_features ** -0.5`.
+        output_bias: Whether the last projection has one, where it differs from the others.
 
     >>> import jax
     >>> layer = MultiHeadAttention(8, 2, context_features=3)
@@ -62,23 +101,63 @@ class MultiHeadAttention(Composite):
     dropout: float = 0.0
     bias: bool = True
     context_features: int | None = None
+    kv_heads: int | None = optional(None)
+    head_features: int | None = optional(None)
+    rotary: bool | RotaryPositions = dataclasses.field(default=False, metadata=OPTIONAL)
+    window: int | None = optional(None)
+    qk_norm: bool = optional(False)
+    eps: float = optional(1e-5)
+    scale: float | None = optional(None)
+    output_bias: bool | None = optional(None)
 
     def __post_init__(self) -> None:
         check_heads(self)
         check_number(self, "dropout", 0, 1)
+        check_number(self, "eps", 1e-30, math.inf)
         if self.context_features is not None:
             check_sizes(self, "context_features")
+        if self.scale is not None:
+            check_number(self, "scale", -math.inf, math.inf)
+
+    @property
+    def _size(self) -> int:
+        return self.head_features or self.features // self.heads
+
+    @property
+    def _key_features(self) -> int:
+        return (self.kv_heads or self.heads) * self._size
+
+    @property
+    def _keywords(self) -> frozenset[str]:
+        return super()._keywords - (set() if self.rotary else {"positions"})
 
     def children(self) -> dict[str, Layer]:
-        own = Dense(self.features, self.features, bias=self.bias)
-        other = dataclasses.replace(own, inputs=self.context_features or self.features)
-        return {
-            "0_query": own,
-            "1_key": other,
-            "2_value": other,
+        inner, last_bias = self.heads * self._size, self.output_bias
+        shared = Dense(self.context_features or self.features, self._key_features, bias=self.bias)
+        children: dict[str, Layer] = {
+            "0_query": Dense(self.features, inner, bias=self.bias),
+            "1_key": shared,
+            "2_value": shared,
             "3_dropout": Dropout(self.dropout),
-            "4_output": own,
+            "4_output": Dense(
+                inner, self.features, bias=self.bias if last_bias is None else last_bias
+            ),
         }
+        norms = ("5_query_norm", "6_key_norm") if self.qk_norm else ()
+        return children | {name: RMSNorm(self._size, eps=self.eps) for name in norms}
+
+    def init_carry(self, batch_shape: tuple[int, ...], length: int, dtype: Any = "float32") -> Any:
+        """An empty cache: `keys` and `values`, `(*batch_shape, length, kv_heads * head_features)`.
+
+        It also has the mask of the steps so far, `kept`, and their `count`, masked ones included.
+        """
+        if not self.causal:
+            return {}
+        steps = (*batch_shape, length)
+        arrays = {
+            name: jnp.zeros((*steps, self._key_features), dtype) for name in ("keys", "values")
+        }
+        return arrays | {"kept": jnp.zeros(steps, bool), "count": jnp.zeros(batch_shape, jnp.int32)}
 
     def forward(
         self,
@@ -89,6 +168,9 @@ class MultiHeadAttention(Composite):
         context_mask: Array | None = None,
         segments: Any = None,
         _residual: Array | None = None,
+        positions: Any = None,
+        pair_mask: Any = None,
+        pair_bias: Any = None,
     ) -> Array:
         # The projections leave the padding out, so it need not be zeroed here.
         x = check_input(self, x, None, self.features, ("time",))
@@ -99,16 +181,81 @@ class MultiHeadAttention(Composite):
             raise ValueError(f"{self!r}: expected context= for cross attention, got None")
         else:
             context, context_mask = x, mask
+        cache = self._check_cache(run, x, segments) if is_self and IN_CARRIED_PASS.get() else None
 
-        query = run("0_query", x, mask)
-        arrays = query, run("1_key", context, context_mask), run("2_value", context, context_mask)
-        keys = None if context_mask is None else jnp.asarray(context_mask)
-        segments = self._check_segments(x, segments)
-        visible = Mask(bool(self.causal), keys=keys, segments=segments, masks_queries=is_self)
-        settings: Any = {"heads": self.heads, "quiet": self.quiet}
-        run.offer("weights", lambda: attention_weights(arrays[0], arrays[1], visible, **settings))
-        y = attend(*arrays, visible, run.key("3_dropout"), rate=self._rate(run), **settings)
-        return run._chain(["4_output"], y, mask, {}, _residual, add_residual)
+        query = self._normalized(run, "5_query_norm", run("0_query", x, mask))
+        key = self._normalized(run, "6_key_norm", run("1_key", context, context_mask))
+        value = run("2_value", context, context_mask)
+        if self.rotary:
+            positions = check_numbers(self, "positions", positions, x)
+            if positions is None and cache:
+                positions = _next_steps(cache["count"], x.shape[-2])
+            turn = RotaryPositions(self._size) if self.rotary is True else self.rotary
+            query, key = (turn.apply({}, a, positions=positions) for a in (query, key))
+
+        kept = None if context_mask is None else jnp.asarray(context_mask)
+        rules: Any = {"causal": bool(self.causal), "window": self.window}
+        if cache:
+            rules |= {"offset": cache["count"]}
+            query, new = _appended(cache, query, key, value, kept)
+            cache.update(new)
+            key, value, kept = new["keys"], new["values"], new["kept"]
+        else:
+            rules |= {"segments": self._check_segments(x, segments), "masks_queries": is_self}
+        visible = Mask(keys=kept, **rules)
+        settings = self._check_pairs(query, key, pair_mask, pair_bias)
+        settings |= {"heads": self.heads, "quiet": self.quiet}
+        settings["scale"] = self._size**-0.5 if self.scale is None else float(self.scale)
+        run.offer("weights", lambda: attention_weights(query, key, visible, **settings))
+        y = attend(
+            query, key, value, visible, run.key("3_dropout"), rate=self._rate(run), **settings
+        )
+        return run._chain(
+            ["4_output"], y.astype(x.dtype) if cache else y, mask, {}, _residual, add_residual
+        )
+
+    def _normalized(self, run: Run, name: str, x: Array) -> Array:
+        if name not in run.children:
+            return x
+        heads = x.reshape(*x.shape[:-1], x.shape[-1] // self._size, self._size)
+        return run(name, heads).reshape(x.shape)
+
+    def _check_cache(self, run: Run, x: Array, segments: Any) -> dict[str, Any]:
+        if not self.causal or segments is not None:
+            raise ValueError(
+                f"{self!r}: expected causal=True and no segments with a carry, since a step "
+                "cannot wait for later ones. Pass whole sequences to apply."
+            )
+        if not run.carry:
+            raise ValueError(
+                f"{self!r}: its cache cannot reach it. Hold it in a jn.Composite and call it "
+                "through run(name, x), or pass cache=False to jn.generate."
+            )
+        count, length = run.carry["count"], run.carry["kept"].shape[-1]
+        if run.carry["keys"].shape != (*x.shape[:-2], length, self._key_features):
+            raise ValueError(
+                f"{self!r}: expected a carry from its init_carry({x.shape[:-2]}, length), got keys "
+                f"of shape {run.carry['keys'].shape}"
+            )
+        used = 0 if isinstance(count, jax.core.Tracer) else np.max(np.asarray(count), initial=0)
+        if used + x.shape[-2] > length:
+            raise ValueError(
+                f"{self!r}: expected at most {length} steps in its cache, got "
+                f"{used + x.shape[-2]}. Pass a greater length to init_carry."
+            )
+        return run.carry
+
+    def _check_pairs(self, query: Array, key: Array, mask: Any, bias: Any) -> dict[str, Any]:
+        square = (*query.shape[:-2], self.heads, query.shape[-2], key.shape[-2])
+        for name, given in ("pair_mask", mask), ("pair_bias", bias):
+            # With some axes left out, a batch could be taken for the heads.
+            if given is not None and jnp.ndim(given) not in (2, len(square)):
+                raise ValueError(
+                    f"{self!r}: expected {name} of shape {square[-2:]} or {square}, where any axis "
+                    f"may be 1, got {jnp.shape(given)}"
+                )
+        bias = None if bias is None else aligned("pair_bias", to_float("pair_bias", bias), square)
+        return {"pairs": to_mask("pair_mask", mask, square), "bias": bias}
 
     def _rate(self, run: Run) -> float:
         """The kernel applies the dropout, so that child stands only for its rate."""
@@ -117,9 +264,9 @@ class MultiHeadAttention(Composite):
         return float(dropout.rate)
 
     def _check_context(self, x: Array, context: Any, mask: Any, segments: Any) -> Array:
-        if self.causal or segments is not None:
+        if self.causal or segments is not None or self.rotary or self.window:
             raise ValueError(
-                f"{self!r}: expected no context with causal=True or segments=, "
+                f"{self!r}: expected no context with causal=True, rotary, window or segments=, "
                 "which relate the positions of one sequence"
             )
         batch, width = x.shape[:-2], self.context_features or self.features
@@ -138,3 +285,27 @@ class MultiHeadAttention(Composite):
         if ids.shape != shape:
             raise ValueError(f"{self!r}: expected segments of shape {shape}, got {ids.shape}")
         return ids
+
+
+def _next_steps(count: Array, time: int) -> Array:
+    """The numbers, `(..., time)`, of the steps after `count`, `(...)`."""
+    return count[..., None] + jnp.expand_dims(jnp.arange(time, dtype=jnp.int32), range(count.ndim))
+
+
+@jax.jit(inline=True)
+def _appended(cache: Any, query: Array, key: Array, value: Array, mask: Any) -> tuple[Array, Any]:
+    """The cache with these steps, and the query in its dtype. If they overflow it, that is NaN."""
+    count, time = cache["count"], key.shape[-2]
+    steps = {"keys": key, "values": value}
+    steps["kept"] = jnp.ones(key.shape[:-1], bool) if mask is None else mask
+    new = {name: _written(cache[name], own, count) for name, own in steps.items()}
+    fits = (count + time <= cache["kept"].shape[-1])[..., None, None]
+    return jnp.where(fits, query, jnp.nan).astype(new["keys"].dtype), new | {"count": count + time}
+
+
+def _written(array: Array, steps: Array, count: Array) -> Array:
+    """`array`, `(..., length, ...)`, with each row's steps after its first `count`, `(...)`."""
+    if count.size != 1:  # this is a scatter, which costs several more calls than one slice does
+        return jax.vmap(_written)(array, steps, count)
+    start = count.reshape(())
+    return jax.lax.dynamic_update_slice_in_dim(array, steps.astype(array.dtype), start, count.ndim)

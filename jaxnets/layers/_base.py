@@ -112,6 +112,11 @@ class Layer(abc.ABC):
         """Whether `apply_train` is known to differ from `apply`."""
         return type(self).apply_train is not Layer.apply_train
 
+    @property
+    def _mixes_steps(self) -> bool:
+        """Whether it is known to read other steps of a sequence, and has no carry for them."""
+        return False
+
     def __repr__(self) -> str:
         return short_repr(self)
 

@@ -54,9 +54,11 @@ class _Handover(NamedTuple):
     watch: Watch | None = None
     prefix: str = ""  # of its children's paths
     training: "Run | None" = None
+    carry: dict[str, Any] | None = None  # the pass updates it
 
 
 _HANDOVER: ContextVar[_Handover | None] = ContextVar("handover", default=None)
+IN_CARRIED_PASS = ContextVar("in_carried_pass", default=False)
 
 
 def watching(layer: Layer, watch: Watch, prefix: str = "") -> Any:
@@ -72,11 +74,14 @@ class Run:
         params: The composite's parameters: each child's under its name, and its own.
         state: Its state, likewise. In training, what this holds at the end is the new state.
         training: Whether this is `apply_train`.
+        carry: In `Composite.run` its carry, likewise, which `forward` may update; otherwise None.
     """
 
     def __init__(self, _layer: "Composite", params: Params, state: Any, key: Array | None) -> None:
         self.children, self.params, self.state = _layer._children, params, dict(state or {})
         self.training = key is not None
+        self.carry: dict[str, Any] | None = None
+        self._carried: set[str] = set()  # the children that have moved their carry on
         self._layer, self._key = _layer, key
         self._drawn = collections.Counter[str | None]()
         self._passing: Iterable[str] = ()  # keywords that only some children may take
@@ -98,6 +103,8 @@ class Run:
             if state:
                 self.state[name] = state
             return y
+        if self.carry is not None and (name in self.carry or _carries_for_children(layer)):
+            return self._with_carry(self.carry, name, x, given)
         path, watch = self._prefix + name, self._watch
         inside = watching(layer, watch, f"{path}/") if watch else contextlib.nullcontext()
         with jax.named_scope(name), inside:  # the scope lets an export say where it stopped
@@ -129,6 +136,22 @@ class Run:
         """Gives an inner value a path for `capture`. `value()` is called only if it is captured."""
         if self._watch:
             self._watch(self._prefix + name, value, None)
+
+    def _with_carry(self, carry: dict[str, Any], name: str, x: Any, given: dict[str, Any]) -> Any:
+        layer: Any = self.children[name]
+        if name in self._carried:
+            raise ValueError(
+                f"{self._layer!r}: it calls {name} twice, and there is only one carry for it. "
+                "Pass whole sequences to apply, or to jn.generate with cache=False."
+            )
+        if not _carries_for_children(layer):
+            del given["state"]
+        with jax.named_scope(name):
+            y, new = layer.run(self.params[name], x, carry=carry.get(name, {}), **given)
+        if name in carry:
+            carry[name] = new
+            self._carried.add(name)
+        return y
 
     def _child(self, name: str) -> Layer:
         if name not in self.children:
@@ -222,6 +245,11 @@ def _has_type(array: Any, dtype: Any, shape: tuple[int, ...]) -> bool:
     return array is None or (getattr(array, "shape", None) == shape and array.dtype == dtype)
 
 
+def _carries_for_children(layer: Layer) -> bool:
+    """A recurrent layer has a `run` and an `init_carry` of its own."""
+    return isinstance(layer, Composite) and not layer._overrides("run")
+
+
 def _takes(layer: Layer, keyword: str) -> bool:
     return not layer._keywords.isdisjoint((keyword, ANY_KEYWORD))
 
@@ -292,7 +320,7 @@ class Composite(Layer):
         if handed.training:  # the copy shares its state and its count of keys
             run = copy.copy(handed.training)
             run.params = params
-        run._watch, run._prefix = handed.watch, handed.prefix
+        run._watch, run._prefix, run.carry = handed.watch, handed.prefix, handed.carry
         with setting(_HANDOVER, None):
             return self._run_forward(run, x, mask, extra)
 
@@ -312,6 +340,52 @@ class Composite(Layer):
             with setting(_HANDOVER, _Handover(self, training=run)), noting_inference(self):
                 return self.apply(params, x, mask=mask, state=state, **extra), run.state
         return self._run_forward(run, x, mask, extra), run.state
+
+    def init_carry(self, batch_shape: tuple[int, ...], length: int, dtype: Any = "float32") -> Any:
+        """What `run` starts from: a nested dict of arrays that begin with `batch_shape`.
+
+        It has each causal attention's cache of keys and values, in `dtype` and with room for
+        `length` steps; each recurrent layer's carry; and each layer of positions' count of steps.
+        """
+        carry: dict[str, Any] = {}
+        for name, layer in self._children.items():
+            child: Any = layer
+            if layer._mixes_steps:
+                raise ValueError(
+                    f"{layer!r}: it reads several steps and has no carry to remember them. "
+                    "Pass whole sequences to apply, or to jn.generate with cache=False."
+                )
+            if _carries_for_children(layer):
+                carry[name] = child.init_carry(batch_shape, length, dtype)
+            elif hasattr(layer, "run") and hasattr(layer, "init_carry"):
+                carry[name] = child.init_carry(batch_shape)
+        return {name: own for name, own in carry.items() if jax.tree.leaves(own)}
+
+    def run(
+        self,
+        params: Params,
+        x: Any,
+        *,
+        carry: Any,
+        mask: Array | None = None,
+        state: State | None = None,
+        **keywords: Any,
+    ) -> tuple[Any, Any]:
+        """`apply` for the next steps of a sequence, `(..., time, ...)`, and the new carry.
+
+        The outputs are those that `apply` gives for these steps in the whole sequence. `carry` is
+        from `init_carry` or the last call, and its shapes never change.
+        """
+        if not IN_CARRIED_PASS.get():
+            expected: Any = jax.tree.structure(jax.eval_shape(lambda: self.init_carry((), 1)))
+            if jax.tree.structure(carry) != expected:
+                raise ValueError(
+                    f"{self!r}: expected its own carry, got a {type(carry).__name__} of other "
+                    "entries. Pass init_carry(batch_shape, length), or what the last call returned."
+                )
+        new = dict(carry)
+        with setting(_HANDOVER, _Handover(self, carry=new)), setting(IN_CARRIED_PASS, True):
+            return self.apply(params, x, mask=mask, state=state, **keywords), new
 
     def output_mask(self, mask: Array | None) -> Array | None:
         """The mask after each child in turn. Write your own if `forward` changes it otherwise.

@@ -13,7 +13,7 @@ from jaxnets.layers._activation import as_layer
 from jaxnets.layers._arrays import Initializer, check_initializer, in_one_dtype, initial_weights
 from jaxnets.layers._base import OPTIONAL, Layer, Params, State
 from jaxnets.layers._checks import check_input, check_mask, check_number, check_sizes, unpack
-from jaxnets.layers._composite import Composite, numbered
+from jaxnets.layers._composite import Composite, Run, numbered
 from jaxnets.layers._dropout import Dropout
 from jaxnets.layers._registry import register
 from jaxnets_kernels._affine import add_bias, project
@@ -63,6 +63,11 @@ class Dense(Layer):
         arrays = self._unpack(params)
         zeros = [] if self.bias else [np.zeros(self.outputs, np.float32)]
         return [Step("dense", (*arrays, *zeros), packed=find_packed(arrays))]
+
+    def _affine(self, params: Params) -> tuple[Array, Array | None]:
+        """The weight and the bias, in floating point."""
+        weight, *bias = self._unpack(params)
+        return weight, bias[0] if bias else None
 
     def _unpack(self, params: Params) -> list[Array]:
         bias = {"bias": (self.outputs,)} if self.bias else {}
@@ -130,3 +135,43 @@ class MLP(Composite):
             Dense(*pair, initializer=self.initializer) for pair in itertools.pairwise(self.sizes)
         )
         return numbered([layer for one in dense for layer in (*between, one)][len(between) :])
+
+
+@register
+@dataclasses.dataclass(frozen=True)
+class GatedMLP(Composite):
+    """`down(activation(gate(x)) * up(x))`: `(..., features) -> (..., features)`.
+
+    Args:
+        features: The width of the input and the output.
+        hidden: The inner width.
+        activation: A name that `Activation` takes, or a layer: SwiGLU by default, or GEGLU.
+        dropout: The rate on the product.
+        bias: Whether the three dense layers have one.
+    """
+
+    features: int
+    hidden: int
+    activation: str | Layer = "silu"
+    _: dataclasses.KW_ONLY
+    dropout: float = 0.0
+    bias: bool = True
+
+    def __post_init__(self) -> None:
+        check_sizes(self, "features", "hidden")
+        check_number(self, "dropout", 0, 1)
+        _ = self._children  # they check the activation
+
+    def children(self) -> dict[str, Layer]:
+        widening = Dense(self.features, self.hidden, bias=self.bias)
+        return {
+            "0_gate": widening,
+            "1_activation": as_layer(self.activation),
+            "2_up": widening,
+            "3_dropout": Dropout(self.dropout),
+            "4_down": Dense(self.hidden, self.features, bias=self.bias),
+        }
+
+    def forward(self, run: Run, x: Any, mask: Array | None) -> Array:
+        gated = run.chain(["0_gate", "1_activation"], x, mask) * run("2_up", x, mask)
+        return run("4_down", run("3_dropout", gated), mask)

@@ -12,8 +12,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxnets.layers._base import Layer, Lookups, Params, State
-from jaxnets.layers._checks import check_input, check_mask, check_sizes, unpack
+from jaxnets.layers._base import OPTIONAL, Layer, Lookups, Params, State
+from jaxnets.layers._checks import check_choice, check_input, check_mask, check_sizes, unpack
 from jaxnets.layers._embedding import Embedding, EmbeddingBag, check_ids, look_up
 from jaxnets.layers._registry import register
 from jaxnets_kernels._affine import project
@@ -42,13 +42,16 @@ def _check_int8(layer: Layer, values: Any) -> Any:
 class Int8Dense(Layer):
     """About `x @ (int8_weight * scale) + bias`: `(..., inputs) -> (..., outputs)`.
 
-    Each vector of `x` is rounded to 8 bits first. Derivatives pass straight through the rounding.
+    Each vector of `x` is first rounded to `input_bits`, 8 or 16. Derivatives pass straight through
+    the rounding.
     """
 
     inputs: int
     outputs: int
+    input_bits: int = dataclasses.field(default=8, kw_only=True, metadata=OPTIONAL)
 
     def __post_init__(self) -> None:
+        check_choice(self, "input_bits", (8, 16))
         check_sizes(self, "inputs", "outputs")
         if self.inputs > MOST_INPUTS:
             raise ValueError(f"Int8Dense: expected at most {MOST_INPUTS} inputs, got {self.inputs}")
@@ -65,11 +68,17 @@ class Int8Dense(Layer):
     ) -> Array:
         x, arrays = check_input(self, x, None, self.inputs), self._unpack(params)
         mask = check_mask(self, mask, x.shape[:-1])
-        return project(x, *arrays, mask=mask, packed=find_packed(arrays))
+        return project(
+            x, *arrays, mask=mask, packed=find_packed(arrays), input_bits=self.input_bits
+        )
 
     def _steps(self, params: Params, state: State | None) -> list[Step]:
         arrays = self._unpack(params)
-        return [Step("dense", arrays, packed=find_packed(arrays))]
+        return [Step("dense", arrays, packed=find_packed(arrays), input_bits=self.input_bits)]
+
+    def _affine(self, params: Params) -> tuple[Array, Array | None]:
+        weight, bias, scale = self._unpack(params)
+        return weight.astype(scale.dtype) * scale[None], bias
 
     def _unpack(self, params: Params) -> list[Array]:
         shape, row = (self.inputs, self.outputs), (self.outputs,)

@@ -12,13 +12,12 @@ from jax import Array, lax
 
 from jaxnets import kernels
 from jaxnets.layers._arrays import as_row, in_one_dtype
-from jaxnets.layers._base import Layer, Params, State, note_inference
+from jaxnets.layers._base import OPTIONAL, Layer, Params, State, note_inference
 from jaxnets.layers._checks import check_input, check_number, check_sizes, unpack
 from jaxnets.layers._registry import register
 from jaxnets_kernels._activations import FUSED_IN_TRAINING
 from jaxnets_kernels._batch_norm import batch_norm
 from jaxnets_kernels._dense_stack import Step
-from jaxnets_kernels._layer_norm import rms_norm
 from jaxnets_kernels._maths import keep, widen
 
 # Masked vectors are zeros. With a smaller eps their gradient overflows, and 0 * inf is NaN.
@@ -47,15 +46,21 @@ class _Norm(Layer):
 class LayerNorm(_Norm):
     """Gives each vector mean 0 and variance 1, then a learned scale and bias.
 
-    `(..., features) -> (..., features)`. `eps` is added to the variance.
+    `(..., features) -> (..., features)`. `eps` is added to the variance. With `bias=False` there
+    is only the scale.
     """
+
+    bias: bool = dataclasses.field(default=True, kw_only=True, metadata=OPTIONAL)
+
+    def init(self, key: Array) -> Params:
+        return {name: row for name, row in super().init(key).items() if self.bias or name != "bias"}
 
     def apply(
         self, params: Params, x: Any, *, mask: Array | None = None, state: State | None = None
     ) -> Array:
         x = check_input(self, x, mask, self.features)
-        scale, bias = self._vectors(params, "params", "scale", "bias")
-        return kernels.layer_norm(x, scale, bias, eps=self.eps)
+        scale, *bias = self._vectors(params, "params", "scale", *["bias"] * bool(self.bias))
+        return kernels.layer_norm(x, scale, bias[0] if bias else None, eps=self.eps)
 
 
 @register
@@ -71,7 +76,7 @@ class RMSNorm(_Norm):
     ) -> Array:
         x = check_input(self, x, mask, self.features)
         (scale,) = self._vectors(params, "params", "scale")
-        return rms_norm(x, scale, eps=self.eps)
+        return kernels.rms_norm(x, scale, eps=self.eps)
 
 
 @register
@@ -113,6 +118,10 @@ class GroupNorm(_Norm):
 
     groups: int
     axes: int = dataclasses.field(kw_only=True)
+
+    @property
+    def _mixes_steps(self) -> bool:
+        return self.axes > 1
 
     def __post_init__(self) -> None:
         super().__post_init__()

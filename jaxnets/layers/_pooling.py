@@ -100,6 +100,10 @@ class _GlobalPool(Layer):
     _rank: ClassVar[int]
     _reduce: ClassVar[Any]
 
+    @property
+    def _mixes_steps(self) -> bool:
+        return True
+
     def init(self, key: Array) -> Params:
         return {}
 

@@ -1,4 +1,4 @@
-"""Layers that add to each vector of a sequence a code for its position, or for its type."""
+"""Layers that mark each vector of a sequence with its position, or with its type."""
 
 import abc
 import dataclasses
@@ -12,9 +12,11 @@ from jax import Array
 
 from jaxnets.layers._arrays import as_row, in_one_dtype
 from jaxnets.layers._base import OPTIONAL, Layer, Params, State
+from jaxnets.layers._cells import check_carry
 from jaxnets.layers._checks import check_input, check_number, check_sizes, is_count, unpack
 from jaxnets.layers._embedding import take
 from jaxnets.layers._registry import register
+from jaxnets_kernels._maths import widen
 
 
 class _Positions(Layer):
@@ -22,7 +24,7 @@ class _Positions(Layer):
 
     @abc.abstractmethod
     def _add(self, params: Params, x: Array, positions: Any, mask: Any) -> Array:
-        """`x` plus the codes of `positions`; None means 0, 1, 2 and so on."""
+        """`x` marked with `positions`; None means 0, 1, 2 and so on."""
 
     def apply(
         self,
@@ -34,10 +36,30 @@ class _Positions(Layer):
         positions: Any = None,
     ) -> Array:
         x = check_input(self, x, mask, self.features, ("time",))
-        return self._add(params, x, _check_numbers(self, "positions", positions, x), mask)
+        return self._add(params, x, check_numbers(self, "positions", positions, x), mask)
+
+    def init_carry(self, batch_shape: tuple[int, ...] = ()) -> Array:
+        """The next position of each sequence: zeros `batch_shape`."""
+        return jnp.zeros(batch_shape, jnp.int32)
+
+    def run(
+        self, params: Params, x: Any, *, carry: Any, mask: Any = None, positions: Any = None
+    ) -> tuple[Array, Array]:
+        """`apply` for steps `(..., time, features)` after `carry` others, and the new carry."""
+        shape = check_input(self, x, mask, None, ("time",)).shape[:-1]
+        carry = check_carry(self, carry, self.init_carry(shape[:-1]))
+        counted = jnp.ones(shape, bool) if mask is None or not self._counts_kept else mask
+        if positions is None:
+            positions = jnp.maximum(carry[..., None] + jnp.cumsum(counted, -1, jnp.int32) - 1, 0)
+        y = self.apply(params, x, mask=mask, positions=positions)
+        return y, carry + jnp.sum(counted, -1, jnp.int32)
+
+    @property
+    def _counts_kept(self) -> bool:
+        return False
 
 
-def _check_numbers(layer: Layer, name: str, numbers: Any, x: Array) -> Any:
+def check_numbers(layer: Layer, name: str, numbers: Any, x: Array) -> Any:
     """None, or an integer for each vector of `x`, or for each step of all its rows alike."""
     if numbers is None:
         return None
@@ -101,6 +123,10 @@ class LearnedPositions(_Positions):
         rows = jax.random.normal(key, (self.max_length, self.features), jnp.float32)
         return {"table": float(self.init_scale) * rows}
 
+    @property
+    def _counts_kept(self) -> bool:
+        return self.count_kept
+
     def _add(self, params: Params, x: Array, positions: Any, mask: Any) -> Array:
         (table,) = unpack(self, params, table=(self.max_length, self.features))
         if positions is not None:
@@ -145,7 +171,7 @@ class TokenTypes(Layer):
         types: Any = None,
     ) -> Array:
         x = check_input(self, x, mask, self.features, ("time",))
-        types = _check_numbers(self, "types", types, x)
+        types = check_numbers(self, "types", types, x)
         if not self.count:
             unpack(self, params)
             return x
@@ -186,3 +212,89 @@ class SinusoidalPositions(_Positions):
         pairs = jnp.stack([jnp.sin(angles), jnp.cos(angles)], -1)
         waves = pairs.reshape(*angles.shape[:-1], 2 * len(rates))[..., : self.features]
         return (x.astype(wide) + as_row(waves, x)).astype(x.dtype)
+
+
+@register
+@dataclasses.dataclass(frozen=True)
+class RotaryPositions(_Positions):
+    """Turns pairs of each head's features by their position: `(..., time, heads * features)`.
+
+    The shape stays. Give it to an attention or a block as `rotary=`, which applies it to the
+    queries and the keys. It takes `positions=` as `LearnedPositions` does.
+
+    Args:
+        features: The size of a head.
+        base: Pair `i` of `n` turns by `base ** (-i / n)` radians for each step.
+        interleaved: Pair neighbouring features, as GPT-J does. By default feature `i` is paired
+            with `i + n`, as in Llama's weights on the Hugging Face hub.
+        rotated: How many first features of a head turn; None for all.
+        scales: A factor for each pair's rate, to stretch a model's context.
+
+    >>> RotaryPositions(2).apply({}, jnp.array([[1.0, 0.0], [1.0, 0.0]])).round(2)
+    Array([[1.  , 0.  ],
+           [0.54, 0.84]], dtype=float32)
+    """
+
+    features: int
+    _: dataclasses.KW_ONLY
+    base: float = 10_000.0
+    interleaved: bool = False
+    rotated: int | None = None
+    scales: tuple[float, ...] | None = None
+
+    def __post_init__(self) -> None:
+        check_sizes(self, "features", *["rotated"] * (self.rotated is not None))
+        check_number(self, "base", 1, math.inf)
+        if (count := self.rotated or self.features) % 2 or count > self.features:
+            raise ValueError(
+                f"RotaryPositions: expected an even number of features to turn, at most "
+                f"{self.features}, got {count}"
+            )
+        if self.scales is not None:
+            if np.shape(self.scales) != (count // 2,):
+                raise ValueError(
+                    f"RotaryPositions: expected {count // 2} scales, got {self.scales}"
+                )
+            object.__setattr__(self, "scales", tuple(map(float, self.scales)))
+
+    def init(self, key: Array) -> Params:
+        return {}
+
+    def apply(
+        self,
+        params: Params,
+        x: Any,
+        *,
+        mask: Array | None = None,
+        state: State | None = None,
+        positions: Any = None,
+    ) -> Array:
+        x = check_input(self, x, mask, None, ("time",))
+        if x.shape[-1] % self.features:
+            raise ValueError(
+                f"{self!r}: expected input of shape (..., time, heads * {self.features}), "
+                f"got {x.shape}"
+            )
+        return self._add(params, x, check_numbers(self, "positions", positions, x), mask)
+
+    def _add(self, params: Params, x: Array, positions: Any, mask: Any) -> Array:
+        unpack(self, params)
+        return _rotate(self, x, jnp.arange(x.shape[-2]) if positions is None else positions)
+
+
+@jax.jit(static_argnums=0, inline=True)
+def _rotate(layer: RotaryPositions, x: Array, positions: Array) -> Array:
+    wide, count = widen(x), (layer.rotated or layer.features) // 2
+    # Rounded twice, as in `transformers`. A last bit shows in the angle at a late position.
+    periods = float(layer.base) ** (np.arange(count, dtype=wide.dtype) / count).astype(np.float64)
+    rates = 1 / periods.astype(wide.dtype) * np.array(layer.scales or 1, wide.dtype)
+    heads = wide.reshape(*x.shape[:-1], x.shape[-1] // layer.features, layer.features)
+    angles = as_row(positions.astype(wide.dtype)[..., None, None], heads)
+    angles = angles * as_row(jnp.asarray(rates, wide.dtype), heads)
+    # Without the barrier, XLA would compute the waves again for each head.
+    cos, sin = jax.lax.optimization_barrier((jnp.cos(angles), jnp.sin(angles)))
+    pair_shape, axis = ((count, 2), -1) if layer.interleaved else ((2, count), -2)
+    a, b = jnp.unstack(heads[..., : 2 * count].reshape(*heads.shape[:-1], *pair_shape), axis=axis)
+    turned = jnp.stack([a * cos - b * sin, b * cos + a * sin], axis)
+    parts = turned.reshape(*heads.shape[:-1], 2 * count), heads[..., 2 * count :]
+    return jnp.concatenate(parts, -1).reshape(x.shape).astype(x.dtype)

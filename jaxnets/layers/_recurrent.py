@@ -36,6 +36,10 @@ class RNN(Layer):
         if isinstance(self.cell, type) or not all(hasattr(self.cell, name) for name in methods):
             raise TypeError(f"RNN: expected a cell, with methods {methods}, got {self.cell!r}")
 
+    @property
+    def _mixes_steps(self) -> bool:
+        return self.reverse
+
     def init(self, key: Array) -> Params:
         return self.cell.init(key)
 
@@ -129,11 +133,11 @@ class _Fused(Composite):
     def _has_training_mode(self) -> bool:
         return self.dropout > 0 and self.layers > 1
 
-    def init_carry(self, batch_shape: Shape = ()) -> tuple[Any, ...]:
+    def init_carry(self, batch_shape: Shape = ()) -> tuple[Any, ...]:  # type: ignore[override]
         """A cell's carry for each layer and direction, of zeros `(*batch_shape, features)`."""
         return tuple(cell.init_carry(batch_shape) for cell in self._cells.values())
 
-    def run(
+    def run(  # type: ignore[override]
         self, params: Params, x: Any, *, mask: Array | None = None, carry: Any = None
     ) -> tuple[Array, tuple[Any, ...]]:
         """The outputs, and the last carry of each layer and direction, in the parameters' order.

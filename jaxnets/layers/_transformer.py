@@ -1,6 +1,7 @@
 """The transformer's block, and a stack of them."""
 
 import dataclasses
+import itertools
 import math
 from typing import Any
 
@@ -8,15 +9,22 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxnets.layers._activation import as_layer
-from jaxnets.layers._attention import MultiHeadAttention, add_residual, check_heads
-from jaxnets.layers._base import Layer
+from jaxnets.layers._attention import MultiHeadAttention, add_residual, check_heads, optional
+from jaxnets.layers._base import OPTIONAL, Layer
 from jaxnets.layers._checks import check_choice, check_input, check_number, check_sizes
 from jaxnets.layers._composite import Composite, Run, numbered
 from jaxnets.layers._containers import Sequential
-from jaxnets.layers._dense import Dense
+from jaxnets.layers._dense import Dense, GatedMLP
 from jaxnets.layers._dropout import Dropout
-from jaxnets.layers._normalization import LayerNorm
+from jaxnets.layers._normalization import LayerNorm, RMSNorm
+from jaxnets.layers._positions import RotaryPositions
 from jaxnets.layers._registry import register
+
+_BIASED = "qkv", "output", "mlp", "norm"
+_OF_THE_ATTENTION = (
+    *("causal", "quiet", "dropout", "kv_heads", "head_features"),
+    *("rotary", "window", "qk_norm", "scale"),
+)
 
 
 @register
@@ -24,7 +32,8 @@ from jaxnets.layers._registry import register
 class TransformerBlock(Composite):
     """Self attention, then an MLP, each a residual: `(..., time, features)` to the same.
 
-    It takes `segments=` as `MultiHeadAttention` does, and gives zeros at masked positions.
+    It takes `segments=`, `positions=`, `pair_mask=` and `pair_bias=` as `MultiHeadAttention` does,
+    and gives zeros at masked positions.
 
     Args:
         features: The width of the input and the output.
@@ -36,7 +45,16 @@ class TransformerBlock(Composite):
         hidden_dropout: The rate after the activation.
         causal: A position sees only itself and those before it.
         quiet: Use quiet softmax.
-        eps: Of the layer norms.
+        eps: Of the norms.
+        rms_norm: Use `RMSNorm` in place of `LayerNorm`.
+        gated: Use a `GatedMLP`; with `activation="silu"` that is SwiGLU.
+        bias: Whether it has biases; or where, of `"qkv"`, `"output"`, `"mlp"`, `"norm"`.
+        kv_heads: As for `MultiHeadAttention`, like those below.
+        head_features: The size of a head.
+        rotary: True, or a `RotaryPositions`.
+        window: A position sees only those that are fewer than this many steps from it.
+        qk_norm: Normalise each head's query and key.
+        scale: Of the attention's logits.
     """
 
     features: int
@@ -50,9 +68,24 @@ class TransformerBlock(Composite):
     causal: bool = False
     quiet: bool = False
     eps: float = 1e-5
+    rms_norm: bool = optional(False)
+    gated: bool = optional(False)
+    bias: bool | tuple[str, ...] = optional(True)
+    kv_heads: int | None = optional(None)
+    head_features: int | None = optional(None)
+    rotary: bool | RotaryPositions = dataclasses.field(default=False, metadata=OPTIONAL)
+    window: int | None = optional(None)
+    qk_norm: bool = optional(False)
+    scale: float | None = optional(None)
 
     def __post_init__(self) -> None:
         check_heads(self)
+        names_parts = isinstance(self.bias, tuple) and {*self.bias} <= {*_BIASED}
+        if not names_parts and self.bias not in (True, False):
+            raise ValueError(
+                "TransformerBlock: expected bias to be True, False or a tuple of some of "
+                f"{_BIASED}, got {self.bias!r}"
+            )
         if self.hidden is not None:
             check_sizes(self, "hidden")
         check_choice(self, "norm", ("pre", "post"))
@@ -61,26 +94,59 @@ class TransformerBlock(Composite):
         check_number(self, "eps", 1e-30, math.inf)  # padding has no variance
         _ = self._children  # they check the activation
 
+    def _has_bias(self, part: str) -> bool:
+        return part in self.bias if isinstance(self.bias, tuple) else bool(self.bias)
+
+    def _norm(self) -> Layer:
+        if self.rms_norm:
+            return RMSNorm(self.features, eps=self.eps)
+        return LayerNorm(self.features, eps=self.eps, bias=self._has_bias("norm"))
+
+    def _attention(self) -> Layer:
+        settings = {name: getattr(self, name) for name in _OF_THE_ATTENTION}
+        first, last = self._has_bias("qkv"), self._has_bias("output")
+        settings |= {"bias": first, "output_bias": None if last == first else last}
+        settings |= {"eps": self.eps} if self.qk_norm else {}
+        return MultiHeadAttention(self.features, self.heads, **settings)
+
+    def _mlp(self) -> Layer:
+        width, hidden, bias = self.features, self.hidden or 4 * self.features, self._has_bias("mlp")
+        if self.gated:
+            return GatedMLP(width, hidden, self.activation, dropout=self.hidden_dropout, bias=bias)
+        between = as_layer(self.activation), Dropout(self.hidden_dropout)
+        return Sequential(
+            Dense(width, hidden, bias=bias), *between, Dense(hidden, width, bias=bias)
+        )
+
+    @property
+    def _keywords(self) -> frozenset[str]:
+        return super()._keywords - ({"positions"} - self._children["1_attention"]._keywords)
+
     def children(self) -> dict[str, Layer]:
-        width, hidden = self.features, self.hidden or 4 * self.features
-        activation, norm = as_layer(self.activation), LayerNorm(width, eps=self.eps)
         children: dict[str, Layer] = {
-            "0_norm": norm,
-            "1_attention": MultiHeadAttention(
-                width, self.heads, causal=self.causal, quiet=self.quiet, dropout=self.dropout
-            ),
+            "0_norm": self._norm(),
+            "1_attention": self._attention(),
             "2_dropout": Dropout(self.dropout),
-            "3_norm": norm,
-            "4_mlp": Sequential(
-                Dense(width, hidden), activation, Dropout(self.hidden_dropout), Dense(hidden, width)
-            ),
+            "3_norm": self._norm(),
+            "4_mlp": self._mlp(),
             "5_dropout": Dropout(self.dropout),
-            "6_norm": norm,
+            "6_norm": self._norm(),
         }
         del children["6_norm" if self.norm == "pre" else "0_norm"]
         return children
 
-    def forward(self, run: Run, x: Any, mask: Array | None, segments: Any = None) -> Array:
+    def forward(
+        self,
+        run: Run,
+        x: Any,
+        mask: Array | None,
+        segments: Any = None,
+        positions: Any = None,
+        pair_mask: Any = None,
+        pair_bias: Any = None,
+    ) -> Array:
+        given = {"segments": segments, "positions": positions}
+        given |= {"pair_mask": pair_mask, "pair_bias": pair_bias}
         # Padding is finite from here on, so only the children that can skip it get the mask.
         x = check_input(self, x, mask, self.features, ("time",))
 
@@ -89,8 +155,8 @@ class TransformerBlock(Composite):
                 type(run.children["1_attention"]) is MultiHeadAttention
                 and run._steps("2_dropout") == []
             ):
-                return run("1_attention", x, mask, segments=segments, _residual=residual)
-            y = run("1_attention", x, mask, segments=segments)
+                return run("1_attention", x, mask, **given, _residual=residual)
+            y = run("1_attention", x, mask, **given)
             return add_residual(run("2_dropout", y), residual)
 
         def transform(x: Array, residual: Array) -> Array:
@@ -111,7 +177,8 @@ class TransformerBlock(Composite):
 class TransformerEncoder(Composite):
     """`layers` blocks, each with its own parameters: `(..., time, features)` to the same.
 
-    Pre-norm blocks are followed by one more `LayerNorm`. It takes `segments=` as they do.
+    `block` is any layer that keeps the shape, or a tuple of them to take in turn. If the last is a
+    pre-norm `TransformerBlock`, one more of its norms follows. It takes its blocks' keywords.
 
     >>> import jax
     >>> encoder = TransformerEncoder(TransformerBlock(8, 2), layers=2)
@@ -119,21 +186,27 @@ class TransformerEncoder(Composite):
     ['0', '1', '2']
     """
 
-    block: TransformerBlock
+    block: Layer | tuple[Layer, ...]
     layers: int
 
     def __post_init__(self) -> None:
-        if not isinstance(self.block, TransformerBlock):
+        if isinstance(self.block, list):
+            object.__setattr__(self, "block", tuple(self.block))
+        if not self._pattern or not all(isinstance(block, Layer) for block in self._pattern):
             raise TypeError(
-                f"TransformerEncoder: expected a TransformerBlock, got {self.block!r}. "
+                f"TransformerEncoder: expected a block or a tuple of blocks, got {self.block!r}. "
                 "Write TransformerEncoder(TransformerBlock(features, heads), layers)."
             )
         check_sizes(self, "layers")
 
+    @property
+    def _pattern(self) -> tuple[Layer, ...]:
+        return self.block if isinstance(self.block, tuple) else (self.block,)
+
     def children(self) -> dict[str, Layer]:
-        block = self.block
-        last = [LayerNorm(block.features, eps=block.eps)] if block.norm == "pre" else []
-        return numbered([*[block] * self.layers, *last])
+        *blocks, last = itertools.islice(itertools.cycle(self._pattern), self.layers)
+        norms = [last._norm()] if isinstance(last, TransformerBlock) and last.norm == "pre" else []
+        return numbered([*blocks, last, *norms])
 
     def forward(self, run: Run, x: Any, mask: Array | None, **keywords: Any) -> Array:
         for i, name in enumerate(run.children):

@@ -26,6 +26,10 @@ class Windowed(Layer):
 
     _rank: ClassVar[int]
 
+    @property
+    def _mixes_steps(self) -> bool:
+        return True
+
     def __post_init__(self) -> None:
         for field in dataclasses.fields(self):  # type: ignore[arg-type]
             object.__setattr__(self, field.name, _tuples(getattr(self, field.name)))

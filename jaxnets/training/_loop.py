@@ -95,6 +95,7 @@ def fit(
             Or a stream: a function that takes the epoch, from 0, and gives such batches.
         loss: `loss(outputs, y)`, `(batch, ...)` or a scalar; its mean is minimised. It also gets
             those of `x`, `mask`, `params`, `state`, `step` and `key` that it names with no default.
+            `jn.kernels.linear_cross_entropy` is fused with the model's head, and stores no logits.
         optimizer: An optax optimiser.
         key: For the initial parameters, the order of the examples, and dropout.
         epochs: Passes over the data.

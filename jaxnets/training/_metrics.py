@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import functools
 import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -11,8 +12,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jaxnets import kernels
 from jaxnets._errors import InputError
 from jaxnets.layers._base import Layer, parameters_of
+from jaxnets.layers._language import head_arrays, split_head
 from jaxnets.training._data import Batch
 from jaxnets_kernels._maths import widen
 from jaxnets_kernels._reductions import internal_sum
@@ -73,8 +76,24 @@ def _are_classes(outputs: Any, y: Any) -> bool:
     return fitting and jnp.issubdtype(y.dtype, jnp.integer)
 
 
+def _front_and_head(model: Layer, loss: Any) -> tuple[Layer, Layer | None]:
+    """The head is None, and the front is the whole model, unless the loss computes the head."""
+    function = loss.func if isinstance(loss, functools.partial) else loss
+    if function is not kernels.linear_cross_entropy:
+        return model, None
+    if not (parts := split_head(model)):
+        raise InputError(
+            "loss: linear_cross_entropy takes the place of a model's last Dense layer, and "
+            f"{model!r} is no LanguageModel or Sequential that ends in one; use cross_entropy"
+        )
+    return parts
+
+
 class Scorer:
-    """`context` holds the `params`, `state`, `step` and `key` that a function may ask for."""
+    """`context` holds the `params`, `state`, `step` and `key` that a function may ask for.
+
+    `outputs` are those of `front`: the model, less its last layer if the loss computes that.
+    """
 
     def __init__(
         self,
@@ -93,9 +112,14 @@ class Scorer:
                 f"weights: expected a function of y, got {type(weights).__name__}. Where you make "
                 "the batches, put an array in each: jn.Batch(x, y, weights=...)."
             )
+        self.front, self._head = _front_and_head(model, loss)
+        metrics = {} if metrics is None and self._head else metrics  # accuracy needs the logits
         self._model, self.metrics, self._weigh = model, metrics, weights
-        self._functions = {"loss": loss, "accuracy": _accuracy, **(metrics or {})}
-        self._asked = {n: asked_for(n, f, 2, _CONTEXT) for n, f in self._functions.items()}
+        self._functions: Any = {"loss": loss, "accuracy": _accuracy, **(metrics or {})}
+        self._asked = {
+            name: [] if name == "loss" and self._head else asked_for(name, f, 2, _CONTEXT)
+            for name, f in self._functions.items()
+        }
 
     def asks_for(self, argument: str, names: Sequence[str] = ()) -> bool:
         return any(argument in self._asked[name] for name in names or self._asked)
@@ -143,6 +167,12 @@ class Scorer:
         context = {"x": batch.x, "mask": batch.mask} | context
         asked = {argument: context[argument] for argument in self._asked[name]}
         y = batch.y
+        if self._head and name == "loss":
+            used = None if weights is None else _spread(name, weights != 0, y.astype(bool))
+            head = head_arrays(self._head, context["params"])
+            return self._functions[name](outputs, labels=y, mask=used, **head)
+        if self._head:
+            outputs = self._head.apply(context["params"], outputs, state=context["state"])
         if weights is not None:
             y = jax.tree.map(lambda target: _without_gaps(target, weights, outputs), y)
         values = _unbroadcast(

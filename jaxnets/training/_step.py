@@ -149,7 +149,7 @@ class Trainer:
             params = _filled(trained, before.params)
             for selection in selections:
                 params = selection.as_table(params)
-            outputs, state = self._model.apply_train(
+            outputs, state = self._scorer.front.apply_train(
                 params, batch.x, key=key, mask=batch.mask, state=before.state, **self._extra(batch)
             )
             context = self._context(params, state, before.step, key)
@@ -186,7 +186,7 @@ class Trainer:
     def _evaluate(self, train_state: TrainState, batch: Batch, key: Array) -> tuple[Scores, Any]:
         """Also the model's outputs."""
         params, state = self.for_inference(train_state)
-        outputs = self._model.apply(
+        outputs = self._scorer.front.apply(
             params, batch.x, mask=batch.mask, state=state, **self._extra(batch)
         )
         context = self._context(params, state, train_state.step, key)

@@ -73,13 +73,17 @@ class Pool {
 
 class DirectCall final : public ThreadedCall {
  public:
-  double number(const char*) const override { return 0; }
+  explicit DirectCall(double attribute = 0) : attribute_(attribute) {}  // a kernel's only one
+
+  double number(const char*) const override { return attribute_; }
   int threads() const override { return thread_limit; }
 
  private:
   void schedule(std::function<void()> work) const override {
     Pool::instance().schedule(std::move(work), thread_limit - 1);
   }
+
+  const double attribute_;
 };
 
 // As in XLA. On x86 a denormal number can cost a hundred cycles.
@@ -123,10 +127,11 @@ JAXNETS_EXPORT Index jaxnets_packed_size(Index depth, Index width, bool int8) {
 
 // The bias may be null, and so is the scale unless the weight is int8.
 JAXNETS_EXPORT bool jaxnets_pack(void* weight, float* bias, float* scale, float* packed,
-                                 Index depth, Index width) {
-  const Index in[] = {1, depth, width}, row[] = {1, 1, width};
+                                 Index depth, Index width, bool transposed) {
+  const Index in[] = {1, transposed ? width : depth, transposed ? depth : width},
+              row[] = {1, 1, width};
   const Index out[] = {1, 1, jaxnets_packed_size(depth, width, scale)};
-  DirectCall call;
+  DirectCall call(transposed);
   call.operands[0] = {weight, scale ? DType::kInt8 : DType::kFloat32, in, 3, depth * width};
   call.operands[1] = {bias, DType::kFloat32, row, 3, bias ? width : 0};
   call.operands[2] = {scale, DType::kFloat32, row, 3, scale ? width : 0};

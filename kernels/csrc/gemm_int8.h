@@ -74,7 +74,8 @@ JN_INLINE bool any(Ints lanes) {
   return combine_lanes<Sum>(__builtin_convertvector(lanes, Vec)) != 0.0f;
 }
 
-// Rows of the input as bytes: x is about (byte - zero) * step.
+// Rows of the input as bytes: x is about (byte - zero) * step. With `paired`, each is followed by a
+// row of what that rounding lost, and the two results are added.
 struct QuantizedRows {
   struct Scaling {
     float step;
@@ -82,8 +83,11 @@ struct QuantizedRows {
   };
   RowsOf<uint8_t> bytes;
   Scaling* scalings;
+  bool paired;
 
-  QuantizedRows from(Index row) const { return {bytes.from(row), scalings + row}; }
+  QuantizedRows from(Index row) const {
+    return {bytes.from(row << paired), scalings + (row << paired), paired};
+  }
 
   void set(Index row, const float* x, Index depth) const {
     constexpr float kRound = 12582912.0f;  // adding this leaves the nearest integer in the low bits
@@ -98,12 +102,19 @@ struct QuantizedRows {
     const float gain = 127.5f / half_range, zero = __builtin_rintf(below * gain);
     const bool finite = !any(is_nan) && half_range < kInf;
     const int32_t offset = finite ? int32_t(zero) + kByteOffset : 0;
+    row <<= paired;
     scalings[row] = {finite ? 1.0f / gain : kNan, offset};
-    uint8_t* const out = bytes[row];
+    if (paired) scalings[row + 1] = {1.0f / gain / 254, 128 + kByteOffset};
+    uint8_t *const out = bytes[row], *const rest = paired ? bytes[row + 1] : nullptr;
     for_vectors(depth, [=](auto at) JN_LAMBDA {
-      const Vec clipped = larger(splat(-zero), smaller(splat(255.0f - zero), at(x) * gain));
-      const Bytes rounded = low_bytes((Ints)(clipped + kRound) + offset);
-      std::memcpy(out + at.offset, &rounded, sizeof rounded);
+      const auto put = [=](uint8_t* to, Vec rounded, int32_t offset) JN_LAMBDA {
+        const Bytes narrow = low_bytes((Ints)rounded + offset);
+        std::memcpy(to + at.offset, &narrow, sizeof narrow);
+      };
+      const Vec scaled = at(x) * gain;
+      const Vec rounded = larger(splat(-zero), smaller(splat(255.0f - zero), scaled)) + kRound;
+      put(out, rounded, offset);
+      if (rest) put(rest, (scaled - (rounded - kRound)) * 254 + kRound, 128 + kByteOffset);
     });
   }
 
@@ -174,10 +185,12 @@ class Int8Matrix {
   // out = a @ this + bias
   void multiply_block(Left a, Index rows, ListedRows<float> out) const {
     const bool bounded = kHasShortDot && is_bounded();
-    for_tiles<kRows>(rows, 0, width, [&](int height, const Tiles& group) JN_LAMBDA {
+    const auto run = [&](int height, Tiles group) {
+      height <<= a.paired, group.row <<= a.paired;
       bounded ? of_height<kRows, kHasShortDot>(height, a, out, group)
               : of_height<kRows, false>(height, a, out, group);
-    });
+    };
+    a.paired ? for_tiles<kRows / 2>(rows, 0, width, run) : for_tiles<kRows>(rows, 0, width, run);
   }
 
   const Index depth, width;
@@ -217,9 +230,9 @@ class Int8Matrix {
     const Index end = group.end, pace = group.pace;
     const Tiles rest =
         for_each_of<kHeight, kVectors>(group, [&](Index row, Index begin, Index ahead) JN_LAMBDA {
-          const Left a = all.from(row);
-          const ListedRows<float> out = all_out.from(row);
-          prefetch_results<kHeight, kStrips>(out, begin);
+          const Left a = all.from(row >> all.paired);
+          const ListedRows<float> out = all_out.from(row >> a.paired);
+          if (!a.paired) prefetch_results<kHeight, kStrips>(out, begin);
           const float* const header = local.top(begin);
           const auto line = [&](const float* b, int number, int s) JN_LAMBDA {
             return load(b + number * kStrip + local.offset(s * kLanes));
@@ -245,13 +258,15 @@ class Int8Matrix {
               });
             });
           }
+          Vec above[kVectors];
           repeat<kHeight * kVectors>([&](int i) JN_LAMBDA {
             const int r = i / kVectors, s = i % kVectors;
             const auto [step, zero] = a.scalings[r];
             const Ints exact = sums[r][s] - zero * (Ints)line(header, kTotal, s);
-            const Vec y = __builtin_convertvector(exact, Vec) * step * line(header, kScale, s) +
-                          line(header, kBias, s);
-            float* const target = out[r] + begin + s * kLanes;
+            const Vec y = above[s] =
+                __builtin_convertvector(exact, Vec) * step * line(header, kScale, s) +
+                (r % 2 && a.paired ? above[s] : line(header, kBias, s));
+            float* const target = out[r >> a.paired] + begin + s * kLanes;
             kVectors == 1 && begin + kLanes > end ? store(target, y, end - begin)
                                                   : store(target, y);
           });

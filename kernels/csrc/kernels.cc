@@ -11,6 +11,7 @@
 #include "ops/dense_stack.h"
 #include "ops/gelu.h"
 #include "ops/layer_norm.h"
+#include "ops/linear_cross_entropy.h"
 #include "ops/pooling.h"
 #include "ops/recurrence.h"
 #include "ops/reductions.h"
@@ -29,6 +30,7 @@ extern const Kernel kKernels[] = {
     {"log_softmax_backward", log_softmax_backward},
     {"cross_entropy", cross_entropy},
     {"cross_entropy_backward", cross_entropy_backward},
+    {"linear_cross_entropy", linear_cross_entropy},
     {"sum", reduce<Sum>},
     {"max", reduce<Max>},
     {"logsumexp", logsumexp},

@@ -38,6 +38,7 @@ class Fused:
         residual: `(..., outputs)`.
         activation: A name from `_activations.py`.
         slope: The activation's.
+        input_bits: To which `x` is rounded for an int8 weight: 8 or 16.
     """
 
     bias: Any = None
@@ -47,9 +48,10 @@ class Fused:
     residual: Any = None
     activation: str = dataclasses.field(default="linear", metadata={"static": True})
     slope: float = dataclasses.field(default=0.0, metadata={"static": True})
+    input_bits: int = dataclasses.field(default=8, metadata={"static": True})
 
 
-@jax.jit(static_argnames=("activation", "slope", "backend"), inline=True)
+@jax.jit(static_argnames=("activation", "slope", "input_bits", "backend"), inline=True)
 def project(
     x: Array, weight: Array, bias: Array | None = None, scale: Array | None = None,
     *, mask: Array | None = None, backend: str | None = None, **others: Any,
@@ -121,7 +123,10 @@ def _project_jvp(
 def _product(x: Array, weight: Array, *others: Array, axes: Any, form: Any) -> Array:
     fused = jax.tree.unflatten(form, others)
     x = keep(x, fused.mask)
-    y = product(x, weight) if fused.scale is None else int8_product(x, weight, fused.scale)
+    if fused.scale is None:
+        y = product(x, weight)
+    else:
+        y = int8_product(x, weight, fused.scale, fused.input_bits)
     y = y if fused.bias is None else y + fused.bias.astype(y.dtype)
     y = activate_fastest(y.astype(x.dtype), fused.activation, fused.slope)
     return y if fused.residual is None else fused.residual + y
@@ -147,7 +152,9 @@ def _call_dense(x: Array, weight: Array, fused: Fused, transposed: bool = False)
     arrays = [widen(array) for array in in_groups(x, *arrays, core_ndim=2)]
     groups, width = len(arrays[0]), weight.shape[-2 if transposed else -1]
     own = jax.tree.map(lambda a: _by_rows(a, x, groups), [x, fused.mask, fused.residual])
-    operands = own[0], *jax.tree.unflatten(places, arrays), *own[1:]
+    operands = [own[0], *jax.tree.unflatten(places, arrays), *own[1:]]
+    if fused.packed is not None:  # then XLA need not compute the weight, if that is a transpose
+        operands[1] = None
     y = _native.call(
         "dense" if fused.scale is None else "dense_int8",
         [_native.ABSENT if operand is None else operand for operand in operands],
@@ -155,6 +162,7 @@ def _call_dense(x: Array, weight: Array, fused: Fused, transposed: bool = False)
         transposed=transposed,
         activation=NAMES.index(fused.activation),
         slope=fused.slope,
+        input_bits=fused.input_bits,
     )
     return y.reshape(*x.shape[:-1], width).astype(x.dtype)
 

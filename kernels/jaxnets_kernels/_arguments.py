@@ -85,10 +85,23 @@ def to_mask(name: str, mask: ArrayLike | None, shape: tuple[int, ...]) -> Array 
     mask = jnp.asarray(mask)
     if mask.dtype != jnp.bool:
         raise TypeError(f"{name}: expected dtype bool (True means keep), got {mask.dtype}")
-    pairs = zip(reversed(mask.shape), reversed(shape), strict=False)
-    if mask.ndim > len(shape) or any(size not in (1, full) for size, full in pairs):
-        raise ValueError(f"{name}: expected a shape that broadcasts to {shape}, got {mask.shape}")
-    return jnp.expand_dims(mask, range(len(shape) - mask.ndim))
+    return aligned(name, mask, shape)
+
+
+def to_integers(name: str, values: ArrayLike, shape: tuple[int, ...]) -> Array:
+    """Likewise, of integers."""
+    values = jnp.asarray(values)
+    if not jnp.issubdtype(values.dtype, jnp.integer):
+        raise TypeError(f"{name}: expected integers, got dtype {values.dtype}")
+    return aligned(name, values, shape)
+
+
+def aligned(name: str, x: Array, shape: tuple[int, ...]) -> Array:
+    """`x` with the rank of `shape`, once it is sure to broadcast to it."""
+    pairs = zip(reversed(x.shape), reversed(shape), strict=False)
+    if x.ndim > len(shape) or any(size not in (1, full) for size, full in pairs):
+        raise ValueError(f"{name}: expected a shape that broadcasts to {shape}, got {x.shape}")
+    return jnp.expand_dims(x, range(len(shape) - x.ndim))
 
 
 def to_number(name: str, value: Any, low: float, high: float) -> float:

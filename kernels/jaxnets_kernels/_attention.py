@@ -1,4 +1,4 @@
-"""Scaled dot-product attention over all the heads, with its dropout, for `jaxnets.layers`.
+"""Scaled dot-product attention over all the heads, with its dropout.
 
 For its backward pass it saves its output and two numbers for each query of each head, `top` and
 `total`, from which a kernel gets any weight back as `exp(logit - top) / total`.
@@ -6,14 +6,17 @@ For its backward pass it saves its output and two numbers for each query of each
 
 import dataclasses
 import math
+import numbers
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.typing import ArrayLike
 
-from jaxnets_kernels import _cudnn, _native, _random
-from jaxnets_kernels._attention_mask import Mask, positions_of
+from jaxnets_kernels import _backends, _cudnn, _native, _random
+from jaxnets_kernels._arguments import aligned, compiled, to_float, to_integers, to_mask, to_number
+from jaxnets_kernels._attention_mask import Mask, all_of, positions_of
 from jaxnets_kernels._backends import Implementation, Rule
 from jaxnets_kernels._maths import keep, peak, total, widen
 from jaxnets_kernels._op import Op
@@ -22,7 +25,91 @@ from jaxnets_kernels._softmax import softmax
 MOST_LOGITS = 1 << 28  # that the reference holds at once; it takes more queries in turns
 
 
-@jax.jit(static_argnames=("heads", "quiet", "rate", "backend"), inline=True)
+def attention(
+    query: ArrayLike,
+    key: ArrayLike,
+    value: ArrayLike,
+    *,
+    is_causal: bool = False,
+    window: int | None = None,
+    offset: ArrayLike | None = None,
+    mask: ArrayLike | None = None,
+    segments: ArrayLike | None = None,
+    bias: ArrayLike | None = None,
+    scale: float | None = None,
+    quiet: bool = False,
+    backend: str | None = None,
+) -> Array:
+    """`softmax(scale * query @ key.T + bias) @ value` for each head, shaped like `query`.
+
+    A query that sees no key gives zeros. The C++ kernel takes memory linear in the length. A
+    `bias`, or a `mask` that differs among queries or heads, is computed in plain JAX instead.
+
+    Args:
+        query: `(..., time, heads, size)`, as in `jax.nn.dot_product_attention`.
+        key: `(..., length, kv_heads, size)`. Each serves `heads // kv_heads` neighbouring heads.
+        value: Like `key`.
+        is_causal: A query sees no key after the one at which it stands.
+        window: It sees only the keys that are fewer than this many steps from that one.
+        offset: Integers that broadcast to `(...)`: query `i` stands at key `i + offset`. For
+            queries that follow a cache, it is the number of earlier keys. None is 0.
+        mask: Booleans that broadcast to `(..., heads, time, length)`. True means visible.
+        segments: Integers `(..., time)`, in self attention. A query sees the keys of its own id.
+        bias: Broadcasts to `(..., heads, time, length)`.
+        scale: Of the logits; None for `size ** -0.5`.
+        quiet: Use quiet softmax.
+        backend: `"xla"`, `"native"`, `"cudnn"`, or None for the fastest.
+
+    >>> query, key = jnp.ones((5, 4, 8)), jnp.ones((5, 2, 8))
+    >>> attention(query, key, key, is_causal=True).shape
+    (5, 4, 8)
+    """
+    if not (window is None or (isinstance(window, numbers.Integral) and window > 0)):
+        raise ValueError(f"window: expected a positive integer or None, got {window!r}")
+    scale = None if scale is None else to_number("scale", scale, -math.inf, math.inf)
+    settings: Any = {"causal": bool(is_causal), "window": window, "quiet": bool(quiet)}
+    arrays = query, key, value, offset, mask, segments, bias
+    return _checked(*arrays, scale=scale, backend=backend, **settings)
+
+
+@compiled("causal", "window", "scale", "quiet")
+def _checked(
+    query: Any, key: Any, value: Any, offset: Any, mask: Any, segments: Any, bias: Any,
+    *, causal: bool, window: int | None, **settings: Any,
+) -> Array:  # fmt: skip
+    query, key, value = map(to_float, ("query", "key", "value"), (query, key, value))
+    if query.ndim < 3 or 0 in query.shape[-2:]:
+        raise ValueError(f"query: expected shape (..., time, heads, size), got {query.shape}")
+    *batch, time, heads, size = query.shape
+    fits = key.ndim == query.ndim and (*key.shape[:-3], key.shape[-1]) == (*batch, size)
+    if not fits or not key.shape[-2] or heads % key.shape[-2] or value.shape != key.shape:
+        shape = ", ".join(map(str, [*batch, "length", f"a divisor of {heads}", size]))
+        raise ValueError(
+            f"key and value: expected shape ({shape}), got {key.shape} and {value.shape}"
+        )
+    square = (*batch, heads, time, key.shape[-3])
+    if segments is not None and time != square[-1]:
+        raise ValueError(f"segments: expected as many keys as queries, got {square[-1]} and {time}")
+    pairs, keys = to_mask("mask", mask, square), None
+    if pairs is not None and pairs.shape[-3:-1] == (1, 1):
+        keys, pairs = jnp.broadcast_to(pairs[..., 0, 0, :], (*batch, square[-1])), None
+    if segments is not None:
+        segments = jnp.broadcast_to(
+            to_integers("segments", segments, (*batch, time)), (*batch, time)
+        )
+    offset = None if offset is None else to_integers("offset", offset, tuple(batch))
+    bias = None if bias is None else aligned("bias", to_float("bias", bias), square)
+    rules = Mask(causal, offset, keys, segments=segments, window=window)
+    flat = (
+        x.reshape(*x.shape[:-2], x.shape[-2] * size).astype(query.dtype)
+        for x in (query, key, value)
+    )
+    return attend(*flat, rules, heads=heads, pairs=pairs, bias=bias, **settings).reshape(
+        query.shape
+    )
+
+
+@jax.jit(static_argnames=("heads", "scale", "quiet", "rate", "backend"), inline=True)
 def attend(
     query: Array,
     key: Array,
@@ -31,22 +118,28 @@ def attend(
     random_key: Array | None = None,
     *,
     heads: int,
+    pairs: Array | None = None,
+    bias: Array | None = None,
+    scale: float | None = None,
     quiet: bool = False,
     rate: float = 0.0,
     backend: str | None = None,
 ) -> Array:
-    """The weighted values, shaped like `query`; zeros for a query that sees no key.
+    """`attention` for the layers, where each head has consecutive features.
 
     Args:
-        query: `(..., time, features)`. Each head has consecutive features.
-        key: `(..., length, features)`.
+        query: `(..., time, heads * size)`.
+        key: `(..., length, kv_heads * size)`.
         value: Like `key`.
         mask: Which keys each query sees; None for all.
         random_key: For dropout on the weights; None for none.
-        heads: How many.
+        heads: Of the query.
+        pairs: One more rule: booleans `(..., heads, time, length)`, of which any axis may be 1.
+        bias: Added to the logits, and shaped likewise.
+        scale: Of the logits; None for `size ** -0.5`.
         quiet: Use quiet softmax.
         rate: Of the dropout.
-        backend: As for the public ops, or `"cudnn"`.
+        backend: As for `attention`.
     """
     shape = (*query.shape[:-2], 1, 2)
     if random_key is None or not rate:
@@ -54,42 +147,65 @@ def attend(
     else:
         seeds = jax.random.bits(random_key, shape, jnp.uint32)
     arrays, rules = jax.tree.flatten((mask or Mask()).aligned(query.ndim))
-    settings = {"axes": (query.ndim - 1,), "heads": heads, "quiet": quiet, "rate": rate}
-    return FORWARD(query, key, value, seeds, *arrays, rules=rules, backend=backend, **settings)
+    scale = (query.shape[-1] // heads) ** -0.5 if scale is None else scale
+    settings: Any = {"heads": heads, "scale": scale, "quiet": quiet, "rate": rate}
+    settings |= {"axes": (query.ndim - 1,), "rules": rules}
+    if pairs is None and bias is None:
+        return FORWARD(query, key, value, seeds, *arrays, backend=backend, **settings)
+    if _backends.check(backend) not in (None, "xla"):
+        raise ValueError(
+            f"backend={backend!r} cannot compute attention with a bias or a pairwise mask. "
+            "Use backend=None to get one that can."
+        )
+    return _forward(query, key, value, seeds, *arrays, pairs=pairs, bias=bias, **settings)
 
 
-def attention_weights(query: Array, key: Array, mask: Mask, *, heads: int, quiet: bool) -> Array:
+def attention_weights(
+    query: Array, key: Array, mask: Mask,
+    *, heads: int, pairs: Array | None, bias: Array | None, scale: float, quiet: bool,
+) -> Array:  # fmt: skip
     """The weights that `attend` never stores, `(..., heads, time, length)`, before dropout."""
     visible = mask.aligned(query.ndim).visible(positions_of(query), key)
-    logits, where = _logits(query, key, visible, heads)
+    logits, where = _logits(query * scale, key, visible, heads, pairs, bias)
     return softmax(logits, where=where, quiet=quiet)
 
 
-def _by_head(x: Array, heads: int) -> Array:
-    return x.reshape(*x.shape[:-1], heads, x.shape[-1] // heads)
+def _by_head(x: Array, heads: int, size: int) -> Array:
+    """`(..., steps, heads, size)`. A head of keys or values is repeated for those that share it."""
+    own = x.reshape(*x.shape[:-1], x.shape[-1] // size, size)
+    if own.shape[-2] == heads:
+        return own
+    repeated = jnp.broadcast_to(own[..., None, :], (*own.shape[:-1], heads // own.shape[-2], size))
+    return repeated.reshape(*x.shape[:-1], heads, size)
 
 
-def _logits(query: Array, key: Array, visible: Any, heads: int) -> tuple[Array, Any]:
-    """`(..., heads, time, length)`, and `visible` for each head."""
-    q, k = _by_head(query * (query.shape[-1] // heads) ** -0.5, heads), _by_head(key, heads)
+def _logits(
+    query: Array, key: Array, visible: Any, heads: int, pairs: Any, bias: Any
+) -> tuple[Array, Any]:
+    """`(..., heads, time, length)`, and which of them count."""
+    q, k = (_by_head(x, heads, query.shape[-1] // heads) for x in (query, key))
     # Logits overflow float16, and in bfloat16 they would lose the differences that matter.
     logits = jnp.einsum("...qhd,...khd->...hqk", q, k, preferred_element_type=widen(q).dtype)
-    return logits, None if visible is None else visible[..., None, :, :]
+    where = all_of(None if visible is None else visible[..., None, :, :], pairs)
+    if bias is None:
+        return logits, where
+    return logits + bias.astype(logits.dtype), all_of(where, bias != -jnp.inf)
 
 
 def _saving(
     query: Array, key: Array, value: Array, seeds: Array, *mask_arrays: Array,
-    axes: Any, rules: Any, heads: int, quiet: bool, rate: float, saving: bool = True,
+    axes: Any, rules: Any, heads: int, scale: float, quiet: bool, rate: float,
+    saving: bool = True, pairs: Array | None = None, bias: Array | None = None,
 ) -> list[Array]:  # fmt: skip
     """The output, and with `saving`, `top` and `total`, each `(..., heads, time)`."""
     mask = jax.tree.unflatten(rules, mask_arrays)
     time, length, kept = query.shape[-2], key.shape[-2], mask.kept(key)
     k, v = (keep(x, None if kept is None else kept.mT) for x in (key, value))
-    v = _by_head(v, heads)
+    v = _by_head(v, heads, query.shape[-1] // heads)
 
     def for_queries(query: Array, positions: Array, segments: Array | None) -> list[Array]:
         visible = dataclasses.replace(mask, segments=segments).visible(positions, key)
-        logits, where = _logits(query, k, visible, heads)
+        logits, where = _logits(query * scale, k, visible, heads, pairs, bias)
         weights = softmax(logits, where=where, quiet=quiet)
         if rate:
             weights = _dropped(weights, rate, seeds, positions, time)
@@ -98,7 +214,8 @@ def _saving(
 
     per_query = math.prod(query.shape[:-2]) * heads * length
     sequences = query, positions_of(query), mask.segments
-    if isinstance(per_query * time, int) and per_query * time > MOST_LOGITS:
+    is_large = isinstance(per_query * time, int) and per_query * time > MOST_LOGITS
+    if is_large and pairs is None and bias is None:
         output, *saved = _in_turns(for_queries, sequences, max(1, MOST_LOGITS // per_query))
     else:
         output, *saved = for_queries(*sequences)
@@ -158,9 +275,9 @@ def _backward(
 
 def _call_native(
     name: str, results: list[Any], operands: Any, saved: Any = (),
-    *, axes: Any, rules: Any, heads: int, quiet: bool, rate: float,
+    *, axes: Any, rules: Any, rate: float, **settings: Any,
 ) -> list[Array]:  # fmt: skip
-    """The kernels take float32, one leading axis, and every rule of the mask."""
+    """The kernels take float32, and one leading axis."""
     query, key, value, seeds, *mask_arrays = operands
     if not key.size:
         return [jnp.zeros(result.shape, result.dtype) for result in results]
@@ -170,29 +287,30 @@ def _call_native(
     def spread(array: Any, otherwise: Any, *core: int) -> Array:
         return jnp.broadcast_to(otherwise if array is None else array, (*batch, *core))
 
-    def words(ids: Array) -> Array:
-        return ids.astype(jnp.int32)
+    def words(ids: Array | None, *core: int) -> Array | None:
+        return None if ids is None else spread(ids, None, *core).astype(jnp.int32)
 
     arrays = [
         *(query, key, value, spread(seeds, None, 1, 2)),
-        spread(mask.offset, jnp.int32(0 if mask.causal else length), 1, 1),
+        spread(mask.offset, jnp.int32(0), 1, 1),
         spread(mask.kept(key), True, 1, length),
-        words(spread(mask.segments, 0, time, 1)),
-        words(spread(mask.key_segments, 0, 1, length)),
+        words(mask.segments, time, 1),
+        words(mask.key_segments, 1, length),
         *saved,
     ]
-    flat = [widen(array).reshape(-1, *array.shape[-2:]) for array in arrays]
+    flat = [_native.ABSENT if a is None else widen(a).reshape(-1, *a.shape[-2:]) for a in arrays]
+    distance = min(mask.window or 2**32, 2**32) - 1
     threshold, gain = _random.threshold_and_gain(rate)
     found = _native.call(
         name,
         flat,
         [_native.typed((len(flat[0]), *result.shape[-2:])) for result in results],
-        heads=heads,
-        scale=(query.shape[-1] // heads) ** -0.5,
-        quiet=quiet,
+        behind=distance,
+        ahead=0 if mask.causal else distance,
         threshold=threshold,
         gain=gain,
         masks_queries=mask.masks_queries,
+        **settings,
     )
     return [y.reshape(r.shape).astype(r.dtype) for y, r in zip(found, results, strict=True)]
 
@@ -219,15 +337,11 @@ def _op(name: str, reference: Rule, native: Rule, cudnn: Rule, first: int) -> Op
         wide = any(mask_array.dtype.itemsize > 4 for mask_array in types[first + 4 :])
         return "it takes 32-bit segments" if wide else _native.why_unsupported(*types)
 
-    def is_faster(query: Any, *others: Any, **settings: Any) -> bool:
-        """The keys are packed for each head, which a few queries do not repay."""
-        return query.shape[-2] >= 4
-
     def why_not_cudnn(*types: Any, **settings: Any) -> str | None:
         return _cudnn.why_no_attention(*types[first:], **settings)
 
     implementations = [
-        Implementation(_native.BACKEND, native, why_unsupported, is_faster),
+        Implementation(_native.BACKEND, native, why_unsupported, _backends.always),
         _cudnn.implementation(cudnn, why_not_cudnn),
     ]
     return Op(name, reference, implementations, broadcasts=_shared(first), core_ndim=2)

@@ -17,13 +17,14 @@ class Mask:
 
     Attributes:
         causal: Query `i` sees the keys up to `i + offset`.
-        offset: Integers `(...)`; None for 0.
+        offset: Integers `(...)`, the key at which the first query stands; None for 0.
         keys: Booleans `(..., length)`, True for the keys to keep.
         lengths: Integers `(...)`: only this many first keys are kept.
         segments: Integers `(..., time)`. A query sees the keys of its own segment.
         key_segments: Integers `(..., length)`; None for `segments`.
         masks_queries: The queries stand where the keys do, and those at keys that are not kept
             need no answer. They get a finite one.
+        window: A query sees only the keys that are fewer than this many steps from it.
     """
 
     causal: bool = dataclasses.field(default=False, metadata={"static": True})
@@ -33,6 +34,7 @@ class Mask:
     segments: Any = None
     key_segments: Any = None
     masks_queries: bool = dataclasses.field(default=False, metadata={"static": True})
+    window: int | None = dataclasses.field(default=None, metadata={"static": True})
 
     def aligned(self, ndim: int) -> "Mask":
         """With arrays of this rank that broadcast to `(..., time, length)`, as the ops take them.
@@ -50,22 +52,23 @@ class Mask:
             return None if array is None else align(jnp.asarray(array, jnp.int32), -2, -1)
 
         key_segments = self.segments if self.key_segments is None else self.key_segments
-        offset = count(self.offset) if self.causal else None
+        offset = count(self.offset) if self.causal or self.window else None
         ids = align(self.segments, -1), align(key_segments, -2)
         kept = align(self.keys, -2), count(self.lengths)
-        return Mask(self.causal, offset, *kept, *ids, self.masks_queries)
+        return Mask(self.causal, offset, *kept, *ids, self.masks_queries, self.window)
 
     def kept(self, key: Array) -> Array | None:
         """The keys that `keys` and `lengths` keep, `(..., 1, length)`; None for all."""
         within = None if self.lengths is None else _key_positions(key) < self.lengths
-        return _all_of(self.keys, within)
+        return all_of(self.keys, within)
 
     def visible(self, positions: Array, key: Array) -> Array | None:
         """Booleans that broadcast to `(..., time, length)`, for queries at `(..., time, 1)`."""
-        last = positions if self.offset is None else positions + self.offset
-        earlier = _key_positions(key) <= last if self.causal else None
+        own = positions if self.offset is None else positions + self.offset
+        earlier = _key_positions(key) <= own if self.causal else None
+        near = abs(_key_positions(key) - own) < min(self.window, 2**31 - 1) if self.window else None
         together = None if self.segments is None else self.segments == self.key_segments
-        return _all_of(self.kept(key), earlier, together)
+        return all_of(self.kept(key), earlier, near, together)
 
 
 def positions_of(x: Array) -> Array:
@@ -77,6 +80,6 @@ def _key_positions(key: Array) -> Array:
     return positions_of(key).mT
 
 
-def _all_of(*rules: Array | None) -> Array | None:
+def all_of(*rules: Array | None) -> Array | None:
     given = [rule for rule in rules if rule is not None]
     return functools.reduce(operator.and_, given) if given else None

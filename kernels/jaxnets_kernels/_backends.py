@@ -52,6 +52,10 @@ def never(*arguments: Any, **settings: Any) -> bool:
     return False
 
 
+def always(*arguments: Any, **settings: Any) -> bool:
+    return True
+
+
 def check(backend: str | None, source: str = "backend") -> str | None:
     if backend not in (None, INTERNAL, *NAMES):
         raise ValueError(f"{source}: expected one of {', '.join(NAMES)}, got {backend!r}")

@@ -41,12 +41,14 @@ def cross_entropy(
     """
     smoothing = to_number("label_smoothing", label_smoothing, 0, 1)
     loss = _checked(logits, labels, mask, smoothing=smoothing, backend=backend)
-    if not any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves((labels, mask))):
-        _check_labels(labels, mask, np.shape(logits)[-1])
+    check_labels(labels, mask, np.shape(logits)[-1])
     return loss
 
 
-def _check_labels(labels: Any, mask: Any, classes: int) -> None:
+def check_labels(labels: Any, mask: Any, classes: int) -> None:
+    """Raises for a label that is no class, where the values can be seen."""
+    if any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves((labels, mask))):
+        return
     if not all(getattr(a, "is_fully_addressable", True) for a in (labels, mask)):
         return  # other hosts hold part of them
     values = np.asarray(labels)
@@ -60,24 +62,30 @@ def _check_labels(labels: Any, mask: Any, classes: int) -> None:
         )
 
 
+def to_labels(labels: ArrayLike, shape: tuple[int, ...]) -> Array:
+    """Int32, for logits of this shape."""
+    labels = jnp.asarray(labels)
+    if not jnp.issubdtype(labels.dtype, jnp.integer):
+        raise TypeError(f"labels: expected integers, got dtype {labels.dtype}")
+    if labels.shape != shape[:-1]:
+        raise ValueError(
+            f"labels: expected shape {shape[:-1]} for logits of shape {shape}, got {labels.shape}"
+        )
+    if isinstance(shape[-1], int) and shape[-1] >= 2**31:
+        raise ValueError(f"logits: expected fewer than 2**31 classes, got {shape[-1]}")
+    if labels.dtype.itemsize > 4:  # narrowing must not wrap a wrong label into a right one
+        labels = jnp.where((labels >= 0) & (labels < 2**31), labels.astype(jnp.int32), -1)
+    return labels.astype(jnp.int32)
+
+
 @compiled("smoothing")
 def _checked(
     logits: ArrayLike, labels: ArrayLike, mask: Any, *, smoothing: float, backend: str | None
 ) -> Array:
-    logits, labels = to_float("logits", logits), jnp.asarray(labels)
+    logits = to_float("logits", logits)
     if logits.ndim == 0 or logits.shape[-1] == 0:
         raise ValueError(f"logits: expected shape (..., classes), got {logits.shape}")
-    if not jnp.issubdtype(labels.dtype, jnp.integer):
-        raise TypeError(f"labels: expected integers, got dtype {labels.dtype}")
-    if labels.shape != logits.shape[:-1]:
-        raise ValueError(
-            f"labels: expected shape {logits.shape[:-1]} for logits of shape {logits.shape}, "
-            f"got {labels.shape}"
-        )
-    if isinstance(logits.shape[-1], int) and logits.shape[-1] >= 2**31:
-        raise ValueError(f"logits: expected fewer than 2**31 classes, got {logits.shape[-1]}")
-    if labels.dtype.itemsize > 4:  # narrowing must not wrap a wrong label into a right one
-        labels = jnp.where((labels >= 0) & (labels < 2**31), labels.astype(jnp.int32), -1)
+    labels = to_labels(labels, logits.shape)
     if (mask := to_mask("mask", mask, labels.shape)) is not None:
         mask = (mask & jnp.ones_like(labels, bool))[..., None]
     params: dict[str, Any] = {
@@ -85,7 +93,7 @@ def _checked(
         "smoothing": smoothing,
         "backend": backend,
     }
-    loss = FORWARD(logits, labels.astype(jnp.int32)[..., None], mask, **params)[0]
+    loss = FORWARD(logits, labels[..., None], mask, **params)[0]
     return loss.squeeze(-1)
 
 

@@ -44,12 +44,12 @@ def _take_steps(x: Array, order: Array) -> Array:
 def _needs_square(mask: Mask) -> bool:
     """cuDNN knows lengths, and causal masks with no offset. Anything else is a full bias to it."""
     has_holes = mask.causal and mask.keys is not None
-    return has_holes or mask.offset is not None or mask.segments is not None
+    return has_holes or any(rule is not None for rule in (mask.offset, mask.segments, mask.window))
 
 
 def why_no_attention(
     query: Any, key: Any, value: Any, seeds: Any, *mask_arrays: Any,
-    axes: Any, rules: Any, heads: int, quiet: bool, rate: float,
+    axes: Any, rules: Any, heads: int, scale: float, quiet: bool, rate: float,
 ) -> str | None:  # fmt: skip
     size, lengths = query.shape[-1] // heads, (query.shape[-2], key.shape[-2])
     mask = jax.tree.unflatten(rules, mask_arrays)
@@ -77,9 +77,9 @@ class _Attention:
     output is cleared.
     """
 
-    def __init__(self, operands: Sequence[Array], rules: Any, heads: int) -> None:
+    def __init__(self, operands: Sequence[Array], rules: Any, heads: int, scale: float) -> None:
         query, key, _value, _seeds, *mask_arrays = operands
-        mask, self._heads = jax.tree.unflatten(rules, mask_arrays), heads
+        mask, self._size = jax.tree.unflatten(rules, mask_arrays), query.shape[-1] // heads
         batch, time, length = query.shape[:-2], query.shape[-2], key.shape[-2]
 
         def flat(array: Array, *core: int) -> Array:
@@ -98,7 +98,7 @@ class _Attention:
             self._sees = counts[:, None, None] > 0
             self._order = None if mask.keys is None else _in_front(self._kept[..., 0])
             options["key_value_seq_lengths"] = jnp.maximum(counts, 1)
-        self.fused = functools.partial(_fused_attention, **options)
+        self.fused = functools.partial(_fused_attention, scale=scale, **options)
 
     def inputs(self, *arrays: Array) -> tuple[Array, ...]:
         """Each as `(rows, steps, heads, size)`."""
@@ -106,7 +106,7 @@ class _Attention:
         others = [keep(array, self._kept) for array in others]
         if self._order is not None:
             others = [_take_steps(array, self._order) for array in others]
-        return tuple(array.reshape(*array.shape[:2], self._heads, -1) for array in (query, *others))
+        return tuple(array.reshape(*array.shape[:2], -1, self._size) for array in (query, *others))
 
     def cleared(self, output: Array) -> Array:
         return keep(output, None if self._sees is None else self._sees[..., None])
@@ -118,13 +118,13 @@ def _is_log_sum_exp(residual: Array) -> bool:
 
 
 def attention(*operands: Array, rules: Any, heads: int, **settings: Any) -> Array:
-    call = _Attention(operands, rules, heads)
+    call = _Attention(operands, rules, heads, settings["scale"])
     return call.cleared(call.fused(*call.inputs(*operands[:3]))).reshape(operands[0].shape)
 
 
 def attention_saving(*operands: Array, rules: Any, heads: int, **settings: Any) -> list[Array]:
     """cuDNN saves each query's log-sum-exp, which is a `top` whose `total` is 1."""
-    call, shape = _Attention(operands, rules, heads), operands[0].shape
+    call, shape = _Attention(operands, rules, heads, settings["scale"]), operands[0].shape
     output, pull = jax.vjp(call.fused, *call.inputs(*operands[:3]))
     (top,) = filter(_is_log_sum_exp, jax.tree.leaves(pull))
     top = top.reshape(*shape[:-2], heads, shape[-2])
@@ -136,7 +136,7 @@ def attention_backward(
     rules: Any, heads: int, **settings: Any,
 ) -> Any:  # fmt: skip
     """With what was saved in place of its residuals, the forward call traced here is dropped."""
-    call = _Attention(operands, rules, heads)
+    call = _Attention(operands, rules, heads, settings["scale"])
     inputs, pull_inputs = jax.vjp(call.inputs, *operands[:3])
     again, pull = jax.vjp(call.fused, *inputs)
 

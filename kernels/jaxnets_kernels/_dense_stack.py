@@ -16,7 +16,7 @@ from jaxnets_kernels._affine import project
 from jaxnets_kernels._backends import Rule
 from jaxnets_kernels._maths import group_shape, in_groups, keep
 from jaxnets_kernels._op import Op
-from jaxnets_kernels._packing import LINE, pack_in_program
+from jaxnets_kernels._packing import LINE, pack_groups
 
 _MOST_WEIGHTS = 1 << 19  # beyond this a block of rows gains nothing by staying in cache
 _CODES = {"dense": -1, "scale": -2} | {name: i for i, name in enumerate(NAMES)}
@@ -32,12 +32,14 @@ class Step:
         arrays: The weight and the bias, and for an int8 weight its scale; or `a`, `b` and `c`.
         slope: Of the activation.
         packed: A dense step's arrays in the kernel's layout, where that is at hand.
+        input_bits: Of a step with an int8 weight.
     """
 
     name: str = dataclasses.field(metadata={"static": True})
     arrays: Sequence[Any] = ()
     slope: float = dataclasses.field(default=0.0, metadata={"static": True})
     packed: Any = None
+    input_bits: int = dataclasses.field(default=8, metadata={"static": True})
 
     @property
     def is_int8(self) -> bool:
@@ -92,7 +94,9 @@ def run_steps(x: Array, steps: Sequence[Step], mask: Any = None, residual: Any =
         after = rest.pop(0) if rest and not rest[0].arrays else Step("linear")
         added, residual = (None, residual) if rest else (residual, None)
         fused: Any = {"activation": after.name, "slope": after.slope, "residual": added}
-        x = project(x, *step.arrays, packed=step.packed, mask=mask, **fused)
+        x = project(
+            x, *step.arrays, packed=step.packed, input_bits=step.input_bits, mask=mask, **fused
+        )
     return x if residual is None else residual + x
 
 
@@ -144,7 +148,7 @@ def lay_out(xp: Any, steps: Sequence[Step], inputs: int, pack: Rule) -> tuple[np
 
 def _kernel(x: Array, *arrays: Array, axes: Any, program: Any) -> Array:
     steps = jax.tree.unflatten(program, in_groups(x, *arrays, core_ndim=2))
-    codes, weights = lay_out(jnp, steps, x.shape[-1], pack_in_program)
+    codes, weights = lay_out(jnp, steps, x.shape[-1], pack_groups)
     operands = x.reshape(len(weights), -1, x.shape[-1]), jnp.asarray(codes), weights
     shape = (*operands[0].shape[:2], int(codes[-1, 1]))
     y = _native.call("dense_stack", operands, _native.typed(shape))

@@ -2,8 +2,11 @@
 
 Weights have a scale for each output column. Each row of the input is rounded to 256 levels between
 its own least and greatest value, so its result owes nothing to the other rows. The products are
-summed exactly, in 32-bit integers.
+summed exactly, in 32-bit integers. For 16 bits, what the rounding lost is rounded to a second byte,
+which takes a second product.
 """
+
+import math
 
 import jax.numpy as jnp
 import numpy as np
@@ -39,7 +42,7 @@ def _rounded(array: np.ndarray, scale: np.ndarray) -> tuple[np.ndarray, np.ndarr
     return np.rint(values, out=values).astype(np.int8), scale
 
 
-def int8_product(x: Array, weight: Array, scale: Array) -> Array:
+def int8_product(x: Array, weight: Array, scale: Array, input_bits: int) -> Array:
     """About `x @ (weight * scale)`, all of one rank. A row of `x` that is not finite gives NaN."""
     wide = widen(x)
     below, above = (jnp.max(a, -1, keepdims=True, initial=0) for a in (-wide, wide))
@@ -47,13 +50,17 @@ def int8_product(x: Array, weight: Array, scale: Array) -> Array:
     zero = jnp.rint(below * gain)
     levels = jnp.rint(jnp.clip(wide * gain, -zero, 255 - zero)) + zero
 
-    signed = (levels - 128).astype(jnp.int8)
-    if all(size == 1 for size in weight.shape[:-2]):
+    def multiply(values: Array) -> Array:
+        signed = values.astype(jnp.int8)
+        if math.prod(weight.shape[:-2]) > 1:  # `vmap` has batched the weight
+            return jnp.matmul(signed, weight, preferred_element_type=jnp.int32)
         matrix, last = weight.reshape(weight.shape[-2:]), (((x.ndim - 1,), (0,)), ((), ()))
-        sums = lax.dot_general(signed, matrix, last, preferred_element_type=jnp.int32)
-    else:  # `vmap` has batched the weight
-        sums = jnp.matmul(signed, weight, preferred_element_type=jnp.int32)
-    sums -= (zero - 128).astype(jnp.int32) * weight.sum(-2, jnp.int32, keepdims=True)
+        return lax.dot_general(signed, matrix, last, preferred_element_type=jnp.int32)
+
+    offsets = (zero - 128).astype(jnp.int32) * weight.sum(-2, jnp.int32, keepdims=True)
+    sums = (multiply(levels - 128) - offsets).astype(wide.dtype)
+    if input_bits > 8:
+        sums += multiply(jnp.rint((wide * gain - (levels - zero)) * 254)).astype(wide.dtype) / 254
 
     step = jnp.where(jnp.isfinite(wide).all(-1, keepdims=True), 1 / gain, jnp.nan)
-    return sums.astype(wide.dtype) * step * scale.astype(wide.dtype)
+    return sums * step * scale.astype(wide.dtype)

@@ -53,6 +53,7 @@ class Op:
         self.broadcasts, self.core_ndim, self.merge = broadcasts, core_ndim, merge
         self._results_like = results_like
         self._jvp: Rule | None = None
+        self._symbolic_zeros = False
         self._transpose: Rule | None = None
         self._primitive = primitive = Primitive(f"jaxnets_{name}")
         primitive.multiple_results = True
@@ -75,9 +76,12 @@ class Op:
     def count_core_axes(self, settings: dict[str, Any]) -> int:
         return len(settings["axes"]) if self.core_ndim is None else self.core_ndim
 
-    def define_jvp(self, rule: Rule) -> Rule:
-        """Registers `rule(tangents, *operands, **params) -> (results, their tangents)`."""
-        self._jvp = rule
+    def define_jvp(self, rule: Rule, symbolic_zeros: bool = False) -> Rule:
+        """Registers `rule(tangents, *operands, **params) -> (results, their tangents)`.
+
+        With `symbolic_zeros`, it gets an `ad.Zero` for each operand that is held fixed.
+        """
+        self._jvp, self._symbolic_zeros = rule, symbolic_zeros
         return rule
 
     def define_transpose(self, rule: Rule) -> Rule:
@@ -107,11 +111,12 @@ class Op:
 
     def _differentiate(self, operands: Sequence[Array], tangents: Any, **params: Any) -> Any:
         if self._jvp:
-            dense = [
-                ad.instantiate_zeros(tangent) if jnp.issubdtype(a.dtype, jnp.inexact) else None
-                for a, tangent in zip(operands, tangents, strict=True)
-            ]
-            return tuple(map(jax.tree.leaves, self._jvp(dense, *operands, **params)))
+            if not self._symbolic_zeros:
+                tangents = [
+                    ad.instantiate_zeros(tangent) if jnp.issubdtype(a.dtype, jnp.inexact) else None
+                    for a, tangent in zip(operands, tangents, strict=True)
+                ]
+            return tuple(map(jax.tree.leaves, self._jvp(tangents, *operands, **params)))
         moving = [i for i, tangent in enumerate(tangents) if type(tangent) is not ad.Zero]
         function = _of_some(self._plain(params), operands, moving)
         return jax.jvp(function, [operands[i] for i in moving], [tangents[i] for i in moving])

@@ -6,10 +6,14 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextvars import ContextVar
 from typing import Any
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
 from jaxnets_kernels import _library, _native
+from jaxnets_kernels._backends import Implementation, always
+from jaxnets_kernels._op import Op
 
 LINE = 16  # floats in a cache line
 _KNOWN: ContextVar[dict[tuple[int, ...], Array] | None] = ContextVar("packed", default=None)
@@ -21,26 +25,57 @@ def aligned(size: int) -> np.ndarray:
     return room[-room.ctypes.data // 4 % LINE :][:size]
 
 
-def _size(weight: Any) -> int:
-    depth, width = map(ctypes.c_int64, weight.shape[-2:])
-    return _library.required().jaxnets_packed_size(depth, width, bool(weight.dtype == np.int8))
+def _shape(weight: Any, transposed: bool) -> Iterator[Any]:
+    return map(ctypes.c_int64, weight.shape[-2:][:: -1 if transposed else 1])
 
 
-def pack(weight: Any, bias: Any = None, scale: Any = None) -> np.ndarray:
-    """Now, on the host: a float32 weight `(inputs, outputs)`, or an int8 one and its scale."""
+def _size(weight: Any, transposed: bool) -> int:
+    is_int8 = bool(weight.dtype == np.int8)
+    return _library.required().jaxnets_packed_size(*_shape(weight, transposed), is_int8)
+
+
+def pack(weight: Any, bias: Any = None, scale: Any = None, *, transposed: bool = False) -> Any:
+    """A float32 weight `(inputs, outputs)`, or an int8 one and its scale, in the kernel's layout.
+
+    A `transposed` weight is `(outputs, inputs)`, with no bias. Traced arrays are packed when their
+    program runs, and others now, on the host.
+    """
+    is_traced = any(isinstance(a, jax.core.Tracer) for a in (weight, bias, scale))
+    weight = weight if is_traced else np.asarray(weight)
+    if transposed and scale is not None:
+        weight, transposed = weight.T, False
+    if is_traced:
+        rows, form = jax.tree.flatten([a if a is None else a[None] for a in (bias, scale)])
+        return PACK(weight, *rows, axes=(0, 1), form=form, transposed=transposed, backend=None)[0]
     rows = [a if a is None else np.require(a, np.float32, ["C", "A"]) for a in (bias, scale)]
-    packed = aligned(_size(weight))
+    packed = aligned(_size(weight, transposed))
     arrays = np.require(weight, requirements=["C", "A"]), *rows, packed
     addresses = (ctypes.c_void_p(None if a is None else a.ctypes.data) for a in arrays)
-    if not _library.required().jaxnets_pack(*addresses, *map(ctypes.c_int64, weight.shape)):
+    if not _library.required().jaxnets_pack(*addresses, *_shape(weight, transposed), transposed):
         raise MemoryError("no memory to pack a weight")
     return packed
 
 
-def pack_in_program(weight: Array, bias: Array) -> Array:
-    """`(groups, size)`, from float32 `(groups, inputs, outputs)` and `(groups, 1, outputs)`."""
-    result = _native.typed((len(weight), 1, _size(weight)))
-    return _native.call("pack", [weight, bias, _native.ABSENT], result)[:, 0]
+def pack_groups(weight: Array, bias: Any, scale: Any = None, transposed: bool = False) -> Array:
+    """The kernel: `(groups, size)`, from `(groups, inputs, outputs)` and `(groups, 1, outputs)`."""
+    rows = [_native.ABSENT if row is None else row for row in (bias, scale)]
+    result = _native.typed((len(weight), 1, _size(weight, transposed)))
+    return _native.call("pack", [weight, *rows], result, transposed=transposed)[:, 0]
+
+
+def _unread(weight: Array, *rows: Array, axes: Any, form: Any, transposed: bool) -> Array:
+    """Where the C++ kernels do not run, no product reads the packed weights."""
+    return jnp.full((*weight.shape[:-2], 1, _size(weight, transposed)), jnp.nan, jnp.float32)
+
+
+def _native_pack(weight: Array, *rows: Array, axes: Any, form: Any, transposed: bool) -> Array:
+    matrices, *flat = (a.reshape(-1, *a.shape[-2:]) for a in (weight, *rows))
+    bias, scale = jax.tree.unflatten(form, flat)
+    return pack_groups(matrices, bias, scale, transposed).reshape(*weight.shape[:-2], 1, -1)
+
+
+_KERNEL = Implementation(_native.BACKEND, _native_pack, lambda *a, **k: None, always)
+PACK = Op("pack", _unread, [_KERNEL], core_ndim=2)
 
 
 @contextlib.contextmanager

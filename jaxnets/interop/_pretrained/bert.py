@@ -1,11 +1,29 @@
 """BERT: the names in its config and its checkpoint, and its heads."""
 
+from typing import Any
+
 from jaxnets.interop._pretrained.config import Architecture, Config, Part
 from jaxnets.layers._activation import Activation
 from jaxnets.layers._dense import Dense
 from jaxnets.layers._dropout import Dropout
 from jaxnets.layers._normalization import LayerNorm
 from jaxnets.layers._pooling import FirstStep
+from jaxnets.layers._positions import LearnedPositions, TokenTypes
+from jaxnets.layers._transformer import TransformerBlock, TransformerEncoder
+
+
+def body(config: Config) -> list[Part]:
+    width, types = config.features, config.types if config.has("types") else 0
+    positions = LearnedPositions(config.positions, width, count_kept=config.has("padding"))
+    settings: Any = {"activation": config.activation, "dropout": config.dropout, "eps": config.eps}
+    block = TransformerBlock(width, config.heads, config.hidden, norm="post", **settings)
+    return [
+        Part(TokenTypes(types, width), "embeddings.token_type_embeddings"),
+        Part(positions, "embeddings.position_embeddings"),
+        Part(LayerNorm(width, eps=config.eps), "embeddings.LayerNorm"),
+        Part(Dropout(config.dropout)),
+        config.stack(TransformerEncoder(block, config.layers)),
+    ]
 
 
 def pooler(config: Config, name: str = "pooler.dense") -> list[Part]:
@@ -43,6 +61,8 @@ BERT = Architecture(
         "head_dropout": "classifier_dropout",
         "eps": "layer_norm_eps",
     },
+    words="embeddings.word_embeddings",
+    body=body,
     blocks="encoder.layer",
     block={
         "1_attention/0_query": "attention.self.query",

@@ -1,6 +1,6 @@
 """DistilBERT: a BERT under other names, with no token types and no pooler."""
 
-from jaxnets.interop._pretrained.bert import classifier, masked_words
+from jaxnets.interop._pretrained.bert import BERT, classifier, masked_words
 from jaxnets.interop._pretrained.config import Architecture, Config, Part
 from jaxnets.layers._activation import Activation
 from jaxnets.layers._dense import Dense
@@ -26,6 +26,8 @@ DISTILBERT = Architecture(
         "attention_dropout": "attention_dropout",
         "head_dropout": "seq_classif_dropout",
     },
+    words=BERT.words,
+    body=BERT.body,
     blocks="transformer.layer",
     block={
         "1_attention/0_query": "attention.q_lin",

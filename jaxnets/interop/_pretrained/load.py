@@ -1,4 +1,4 @@
-"""Builds an encoder with its head, and fills it with a checkpoint's tensors."""
+"""Builds a model with its head, and fills it with a checkpoint's tensors."""
 
 import dataclasses
 from typing import TYPE_CHECKING, Any
@@ -13,26 +13,39 @@ from jaxnets.checkpoint import Checkpoint
 from jaxnets.interop._pretrained.bert import BERT
 from jaxnets.interop._pretrained.config import Config, Part, read_config
 from jaxnets.interop._pretrained.distilbert import DISTILBERT
+from jaxnets.interop._pretrained.gpt2 import GPT2
+from jaxnets.interop._pretrained.llama import LLAMA, MISTRAL, QWEN2, QWEN3
+from jaxnets.interop._pretrained.modernbert import MODERNBERT
 from jaxnets.interop._pretrained.roberta import ROBERTA
-from jaxnets.interop._pretrained.tensors import WORDS, Tensors, listed
-from jaxnets.layers._composite import numbered
+from jaxnets.interop._pretrained.tensors import Tensors, listed
 from jaxnets.layers._containers import Sequential
-from jaxnets.layers._dropout import Dropout
 from jaxnets.layers._embedding import Embedding
-from jaxnets.layers._normalization import LayerNorm
-from jaxnets.layers._positions import LearnedPositions, TokenTypes
-from jaxnets.layers._transformer import TransformerBlock, TransformerEncoder
+from jaxnets.layers._language import LanguageModel
+from jaxnets.layers._positions import TokenTypes
 
 if TYPE_CHECKING:
     from tokenizers import Tokenizer
 
-ARCHITECTURES = {"bert": BERT, "distilbert": DISTILBERT, "roberta": ROBERTA, "xlm-roberta": ROBERTA}
+ARCHITECTURES = {
+    "bert": BERT,
+    "distilbert": DISTILBERT,
+    "roberta": ROBERTA,
+    "xlm-roberta": ROBERTA,
+    "modernbert": MODERNBERT,
+    "gpt2": GPT2,
+    "llama": LLAMA,
+    "mistral": MISTRAL,
+    "qwen2": QWEN2,
+    "qwen3": QWEN3,
+}
 # By how the name of the `transformers` class ends.
 _HEADS = {
     "ForSequenceClassification": "sequence",
     "ForTokenClassification": "token",
     "ForMaskedLM": "masked",
     "ForPreTraining": "masked",
+    "ForCausalLM": "causal",
+    "LMHeadModel": "causal",
     "Model": "none",
 }
 _SPARE = "pooler.", "cls.seq_relationship."  # checkpoints carry these whether or not they use them
@@ -45,16 +58,20 @@ def load_pretrained(
     dtype: str | None = None,
     head: str | None = None,
 ) -> Checkpoint:
-    """A pretrained BERT, DistilBERT, RoBERTa or XLM-RoBERTa, with the head that it was saved with.
+    """A pretrained transformer, with the head that it was saved with.
 
-    `model.apply(params, ids, mask=mask, types=types)` takes token ids, a mask and, for pairs, token
-    types, each `(..., time)`. What it gives depends on the head:
+    It reads the encoders BERT, DistilBERT, RoBERTa, XLM-RoBERTa and ModernBERT, and the decoders
+    GPT-2, Llama, Mistral, Qwen2 and Qwen3.
+
+    `model.apply(params, ids, mask=mask, types=types)` takes token ids, a mask and, for an encoder's
+    pairs, token types, each `(..., time)`. What it gives depends on the head:
 
     | `head` | Output |
     |---|---|
     | `"sequence"` | Logits, `(..., labels)` |
     | `"token"` | Logits, `(..., time, labels)` |
     | `"masked"` | Logits of words, `(..., time, vocabulary)` |
+    | `"causal"` | Logits of each next word, likewise. The model is a `jn.LanguageModel` |
     | `"pooler"` | The pooler's vector, `(..., features)` |
     | `"none"` | The last hidden states, `(..., time, features)`, with zeros where masked |
 
@@ -67,7 +84,8 @@ def load_pretrained(
 
     Returns:
         A checkpoint whose metadata has `architecture`, `features`, `max_length`, `vocabulary`,
-        `head`, `labels` (empty unless it classifies) and the names of the `unused` tensors.
+        `head`, `labels` (empty unless it classifies) and the names of the `unused` tensors. A
+        language model's also has `end`, the ids that end a text.
     """
     source = _hub.at_revision(name_or_folder, revision)
     return load_with_head(source, config_of(source, "load_pretrained"), dtype, head)
@@ -107,7 +125,7 @@ def load_tokenizer(
     source = _hub.at_revision(name_or_folder, revision)
     config = config_of(source, "load_tokenizer")
     tokenizer = truncating_tokenizer(source, config, max_length)
-    padding = config.given.get("pad_token_id") or 0
+    padding = max(config.given.get("pad_token_id") or 0, 0)  # some decoders' is -1
     tokenizer.enable_padding(pad_id=padding, pad_token=tokenizer.id_to_token(padding))
     return tokenizer
 
@@ -134,7 +152,8 @@ def truncating_tokenizer(source: _hub.Source, config: Config, max_length: Any) -
 
 def head_of(config: Config) -> str | None:
     """None for a head that is not modelled."""
-    return next((head for end, head in _HEADS.items() if config.class_name.endswith(end)), None)
+    head = next((head for end, head in _HEADS.items() if config.class_name.endswith(end)), None)
+    return head if head in ("none", *config.architecture.heads) else None
 
 
 def load_with_head(
@@ -149,56 +168,63 @@ def load_with_head(
     if (head := head or own) not in list(heads):
         raise InputError(f"head: expected one of {', '.join(heads)}, got {head!r}")
     parts, tensors = heads[str(head)](config), Tensors(source, config.architecture.prefix)
+    words = config.architecture.words if config.given.get("tie_word_embeddings", True) else None
     for part in parts:
         if part.may_be_tied:
-            tensors.tie(str(part.stored), config.given.get("tie_word_embeddings", True))
-    layers = _read_layers(config, tensors, dtype, parts)
-    _report_unused(tensors, whole=head == own)
+            tensors.tie(str(part.stored), words)
+    layers = _read_body(config, tensors, dtype)
+    if head == "causal":
+        shape = config.vocabulary, config.features
+        is_tied = words and tensors.repeats(f"{parts[0].stored}.weight", f"{words}.weight", shape)
+        parts = [] if is_tied else parts
+    last = list(zip((part.layer for part in parts), tensors.fill(parts), strict=True))
+    _report_unused(config, tensors, whole=head == own)
     labels = config.labels if head in ("sequence", "token") else []
-    return _checkpoint(config, layers, head=head, labels=labels, unused=tensors.unused())
+    facts = {"head": head, "labels": labels, "unused": tensors.unused()}
+    if head != "causal":
+        return _checkpoint(config, layers + last, **facts)
+    (embedding, table), *others = layers
+    body = _checkpoint(config, others, **facts, end=_end_tokens(source, config))
+    scores, arrays = last[0] if last else (None, None)
+    model = LanguageModel(embedding, body.model, scores, max_length=config.max_length)
+    params = {"embedding": table, "body": body.params} | ({"head": arrays} if last else {})
+    return Checkpoint(model, params, {}, body.metadata)
+
+
+def _end_tokens(source: _hub.Source, config: Config) -> list[int]:
+    path = _hub.fetch_optional(source, "generation_config.json")
+    given = (_hub.read_json(path) if path else {}).get("eos_token_id")
+    given = config.given.get("eos_token_id") if given is None else given
+    ends = given if isinstance(given, list) else [] if given is None else [given]
+    if not all(type(end) is int for end in ends):
+        raise _hub.damaged(path or config.path, f"expected eos_token_id to be ids, got {given!r}")
+    return ends
 
 
 def load_encoder(source: _hub.Source, config: Config, dtype: str | None = None) -> Checkpoint:
     """With no head, and with the vector of token type 0 added to the positions' table."""
     tensors = Tensors(source, config.architecture.prefix)
-    layers = _read_layers(config, tensors, dtype, [])
-    _report_unused(tensors, whole=False)
-    (_, types), (positions, places) = layers.pop(1), layers[1]
-    if types:
+    layers = _read_body(config, tensors, dtype)
+    _report_unused(config, tensors, whole=False)
+    if isinstance(layers[1][0], TokenTypes) and (types := layers.pop(1)[1]):
+        positions, places = layers[1]
         table = np.asarray(places["table"]) + np.asarray(types["table"])[0]
         layers[1] = positions, {"table": jax.device_put(table)}
     return _checkpoint(config, layers)
 
 
-def _read_layers(
-    config: Config, tensors: Tensors, dtype: str | None, head: list[Part]
-) -> list[tuple[Any, Any]]:
-    """Each layer of the model, with its params."""
-    width, names = config.features, config.architecture
-    types = TokenTypes(config.types if config.has("types") else 0, width)
-    positions = LearnedPositions(config.positions, width, count_kept=config.has("padding"))
-    front = [
-        Part(Embedding(config.vocabulary, width, dtype=dtype), WORDS),
-        Part(types, "embeddings.token_type_embeddings"),
-        Part(positions, "embeddings.position_embeddings"),
-        Part(LayerNorm(width, eps=config.eps), "embeddings.LayerNorm"),
-        Part(Dropout(config.dropout)),
-    ]
-    settings: Any = {"activation": config.activation, "dropout": config.dropout, "eps": config.eps}
-    block = TransformerBlock(width, config.heads, config.hidden, norm="post", **settings)
-    blocks = [
-        Part(block, {ours: f"{names.blocks}.{i}.{theirs}" for ours, theirs in names.block.items()})
-        for i in range(min(config.layers, len(tensors.stored)))  # any more are surely missing
-    ]
-    parts = [*front, *blocks, *head]
-    layers = list(zip((part.layer for part in parts), tensors.fill(parts), strict=True))
-
+def _read_body(config: Config, tensors: Tensors, dtype: str | None) -> list[tuple[Any, Any]]:
+    """Each layer up to the last hidden states, with its params."""
+    names = config.architecture
+    words = Part(Embedding(config.vocabulary, config.features, dtype=dtype), names.words)
+    most = min(config.layers, len(tensors.stored))  # any more are surely missing
+    parts = [words, *names.body(dataclasses.replace(config, layers=most))]
+    arrays = tensors.fill(parts, names.is_transposed)
+    layers: list[tuple[Any, Any]] = list(zip((part.layer for part in parts), arrays, strict=True))
     if config.max_length < config.positions:
-        table = jax.device_put(np.asarray(layers[2][1]["table"])[-config.max_length :])
+        positions, places = layers[2]
+        table = jax.device_put(np.asarray(places["table"])[-config.max_length :])
         layers[2] = dataclasses.replace(positions, max_length=config.max_length), {"table": table}
-    inner = slice(len(front), len(front) + len(blocks))
-    stack = dict(zip(numbered([block] * len(blocks)), (p for _, p in layers[inner]), strict=True))
-    layers[inner] = [(TransformerEncoder(block, config.layers), stack)]
     if config.attention_dropout != config.dropout:
         notice(
             f"{tensors.source} drops attention weights at a rate of {config.attention_dropout}; "
@@ -207,10 +233,10 @@ def _read_layers(
     return layers
 
 
-def _report_unused(tensors: Tensors, whole: bool) -> None:
+def _report_unused(config: Config, tensors: Tensors, whole: bool) -> None:
     """Unless the `whole` model was asked for, a head's tensors are left out on purpose."""
-    encoder = "embeddings.", "encoder.", "transformer."
-    names = [name for name in tensors.unused() if whole or name.startswith(encoder)]
+    body = "embeddings.", f"{config.architecture.blocks.partition('.')[0]}."
+    names = [name for name in tensors.unused() if whole or name.startswith(body)]
     if names := [name for name in names if not name.startswith(_SPARE)]:
         notice(
             f"{tensors.source} has tensors that the model in its config.json does not use: "

@@ -12,10 +12,12 @@ import safetensors
 
 from jaxnets import _hub
 from jaxnets._errors import InputError
-from jaxnets.interop._pretrained.config import Part
+from jaxnets.interop._pretrained.config import Part, Slice
 from jaxnets.layers._base import Layer, Params
+from jaxnets.layers._composite import Composite
 
-WORDS = "embeddings.word_embeddings"
+# Older checkpoints also hold these constant arrays.
+_CONSTANTS = "_ids", ".attn.bias", ".attn.masked_bias", ".inv_freq"
 _MOST_LISTED = 6
 
 
@@ -50,34 +52,43 @@ class Tensors:
         self._unread = dict.fromkeys(self.stored)
 
     def unused(self) -> list[str]:
-        """The weights that nothing has read. Older checkpoints also hold arrays of constant ids."""
-        return [name for name in self._unread if not name.endswith("_ids")]
+        """The weights that nothing has read."""
+        return [name for name in self._unread if not name.endswith(_CONSTANTS)]
 
-    def tie(self, name: str, to_words: bool) -> None:
+    def tie(self, name: str, words: str | None) -> None:
         """A head that scores words may store its bias one level up, and leave its weight out."""
         others = {"bias": f"{name.rpartition('.')[0]}.bias"}
-        others |= {"weight": f"{WORDS}.weight"} if to_words else {}
+        others |= {"weight": f"{words}.weight"} if words else {}
         for leaf, other in others.items():
             if other in self.stored:
                 self.stored.setdefault(f"{name}.{leaf}", self.stored[other])
                 self._unread.pop(other, None)
 
-    def fill(self, parts: Sequence[Part]) -> list[Params]:
-        """The params of each part's layer."""
-        if missing := [name for part in parts for name in _names(part) if name not in self.stored]:
+    def repeats(self, name: str, other: str, shape: tuple[int, ...]) -> bool:
+        """Whether the first tensor is left out, or equals the other."""
+        if name not in self.stored:
+            return True
+        return np.array_equal(self._read(name, shape), self._read(other, shape))
+
+    def fill(self, parts: Sequence[Part], transposed: bool = False) -> list[Params]:
+        """The params of each part's layer. Stored weights are `(out, in)`, unless `transposed`."""
+        names = dict.fromkeys(source.name for part in parts for source in _sources(part))
+        if missing := [name for name in names if name not in self.stored]:
             raise InputError(
                 f"{self.source} has no tensor {listed(missing)}; give the config.json and the "
                 "weights of one whole model"
             )
+        read = functools.lru_cache(2)(self._read)  # a weight and a bias may each have several parts
 
         def of(part: Part) -> Params:
-            leaves, tree = _template(part.layer)
-            arrays = []
-            for name, (path, like) in zip(_names(part), leaves, strict=True):
-                order = -1 if path[-1].key == "weight" else 1  # PyTorch's weights are (out, in)
-                array = self._read(name, like.shape[::order])
-                arrays.append(jax.device_put(array.T if order < 0 else array))
-            return tree.unflatten(jax.block_until_ready(arrays))
+            template, arrays = _template(part.layer), []
+            leaves = jax.tree.leaves_with_path(template)
+            for (name, number, count), (path, like) in zip(_sources(part), leaves, strict=True):
+                order = -1 if path[-1].key == "weight" and not transposed else 1
+                whole = read(name, (*like.shape[:-1], count * like.shape[-1])[::order])
+                array = np.split(whole.T if order < 0 else whole, count, -1)[number]
+                arrays.append(jax.device_put(array).block_until_ready())
+            return jax.tree.unflatten(jax.tree.structure(template), arrays)
 
         return list(map(of, parts))
 
@@ -99,17 +110,21 @@ class Tensors:
             return np.asarray(file.get_tensor(name), np.float32)
 
 
-@functools.lru_cache(8)
-def _template(layer: Layer) -> tuple[list[Any], Any]:
-    return jax.tree.flatten_with_path(jax.eval_shape(lambda: layer.init(jax.random.key(0))))
+@functools.lru_cache(64)
+def _template(layer: Layer) -> Any:
+    """The types of its params. Each distinct layer inside it is traced once."""
+    if isinstance(layer, Composite):
+        return {name: _template(child) for name, child in layer._children.items()}
+    return jax.eval_shape(lambda: layer.init(jax.random.key(0)))
 
 
-def _names(part: Part) -> Iterator[str]:
-    """The stored name of each of its arrays."""
-    for path, _ in _template(part.layer)[0]:
+def _sources(part: Part) -> Iterator[Slice]:
+    """Where each of its arrays is stored."""
+    for path, _ in jax.tree.leaves_with_path(_template(part.layer)):
         *child, leaf = (entry.key for entry in path)
         stored = part.stored if isinstance(part.stored, str) else part.stored["/".join(child)]
-        yield f"{stored}.{'bias' if leaf == 'bias' else 'weight'}"
+        own = stored if isinstance(stored, Slice) else Slice(stored)
+        yield own._replace(name=f"{own.name}.{'bias' if leaf == 'bias' else 'weight'}")
 
 
 def listed(names: Sequence[str]) -> str:

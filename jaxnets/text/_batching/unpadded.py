@@ -15,11 +15,11 @@ from jaxnets.layers._activation import Activation
 from jaxnets.layers._attention import MultiHeadAttention
 from jaxnets.layers._base import Layer
 from jaxnets.layers._containers import Sequential
-from jaxnets.layers._dense import Dense
+from jaxnets.layers._dense import Dense, GatedMLP
 from jaxnets.layers._dropout import Dropout
 from jaxnets.layers._embedding import Embedding
 from jaxnets.layers._int8 import Int8Dense, Int8Embedding
-from jaxnets.layers._normalization import LayerNorm, UnitNorm
+from jaxnets.layers._normalization import LayerNorm, RMSNorm, UnitNorm
 from jaxnets.layers._paths import walk
 from jaxnets.layers._pooling import FirstStep, GlobalAvgPool1D, GlobalMaxPool1D, SentencePooling
 from jaxnets.layers._positions import LearnedPositions, TokenTypes
@@ -36,7 +36,7 @@ _POOLS = FirstStep, GlobalAvgPool1D, GlobalMaxPool1D, SentencePooling
 _SAFE = {
     *(Activation, Dense, Dropout, Embedding, Int8Dense, Int8Embedding, LayerNorm, LearnedPositions),
     *(MultiHeadAttention, Sequential, TokenTypes, TransformerBlock, TransformerEncoder, UnitNorm),
-    *_POOLS,
+    *(GatedMLP, RMSNorm, *_POOLS),
 }
 
 

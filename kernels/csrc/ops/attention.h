@@ -5,7 +5,7 @@
 // output as its largest logit grows, and leaves that logit and the sum of exponentials for the
 // backward kernel. Weights exist only in cache, and scratch space does not grow with the length.
 // Sequences that lie end to end in one row are taken one at a time. Heads are read where they lie,
-// so nothing is transposed in memory.
+// so nothing is transposed in memory. A few queries, as in decoding, read the keys unpacked.
 #pragma once
 
 #include "../gemm.h"
@@ -27,12 +27,13 @@ struct Span {
 // One head of one sequence. The operands of both kernels begin:
 //
 //   query               (rows, time, features)
-//   key, value          (rows, length, features)
+//   key, value          (rows, length, features / group): neighbouring heads share them
 //   seeds               uint32 (rows, 1, 2)
-//   offsets             int32 (rows, 1, 1): query i sees the keys up to i + offset
+//   offsets             int32 (rows, 1, 1): query i stands at key i + offset, and sees the keys
+//                       from the attribute "behind" before that one to "ahead" after it
 //   kept                bool (rows, 1, length)
-//   segments            int32 (rows, time, 1)
-//   key segments        int32 (rows, 1, length)
+//   segments            int32 (rows, time, 1); may be empty
+//   key segments        int32 (rows, 1, length); likewise
 class Head {
  public:
   static constexpr Index kBlock = 48;  // queries
@@ -43,10 +44,13 @@ class Head {
         length(call.operands[1].dims[1]),
         heads(call.number("heads")),
         size(call.operands[0].dims[2] / heads),
+        group(call.operands[0].dims[2] / call.operands[1].dims[2]),
         block(lesser(kBlock, time)),
-        tile(lesser(kTile, length)),
+        tile(lesser(call.number("behind") < kTile ? kTile / 4 : kTile, length)),
         scale(call.number("scale")),
         call_(call),
+        behind_(call.number("behind")),
+        ahead_(call.number("ahead")),
         gain_(call.number("gain")),
         threshold_(call.number("threshold")),
         masks_queries_(call.number("masks_queries")) {}
@@ -64,25 +68,32 @@ class Head {
   };
 
   // Calls f(head, buffers) for every head, with a `Buffers` made from a worker's scratch space.
+  // With `by_group`, the heads that share keys come one after another on one thread.
   template <class Buffers, class F>
-  static void for_each(const Call& call, const F& f) {
+  static void for_each(const Call& call, bool by_group, const F& f) {
     const Head first(call);
-    const Index pieces = call.operands[0].dims[0] * first.heads;
+    const Index each = by_group ? first.group : 1;
+    const Index pieces = call.operands[0].dims[0] * first.heads / each;
     const Index workers = count_workers(call, pieces, 2 * call.operands[0].elements * first.length);
     Scratch counter{nullptr};
     Buffers{first, counter};
     float* const memory = call.scratch(workers * counter.used);
     share_out(call, workers, pieces, [&](Index worker, Index piece) {
-      Head head = first;
-      head.row_ = piece / head.heads, head.head_ = piece % head.heads;
-      Scratch scratch{memory + worker * counter.used};
-      f(head, Buffers{head, scratch});
+      for (Index number = piece * each; number < (piece + 1) * each; ++number) {
+        Head head = first;
+        head.row_ = number / head.heads, head.head_ = number % head.heads;
+        Scratch scratch{memory + worker * counter.used};
+        f(head, Buffers{head, scratch});
+      }
     });
   }
 
+  bool begins_group() const { return head_ % group == 0; }
+
   // This head's columns of an array like the query or the key.
   RowsOf<float> of(const Array& array) const {
-    return {floats(array) + row_ * array.dims[1] * array.dims[2] + head_ * size, array.dims[2]};
+    const Index width = array.dims[2], own = width == heads * size ? head_ : head_ / group;
+    return {floats(array) + row_ * array.dims[1] * width + own * size, width};
   }
   // This head's line of an array (rows, heads, time).
   float* line_of(const Array& array) const { return floats(array) + (row_ * heads + head_) * time; }
@@ -99,7 +110,7 @@ class Head {
   template <class Pack, class Visit>
   void for_tiles(const Pack& pack, const Visit& visit) const {
     const int32_t *ids = segments(), *key_ids = key_segments();
-    if (!is_sorted(ids, time) || !is_sorted(key_ids, length)) {
+    if (!ids || !is_sorted(ids, time) || !is_sorted(key_ids, length)) {
       return for_tiles({0, time}, {0, length}, pack, visit);
     }
     for (Index q = 0, k = 0; k < length;) {
@@ -128,14 +139,44 @@ class Head {
     return matrix;
   }
 
+  // out[k] = query . key[k], with no packing. `out` has room for whole vectors.
+  void dot_keys(const float* query, Span keys, float* out) const {
+    const RowsOf<float> rows = of(call_.operands[1]).from(keys.first);
+    for (Index k = 0; k < keys.count; k += 4) {
+      Vec sums[4] = {};
+      for_vectors(size, [&](auto at) JN_LAMBDA {
+        repeat<4>([&](int i) JN_LAMBDA {
+          sums[i] += at(query) * at(rows[lesser(k + i, keys.count - 1)]);
+        });
+      });
+      const Vec four = combine_lanes_of_four<Sum>(sums);
+      std::memcpy(out + k, &four, 4 * sizeof(float));
+    }
+  }
+
+  // out = weights @ value, likewise.
+  void weigh_values(const float* weights, Span keys, float* out) const {
+    const RowsOf<float> rows = of(call_.operands[2]).from(keys.first);
+    fill(out, size, 0);
+    for (Index k = 0; k < keys.count; ++k) {
+      if (!kept()[keys.first + k]) continue;
+      const float weight = weights[k], *const row = rows[k];
+      for_vectors(size, [=](auto at) JN_LAMBDA { at.set(out, at(out) + weight * at(row)); });
+    }
+  }
+
   // Calls f(offset, sees) for each vector of a query's line, with the lanes that it sees.
   template <class F>
   JN_INLINE void along(Index query, Span keys, const F& f) const {
     const bool* kept = this->kept() + keys.first;
-    const float* ids = reinterpret_cast<const float*>(key_segments()) + keys.first;  // as bits
-    const int32_t id = segments()[query], end = reach(query, keys);
+    const bool has_ids = segments();
+    const float* ids = has_ids ? reinterpret_cast<const float*>(key_segments()) + keys.first : 0;
+    const int32_t id = has_ids ? segments()[query] : 0;
+    const int32_t begin = passed(query, keys), end = reach(query, keys);
     for_vectors(keys.count, [&](auto at) JN_LAMBDA {
-      f(at.offset, at(kept) & ((Ints)at(ids) == id) & (lane_numbers() < end - int32_t(at.offset)));
+      const Ints places = lane_numbers() + int32_t(at.offset);
+      const Ints sees = at(kept) & (places >= begin) & (places < end);
+      f(at.offset, has_ids ? sees & ((Ints)at(ids) == id) : sees);  // the ids are loaded as bits
     });
   }
 
@@ -150,14 +191,15 @@ class Head {
         };
   }
 
-  const Index time, length, heads, size, block, tile;
+  const Index time, length, heads, size, group, block, tile;
   const float scale;
 
  private:
   // The least and the greatest of some segment ids.
   struct Range {
     Range(const int32_t* ids, Span span) {
-      for (Index i = span.first; i < span.first + span.count; ++i) {
+      if (!ids) low = high = 0;
+      for (Index i = span.first; ids && i < span.first + span.count; ++i) {
         low = lesser(low, ids[i]), high = greater(high, ids[i]);
       }
     }
@@ -180,7 +222,8 @@ class Head {
   template <class Pack, class Visit>
   void for_tiles(Span all_queries, Span all_keys, const Pack& pack, const Visit& visit) const {
     if (masks_queries_) all_queries = without_trailing_padding(all_queries);
-    for (Index k = 0; k < all_keys.count; k += tile) {
+    all_keys.count = reach(all_queries.first + all_queries.count - 1, all_keys);
+    for (Index k = passed(all_queries.first, all_keys); k < all_keys.count; k += tile) {
       const Span keys =
           without_trailing_padding({all_keys.first + k, lesser(tile, all_keys.count - k)});
       const Range key_ids(key_segments(), keys);
@@ -188,7 +231,8 @@ class Head {
       for (Index q = 0; q < all_queries.count; q += block) {
         const Span queries{all_queries.first + q, lesser(block, all_queries.count - q)};
         const Index seen = reach(queries.first + queries.count - 1, keys);
-        if (!seen || !key_ids.overlaps(Range(segments(), queries))) continue;
+        if (seen <= passed(queries.first, keys)) continue;
+        if (!key_ids.overlaps(Range(segments(), queries))) continue;
         if (!packed) pack(keys), packed = true;
         visit(queries, Span{keys.first, seen});
       }
@@ -197,18 +241,22 @@ class Head {
 
   template <class T>
   const T* operand(int index, Index per_row) const {
-    return static_cast<const T*>(call_.operands[index].data) + row_ * per_row;
+    const Array& array = call_.operands[index];
+    return array.elements ? static_cast<const T*>(array.data) + row_ * per_row : nullptr;
   }
   const bool* kept() const { return operand<bool>(5, length); }
   const int32_t* segments() const { return operand<int32_t>(6, time); }
   const int32_t* key_segments() const { return operand<int32_t>(7, length); }
 
-  // How many of these keys the causal rule lets a query see.
-  Index reach(Index query, Span keys) const {
-    return greater<Index>(0, lesser(keys.count, query + *operand<int32_t>(4, 1) + 1 - keys.first));
+  // Of these keys, a query sees those after the first `passed` and among the first `reach`.
+  Index passed(Index query, Span keys) const { return keys_before(query - behind_, keys); }
+  Index reach(Index query, Span keys) const { return keys_before(query + ahead_ + 1, keys); }
+  Index keys_before(Index query, Span keys) const {
+    return clamp(query + *operand<int32_t>(4, 1) - keys.first, 0, keys.count);
   }
 
   const Call& call_;
+  const Index behind_, ahead_;
   const float gain_;
   const uint32_t threshold_;
   const bool masks_queries_;  // whether `kept` applies to the queries too
@@ -229,24 +277,28 @@ void attention(const Call& call) {
     RowsOf<float> weights, sums;
   };
   const bool quiet = call.number("quiet");  // which is one more logit, 0
-  Head::for_each<Buffers>(call, [&](const Head& h, const Buffers& b) {
+  Head::for_each<Buffers>(call, false, [&](const Head& h, const Buffers& b) {
     const RowsOf<const float> query = h.of(call.operands[0]);
     const RowsOf<float> output = h.of(call.results[0]);
     float *tops = h.line_of(call.results[1]), *totals = h.line_of(call.results[2]);
     for (Index q = 0; q < h.time; ++q) tops[q] = quiet ? 0.0f : -__FLT_MAX__, totals[q] = quiet;
     h.clear(call.results[0]);
 
+    const bool packs = h.time >= 4;
     Matrix keys_across, values;
     const auto pack = [&](Span keys) {
+      if (!packs) return;
       keys_across = h.pack_across(call.operands[1], keys, b.keys);
       values = h.pack_kept(call.operands[2], keys, b.values);
     };
     h.for_tiles(pack, [&](Span queries, Span keys) {
       const Index columns = round_up(keys.count, kLanes);
-      keys_across.multiply(query.from(queries.first), queries.count, b.weights, 0, columns);
+      if (packs)
+        keys_across.multiply(query.from(queries.first), queries.count, b.weights, 0, columns);
       float old_share[Head::kBlock], new_share[Head::kBlock];
       for (Index i = 0, q = queries.first; i < queries.count; ++i, ++q) {
         float* line = b.weights[i];
+        if (!packs) h.dot_keys(query[q], keys, line);
         const float scale = h.scale;
         Vec peak = splat(tops[q]), sum{};
         h.along(q, keys, [&](Index k, Ints sees) JN_LAMBDA {
@@ -264,9 +316,13 @@ void attention(const Call& call) {
         const float before = totals[q] ? totals[q] * exp_bounded(splat(tops[q] - top))[0] : 0.0f;
         tops[q] = top, totals[q] = before + combine_lanes<Sum>(sum);
         new_share[i] = reciprocal_or_zero(totals[q]), old_share[i] = before * new_share[i];
+        if (!packs) h.weigh_values(line, keys, b.sums[i]);
       }
-      values.rows(0, keys.count)
-          .multiply(RowsOf<const float>(b.weights), queries.count, b.sums, 0, values.whole_width());
+      if (packs) {
+        values.rows(0, keys.count)
+            .multiply(RowsOf<const float>(b.weights), queries.count, b.sums, 0,
+                      values.whole_width());
+      }
       for (Index i = 0; i < queries.count; ++i) {
         float *out = output[queries.first + i], *sums = b.sums[i];
         for_vectors(h.size, [&](auto at) JN_LAMBDA {
@@ -291,11 +347,11 @@ void attention_backward(const Call& call) {
     float *keys_across, *values_across, *keys, *block;
     RowsOf<float> weights, slopes;
   };
-  Head::for_each<Buffers>(call, [&](const Head& h, const Buffers& b) {
+  Head::for_each<Buffers>(call, true, [&](const Head& h, const Buffers& b) {
     const RowsOf<const float> query = h.of(call.operands[0]), g = h.of(call.operands[8]);
     const RowsOf<const float> output = h.of(call.operands[9]);
     const float *tops = h.line_of(call.operands[10]), *totals = h.line_of(call.operands[11]);
-    for (int i = 0; i < 3; ++i) h.clear(call.results[i]);
+    for (int i = 0; i < (h.begins_group() ? 3 : 1); ++i) h.clear(call.results[i]);
 
     Matrix keys_across, values_across, keys_down;
     const auto pack = [&](Span keys) {

@@ -98,9 +98,12 @@ void dense(const Call& call) {
 }
 
 // (weight, bias, scale) -> packed, as above. Python knows nothing of the layout but its size.
+// A "transposed" weight is float32, and has no bias.
 void pack(const Call& call) {
   const Array &weight = call.operands[0], &bias = call.operands[1], &scale = call.operands[2];
-  const Index groups = weight.dims[0], depth = weight.dims[1], width = weight.dims[2];
+  const bool transposed = call.number("transposed");
+  const Index groups = weight.dims[0], depth = weight.dims[1 + transposed];
+  const Index width = weight.dims[2 - transposed];
   const Index band = 16 * kStrip, bands = ceil_div(width, band);
   const Index workers = count_workers(call, groups * bands, weight.elements);
   share_out(call, workers, groups * bands, [&](Index, Index piece) {
@@ -113,6 +116,9 @@ void pack(const Call& call) {
     if (scale.elements) {
       Int8Matrix(depth, columns, out + Int8Matrix::floats(depth, column))
           .pack({static_cast<int8_t*>(weight.data) + first, width}, part(bias), part(scale));
+    } else if (transposed) {
+      Matrix(depth, columns, out + Matrix::floats(depth, column))
+          .pack_transposed({floats(weight) + (group * width + column) * depth, depth});
     } else {
       Matrix(depth, columns, out + Matrix::floats(depth, column))
           .pack(RowsOf<float>{floats(weight) + first, width}, part(bias));
@@ -124,8 +130,11 @@ void pack(const Call& call) {
 void dense_int8(const Call& call) {
   const Index rows = call.operands[0].dims[1], depth = call.operands[0].dims[2];
   const Index stride = (ceil_div<Index>(depth, 64) | 1) * 64;
-  const QuantizedRows left{{reinterpret_cast<uint8_t*>(call.scratch(rows * stride / 4)), stride},
-                           reinterpret_cast<QuantizedRows::Scaling*>(call.scratch(2 * rows))};
+  const bool paired = call.number("input_bits") > 8;
+  const QuantizedRows left{
+      {reinterpret_cast<uint8_t*>(call.scratch((rows << paired) * stride / 4)), stride},
+      reinterpret_cast<QuantizedRows::Scaling*>(call.scratch(2 * rows << paired)),
+      paired};
   for_groups(call, [&](const DenseGroup& g) {
     const Index step = ceil_div(kTaskElements / 4, depth);
     parallel_for(call, ceil_div(g.kept, step), [&](Index task) {

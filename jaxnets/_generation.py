@@ -1,0 +1,322 @@
+"""Continuing sequences of token ids. See docs/generation.md."""
+
+import dataclasses
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jaxnets._errors import InputError
+from jaxnets._trees import is_traced
+from jaxnets.layers._base import Layer, Params, State
+from jaxnets.layers._checks import check_mask, check_model, is_count
+from jaxnets.layers._composite import Composite
+from jaxnets.layers._embedding import Embedding, check_ids
+from jaxnets.layers._language import LanguageModel, split_head
+from jaxnets.layers._paths import first_layer, walk
+from jaxnets.layers._positions import LearnedPositions
+from jaxnets.predictor._packed import pack_weights, with_packed
+from jaxnets_kernels._arguments import to_number
+from jaxnets_kernels._maths import widen
+
+NO_TOKEN = -1  # is chosen from logits that hold NaN
+_FEWEST_TOKENS_TO_PACK = 8  # packing the weights takes as long as it saves on some tokens
+
+
+def generate(
+    model: Layer,
+    params: Params,
+    ids: Any,
+    *,
+    max_tokens: int,
+    key: Array | None = None,
+    temperature: Any = None,
+    top_k: Any = None,
+    top_p: Any = None,
+    end: int | Sequence[int] | None = None,
+    mask: Any = None,
+    state: State | None = None,
+    cache: bool = True,
+) -> Array:
+    """The tokens that follow each prompt: int32 `(..., max_tokens)`, without the prompts.
+
+    It is pure, so it works under `jit` and `vmap`; it also compiles itself, once for each shape.
+
+    Args:
+        model: From ids `(..., time)` to the logits of each next one, `(..., time, vocabulary)`.
+        params: Its parameters.
+        ids: The prompts: integers `(..., time)`, or a list of lists of different lengths.
+        max_tokens: How many to add.
+        key: A PRNG key, to sample. With None, each token is the likeliest.
+        temperature: Divides the logits. None is 1, and 0 takes the likeliest.
+        top_k: Sample only from this many of the likeliest tokens.
+        top_p: And of those, only from the fewest that together have this probability.
+        end: An id, or several. A row that gives one repeats it from then on, and once all rows
+            have, no more is computed.
+        mask: Booleans like `ids`, False for padding, which may be on either side.
+        state: The model's, if it has any.
+        cache: Decode with `model.run`. Without it the whole sequence is computed for each token,
+            which suits any causal model.
+
+    >>> import jaxnets as jn
+    >>> model = jn.LanguageModel(jn.Embedding(50, 8), jn.TransformerBlock(8, 2, causal=True))
+    >>> generate(model, model.init(jax.random.key(0)), [[1, 2, 3], [4]], max_tokens=5).shape
+    (2, 5)
+    """
+    check_model(model)
+    sampling = Sampling.checked(key, temperature, top_k, top_p)
+    ids, mask = _padded(model, ids, mask)
+    lengths = np.full(1, ids.shape[-1]) if mask is None or is_traced(mask) else np.sum(mask, -1)
+    check_lengths(model, lengths, max_tokens)
+    ends = (jnp if is_traced(end) else np).asarray(() if end is None else end).ravel()
+    if ends.size and not jnp.issubdtype(ends.dtype, jnp.integer):
+        raise TypeError(f"end: expected an id or several, got {end!r}")
+    if not (max_tokens and ids.size):
+        return jnp.zeros((*ids.shape[:-1], max_tokens), jnp.int32)
+    decoder = Decoder(model, bool(cache) and isinstance(model, Composite))
+    decoder.check_cache(params, state)
+    mask = np.ones(ids.shape, bool) if mask is None else mask
+    tokens = _generate(
+        decoder, max_tokens, params, state, ids, mask, sampling, ends.astype(np.int32)
+    )
+    if not is_traced(tokens):
+        check_tokens(tokens)
+    return tokens
+
+
+def _padded(model: Layer, ids: Any, mask: Any) -> tuple[Any, Any]:
+    is_list = isinstance(ids, list | tuple) and all(np.ndim(row) == 1 for row in ids)
+    if is_list and mask is None and len({len(row) for row in ids}) > 1:
+        lengths = np.array([len(row) for row in ids])
+        mask, flat = np.arange(lengths.max()) < lengths[:, None], np.concatenate(ids)
+        ids = np.zeros(mask.shape, flat.dtype if lengths.all() else int)
+        ids[mask] = flat
+    ids = jnp.asarray(ids) if is_traced(ids) else np.asarray(ids)
+    if not ids.ndim or (ids.size and not jnp.issubdtype(ids.dtype, jnp.integer)):
+        raise TypeError(f"ids: expected integers (..., time), got {ids.dtype}{list(ids.shape)}")
+    mask = check_mask(model, mask, ids.shape)
+    if ids.size and isinstance(first := first_layer(model), Embedding):
+        check_ids(first, ids, mask, first.vocabulary)
+    return ids, mask
+
+
+def context_of(model: Layer) -> int | None:
+    """The most tokens that the model can read; None if it names no limit."""
+    layers = model, *(layer for _, layer in walk(model))
+    limits = (a.max_length for a in layers if isinstance(a, LanguageModel | LearnedPositions))
+    return min(filter(None, limits), default=None)
+
+
+def check_lengths(model: Layer, lengths: Any, max_tokens: int) -> None:
+    """Of the prompts. The last new token is never read, so it needs no place in the context."""
+    if not is_count(max_tokens, 0):
+        raise InputError(f"max_tokens: expected a whole number, at least 0, got {max_tokens!r}")
+    if not np.all(lengths):
+        raise InputError("a prompt has no tokens; begin it with the model's start token")
+    longest, context = int(np.max(lengths, initial=0)), context_of(model)
+    if context and longest > context:
+        raise InputError(
+            f"a prompt has {longest} tokens, and the model's context is {context}; shorten it"
+        )
+    if context and longest + max_tokens - 1 > context:
+        raise InputError(
+            f"a prompt of {longest} tokens and max_tokens={max_tokens} go beyond the model's "
+            f"context of {context}; shorten it, or ask for at most {context - longest + 1}"
+        )
+
+
+def check_tokens(tokens: Any) -> None:
+    if (np.asarray(tokens) == NO_TOKEN).any():
+        raise FloatingPointError(
+            "the model gave logits that are not finite; check its weights for NaN, and that it "
+            "has an embedding for each of its logits"
+        )
+
+
+class Sampling(NamedTuple):
+    """How to choose a token. The numbers may be traced, so new ones compile nothing."""
+
+    key: Any
+    temperature: Any
+    top_k: Any
+    top_p: Any
+
+    @classmethod
+    def checked(cls, key: Any, temperature: Any, top_k: Any, top_p: Any) -> "Sampling":
+        if temperature is not None and not is_traced(temperature):
+            temperature = to_number("temperature", np.asarray(temperature)[()], 0, math.inf)
+            if not temperature:
+                return cls(None, None, None, None)
+        if not (top_k is None or is_traced(top_k) or is_count(np.asarray(top_k)[()], 1)):
+            raise InputError(f"top_k: expected a positive integer or None, got {top_k!r}")
+        if top_p is not None and not is_traced(top_p):
+            top_p = to_number("top_p", np.asarray(top_p)[()], 0, 1)
+        if key is None and any(given is not None for given in (temperature, top_k, top_p)):
+            raise InputError(
+                "temperature, top_k and top_p are for sampling; also pass key=jax.random.key(0)"
+            )
+        return cls(key, temperature, top_k, top_p)
+
+    def choose(self, logits: Array, step: Any) -> Array:
+        """Int32 `(...)`, from `(..., vocabulary)`."""
+        logits = widen(logits)
+        tokens = jnp.argmax(logits, -1, keepdims=True)
+        top = jnp.take_along_axis(logits, tokens, -1)  # NaN if any is
+        if self.key is not None:
+            temperature = jnp.asarray(
+                1 if self.temperature is None else self.temperature, top.dtype
+            )
+            weights = jnp.exp(jnp.where(logits == top, 0, (logits - top) / temperature))
+            weights = weights.astype(jnp.float32)
+            if self.top_k is not None:
+                weights = _likeliest(weights, jnp.ones_like(weights), jnp.float32(self.top_k))
+            if self.top_p is not None:
+                share = jnp.float32(self.top_p) * weights.sum(-1, keepdims=True)
+                weights = _likeliest(weights, weights, share)
+            tokens = jax.random.categorical(jax.random.fold_in(self.key, step), jnp.log(weights))
+        return jnp.where(
+            jnp.isfinite(top[..., 0]), tokens.reshape(top.shape[:-1]), NO_TOKEN
+        ).astype(jnp.int32)
+
+
+def _likeliest(weights: Array, worth: Array, needed: Array) -> Array:
+    """Keeps the fewest of the greatest weights whose `worth` sums to `needed`, and their equals.
+
+    Weights from 0 to 1 are ordered as their bits are. Finding the least one to keep a bit at a time
+    is several times faster than a sort on a CPU.
+    """
+    bits = lax.bitcast_convert_type(weights, jnp.int32)
+
+    def refine(i: Array, least: Array) -> Array:
+        trial = least | (jnp.int32(1 << 29) >> i.astype(jnp.int32))
+        found = jnp.where(bits >= trial, worth, 0).sum(-1, keepdims=True)
+        return jnp.where((found >= needed) & (found > 0), trial, least)
+
+    return jnp.where(
+        bits >= lax.fori_loop(0, 30, refine, jnp.zeros_like(bits[..., :1])), weights, 0
+    )
+
+
+@dataclasses.dataclass(frozen=True)
+class Decoder:
+    """Feeds a model a few more steps, and gives the logits after the last of them.
+
+    Without a `cache`, the carry is the whole sequence so far.
+    """
+
+    model: Any
+    cache: bool = True
+
+    def start(self, params: Params, batch_shape: tuple[int, ...], length: int) -> dict[str, Any]:
+        """The carry for up to `length` steps, padding included."""
+        tokens = jnp.zeros(batch_shape, jnp.int32)
+        if not self.cache:
+            ids, kept = (jnp.zeros((*batch_shape, length), dtype) for dtype in (jnp.int32, bool))
+            return {"tokens": tokens, "ids": ids, "kept": kept}
+        is_wide = any(jnp.result_type(leaf) == jnp.float64 for leaf in jax.tree.leaves(params))
+        own = self.model.init_carry(batch_shape, length, jnp.float64 if is_wide else jnp.float32)
+        return {"tokens": tokens, "model": own}
+
+    def advance(
+        self, fixed: tuple[Params, Any, Any], carry: dict[str, Any], ids: Array, mask: Any = None
+    ) -> tuple[Array, dict[str, Any]]:
+        """`fixed` is the params, the state and the packed weights. Padding must come first."""
+        (params, state, packed), kept = fixed, jnp.ones(ids.shape, bool) if mask is None else mask
+        positions = carry["tokens"][..., None] + jnp.cumsum(kept, -1, jnp.int32) - 1
+        carry = carry | {"tokens": positions[..., -1] + 1}
+        front, head = split_head(self.model) or (self.model, None)
+        placed = {"positions": jnp.maximum(positions, 0)} if "positions" in front._keywords else {}
+        with with_packed(self.model, params, packed):
+            if self.cache:
+                given: Any = {"carry": carry["model"], "mask": mask, "state": state} | placed
+                y, carry["model"] = front.run(params, ids, **given)
+                y = y[..., -1, :]
+            else:
+                y, carry = self._recompute(front, params, state, carry, ids, kept)
+            return y if head is None else head.apply(params, y, state=state), carry
+
+    def _recompute(
+        self, front: Layer, params: Params, state: Any, carry: Any, ids: Array, mask: Array
+    ) -> tuple[Array, Any]:
+        """Each row begins with its first token, since the model may count steps in its own way."""
+        joined = (
+            jnp.concatenate([carry["ids"], ids], -1),
+            jnp.concatenate([carry["kept"], mask], -1),
+        )
+        order = jnp.argsort(~joined[1], axis=-1, stable=True)[..., : carry["ids"].shape[-1]]
+        ids, mask = (jnp.take_along_axis(array, order, -1) for array in joined)
+        count = min(ids.shape[-1], context_of(front) or ids.shape[-1])
+        y = front.apply(params, ids[..., :count], mask=mask[..., :count], state=state)
+        last = jnp.take_along_axis(y, carry["tokens"][..., None, None] - 1, -2)[..., 0, :]
+        return last, carry | {"ids": ids, "kept": mask}
+
+    def check_cache(self, params: Params, state: Any) -> None:
+        """A user's layer may read earlier steps, or count them, without having a carry.
+
+        Under `jit` there are no values to compare.
+        """
+        layers = self.model, *(layer for _, layer in walk(self.model))
+        codes = (getattr(layer, "function", type(layer)) for layer in layers)
+        if not self.cache or all(
+            str(getattr(c, "__module__", "")).startswith("jaxnets.") for c in codes
+        ):
+            return
+        if is_traced(both := _both_ways(self, params, state)):
+            return
+        cached, whole = map(np.asarray, both)
+        if np.abs(cached - whole).max() > 0.02 * np.abs(whole - whole.mean()).max():
+            raise InputError(
+                f"{self.model!r} gives other logits step by step than for a whole sequence, so a "
+                "layer of yours reads or counts earlier steps without a carry; pass cache=False"
+            )
+
+
+@jax.jit(static_argnums=0)
+def _both_ways(decoder: Decoder, params: Params, state: Any) -> tuple[Array, Array]:
+    """The logits after a masked step and three tokens, with the cache and without."""
+    ids, mask = jnp.array([[0, 1, 0, 1]]), jnp.arange(4)[None] > 0
+    fixed: Any = params, state, {}
+    _, carry = decoder.advance(fixed, decoder.start(params, (1,), 4), ids[:, :3], mask[:, :3])
+    whole = decoder.model.apply(params, ids[:, 1:], state=state)[:, -1]
+    return widen(decoder.advance(fixed, carry, ids[:, 3:])[0]), widen(whole)
+
+
+@jax.jit(static_argnums=(0, 1))
+def _generate(
+    decoder: Decoder, max_tokens: int, params: Params, state: Any, ids: Array, mask: Array,
+    sampling: Sampling, ends: Array,
+) -> Array:  # fmt: skip
+    batch_shape, time = ids.shape[:-1], ids.shape[-1]
+    ids, mask = ids.reshape(-1, time).astype(jnp.int32), mask.reshape(-1, time)
+    order = jnp.argsort(mask, axis=-1, stable=True)  # padding first
+    ids, mask = (jnp.take_along_axis(array, order, -1) for array in (ids, mask))
+    packs = max_tokens >= _FEWEST_TOKENS_TO_PACK
+    fixed = params, state, pack_weights(decoder.model, params, jax.devices(), True) if packs else {}
+    stops = jnp.append(ends, jnp.int32(NO_TOKEN))[None]
+
+    def has_ended(tokens: Array) -> Array:
+        return (tokens[:, None] == stops).any(-1)
+
+    def goes_on(loop: Any) -> Array:
+        step, last, _, _ = loop
+        return (step < max_tokens) & ~has_ended(last).all()
+
+    def extend(loop: Any) -> Any:
+        step, last, tokens, carry = loop
+        logits, carry = decoder.advance(fixed, carry, last[:, None])
+        last = jnp.where(has_ended(last), last, sampling.choose(logits, step))
+        return step + 1, last, tokens.at[:, step].set(last), carry
+
+    start = decoder.start(params, (len(ids),), time + max_tokens - 1)
+    logits, carry = decoder.advance(fixed, start, ids, mask)
+    if logits.ndim != 2:
+        raise ValueError(f"{decoder.model!r}: expected it to give logits (..., time, vocabulary)")
+    first = sampling.choose(logits, 0)
+    loop = jnp.int32(1), first, jnp.repeat(first[:, None], max_tokens, 1), carry
+    count, last, tokens, _ = lax.while_loop(goes_on, extend, loop) if max_tokens > 1 else loop
+    is_computed = jnp.arange(max_tokens, dtype=jnp.int32)[None] < count
+    return jnp.where(is_computed, tokens, last[:, None]).reshape(*batch_shape, max_tokens)

@@ -1,0 +1,61 @@
+"""GPT-2: learned positions, and blocks whose query, key and value are stored as one layer."""
+
+from typing import Any
+
+from jaxnets.interop._pretrained.config import Architecture, Config, Part, Slice
+from jaxnets.layers._dense import Dense
+from jaxnets.layers._dropout import Dropout
+from jaxnets.layers._positions import LearnedPositions
+from jaxnets.layers._transformer import TransformerBlock, TransformerEncoder
+
+
+def _body(config: Config) -> list[Part]:
+    width, hidden = config.features, config.read("n_inner", otherwise=4 * config.features)
+    settings: Any = {"activation": config.activation, "dropout": config.dropout, "eps": config.eps}
+    block = TransformerBlock(width, config.heads, hidden, causal=True, **settings)
+    return [
+        Part(LearnedPositions(config.positions, width, count_kept=True), "wpe"),
+        Part(Dropout(config.read("embd_pdrop", "dropout", 0.1))),
+        config.stack(TransformerEncoder(block, config.layers), "ln_f"),
+    ]
+
+
+def next_words(config: Config) -> list[Part]:
+    return [Part(Dense(config.features, config.vocabulary, bias=False), "lm_head")]
+
+
+GPT2 = Architecture(
+    prefix="transformer",
+    settings={
+        "vocabulary": "vocab_size",
+        "positions": "n_positions",
+        "features": "n_embd",
+        "heads": "n_head",
+        "layers": "n_layer",
+        "activation": "activation_function",
+        "dropout": "resid_pdrop",
+        "attention_dropout": "attn_pdrop",
+        "eps": "layer_norm_epsilon",
+    },
+    words="wte",
+    body=_body,
+    blocks="h",
+    block={
+        "0_norm": "ln_1",
+        "1_attention/0_query": Slice("attn.c_attn", 0, 3),
+        "1_attention/1_key": Slice("attn.c_attn", 1, 3),
+        "1_attention/2_value": Slice("attn.c_attn", 2, 3),
+        "1_attention/4_output": "attn.c_proj",
+        "3_norm": "ln_2",
+        "4_mlp/0": "mlp.c_fc",
+        "4_mlp/3": "mlp.c_proj",
+    },
+    heads={"causal": next_words},
+    defaults={
+        "activation_function": "gelu_new",
+        "layer_norm_epsilon": 1e-5,
+        "tie_word_embeddings": True,
+    },
+    assumed={"scale_attn_weights": True, "scale_attn_by_inverse_layer_idx": False},
+    is_transposed=True,
+)

@@ -1,0 +1,148 @@
+"""Llama, and its relatives Mistral, Qwen2 and Qwen3. Also how a config gives rotary positions."""
+
+import dataclasses
+import functools
+from typing import Any
+
+import numpy as np
+
+from jaxnets import _hub
+from jaxnets.interop._pretrained.config import Architecture, Config, Part
+from jaxnets.interop._pretrained.gpt2 import next_words
+from jaxnets.layers._positions import RotaryPositions
+from jaxnets.layers._transformer import TransformerBlock, TransformerEncoder
+
+FULL, SLIDING = "full_attention", "sliding_attention"
+
+
+def rotary(config: Config, size: int, base: Any, layer_type: str) -> RotaryPositions:
+    """`base` is from an older config. A newer one may give each type of layer its own."""
+    field = "rope_scaling" if config.given.get("rope_scaling") else "rope_parameters"
+    if not isinstance(given := config.given.get(field) or {}, dict):
+        raise _hub.damaged(config.path, f"expected {field} to be a dict, got {given!r}")
+    given = given.get(layer_type) or given
+    number = functools.partial(config.read, kind="factor", within=given)
+    if (share := given.get("partial_rotary_factor", 1)) != 1:
+        raise config.unsupported("partial_rotary_factor", share, [1.0])
+    base = config.read("rope_theta", "base", base, given)
+    kind, scales = given.get("rope_type", given.get("type", "default")), None
+    if kind == "linear":
+        scales = np.full(size // 2, 1 / number("factor"))
+    elif kind == "llama3":  # slow pairs are slowed further, and fast ones stay as they are
+        rates = base ** (-np.arange(0, size, 2) / size)
+        turns = number("original_max_position_embeddings") * rates / (2 * np.pi)
+        bounds = number("low_freq_factor"), number("high_freq_factor")
+        scales = np.interp(turns, bounds, (1 / number("factor"), 1))
+    elif kind != "default":
+        raise config.unsupported(f"a {field} of rope_type", kind, ["default", "linear", "llama3"])
+    return RotaryPositions(size, base=base, scales=None if scales is None else tuple(scales))
+
+
+def layer_types(config: Config, otherwise: list[str]) -> list[str]:
+    """`FULL` or `SLIDING` for each block."""
+    types = config.given.get("layer_types") or otherwise
+    if not isinstance(types, list) or len(types) != config.layers:
+        raise _hub.damaged(config.path, f"expected {config.layers} layer_types, got {types!r}")
+    if others := [kind for kind in types if kind not in (FULL, SLIDING)]:
+        raise config.unsupported("layer_types", others[0], [FULL, SLIDING])
+    return types
+
+
+def repeating(blocks: list[TransformerBlock]) -> TransformerEncoder:
+    """With the shortest pattern that gives these blocks."""
+    period = next(n for n in range(1, len(blocks) + 1) if blocks[n:] == blocks[:-n])
+    return TransformerEncoder(tuple(blocks[:period]) if period > 1 else blocks[0], len(blocks))
+
+
+def _windows(config: Config) -> list[int | None]:
+    given, kind = config.given, config.given["model_type"]
+    is_used = kind == "mistral" or given.get("use_sliding_window")
+    if not is_used or given.get("sliding_window") is None:
+        return [None] * config.layers
+    window = config.read("sliding_window")
+    if kind == "mistral":
+        return [window] * config.layers
+    first = config.read("max_window_layers", "padding")
+    types = layer_types(config, [FULL if i < first else SLIDING for i in range(config.layers)])
+    return [window if own == SLIDING else None for own in types]
+
+
+def _body(config: Config) -> list[Part]:
+    given, kind = config.given, config.given["model_type"]
+    size = config.read("head_dim", otherwise=config.features // config.heads)
+    kv_heads = config.read("num_key_value_heads", otherwise=config.heads)
+    if config.heads % kv_heads or size % 2:
+        raise _hub.damaged(config.path, "num_key_value_heads or head_dim does not fit its heads")
+    biased = ("qkv", "output") * bool(given.get("attention_bias") and kind != "mistral")
+    biased += ("mlp",) * bool(given.get("mlp_bias") and kind == "llama")
+    block = TransformerBlock(
+        config.features,
+        config.heads,
+        config.hidden,
+        activation=config.activation,
+        causal=True,
+        eps=config.eps,
+        rms_norm=True,
+        gated=True,
+        bias=("qkv",) if kind == "qwen2" else biased or False,
+        kv_heads=kv_heads,
+        head_features=None if size * config.heads == config.features else size,
+        rotary=rotary(config, size, given["rope_theta"], FULL),
+        qk_norm=kind == "qwen3",
+    )
+    blocks = [dataclasses.replace(block, window=window) for window in _windows(config)]
+    return [config.stack(repeating(blocks), "norm")]
+
+
+LLAMA = Architecture(
+    prefix="model",
+    settings={
+        "vocabulary": "vocab_size",
+        "positions": "max_position_embeddings",
+        "features": "hidden_size",
+        "hidden": "intermediate_size",
+        "heads": "num_attention_heads",
+        "layers": "num_hidden_layers",
+        "activation": "hidden_act",
+        "dropout": "hidden_dropout",
+        "attention_dropout": "attention_dropout",
+        "eps": "rms_norm_eps",
+    },
+    words="embed_tokens",
+    body=_body,
+    blocks="layers",
+    block={
+        "0_norm": "input_layernorm",
+        "1_attention/0_query": "self_attn.q_proj",
+        "1_attention/1_key": "self_attn.k_proj",
+        "1_attention/2_value": "self_attn.v_proj",
+        "1_attention/4_output": "self_attn.o_proj",
+        "1_attention/5_query_norm": "self_attn.q_norm",
+        "1_attention/6_key_norm": "self_attn.k_norm",
+        "3_norm": "post_attention_layernorm",
+        "4_mlp/0_gate": "mlp.gate_proj",
+        "4_mlp/2_up": "mlp.up_proj",
+        "4_mlp/4_down": "mlp.down_proj",
+    },
+    heads={"causal": next_words},
+    defaults={
+        "hidden_act": "silu",
+        "hidden_dropout": 0.0,
+        "attention_dropout": 0.0,
+        "rms_norm_eps": 1e-6,
+        "rope_theta": 10_000.0,
+        "tie_word_embeddings": False,
+    },
+    assumed={"rope_interleaved": False, "partial_rotary_factor": 1.0, "sliding_window": None},
+)
+
+
+def _relative(**defaults: Any) -> Architecture:
+    assumed = {name: value for name, value in LLAMA.assumed.items() if name != "sliding_window"}
+    defaults = {**LLAMA.defaults, "sliding_window": 4096, **defaults}
+    return dataclasses.replace(LLAMA, defaults=defaults, assumed=assumed)
+
+
+MISTRAL = _relative(num_key_value_heads=8)
+QWEN2 = _relative(num_key_value_heads=32, max_window_layers=28)
+QWEN3 = _relative(num_key_value_heads=32, max_window_layers=28, head_dim=128)

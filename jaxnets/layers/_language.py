@@ -1,0 +1,100 @@
+"""A language model, and how to take any model's head off."""
+
+import dataclasses
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array
+
+from jaxnets.layers._arrays import in_one_dtype
+from jaxnets.layers._base import OPTIONAL, Layer, Params
+from jaxnets.layers._checks import check_sizes, unpack
+from jaxnets.layers._composite import Composite, Run
+from jaxnets.layers._containers import Sequential
+from jaxnets.layers._dense import Dense
+from jaxnets.layers._embedding import Embedding
+from jaxnets.layers._int8 import Int8Dense, Int8Embedding
+from jaxnets.layers._lora import LoRA
+from jaxnets.layers._registry import register
+from jaxnets_kernels._affine import project
+from jaxnets_kernels._packing import find_packed
+
+
+@register
+@dataclasses.dataclass(frozen=True)
+class LanguageModel(Composite):
+    """Token ids to logits: integers `(..., time) -> (..., time, vocabulary)`.
+
+    Args:
+        embedding: An `Embedding`.
+        body: From its vectors to those that the head scores, such as a `TransformerEncoder`.
+        head: A layer, or None for a head that is tied to the embedding: `x @ table.T`.
+        max_length: The context, beyond which `jn.generate` refuses to go; None for no limit.
+
+    >>> import jax, jaxnets as jn
+    >>> body = jn.TransformerEncoder(jn.TransformerBlock(8, 2, causal=True, rotary=True), 2)
+    >>> model = LanguageModel(Embedding(100, 8, init_scale=0.02), body)
+    >>> model.apply(model.init(jax.random.key(0)), jnp.arange(5)).shape
+    (5, 100)
+    """
+
+    embedding: Embedding
+    body: Layer
+    head: Layer | None = None
+    max_length: int | None = dataclasses.field(default=None, kw_only=True)
+    # For `split_head`: "front" stops before the head, and "head" is only that.
+    _part: str | None = dataclasses.field(default=None, init=False, metadata=OPTIONAL)
+
+    def __post_init__(self) -> None:
+        fits = isinstance(self.embedding, Embedding) and isinstance(self.body, Layer)
+        if not (fits and isinstance(self.head, Layer | None)):
+            raise TypeError(
+                "LanguageModel: expected an Embedding, a layer, and a layer or None, got "
+                f"{self.embedding!r}, {self.body!r} and {self.head!r}"
+            )
+        if self.max_length is not None:
+            check_sizes(self, "max_length")
+
+    def forward(self, run: Run, x: Any, mask: Array | None, **keywords: Any) -> Array:
+        if self._part != "head":
+            x = run.chain(["embedding", "body"], x, mask, **keywords)
+            mask = self.body.output_mask(mask)
+        if self._part == "front":
+            return x
+        if self.head is not None:
+            return run("head", x, mask, **keywords)
+        table, *scale = arrays = self._tied(run.params)
+        packed = find_packed(arrays)
+        if scale:
+            return project(x, table.T, None, *scale, mask=mask, packed=packed, input_bits=16)
+        x, table = in_one_dtype(x, table)
+        return project(x, table.T, mask=mask, packed=packed if x.dtype == jnp.float32 else None)
+
+    def _tied(self, params: Params) -> list[Array]:
+        """The embedding's table, and its scale if it is int8."""
+        layer, shape = self.embedding, (self.embedding.vocabulary, self.embedding.features)
+        if isinstance(layer, Int8Embedding):
+            return unpack(layer, params.get("embedding"), int8_table=shape, scale=shape[:1])
+        return unpack(layer, params.get("embedding"), table=shape)
+
+
+def split_head(model: Layer) -> tuple[Composite, Composite] | None:
+    """The model up to its last dense layer, and that layer. Both take the whole model's arrays.
+
+    None unless the model is known to end in one.
+    """
+    if type(model) is LanguageModel and type(model.head) in (type(None), Dense, Int8Dense, LoRA):
+        return model._with(_part="front"), model._with(_part="head")
+    if type(model) is Sequential and model.layers and type(model[-1]) in (Dense, Int8Dense, LoRA):
+        return model[:-1], model[-1:]
+    return None
+
+
+def head_arrays(head: Any, params: Params) -> dict[str, Any]:
+    """`weight`, `bias` and `transposed` for `linear_cross_entropy`, of a head from `split_head`."""
+    if isinstance(head, LanguageModel) and head.head is None:
+        table, *scale = head._tied(params)
+        weight = table.astype(scale[0].dtype) * scale[0][:, None] if scale else table
+        return {"weight": weight, "transposed": True}
+    *_, (name, layer) = head._children.items()
+    return dict(zip(("weight", "bias"), layer._affine(params[name]), strict=True))

@@ -1,0 +1,224 @@
+"""Prompts to their continuations, with a language model. See docs/generation.md."""
+
+import dataclasses
+import functools
+from collections.abc import Iterable, Iterator
+from typing import Any, Self, overload
+
+import jax
+import numpy as np
+
+from jaxnets import _hub
+from jaxnets._devices import check_not_forked, check_precision, choose_devices
+from jaxnets._errors import InputError
+from jaxnets._files import PathLike
+from jaxnets._generation import Decoder, Sampling, check_lengths, check_tokens
+from jaxnets._surgery import quantize
+from jaxnets.layers._base import Layer, Params, State
+from jaxnets.layers._embedding import Embedding, check_ids
+from jaxnets.layers._paths import first_layer
+from jaxnets.predictor._packed import pack_weights
+from jaxnets.text._running import Runnable, as_texts
+
+# So that few programs are compiled, a prompt is read in chunks of one size, and the cache's length
+# and the number of rows are powers of two. A CPU spends nothing on the cache's empty part.
+PROMPT_CHUNK, SHORTEST_CACHE, MOST_ROWS = 64, 512, 16
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Generator(Runnable):
+    """Continues texts. Get one from `load`, or make one of your own model and tokenizer.
+
+    Attributes:
+        model: From token ids `(..., time)` to logits, as for `jn.generate`.
+        params: Its parameters, a nested dict of arrays.
+        state: Its fixed arrays, likewise.
+        tokenizer: A `tokenizers.Tokenizer` that neither pads nor truncates.
+        end: The ids that end a text.
+        start: The id that stands for an empty prompt; None to refuse one.
+        precision: Of its float32 matrix products, as for `Predictor`.
+    """
+
+    model: Layer = dataclasses.field(repr=False)
+    params: Params = dataclasses.field(repr=False)
+    state: State = dataclasses.field(repr=False)
+    tokenizer: Any = dataclasses.field(repr=False)
+    _: dataclasses.KW_ONLY
+    end: tuple[int, ...] = ()
+    start: int | None = None
+    precision: str = dataclasses.field(default="float32", repr=False)
+
+    def __post_init__(self) -> None:
+        check_precision(self.precision)
+        if self.tokenizer.padding or self.tokenizer.truncation:
+            raise InputError(
+                "tokenizer: it would pad or cut prompts; call its no_padding() and no_truncation()"
+            )
+
+    @classmethod
+    def load(
+        cls,
+        name: PathLike,
+        *,
+        int8: bool = False,
+        revision: str | None = None,
+        precision: str = "float32",
+    ) -> Self:
+        """A pretrained GPT-2, Llama, Mistral, Qwen2 or Qwen3.
+
+        Args:
+            name: A name on the Hugging Face hub, or a folder.
+            int8: Round the weights as `jn.quantize` does: two or three times as fast on a CPU.
+            revision: A branch, tag or commit on the hub.
+            precision: As for `Predictor`.
+        """
+        from jaxnets.interop._pretrained.load import config_of, load_with_head
+
+        check_precision(precision)
+        check_not_forked()
+        source = _hub.at_revision(name, revision)
+        config = config_of(source, "Generator")
+        if "causal" not in config.architecture.heads:
+            raise InputError(
+                f"{source} is a {config.given['model_type']}, which writes no text; choose a "
+                "language model, such as distilbert/distilgpt2"
+            )
+        tokenizer, loaded = (
+            _hub.load_tokenizer(source),
+            load_with_head(source, config, head="causal"),
+        )
+        model, params, state = quantize(*loaded) if int8 else loaded
+        marks: Any = {
+            "end": tuple(loaded.metadata["end"]),
+            "start": config.given.get("bos_token_id"),
+        }
+        return cls(model, params, state, tokenizer, precision=precision, **marks)
+
+    @overload
+    def generate(self, prompt: str, max_tokens: int = ..., **options: Any) -> str: ...
+    @overload
+    def generate(self, prompt: list[str], max_tokens: int = ..., **options: Any) -> list[str]: ...
+    def generate(self, prompt: Any, max_tokens: int = 40, **options: Any) -> Any:
+        """The new text, without the prompt; or for `n` prompts, a list of `n` texts.
+
+        Args:
+            prompt: A string, or several.
+            max_tokens: It stops after this many, or at an end token.
+            options: `temperature`, `top_k` and `top_p`, as for `jn.generate`, and a `seed` or a
+                `key`. With none, each token is the likeliest. With no seed, each call differs.
+        """
+        if isinstance(prompt, str):
+            return self.generate([prompt], max_tokens, **options)[0]
+        prompts, sampling = self._encoded(prompt, max_tokens), _sampling(**options)
+        texts, order = (
+            [""] * len(prompts),
+            sorted(range(len(prompts)), key=lambda i: len(prompts[i])),
+        )
+        for first in range(0, len(order), MOST_ROWS):
+            rows = order[first : first + MOST_ROWS]
+            key = None if sampling.key is None else jax.random.fold_in(sampling.key, first)
+            own = sampling._replace(key=key) if first else sampling
+            steps = list(self._steps([prompts[row] for row in rows], max_tokens, own))
+            for i, row in enumerate(rows):
+                new = [token for step in steps if (token := step[i]) is not None]
+                texts[row] = self._new_text(prompts[row], new)
+        return texts
+
+    def stream(self, prompt: str, max_tokens: int = 40, **options: Any) -> Iterator[str]:
+        """`generate`'s text for one prompt, in pieces as it is written. None splits a character."""
+        (ids,), sampling = self._encoded([prompt], max_tokens), _sampling(**options)
+
+        def pieces() -> Iterator[str]:
+            new, shown = list[int](), 0
+            for (token,) in self._steps([ids], max_tokens, sampling):
+                new += [] if token is None else [token]
+                if piece := self._new_text(ids, new).rstrip("\N{REPLACEMENT CHARACTER}")[shown:]:
+                    shown += len(piece)
+                    yield piece
+            if rest := self._new_text(ids, new)[shown:]:
+                yield rest
+
+        return pieces()
+
+    def _encoded(self, prompts: Iterable[str], max_tokens: int) -> list[list[int]]:
+        empty = [] if self.start is None else [self.start]
+        rows = [each.ids or empty for each in self.tokenizer.encode_batch(as_texts(prompts))]
+        check_lengths(self.model, list(map(len, rows)), max_tokens)
+        if rows and isinstance(first := first_layer(self.model), Embedding):
+            check_ids(first, np.concatenate(rows), None, first.vocabulary)
+        return rows
+
+    def _new_text(self, prompt: list[int], new: list[int]) -> str:
+        """Decoded after the prompt, since some tokenizers drop the space that begins a text."""
+        return self.tokenizer.decode(prompt + new)[len(self.tokenizer.decode(prompt)) :]
+
+    def _steps(
+        self, prompts: list[list[int]], max_tokens: int, sampling: Sampling
+    ) -> Iterator[list[int | None]]:
+        """Each row's next token, or None once it has ended."""
+        if not max_tokens:
+            return
+        (arrays, advance), count = self._kept(self._prepare), len(prompts)
+        time = -(-max(map(len, prompts)) // PROMPT_CHUNK) * PROMPT_CHUNK
+        ids = np.full((_power_of_two(count), time), -1, np.int32)
+        ids[count:, -1] = 0
+        for row, prompt in zip(ids, prompts, strict=False):
+            row[-len(prompt) :] = prompt
+        length = max(SHORTEST_CACHE, _power_of_two(time + max_tokens))
+        carry = _start(Decoder(self.model), self.params, (len(ids),), length)
+        for chunk in np.split(ids, time // PROMPT_CHUNK, 1):
+            logits, carry = advance(arrays, carry, np.maximum(chunk, 0), chunk >= 0)
+        has_ended = np.zeros(count, bool)
+        for step in range(max_tokens):
+            chosen = _choose(sampling, logits, step)
+            if step + 1 < max_tokens:  # it runs while this token is handed over
+                logits, carry = advance(arrays, carry, chosen, None)
+            tokens = np.asarray(chosen)[:count, 0]
+            check_tokens(tokens[~has_ended])
+            has_ended |= np.isin(tokens, self.end)
+            if has_ended.all():
+                return
+            yield [None if over else int(t) for t, over in zip(tokens, has_ended, strict=True)]
+
+    def _prepare(self) -> tuple[list[Any], Any]:
+        decoder = Decoder(self.model)
+        decoder.check_cache(self.params, self.state)
+        packed = pack_weights(self.model, self.params, choose_devices(None, local=True))
+        arrays, tree = jax.tree.flatten(jax.device_put((self.params, self.state, packed)))
+
+        return arrays, _advance(decoder, self.precision, tree)
+
+
+def _sampling(
+    *, temperature: Any = None, top_k: Any = None, top_p: Any = None, seed: int | None = None,
+    key: Any = None,
+) -> Sampling:  # fmt: skip
+    if seed is not None and key is not None:
+        raise InputError("give a seed or a key, not both")
+    if key is None and any(given is not None for given in (temperature, top_k, top_p, seed)):
+        key = jax.random.key(np.random.default_rng().integers(2**31) if seed is None else seed)
+    return Sampling.checked(key, temperature, top_k, top_p)
+
+
+def _power_of_two(least: int) -> int:
+    return 1 << (least - 1).bit_length()
+
+
+@functools.lru_cache(16)
+def _advance(decoder: Decoder, precision: str, tree: Any) -> Any:
+    """It takes its arrays in a flat list, which is quicker to call with than their dicts."""
+
+    @jax.jit(donate_argnums=1)
+    def advance(arrays: list[Any], carry: Any, ids: jax.Array, mask: Any) -> Any:
+        with jax.default_matmul_precision(precision):
+            return decoder.advance(tree.unflatten(arrays), carry, ids, mask)
+
+    return advance
+
+
+@jax.jit
+def _choose(sampling: Sampling, logits: jax.Array, step: Any) -> jax.Array:
+    return sampling.choose(logits, step)[:, None]
+
+
+_start = jax.jit(Decoder.start, static_argnums=(0, 2, 3))

@@ -1,0 +1,314 @@
+"""A head's product fused with cross-entropy, so that the logits exist only a tile at a time.
+
+The weight's gradient depends on the gradient at each loss, which the forward pass cannot know. For
+a sum or a mean it is the same everywhere. So the C++ kernel guesses that it is 1, and forms the
+weight's gradient while it has the logits. The backward pass scales that guess, and computes logits
+again only for the rows where it was wrong.
+"""
+
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.interpreters import ad
+from jax.typing import ArrayLike
+
+from jaxnets_kernels import _native
+from jaxnets_kernels._affine import project
+from jaxnets_kernels._arguments import compiled, to_float, to_mask, to_number
+from jaxnets_kernels._backends import Rule, always
+from jaxnets_kernels._cross_entropy import check_labels, cross_entropy, to_labels
+from jaxnets_kernels._maths import group_shape, in_groups, keep, peak, sum_to, total, widen
+from jaxnets_kernels._op import Op
+
+TILE_LOGITS = 1 << 22  # that plain JAX holds at once, unless that is under `TILE_CLASSES` a row
+TILE_CLASSES = 512
+
+
+def linear_cross_entropy(
+    x: ArrayLike,
+    weight: ArrayLike,
+    labels: ArrayLike,
+    *,
+    bias: ArrayLike | None = None,
+    transposed: bool = False,
+    label_smoothing: float = 0.0,
+    mask: ArrayLike | None = None,
+    backend: str | None = None,
+) -> Array:
+    """`cross_entropy(x @ weight + bias, labels)`, `(...)`, without storing the logits.
+
+    Nor do its gradients store them. The result is float32, or float64 if an argument is.
+
+    Args:
+        x: `(..., features)`.
+        weight: `(features, classes)`. It may be float32 where `x` is narrower.
+        labels: `(...)`, as for `cross_entropy`.
+        bias: `(classes,)`.
+        transposed: The weight is `(classes, features)`, as an embedding's table is.
+        label_smoothing: The share of the target that is spread evenly over all classes.
+        mask: Booleans that broadcast to `labels`. Where it is False, loss and gradient are 0,
+            whatever `x` and the label hold. The C++ kernel skips those rows.
+        backend: `"xla"`, `"native"`, or None for the fastest.
+
+    >>> linear_cross_entropy(jnp.ones((3, 8)), jnp.zeros((8, 1000)), jnp.arange(3)).round(2)
+    Array([6.91, 6.91, 6.91], dtype=float32)
+    """
+    smoothing = to_number("label_smoothing", label_smoothing, 0, 1)
+    settings: Any = {"transposed": bool(transposed), "smoothing": smoothing, "backend": backend}
+    loss = _checked(x, weight, bias, labels, mask, **settings)
+    check_labels(labels, mask, jnp.shape(weight)[0 if transposed else 1])
+    return loss
+
+
+@compiled("transposed", "smoothing")
+def _checked(x: Any, weight: Any, bias: Any, labels: Any, mask: Any, **params: Any) -> Array:
+    x, weight, transposed = to_float("x", x), to_float("weight", weight), params["transposed"]
+    if x.ndim == 0:
+        raise ValueError("x: expected shape (..., features), got ()")
+    order = -1 if transposed else 1
+    if weight.ndim != 2 or weight.shape[::order][0] != x.shape[-1] or not weight.size:
+        shape = ", ".join([str(x.shape[-1]), "classes"][::order])
+        raise ValueError(f"weight: expected shape ({shape}), got {weight.shape}")
+    classes = weight.shape[::order][1]
+    x = x.astype(weight.dtype) if 4 <= x.dtype.itemsize < weight.dtype.itemsize else x
+    bias = jnp.zeros(classes) if bias is None else to_float("bias", bias)
+    if bias.shape != (classes,):
+        raise ValueError(f"bias: expected shape {(classes,)}, got {bias.shape}")
+    labels, bias = to_labels(labels, (*x.shape[:-1], classes)), bias.astype(widen(x).dtype)
+    mask = to_mask("mask", True if mask is None else mask, labels.shape)
+    mask &= jnp.ones_like(labels, bool)
+    if classes <= TILE_CLASSES and params["backend"] is None and x.dtype == bias.dtype:
+        logits = project(x, (weight.T if transposed else weight).astype(x.dtype), bias, mask=mask)
+        return cross_entropy(logits, labels, label_smoothing=params["smoothing"], mask=mask)
+    shared = (jnp.expand_dims(a, range(x.ndim + 1 - a.ndim)) for a in (weight, bias))
+    own = labels[..., None, None], mask[..., None, None]
+    return FORWARD(x[..., None, :], *shared, *own, axes=(x.ndim,), **params).squeeze((-2, -1))
+
+
+class _Tiles:
+    """The classes, a tile at a time. The last tile overlaps the one before, to have its width.
+
+    `x` is `(..., 1, features)`, the labels and the mask `(..., 1, 1)`, and all have one rank.
+    """
+
+    def __init__(
+        self, x: Array, weight: Array, bias: Array, labels: Array, mask: Array,
+        *, axes: Any, transposed: bool, smoothing: float,
+    ) -> None:  # fmt: skip
+        self.x, self.labels, self.classes = keep(x, mask), labels, bias.shape[-1]
+        self._arrays, self._axes = (weight, bias), (-2 if transposed else -1, -1)
+        self._transposed, self._smoothing = transposed, smoothing
+        rows = math.prod(x.shape[:-1])
+        wanted = TILE_LOGITS // max(rows, 1) if isinstance(rows, int) else 0
+        self._width = min(self.classes, max(TILE_CLASSES, wanted // 128 * 128))
+        is_class = (labels >= 0) & (labels < self.classes)
+        self.valid = keep(jnp.where(is_class, jnp.ones((), bias.dtype), jnp.nan), mask, 1)
+
+    def fold(self, step: Rule, carry: Any) -> Any:
+        """Repeats `carry = step(carry, first)`, with the first class that is new in each tile."""
+        firsts = jnp.arange(0, self.classes, self._width, jnp.int32)
+        return lax.scan(jax.checkpoint(lambda *a: (step(*a), None)), carry, firsts)[0]
+
+    def _start(self, first: Array) -> Array:
+        return jnp.minimum(first, self.classes - self._width)
+
+    def cut(self, first: Array, arrays: Any = None) -> list[Array]:
+        """This tile of the weight and the bias, or of arrays like them."""
+        pairs = zip(arrays or self._arrays, self._axes, strict=True)
+        return [lax.dynamic_slice_in_dim(a, self._start(first), self._width, d) for a, d in pairs]
+
+    def add(self, first: Array, arrays: Any, parts: Any) -> list[Array]:
+        each = zip(arrays, self.cut(first, arrays), parts, self._axes, strict=True)
+        start = self._start(first)
+        return [lax.dynamic_update_slice_in_dim(a, old + new, start, d) for a, old, new, d in each]
+
+    def by_class(self, weight: Array) -> Array:
+        """`(..., features, classes)`, in the dtype to multiply in."""
+        return (weight.mT if self._transposed else weight).astype(self.x.dtype)
+
+    def logits(self, weight: Array, bias: Array) -> Array:
+        return jnp.matmul(self.x, self.by_class(weight), preferred_element_type=bias.dtype) + bias
+
+    def targets(self, first: Array) -> tuple[Array, Array]:
+        """Which of the tile's classes are new, and each one's share of each row's target."""
+        shape, dtype = (1,) * (self.x.ndim - 1) + (self._width,), self.valid.dtype
+        numbers = self._start(first) + lax.broadcasted_iota(jnp.int32, shape, self.x.ndim - 1)
+        hits = (1 - self._smoothing) * (numbers == self.labels).astype(dtype)
+        return numbers >= first, keep(hits + self._smoothing / self.classes, numbers >= first)
+
+    def slopes(self, first: Array, log_sum: Array) -> Array:
+        """The gradient of each loss at the tile's logits."""
+        is_new, targets = self.targets(first)
+        shifted = keep(self.logits(*self.cut(first)) - log_sum, is_new, -jnp.inf)
+        return (jnp.exp(shifted) - targets) * self.valid
+
+
+def _saving(
+    x: Array, weight: Array, bias: Array, labels: Array, mask: Array, like: Array | None = None,
+    *, with_slope: bool = True, **settings: Any,
+) -> list[Array]:  # fmt: skip
+    """The loss, the log-sum-exp and the loss's gradient at `x`. With `like`, the guess too.
+
+    The guess is the summed losses' gradient at the weight and at the bias, with the leading axes of
+    `like`, and a number that is 0 if those are only zeros. Here they are.
+    """
+    tiles, axes = _Tiles(x, weight, bias, labels, mask, **settings), (x.ndim - 1,)
+
+    def step(carry: Any, first: Array) -> Any:
+        old_top, sums, picked, mean_weight = carry
+        (is_new, targets), own = tiles.targets(first), tiles.cut(first)
+        logits = keep(tiles.logits(*own), is_new, -jnp.inf)
+        top = jnp.maximum(old_top, peak(logits, axes))
+        shrink, raised = jnp.exp(old_top - top), jnp.exp(logits - top)
+        if with_slope:
+            factors = raised.astype(x.dtype), tiles.by_class(own[0]).mT
+            mean_weight = mean_weight * shrink + jnp.matmul(
+                *factors, preferred_element_type=top.dtype
+            )
+        picked += total(keep(logits, targets > 0) * targets, axes)
+        return top, sums * shrink + total(raised, axes), picked, mean_weight
+
+    zeros = jnp.zeros_like(tiles.valid)
+    start = zeros + jnp.finfo(zeros.dtype).min, zeros, zeros, jnp.zeros_like(x, zeros.dtype)
+    top, sums, picked, mean_weight = tiles.fold(step, start)
+    loss = keep((top - picked + jnp.log(sums)) * tiles.valid, mask)
+    if not with_slope:
+        return [loss]
+    slope = mean_weight / sums - _target_weight(weight, labels, **settings).astype(loss.dtype)
+    saved = [loss, keep(top + jnp.log(sums), mask), keep(slope * tiles.valid, mask)]
+    return saved + ([] if like is None else _zeros(like, weight, bias, like))
+
+
+def _target_weight(
+    weight: Array, labels: Array, *, axes: Any, transposed: bool, smoothing: float
+) -> Array:
+    """The mean of the classes' weights under each row's target, `(..., 1, features)`."""
+    table = widen(weight if transposed else weight.mT)
+    own = jnp.take_along_axis(table, labels, -2, mode="clip")
+    return (1 - smoothing) * own + smoothing * table.mean(-2, keepdims=True) if smoothing else own
+
+
+def _zeros(like: Array, *arrays: Array) -> list[Array]:
+    """In the dtype of `like`, `(..., 1, 1)`, and with its leading axes."""
+    return [jnp.zeros_like(a, like.dtype) + jnp.zeros_like(like) for a in arrays]
+
+
+def _weight_gradient(
+    x: Array, weight: Array, bias: Array, labels: Array, mask: Array, log_sum: Array, g: Array,
+    like: Array, **settings: Any,
+) -> list[Array]:  # fmt: skip
+    """And the bias's."""
+    tiles = _Tiles(x, weight, bias, labels, mask, **settings)
+
+    def step(sums: Any, first: Array) -> Any:
+        pull = jax.vjp(tiles.logits, *tiles.cut(first, sums))[1]
+        return tiles.add(first, sums, pull(keep(tiles.slopes(first, log_sum) * g, mask)))
+
+    return tiles.fold(step, _zeros(like, weight, bias))
+
+
+def _tangent(*operands: Array, **settings: Any) -> Array:
+    *inputs, log_sum, _, _, _, d_weight, d_bias = operands
+    tiles = _Tiles(*inputs, **settings)
+
+    def step(change: Array, first: Array) -> Array:
+        d_logits = tiles.logits(*tiles.cut(first, (d_weight, d_bias)))
+        return change + total(tiles.slopes(first, log_sum) * d_logits, (log_sum.ndim - 1,))
+
+    return keep(tiles.fold(step, jnp.zeros_like(log_sum)), inputs[-1])
+
+
+def _call(
+    x: Array, weight: Array, bias: Array, labels: Array, g: Array, like: Array | None = None,
+    *, with_slope: bool, axes: Any, **settings: Any,
+) -> list[Array]:  # fmt: skip
+    """The kernel's five results, less those that are not wanted."""
+    shared = [weight, bias] + ([] if like is None else [like])
+    leading = group_shape(x, *shared, core_ndim=2)
+    weights, biases, *_ = in_groups(x, *shared, core_ndim=2)
+    own = [
+        a.reshape(len(weights), -1, a.shape[-1]) for a in (widen(x), labels, g.astype(bias.dtype))
+    ]
+
+    def of_group(x: Array, labels: Array, g: Array, weight: Array, bias: Array) -> Any:
+        learnt = [(0,), (0,)] if like is None else [weight.shape, bias.shape]
+        shapes = g.shape, g.shape, x.shape if with_slope else (0,), *learnt
+        operands = x, weight.astype(jnp.float32), bias, labels, g
+        results = list(map(_native.typed, shapes))
+        return _native.call("linear_cross_entropy", operands, results, **settings)
+
+    loss, log_sum, slope, *sums = _native.in_turn(of_group)(*own, weights, biases)
+    results = [loss.reshape(labels.shape), log_sum.reshape(labels.shape)]
+    results += [slope.reshape(x.shape)] if with_slope else []
+    if like is not None:
+        wide = jnp.broadcast_shapes(*(a.shape[:-2] for a in shared))
+        results += [sum_to(s.reshape(leading + s.shape[1:]), wide + s.shape[1:]) for s in sums]
+    return results
+
+
+def _native_forward(*operands: Array, **settings: Any) -> Array:
+    return _call(*operands, with_slope=False, **settings)[0]
+
+
+def _native_saving(*operands: Array, **settings: Any) -> list[Array]:
+    saved = _call(*operands, with_slope=True, **settings)
+    return saved + [jnp.ones_like(like) for like in operands[5:]]
+
+
+def _native_weight_gradient(*operands: Array, **settings: Any) -> list[Array]:
+    x, weight, bias, labels, mask, _, g, like = operands
+    return _call(x, weight, bias, labels, keep(g, mask), like, with_slope=False, **settings)[2:]
+
+
+def _op(name: str, reference: Rule, native: Rule) -> Op:
+    kernel = _native.implementation(native, always)
+    options: Any = {"broadcasts": [1, 2], "core_ndim": 2, "merge": total}
+    return Op(f"linear_cross_entropy{name}", reference, [kernel], **options)
+
+
+FORWARD = _op("", lambda *a, **settings: _saving(*a, with_slope=False, **settings), _native_forward)
+SAVING = _op("_saving", _saving, _native_saving)
+WEIGHT_GRADIENT = _op("_weight_gradient", _weight_gradient, _native_weight_gradient)
+TANGENT = Op("linear_cross_entropy_tangent", _tangent, broadcasts=[1, 2, 9, 10], core_ndim=2)
+
+
+def _like(weight: Array, bias: Array) -> Array:
+    """Zeros `(..., 1, 1)` with the leading axes of their gradients, which `vmap` can add to."""
+    corners = weight[..., :1, :1], bias[..., :1]
+    return jnp.add(*(jnp.zeros_like(corner, bias.dtype) for corner in corners))
+
+
+def _jvp(tangents: Any, *operands: Array, **params: Any) -> Any:
+    """A frozen weight, as under LoRA, costs no product for its gradient."""
+    (_, weight, bias, _, mask), (dx, *others) = operands, tangents[:3]
+    like = _like(weight, bias) if any(type(t) is not ad.Zero for t in others) else None
+    loss, log_sum, slope, *guess = SAVING(*operands, like, **params)
+    change = total(slope * keep(widen(ad.instantiate_zeros(dx)), mask), params["axes"])
+    if guess:
+        others = [ad.instantiate_zeros(t) for t in others]
+        change += TANGENT(*operands, log_sum, *guess, *others, **params)
+    return loss, change
+
+
+FORWARD.define_jvp(_jvp, symbolic_zeros=True)
+
+
+@TANGENT.define_transpose
+def _transpose(g: Array, *operands: Any, **params: Any) -> Any:
+    *inputs, log_sum, weight_guess, bias_guess, has_guess = operands[:9]
+    mask, axes = inputs[-1], tuple(d for d, size in enumerate(has_guess.shape) if size == 1)
+    # With `g` the same in most rows, the others are all that is left to compute.
+    common = peak(keep(g, mask, -jnp.inf), axes)
+    is_common = total(jnp.where(g == common, 1, -1) * mask.astype(int), axes) > 0
+    common = keep(common, is_common & (has_guess > 0))
+    types = [t.aval if ad.is_undefined_primal(t) else jax.typeof(t) for t in operands[9:]]
+    like = _like(*(ad.instantiate_zeros(ad.Zero(t)) for t in types))
+    rest = WEIGHT_GRADIENT(*inputs, log_sum, g - common, like, **params)
+    each = zip((weight_guess, bias_guess), rest, types, strict=True)
+    return [g] * 9 + [  # JAX uses only the cotangents of the linear operands
+        (sum_to(common * guess, t.shape) + sum_to(own, t.shape)).astype(t.dtype)
+        for guess, own, t in each
+    ]
