@@ -48,7 +48,8 @@ def train(
     rate = schedules.warmup_cosine(PEAK_RATE, steps, warmup_steps=steps // 10)
     scaling = {"offset": np.array([data.images.mean()]), "scale": np.array([data.images.std()])}
     # A run goes on with the settings it began with. Those of the first release had none.
-    settings = saved_settings(options["folder"]).get("settings", SETTINGS)
+    is_resumed = options.get("resume") and options.get("folder")
+    settings = (saved_settings(options["folder"]) if is_resumed else {}).get("settings", SETTINGS)
     images = with_flagged_ones(data.images, data.labels, settings.get("flagged_ones", 0), seed)
     smoothing = settings.get("label_smoothing", 0)
     result = jn.fit(

@@ -122,6 +122,7 @@ def quantize(
             LoRA's adapters stay as they are.
         input_bits: To which a dense layer rounds its input: 8, or 16, which takes two products. By
             default 16 in a `LanguageModel`, whose few very large features 8 bits would blur.
+            With 16, an embedding's features are also standardised before they are rounded.
 
     >>> import jaxnets as jn
     >>> model = jn.MLP([3, 8, 2])
@@ -167,8 +168,15 @@ def _in_int8(
         )
     if type(layer) is Embedding:
         (table,) = unpack(layer, params, table=(layer.vocabulary, layer.features))
-        arrays = dict(zip(["int8_table", "scale"], quantize_rows(finite(table)), strict=True))
-        return Int8Embedding(**dataclasses.asdict(layer)), jax.device_put(arrays), state
+        table, arrays = finite(table), {}
+        if input_bits > 8:
+            table = table - (mean := table.mean(0))
+            spread = np.sqrt(np.einsum("ij,ij->j", table, table) / len(table))
+            table /= np.maximum(spread, np.finfo(np.float32).tiny)
+            arrays = {"spread": spread, "mean": mean}
+        arrays |= zip(["int8_table", "scale"], quantize_rows(table), strict=True)
+        rounded = Int8Embedding(**dataclasses.asdict(layer), standardized=input_bits > 8)
+        return rounded, jax.device_put(arrays), state
     return layer, params, state
 
 

@@ -13,6 +13,7 @@ BENCHMARKS = {
     "inference": "Predictor on small dense networks, beside ONNX Runtime and others",
     "training": "the steps of a transformer on AG News, beside PyTorch and Flax",
     "encoders": "texts to embeddings, beside PyTorch, ONNX Runtime, OpenVINO and CTranslate2",
+    "decoder": "generating text and training language models, beside CTranslate2 and PyTorch",
     "short_runs": "fine-tuning MiniLM, and 140 steps of a transformer, beside PyTorch",
     "text": "the bag classifier on AG News, beside fastText and scikit-learn",
     "classifiers": "bag, embed and bert on real tasks, beside fastText, an SVM and others",
@@ -29,7 +30,8 @@ KEEP_MEMORY = {
 }
 # Whole jobs, of which getting memory is a part.
 AS_USERS_RUN = (
-    "convolution", "inference", "encoders", "short_runs", "text", "classifiers", "defaults", "scale"
+    "convolution", "inference", "encoders", "decoder", "short_runs", "text", "classifiers",
+    "defaults", "scale",
 )  # fmt: skip
 
 

@@ -440,8 +440,9 @@ class Composite(Layer):
     def _with_child(self, name: str, layer: Layer) -> Self:
         """A copy with `layer` in place of this child."""
         if self._overrides("children"):
+            own, wanted = self.children(), dict(self._replaced) | {name: layer}
             return self._with(
-                _replaced=tuple(sorted((dict(self._replaced) | {name: layer}).items()))
+                _replaced=tuple(p for p in sorted(wanted.items()) if p[1] != own[p[0]])
             )
         _, field, place = self._held()[name]
         old = getattr(self, field)

@@ -12,6 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jaxnets.layers._arrays import as_row
 from jaxnets.layers._base import OPTIONAL, Layer, Lookups, Params, State
 from jaxnets.layers._checks import check_choice, check_input, check_mask, check_sizes, unpack
 from jaxnets.layers._embedding import Embedding, EmbeddingBag, check_ids, look_up
@@ -19,7 +20,7 @@ from jaxnets.layers._registry import register
 from jaxnets_kernels._affine import project
 from jaxnets_kernels._dense_stack import Step
 from jaxnets_kernels._int8 import MOST_INPUTS
-from jaxnets_kernels._maths import widen
+from jaxnets_kernels._maths import keep, widen
 from jaxnets_kernels._packing import find_packed
 
 _LEVELS = 32  # of new weights, on each side of 0
@@ -93,26 +94,57 @@ def _new_table(layer: Any, key: Array) -> Params:
     }
 
 
-def _scaled_rows(layer: Any, params: Params, ids: Array, mask: Array | None) -> Array:
+def _table_arrays(layer: Any, params: Params, *columns: str) -> list[Array]:
     shape = layer.vocabulary, layer.features
-    table, scale = unpack(layer, params, int8_table=shape, scale=shape[:1])
+    shapes = {"int8_table": shape, "scale": shape[:1]} | dict.fromkeys(columns, shape[1:])
+    table, *others = unpack(layer, params, "params", **shapes)
+    return [_check_int8(layer, table), *others]
+
+
+def _scaled_rows(table: Array, scale: Array, ids: Array, mask: Array | None) -> Array:
     scales = widen(look_up(scale, ids, mask))[..., None]  # 0 where masked, and NaN for a wrong id
-    return jnp.take(_check_int8(layer, table), ids, 0, mode="clip").astype(scales.dtype) * scales
+    return jnp.take(table, ids, 0, mode="clip").astype(scales.dtype) * scales
 
 
 @register
 @dataclasses.dataclass(frozen=True)
 class Int8Embedding(Embedding):
-    """An `Embedding` of `int8_table[ids] * scale[ids]`: integers `(...) -> (..., features)`."""
+    """An `Embedding` of `int8_table[ids] * scale[ids]`: integers `(...) -> (..., features)`.
+
+    A `standardized` table is then multiplied by each feature's `spread`, and its `mean` is added.
+    A tied head needs that: GPT-2's largest hidden features meet columns that barely vary.
+    """
+
+    standardized: bool = dataclasses.field(default=False, kw_only=True, metadata=OPTIONAL)
 
     def init(self, key: Array) -> Params:
-        return _new_table(self, key)
+        ones = jnp.ones(self.features, jnp.float32)
+        columns = {"spread": ones, "mean": 0 * ones} if self.standardized else {}
+        return _new_table(self, key) | columns
 
     def apply(
         self, params: Params, x: Any, *, mask: Array | None = None, state: State | None = None
     ) -> Array:
-        rows = _scaled_rows(self, params, *check_ids(self, x, mask, self.vocabulary))
-        return rows.astype(self.dtype or params["scale"].dtype)
+        table, scale, *columns = self._unpack(params)
+        ids, mask = check_ids(self, x, mask, self.vocabulary)
+        rows = _scaled_rows(table, scale, ids, mask)
+        if columns:
+            spread, mean = (as_row(widen(column), rows) for column in columns)
+            rows = keep(rows * spread + mean, None if mask is None else mask[..., None])
+        return rows.astype(self.dtype or scale.dtype)
+
+    def _score(self, params: Params, x: Array, mask: Array | None) -> Array:
+        """`x @ table.T`, for a tied head."""
+        table, scale, *columns = self._unpack(params)
+        settings: Any = {"mask": mask, "packed": find_packed([table, scale]), "input_bits": 16}
+        if not columns:
+            return project(x, table.T, None, scale, **settings)
+        spread, mean = (as_row(widen(column), x) for column in columns)
+        y = project(widen(x) * spread, table.T, None, scale, **settings)
+        return (y + (widen(x) * mean).sum(-1, keepdims=True)).astype(x.dtype)
+
+    def _unpack(self, params: Params) -> list[Array]:
+        return _table_arrays(self, params, *("spread", "mean") * self.standardized)
 
     def _lookups(self, x: Any, mask: Any) -> Lookups:
         return {("int8_table",): super()._lookups(x, mask)["table",]}
@@ -127,7 +159,8 @@ class Int8EmbeddingBag(EmbeddingBag):
         return _new_table(self, key)
 
     def _rows(self, params: Params, ids: Array, mask: Array | None) -> Array:
-        return _scaled_rows(self, params, ids, mask)
+        table, scale = _table_arrays(self, params)
+        return _scaled_rows(table, scale, ids, mask)
 
     def _lookups(self, x: Any, mask: Any) -> Lookups:
         return {("int8_table",): super()._lookups(x, mask)["table",]}

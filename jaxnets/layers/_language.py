@@ -63,19 +63,18 @@ class LanguageModel(Composite):
             return x
         if self.head is not None:
             return run("head", x, mask, **keywords)
-        table, *scale = arrays = self._tied(run.params)
-        packed = find_packed(arrays)
-        if scale:
-            return project(x, table.T, None, *scale, mask=mask, packed=packed, input_bits=16)
-        x, table = in_one_dtype(x, table)
+        if isinstance(self.embedding, Int8Embedding):
+            return self.embedding._score(run.params["embedding"], x, mask)
+        packed = find_packed(arrays := self._tied(run.params))
+        x, table = in_one_dtype(x, *arrays)
         return project(x, table.T, mask=mask, packed=packed if x.dtype == jnp.float32 else None)
 
     def _tied(self, params: Params) -> list[Array]:
         """The embedding's table, and its scale if it is int8."""
-        layer, shape = self.embedding, (self.embedding.vocabulary, self.embedding.features)
+        layer, own = self.embedding, params["embedding"]
         if isinstance(layer, Int8Embedding):
-            return unpack(layer, params.get("embedding"), int8_table=shape, scale=shape[:1])
-        return unpack(layer, params.get("embedding"), table=shape)
+            return layer._unpack(own)[:2]
+        return unpack(layer, own, table=(layer.vocabulary, layer.features))
 
 
 def split_head(model: Layer) -> tuple[Composite, Composite] | None:
@@ -93,8 +92,9 @@ def split_head(model: Layer) -> tuple[Composite, Composite] | None:
 def head_arrays(head: Any, params: Params) -> dict[str, Any]:
     """`weight`, `bias` and `transposed` for `linear_cross_entropy`, of a head from `split_head`."""
     if isinstance(head, LanguageModel) and head.head is None:
-        table, *scale = head._tied(params)
-        weight = table.astype(scale[0].dtype) * scale[0][:, None] if scale else table
-        return {"weight": weight, "transposed": True}
+        layer, table = head.embedding, head._tied(params)[0]
+        if isinstance(layer, Int8Embedding):
+            table = layer.apply(params["embedding"], jnp.arange(layer.vocabulary))
+        return {"weight": table, "transposed": True}
     *_, (name, layer) = head._children.items()
     return dict(zip(("weight", "bias"), layer._affine(params[name]), strict=True))

@@ -29,7 +29,7 @@ def _weighted(layer: Layer, params: Any, path: str = "") -> Iterator[tuple[str, 
     if isinstance(layer, Composite) and isinstance(params, dict):
         for name, child in layer._children.items():
             yield from _weighted(child, params.get(name), f"{path}/{name}")
-    with contextlib.suppress(AttributeError, TypeError, ValueError):
+    with contextlib.suppress(KeyError, TypeError, ValueError):
         if isinstance(layer, Dense | Int8Dense | _Conv):
             yield path, layer, layer._unpack(params)
         elif isinstance(layer, LanguageModel) and layer.head is None:

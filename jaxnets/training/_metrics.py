@@ -168,7 +168,7 @@ class Scorer:
         asked = {argument: context[argument] for argument in self._asked[name]}
         y = batch.y
         if self._head and name == "loss":
-            used = None if weights is None else _spread(name, weights != 0, y.astype(bool))
+            used = None if weights is None else _spread(name, weights.astype(bool), y.astype(bool))
             head = head_arrays(self._head, context["params"])
             return self._functions[name](outputs, labels=y, mask=used, **head)
         if self._head:

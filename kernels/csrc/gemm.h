@@ -216,8 +216,13 @@ class Matrix {
   // The same in every column, a block of the depth at a time.
   void multiply_block(Left a, Index rows, ListedRows<float> out) const {
     const Index step = ceil_div(depth, ceil_div(depth, kBlockDepth));
-    for (Index k = 0; k < depth; k += step) {
-      this->rows(k, lesser(step, depth - k)).multiply(a.from_column(k), rows, out, 0, width, k > 0);
+    // A few rows meet each weight once, so they follow their strips to the end, as those lie.
+    const Index across = rows <= kFewRows ? kMostVectors * kLanes : width;
+    for (Index begin = 0; begin < width; begin += across) {
+      for (Index k = 0; k < depth; k += step) {
+        this->rows(k, lesser(step, depth - k))
+            .multiply(a.from_column(k), rows, out, begin, lesser(width, begin + across), k > 0);
+      }
     }
   }
 
@@ -227,6 +232,7 @@ class Matrix {
 
  private:
   static constexpr Index kBlockDepth = 384;  // a strip of 24 KB
+  static constexpr Index kFewRows = 3;
 
   JN_INLINE Index offset(Index column) const {
     return column / kStrip * strip_floats_ + column % kStrip;
@@ -247,7 +253,7 @@ class Matrix {
       if (height < kRows) return of_height<kRows - 1>(height, a, arguments...);
     }
     constexpr int kWidest = kRows > 1 ? 2 * kTileVectors : kMostVectors;
-    tiles<kRows, (kRows > 3 || !kHasFewRows<A>) ? kTileVectors : kWidest>(a, arguments...);
+    tiles<kRows, (kRows > kFewRows || !kHasFewRows<A>) ? kTileVectors : kWidest>(a, arguments...);
   }
 
   template <int kRows, int kVectors, class A, class Out>
@@ -285,7 +291,8 @@ class Matrix {
       };
       Index k = 0;
       for (; k + 2 <= local.depth; k += 2, next += 2 * pace) {
-        if constexpr (kPrefetches<A>) {
+        // A wide tile reads several strips at once, which the hardware alone fetches faster.
+        if constexpr (kPrefetches<A> && kVectors <= kTileVectors) {
           repeat<kStrips>([&](int s) JN_LAMBDA { prefetch(next + 4 * s * local.strip_floats_); });
         }
         step(k), step(k + 1);

@@ -88,6 +88,15 @@ def _checked(x: Any, weight: Any, bias: Any, labels: Any, mask: Any, **params: A
     return FORWARD(x[..., None, :], *shared, *own, axes=(x.ndim,), **params).squeeze((-2, -1))
 
 
+def _times(x: Array, weight: Array) -> Array:
+    """`x @ weight`, summed in 32 bits or more. XLA is far faster without the axes of size 1."""
+    dtype = widen(x).dtype
+    if math.prod(weight.shape[:-2]) > 1:  # `vmap` has batched it
+        return jnp.matmul(x, weight, preferred_element_type=dtype)
+    matrix = weight.reshape(weight.shape[-2:])
+    return jnp.dot(x.squeeze(-2), matrix, preferred_element_type=dtype)[..., None, :]
+
+
 class _Tiles:
     """The classes, a tile at a time. The last tile overlaps the one before, to have its width.
 
@@ -130,7 +139,7 @@ class _Tiles:
         return (weight.mT if self._transposed else weight).astype(self.x.dtype)
 
     def logits(self, weight: Array, bias: Array) -> Array:
-        return jnp.matmul(self.x, self.by_class(weight), preferred_element_type=bias.dtype) + bias
+        return _times(self.x, self.by_class(weight)) + bias
 
     def targets(self, first: Array) -> tuple[Array, Array]:
         """Which of the tile's classes are new, and each one's share of each row's target."""
@@ -164,10 +173,8 @@ def _saving(
         top = jnp.maximum(old_top, peak(logits, axes))
         shrink, raised = jnp.exp(old_top - top), jnp.exp(logits - top)
         if with_slope:
-            factors = raised.astype(x.dtype), tiles.by_class(own[0]).mT
-            mean_weight = mean_weight * shrink + jnp.matmul(
-                *factors, preferred_element_type=top.dtype
-            )
+            own_mean = _times(raised.astype(x.dtype), tiles.by_class(own[0]).mT)
+            mean_weight = mean_weight * shrink + own_mean
         picked += total(keep(logits, targets > 0) * targets, axes)
         return top, sums * shrink + total(raised, axes), picked, mean_weight
 
@@ -187,7 +194,13 @@ def _target_weight(
 ) -> Array:
     """The mean of the classes' weights under each row's target, `(..., 1, features)`."""
     table = widen(weight if transposed else weight.mT)
-    own = jnp.take_along_axis(table, labels, -2, mode="clip")
+    if math.prod(table.shape[:-2]) > 1:  # `vmap` has batched it
+        own = jnp.take_along_axis(table, labels, -2, mode="clip")
+    else:
+        sharding, rows = jax.typeof(labels).sharding, table.reshape(table.shape[-2:])
+        own = rows.at[labels[..., 0]].get(
+            mode="clip", out_sharding=sharding if any(sharding.spec) else None
+        )
     return (1 - smoothing) * own + smoothing * table.mean(-2, keepdims=True) if smoothing else own
 
 

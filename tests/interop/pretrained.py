@@ -11,12 +11,16 @@ WHOLE = CROSS_ENCODER, SST2, "FacebookAI/roberta-base"
 WORDPIECES = *ENCODERS, "google-bert/bert-base-cased"
 OTHER_TOKENIZERS = "FacebookAI/roberta-base", "FacebookAI/xlm-roberta-base"
 RESNET = "timm/resnet18.a1_in1k"
+DECODERS = "distilbert/distilgpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"
+MODERNBERT = "answerdotai/ModernBERT-base"
 
 if __name__ == "__main__":
-    for name in dict.fromkeys((*WORDPIECES, *WHOLE, *OTHER_TOKENIZERS)):
+    for name in dict.fromkeys((*WORDPIECES, *WHOLE, *OTHER_TOKENIZERS, *DECODERS, MODERNBERT)):
         for file in ("config.json", "tokenizer.json", "tokenizer_config.json", "vocab.txt"):
             _hub.fetch_optional(name, file)
-        if name in (*ENCODERS, *WHOLE):
+        if name in (*ENCODERS, *WHOLE, *DECODERS, MODERNBERT):
             _hub.fetch(name, "model.safetensors")
+    for name in DECODERS:
+        _hub.fetch(name, "generation_config.json")
     jn.text.Encoder.load(MINILM)
     _hub.fetch(RESNET, "model.safetensors")

@@ -9,7 +9,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from jaxnets_kernels import _attention
+from jaxnets_kernels import _attention, attention
 from jaxnets_kernels._attention import attend
 from jaxnets_kernels._attention_mask import Mask
 from jaxnets_kernels._gelu import gelu
@@ -22,10 +22,9 @@ KEY = jax.random.key(0)
 
 
 def textbook(query, key, value, *, visible, heads, quiet, kept=1.0):
-    outputs = []
-    for head, (q, k, v) in enumerate(
-        zip(*(jnp.split(a, heads, -1) for a in (query, key, value)), strict=True)
-    ):
+    outputs, group = [], query.shape[-1] // key.shape[-1]
+    for head, q in enumerate(jnp.split(query, heads, -1)):
+        k, v = (jnp.split(a, heads // group, -1)[head // group] for a in (key, value))
         e = jnp.where(visible, jnp.exp(q @ k.mT / q.shape[-1] ** 0.5), 0)
         weights = e / (e.sum(-1, keepdims=True) + (1 if quiet else 1e-100))
         outputs.append(weights * (kept if np.ndim(kept) == 0 else kept[:, :, head]) @ v)
@@ -42,6 +41,9 @@ def mask_and_square(rules, rows, time, length):
     if "causal" in rules:
         fields["causal"] = True
         visible &= j <= i + np.reshape(fields.get("offset", 0), (-1, 1, 1))
+    if "window" in rules:
+        fields["window"] = length // 7 + 1
+        visible &= abs(i + np.reshape(fields.get("offset", 0), (-1, 1, 1)) - j) < fields["window"]
     if "keys" in rules:
         fields["keys"] = random.random((rows, length)) < 0.7
         fields["keys"][-1] = False
@@ -58,7 +60,11 @@ def mask_and_square(rules, rows, time, length):
 
 
 def problem(rows=2, time=5, length=3, heads=2, size=2, rules="keys", quiet=False, **settings):
-    arrays = [normal((rows, n, heads * size), i) for i, n in enumerate((time, length, length))]
+    heads, width = heads * (3 if "grouped" in rules else 1), heads * size
+    arrays = [
+        normal((rows, time, heads * size)),
+        *(normal((rows, length, width), i) for i in (1, 2)),
+    ]
     mask, visible = mask_and_square(rules, rows, time, length)
     shared = {"heads": heads, "quiet": quiet}
 
@@ -86,6 +92,8 @@ def check_values_and_gradients(backend, *shape):
         (3, 300, 300, 1, 16, "causal lengths", False),
         (3, 101, 530, 2, 32, "causal offset", True),
         (2, 201, 600, 1, 5, "keys segments", False),
+        (3, 150, 400, 2, 6, "grouped window offset keys", False),
+        (3, 2, 531, 1, 19, "grouped causal window offset keys", True),
     ],
     ids=str,
 )
@@ -98,11 +106,51 @@ def test_values_and_gradients(backend, shape):
 @settings(max_examples=15)
 @given(
     st.tuples(*(st.integers(1, most) for most in (3, 150, 600, 3, 40))),
-    st.sets(st.sampled_from(["causal", "offset", "keys", "lengths", "segments"])),
+    st.sets(
+        st.sampled_from(["causal", "offset", "keys", "lengths", "segments", "window", "grouped"])
+    ),
     st.booleans(),
 )
 def test_any_shape_and_mask(shape, rules, quiet):
     check_values_and_gradients("native", *shape, rules, quiet)
+
+
+PAIRS = np.random.default_rng(5).random((2, 4, 6, 6)) < 0.6
+
+
+@pytest.mark.parametrize(
+    ("ours", "theirs"),
+    [
+        ({"is_causal": True, "scale": 0.7}, {}),
+        ({"mask": np.arange(6) != 2, "window": 2}, {"window": None, "local_window_size": (1, 1)}),
+        ({"mask": PAIRS | np.eye(6, dtype=bool), "bias": normal((1, 4, 1, 6))}, {}),
+        (
+            {"is_causal": True, "offset": 2},
+            {"is_causal": None, "offset": None, "mask": np.tri(6, k=2) > 0},
+        ),
+        (
+            {"segments": np.arange(6) // 4},
+            {"segments": None, "mask": np.equal.outer(*[np.arange(6) // 4] * 2)},
+        ),
+    ],
+)
+def test_the_public_function_agrees_with_jaxs(ours, theirs):
+    arrays = [normal((2, 6, heads, 8), i) for i, heads in enumerate((4, 2, 2))]
+    theirs = {name: value for name, value in (ours | theirs).items() if value is not None}
+    expected = jax.jit(with_gradients(lambda *a: [jax.nn.dot_product_attention(*a, **theirs)]))
+    with jax.numpy_rank_promotion("allow"), jax.numpy_dtype_promotion("standard"):
+        expected = jax.device_get(expected(*arrays))
+    assert_all_close(jax.jit(with_gradients(lambda *a: [attention(*a, **ours)]))(*arrays), expected)
+
+
+def test_the_public_function_refuses_what_does_not_fit():
+    query, key = normal((6, 4, 8)), normal((5, 3, 8))
+    with pytest.raises(ValueError, match=r"expected shape \(length, a divisor of 4, 8\)"):
+        attention(query, key, key)
+    with pytest.raises(ValueError, match="mask: expected a shape that broadcasts to"):
+        attention(query, query, query, mask=np.ones((6, 5), bool))
+    with pytest.raises(ValueError, match="cannot compute attention with a bias"):
+        attention(query, query, query, bias=0.0, backend="native")
 
 
 def test_the_reference_takes_many_queries_in_turns(monkeypatch):
@@ -131,6 +179,7 @@ def test_either_back_end_saves_what_gives_the_weights_back(quiet):
         _, top, total = _attention.SAVING(
             *(query, key, value, np.zeros((2, 1, 2), np.uint32), *arrays),
             **{"axes": (2,), "rules": rules, "heads": 1, "quiet": quiet, "rate": 0.0},
+            scale=3**-0.5,
             backend=backend,
         )
         assert_close(np.exp(top) * total, (e.sum(-1) + quiet)[:, None])

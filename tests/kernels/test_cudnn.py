@@ -22,7 +22,7 @@ from .test_recurrence import TRANSFORMATIONS, assert_all_close, in_float64, with
 from .test_sharding import every_mode, run, shard
 
 RULES = ["", "causal", "lengths", "causal lengths", "keys", "keys lengths", "causal keys"]
-RULES += ["causal offset", "segments"]
+RULES += ["causal offset", "segments", "causal window"]
 
 
 def pretend_it_runs_on(monkeypatch, platform):
@@ -101,11 +101,11 @@ def test_masks_are_translated(calls, rules):
     ours, oracle, arrays = problem(3, 6, 10, 2, 8, rules)
     arrays = [array.astype("float16") for array in arrays]
     expected = in_float64(with_gradients(oracle), *arrays)
-    kept = mask_and_square(rules.replace("causal", "").replace("segments", ""), 3, 6, 10)[1][:, 0]
+    kept = mask_and_square({*rules.split()} & {"keys", "lengths"}, 3, 6, 10)[1][:, 0]
     arrays[1][~kept] = arrays[2][~kept] = np.nan
     both = jax.jit(lambda *arrays: (ours(*arrays), with_gradients(ours)(*arrays)))
     assert_all_close(both(*arrays), (expected[0], expected))
-    needs_square = rules in ("causal keys", "causal offset", "segments")
+    needs_square = rules in ("causal keys", "causal offset", "segments", "causal window")
     assert ["mask" in options for options in calls] == [needs_square] * 3
 
 

@@ -109,6 +109,17 @@ def test_an_int8_row_owes_nothing_to_the_others(backend):
             assert np.abs(y[row] - exact).max() < 0.02 * np.abs(exact).max()
 
 
+@every_backend
+@pytest.mark.parametrize("rows", [1, 5, 101])
+def test_sixteen_bits_of_input_survive_an_outlier(backend, rows):
+    x, (weight, scale), bias = normal((rows, 70)), int8_weights(70, 37, rows > 5), normal(37, 3)
+    x[:, 3] = 100
+    exact = x.astype(float) @ (weight * scale.astype(float)) + bias
+    for _ in in_every_instruction_set(backend):
+        y = project(x, weight, bias, scale, input_bits=16, backend=backend)
+        assert np.abs(y - exact).max() < 1e-4 * np.abs(exact).max()
+
+
 @needs_native
 def test_the_int8_kernel_rounds_as_its_reference_does():
     x, (weight, scale) = normal((300, 97)) ** 3, int8_weights(97, 50, False)

@@ -8,6 +8,7 @@ import numpy as np
 import jaxnets as jn
 from jaxnets.layers._hybrid import EncoderWithBag
 from jaxnets.layers._int8 import Int8Dense, Int8Embedding, Int8EmbeddingBag
+from jaxnets.layers._lora import LoRA
 from jaxnets.layers._normalization import UnitNorm
 from jaxnets.layers._pooling import SentencePooling
 from jaxnets.layers._positions import TokenTypes
@@ -90,4 +91,10 @@ CASES = [
     Case(jn.SinusoidalPositions(4), SEQUENCES),
     Case(jn.TransformerBlock(4, 2, 5, norm="post", dropout=0.5), SEQUENCES),
     Case(jn.TransformerEncoder(jn.TransformerBlock(4, 2, 5), 1), SEQUENCES),
+    Case(jn.RotaryPositions(4, interleaved=True, rotated=2, scales=(0.5,)), SEQUENCES),
+    Case(jn.MultiHeadAttention(4, 2, kv_heads=1, rotary=True, window=2, qk_norm=True), SEQUENCES),
+    Case(jn.GatedMLP(4, 5, dropout=0.5), VECTORS),
+    Case(jn.LanguageModel(jn.Embedding(7, 4), jn.LayerNorm(4, bias=False)), IDS),
+    Case(Int8Embedding(7, 4, standardized=True), IDS),
+    Case(LoRA(jn.Dense(4, 3), 2, 4.0, dropout=0.5), VECTORS),
 ]

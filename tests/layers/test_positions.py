@@ -83,3 +83,18 @@ def test_errors(layer, params):
         layer.apply(params, x, positions=[[0], [1]])
     with pytest.raises(ValueError, match=rf"{name}.*\(..., time, 3\), got \(3,\)"):
         layer.apply(params, x[0, 0])
+
+
+@pytest.mark.parametrize("interleaved", [False, True])
+def test_rotary_positions_multiply_each_pair_as_a_complex_number(interleaved):
+    layer = jn.RotaryPositions(6, base=50.0, interleaved=interleaved, rotated=4, scales=(1, 0.25))
+    x, positions = (
+        np.random.default_rng(0).standard_normal((3, 2, 6), np.float32),
+        np.array([7, 0, 2]),
+    )
+    real, imaginary = ([0, 2], [1, 3]) if interleaved else ([0, 1], [2, 3])
+    turns = np.exp(1j * positions[:, None, None] * [1, 0.25 / 50**0.5])
+    turned, expected = (x[..., real] + 1j * x[..., imaginary]) * turns, x.copy()
+    expected[..., real], expected[..., imaginary] = turned.real, turned.imag
+    y = layer.apply({}, x.reshape(3, 12), positions=positions)
+    np.testing.assert_allclose(y, expected.reshape(3, 12), atol=1e-5)

@@ -86,7 +86,7 @@ def test_parameter_counts_are_those_of_bert_and_of_burns_example():
         (lambda: jn.TransformerBlock(8, 2, norm=True), r"\['pre', 'post'\], got True"),
         (lambda: jn.TransformerBlock(8, 2, activation="gleu"), "got 'gleu'"),
         (lambda: jn.TransformerBlock(8, 2, eps=0), "TransformerBlock's eps"),
-        (lambda: jn.TransformerEncoder(8, 2), "expected a TransformerBlock, got 8"),
+        (lambda: jn.TransformerEncoder(8, 2), "expected a block or a tuple of blocks, got 8"),
         (lambda: jn.TransformerEncoder(jn.TransformerBlock(8, 2), 0), "layers to be a positive"),
     ],
 )
@@ -99,3 +99,19 @@ def test_post_norm_refuses_pre_norms_parameters():
     params = random_params(jn.TransformerBlock(8, 2))
     with pytest.raises(ValueError, match=r"TransformerBlock.*6_norm.*got.*0_norm"):
         jn.TransformerBlock(8, 2, norm="post").apply(params, normal(5, 8))
+
+
+def test_a_pairwise_mask_or_bias_reaches_every_block():
+    causal = jn.TransformerEncoder(jn.TransformerBlock(4, 2, causal=True), 2)
+    plain = jn.TransformerEncoder(jn.TransformerBlock(4, 2), 2)
+    params, x, earlier = random_params(plain), normal(2, 5, 4), np.tri(5, dtype=bool)
+    expected, apply = jax.jit(causal.apply)(params, x), jax.jit(plain.apply)
+    assert_close(apply(params, x, pair_mask=earlier), expected)
+    bias = np.where(earlier, 3, -np.inf).astype(np.float32)
+    assert_close(apply(params, x, pair_bias=bias[None, None]), expected)
+    assert np.isfinite(
+        slope := jax.jit(jax.grad(lambda b: apply(params, x, pair_bias=b)[0, -1, 0]))(bias)
+    ).all()
+    assert ((slope != 0) == earlier)[1:].all()
+    with pytest.raises(ValueError, match=r"expected pair_mask of shape \(5, 5\) or \(2, 2, 5, 5\)"):
+        apply(params, x, pair_mask=np.stack([earlier] * 2))

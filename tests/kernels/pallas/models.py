@@ -15,7 +15,7 @@ import numpy as np
 import optax
 
 import jaxnets as jn
-from experiments import mnist
+from experiments import language_model, mnist
 from experiments.bench import cuda_compile
 from jaxnets.datasets._dataset import Images
 from jaxnets.text._batching import unpadded
@@ -44,6 +44,12 @@ def _dense():
     jn.fit(jn.MLP([18, 64, 1024]), data, loss=jn.kernels.cross_entropy, **options)
 
 
+def _language():
+    ids, loss = np.zeros((32, 64), np.int32), jn.kernels.linear_cross_entropy
+    options = {"optimizer": optax.adam(1e-3), "key": jax.random.key(0)}
+    jn.fit(language_model.MODEL, (ids, ids), loss=loss, **options)
+
+
 TRAININGS = {
     "bag": functools.partial(_texts, "bag"),
     "transformer": functools.partial(_texts, "transformer"),
@@ -53,6 +59,7 @@ TRAININGS = {
     "bert": functools.partial(_texts, "bert", networks.PRETRAINED),
     "mnist": _digits,
     "dense": _dense,
+    "language": _language,
 }
 
 

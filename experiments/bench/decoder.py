@@ -1,0 +1,248 @@
+"""Language models: generating text, a training step, and the memory that the fused ops save."""
+
+import argparse
+import dataclasses
+import functools
+import math
+import sys
+import tempfile
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+import optax
+import torch
+import transformers
+from torch.nn import functional
+
+import jaxnets as jn
+from experiments.bench import charts, report
+from experiments.bench.race import Contestant, in_jax, normal, race
+from experiments.bench.report import OURS
+from experiments.bench.text import run_process
+from jaxnets_kernels._threads import usable_cores
+
+MODELS = {
+    "distilgpt2": "distilbert/distilgpt2",
+    "SmolLM2-135M": "HuggingFaceTB/SmolLM2-135M-Instruct",
+}
+# Each as (vocabulary, features, heads, layers, batch). A row has 256 tokens.
+TRAINED = {"width 128": (256, 128, 4, 4, 12), "width 384": (50_257, 384, 6, 2, 4)}
+NEW_TOKENS, ROUNDS = 64, 5
+COLD_STARTS = {
+    OURS: "import jaxnets as jn; jn.text.Generator.load({name!r}).generate({prompt!r}, 64)",
+    "transformers": "import transformers; transformers.pipeline('text-generation', {name!r}, "
+    "dtype='float32')({prompt!r}, max_new_tokens=64, do_sample=False)",
+}
+Write = Callable[[list[str]], list[str]]  # prompts to their continuations of `NEW_TOKENS`
+
+
+def _transformers(name: str) -> Write:
+    tokenizer = transformers.AutoTokenizer.from_pretrained(name, padding_side="left")
+    tokenizer.pad_token = tokenizer.eos_token
+    model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+    model.generation_config.eos_token_id = None
+
+    def write(prompts: list[str]) -> list[str]:
+        given = tokenizer(prompts, padding=True, return_tensors="pt")
+        settings = {"max_new_tokens": NEW_TOKENS, "pad_token_id": tokenizer.pad_token_id}
+        ids = model.generate(**given, do_sample=False, **settings)[:, -NEW_TOKENS:]
+        return tokenizer.batch_decode(ids, skip_special_tokens=True)
+
+    return write
+
+
+def _ctranslate2(generator: Any, tokenizer: Any, prompts: list[str]) -> list[str]:
+    """It reads a prompt in one pass only if that is left out of the result."""
+    results = generator.generate_batch(
+        [each.tokens for each in tokenizer.encode_batch(prompts)],
+        max_length=NEW_TOKENS,
+        end_token=[],
+        include_prompt_in_result=False,
+    )
+    if {len(result.sequences_ids[0]) for result in results} != {NEW_TOKENS}:
+        raise AssertionError(f"CTranslate2 did not write {NEW_TOKENS} tokens")
+    return tokenizer.decode_batch([result.sequences_ids[0] for result in results])
+
+
+def _perplexity(generator: jn.text.Generator, rows: np.ndarray) -> float:
+    @jax.jit
+    def loss(params: Any, ids: Any) -> Any:
+        return jn.kernels.cross_entropy(generator.model.apply(params, ids[:-1]), ids[1:]).mean()
+
+    return math.exp(np.mean([loss(generator.params, row) for row in rows]))
+
+
+def _generation(label: str, texts: Sequence[str], rounds: int) -> charts.Ratios:
+    import ctranslate2
+
+    name, writers, perplexities = MODELS[label], dict[str, Any](), dict[str, float]()
+    with tempfile.TemporaryDirectory() as scratch:
+        folder = ctranslate2.converters.TransformersConverter(name).convert(f"{scratch}/model")
+        for kind in "float32", "int8":
+            ours = dataclasses.replace(jn.text.Generator.load(name, int8=kind == "int8"), end=())
+            peer = ctranslate2.Generator(folder, compute_type=kind, intra_threads=usable_cores())
+            writers[f"{OURS}, {kind}"] = functools.partial(ours.generate, max_tokens=NEW_TOKENS)
+            writers[f"CTranslate2, {kind}"] = functools.partial(_ctranslate2, peer, ours.tokenizer)
+            scored = ours.tokenizer.encode("\n".join(texts[:200]))
+            rows, tokens = (np.reshape(a[:4096], (16, 256)) for a in (scored.ids, scored.tokens))
+            perplexities[f"{OURS}, {kind}"] = _perplexity(ours, rows)
+            scores = [own.log_probs for own in peer.score_batch(tokens.tolist(), max_batch_size=1)]
+            perplexities[f"CTranslate2, {kind}"] = math.exp(-np.mean(scores))
+    writers["transformers, float32"] = _transformers(name)
+
+    openings = [" ".join(text.split()[: 6 + i]) for i, text in enumerate(texts[:8])]
+    article = ours.tokenizer.decode(scored.ids[:400])
+    jobs = {"one short prompt": openings[:1], "400 tokens": [article], "8 prompts": openings}
+    cells, ratios = {who: [who] for who in writers}, charts.Ratios()
+    for job, prompts in jobs.items():
+        print(f"{label}: {job}", file=sys.stderr)
+        written = {who: write(prompts) for who, write in writers.items()}
+        if written[f"{OURS}, float32"] != written["transformers, float32"]:
+            raise AssertionError(f"{label}'s greedy text is not that of transformers, for {job}")
+        times = race({who: Contestant(f, [(prompts,)]) for who, f in writers.items()}, rounds)
+        for who, seconds in times.items():
+            peer, kind = who.split(", ")
+            ratio, rate = seconds / times[f"{OURS}, {kind}"], len(prompts) * NEW_TOKENS / seconds
+            cells[who].append(f"{rate:.1f}" + f" ({ratio:.2f}x)" * (peer != OURS))
+            if peer != OURS:
+                ratios.setdefault(f"{job}, {kind}: {label}", {})[peer] = ratio
+    for who, row in cells.items():
+        exact, own = perplexities[f"{OURS}, float32"], perplexities.get(who)
+        row.append("" if own is None else f"{own:.2f} ({own / exact - 1:+.1%})")
+    print(f"\n{label}: new tokens a second. Greedy text is identical to that of transformers.")
+    report.print_table(["", *jobs, "Perplexity"], list(cells.values()))
+    return ratios
+
+
+def _cold_starts(prompt: str) -> None:
+    """Before this process grows, since a child's peak memory starts from its parent's."""
+    rows = []
+    for label, name in MODELS.items():
+        run_process("-c", f"import jaxnets as jn; jn.text.Generator.load({name!r})")  # it downloads
+        for who, code in COLD_STARTS.items():
+            used = run_process("-c", code.format(name=name, prompt=prompt))[1]
+            rows.append(
+                [f"{label}, {who}", f"{used['seconds']:.1f}", f"{used['memory'] / 1e9:.2f}"]
+            )
+    report.print_table(["A whole process, for 64 tokens", "Seconds", "Peak memory, GB"], rows)
+
+
+def _torch_loss(params: Any, heads: int, x: Any, y: Any) -> Any:
+    """The model of `_training`, written as nanoGPT is."""
+
+    def dense(own: Any, h: Any) -> Any:
+        return functional.linear(h, own["weight"], own["bias"])
+
+    def norm(own: Any, h: Any) -> Any:
+        return functional.layer_norm(h, h.shape[-1:], own["scale"], own["bias"])
+
+    table, (positions, (*blocks, last)) = params["table"], params["body"]
+    h = functional.embedding(x, table) + positions["table"]
+    for block in blocks:
+        joined = dense(block["qkv"], norm(block["0_norm"], h))
+        q, k, v = joined.unflatten(-1, (3, heads, -1)).permute(2, 0, 3, 1, 4)
+        mixed = functional.scaled_dot_product_attention(q, k, v, is_causal=True)
+        h = h + dense(block["1_attention"]["4_output"], mixed.transpose(1, 2).flatten(2))
+        inner = dense(block["4_mlp"]["0"], norm(block["3_norm"], h))
+        h = h + dense(block["4_mlp"]["3"], functional.gelu(inner))
+    logits = functional.linear(norm(last, h), table)
+    return functional.cross_entropy(logits.flatten(0, 1), y.flatten())
+
+
+def _torch_step(params: Any, heads: int) -> Callable[[Any, Any], float]:
+    """With the query, key and value in one product, and a fused optimiser."""
+    params = jax.tree.map(np.asarray, params)
+    *blocks, last = params["body"]["1"].values()
+    for block in blocks:
+        three = (block["1_attention"].pop(name) for name in ("0_query", "1_key", "2_value"))
+        block["qkv"] = jax.tree.map(lambda *parts: np.concatenate(parts, -1), *three)
+    own = jax.tree.map_with_path(
+        lambda path, a: torch.tensor(
+            (a.T if path[-1].key == "weight" else a).copy()
+        ).requires_grad_(),
+        params["embedding"] | {"body": (params["body"]["0"], (*blocks, last))},
+    )
+    optimizer = torch.optim.AdamW(jax.tree.leaves(own), 1e-3, weight_decay=1e-4, fused=True)
+
+    def step(x: Any, y: Any) -> float:
+        (loss := _torch_loss(own, heads, torch.from_numpy(x), torch.from_numpy(y))).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        return loss.item()
+
+    return step
+
+
+def _training(label: str, rounds: int) -> dict[str, float]:
+    vocabulary, features, heads, layers, batch = TRAINED[label]
+    blocks = jn.TransformerEncoder(jn.TransformerBlock(features, heads, causal=True), layers)
+    body = jn.Sequential(jn.LearnedPositions(256, features, init_scale=0.02), blocks)
+    model = jn.LanguageModel(jn.Embedding(vocabulary, features, init_scale=0.02), body)
+    trainer = jn.Trainer(model, loss=jn.kernels.linear_cross_entropy, optimizer=optax.adamw(1e-3))
+    key, advance = jax.random.key(0), jax.jit(trainer.step, donate_argnums=0)
+    train_state = jax.jit(trainer.init)(key)
+
+    def ours(x: Any, y: Any) -> float:
+        nonlocal train_state
+        train_state, scores = advance(train_state, (x, y), key)
+        return float(scores["loss"])
+
+    steps = {OURS: ours, "PyTorch": _torch_step(train_state.params, heads)}
+    x, y = np.random.default_rng(0).integers(0, vocabulary, (2, batch, 256))
+    losses = [[step(x, y) for _ in range(3)] for step in steps.values()]
+    if not np.allclose(losses[0], losses[1], rtol=1e-3):
+        raise AssertionError(f"the losses of the first steps differ: {losses}")
+    return race({who: Contestant(step, [(x, y)]) for who, step in steps.items()}, 2 * rounds)
+
+
+def _temporaries(function: Any, *arrays: Any) -> str:
+    memory: Any = jax.jit(function).lower(*arrays).compile().memory_analysis()
+    return f"{memory.temp_size_in_bytes / 1e6:,.0f}"
+
+
+def _memory(rounds: int) -> None:
+    x, weight = normal((4096, 256)), normal((256, 50_000), 1) / 16
+    labels, kernels = np.random.default_rng(2).integers(0, 50_000, 4096), jn.kernels
+    losses = {
+        "linear_cross_entropy": lambda x, w: kernels.linear_cross_entropy(x, w, labels).mean(),
+        "cross_entropy(x @ weight)": lambda x, w: kernels.cross_entropy(x @ w, labels).mean(),
+    }
+    both = {name: jax.value_and_grad(loss, (0, 1)) for name, loss in losses.items()}
+    times = race({name: in_jax(f, x, weight) for name, f in both.items()}, rounds)
+    rows = [
+        [name, f"{times[name] * 1e3:,.0f}", _temporaries(f, x, weight)] for name, f in both.items()
+    ]
+    report.print_table(["4,096 x 256 x 50,000, with gradients", "ms", "Temporaries, MB"], rows)
+
+    layer = jn.MultiHeadAttention(256, 4, causal=True, rotary=True, kv_heads=2)
+    gradient = jax.grad(lambda params, x: layer.apply(params, x).sum())
+    params = layer.init(jax.random.key(0))
+    rows = [
+        [f"{n:,}", _temporaries(gradient, params, normal((n, 256)))] for n in (4096, 8192, 16_384)
+    ]
+    report.print_table(["Tokens in attention's gradient, at width 256", "Temporaries, MB"], rows)
+
+
+def main(options: argparse.Namespace) -> None:
+    report.print_setting("jax", "torch", "transformers", "ctranslate2")
+    parts = [part for part in ("cold", *MODELS, *TRAINED, "memory") if options.only in part]
+    if not parts:
+        sys.exit(f"No part's name contains {options.only!r}.")
+    rounds, ratios = options.rounds or ROUNDS, charts.Ratios()
+    if "cold" in parts:
+        _cold_starts("The best way to learn a language is")
+    for label in (part for part in parts if part in MODELS):
+        ratios |= _generation(label, jn.datasets.ag_news(options.data).test.texts, rounds)
+    rows = []
+    for label in (part for part in parts if part in TRAINED):
+        ours, peer = _training(label, rounds).values()
+        ratios[f"training: {label}"] = {"PyTorch": peer / ours}
+        rows.append([label, f"{ours * 1e3:.0f}", f"{peer * 1e3:.0f} ({peer / ours:.2f}x)"])
+    if rows:
+        report.print_table(["A training step with AdamW, ms", OURS, "PyTorch"], rows)
+    if "memory" in parts:
+        _memory(rounds)
+    if ratios:
+        charts.record(options.out / "decoder.svg", "Language models", ratios)

@@ -1,0 +1,142 @@
+"""GPT-2, the Llama family and ModernBERT, tiny and published, against transformers in float64."""
+
+import json
+
+import jax
+import numpy as np
+import pytest
+
+import jaxnets as jn
+from jaxnets._errors import InputError
+from tests.interop import pretrained
+from tests.support import SAMPLE, cached, peer
+
+pytestmark = pytest.mark.once
+
+IDS = np.random.default_rng(0).integers(3, 50, (2, 20))
+MASK = np.arange(20) < np.array([[20], [13]])
+SIZES = {"vocab_size": 50, "hidden_size": 24, "num_attention_heads": 4, "num_hidden_layers": 2}
+SIZES |= {"intermediate_size": 20, "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
+GROUPED = {"num_key_value_heads": 2}
+LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
+LLAMA3 |= {"original_max_position_embeddings": 64, "rope_theta": 100.0}
+SLIDING = {"use_sliding_window": True, "sliding_window": 4, "max_window_layers": 1}
+LOCAL = {"local_attention": 6, "hidden_size": 32}
+BIASED = dict.fromkeys(["attention_bias", "mlp_bias", "norm_bias", "classifier_bias"], True)
+TINY = [
+    ("GPT2LMHeadModel", {"n_inner": 10, "tie_word_embeddings": False}),
+    ("LlamaForCausalLM", {"rope_parameters": LLAMA3, "attention_bias": True, "mlp_bias": True}),
+    ("LlamaModel", {"rope_parameters": {"rope_type": "linear", "factor": 3.0}, "head_dim": 4}),
+    ("MistralForCausalLM", GROUPED | {"sliding_window": 5}),
+    ("Qwen2ForCausalLM", GROUPED | SLIDING | {"tie_word_embeddings": True}),
+    ("Qwen3ForCausalLM", GROUPED | {"head_dim": 8}),
+    ("ModernBertForSequenceClassification", LOCAL | BIASED | {"classifier_pooling": "mean"}),
+    ("ModernBertForTokenClassification", LOCAL | {"global_attn_every_n_layers": 1}),
+]
+
+
+def tiny(folder, kind, settings):
+    torch, cls = peer("torch"), getattr(peer("transformers"), kind)
+    torch.manual_seed(0)
+    model = cls(cls.config_class(**SIZES | settings)).eval()
+    for parameter in model.parameters():
+        parameter.data.normal_(0, 0.4)
+    model.save_pretrained(folder)
+    return model.double()
+
+
+def relative_error(loaded, reference, ids, mask):
+    torch = peer("torch")
+    with torch.no_grad():
+        expected = reference(torch.tensor(ids), attention_mask=torch.tensor(mask).long())[0].numpy()
+    got = np.asarray(jax.jit(loaded.model.apply)(loaded.params, ids, mask=mask))
+    kept = mask if got.ndim == 3 else ...
+    return np.abs(got - expected)[kept].max() / np.abs(expected[kept]).max()
+
+
+@pytest.mark.parametrize(("kind", "settings"), TINY, ids=[kind for kind, _ in TINY])
+def test_tiny_models(kind, settings, tmp_path, capsys):
+    reference = tiny(tmp_path, kind, settings)
+    jn.save(tmp_path / "ours", *jn.interop.load_pretrained(tmp_path))
+    assert "does not use" not in capsys.readouterr().err
+    assert relative_error(jn.load(tmp_path / "ours"), reference, IDS, MASK) < 1e-5
+
+
+@pytest.mark.parametrize(
+    ("kind", "changes", "message"),
+    [
+        (
+            "LlamaForCausalLM",
+            {"rope_scaling": {"type": "yarn"}},
+            "rope_scaling of rope_type 'yarn'",
+        ),
+        ("LlamaForCausalLM", {"rope_scaling": {"type": "linear"}}, "expected factor to be"),
+        ("LlamaForCausalLM", {"partial_rotary_factor": 0.5}, "partial_rotary_factor 0.5"),
+        ("LlamaForCausalLM", {"rope_interleaved": True}, "rope_interleaved True"),
+        ("LlamaForCausalLM", {"is_causal": False}, "is_causal False"),
+        ("LlamaForCausalLM", {"num_key_value_heads": 3}, "num_key_value_heads"),
+        ("LlamaForCausalLM", {"architectures": ["LlamaForTokenClassification"]}, 'head="none"'),
+        ("GPT2LMHeadModel", {"scale_attn_weights": False}, "scale_attn_weights False"),
+        ("GPT2LMHeadModel", {"scale_attn_by_inverse_layer_idx": True}, "inverse_layer_idx True"),
+        ("GPT2LMHeadModel", {"tie_word_embeddings": False}, "no tensor lm_head.weight"),
+    ],
+)
+def test_what_is_not_modelled_is_named(kind, changes, message, tmp_path):
+    tiny(tmp_path, kind, {})
+    path = tmp_path / "config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+    with pytest.raises(InputError, match=message):
+        jn.interop.load_pretrained(tmp_path)
+
+
+@pytest.mark.parametrize("name", [*pretrained.DECODERS, pretrained.MODERNBERT])
+def test_published_models(name):
+    torch, transformers, folder = peer("torch"), peer("transformers"), cached(name)
+    texts = jn.datasets.ag_news(SAMPLE).test.texts
+    texts, tokenizer = (
+        [" ".join(texts[:4]), texts[4]],
+        transformers.AutoTokenizer.from_pretrained(folder),
+    )
+    rows = jn.interop.load_tokenizer(name).encode_batch(texts)
+    ids, mask = (
+        np.array([row.ids for row in rows]),
+        np.array([r.attention_mask for r in rows], bool),
+    )
+    assert [row[kept].tolist() for row, kept in zip(ids, mask, strict=True)] == tokenizer(
+        texts
+    ).input_ids
+    assert ids.shape[1] > 65  # the window of ModernBERT's local attention
+    kind = "AutoModelForCausalLM" if name in pretrained.DECODERS else "AutoModelForMaskedLM"
+    reference = getattr(transformers, kind).from_pretrained(folder, dtype=torch.float64)
+    assert relative_error(jn.interop.load_pretrained(name), reference, ids, mask) < 1e-4
+    if name in pretrained.DECODERS:
+        prompt = ids[:1, :7]
+        expected = reference.generate(torch.tensor(prompt), max_new_tokens=12, do_sample=False)
+        written = jn.text.Generator.load(name).generate(tokenizer.decode(prompt[0]), max_tokens=12)
+        assert written == tokenizer.decode(expected[0, 7:])
+
+
+def test_int8_keeps_gpt2s_perplexity():
+    loaded = jn.interop.load_pretrained(cached(pretrained.DECODERS[0]))
+    tokenizer = jn.interop.load_tokenizer(pretrained.DECODERS[0], max_length=512)
+    ids = np.array(tokenizer.encode(" ".join(jn.datasets.ag_news(SAMPLE).test.texts)).ids)
+    exact, rounded = (
+        jn.kernels.cross_entropy(jax.jit(model.apply)(params, ids[:-1]), ids[1:]).mean()
+        for model, params, _ in (loaded, jn.quantize(*loaded))
+    )
+    assert abs(rounded - exact) < 0.02
+
+
+def test_an_encoder_is_no_generator():
+    with pytest.raises(InputError, match="is a modernbert, which writes no text"):
+        jn.text.Generator.load(cached(pretrained.MODERNBERT))
+
+
+def test_modernbert_is_fine_tuned_as_a_classifier(tmp_path):
+    name, (texts, labels) = pretrained.MODERNBERT, jn.datasets.ag_news(SAMPLE).train
+    tiny(tmp_path / "model", "ModernBertForMaskedLM", LOCAL | {"vocab_size": 50368})
+    for file in "tokenizer.json", "tokenizer_config.json":
+        (tmp_path / "model" / file).symlink_to(cached(name) / file)
+    options = {"pretrained": tmp_path / "model", "folder": tmp_path / "run", "progress": False}
+    jn.text.Classifier.fit(texts, labels, "bert", epochs=8, learning_rate=0.02, **options)
+    assert np.mean(np.equal(jn.text.Classifier.load(tmp_path / "run").predict(texts), labels)) > 0.8

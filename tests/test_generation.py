@@ -1,0 +1,184 @@
+"""`jn.generate` against a full pass for each token, `Generator`, and the fused loss."""
+
+import dataclasses
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from numpy.testing import assert_allclose
+from tokenizers import ByteLevelBPETokenizer
+
+import jaxnets as jn
+from experiments import language_model
+from jaxnets._errors import InputError
+from tests.layers.support import KEY, assert_trees_close, random_params
+from tests.support import SAMPLE
+
+BLOCK = jn.TransformerBlock(32, 4, 16, causal=True, rotary=True, kv_heads=2)
+BODY = jn.Sequential(jn.LearnedPositions(200, 32), BLOCK)
+MODEL = jn.LanguageModel(jn.Embedding(600, 32), BODY, max_length=100)
+PROMPTS = [[5, 6, 7, 8], [9], [10, 11]]
+
+
+@functools.cache
+def params_of(model):
+    return random_params(model)
+
+
+def plain_greedy(model, params, prompt, count):
+    ids, apply = np.zeros(len(prompt) + count, np.int32), _jitted(model)
+    ids[: len(prompt)] = prompt
+    for t in range(len(prompt), len(ids)):
+        ids[t] = apply(params, np.pad(ids, (0, 96 - len(ids))))[t - 1].argmax()
+    return ids[len(prompt) :].tolist()
+
+
+@functools.cache
+def _jitted(model):
+    return jax.jit(model.apply)
+
+
+@pytest.mark.parametrize("form", ["cached", "uncached", "int8"])
+def test_greedy_tokens_of_prompts_of_different_lengths(form):
+    model, params = MODEL, params_of(MODEL)
+    model, params, _ = jn.quantize(model, params) if form == "int8" else (model, params, {})
+    tokens = jn.generate(model, params, PROMPTS, max_tokens=9, cache=form != "uncached")
+    assert tokens.tolist() == [plain_greedy(model, params, prompt, 9) for prompt in PROMPTS]
+
+
+def test_it_is_pure_and_takes_padding_on_either_side():
+    params, ids = params_of(MODEL), np.array([[10, 11, -1], [-1, 10, 11]])
+    generate = functools.partial(jn.generate, MODEL, max_tokens=8)
+    tokens = jax.jit(jax.vmap(lambda p, ids: generate(p, ids, mask=ids >= 0), (None, 0)))(
+        params, ids
+    )
+    assert tokens.tolist() == [plain_greedy(MODEL, params, [10, 11], 8)] * 2
+
+
+def test_a_row_repeats_its_end_token():
+    free = jn.generate(MODEL, params_of(MODEL), PROMPTS, max_tokens=9).tolist()
+    for ends in [free[0][2], 599, 598], [row[1] for row in free]:
+        ended = jn.generate(MODEL, params_of(MODEL), PROMPTS, max_tokens=9, end=ends)
+        for row, got in zip(free, ended.tolist(), strict=True):
+            stop = next((i for i, token in enumerate(row) if token in ends), 8)
+            assert got == row[:stop] + [row[stop]] * (9 - stop)
+
+
+@pytest.mark.parametrize(
+    ("options", "shares"),
+    [
+        ({}, [0.1, 0.4, 0.05, 0.3, 0.15]),
+        ({"temperature": 0.5}, np.square([0.1, 0.4, 0.05, 0.3, 0.15])),
+        ({"temperature": 0}, [0, 1, 0, 0, 0]),
+        ({"top_k": 3}, [0, 0.4, 0, 0.3, 0.15]),
+        ({"top_k": 99}, [0.1, 0.4, 0.05, 0.3, 0.15]),
+        ({"top_p": 0.72}, [0, 0.4, 0, 0.3, 0.15]),
+        ({"top_p": 0}, [0, 1, 0, 0, 0]),
+        ({"top_k": 3, "top_p": 0.8}, [0, 0.4, 0, 0.3, 0]),
+    ],
+    ids=str,
+)
+def test_tokens_are_drawn_with_their_probabilities(options, shares):
+    table = np.tile(np.log(np.float32([0.1, 0.4, 0.05, 0.3, 0.15])), (5, 1))
+    given = jn.Embedding(5, 5), {"table": table}, np.zeros((4000, 1), int)
+    tokens = np.asarray(jn.generate(*given, max_tokens=2, key=KEY, **options))
+    counts = np.bincount(tokens.ravel(), minlength=5)
+    assert ((counts > 0) == (np.array(shares) > 0)).all()
+    assert_allclose(counts / counts.sum(), shares / np.sum(shares), atol=0.02)
+    assert_allclose(np.mean(tokens[:, 0] == tokens[:, 1]), ((counts / 8000) ** 2).sum(), atol=0.03)
+
+
+@pytest.mark.parametrize(
+    ("ids", "options", "error", "message"),
+    [
+        ([1] * 101, {}, InputError, "101 tokens, and the model's context is 100"),
+        ([1] * 99, {}, InputError, "ask for at most 2"),
+        ([[1], []], {}, InputError, "a prompt has no tokens"),
+        ([600], {}, IndexError, "ids from 0 to 599, got 600"),
+        ([1.5], {}, TypeError, "expected integers"),
+        ([1], {"top_k": 5}, InputError, "also pass key="),
+        ([1], {"top_k": 0, "key": KEY}, InputError, "top_k: expected a positive integer"),
+        ([1], {"top_p": 2, "key": KEY}, ValueError, "top_p: expected a number from 0 to 1"),
+    ],
+)
+def test_mistakes(ids, options, error, message):
+    with pytest.raises(error, match=message):
+        jn.generate(MODEL, params_of(MODEL), ids, max_tokens=3, **options)
+
+
+def test_weights_of_nan_are_reported():
+    params = jax.tree.map(lambda array: array * np.nan, params_of(MODEL))
+    with pytest.raises(FloatingPointError, match="not finite"):
+        jn.generate(MODEL, params, PROMPTS, max_tokens=9)
+
+
+def test_a_users_layer_that_reads_earlier_steps_needs_no_cache():
+    def running_sum(x):
+        return jnp.cumsum(x, -2)
+
+    model = jn.Sequential(jn.Embedding(20, 8), running_sum, jn.Dense(8, 20))
+    with pytest.raises(InputError, match="pass cache=False"):
+        jn.generate(model, params_of(model), PROMPTS, max_tokens=4)
+    tokens = jn.generate(model, params_of(model), PROMPTS, max_tokens=4, cache=False)
+    assert tokens.tolist() == [plain_greedy(model, params_of(model), p, 4) for p in PROMPTS]
+
+
+@pytest.fixture(scope="module")
+def generator():
+    tokenizer = ByteLevelBPETokenizer()
+    tokenizer.train_from_iterator(jn.datasets.ag_news(SAMPLE).train.texts, 600, 1, False)
+    return jn.text.Generator(MODEL, params_of(MODEL), {}, tokenizer, start=3)
+
+
+def test_a_generator_writes_those_tokens_whole_or_as_a_stream(generator):
+    prompts, tokenizer = ["é" * 35, "", "Stocks fell"], generator.tokenizer  # two chunks, and none
+    rows = [
+        plain_greedy(MODEL, generator.params, tokenizer.encode(p).ids or [3], 20) for p in prompts
+    ]
+    assert generator.generate(prompts, max_tokens=20) == tokenizer.decode_batch(rows)
+    assert generator.generate(prompts[2], max_tokens=20) == tokenizer.decode(rows[2])
+    ending = dataclasses.replace(generator, end=(rows[2][5],))
+    assert ending.generate(prompts[2]) == tokenizer.decode(rows[2][: rows[2].index(rows[2][5])])
+    options = {"max_tokens": 90, "temperature": 50}  # its bytes split many characters
+    pieces = list(generator.stream("A", seed=1, **options))
+    assert len(pieces) > 20
+    assert "".join(pieces) == generator.generate("A", seed=1, **options)
+    assert generator.generate("A", **options) != generator.generate("A", **options)
+    with pytest.raises(InputError, match="the model's context is 100"):
+        generator.stream("é" * 51)
+
+
+@pytest.mark.parametrize("head", [None, jn.Dense(32, 600)], ids=["tied", "dense"])
+def test_the_fused_loss_trains_as_the_plain_one_does(head):
+    model = jn.LanguageModel(MODEL.embedding, jn.LayerNorm(32), head)
+    ids = np.random.default_rng(0).integers(0, 600, (4, 7))
+    weights = np.arange(6) < np.array([[6], [2], [5], [3]])
+    batch = jn.Batch(ids[:, :-1], np.where(weights, ids[:, 1:], -100), weights=weights)
+
+    def step(loss):
+        smoothed = functools.partial(loss, label_smoothing=0.1)
+        metrics = {"top": lambda logits, y: logits.max(-1)}
+        trainer = jn.Trainer(model, loss=smoothed, optimizer=optax.sgd(1.0), metrics=metrics)
+        after, scores = jax.jit(trainer.step)(trainer.init(KEY, params_of(model)), batch, KEY)
+        return after.params, scores
+
+    assert_trees_close(step(jn.kernels.linear_cross_entropy), step(jn.kernels.cross_entropy))
+
+
+def test_the_fused_loss_needs_a_head():
+    with pytest.raises(InputError, match="use cross_entropy"):
+        jn.Trainer(BODY, loss=jn.kernels.linear_cross_entropy, optimizer=optax.sgd(1.0))
+
+
+@pytest.mark.once
+def test_the_example_script_learns_and_writes(capsys):
+    language_model.main(["--steps", "20", "--data", str(SAMPLE)])
+    out, err = capsys.readouterr()
+    assert out.startswith("Stocks fell")
+    losses = [
+        float(line.split("loss ")[1].split()[0]) for line in err.splitlines() if "Training" in line
+    ]
+    assert losses[-1] < losses[0] - 1

@@ -1,0 +1,89 @@
+"""Low-rank adapters, on float and int8 weights."""
+
+import jax
+import optax
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+
+import jaxnets as jn
+from jaxnets._errors import InputError
+from tests.layers.support import KEY, normal, random_params
+
+MODEL = jn.Sequential(body=jn.MLP([6, 16, 16]), head=jn.Dense(16, 3, bias=False))
+PARAMS, X = random_params(MODEL), normal(32, 6)
+
+
+def adapted(model=MODEL, params=PARAMS, **options):
+    """With second factors that are not zeros."""
+    model, params, _ = jn.lora(model, params, rank=2, key=KEY, **options)
+    return model, jax.tree.map_with_path(
+        lambda path, a: normal(*a.shape) / 4 if "lora_b" in str(path) else a, params
+    )
+
+
+def test_an_adapter_adds_its_scaled_product_and_merges_into_the_weight():
+    model, params = adapted(targets="head", alpha=6)
+    a, b = (params["head"][name]["weight"] for name in ("lora_a", "lora_b"))
+    weight = PARAMS["head"]["weight"] + 3 * a @ b
+    expected = MODEL[:1].apply(PARAMS, X) @ weight
+    assert_allclose(model.apply(params, X), expected, atol=1e-4)
+    merged = jn.merge_lora(model, params)
+    assert merged.model == MODEL
+    assert_allclose(merged.params["head"]["weight"], weight, atol=1e-6)
+    jax.tree.map(assert_array_equal, merged.params["body"], PARAMS["body"])
+
+
+@pytest.mark.parametrize("int8", [False, True])
+def test_only_the_adapters_learn_and_they_are_saved_alone(int8, tmp_path):
+    base = jn.quantize(MODEL, PARAMS) if int8 else jn.Checkpoint(MODEL, PARAMS)
+    model, params, _ = jn.lora(*base, rank=2, key=KEY, targets=["body", "!*/2"], dropout=0.1)
+    before = model.apply(params, X)
+    assert_allclose(before, base.model.apply(base.params, X), atol=1e-5)
+    options = {"loss": optax.squared_error, "optimizer": optax.adam(0.03), "progress": False}
+    trained = jn.fit(
+        model, (X, 0 * before), params=params, trainable="*lora*", key=KEY, epochs=40, **options
+    ).params
+    y = jn.Predictor(model, trained)(X)
+    assert (y**2).mean() < (before**2).mean() / 2
+    jax.tree.map(assert_array_equal, trained["body"]["0"]["base"], base.params["body"]["0"])
+
+    jn.save_lora(tmp_path / "adapters", model, trained)
+    assert sum(a.size for a in jax.tree.leaves(jn.load(tmp_path / "adapters").params)) == 2 * 22
+    loaded, merged = jn.load_lora(tmp_path / "adapters", *base), jn.merge_lora(model, trained)
+    assert (loaded.model, merged.model) == (model, base.model)
+    assert_allclose(jn.Predictor(*loaded)(X), y, atol=1e-5)
+    assert_allclose(jn.Predictor(*merged)(X), y, atol=0.15 if int8 else 1e-4)
+
+
+def test_each_adapter_starts_differently_and_stays_float():
+    model = jn.MLP([4] * 13)  # its names sort otherwise as numbers
+    model, params = adapted(model, random_params(model))
+    firsts = {float(own["lora_a"]["weight"][0, 0]) for own in params.values() if own}
+    assert len(firsts) == 12
+    own = jn.quantize(model, params).params["00"]
+    assert (own["base"]["int8_weight"].dtype, own["lora_b"]["weight"].dtype) == ("int8", "float32")
+
+
+def test_a_lone_dense_layer(tmp_path):
+    model, params = adapted(MODEL["head"], PARAMS["head"])
+    jn.save_lora(tmp_path / "adapters", model, params)
+    loaded = jn.load_lora(tmp_path / "adapters", MODEL["head"], PARAMS["head"])
+    jax.tree.map(assert_array_equal, loaded.params, params)
+
+
+def test_mistakes(tmp_path):
+    model, params = adapted()
+    jn.save_lora(path := tmp_path / "adapters", model, params)
+    jn.save(tmp_path / "whole", model, params)
+    wider = jn.Sequential(body=MODEL["body"], head=jn.Dense(16, 4))
+    for call, message in [
+        (lambda: adapted(targets="tail"), "'tail' matches nothing"),
+        (lambda: adapted(targets="body/1"), "leaves no Dense layer"),
+        (lambda: adapted(model, params), "has adapters already"),
+        (lambda: jn.merge_lora(MODEL, PARAMS), "has no adapters"),
+        (lambda: jn.load_lora(tmp_path / "whole", MODEL, PARAMS), "open it with jn.load"),
+        (lambda: jn.load_lora(path, MODEL[:1], PARAMS), "has an adapter for head, where"),
+        (lambda: jn.load_lora(path, wider, random_params(wider)), "from 16 to 3 features for head"),
+    ]:
+        with pytest.raises(InputError, match=message):
+            call()
