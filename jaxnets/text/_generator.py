@@ -110,22 +110,19 @@ class Generator(Runnable):
         if isinstance(prompt, str):
             return self.generate([prompt], max_tokens, **options)[0]
         prompts, sampling = self._encoded(prompt, max_tokens), _sampling(**options)
-        texts, order = (
-            [""] * len(prompts),
-            sorted(range(len(prompts)), key=lambda i: len(prompts[i])),
-        )
+        texts, order = [""] * len(prompts), np.argsort(list(map(len, prompts)), kind="stable")
         for first in range(0, len(order), MOST_ROWS):
             rows = order[first : first + MOST_ROWS]
-            key = None if sampling.key is None else jax.random.fold_in(sampling.key, first)
-            own = sampling._replace(key=key) if first else sampling
-            steps = list(self._steps([prompts[row] for row in rows], max_tokens, own))
+            if first and sampling.key is not None:
+                sampling = sampling._replace(key=jax.random.fold_in(sampling.key, max_tokens))
+            steps = list(self._steps([prompts[row] for row in rows], max_tokens, sampling))
             for i, row in enumerate(rows):
                 new = [token for step in steps if (token := step[i]) is not None]
                 texts[row] = self._new_text(prompts[row], new)
         return texts
 
     def stream(self, prompt: str, max_tokens: int = 40, **options: Any) -> Iterator[str]:
-        """`generate`'s text for one prompt, in pieces as it is written. None splits a character."""
+        """`generate`'s text for one prompt, as it is written, in pieces of whole characters."""
         (ids,), sampling = self._encoded([prompt], max_tokens), _sampling(**options)
 
         def pieces() -> Iterator[str]:
@@ -191,8 +188,13 @@ class Generator(Runnable):
 
 def _sampling(
     *, temperature: Any = None, top_k: Any = None, top_p: Any = None, seed: int | None = None,
-    key: Any = None,
+    key: Any = None, **others: Any,
 ) -> Sampling:  # fmt: skip
+    if others:
+        raise TypeError(
+            "expected keywords among max_tokens, temperature, top_k, top_p, seed and key, got "
+            + ", ".join(others)
+        )
     if seed is not None and key is not None:
         raise InputError("give a seed or a key, not both")
     if key is None and any(given is not None for given in (temperature, top_k, top_p, seed)):

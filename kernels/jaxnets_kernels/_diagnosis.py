@@ -57,9 +57,19 @@ def errors(backend: str, device: Any) -> Iterator[tuple[str, float]]:
         "max": ([x], x.max()),
         "logsumexp": ([x, 1], log_total[:, 0]),
         "layer_norm": ([x, g[0], g[1]], normal * g[0] + g[1]),
+        "rms_norm": ([x, g[0]], x / np.sqrt((x * x).mean(-1, keepdims=True) + 1e-5) * g[0]),
     }
+    if backend != "pallas":
+        head, steps = g / 8, x[:, None, :16]
+        logits, weights = x[:, :67] @ head, np.exp(steps[:, 0] @ steps[:, 0].T / 4)
+        losses = np.log(np.exp(logits).sum(-1)) - logits[np.arange(len(x)), labels]
+        cases["linear_cross_entropy"] = [x[:, :67], head, labels], losses
+        cases["attention"] = (
+            [steps] * 3,
+            (weights @ steps[:, 0] / weights.sum(-1)[:, None])[:, None],
+        )
     for name, (args, expected) in cases.items():
         args = [a.astype(np.float32) if np.result_type(a) == np.float64 else a for a in args]
-        with jax.default_device(device):
+        with jax.default_device(device), jax.default_matmul_precision("float32"):
             actual = np.asarray(getattr(kernels, name)(*args, backend=backend))
         yield name, float(np.abs(actual - expected).max() / np.abs(expected).max())
