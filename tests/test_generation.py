@@ -168,6 +168,25 @@ def test_the_fused_loss_trains_as_the_plain_one_does(head):
     assert_trees_close(step(jn.kernels.linear_cross_entropy), step(jn.kernels.cross_entropy))
 
 
+@pytest.mark.slow
+def test_a_run_with_the_fused_loss_resumes_only_with_that_loss(tmp_path):
+    model = jn.LanguageModel(MODEL.embedding, jn.LayerNorm(32))
+    ids = np.random.default_rng(0).integers(0, 600, (2, 8, 6))
+    options = {"optimizer": optax.sgd(0.1), "key": KEY, "batch_size": 4, "progress": False}
+    fit = functools.partial(
+        jn.fit, model, tuple(ids), loss=jn.kernels.linear_cross_entropy, **options
+    )
+    saved = {"folder": tmp_path, "resume": True, "checkpoint_seconds": 0}
+    fit(**saved)
+    with pytest.raises(InputError, match="loss"):
+        fit(
+            epochs=2,
+            loss=functools.partial(jn.kernels.linear_cross_entropy, label_smoothing=0.5),
+            **saved,
+        )
+    jax.tree.map(np.testing.assert_array_equal, fit(epochs=2, **saved).params, fit(epochs=2).params)
+
+
 def test_the_fused_loss_needs_a_head():
     with pytest.raises(InputError, match="use cross_entropy"):
         jn.Trainer(BODY, loss=jn.kernels.linear_cross_entropy, optimizer=optax.sgd(1.0))

@@ -35,7 +35,7 @@ class _Positions(Layer):
         state: State | None = None,
         positions: Any = None,
     ) -> Array:
-        x = check_input(self, x, mask, self.features, ("time",))
+        x = check_input(self, x, mask, self._width, ("time",))
         return self._add(params, x, check_numbers(self, "positions", positions, x), mask)
 
     def init_carry(self, batch_shape: tuple[int, ...] = ()) -> Array:
@@ -53,6 +53,11 @@ class _Positions(Layer):
             positions = jnp.maximum(carry[..., None] + jnp.cumsum(counted, -1, jnp.int32) - 1, 0)
         y = self.apply(params, x, mask=mask, positions=positions)
         return y, carry + jnp.sum(counted, -1, jnp.int32)
+
+    @property
+    def _width(self) -> int | None:
+        """The input's; None for any."""
+        return self.features
 
     @property
     def _counts_kept(self) -> bool:
@@ -260,24 +265,16 @@ class RotaryPositions(_Positions):
     def init(self, key: Array) -> Params:
         return {}
 
-    def apply(
-        self,
-        params: Params,
-        x: Any,
-        *,
-        mask: Array | None = None,
-        state: State | None = None,
-        positions: Any = None,
-    ) -> Array:
-        x = check_input(self, x, mask, None, ("time",))
+    @property
+    def _width(self) -> None:
+        return None
+
+    def _add(self, params: Params, x: Array, positions: Any, mask: Any) -> Array:
         if x.shape[-1] % self.features:
             raise ValueError(
                 f"{self!r}: expected input of shape (..., time, heads * {self.features}), "
                 f"got {x.shape}"
             )
-        return self._add(params, x, check_numbers(self, "positions", positions, x), mask)
-
-    def _add(self, params: Params, x: Array, positions: Any, mask: Any) -> Array:
         unpack(self, params)
         return _rotate(self, x, jnp.arange(x.shape[-2]) if positions is None else positions)
 

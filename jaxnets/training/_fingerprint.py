@@ -147,7 +147,7 @@ def _probe_loss(config: FitConfig, training: TrainState) -> float | None:
 
     def forward(params: Params, state: Any, batch: Any) -> Any:
         given = {"key": config.key, "mask": batch.mask, "state": state, **trainer._extra(batch)}
-        return params, *trainer._model.apply_train(params, batch.x, **given)
+        return params, *trainer._scorer.front.apply_train(params, batch.x, **given)
 
     def fixed(like: Any) -> Any:
         return (

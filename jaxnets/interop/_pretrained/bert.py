@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from jaxnets.interop._pretrained.config import Architecture, Config, Part
+from jaxnets.interop._pretrained.config import SIZES, Architecture, Config, Part
 from jaxnets.layers._activation import Activation
 from jaxnets.layers._dense import Dense
 from jaxnets.layers._dropout import Dropout
@@ -48,13 +48,8 @@ def masked_words(config: Config, activation: str, dense: str, norm: str, words: 
 BERT = Architecture(
     prefix="bert",
     settings={
-        "vocabulary": "vocab_size",
-        "positions": "max_position_embeddings",
+        **SIZES,
         "types": "type_vocab_size",
-        "features": "hidden_size",
-        "hidden": "intermediate_size",
-        "heads": "num_attention_heads",
-        "layers": "num_hidden_layers",
         "activation": "hidden_act",
         "dropout": "hidden_dropout_prob",
         "attention_dropout": "attention_probs_dropout_prob",

@@ -17,6 +17,15 @@ ACTIVATIONS = {
     **dict.fromkeys(("silu", "swish"), "silu"),
     "relu": "relu",
 }
+# What most configs call these fields of `Config`.
+SIZES = {
+    "vocabulary": "vocab_size",
+    "positions": "max_position_embeddings",
+    "features": "hidden_size",
+    "hidden": "intermediate_size",
+    "heads": "num_attention_heads",
+    "layers": "num_hidden_layers",
+}
 # Settings that change what the same tensors compute, and the only value that we model.
 _ASSUMED = {
     "position_embedding_type": "absolute",

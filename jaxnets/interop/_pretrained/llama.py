@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from jaxnets import _hub
-from jaxnets.interop._pretrained.config import Architecture, Config, Part
+from jaxnets.interop._pretrained.config import SIZES, Architecture, Config, Part
 from jaxnets.interop._pretrained.gpt2 import next_words
 from jaxnets.layers._positions import RotaryPositions
 from jaxnets.layers._transformer import TransformerBlock, TransformerEncoder
@@ -97,12 +97,7 @@ def _body(config: Config) -> list[Part]:
 LLAMA = Architecture(
     prefix="model",
     settings={
-        "vocabulary": "vocab_size",
-        "positions": "max_position_embeddings",
-        "features": "hidden_size",
-        "hidden": "intermediate_size",
-        "heads": "num_attention_heads",
-        "layers": "num_hidden_layers",
+        **SIZES,
         "activation": "hidden_act",
         "dropout": "hidden_dropout",
         "attention_dropout": "attention_dropout",

@@ -2,7 +2,7 @@
 
 import dataclasses
 
-from jaxnets.interop._pretrained.config import Architecture, Config, Part, Slice
+from jaxnets.interop._pretrained.config import SIZES, Architecture, Config, Part, Slice
 from jaxnets.interop._pretrained.llama import FULL, SLIDING, layer_types, repeating, rotary
 from jaxnets.layers._activation import Activation
 from jaxnets.layers._dense import Dense
@@ -80,12 +80,7 @@ def _masked(config: Config) -> list[Part]:
 MODERNBERT = Architecture(
     prefix="model",
     settings={
-        "vocabulary": "vocab_size",
-        "positions": "max_position_embeddings",
-        "features": "hidden_size",
-        "hidden": "intermediate_size",
-        "heads": "num_attention_heads",
-        "layers": "num_hidden_layers",
+        **SIZES,
         "activation": "hidden_activation",
         "dropout": "attention_dropout",
         "attention_dropout": "attention_dropout",
