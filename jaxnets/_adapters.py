@@ -92,10 +92,11 @@ def save_lora(path: PathLike, model: Layer, params: Params) -> None:
     adapters = _adapters(model)
     pairs = [Sequential(*(layer._children[n] for n in _FACTORS)) for layer in adapters.values()]
     held, arrays = Sequential(*pairs), []
-    for place in adapters:
+    for place, layer in adapters.items():
         own = params
         for name in filter(None, place.split("/")):
-            own = own[name]
+            own = own.get(name, {})
+        layer._begin(own, None, None)  # it checks the parameters
         arrays.append({str(i): own[name] for i, name in enumerate(_FACTORS)})
     about = [{"path": p, "alpha": a.alpha, "dropout": a.dropout} for p, a in adapters.items()]
     save(path, held, dict(zip(held._listed, arrays, strict=True)), metadata={"lora": about})

@@ -12,18 +12,19 @@ from jax import Array, lax
 
 from jaxnets._errors import InputError
 from jaxnets._trees import is_traced
-from jaxnets.layers._base import Layer, Params, State
+from jaxnets.layers._base import Layer, Params, State, setting
 from jaxnets.layers._checks import check_mask, check_model, is_count
 from jaxnets.layers._composite import Composite
 from jaxnets.layers._embedding import Embedding, check_ids
 from jaxnets.layers._language import LanguageModel, split_head
 from jaxnets.layers._paths import first_layer, walk
-from jaxnets.layers._positions import LearnedPositions
+from jaxnets.layers._positions import FED_POSITIONS, LearnedPositions
 from jaxnets.predictor._packed import pack_weights, with_packed
 from jaxnets_kernels._arguments import to_number
 from jaxnets_kernels._maths import widen
 
 NO_TOKEN = -1  # is chosen from logits that hold NaN
+_TRIAL_TOKENS = 32
 _FEWEST_TOKENS_TO_PACK = 8  # packing the weights takes as long as it saves on some tokens
 
 
@@ -72,30 +73,34 @@ def generate(
     ids, mask = _padded(model, ids, mask)
     lengths = np.full(1, ids.shape[-1]) if mask is None or is_traced(mask) else np.sum(mask, -1)
     check_lengths(model, lengths, max_tokens)
-    ends = (jnp if is_traced(end) else np).asarray(() if end is None else end).ravel()
-    if ends.size and not jnp.issubdtype(ends.dtype, jnp.integer):
-        raise TypeError(f"end: expected an id or several, got {end!r}")
+    ends = to_ends(end)
     if not (max_tokens and ids.size):
         return jnp.zeros((*ids.shape[:-1], max_tokens), jnp.int32)
-    decoder = Decoder(model, bool(cache) and isinstance(model, Composite))
+    decoder = Decoder.of(model, cache)
     decoder.check_cache(params, state)
     mask = np.ones(ids.shape, bool) if mask is None else mask
-    tokens = _generate(
-        decoder, max_tokens, params, state, ids, mask, sampling, ends.astype(np.int32)
-    )
+    tokens = _generate(decoder, max_tokens, params, state, ids, mask, sampling, ends)
     if not is_traced(tokens):
         check_tokens(tokens)
     return tokens
 
 
+def to_ends(end: Any) -> Any:
+    """An int32 vector, from None, an id or several."""
+    ends = (jnp if is_traced(end) else np).asarray(() if end is None else end).ravel()
+    if ends.size and ends.dtype.kind not in "iu":
+        raise TypeError(f"end: expected an id or a list of ids, got {end!r}")
+    return ends.astype(np.int32)
+
+
 def _padded(model: Layer, ids: Any, mask: Any) -> tuple[Any, Any]:
-    is_list = isinstance(ids, list | tuple) and all(np.ndim(row) == 1 for row in ids)
+    xp: Any = jnp if is_traced(ids) else np
+    is_list = isinstance(ids, list | tuple) and all(xp.asarray(row).ndim == 1 for row in ids)
     if is_list and mask is None and len({len(row) for row in ids}) > 1:
         lengths = np.array([len(row) for row in ids])
-        mask, flat = np.arange(lengths.max()) < lengths[:, None], np.concatenate(ids)
-        ids = np.zeros(mask.shape, flat.dtype if lengths.all() else int)
-        ids[mask] = flat
-    ids = jnp.asarray(ids) if is_traced(ids) else np.asarray(ids)
+        mask, flat = np.arange(lengths.max()) < lengths[:, None], [i for row in ids for i in row]
+        ids = xp.asarray(flat)[np.maximum(mask.cumsum() - 1, 0).reshape(mask.shape)]
+    ids = xp.asarray(ids)
     if not ids.ndim or (ids.size and not jnp.issubdtype(ids.dtype, jnp.integer)):
         raise TypeError(f"ids: expected integers (..., time), got {ids.dtype}{list(ids.shape)}")
     mask = check_mask(model, mask, ids.shape)
@@ -147,6 +152,8 @@ class Sampling(NamedTuple):
 
     @classmethod
     def checked(cls, key: Any, temperature: Any, top_k: Any, top_p: Any) -> "Sampling":
+        if not (key is None or hasattr(key, "dtype")):
+            raise TypeError(f"key: expected jax.random.key(...) or None, got {key!r}")
         if temperature is not None and not is_traced(temperature):
             temperature = to_number("temperature", np.asarray(temperature)[()], 0, math.inf)
             if not temperature:
@@ -209,7 +216,11 @@ class Decoder:
     """
 
     model: Any
-    cache: bool = True
+    cache: bool
+
+    @classmethod
+    def of(cls, model: Layer, cache: bool) -> "Decoder":
+        return cls(model, bool(cache) and isinstance(model, Composite))
 
     def start(self, params: Params, batch_shape: tuple[int, ...], length: int) -> dict[str, Any]:
         """The carry for up to `length` steps, padding included."""
@@ -229,8 +240,9 @@ class Decoder:
         positions = carry["tokens"][..., None] + jnp.cumsum(kept, -1, jnp.int32) - 1
         carry = carry | {"tokens": positions[..., -1] + 1}
         front, head = split_head(self.model) or (self.model, None)
-        placed = {"positions": jnp.maximum(positions, 0)} if "positions" in front._keywords else {}
-        with with_packed(self.model, params, packed):
+        positions = jnp.maximum(positions, 0)
+        placed = {"positions": positions} if "positions" in front._keywords else {}
+        with with_packed(self.model, params, packed), setting(FED_POSITIONS, positions):
             if self.cache:
                 given: Any = {"carry": carry["model"], "mask": mask, "state": state} | placed
                 y, carry["model"] = front.run(params, ids, **given)
@@ -265,24 +277,36 @@ class Decoder:
             str(getattr(c, "__module__", "")).startswith("jaxnets.") for c in codes
         ):
             return
-        if is_traced(both := _both_ways(self, params, state)):
+        try:
+            cached, whole = _both_ways(self, params, state)
+        except (TypeError, ValueError) as error:
+            error.add_note("This was a trial of the model step by step; cache=False avoids that.")
+            raise
+        if is_traced(cached):
             return
-        cached, whole = map(np.asarray, both)
-        if np.abs(cached - whole).max() > 0.02 * np.abs(whole - whole.mean()).max():
+        # Where a layer rounds to few bits, the two may round a value differently.
+        is_coarse = any(a.dtype.itemsize < 4 for a in (whole, *jax.tree.leaves(params)))
+        cached, whole = (np.asarray(logits, np.float64) for logits in (cached, whole))
+        if np.abs(cached - whole).max() > (0.05 if is_coarse else 5e-4) * np.abs(whole).max():
             raise InputError(
-                f"{self.model!r} gives other logits step by step than for a whole sequence, so a "
-                "layer of yours reads or counts earlier steps without a carry; pass cache=False"
+                f"{self.model!r} gives other logits step by step than for a whole sequence. A "
+                "layer of yours reads or counts earlier steps without a carry, or does not pass "
+                "its mask on; mend that, or pass cache=False"
             )
 
 
 @jax.jit(static_argnums=0)
 def _both_ways(decoder: Decoder, params: Params, state: Any) -> tuple[Array, Array]:
-    """The logits after a masked step and three tokens, with the cache and without."""
-    ids, mask = jnp.array([[0, 1, 0, 1]]), jnp.arange(4)[None] > 0
+    """The logits after some padding and some tokens, with the cache and without."""
+    padding, count = 3, min(_TRIAL_TOKENS, context_of(decoder.model) or _TRIAL_TOKENS)
+    steps = np.arange(padding + count, dtype=np.int32)[None]
+    ids, mask = jnp.asarray(steps**2 % 7 % 2), steps >= padding
     fixed: Any = params, state, {}
-    _, carry = decoder.advance(fixed, decoder.start(params, (1,), 4), ids[:, :3], mask[:, :3])
-    whole = decoder.model.apply(params, ids[:, 1:], state=state)[:, -1]
-    return widen(decoder.advance(fixed, carry, ids[:, 3:])[0]), widen(whole)
+    with jax.default_matmul_precision("float32"):
+        start = decoder.start(params, (1,), steps.size)
+        _, carry = decoder.advance(fixed, start, ids[:, :-1], mask[:, :-1])
+        whole = decoder.model.apply(params, ids[:, padding:], state=state)[:, -1]
+        return decoder.advance(fixed, carry, ids[:, -1:])[0], whole
 
 
 @jax.jit(static_argnums=(0, 1))

@@ -99,6 +99,7 @@ def test_tokens_are_drawn_with_their_probabilities(options, shares):
         ([[1], []], {}, InputError, "a prompt has no tokens"),
         ([600], {}, IndexError, "ids from 0 to 599, got 600"),
         ([1.5], {}, TypeError, "expected integers"),
+        ([1], {"key": 0}, TypeError, "key: expected jax.random.key"),
         ([1], {"top_k": 5}, InputError, "also pass key="),
         ([1], {"top_k": 0, "key": KEY}, InputError, "top_k: expected a positive integer"),
         ([1], {"top_p": 2, "key": KEY}, ValueError, "top_p: expected a number from 0 to 1"),
@@ -116,14 +117,30 @@ def test_weights_of_nan_are_reported():
 
 
 def test_a_users_layer_that_reads_earlier_steps_needs_no_cache():
-    def running_sum(x):
-        return jnp.cumsum(x, -2)
+    def with_an_earlier_step(x):
+        return x + jnp.pad(x, [*[(0, 0)] * (x.ndim - 2), (3, 0), (0, 0)])[..., :-3, :]
 
-    model = jn.Sequential(jn.Embedding(20, 8), running_sum, jn.Dense(8, 20))
+    model = jn.Sequential(jn.Embedding(20, 8), with_an_earlier_step, jn.Dense(8, 20))
     with pytest.raises(InputError, match="pass cache=False"):
         jn.generate(model, params_of(model), PROMPTS, max_tokens=4)
     tokens = jn.generate(model, params_of(model), PROMPTS, max_tokens=4, cache=False)
     assert tokens.tolist() == [plain_greedy(model, params_of(model), p, 4) for p in PROMPTS]
+
+
+@dataclasses.dataclass(frozen=True)
+class Body(jn.Composite):
+    positions: jn.Layer
+    block: jn.Layer
+
+    def forward(self, run, x, mask):
+        return run("block", run("positions", x), mask)
+
+
+def test_padding_takes_no_positions_in_a_users_composite():
+    model = jn.LanguageModel(MODEL.embedding, Body(*BODY.layers))
+    generate = functools.partial(jn.generate, model, params_of(model), max_tokens=5)
+    expected = [plain_greedy(model, params_of(model), prompt, 5) for prompt in PROMPTS]
+    assert generate(PROMPTS).tolist() == jax.jit(generate)(PROMPTS).tolist() == expected
 
 
 @pytest.fixture(scope="module")
@@ -142,6 +159,10 @@ def test_a_generator_writes_those_tokens_whole_or_as_a_stream(generator):
     assert generator.generate(prompts[2], max_tokens=20) == tokenizer.decode(rows[2])
     ending = dataclasses.replace(generator, end=(rows[2][5],))
     assert ending.generate(prompts[2]) == tokenizer.decode(rows[2][: rows[2].index(rows[2][5])])
+    uncached = dataclasses.replace(generator, cache=False)
+    assert uncached.generate(prompts, max_tokens=20) == tokenizer.decode_batch(rows)
+    with pytest.raises(TypeError, match="end: expected an id or a list of ids"):
+        dataclasses.replace(generator, end=("<end>",))
     options = {"max_tokens": 90, "temperature": 50}  # its bytes split many characters
     pieces = list(generator.stream("A", seed=1, **options))
     assert len(pieces) > 20
@@ -187,9 +208,16 @@ def test_a_run_with_the_fused_loss_resumes_only_with_that_loss(tmp_path):
     jax.tree.map(np.testing.assert_array_equal, fit(epochs=2, **saved).params, fit(epochs=2).params)
 
 
-def test_the_fused_loss_needs_a_head():
-    with pytest.raises(InputError, match="use cross_entropy"):
-        jn.Trainer(BODY, loss=jn.kernels.linear_cross_entropy, optimizer=optax.sgd(1.0))
+def test_what_the_fused_loss_cannot_do_is_refused():
+    loss, dense = jn.kernels.linear_cross_entropy, jn.Sequential(jn.Dense(3, 4))
+    dropping = jn.lora(dense, params_of(dense), rank=1, key=KEY, dropout=0.1).model
+    for model, given, message in [
+        (BODY, loss, "ends in one; use cross_entropy"),
+        (dropping, loss, "the dropout of the head's adapter"),
+        (dense, functools.partial(loss, mask=True), "use weights="),
+    ]:
+        with pytest.raises(InputError, match=message):
+            jn.Trainer(model, loss=given, optimizer=optax.sgd(1.0))
 
 
 @pytest.mark.once

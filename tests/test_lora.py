@@ -87,3 +87,5 @@ def test_mistakes(tmp_path):
     ]:
         with pytest.raises(InputError, match=message):
             call()
+    with pytest.raises(ValueError, match="expected params with keys"):
+        jn.save_lora(path, model, PARAMS)

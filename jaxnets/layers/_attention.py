@@ -229,7 +229,7 @@ class MultiHeadAttention(Composite):
         if not run.carry:
             raise ValueError(
                 f"{self!r}: its cache cannot reach it. Hold it in a jn.Composite and call it "
-                "through run(name, x), or pass cache=False to jn.generate."
+                "through run(name, x), or generate with cache=False."
             )
         count, length = run.carry["count"], run.carry["kept"].shape[-1]
         if run.carry["keys"].shape != (*x.shape[:-2], length, self._key_features):

@@ -142,7 +142,7 @@ class Run:
         if name in self._carried:
             raise ValueError(
                 f"{self._layer!r}: it calls {name} twice, and there is only one carry for it. "
-                "Pass whole sequences to apply, or to jn.generate with cache=False."
+                "Pass whole sequences to apply, or generate with cache=False."
             )
         if not _carries_for_children(layer):
             del given["state"]
@@ -353,7 +353,7 @@ class Composite(Layer):
             if layer._mixes_steps:
                 raise ValueError(
                     f"{layer!r}: it reads several steps and has no carry to remember them. "
-                    "Pass whole sequences to apply, or to jn.generate with cache=False."
+                    "Pass whole sequences to apply, or generate with cache=False."
                 )
             if _carries_for_children(layer):
                 carry[name] = child.init_carry(batch_shape, length, dtype)

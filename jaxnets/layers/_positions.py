@@ -3,6 +3,7 @@
 import abc
 import dataclasses
 import math
+from contextvars import ContextVar
 from typing import Any
 
 import jax
@@ -17,6 +18,10 @@ from jaxnets.layers._checks import check_input, check_number, check_sizes, is_co
 from jaxnets.layers._embedding import take
 from jaxnets.layers._registry import register
 from jaxnets_kernels._maths import widen
+
+# `jn.generate` pads prompts on the left. This holds the positions of the steps that it is feeding,
+# since a user's composite need not pass that keyword on.
+FED_POSITIONS: ContextVar[Array | None] = ContextVar("fed_positions", default=None)
 
 
 class _Positions(Layer):
@@ -49,6 +54,7 @@ class _Positions(Layer):
         shape = check_input(self, x, mask, None, ("time",)).shape[:-1]
         carry = check_carry(self, carry, self.init_carry(shape[:-1]))
         counted = jnp.ones(shape, bool) if mask is None or not self._counts_kept else mask
+        positions = FED_POSITIONS.get() if positions is None else positions
         if positions is None:
             positions = jnp.maximum(carry[..., None] + jnp.cumsum(counted, -1, jnp.int32) - 1, 0)
         y = self.apply(params, x, mask=mask, positions=positions)

@@ -12,7 +12,7 @@ from jaxnets import _hub
 from jaxnets._devices import check_not_forked, check_precision, choose_devices
 from jaxnets._errors import InputError
 from jaxnets._files import PathLike
-from jaxnets._generation import Decoder, Sampling, check_lengths, check_tokens
+from jaxnets._generation import Decoder, Sampling, check_lengths, check_tokens, to_ends
 from jaxnets._surgery import quantize
 from jaxnets.layers._base import Layer, Params, State
 from jaxnets.layers._embedding import Embedding, check_ids
@@ -36,6 +36,7 @@ class Generator(Runnable):
         tokenizer: A `tokenizers.Tokenizer` that neither pads nor truncates.
         end: The ids that end a text.
         start: The id that stands for an empty prompt; None to refuse one.
+        cache: As for `jn.generate`.
         precision: Of its float32 matrix products, as for `Predictor`.
     """
 
@@ -46,10 +47,12 @@ class Generator(Runnable):
     _: dataclasses.KW_ONLY
     end: tuple[int, ...] = ()
     start: int | None = None
+    cache: bool = dataclasses.field(default=True, repr=False)
     precision: str = dataclasses.field(default="float32", repr=False)
 
     def __post_init__(self) -> None:
         check_precision(self.precision)
+        object.__setattr__(self, "end", tuple(to_ends(self.end).tolist()))
         if self.tokenizer.padding or self.tokenizer.truncation:
             raise InputError(
                 "tokenizer: it would pad or cut prompts; call its no_padding() and no_truncation()"
@@ -162,7 +165,7 @@ class Generator(Runnable):
         for row, prompt in zip(ids, prompts, strict=False):
             row[-len(prompt) :] = prompt
         length = max(SHORTEST_CACHE, _power_of_two(time + max_tokens))
-        carry = _start(Decoder(self.model), self.params, (len(ids),), length)
+        carry = _start(Decoder.of(self.model, self.cache), self.params, (len(ids),), length)
         for chunk in np.split(ids, time // PROMPT_CHUNK, 1):
             logits, carry = advance(arrays, carry, np.maximum(chunk, 0), chunk >= 0)
         has_ended = np.zeros(count, bool)
@@ -178,7 +181,7 @@ class Generator(Runnable):
             yield [None if over else int(t) for t, over in zip(tokens, has_ended, strict=True)]
 
     def _prepare(self) -> tuple[list[Any], Any]:
-        decoder = Decoder(self.model)
+        decoder = Decoder.of(self.model, self.cache)
         decoder.check_cache(self.params, self.state)
         packed = pack_weights(self.model, self.params, choose_devices(None, local=True))
         arrays, tree = jax.tree.flatten(jax.device_put((self.params, self.state, packed)))

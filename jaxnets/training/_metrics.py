@@ -16,6 +16,7 @@ from jaxnets import kernels
 from jaxnets._errors import InputError
 from jaxnets.layers._base import Layer, parameters_of
 from jaxnets.layers._language import head_arrays, split_head
+from jaxnets.layers._lora import LoRA
 from jaxnets.training._data import Batch
 from jaxnets_kernels._maths import widen
 from jaxnets_kernels._reductions import internal_sum
@@ -85,6 +86,17 @@ def _front_and_head(model: Layer, loss: Any) -> tuple[Layer, Layer | None]:
         raise InputError(
             "loss: linear_cross_entropy takes the place of a model's last Dense layer, and "
             f"{model!r} is no LanguageModel or Sequential that ends in one; use cross_entropy"
+        )
+    if given := sorted(getattr(loss, "keywords", {}).keys() - {"label_smoothing", "backend"}):
+        raise InputError(
+            f"loss: the trainer gives linear_cross_entropy its {given[0]}; to leave tokens out, "
+            "use weights="
+        )
+    *_, last = parts[1]._children.values()
+    if isinstance(last, LoRA) and last.dropout:
+        raise InputError(
+            "loss: linear_cross_entropy cannot apply the dropout of the head's adapter; leave the "
+            "head out of jn.lora's targets, or use cross_entropy"
         )
     return parts
 

@@ -34,12 +34,13 @@ def _body(config: Config) -> list[Part]:
         bias=tuple(part for flag, own in _BIASES.items() if given.get(flag) for part in own),
         rotary=rotary(config, size, given["global_rope_theta"], FULL),
     )
+    each_side = config.read("local_attention", otherwise=128) // 2
     sliding = dataclasses.replace(
         full,
         rotary=rotary(
             config, size, given["local_rope_theta"] or given["global_rope_theta"], SLIDING
         ),
-        window=config.read("local_attention", otherwise=128) // 2 + 1,
+        window=config.read("sliding_window", otherwise=each_side) + 1,
     )
     every = config.read("global_attn_every_n_layers", otherwise=3)
     types = layer_types(config, [SLIDING if i % every else FULL for i in range(config.layers)])
