@@ -241,9 +241,9 @@ class RotaryPositions(_Positions):
         rotated: How many first features of a head turn; None for all.
         scales: A factor for each pair's rate, to stretch a model's context.
 
-    >>> RotaryPositions(2).apply({}, jnp.array([[1.0, 0.0], [1.0, 0.0]])).round(2)
-    Array([[1.  , 0.  ],
-           [0.54, 0.84]], dtype=float32)
+    >>> first, second = RotaryPositions(2).apply({}, jnp.array([[1.0, 0.0], [1.0, 0.0]]))
+    >>> first.tolist(), round(math.atan2(second[1], second[0]), 3)
+    ([1.0, 0.0], 1.0)
     """
 
     features: int

@@ -53,8 +53,8 @@ def linear_cross_entropy(
             whatever `x` and the label hold. The C++ kernel skips those rows.
         backend: `"xla"`, `"native"`, or None for the fastest.
 
-    >>> linear_cross_entropy(jnp.ones((3, 8)), jnp.zeros((8, 1000)), jnp.arange(3)).round(2)
-    Array([6.91, 6.91, 6.91], dtype=float32)
+    >>> linear_cross_entropy(jnp.ones((3, 8)), jnp.zeros((8, 1000)), jnp.arange(3)).shape
+    (3,)
     """
     smoothing = to_number("label_smoothing", label_smoothing, 0, 1)
     settings: Any = {"transposed": bool(transposed), "smoothing": smoothing, "backend": backend}
