@@ -17,7 +17,7 @@ from jaxnets.layers._containers import Sequential
 from jaxnets.layers._dense import Dense
 from jaxnets.layers._int8 import Int8Dense
 from jaxnets.layers._lora import LoRA
-from jaxnets.layers._paths import Globs, Patterns, walk
+from jaxnets.layers._paths import Globs, Patterns, layers_of, walk
 
 _FACTORS = "lora_a", "lora_b"
 
@@ -139,26 +139,22 @@ def _with_factors(base: Params, factors: list[Params]) -> Params:
     return {"base": base, "dropout": {}, **dict(zip(_FACTORS, factors, strict=True))}
 
 
-def _layers(model: Layer) -> dict[str, Any]:
-    """By path. The model's own is empty."""
-    check_model(model)
-    return {"": model, **dict(walk(model))}
-
-
 def _ancestors(path: str) -> list[str]:
     return [path[:i] for i, character in enumerate(path) if character == "/"]
 
 
 def _dense_layers(model: Layer) -> dict[str, Layer]:
     """A subclass may compute anything, so it gets no adapter."""
-    layers = _layers(model)
+    check_model(model)
+    layers = layers_of(model)
     if any(isinstance(layer, LoRA) for layer in layers.values()):
         raise InputError(f"{model!r} has adapters already; first merge them with jn.merge_lora")
     return {path: layer for path, layer in layers.items() if type(layer) in (Dense, Int8Dense)}
 
 
 def _adapters(model: Layer) -> dict[str, LoRA]:
-    found = {path: layer for path, layer in _layers(model).items() if isinstance(layer, LoRA)}
+    check_model(model)
+    found = {path: layer for path, layer in layers_of(model).items() if isinstance(layer, LoRA)}
     if not found:
         raise InputError(f"{model!r} has no adapters; give the model that jn.lora returned")
     return found

@@ -11,16 +11,15 @@ import numpy as np
 from jax import Array, lax
 
 from jaxnets._errors import InputError
-from jaxnets._trees import is_traced
 from jaxnets.layers._base import Layer, Params, State, setting
 from jaxnets.layers._checks import check_mask, check_model, is_count
 from jaxnets.layers._composite import Composite
 from jaxnets.layers._embedding import Embedding, check_ids
 from jaxnets.layers._language import LanguageModel, split_head
-from jaxnets.layers._paths import first_layer, walk
+from jaxnets.layers._paths import first_layer, layers_of
 from jaxnets.layers._positions import FED_POSITIONS, LearnedPositions
 from jaxnets.predictor._packed import pack_weights, with_packed
-from jaxnets_kernels._arguments import to_number
+from jaxnets_kernels._arguments import is_traced, to_number
 from jaxnets_kernels._maths import widen
 
 NO_TOKEN = -1  # is chosen from logits that hold NaN
@@ -104,14 +103,19 @@ def _padded(model: Layer, ids: Any, mask: Any) -> tuple[Any, Any]:
     if not ids.ndim or (ids.size and not jnp.issubdtype(ids.dtype, jnp.integer)):
         raise TypeError(f"ids: expected integers (..., time), got {ids.dtype}{list(ids.shape)}")
     mask = check_mask(model, mask, ids.shape)
-    if ids.size and isinstance(first := first_layer(model), Embedding):
-        check_ids(first, ids, mask, first.vocabulary)
+    if ids.size:
+        check_vocabulary(model, ids, mask)
     return ids, mask
+
+
+def check_vocabulary(model: Layer, ids: Any, mask: Any = None) -> None:
+    if isinstance(first := first_layer(model), Embedding):
+        check_ids(first, ids, mask, first.vocabulary)
 
 
 def context_of(model: Layer) -> int | None:
     """The most tokens that the model can read; None if it names no limit."""
-    layers = model, *(layer for _, layer in walk(model))
+    layers = layers_of(model).values()
     limits = (a.max_length for a in layers if isinstance(a, LanguageModel | LearnedPositions))
     return min(filter(None, limits), default=None)
 
@@ -271,7 +275,7 @@ class Decoder:
 
         Under `jit` there are no values to compare.
         """
-        layers = self.model, *(layer for _, layer in walk(self.model))
+        layers = layers_of(self.model).values()
         codes = (getattr(layer, "function", type(layer)) for layer in layers)
         if not self.cache or all(
             str(getattr(c, "__module__", "")).startswith("jaxnets.") for c in codes

@@ -20,7 +20,7 @@ from jaxnets.layers._embedding import Embedding
 from jaxnets.layers._int8 import Int8Dense, Int8Embedding
 from jaxnets.layers._language import LanguageModel
 from jaxnets.layers._lora import LoRA
-from jaxnets.layers._paths import Globs, Patterns, walk
+from jaxnets.layers._paths import Globs, Patterns, layers_of, walk
 from jaxnets_kernels._int8 import MOST_INPUTS, quantize_columns, quantize_rows
 
 Change = Callable[[Layer, Params, State], Any]
@@ -134,11 +134,11 @@ def quantize(
     old = Checkpoint(model, params, state or {})
     if input_bits is None:
         input_bits = 16 if isinstance(model, LanguageModel) else 8
-    if any(isinstance(layer, LoRA) for _, layer in [("", model), *walk(model)]):
+    if any(isinstance(layer, LoRA) for layer in layers_of(model).values()):
         at = [*([at] if isinstance(at, str) else at), "!*lora_[ab]"]
     change = functools.partial(_in_int8, input_bits=input_bits)
     new = replace(*old, at=at, by=change) if any(walk(model)) else _checked(change(*old))
-    layers = [new.model, *(layer for _, layer in walk(new.model))]
+    layers = layers_of(new.model).values()
     if not any(isinstance(layer, Int8Dense | Int8Embedding) for layer in layers):
         raise InputError(
             f"{model!r} has no Dense or Embedding layer to give int8 weights; leave it as it is"

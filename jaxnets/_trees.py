@@ -40,8 +40,3 @@ def to_host(tree: Any) -> Any:
         return np.array(leaf) if isinstance(leaf, jax.Array) else leaf
 
     return jax.tree.map(copy, tree)
-
-
-def is_traced(tree: Any) -> bool:
-    """Whether the value of any of its arrays is hidden by a transformation, such as `jit`."""
-    return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree))

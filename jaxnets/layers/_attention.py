@@ -17,14 +17,9 @@ from jaxnets.layers._dropout import Dropout
 from jaxnets.layers._normalization import RMSNorm
 from jaxnets.layers._positions import RotaryPositions, check_numbers
 from jaxnets.layers._registry import register
-from jaxnets_kernels._arguments import aligned, to_float, to_mask
+from jaxnets_kernels._arguments import aligned, is_traced, to_float, to_mask
 from jaxnets_kernels._attention import attend, attention_weights
 from jaxnets_kernels._attention_mask import Mask
-
-
-def optional(default: Any) -> Any:
-    """A field that a file holds only where it is not at this default."""
-    return dataclasses.field(default=default, metadata=OPTIONAL)
 
 
 def add_residual(branch: Array, x: Array | None) -> Array:
@@ -101,14 +96,14 @@ class MultiHeadAttention(Composite):
     dropout: float = 0.0
     bias: bool = True
     context_features: int | None = None
-    kv_heads: int | None = optional(None)
-    head_features: int | None = optional(None)
+    kv_heads: int | None = dataclasses.field(default=None, metadata=OPTIONAL)
+    head_features: int | None = dataclasses.field(default=None, metadata=OPTIONAL)
     rotary: bool | RotaryPositions = dataclasses.field(default=False, metadata=OPTIONAL)
-    window: int | None = optional(None)
-    qk_norm: bool = optional(False)
-    eps: float = optional(1e-5)
-    scale: float | None = optional(None)
-    output_bias: bool | None = optional(None)
+    window: int | None = dataclasses.field(default=None, metadata=OPTIONAL)
+    qk_norm: bool = dataclasses.field(default=False, metadata=OPTIONAL)
+    eps: float = dataclasses.field(default=1e-5, metadata=OPTIONAL)
+    scale: float | None = dataclasses.field(default=None, metadata=OPTIONAL)
+    output_bias: bool | None = dataclasses.field(default=None, metadata=OPTIONAL)
 
     def __post_init__(self) -> None:
         check_heads(self)
@@ -237,7 +232,7 @@ class MultiHeadAttention(Composite):
                 f"{self!r}: expected a carry from its init_carry({x.shape[:-2]}, length), got keys "
                 f"of shape {run.carry['keys'].shape}"
             )
-        used = 0 if isinstance(count, jax.core.Tracer) else np.max(np.asarray(count), initial=0)
+        used = 0 if is_traced(count) else np.max(np.asarray(count), initial=0)
         if used + x.shape[-2] > length:
             raise ValueError(
                 f"{self!r}: expected at most {length} steps in its cache, got "

@@ -14,6 +14,7 @@ from jaxnets.layers._checks import check_choice, check_mask, check_number, check
 from jaxnets.layers._containers import Sequential
 from jaxnets.layers._paths import apply_watched, walk
 from jaxnets.layers._registry import register
+from jaxnets_kernels._arguments import is_traced
 from jaxnets_kernels._maths import widen
 from jaxnets_kernels._reductions import internal_sum
 
@@ -61,7 +62,7 @@ def _rows_read(layer: Layer, ids: Any, mask: Any, size: int) -> np.ndarray:
 
 
 def check_ids(layer: Layer, ids: Any, mask: Any, size: int) -> tuple[Array, Array | None]:
-    if not any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves((ids, mask))):
+    if not is_traced((ids, mask)):
         _rows_read(layer, ids, mask, size)
     ids = jnp.asarray(ids)
     if not jnp.issubdtype(ids.dtype, jnp.integer):

@@ -24,6 +24,11 @@ def walk(model: Layer, prefix: str = "") -> Iterator[tuple[str, Layer]]:
         yield from walk(child, f"{prefix}{name}/")
 
 
+def layers_of(model: Layer) -> dict[str, Layer]:
+    """`model`, under the empty path, and then every layer inside it."""
+    return {"": model, **dict(walk(model))}
+
+
 def first_layer(model: Layer) -> Layer:
     """The innermost layer that shows what kind of input the model takes."""
     while isinstance(model, Composite) and model._shares_input_type and model._children:

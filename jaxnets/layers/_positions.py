@@ -17,6 +17,7 @@ from jaxnets.layers._cells import check_carry
 from jaxnets.layers._checks import check_input, check_number, check_sizes, is_count, unpack
 from jaxnets.layers._embedding import take
 from jaxnets.layers._registry import register
+from jaxnets_kernels._arguments import is_traced
 from jaxnets_kernels._maths import widen
 
 # `jn.generate` pads prompts on the left. This holds the positions of the steps that it is feeding,
@@ -75,8 +76,7 @@ def check_numbers(layer: Layer, name: str, numbers: Any, x: Array) -> Any:
     if numbers is None:
         return None
     # What is known stays on the host, where it can be checked even under `jit`.
-    traced = any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(numbers))
-    numbers = jnp.asarray(numbers) if traced else np.asarray(numbers)
+    numbers = jnp.asarray(numbers) if is_traced(numbers) else np.asarray(numbers)
     if not jnp.issubdtype(numbers.dtype, jnp.integer):
         raise TypeError(f"{layer!r}: expected integer {name}, got dtype {numbers.dtype}")
     if numbers.shape not in (x.shape[:-1], x.shape[-2:-1]):
@@ -89,7 +89,7 @@ def check_numbers(layer: Layer, name: str, numbers: Any, x: Array) -> Any:
 
 def _rows_of(layer: Layer, name: str, table: Any, numbers: Any, mask: Any) -> Array:
     """A kept number outside the table is an error where it is known, and otherwise gives NaN."""
-    if not (isinstance(numbers, jax.core.Tracer) or isinstance(mask, jax.core.Tracer)):
+    if not is_traced((numbers, mask)):
         each, kept = np.broadcast_arrays(numbers, True if mask is None else mask)
         if (wrong := ((each < 0) | (each >= len(table))) & kept).any():
             raise IndexError(

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxnets.layers._activation import as_layer
-from jaxnets.layers._attention import MultiHeadAttention, add_residual, check_heads, optional
+from jaxnets.layers._attention import MultiHeadAttention, add_residual, check_heads
 from jaxnets.layers._base import OPTIONAL, Layer
 from jaxnets.layers._checks import check_choice, check_input, check_number, check_sizes
 from jaxnets.layers._composite import Composite, Run, numbered
@@ -68,15 +68,15 @@ class TransformerBlock(Composite):
     causal: bool = False
     quiet: bool = False
     eps: float = 1e-5
-    rms_norm: bool = optional(False)
-    gated: bool = optional(False)
-    bias: bool | tuple[str, ...] = optional(True)
-    kv_heads: int | None = optional(None)
-    head_features: int | None = optional(None)
+    rms_norm: bool = dataclasses.field(default=False, metadata=OPTIONAL)
+    gated: bool = dataclasses.field(default=False, metadata=OPTIONAL)
+    bias: bool | tuple[str, ...] = dataclasses.field(default=True, metadata=OPTIONAL)
+    kv_heads: int | None = dataclasses.field(default=None, metadata=OPTIONAL)
+    head_features: int | None = dataclasses.field(default=None, metadata=OPTIONAL)
     rotary: bool | RotaryPositions = dataclasses.field(default=False, metadata=OPTIONAL)
-    window: int | None = optional(None)
-    qk_norm: bool = optional(False)
-    scale: float | None = optional(None)
+    window: int | None = dataclasses.field(default=None, metadata=OPTIONAL)
+    qk_norm: bool = dataclasses.field(default=False, metadata=OPTIONAL)
+    scale: float | None = dataclasses.field(default=None, metadata=OPTIONAL)
 
     def __post_init__(self) -> None:
         check_heads(self)

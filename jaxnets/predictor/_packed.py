@@ -4,10 +4,8 @@ import contextlib
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-import jax
 import numpy as np
 
-from jaxnets._trees import is_traced
 from jaxnets.layers._base import Layer, Params, State
 from jaxnets.layers._composite import Composite
 from jaxnets.layers._convolution import _Conv
@@ -15,6 +13,7 @@ from jaxnets.layers._dense import Dense
 from jaxnets.layers._int8 import Int8Dense
 from jaxnets.layers._language import LanguageModel
 from jaxnets_kernels import _convolution, _native
+from jaxnets_kernels._arguments import is_traced
 from jaxnets_kernels._packing import pack, using_packed
 
 _FEWEST_WEIGHTS = 1 << 14  # XLA multiplies by fewer sooner than a kernel can be called
@@ -41,7 +40,7 @@ def _pack(layer: Layer, weight: Any, *rows: Any) -> Any:
     if any(row.dtype != np.float32 for row in rows):
         return None
     if isinstance(layer, _Conv):
-        is_known = weight.dtype == np.float32 and not isinstance(weight, jax.core.Tracer)
+        is_known = weight.dtype == np.float32 and not is_traced(weight)
         return _convolution.pack(weight, layer.groups) if is_known else None
     is_large = weight.size >= _FEWEST_WEIGHTS and min(weight.shape) >= 16
     if not is_large or weight.dtype not in (np.float32, np.int8):

@@ -12,12 +12,18 @@ from jaxnets import _hub
 from jaxnets._devices import check_not_forked, check_precision, choose_devices
 from jaxnets._errors import InputError
 from jaxnets._files import PathLike
-from jaxnets._generation import Decoder, Sampling, check_lengths, check_tokens, to_ends
+from jaxnets._generation import (
+    Decoder,
+    Sampling,
+    check_lengths,
+    check_tokens,
+    check_vocabulary,
+    to_ends,
+)
 from jaxnets._surgery import quantize
 from jaxnets.layers._base import Layer, Params, State
-from jaxnets.layers._embedding import Embedding, check_ids
-from jaxnets.layers._paths import first_layer
 from jaxnets.predictor._packed import pack_weights
+from jaxnets.text._batching.bags import doubled_to_hold
 from jaxnets.text._running import Runnable, as_texts
 
 # So that few programs are compiled, a prompt is read in chunks of one size, and the cache's length
@@ -144,8 +150,8 @@ class Generator(Runnable):
         empty = [] if self.start is None else [self.start]
         rows = [each.ids or empty for each in self.tokenizer.encode_batch(as_texts(prompts))]
         check_lengths(self.model, list(map(len, rows)), max_tokens)
-        if rows and isinstance(first := first_layer(self.model), Embedding):
-            check_ids(first, np.concatenate(rows), None, first.vocabulary)
+        if rows:
+            check_vocabulary(self.model, np.concatenate(rows))
         return rows
 
     def _new_text(self, prompt: list[int], new: list[int]) -> str:
@@ -160,11 +166,11 @@ class Generator(Runnable):
             return
         (arrays, advance), count = self._kept(self._prepare), len(prompts)
         time = -(-max(map(len, prompts)) // PROMPT_CHUNK) * PROMPT_CHUNK
-        ids = np.full((_power_of_two(count), time), -1, np.int32)
+        ids = np.full((doubled_to_hold(1, count), time), -1, np.int32)
         ids[count:, -1] = 0
         for row, prompt in zip(ids, prompts, strict=False):
             row[-len(prompt) :] = prompt
-        length = max(SHORTEST_CACHE, _power_of_two(time + max_tokens))
+        length = doubled_to_hold(SHORTEST_CACHE, time + max_tokens)
         carry = _start(Decoder.of(self.model, self.cache), self.params, (len(ids),), length)
         for chunk in np.split(ids, time // PROMPT_CHUNK, 1):
             logits, carry = advance(arrays, carry, np.maximum(chunk, 0), chunk >= 0)
@@ -185,7 +191,6 @@ class Generator(Runnable):
         decoder.check_cache(self.params, self.state)
         packed = pack_weights(self.model, self.params, choose_devices(None, local=True))
         arrays, tree = jax.tree.flatten(jax.device_put((self.params, self.state, packed)))
-
         return arrays, _advance(decoder, self.precision, tree)
 
 
@@ -203,10 +208,6 @@ def _sampling(
     if key is None and any(given is not None for given in (temperature, top_k, top_p, seed)):
         key = jax.random.key(np.random.default_rng().integers(2**31) if seed is None else seed)
     return Sampling.checked(key, temperature, top_k, top_p)
-
-
-def _power_of_two(least: int) -> int:
-    return 1 << (least - 1).bit_length()
 
 
 @functools.lru_cache(16)

@@ -38,6 +38,11 @@ def compiled(*static: str) -> Callable[[Callable[P, T]], Callable[P, T]]:
     return decorate
 
 
+def is_traced(tree: Any) -> bool:
+    """Whether the value of any of its arrays is hidden by a transformation, such as `jit`."""
+    return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree))
+
+
 def to_axes(axis: Axis, x: Array) -> tuple[int, ...]:
     """`axis` as sorted, non-negative axes of `x`."""
     if axis is None:

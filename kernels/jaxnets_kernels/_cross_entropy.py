@@ -2,14 +2,13 @@
 
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike
 
 from jaxnets_kernels import _native, pallas
-from jaxnets_kernels._arguments import compiled, to_float, to_mask, to_number
+from jaxnets_kernels._arguments import compiled, is_traced, to_float, to_mask, to_number
 from jaxnets_kernels._maths import Axes, keep, peak, total, widen
 from jaxnets_kernels._op import Op
 
@@ -47,7 +46,7 @@ def cross_entropy(
 
 def check_labels(labels: Any, mask: Any, classes: int) -> None:
     """Raises for a label that is no class, where the values can be seen."""
-    if any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves((labels, mask))):
+    if is_traced((labels, mask)):
         return
     if not all(getattr(a, "is_fully_addressable", True) for a in (labels, mask)):
         return  # other hosts hold part of them

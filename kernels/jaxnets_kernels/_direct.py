@@ -11,6 +11,7 @@ import jax
 import numpy as np
 
 from jaxnets_kernels import _library, _native
+from jaxnets_kernels._arguments import is_traced
 from jaxnets_kernels._dense_stack import Step, is_stack, lay_out, widths
 from jaxnets_kernels._packing import aligned, pack
 
@@ -61,7 +62,7 @@ class DirectStack:
     def of(cls, steps: Sequence[Step]) -> "DirectStack | None":
         """None where the kernel cannot serve, or would not be the fastest."""
         arrays = jax.tree.leaves(steps)
-        known = arrays and not any(isinstance(a, jax.core.Tracer) for a in arrays)
+        known = arrays and not is_traced(arrays)
         sizes = widths(steps, np.zeros(len(arrays[0]), _FLOAT32)) if known else None
         wanted = _native.is_in_use() and is_stack(steps, _MOST_WEIGHTS)
         return cls(steps, sizes) if sizes and wanted else None

@@ -6,13 +6,11 @@ summed exactly, in 32-bit integers. For 16 bits, what the rounding lost is round
 which takes a second product.
 """
 
-import math
-
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array
 
-from jaxnets_kernels._maths import widen
+from jaxnets_kernels._maths import product, widen
 
 MOST_INPUTS = 1 << 16  # more could overflow the sums
 
@@ -51,11 +49,7 @@ def int8_product(x: Array, weight: Array, scale: Array, input_bits: int) -> Arra
     levels = jnp.rint(jnp.clip(wide * gain, -zero, 255 - zero)) + zero
 
     def multiply(values: Array) -> Array:
-        signed = values.astype(jnp.int8)
-        if math.prod(weight.shape[:-2]) > 1:  # `vmap` has batched the weight
-            return jnp.matmul(signed, weight, preferred_element_type=jnp.int32)
-        matrix, last = weight.reshape(weight.shape[-2:]), (((x.ndim - 1,), (0,)), ((), ()))
-        return lax.dot_general(signed, matrix, last, preferred_element_type=jnp.int32)
+        return product(values.astype(jnp.int8), weight, jnp.int32)
 
     offsets = (zero - 128).astype(jnp.int32) * weight.sum(-2, jnp.int32, keepdims=True)
     sums = (multiply(levels - 128) - offsets).astype(wide.dtype)

@@ -9,6 +9,7 @@ from collections.abc import Hashable
 
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.typing import DTypeLike
 
 Axes = tuple[Hashable, ...]
 
@@ -53,11 +54,14 @@ def shifted(x: Array, mask: Array | None, axes: Axes) -> Array:
     return keep(x - peak(x, axes), mask, -jnp.inf)
 
 
-def product(x: Array, weight: Array) -> Array:
-    """`x @ weight`, of one rank; a single matrix product unless `vmap` has batched the weight."""
+def product(x: Array, weight: Array, dtype: DTypeLike | None = None) -> Array:
+    """`x @ weight`, of one rank; a single matrix product unless `vmap` has batched the weight.
+
+    `dtype` is the one to sum in, where it is not theirs.
+    """
     if math.prod(weight.shape[:-2]) == 1:
-        return jnp.dot(x, weight.reshape(weight.shape[-2:]))
-    return x @ weight
+        return jnp.dot(x, weight.reshape(weight.shape[-2:]), preferred_element_type=dtype)
+    return jnp.matmul(x, weight, preferred_element_type=dtype)
 
 
 def group_shape(x: Array, *weights: Array, core_ndim: int) -> tuple[int, ...]:

@@ -12,6 +12,7 @@ import numpy as np
 from jax import Array
 
 from jaxnets_kernels import _library, _native
+from jaxnets_kernels._arguments import is_traced
 from jaxnets_kernels._backends import Implementation, always
 from jaxnets_kernels._op import Op
 
@@ -40,11 +41,11 @@ def pack(weight: Any, bias: Any = None, scale: Any = None, *, transposed: bool =
     A `transposed` weight is `(outputs, inputs)`, with no bias. Traced arrays are packed when their
     program runs, and others now, on the host.
     """
-    is_traced = any(isinstance(a, jax.core.Tracer) for a in (weight, bias, scale))
-    weight = weight if is_traced else np.asarray(weight)
+    traced = is_traced((weight, bias, scale))
+    weight = weight if traced else np.asarray(weight)
     if transposed and scale is not None:
         weight, transposed = weight.T, False
-    if is_traced:
+    if traced:
         rows, form = jax.tree.flatten([a if a is None else a[None] for a in (bias, scale)])
         return PACK(weight, *rows, axes=(0, 1), form=form, transposed=transposed, backend=None)[0]
     rows = [a if a is None else np.require(a, np.float32, ["C", "A"]) for a in (bias, scale)]

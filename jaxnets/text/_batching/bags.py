@@ -17,7 +17,7 @@ _MOST_ROW_CHUNKS = 1 << 17  # the chunks in a batch times the width of a row
 _ACCELERATOR_FACTOR = 8  # it has no cache to stay in, and each call costs more
 
 
-def _doubled_to_hold(size: int, needed: int) -> int:
+def doubled_to_hold(size: int, needed: int) -> int:
     return size << (max(needed - 1, 0) // size).bit_length()
 
 
@@ -39,7 +39,7 @@ class Corpus:
         """These texts as `count` bags in `capacity` chunks, doubled if need be, and the mask."""
         sizes = self.sizes[rows]
         used = int(sizes.sum())
-        capacity = _doubled_to_hold(capacity, used)
+        capacity = doubled_to_hold(capacity, used)
         ids, owners = np.empty((capacity, CHUNK), np.int32), np.zeros(capacity, np.int32)
         owners[:used], ids[used:] = np.arange(len(rows), dtype=np.int32).repeat(sizes), -1
         sources = (self.starts[rows + 1] - sizes.cumsum()).repeat(sizes) + np.arange(used)

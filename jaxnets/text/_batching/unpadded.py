@@ -20,7 +20,7 @@ from jaxnets.layers._dropout import Dropout
 from jaxnets.layers._embedding import Embedding
 from jaxnets.layers._int8 import Int8Dense, Int8Embedding
 from jaxnets.layers._normalization import LayerNorm, RMSNorm, UnitNorm
-from jaxnets.layers._paths import walk
+from jaxnets.layers._paths import layers_of
 from jaxnets.layers._pooling import FirstStep, GlobalAvgPool1D, GlobalMaxPool1D, SentencePooling
 from jaxnets.layers._positions import LearnedPositions, TokenTypes
 from jaxnets.layers._transformer import TransformerBlock, TransformerEncoder
@@ -42,7 +42,7 @@ _SAFE = {
 
 def suits(model: Layer, devices: Sequence[Any]) -> bool:
     """Only the CPU's attention kernel skips the pairs of tokens that belong to different texts."""
-    kinds = [type(model), *(type(layer) for _, layer in walk(model))]
+    kinds = [type(layer) for layer in layers_of(model).values()]
     is_known = _SAFE.issuperset(kinds) and sum(kind in _POOLS for kind in kinds) == 1
     has_keywords = is_known and {"segments", "positions"} <= model._keywords
     return has_keywords and runs_native_kernels(devices)
