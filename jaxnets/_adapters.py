@@ -8,7 +8,7 @@ import jax
 from jax import Array
 
 from jaxnets._errors import InputError
-from jaxnets._files import PathLike
+from jaxnets._io import PathLike
 from jaxnets._surgery import quantize, replace
 from jaxnets.checkpoint import Checkpoint, load, save
 from jaxnets.layers._base import Layer, Params, State

@@ -12,7 +12,7 @@ import safetensors
 import safetensors.numpy
 
 from jaxnets._errors import DAMAGE, InputError
-from jaxnets._files import write_atomically
+from jaxnets._io.writing import write_atomically
 from jaxnets._trees import is_key
 
 FORMAT_VERSION = 1

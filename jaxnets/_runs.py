@@ -9,7 +9,7 @@ from typing import Any
 
 from jaxnets import checkpoint
 from jaxnets._errors import InputError, notice
-from jaxnets._files import remove_drafts, require_vacant, write_atomically
+from jaxnets._io.writing import remove_drafts, require_vacant, write_atomically
 from jaxnets.training._checkpointing import CHECKPOINT, LOG
 from jaxnets.training._fingerprint import differences
 from jaxnets.training._progress import Record, loss_curve

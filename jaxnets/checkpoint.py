@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from jaxnets import _model_file
-from jaxnets._files import PathLike
+from jaxnets._io import PathLike
 from jaxnets.layers._base import Layer, Params, State
 from jaxnets.layers._checks import check_model
 from jaxnets.layers._registry import describe, from_json

@@ -9,7 +9,8 @@ import threading
 import pytest
 
 import jaxnets as jn
-from jaxnets.datasets import _digits, _download, _topics
+from jaxnets._io import downloads
+from jaxnets.datasets import _digits, _topics
 from tests.experiments.support import write_digits
 from tests.support import CLASSES, SAMPLE, write_set
 
@@ -58,8 +59,8 @@ def cache(tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
     monkeypatch.delenv("JAXNETS_DATA", raising=False)
     monkeypatch.setattr(_topics, "_AG_NEWS_SOURCES", ())
-    assert _download.cache_folder().is_relative_to(tmp_path)
-    return _download.cache_folder() / "ag_news"
+    assert downloads.cache_folder().is_relative_to(tmp_path)
+    return downloads.cache_folder() / "ag_news"
 
 
 @pytest.fixture
@@ -139,7 +140,7 @@ def test_the_mirror_stands_in_for_both_files(offer, cache):
 )
 def test_a_failed_download_leaves_nothing(manner, reason, offer, cache, capsys, monkeypatch):
     if manner == "stalled":
-        monkeypatch.setattr(_download, "STALL_SECONDS", 1.0)
+        monkeypatch.setattr(downloads, "STALL_SECONDS", 1.0)
     offer(manner)
     assert jn.datasets.ag_news().name == "sample"
     assert f"/{manner}/test.csv: {reason}" in capsys.readouterr().err
@@ -147,7 +148,7 @@ def test_a_failed_download_leaves_nothing(manner, reason, offer, cache, capsys, 
 
 
 def test_a_server_that_never_answers(offer, cache, capsys, monkeypatch):
-    monkeypatch.setattr(_download, "ANSWER_SECONDS", 0.1)
+    monkeypatch.setattr(downloads, "ANSWER_SECONDS", 0.1)
     with socket.create_server(("127.0.0.1", 0)) as silent:
         offer("good", port=silent.getsockname()[1])
         assert jn.datasets.ag_news().name == "sample"

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from jaxnets._files import new_folder, replacing, write_atomically
+from jaxnets._io.writing import new_folder, replacing, write_atomically
 
 pytestmark = pytest.mark.usefixtures("bare_machine")
 

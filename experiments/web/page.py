@@ -13,7 +13,7 @@ import numpy as np
 import jaxnets as jn
 from experiments.web import runtime
 from jaxnets._errors import InputError, printable
-from jaxnets._files import new_folder, require_vacant
+from jaxnets._io.writing import new_folder, require_vacant
 from jaxnets._runs import MODEL
 from jaxnets.training import distributed
 from jaxnets.training._checkpointing import CHECKPOINT

@@ -10,8 +10,8 @@ from pathlib import Path
 from typing import Any
 
 from jaxnets._errors import InputError
-from jaxnets._files import PathLike
 from jaxnets._hub.content import one_line
+from jaxnets._io import PathLike
 
 ANSWER_SECONDS = 5.0
 _COMMIT = re.compile("[0-9a-f]{40}")

@@ -12,7 +12,7 @@ import numpy as np
 from numpy.lib import format as npy
 
 from jaxnets._errors import InputError
-from jaxnets._files import replacing
+from jaxnets._io.writing import replacing
 
 
 @contextlib.contextmanager

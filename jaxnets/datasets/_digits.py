@@ -5,9 +5,9 @@ from pathlib import Path
 import numpy as np
 
 from jaxnets._errors import InputError
-from jaxnets._files import PathLike
+from jaxnets._io import PathLike
+from jaxnets._io.downloads import Unavailable
 from jaxnets.datasets._dataset import Dataset, Images
-from jaxnets.datasets._download import Unavailable
 from jaxnets.datasets._idx import read_idx
 from jaxnets.datasets._locating import locate, present
 

@@ -4,8 +4,8 @@ import os
 from pathlib import Path
 
 from jaxnets._errors import InputError, notice
-from jaxnets._files import PathLike
-from jaxnets.datasets._download import cache_folder, fetch
+from jaxnets._io import PathLike
+from jaxnets._io.downloads import cache_folder, fetch
 
 # A set's files, by the names they are downloaded under, and where each may be in a folder.
 Files = dict[str, list[str]]

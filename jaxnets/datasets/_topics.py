@@ -3,9 +3,9 @@
 from pathlib import Path
 
 from jaxnets._errors import InputError, notice
-from jaxnets._files import PathLike
+from jaxnets._io import PathLike
+from jaxnets._io.downloads import Unavailable
 from jaxnets.datasets._dataset import Dataset, Texts
-from jaxnets.datasets._download import Unavailable
 from jaxnets.datasets._locating import locate
 
 _CSV_FILES = {name: [name] for name in ("train.csv", "test.csv")}

@@ -12,7 +12,8 @@ import numpy as np
 from jaxnets import _runs
 from jaxnets._devices import check_not_forked, check_precision
 from jaxnets._errors import InputError
-from jaxnets._files import PathLike, new_folder
+from jaxnets._io import PathLike
+from jaxnets._io.writing import new_folder
 from jaxnets._surgery import quantize
 from jaxnets.checkpoint import Checkpoint
 from jaxnets.text import _saving

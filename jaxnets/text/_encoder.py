@@ -10,7 +10,7 @@ import numpy as np
 from jaxnets import _hub
 from jaxnets._devices import check_not_forked, check_precision
 from jaxnets._errors import InputError
-from jaxnets._files import PathLike
+from jaxnets._io import PathLike
 from jaxnets._surgery import quantize
 from jaxnets.layers._base import Layer, Params, State
 from jaxnets.text._running import Runnable, Runner, as_texts

@@ -11,7 +11,6 @@ import numpy as np
 from jaxnets import _hub
 from jaxnets._devices import check_not_forked, check_precision, choose_devices
 from jaxnets._errors import InputError
-from jaxnets._files import PathLike
 from jaxnets._generation import (
     Decoder,
     Sampling,
@@ -20,6 +19,7 @@ from jaxnets._generation import (
     check_vocabulary,
     to_ends,
 )
+from jaxnets._io import PathLike
 from jaxnets._surgery import quantize
 from jaxnets.layers._base import Layer, Params, State
 from jaxnets.predictor._packed import pack_weights

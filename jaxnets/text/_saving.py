@@ -10,7 +10,8 @@ import numpy as np
 
 from jaxnets import _hub, _runs, checkpoint
 from jaxnets._errors import DAMAGE, InputError
-from jaxnets._files import PathLike, write_atomically
+from jaxnets._io import PathLike
+from jaxnets._io.writing import write_atomically
 from jaxnets._runs import DESCRIPTION, MODEL
 from jaxnets.layers._base import Layer, Params, State
 from jaxnets.layers._hybrid import EncoderWithBag

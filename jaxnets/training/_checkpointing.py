@@ -17,7 +17,8 @@ import jax
 import numpy as np
 
 from jaxnets._errors import InputError, notice
-from jaxnets._files import PathLike, remove_drafts
+from jaxnets._io import PathLike
+from jaxnets._io.writing import remove_drafts
 from jaxnets._model_file import check_format, reading, write
 from jaxnets._trees import name_of
 from jaxnets.layers._registry import describe

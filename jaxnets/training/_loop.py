@@ -10,7 +10,7 @@ import numpy as np
 from jax import Array
 
 from jaxnets._errors import InputError
-from jaxnets._files import PathLike
+from jaxnets._io import PathLike
 from jaxnets._surgery import astype
 from jaxnets._trees import has_float64, is_key, name_of, to_host
 from jaxnets.layers._base import Layer, Params, State

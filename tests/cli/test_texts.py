@@ -117,7 +117,7 @@ def test_a_steady_pipe_is_answered_before_it_ends(monkeypatch):
         in_time.append(answered.is_set())
         os.close(theirs)
 
-    monkeypatch.setattr("jaxnets.text._reading.source.PAUSE_SECONDS", 0.5)
+    monkeypatch.setattr("jaxnets._io.source.PAUSE_SECONDS", 0.5)
     threading.Thread(target=write).start()
     with os.fdopen(ours) as pipe:
         monkeypatch.setattr(sys, "stdin", pipe)

@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from jaxnets._errors import InputError
-from jaxnets._files import PathLike
+from jaxnets._io import PathLike
 from jaxnets.checkpoint import Checkpoint
 from jaxnets.interop._fortran.fields import open_text
 from jaxnets.interop._fortran.netcdf import read_netcdf

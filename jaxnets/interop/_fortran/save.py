@@ -8,7 +8,8 @@ from typing import Any, NoReturn
 import numpy as np
 
 from jaxnets._errors import InputError
-from jaxnets._files import PathLike, write_atomically
+from jaxnets._io import PathLike
+from jaxnets._io.writing import write_atomically
 from jaxnets._trees import has_float64
 from jaxnets.interop._fortran.network import FKB, FKB_EPS
 from jaxnets.layers._activation import Activation

@@ -9,7 +9,8 @@ from typing import Any
 import jax
 
 from jaxnets._errors import InputError, MissingExtra
-from jaxnets._files import PathLike, write_atomically
+from jaxnets._io import PathLike
+from jaxnets._io.writing import write_atomically
 from jaxnets._trees import has_float64
 from jaxnets.interop._onnx.sizes import bounds
 from jaxnets.interop._onnx.spec import prepare

@@ -8,7 +8,7 @@ import numpy as np
 
 from jaxnets import _hub
 from jaxnets._errors import InputError, notice
-from jaxnets._files import PathLike
+from jaxnets._io import PathLike
 from jaxnets.checkpoint import Checkpoint
 from jaxnets.interop._pretrained.bert import BERT
 from jaxnets.interop._pretrained.config import Config, Part, read_config

@@ -7,7 +7,7 @@ from typing import Any
 
 from jaxnets._encodings import evident_encoding
 from jaxnets._errors import InputError, notice
-from jaxnets.text._reading.source import Source
+from jaxnets._io.source import Source
 
 _EXPORT = "save it as CSV (UTF-8)"
 _FOREIGN = (

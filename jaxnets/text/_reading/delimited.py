@@ -9,9 +9,9 @@ from collections.abc import Collection, Iterable, Iterator
 from typing import Any, TextIO
 
 from jaxnets._errors import InputError, notice
+from jaxnets._io.source import MOST_RECORD_BYTES, RecordTooLong, Source, too_long
 from jaxnets.text._reading.header import take_header
 from jaxnets.text._reading.options import Reading
-from jaxnets.text._reading.source import MOST_RECORD_BYTES, RecordTooLong, Source, too_long
 from jaxnets.text._reading.splitting import ONE_COLUMN
 from jaxnets.text._reading.table import Row, Table, peek
 

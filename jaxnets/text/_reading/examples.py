@@ -11,7 +11,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from jaxnets._errors import InputError, notice
-from jaxnets._files import PathLike
+from jaxnets._io import PathLike
 from jaxnets.text._labels import find_separator, split, tidy, warn_of_lists, warn_of_lookalikes
 from jaxnets.text._reading.columns import Columns, as_flag, choose, index
 from jaxnets.text._reading.formats import open_table

@@ -6,13 +6,13 @@ from collections.abc import Iterator
 from typing import TextIO
 
 from jaxnets._errors import InputError
-from jaxnets._files import PathLike
+from jaxnets._io import PathLike
+from jaxnets._io.source import Source, open_source
 from jaxnets.text._reading import delimited, jsons, names, parquet
 from jaxnets.text._reading.columns import Columns
 from jaxnets.text._reading.decoding import open_text
 from jaxnets.text._reading.header import take_header
 from jaxnets.text._reading.options import Reading
-from jaxnets.text._reading.source import Source, open_source
 from jaxnets.text._reading.splitting import best_split
 from jaxnets.text._reading.table import Row, Table, numbered, peek, to_cell
 

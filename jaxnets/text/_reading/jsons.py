@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from typing import Any, TextIO
 
 from jaxnets._errors import InputError
-from jaxnets.text._reading.source import RecordTooLong, Source, too_long
+from jaxnets._io.source import RecordTooLong, Source, too_long
 from jaxnets.text._reading.table import Table, from_records, numbered
 
 START = re.compile(r'\s*(\{\s*"|\[\s*(\{\s*"|\[\s*["\d]|"[^\n]*"\s*(,|\]\s*$)))', re.MULTILINE)

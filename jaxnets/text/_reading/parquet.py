@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from jaxnets._errors import InputError, MissingExtra
-from jaxnets.text._reading.source import MOST_RECORD_BYTES, Source, check_expansion, too_long
+from jaxnets._io.source import MOST_RECORD_BYTES, Source, check_expansion, too_long
 from jaxnets.text._reading.table import Table, from_records
 
 MAGIC = b"PAR1\x15"

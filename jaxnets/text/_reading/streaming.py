@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 from jaxnets._errors import InputError, notice
-from jaxnets._files import PathLike
+from jaxnets._io import PathLike
 from jaxnets.text._reading.columns import Columns, choose
 from jaxnets.text._reading.examples import Tally, text_getter
 from jaxnets.text._reading.formats import open_table

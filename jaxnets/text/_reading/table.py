@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from jaxnets._errors import InputError
-from jaxnets.text._reading.source import RecordTooLong, Source, too_long
+from jaxnets._io.source import RecordTooLong, Source, too_long
 
 SAMPLE_ROWS, SAMPLE_BYTES = 5000, 8 << 20  # in which the header and the columns are found
 

@@ -11,7 +11,7 @@ import pytest
 from pyarrow import parquet
 
 import jaxnets as jn
-from jaxnets.text._reading import source
+from jaxnets._io import source
 from tests.text.reading.support import as_csv, many
 
 GOOD = as_csv(many(4))

@@ -11,8 +11,6 @@ from typing import BinaryIO
 
 from jaxnets._errors import InputError
 
-PathLike = str | os.PathLike[str]
-
 
 def _beside(path: Path) -> Path:
     return path.with_name(f".{path.name[:100]}.{secrets.token_hex(4)}.partial")

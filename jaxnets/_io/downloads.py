@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from pathlib import Path, PurePosixPath
 
 from jaxnets._errors import notice
-from jaxnets._files import write_atomically
+from jaxnets._io.writing import write_atomically
 
 ANSWER_SECONDS = 3.0
 STALL_SECONDS = 10.0

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from jaxnets._errors import InputError
-from jaxnets._files import PathLike
+from jaxnets._io import PathLike
 
 HEAD_BYTES = 1 << 20  # in which the format is recognised
 MOST_RECORD_BYTES = 32 << 20
