@@ -1,11 +1,14 @@
 """Checks and converts what is handed to a batched function: pytrees of arrays with rows."""
 
+import functools
 import numbers
 from collections.abc import Iterable, Sequence
 from typing import Any
 
 import jax
 import numpy as np
+
+from jaxnets._errors import InputError, notice
 
 
 def is_table(node: Any) -> bool:
@@ -38,6 +41,51 @@ def to_array(leaf: Any) -> Any:
 
 def to_arrays(tree: Any) -> Any:
     return jax.tree.map(to_array, tree, is_leaf=is_table)
+
+
+@functools.lru_cache(64)  # so that a loop of calls gives a notice once
+def column_order(
+    subject: str, given: tuple[str, ...], wanted: tuple[str, ...], width: int | None
+) -> list[int] | None:
+    """Where a model's inputs stand among a table's columns; None to take all, as they come.
+
+    Args:
+        subject: What messages call the table.
+        given: Its columns' names.
+        wanted: The model's `input_names`, if it has any.
+        width: The number of its inputs, if that is known.
+    """
+    have, want = ([name.strip().casefold() for name in names] for names in (given, wanted))
+    if want and all(have.count(name) == 1 for name in want):
+        return None if have == want else [have.index(name) for name in want]
+    # pandas saves a frame's index under no name, and reads that column back under this one.
+    has_index = len(have) > 1 and have[0] in ("", "unnamed: 0") and all(have[1:])
+    have = have[has_index:]
+    if has_index and width not in (None, len(have)):
+        raise InputError(
+            f"{subject}: expected {width} columns beside the unnamed index, got {len(have)}; "
+            "if the first column is an input, give it a name"
+        )
+    if any(name in want and want[i : i + 1] != [name] for i, name in enumerate(have)):
+        raise InputError(
+            f"{subject}: expected the columns {', '.join(wanted):.300}, "
+            f"got {', '.join(given):.300}; give each of the model's names to one column"
+        )
+    if has_index:
+        notice(f"{subject}: the unnamed first column is taken for an index, and left out.")
+    if want and have != want:
+        notice(f"{subject}: the columns are taken in order, as {', '.join(wanted):.300}.")
+    return list(range(1, len(given))) if has_index else None
+
+
+def select_columns(x: Any, wanted: tuple[str, ...], width: int | None) -> Any:
+    """A data frame's columns in the order of a model's inputs. Anything else stays as it is."""
+    if not (hasattr(x, "columns") and hasattr(x, "__array__")):
+        return x
+    given = tuple(map(str, getattr(x, "column_names", x.columns)))
+    if (order := column_order("the data frame", given, wanted, width)) is None:
+        return x
+    return x.iloc[:, order] if hasattr(x, "iloc") else x.select([given[i] for i in order])
 
 
 def jax_dtype(array: Any) -> Any:

@@ -11,7 +11,7 @@ import numpy as np
 from jax import Array
 
 from jaxnets._errors import InputError
-from jaxnets.checkpoint import Checkpoint
+from jaxnets.checkpoint import Checkpoint, input_metadata
 from jaxnets.layers._base import Layer, Params, State
 from jaxnets.layers._checks import check_model, unpack
 from jaxnets.layers._composite import Composite
@@ -79,7 +79,8 @@ def replace(
             state = {k: v for k, v in {**state, name: new.state}.items() if k != name or new.state}
         return Checkpoint(layer, params, state)
 
-    return visit(Checkpoint(model, params, state or {}), "")
+    changed = visit(Checkpoint(model, params, state or {}), "")
+    return dataclasses.replace(changed, metadata=input_metadata(model))
 
 
 def _checked(result: Any) -> Checkpoint:

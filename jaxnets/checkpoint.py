@@ -1,5 +1,6 @@
 """A model, its parameters and its state in one safetensors file. See docs/formats.md."""
 
+import copy
 import dataclasses
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -22,7 +23,8 @@ class Checkpoint:
         model: A layer.
         params: A nested dict of arrays, shaped as by `model.init`.
         state: Likewise, as by `model.init_state`; `{}` for none.
-        metadata: A dict of what JSON can hold.
+        metadata: A dict of what JSON can hold. With `input_names`, a `Predictor` of this model
+            matches a data frame's columns by name.
     """
 
     model: Layer
@@ -30,9 +32,21 @@ class Checkpoint:
     state: State = dataclasses.field(default_factory=dict, repr=False)
     metadata: dict[str, Any] = dataclasses.field(default_factory=dict)
 
+    def __post_init__(self) -> None:
+        # `Predictor(*checkpoint)` is given no metadata, so the names travel with the model.
+        names = self.metadata.get("input_names") if isinstance(self.metadata, Mapping) else None
+        if isinstance(names, list | tuple) and isinstance(self.model, Layer):
+            object.__setattr__(self, "model", copy.copy(self.model))
+            object.__setattr__(self.model, "_input_names", tuple(map(str, names)))
+
     def __iter__(self) -> Iterator[Any]:
         """The three: `model`, `params` and `state`."""
         return iter((self.model, self.params, self.state))
+
+
+def input_metadata(model: Layer) -> dict[str, Any]:
+    """What a file or a changed copy of `model` has to keep of the metadata that it came with."""
+    return {"input_names": list(model._input_names)} if model._input_names else {}
 
 
 def save(
@@ -54,7 +68,9 @@ def save(
     """
     check_model(model)
     trees = {"params": params, "state": state or {}}
-    _model_file.write(Path(path), describe(model), trees, metadata=dict(metadata or {}))
+    _model_file.write(
+        Path(path), describe(model), trees, metadata=input_metadata(model) | dict(metadata or {})
+    )
 
 
 def load(path: PathLike) -> Checkpoint:

@@ -46,7 +46,7 @@ def test_the_product_imports_its_dependencies_and_no_others():
         "jaxnets/**/*.py", "kernels/**/*.py", "experiments/*.py", "experiments/web/*.py"
     )
     # IPython is imported only where it is already running.
-    assert used - declared("fortran", "onnx", "parquet") == {"IPython"}
+    assert used - declared("fortran", "onnx", "parquet", "xlsx") == {"IPython"}
     # These are declared for JAX's sake.
     assert declared() - used == {"absl", "jaxlib", "ml_dtypes"}
 

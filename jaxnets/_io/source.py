@@ -8,11 +8,11 @@ import select
 import sys
 import time
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from jaxnets._errors import InputError
+from jaxnets._errors import InputError, notice
 from jaxnets._io import PathLike
 
 HEAD_BYTES = 1 << 20  # in which the format is recognised
@@ -31,13 +31,6 @@ def check_expansion(name: str, packed: int, unpacked: int) -> None:
         )
 
 
-def too_long(place: str) -> InputError:
-    return InputError(
-        f"{place}: a record is over the limit of {MOST_RECORD_BYTES >> 20} MB; "
-        "close its quote if that is open, or else shorten it"
-    )
-
-
 def _has_data(file: Any, seconds: float) -> bool:
     try:
         return bool(select.select([file], [], [], seconds)[0])
@@ -46,31 +39,30 @@ def _has_data(file: Any, seconds: float) -> bool:
 
 
 def _lacks_rows(head: bytearray) -> bool:
-    """Whether the first rows are so long that it may show no separator. JSON needs none."""
+    """Whether the first rows are so long that it may show no delimiter, where it needs one."""
+    if head.startswith((b"[", b"\x93NUMPY", b"\x89HDF", b"PAR1")):
+        return False
     unquoted = b"".join(head.split(b'"')[::2])
-    return head[:1] != b"[" and unquoted.count(b"\n") + unquoted.count(b"\r") < 4
-
-
-class RecordTooLong(Exception):
-    """The parser knows which one."""
+    return unquoted.count(b"\n") + unquoted.count(b"\r") < 4
 
 
 class Source(io.RawIOBase):
     """A stream whose start can be examined first, even if it is a pipe.
 
     Attributes:
+        path: Of a plain file, which a library may open for itself; otherwise None.
+        part: The sheet or key that the user asked for, as in `FILE::PART`.
         head: The first bytes.
         ended: Whether those are all.
         paused: Whether the writer had no more for now.
         consumed: The bytes handed out.
-        pending: Those since the parser last set this to 0, which it does after each record.
         before_waiting: Called when the next read will wait for the writer.
     """
 
-    def __init__(self, name: str, file: Any) -> None:
-        self.name, self._file = name, file
+    def __init__(self, name: str, file: Any, path: Path | None = None, part: str = "") -> None:
+        self.name, self._file, self.path, self.part = name, file, path, part
         self.ended = self.paused = False
-        self.consumed = self.pending = 0
+        self.consumed, self._record = 0, (0, "", -1)  # its number, its unit and its start
         self.before_waiting: Callable[[], None] = lambda: None
         head, size, deadline = bytearray(), HEAD_BYTES, 0.0
         while len(head) < size and not (self.ended or self.paused):
@@ -88,8 +80,12 @@ class Source(io.RawIOBase):
         return True
 
     def readinto(self, buffer: Any) -> int:
-        if self.pending > MOST_RECORD_BYTES:
-            raise RecordTooLong
+        number, unit, start = self._record
+        if number and self.consumed - start > MOST_RECORD_BYTES:
+            raise InputError(
+                f"{self.name}, {unit} {number}: a record is over the limit of "
+                f"{MOST_RECORD_BYTES >> 20} MB; close its quote if that is open, or else shorten it"
+            )
         data = self._replay.read(size := min(len(buffer), _MOST_READ_BYTES))
         if not (data or self.ended):
             if not _has_data(self._file, 0):
@@ -97,8 +93,31 @@ class Source(io.RawIOBase):
             data = self._file.read1(size)
         buffer[: len(data)] = data
         self.consumed += len(data)
-        self.pending += len(data)
         return len(data)
+
+    def begin_record(self, number: int, unit: str = "line") -> None:
+        """Limits what may be read before the next call."""
+        self._record = number, unit, self.consumed
+
+    def numbered(self, lines: Iterable[str]) -> Iterator[tuple[int, str]]:
+        """Its lines, where each is a record."""
+        self.begin_record(1)
+        for number, line in enumerate(lines, 1):
+            self.begin_record(number + 1)
+            yield number, line
+
+
+def choose_part(name: str, parts: Sequence[str], asked: str, usual: str) -> str:
+    """Of a file's sheets or lists: the one asked for, or else the usual or the only one."""
+    found = [part for part in parts if part.casefold() == (asked or usual).casefold()]
+    listing = ", ".join(map(repr, parts))[:300]
+    if not found and (asked or len(parts) != 1):
+        fault = f"no part {asked!r}" if asked else "several parts"
+        raise InputError(f"{name} has {fault}; choose one of {listing}, as in {name}::PART")
+    if not asked:
+        others = f" Name one of {listing} as in {name}::PART." * (len(parts) > 1)
+        notice(f"{name}: reading {(found or parts)[0]!r}.{others}")
+    return (found or parts)[0]
 
 
 class _Unzipped:
@@ -111,10 +130,10 @@ class _Unzipped:
     def read1(self, size: int) -> bytes:
         if data := self._ahead.read(size):
             return data
-        name, self._packed.pending = self._packed.name, 0
+        name = self._packed.name
         try:
             data = self._file.read(HARMLESS_BYTES + 1)
-        except (EOFError, gzip.BadGzipFile, zlib.error, RecordTooLong):
+        except (EOFError, gzip.BadGzipFile, zlib.error):
             raise InputError(f"{name} is a damaged or cut-off gzip file; copy it again") from None
         self._total += len(data)
         check_expansion(name, self._packed.consumed, self._total)
@@ -122,16 +141,21 @@ class _Unzipped:
         return self._ahead.read(size)
 
 
+def split_part(path: PathLike) -> tuple[str, str]:
+    """`FILE::PART` as its two halves, unless a file has that very name."""
+    name, _, part = (whole := os.fspath(path)).rpartition("::")
+    return (name, part) if name and not Path(whole).exists() else (whole, "")
+
+
 @contextlib.contextmanager
 def open_source(path: PathLike) -> Iterator[Source]:
     """`"-"` is standard input."""
-    name = os.fspath(path)
+    name, part = split_part(path)
     with contextlib.ExitStack() as stack:
         if name == "-":
-            source = Source("standard input", sys.stdin.buffer)
-        elif (found := Path(name).expanduser()).is_dir():
-            raise InputError(f"{name} is a folder; give a file with a row for each text")
+            source = Source("standard input", sys.stdin.buffer, None, part)
         else:
-            source = Source(name, stack.enter_context(found.open("rb")))
+            file = stack.enter_context((found := Path(name).expanduser()).open("rb"))
+            source = Source(name, file, found if found.is_file() else None, part)
         zipped = source.head.startswith(b"\x1f\x8b")
-        yield Source(source.name, _Unzipped(source)) if zipped else source
+        yield Source(source.name, _Unzipped(source), None, part) if zipped else source

@@ -12,17 +12,19 @@ import numpy as np
 from numpy.lib import format as npy
 
 from jaxnets._errors import InputError
+from jaxnets._io.source import Source
 from jaxnets._io.writing import replacing
 
 
 @contextlib.contextmanager
-def mapped_npy(name: str, file: io.BufferedReader, path: Path | None) -> Iterator[np.ndarray]:
-    """The array, memory-mapped. `path` is None for a stream, which goes to a temporary file."""
+def mapped_npy(source: Source) -> Iterator[np.ndarray]:
+    """The array, memory-mapped. A stream goes to a temporary file first."""
+    name, path = source.name, source.path
     with contextlib.ExitStack() as stack:
         if path is None:
             folder = stack.enter_context(tempfile.TemporaryDirectory(ignore_cleanup_errors=True))
             with (path := Path(folder, "rows.npy")).open("wb") as copy:
-                shutil.copyfileobj(file, copy)
+                shutil.copyfileobj(source, copy)
         try:
             array = npy.open_memmap(path, "r")  # it never unpickles
         except (ValueError, OverflowError, SyntaxError, TypeError, tokenize.TokenError) as error:

@@ -11,25 +11,30 @@ from jaxnets.cli._training import add_training_options
 _MODEL = "a run folder, a .safetensors file from jn.save, or a Fortran model file"
 _CLASSIFIER = "a Hugging Face classifier: its folder, or hf:OWNER/NAME"
 _INT8 = "round the weights to 8 bits: about twice as fast on a CPU, and a little less exact"
-_FILE = "texts and labels: CSV, TSV, JSON Lines, a JSON array, fastText or Parquet; may be gzipped"
+_FILE = (
+    "texts and labels: CSV, TSV, JSON, .xlsx, Parquet, fastText, or a folder for each class; "
+    "FILE::PART names a sheet or a key"
+)
 
 
 def _add_file_options(parser: Parser, labelled: bool) -> None:
     about = "These are found from the file unless given. A COLUMN is a name, or a number from 1."
     add = parser.add_argument_group("reading a file of texts", about).add_argument
     parser.set_defaults(text=[], label=None, label_columns=(), label_separator=None, lines=False)
+    parser.set_defaults(label_file=None)
     add("--text", action="append", metavar="COLUMN", help="holds the text; repeat to join several")
     if labelled:
         add("--label", metavar="COLUMN", help="holds the label")
         about = "hold 0 or 1, one column for each label"
         add("--label-columns", type=lambda given: given.split(","), metavar="A,B", help=about)
         add("--label-separator", metavar="TEXT", help="stands between a text's labels in a cell")
+        add("--label-file", metavar="FILE", help="has the labels, where FILE has a text a line")
         about = "count a test label that training never saw as a mistake, rather than stop"
         parser.add_argument("--allow-new-labels", action="store_true", help=about)
     else:
         add("--lines", action="store_true", help="each line is a text, whatever it looks like")
     add("--header", type=int, metavar="LINE", help="the line that names the columns; 0 for none")
-    add("--encoding", metavar="NAME", help="such as cp1251, if not UTF-8, UTF-16 or Windows-1252")
+    add("--encoding", metavar="NAME", help="such as cp1250, if the one found is wrong")
 
 
 def _add_speed_options(parser: Parser) -> None:
@@ -42,6 +47,7 @@ def _train(parser: Parser) -> None:
     add = parser.add_argument
     add("file", metavar="FILE", help=_FILE)
     add("--test", metavar="FILE", help="a file to score on (default: hold out part of FILE)")
+    add("--test-label-file", metavar="FILE", help="as --label-file, for --test")
     add("--weight", metavar="COLUMN", help="holds how much each row counts in training")
     add = parser.add_mutually_exclusive_group().add_argument
     about = "a text may have several labels (default: where the file evidently has them)"

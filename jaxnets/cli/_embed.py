@@ -6,6 +6,7 @@ from pathlib import Path
 import numpy as np
 
 from jaxnets._errors import notice
+from jaxnets._io.source import split_part
 from jaxnets.cli._arrays import output_path, writing_npy
 from jaxnets.cli._reading import reading
 from jaxnets.text._encoder import TEXTS_AT_ONCE, Encoder, counter
@@ -17,7 +18,9 @@ from jaxnets.training._progress import show_progress
 def embed(options: argparse.Namespace) -> None:
     output = output_path(options.output, options.input)
     if options.input != "-":
-        Path(options.input).stat()  # a missing file is named before the model is fetched
+        Path(
+            split_part(options.input)[0]
+        ).stat()  # a missing file is named before the model is fetched
     settings = {
         name: vars(options)[name] for name in ("int8", "revision", "max_length", "precision")
     }

@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from jaxnets._errors import InputError, notice, printable
+from jaxnets._io.source import split_part
 from jaxnets.cli._reading import columns_of_run, describe_columns, reading
 from jaxnets.cli._results import Outcome, finish, trained_on
 from jaxnets.cli._scores import headline
@@ -88,12 +89,14 @@ def _read_training(options: argparse.Namespace, multi_label: bool | None) -> Exa
 
 
 def _run_name(file: str) -> str:
-    stem = Path(re.sub(r"(?i)\.gz$", "", file)).stem
+    stem = Path(re.sub(r"(?i)\.gz$", "", split_part(file)[0])).stem
     return re.sub(r"[^\w.-]+", "_", stem).strip("._-")[:100] or "run"
 
 
 @remembering_embeddings()
 def train(options: argparse.Namespace) -> None:
+    if options.test_label_file and options.test is None:
+        raise InputError("--test-label-file needs the test texts too; give them with --test")
     settings = fit_options(options, _run_name(options.file))
     # The first release knew neither of repeats nor of several labels.
     is_old = options.resume and has_first_defaults(settings["folder"])
@@ -108,7 +111,9 @@ def train(options: argparse.Namespace) -> None:
         test = Texts(_part(data.texts, held), _part(data.labels, held))
         title, origin = "Held-out", f"a stratified split of {data.name}"
     else:
-        other = read_examples(options.test, reading(options, data.multi_label), data.columns)
+        how = reading(options, data.multi_label)
+        how = dataclasses.replace(how, label_file=options.test_label_file)
+        other = read_examples(options.test, how, data.columns)
         held, test = np.zeros(rows, bool), _as_test(other, classes, options.allow_new_labels)
         title, origin = "Test", other.name
         counts["shared_examples"] = _count_shared(data.texts, test.texts)

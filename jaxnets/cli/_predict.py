@@ -13,8 +13,8 @@ def predict(options: argparse.Namespace) -> None:
     path = Path(options.run) if options.run.startswith(ON_THE_HUB) else existing(options.run)
     if options.input is not None and options.texts:
         raise InputError(f"give TEXT or --input, not both; got {options.texts[0][:40]!r}")
-    of_texts = options.text or options.lines or options.encoding or options.header is not None
-    if of_texts and (options.input is None or path.is_file()):
+    of_texts = options.text or options.lines or options.header is not None
+    if (of_texts and path.is_file()) or ((of_texts or options.encoding) and options.input is None):
         raise InputError("the options for reading a file need a run folder and --input FILE")
     if path.is_file():
         if options.top is not None or options.threshold is not None:

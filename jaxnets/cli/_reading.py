@@ -1,6 +1,7 @@
 """What a command line and a run folder say of how to read a file of texts."""
 
 import argparse
+import dataclasses
 import json
 from pathlib import Path
 from typing import Any
@@ -14,7 +15,8 @@ def reading(options: argparse.Namespace, multi_label: bool | None = False) -> Re
     if (flags := options.label_columns) and (options.label is not None or len(flags) < 2):
         raise InputError("--label-columns takes two or more, in place of --label")
     columns = Columns(options.text, options.label, None, flags, options.label_separator)
-    return Reading(columns, options.encoding, options.header, options.lines, multi_label)
+    how = Reading(columns, options.encoding, options.header, options.lines, multi_label)
+    return dataclasses.replace(how, label_file=options.label_file)
 
 
 def describe_columns(columns: Columns) -> dict[str, Any]:

@@ -4,26 +4,26 @@ import argparse
 import contextlib
 import dataclasses
 import functools
-import io
 import math
 import re
 import sys
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import cast
 
 import jax
 import numpy as np
 
 from jaxnets import checkpoint
 from jaxnets._errors import InputError
+from jaxnets._io import binary
+from jaxnets._io.decoding import open_text
+from jaxnets._io.source import open_source
 from jaxnets._surgery import quantize
 from jaxnets._trees import has_float64
 from jaxnets.cli._arrays import mapped_npy, output_path, writing_npy
 from jaxnets.cli._models import input_width, load_model
 from jaxnets.cli._tables import read_table
 from jaxnets.interop._floats import to_dtype
-from jaxnets.interop._fortran.fields import open_text
 from jaxnets.predictor import Predictor
 
 _VALUES = 2**20  # in a block's input or output
@@ -41,24 +41,23 @@ def _npy_block(name: str, array: np.ndarray, width: int | None) -> Block:
     return rows, lambda row: f"{name}, row {row + 1}"
 
 
-def _read(source: str, saved: checkpoint.Checkpoint) -> Iterator[Block]:
+def _read(options: argparse.Namespace, saved: checkpoint.Checkpoint) -> Iterator[Block]:
     """At least one block, which may have no rows."""
-    path, width = Path(source), input_width(saved.model)
-    with contextlib.ExitStack() as stack:
-        if source == "-":
-            name, file = "standard input", cast(io.BufferedReader, sys.stdin.buffer)
+    width = input_width(saved.model)
+    with open_source(options.input) as source, contextlib.ExitStack() as stack:
+        if source.head.startswith(b"\x93NUMPY"):
+            yield _npy_block(source.name, stack.enter_context(mapped_npy(source)), width)
+            return
+        if binary.WORKBOOK.match(source.head):
+            lines: Iterator[tuple[int, str]] = (
+                (number, "\t".join("" if cell is None else str(cell) for cell in row) + "\t")
+                for number, row in binary.sheet_rows(source)
+            )
         else:
-            name, file = source, stack.enter_context(path.open("rb"))
-        start = file.peek(8)
-        if start.startswith(b"\x93NUMPY"):
-            with mapped_npy(name, file, path if source != "-" and path.is_file() else None) as rows:
-                yield _npy_block(name, rows, width)
-        elif re.match(rb"PK\x03|\x1f\x8b|\x80[\x02-\x05]|\x89HDF|\xd0\xcf|CDF[\x01-\x05]", start):
-            raise InputError(f"{name} is neither .npy nor text; save the rows as .npy or CSV")
-        else:
-            text = stack.enter_context(open_text(file))
-            for rows, lines in read_table(name, text, width, saved.metadata.get("input_names", ())):
-                yield rows, functools.partial(_line_of, name, lines)
+            text, _ = stack.enter_context(open_text(source, options.encoding, ".npy, CSV or .xlsx"))
+            lines = source.numbered(text)
+        for rows, numbers in read_table(source.name, lines, width, saved.model._input_names):
+            yield rows, functools.partial(_line_of, source.name, numbers)
 
 
 def _line_of(name: str, lines: list[int], row: int) -> str:
@@ -106,9 +105,9 @@ class _Plan:
         return ids
 
 
-def _predictions(saved: checkpoint.Checkpoint, source: str, precision: str) -> Iterator[np.ndarray]:
-    predict, plan = Predictor(*saved, precision=precision), None
-    for block in _read(source, saved):
+def _predictions(saved: checkpoint.Checkpoint, options: argparse.Namespace) -> Iterator[np.ndarray]:
+    predict, plan = Predictor(*saved, precision=options.precision), None
+    for block in _read(options, saved):
         plan = plan or _Plan.of(saved, block)
         for start in range(0, max(len(block[0]), 1), plan.rows):
             x = plan.convert(block, start)
@@ -136,7 +135,7 @@ def predict_rows(options: argparse.Namespace) -> None:
     output = options.output and output_path(options.output, options.input)
     saved = load_model(Path(options.run), options.dtype)
     saved = quantize(*saved) if options.int8 else saved
-    predictions = _predictions(saved, options.input, options.precision)
+    predictions = _predictions(saved, options)
     if output:
         with writing_npy(output) as append:
             for y in predictions:

@@ -1,7 +1,6 @@
 """Reads a table of numbers a block at a time, as spreadsheets and Fortran programs write it."""
 
 import contextlib
-import csv
 import dataclasses
 import itertools
 import re
@@ -9,46 +8,48 @@ from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 
-from jaxnets._errors import InputError, notice
+from jaxnets._errors import InputError, RowCounts, notice
+from jaxnets._io.delimiters import ONE_COLUMN, find_delimiter, split_rows
+from jaxnets._rows import column_order
 from jaxnets.interop._fortran.fields import not_a_number, split_line, to_real, to_reals
 
 _CELLS = 2**17  # in a block
-_DELIMITERS = "\t;|,"  # a comma is last, because among the others it is a decimal mark
-_BLANK = ' \t\n\x1a\ufeff\xa0",;|'
+_SPACES = " \n\x1a\ufeff\xa0"
 # A number, perhaps with a unit or a slip in it, or a mark for a missing one.
 _LIKE_DATA = re.compile(r"[-+(<>'$€£\u2212]*[.,]?\d|#|\*+$|(n/?a|null|none|true|false)$", re.I)
-# But not a spreadsheet's #N/A, #DIV/0! or ####, whose row would vanish.
-_COMMENT = re.compile(r" *(!|#(?!N/A|[A-Z/0]+[!?]|#+[,;\t]|##+ +[-\d]))")
+# A spreadsheet's mark for an error, in any language: #N/A, #NV, #¡DIV/0! or ####.
+_ERROR_MARK = re.compile(r" *#[^\s\d.+a-z-][^\s,;|a-z]*(?![^\s,;|])")
 _MAY_BE_THOUSANDS = re.compile(r"[+-]?[1-9]\d{0,2},\d{3}")
 _SHORT_EXPONENT = re.compile(r".*[\d.][+-]\d\d?")  # Fortran drops the E only before three digits
 
 Line = tuple[int, str]
 
 
-def _cells(line: str, delimiter: str | None) -> list[str]:
+def _delimiter(line: str) -> str:
+    """Beside any other mark a comma is a decimal one. With `ONE_COLUMN`, white space divides."""
+    return find_delimiter(line.strip(), lambda mark: mark != ",")
+
+
+def _cells(line: str, delimiter: str | None = None) -> list[str]:
     """Without the empty ones at the end, which spreadsheets leave."""
-    line = line.replace("\x1a", "").strip("\n")
-    if delimiter is None:
+    line, delimiter = line.strip(_SPACES), delimiter or _delimiter(line)
+    if delimiter == ONE_COLUMN:
         return [cell.strip('"') for cell in line.split()]
-    cells = line.split(delimiter)
-    if '"' in line:
-        with contextlib.suppress(csv.Error):
-            cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))
-    cells = [cell.strip() for cell in cells]
-    while cells and not cells[-1]:
-        cells.pop()
-    return cells
-
-
-def _delimiter(line: str) -> str | None:
-    """None for white space."""
-    bare = re.sub(r'"[^"]*"', '""', line).strip()
-    return next((mark for mark in _DELIMITERS if mark in bare), None)
+    line = line.replace(f'{delimiter}""', delimiter).rstrip(f"{delimiter} ")
+    rows = split_rows(line, delimiter) if '"' in line else [line.split(delimiter)]
+    return [cell.strip() for row in rows for cell in row]
 
 
 def _is_data(line: str, width: int | None) -> bool:
-    """Rather than a title or a header. A damaged row counts, so that it is reported."""
-    cells = [cell for cell in _cells(line, _delimiter(line)) if cell]
+    """Rather than a title, a header or a comment. A damaged row counts, so that it is reported."""
+    every = _cells(line)
+    if line.lstrip().startswith(("#", "!")):
+        alone = len(every) == 1 and (width == 1 or re.search(r"[/!?,;|\t]", line))
+        if not (_ERROR_MARK.match(line) and (alone or len(every) > 1)):
+            return False
+    if every[1:] and every == ["", *map(str, range(len(every) - 1))]:  # as pandas heads a frame
+        return False
+    cells = [cell for cell in every if cell]
     numbers = sum(to_reals(cell) is not None for cell in cells)
     like_data = sum(bool(to_reals(cell) or _LIKE_DATA.match(cell)) for cell in cells)
     return 2 * like_data > len(cells) or (numbers > 0 and len(cells) == width)
@@ -57,8 +58,9 @@ def _is_data(line: str, width: int | None) -> bool:
 @dataclasses.dataclass
 class _Table:
     name: str
-    delimiter: str | None
-    width: int | None
+    delimiter: str
+    width: int | None  # of the file
+    columns: list[int] | None  # those that the model takes, in its order; None for all
     decimal_mark: str | None = None
 
     def _find_decimal_mark(self, block: list[Line]) -> str | None:
@@ -78,7 +80,7 @@ class _Table:
         elif (value := to_real(text)) is not None:
             if not _SHORT_EXPONENT.fullmatch(text):
                 return [value]
-        elif self.delimiter is None or re.fullmatch(r"\d+\*\S+", text):
+        elif self.delimiter == ONE_COLUMN or re.fullmatch(r"\d+\*\S+", text):
             with contextlib.suppress(OverflowError):  # touching fields, or a repeat count
                 values = split_line(text, _CELLS)
                 if values and all(isinstance(value, float) for value in values):
@@ -89,58 +91,74 @@ class _Table:
     def _row(self, number: int, line: str) -> list[float]:
         place, row = f"{self.name}, line {number}", list[float]()
         for cell in _cells(line, self.delimiter):
-            row += self._values(cell, f"{place}, column {len(row) + 1}")
+            is_used = self.columns is None or len(row) in self.columns
+            row += self._values(cell, f"{place}, column {len(row) + 1}") if is_used else [0]
         self.width = self.width or len(row)
         if len(row) != self.width:
             raise InputError(f"{place}: expected {self.width} numbers in a row, got {len(row)}")
-        return row
+        return row if self.columns is None else [row[i] for i in self.columns]
 
     def parse(self, block: list[Line]) -> np.ndarray:
         self.decimal_mark = self.decimal_mark or self._find_decimal_mark(block)
         if self.decimal_mark != ",":
             with contextlib.suppress(ValueError):  # NumPy is quick, but takes only plain numbers
                 lines = [line for _, line in block]
-                rows = np.loadtxt(lines, delimiter=self.delimiter, comments=None, ndmin=2)
+                mark = None if self.delimiter == ONE_COLUMN else self.delimiter
+                rows = np.loadtxt(lines, delimiter=mark, comments=None, ndmin=2)
                 if rows.shape == (len(block), self.width):
-                    return rows
+                    return rows if self.columns is None else rows[:, self.columns]
         return np.array([self._row(*line) for line in block], np.float64)
 
 
-def _column_order(headings: list[Line], names: Sequence[str]) -> list[int] | None:
-    """Where each of the model's inputs stands, if a heading names exactly those."""
-    wanted = [name.lower() for name in names]
-    for _, line in headings:
-        given = _cells(line.lower(), _delimiter(line))
-        if given != wanted and sorted(given) == sorted(set(wanted)):
-            return [given.index(name) for name in wanted]
-    return None
+def _rows(
+    name: str, lines: Iterable[Line], width: int | None, skipped: RowCounts, above: list[str]
+) -> Iterator[Line]:
+    """The lines that hold numbers. All others are counted, and those before them go to `above`."""
+    begun, empty = False, None
+    for number, line in lines:
+        is_comment = line.lstrip().startswith(("#", "!"))
+        if not line.strip(_SPACES + '\t",;|'):
+            # Cells without values make a row, as does a blank line in a table of one column.
+            if line.strip(_SPACES) or (begun and width == 1):
+                empty = empty or number
+            skipped.add("without values", number)
+        elif (begun and not is_comment) or _is_data(line, width):
+            if empty:
+                raise InputError(
+                    f"{name}, line {empty}: expected numbers, got only empty cells; "
+                    "write NaN for each missing value, or remove the line"
+                )
+            begun = True
+            yield number, line
+        elif not is_comment and sum(line[0] not in "#!" for line in above) > 100:
+            break
+        else:
+            skipped.add("of comments" if is_comment else "of headings", number)
+            above += [line.lstrip(" ")] * (not begun)
+            empty = empty if is_comment else None
+    if not begun:
+        raise InputError(f"{name} has no row of numbers; give a .npy file or a numeric table")
 
 
 def read_table(
-    name: str, text: Iterable[str], width: int | None, input_names: Sequence[str] = ()
+    name: str, lines: Iterable[Line], width: int | None, input_names: Sequence[str] = ()
 ) -> Iterator[tuple[np.ndarray, list[int]]]:
-    """Blocks `(rows, width)` in float64, with each row's line number.
-
-    Args:
-        name: The file's, for messages.
-        text: Its lines.
-        width: None for that of the first row.
-        input_names: The model's, in its order.
-    """
-    numbered = ((number, line) for number, line in enumerate(text, 1) if line.strip(_BLANK))
-    lines = (line for line in numbered if not _COMMENT.match(line[1]))
-    headings: list[Line] = []
-    while (first := next(lines, None)) and not _is_data(first[1], width) and len(headings) < 100:
-        headings.append(first)
-    if not (first and _is_data(first[1], width)):
-        raise InputError(f"{name} has no row of numbers; give a .npy file or a numeric table")
-    table = _Table(name, _delimiter(first[1]), width)
-    cells = _cells(first[1], table.delimiter)
-    if len(headings) > 1:
-        notice(f"{name}: the rows begin at line {first[0]}; what is above is taken as headings")
+    """Blocks `(rows, width)` in float64, with each row's line. `width` defaults to the first's."""
+    skipped, headings = RowCounts(name, "line"), list[str]()
+    first = next(rows := _rows(name, lines, width, skipped, headings))
+    table = _Table(name, _delimiter(first[1]), width, None)
+    cells, known = _cells(first[1], table.delimiter), {*map(str.casefold, input_names)}
+    # Among titles and units, the header has the model's names, or else a cell for each column.
+    ranks = {line: len(known & {*_cells(line.lstrip("#!").casefold())}) for line in headings}
+    whole = [line for line in headings if known and ranks[line] == len(known)]
+    even = [line for line in headings if line[0] not in "#!" and len(_cells(line)) == len(cells)]
+    if whole or even:
+        header = _cells(max(whole or even, key=ranks.__getitem__).lstrip("#!"))
+        if columns := column_order(name, tuple(header), tuple(input_names), width):
+            table.width, table.columns = len(header), columns
     elif not headings and len(cells) > 2 and cells == list(map(str, range(len(cells)))):
         notice(f"{name}: line {first[0]} is taken as a row; remove it if it numbers the columns")
-    order, body = _column_order(headings, input_names), itertools.chain([first], lines)
-    while block := list(itertools.islice(body, max(_CELLS // (width or len(cells)), 1))):
-        rows = table.parse(block)
-        yield rows if order is None else rows[:, order], [number for number, _ in block]
+    rows = itertools.chain([first], rows)
+    while block := list(itertools.islice(rows, max(_CELLS // (width or len(cells)), 1))):
+        yield table.parse(block), [number for number, _ in block]
+    skipped.report("skipped")

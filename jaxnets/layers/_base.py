@@ -47,6 +47,8 @@ class Layer(abc.ABC):
     Array([2., 2.], dtype=float32)
     """
 
+    _input_names: tuple[str, ...] = ()  # set by a `Checkpoint` whose metadata has them
+
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
         # `dataclass` would write a long `__repr__` for a class that merely inherits one.

@@ -39,6 +39,8 @@ class Predictor:
         precision: Of float32 matrix products on a GPU: `"float32"`, or the faster and coarser
             `"tensorfloat32"` or `"bfloat16"`. `"highest"` is `"float32"` without Winograd's
             convolution on a CPU.
+        input_names: The model's inputs in order, to match a data frame's columns by. By default
+            those in the metadata of the `Checkpoint` that the model came in.
 
     >>> import jaxnets as jn
     >>> model = jn.MLP([18, 64, 3])
@@ -56,6 +58,7 @@ class Predictor:
         devices: Sequence[Any] | None = None,
         chunk_size: int | None = None,
         precision: str = "float32",
+        input_names: Sequence[str] | None = None,
     ) -> None:
         if not isinstance(model, Layer):
             raise TypeError(
@@ -73,6 +76,7 @@ class Predictor:
             return apply_packed(model, fixed, x, mask=mask, **keywords)
 
         self._options: Any = {"devices": devices, "chunk_size": chunk_size, "precision": precision}
+        self._input_names = tuple(model._input_names if input_names is None else input_names)
         self._model, self._fixed, self._wide = model, (params, state), dtype == np.float64
         self._width = is_dense and getattr(first, "inputs", getattr(first, "features", None))
         self._takes_one_array = takes_one_array(model)
@@ -92,7 +96,7 @@ class Predictor:
 
     def __reduce__(self) -> Any:
         """A copy compiles and packs for itself. NumPy's arrays stay float64 wherever they go."""
-        rebuild = functools.partial(type(self), **self._options)
+        rebuild = functools.partial(type(self), **self._options, input_names=self._input_names)
         return rebuild, (self._model, *jax.device_get(self._fixed))
 
     def __call__(self, x: Any, mask: Any = None, out: Any = None, **keywords: Any) -> Any:
@@ -110,7 +114,7 @@ class Predictor:
                 return over_batches(
                     self._with_keywords(*keywords), (x, mask, *keywords.values()), out
                 )
-            x = self._arrays(x)
+            x = self._arrays(_rows.select_columns(x, self._input_names, self._width or None))
         if not keywords and (stack := self._stack_for(x, mask)):
             return self._run_directly(stack, x, out)
         mask = self._arrays(mask)
@@ -134,6 +138,7 @@ class Predictor:
             raise TypeError(f"{self!r}: expected an example of its input, as in warmup(x[:1])")
         x = np.zeros((1, self._width or 0), np.float32) if example is None else example
         check_keywords(self._model, keywords)
+        x = _rows.select_columns(x, self._input_names, self._width or None)
         given = self._arrays(x), self._arrays(mask), _rows.to_arrays(keywords)
         with self._mode():
             try:

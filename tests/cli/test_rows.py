@@ -1,3 +1,5 @@
+import copy
+import gzip
 import io
 import json
 import re
@@ -5,6 +7,8 @@ import sys
 import tracemalloc
 
 import numpy as np
+import pandas
+import pyarrow
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
@@ -23,6 +27,7 @@ from tests.interop.fortran.support import (
 from tests.layers.support import normal, random_params
 from tests.support import FIXTURES, mistake
 from tests.support import run as run_process
+from tests.text.reading.support import workbook
 
 Y = two_layers(X, "softsign")
 
@@ -77,7 +82,15 @@ INPUTS = {
     "title, units and comments": "The run of 2024\n\na,b,c\n# 3 days to spin up\nK,Pa,1/s\n"
     + table(),
     "quotes": '"a, b",c,d\n' + table(", ", '"{}"'),
-    "empty rows and columns": ",,,\n" + table().replace("\n", ",\n,,,\n"),
+    "empty rows and columns": ",,,\na,b,c\n" + table().replace("\n", ",\n\n") + ",,,\n",
+    "pandas' index": pandas.DataFrame(X, columns=list("abc")).to_csv(),
+    "pandas' numbered columns and dates": pandas.DataFrame(
+        X, pandas.date_range("2024", periods=len(X))
+    ).to_csv(sep="\t"),
+    "gzip": gzip.compress(table().encode()),
+    "gzipped npy": gzip.compress(npy(X)),
+    "xlsx": workbook(Empty=[], Rows=[["Run 4"], [], list("abc"), *X.tolist(), [None, ""]]),
+    "rows commented out": "#1,2,3\n# 1,2,3\n####\n" + table() + "#step 2 3\n",
     "Excel's UTF-8": table().replace("\n", "\r\n").encode("utf-8-sig"),
     "Excel's Unicode text": ("a\tb\tc\r\n" + table("\t")).encode("utf-16"),
     "Windows-1252": ("°C,µm,é\r" + table().replace("\n", "\r") + "\x1a").encode("cp1252"),
@@ -126,10 +139,56 @@ def test_float64(capsys):
     assert_allclose(numbers(predict(capsys, "--dtype", "float64")), Y, atol=1e-14, rtol=0)
 
 
-def test_a_header_of_the_models_input_names_gives_the_order(folder, capsys):
+@pytest.mark.parametrize(
+    "text",
+    [
+        "Play,H2O,Tlay\n" + table(),
+        "# play h2o tlay\n" + table(" "),
+        "site,play,h2o,tlay\nname,Pa,kg,K\n" + "".join(f"x,{r}\n" for r in table().split()),
+    ],
+)
+def test_a_header_of_the_models_input_names_gives_the_order(text, folder, capsys):
     write_netcdf(folder / "model.nc")
-    out = predict(capsys, model="model.nc", source=write(folder, "Play,H2O,Tlay\n" + table()))
+    out = predict(capsys, model="model.nc", source=write(folder, text))
     assert_allclose(numbers(out), netcdf_answer(X[:, [2, 0, 1]]), atol=1e-5)
+    misspelt = write(folder, "play,water,tlay\n" + table())
+    error = mistake(capsys, cli.main, "predict", "model.nc", "--input", misspelt)
+    assert "expected the columns tlay, play, h2o" in error
+
+
+def test_a_data_frames_columns_are_matched_by_name(folder):
+    write_netcdf(folder / "model.nc")
+    loaded = jn.interop.load_fortran("model.nc")
+    jn.save("again", *loaded)
+    frame = pandas.DataFrame(X, columns=["play", "h2o", "tlay"])
+    expected, indexed = netcdf_answer(X[:, [2, 0, 1]]), pandas.read_csv(io.StringIO(frame.to_csv()))
+    for predictor in jn.Predictor(*loaded), copy.copy(jn.Predictor(*jn.load("again"))):
+        for x in frame, indexed, pyarrow.table(frame):
+            assert_allclose(predictor(x), expected, atol=1e-5)
+    with pytest.raises(ValueError, match="expected the columns tlay, play, h2o"):
+        jn.Predictor(*jn.quantize(*loaded))(frame.rename(columns={"h2o": "water"}))
+
+    nameless = jn.interop.load_fortran("model.txt")
+    assert_allclose(jn.Predictor(*nameless)(indexed), Y, atol=1e-6)
+    named = jn.Predictor(*nameless, input_names=frame.columns)
+    assert_allclose(named(frame.iloc[:, ::-1]), Y, atol=1e-6)
+
+
+def test_every_skipped_line_is_counted(folder, capsys):
+    text = "a,b,c\n1,2,3\n\n# later\n4,5,6\n,,\n"
+    cli.main(["predict", "model.txt", "--input", write(folder, text)])
+    assert capsys.readouterr().err.splitlines() == [
+        "rows: skipped 1 row of headings (line 1).",
+        "rows: skipped 2 rows without values (lines 3, 6).",
+        "rows: skipped 1 row of comments (line 4).",
+    ]
+
+
+@pytest.mark.parametrize("missing", ["", '""', "#NV"])
+def test_a_missing_value_in_a_single_column(missing, folder, capsys):
+    (folder / "model.txt").write_text("2\n1 1\n1\n3\nlinear\n")
+    rows = write(folder, f"1\n{missing}\n2\n")
+    assert "line 2" in mistake(capsys, cli.main, "predict", "model.txt", "--input", rows)
 
 
 def test_a_first_row_that_may_number_the_columns_gets_a_notice(folder, capsys):
@@ -185,7 +244,13 @@ def test_a_saved_model_of_ids(folder, capsys):
         (npy(X * 1j), "real numbers, got complex128"),
         (npy(X.astype(object)), "Python objects"),
         (npy([[1, 2, 3], [1, 2, 1e300]]), "row 2: .*too large"),
-        (b"PK\x03\x04", "neither .npy nor text"),
+        (b"PK\x03\x04", "zip archive.*give .npy"),
+        ("a;b;c\n1;2;3\n#NV;5;6\n7;8;9\n", "line 3, column 1: .*'#NV'"),
+        ("#¡DIV/0! 2 3\n7 8 9\n", "line 1, column 1: .*'#¡DIV/0!'"),
+        ("1,2,3\n#Н/Д,#Н/Д,#Н/Д\n", "line 2, column 1: .*'#Н/Д'"),
+        ("1,2,3\n,,\n7,8,9\n", "line 2: .*only empty cells"),
+        ("a\tb\tc\n\t\t\n7\t8\t9\n", "line 2: .*only empty cells"),
+        (",a,b\n0,1,2\n1,3,4\n", "expected 3 columns beside the unnamed index, got 2"),
     ],
     ids=lambda value: "" if isinstance(value, bytes) else None,
 )
@@ -204,7 +269,7 @@ def test_bad_rows(content, message, folder, capsys):
         ([FIXTURES / "run_v1", "text", "--output=out.npy"], "need a model file"),
         (["absent.txt", "--input=rows.npy"], "absent.txt does not exist"),
         (["model.txt", "--input=absent.npy"], "absent.npy: No such file"),
-        (["rows.npy", "--input=model.txt"], "not a model"),
+        (["rows.npy", "--input=model.txt"], "give a model file"),
         (["model.txt", "--input=rows.npy", "--output=out.csv"], "takes a .npy file"),
         (["model.txt", "--input=rows.npy", "--output=./rows.npy"], "would replace the input"),
     ],
@@ -225,13 +290,13 @@ def test_a_late_mistake_keeps_the_old_output(folder, capsys):
 def test_a_large_array_is_never_in_memory(capsys, monkeypatch):
     monkeypatch.setattr(rows, "_VALUES", 2**15)
     predict(capsys)
-    np.save("rows.npy", np.tile(X, (50_000, 1)))
+    np.save("rows.npy", np.tile(X, (100_000, 1)))
     tracemalloc.start()
     predict(capsys, "--output", "out.npy")
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
-    assert peak < X.nbytes * 50_000 / 5
-    assert_allclose(np.load("out.npy"), np.tile(Y, (50_000, 1)), atol=1e-6)
+    assert peak < X.nbytes * 100_000 / 5
+    assert_allclose(np.load("out.npy"), np.tile(Y, (100_000, 1)), atol=1e-6)
 
 
 @pytest.mark.slow

@@ -16,9 +16,7 @@ import pytest
 import jaxnets as jn
 from jaxnets.cli import _texts as texts
 from jaxnets.cli import main
-from jaxnets.text._reading.columns import Columns
-from jaxnets.text._reading.options import Reading
-from jaxnets.text._reading.streaming import feed_texts
+from jaxnets.text._reading import Columns, Reading, feed_texts
 from tests.support import FIXTURES, environment, mistake
 from tests.text.reading.support import as_csv, many
 

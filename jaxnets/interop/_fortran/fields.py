@@ -1,11 +1,8 @@
-"""Text and numbers as Fortran programs and Windows editors write them."""
+"""Numbers as Fortran programs write them."""
 
 import contextlib
-import io
 import itertools
 import re
-
-from jaxnets._encodings import SNIFFED_BYTES, evident_encoding
 
 _NUMBER = re.compile(
     r"(?P<mantissa>[+-]?(?:\d+(?:\.\d*)?|\.\d+))"
@@ -18,12 +15,6 @@ _EXPONENT = re.compile(r".*(?:[edq][+-]\d+|[+-]\d{3})", re.IGNORECASE)
 _PLAIN = re.compile(r"[-+.eE0-9 \t\r\n]*")
 # Separators, the quotes around names, what pads a name that was never blanked, and Ctrl-Z.
 _TO_SPACES = str.maketrans(dict.fromkeys(",;'\"\0\x1a\ufeff", " "))
-
-
-def open_text(file: io.BufferedReader) -> io.TextIOWrapper:
-    """Reads UTF-8 or UTF-16 with any line ends. A bad byte becomes U+FFFD, which is no digit."""
-    encoding = evident_encoding(file.peek(SNIFFED_BYTES)) or "utf-8"
-    return io.TextIOWrapper(file, encoding, errors="replace")
 
 
 def to_real(word: str) -> float | None:

@@ -7,8 +7,9 @@ from numpy.typing import DTypeLike
 
 from jaxnets._errors import InputError
 from jaxnets._io import PathLike
+from jaxnets._io.decoding import open_text
+from jaxnets._io.source import open_source
 from jaxnets.checkpoint import Checkpoint
-from jaxnets.interop._fortran.fields import open_text
 from jaxnets.interop._fortran.netcdf import read_netcdf
 from jaxnets.interop._fortran.records import Records
 from jaxnets.interop._fortran.text import read_text
@@ -28,15 +29,15 @@ def load_fortran(path: PathLike, *, dtype: DTypeLike = "float32") -> Checkpoint:
     if str(getattr(dtype, "__name__", dtype)) not in ("float32", "float64"):
         raise ValueError(f"dtype: expected 'float32' or 'float64', got {dtype!r}")
     path, dtype = Path(path), np.dtype(dtype)
-    with path.open("rb") as file:
-        start = file.peek(9)[:9]
+    with open_source(path) as source:
+        start = source.head[:9]
         if start.startswith(b"\x89HDF"):
             return read_netcdf(path, dtype)
         if start.startswith(b"CDF"):
             raise InputError(f"{path} is classic netCDF; convert it with nccopy -k nc4")
         if is_safetensors(start):
             raise InputError(f"{path} is a safetensors file; read it with jn.load")
-        with open_text(file) as lines:
+        with open_text(source, None, "a model file") as (lines, _):
             return read_text(Records(path, lines, dtype))
 
 

@@ -7,6 +7,7 @@ import statistics
 from collections.abc import Callable, Sequence
 
 from jaxnets._errors import InputError
+from jaxnets._io import PathLike
 from jaxnets.text._reading import names
 from jaxnets.text._reading.table import Row, Several, Table
 
@@ -44,11 +45,8 @@ class Columns:
 
     @property
     def names(self) -> list[str]:
-        return [
-            key
-            for key in (*self.text, self.label, *self.flags, self.weight)
-            if isinstance(key, str)
-        ]
+        keys = *self.text, self.label, *self.flags, self.weight
+        return [key for key in keys if isinstance(key, str)]
 
     def __str__(self) -> str:
         text = f"text from column{'s' * (len(self.text) > 1)} {' + '.join(map(repr, self.text))}"
@@ -60,37 +58,37 @@ class Columns:
 
 
 @dataclasses.dataclass(frozen=True)
-class _Profile:
-    length: float  # the mean, where it is filled
-    filled: float  # the share of the rows
-    distinct: int
-    repeats: bool  # as a label does
-    wordy: bool
-    dated: bool
-    numeric: bool
-    listed: bool  # as tags are
-    flags: bool  # nearly all are 0 or 1, so that any other is a fault to report
+class Reading:
+    """What a caller may say of a file. Anything left unsaid is found out."""
 
-    @classmethod
-    def of(cls, rows: Sequence[Row], column: int) -> "_Profile":
+    columns: Columns = dataclasses.field(default_factory=Columns)
+    encoding: str | None = None
+    header: int | None = None  # its line, or 0 for none
+    lines: bool = False  # that it is plain lines, whatever it looks like
+    multi_label: bool | None = False  # whether a text may have several labels
+    whole_rows: bool = False  # that a program wrote it, so that a short row is a damaged one
+    label_file: PathLike | None = None  # with a line for each line of text
+
+
+class _Profile:
+    """What a column's filled cells are like."""
+
+    def __init__(self, rows: Sequence[Row], column: int) -> None:
         values = [cell for _, cells in rows if (cell := cells[column].strip())]
         some = values[:: len(values) // _PROFILED_VALUES + 1] or [""]
-        distinct = len({*values})
 
-        def most(test: Callable[[str], object]) -> bool:
-            return 2 * sum(bool(test(value[:200])) for value in some) > len(some)
+        def share(test: Callable[[str], object]) -> float:
+            return statistics.fmean(bool(test(value[:200])) for value in some)
 
-        return cls(
-            length=statistics.fmean(map(len, some)),
-            filled=len(values) / max(len(rows), 1),
-            distinct=distinct,
-            repeats=4 * distinct <= 3 * len(values),
-            wordy=most(lambda v: _WORDS.search(v) and 3 * sum(map(str.isdigit, v)) < len(v)),
-            dated=most(_DATE.match),
-            numeric=most(_NUMBER.fullmatch),
-            listed=any(type(cells[column]) is Several and cells[column] for _, cells in rows),
-            flags=5 * sum(as_flag(value[:200]) is not None for value in some) > 4 * len(some),
-        )
+        self.length = statistics.fmean(map(len, some))
+        self.filled, self.distinct = len(values) / max(len(rows), 1), len({*values})
+        self.repeats = 4 * self.distinct <= 3 * len(values)  # as a label does
+        words = share(lambda v: _WORDS.search(v) and 3 * sum(map(str.isdigit, v)) < len(v))
+        self.wordy, self.numeric = words > 0.5, share(_NUMBER.fullmatch) > 0.5
+        self.listed = any(type(cells[column]) is Several and cells[column] for _, cells in rows)
+        self.flags = share(lambda v: as_flag(v) is not None) > 0.8  # the rest are faults to report
+        is_short = self.length <= _LONGEST_LABEL and not self.listed
+        self.label_like = self.repeats and is_short and share(_DATE.match) <= 0.5
 
 
 def _listing(table: Table) -> str:
@@ -137,16 +135,13 @@ def _again(table: Table, earlier: Columns) -> tuple[list[int], list[int]]:
         found = [[] if key is None else _matches(table, key) for key in keys]
         return [columns[0] for columns in found] if all(len(f) == 1 for f in found) else []
 
+    labels = same(earlier.flags or [earlier.label])
     if earlier.names:
-        return same(earlier.text), same(earlier.flags or [earlier.label])
+        return same(earlier.text), labels
     # Numbers say little: the layout has to look the same.
     text = same(earlier.text) if table.width == earlier.width and not table.names else []
-    wordy = {i for i in range(table.width) if text and _Profile.of(table.sample, i).wordy}
-    return (
-        (text, same(earlier.flags or [earlier.label]))
-        if text and (wordy & {*text} or not wordy)
-        else ([], [])
-    )
+    wordy = {i for i in range(table.width) if text and _Profile(table.sample, i).wordy}
+    return (text, labels) if text and (wordy & {*text} or not wordy) else ([], [])
 
 
 def _called(table: Table, name: str, among: Sequence[int]) -> list[int]:
@@ -166,7 +161,7 @@ def _named(table: Table, known: set[str], among: Sequence[int] | None = None) ->
 def _find_text(table: Table, free: list[int], labelled: bool) -> list[int]:
     if len(exact := _called(table, names.TEXT, free)) == 1:
         return exact
-    profiles = {i: _Profile.of(table.sample, i) for i in free}
+    profiles = {i: _Profile(table.sample, i) for i in free}
     used = [i for i in free if profiles[i].filled] or free
     varied = [i for i in used if not profiles[i].repeats and profiles[i].wordy]
     longest = max((profiles[i].length for i in varied), default=0)
@@ -193,17 +188,9 @@ def _find_text(table: Table, free: list[int], labelled: bool) -> list[int]:
     return texts[:1]
 
 
-def _could_be_label(profile: _Profile) -> bool:
-    return (
-        profile.repeats
-        and profile.length <= _LONGEST_LABEL
-        and not (profile.dated or profile.listed)
-    )
-
-
 def _find_flags(table: Table, free: list[int]) -> list[int]:
     table.rows = rows = list(table.rows)
-    profiles = {i: _Profile.of(rows, i) for i in free if table.names}
+    profiles = {i: _Profile(rows, i) for i in free if table.names}
     flags = [i for i, profile in profiles.items() if profile.flags and profile.filled]
     return flags if len(flags) > 1 else []
 
@@ -214,11 +201,11 @@ def _find_labels(table: Table, free: list[int], multi_label: bool | None) -> lis
         if multi_label and (flags := _find_flags(table, free)):
             return flags
         found = _named(table, names.LABELS, free)
-        named = [_Profile.of(table.sample, i) for i in found]
-        if not any(_could_be_label(profile) and profile.filled > 0.5 for profile in named):
+        named = [_Profile(table.sample, i) for i in found]
+        if not any(profile.label_like and profile.filled > 0.5 for profile in named):
             table.rows = rows = list(table.rows)  # a sorted file's first rows have one label
-            profiles = {i: _Profile.of(rows, i) for i in free}
-            likely = [i for i, p in profiles.items() if _could_be_label(p) and p.distinct > 1]
+            profiles = {i: _Profile(rows, i) for i in free}
+            likely = [i for i, p in profiles.items() if p.label_like and p.distinct > 1]
             likely = [i for i in likely if profiles[i].filled > 0.5] or likely
             filled = [i for i in free if profiles[i].filled]
             # The only column left is the label however bad, and the checks on labels then say why.
@@ -227,7 +214,7 @@ def _find_labels(table: Table, free: list[int], multi_label: bool | None) -> lis
     if not found:
         raise InputError(
             f"{table.name} has no column of labels; {_listing(table)}; "
-            "every row needs a text and a label, in columns of their own"
+            "every row needs a text and a label; see --label-file, or --label 'first word'"
         )
     if len(found) > 1:
         flags = _find_flags(table, free) if multi_label is None else []
@@ -252,16 +239,10 @@ def choose(
     weight = [] if given.weight is None else [index(table, given.weight)]
 
     def free() -> list[int]:
-        return [i for i in range(table.width) if i not in (*text, *labels, *weight)]
+        return [i for i in range(table.spill_start()) if i not in (*text, *labels, *weight)]
 
     text = text or _find_text(table, free(), labelled and not labels)
     labels = (labels or _find_labels(table, free(), multi_label)) if labelled else []
-    keys = [table.key(i) for i in labels]
-    return Columns(
-        [table.key(i) for i in text],
-        keys[0] if len(keys) == 1 else None,
-        table.width,
-        keys if len(keys) > 1 else (),
-        given.separator or earlier.separator,
-        table.key(weight[0]) if weight else None,
-    )
+    texts, keys, weights = ([table.key(i) for i in found] for found in (text, labels, weight))
+    label, flags = (keys[0], ()) if len(keys) == 1 else (None, keys or ())
+    return Columns(texts, label, table.width, flags, given.separator or earlier.separator, *weights)

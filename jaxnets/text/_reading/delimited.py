@@ -1,21 +1,66 @@
-"""CSV and its relatives."""
+"""CSV and its relatives: the delimiter, the quoting and the rows."""
 
-import collections
 import contextlib
 import csv
+import functools
 import io
+import itertools
 import re
 from collections.abc import Collection, Iterable, Iterator
 from typing import Any, TextIO
 
 from jaxnets._errors import InputError, notice
-from jaxnets._io.source import MOST_RECORD_BYTES, RecordTooLong, Source, too_long
-from jaxnets.text._reading.header import take_header
-from jaxnets.text._reading.options import Reading
-from jaxnets.text._reading.splitting import ONE_COLUMN
+from jaxnets._io.delimiters import ONE_COLUMN, evenness, find_delimiter, split_rows
+from jaxnets._io.source import MOST_RECORD_BYTES, Source
+from jaxnets.text._reading import names
+from jaxnets.text._reading.columns import Reading
+from jaxnets.text._reading.header import LIKELY, SURE, Column, find_header, take_header
 from jaxnets.text._reading.table import Row, Table, peek
 
 _CUT_OFF = "unexpected end of data"  # how `csv` says that the text ends within quotes
+_AMOUNT = re.compile(r"\s\d+\0\d")
+
+
+class Split:
+    """How well a delimiter divides the first rows."""
+
+    def __init__(self, start: str, delimiter: str, wanted: Collection[str]) -> None:
+        self.delimiter, self.rows = delimiter, split_rows(start, delimiter)
+        # Only to rank the delimiters. `take_header` decides, once quoting and gaps are known.
+        header, self.evidence = find_header(self.rows, wanted)
+        share, width = evenness(table := self.rows[header or 0 :])
+        columns = (Column(table, i) for i in range(min(width, 100)))
+        self.coded = any(column.is_coded or column.repeats for column in columns)
+        self.share, self.score = share, 0.5 if delimiter == ONE_COLUMN else share
+        if delimiter in ";,|" and self.evidence < SURE:
+            # In prose a space follows the mark, or it stands in an amount.
+            spaced = split_rows(start, delimiter, skipinitialspace=False)
+            pairs = [pair for row in spaced for pair in itertools.pairwise(row) if pair[1]]
+            if 2 * sum(bool(_AMOUNT.search(f"{a[-9:]}\0{b[0]}")) for a, b in pairs) > len(pairs):
+                self.score *= 0.45
+            elif 2 * sum(after[0] == " " for _, after in pairs) > len(pairs):
+                self.score *= 0.6 if self.coded else 0.45
+        if delimiter != ONE_COLUMN:
+            divided = [len(row) > 1 for row in table]
+            self.evidence *= header is not None and divided[0] and 2 * sum(divided) > len(table)
+        self.rank = self.evidence >= SURE, self.score
+
+    def is_table(self, wanted: Collection[str]) -> bool:
+        """Rather than plain lines, which have commas too."""
+        if self.delimiter == ONE_COLUMN:
+            own = {names.squash(name) for name in (names.TEXT, *wanted)}
+            first, *rest = (row[0].strip() for row in self.rows or [[""]])
+            sentences = len(rest) > 1 and all(" " in line for line in rest)
+            return names.squash(first) in own or (self.evidence >= LIKELY and sentences)
+        regular = len(self.rows) > 2 and self.score > 0.9 and self.coded
+        return self.evidence >= SURE or regular
+
+
+def best_split(start: str, wanted: Collection[str], several: bool) -> Split:
+    """With `several`, one column is the last resort."""
+    split = functools.cache(lambda delimiter: Split(start, delimiter, wanted))
+    best = split(find_delimiter(start, lambda delimiter: split(delimiter).rank))
+    return best if several and best.share else max(best, split(ONE_COLUMN), key=lambda s: s.rank)
 
 
 @contextlib.contextmanager
@@ -37,22 +82,21 @@ def _encloses_rows(cells: list[str], delimiter: str) -> bool:
 
 def _records(source: Source, text: TextIO, dialect: dict[str, Any]) -> Iterator[Row]:
     reader, line = csv.reader(text, **dialect), 1
+    source.begin_record(line)
     try:
         for cells in reader:
-            source.pending, last = 0, reader.line_num
+            last = reader.line_num
             if last > line and _encloses_rows(cells, dialect["delimiter"]):
                 notice(
                     f"warning: {source.name}, lines {line} to {last}: quotes make these one row."
                 )
             yield line, cells
-            line = last + 1
+            source.begin_record(line := last + 1)
     except csv.Error as error:
         fault = "never closed" if _CUT_OFF in str(error) else "unclosed or out of place"
         raise InputError(
             f'{source.name}, line {line}: a quote is {fault}; close it, and write " in a text as ""'
         ) from None
-    except RecordTooLong:
-        raise too_long(f"{source.name}, line {line}") from None
 
 
 def _dialect(source: Source, start: str, delimiter: str) -> dict[str, Any]:
@@ -66,7 +110,15 @@ def _dialect(source: Source, start: str, delimiter: str) -> dict[str, Any]:
             return _CUT_OFF in str(error) and not source.ended
 
     standard = {"delimiter": delimiter, "strict": True, "skipinitialspace": True}
-    others = []
+    others, edge = [], re.escape(delimiter)
+    if quoted := re.findall(rf"(?m)(?:^|{edge})'((?:[^'\n]|'')*+)'(?={edge}|$)", start):
+        # Apostrophes are quotes if they hide delimiters, double each other or enclose most rows.
+        hiding = evenness(split_rows(start, delimiter, quotechar="'"))[0]
+        hiding -= evenness(split_rows(start, delimiter, quoting=csv.QUOTE_NONE))[0]
+        needed = hiding > 0 or "''" in " ".join(quoted) or len(quoted) > start.count("\n")
+        outnumber = len(quoted) > len(re.findall(f'(?m)(^|{edge})"[^"\n]*{edge}', start))
+        if needed and outnumber and parses(single := standard | {"quotechar": "'"}):
+            return single
     if '\\"' in start:  # as Spark and MySQL write
         others.append(standard | {"escapechar": "\\"})
     if delimiter in ("\t", ONE_COLUMN):  # many tools write these with no quoting at all
@@ -98,8 +150,7 @@ def read_delimited(
     records = _records(source, text, _dialect(source, start, delimiter))
     take_header(table := Table(source.name, None, 0, *peek(source, records)), wanted, how.header)
     divided = [cells for _, cells in table.sample if len(cells) > 1]
-    widths = collections.Counter(map(len, divided))
-    table.width = max(widths, key=widths.__getitem__, default=1)
+    table.width = evenness(divided)[1] or 1
     if table.names:
         # R gives its rows' numbers no heading.
         numbered = table.width == len(table.names) + 1 and all(

@@ -10,16 +10,15 @@ import unicodedata
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from jaxnets._errors import InputError, notice
+from jaxnets._errors import InputError, RowCounts, notice
 from jaxnets._io import PathLike
 from jaxnets.text._labels import find_separator, split, tidy, warn_of_lists, warn_of_lookalikes
-from jaxnets.text._reading.columns import Columns, as_flag, choose, index
+from jaxnets.text._reading.columns import Columns, Reading, as_flag, choose, index
 from jaxnets.text._reading.formats import open_table
-from jaxnets.text._reading.options import Reading
-from jaxnets.text._reading.table import Row, Several, Table, to_cell
+from jaxnets.text._reading.table import Several, Table, to_cell
 
 Cell = str | tuple[str, ...]  # of labels
-_PLACES_SHOWN = 5
+_CHARACTERS_AT_ONCE = 4 << 20
 
 
 @dataclasses.dataclass(frozen=True)
@@ -31,28 +30,6 @@ class Examples:
     first_places: dict[str, str]  # of each label
     weights: list[float] | None
     multi_label: bool
-
-
-class Tally:
-    """Counts rows of some kinds, and remembers where the first few are."""
-
-    def __init__(self, table: Table) -> None:
-        self._table = table
-        self._counts = collections.Counter[str]()
-        self._numbers = collections.defaultdict[str, list[str]](list)
-
-    def add(self, kind: str, number: int) -> None:
-        self._counts[kind] += 1
-        if self._counts[kind] <= _PLACES_SHOWN + 1:
-            self._numbers[kind].append(
-                str(number) if self._counts[kind] <= _PLACES_SHOWN else "..."
-            )
-
-    def report(self, fate: str) -> None:
-        for kind, count in self._counts.items():
-            s = "s" * (count > 1)
-            places = f"{self._table.unit}{s} {', '.join(self._numbers[kind])}"
-            notice(f"{self._table.name}: {fate} {count:,} row{s} {kind} ({places}).")
 
 
 def text_getter(table: Table, columns: Columns) -> Callable[[list[str]], str]:
@@ -69,31 +46,16 @@ def text_getter(table: Table, columns: Columns) -> Callable[[list[str]], str]:
     return text_of
 
 
-def _empty_end(table: Table) -> int:
-    """Where the columns begin that have no heading and are mostly empty; 0 if none do."""
-    first = max((i + 1 for i, name in enumerate(table.names or ()) if name), default=0)
-    used = sum(any(cells[first:]) for _, cells in table.sample)
-    return first if first < table.width and 2 * used < len(table.sample) else 0
-
-
-def _flags_getter(table: Table, columns: Columns) -> Callable[[Row], Any]:
-    """Gives a row's columns of 0 and 1 as one cell, which lists those that are set."""
-    places = {index(table, key): str(key) for key in columns.flags}
-
-    def from_flags(row: Row) -> str:
-        values = [row[1][i].strip() for i in places]
-        if values == list(places.values()) or not any(row[1]):  # the header again, or a blank row
+def _flags(table: Table, number: int, values: dict[str, str]) -> str:
+    """A row's columns of 0 and 1, by name, as one cell that lists those that are set."""
+    for name in (name for name, value in values.items() if as_flag(value) is None):
+        if [*values] == [*values.values()]:  # the header again
             return ""
-        flags = dict(zip(places.values(), map(as_flag, values), strict=True))
-        for (name, flag), value in zip(flags.items(), values, strict=True):
-            if flag is None:
-                raise InputError(
-                    f"{table.place(row[0])}: expected 0 or 1 in column {name!r}, got "
-                    f"{value!r:.40}; correct it, or name the labels' columns with --label-columns"
-                )
-        return to_cell([name for name, flag in flags.items() if flag])
-
-    return from_flags
+        raise InputError(
+            f"{table.place(number)}: expected 0 or 1 in column {name!r}, got {values[name]!r:.40}; "
+            "correct it, or name the labels' columns with --label-columns"
+        )
+    return to_cell([name for name, value in values.items() if as_flag(value)])
 
 
 def _weight(table: Table, number: int, cell: str) -> float:
@@ -104,17 +66,18 @@ def _weight(table: Table, number: int, cell: str) -> float:
 
 
 def _collect(table: Table, columns: Columns, multi_label: bool | None) -> Examples:
-    texts, kept, weights, left_out = list[str](), list[Cell](), list[float](), Tally(table)
-    text_of, flags_of = text_getter(table, columns), _flags_getter(table, columns)
-    column, weight = (
-        key if key is None else index(table, key) for key in (columns.label, columns.weight)
-    )
+    texts, kept, weights = list[str](), list[Cell](), list[float]()
+    text_of, flags = text_getter(table, columns), {str(k): index(table, k) for k in columns.flags}
+    column, weight = (k if k is None else index(table, k) for k in (columns.label, columns.weight))
     heading = table.names[column] if table.names and column is not None else None
     tidied, firsts = dict[Cell, Any](), dict[Cell, int]()
-    unnamed, spilt = _empty_end(table), Tally(table)
+    left_out, spilt = (RowCounts(table.name, table.unit) for _ in range(2))
+    unnamed = table.spill_start()
     for number, cells in table.rows:
         text = text_of(cells)
-        cell: Any = flags_of((number, cells)) if column is None else cells[column]
+        cell: Any = "" if column is None else cells[column]
+        if flags and any(cells):
+            cell = _flags(table, number, {name: cells[i].strip() for name, i in flags.items()})
         if type(cell) is Several:
             if multi_label is False and cell.items:
                 raise InputError(
@@ -132,7 +95,7 @@ def _collect(table: Table, columns: Columns, multi_label: bool | None) -> Exampl
         else:
             if cell not in firsts:
                 firsts[cell] = number
-            if unnamed and any(cells[unnamed:]):
+            if unnamed < table.width and any(cells[unnamed:]):
                 spilt.add("with cells past the last heading, perhaps from an unquoted text", number)
             if weight is not None:
                 weights.append(_weight(table, number, cells[weight]))
@@ -205,6 +168,48 @@ def read_examples(
     return found
 
 
+def feed_texts(
+    path: PathLike,
+    consume: Callable[[list[str]], None],
+    most: int,
+    how: Reading,
+    earlier: Columns,
+    verb: str = "predicted",
+) -> None:
+    """Calls `consume` with up to `most` texts at a time: one for every row, in order.
+
+    It also does so whenever a pipe has no more for now, and before it raises for a bad row.
+    """
+    batch, characters = list[str](), 0
+
+    def flush() -> None:
+        nonlocal batch, characters
+        texts, batch, characters = batch, [], 0
+        if texts:
+            consume(texts)
+
+    try:
+        with open_table(path, how, earlier, labelled=False) as (table, source):
+            columns = choose(table, how.columns, earlier, labelled=False)
+            if table.names or table.width > 1:
+                notice(f"{table.name}: {columns}.")
+            text_of, empty = text_getter(table, columns), RowCounts(table.name, table.unit)
+            if source:
+                source.before_waiting = flush
+            for number, cells in table.rows:
+                batch.append(text := text_of(cells))
+                characters += len(text)
+                if not text:
+                    empty.add("without text", number)
+                if len(batch) == most or characters > _CHARACTERS_AT_ONCE:
+                    flush()
+    except InputError:
+        flush()
+        raise
+    flush()
+    empty.report(f"{verb} the empty text for")
+
+
 def read(
     path: PathLike,
     text: str | int | Sequence[str | int] | None = None,
@@ -214,20 +219,22 @@ def read(
     encoding: str | None = None,
     multi_label: bool = False,
     separator: str | None = None,
+    label_file: PathLike | None = None,
 ) -> tuple[list[str], list[Any]]:
     """The texts in a file and their labels: two lists of strings, of one length.
 
-    It reads CSV, TSV, JSON Lines, a JSON array, fastText's format and Parquet; see docs/input.md.
+    It reads CSV, TSV, JSON, .xlsx, Parquet, fastText's format and more; see docs/input.md.
     The choice of columns, and any rows without text or label, are reported on standard error.
 
     Args:
-        path: The file, which may be gzipped.
+        path: The file, which may be gzipped; or a folder that has one for each class.
         text: A column's name, or its number from 1; or several, to join. None to find it.
         label: Likewise; several are columns of 0 and 1, one for each label.
         header: The line that names the columns, or 0 if none does. None to find it.
-        encoding: For a file that is not in UTF-8, UTF-16 or Windows-1252.
+        encoding: Such as `"cp1250"`. None to find it.
         multi_label: Give each text a list of labels.
         separator: With `multi_label`, what stands between the labels in a cell. None to find it.
+        label_file: Has the labels, on the lines on which `path` has their texts.
     """
     texts, labels = (
         [] if key is None else [key] if isinstance(key, str | int) else list(key)
@@ -237,7 +244,8 @@ def read(
         raise InputError("separator is for several labels to a text; pass multi_label=True")
     one, flags = (labels[0], ()) if len(labels) == 1 else (None, labels)
     columns = Columns(texts, one, None, flags, separator)
-    found = read_examples(path, Reading(columns, encoding, header, multi_label=bool(multi_label)))
+    how = Reading(columns, encoding, header, multi_label=bool(multi_label), label_file=label_file)
+    found = read_examples(path, how)
     if not multi_label:
         warn_of_lists(found.name, found.labels, "for several labels, pass multi_label=True")
     return found.texts, found.labels

@@ -2,88 +2,159 @@
 
 import contextlib
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
 from typing import TextIO
 
-from jaxnets._errors import InputError
-from jaxnets._io import PathLike
-from jaxnets._io.source import Source, open_source
-from jaxnets.text._reading import delimited, jsons, names, parquet
-from jaxnets.text._reading.columns import Columns
-from jaxnets.text._reading.decoding import open_text
-from jaxnets.text._reading.header import take_header
-from jaxnets.text._reading.options import Reading
-from jaxnets.text._reading.splitting import best_split
-from jaxnets.text._reading.table import Row, Table, numbered, peek, to_cell
+from jaxnets._errors import InputError, notice
+from jaxnets._io import PathLike, binary
+from jaxnets._io.decoding import open_text
+from jaxnets._io.source import Source, choose_part, open_source, split_part
+from jaxnets.text._reading import delimited, jsons, names
+from jaxnets.text._reading.columns import Columns, Reading
+from jaxnets.text._reading.header import SURE, take_header
+from jaxnets.text._reading.table import Row, Table, from_records, peek, to_cell
 
-_MARKED = re.compile(r"__label__(?<!\S__label__)(\S+)\s*")
 _TABLE_NAME = re.compile(r"\.(csv|tsv|tab)(\.gz)?$", re.IGNORECASE)
 _JSON_NAME = re.compile(r"\.(json|jsonl|ndjson)(\.gz)?$", re.IGNORECASE)
+_CLUTTER = re.compile(r"(?i)(^|/)(\.|__MACOSX|thumbs\.db$|desktop\.ini$)")
+_LABEL_FIRST = ["first word", "rest of the line"]  # the names of that layout's columns
+_WORD = re.compile(r"\s*(\S*)")
+_MARK = r"__label__(?<![^\s,;|]__label__)"
+_MARKED = re.compile(r"__label__(?<!\S__label__)(\S+)\s*")
 
 
-def _of_rows(source: Source, header: list[str] | None, rows: Iterator[Row]) -> Table:
+def _read_lines(
+    source: Source, text: TextIO, header: list[str] | None, cells: Callable[[str], list[str]]
+) -> Table:
+    rows = ((number, cells(line)) for number, line in source.numbered(text))
     return Table(source.name, header, len(header or [0]), *peek(source, rows))
 
 
-def _plain(source: Source, text: TextIO) -> Table:
-    return _of_rows(source, None, ((number, [line]) for number, line in numbered(source, text)))
-
-
-def _fasttext(source: Source, text: TextIO) -> Table:
-    def cells(line: str) -> list[str]:
-        parts = _MARKED.split(line)
-        return ["".join(parts[::2]), to_cell(list(dict.fromkeys(parts[1::2])) or None)]
-
-    rows = ((number, cells(line)) for number, line in numbered(source, text))
-    return _of_rows(source, [names.TEXT, names.LABEL], rows)
-
-
-def _is_fasttext(name: str, start: str) -> bool:
-    marks = [_MARKED.search(line) for line in start.split("\n", 100)[:100] if line.strip()]
-    if _TABLE_NAME.search(name):
+def _is_fasttext(lines: Sequence[str], named_as_table: bool) -> bool:
+    marks = [_MARKED.search(line) for line in lines[:100]]
+    if named_as_table:
         return bool(marks[0] and "," not in marks[0][1])
     return 2 * sum(map(bool, marks)) >= len(marks)
 
 
-def _read(source: Source, how: Reading, earlier: Columns, labelled: bool) -> Table:
-    if source.head.startswith(parquet.MAGIC):
-        return parquet.read_parquet(source)
-    text, start = open_text(source, how.encoding)
+def _read_fasttext(source: Source, text: TextIO, lines: Sequence[str]) -> Table:
+    """A label ends at a space, unless most lines end theirs at a tab, a comma or the like."""
+    marked, most = _MARKED, len(lines) / 2
+    tabbed = [m for line in lines if (m := re.match(r"(__label__\S+)( \S+){0,3}\t", line))]
+    glued = [m for line in lines if (m := re.match(r"__label__[^\s,;|]+[,;|](?!__label__)", line))]
+    few = max(0.75 * len(tabbed), len({found[1] for found in tabbed}))
+    if len(tabbed) > most and len({found[0] for found in tabbed}) <= few:
+        marked = re.compile(rf"{_MARK}([^\t]+?(?=[ ,]+__label__|\t)|\S+)[,\s]*")
+    elif len(glued) > most:
+        marked = re.compile(rf"{_MARK}([^\s,;|]+)[\s,;|]*")
+    elif unsure := glued or [found for found in tabbed if found[2]]:
+        notice(f"warning: {source.name}: in {unsure[0][0]!r:.60}, the label ends at a space.")
+
+    def cells(line: str) -> list[str]:
+        parts = marked.split(line)
+        return ["".join(parts[::2]), to_cell(list(dict.fromkeys(parts[1::2])) or None)]
+
+    return _read_lines(source, text, [names.TEXT, names.LABEL], cells)
+
+
+def _has_labels_first(lines: Sequence[str]) -> bool:
+    """Whether the first words repeat, and are rare elsewhere or are codes such as `LOC:city`."""
+    firsts, _, rests = zip(*(line.strip().partition(" ") for line in lines), strict=True)
+    distinct = {word.casefold() for word in firsts}
+    if 4 * len(distinct) > 3 * len(lines) or 2 * sum(map(bool, rests)) <= len(lines):
+        return False
+    plain = [word for word in firsts if not re.search(r"[\t,;|]", word)]
+    if sum(bool(re.search(r"\d|\w[:_]\w", word)) for word in plain) > 0.9 * len(lines):
+        return True
+    words = " ".join(rest[:500] for rest in rests).casefold().split()
+    rare = sum(word in distinct for word in words) < 0.03 * len(words)
+    return rare and len(plain) == len(lines) and 1 < len(distinct) <= max(len(lines) / 6, 2)
+
+
+def _pair_lines(texts: Table, labels: Table) -> Table:
+    """Two files of plain lines as one table. Blank lines count, but for those at the end."""
+    columns = [[cells[0] for _, cells in table.rows] for table in (texts, labels)]
+    counts = [max((i + 1 for i, cell in enumerate(c) if cell.strip()), default=0) for c in columns]
+    if max(counts) > min(map(len, columns)):
+        raise InputError(
+            f"{texts.name} has {counts[0]:,} lines and {labels.name} has {counts[1]:,}; "
+            "each text needs one line, and its label the same line of the other file"
+        )
+    rows = [(i + 1, [column[i] for column in columns]) for i in range(max(counts))]
+    return Table(texts.name, [names.TEXT, names.LABEL], 2, rows[:100], rows)
+
+
+def _read_folder(name: str, part: str, encoding: str | None, usual: str) -> Table:
+    """A folder for each class, and a file for each text."""
+    folder, rows = Path(name).expanduser(), list[Row]()
+    inner = sorted(p.name for p in folder.iterdir() if p.is_dir() and not _CLUTTER.match(p.name))
+    if part or "train" in map(str.lower, inner):
+        folder /= choose_part(name, inner, part, usual)
+    files = sorted(path.relative_to(folder) for path in folder.glob("*/**/*") if path.is_file())
+    for file in (file for file in files if not _CLUTTER.search(file.as_posix())):
+        with open_source(folder / file) as source, open_text(source, encoding, "text") as (text, _):
+            rows.append((file, [text.read(), file.parts[0]]))
+    if not rows:
+        raise InputError(f"{name} is a folder; give a file, or a folder of texts for each class")
+    if loose := [p.name for p in folder.iterdir() if p.is_file() and not _CLUTTER.match(p.name)]:
+        notice(f"{name}: left out {len(loose):,} files in no class's folder, such as {min(loose)}.")
+    return Table(name, [names.TEXT, names.LABEL], 2, rows[:100], rows, "file")
+
+
+def _read(
+    stack: contextlib.ExitStack, source: Source, how: Reading, earlier: Columns, labelled: bool
+) -> Table:
     wanted = [*how.columns.names, *earlier.names]
-    if labelled and source.ended and not start.strip():
-        raise InputError(f"{source.name} is empty; it needs a row for each text and its label")
-    if how.lines or not start.strip():
-        return _plain(source, text)
-    if _JSON_NAME.search(source.name) or jsons.START.match(start):
-        table = jsons.read_json(source, text, start)
-        if table.names is None and table.width > 1:
+
+    def with_header(table: Table) -> Table:
+        if table.names is None and (table.width > 1 or table.unit == "row"):
             take_header(table, wanted, how.header)
         return table
-    if "__label__" in start and _is_fasttext(source.name, start.lstrip()):
-        return _fasttext(source, text)
-    split = best_split(start, wanted, several=labelled)
-    told = labelled or how.columns.text or how.header or _TABLE_NAME.search(source.name)
-    if told or split.is_table(wanted):
-        return delimited.read_delimited(source, text, start, split.delimiter, wanted, how)
-    return _plain(source, text)
+
+    if binary.PARQUET.match(source.head):
+        return from_records(source, binary.parquet_rows(source), "row")
+    if binary.WORKBOOK.match(source.head):
+        return with_header(from_records(source, binary.sheet_rows(source), "row"))
+    text, start = stack.enter_context(open_text(source, how.encoding, "CSV, JSON or .xlsx"))
+    if labelled and source.ended and not start.strip():
+        raise InputError(f"{source.name} is empty; it needs a row for each text and its label")
+    some = [line for line in start.split("\n") if line.strip()]
+    if some and not how.lines and (_JSON_NAME.search(source.name) or jsons.START.match(start)):
+        usual = "test" if earlier.text or not labelled else "train"
+        return with_header(jsons.read_json(source, text, start, wanted, usual))
+    if source.part:
+        raise InputError(f"{source.name} has no sheets or keys; leave out ::{source.part}")
+    if some and not how.lines:
+        spread = some[:: len(some) // 1000 + 1]  # a file may be sorted by label
+        if _is_fasttext(some, named_as_table := bool(_TABLE_NAME.search(source.name))):
+            return _read_fasttext(source, text, spread)
+        split = delimited.best_split(start, wanted, several=labelled)
+        is_even = split.evidence >= SURE or split.score > 0.5 or (split.share > 0.5 and split.coded)
+        may_be = (labelled or _LABEL_FIRST[0] in wanted) and not is_even
+        if _LABEL_FIRST[0] in how.columns.names or (may_be and _has_labels_first(spread)):
+            return _read_lines(source, text, _LABEL_FIRST, lambda s: _WORD.split(s, 1)[1:])
+        if labelled or how.columns.text or how.header or named_as_table or split.is_table(wanted):
+            return delimited.read_delimited(source, text, start, split.delimiter, wanted, how)
+    return _read_lines(source, text, None, lambda line: [line])
 
 
 @contextlib.contextmanager
 def open_table(
     path: PathLike, how: Reading, earlier: Columns, labelled: bool
-) -> Iterator[tuple[Table, Source]]:
-    """The table, whose rows can be read within the block, and where its bytes come from.
+) -> Iterator[tuple[Table, Source | None]]:
+    """The table, whose rows can be read within the block, and its source if that is one file.
 
-    Args:
-        path: A file, or `"-"` for standard input.
-        how: What the user said of it.
-        earlier: The columns of another file, whose names this one may have too.
-        labelled: Whether it has to have labels, and so cannot be plain lines.
+    `earlier` has the training file's columns. A file that is not `labelled` may be plain lines.
     """
-    with open_source(path) as source, delimited.long_fields():
-        try:
-            yield _read(source, how, earlier, labelled), source
-        except UnicodeDecodeError as error:
-            raise InputError(
-                f"{source.name} is not all in the encoding {error.encoding}; save it as UTF-8"
-            ) from None
+    name, part = split_part(path)
+    with delimited.long_fields(), contextlib.ExitStack() as stack:
+        if how.label_file is not None:
+            plain = Reading(encoding=how.encoding, lines=True)
+            both = (open_table(file, plain, earlier, False) for file in (path, how.label_file))
+            yield _pair_lines(*(stack.enter_context(one)[0] for one in both)), None
+        elif labelled and Path(name).expanduser().is_dir():
+            yield _read_folder(name, part, how.encoding, "test" if earlier.text else "train"), None
+        else:
+            source = stack.enter_context(open_source(path))
+            yield _read(stack, source, how, earlier, labelled), source

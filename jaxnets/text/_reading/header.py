@@ -4,7 +4,6 @@ Each cell of a row is evidence for that or against it, by its name and by the co
 """
 
 import collections
-import dataclasses
 import functools
 import itertools
 import re
@@ -41,25 +40,13 @@ def _filled(cells: Cells) -> list[str]:
     return [cell.strip() for cell in cells if cell.strip()]
 
 
-@dataclasses.dataclass(frozen=True)
 class Column:
-    values: list[str]
-    shapes: collections.Counter[str]
-
-    @classmethod
-    def of(cls, rows: Sequence[Cells], i: int) -> "Column":
-        values = _filled([row[i] for row in rows if i < len(row)])
-        return cls(values, collections.Counter(map(_shape, values)))
-
-    @property
-    def is_coded(self) -> bool:
-        """Numbers, dates, or ids such as `T-17`."""
+    def __init__(self, rows: Sequence[Cells], i: int) -> None:
+        self.values = _filled([row[i] for row in rows if i < len(row)])
+        self.shapes = collections.Counter(map(_shape, self.values))
         shape, count = max(self.shapes.items(), key=lambda item: item[1], default=("", 0))
-        return "0" in shape and 4 * count >= 3 * len(self.values)
-
-    @property
-    def repeats(self) -> bool:
-        return 0 < 4 * len(self.shapes) <= 3 * len(self.values)
+        self.is_coded = "0" in shape and 4 * count >= 3 * len(self.values)  # numbers, dates or ids
+        self.repeats = 0 < 4 * len(self.shapes) <= 3 * len(self.values)
 
     def strangeness(self, cell: str) -> float:
         """Positive if the cell is unlike the values, and negative if it is like them."""
@@ -99,14 +86,14 @@ def _familiarity(cell: str, wanted: Collection[str]) -> float:
 def _evidence(cells: Cells, below: Sequence[Cells], wanted: Collection[str]) -> float:
     filled = _filled(cells)
     counted = filled == list(map(str, range(len(filled))))  # as pandas names columns
-    if counted and (len(filled) > 1 or not Column.of(below, len(cells) - 1).is_coded):
+    if counted and (len(filled) > 1 or not Column(below, len(cells) - 1).is_coded):
         return SURE
     # Files that were joined repeat the header, perhaps with a byte-order mark.
     others = [r for r in below if r[1:] != cells[1:] or not "".join(r[:1]).endswith(cells[0])]
     total = 0.0
     for i, cell in enumerate(map(str.strip, cells)):
         if cell:
-            column = Column.of(others, i)
+            column = Column(others, i)
             familiar, strange = _familiarity(cell, wanted), column.strangeness(cell)
             is_a_label = column.shapes[_shape(cell)] > 1  # labels can be `question` or `topic`
             total += strange if is_a_label or not familiar else familiar

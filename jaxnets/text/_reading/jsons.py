@@ -1,106 +1,91 @@
-"""JSON Lines, and a JSON array an item at a time."""
+"""JSON Lines, a JSON array an item at a time, and one JSON object that holds all the rows."""
 
-import itertools
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Collection, Iterable, Iterator
 from typing import Any, TextIO
 
 from jaxnets._errors import InputError
-from jaxnets._io.source import RecordTooLong, Source, too_long
-from jaxnets.text._reading.table import Table, from_records, numbered
+from jaxnets._io.source import Source, choose_part
+from jaxnets.text._reading import names
+from jaxnets.text._reading.table import Table, from_records
 
 START = re.compile(r'\s*(\{\s*"|\[\s*(\{\s*"|\[\s*["\d]|"[^\n]*"\s*(,|\]\s*$)))', re.MULTILINE)
 # Numbers stay as they were written, and pandas' NaN is a missing value.
 _DECODER = json.JSONDecoder(
     parse_int=str, parse_float=str, parse_constant=lambda _: None, strict=False
 )
-_SPACE = re.compile(r"\s*")
-_LIST_A_LINE = re.compile(r"\s*\[[^\n]*\][ \t]*\n\s*\[")
+_SPACE, _PIECE = re.compile(r"\s*"), 1 << 16
+_A_VALUE_A_LINE = re.compile(r"\s*(\[[^\n]*\][ \t]*\n\s*\[|\{[^\n]*\}[ \t]*\n\s*[^\s,}\]])")
 _FORMS = 'write one object a line or an array of objects, as in [{"text": "...", "label": "..."}]'
 
 
 def _invalid(source: Source, line: int, error: Exception) -> InputError:
-    reason = error.msg.removesuffix(" at") if isinstance(error, json.JSONDecodeError) else error
+    reason = getattr(error, "msg", str(error)).removesuffix(" at")
+    line += getattr(error, "lineno", 1) - 1
     return InputError(f"{source.name}, line {line}: not valid JSON ({reason}); {_FORMS}")
 
 
-def _lines(source: Source, text: TextIO) -> Iterator[tuple[int, Any]]:
-    for number, line in numbered(source, text):
-        try:
-            line = line.strip().removeprefix("\ufeff")
-            yield number, _DECODER.decode(line) if line else None
-        except (json.JSONDecodeError, RecursionError) as error:
-            raise _invalid(source, number, error) from None
+def _decode(source: Source, text: str, line: int) -> Any:
+    try:
+        return _DECODER.decode(text) if (text := text.rstrip().removeprefix("\ufeff")) else None
+    except (json.JSONDecodeError, RecursionError) as error:
+        raise _invalid(source, line, error) from None
 
 
-class _Array:
+def _items(source: Source, text: TextIO) -> Iterator[tuple[int, Any]]:
     """The standard parser takes whole values only, so an item is retried as more text comes."""
-
-    def __init__(self, source: Source, text: TextIO) -> None:
-        self._source, self._text = source, text
-        self._buffer, self._at, self._lines_before = "", 0, 0
-
-    def _line(self, at: int) -> int:
-        return self._lines_before + self._buffer.count("\n", 0, at) + 1
-
-    def _more(self) -> bool:
-        rest = self._buffer[self._at :]
-        if more := self._text.read(max(len(rest) // 2, 1 << 16)):
-            self._lines_before, self._buffer, self._at = self._line(self._at) - 1, rest + more, 0
-        return bool(more)
-
-    def _next_mark(self) -> str:
-        """The next character that is not a space, which stays unread; "" at the end."""
-        while True:
-            self._at = _SPACE.match(self._buffer, self._at).end()  # type: ignore[union-attr]
-            if self._at < len(self._buffer) or not self._more():
-                return self._buffer[self._at : self._at + 1]
-
-    def _value(self) -> Any:
-        while True:
-            try:
-                value, end = _DECODER.raw_decode(self._buffer, self._at)
-            except json.JSONDecodeError as error:
-                cut = error.msg.startswith("Unterminated") or len(self._buffer) - error.pos < 16
-                if not (cut and self._more()):
-                    raise
-            else:
-                if len(self._buffer) - end > 2 or not self._more():  # a number might go on
-                    self._at = end
-                    return value
-
-    def _expect(self, marks: tuple[str, ...], what: str) -> str:
-        if (mark := self._next_mark()) not in marks:
-            raise json.JSONDecodeError(f"Expecting {what}", self._buffer, self._at)
-        self._at += 1
-        return mark
-
-    def __iter__(self) -> Iterator[tuple[int, Any]]:
-        number = 1
+    buffer, at, line, number, mark = text.read(_PIECE).replace("[", " ", 1), 0, 1, 1, ","
+    source.begin_record(number, "item")
+    while mark == ",":
         try:
-            self._expect(("[",), "[")
-            while self._next_mark() != "]":
-                yield number, self._value()
-                number, self._source.pending = number + 1, 0
-                if self._next_mark() != "]":
-                    self._expect((",",), "a comma or ]")
-            self._at += 1
-            self._expect(("",), "the end of the file")
+            at = _SPACE.match(buffer, at).end()  # type: ignore[union-attr]
+            if buffer.startswith("]", at):
+                at += 1
+                break
+            value, end = _DECODER.raw_decode(buffer, at)
+            end = _SPACE.match(buffer, end).end()  # type: ignore[union-attr]
+            after = buffer[end : end + 1]
+            if after not in (",", "]"):
+                raise json.JSONDecodeError("Expecting a comma or ]", buffer, end)
         except (json.JSONDecodeError, RecursionError) as error:
-            raise _invalid(self._source, self._line(getattr(error, "pos", 0)), error) from None
-        except RecordTooLong:
-            raise too_long(f"{self._source.name}, item {number}") from None
+            cut = "Unterminated" in str(error) or len(buffer) - getattr(error, "pos", 0) < 16
+            if not (cut and (more := text.read(max((len(buffer) - at) // 2, _PIECE)))):
+                raise _invalid(source, line, error) from None
+            buffer, at, line = buffer[at:] + more, 0, line + buffer.count("\n", 0, at)
+        else:
+            yield number, value
+            source.begin_record(number := number + 1, "item")
+            at, mark = end + 1, after
+    if extra := re.compile(r"\S").search(buffer := buffer + text.read(_PIECE), at):
+        raise _invalid(source, line, json.JSONDecodeError("Extra data", buffer, extra.start()))
 
 
-def read_json(source: Source, text: TextIO, start: str) -> Table:
-    if start.lstrip().startswith("[") and not _LIST_A_LINE.match(start):
-        return from_records(source, iter(_Array(source, text)), "item")
-    if re.match(r"\s*\{[ \t]*\n", start):
-        raise InputError(f"{source.name} is a single JSON object over many lines; {_FORMS}")
-    first = next(records := _lines(source, text))
-    # Whole columns or a list of records, rather than one record.
-    whole = isinstance(first[1], dict) and not any(type(v) is str for v in first[1].values())
-    if whole and not source.paused and "\n" not in start.strip():
-        raise InputError(f"{source.name} is a single JSON object; {_FORMS}")
-    return from_records(source, itertools.chain([first], records), "line")
+def _rows_in(source: Source, whole: Any, wanted: Collection[str], usual: str) -> Iterable[Any]:
+    """Those of one object: it is a row itself, or has lists of them, or columns, or classes."""
+    if not isinstance(whole, dict) or any(type(whole.get(k)) is str for k in (names.TEXT, *wanted)):
+        return [whole]
+    lists = {k: [*v.values()] if type(v) is dict else v for k, v in whole.items()}
+    lists = {key: value for key, value in lists.items() if type(value) is list and value}
+    is_named = any(names.ends_among(key, names.KNOWN) or key in wanted for key in lists)
+    if is_named and len(lists) == len(whole) and len({*map(len, lists.values())}) == 1 < len(lists):
+        return (dict(zip(lists, row, strict=True)) for row in zip(*lists.values(), strict=True))
+    if parts := [k for k, v in lists.items() if type(v[0]) in (dict, list) and k != "schema"]:
+        rows = lists[choose_part(source.name, parts, source.part, usual)]
+        return [lists["columns"], *rows] if "columns" in lists and type(rows[0]) is list else rows
+    if is_named or len(lists) < len(whole):
+        return [whole]
+    return ({names.TEXT: text, names.LABEL: key} for key in lists for text in lists[key])
+
+
+def read_json(
+    source: Source, text: TextIO, start: str, wanted: Collection[str], usual: str
+) -> Table:
+    """`usual` is the key to read, if the file has several lists of rows."""
+    if start.lstrip().startswith("[") and not _A_VALUE_A_LINE.match(start):
+        return from_records(source, _items(source, text), "item")
+    if _A_VALUE_A_LINE.match(start) or (source.paused and start.rstrip().endswith("}")):
+        lines = source.numbered(text)
+        return from_records(source, ((n, _decode(source, line, n)) for n, line in lines), "line")
+    whole, source.consumed = _decode(source, text.read(), 1), 0
+    return from_records(source, enumerate(_rows_in(source, whole, wanted, usual), 1), "item")

@@ -7,11 +7,11 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from jaxnets._errors import InputError
-from jaxnets._io.source import RecordTooLong, Source, too_long
+from jaxnets._io.source import Source
 
 SAMPLE_ROWS, SAMPLE_BYTES = 5000, 8 << 20  # in which the header and the columns are found
 
-Row = tuple[int, list[str]]  # where it starts, from 1, and its cells
+Row = tuple[Any, list[str]]  # where it starts (a number from 1, or a file's name), and its cells
 
 
 class Several(str):
@@ -31,7 +31,7 @@ class Table:
     rows: Iterable[Row]
     unit: str = "line"  # that the rows' numbers count
 
-    def place(self, number: int) -> str:
+    def place(self, number: Any) -> str:
         return f"{self.name}, {self.unit} {number}"
 
     def key(self, column: int) -> str | int:
@@ -39,16 +39,11 @@ class Table:
         name = self.names[column] if self.names else ""
         return name if name and (self.names or []).count(name) == 1 else column + 1
 
-
-def numbered(source: Source, lines: Iterable[str]) -> Iterator[tuple[int, str]]:
-    """Lines that are each a record."""
-    number = 0
-    try:
-        for number, line in enumerate(lines, 1):
-            source.pending = 0
-            yield number, line
-    except RecordTooLong:
-        raise too_long(f"{source.name}, line {number + 1}") from None
+    def spill_start(self) -> int:
+        """Where the columns begin that have no heading and are mostly empty; or the width."""
+        first = max((i + 1 for i, name in enumerate(self.names or ()) if name), default=0)
+        used = sum(any(cells[first:]) for _, cells in self.sample)
+        return first if first > 1 and 2 * used < len(self.sample) else self.width
 
 
 def peek(source: Source, rows: Iterator[Any]) -> tuple[list[Any], Iterator[Any]]:
@@ -89,7 +84,7 @@ def _flatten(record: Any, prefix: str = "") -> dict[Any, Any]:
     return flat
 
 
-def from_records(source: Source, records: Iterator[tuple[int, Any]], unit: str) -> Table:
+def from_records(source: Source, records: Iterable[tuple[int, Any]], unit: str) -> Table:
     """Of objects, whose nested keys are joined with dots; or of lists; or of strings."""
     sample, flat = peek(source, ((number, _flatten(record)) for number, record in records))
     keys = list(dict.fromkeys(key for _, record in sample for key in record))

@@ -3,6 +3,8 @@
 import csv
 import io
 
+import openpyxl
+
 TICKETS = [
     ("The café's printer is jammed, again", "hardware"),
     ('Login says "wrong password"; it is right', "account"),
@@ -20,6 +22,16 @@ def as_csv(rows, header=("text", "label"), **dialect):
     out = io.StringIO()
     csv.writer(out, **{"lineterminator": "\n"} | dialect).writerows([header, *rows][not header :])
     return out.getvalue()
+
+
+def workbook(**sheets):
+    book = openpyxl.Workbook(write_only=True)
+    for title, rows in sheets.items():
+        sheet = book.create_sheet(title)
+        for row in rows:
+            sheet.append(row)
+    book.save(file := io.BytesIO())
+    return file.getvalue()
 
 
 def many(count=60, labels=("billing", "outage", "praise")):

@@ -6,12 +6,13 @@ import json
 import sys
 import unicodedata
 
+import pandas
 import pyarrow
 import pytest
 from pyarrow import parquet
 
 import jaxnets as jn
-from tests.text.reading.support import EXPECTED, TICKETS, as_csv, columns_of, many
+from tests.text.reading.support import EXPECTED, TICKETS, as_csv, columns_of, many, workbook
 
 CLEAN = as_csv(TICKETS)
 OBJECTS = [{"text": text, "label": label} for text, label in TICKETS]
@@ -50,6 +51,22 @@ SAVED = {
     "json pairs, by line": "\n".join(map(json.dumps, TICKETS)),
     "json rows under a header": json.dumps([("text", "label"), *TICKETS]),
     "r's row numbers": as_csv([(i, *row) for i, row in enumerate(TICKETS)], delimiter="\t"),
+    "single quotes": as_csv(TICKETS, delimiter=";", quotechar="'"),
+    "single quotes around all": as_csv(TICKETS, quotechar="'", quoting=csv.QUOTE_ALL),
+    "json under a key": json.dumps({"name": "tickets", "version": 2, "data": OBJECTS}, indent=1),
+    "json splits": json.dumps({"val": TICKETS[:1], "train": TICKETS, "test": TICKETS[:2]}),
+    "json columns": json.dumps(dict(zip(("text", "label"), EXPECTED, strict=True))),
+    **{
+        f"pandas' json, {orient}": pandas.DataFrame(OBJECTS).to_json(orient=orient)
+        for orient in ("columns", "split", "table")
+    },
+    "xlsx": workbook(Tickets=[("text", "label"), *TICKETS]),
+    "xlsx, no header": workbook(Tickets=TICKETS),
+    "xlsx, titled and indented, after an empty sheet": workbook(
+        Empty=[],
+        Tickets=[["All tickets"], [], *((None, *row) for row in [("text", "label"), *TICKETS])],
+        Other=many(),
+    ),
     "json, nested": json.dumps([{"data": {"text": t}, "labels": [c]} for t, c in TICKETS]),
 }
 
@@ -114,11 +131,37 @@ def test_the_first_accent_may_come_late(read):
     assert read(as_csv(rows).encode("cp1252")) == columns_of(rows)
 
 
-@pytest.mark.parametrize(("encoding", "text"), [("cp1251", "Цены на нефть"), ("gbk", "东京的股价")])
-def test_another_encoding_has_to_be_named(encoding, text, read):
-    data = as_csv([(text, "a"), (text * 2, "b")]).encode(encoding)
-    with pytest.raises(ValueError, match=r"line 2: not UTF-8.*--encoding"):
-        read(data)
-    assert read(data, encoding=encoding)[0] == [text, text * 2]
+@pytest.mark.parametrize(
+    ("encoding", "text"),
+    [
+        ("cp1250", "płatność nie działa"),
+        ("cp1251", "Цены на нефть"),
+        ("cp1254", "ödeme sayfası çalışmıyor, teşekkürler"),
+        ("gbk", "东京的股价"),
+        ("shift_jis", "支払いができません。請求書が届いていません"),
+        ("cp1252", "la crème"),
+        ("cp1252", "it costs £5 more"),
+        ("cp1252", "„Viel Spaß“, wünscht er"),  # ß“ is valid UTF-8 too
+    ],
+)
+def test_an_encoding_is_found_and_announced(encoding, text, read, capsys):
+    assert read(as_csv([(text, "a"), ("ok", "b")]).encode(encoding))[0] == [text, "ok"]
+    assert "read in the encoding" in capsys.readouterr().err
+
+
+def test_a_named_encoding_wins(read):
+    data = as_csv([("la crème", "a"), ("ok", "b")]).encode("cp1252")
+    assert read(data, encoding="cp1250")[0] == ["la crčme", "ok"]
     with pytest.raises(ValueError, match="in the encoding 'klingon'"):
         read(data, encoding="klingon")
+
+
+def test_a_stray_byte_leaves_the_rest_utf8(read, capsys):
+    data = "text,label\nЦены на нефть,a\n".encode() + b"caf\xe9,b\n" * 2
+    assert read(data)[0] == ["Цены на нефть", "café", "café"]
+    assert capsys.readouterr().err.count("stray bytes are read as Windows-1252") == 1
+
+
+def test_a_byte_that_windows_1252_lacks_leaves_the_rest_western(read):
+    data = "text,label\n“très bien” à 5 €,a\n".encode("cp1252") + b"odd \x9d byte,b\n"
+    assert read(data)[0] == ["“très bien” à 5 €", "odd \x9d byte"]

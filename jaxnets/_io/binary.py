@@ -1,0 +1,59 @@
+"""The rows of the binary formats that a library reads: Excel's .xlsx, and Parquet."""
+
+import io
+import re
+import warnings
+import zipfile
+from collections.abc import Iterator
+from typing import Any
+
+from jaxnets._errors import InputError, import_extra
+from jaxnets._io.source import Source, check_expansion, choose_part
+
+PARQUET, WORKBOOK = re.compile(rb"PAR1\x15"), re.compile(rb"(?s)PK\x03\x04.*xl/")  # their starts
+
+
+def sheet_rows(source: Source) -> Iterator[tuple[int, list[Any]]]:
+    """The numbered rows of the first sheet that has data. A formula gives its saved value."""
+    openpyxl = import_extra("openpyxl", "xlsx", f"{source.name} is a workbook, which")
+    file, unescape = io.BytesIO(source.read()), openpyxl.utils.escape.unescape
+    try:
+        unpacked = sum(member.file_size for member in zipfile.ZipFile(file).infolist())
+        check_expansion(source.name, source.consumed, unpacked)
+        with warnings.catch_warnings(action="ignore"):  # of styles that it would not save again
+            sheets, source.consumed = {}, 0
+            for sheet in openpyxl.load_workbook(file, read_only=True, data_only=True).worksheets:
+                sheet.reset_dimensions()  # some programs record them wrongly
+                if any(cell not in (None, "") for row in sheet.values for cell in row):
+                    sheets[sheet.title] = sheet
+            if not sheets:
+                raise InputError(f"{source.name} is empty: none of its sheets has data")
+            first = min(sheets, key=lambda title: sheets[title].sheet_state != "visible")
+            rows = list(sheets[choose_part(source.name, list(sheets), source.part, first)].values)
+    except InputError:
+        raise
+    except Exception as error:  # openpyxl lets through whatever its parsers raise
+        raise InputError(f"{source.name} is a damaged workbook ({error}); save it again") from None
+    for number, row in enumerate(rows, 1):
+        yield number, [unescape(cell) if type(cell) is str else cell for cell in row]
+
+
+def parquet_rows(source: Source) -> Iterator[tuple[int, Any]]:
+    if not (path := source.path):
+        raise InputError(f"{source.name} is Parquet, so it cannot be piped or gzipped")
+    parquet = import_extra("pyarrow.parquet", "parquet", f"{source.name} is Parquet, which")
+    from pyarrow import ArrowException
+
+    name, packed, number = source.name, path.stat().st_size, 0
+    try:
+        with parquet.ParquetFile(path, buffer_size=1 << 20, pre_buffer=False) as file:
+            groups = map(file.metadata.row_group, range(file.num_row_groups))
+            declared = sum(group.total_byte_size for group in groups)
+            check_expansion(name, packed, max(declared, 8 * file.metadata.num_rows))
+            for batch in file.iter_batches(256, use_threads=False):
+                source.consumed += batch.nbytes  # a dictionary's repeats are not declared
+                check_expansion(name, packed, source.consumed)
+                yield from enumerate(batch.to_pylist(), number + 1)
+                number += len(batch)
+    except (ArrowException, OSError) as error:
+        raise InputError(f"{name} is a damaged Parquet file ({error}); copy it again") from None
