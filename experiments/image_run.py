@@ -1,7 +1,9 @@
 """The options and the run folder of a script that trains an image classifier."""
 
 import argparse
+import dataclasses
 from collections.abc import Callable, Mapping
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -14,8 +16,9 @@ from jaxnets.cli._training import add_run_options, chosen, data_parser, run_opti
 from jaxnets.datasets._dataset import Dataset, Images
 from jaxnets.predictor import Predictor
 from jaxnets.training import distributed
+from jaxnets.training._fingerprint import differences
 from jaxnets.training._metrics import score
-from jaxnets.training._progress import Record
+from jaxnets.training._progress import Record, loss_curve
 
 HOLD_OUT_ONE_IN = 12
 
@@ -40,26 +43,27 @@ def _hold_out(data: Images) -> tuple[Images, Images | None]:
     return rest, validation if held.any() else None
 
 
-def run(train: Train, data: Dataset[Images], options: Mapping[str, Any]) -> None:
-    """Trains, unless the run has finished. Process 0 then saves it, tests it and reports."""
+def run(train: Train, data: Dataset[Images], options: Mapping[str, Any]) -> dict[str, Any] | None:
+    """Trains, unless the run has finished. Process 0 then saves it, and returns its test scores."""
     folder, path = options["folder"], options["folder"] / _runs.MODEL
     given = chosen(options) | {"data": digest(data.train)}
     if path.exists():  # it is written last, and the folder may have it only with --resume
         if not (earlier := checkpoint.load(path).metadata.get("training")):
             raise InputError(f"cannot resume {folder}: it is not of images; choose another folder")
-        _runs.keep_finished(folder, earlier, given)
+        _runs.keep_finished(folder, differences(earlier, given))
     else:
         trained, history = train(*_hold_out(data.train), **options)
         if distributed.is_writer():
-            _runs.write_curve(folder, history)
             spec = {"shape": ["batch", *data.train.images.shape[1:]], "dtype": "float32"}
             metadata = {"input": spec, "classes": data.classes, "training": given}
-            checkpoint.save(path, *trained, metadata=metadata)
-    if distributed.is_writer():
-        _runs.tidy(folder)
-        scores = _test(checkpoint.load(path), data)
-        _runs.write_metrics(folder, scores | {"options": chosen(options)})
-        print(printable(f"\nSaved in {folder}; the model takes {path.stat().st_size:,} bytes."))
+            saved = dataclasses.replace(trained, metadata=metadata)
+            _runs.write_model(folder, saved, loss_curve(history))
+    if not distributed.is_writer():
+        return None
+    _runs.tidy(folder)
+    scores = _test(checkpoint.load(path), data)
+    _runs.write_metrics(folder, scores | {"options": chosen(options)})
+    return scores
 
 
 def _test(trained: checkpoint.Checkpoint, data: Dataset[Images]) -> dict[str, Any]:
@@ -67,7 +71,14 @@ def _test(trained: checkpoint.Checkpoint, data: Dataset[Images]) -> dict[str, An
     names = ([data.classes[i] for i in numbers] for numbers in (data.test.labels, guesses))
     scores, rows = score(data.classes, *names), len(data.train.labels)
     held = rows // HOLD_OUT_ONE_IN
-    about = f"{data.name}, trained on {rows - held:,} and validated on {held:,}"
+    return {"dataset": data.name, "train_examples": rows, "validation_examples": held, **scores}
+
+
+def report(scores: Mapping[str, Any], folder: Path) -> None:
+    """Call this once all files are written, since whatever reads the output may have gone."""
+    rows, held = scores["train_examples"], scores["validation_examples"]
+    about = f"{scores['dataset']}, trained on {rows - held:,} and validated on {held:,}"
     print(f"{headline('Test', scores)} ({about})")
     print_by_class(scores)
-    return {"dataset": data.name, "train_examples": rows, "validation_examples": held, **scores}
+    size = (folder / _runs.MODEL).stat().st_size
+    print(printable(f"\nSaved in {folder}; the model takes {size:,} bytes."))

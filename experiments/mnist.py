@@ -14,7 +14,7 @@ from experiments import image_run
 from experiments.distortion import Distortion, with_flagged_ones
 from experiments.web import page
 from jaxnets import cli
-from jaxnets.training import distributed, schedules
+from jaxnets.training import schedules
 from jaxnets.training._checkpointing import saved_settings
 
 EPOCHS, BATCH_SIZE, PEAK_RATE, WEIGHT_DECAY = 5, 100, 5e-3, 0.05
@@ -78,9 +78,11 @@ def main(arguments: Sequence[str] | None = None) -> None:
     given = parser.parse_args(arguments)
     options = image_run.options(given, "mnist")
     page.check(given, options["folder"])
-    image_run.run(train, jn.datasets.mnist(given.data), options)
-    if distributed.is_writer():
-        page.write_or_offer(given, options["folder"])
+    if scores := image_run.run(train, jn.datasets.mnist(given.data), options):
+        if given.web:
+            page.write(options["folder"], given.web, given.runtime)
+        image_run.report(scores, options["folder"])
+        page.report(options["folder"], given.web, given.runtime)
 
 
 if __name__ == "__main__":

@@ -12,10 +12,11 @@ import safetensors
 import safetensors.numpy
 
 from jaxnets._errors import DAMAGE, InputError
+from jaxnets._io.checksums import checksum, is_intact, mismatch, sealed
 from jaxnets._io.writing import write_atomically
 from jaxnets._trees import is_key
 
-FORMAT_VERSION = 1
+FORMAT_VERSION, CHECKPOINT_VERSION = 1, 1
 # safetensors writes a few more, such as float8, but cannot read those back into NumPy.
 _DTYPES = (
     *("bool", "bfloat16", "float16", "float32", "float64", "complex64"),
@@ -28,11 +29,16 @@ def write(path: Path, model: Any, trees: Mapping[str, Any], **entries: Any) -> N
     tensors: dict[str, np.ndarray] = {}
     packed = {name: _pack(tree, name, tensors) for name, tree in trees.items()}
     header = {"format": FORMAT_VERSION, "model": model, **packed, **entries}
+    header = sealed(header | {"tensors": {name: _checksum(a) for name, a in tensors.items()}})
     # One header entry, because safetensors writes several in a random order.
     write_atomically(path, safetensors.numpy.save(tensors, {"jaxnets": json.dumps(header)}))
 
 
-def check_format(found: int, known: int) -> None:
+def _checksum(array: np.ndarray) -> str:
+    return checksum(f"{array.dtype.name}{array.shape}".encode(), array.reshape(-1).view(np.uint8))
+
+
+def _check_format(found: int, known: int) -> None:
     if found > known:
         raise InputError(
             f"it has format {found}, and this release reads up to {known}; upgrade jaxnets"
@@ -41,7 +47,10 @@ def check_format(found: int, known: int) -> None:
 
 @contextlib.contextmanager
 def reading(path: Path) -> Iterator[tuple[dict[str, Any], Callable[[str], Any]]]:
-    """Yields the header, and a function that reads a tree. Errors in the block name the file."""
+    """Yields the header, and a function that reads a tree. Errors in the block name the file.
+
+    If the block reads any tree, all tensors are held to their checksums.
+    """
     if path.is_dir():
         raise InputError(f"{path} is a folder; give the .safetensors file in it")
     path.open("rb").close()  # for the usual error where it is missing or unreadable
@@ -50,8 +59,22 @@ def reading(path: Path) -> Iterator[tuple[dict[str, Any], Callable[[str], Any]]]
             if "jaxnets" not in (file.metadata() or {}):
                 raise InputError("it is a safetensors file, but jn.save did not write it")
             header = json.loads(file.metadata()["jaxnets"])
-            check_format(header["format"], FORMAT_VERSION)
-            yield header, lambda name: _unpack(header[name], file)
+            _check_format(header["format"], FORMAT_VERSION)
+            _check_format(header.get("training", {}).get("format", 0), CHECKPOINT_VERSION)
+            if not is_intact(header):
+                raise mismatch("its header")
+            checksums, seen = header.get("tensors", {}), set()
+
+            def tensor(name: str) -> np.ndarray:
+                seen.add(name)
+                array = file.get_tensor(name)
+                if checksums and _checksum(array) != checksums[name]:
+                    raise mismatch(name)
+                return array
+
+            yield header, lambda name: _unpack(header[name], tensor)
+            for name in checksums.keys() - seen if seen else ():
+                tensor(name)
     except InputError as error:
         raise InputError(f"cannot load {path}: {error}") from None
     except (safetensors.SafetensorError, *DAMAGE) as error:
@@ -87,18 +110,18 @@ def _pack(tree: Any, name: str, tensors: dict[str, np.ndarray]) -> dict[str, Any
     return {"array": name}
 
 
-def _unpack(node: dict[str, Any], file: Any) -> Any:
+def _unpack(node: dict[str, Any], tensor: Callable[[str], Any]) -> Any:
     match node:
         case {"dict": children}:
-            return {key: _unpack(child, file) for key, child in children.items()}
+            return {key: _unpack(child, tensor) for key, child in children.items()}
         case {"list": items}:
-            return [_unpack(item, file) for item in items]
+            return [_unpack(item, tensor) for item in items]
         case {"tuple": items}:
-            return tuple(_unpack(item, file) for item in items)
+            return tuple(_unpack(item, tensor) for item in items)
         case {"array": name, "key": implementation}:
-            return jax.random.wrap_key_data(file.get_tensor(name), impl=implementation)
+            return jax.random.wrap_key_data(tensor(name), impl=implementation)
         case {"array": name}:
-            array = file.get_tensor(name)
+            array = tensor(name)
             fits = jax.dtypes.canonicalize_dtype(array.dtype) == array.dtype
             return jax.device_put(array) if fits else array
     return node["value"]

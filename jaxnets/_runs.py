@@ -1,26 +1,117 @@
-"""The life of a run folder, on texts or on images: claimed, resumed, finished and scored."""
+"""Run folders, of texts and of images: their files, their lock, and the order of their writes.
 
+A command claims its folder before it reads any data, and holds it until its last write. The model
+is written after all that it needs, so a folder that looks finished is whole.
+"""
+
+import contextlib
 import csv
+import enum
 import io
 import json
-from collections.abc import Mapping, Sequence
+import os
+import sys
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from jaxnets import checkpoint
+from jaxnets import _model_file, checkpoint
 from jaxnets._errors import InputError, notice
-from jaxnets._io.writing import remove_drafts, require_vacant, write_atomically
-from jaxnets.training._checkpointing import CHECKPOINT, LOG
-from jaxnets.training._fingerprint import differences
-from jaxnets.training._progress import Record, loss_curve
+from jaxnets._io.checksums import checksum, is_intact, mismatch, sealed
+from jaxnets._io.writing import LOCK, new_folder, remove_drafts, require_vacant, write_atomically
 
 MODEL, DESCRIPTION = "model.safetensors", "classifier.json"
 FEATURES, SUBWORDS = "features.npy", "tokenizer.json"
 METRICS, MISTAKES, CURVE = "metrics.json", "mistakes.csv", "loss.svg"
+CHECKPOINT, LOG = UNFINISHED = "checkpoint.safetensors", "metrics.jsonl"
 _FILES = MODEL, DESCRIPTION, METRICS, MISTAKES, CURVE, FEATURES, SUBWORDS, CHECKPOINT, LOG
 
 # The metadata of a classifier's model file.
 OF_TEXTS = {"input": {"shape": ["batch", "length"], "dtype": "int32", "mask": True}}
+
+
+class Holder(enum.IntEnum):
+    """Who locks a folder. Each may do so again inside those before it, as they call each other."""
+
+    COMMAND, CLASSIFIER, LOOP = range(3)
+
+
+class InUse(InputError):
+    def __init__(self, folder: Path) -> None:
+        super().__init__(f"another run is training in {folder}; stop it, or choose another folder")
+
+
+_holders: dict[tuple[Path, Holder], object] = {}  # in this process
+
+
+@contextlib.contextmanager
+def locked(folder: Path, holder: Holder) -> Iterator[None]:
+    """Keeps other runs out. It makes the folder, and removes it again if nothing was written."""
+    place, token = folder.resolve(), object()
+    others = [other for other in Holder if (place, other) in _holders]
+    if holder <= max(others, default=-1) or _holders.setdefault((place, holder), token) != token:
+        raise InUse(folder)
+    try:
+        with contextlib.nullcontext() if others else _lock_file(folder, place):
+            yield
+    finally:
+        del _holders[place, holder]
+
+
+@contextlib.contextmanager
+def _lock_file(folder: Path, place: Path) -> Iterator[None]:
+    """The system lifts this lock however the process ends."""
+    with contextlib.ExitStack() as stack:
+        for made in reversed([path for path in (place, *place.parents) if not path.exists()]):
+            stack.callback(_quietly, made.rmdir)
+        # Some clusters' file systems have no locks, and a read-only folder needs none.
+        with contextlib.suppress(OSError):
+            place.mkdir(parents=True, exist_ok=True)
+            file = stack.enter_context((place / LOCK).open("ab"))
+            if not _take(file, place / LOCK):
+                raise InUse(folder)
+            stack.callback(_quietly, (place / LOCK).unlink)
+        yield
+
+
+def _take(file: Any, path: Path) -> bool:
+    try:
+        if sys.platform != "win32":
+            import fcntl
+
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        return os.path.samestat(os.fstat(file.fileno()), path.stat())
+    except (BlockingIOError, FileNotFoundError):  # the second if its holder has just removed it
+        return False
+    except OSError:
+        return True
+
+
+def _quietly(action: Any) -> None:
+    with contextlib.suppress(OSError):
+        action()
+
+
+@contextlib.contextmanager
+def claim(folder: Path, resume: bool, holder: Holder) -> Iterator[None]:
+    """Locks the folder, if training may write there. Only a run's own files may be resumed over."""
+    with locked(folder, holder):
+        names = {path.name for path in folder.glob("[!.]*")}
+        if not (LOG in names and names <= {*_FILES}):
+            require_vacant(folder)
+        elif not resume:
+            remedy = "delete that one" if {DESCRIPTION, MODEL} & names else "resume that run"
+            raise InputError(f"{folder} already exists; choose another folder, or {remedy}")
+        yield
+
+
+@contextlib.contextmanager
+def saving(folder: Path) -> Iterator[Path]:
+    """Yields a draft, which becomes the new or empty `folder` if the block completes."""
+    # Renaming a draft to a folder that another run has made since then fails of itself.
+    lock = locked(folder, Holder.CLASSIFIER) if folder.is_dir() else contextlib.nullcontext()
+    with lock, new_folder(folder, last=DESCRIPTION) as draft:
+        yield draft
 
 
 def has_other_model(folder: Path) -> bool:
@@ -28,19 +119,10 @@ def has_other_model(folder: Path) -> bool:
     if (folder / DESCRIPTION).exists() or not (folder / MODEL).is_file():
         return False
     try:
-        return checkpoint.load(folder / MODEL).metadata != OF_TEXTS
+        with _model_file.reading(folder / MODEL) as (header, _):
+            return header["metadata"] != OF_TEXTS
     except InputError:
         return True
-
-
-def check_for_training(folder: Path, resume: bool) -> None:
-    """Raises unless training may write here. Only a run's own files may be resumed over."""
-    names = {path.name for path in folder.glob("[!.]*")}
-    if not (LOG in names and names <= {*_FILES}):
-        require_vacant(folder)
-    elif not resume:
-        remedy = "delete that one" if DESCRIPTION in names else "resume that run"
-        raise InputError(f"{folder} already exists; choose another folder, or {remedy}")
 
 
 def check_for_texts(folder: Path) -> None:
@@ -49,19 +131,55 @@ def check_for_texts(folder: Path) -> None:
         raise InputError(f"cannot resume {folder}: it is not of texts; choose another folder")
 
 
-def keep_finished(folder: Path, earlier: Mapping[str, Any], given: Mapping[str, Any]) -> None:
-    """For resuming a finished run: raises unless it had these options and data."""
-    if changes := "; ".join(differences(earlier, given)):
+def keep_finished(folder: Path, differences: Iterable[str]) -> None:
+    """For resuming a finished run: raises if its options or data differ from those given now."""
+    if changes := "; ".join(differences):
         raise InputError(f"cannot resume {folder}: {changes}; choose another folder")
     notice(f"The run in {folder} has already finished.")
 
 
-def write_curve(folder: Path, history: Sequence[Record]) -> None:
-    write_atomically(folder / CURVE, f"{loss_curve(history)}\n".encode())
+def write_model(
+    folder: Path,
+    saved: checkpoint.Checkpoint,
+    curve: str,
+    files: Mapping[str, bytes] | None = None,
+    description: Mapping[str, Any] | None = None,
+) -> None:
+    """Finishes a run. The last file is a classifier's description, or else the model's own."""
+    for name, data in {CURVE: f"{curve}\n".encode(), **(files or {})}.items():
+        write_atomically(folder / name, data)
+    checkpoint.save(folder / MODEL, *saved, metadata=saved.metadata)
+    if description:
+        sums = {name: checksum(data) for name, data in (files or {}).items()}
+        _write_json(folder / DESCRIPTION, {**description, "files": sums})
+
+
+def _write_json(path: Path, entries: Mapping[str, Any], indent: int | None = None) -> None:
+    write_atomically(path, f"{json.dumps(sealed(entries), indent=indent)}\n".encode())
+
+
+def read_file(folder: Path, name: str, description: Mapping[str, Any]) -> bytes:
+    """One of the `files` of `write_model`."""
+    data = (folder / name).read_bytes()
+    if "files" in description and checksum(data) != description["files"].get(name):
+        raise InputError(f"cannot load {folder / name}: {mismatch('its content')}")
+    return data
 
 
 def write_metrics(folder: Path, metrics: Mapping[str, Any]) -> None:
-    write_atomically(folder / METRICS, f"{json.dumps(dict(metrics), indent=2)}\n".encode())
+    _write_json(folder / METRICS, metrics, indent=2)
+
+
+def read_metrics(folder: Path) -> dict[str, Any]:
+    """Empty if there are none. Prediction can do without them, so damage gets only a notice."""
+    with contextlib.suppress(AttributeError, RecursionError, ValueError):
+        try:
+            if is_intact(metrics := json.loads((folder / METRICS).read_bytes())):
+                return metrics
+        except OSError:
+            return {}
+    notice(f"warning: {folder / METRICS} is damaged or edited, so its columns are not followed.")
+    return {}
 
 
 def write_mistakes(folder: Path, rows: Sequence[Sequence[Any]]) -> None:
@@ -69,9 +187,8 @@ def write_mistakes(folder: Path, rows: Sequence[Sequence[Any]]) -> None:
     write_atomically(folder / MISTAKES, text.getvalue().encode(errors="replace"))
 
 
-def write_log(folder: Path, history: Sequence[Record]) -> None:
+def write_log(folder: Path, history: Sequence[Mapping[str, Any]]) -> None:
     """For a run that has not been through the training loop, which writes its own."""
-    folder.mkdir(parents=True, exist_ok=True)
     write_atomically(folder / LOG, "".join(f"{json.dumps(r)}\n" for r in history).encode())
 
 

@@ -17,6 +17,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     page.add_runtime_option(parser)
     given = parser.parse_args(arguments)
     page.write(given.run, given.web, given.runtime)
+    page.report(given.run, given.web, given.runtime)
 
 
 if __name__ == "__main__":

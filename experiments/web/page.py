@@ -14,9 +14,8 @@ import jaxnets as jn
 from experiments.web import runtime
 from jaxnets._errors import InputError, printable
 from jaxnets._io.writing import new_folder, require_vacant
-from jaxnets._runs import MODEL
+from jaxnets._runs import CHECKPOINT, MODEL
 from jaxnets.training import distributed
-from jaxnets.training._checkpointing import CHECKPOINT
 
 STATIC = Path(__file__).parent / "static"
 SCRIPTS = "pixels.js", "pad.js", "display.js", "model.js", "app.js"  # each after those it imports
@@ -56,22 +55,22 @@ def check(given: argparse.Namespace, run: Path) -> None:
         jn.interop.export_onnx(Path(scratch, "trial.onnx"), layer, {}, example=example)
 
 
-def write_or_offer(given: argparse.Namespace, run: Path) -> None:
-    if given.web:
-        write(run, given.web, given.runtime)
-    else:
-        print("To write a page on which to draw digits, with no more training:")
-        _show_command("experiments.web", str(run), f"{run.resolve().name}-web")
-
-
 def write(run: Path, folder: Path, local_runtime: Path | None) -> None:
-    """Writes all of the folder or none, and prints how to serve it."""
+    """Writes all of the folder or none."""
     trained = _load(run)
     with new_folder(folder) as draft:
         address = runtime.provide(draft, local_runtime)
         (draft / "index.html").write_text(_html(address), "utf-8")
         example = np.random.default_rng(0).random((2, *SHAPE), np.float32)
         jn.interop.export_onnx(draft / "model.onnx", *trained, example=example)
+
+
+def report(run: Path, folder: Path | None, local_runtime: Path | None) -> None:
+    """Prints how to serve the page; or, with no `folder`, how to write it."""
+    if folder is None:
+        print("To write a page on which to draw digits, with no more training:")
+        _show_command("experiments.web", str(run), f"{run.resolve().name}-web")
+        return
     needs = "works offline" if local_runtime else "loads its runtime from a CDN; see --runtime"
     print(printable(f"The page is in {folder}, and {needs}."))
     print("Serve it with this, then open http://127.0.0.1:8000/")

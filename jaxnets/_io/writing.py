@@ -11,6 +11,8 @@ from typing import BinaryIO
 
 from jaxnets._errors import InputError
 
+LOCK = ".jaxnets.lock"  # a folder that has only this is still empty
+
 
 def _beside(path: Path) -> Path:
     return path.with_name(f".{path.name[:100]}.{secrets.token_hex(4)}.partial")
@@ -59,7 +61,7 @@ def write_atomically(path: Path, data: bytes) -> None:
 
 def require_vacant(folder: Path) -> None:
     """Raises unless `folder` is empty, or absent and can be made."""
-    if folder.exists() and not (folder.is_dir() and not any(folder.iterdir())):
+    if folder.exists() and not (folder.is_dir() and all(p.name == LOCK for p in folder.iterdir())):
         raise InputError(f"{folder} already exists; choose another folder, or delete that one")
     nearest = next(path for path in (folder, *folder.absolute().parents) if path.exists())
     if not nearest.is_dir() or not os.access(nearest, os.W_OK | os.X_OK):
@@ -67,8 +69,8 @@ def require_vacant(folder: Path) -> None:
 
 
 @contextlib.contextmanager
-def new_folder(folder: Path) -> Iterator[Path]:
-    """Yields a draft folder, which becomes `folder` if the block completes."""
+def new_folder(folder: Path, last: str = "") -> Iterator[Path]:
+    """Yields a draft folder, which becomes `folder` if the block completes. `last` appears last."""
     require_vacant(folder)
     # An existing folder may be a mount point or someone's working directory, so it is kept.
     kept = folder.exists()
@@ -78,7 +80,7 @@ def new_folder(folder: Path) -> Iterator[Path]:
         try:
             yield draft
             if kept:
-                for path in draft.iterdir():
+                for path in sorted(draft.iterdir(), key=lambda path: path.name == last):
                     path.rename(folder / path.name)
             else:
                 draft.rename(folder.resolve())

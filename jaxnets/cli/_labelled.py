@@ -14,7 +14,7 @@ import numpy as np
 from jaxnets._errors import InputError, notice, printable
 from jaxnets._io.source import split_part
 from jaxnets.cli._reading import columns_of_run, describe_columns, reading
-from jaxnets.cli._results import Outcome, finish, trained_on
+from jaxnets.cli._results import Outcome, print_next_steps, trained_on, write_results
 from jaxnets.cli._scores import headline
 from jaxnets.cli._training import fit_options
 from jaxnets.datasets._dataset import Texts
@@ -144,6 +144,15 @@ def train(options: argparse.Namespace) -> None:
     if not distributed.is_writer():
         return
 
+    trained = rows if refit else rows - int(held.sum())
+    metrics = {
+        "dataset": Path(data.name).name,
+        "columns": describe_columns(data.columns),
+        "train_examples": trained,
+        "held_out": options.test is None,
+        "refitted": refit,
+    }
+    write_results(classifier, settings, metrics | counts, outcome)
     if outcome:
         print(printable(f"{headline(title, outcome.scores)} {about}"))
         if refit:
@@ -151,15 +160,7 @@ def train(options: argparse.Namespace) -> None:
         outcome.print_details()
     else:
         print(printable(f"{data.name} has too few rows to hold any out, so there is no score."))
-    print()
-    metrics = {
-        "dataset": Path(data.name).name,
-        "columns": describe_columns(data.columns),
-        "train_examples": rows if refit else rows - int(held.sum()),
-        "held_out": options.test is None,
-        "refitted": refit,
-    }
-    finish(classifier, settings, metrics | counts, outcome, '"Some new text"')
+    print_next_steps(settings, trained, outcome, '"Some new text"')
 
 
 def evaluate(options: argparse.Namespace) -> None:

@@ -2,12 +2,11 @@
 
 import argparse
 import dataclasses
-import json
 from pathlib import Path
 from typing import Any
 
-from jaxnets._errors import InputError
-from jaxnets._runs import METRICS
+from jaxnets._errors import DAMAGE, InputError
+from jaxnets._runs import read_metrics
 from jaxnets.text._reading import Columns, Reading
 
 
@@ -28,8 +27,8 @@ def describe_columns(columns: Columns) -> dict[str, Any]:
 def columns_of_run(folder: Path) -> Columns:
     """Those that it was trained on, if it says. They are only a hint."""
     try:
-        saved = json.loads((folder / METRICS).read_bytes())["columns"]
+        saved = read_metrics(folder)["columns"]
         flags, separator = list(saved.get("flags", ())), saved.get("separator")
         return Columns(list(saved["text"]), saved["label"], saved["width"], flags, separator)
-    except (OSError, ValueError, LookupError, TypeError, AttributeError):
+    except DAMAGE:
         return Columns()

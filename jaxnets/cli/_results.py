@@ -85,21 +85,31 @@ def trained_on(classifier: Classifier, rows: int) -> str:
     return f"trained on {rows - held:,}" + (f" and validated on {held:,}" if held else "")
 
 
-def finish(
-    classifier: Classifier, options: Mapping[str, Any], metrics: Mapping[str, Any],
-    outcome: Outcome | None, example: str,
-) -> None:  # fmt: skip
-    """Writes `metrics.json` and the mistakes, and shows how to predict for `example`."""
+def write_results(
+    classifier: Classifier,
+    options: Mapping[str, Any],
+    metrics: Mapping[str, Any],
+    outcome: Outcome | None,
+) -> None:
+    """Call this before printing anything, since whatever reads the output may have gone."""
     folder, held = options["folder"], classifier._training["validation_examples"]
     scores = outcome.scores if outcome else {"test_examples": 0, "test_accuracy": None}
     more = {"validation_examples": held, "options": chosen(options)}
     _runs.write_metrics(folder, {**metrics, **scores, **more})
     if outcome:
         _runs.write_mistakes(folder, [Mistake._fields, *outcome.mistakes])
+
+
+def print_next_steps(
+    options: Mapping[str, Any], rows: int, outcome: Outcome | None, example: str
+) -> None:
+    """After training on this many rows. It shows how to predict for `example`."""
+    folder = options["folder"]
+    print()
     if outcome and outcome.mistakes:
         path = Path(folder, _runs.MISTAKES)
         print(printable(f"The most confident mistakes, often wrong labels, are in {path}."))
-    if options.get("model") == "bag" and metrics["train_examples"] < FEW_ROWS:
+    if options.get("model") == "bag" and rows < FEW_ROWS:
         print("On so few rows, --model embed is usually several points more accurate.")
     print(printable(f"Saved in {folder}. To predict:"))
     print(printable(f"  {program()} predict {shlex.quote(str(folder))} {example}"))
@@ -116,10 +126,9 @@ def report(classifier: Classifier, data: Dataset[Texts], options: Mapping[str, A
     if not distributed.is_writer():
         return
     outcome, rows = Outcome.of(classifier, data.test), len(data.train.texts)
+    write_results(classifier, options, {"dataset": data.name, "train_examples": rows}, outcome)
     print(f"{headline('Test', outcome.scores)} ({data.name}, {trained_on(classifier, rows)})")
     if data.name == "sample":
         print("This is the bundled model-written sample, not the real data set; see --data.")
     outcome.print_details()
-    print()
-    metrics = {"dataset": data.name, "train_examples": rows}
-    finish(classifier, options, metrics, outcome, '"Oil prices rise as stocks slip"')
+    print_next_steps(options, rows, outcome, '"Oil prices rise as stocks slip"')

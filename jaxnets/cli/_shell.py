@@ -2,6 +2,7 @@
 
 import argparse
 import atexit
+import contextlib
 import functools
 import gc
 import io
@@ -10,6 +11,7 @@ import shlex
 import shutil
 import sys
 from collections.abc import Callable
+from contextvars import ContextVar
 from pathlib import Path
 from typing import Any, NoReturn, ParamSpec
 
@@ -20,6 +22,13 @@ from jaxnets._errors import InputError, notice, printable
 from jaxnets_kernels._attention import attend
 
 P = ParamSpec("P")
+_HELD: ContextVar[contextlib.ExitStack | None] = ContextVar("held", default=None)
+
+
+def hold(resource: contextlib.AbstractContextManager[Any]) -> None:
+    """Enters it until the running `command` ends. Outside any, it is left again at once."""
+    with contextlib.ExitStack() as briefly:
+        (_HELD.get() or briefly).enter_context(resource)
 
 
 def program() -> str:
@@ -72,7 +81,9 @@ def command(function: Callable[P, None]) -> Callable[P, None]:
             sys.stdout.reconfigure(errors="backslashreplace")
         atexit.register(gc.freeze)  # spares a last collection of all of JAX's objects
         try:
-            function(*args, **kwargs)
+            with contextlib.ExitStack() as held:
+                held.callback(_HELD.reset, _HELD.set(held))
+                function(*args, **kwargs)
             sys.stdout.flush()
         except BrokenPipeError:  # as under `| head`; Python would complain again on its way out
             os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

@@ -11,7 +11,7 @@ import jax
 from jaxnets import _runs
 from jaxnets._errors import InputError
 from jaxnets.cli._memory import keep_freed_memory
-from jaxnets.cli._shell import Parser
+from jaxnets.cli._shell import Parser, hold
 from jaxnets.text._recipes.options import DTYPES, MODELS, PRESETS, PRETRAINED
 from jaxnets.training import distributed
 from jaxnets.training._run import check_seed
@@ -111,6 +111,7 @@ def fit_options(given: argparse.Namespace, name: str) -> dict[str, Any]:
     """A dict of keyword arguments for `Classifier.fit`, with the run's `folder` among them.
 
     It also readies the process, and joins the others if it is one of a job's. So call it first.
+    Within a `command`, the folder stays locked against other runs until that ends.
 
     Args:
         given: What a `training_parser` parsed.
@@ -132,15 +133,18 @@ def chosen(options: Mapping[str, Any]) -> dict[str, Any]:
 
 def _run_folder(given: argparse.Namespace, name: str) -> Path:
     """`--out`; or of runs/NAME, runs/NAME-2, ..., the first free one, or the last to resume."""
-    if given.out is not None:
-        folder = Path(given.out).expanduser()
-    elif jax.distributed.is_initialized():
+    if given.out is None and jax.distributed.is_initialized():
         raise InputError("several processes need --out, on a file system that they share")
-    else:
+    while True:
         paths = [Path("runs", name)]
         while paths[-1].exists():
             paths.append(Path("runs", f"{name}-{len(paths) + 1}"))
         folder = paths[-2:][0] if given.resume else paths[-1]
-    if distributed.is_writer():
-        _runs.check_for_training(folder, given.resume)  # before the data is read
-    return folder
+        folder = folder if given.out is None else Path(given.out).expanduser()
+        try:
+            if distributed.is_writer():
+                hold(_runs.claim(folder, given.resume, _runs.Holder.COMMAND))
+            return folder
+        except _runs.InUse:
+            if given.out is not None or given.resume:  # otherwise another has just taken the name
+                raise

@@ -3,6 +3,7 @@
 import numbers
 import pkgutil
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any, Self
 
@@ -13,7 +14,6 @@ from jaxnets import _runs
 from jaxnets._devices import check_not_forked, check_precision
 from jaxnets._errors import InputError
 from jaxnets._io import PathLike
-from jaxnets._io.writing import new_folder
 from jaxnets._surgery import quantize
 from jaxnets.checkpoint import Checkpoint
 from jaxnets.text import _saving
@@ -24,6 +24,7 @@ from jaxnets.text._running import Runnable, as_texts
 from jaxnets.text._tasks import OneLabel
 from jaxnets.text._tokenizers.joined import Joined
 from jaxnets.text._tokenizers.subwords import Subwords
+from jaxnets.training._fingerprint import differences
 from jaxnets.training._run import check_counts
 from jaxnets.training.distributed import is_writer
 
@@ -114,29 +115,33 @@ class Classifier(_saving.Trained, Runnable):
         )  # fmt: skip
         data = TrainingSet.of(texts, labels, classes, multi_label, weights, class_weights)
         given = options.chosen() | {"classes": list(data.classes)}
-        if path:  # no other run can be resumed, so no other needs its data hashed
-            given["data"] = data.describe()
-            if is_writer():
-                _runs.check_for_training(path, resume)
+        if path is None:
+            return cls._train(data, options, given, precision)
+        given["data"] = data.describe()  # no other run can be resumed, so no other is hashed
+        with _runs.claim(path, resume, _runs.Holder.CLASSIFIER) if is_writer() else nullcontext():
             _runs.check_for_texts(path)
-        if path and resume and (path / _runs.DESCRIPTION).exists():
-            classifier = cls.load(path, precision=precision)
-            _runs.keep_finished(path, classifier._training.get("given", {}), given)
-        else:
-            recipe = model if model in ("bag", "embed") else "networks"  # imported only now
-            train = pkgutil.resolve_name(f"jaxnets.text._recipes.{recipe}:train")
-            new: Fitted = train(data, options, given)
-            params, state = jax.device_put((new.model.params, new.model.state))
-            made_by = {"given": given, "validation_examples": new.held_out}
-            classifier = cls(
-                new.model.model, params, state, data.classes, new.tokenizer, new.history, made_by,
-                precision, new.task,
-            )  # fmt: skip
-            if path and is_writer():
-                _saving.write(path, classifier)
-        if path and is_writer():
-            _runs.tidy(path)
+            if resume and (path / _runs.DESCRIPTION).exists():
+                classifier = cls.load(path, precision=precision)
+                _runs.keep_finished(path, differences(classifier._training.get("given", {}), given))
+            else:
+                classifier = cls._train(data, options, given, precision)
+                if is_writer():
+                    _saving.write(path, classifier)
+            if is_writer():
+                _runs.tidy(path)
         return classifier
+
+    @classmethod
+    def _train(cls, data: TrainingSet, options: Options, given: Any, precision: str) -> Self:
+        recipe = options.model if options.model in ("bag", "embed") else "networks"
+        train = pkgutil.resolve_name(f"jaxnets.text._recipes.{recipe}:train")  # imported only now
+        new: Fitted = train(data, options, given)
+        params, state = jax.device_put((new.model.params, new.model.state))
+        made_by = {"given": given, "validation_examples": new.held_out}
+        return cls(
+            new.model.model, params, state, data.classes, new.tokenizer, new.history, made_by,
+            precision, new.task,
+        )  # fmt: skip
 
     @property
     def multi_label(self) -> bool:
@@ -192,7 +197,7 @@ class Classifier(_saving.Trained, Runnable):
 
     def save(self, folder: PathLike) -> None:
         """Writes a run folder, whole or not at all. `folder` must be new or empty."""
-        with new_folder(Path(folder)) as draft:
+        with _runs.saving(Path(folder)) as draft:
             _saving.write(draft, self)
 
     @classmethod

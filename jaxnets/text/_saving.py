@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -11,14 +12,14 @@ import numpy as np
 from jaxnets import _hub, _runs, checkpoint
 from jaxnets._errors import DAMAGE, InputError
 from jaxnets._io import PathLike
-from jaxnets._io.writing import write_atomically
-from jaxnets._runs import DESCRIPTION, MODEL
+from jaxnets._io.checksums import is_intact
+from jaxnets._runs import CHECKPOINT, DESCRIPTION, MODEL
 from jaxnets.layers._base import Layer, Params, State
 from jaxnets.layers._hybrid import EncoderWithBag
 from jaxnets.text._tasks import OneLabel, SeveralLabels, Task
 from jaxnets.text._tokenizers import features, joined, subwords
-from jaxnets.training._checkpointing import CHECKPOINT, saved_settings
-from jaxnets.training._progress import Record
+from jaxnets.training._checkpointing import saved_settings
+from jaxnets.training._progress import Record, loss_curve
 
 FORMAT_VERSION = 2  # which adds several labels to a text; a run with one is still written as 1
 ON_THE_HUB = "hf:"  # a name needs this, so that a mistyped folder is never sought there
@@ -50,8 +51,6 @@ def decision_rule(run: Trained) -> dict[str, Any] | None:
 
 
 def write(folder: Path, run: Trained) -> None:
-    """The description comes last, so a folder that has one is whole."""
-    checkpoint.save(folder / MODEL, run.model, run.params, run.state, metadata=_runs.OF_TEXTS)
     description: dict[str, Any] = {
         "format": 1,
         "classes": run.classes,
@@ -61,10 +60,8 @@ def write(folder: Path, run: Trained) -> None:
     }
     if rule := decision_rule(run):
         description |= {"format": 2, "multi_label": rule}
-    for name, data in run._tokenizer.files().items():
-        write_atomically(folder / name, data)
-    _runs.write_curve(folder, run.history)
-    write_atomically(folder / DESCRIPTION, f"{json.dumps(description)}\n".encode())
+    saved = checkpoint.Checkpoint(run.model, run.params, run.state, _runs.OF_TEXTS)
+    _runs.write_model(folder, saved, loss_curve(run.history), run._tokenizer.files(), description)
 
 
 def read_any(folder: PathLike, revision: str | None) -> Trained:
@@ -120,7 +117,12 @@ def read(folder: Path) -> Trained:
         saved = json.loads(path.read_bytes())
         if saved["format"] > FORMAT_VERSION:
             raise InputError(f"it has the newer format {saved['format']}; upgrade jaxnets")
-        tokenizer = _tokenizer(saved["tokenizer"], folder)
+        if not is_intact(saved):
+            raise InputError(
+                "it is damaged (it does not match its checksum); copy it again, or if you have "
+                'edited it, remove its entry "checksum"'
+            )
+        tokenizer = _tokenizer(saved["tokenizer"], lambda n: _runs.read_file(folder, n, saved))
         classes, history = tuple(map(str, saved["classes"])), saved["history"]
         made_by = dict(saved.get("training", {}))
         task: Task = OneLabel()
@@ -128,7 +130,8 @@ def read(folder: Path) -> Trained:
             rule = saved["multi_label"]
             task = SeveralLabels(float(rule["threshold"]), bool(rule["at_least_one"]))
     except InputError as error:
-        raise InputError(f"cannot load {path}: {error}") from None
+        is_named = str(error).startswith("cannot load")  # a file beside it
+        raise InputError(str(error) if is_named else f"cannot load {path}: {error}") from None
     except DAMAGE as error:
         reason = f"{type(error).__name__}: {error}"
         raise InputError(f"cannot load {path}: it is damaged ({reason}); copy it again") from None
@@ -148,16 +151,16 @@ def has_first_defaults(folder: Path) -> bool:
     return given is not None and given.get("defaults") is None
 
 
-def _tokenizer(saved: dict[str, Any], folder: Path) -> Any:
+def _tokenizer(saved: dict[str, Any], file: Callable[[str], bytes]) -> Any:
     kind, version = saved["kind"], saved["version"]
     if saved == subwords.DESCRIPTION:
-        return subwords.Subwords.from_text((folder / _runs.SUBWORDS).read_text("utf-8"))
+        return subwords.Subwords.from_text(file(_runs.SUBWORDS).decode())
     if (kind, version) == (joined.KIND, 1):
-        return joined.Joined(*(_tokenizer(saved[part], folder) for part in ("subwords", "ngrams")))
+        return joined.Joined(*(_tokenizer(saved[part], file) for part in ("subwords", "ngrams")))
     if (kind, version) == (features.KIND, 1):
         return features.Buckets(saved["buckets"])
     if kind == features.KIND and version in (2, 3):
-        ids, letters = (folder / _runs.FEATURES).read_bytes(), version > 2 and saved["letters"]
+        ids, letters = file(_runs.FEATURES), version > 2 and saved["letters"]
         return features.Features.from_bytes(ids, int(version), bool(letters))
     raise InputError(f"this release has no tokenizer {kind} version {version}; upgrade jaxnets")
 

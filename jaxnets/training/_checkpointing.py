@@ -5,7 +5,6 @@ import functools
 import json
 import math
 import signal
-import sys
 import threading
 import time
 import zlib
@@ -19,7 +18,8 @@ import numpy as np
 from jaxnets._errors import InputError, notice
 from jaxnets._io import PathLike
 from jaxnets._io.writing import remove_drafts
-from jaxnets._model_file import check_format, reading, write
+from jaxnets._model_file import CHECKPOINT_VERSION, reading, write
+from jaxnets._runs import CHECKPOINT, LOG, Holder, locked
 from jaxnets._trees import name_of
 from jaxnets.layers._registry import describe
 from jaxnets.training._data import Shuffled
@@ -29,7 +29,6 @@ from jaxnets.training._placement import Placement
 from jaxnets.training._run import Best, FitConfig, Run
 from jaxnets.training._step import TrainState
 
-FORMAT_VERSION = 1
 _MOST_DIFFERENCES = 6
 _AS_THEY_ARE = "step", "history", "timings", "stale"
 
@@ -50,7 +49,7 @@ def _save(path: Path, run: Run, config: FitConfig, settings: dict[str, Any]) -> 
     }
     progress = {name: getattr(run, name) for name in _AS_THEY_ARE}
     progress |= {"rooms": run.capacities, "tally": run.tally.rows(), "position": run.position}
-    training = {"format": FORMAT_VERSION, "settings": settings, **progress}
+    training = {"format": CHECKPOINT_VERSION, "settings": settings, **progress}
     write(path, model, trees, metadata={"step": run.step}, training=training)
 
 
@@ -59,7 +58,6 @@ def _load(path: Path, config: FitConfig, settings: dict[str, Any]) -> Run:
         if "training" not in header:
             raise InputError("it is a model file, not a checkpoint of training")
         saved = header["training"]
-        check_format(saved["format"], FORMAT_VERSION)
         if not only_longer(saved["settings"], settings, config):
             _refuse(list(differences(saved["settings"], settings)))
         params, arrays, best = tree("params"), tree("optimizer"), tree("best")
@@ -95,9 +93,6 @@ def _refuse(found: list[str]) -> None:
         )
 
 
-CHECKPOINT, LOG = FILES = "checkpoint.safetensors", "metrics.jsonl"
-
-
 def saved_settings(folder: PathLike) -> dict[str, Any]:
     """The fingerprint in the folder's checkpoint; empty if there is none."""
     if not (path := Path(folder) / CHECKPOINT).exists():
@@ -114,6 +109,7 @@ class Folder:
         self._path, self._config, self._writes = path, config, writes
         self.saved: tuple[int, int] | None = None  # the checkpoint's step and number of records
         self._log: Any = None
+        self._held = contextlib.ExitStack()
         self._logged = 0
 
     @functools.cached_property
@@ -123,9 +119,9 @@ class Folder:
     def open(self, resume: bool) -> Run | None:
         """The run in the checkpoint, if there is one."""
         if self._writes:
+            self._held.enter_context(locked(self._path, Holder.LOOP))
             self._path.mkdir(parents=True, exist_ok=True)
-            self._log = (self._path / LOG).open("ab", buffering=0)
-            self._lock()
+            self._log = self._held.enter_context((self._path / LOG).open("ab", buffering=0))
         run = None
         if self.checkpoint.exists():
             if not resume:
@@ -146,22 +142,7 @@ class Folder:
         return run
 
     def close(self) -> None:
-        if self._log:
-            self._log.close()
-
-    def _lock(self) -> None:
-        """The system lifts this lock however the process ends."""
-        if sys.platform != "win32":
-            import fcntl
-
-            try:
-                fcntl.flock(self._log, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
-                raise InputError(
-                    f"another run is training in {self._path}; stop it, or choose another folder"
-                ) from None
-            except OSError:  # some clusters' file systems have no locks
-                pass
+        self._held.close()
 
     def log(self, run: Run) -> None:
         """Appends the records that the log lacks."""

@@ -17,7 +17,7 @@ import pytest
 
 import jaxnets as jn
 from experiments.ag_news import main
-from jaxnets.training._checkpointing import FILES
+from jaxnets._runs import UNFINISHED
 from tests.support import SAMPLE, TRAIN, environment, mistake, run, write_set
 
 pytestmark = pytest.mark.usefixtures("bare_machine")
@@ -112,7 +112,7 @@ def test_ctrl_c_in_training_leaves_a_checkpoint_and_no_model(tmp_path):
     assert b"Interrupted." in rest
     assert b"\x1b[?25h" in rest  # the cursor is shown again
     assert b"Traceback" not in rest
-    assert {path.name for path in Path("runs/ag_news").iterdir()} == {*FILES}
+    assert {path.name for path in Path("runs/ag_news").iterdir()} == {*UNFINISHED}
 
 
 @pytest.mark.slow

@@ -138,14 +138,14 @@ def test_only_some_ones_get_a_flag_and_it_hangs_left_of_the_stem():
 
 @pytest.mark.slow
 def test_a_run_begun_without_flagged_ones_resumes_without_them(monkeypatch, capsys):
-    def interrupt(folder, history):
+    def interrupt(*arguments):
         raise KeyboardInterrupt
 
     arguments = ["--data", "data", "--max-steps", "2", "--batch-size", "11"]
     with monkeypatch.context() as patched:
         patched.setattr(mnist, "SETTINGS", {})
         patched.setattr(jn, "fit", functools.partial(jn.fit, checkpoint_seconds=0))
-        patched.setattr("jaxnets._runs.write_curve", interrupt)
+        patched.setattr("jaxnets._runs.write_model", interrupt)
         with pytest.raises(SystemExit):
             main(arguments)
     monkeypatch.setattr(mnist, "SETTINGS", {"flagged_ones": 1.0})
@@ -222,3 +222,11 @@ def test_interrupted_and_resumed_equals_unbroken(first, tmp_path, capsys):
     for name in "model.safetensors", "metrics.json", "loss.svg":
         assert log.with_name(name).read_bytes() == (first[0] / name).read_bytes()
     assert not log.with_name("checkpoint.safetensors").exists()
+
+
+@pytest.mark.slow
+def test_the_page_is_written_though_nothing_reads_the_report(first):
+    shutil.copytree(first[0], "runs/mnist")
+    command = f"{shlex.join(TRAIN)} --resume --web site | true"
+    run(["sh", "-c", command], Path.cwd(), PYTHONUNBUFFERED="1")
+    assert {path.name for path in Path("site").iterdir()} == {"index.html", "model.onnx"}

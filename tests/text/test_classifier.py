@@ -118,11 +118,11 @@ def test_a_run_that_was_cut_off_as_it_saved_is_resumed(tmp_path):
 
 @pytest.mark.parametrize("name", ["new", "."])
 def test_an_interrupted_save_leaves_nothing(name, tmp_path, monkeypatch):
-    def interrupt(path, data):
+    def interrupt(path, description):
         assert path.with_name("model.safetensors").exists()
         raise KeyboardInterrupt
 
-    monkeypatch.setattr(module._saving, "write_atomically", interrupt)
+    monkeypatch.setattr("jaxnets._runs._write_json", interrupt)
     with pytest.raises(KeyboardInterrupt):
         Classifier.load(RUN).save(tmp_path / name)
     assert not list(tmp_path.iterdir())

@@ -10,7 +10,7 @@ import time
 import pytest
 
 import jaxnets as jn
-from jaxnets.training._checkpointing import FILES
+from jaxnets._runs import UNFINISHED
 from tests.support import environment
 from tests.training.job import assert_same, logged, result_of
 
@@ -74,7 +74,7 @@ def test_killing_a_run_changes_nothing(tmp_path, unbroken):
     assert "Resuming" in err
     assert_same(result_of(folder), expected)
     assert logged(folder) == expected.history
-    assert sorted(path.name for path in folder.iterdir()) == list(FILES)
+    assert sorted(path.name for path in folder.iterdir()) == list(UNFINISHED)
     last = [jn.load(f / "checkpoint.safetensors").params["0"]["table"] for f in (folder, whole)]
     assert last[0].tobytes() == last[1].tobytes()
 

@@ -16,8 +16,8 @@ import safetensors.numpy
 from numpy.testing import assert_allclose
 
 import jaxnets as jn
+from jaxnets._runs import UNFINISHED
 from jaxnets.training import _sparse as sparse
-from jaxnets.training._checkpointing import FILES
 from tests.support import FIXTURES, Linear
 from tests.training import job
 from tests.training.job import Watched, assert_same, logged, signalling
@@ -71,7 +71,7 @@ def test_a_checkpoint_in_format_1_goes_on_like_momentum_in_numpy(folder, capsys)
     assert data.batches == 3 + 1  # one is for knowing the loss
     assert "after step 3 of 6" in capsys.readouterr().err
     assert logged(folder) == result.history
-    assert sorted(contents(folder)) == list(FILES)
+    assert sorted(contents(folder)) == list(UNFINISHED)
 
     before, data = contents(folder), Watched((X, Y))
     assert_same(fit(folder, data, validation=(X, Y), resume=True), result)
@@ -134,7 +134,7 @@ def test_a_finished_run_goes_on_with_more_epochs(tmp_path):
 
 def test_a_run_of_the_first_release_keeps_that_releases_defaults(tmp_path):
     """Those were row-sparse updates, a short last batch under batch norm, and float32."""
-    shutil.copy(FIXTURES / "checkpoint_v1_defaults.safetensors", tmp_path / FILES[0])
+    shutil.copy(FIXTURES / "checkpoint_v1_defaults.safetensors", tmp_path / UNFINISHED[0])
     model = jn.Sequential(jn.EmbeddingBag(24, 2), jn.BatchNorm(2), Linear(2, 1))
     params = {
         "0": {"table": np.sin(np.arange(48.0)).reshape(24, 2)},
@@ -263,7 +263,7 @@ def test_a_full_disk_leaves_the_checkpoint_whole(folder):
             fit(folder, validation=(X, Y), resume=True, checkpoint_seconds=0)
     assert caught.value.errno == errno.EFBIG
     assert caught.value.filename == str(folder / "checkpoint.safetensors")
-    assert sorted(contents(folder)) == list(FILES)
+    assert sorted(contents(folder)) == list(UNFINISHED)
     assert contents(folder)["checkpoint.safetensors"] == before
 
 
