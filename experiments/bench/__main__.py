@@ -11,6 +11,7 @@ BENCHMARKS = {
     "rnn": "LSTM and GRU, beside PyTorch and Flax",
     "convolution": "whole convolutional networks, beside PyTorch and ONNX Runtime",
     "inference": "Predictor on small dense networks, beside ONNX Runtime and others",
+    "fortran": "an exported Fortran module, beside loops that go row by row",
     "training": "the steps of a transformer on AG News, beside PyTorch and Flax",
     "encoders": "texts to embeddings, beside PyTorch, ONNX Runtime, OpenVINO and CTranslate2",
     "decoder": "generating text and training language models, beside CTranslate2 and PyTorch",
@@ -31,7 +32,7 @@ KEEP_MEMORY = {
 # Whole jobs, of which getting memory is a part.
 AS_USERS_RUN = (
     "convolution", "inference", "encoders", "decoder", "short_runs", "text", "classifiers",
-    "defaults", "scale",
+    "defaults", "scale", "fortran",
 )  # fmt: skip
 
 

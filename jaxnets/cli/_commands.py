@@ -111,7 +111,10 @@ def _embed(parser: Parser) -> None:
 
 def _export(parser: Parser) -> None:
     parser.add_argument("run", metavar="RUN_OR_MODEL_FILE", help=_MODEL)
-    parser.add_argument("--onnx", metavar="FILE", required=True, help="the file to write")
+    add = parser.add_mutually_exclusive_group(required=True).add_argument
+    add("--onnx", metavar="FILE", help="write an ONNX file, checked with ONNX Runtime")
+    add("--fortran", metavar="FILE.f90", help="write a dense network as a Fortran module")
+    parser.add_argument("--int8", action="store_true", help=f"with --onnx, {_INT8}")
 
 
 def _info(parser: Parser) -> None:
@@ -138,7 +141,7 @@ def _parser() -> Parser:
     about = "print the class of each text, or a model's output for each row of numbers"
     _predict(add("predict", "_predict:predict", about))
     _embed(add("embed", "_embed:embed", "turn a file of texts into a pretrained encoder's vectors"))
-    _export(add("export", "_export:export", "write a model as ONNX, checked with ONNX Runtime"))
+    _export(add("export", "_export:export", "write a model as ONNX, or as a Fortran module"))
     _info(add("info", "_info:info", "show versions, devices and back ends"))
     return parser
 

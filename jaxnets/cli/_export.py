@@ -1,4 +1,4 @@
-"""`jaxnets export RUN_OR_MODEL_FILE --onnx FILE`."""
+"""`jaxnets export RUN_OR_MODEL_FILE --onnx FILE`, or `--fortran FILE`."""
 
 import argparse
 import functools
@@ -11,7 +11,9 @@ import numpy as np
 
 from jaxnets import _runs, checkpoint, interop
 from jaxnets._errors import DAMAGE, InputError, printable
-from jaxnets.cli._models import existing, first_layer, input_width, load_model
+from jaxnets._surgery import quantize
+from jaxnets.cli._models import existing, first_layer, input_width, is_ours, load_model
+from jaxnets.interop._fortran.export import module_name
 from jaxnets.layers._embedding import Embedding, EmbeddingBag
 from jaxnets.text import _saving
 
@@ -78,12 +80,29 @@ def _report(path: Path) -> None:
             print(f"{name} is " + (f"{least} to {greatest}" if greatest else f"at least {least}"))
 
 
+def _export_fortran(source: Path, target: Path) -> None:
+    path = source / _runs.MODEL if source.is_dir() else source
+    if target.exists() and target.samefile(path):
+        raise InputError(f"--fortran would replace {target}; choose another name")
+    # A Fortran library's file is text, and may have more digits than float32 holds.
+    interop.export_fortran(target, *load_model(path, None if is_ours(path) else "float64"))
+    print(printable(f"Wrote {target} ({target.stat().st_size:,} bytes). In your program:"))
+    print(f"  use {module_name(target)}, only: predict")
+    print("  call predict(x, y)  ! x(inputs, rows) and y(outputs, rows)")
+
+
 def export(options: argparse.Namespace) -> None:
+    if options.fortran is not None:
+        if options.int8:
+            raise InputError("--int8 is for --onnx; a Fortran module has no int8 weights")
+        _export_fortran(existing(options.run), Path(options.fortran))
+        return
     source, target = existing(options.run), Path(options.onnx)
     path, saved, metadata = _open(source)
     if target.is_file() and (target.suffix.lower() != ".onnx" or target.samefile(path)):
         raise InputError(f"--onnx would replace {target}; choose a new name that ends in .onnx")
     spec = _input_spec(path, saved)
+    saved = quantize(*saved) if options.int8 else saved
     try:
         examples = [_example(spec, size) for size in _SIZES]
     except (*DAMAGE, MemoryError):

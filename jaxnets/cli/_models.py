@@ -20,11 +20,18 @@ def existing(name: str) -> Path:
     return path
 
 
-def load_model(path: Path, dtype: str | None = None) -> checkpoint.Checkpoint:
-    from jaxnets.interop._fortran.load import is_safetensors, load_fortran
+def is_ours(path: Path) -> bool:
+    """Whether `jn.save` wrote it, rather than a Fortran library."""
+    from jaxnets.interop._fortran.load import is_safetensors
 
     with path.open("rb") as file:
-        ours = is_safetensors(file.read(9)) or path.suffix == ".safetensors"
+        return is_safetensors(file.read(9)) or path.suffix == ".safetensors"
+
+
+def load_model(path: Path, dtype: str | None = None) -> checkpoint.Checkpoint:
+    from jaxnets.interop._fortran.load import load_fortran
+
+    ours = is_ours(path)
     if ours and dtype:
         raise InputError(f"--dtype is for Fortran models; {path} has its own")
     return checkpoint.load(path) if ours else load_fortran(path, dtype=dtype or "float32")

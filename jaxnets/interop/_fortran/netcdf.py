@@ -52,8 +52,8 @@ class _Variables:
             return [_text(value) for value in self._get(name)[()]]
         return [_text(row.tobytes()) for row in self._get(f"{name}_char")[()]]
 
-    def array(self, name: str, *shape: int | None) -> np.ndarray:
-        """In float64. None in the shape stands for any size."""
+    def array(self, name: str, *shape: int | None, whole: bool = True) -> np.ndarray:
+        """In float64. None in the shape stands for any size. Unless `whole`, it may have gaps."""
         variable = self._get(name)
         pairs = zip(variable.shape, shape, strict=False)
         fits = variable.ndim == len(shape) and all(size in (None, got) for got, size in pairs)
@@ -64,17 +64,17 @@ class _Variables:
                 f"got {variable.dtype} of shape {variable.shape}"
             )
         values = variable[()].astype(np.float64)
-        if (values == _FILL).any():
+        if whole and (values == _FILL).any():
             raise InputError(f"{self.path}, {name}: some values were never written")
         return values
 
     def rounded(self, name: str, values: np.ndarray) -> np.ndarray:
         return to_dtype(values, self.dtype, lambda _: f"{self.path}, {name}")
 
-    def pair(self, first: str, second: str, width: int) -> list[np.ndarray]:
+    def pair(self, first: str, second: str, width: int, whole: bool = True) -> list[np.ndarray]:
         """Both or neither."""
         wanted = first in self.file or second in self.file
-        return [self.array(name, width) for name in (first, second) if wanted]
+        return [self.array(name, width, whole=whole) for name in (first, second) if wanted]
 
 
 def _read(variables: _Variables) -> Checkpoint:
@@ -101,7 +101,12 @@ def _read(variables: _Variables) -> Checkpoint:
         bias = rounded(f"nn_bias_{i}", variables.array(f"nn_bias_{i}", width))
         model.add_dense(weight, bias, find_activation(name, RRTMGP, f"{path}, layer {i}"))
 
-    if pair := variables.pair("nn_output_coeffs_mean", "nn_output_coeffs_std", width):
+    if pair := variables.pair("nn_output_coeffs_mean", "nn_output_coeffs_std", width, False):
+        # A `both` model's second half of outputs, the Planck fractions, has no coefficients.
+        unscaled = (np.arange(width) >= width / 2) & (pair[0][-1] == _FILL)
+        if ((np.array(pair) == _FILL) != unscaled).any():
+            raise InputError(f"{path}, nn_output_coeffs: some values were never written")
+        pair = [np.where(unscaled, 0, pair[0]), np.where(unscaled, 1, pair[1])]
         mean, deviation = (rounded("nn_output_coeffs", values) for values in pair)
         model.add(Standardize(width, inverse=True), state={"offset": mean, "scale": deviation})
 

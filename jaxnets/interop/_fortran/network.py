@@ -20,7 +20,8 @@ WIDEST = 10**7  # a larger size or count is damage
 
 _COMMON = ("linear", "relu", "sigmoid", "tanh", "gaussian", "step")
 NEURAL_FORTRAN = {name: Activation(name) for name in _COMMON}
-FKB = NEURAL_FORTRAN | {"leakyrelu": Activation("leaky_relu")}
+# MieAI's fork of FKB adds GELU.
+FKB = NEURAL_FORTRAN | {"leakyrelu": Activation("leaky_relu"), "gelu": Activation("gelu_tanh")}
 RRTMGP = NEURAL_FORTRAN | {
     "softsign": Activation("softsign"),
     "hard_sigmoid": Activation("hard_sigmoid", slope=0.2),

@@ -104,3 +104,24 @@ def test_the_package_is_named_where_it_is_missing(tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "h5py", None)
     with pytest.raises(ImportError, match="pip install h5py"):
         jn.interop.load_fortran(path)
+
+
+def test_a_both_model_leaves_its_planck_fractions_unscaled():
+    path = real_file("rrtmgp_nn/lw-g128-210809_both_64_64.nc")
+    x = np.random.default_rng(0).random((5, 18))
+    with h5py.File(path) as file:
+        low, high, mean, std = (
+            file[f"nn_{name}"][()].astype(float)
+            for name in (
+                "input_coeffs_min",
+                "input_coeffs_max",
+                "output_coeffs_mean",
+                "output_coeffs_std",
+            )
+        )
+        y = x
+        for i in 1, 2, 3:
+            y = (y if i == 1 else y / (1 + abs(y))) @ file[f"nn_weights_{i}"] + file[f"nn_bias_{i}"]
+    y[:, :128] = y[:, :128] * std[:128] + mean[:128]
+    predict = jn.Predictor(*jn.interop.load_fortran(path, dtype="float64"))
+    assert_allclose(predict(low + x * (high - low)), y, rtol=1e-9, atol=1e-12)

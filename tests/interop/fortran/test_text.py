@@ -210,3 +210,10 @@ def test_a_value_too_many_or_too_few_names_its_line(write, first, tmp_path):
 )
 def test_mistakes(content, message, tmp_path):
     assert re.search(message, refusal(tmp_path, content))
+
+
+def test_the_gelu_of_a_fork_of_fkb_has_the_tanh_form(tmp_path):
+    x = np.linspace(-3, 3, 13)[:, None]
+    expected = x / 2 * (1 + np.tanh((2 / np.pi) ** 0.5 * (x + 0.044715 * x**3)))
+    loaded = load(tmp_path, "3\ninput 1\ndense 1\ngelu 0\n0.01\n0\n1\n")
+    assert_allclose(run(loaded, x), expected, atol=1e-6)
