@@ -27,7 +27,7 @@ def import_extra(module: str, extra: str, subject: str) -> Any:
     except ImportError:
         package = module.partition(".")[0]
         raise MissingExtra(
-            f"{subject} needs {package}, from the extra {extra}: pip install {package}"
+            f"{subject} needs {package}, from the extra `{extra}`: pip install {package}"
         ) from None
 
 

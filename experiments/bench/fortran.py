@@ -1,6 +1,8 @@
 """An exported Fortran module beside loops that go row by row, as FKB and neural-fortran do.
 
-All are in one program, with the same flags, OpenBLAS and one thread.
+All are in one program, with the same flags, OpenBLAS and one thread. The first loop has a list of
+layers whose sizes are known only at run time, as those libraries have. The other two are written
+for this one network, with its sizes as constants.
 """
 
 import argparse
@@ -17,10 +19,9 @@ import numpy as np
 import jaxnets as jn
 from experiments.bench import report
 
-NETWORKS, ROWS = ([18, 58, 58, 256], [7, 16, 16, 224], [124, 512, 512, 128]), 10_000
-MILLION = [200, 800, 800, 256]
-FLAGS = ["-O3", "-march=native"]
-WAYS = "module, BLAS", "module, matmul", "rows, matmul", "rows, BLAS"
+SIZES, MILLION, ROWS = [18, 58, 58, 256], [200, 800, 800, 256], 10_000
+FLAGS = "-O2", "-O3", "-O3 -march=native"
+WAYS = "module, BLAS", "module, matmul", "layer list", "fixed sizes", "fixed sizes, BLAS"
 PROGRAM = """
 program race
   use with_blas, only: predict_with_blas => predict
@@ -29,13 +30,18 @@ program race
   integer, parameter :: wp = {size}, rows = {rows}, n0 = {0}, n1 = {1}, n2 = {2}, n3 = {3}
   real(wp), save :: w1(n1, n0), b1(n1), w2(n2, n1), b2(n2), w3(n3, n2), b3(n3)
   real(wp), save :: x(n0, rows), y(n3, rows), expected(n3, rows), a1(n1), a2(n2)
+  type layer
+    real(wp), allocatable :: w(:, :), b(:), a(:)
+  end type layer
+  type(layer) :: layers(0:3)
   integer(8) :: start, finish, rate
-  integer :: round, way, j
+  integer :: round, way, i, j
 
   open (1, file="arrays", access="stream")
   read (1) b1, w1, b2, w2, b3, w3, x, expected
+  layers(1:) = [layer(w1, b1), layer(w2, b2), layer(w3, b3)]
   do round = 1, {rounds}
-    do way = 1, 4
+    do way = 1, 5
       y = 0
       call system_clock(start, rate)
       select case (way)
@@ -45,13 +51,22 @@ program race
         call predict_with_matmul(x, y)
       case (3)
         do j = 1, rows
+          layers(0)%a = x(:, j)
+          do i = 1, 3
+            layers(i)%a = matmul(layers(i)%w, layers(i - 1)%a) + layers(i)%b
+            if (i < 3) layers(i)%a = layers(i)%a/(1 + abs(layers(i)%a))
+          end do
+          y(:, j) = layers(3)%a
+        end do
+      case (4)
+        do j = 1, rows
           a1 = matmul(w1, x(:, j)) + b1
           a1 = a1/(1 + abs(a1))
           a2 = matmul(w2, a1) + b2
           a2 = a2/(1 + abs(a2))
           y(:, j) = matmul(w3, a2) + b3
         end do
-      case (4)
+      case (5)
         do j = 1, rows
           a1 = b1
           call {blas}gemv("N", n1, n0, 1.0_wp, w1, n1, x(:, j), 1, 1.0_wp, a1, 1)
@@ -78,28 +93,29 @@ def _run(folder: Path, *command: str) -> str:
     return done.stdout.decode()
 
 
-def _compile(folder: Path, name: str, model: jn.Layer, params: Any, *flags: str) -> None:
+def _compile(folder: Path, name: str, model: jn.Layer, params: Any, flags: str) -> None:
     jn.interop.export_fortran(folder / f"{name}.f90", model, params)
-    _run(folder, "gfortran", *FLAGS, *flags, "-c", f"{name}.f90")
+    _run(folder, "gfortran", *flags.split(), "-c", f"{name}.f90")
 
 
-def _race(folder: Path, sizes: list[int], rounds: int) -> list[list[str]]:
-    model = jn.MLP(sizes, "softsign")
+def _race(folder: Path, flags: str, rounds: int) -> list[list[str]]:
+    model = jn.MLP(SIZES, "softsign")
     params = model.init(jax.random.key(0))
-    _compile(folder, "with_blas", model, params, "-cpp", "-DJAXNETS_BLAS")
-    _compile(folder, "with_matmul", model, params)
-    x = np.random.default_rng(0).random((ROWS, sizes[0]), np.float32)
+    _compile(folder, "with_blas", model, params, f"{flags} -cpp -DJAXNETS_BLAS")
+    _compile(folder, "with_matmul", model, params, flags)
+    x = np.random.default_rng(0).random((ROWS, SIZES[0]), np.float32)
     arrays, rows = [*jax.tree.leaves(params), x, jn.Predictor(model, params)(x)], []
     for size, blas in (4, "s"), (8, "d"):
         (folder / "arrays").write_bytes(b"".join(np.array(a, f"f{size}").data for a in arrays))
-        source = PROGRAM.format(*sizes, size=size, blas=blas, rows=ROWS, rounds=rounds)
+        source = PROGRAM.format(*SIZES, size=size, blas=blas, rows=ROWS, rounds=rounds)
         (folder / "race.f90").write_text(source)
-        _run(folder, "gfortran", *FLAGS, "race.f90", "with_blas.o", "with_matmul.o", "-lopenblas")
+        _run(folder, *f"gfortran {flags} race.f90 with_blas.o with_matmul.o -lopenblas".split())
         times = np.array(_run(folder, "./a.out").split(), float).reshape(rounds, len(WAYS))
         seconds = np.median(times, 0)
-        name = f"{'-'.join(map(str, sizes))}, float{8 * size}"
-        ratios = (f"{loop / seconds[0]:.1f}×" for loop in seconds[2:])  # noqa: RUF001
-        rows.append([name, *(f"{1000 * s:.1f}" for s in seconds), *ratios])
+        name = f"`{flags}`, float{8 * size}"
+        rows.append(
+            [name, f"{1000 * seconds[0]:.1f} ms", *(f"{s / seconds[0]:.1f}" for s in seconds[1:])]
+        )
     return rows
 
 
@@ -107,12 +123,14 @@ def main(options: argparse.Namespace) -> None:
     report.print_setting("jaxnets")
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
-        print(_run(folder, "gfortran", "--version").splitlines()[0], *FLAGS)
-        chosen = [sizes for sizes in NETWORKS if options.only in "-".join(map(str, sizes))]
-        rows = [row for sizes in chosen for row in _race(folder, sizes, options.rounds or 21)]
-        print(f"Milliseconds for {ROWS:,} rows, and the speed of the first over that of each loop:")
-        report.print_table(["Network", *WAYS, *(f"over {way}" for way in WAYS[2:])], rows)
+        print(_run(folder, "gfortran", "--version").splitlines()[0])
+        chosen = [flags for flags in FLAGS if options.only in flags]
+        rows = [row for flags in chosen for row in _race(folder, flags, options.rounds or 41)]
+        print(
+            f"{ROWS:,} rows through {SIZES}: the first's time, and the others' as multiples of it:"
+        )
+        report.print_table(["Flags", *WAYS], rows)
         if not options.only:
             model, start = jn.MLP(MILLION), time.perf_counter()
-            _compile(folder, "million", model, model.init(jax.random.key(0)))
+            _compile(folder, "million", model, model.init(jax.random.key(0)), FLAGS[-1])
             print(f"Exporting and compiling {model!r} took {time.perf_counter() - start:.0f} s.")

@@ -6,7 +6,7 @@ import copy
 import dataclasses
 import functools
 import itertools
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextvars import ContextVar
 from typing import Any, NamedTuple, Self
 
@@ -107,7 +107,7 @@ class Run:
             return self._with_carry(self.carry, name, x, given)
         path, watch = self._prefix + name, self._watch
         inside = watching(layer, watch, f"{path}/") if watch else contextlib.nullcontext()
-        with jax.named_scope(name), inside:  # the scope lets an export say where it stopped
+        with _inside(name), inside:
             y = layer.apply(params, x, **given)
         if watch:
             watch(path, lambda: y, (x, mask))
@@ -146,7 +146,7 @@ class Run:
             )
         if not _carries_for_children(layer):
             del given["state"]
-        with jax.named_scope(name):
+        with _inside(name):
             y, new = layer.run(self.params[name], x, carry=carry.get(name, {}), **given)
         if name in carry:
             carry[name] = new
@@ -215,7 +215,7 @@ class Run:
 
     def _fused(self, name: str, x: Any, steps: list[Step]) -> Any:
         layer: Any = self._child(name)
-        with jax.named_scope(name):
+        with _inside(name):
             y, state = layer._apply_with(steps, self.params[name], x, None, self.state.get(name))
         self.state |= {name: state} if state else {}
         return y
@@ -237,7 +237,24 @@ class Run:
         layer = self._child(name)
         if self._watch or (self.training and layer._has_training_mode):
             return None
-        return steps_of(layer, self.params[name], self.state.get(name))
+        with _inside(name):
+            return steps_of(layer, self.params[name], self.state.get(name))
+
+
+@contextlib.contextmanager
+def _inside(name: str) -> Iterator[None]:
+    """Marks a child's operations and errors with its name, so that an export can blame it."""
+    try:
+        with jax.named_scope(name):
+            yield
+    except Exception as error:
+        vars(error)["_layer_path"] = name, *path_of(error)
+        raise
+
+
+def path_of(error: Exception) -> tuple[str, ...]:
+    """The names of the children, one inside another, that it came out of."""
+    return vars(error).get("_layer_path", ())
 
 
 def _has_type(array: Any, dtype: Any, shape: tuple[int, ...]) -> bool:

@@ -19,7 +19,7 @@ from jaxnets.layers._checks import check_model
 SUFFIXES = ".f90", ".f95", ".f03", ".f08"  # by which compilers know free-form source
 # Each kind of real, with its letter in BLAS.
 _KINDS: dict[str, tuple[str, Any]] = {"sp": ("s", np.float32), "dp": ("d", np.float64)}
-_BLOCK_NUMBERS, _LEAST_ROWS, _MOST_ROWS = 1 << 16, 128, 1024  # in the work arrays; in a block
+_BLOCK_NUMBERS, _LEAST_ROWS, _MOST_ROWS = 1 << 17, 128, 1024  # in all of a block's arrays
 # Fortran 2008 allows 132 characters in a line, and 255 continuation lines in a statement.
 _COLUMNS, _NUMBERS_A_LINE, _NUMBERS_A_STATEMENT = 100, 4, 1000
 
@@ -88,24 +88,28 @@ _PROCEDURES = """
 {body}
   end subroutine predict_block{k}
 """
-_MULTIPLY = """
-  recursive subroutine multiply{k}(m, k, n, w, x, y)
+_DENSE = """
+  recursive subroutine apply_dense{k}(m, k, n, w, b, x, y)
     integer, intent(in) :: m, k, n
-    real({kind}), intent(in) :: w(m, k), x(k, n)
+    real({kind}), intent(in) :: w(m, k), b(m), x(k, n)
     real({kind}), intent(out) :: y(m, n)
+    integer :: j
     external :: {blas}gemm, {blas}gemv
 
-    if (uses_blas .and. n == 1) then
-      y = 0
-      call {blas}gemv("N", m, k, 1.0{k}, w, m, x, 1, 0.0{k}, y, 1)
-    else if (uses_blas) then
-      call {blas}gemm("N", "N", m, n, k, 1.0{k}, w, m, x, k, 0.0{k}, y, m)
-    else if (n == 1) then
-      y(:, 1) = matmul(w, x(:, 1))
+    if (uses_blas) then
+      do j = 1, n
+        y(:, j) = b
+      end do
+      if (n == 1) call {blas}gemv("N", m, k, 1.0{k}, w, m, x, 1, 1.0{k}, y, 1)
+      if (n > 1) call {blas}gemm("N", "N", m, n, k, 1.0{k}, w, m, x, k, 1.0{k}, y, m)
     else
-      y = matmul(w, x)
+      if (n == 1) y(:, 1) = matmul(w, x(:, 1))
+      if (n > 1) y = matmul(w, x)
+      do j = 1, n
+        y(:, j) = y(:, j) + b
+      end do
     end if
-  end subroutine multiply{k}
+  end subroutine apply_dense{k}
 """
 
 
@@ -149,7 +153,7 @@ def _source(path: Path, model: Layer, program: Program, result: str, weights: st
     body += ["integer :: j"] * ("end do" in statements)
     body += ["", *(f"allocate ({name}({width}, n))" for name, width in work.items()), *statements]
     template = _PROCEDURES.replace("{body}", "\n".join(map(_continued, body)))
-    template += _MULTIPLY * ("multiply" in template)
+    template += _DENSE * ("apply_dense" in template)
     sizes = {"inputs": program.widths["x"], "outputs": program.widths[result]}
     procedures = "".join(
         template.format(k=f"_{kind}", kind=kind, blas=letter, **sizes)

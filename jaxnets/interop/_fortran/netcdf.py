@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxnets._errors import InputError, MissingExtra
+from jaxnets._errors import InputError, import_extra
 from jaxnets.checkpoint import Checkpoint
 from jaxnets.interop._floats import to_dtype
 from jaxnets.interop._fortran.network import RRTMGP, WIDEST, Network, find_activation
@@ -15,10 +15,7 @@ _FILL = np.float32(9.969209968386869e36)  # netCDF's mark for a value that was n
 
 
 def read_netcdf(path: Path, dtype: np.dtype) -> Checkpoint:
-    try:
-        import h5py
-    except ImportError:
-        raise MissingExtra(f"{path} is a netCDF file, which needs h5py: pip install h5py") from None
+    h5py = import_extra("h5py", "fortran", f"{path} is a netCDF file, which")
     try:
         with h5py.File(path, "r", locking=False) as file:  # clusters' disks may have no locks
             return _read(_Variables(path, file, dtype))

@@ -104,12 +104,12 @@ class Program:
     def _dense(self, part: Part, value: str) -> str:
         inputs, outputs = part.layer.inputs, part.layer.outputs
         shapes = {"weight": (inputs, outputs)} | ({"bias": (outputs,)} if part.layer.bias else {})
+        weight, *bias = part.arrays("params", **shapes)
         # (inputs, outputs) in C's order is (outputs, inputs) in Fortran's.
-        weight, *bias = self._constants(part, *part.arrays("params", **shapes))
-        target = self._spare(outputs, value)
-        call = f"call multiply{{k}}({outputs}, {inputs}, n, {weight}, {value}, {target})"
-        self.steps.append((call, False))
-        return self.assign(target, [f"V + {name}" for name in bias])
+        names = self._constants(part, weight, *(bias or [np.zeros(outputs)]))
+        arguments = ", ".join([*names, value, target := self._spare(outputs, value)])
+        self.steps.append((f"call apply_dense{{k}}({outputs}, {inputs}, n, {arguments})", False))
+        return target
 
     def _residual(self, part: Part, skipped: str) -> str:
         children, value = part.children(), skipped
@@ -122,8 +122,7 @@ class Program:
             skipped = self.run(shortcut, skipped)
         if self.widths[value] != self.widths[skipped]:
             part.refuse(f"it adds {self.widths[value]} outputs to {self.widths[skipped]}")
-        self.kept.pop()
-        self.kept.append(skipped)
+        self.kept[-1] = skipped
         value = self.assign(value, [f"V + {skipped}(:, j)"])
         self.kept.pop()
         return value

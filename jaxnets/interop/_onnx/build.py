@@ -36,7 +36,7 @@ def _narrowed(g: Graph, x: Value, dtype: Any) -> Value:
 
 
 def build(spec: ExportSpec, jaxpr: Any, outputs: list[str], metadata: Mapping[str, str]) -> bytes:
-    g, leaves = Graph(spec.lead, spec.axes), jax.tree.leaves(spec.weights)
+    g, leaves = Graph(spec.places), jax.tree.leaves(spec.weights)
     _check_size({id(leaf): leaf for leaf in leaves}.values())
     types = dict(zip(spec.inputs, jaxpr.in_avals[len(leaves) :], strict=True))
     inputs = [Value(name, types[name].shape, array.dtype) for name, array in spec.inputs.items()]

@@ -1,25 +1,35 @@
 """Compares an export, in ONNX Runtime, with the model in JAX."""
 
+import collections
+import contextlib
+import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
+import jax.extend
 import numpy as np
 import onnx
 import onnxruntime
+from jax.extend.core import Literal
 
 from jaxnets._errors import InputError
-from jaxnets.interop._onnx.sizes import Condition, Equality, all_hold, bounds, where_equal
+from jaxnets.interop._onnx.sizes import Condition, all_hold, bounds
 from jaxnets.interop._onnx.spec import ExportSpec
-from jaxnets.interop._onnx.tracing import blame
+from jaxnets.interop._onnx.tracing import blame, jaxpr_at
+from jaxnets.layers._containers import Lambda
 from jaxnets.layers._embedding import InnerIds
+from jaxnets.layers._paths import layers_of
 
 TOLERANCE = 1e-4
+# The sizes that a user's layer may single out, the likeliest first.
+_SPECIAL = [2**n for n in range(1, 13)] + [*range(3, 65)] + [96, 100, 200, 224, 256, 384, 500, 1000]
+_SPECIAL = list(dict.fromkeys(_SPECIAL))
+# For each axis: how many operations may be traced in all, and how many odd programs are run.
+_MOST_TRACED, _MOST_RUN = 20_000, 8
 
 
-def _other_sizes(
-    spec: ExportSpec, conditions: Sequence[Condition], equalities: Sequence[Equality]
-) -> Iterator[dict[str, int]]:
+def _other_sizes(spec: ExportSpec, conditions: Sequence[Condition]) -> Iterator[dict[str, int]]:
     """Those just beyond each bound, the least, some others, and those that a layer singles out."""
     least, other = spec.sizes, spec.sizes
     for i, (name, size) in enumerate(spec.sizes.items()):
@@ -31,8 +41,54 @@ def _other_sizes(
         low, high = bounds(name, conditions, spec.sizes)
         yield from ({**spec.sizes, name: n} for n in (low - 1, high and high + 1) if n)
     yield from (least, other)
-    for equality in dict.fromkeys(equalities):
-        yield from where_equal(equality, conditions, spec.sizes)
+    layers = layers_of(spec.model).values()
+    if any(isinstance(a, Lambda) or not type(a).__module__.startswith("jaxnets.") for a in layers):
+        yield from _singled_out(spec, conditions, other)
+
+
+def _singled_out(
+    spec: ExportSpec, conditions: Sequence[Condition], other: dict[str, int]
+) -> Iterator[dict[str, int]]:
+    """Sizes at which the model traces to another program. Tracing is far quicker than running."""
+
+    def program(sizes: dict[str, int]) -> list[str]:
+        with contextlib.suppress(Exception):  # it refuses these sizes
+            return (
+                list(_words(jaxpr_at(spec, sizes)[0].jaxpr)) if all_hold(conditions, sizes) else []
+            )
+        return []
+
+    usual, second = program(spec.sizes), program(other)
+    # Some words, such as shapes, always follow the sizes.
+    pairs = enumerate(zip(usual, second, strict=True)) if len(second) == len(usual) else ()
+    moving = {i for i, (a, b) in pairs if a != b}
+
+    def steady(words: list[str]) -> tuple[str, ...]:
+        return tuple(w for i, w in enumerate(words) if i not in moving or len(words) != len(usual))
+
+    tried = _SPECIAL[: max(_MOST_TRACED // max(usual.count("="), 1), 12)]
+    for name, size in spec.sizes.items():
+        seen, alike = {(), steady(usual)}, [n for n in spec.sizes.values() if n != size]
+        for sizes in ({**spec.sizes, name: n} for n in (*alike, *tried)):
+            if len(seen) < 2 + _MOST_RUN and (words := steady(program(sizes))) not in seen:
+                seen.add(words)
+                yield sizes
+
+
+def _words(jaxpr: Any) -> Iterator[str]:
+    """A program's operations, operands and settings, with `=` before each operation."""
+    numbers: dict[Any, int] = {}
+
+    def operand(var: Any) -> str:
+        return str(var.val if isinstance(var, Literal) else numbers.setdefault(var, len(numbers)))
+
+    yield from map(operand, [*jaxpr.constvars, *jaxpr.invars])
+    for equation in jaxpr.eqns:
+        yield from ("=", equation.primitive.name, *map(operand, equation.invars + equation.outvars))
+        yield from (str(v) for v in equation.params.values() if isinstance(v, int | float | tuple))
+        for inner in jax.extend.core.jaxprs_in_params(equation.params):
+            yield from _words(inner)
+    yield from map(operand, jaxpr.outvars)
 
 
 def _random_inputs(
@@ -51,7 +107,7 @@ def _random_inputs(
             if mask.ndim > 1:  # a whole row, an empty one, and one that is padded at its start
                 mask[:1], mask[2:3], mask[3:4, :1] = True, False, False
             return mask
-        are_ids = tables and name == "x"
+        are_ids = tables and name == next(iter(spec.inputs))
         low, high = (0, min(tables) - 1) if are_ids else (int(x.min()), max(int(x.max()), 1))
         return random.integers(low, min(high, np.iinfo(np.int64).max), shape, endpoint=True)
 
@@ -59,7 +115,26 @@ def _random_inputs(
     return {n: np.asarray(like(n, shape)).astype(spec.inputs[n].dtype) for n, shape in shapes}
 
 
-def _compare(actual: np.ndarray, expected: np.ndarray) -> str:
+def _root_mean_square(values: np.ndarray, count: int) -> float:
+    return float(np.linalg.norm(values.astype(float)) / max(count, 1) ** 0.5)
+
+
+def _shaken(array: Any) -> Any:
+    """Changed in its last digits, as another order of summing would change a result."""
+    if getattr(array, "dtype", None) != np.float32:
+        return array
+    return array * np.random.default_rng(0).uniform(1 - 1e-5, 1 + 1e-5, array.shape).astype("f4")
+
+
+def _int8_slack(y: np.ndarray, shaken: np.ndarray) -> float:
+    """An int8 layer rounds its input, so the least change there can move it by a whole level."""
+    kept = np.isfinite(y) & np.isfinite(shaken)
+    y, moved = y[kept].astype(float), shaken[kept].astype(float) - y[kept]
+    return max(0.01 * _root_mean_square(y, y.size), 3 * _root_mean_square(moved, y.size))
+
+
+def _compare(actual: np.ndarray, expected: np.ndarray, slack: float) -> str:
+    """What is wrong, if anything. The errors' root mean square may be as large as `slack`."""
     if actual.shape != expected.shape:
         return f"gives the shape {actual.shape} where JAX gives {expected.shape}"
     actual, expected = actual.astype(float), expected.astype(float)
@@ -69,14 +144,12 @@ def _compare(actual: np.ndarray, expected: np.ndarray) -> str:
     with np.errstate(invalid="ignore"):
         # Random inputs may lie outside the model's domain; nothing is promised there.
         right = (actual == expected) | (np.abs(actual - expected) <= allowed) | np.isnan(expected)
-    if right.all():
+    if right.all() or _root_mean_square((actual - expected)[~right], right.size) < slack:
         return ""
     return f"gives {actual[~right][0]:.7g} where JAX gives {expected[~right][0]:.7g}"
 
 
-def check(
-    data: bytes, spec: ExportSpec, conditions: Sequence[Condition], equalities: Sequence[Equality]
-) -> None:
+def check(data: bytes, spec: ExportSpec, conditions: Sequence[Condition]) -> None:
     """Raises unless they agree, on the example and on random inputs of several sizes."""
 
     def failure(reason: Any) -> InputError:
@@ -100,9 +173,12 @@ def check(
         raise InputError(f"example: {error}") from None
 
     apply, weights = jax.jit(lambda *a: spec.apply(*a)), jax.device_put(spec.weights)
-    others = _other_sizes(spec, conditions, equalities)
+    others = _other_sizes(spec, conditions)
     trials = [(spec.sizes, spec.inputs), *((sizes, None) for sizes in (spec.sizes, *others))]
     doubled = {name: 2 * size for name, size in spec.sizes.items()}, None
+    is_int8 = any(getattr(a, "dtype", None) == np.int8 for a in jax.tree.leaves(spec.weights))
+    shaken = jax.device_put(jax.tree.map(_shaken, spec.weights)) if is_int8 else None
+    slack = collections.defaultdict[int, float](float)  # for each output
     for sizes, given in trials:
         inputs = given or _random_inputs(spec, sizes, tables)
         try:
@@ -116,14 +192,19 @@ def check(
             continue  # the model refuses this size; it does not do something else
         if given and any(np.isnan(y).any() for y in expected):
             raise failure("the model gives NaN for the example; see if it or the weights hold NaN")
+        if is_int8:
+            for i, other in enumerate(apply(shaken, *inputs.values()).values()):
+                slack[i] = max(slack[i], _int8_slack(expected[i], np.asarray(other)))
         try:
             actual = session.run(None, inputs)
         except Exception as error:
             actual, fault = expected, f"fails ({error})"
         else:
-            fault = next(filter(None, map(_compare, actual, expected)), "")
+            faults = map(_compare, actual, expected, map(slack.__getitem__, itertools.count()))
+            fault = next(filter(None, faults), "")
         if fault:
-            where = "the example" if given else f"random input of shape {inputs[spec.lead].shape}"
+            shapes = ", ".join(dict.fromkeys(str(x.shape) for x in inputs.values()))
+            where = "the example" if given else f"random input of shape {shapes}"
             remedy = (
                 "; if a layer treats some sizes differently, leave that axis out of dynamic_axes"
             )

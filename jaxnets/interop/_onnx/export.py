@@ -1,6 +1,5 @@
 """`export_onnx`: trace, translate, check, and only then write."""
 
-import importlib
 import json
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -8,7 +7,7 @@ from typing import Any
 
 import jax
 
-from jaxnets._errors import InputError, MissingExtra
+from jaxnets._errors import InputError, import_extra
 from jaxnets._io import PathLike
 from jaxnets._io.writing import write_atomically
 from jaxnets._trees import has_float64
@@ -28,14 +27,15 @@ def export_onnx(
     example: Any,
     mask: Any = None,
     keywords: Mapping[str, Any] | None = None,
-    dynamic_axes: Sequence[int] | Mapping[int, str] = (0,),
+    dynamic_axes: Sequence[int] | Mapping[int, str] | Mapping[str, Mapping[int, str]] = (0,),
     metadata: Mapping[str, str] | None = None,
 ) -> None:
     """Writes `model.apply` as an ONNX file with the inputs `x` and `mask`, and the output `y`.
 
-    The arrays of a pytree have names such as `x.0` and `y.logits`. The file is kept only if ONNX
-    Runtime agrees with JAX to 1e-4, on the example and on random inputs of other sizes. It
-    computes in float32, or in float64 if the weights are.
+    The arrays of a dict or a named tuple go by their keys, and those of a tuple are `x.0`, `x.1`
+    and so on. The file is kept only if ONNX Runtime agrees with JAX to 1e-4, on the example and on
+    random inputs of other sizes. It computes in float32, or in float64 if the weights are. Int8
+    weights stay int8.
 
     Args:
         path: The file to write. One already there is replaced whole or not at all.
@@ -49,10 +49,12 @@ def export_onnx(
         keywords: Examples of more arguments, such as `{"segments": ...}`, which become inputs.
         dynamic_axes: The axes of `example` that may have any size, or a name for each. In a pytree
             they are those of the array with the most axes. Other inputs share each one of them
-            at which their examples have the same size.
+            at which their examples have the same size. Or give each input its own, as in
+            `{"query": {0: "batch", 1: "short"}, "passage": {0: "batch", 1: "long"}}`.
         metadata: Strings to store in the file.
     """
-    _require_libraries()
+    for library in "onnx", "onnxruntime":
+        import_extra(library, "onnx", "exporting")
     from jaxnets.interop._onnx.build import build
     from jaxnets.interop._onnx.check import check
 
@@ -64,18 +66,8 @@ def export_onnx(
         raise InputError(f"{path} is a folder; give the name of a file to write")
     with jax.enable_x64(has_float64(params, state)):
         spec = prepare(model, (params, state), example, mask, dict(keywords or {}), dynamic_axes)
-        jaxpr, outputs, conditions, equalities = trace(spec)
+        jaxpr, outputs, conditions = trace(spec)
         ranges = {name: bounds(name, conditions, spec.sizes) for name in spec.sizes}
         data = build(spec, jaxpr, outputs, {"sizes": json.dumps(ranges)} | metadata)
-        check(data, spec, conditions, equalities)
+        check(data, spec, conditions)
     write_atomically(Path(path), data)
-
-
-def _require_libraries() -> None:
-    for name in ("onnx", "onnxruntime"):
-        try:
-            importlib.import_module(name)
-        except ImportError:
-            raise MissingExtra(
-                f"exporting needs {name}, from the extra `onnx`: pip install onnx onnxruntime"
-            ) from None

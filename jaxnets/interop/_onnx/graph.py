@@ -25,6 +25,7 @@ class Value:
     compact: "Value | None" = None  # what this is a broadcast of, with size 1 where it is spread
     source: "Value | None" = None  # what this is a reshape of
     factors: "tuple[Value, Value] | None" = None  # the rows and the matrix whose product this is
+    logit: "Value | None" = None  # what this is the sigmoid of
 
     @property
     def small(self) -> "Value":
@@ -54,12 +55,12 @@ def declare(name: str, like: Any) -> Any:
 
 
 class Graph:
-    """`axes` names the dynamic axes of the input called `lead`."""
+    """`places` has an input and an axis for each dynamic size."""
 
-    def __init__(self, lead: str, axes: dict[int, str]) -> None:
+    def __init__(self, places: dict[str, tuple[str, int]]) -> None:
         self.constants: dict[str, np.ndarray] = {}
         self.path: tuple[str, ...] = ()  # of the layer that is being translated
-        self._lead, self._axes = lead, {name: axis for axis, name in axes.items()}
+        self._places = places
         self._scopes: list[dict[Any, Any]] = [{}]  # nodes by what they compute; a loop adds one
         self._count = itertools.count()
 
@@ -99,7 +100,8 @@ class Graph:
     def _size(self, leaf: int | str) -> Any:
         if isinstance(leaf, int):
             return np.array([leaf], np.int64)
-        return self.op("Shape", self._lead, start=self._axes[leaf], end=self._axes[leaf] + 1)
+        name, axis = self._places[leaf]
+        return self.op("Shape", name, start=axis, end=axis + 1)
 
     def _combine(self, function: str, a: Any, b: Any) -> str:
         if function == "floordiv":  # Div rounds towards zero

@@ -3,19 +3,14 @@
 import ast
 import operator
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
-
-import numpy as np
 
 _OPERATORS = {ast.Add: "add", ast.Sub: "sub", ast.Mult: "mul", ast.Pow: "pow"}
 _COMPARISONS = {">=": operator.ge, ">": operator.gt, "<=": operator.le, "<": operator.lt}
 _INCONCLUSIVE = re.compile(r"comparison '([^']+)' ([<>]=?) '([^']+)' is inconclusive")
 _LARGEST = 2**24  # no bound is looked for beyond this
-_SEARCHED = 2**20  # nor a size that meets an equality beyond this
 FUNCTIONS = "floordiv", "mod", "max", "min"
-
-Equality = tuple[str, str]
 
 
 def evaluate(size: Any, leaf: Callable[[Any], Any], apply: Callable[[str, Any, Any], Any]) -> Any:
@@ -34,10 +29,10 @@ def evaluate(size: Any, leaf: Callable[[Any], Any], apply: Callable[[str, Any, A
 
 
 def number(size: Any, sizes: Mapping[str, Any]) -> Any:
-    """Its value at these sizes, which may be arrays."""
+    """Its value at these sizes."""
 
     def apply(name: str, a: Any, b: Any) -> Any:
-        return ({"max": np.maximum, "min": np.minimum}.get(name) or getattr(operator, name))(a, b)
+        return ({"max": max, "min": min}.get(name) or getattr(operator, name))(a, b)
 
     return evaluate(size, lambda leaf: sizes.get(leaf, leaf), apply)
 
@@ -64,21 +59,6 @@ def condition_in(error: Exception, sizes: Mapping[str, int]) -> Condition | None
 
 def all_hold(conditions: Sequence[Condition], sizes: Mapping[str, int]) -> bool:
     return all(number(a, sizes) >= number(b, sizes) for a, b in conditions)
-
-
-def where_equal(
-    equality: Equality, conditions: Sequence[Condition], sizes: Mapping[str, int]
-) -> Iterator[dict[str, int]]:
-    """For each axis, while the others keep their sizes, the least that meets all of these."""
-    left, right = equality
-    candidates = np.arange(1, _SEARCHED + 1)
-    for name in (name for name in sizes if re.search(rf"\b{name}\b", f"{left} {right}")):
-        varied = {**sizes, name: candidates}
-        with np.errstate(divide="ignore"):
-            met = number(left, varied) == number(right, varied)
-            for larger, smaller in conditions:
-                met &= number(larger, varied) >= number(smaller, varied)
-        yield from ({**sizes, name: int(size)} for size in candidates[met][:1])
 
 
 def bounds(

@@ -3,9 +3,10 @@
 import collections
 import copy
 import dataclasses
+import itertools
 import keyword
 import numbers
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
 import jax
@@ -28,18 +29,22 @@ class ExportSpec:
     weights: Any  # the parameters and the state
     inputs: dict[str, np.ndarray]  # the example's arrays, by their names in the file
     structure: Any  # makes `x`, `mask` and the keywords of those
-    lead: str  # the input that `axes` refers to
-    axes: dict[int, str]  # the dynamic ones, and their names
+    axes: dict[str, dict[int, str]]  # each input's dynamic ones, and their names
+
+    @property
+    def places(self) -> dict[str, tuple[str, int]]:
+        """For each dynamic size, an input and an axis that have it."""
+        return {n: (name, axis) for name, own in self.axes.items() for axis, n in own.items()}
 
     @property
     def sizes(self) -> dict[str, int]:
-        return {name: self.inputs[self.lead].shape[axis] for axis, name in self.axes.items()}
+        return {n: self.inputs[name].shape[axis] for n, (name, axis) in self.places.items()}
 
     def shapes_at(self, sizes: Mapping[str, Any]) -> dict[str, tuple[Any, ...]]:
-        """An input has a dynamic axis where it has the same size there as the leading one."""
-        now = {(axis, self.sizes[name]): sizes[name] for axis, name in self.axes.items()}
-        shapes = ((name, enumerate(array.shape)) for name, array in self.inputs.items())
-        return {name: tuple(now.get(pair, pair[1]) for pair in shape) for name, shape in shapes}
+        return {
+            name: tuple(sizes.get(self.axes[name].get(i, ""), n) for i, n in enumerate(array.shape))
+            for name, array in self.inputs.items()
+        }
 
     def arguments(self, arrays: Iterable[Any]) -> tuple[Any, Any, dict[str, Any]]:
         return jax.tree.unflatten(self.structure, arrays)
@@ -48,15 +53,22 @@ class ExportSpec:
         """The outputs by their names in the file."""
         x, mask, keywords = self.arguments(arrays)
         y = self.model.apply(weights[0], x, mask=mask, state=weights[1], **keywords)
-        if not (outputs := _by_name("y", y)):
+        if not (outputs := _by_name("y", y, self.inputs)):
             raise TypeError(f"expected it to give arrays, got {y!r}")
         return collections.OrderedDict(outputs)  # JAX would sort a plain dict
 
 
-def _by_name(root: str, tree: Any) -> dict[str, Any]:
-    """`x` for a lone array, and names such as `x.0` or `x.ids` for those in a pytree."""
-    leaves = jax.tree.leaves_with_path(tree)
-    return {f"{root}.{name_of(path)}" if path else root: leaf for path, leaf in leaves}
+def _by_name(root: str, tree: Any, taken: Collection[str] = ()) -> dict[str, Any]:
+    """`root` for a lone array; the keys of a dict, unless they are `taken`; or else as `root.0`."""
+    named: dict[str, Any] = {}
+    for path, leaf in jax.tree.leaves_with_path(tree):
+        own = name_of(path)
+        is_free = root in ("x", "y") and own.partition(".")[0].isidentifier() and own not in taken
+        name = own if is_free else f"{root}.{own}".removesuffix(".")
+        while name in named or name in taken:
+            name += "_"
+        named[name] = leaf
+    return named
 
 
 def prepare(
@@ -77,10 +89,12 @@ def prepare(
         arrays("mask", mask),
         arrays("keywords", keywords),
     )
-    if not (inputs := _by_name("x", x)):
+    others = _by_name("mask", mask)
+    for name in sorted(keywords):
+        others |= _by_name(name, keywords[name])
+    if not (inputs := _by_name("x", x, others)):
         raise InputError(f"example: expected some real numbers, got {example!r}")
-    lead = max(inputs, key=lambda name: inputs[name].ndim)
-    for name, flags in _by_name("mask", mask).items():
+    for flags in jax.tree.leaves(mask):
         if flags.dtype != bool or all(
             flags.shape != a.shape[: flags.ndim] for a in jax.tree.leaves(x)
         ):
@@ -88,11 +102,33 @@ def prepare(
                 "mask: expected booleans whose shape begins that of the example, "
                 f"{jax.tree.map(np.shape, x)}, got {flags.dtype} of shape {flags.shape}"
             )
-        inputs[name] = flags
-    for name in sorted(keywords):
-        inputs |= _by_name(name, keywords[name])
-    structure, axes = jax.tree.structure((x, mask, keywords)), _named(dynamic_axes, inputs[lead])
-    return ExportSpec(_widened(model), jax.tree.map(_wide, weights), inputs, structure, lead, axes)
+    structure, axes = jax.tree.structure((x, mask, keywords)), _axes(dynamic_axes, inputs, others)
+    return ExportSpec(
+        _widened(model), jax.tree.map(_wide, weights), inputs | others, structure, axes
+    )
+
+
+def _axes(given: Any, main: dict[str, Any], others: dict[str, Any]) -> dict[str, dict[int, str]]:
+    """An input with no axes of its own has those of the first that has the same size there."""
+    inputs = main | others
+    if not (isinstance(given, Mapping) and any(isinstance(key, str) for key in given)):
+        given = {max(main, key=lambda name: main[name].ndim): given}
+    if unknown := [name for name in given if name not in inputs]:
+        raise InputError(f"dynamic_axes: expected inputs among {list(inputs)}, got {unknown[0]!r}")
+    axes = {name: _named(own, inputs[name]) for name, own in given.items()}
+    found = [(a, inputs[name].shape[a], n) for name, own in axes.items() for a, n in own.items()]
+    for (_, size, n), (_, other, m) in itertools.combinations(found, 2):
+        if n == m and size != other:
+            raise InputError(f"dynamic_axes: {n} is both {size} and {other} in the example")
+    shared = {(axis, size): n for axis, size, n in reversed(found)}
+    # A pytree of masks goes with the pytree of inputs, whose sizes may be alike only by chance.
+    masks = [name for name in others if name.startswith("mask.")]
+    for name, own in zip(masks, main, strict=False) if len(masks) == len(main) else ():
+        if own in axes and name not in axes:
+            axes[name] = {a: n for a, n in axes[own].items() if a < inputs[name].ndim}
+    for name in [name for name in inputs if name not in axes]:
+        axes[name] = {a: shared[a, n] for a, n in enumerate(inputs[name].shape) if (a, n) in shared}
+    return axes
 
 
 def _array(name: str, given: Any) -> np.ndarray:

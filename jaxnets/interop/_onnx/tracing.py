@@ -1,17 +1,15 @@
 """A model's jaxpr for any size of its dynamic axes, and errors that name the layer at fault."""
 
-import traceback
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
 
 from jaxnets._errors import InputError
-from jaxnets.interop._onnx.equalities import noting_equalities
-from jaxnets.interop._onnx.sizes import Condition, Equality, condition_in
+from jaxnets.interop._onnx.sizes import Condition, condition_in
 from jaxnets.interop._onnx.spec import ExportSpec
 from jaxnets.layers._base import Layer
-from jaxnets.layers._composite import Composite, Run
+from jaxnets.layers._composite import Composite, path_of
 
 
 def refusal(model: Layer, path: Sequence[str], reason: str) -> InputError:
@@ -27,14 +25,11 @@ def refusal(model: Layer, path: Sequence[str], reason: str) -> InputError:
 
 
 def blame(model: Layer, error: Exception, remedy: str = "") -> InputError:
-    frames = (frame for frame, _ in traceback.walk_tb(error.__traceback__))
-    entering = Run.__call__.__code__, Run._fused.__code__, Run._steps.__code__
-    path = [frame.f_locals["name"] for frame in frames if frame.f_code in entering]
     reason = str(error).strip().partition("\n")[0].rstrip(".") or type(error).__name__
-    return refusal(model, path, reason + remedy)
+    return refusal(model, path_of(error), reason + remedy)
 
 
-def _jaxpr(spec: ExportSpec, sizes: Mapping[str, Any]) -> tuple[Any, list[str]]:
+def jaxpr_at(spec: ExportSpec, sizes: Mapping[str, Any]) -> tuple[Any, list[str]]:
     types = [
         jax.ShapeDtypeStruct(shape, jax.dtypes.canonicalize_dtype(spec.inputs[name].dtype))
         for name, shape in spec.shapes_at(sizes).items()
@@ -43,25 +38,25 @@ def _jaxpr(spec: ExportSpec, sizes: Mapping[str, Any]) -> tuple[Any, list[str]]:
     return jaxpr, list(y)
 
 
-def trace(spec: ExportSpec) -> tuple[Any, list[str], list[Condition], list[Equality]]:
+def trace(spec: ExportSpec) -> tuple[Any, list[str], list[Condition]]:
     """A jaxpr that takes the weights and the inputs, and the names of its outputs.
 
-    It is right where the conditions hold and the equalities do not.
+    It is right where the conditions hold, unless a layer singles out a size: JAX answers False to
+    a test such as `length == 16`. The check looks for those.
     """
     conditions: list[Condition] = []
     while True:
         scope = jax.export.SymbolicScope(list(map(str, conditions)))
         sizes = {name: jax.export.symbolic_shape(name, scope=scope)[0] for name in spec.sizes}
         try:
-            with noting_equalities(scope) as equalities:
-                return *_jaxpr(spec, sizes), conditions, equalities
+            return *jaxpr_at(spec, sizes), conditions
         except Exception as error:  # a user's layer may raise anything
             condition = condition_in(error, spec.sizes)
             if condition and condition not in conditions:
                 conditions.append(condition)
                 continue
             try:
-                _jaxpr(spec, spec.sizes)
+                jaxpr_at(spec, spec.sizes)
             except Exception as plain:
                 raise blame(spec.model, plain) from plain
             remedy = "; it needs a fixed size, so leave that axis out of dynamic_axes"

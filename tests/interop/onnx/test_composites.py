@@ -1,5 +1,6 @@
 """A user's composites, with pytrees and keywords."""
 
+import jax.numpy as jnp
 import numpy as np
 import onnxruntime
 import pytest
@@ -27,8 +28,41 @@ def test_keywords_go_in_and_a_pytree_comes_out(tmp_path):
     session = onnxruntime.InferenceSession(export(tmp_path, model, zeros, **options))
     ids = np.arange(10).reshape(2, 5) % 7
     given = {"mask": ids != 4, "kinds": ids % 3}
-    tags, mean = session.run(["y.tags", "y.mean"], {"x": ids} | given)
+    tags, mean = session.run(["tags", "mean"], {"x": ids} | given)
     assert_trees_close({"tags": tags, "mean": mean}, model.apply(weights(model)[0], ids, **given))
+
+
+def test_inputs_and_outputs_go_by_their_keys_and_may_have_lengths_of_their_own(tmp_path):
+    def score(x, mask):
+        query, passage = (
+            jnp.where(mask[k][..., None], x[k], 0).sum(1) for k in ("query", "passage")
+        )
+        return {"score": (query * passage).sum(-1), "query": query}
+
+    def inputs(rows, *lengths):
+        x = {k: normal(rows, n, 4) for k, n in zip(("query", "passage"), lengths, strict=True)}
+        return x, {k: a[..., 0] > -1 for k, a in x.items()}
+
+    (x, mask), model = inputs(2, 3, 3), jn.Lambda(score)
+    axes = {"query": {0: "batch", 1: "short"}, "passage": {0: "batch", 1: "long"}}
+    session = onnxruntime.InferenceSession(export(tmp_path, model, x, mask=mask, dynamic_axes=axes))
+    assert {value.name: value.shape[1] for value in session.get_inputs()} == {
+        "query": "short", "passage": "long", "mask.query": "short", "mask.passage": "long"
+    }  # fmt: skip
+    x, mask = inputs(5, 2, 7)
+    found = session.run(["score", "y.query"], x | {f"mask.{k}": a for k, a in mask.items()})
+    assert_trees_close(found, list(score(x, mask).values()), 1e-4)
+    with pytest.raises(ValueError, match="short is both 2 and 7"):
+        export(tmp_path, model, x, mask=mask, dynamic_axes=dict.fromkeys(x, axes["query"]))
+    with pytest.raises(ValueError, match=r"expected inputs among.*got 'text'"):
+        export(tmp_path, model, x, mask=mask, dynamic_axes={"text": (0,)})
+
+
+def test_a_pair_for_a_function_is_not_stacked(tmp_path):
+    model, (a, b) = jn.Sequential(lambda pair: pair[0] - 2 * pair[1], jn.Bias(4)), normal(2, 5, 4)
+    session = onnxruntime.InferenceSession(export(tmp_path, model, (a[:2], b[:2])))
+    (y,) = session.run(["y"], {"x.0": a, "x.1": b})
+    assert_trees_close(y, a - 2 * b + weights(model)[0]["1"]["bias"][None], 1e-5)
 
 
 def test_an_id_out_of_range_in_the_example_is_named(tmp_path):

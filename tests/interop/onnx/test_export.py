@@ -83,7 +83,9 @@ def test_the_check_finds_an_invalid_graph(tmp_path, monkeypatch):
         (lambda x, w: x if x.shape[0] == 1 else -x, r"\(1, 4\)"),
         (lambda x, w: jnp.pad(x, 1) if x.shape[0] % 2 else x, "the example"),
         (lambda x, w: -x if x.shape[0] == 16 else x, r"\(16, 4\)"),
-        (lambda x, w: x if x.shape != (999, 4) else -x, r"\(999, 4\)"),
+        (lambda x, w: x if x.shape != (512, 4) else -x, r"\(512, 4\)"),
+        (lambda x, w: x * (3 if x.shape[0] in {24, 48} else 2) / x.shape[0], r"\(24, 4\)"),
+        (lambda x, w: x.cumsum(int(x.shape[0] == 7)), r"\(7, 4\)"),
         (lambda x, w: x if x.shape[0] // 3 != np.int8(7) else -x, r"\(21, 4\)"),
         (lambda x, w: x if x.shape[0] % 16 else -x, r"\(16, 4\)"),
     ],
@@ -98,11 +100,8 @@ def test_a_layer_that_compares_two_dynamic_sizes_is_refused(tmp_path):
 
 
 def test_a_layer_may_single_out_a_size_if_the_result_is_the_same(tmp_path):
-    kind = type(jax.export.symbolic_shape("n")[0])
-    before = dict(vars(kind))
     model = Own(lambda x, w: x + x if x.shape[0] in (0, 16) else 2 * x)
     assert_agrees(export(tmp_path, model, ROWS), model, normal(16, 4))
-    assert dict(vars(kind)) == before
 
 
 def test_a_layer_that_takes_only_multiples_of_a_size(tmp_path, monkeypatch):

@@ -7,10 +7,12 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import lax
+from numpy.testing import assert_allclose
+from scipy import special
 
 import jaxnets as jn
 from jaxnets import kernels
-from tests.interop.onnx.support import Own, assert_agrees, export, ragged
+from tests.interop.onnx.support import Own, assert_agrees, export, ragged, run
 from tests.layers.support import normal
 
 pytestmark = pytest.mark.usefixtures("unchecked")
@@ -97,6 +99,32 @@ def test_an_operation(tmp_path, name):
     model = Own(FUNCTIONS[name])
     path = export(tmp_path, model, np.zeros((2, 6, 4)), dynamic_axes=(0, 1))
     assert_agrees(path, model, normal(3, 7, 4))
+
+
+TAILS = {
+    jax.nn.sigmoid: special.expit,
+    jax.nn.log_sigmoid: special.log_expit,
+    jax.nn.softplus: lambda x: np.logaddexp(x, 0),
+    lax.erfc: special.erfc,
+    lax.erf: special.erf,
+    jax.scipy.special.ndtr: special.ndtr,
+    lax.round: lambda x: np.sign(x) * np.floor(abs(x) + 0.5),
+    **{
+        getattr(jnp, name): getattr(np, name) for name in ("round", "exp", "exp2", "expm1", "log1p")
+    },
+    **{getattr(jnp, name): getattr(np, name) for name in ("tanh", "sinh", "arcsinh", "arctanh")},
+    **{getattr(jnp, name): getattr(np, name) for name in ("sin", "cos", "tan", "arctan", "log")},
+}
+
+
+@pytest.mark.parametrize("function", TAILS, ids=lambda function: function.__name__)
+def test_small_results_keep_their_digits(tmp_path, function):
+    sizes = [1e-20, 1e-8, 1e-4, 0.49999997, 0.5, 0.9999, 2.5, 4.2, 8, 30, 70, 8388609]
+    x = np.float32([sizes, np.negative(sizes)])
+    with np.errstate(all="ignore"):
+        expected = np.float32(TAILS[function](np.float64(x)))
+    found = run(export(tmp_path, jn.Lambda(function), x), x)
+    assert_allclose(found, expected, rtol=2e-5, atol=1e-36)
 
 
 @dataclasses.dataclass(frozen=True)

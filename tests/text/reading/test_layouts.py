@@ -98,7 +98,7 @@ def test_a_workbooks_numbers_and_its_extra(read, monkeypatch):
     data = workbook(a=[("text", "label"), (404, 1), ("line_x000D_\nend", 1.0), ("a b", True)])
     assert read(data, "a.xlsx") == (["404", "line\nend", "a b"], ["1", "1", "true"])
     monkeypatch.setitem(sys.modules, "openpyxl", None)
-    with pytest.raises(ValueError, match="extra xlsx: pip install openpyxl"):
+    with pytest.raises(ValueError, match="extra `xlsx`: pip install openpyxl"):
         read(data, "a.xlsx")
 
 

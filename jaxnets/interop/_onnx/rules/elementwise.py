@@ -1,5 +1,6 @@
 """Operations on each element. ONNX's broadcast, so they take their operands unspread."""
 
+import dataclasses
 import functools
 from collections.abc import Callable
 from typing import Any
@@ -26,15 +27,31 @@ def _expm1(x: Any) -> Any:
     return jnp.where(abs(x) < 0.5, 2 * half / (1 - half), lax.exp(x) - 1)
 
 
-_SAME_NAME = "abs acos acosh add asin asinh atan atanh ceil cos cosh div erf exp floor log min mul"
+def _erfc(x: Any) -> Any:
+    """`1 - erf(x)` would lose the tail. This is `t * exp(p(t) - x**2)`, with a smooth p fitted."""
+    from scipy.special import erfcx
+
+    degree = 11 if x.dtype == np.float32 else 27
+    fitted = np.polynomial.Chebyshev.interpolate(
+        lambda t: np.log(erfcx(2 / t - 2) / t), degree, domain=[0, 1]
+    )
+    t = 2 / (2 + abs(x))
+    p = jnp.zeros_like(x)
+    for coefficient in np.polynomial.chebyshev.cheb2poly(fitted.coef)[::-1].tolist():
+        p = p * (2 * t - 1) + coefficient
+    tail = t * lax.exp(p - x * x)
+    return jnp.where(x < 0, 2 - tail, tail)
+
+
+_SAME_NAME = "abs acos acosh add asin asinh atan atanh ceil cos cosh div erf exp floor log min"
 _DIRECT = {name: name.capitalize() for name in _SAME_NAME.split()} | {
     **{name: name.capitalize() for name in ("neg", "sign", "sin", "sinh", "sqrt", "tan", "tanh")},
     **{"eq": "Equal", "lt": "Less", "le": "LessOrEqual", "gt": "Greater", "ge": "GreaterOrEqual"},
-    **{"add_any": "Add", "logistic": "Sigmoid", "pow": "Pow"},
+    **{"add_any": "Add", "pow": "Pow"},
 }
 _IN_OTHER_TERMS: dict[str, Callable[..., Any]] = {
     "clamp": lambda low, x, high: lax.min(lax.max(x, low), high),
-    "erfc": lambda x: 1 - lax.erf(x),
+    "erfc": _erfc,
     "exp2": lambda x: 2**x,
     "expm1": _expm1,
     "is_finite": lambda x: lax.abs(x) < np.inf,
@@ -85,6 +102,20 @@ def _subtract(g: Graph, out: Any, a: Value, b: Value) -> Value:
     return each(g, out, "Sub", a, b)
 
 
+@rule("logistic")
+def _logistic(g: Graph, out: Any, x: Value, **_: Any) -> Value:
+    """ONNX Runtime's Sigmoid is exact only to 1e-7 or so, and its logarithm would show that."""
+    (y,) = call(g, lambda x: 1 / (1 + lax.exp(-x)), x)
+    return dataclasses.replace(y, logit=x)
+
+
+@rule("mul")
+def _multiply(g: Graph, out: Any, a: Value, b: Value, **_: Any) -> Value:
+    if b.logit is a:  # SiLU, in the form that runtimes fuse
+        b = each(g, out, "Sigmoid", a)
+    return each(g, out, "Mul", a, b)
+
+
 @rule("max")
 def _maximum(g: Graph, out: Any, a: Value, b: Value) -> Value:
     if b.known is not None and not b.known.any() and out.dtype.kind == "f":
@@ -108,7 +139,12 @@ def _power(g: Graph, out: Any, x: Value, *, y: int) -> Value:
 def _round(g: Graph, out: Any, x: Value, *, rounding_method: Any) -> Any:
     if rounding_method == lax.RoundingMethod.TO_NEAREST_EVEN:
         return each(g, out, "Round", x)
-    return call(g, lambda x: lax.sign(x) * lax.floor(lax.abs(x) + 0.5), x)
+
+    def away_from_zero(x: Any) -> Any:
+        whole = lax.floor(abs(x))  # adding a half first could round up by itself
+        return lax.sign(x) * jnp.where(abs(x) - whole >= 0.5, whole + 1, whole)
+
+    return call(g, away_from_zero, x)
 
 
 @rule("select_n")

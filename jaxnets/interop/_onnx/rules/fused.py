@@ -5,9 +5,10 @@ import math
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
-from jaxnets.interop._onnx.graph import Graph, Value
+from jaxnets.interop._onnx.graph import Graph, Value, type_code
 from jaxnets.interop._onnx.rules.shapes import reshape
 from jaxnets.interop._onnx.translate import call, rule
 from jaxnets_kernels._dense_stack import STACK
@@ -23,7 +24,10 @@ def _dense(
     """Without the op's extra axes, so that runtimes see a plain product and its bias."""
     fused = jax.tree.unflatten(form, others)
     bias = [] if fused.bias is None else [fused.bias]
-    if fused.scale is not None or any(math.prod(a.shape[:-2]) != 1 for a in (weight, *bias)):
+    is_known = all(a is None or a.known is not None for a in (weight, fused.scale, fused.bias))
+    if fused.scale is not None and not (is_known and x.dtype == np.float32):
+        return None
+    if any(math.prod(a.shape[:-2]) != 1 for a in (weight, *bias)):
         return None
     if fused.mask is not None:
         (x,) = call(g, keep, x, fused.mask)
@@ -32,12 +36,56 @@ def _dense(
         (rows, reshape(g, weight, weight.shape[-2:])),
         (*rows.shape[:-1], out.shape[-1]),
     )
-    y = Value(g.op("MatMul", *factors), shape, x.dtype, factors=factors)
-    for row in bias:
-        y = y.like(g.op("Add", y, reshape(g, row, row.shape[-1:])))
+    if fused.scale is None:
+        y = Value(g.op("MatMul", *factors), shape, x.dtype, factors=factors)
+        for row in bias:
+            y = y.like(g.op("Add", y, reshape(g, row, row.shape[-1:])))
+    else:
+        y = reshape(g, _int8_dense(g, *factors, fused), shape)
     (y,) = call(g, lambda y: activate_fastest(y, fused.activation, fused.slope), y)
     y = reshape(g, y, out.shape)
     return y if fused.residual is None else g.op("Add", fused.residual, y)
+
+
+def _int8_dense(g: Graph, x: Value, weight: Value, fused: Any) -> Value:
+    """`int8_product` and the bias, in a few passes over memory where the reference takes twenty."""
+    x = reshape(g, x, (math.prod(x.shape[:-1]), x.shape[-1]))
+    values, outputs = np.broadcast_to(weight.known, weight.shape), weight.shape[1]
+    scale, bias = (
+        np.broadcast_to(0 if a is None else a.known.ravel(), outputs).astype(np.float32)
+        for a in (fused.scale, fused.bias)
+    )
+
+    def levels_of(x: Any) -> Any:
+        below, above = jnp.maximum(-x.min(1), 0), jnp.maximum(x.max(1), 0)
+        step = jnp.maximum(0.5 * below + 0.5 * above, 1e-30) / 127.5
+        zero = jnp.rint(below / step)
+        # The sum carries a NaN or an infinity into the result, which the two extremes may not.
+        factor = (step + 0 * x.sum(1))[:, None]
+        terms = jnp.concatenate([(128 - zero[:, None]) * factor, jnp.ones_like(factor)], 1)
+        return step, zero.astype(np.uint8), factor, terms
+
+    def product(levels: str) -> str:
+        # Without VNNI, x86 adds two products of signed weights in 16 bits, where they may saturate.
+        middle, wide = np.uint8(128), values.astype(np.int16)
+        if np.abs(np.add.reduceat(wide, range(0, len(wide), 2))).max() <= 128:
+            sums = g.op("MatMulInteger", levels, values, middle)
+        else:
+            sums = g.op("MatMulInteger", levels, (wide + 128).astype(np.uint8), middle, middle)
+        return g.op("Cast", sums, to=type_code(np.float32))
+
+    step, zero, factor, terms = call(g, levels_of, x)
+    levels = g.op("QuantizeLinear", x, step, zero, axis=0)
+    y = product(levels)
+    if fused.input_bits > 8:
+        lost = g.op("Sub", x, g.op("DequantizeLinear", levels, step, zero, axis=0))
+        fine, middle = call(g, lambda a: (a / 254, jnp.full(a.shape, 128, np.uint8)), step)
+        rest = product(g.op("QuantizeLinear", lost, fine, middle, axis=0))
+        y = g.op("Add", y, g.op("Mul", rest, np.float32(1 / 254)))
+    # One product of depth 2 adds both the bias and what the rows' zero points are worth.
+    offsets = np.stack([values.sum(0, np.int32).astype(np.float32) * scale, bias])
+    y = g.op("Gemm", terms, offsets, g.op("Mul", g.op("Mul", y, scale), factor))
+    return x.like(y, (x.shape[0], outputs))
 
 
 def _masked(g: Graph, kind: str, fill: float, x: Value, mask: Any, axis: int) -> Any:
