@@ -11,7 +11,7 @@ import numpy as np
 from jax import Array
 
 from jaxnets._errors import InputError
-from jaxnets.checkpoint import Checkpoint, input_metadata
+from jaxnets.checkpoint import Checkpoint
 from jaxnets.layers._base import Layer, Params, State
 from jaxnets.layers._checks import check_model, unpack
 from jaxnets.layers._composite import Composite
@@ -80,7 +80,7 @@ def replace(
         return Checkpoint(layer, params, state)
 
     changed = visit(Checkpoint(model, params, state or {}), "")
-    return dataclasses.replace(changed, metadata=input_metadata(model))
+    return dataclasses.replace(changed, metadata=model._input_metadata)
 
 
 def _checked(result: Any) -> Checkpoint:

@@ -44,11 +44,6 @@ class Checkpoint:
         return iter((self.model, self.params, self.state))
 
 
-def input_metadata(model: Layer) -> dict[str, Any]:
-    """What a file or a changed copy of `model` has to keep of the metadata that it came with."""
-    return {"input_names": list(model._input_names)} if model._input_names else {}
-
-
 def save(
     path: PathLike,
     model: Layer,
@@ -69,7 +64,7 @@ def save(
     check_model(model)
     trees = {"params": params, "state": state or {}}
     _model_file.write(
-        Path(path), describe(model), trees, metadata=input_metadata(model) | dict(metadata or {})
+        Path(path), describe(model), trees, metadata=model._input_metadata | dict(metadata or {})
     )
 
 

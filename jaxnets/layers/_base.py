@@ -54,6 +54,11 @@ class Layer(abc.ABC):
         # `dataclass` would write a long `__repr__` for a class that merely inherits one.
         cls.__repr__ = cls.__repr__  # type: ignore[method-assign]
 
+    @property
+    def _input_metadata(self) -> dict[str, Any]:
+        """What a file or a changed copy has to keep of the metadata that it came with."""
+        return {"input_names": list(self._input_names)} if self._input_names else {}
+
     @abc.abstractmethod
     def init(self, key: Array) -> Params:
         """New parameters, from one PRNG key: a nested dict of arrays, shaped by the settings."""

@@ -48,7 +48,7 @@ def in_numpy(classifier, text):
     return odds / odds.sum()
 
 
-@pytest.mark.parametrize("name", ["run_v1", "run_v2", "run_v3"])
+@pytest.mark.parametrize("name", ["run_v1", "run_v2", "run_v3", "run_with_checksums"])
 def test_a_saved_run_still_gives_its_answers(name):
     """The folders are never regenerated: they stand for those that users have."""
     expected = json.loads((FIXTURES / f"{name}_expected.json").read_text())
