@@ -34,7 +34,7 @@ def to_array(leaf: Any) -> Any:
     if array.dtype.kind in "OSUMm":
         raise TypeError(
             f"expected arrays of numbers, got {type(leaf).__name__} of dtype {array.dtype}. "
-            "Convert a table with np.asarray(x, float), and pass batches as iter(batches)."
+            "Convert a table with x.astype(float), and pass batches as iter(batches)."
         )
     return array
 
@@ -55,11 +55,12 @@ def column_order(
         wanted: The model's `input_names`, if it has any.
         width: The number of its inputs, if that is known.
     """
-    have, want = ([name.strip().casefold() for name in names] for names in (given, wanted))
+    fold = str.casefold if len({*map(str.casefold, wanted)}) == len(wanted) else str  # T and t
+    have, want = ([fold(name.strip()) for name in names] for names in (given, wanted))
     if want and all(have.count(name) == 1 for name in want):
         return None if have == want else [have.index(name) for name in want]
     # pandas saves a frame's index under no name, and reads that column back under this one.
-    has_index = len(have) > 1 and have[0] in ("", "unnamed: 0") and all(have[1:])
+    has_index = len(have) > 1 and have[0].lower() in ("", "unnamed: 0") and all(have[1:])
     have = have[has_index:]
     if has_index and width not in (None, len(have)):
         raise InputError(

@@ -47,6 +47,8 @@ _holders: dict[tuple[Path, Holder], object] = {}  # in this process
 @contextlib.contextmanager
 def locked(folder: Path, holder: Holder) -> Iterator[None]:
     """Keeps other runs out. It makes the folder, and removes it again if nothing was written."""
+    with contextlib.suppress(FileNotFoundError, NotADirectoryError):
+        folder.stat()  # for the usual error at a loop of links
     place, token = folder.resolve(), object()
     others = [other for other in Holder if (place, other) in _holders]
     if holder <= max(others, default=-1) or _holders.setdefault((place, holder), token) != token:

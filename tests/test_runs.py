@@ -66,6 +66,11 @@ def test_a_refused_command_leaves_no_folder(folder, capsys):
     assert [path.name for path in folder.iterdir()] == ["a.csv"]
 
 
+def test_a_loop_of_links_is_one_line(folder, capsys):
+    (folder / "loop").symlink_to("loop")
+    assert "error: loop: " in mistake(capsys, cli.main, "train", "a.csv", "--out", "loop")
+
+
 def test_the_lock_outlasts_the_training_loop(monkeypatch):
     refusals, write = [], jn.text._saving.write
 

@@ -13,8 +13,8 @@ from jaxnets._io.source import Source, check_expansion, choose_part
 PARQUET, WORKBOOK = re.compile(rb"PAR1\x15"), re.compile(rb"(?s)PK\x03\x04.*xl/")  # their starts
 
 
-def sheet_rows(source: Source) -> Iterator[tuple[int, list[Any]]]:
-    """The numbered rows of the first sheet that has data. A formula gives its saved value."""
+def sheet_rows(source: Source, usual: str = "") -> Iterator[tuple[int, list[Any]]]:
+    """The numbered rows of the `usual` sheet, or of the first that has data."""
     openpyxl = import_extra("openpyxl", "xlsx", f"{source.name} is a workbook, which")
     file, unescape = io.BytesIO(source.read()), openpyxl.utils.escape.unescape
     try:
@@ -28,7 +28,9 @@ def sheet_rows(source: Source) -> Iterator[tuple[int, list[Any]]]:
                     sheets[sheet.title] = sheet
             if not sheets:
                 raise InputError(f"{source.name} is empty: none of its sheets has data")
-            first = min(sheets, key=lambda title: sheets[title].sheet_state != "visible")
+            first = min(
+                sheets, key=lambda t: (t.lower() != usual, sheets[t].sheet_state != "visible")
+            )
             rows = list(sheets[choose_part(source.name, list(sheets), source.part, first)].values)
     except InputError:
         raise

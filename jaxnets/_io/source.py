@@ -110,6 +110,8 @@ class Source(io.RawIOBase):
 def choose_part(name: str, parts: Sequence[str], asked: str, usual: str) -> str:
     """Of a file's sheets or lists: the one asked for, or else the usual or the only one."""
     found = [part for part in parts if part.casefold() == (asked or usual).casefold()]
+    alike = [part for part in parts if not asked and usual.casefold() in part.casefold()]
+    found = found or alike * (len(alike) == 1)  # such as `training`
     listing = ", ".join(map(repr, parts))[:300]
     if not found and (asked or len(parts) != 1):
         fault = f"no part {asked!r}" if asked else "several parts"

@@ -16,7 +16,7 @@ from jaxnets.interop._fortran.fields import not_a_number, split_line, to_real, t
 _CELLS = 2**17  # in a block
 _SPACES = " \n\x1a\ufeff\xa0"
 # A number, perhaps with a unit or a slip in it, or a mark for a missing one.
-_LIKE_DATA = re.compile(r"[-+(<>'$€£\u2212]*[.,]?\d|#|\*+$|(n/?a|null|none|true|false)$", re.I)
+_LIKE_DATA = re.compile(r"[-+(<>'$€£\u2212]*[.,]?\d|#|[*?]+$|(n/?a|null|none|true|false)$", re.I)
 # A spreadsheet's mark for an error, in any language: #N/A, #NV, #¡DIV/0! or ####.
 _ERROR_MARK = re.compile(r" *#[^\s\d.+a-z-][^\s,;|a-z]*(?![^\s,;|])")
 _MAY_BE_THOUSANDS = re.compile(r"[+-]?[1-9]\d{0,2},\d{3}")

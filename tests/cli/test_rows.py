@@ -172,6 +172,8 @@ def test_a_data_frames_columns_are_matched_by_name(folder):
     assert_allclose(jn.Predictor(*nameless)(indexed), Y, atol=1e-6)
     named = jn.Predictor(*nameless, input_names=frame.columns)
     assert_allclose(named(frame.iloc[:, ::-1]), Y, atol=1e-6)
+    cased = jn.Predictor(*nameless, input_names=["T", "t", "p"])
+    assert_allclose(cased(pandas.DataFrame(X[:, ::-1], columns=["p", "t", "T"])), Y, atol=1e-6)
 
 
 def test_every_skipped_line_is_counted(folder, capsys):
@@ -248,6 +250,7 @@ def test_a_saved_model_of_ids(folder, capsys):
         ("a;b;c\n1;2;3\n#NV;5;6\n7;8;9\n", "line 3, column 1: .*'#NV'"),
         ("#¡DIV/0! 2 3\n7 8 9\n", "line 1, column 1: .*'#¡DIV/0!'"),
         ("1,2,3\n#Н/Д,#Н/Д,#Н/Д\n", "line 2, column 1: .*'#Н/Д'"),
+        ("a,b,c\n?,?,?\n4,5,6\n", r"line 2, column 1: .*'\?'"),
         ("1,2,3\n,,\n7,8,9\n", "line 2: .*only empty cells"),
         ("a\tb\tc\n\t\t\n7\t8\t9\n", "line 2: .*only empty cells"),
         (",a,b\n0,1,2\n1,3,4\n", "expected 3 columns beside the unnamed index, got 2"),

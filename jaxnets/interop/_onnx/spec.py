@@ -116,6 +116,9 @@ def _axes(given: Any, main: dict[str, Any], others: dict[str, Any]) -> dict[str,
     if unknown := [name for name in given if name not in inputs]:
         raise InputError(f"dynamic_axes: expected inputs among {list(inputs)}, got {unknown[0]!r}")
     axes = {name: _named(own, inputs[name]) for name, own in given.items()}
+    for name in (name for name in given if len(given) > 1 and not isinstance(given[name], Mapping)):
+        suffix = list(inputs).index(name)  # unnamed axes, but for the batch, are an input's own
+        axes[name] = {a: f"{n}_{suffix}" if a else n for a, n in axes[name].items()}
     found = [(a, inputs[name].shape[a], n) for name, own in axes.items() for a, n in own.items()]
     for (_, size, n), (_, other, m) in itertools.combinations(found, 2):
         if n == m and size != other:

@@ -148,12 +148,11 @@ def _called(table: Table, name: str, among: Sequence[int]) -> list[int]:
     return [i for i in among if table.names and names.is_among(table.names[i], {name})]
 
 
-def _named(table: Table, known: set[str], among: Sequence[int] | None = None) -> list[int]:
+def _named(table: Table, known: set[str], among: Sequence[int]) -> list[int]:
     """Those with such a name; failing that, those whose name ends in one."""
     header = table.names or [""] * table.width
     for test in names.is_among, names.ends_among:
-        columns = range(table.width) if among is None else among
-        if found := [i for i in columns if test(header[i], known)]:
+        if found := [i for i in among if test(header[i], known)]:
             return found
     return []
 
@@ -175,7 +174,8 @@ def _find_text(table: Table, free: list[int], labelled: bool) -> list[int]:
         if any(profiles[i].filled > 2 * filled for i in varied):
             raise _unclear(table, "text", labelled)
         return found
-    unlabelled = [i for i in used if i not in _named(table, names.LABELS)] or used
+    labels = _named(table, names.LABELS, range(table.width))
+    unlabelled = [i for i in used if i not in labels] or used
     texts = [i for i in unlabelled if i in varied] or [i for i in unlabelled if profiles[i].wordy]
     texts = sorted(texts or unlabelled, key=lambda i: -profiles[i].length)
     if texts and table.names is None and texts[0] in varied:

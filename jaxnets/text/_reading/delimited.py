@@ -111,14 +111,15 @@ def _dialect(source: Source, start: str, delimiter: str) -> dict[str, Any]:
 
     standard = {"delimiter": delimiter, "strict": True, "skipinitialspace": True}
     others, edge = [], re.escape(delimiter)
-    if quoted := re.findall(rf"(?m)(?:^|{edge})'((?:[^'\n]|'')*+)'(?={edge}|$)", start):
+    if quoted := re.findall(rf"(?m)(?:^|{edge}) *'((?:\\.|[^'\n]|'')*+)'(?={edge}|$)", start):
         # Apostrophes are quotes if they hide delimiters, double each other or enclose most rows.
-        hiding = evenness(split_rows(start, delimiter, quotechar="'"))[0]
+        single = {"quotechar": "'", "escapechar": "\\" if "\\'" in start else None}
+        hiding = evenness(split_rows(start, delimiter, **single))[0]
         hiding -= evenness(split_rows(start, delimiter, quoting=csv.QUOTE_NONE))[0]
         needed = hiding > 0 or "''" in " ".join(quoted) or len(quoted) > start.count("\n")
         outnumber = len(quoted) > len(re.findall(f'(?m)(^|{edge})"[^"\n]*{edge}', start))
-        if needed and outnumber and parses(single := standard | {"quotechar": "'"}):
-            return single
+        if needed and outnumber and parses(standard | single):
+            return standard | single
     if '\\"' in start:  # as Spark and MySQL write
         others.append(standard | {"escapechar": "\\"})
     if delimiter in ("\t", ONE_COLUMN):  # many tools write these with no quoting at all

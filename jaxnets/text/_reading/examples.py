@@ -39,8 +39,7 @@ def text_getter(table: Table, columns: Columns) -> Callable[[list[str]], str]:
 
     def text_of(cells: list[str]) -> str:
         text = (" ".join(map(str.strip, pick(cells))) if several else pick(cells)).strip()
-        if "\r" in text:
-            text = text.replace("\r\n", "\n").replace("\r", "\n")
+        text = text.replace("\r\n", "\n").replace("\r", "\n") if "\r" in text else text
         return text if text.isascii() else unicodedata.normalize("NFC", text)
 
     return text_of
@@ -72,7 +71,7 @@ def _collect(table: Table, columns: Columns, multi_label: bool | None) -> Exampl
     heading = table.names[column] if table.names and column is not None else None
     tidied, firsts = dict[Cell, Any](), dict[Cell, int]()
     left_out, spilt = (RowCounts(table.name, table.unit) for _ in range(2))
-    unnamed = table.spill_start()
+    unnamed, last = table.spill_start(), index(table, columns.text[-1])
     for number, cells in table.rows:
         text = text_of(cells)
         cell: Any = "" if column is None else cells[column]
@@ -93,10 +92,11 @@ def _collect(table: Table, columns: Columns, multi_label: bool | None) -> Exampl
         elif label == heading and list(map(tidy, cells)) == table.names:
             left_out.add("repeating the header", number)
         else:
-            if cell not in firsts:
-                firsts[cell] = number
+            firsts.setdefault(cell, number)
             if unnamed < table.width and any(cells[unnamed:]):
                 spilt.add("with cells past the last heading, perhaps from an unquoted text", number)
+            if type(body := cells[last]) is Several and " " in "".join(body.items):
+                spilt.add("whose text is a list of texts, which are joined", number)
             if weight is not None:
                 weights.append(_weight(table, number, cells[weight]))
             texts.append(text)

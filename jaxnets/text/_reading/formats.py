@@ -47,7 +47,7 @@ def _read_fasttext(source: Source, text: TextIO, lines: Sequence[str]) -> Table:
     if len(tabbed) > most and len({found[0] for found in tabbed}) <= few:
         marked = re.compile(rf"{_MARK}([^\t]+?(?=[ ,]+__label__|\t)|\S+)[,\s]*")
     elif len(glued) > most:
-        marked = re.compile(rf"{_MARK}([^\s,;|]+)[\s,;|]*")
+        marked = re.compile(rf"{_MARK}((?:[^\s,;|]+ ){{0,3}}[^\s,;|]+(?=[,;|])|\S+)[\s,;|]*")
     elif unsure := glued or [found for found in tabbed if found[2]]:
         notice(f"warning: {source.name}: in {unsure[0][0]!r:.60}, the label ends at a space.")
 
@@ -64,8 +64,8 @@ def _has_labels_first(lines: Sequence[str]) -> bool:
     distinct = {word.casefold() for word in firsts}
     if 4 * len(distinct) > 3 * len(lines) or 2 * sum(map(bool, rests)) <= len(lines):
         return False
-    plain = [word for word in firsts if not re.search(r"[\t,;|]", word)]
-    if sum(bool(re.search(r"\d|\w[:_]\w", word)) for word in plain) > 0.9 * len(lines):
+    plain = [word for word in firsts if not re.search(r'[\t,;|"]', word)]
+    if sum(bool(re.search(r"\d|\w[:_]\w", word)) for word in plain) > len(lines) / 2:
         return True
     words = " ".join(rest[:500] for rest in rests).casefold().split()
     rare = sum(word in distinct for word in words) < 0.03 * len(words)
@@ -89,7 +89,7 @@ def _read_folder(name: str, part: str, encoding: str | None, usual: str) -> Tabl
     """A folder for each class, and a file for each text."""
     folder, rows = Path(name).expanduser(), list[Row]()
     inner = sorted(p.name for p in folder.iterdir() if p.is_dir() and not _CLUTTER.match(p.name))
-    if part or "train" in map(str.lower, inner):
+    if part or any(re.search("(?i)train|test", d) and any((folder / d).glob("*/*")) for d in inner):
         folder /= choose_part(name, inner, part, usual)
     files = sorted(path.relative_to(folder) for path in folder.glob("*/**/*") if path.is_file())
     for file in (file for file in files if not _CLUTTER.search(file.as_posix())):
@@ -106,6 +106,7 @@ def _read(
     stack: contextlib.ExitStack, source: Source, how: Reading, earlier: Columns, labelled: bool
 ) -> Table:
     wanted = [*how.columns.names, *earlier.names]
+    usual = "test" if earlier.text or not labelled else "train"  # of a file's parts
 
     def with_header(table: Table) -> Table:
         if table.names is None and (table.width > 1 or table.unit == "row"):
@@ -115,13 +116,12 @@ def _read(
     if binary.PARQUET.match(source.head):
         return from_records(source, binary.parquet_rows(source), "row")
     if binary.WORKBOOK.match(source.head):
-        return with_header(from_records(source, binary.sheet_rows(source), "row"))
+        return with_header(from_records(source, binary.sheet_rows(source, usual), "row"))
     text, start = stack.enter_context(open_text(source, how.encoding, "CSV, JSON or .xlsx"))
     if labelled and source.ended and not start.strip():
         raise InputError(f"{source.name} is empty; it needs a row for each text and its label")
     some = [line for line in start.split("\n") if line.strip()]
     if some and not how.lines and (_JSON_NAME.search(source.name) or jsons.START.match(start)):
-        usual = "test" if earlier.text or not labelled else "train"
         return with_header(jsons.read_json(source, text, start, wanted, usual))
     if source.part:
         raise InputError(f"{source.name} has no sheets or keys; leave out ::{source.part}")

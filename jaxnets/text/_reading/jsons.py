@@ -62,17 +62,24 @@ def _items(source: Source, text: TextIO) -> Iterator[tuple[int, Any]]:
 
 
 def _rows_in(source: Source, whole: Any, wanted: Collection[str], usual: str) -> Iterable[Any]:
-    """Those of one object: it is a row itself, or has lists of them, or columns, or classes."""
-    if not isinstance(whole, dict) or any(type(whole.get(k)) is str for k in (names.TEXT, *wanted)):
-        return [whole]
+    """Those of one object: it is a row itself, or it has parts, rows, columns or classes."""
+    texts = *names.BODIES - {"description"}, *wanted  # a data set may describe itself
+    if not isinstance(whole, dict) or any(type(whole.get(key)) is str for key in texts):
+        return whole if type(whole) is list else [whole]
     lists = {k: [*v.values()] if type(v) is dict else v for k, v in whole.items()}
     lists = {key: value for key, value in lists.items() if type(value) is list and value}
     is_named = any(names.ends_among(key, names.KNOWN) or key in wanted for key in lists)
-    if is_named and len(lists) == len(whole) and len({*map(len, lists.values())}) == 1 < len(lists):
+    is_even = len(lists) == len(whole) and len({*map(len, lists.values())}) == 1 < len(lists)
+    parts = [k for k, v in lists.items() if type(v[0]) in (dict, list) and k != "schema"]
+    if parts and not (is_named and is_even):
+        rows = whole[choose_part(source.name, parts, source.part, usual)]
+        headed = "columns" in lists and type(rows) is list and type(rows[0]) is list
+        return [lists["columns"], *rows] if headed else _rows_in(source, rows, wanted, usual)
+    if not is_named and all(type(v) is dict and not "".join(v).isdecimal() for v in whole.values()):
+        return whole.values()  # rows under their ids
+    are_texts = all(any(" " in str(item) for item in items[:100]) for items in lists.values())
+    if is_even and (is_named or not are_texts):
         return (dict(zip(lists, row, strict=True)) for row in zip(*lists.values(), strict=True))
-    if parts := [k for k, v in lists.items() if type(v[0]) in (dict, list) and k != "schema"]:
-        rows = lists[choose_part(source.name, parts, source.part, usual)]
-        return [lists["columns"], *rows] if "columns" in lists and type(rows[0]) is list else rows
     if is_named or len(lists) < len(whole):
         return [whole]
     return ({names.TEXT: text, names.LABEL: key} for key in lists for text in lists[key])

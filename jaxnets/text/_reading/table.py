@@ -75,9 +75,7 @@ def to_cell(value: Any) -> str:
 
 def _flatten(record: Any, prefix: str = "") -> dict[Any, Any]:
     if not isinstance(record, Mapping):
-        return (
-            {} if record is None else dict(enumerate(record if type(record) is list else [record]))
-        )
+        return dict(enumerate(record if type(record) is list else [record] * (record is not None)))
     flat: dict[Any, Any] = {}
     for key, value in record.items():
         flat |= _flatten(value, f"{prefix}{key}.") if type(value) is dict else {prefix + key: value}

@@ -58,6 +58,16 @@ def test_inputs_and_outputs_go_by_their_keys_and_may_have_lengths_of_their_own(t
         export(tmp_path, model, x, mask=mask, dynamic_axes={"text": (0,)})
 
 
+def test_each_inputs_unnamed_axes_are_its_own(tmp_path):
+    model, x = (
+        jn.Lambda(lambda x: x["q"].mean(1) - x["p"].mean(1)),
+        dict.fromkeys("qp", normal(1, 4)),
+    )
+    path = export(tmp_path, model, x, dynamic_axes=dict.fromkeys(x, (0, 1)))
+    ones = {"q": np.ones((2, 5), np.float32), "p": np.ones((2, 10), np.float32)}
+    assert onnxruntime.InferenceSession(path).run(None, ones)[0].tolist() == [0, 0]
+
+
 def test_a_pair_for_a_function_is_not_stacked(tmp_path):
     model, (a, b) = jn.Sequential(lambda pair: pair[0] - 2 * pair[1], jn.Bias(4)), normal(2, 5, 4)
     session = onnxruntime.InferenceSession(export(tmp_path, model, (a[:2], b[:2])))

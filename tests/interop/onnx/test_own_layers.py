@@ -46,6 +46,10 @@ FUNCTIONS = {
     "powers": lambda x, w: x**3 + x**5 + (2 + x * x) ** -2 + jnp.arccosh(2 + abs(x) ** 0.3),
     "integers": lambda x, w: jnp.stack([ids(x) // 2, ids(x) % -3, abs(ids(x)), ids(x) ** 2]),
     "logic": lambda x, w: jnp.where(x > 0, x < 1, (x <= -1) ^ (x != x[:, :1])) | (x >= 2),
+    "casts": lambda x, w: jnp.stack(
+        [(300 * x).astype(kind).astype(jnp.int32) for kind in (jnp.uint8, jnp.int8)]
+        + [jnp.log(x).astype(jnp.int32), (1e10 * x).astype(jnp.int32)]
+    ),
     "clamp": lambda x, w: lax.clamp(-0.5, x, 0.2) + x % 0.7,
     "reductions": lambda x, w: x.prod(1) + x.min(1) + x.var(1) + jax.nn.logsumexp(x, 1),
     "all and any": lambda x, w: (x > -1).all(1) & (x > 1).any(1),

@@ -53,12 +53,19 @@ SAVED = {
     "r's row numbers": as_csv([(i, *row) for i, row in enumerate(TICKETS)], delimiter="\t"),
     "single quotes": as_csv(TICKETS, delimiter=";", quotechar="'"),
     "single quotes around all": as_csv(TICKETS, quotechar="'", quoting=csv.QUOTE_ALL),
+    "single quotes, escaped and spaced": "".join(
+        "'{}', '{}'\n".format(*(cell.replace("\\", "\\\\").replace("'", "\\'") for cell in row))
+        for row in TICKETS
+    ),
+    "json columns of other names, in a split": json.dumps(
+        {part: dict(zip("XY", EXPECTED, strict=True)) for part in ("testing", "training")}
+    ),
     "json under a key": json.dumps({"name": "tickets", "version": 2, "data": OBJECTS}, indent=1),
     "json splits": json.dumps({"val": TICKETS[:1], "train": TICKETS, "test": TICKETS[:2]}),
     "json columns": json.dumps(dict(zip(("text", "label"), EXPECTED, strict=True))),
     **{
         f"pandas' json, {orient}": pandas.DataFrame(OBJECTS).to_json(orient=orient)
-        for orient in ("columns", "split", "table")
+        for orient in ("columns", "split", "table", "index")
     },
     "xlsx": workbook(Tickets=[("text", "label"), *TICKETS]),
     "xlsx, no header": workbook(Tickets=TICKETS),

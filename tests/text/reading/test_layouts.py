@@ -64,6 +64,11 @@ def test_where_fasttexts_label_ends(lines, labels, read):
     assert read(lines, "train.txt") == (["refund me now", "it is late"], labels)
 
 
+def test_some_of_fasttexts_labels_have_a_space_before_their_comma(read):
+    lines = "__label__a,one\n__label__my bill,two, too\n__label__a,three\n"
+    assert read(lines, "train.txt") == (["one", "two, too", "three"], ["a", "my bill", "a"])
+
+
 def test_a_tab_within_fasttexts_text_ends_no_label(read):
     lines = "".join(f"__label__{c} title{i}\t{text}\n" for i, (text, c) in enumerate(ROWS))
     assert read(lines, "train.txt")[1] == columns_of(ROWS)[1]
@@ -78,7 +83,7 @@ def test_a_part_is_announced_and_can_be_named(save, capsys):
     other = many(6, "xy")
     files = {
         "a.json": json.dumps({"val": other, "train": ROWS}),
-        "a.xlsx": workbook(Notes=[], train=ROWS, val=other),
+        "a.xlsx": workbook(Notes=[], val=other, train=ROWS),
     }
     for name, content in files.items():
         path = save(content, name)
@@ -91,7 +96,13 @@ def test_a_part_is_announced_and_can_be_named(save, capsys):
 
 def test_json_with_a_list_of_texts_for_each_class(read):
     classes = {c: [text for text, label in ROWS if label == c] for _, c in ROWS}
-    assert read(json.dumps(classes), "a.json") == columns_of(ROWS)
+    for whole in classes, {"train": classes, "test": classes}:
+        assert read(json.dumps(whole), "a.json") == columns_of(ROWS)
+
+
+def test_several_texts_in_one_cell_are_mentioned(read, capsys):
+    read(json.dumps({"intents": [{"tag": c, "patterns": ["a b", "c d e"]} for c in "xy"]}))
+    assert "2 rows whose text is a list of texts" in capsys.readouterr().err
 
 
 def test_a_workbooks_numbers_and_its_extra(read, monkeypatch):
@@ -118,6 +129,13 @@ def test_a_folder_for_each_class(tmp_path, capsys):
     assert "1 row without text (file praise/empty.txt)" in err
     assert "in no class's folder, such as README" in err
     assert jn.text.read(f"{tmp_path}::test") == columns_of(ROWS[::2])
+
+
+def test_splits_have_folders_in_them_and_a_class_called_train_has_none(tmp_path):
+    vehicles = many(6, ("bus", "train"))
+    write_classes(tmp_path / "news-train", vehicles)
+    write_classes(tmp_path / "news-test", vehicles[::3])
+    assert jn.text.read(tmp_path) == jn.text.read(tmp_path / "news-train") == columns_of(vehicles)
 
 
 def test_texts_and_labels_in_two_files(save, capsys):
@@ -157,9 +175,17 @@ def test_the_commands_follow_these_layouts(save, tmp_path, capsys):
         ("sst2", lambda rows: "".join(f"{c} {text}\n" for text, c in rows)),
         ("trec50", lambda rows: "".join(f"{c} {text}\n" for text, c in rows).encode("cp1252")),
         ("gnad", lambda rows: as_csv([r[::-1] for r in rows], None, delimiter=";", quotechar="'")),
+        ("clinc150", lambda rows: "".join(f"{c} {text}\n" for text, c in rows)),
         ("clinc150", lambda rows: json.dumps({"oos_val": [], "train": rows}, indent=2)),
     ],
 )
 def test_real_sets_laid_out_as_their_authors_publish_them(task, written, read):
     expected = jn.text.read(real_data("tasks") / task / "train.jsonl.gz")
-    assert read(written(list(zip(*expected, strict=True))), "train") == expected
+    rows = list(zip(*expected, strict=True))
+    for some in rows, rows[:: len(rows) // 400]:
+        assert read(written(some), "train") == columns_of(some)
+
+
+def test_one_json_object_with_a_text_is_one_row(read):
+    row = {"body": "a b", "label": "x", "entities": [{"start": 0}]}
+    assert read(json.dumps(row), "a.jsonl") == (["a b"], ["x"])

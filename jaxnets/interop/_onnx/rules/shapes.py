@@ -5,6 +5,7 @@ from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 
 from jaxnets.interop._onnx.graph import Graph, Value, is_static, type_code
 from jaxnets.interop._onnx.translate import Unsupported, call, check_dtype, rule
@@ -96,7 +97,15 @@ def _convert(g: Graph, out: Any, x: Value, **_: Any) -> Value:
         return x
     check_dtype(out.dtype)
     if x.known is None:
-        data: Any = g.op("Cast", x.small, to=type_code(out.dtype))
+        data: Any = x.small
+        if x.dtype.kind == "f" and out.dtype.kind in "iu":  # JAX saturates, and ONNX may wrap
+            low, high = np.iinfo(out.dtype).min, np.iinfo(out.dtype).max
+            limits = np.array(low, x.dtype), np.nextafter(*np.array([high + 1.0, 0], x.dtype))
+            data = g.op("Where", g.op("IsNaN", data), np.zeros((), x.dtype), data)
+            data = g.op("Clip", data, *limits)
+        data = g.op("Cast", data, to=type_code(out.dtype))
+    elif x.dtype.kind == "f" and out.dtype.kind in "iu":
+        data = np.asarray(lax.convert_element_type(x.known, out.dtype))
     else:
         data = x.known.astype(out.dtype)
     return spread(g, Value(data, x.small.shape, out.dtype), out.shape)
