@@ -27,6 +27,11 @@ def _expm1(x: Any) -> Any:
     return jnp.where(abs(x) < 0.5, 2 * half / (1 - half), lax.exp(x) - 1)
 
 
+def _polynomial(x: Any, *coefficients: Any) -> Any:
+    """From the constant term up."""
+    return functools.reduce(lambda higher, own: higher * x + own, coefficients[::-1])
+
+
 def _erfc(x: Any) -> Any:
     """`1 - erf(x)` would lose the tail. This is `t * exp(p(t) - x**2)`, with a smooth p fitted."""
     from scipy.special import erfcx
@@ -36,9 +41,7 @@ def _erfc(x: Any) -> Any:
         lambda t: np.log(erfcx(2 / t - 2) / t), degree, domain=[0, 1]
     )
     t = 2 / (2 + abs(x))
-    p = jnp.zeros_like(x)
-    for coefficient in np.polynomial.chebyshev.cheb2poly(fitted.coef)[::-1].tolist():
-        p = p * (2 * t - 1) + coefficient
+    p = _polynomial(2 * t - 1, *np.polynomial.chebyshev.cheb2poly(fitted.coef).tolist())
     tail = t * lax.exp(p - x * x)
     return jnp.where(x < 0, 2 - tail, tail)
 
@@ -54,9 +57,11 @@ _IN_OTHER_TERMS: dict[str, Callable[..., Any]] = {
     "erfc": _erfc,
     "exp2": lambda x: 2**x,
     "expm1": _expm1,
+    "fmuladd": lambda a, b, c: a * b + c,
     "is_finite": lambda x: lax.abs(x) < np.inf,
     "log1p": _log1p,
     "ne": lambda a, b: ~lax.eq(a, b),
+    "polynomial": _polynomial,
     "rsqrt": lambda x: 1 / lax.sqrt(x),
     "square": lambda x: x * x,
 }
