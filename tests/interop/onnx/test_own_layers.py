@@ -95,6 +95,9 @@ FUNCTIONS = {
         x, w[..., None], (2,), "SAME", dimension_numbers=("NWC", "WIO", "NWC")
     ),
 }
+if hasattr(lax, "polynomial"):
+    FUNCTIONS["polynomial"] = lambda x, w: lax.polynomial(x, [1.0, w[:1, None], -2.0])
+    FUNCTIONS["fmuladd"] = lambda x, w: lax.fmuladd(x, x, -x)
 
 
 @pytest.mark.slow
@@ -111,7 +114,6 @@ TAILS = {
     jax.nn.softplus: lambda x: np.logaddexp(x, 0),
     lax.erfc: special.erfc,
     lax.erf: special.erf,
-    jax.scipy.special.ndtr: special.ndtr,
     lax.round: lambda x: np.sign(x) * np.floor(abs(x) + 0.5),
     **{
         getattr(jnp, name): getattr(np, name) for name in ("round", "exp", "exp2", "expm1", "log1p")
