@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from jaxnets._errors import InputError, import_extra
-from jaxnets._io.source import Source, check_expansion, choose_part
+from jaxnets._io.source import MOST_RECORD_BYTES, Source, check_expansion, choose_part, too_long
 
 PARQUET, WORKBOOK = re.compile(rb"PAR1\x15"), re.compile(rb"(?s)PK\x03\x04.*xl/")  # their starts
 
@@ -55,6 +55,9 @@ def parquet_rows(source: Source) -> Iterator[tuple[int, Any]]:
             for batch in file.iter_batches(256, use_threads=False):
                 source.consumed += batch.nbytes  # a dictionary's repeats are not declared
                 check_expansion(name, packed, source.consumed)
+                for i in range(len(batch) if batch.nbytes > MOST_RECORD_BYTES else 0):
+                    if batch.slice(i, 1).nbytes > MOST_RECORD_BYTES:
+                        raise too_long(f"{name}, row {number + i + 1}")
                 yield from enumerate(batch.to_pylist(), number + 1)
                 number += len(batch)
     except (ArrowException, OSError) as error:

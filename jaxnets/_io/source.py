@@ -31,6 +31,13 @@ def check_expansion(name: str, packed: int, unpacked: int) -> None:
         )
 
 
+def too_long(place: str) -> InputError:
+    return InputError(
+        f"{place}: a record is over the limit of {MOST_RECORD_BYTES >> 20} MB; "
+        "close its quote if that is open, or else shorten it"
+    )
+
+
 def _has_data(file: Any, seconds: float) -> bool:
     try:
         return bool(select.select([file], [], [], seconds)[0])
@@ -82,10 +89,7 @@ class Source(io.RawIOBase):
     def readinto(self, buffer: Any) -> int:
         number, unit, start = self._record
         if number and self.consumed - start > MOST_RECORD_BYTES:
-            raise InputError(
-                f"{self.name}, {unit} {number}: a record is over the limit of "
-                f"{MOST_RECORD_BYTES >> 20} MB; close its quote if that is open, or else shorten it"
-            )
+            raise too_long(f"{self.name}, {unit} {number}")
         data = self._replay.read(size := min(len(buffer), _MOST_READ_BYTES))
         if not (data or self.ended):
             if not _has_data(self._file, 0):

@@ -120,6 +120,14 @@ def test_the_limit_on_a_record(start, filler, place, read, monkeypatch):
         read(start + filler * ((3 << 20) // len(filler)))
 
 
+def test_that_limit_is_on_a_row_of_parquet_too(tmp_path, monkeypatch):
+    monkeypatch.setattr("jaxnets._io.binary.MOST_RECORD_BYTES", 1000)
+    table = pyarrow.table({"text": ["a b", "c" * 2000], "label": ["x", "y"]})
+    parquet.write_table(table, tmp_path / "a.parquet")
+    with pytest.raises(ValueError, match="row 2: a record is over the limit"):
+        jn.text.read(tmp_path / "a.parquet")
+
+
 def test_that_limit_is_not_on_the_file(read, monkeypatch):
     monkeypatch.setattr(source, "MOST_RECORD_BYTES", 1 << 17)
     rows = many(10_000)
