@@ -16,7 +16,7 @@ from jaxnets.layers._checks import check_mask, check_model, is_count
 from jaxnets.layers._composite import Composite
 from jaxnets.layers._embedding import Embedding, check_ids
 from jaxnets.layers._language import LanguageModel, split_head
-from jaxnets.layers._paths import first_layer, layers_of
+from jaxnets.layers._paths import first_layer, has_users_code, layers_of
 from jaxnets.layers._positions import FED_POSITIONS, LearnedPositions
 from jaxnets.predictor._packed import pack_weights, with_packed
 from jaxnets_kernels._arguments import is_traced, to_number
@@ -275,11 +275,7 @@ class Decoder:
 
         Under `jit` there are no values to compare.
         """
-        layers = layers_of(self.model).values()
-        codes = (getattr(layer, "function", type(layer)) for layer in layers)
-        if not self.cache or all(
-            str(getattr(c, "__module__", "")).startswith("jaxnets.") for c in codes
-        ):
+        if not self.cache or not has_users_code(self.model):
             return
         try:
             cached, whole = _both_ways(self, params, state)

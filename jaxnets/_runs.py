@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import Any
 
 from jaxnets import _model_file, checkpoint
-from jaxnets._errors import InputError, notice
+from jaxnets._errors import DAMAGE, InputError, notice
 from jaxnets._io.checksums import checksum, is_intact, mismatch, sealed
 from jaxnets._io.writing import LOCK, new_folder, remove_drafts, require_vacant, write_atomically
 
@@ -39,6 +39,10 @@ class Holder(enum.IntEnum):
 class InUse(InputError):
     def __init__(self, folder: Path) -> None:
         super().__init__(f"another run is training in {folder}; stop it, or choose another folder")
+
+
+class DamagedFile(InputError):
+    """Its message names the file already."""
 
 
 _holders: dict[tuple[Path, Holder], object] = {}  # in this process
@@ -164,7 +168,7 @@ def read_file(folder: Path, name: str, description: Mapping[str, Any]) -> bytes:
     """One of the `files` of `write_model`."""
     data = (folder / name).read_bytes()
     if "files" in description and checksum(data) != description["files"].get(name):
-        raise InputError(f"cannot load {folder / name}: {mismatch('its content')}")
+        raise DamagedFile(f"cannot load {folder / name}: {mismatch('its content')}")
     return data
 
 
@@ -174,12 +178,13 @@ def write_metrics(folder: Path, metrics: Mapping[str, Any]) -> None:
 
 def read_metrics(folder: Path) -> dict[str, Any]:
     """Empty if there are none. Prediction can do without them, so damage gets only a notice."""
-    with contextlib.suppress(AttributeError, RecursionError, ValueError):
-        try:
-            if is_intact(metrics := json.loads((folder / METRICS).read_bytes())):
-                return metrics
-        except OSError:
-            return {}
+    try:
+        if is_intact(metrics := json.loads((folder / METRICS).read_bytes())):
+            return metrics
+    except OSError:
+        return {}
+    except DAMAGE:
+        pass
     notice(f"warning: {folder / METRICS} is damaged or edited, so its columns are not followed.")
     return {}
 

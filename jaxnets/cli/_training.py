@@ -1,6 +1,7 @@
 """The options that every training command shares."""
 
 import argparse
+import contextlib
 import re
 from collections.abc import Mapping
 from pathlib import Path
@@ -133,18 +134,21 @@ def chosen(options: Mapping[str, Any]) -> dict[str, Any]:
 
 def _run_folder(given: argparse.Namespace, name: str) -> Path:
     """`--out`; or of runs/NAME, runs/NAME-2, ..., the first free one, or the last to resume."""
-    if given.out is None and jax.distributed.is_initialized():
+
+    def claimed(folder: Path) -> Path:
+        if distributed.is_writer():
+            hold(_runs.claim(folder, given.resume, _runs.Holder.COMMAND))
+        return folder
+
+    if given.out is not None:
+        return claimed(Path(given.out).expanduser())
+    if jax.distributed.is_initialized():
         raise InputError("several processes need --out, on a file system that they share")
     while True:
         paths = [Path("runs", name)]
         while paths[-1].exists():
             paths.append(Path("runs", f"{name}-{len(paths) + 1}"))
-        folder = paths[-2:][0] if given.resume else paths[-1]
-        folder = folder if given.out is None else Path(given.out).expanduser()
-        try:
-            if distributed.is_writer():
-                hold(_runs.claim(folder, given.resume, _runs.Holder.COMMAND))
-            return folder
-        except _runs.InUse:
-            if given.out is not None or given.resume:  # otherwise another has just taken the name
-                raise
+        if given.resume:
+            return claimed(paths[-2:][0])
+        with contextlib.suppress(_runs.InUse):  # another run has just taken that name
+            return claimed(paths[-1])

@@ -29,6 +29,13 @@ def layers_of(model: Layer) -> dict[str, Layer]:
     return {"": model, **dict(walk(model))}
 
 
+def has_users_code(model: Layer) -> bool:
+    """Whether any of its layers, or any function that one wraps, is not ours."""
+    layers = layers_of(model).values()
+    codes = (code for a in layers for code in (type(a), getattr(a, "function", type(a))))
+    return not all(str(getattr(c, "__module__", "")).startswith("jaxnets.") for c in codes)
+
+
 def first_layer(model: Layer) -> Layer:
     """The innermost layer that shows what kind of input the model takes."""
     while isinstance(model, Composite) and model._shares_input_type and model._children:

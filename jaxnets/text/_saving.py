@@ -129,9 +129,10 @@ def read(folder: Path) -> Trained:
         if saved["format"] > 1:
             rule = saved["multi_label"]
             task = SeveralLabels(float(rule["threshold"]), bool(rule["at_least_one"]))
+    except _runs.DamagedFile:
+        raise
     except InputError as error:
-        is_named = str(error).startswith("cannot load")  # a file beside it
-        raise InputError(str(error) if is_named else f"cannot load {path}: {error}") from None
+        raise InputError(f"cannot load {path}: {error}") from None
     except DAMAGE as error:
         reason = f"{type(error).__name__}: {error}"
         raise InputError(f"cannot load {path}: it is damaged ({reason}); copy it again") from None

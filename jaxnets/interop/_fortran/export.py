@@ -12,7 +12,7 @@ from jaxnets._errors import InputError
 from jaxnets._io import PathLike
 from jaxnets._io.writing import write_atomically
 from jaxnets.interop._fortran.parts import Part
-from jaxnets.interop._fortran.statements import Program, input_width
+from jaxnets.interop._fortran.statements import Program
 from jaxnets.layers._base import Layer, Params, State
 from jaxnets.layers._checks import check_model
 
@@ -133,7 +133,7 @@ def export_fortran(
     path, whole = Path(path), Part(model, params, state, "Fortran")
     if path.suffix.lower() not in SUFFIXES:
         raise InputError(f"{path}: expected a name that ends in .f90, as compilers do")
-    program = Program({"x": input_width(whole) or 0})
+    program = Program({"x": whole.input_width() or 0})
     with np.errstate(all="ignore"):  # what is not finite is refused by name
         result = program.run(whole, "x")
         if not program.weights:

@@ -9,7 +9,7 @@ import numpy as np
 from jaxnets._errors import InputError
 from jaxnets.layers._base import Params, State
 from jaxnets.layers._checks import unpack
-from jaxnets.layers._containers import Sequential
+from jaxnets.layers._containers import Residual, Sequential
 from jaxnets.layers._dense import MLP
 
 
@@ -40,6 +40,14 @@ class Part:
             return
         for child in self.children().values():
             yield from child.in_turn()
+
+    def input_width(self) -> int | None:
+        """That of the first layer inside that has one."""
+        for part in self.in_turn():
+            inner = part.children().values() if type(part.layer) is Residual else ()
+            if width := part.inputs or next(filter(None, map(Part.input_width, inner)), None):
+                return width
+        return None
 
     def arrays(self, kind: str, **shapes: tuple[int, ...]) -> list[np.ndarray]:
         """From its `"params"` or its `"state"`, in float64."""

@@ -139,7 +139,7 @@ def save_fortran(path: PathLike, model: Layer, params: Params, state: State | No
     for part in parts:
         if type(part.layer) not in (Dense, Activation, Dropout, BatchNorm, Standardize, Bias):
             part.refuse("it has only Dense, Activation, BatchNorm, Dropout and Standardize")
-    width = next(filter(None, (part.inputs for part in parts)), None)
+    width = whole.input_width()
     if width is None:
         whole.refuse("no layer has weights")
     dtype = np.float64 if has_float64(params, state) else np.float32

@@ -154,12 +154,3 @@ class Program:
         # The second mean is what the first lost to rounding.
         centring = [f"V - sum(V)/{width}"] * 2 * (kind is LayerNorm)
         return [*centring, f"V/sqrt(sum(V*V)/{width} + {float(layer.eps)!r}_wp)*{affine}"]
-
-
-def input_width(whole: Part) -> int | None:
-    """That of the first layer that has one."""
-    for part in whole.in_turn():
-        inner = part.children().values() if type(part.layer) is Residual else ()
-        if width := part.inputs or next(filter(None, map(input_width, inner)), None):
-            return width
-    return None

@@ -1,32 +1,21 @@
 """Compares an export, in ONNX Runtime, with the model in JAX."""
 
-import collections
-import contextlib
-import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
-import jax.extend
 import numpy as np
 import onnx
 import onnxruntime
-from jax.extend.core import Literal
 
 from jaxnets._errors import InputError
 from jaxnets.interop._onnx.sizes import Condition, all_hold, bounds
 from jaxnets.interop._onnx.spec import ExportSpec
-from jaxnets.interop._onnx.tracing import blame, jaxpr_at
-from jaxnets.layers._containers import Lambda
+from jaxnets.interop._onnx.tracing import blame, singled_out
 from jaxnets.layers._embedding import InnerIds
-from jaxnets.layers._paths import layers_of
+from jaxnets.layers._paths import has_users_code
 
 TOLERANCE = 1e-4
-# The sizes that a user's layer may single out, the likeliest first.
-_SPECIAL = [2**n for n in range(1, 13)] + [*range(3, 65)] + [96, 100, 200, 224, 256, 384, 500, 1000]
-_SPECIAL = list(dict.fromkeys(_SPECIAL))
-# For each axis: how many operations may be traced in all, and how many odd programs are run.
-_MOST_TRACED, _MOST_RUN = 20_000, 8
 
 
 def _other_sizes(spec: ExportSpec, conditions: Sequence[Condition]) -> Iterator[dict[str, int]]:
@@ -41,54 +30,8 @@ def _other_sizes(spec: ExportSpec, conditions: Sequence[Condition]) -> Iterator[
         low, high = bounds(name, conditions, spec.sizes)
         yield from ({**spec.sizes, name: n} for n in (low - 1, high and high + 1) if n)
     yield from (least, other)
-    layers = layers_of(spec.model).values()
-    if any(isinstance(a, Lambda) or not type(a).__module__.startswith("jaxnets.") for a in layers):
-        yield from _singled_out(spec, conditions, other)
-
-
-def _singled_out(
-    spec: ExportSpec, conditions: Sequence[Condition], other: dict[str, int]
-) -> Iterator[dict[str, int]]:
-    """Sizes at which the model traces to another program. Tracing is far quicker than running."""
-
-    def program(sizes: dict[str, int]) -> list[str]:
-        with contextlib.suppress(Exception):  # it refuses these sizes
-            return (
-                list(_words(jaxpr_at(spec, sizes)[0].jaxpr)) if all_hold(conditions, sizes) else []
-            )
-        return []
-
-    usual, second = program(spec.sizes), program(other)
-    # Some words, such as shapes, always follow the sizes.
-    pairs = enumerate(zip(usual, second, strict=True)) if len(second) == len(usual) else ()
-    moving = {i for i, (a, b) in pairs if a != b}
-
-    def steady(words: list[str]) -> tuple[str, ...]:
-        return tuple(w for i, w in enumerate(words) if i not in moving or len(words) != len(usual))
-
-    tried = _SPECIAL[: max(_MOST_TRACED // max(usual.count("="), 1), 12)]
-    for name, size in spec.sizes.items():
-        seen, alike = {(), steady(usual)}, [n for n in spec.sizes.values() if n != size]
-        for sizes in ({**spec.sizes, name: n} for n in (*alike, *tried)):
-            if len(seen) < 2 + _MOST_RUN and (words := steady(program(sizes))) not in seen:
-                seen.add(words)
-                yield sizes
-
-
-def _words(jaxpr: Any) -> Iterator[str]:
-    """A program's operations, operands and settings, with `=` before each operation."""
-    numbers: dict[Any, int] = {}
-
-    def operand(var: Any) -> str:
-        return str(var.val if isinstance(var, Literal) else numbers.setdefault(var, len(numbers)))
-
-    yield from map(operand, [*jaxpr.constvars, *jaxpr.invars])
-    for equation in jaxpr.eqns:
-        yield from ("=", equation.primitive.name, *map(operand, equation.invars + equation.outvars))
-        yield from (str(v) for v in equation.params.values() if isinstance(v, int | float | tuple))
-        for inner in jax.extend.core.jaxprs_in_params(equation.params):
-            yield from _words(inner)
-    yield from map(operand, jaxpr.outvars)
+    if has_users_code(spec.model):
+        yield from singled_out(spec, conditions, other)
 
 
 def _random_inputs(
@@ -173,17 +116,21 @@ def check(data: bytes, spec: ExportSpec, conditions: Sequence[Condition]) -> Non
         raise InputError(f"example: {error}") from None
 
     apply, weights = jax.jit(lambda *a: spec.apply(*a)), jax.device_put(spec.weights)
+
+    def outputs(weights: Any, inputs: dict[str, np.ndarray]) -> list[np.ndarray]:
+        with jax.default_matmul_precision("highest"):
+            return list(map(np.asarray, apply(weights, *inputs.values()).values()))
+
     others = _other_sizes(spec, conditions)
     trials = [(spec.sizes, spec.inputs), *((sizes, None) for sizes in (spec.sizes, *others))]
     doubled = {name: 2 * size for name, size in spec.sizes.items()}, None
     is_int8 = any(getattr(a, "dtype", None) == np.int8 for a in jax.tree.leaves(spec.weights))
     shaken = jax.device_put(jax.tree.map(_shaken, spec.weights)) if is_int8 else None
-    slack = collections.defaultdict[int, float](float)  # for each output
+    slack = np.zeros(len(session.get_outputs()))
     for sizes, given in trials:
         inputs = given or _random_inputs(spec, sizes, tables)
         try:
-            with jax.default_matmul_precision("highest"):
-                expected = list(map(np.asarray, apply(weights, *inputs.values()).values()))
+            expected = outputs(weights, inputs)
         except Exception as error:  # a user's layer may raise anything
             if sizes == spec.sizes:
                 raise blame(spec.model, error) from error
@@ -193,15 +140,13 @@ def check(data: bytes, spec: ExportSpec, conditions: Sequence[Condition]) -> Non
         if given and any(np.isnan(y).any() for y in expected):
             raise failure("the model gives NaN for the example; see if it or the weights hold NaN")
         if is_int8:
-            for i, other in enumerate(apply(shaken, *inputs.values()).values()):
-                slack[i] = max(slack[i], _int8_slack(expected[i], np.asarray(other)))
+            slack = np.maximum(slack, list(map(_int8_slack, expected, outputs(shaken, inputs))))
         try:
             actual = session.run(None, inputs)
         except Exception as error:
             actual, fault = expected, f"fails ({error})"
         else:
-            faults = map(_compare, actual, expected, map(slack.__getitem__, itertools.count()))
-            fault = next(filter(None, faults), "")
+            fault = next(filter(None, map(_compare, actual, expected, slack)), "")
         if fault:
             shapes = ", ".join(dict.fromkeys(str(x.shape) for x in inputs.values()))
             where = "the example" if given else f"random input of shape {shapes}"

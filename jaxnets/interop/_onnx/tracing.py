@@ -1,15 +1,24 @@
 """A model's jaxpr for any size of its dynamic axes, and errors that name the layer at fault."""
 
-from collections.abc import Mapping, Sequence
+import contextlib
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
+import jax.extend
+from jax.extend.core import Literal
 
 from jaxnets._errors import InputError
-from jaxnets.interop._onnx.sizes import Condition, condition_in
+from jaxnets.interop._onnx.sizes import Condition, all_hold, condition_in
 from jaxnets.interop._onnx.spec import ExportSpec
 from jaxnets.layers._base import Layer
 from jaxnets.layers._composite import Composite, path_of
+
+# The sizes that a user's layer may single out, the likeliest first.
+_SPECIAL = [2**n for n in range(1, 13)] + [*range(3, 65)] + [96, 100, 200, 224, 256, 384, 500, 1000]
+_SPECIAL = list(dict.fromkeys(_SPECIAL))
+# For each axis: how many operations may be traced in all, and how many odd programs are run.
+_MOST_TRACED, _MOST_RUN = 20_000, 8
 
 
 def refusal(model: Layer, path: Sequence[str], reason: str) -> InputError:
@@ -29,7 +38,7 @@ def blame(model: Layer, error: Exception, remedy: str = "") -> InputError:
     return refusal(model, path_of(error), reason + remedy)
 
 
-def jaxpr_at(spec: ExportSpec, sizes: Mapping[str, Any]) -> tuple[Any, list[str]]:
+def _jaxpr(spec: ExportSpec, sizes: Mapping[str, Any]) -> tuple[Any, list[str]]:
     types = [
         jax.ShapeDtypeStruct(shape, jax.dtypes.canonicalize_dtype(spec.inputs[name].dtype))
         for name, shape in spec.shapes_at(sizes).items()
@@ -42,22 +51,65 @@ def trace(spec: ExportSpec) -> tuple[Any, list[str], list[Condition]]:
     """A jaxpr that takes the weights and the inputs, and the names of its outputs.
 
     It is right where the conditions hold, unless a layer singles out a size: JAX answers False to
-    a test such as `length == 16`. The check looks for those.
+    a test such as `length == 16`. `singled_out` looks for those.
     """
     conditions: list[Condition] = []
     while True:
         scope = jax.export.SymbolicScope(list(map(str, conditions)))
         sizes = {name: jax.export.symbolic_shape(name, scope=scope)[0] for name in spec.sizes}
         try:
-            return *jaxpr_at(spec, sizes), conditions
+            return *_jaxpr(spec, sizes), conditions
         except Exception as error:  # a user's layer may raise anything
             condition = condition_in(error, spec.sizes)
             if condition and condition not in conditions:
                 conditions.append(condition)
                 continue
             try:
-                jaxpr_at(spec, spec.sizes)
+                _jaxpr(spec, spec.sizes)
             except Exception as plain:
                 raise blame(spec.model, plain) from plain
             remedy = "; it needs a fixed size, so leave that axis out of dynamic_axes"
             raise blame(spec.model, error, remedy) from error
+
+
+def singled_out(
+    spec: ExportSpec, conditions: Sequence[Condition], other: dict[str, int]
+) -> Iterator[dict[str, int]]:
+    """Sizes at which the model traces to another program. Tracing is far quicker than running."""
+
+    def program(sizes: dict[str, int]) -> list[str]:
+        with contextlib.suppress(Exception):  # it refuses these sizes
+            return list(_words(_jaxpr(spec, sizes)[0].jaxpr)) if all_hold(conditions, sizes) else []
+        return []
+
+    usual, second = program(spec.sizes), program(other)
+    # Some words, such as shapes, always follow the sizes.
+    pairs = enumerate(zip(usual, second, strict=True)) if len(second) == len(usual) else ()
+    moving = {i for i, (a, b) in pairs if a != b}
+
+    def steady(words: list[str]) -> tuple[str, ...]:
+        return tuple(w for i, w in enumerate(words) if i not in moving or len(words) != len(usual))
+
+    tried = _SPECIAL[: max(_MOST_TRACED // max(usual.count("="), 1), 12)]
+    for name, size in spec.sizes.items():
+        seen, alike = {(), steady(usual)}, [n for n in spec.sizes.values() if n != size]
+        for sizes in ({**spec.sizes, name: n} for n in (*alike, *tried)):
+            if len(seen) < 2 + _MOST_RUN and (words := steady(program(sizes))) not in seen:
+                seen.add(words)
+                yield sizes
+
+
+def _words(jaxpr: Any) -> Iterator[str]:
+    """A program's operations, operands and settings, with `=` before each operation."""
+    numbers: dict[Any, int] = {}
+
+    def operand(var: Any) -> str:
+        return str(var.val if isinstance(var, Literal) else numbers.setdefault(var, len(numbers)))
+
+    yield from map(operand, [*jaxpr.constvars, *jaxpr.invars])
+    for equation in jaxpr.eqns:
+        yield from ("=", equation.primitive.name, *map(operand, equation.invars + equation.outvars))
+        yield from (str(v) for v in equation.params.values() if isinstance(v, int | float | tuple))
+        for inner in jax.extend.core.jaxprs_in_params(equation.params):
+            yield from _words(inner)
+    yield from map(operand, jaxpr.outvars)

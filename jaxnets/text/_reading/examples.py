@@ -39,7 +39,8 @@ def text_getter(table: Table, columns: Columns) -> Callable[[list[str]], str]:
 
     def text_of(cells: list[str]) -> str:
         text = (" ".join(map(str.strip, pick(cells))) if several else pick(cells)).strip()
-        text = text.replace("\r\n", "\n").replace("\r", "\n") if "\r" in text else text
+        if "\r" in text:
+            text = text.replace("\r\n", "\n").replace("\r", "\n")
         return text if text.isascii() else unicodedata.normalize("NFC", text)
 
     return text_of

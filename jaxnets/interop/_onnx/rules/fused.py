@@ -65,22 +65,21 @@ def _int8_dense(g: Graph, x: Value, weight: Value, fused: Any) -> Value:
         terms = jnp.concatenate([(128 - zero[:, None]) * factor, jnp.ones_like(factor)], 1)
         return step, zero.astype(np.uint8), factor, terms
 
+    # Without VNNI, x86 adds two products of signed weights in 16 bits, where they may saturate.
+    middle, wide = np.uint8(128), values.astype(np.int16)
+    is_safe = np.abs(np.add.reduceat(wide, range(0, len(wide), 2))).max() <= 128
+    operands = (values, middle) if is_safe else ((wide + 128).astype(np.uint8), middle, middle)
+
     def product(levels: str) -> str:
-        # Without VNNI, x86 adds two products of signed weights in 16 bits, where they may saturate.
-        middle, wide = np.uint8(128), values.astype(np.int16)
-        if np.abs(np.add.reduceat(wide, range(0, len(wide), 2))).max() <= 128:
-            sums = g.op("MatMulInteger", levels, values, middle)
-        else:
-            sums = g.op("MatMulInteger", levels, (wide + 128).astype(np.uint8), middle, middle)
-        return g.op("Cast", sums, to=type_code(np.float32))
+        return g.op("Cast", g.op("MatMulInteger", levels, *operands), to=type_code(np.float32))
 
     step, zero, factor, terms = call(g, levels_of, x)
     levels = g.op("QuantizeLinear", x, step, zero, axis=0)
     y = product(levels)
     if fused.input_bits > 8:
         lost = g.op("Sub", x, g.op("DequantizeLinear", levels, step, zero, axis=0))
-        fine, middle = call(g, lambda a: (a / 254, jnp.full(a.shape, 128, np.uint8)), step)
-        rest = product(g.op("QuantizeLinear", lost, fine, middle, axis=0))
+        fine, middles = call(g, lambda a: (a / 254, jnp.full(a.shape, 128, np.uint8)), step)
+        rest = product(g.op("QuantizeLinear", lost, fine, middles, axis=0))
         y = g.op("Add", y, g.op("Mul", rest, np.float32(1 / 254)))
     # One product of depth 2 adds both the bias and what the rows' zero points are worth.
     offsets = np.stack([values.sum(0, np.int32).astype(np.float32) * scale, bias])
