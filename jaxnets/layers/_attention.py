@@ -11,12 +11,13 @@ from jax import Array
 
 from jaxnets.layers._base import OPTIONAL, Layer
 from jaxnets.layers._checks import check_input, check_mask, check_number, check_sizes
-from jaxnets.layers._composite import IN_CARRIED_PASS, Composite, Run
+from jaxnets.layers._composite import IN_CARRIED_PASS, Composite
 from jaxnets.layers._dense import Dense
 from jaxnets.layers._dropout import Dropout
 from jaxnets.layers._normalization import RMSNorm
 from jaxnets.layers._positions import RotaryPositions, check_numbers
 from jaxnets.layers._registry import register
+from jaxnets.layers._run import Run
 from jaxnets_kernels._arguments import aligned, is_traced, to_float, to_mask
 from jaxnets_kernels._attention import attend, attention_weights
 from jaxnets_kernels._attention_mask import Mask

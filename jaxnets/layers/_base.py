@@ -48,11 +48,17 @@ class Layer(abc.ABC):
     """
 
     _input_names: tuple[str, ...] = ()  # set by a `Checkpoint` whose metadata has them
+    _is_composite = False  # for `Run`, which `Composite` imports
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
         # `dataclass` would write a long `__repr__` for a class that merely inherits one.
         cls.__repr__ = cls.__repr__  # type: ignore[method-assign]
+
+    @property
+    def _guesses_mask(self) -> bool:
+        """Whether `output_mask` may be wrong; only a user's composite guesses."""
+        return False
 
     @property
     def _input_metadata(self) -> dict[str, Any]:

@@ -13,9 +13,10 @@ from jax import Array
 
 from jaxnets.layers._base import OPTIONAL, Layer, Lookups, Params, State, keywords_of
 from jaxnets.layers._checks import check_choice, check_input, check_mask, unpack
-from jaxnets.layers._composite import Composite, Run, numbered
+from jaxnets.layers._composite import Composite, numbered
 from jaxnets.layers._paths import first_layer
 from jaxnets.layers._registry import from_json, register, to_json
+from jaxnets.layers._run import Run
 from jaxnets_kernels._activations import PLAIN
 from jaxnets_kernels._dense_stack import Step
 

@@ -13,9 +13,10 @@ from jaxnets.layers._activation import as_layer
 from jaxnets.layers._arrays import Initializer, check_initializer, in_one_dtype, initial_weights
 from jaxnets.layers._base import OPTIONAL, Layer, Params, State
 from jaxnets.layers._checks import check_input, check_mask, check_number, check_sizes, unpack
-from jaxnets.layers._composite import Composite, Run, numbered
+from jaxnets.layers._composite import Composite, numbered
 from jaxnets.layers._dropout import Dropout
 from jaxnets.layers._registry import register
+from jaxnets.layers._run import Run
 from jaxnets_kernels._affine import add_bias, project
 from jaxnets_kernels._dense_stack import Step
 from jaxnets_kernels._packing import find_packed

@@ -8,8 +8,9 @@ from jax import Array
 
 from jaxnets.layers._base import Layer
 from jaxnets.layers._checks import check_mask
-from jaxnets.layers._composite import Composite, Run
+from jaxnets.layers._composite import Composite
 from jaxnets.layers._registry import register
+from jaxnets.layers._run import Run
 
 
 @register

@@ -9,13 +9,14 @@ from jax import Array
 from jaxnets.layers._arrays import in_one_dtype
 from jaxnets.layers._base import OPTIONAL, Layer, Params
 from jaxnets.layers._checks import check_sizes, unpack
-from jaxnets.layers._composite import Composite, Run
+from jaxnets.layers._composite import Composite
 from jaxnets.layers._containers import Sequential
 from jaxnets.layers._dense import Dense
 from jaxnets.layers._embedding import Embedding
 from jaxnets.layers._int8 import Int8Dense, Int8Embedding
 from jaxnets.layers._lora import LoRA
 from jaxnets.layers._registry import register
+from jaxnets.layers._run import Run
 from jaxnets_kernels._affine import project
 from jaxnets_kernels._packing import find_packed
 

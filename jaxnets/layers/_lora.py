@@ -9,11 +9,12 @@ from jax import Array
 
 from jaxnets.layers._base import Layer, Params
 from jaxnets.layers._checks import check_number, check_sizes
-from jaxnets.layers._composite import Composite, Run
+from jaxnets.layers._composite import Composite
 from jaxnets.layers._dense import Dense
 from jaxnets.layers._dropout import Dropout
 from jaxnets.layers._int8 import Int8Dense
 from jaxnets.layers._registry import register
+from jaxnets.layers._run import Run
 
 
 @register

@@ -11,7 +11,8 @@ import jax.extend
 from jaxnets._errors import InputError
 from jaxnets.layers._base import Layer, Params, State
 from jaxnets.layers._checks import check_model
-from jaxnets.layers._composite import Composite, Watch, check_keywords, watching
+from jaxnets.layers._composite import Composite
+from jaxnets.layers._run import Watch, check_keywords, watching
 
 Patterns = str | Iterable[str]
 _MOST_LISTED = 60

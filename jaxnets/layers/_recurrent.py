@@ -11,9 +11,10 @@ from jaxnets._trees import is_key
 from jaxnets.layers._base import Layer, Params, State
 from jaxnets.layers._cells import Cell, GatedCell, GRUCell, LSTMCell, Shape, check_carry
 from jaxnets.layers._checks import check_input, check_key, check_number, check_sizes
-from jaxnets.layers._composite import Composite, Run, numbered
+from jaxnets.layers._composite import Composite, numbered
 from jaxnets.layers._dropout import drop
 from jaxnets.layers._registry import register
+from jaxnets.layers._run import Run
 
 
 @register

@@ -12,13 +12,14 @@ from jaxnets.layers._activation import as_layer
 from jaxnets.layers._attention import MultiHeadAttention, add_residual, check_heads
 from jaxnets.layers._base import OPTIONAL, Layer
 from jaxnets.layers._checks import check_choice, check_input, check_number, check_sizes
-from jaxnets.layers._composite import Composite, Run, numbered
+from jaxnets.layers._composite import Composite, numbered
 from jaxnets.layers._containers import Sequential
 from jaxnets.layers._dense import Dense, GatedMLP
 from jaxnets.layers._dropout import Dropout
 from jaxnets.layers._normalization import LayerNorm, RMSNorm
 from jaxnets.layers._positions import RotaryPositions
 from jaxnets.layers._registry import register
+from jaxnets.layers._run import Run
 
 _BIASED = "qkv", "output", "mlp", "norm"
 _OF_THE_ATTENTION = (

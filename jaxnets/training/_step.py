@@ -14,8 +14,8 @@ from jax import Array
 from jaxnets._errors import InputError
 from jaxnets._trees import name_of
 from jaxnets.layers._base import Layer, Params, State
-from jaxnets.layers._composite import check_keywords
 from jaxnets.layers._paths import Globs, Patterns
+from jaxnets.layers._run import check_keywords
 from jaxnets.training import _optimizers
 from jaxnets.training._data import Batch, as_batch
 from jaxnets.training._metrics import Measure, Scorer, Scores

@@ -18,9 +18,9 @@ from jaxnets._rows import convert, is_table, jax_dtype, to_array
 from jaxnets._trees import is_key, name_of
 from jaxnets.interop._onnx.sizes import FUNCTIONS
 from jaxnets.layers._base import Layer
-from jaxnets.layers._composite import check_keywords
 from jaxnets.layers._containers import takes_one_array
 from jaxnets.layers._embedding import Embedding
+from jaxnets.layers._run import check_keywords
 
 
 @dataclasses.dataclass(frozen=True)

@@ -12,7 +12,8 @@ from jaxnets._errors import InputError
 from jaxnets.interop._onnx.sizes import Condition, all_hold, condition_in
 from jaxnets.interop._onnx.spec import ExportSpec
 from jaxnets.layers._base import Layer
-from jaxnets.layers._composite import Composite, path_of
+from jaxnets.layers._composite import Composite
+from jaxnets.layers._run import path_of
 
 # The sizes that a user's layer may single out, the likeliest first.
 _SPECIAL = [2**n for n in range(1, 13)] + [*range(3, 65)] + [96, 100, 200, 224, 256, 384, 500, 1000]
