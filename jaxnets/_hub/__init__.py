@@ -1,7 +1,16 @@
 """Pretrained models' files, from the Hugging Face hub, its cache, or a folder."""
 
-from jaxnets._hub.content import damaged, one_line, read_json
-from jaxnets._hub.files import NoSuchFile, NotInSnapshot, Source, at_revision, fetch, fetch_optional
+from jaxnets._hub.files import (
+    NoSuchFile,
+    NotInSnapshot,
+    Source,
+    at_revision,
+    damaged,
+    fetch,
+    fetch_optional,
+    one_line,
+    read_json,
+)
 from jaxnets._hub.tokenizer import load_tokenizer, tokenizer_settings
 
 __all__ = [

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import json
 import os
 import queue
 import re
@@ -10,7 +11,6 @@ from pathlib import Path
 from typing import Any
 
 from jaxnets._errors import InputError
-from jaxnets._hub.content import one_line
 from jaxnets._io import PathLike
 
 ANSWER_SECONDS = 5.0
@@ -69,6 +69,25 @@ def fetch_optional(name_or_folder: Source, filename: str) -> Path | None:
         return fetch(name_or_folder, filename)
     except (NoSuchFile, NotInSnapshot):
         return None
+
+
+def one_line(error: Exception) -> str:
+    return " ".join(str(error).split()) or type(error).__name__
+
+
+def damaged(path: Path, why: object) -> InputError:
+    return InputError(f"{path} is damaged ({why}); delete it, and download or copy it again")
+
+
+def read_json(path: Path, kind: type = dict) -> Any:
+    try:
+        content = json.loads(path.read_bytes())
+    except (RecursionError, ValueError) as error:
+        raise damaged(path, one_line(error)) from None
+    if not isinstance(content, kind):
+        expected = "object" if kind is dict else "array"
+        raise damaged(path, f"expected a JSON {expected}, got {type(content).__name__}")
+    return content
 
 
 def _folder(name_or_folder: PathLike) -> Path | None:

@@ -6,8 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from jaxnets._errors import InputError
-from jaxnets._hub.content import damaged, one_line, read_json
-from jaxnets._hub.files import Source, fetch, fetch_optional
+from jaxnets._hub.files import Source, damaged, fetch, fetch_optional, one_line, read_json
 
 if TYPE_CHECKING:
     from tokenizers import Tokenizer

@@ -11,7 +11,6 @@ from jaxnets._io.decoding import open_text
 from jaxnets._io.source import open_source
 from jaxnets.checkpoint import Checkpoint
 from jaxnets.interop._fortran.netcdf import read_netcdf
-from jaxnets.interop._fortran.records import Records
 from jaxnets.interop._fortran.text import read_text
 
 
@@ -38,7 +37,7 @@ def load_fortran(path: PathLike, *, dtype: DTypeLike = "float32") -> Checkpoint:
         if is_safetensors(start):
             raise InputError(f"{path} is a safetensors file; read it with jn.load")
         with open_text(source, None, "a model file") as (lines, _):
-            return read_text(Records(path, lines, dtype))
+            return read_text(path, lines, dtype)
 
 
 def is_safetensors(start: bytes) -> bool:

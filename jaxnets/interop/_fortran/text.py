@@ -1,23 +1,158 @@
-"""The text formats of FKB, neural-fortran and RRTMGP-NN."""
+"""Reads the text formats of FKB, neural-fortran and RRTMGP-NN."""
 
+import bisect
 import dataclasses
 import itertools
 import math
-from collections.abc import Sequence
+import re
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import NoReturn
 
 import numpy as np
 
-from jaxnets._errors import InputError
+from jaxnets._errors import InputError, notice
 from jaxnets.checkpoint import Checkpoint
+from jaxnets.interop._floats import to_dtype
 from jaxnets.interop._fortran import network
-from jaxnets.interop._fortran.network import Network, find_activation
-from jaxnets.interop._fortran.records import Records
+from jaxnets.interop._fortran.fields import not_a_number, split_line
+from jaxnets.interop._fortran.network import WIDEST, Network, find_activation
 from jaxnets.layers._activation import Activation
 from jaxnets.layers._dropout import Dropout
 from jaxnets.layers._normalization import BatchNorm
 
+_TAIL = 400  # characters, which hold more than `_ALIKE` numbers in any format
+_ALIKE = 8  # so many numbers in a row with the same form show a fixed format
 
-def read_text(file: Records) -> Checkpoint:
+
+class Records:
+    """Reads values in order, however they are wrapped.
+
+    Line ends serve to find a wrong count: a Fortran program starts each record on a new line.
+    """
+
+    def __init__(self, path: Path, lines: Iterable[str], dtype: np.dtype) -> None:
+        self.path, self._dtype = path, dtype
+        self._values: list[float | str] = []
+        self._ends = [0]  # how many values lie up to the end of each line
+        self._read = 0
+        self._arrays: list[tuple[int, int, str]] = []  # start, end and name
+        self._tail = ""
+        room = WIDEST  # for values that a repeat count makes without taking space in the file
+        for number, line in enumerate(lines, 1):
+            try:
+                values = split_line(line, room)
+            except OverflowError as error:
+                raise InputError(
+                    f"{path}, line {number}: absurd repeat count in {str(error)[:40]!r}"
+                ) from None
+            room -= max(len(values) - len(line), 0)
+            self._values += values
+            self._ends.append(len(self._values))
+            self._tail = (self._tail + line[-_TAIL:])[-_TAIL:]
+            if self._values and isinstance(self._values[0], str):
+                break  # no format begins so, and this may be a large file of another kind
+
+    def peek(self, ahead: int = 0) -> float | str | None:
+        index = self._read + ahead
+        return self._values[index] if index < len(self._values) else None
+
+    def _line(self, index: int) -> int:
+        return bisect.bisect_right(self._ends, min(index, len(self._values) - 1))
+
+    def place(self, index: int | None = None) -> str:
+        """Of the value read last, by default."""
+        return f"{self.path}, line {max(self._line(self._read - 1 if index is None else index), 1)}"
+
+    def fail(self, message: str) -> NoReturn:
+        raise InputError(f"{self.place()}: {message}")
+
+    def _miscount(self) -> str | None:
+        """The first array that begins a line but ends within one."""
+        for start, end, what in self._arrays:
+            first, last = self._line(start), self._line(end - 1)
+            if start != self._ends[first - 1] or end > len(self._values):
+                break
+            if end == self._ends[last]:
+                continue
+            asked = f"the sizes ask for {end - start} {what}"
+            if last > first + 1:
+                return f"{asked} from line {first} on, which would end within line {last}"
+            return f"line {first} has {self._ends[first] - start} values, but {asked}"
+        return None
+
+    def _out_of_step(self, message: str, remedy: str = "") -> NoReturn:
+        self.fail(f"{message}; {cause}" if (cause := self._miscount() or remedy) else message)
+
+    def _take(self, count: int, what: str, kind: type) -> list[float | str]:
+        start, values = self._read, self._values[self._read : self._read + count]
+        for i, value in enumerate(values):
+            if not isinstance(value, kind):
+                self._read = start + i + 1
+                got = not_a_number(value) if isinstance(value, str) else f"got {value:g}"
+                where = f" (number {i + 1} of {count}, from line {self._line(start)})" * (i > 0)
+                self._out_of_step(f"expected {what}{where}, {got}")
+        self._read += len(values)
+        if len(values) < count:
+            where = f"after {len(values)} of the {count}" if count > 1 else "before"
+            self._out_of_step(
+                f"the file ends {where} {what}", "it is truncated, or a size in it is wrong"
+            )
+        return values
+
+    def word(self, what: str) -> str:
+        return str(self._take(1, what, str)[0])
+
+    def number(self, what: str) -> float:
+        return float(self._take(1, what, float)[0])
+
+    def size(self, what: str, low: int = 1, high: int = WIDEST) -> int:
+        value = self.number(what)
+        if not (value.is_integer() and low <= value <= high):
+            self.fail(f"expected {what}, a whole number from {low} to {high:,}, got {value:.12g}")
+        return int(value)
+
+    def array(self, count: int, what: str) -> np.ndarray:
+        start = self._read
+        self._arrays.append((start, start + count, what))
+        values = np.array(self._take(count, what, float), np.float64)
+        return to_dtype(values, self._dtype, lambda i: self.place(start + i))
+
+    def close(self) -> None:
+        if left := len(self._values) - self._read:
+            self._read += 1
+            self._out_of_step(
+                f"the model has ended, but the file has {left} more values", "a size may be wrong"
+            )
+        # One value too many and another too few cancel, but show where each array has one line.
+        start, end = self._arrays[0][0], self._arrays[-1][1]
+        ends = self._ends[self._line(start) - 1 : self._line(end - 1) + 1]
+        counts = [after - before for before, after in itertools.pairwise(ends) if after > before]
+        wrapped_evenly = len(set(counts[:-1])) == 1
+        if len(counts) == len(self._arrays) and not wrapped_evenly and (cause := self._miscount()):
+            raise InputError(f"{self.path}: {cause}")
+        if isinstance(self._values[-1], float) and re.search(r"[\d.]\Z", self._tail):
+            self._doubt_last_number()
+
+    def _doubt_last_number(self) -> None:
+        """Fortran ends every line. But an editor may drop the last end, so that is no proof."""
+        *before, last = re.split(r"[\s,;]+", self._tail)[-_ALIKE - 1 :]
+        form, *forms = (_form(word) for word in (last, *before))
+        if len(forms) == _ALIKE and len(set(forms)) == 1 and len(form) < len(forms[0]):
+            self.fail(
+                f"the file ends within its last number, {last!r}; copy it again, or if the number "
+                "is whole, end its line"
+            )
+        notice(f"{self.place()} has no line end, so its last number, {last[-40:]!r}, may be cut")
+
+
+def _form(word: str) -> str:
+    """What a format fixes in a number: the part from its point, whatever the digits and signs."""
+    return re.sub(r"[-+\d]", "0", "".join(word.partition(".")[1:]))
+
+
+def read_text(path: Path, lines: Iterable[str], dtype: np.dtype) -> Checkpoint:
+    file = Records(path, lines, dtype)
     if not isinstance(first := file.peek(), float):
         got = "is empty" if first is None else f"begins with {first[:20]!r}, not a count of layers"
         raise InputError(
