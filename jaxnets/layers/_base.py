@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 import numpy as np
 from jax import Array
 
-from jaxnets.layers._naming import short_repr
+from jaxnets.layers._display import html_table, short_repr
 
 Params = dict[str, Any]
 State = dict[str, Any]
@@ -135,9 +135,7 @@ class Layer(abc.ABC):
 
     def _repr_html_(self) -> str | None:
         """What a notebook shows."""
-        from jaxnets.layers._summary import as_html  # it imports this module
-
-        return as_html(self)
+        return html_table(self)
 
 
 def parameters_of(function: Callable[..., Any]) -> list[inspect.Parameter]:
