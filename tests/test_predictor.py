@@ -16,7 +16,7 @@ from hypothesis import strategies as st
 from numpy.testing import assert_array_equal
 
 import jaxnets as jn
-from jaxnets.predictor import _batched, _chunks
+from jaxnets.predictor import _chunks
 from tests.kernels.cases import assert_close, normal
 from tests.support import needs_native, run
 
@@ -222,7 +222,7 @@ def test_each_device_gets_its_share_of_the_rows():
 
 @pytest.mark.parametrize("is_host_memory", [True, False], ids=["as on CPU", "as on a GPU"])
 def test_jax_arrays_stay_on_their_devices(monkeypatch, is_host_memory):
-    monkeypatch.setattr(_batched, "_is_host_memory", lambda devices: is_host_memory)
+    monkeypatch.setattr(_chunks, "_is_host_memory", lambda devices: is_host_memory)
     predict, devices = jn.Predictor(MODEL, PARAMS, chunk_size=64), jax.devices("cpu")
     rows = jax.NamedSharding(jax.make_mesh((2,), ("rows",), devices=devices[2:]), jax.P("rows"))
     for count, place in (101, devices[1]), (0, devices[1]), (100, rows):

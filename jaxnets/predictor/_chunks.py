@@ -1,10 +1,17 @@
-"""Runs a function of one row over any number of rows, in a few fixed sizes of chunk."""
+"""Runs a function of one row over any number of rows, in a few fixed sizes of chunk.
+
+`Batched` checks a call's arguments, and keeps one `Chunked` for each combination of row shapes,
+dtypes and devices. A `Chunked` compiles one program for each chunk size, and cuts the rows to fit.
+"""
 
 import collections
+import contextlib
+import copy
 import itertools
+import numbers
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.extend
@@ -12,7 +19,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxnets import _rows
-from jaxnets._devices import Shardings
+from jaxnets._devices import Shardings, check_not_forked, check_precision, choose_devices
 
 # For a chunk's largest array: within a CPU's last cache, and enough to fill an accelerator.
 CPU_BYTES, ACCELERATOR_BYTES = 4 << 20, 256 << 20
@@ -21,6 +28,9 @@ MOST_SIZES = 12
 _PROBE_ROWS = 1 << 16
 
 T = TypeVar("T")
+
+with jax.core.eval_context():
+    _UNTRACED = jax.extend.core.get_opaque_trace_state()
 
 
 def _largest_array(jaxpr: Any) -> int:
@@ -142,3 +152,245 @@ def _take(array: jax.Array, rows: jax.Array, dtype: Any) -> jax.Array:
 @jax.jit(static_argnums=1)
 def _join(parts: Sequence[jax.Array], count: int) -> jax.Array:
     return jnp.concatenate(parts)[:count]
+
+
+def is_tracing() -> bool:
+    """The tracers need not be among a function's arguments: it may close over them."""
+    return jax.extend.core.get_opaque_trace_state() != _UNTRACED
+
+
+class Call(NamedTuple):
+    """The arguments of a batched function, sorted by whether they have rows."""
+
+    tree: Any
+    has_rows: tuple[bool, ...]  # for each leaf
+    shared: list[Any]
+    mapped: list[Any]  # rows first
+    rows: int
+
+    def home(self) -> tuple[Any, ...]:
+        """The devices of the first JAX array with rows; none for NumPy's."""
+        first = next((a for a in self.mapped if isinstance(a, jax.Array)), None)
+        return () if first is None else tuple(sorted(first.devices(), key=lambda device: device.id))
+
+
+def sort(arguments: Any, in_axes: Any, names: Sequence[str]) -> Call:
+    """Checks that the rows agree. Errors call the arguments by `names`, if there are any."""
+    arguments = _rows.to_arrays(arguments)
+    leaves, tree = jax.tree.flatten(arguments)
+    axes = _axis_of_each(in_axes, arguments, len(leaves))
+    shared, mapped = [], list[Any]()
+    for i, (array, axis) in enumerate(zip(leaves, axes, strict=True)):
+        if axis is None:
+            shared.append(_rows.for_jax(array))
+            continue
+        if not -array.ndim <= axis < array.ndim:
+            raise ValueError(
+                f"{_name(arguments, i, names)}: expected an array with rows along axis {axis}, "
+                f"got shape {array.shape}"
+            )
+        mapped.append(array.__array_namespace__().moveaxis(array, axis, 0) if axis else array)
+        if len(mapped[-1]) != len(mapped[0]):
+            expected = list(array.shape)
+            expected[axis] = len(mapped[0])
+            raise ValueError(
+                f"{_name(arguments, i, names)}: expected shape {tuple(expected)}, with as many "
+                f"rows as the arrays before it, got {array.shape}"
+            )
+    if not mapped:
+        raise ValueError("expected at least one array with rows, got none")
+    return Call(tree, tuple(axis is not None for axis in axes), shared, mapped, len(mapped[0]))
+
+
+def _name(arguments: Any, leaf: int, names: Sequence[str]) -> str:
+    position, *rest = jax.tree.leaves_with_path(arguments)[leaf][0]
+    own = names[position.idx] if names else f"argument {position.idx}"
+    return own + jax.tree_util.keystr(tuple(rest))
+
+
+def _axis_of_each(in_axes: Any, arguments: Any, count: int) -> list[int | None]:
+    if isinstance(in_axes, int):
+        return [in_axes] * count
+    axes: list[int | None] = []
+
+    def spread(axis: int | None, subtree: Any) -> None:
+        axes.extend([axis] * len(jax.tree.leaves(subtree)))
+
+    try:
+        jax.tree.map(spread, in_axes, arguments, is_leaf=lambda axis: axis is None)
+    except ValueError:
+        shapes = jax.tree.map(np.shape, arguments)
+        raise ValueError(f"expected arguments that match in_axes={in_axes}, got {shapes}") from None
+    return axes
+
+
+class Batched:
+    """What `batched` returns. `function(fixed, *example)` gets `fixed`, which is placed just once.
+
+    Floating-point rows are converted to `dtype`, if there is one.
+    """
+
+    def __init__(
+        self,
+        function: Callable[..., Any],
+        in_axes: Any,
+        names: Sequence[str] = (),
+        fixed: Any = None,
+        dtype: Any = None,
+        *,
+        devices: Sequence[Any] | None,
+        chunk_size: int | None,
+        precision: str,
+    ) -> None:
+        check_precision(precision)
+        if chunk_size is not None and not (
+            isinstance(chunk_size, numbers.Integral) and chunk_size > 0
+        ):
+            raise ValueError(f"chunk_size: expected a positive integer, got {chunk_size!r}")
+        self._devices = choose_devices(devices, local=True)
+        self._function, self._names, self._fixed, self._dtype = function, names, fixed, dtype
+        self._in_axes = tuple(in_axes) if isinstance(in_axes, list) else in_axes
+        self._chunk_size, self._precision = chunk_size, precision
+        self._engines: dict[Any, Chunked] = {}
+        self._placed: dict[Any, Any] = {}
+
+    def __call__(self, *arguments: Any, out: Any = None) -> Any:
+        """The results, each `(rows, ...)`, for arguments with rows where `in_axes` says.
+
+        Arrays, iterators of batches and `out` are as for `Predictor`.
+        """
+        if any(isinstance(argument, Iterator) for argument in arguments):
+            return over_batches(self, arguments, out)
+        call = sort(arguments, self._in_axes, self._names)
+        if is_tracing():
+            if out is not None:
+                raise TypeError(
+                    "out: expected None inside jit, grad or vmap, where rows have no values"
+                )
+            rows = [jnp.asarray(_rows.for_jax(a), self._row_type(a).dtype) for a in call.mapped]
+            return jax.vmap(self._of_row(call), (None, 0))((self._fixed, call.shared), rows)
+        with _own_settings():
+            return self._run(call, out)
+
+    def warmup(self, *arguments: Any) -> None:
+        """Compiles every program that arguments of these shapes can need, whatever their rows."""
+        call = sort(arguments, self._in_axes, self._names)
+        with _own_settings():
+            engine = self._engine(call, call.home() or self._devices)
+            for size in engine.sizes:
+                engine.program(size)
+
+    def _with_function(self, function: Callable[..., Any]) -> "Batched":
+        """A copy that runs another function, and shares the `fixed` that is on the devices."""
+        other = copy.copy(self)
+        other._function, other._engines = function, {}
+        return other
+
+    def _run(self, call: Call, out: Any) -> Any:
+        home = call.home()
+        engine = self._engine(call, home or self._devices)
+        shardings, (types, tree) = engine.shardings, jax.tree.flatten(engine.types)
+        shared = self._placed[shardings], shardings.put(call.shared)
+        has_keys = not all(isinstance(a.dtype, np.dtype) for a in (*call.mapped, *types))
+        if out is None and (has_keys or (home and not _is_host_memory(home))):
+            return jax.tree.unflatten(tree, engine.on_device(shared, call.mapped))
+        if out is None:
+            outs = [np.empty((call.rows, *row.shape), row.dtype) for row in types]
+        else:
+            outs = _rows.check_out(out, engine.types, call.rows)
+        engine.fill(shared, [_rows.safe_from(np.asarray(a), outs) for a in call.mapped], outs)
+        if home and out is None:
+            outs = jax.device_put(outs, shardings.fitting(call.rows))
+        return jax.tree.unflatten(tree, outs) if out is None else out
+
+    def _row_type(self, array: Any) -> jax.ShapeDtypeStruct:
+        follows = self._dtype is not None and jnp.issubdtype(array.dtype, jnp.floating)
+        return jax.ShapeDtypeStruct(
+            array.shape[1:], self._dtype if follows else _rows.jax_dtype(array)
+        )
+
+    def _of_row(self, call: Call) -> Callable[..., Any]:
+        tree, has_rows = call.tree, call.has_rows
+
+        def function(shared: Any, row: list[Any]) -> Any:
+            sources = iter(shared[1]), iter(row)
+            arguments = jax.tree.unflatten(tree, [next(sources[own]) for own in has_rows])
+            with jax.default_matmul_precision(self._precision):
+                return self._function(shared[0], *arguments)
+
+        return function
+
+    def _engine(self, call: Call, devices: tuple[Any, ...]) -> Chunked:
+        shared = [
+            jax.ShapeDtypeStruct(a.shape, a.dtype, weak_type=getattr(a, "weak_type", False))
+            for a in call.shared
+        ]
+        row = [self._row_type(a) for a in call.mapped]
+        key = call.tree, call.has_rows, devices, jax.enable_x64.value, *shared, *row
+        if key in self._engines:
+            return self._engines[key]
+        shardings = Shardings.on(devices)
+        if shardings not in self._placed:
+            self._placed[shardings] = shardings.put(self._fixed)
+        try:
+            engine = Chunked(
+                self._of_row(call),
+                (self._placed[shardings], shared),
+                row,
+                shardings,
+                self._chunk_size,
+            )
+        except (TypeError, ValueError) as error:
+            shapes = ", ".join(f"{a.shape[1:]} of {a.shape}" for a in call.mapped)
+            error.add_note(f"This was for one row: {shapes}.")
+            raise
+        return self._engines.setdefault(key, engine)
+
+
+def batched(
+    fn: Callable[..., Any],
+    in_axes: Any = 0,
+    *,
+    devices: Sequence[Any] | None = None,
+    chunk_size: int | None = None,
+    precision: str = "float32",
+) -> Batched:
+    """`jit(vmap(fn, in_axes))`, for any number of rows, as `Predictor` runs a model.
+
+    Call the result as `f(*arguments, out=None)`, or `f.warmup(*arguments)`. Where `fn` gives an
+    array `(...)`, it gives `(rows, ...)`. The keywords are `Predictor`'s.
+
+    >>> distance = batched(lambda a, b: jnp.abs(a - b).sum(), in_axes=(0, None))
+    >>> distance(np.eye(3), np.array([1.0, 0.0, 0.0]))
+    array([0., 2., 2.], dtype=float32)
+    """
+    if not callable(fn):
+        raise TypeError(f"fn: expected a function of one example, got {type(fn).__name__}")
+    options: Any = {"devices": devices, "chunk_size": chunk_size, "precision": precision}
+    return Batched(lambda _, *example: fn(*example), in_axes, **options)
+
+
+@contextlib.contextmanager
+def _own_settings() -> Iterator[None]:
+    """The programs are always compiled, and the caller's mesh need not name the rows' devices."""
+    check_not_forked()
+    no_mesh = jax.sharding.get_abstract_mesh().empty
+    with jax.disable_jit(False), contextlib.nullcontext() if no_mesh else jax.set_mesh(None):
+        yield
+
+
+def _is_host_memory(devices: Sequence[Any]) -> bool:
+    """NumPy then cuts and joins the arrays, which takes no compilation."""
+    return devices[0].platform == "cpu"
+
+
+def over_batches(function: Callable[..., Any], arguments: Sequence[Any], out: Any) -> Any:
+    """A call for each batch of the arguments that are iterators: lazily, or else into `out`."""
+    places = [i for i, argument in enumerate(arguments) if isinstance(argument, Iterator)]
+
+    def call(batches: Sequence[Any]) -> Any:
+        given = dict(zip(places, batches, strict=True))
+        return function(*itertools.starmap(given.get, enumerate(arguments)))
+
+    results = map(call, zip(*(arguments[i] for i in places), strict=True))
+    return results if out is None else _rows.gather_into(out, results)

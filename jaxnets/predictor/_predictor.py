@@ -17,7 +17,7 @@ from jaxnets.layers._containers import Lambda, takes_one_array
 from jaxnets.layers._embedding import InnerIds
 from jaxnets.layers._paths import first_layer
 from jaxnets.layers._run import check_keywords, steps_of
-from jaxnets.predictor._batched import Batched, is_tracing, over_batches
+from jaxnets.predictor._chunks import Batched, is_tracing, over_batches
 from jaxnets.predictor._packed import apply_packed, pack_weights
 from jaxnets_kernels._direct import DirectStack, empty
 
