@@ -1,4 +1,4 @@
-"""The rows of the binary formats that a library reads: Excel's .xlsx, and Parquet."""
+"""Reads the rows of Excel (.xlsx) and Parquet files, with openpyxl and pyarrow."""
 
 import io
 import re
@@ -10,17 +10,23 @@ from typing import Any
 from jaxnets._errors import InputError, import_extra
 from jaxnets._io.source import MOST_RECORD_BYTES, Source, check_expansion, choose_part, too_long
 
-PARQUET, WORKBOOK = re.compile(rb"PAR1\x15"), re.compile(rb"(?s)PK\x03\x04.*xl/")  # their starts
+# Patterns that match the first bytes of each format.
+PARQUET, WORKBOOK = re.compile(rb"PAR1\x15"), re.compile(rb"(?s)PK\x03\x04.*xl/")
 
 
 def sheet_rows(source: Source, usual: str = "") -> Iterator[tuple[int, list[Any]]]:
-    """The numbered rows of the `usual` sheet, or of the first that has data."""
+    """Yields the number and the cells of each row of one sheet.
+
+    The sheet is the one that the user named, or else the one called `usual`, or else the first
+    visible one that has data.
+    """
     openpyxl = import_extra("openpyxl", "xlsx", f"{source.name} is a workbook, which")
     file, unescape = io.BytesIO(source.read()), openpyxl.utils.escape.unescape
     try:
         unpacked = sum(member.file_size for member in zipfile.ZipFile(file).infolist())
         check_expansion(source.name, source.consumed, unpacked)
-        with warnings.catch_warnings(action="ignore"):  # of styles that it would not save again
+        # openpyxl warns about styles that it could not save again, which do not matter here.
+        with warnings.catch_warnings(action="ignore"):
             sheets, source.consumed = {}, 0
             for sheet in openpyxl.load_workbook(file, read_only=True, data_only=True).worksheets:
                 sheet.reset_dimensions()  # some programs record them wrongly
@@ -41,6 +47,7 @@ def sheet_rows(source: Source, usual: str = "") -> Iterator[tuple[int, list[Any]
 
 
 def parquet_rows(source: Source) -> Iterator[tuple[int, Any]]:
+    """Yields the number of each row, and the row as a dict by column name."""
     if not (path := source.path):
         raise InputError(f"{source.name} is Parquet, so it cannot be piped or gzipped")
     parquet = import_extra("pyarrow.parquet", "parquet", f"{source.name} is Parquet, which")
@@ -53,7 +60,8 @@ def parquet_rows(source: Source) -> Iterator[tuple[int, Any]]:
             declared = sum(group.total_byte_size for group in groups)
             check_expansion(name, packed, max(declared, 8 * file.metadata.num_rows))
             for batch in file.iter_batches(256, use_threads=False):
-                source.consumed += batch.nbytes  # a dictionary's repeats are not declared
+                # The declared size leaves out the repeats of dictionary-encoded values.
+                source.consumed += batch.nbytes
                 check_expansion(name, packed, source.consumed)
                 for i in range(len(batch) if batch.nbytes > MOST_RECORD_BYTES else 0):
                     if batch.slice(i, 1).nbytes > MOST_RECORD_BYTES:

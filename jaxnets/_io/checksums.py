@@ -11,7 +11,7 @@ _PREFIX = "crc32:"
 
 
 def checksum(*parts: Any) -> str:
-    """Of bytes, or of anything with a buffer."""
+    """Returns the CRC-32 of the concatenated `parts`, which are bytes or other buffers."""
     value = 0
     for part in parts:
         value = zlib.crc32(part, value)
@@ -19,22 +19,22 @@ def checksum(*parts: Any) -> str:
 
 
 def _of_json(entries: Mapping[str, Any]) -> str:
-    """Of the values, so that an editor may change the spacing, the line ends and the order."""
+    """Checksums the values, so that an editor may change spacing, line ends and key order."""
     return checksum(json.dumps(entries, sort_keys=True).encode())
 
 
 def sealed(entries: Mapping[str, Any]) -> dict[str, Any]:
-    """A JSON object with the entry `checksum`, which covers the others."""
-    as_read = json.loads(json.dumps(entries))  # tuples are lists there, and keys are strings
+    """Returns `entries` with one more, `checksum`, which covers all the others."""
+    as_read = json.loads(json.dumps(entries))  # JSON turns tuples into lists and keys into strings
     return as_read | {"checksum": _of_json(as_read)}
 
 
 def is_intact(entries: Mapping[str, Any]) -> bool:
-    """Whether a JSON object is as `sealed` made it. One from before checksums is."""
+    """Returns whether `entries` match their checksum. An older object without one passes."""
     rest = {key: value for key, value in entries.items() if key != "checksum"}
     if "checksum" in entries:
         return entries["checksum"] == _of_json(rest)
-    # Otherwise the damage may be to the entry's own name.
+    # A checksum under any other key means that the key itself is damaged.
     return not any(isinstance(value, str) and value.startswith(_PREFIX) for value in rest.values())
 
 

@@ -1,4 +1,4 @@
-"""Bytes to text, or the reason why they are none."""
+"""Detects a file's encoding and decodes it, or explains why the file is not text."""
 
 import codecs
 import contextlib
@@ -20,16 +20,18 @@ _FOREIGN = {
     rb"(?i)(\xef\xbb\xbf)?\s*<(\?xml|!doctype html|html)": "XML or a web page",
     rb"SQLite format|ARROW1|\x93NUMPY|\x80[\x02-\x05]|\x89HDF|CDF[\x01-\x05]": "a binary data file",
 }
-_CONTROLS = re.compile(r"\0+|[\x01-\x08\x0e-\x19\x1c-\x1f]")  # NULs in a run may pad a field
+# A run of NULs may be padding, so it counts once.
+_CONTROLS = re.compile(r"\0+|[\x01-\x08\x0e-\x19\x1c-\x1f]")
 # Given its whole list, chardet takes some Western files for DOS's or the Macintosh's.
 _CANDIDATES = [f"utf-{bits}{order}" for bits in (16, 32) for order in ("", "-le", "-be")]
 _CANDIDATES += [f"cp{page}" for page in (874, 932, 949, *range(1250, 1258))]
 _CANDIDATES += ["utf-8", "gb18030", "big5", "euc-jp", "iso8859-1"]
-_WESTERN = "cp1252", "iso8859-1"  # the second has the five bytes that the first leaves undefined
+# ISO 8859-1 defines the five bytes that cp1252 leaves undefined.
+_WESTERN = "cp1252", "iso8859-1"
 
 
 def _encoding(head: bytes) -> str:
-    """UTF-8 may have a stray byte here and there. chardet names any other encoding."""
+    """Returns UTF-8 if `head` is UTF-8 but for a few stray bytes, or else chardet's guess."""
     valid = head.decode("utf-8", "ignore")
     accents = len(valid) - len(valid.encode("ascii", "ignore"))
     if len(head) - len(valid.encode()) <= accents and b"\0" not in head:
@@ -46,7 +48,11 @@ def _encoding(head: bytes) -> str:
 
 
 def _stray_bytes(name: str) -> str:
-    """A codec's error handler. Files get joined, and a pipe's first accent may come late."""
+    """Registers a codec error handler that reads bad bytes as Windows-1252, and returns its name.
+
+    Such bytes occur where files in different encodings were concatenated, and where a pipe's first
+    accent comes after its encoding has been chosen.
+    """
     say_once = functools.cache(notice)
 
     def as_windows(error: Any) -> tuple[str, int]:
@@ -60,7 +66,10 @@ def _stray_bytes(name: str) -> str:
 
 @contextlib.contextmanager
 def open_text(source: Source, encoding: str | None, wanted: str) -> Iterator[tuple[TextIO, str]]:
-    """The text, with line feeds for line ends, and a copy of its start. Errors ask for `wanted`."""
+    """Yields the decoded stream, with universal newlines, and a copy of its start.
+
+    `wanted` names the accepted formats, for the error about a file that is not text.
+    """
     name, head = source.name, source.head
     for pattern, what in _FOREIGN.items():
         if re.match(pattern, head):
@@ -78,7 +87,7 @@ def open_text(source: Source, encoding: str | None, wanted: str) -> Iterator[tup
         notice(f"{name}: read in the encoding {chosen}; --encoding names another.")
     text = io.TextIOWrapper(io.BufferedReader(source), chosen, errors)
     try:
-        text.read(start.startswith("\ufeff"))  # a byte-order mark
+        text.read(start.startswith("\ufeff"))  # skips a byte-order mark
         yield text, start.removeprefix("\ufeff")
     except UnicodeDecodeError:
         raise InputError(f"{name} is not all in the encoding {chosen}; save it as UTF-8") from None

@@ -15,7 +15,7 @@ STALL_SECONDS = 10.0
 
 
 class Unavailable(Exception):
-    """The message is a clause that says why."""
+    """A download failed. The message is a clause that gives the reason, for a longer sentence."""
 
 
 def cache_folder() -> Path:
@@ -25,7 +25,11 @@ def cache_folder() -> Path:
 
 
 def _require_answer(url: str) -> None:
-    """Bounds the whole wait: a timeout covers neither name lookup nor a host's other addresses."""
+    """Raises `Unavailable` unless the server answers within `ANSWER_SECONDS`.
+
+    The request runs in a thread, because the timeout of `requests` does not cover name lookup, and
+    starts again for each of a host's addresses.
+    """
     import requests
 
     outcome: queue.Queue[OSError | None] = queue.Queue()
@@ -47,7 +51,7 @@ def _require_answer(url: str) -> None:
 
 
 def _download(url: str, checksum: str, folder: str) -> dict[str, bytes]:
-    """The file, or those in the archive, by name."""
+    """Downloads a file, or a .tgz archive of files, and returns the contents by file name."""
     import tarfile
 
     import pooch

@@ -1,4 +1,4 @@
-"""The bytes of a file or a pipe, unzipped, within limits."""
+"""Reads the bytes of a file or a pipe, decompressing gzip and enforcing size limits."""
 
 import contextlib
 import gzip
@@ -15,15 +15,18 @@ from typing import Any
 from jaxnets._errors import InputError, notice
 from jaxnets._io import PathLike
 
-HEAD_BYTES = 1 << 20  # in which the format is recognised
+HEAD_BYTES = 1 << 20  # the format is recognised from this many bytes at the start
 MOST_RECORD_BYTES = 32 << 20
 MOST_EXPANSION = 250  # real text shrinks to a third or so, and a very repetitive log to a fiftieth
-HARMLESS_BYTES = 16 << 20  # however far they have expanded
-_MOST_READ_BYTES = 8192  # at once, so that the counts do not run far ahead of the reader
-PAUSE_SECONDS = 1.0  # after which a pipe's lines so far have to show its format
+HARMLESS_BYTES = 16 << 20  # up to this size, any compression ratio is accepted
+# Reads are small, so that `Source.consumed` does not run far ahead of the parser.
+_MOST_READ_BYTES = 8192
+# After this wait, a pipe's format is detected from the lines that have arrived.
+PAUSE_SECONDS = 1.0
 
 
 def check_expansion(name: str, packed: int, unpacked: int) -> None:
+    """Raises if `packed` bytes expand to so many that they look like a decompression bomb."""
     if unpacked > max(HARMLESS_BYTES, MOST_EXPANSION * packed):
         raise InputError(
             f"{name} expands to over {MOST_EXPANSION} times its size, which is the limit; "
@@ -39,14 +42,15 @@ def too_long(place: str) -> InputError:
 
 
 def _has_data(file: Any, seconds: float) -> bool:
+    """Returns whether `file` becomes readable within `seconds`."""
     try:
         return bool(select.select([file], [], [], seconds)[0])
-    except (OSError, TypeError, ValueError):  # it is not the system's file, so it never waits
+    except (OSError, TypeError, ValueError):  # a stream with no descriptor never blocks
         return True
 
 
 def _lacks_rows(head: bytearray) -> bool:
-    """Whether the first rows are so long that it may show no delimiter, where it needs one."""
+    """Returns whether `head` has too few line ends outside quotes to show its delimiter."""
     if head.startswith((b"[", b"\x93NUMPY", b"\x89HDF", b"PAR1")):
         return False
     unquoted = b"".join(head.split(b'"')[::2])
@@ -54,22 +58,21 @@ def _lacks_rows(head: bytearray) -> bool:
 
 
 class Source(io.RawIOBase):
-    """A stream whose start can be examined first, even if it is a pipe.
+    """A binary stream whose start can be examined before it is read, even if it is a pipe.
 
-    Attributes:
-        path: Of a plain file, which a library may open for itself; otherwise None.
-        part: The sheet or key that the user asked for, as in `FILE::PART`.
-        head: The first bytes.
-        ended: Whether those are all.
-        paused: Whether the writer had no more for now.
-        consumed: The bytes handed out.
-        before_waiting: Called when the next read will wait for the writer.
+    - `path` is set only for a regular, uncompressed file, which a library may open for itself.
+    - `part` is the sheet or key that the user asked for, as in `FILE::PART`.
+    - `head` has the first bytes, and `ended` says whether they are the whole stream.
+    - `paused` says whether `head` stops early because the pipe's writer had no more to send yet.
+    - `consumed` counts the bytes that have been read.
+    - `before_waiting` is called before a read that will block.
     """
 
     def __init__(self, name: str, file: Any, path: Path | None = None, part: str = "") -> None:
         self.name, self._file, self.path, self.part = name, file, path, part
         self.ended = self.paused = False
-        self.consumed, self._record = 0, (0, "", -1)  # its number, its unit and its start
+        # `_record` has the number, the unit and the starting offset of the current record.
+        self.consumed, self._record = 0, (0, "", -1)
         self.before_waiting: Callable[[], None] = lambda: None
         head, size, deadline = bytearray(), HEAD_BYTES, 0.0
         while len(head) < size and not (self.ended or self.paused):
@@ -100,11 +103,11 @@ class Source(io.RawIOBase):
         return len(data)
 
     def begin_record(self, number: int, unit: str = "line") -> None:
-        """Limits what may be read before the next call."""
+        """Starts a record: reading raises if it passes `MOST_RECORD_BYTES` before the next call."""
         self._record = number, unit, self.consumed
 
     def numbered(self, lines: Iterable[str]) -> Iterator[tuple[int, str]]:
-        """Its lines, where each is a record."""
+        """Yields each line with its number from 1, and treats each line as a record."""
         self.begin_record(1)
         for number, line in enumerate(lines, 1):
             self.begin_record(number + 1)
@@ -112,10 +115,13 @@ class Source(io.RawIOBase):
 
 
 def choose_part(name: str, parts: Sequence[str], asked: str, usual: str) -> str:
-    """Of a file's sheets or lists: the one asked for, or else the usual or the only one."""
+    """Chooses among a file's sheets, keys or subfolders.
+
+    Returns the part that was `asked` for, or else the one called `usual`, or else the only one.
+    """
     found = [part for part in parts if part.casefold() == (asked or usual).casefold()]
     alike = [part for part in parts if not asked and usual.casefold() in part.casefold()]
-    found = found or alike * (len(alike) == 1)  # such as `training`
+    found = found or alike * (len(alike) == 1)  # `training` matches `train`
     listing = ", ".join(map(repr, parts))[:300]
     if not found and (asked or len(parts) != 1):
         fault = f"no part {asked!r}" if asked else "several parts"
@@ -127,7 +133,7 @@ def choose_part(name: str, parts: Sequence[str], asked: str, usual: str) -> str:
 
 
 class _Unzipped:
-    """Unzips well ahead of its reader, so that a bomb is refused before any of it is parsed."""
+    """Decompresses gzip well ahead of the reader, so that a bomb is refused before parsing."""
 
     def __init__(self, packed: Source) -> None:
         self._packed, self._file = packed, gzip.GzipFile(fileobj=packed)
@@ -148,14 +154,14 @@ class _Unzipped:
 
 
 def split_part(path: PathLike) -> tuple[str, str]:
-    """`FILE::PART` as its two halves, unless a file has that very name."""
+    """Splits `FILE::PART` into its two halves, unless a file has that very name."""
     name, _, part = (whole := os.fspath(path)).rpartition("::")
     return (name, part) if name and not Path(whole).exists() else (whole, "")
 
 
 @contextlib.contextmanager
 def open_source(path: PathLike) -> Iterator[Source]:
-    """`"-"` is standard input."""
+    """Opens a file as a `Source`, decompressing it if it is gzipped. `"-"` is standard input."""
     name, part = split_part(path)
     with contextlib.ExitStack() as stack:
         if name == "-":

@@ -1,4 +1,4 @@
-"""Writing files and folders so that a reader finds all of one or none."""
+"""Writes files and folders atomically, so that a reader never finds a partial one."""
 
 import contextlib
 import glob
@@ -27,7 +27,10 @@ def remove_drafts(path: Path) -> None:
 
 @contextlib.contextmanager
 def _known_as(draft: Path, path: Path) -> Iterator[None]:
-    """Errors about `draft` name `path`, which the user chose. A full disk's would name nothing."""
+    """Rewrites an `OSError` about `draft` to name `path`, which is what the user chose.
+
+    An error that names no file, such as that of a full disk, is given `path` too.
+    """
     try:
         yield
     except OSError as error:
@@ -40,7 +43,7 @@ def _known_as(draft: Path, path: Path) -> Iterator[None]:
 @contextlib.contextmanager
 def replacing(path: Path) -> Iterator[BinaryIO]:
     """Yields a draft file, which becomes `path` if the block completes."""
-    target = path.resolve()  # a link stays a link
+    target = path.resolve()  # writes through a symbolic link instead of replacing it
     target.parent.mkdir(parents=True, exist_ok=True)
     draft = _beside(target)
     with _known_as(draft, path):
@@ -70,7 +73,11 @@ def require_vacant(folder: Path) -> None:
 
 @contextlib.contextmanager
 def new_folder(folder: Path, last: str = "") -> Iterator[Path]:
-    """Yields a draft folder, which becomes `folder` if the block completes. `last` appears last."""
+    """Yields a draft folder, which becomes `folder` if the block completes.
+
+    If `folder` already exists, the files are moved into it one by one, and the one named `last` is
+    moved last.
+    """
     require_vacant(folder)
     # An existing folder may be a mount point or someone's working directory, so it is kept.
     kept = folder.exists()

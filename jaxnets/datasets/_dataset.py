@@ -8,14 +8,18 @@ import numpy as np
 
 
 class Texts(NamedTuple):
-    """`n` texts, and the name of each one's class."""
+    """A split of a text data set: `n` texts, and the name of each one's class."""
 
     texts: list[str]
     labels: list[str]
 
 
 class Images(NamedTuple):
-    """float32 `(n, height, width, channels)`, and the number of each one's class, int32 `(n,)`."""
+    """A split of an image data set.
+
+    `images` is float32 `(n, height, width, channels)`, and `labels` has their class numbers, int32
+    `(n,)`.
+    """
 
     images: np.ndarray
     labels: np.ndarray
@@ -26,7 +30,10 @@ Split = TypeVar("Split", Texts, Images)
 
 @dataclasses.dataclass(frozen=True)
 class Dataset(Generic[Split]):
-    """`name` is `"sample"` where the bundled sample stands in for the real set."""
+    """A data set: its `train` and `test` splits, its `classes`, and the `folder` it was read from.
+
+    `name` is `"sample"` where the bundled sample stands in for the real set.
+    """
 
     name: str
     folder: Path

@@ -1,4 +1,4 @@
-"""MNIST."""
+"""Loads MNIST from its files in the IDX format."""
 
 from pathlib import Path
 
@@ -34,14 +34,16 @@ _MNIST_FILES = {
 
 
 def mnist(folder: PathLike | None = None) -> Dataset[Images]:
-    """MNIST's handwritten digits (LeCun, Cortes and Burges, from NIST's).
+    """Loads MNIST's handwritten digits (LeCun, Cortes and Burges, from NIST's).
 
-    It is found as `ag_news` is, under the name `mnist`, but no sample stands in for it. Its four
-    IDX files may be gzipped or not, and in the folder itself or in torchvision's `MNIST/raw`.
+    The files are read from `folder` if that is given. Otherwise they are looked for in
+    `$JAXNETS_DATA/mnist`, then in the user's cache, and then downloaded. If all of those fail, it
+    raises an error. The four IDX files may be gzipped or not, and may lie in the folder itself or
+    in torchvision's `MNIST/raw`.
 
-    Returns:
-        An object with `name`, `folder`, `classes`, and `train` and `test`, each `(images, labels)`:
-        float32 `(n, 28, 28, 1)` from 0 for paper to 1 for ink, and int32 `(n,)`.
+    Returns an object with `name`, `folder`, `classes`, `train` and `test`. Each of the last two is
+    a pair `(images, labels)`. The images are float32 `(n, 28, 28, 1)`, from 0 for paper to 1 for
+    ink, and the labels are int32 `(n,)`.
     """
     try:
         found = locate("mnist", folder, _MNIST_FILES, _MNIST_SOURCES)

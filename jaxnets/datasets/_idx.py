@@ -14,7 +14,10 @@ _GZIP, _OF_BYTES = b"\x1f\x8b", b"\0\0\x08"
 
 
 def read_idx(path: Path) -> np.ndarray:
-    """An array of unsigned bytes. The file may be gzipped, whatever its name says."""
+    """Reads an array of unsigned bytes from an IDX file, which may be gzipped under any name.
+
+    The format has a type code, the number of axes, the size of each axis, and then the values.
+    """
 
     def refuse(fault: str) -> InputError:
         return InputError(f"{path} {fault}; delete it and download it again")

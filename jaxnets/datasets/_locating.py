@@ -7,11 +7,12 @@ from jaxnets._errors import InputError, notice
 from jaxnets._io import PathLike
 from jaxnets._io.downloads import cache_folder, fetch
 
-# A set's files, by the names they are downloaded under, and where each may be in a folder.
+# Maps the name under which each file is downloaded to the relative paths where it may be found.
 Files = dict[str, list[str]]
 
 
 def present(folder: Path, files: Files) -> dict[str, Path]:
+    """Returns the path of each of `files` that `folder` has, by its download name."""
     found = {
         n: [folder / p for p in places if (folder / p).is_file()] for n, places in files.items()
     }
@@ -21,7 +22,11 @@ def present(folder: Path, files: Files) -> dict[str, Path]:
 def locate(
     name: str, folder: PathLike | None, files: Files, sources: tuple[dict[str, str], ...]
 ) -> Path:
-    """`folder`, or else under `$JAXNETS_DATA`, or the cache. Raises `Unavailable` if none can."""
+    """Returns the folder that holds `files`, downloading them if need be.
+
+    That is `folder` if it is given, or else `$JAXNETS_DATA/name`, or else the cache. Raises
+    `Unavailable` if a download is needed and fails.
+    """
 
     def lacking(folder: Path) -> str:
         found = present(folder, files)

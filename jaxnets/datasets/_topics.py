@@ -1,4 +1,4 @@
-"""The sets of texts, each in two CSV files."""
+"""Loads AG News and DBpedia-14, each of which comes as two CSV files."""
 
 from pathlib import Path
 
@@ -35,15 +35,15 @@ _DB_PEDIA_SOURCES = (
 
 
 def ag_news(folder: PathLike | None = None) -> Dataset[Texts]:
-    """AG News (Gulli; Zhang, Zhao and LeCun 2015), which is for non-commercial use.
+    """Loads AG News (Gulli; Zhang, Zhao and LeCun 2015), which is for non-commercial use.
 
-    It is read from `folder` if that is given. Otherwise it is looked for in `$JAXNETS_DATA`, then
-    in the user's cache, then downloaded. If all fail, a small model-written sample stands in, with
-    a notice on standard error.
+    `train.csv` and `test.csv` are read from `folder` if that is given. Otherwise they are looked
+    for in `$JAXNETS_DATA/ag_news`, then in the user's cache, and then downloaded. If all of those
+    fail, a small model-written sample stands in, with a notice on standard error, and the result's
+    `name` is `"sample"`.
 
-    Returns:
-        An object with `name`, `folder`, `classes`, and `train` and `test`, each `(texts, labels)`:
-        two lists of strings, of one length. A label is one of the four `classes`.
+    Returns an object with `name`, `folder`, `classes`, `train` and `test`. Each of the last two is
+    a pair `(texts, labels)` of equally long lists of strings. A label is one of the four `classes`.
     """
     try:
         found = locate("ag_news", folder, _CSV_FILES, _AG_NEWS_SOURCES)
@@ -60,12 +60,13 @@ def ag_news(folder: PathLike | None = None) -> Dataset[Texts]:
 
 
 def db_pedia(folder: PathLike | None = None) -> Dataset[Texts]:
-    """DBpedia-14 (Zhang, Zhao and LeCun 2015, from DBpedia), under CC BY-SA and the GFDL.
+    """Loads DBpedia-14 (Zhang, Zhao and LeCun 2015, from DBpedia), under CC BY-SA and the GFDL.
 
-    It is found as `ag_news` is, under the name `dbpedia_14`, but no sample stands in for it.
+    `train.csv` and `test.csv` are read from `folder` if that is given. Otherwise they are looked
+    for in `$JAXNETS_DATA/dbpedia_14`, then in the user's cache, and then downloaded. If all of
+    those fail, it raises an error.
 
-    Returns:
-        What `ag_news` does, with 14 `classes`.
+    Returns the same kind of object as `ag_news`, with 14 `classes`.
     """
     try:
         found = locate("dbpedia_14", folder, _CSV_FILES, _DB_PEDIA_SOURCES)
@@ -78,7 +79,7 @@ def db_pedia(folder: PathLike | None = None) -> Dataset[Texts]:
 
 
 def _read_split(path: Path, classes: tuple[str, ...]) -> Texts:
-    """From rows of class number (from 1), title and body."""
+    """Reads a CSV file whose rows have a class number (from 1), a title and a body."""
     from jaxnets.text._reading import Columns, Reading, read_examples
 
     found = read_examples(path, Reading(Columns([2, 3], 1), whole_rows=True), announce=False)

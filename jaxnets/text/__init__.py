@@ -1,4 +1,4 @@
-"""Text classification and embeddings."""
+"""Text classification, sentence embeddings and text generation."""
 
 from typing import TYPE_CHECKING
 

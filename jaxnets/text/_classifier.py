@@ -40,20 +40,22 @@ def check_limits(top: Any, threshold: Any) -> None:
 
 
 class Classifier(_saving.Trained, Runnable):
-    """Names the class of a text, or its several labels. Get one from `fit` or `load`.
+    """A trained text classifier, which gives a text one class or several labels.
+
+    Get one from `fit` or `load`.
 
     >>> texts = ["a late goal won the match", "shares fell as profit dropped"]
     >>> classifier = Classifier.fit(texts, ["sport", "business"], progress=False)
     >>> classifier.predict(["What a goal!"])
     ['sport']
 
-    Attributes:
-        model: Gives logits, `(..., classes)`, from what `encode` returns.
-        params: Its parameters, a nested dict of arrays.
-        state: Its fixed arrays, likewise.
-        classes: A tuple of the class names, in the order of the logits.
-        history: The records of training, a list of dicts as from `jn.fit`.
-        precision: Of the float32 matrix products in its predictions, as for `Predictor`.
+    It has these attributes:
+
+    - `model` is the layer that maps what `encode` returns to logits, `(..., classes)`.
+    - `params` and `state` are the model's parameters and fixed arrays, as nested dicts.
+    - `classes` is a tuple of the class names, in the order of the logits.
+    - `history` has the records of training, a list of dicts like that from `jn.fit`.
+    - `precision` is that of the float32 matrix products in predictions, as for `Predictor`.
     """
 
     @classmethod
@@ -81,30 +83,41 @@ class Classifier(_saving.Trained, Runnable):
         weights: Iterable[float] | None = None,
         max_size: int | None = None,
     ) -> Self:
-        """Trains a model. On CPU the same seed gives the same model in every process.
+        """Trains a classifier on `n` texts and their labels, and returns it.
 
-        Args:
-            texts: `n` strings, in a list, an array or a data frame's column.
-            labels: Likewise `n`; `str(label)` is the name of a class, but 1.0 is `"1"`. Lists or
-                sets mean several labels to a text, and so does an `(n, classes)` table of 0 and 1.
-            model: `"bag"`, `"embed"`, or a network: `"transformer"`, `"lstm"` or `"bert"`.
-            classes: The classes in the order wanted; sorted by default.
-            seed: From 0 to 2**32 - 1.
-            epochs: Passes over the texts; None for the model's default.
-            batch_size: Texts in a step; None for the model's default.
-            max_steps: Stop after this many steps.
-            learning_rate: The peak; None for the model's default.
-            preset: `"burn"`, a larger `"transformer"`.
-            pretrained: For `"embed"` and `"bert"`: a name on the Hugging Face hub, or a folder.
-            dtype: To compute in: `"float32"` or `"bfloat16"`. Parameters stay float32.
-            folder: A new or empty run folder, for checkpoints and then for the classifier.
-            resume: Go on with the run in `folder`, which must have had the same texts and options.
-            progress: Show progress on standard error.
-            precision: As for `load`. Training follows `jax.default_matmul_precision`.
-            multi_label: Whether a text has several labels; None to go by the labels' type.
-            class_weights: `"balanced"`, for all classes to count alike, or `{label: weight}`.
-            weights: How much each text counts: `n` numbers from 0 up.
-            max_size: For `"bag"`, the most bytes that `save` may write.
+        On a CPU, the same seed gives the same model in every process. These arguments give the
+        data:
+
+        - `texts` has `n` strings, in a list, an array or a data frame's column.
+        - `labels` has `n` labels, in any of those containers. A class is named `str(label)`, except
+          that 1.0 is `"1"`. Lists or sets give a text several labels, and so does an `(n, classes)`
+          table of 0 and 1.
+        - `classes` lists the classes in the order wanted. By default they are sorted.
+        - `multi_label` says whether a text has several labels. None goes by the labels' type.
+        - `class_weights` is `"balanced"`, for all classes to count alike, or `{label: weight}`.
+        - `weights` has `n` numbers from 0 up, which say how much each text counts.
+
+        These choose the model:
+
+        - `model` is `"bag"` (linear, on n-grams), `"embed"` (linear, on a frozen pretrained
+          encoder), or a network: `"transformer"`, `"lstm"` or `"bert"`.
+        - `preset="burn"` selects a larger `"transformer"`.
+        - `pretrained` is the encoder for `"embed"` and `"bert"`: a name on the Hugging Face hub, or
+          a folder.
+        - `dtype` is the type to compute in, `"float32"` or `"bfloat16"`. Parameters stay float32.
+        - `max_size` limits the bytes that `save` writes, for `"bag"` only.
+        - `precision` applies to predictions, as in `load`. Training follows
+          `jax.default_matmul_precision`.
+
+        These control training:
+
+        - `seed` is an integer from 0 to `2**32 - 1`.
+        - `epochs`, `batch_size` (in texts) and `learning_rate` (the schedule's peak) default to
+          values that suit the model.
+        - `max_steps` stops training after that many steps.
+        - `folder` is a new or empty run folder, which gets checkpoints and then the classifier.
+        - `resume` continues the run in `folder`, which must have had the same texts and options.
+        - `progress` shows progress on standard error.
         """
         check_precision(precision)
         path = None if folder is None else Path(folder)
@@ -117,7 +130,8 @@ class Classifier(_saving.Trained, Runnable):
         given = options.chosen() | {"classes": list(data.classes)}
         if path is None:
             return cls._train(data, options, given, precision)
-        given["data"] = data.describe()  # no other run can be resumed, so no other is hashed
+        # Only a run with a folder can be resumed, so only its data is hashed.
+        given["data"] = data.describe()
         with _runs.claim(path, resume, _runs.Holder.CLASSIFIER) if is_writer() else nullcontext():
             _runs.check_for_texts(path)
             if resume and (path / _runs.DESCRIPTION).exists():
@@ -134,7 +148,8 @@ class Classifier(_saving.Trained, Runnable):
     @classmethod
     def _train(cls, data: TrainingSet, options: Options, given: Any, precision: str) -> Self:
         recipe = options.model if options.model in ("bag", "embed") else "networks"
-        train = pkgutil.resolve_name(f"jaxnets.text._recipes.{recipe}:train")  # imported only now
+        # Each recipe is imported only when it is used.
+        train = pkgutil.resolve_name(f"jaxnets.text._recipes.{recipe}:train")
         new: Fitted = train(data, options, given)
         params, state = jax.device_put((new.model.params, new.model.state))
         made_by = {"given": given, "validation_examples": new.held_out}
@@ -145,13 +160,14 @@ class Classifier(_saving.Trained, Runnable):
 
     @property
     def multi_label(self) -> bool:
-        """Whether it gives a text any number of labels, and not just one."""
+        """This is True if a text may get any number of labels, and False if it gets just one."""
         return not isinstance(self._task, OneLabel)
 
     def probabilities(self, texts: Iterable[str]) -> np.ndarray:
-        """For `n` texts, float32 `(n, classes)`, with the columns in the order of `classes`.
+        """Returns the probability of each class for `n` texts, as float32 `(n, classes)`.
 
-        A row sums to 1, unless `multi_label`, when each label has a probability of its own.
+        The columns are in the order of `classes`. Each row sums to 1, except with `multi_label`,
+        where each label has a probability of its own.
         """
         parts = list(map(self._task.probabilities, self._logits(texts)))
         if len(parts) == 1:
@@ -161,15 +177,14 @@ class Classifier(_saving.Trained, Runnable):
     def predict(
         self, texts: Iterable[str], *, top: int | None = None, threshold: float | None = None
     ) -> list[Any]:
-        """For `n` texts, a list of `n` names: that of each one's likeliest class.
+        """Returns a list with the name of each text's likeliest class.
 
-        With `multi_label`, `top` or `threshold`, each text gets a list of names, likeliest first.
+        `texts` has strings, in a list, an array or a data frame's column. With `multi_label`, `top`
+        or `threshold`, each text gets a list of names instead, likeliest first.
 
-        Args:
-            texts: Strings, in a list, an array or a data frame's column.
-            top: Give this many, or fewer if there is a `threshold` too.
-            threshold: Give those with at least this probability. With neither, a `multi_label`
-                classifier goes by the threshold that did best on held-out rows.
+        `top` keeps that many names, and `threshold` keeps those with at least that probability. If
+        both are given, both limits apply. With neither, a `multi_label` classifier uses the
+        threshold that did best on held-out rows.
         """
         names, task = self.classes, self._task
         if top is None and threshold is None and type(task) is OneLabel:
@@ -179,7 +194,7 @@ class Classifier(_saving.Trained, Runnable):
         return [[names[i] for i in row] for rows in chosen for row in rows]
 
     def _logits(self, texts: Iterable[str]) -> Iterator[np.ndarray]:
-        """Of some texts at a time."""
+        """Yields the logits of the texts in chunks, to bound the memory in use."""
         texts, run = as_texts(texts), self._kept(self._new_runner)
         for start in range(0, len(texts), _TEXTS_AT_ONCE):
             yield run(texts[start : start + _TEXTS_AT_ONCE])
@@ -189,14 +204,18 @@ class Classifier(_saving.Trained, Runnable):
         return logits_of(model, self._tokenizer, len(self.classes), self.precision)
 
     def encode(self, texts: Iterable[str]) -> tuple[np.ndarray, np.ndarray]:
-        """For `n` texts, int32 ids and a boolean mask, both `(n, length)`, padded to the longest.
+        """Returns int32 ids and a boolean mask for `n` texts, both `(n, length)`.
 
-        They are what `model.apply(params, ids, mask=mask, state=state)` takes.
+        The texts are padded to the longest. The two arrays are the inputs of `model.apply(params,
+        ids, mask=mask, state=state)`.
         """
         return self._tokenizer(as_texts(texts)).padded()
 
     def save(self, folder: PathLike) -> None:
-        """Writes a run folder, whole or not at all. `folder` must be new or empty."""
+        """Saves the classifier as a run folder, whole or not at all.
+
+        `folder` must be new or empty.
+        """
         with _runs.saving(Path(folder)) as draft:
             _saving.write(draft, self)
 
@@ -209,15 +228,15 @@ class Classifier(_saving.Trained, Runnable):
         revision: str | None = None,
         precision: str = "float32",
     ) -> Self:
-        """The classifier in a run folder of this release or an earlier one, or from Hugging Face.
+        """Loads a classifier saved by this or an earlier release, or one from Hugging Face.
 
-        Args:
-            folder: A run folder; the folder of a `transformers` model for sequence classification;
-                or `"hf:OWNER/NAME"` for such a model on the hub.
-            int8: Round the weights as `jn.quantize` does: about twice as fast on a CPU.
-            revision: A branch, tag or commit on the hub.
-            precision: Of float32 matrix products when predicting on a GPU: `"float32"`, or the
-                faster and coarser `"tensorfloat32"` or `"bfloat16"`.
+        - `folder` is a run folder, the folder of a `transformers` model for sequence
+          classification, or `"hf:OWNER/NAME"` for such a model on the hub.
+        - `int8` rounds the weights as `jn.quantize` does, which is about twice as fast on a CPU. A
+          `"bag"` model refuses it.
+        - `revision` is a branch, tag or commit on the hub.
+        - `precision` is that of float32 matrix products when predicting on a GPU: `"float32"`, or
+          the faster and coarser `"tensorfloat32"` or `"bfloat16"`.
         """
         check_precision(precision)
         check_not_forked()

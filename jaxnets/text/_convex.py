@@ -9,9 +9,10 @@ import numpy as np
 def minimize(
     value_and_grad: Callable[..., Any], start: np.ndarray, *fixed: Any, **options: Any
 ) -> tuple[np.ndarray, list[float]]:
-    """L-BFGS on a function of `(x, *fixed)`: the best `x`, and the value after each step.
+    """Minimises a function of `(x, *fixed)` over `x` with L-BFGS.
 
-    The options are `bounds` for each number of `x`, and those of SciPy's L-BFGS-B.
+    Returns the best `x`, and the function's value after each step. `options` may have `bounds`, a
+    pair for each element of `x`, and the options of SciPy's L-BFGS-B.
     """
     from scipy import optimize
 

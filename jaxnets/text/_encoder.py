@@ -1,4 +1,4 @@
-"""Texts to embeddings, with a pretrained encoder. See docs/pretrained.md."""
+"""Embeds texts with a pretrained encoder. See docs/pretrained.md."""
 
 import dataclasses
 import time
@@ -18,21 +18,21 @@ from jaxnets.text._tokenizers.subwords import Subwords
 from jaxnets.training._progress import Display, show_progress
 
 TEXTS_AT_ONCE = 2048  # bounds the memory that their tokens take
-FEWEST_SHOWN = 200  # texts that get a progress bar
+FEWEST_SHOWN = 200  # fewer texts than this get no progress bar
 _SECONDS_A_REPORT = 0.25
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Encoder(Runnable):
-    """Gives texts the embeddings that sentence-transformers does. Get one from `load`.
+    """A pretrained text encoder, which gives the same embeddings as sentence-transformers.
 
-    Attributes:
-        model: From token ids and their mask, `(..., time)`, to embeddings.
-        params: Its parameters, a nested dict of arrays.
-        state: Its fixed arrays, likewise.
-        width: The length of an embedding.
-        prompts: The model's own, by name, such as `{"query": "query: "}`.
-        precision: Of its float32 matrix products, as for `Predictor`.
+    Get one from `load`. It has these attributes:
+
+    - `model` is the layer that maps token ids and their mask, `(..., time)`, to embeddings.
+    - `params` and `state` are the model's parameters and fixed arrays, as nested dicts.
+    - `width` is the length of an embedding.
+    - `prompts` has the model's own prompts by name, such as `{"query": "query: "}`.
+    - `precision` is that of the float32 matrix products, as for `Predictor`.
     """
 
     model: Layer = dataclasses.field(repr=False)
@@ -42,7 +42,7 @@ class Encoder(Runnable):
     prompts: Mapping[str, str]
     precision: str = dataclasses.field(repr=False)
     _tokenizer: Subwords = dataclasses.field(repr=False)
-    _default_prompt: str | None = dataclasses.field(repr=False)  # its name
+    _default_prompt: str | None = dataclasses.field(repr=False)  # a key of `prompts`
     _pools_prompt: bool = dataclasses.field(repr=False)
 
     @classmethod
@@ -55,15 +55,15 @@ class Encoder(Runnable):
         max_length: int | None = None,
         precision: str = "float32",
     ) -> Self:
-        """A sentence-transformers model, or a plain encoder, whose tokens are then averaged.
+        """Loads a sentence-transformers model, or a plain encoder whose outputs are averaged.
 
-        Args:
-            name: A name on the Hugging Face hub, or a folder.
-            int8: Round the weights as `jn.quantize` does: about twice as fast on a CPU.
-            revision: A branch, tag or commit on the hub.
-            max_length: The tokens at which a text is cut; by default, the model's own limit.
-            precision: Of float32 matrix products on a GPU: `"float32"`, or the faster and coarser
-                `"tensorfloat32"` or `"bfloat16"`.
+        - `name` is a name on the Hugging Face hub, or a folder.
+        - `int8` rounds the weights as `jn.quantize` does, which is about twice as fast on a CPU.
+        - `revision` is a branch, tag or commit on the hub.
+        - `max_length` is the number of tokens at which a text is cut. By default it is the model's
+          own limit.
+        - `precision` is that of float32 matrix products on a GPU: `"float32"`, or the faster and
+          coarser `"tensorfloat32"` or `"bfloat16"`.
         """
         from jaxnets.interop._pretrained.sentences import load_sentence_model
 
@@ -76,7 +76,7 @@ class Encoder(Runnable):
 
     @property
     def max_length(self) -> int:
-        """The tokens at which a text is cut, its prompt and special tokens included."""
+        """A text is cut at this many tokens, counting its prompt and special tokens."""
         return self._tokenizer.max_length
 
     def embed(
@@ -88,14 +88,15 @@ class Encoder(Runnable):
         normalize: bool = False,
         progress: bool = True,
     ) -> np.ndarray:
-        """For `n` texts, float32 `(n, width)`. A text's embedding owes nothing to the others.
+        """Returns the embeddings of `n` texts, as float32 `(n, width)`.
 
-        Args:
-            texts: Strings, in a list, an array or a data frame's column.
-            prompt: To put before each text; `""` for none, if the model has a default.
-            prompt_name: One of `prompts`, in place of `prompt`.
-            normalize: Give each embedding length 1, even if the model does not.
-            progress: Show progress on standard error, for more than a few texts.
+        A text's embedding does not depend on the other texts.
+
+        - `texts` has strings, in a list, an array or a data frame's column.
+        - `prompt` is put before each text. Pass `""` to turn off a model's default prompt.
+        - `prompt_name` selects one of `prompts`, in place of `prompt`.
+        - `normalize` scales each embedding to length 1, even if the model does not.
+        - `progress` shows progress on standard error, when there are many texts.
         """
         texts, prompt = as_texts(texts), self._prompt(prompt, prompt_name)
         shown = progress and len(texts) >= FEWEST_SHOWN
@@ -114,7 +115,8 @@ class Encoder(Runnable):
         for start in range(0, len(texts), TEXTS_AT_ONCE):
             ids = self._tokenizer([prompt + text for text in texts[start : start + TEXTS_AT_ONCE]])
             for rows, embeddings in run(ids, many or start > 0, **keywords):
-                embeddings = embeddings[:, : self.width]  # a model may keep only the first numbers
+                # A model may be configured to truncate its embeddings.
+                embeddings = embeddings[:, : self.width]
                 if normalize:
                     lengths = np.linalg.norm(embeddings, axis=-1, keepdims=True)
                     embeddings = embeddings / np.maximum(lengths, 1e-12)
@@ -140,7 +142,7 @@ class Encoder(Runnable):
 
 
 def counter(display: Display) -> Callable[[int], None]:
-    """A function that tells `display` of so many more texts."""
+    """Returns a function that advances `display` by a number of finished texts."""
     done, reported = 0, display.start
 
     def count(texts: int) -> None:

@@ -1,4 +1,4 @@
-"""What a user gives `Classifier.fit`, checked and in the form that the models train on."""
+"""Checks the data given to `Classifier.fit`, and puts it in the form that models train on."""
 
 import dataclasses
 import functools
@@ -15,13 +15,13 @@ from jaxnets.text._running import as_list, as_texts
 from jaxnets.text._tasks import OneLabel, SeveralLabels, Task
 
 _HASHED_AT_ONCE = 16_384
-ENOUGH_HELD_OUT = 3000  # rows, on which an accuracy is known to within a point
-# More folds take longer, but each one's model is more like that of all the rows.
+ENOUGH_HELD_OUT = 3000  # held-out rows that measure an accuracy to within a point
+# More folds take longer, but each fold's model is closer to the one trained on all the rows.
 FOLDS, FOLDS_OF_FEW_ROWS, FEW_ROWS, FEW_CHARACTERS = 5, 10, 4000, 250_000
 
 
 def find_repeats(texts: Sequence[str]) -> np.ndarray:
-    """For each text, the place of the first that is the same but for case and outer spaces."""
+    """Returns, for each text, the index of its first occurrence, ignoring case and outer spaces."""
     keys = np.fromiter(map(hash, map(str.casefold, map(str.strip, texts))), np.int64, len(texts))
     _, firsts, places = np.unique(keys, return_index=True, return_inverse=True)
     return firsts[places]
@@ -33,7 +33,10 @@ def rows_of(folds: Sequence[np.ndarray]) -> np.ndarray:
 
 @dataclasses.dataclass(frozen=True)
 class TrainingSet:
-    """`y` is in the task's form. `weights`, `(texts,)`, is None where all rows count alike."""
+    """Texts with their targets `y`, in the form that `task` defines.
+
+    `weights` is `(texts,)`, or None where all rows count alike.
+    """
 
     texts: list[str]
     task: Task
@@ -46,6 +49,7 @@ class TrainingSet:
         cls, texts: Any, labels: Any, classes: Any, multi_label: bool | None, weights: Any,
         class_weights: Any,
     ) -> Self:  # fmt: skip
+        """Checks and converts the arguments of `Classifier.fit` that have these names."""
         texts, checks_labels = as_texts(texts), classes is None and multi_label is None
         task, labels, classes = _task_of(labels, classes, multi_label)
         y, names = task.encode(labels, classes)
@@ -73,7 +77,7 @@ class TrainingSet:
         return [self.texts[row] for row in rows.tolist()]
 
     def targets_at(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Their `y` and their weights."""
+        """Returns the targets and the weights of `rows`."""
         ones = np.ones(len(rows), np.float32)
         return self.y[rows], ones if self.weights is None else self.weights[rows]
 
@@ -82,11 +86,14 @@ class TrainingSet:
         return dataclasses.replace(self, texts=self.texts_at(rows), y=y, weights=weights)
 
     def counted(self, chosen: np.ndarray) -> np.ndarray:
-        """The chosen rows, less those of weight 0."""
+        """Returns the indices at which the mask `chosen` is True and the weight is not 0."""
         return np.flatnonzero(chosen if self.weights is None else chosen & (self.weights > 0))
 
     def folds(self, count: int | None = None) -> list[np.ndarray]:
-        """The rows of as many folds as give enough held-out predictions; or of one in `count`."""
+        """Returns the rows of each fold to hold out, for just enough folds to calibrate on.
+
+        With `count`, there is a single fold of about one row in `count`.
+        """
         is_first = self.groups == np.arange(len(self))  # a repeat tells nothing new
         distinct = is_first.sum()
         are_few = distinct < FEW_ROWS and sum(map(len, self.texts)) < FEW_CHARACTERS
@@ -100,7 +107,7 @@ class TrainingSet:
         return [rows for rows in folds if 0 < len(rows) < everything]
 
     def describe(self) -> dict[str, Any]:
-        """What tells it from any other, for resuming."""
+        """Returns the size and a fingerprint, with which a resumed run checks its data."""
         digest = hashlib.sha256(self.y.astype("<i4").tobytes())
         for start in range(0, len(self), _HASHED_AT_ONCE):
             some = self.texts[start : start + _HASHED_AT_ONCE]
@@ -111,7 +118,10 @@ class TrainingSet:
 
 
 def _task_of(labels: Any, classes: Any, multi_label: bool | None) -> tuple[Task, list[Any], Any]:
-    """Also the labels as a list, and the classes. A tuple is one label unless the user insists."""
+    """Returns the task that the labels imply, the labels as a list, and the classes.
+
+    A tuple counts as one label, unless `multi_label` is True or other labels are lists.
+    """
     shape = getattr(labels, "shape", (0,))
     if multi_label is not False and len(shape) == 2 and shape[-1] > 1:
         columns = getattr(labels, "columns", None)
@@ -154,6 +164,7 @@ def _as_weights(name: str, values: Any, count: int) -> np.ndarray:
 
 
 def _class_weights(given: Any, names: Sequence[str], y: np.ndarray, rows: Any) -> np.ndarray:
+    """Returns a weight for each class. `rows` has the weights of the rows, or is None."""
     if isinstance(given, str) and given == "balanced":
         each = np.broadcast_to(1.0 if rows is None else rows, y.T.shape).T
         totals = np.bincount(y[y >= 0], each[y >= 0], len(names))

@@ -1,4 +1,4 @@
-"""Prompts to their continuations, with a language model. See docs/generation.md."""
+"""Continues prompts with a language model. See docs/generation.md."""
 
 import dataclasses
 import functools
@@ -33,17 +33,17 @@ PROMPT_CHUNK, SHORTEST_CACHE, MOST_ROWS = 64, 512, 16
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Generator(Runnable):
-    """Continues texts. Get one from `load`, or make one of your own model and tokenizer.
+    """A language model with its tokenizer, which continues texts.
 
-    Attributes:
-        model: From token ids `(..., time)` to logits, as for `jn.generate`.
-        params: Its parameters, a nested dict of arrays.
-        state: Its fixed arrays, likewise.
-        tokenizer: A `tokenizers.Tokenizer` that neither pads nor truncates.
-        end: The ids that end a text.
-        start: The id that stands for an empty prompt; None to refuse one.
-        cache: As for `jn.generate`.
-        precision: Of its float32 matrix products, as for `Predictor`.
+    Get one from `load`, or construct one from your own model. The arguments are also attributes:
+
+    - `model` is a layer that maps token ids `(..., time)` to logits, as for `jn.generate`.
+    - `params` and `state` are the model's parameters and fixed arrays, as nested dicts.
+    - `tokenizer` is a `tokenizers.Tokenizer` that neither pads nor truncates.
+    - `end` has the ids of the tokens that end a text.
+    - `start` is the id that stands for an empty prompt. With None, an empty prompt is refused.
+    - `cache` says whether to decode with a cache, as for `jn.generate`.
+    - `precision` is that of the float32 matrix products, as for `Predictor`.
     """
 
     model: Layer = dataclasses.field(repr=False)
@@ -73,13 +73,13 @@ class Generator(Runnable):
         revision: str | None = None,
         precision: str = "float32",
     ) -> Self:
-        """A pretrained GPT-2, Llama, Mistral, Qwen2 or Qwen3.
+        """Loads a pretrained GPT-2, Llama, Mistral, Qwen2 or Qwen3 model.
 
-        Args:
-            name: A name on the Hugging Face hub, or a folder.
-            int8: Round the weights as `jn.quantize` does: two or three times as fast on a CPU.
-            revision: A branch, tag or commit on the hub.
-            precision: As for `Predictor`.
+        - `name` is a name on the Hugging Face hub, or a folder.
+        - `int8` rounds the weights as `jn.quantize` does, which is two or three times as fast on a
+          CPU.
+        - `revision` is a branch, tag or commit on the hub.
+        - `precision` is that of the float32 matrix products, as for `Predictor`.
         """
         from jaxnets.interop._pretrained.load import config_of, load_with_head
 
@@ -108,13 +108,14 @@ class Generator(Runnable):
     @overload
     def generate(self, prompt: list[str], max_tokens: int = ..., **options: Any) -> list[str]: ...
     def generate(self, prompt: Any, max_tokens: int = 40, **options: Any) -> Any:
-        """The new text, without the prompt; or for `n` prompts, a list of `n` texts.
+        """Returns the text that continues `prompt`, without the prompt itself.
 
-        Args:
-            prompt: A string, or several.
-            max_tokens: It stops after this many, or at an end token.
-            options: `temperature`, `top_k` and `top_p`, as for `jn.generate`, and a `seed` or a
-                `key`. With none, each token is the likeliest. With no seed, each call differs.
+        For a list of `n` prompts, it returns a list of `n` texts. Each stops at an end token, or
+        after `max_tokens` tokens.
+
+        `options` may have `temperature`, `top_k` and `top_p`, as for `jn.generate`, and a `seed` or
+        a `key`. With no options, decoding is greedy. Sampling with neither a seed nor a key gives a
+        different text on each call.
         """
         if isinstance(prompt, str):
             return self.generate([prompt], max_tokens, **options)[0]
@@ -131,7 +132,10 @@ class Generator(Runnable):
         return texts
 
     def stream(self, prompt: str, max_tokens: int = 40, **options: Any) -> Iterator[str]:
-        """`generate`'s text for one prompt, as it is written, in pieces of whole characters."""
+        """Returns an iterator over the continuation of one prompt, as it is generated.
+
+        The pieces are strings of whole characters. The arguments are those of `generate`.
+        """
         (ids,), sampling = self._encoded([prompt], max_tokens), _sampling(**options)
 
         def pieces() -> Iterator[str]:
@@ -155,13 +159,13 @@ class Generator(Runnable):
         return rows
 
     def _new_text(self, prompt: list[int], new: list[int]) -> str:
-        """Decoded after the prompt, since some tokenizers drop the space that begins a text."""
+        """Decodes `new` after the prompt, since some tokenizers drop a text's leading space."""
         return self.tokenizer.decode(prompt + new)[len(self.tokenizer.decode(prompt)) :]
 
     def _steps(
         self, prompts: list[list[int]], max_tokens: int, sampling: Sampling
     ) -> Iterator[list[int | None]]:
-        """Each row's next token, or None once it has ended."""
+        """Yields, at each step, the next token of each prompt, or None for one that has ended."""
         if not max_tokens:
             return
         (arrays, advance), count = self._kept(self._prepare), len(prompts)
@@ -177,7 +181,7 @@ class Generator(Runnable):
         has_ended = np.zeros(count, bool)
         for step in range(max_tokens):
             chosen = _choose(sampling, logits, step)
-            if step + 1 < max_tokens:  # it runs while this token is handed over
+            if step + 1 < max_tokens:  # the next step runs while the caller handles this token
                 logits, carry = advance(arrays, carry, chosen, None)
             tokens = np.asarray(chosen)[:count, 0]
             check_tokens(tokens[~has_ended])
@@ -212,7 +216,7 @@ def _sampling(
 
 @functools.lru_cache(16)
 def _advance(decoder: Decoder, precision: str, tree: Any) -> Any:
-    """It takes its arrays in a flat list, which is quicker to call with than their dicts."""
+    """Returns the jitted decoding step, which takes a flat list as dicts dispatch slower."""
 
     @jax.jit(donate_argnums=1)
     def advance(arrays: list[Any], carry: Any, ids: jax.Array, mask: Any) -> Any:

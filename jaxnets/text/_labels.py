@@ -1,4 +1,4 @@
-"""Labels: their spelling, their classes, and several of them in one cell."""
+"""Normalises and checks labels, numbers the classes, and splits cells of several labels."""
 
 import collections
 import numbers
@@ -16,7 +16,7 @@ _WHOLE_NUMBER = re.compile(r"(-?[0-9]+)(?:\.0+|,00?)")
 _INVISIBLE = dict.fromkeys(map(ord, "\0\u200b\ufeff"))
 _GROUPS_SHOWN = 5
 _DECIMAL = re.compile(r"[-+]?(\d+([.,]\d*)?|\.\d+)([eE][-+]?\d+)?")
-_MOST_GRADES = 5  # distinct numbers that may well be meant as classes
+_MOST_GRADES = 5  # up to this many distinct numbers may well be meant as classes
 _SEPARATORS = ",;| "
 _USUAL_FRACTIONS = {"0", "00", "25", "5", "50", "75"}
 _MARK = re.compile(r"[\s,;|]*__label__")
@@ -25,7 +25,7 @@ _ESCAPE = re.compile(r"\\(?:u([0-9a-fA-F]{4})|(.))")
 
 
 def tidy(label: str) -> str:
-    """One spelling for what a spreadsheet shows as one label.
+    """Normalises a label, so that labels that look the same in a spreadsheet are equal.
 
     >>> tidy(" Cafe\\u0301  bar "), tidy("1.0"), tidy("1.10"), tidy("NA")
     ('Café bar', '1', '1.10', 'NA')
@@ -35,12 +35,12 @@ def tidy(label: str) -> str:
 
 
 def likeness(label: str) -> str:
-    """The same for labels that were probably meant as one."""
+    """Returns a key that is equal for labels that were probably meant to be the same."""
     return unicodedata.normalize("NFKC", tidy(label)).casefold().rstrip(".")
 
 
 def warn_of_lookalikes(places: Mapping[str, str]) -> None:
-    """`places` says where each label first stands."""
+    """Warns of labels that differ only trivially. `places` says where each label first occurs."""
     groups = collections.defaultdict[str, list[str]](list)
     for label in places:
         groups[likeness(label)].append(label)
@@ -58,7 +58,10 @@ def warn_of_lookalikes(places: Mapping[str, str]) -> None:
 def check_classes(
     subject: str, classes: Collection[str], rows: int | None, remedy: str = ""
 ) -> None:
-    """Raises unless there is something to learn. Without `rows`, any class may be rare."""
+    """Raises if there are too few classes or too many.
+
+    With the number of `rows`, it also raises if nearly every row has a class of its own.
+    """
     count = len(classes)
     if count < 2:
         got = f"only {next(iter(classes))!r:.60}" if classes else "none"
@@ -76,7 +79,7 @@ def check_classes(
 
 
 def in_order(labels: Collection[Any]) -> list[Any]:
-    """Numbers by value, written as text or not, and anything else by name."""
+    """Sorts labels by value if all are numbers or integers written as text, or else by name."""
     if all(isinstance(c, numbers.Real) or re.fullmatch(r"-?\d{1,18}", str(c)) for c in labels):
         return sorted(labels, key=lambda label: (float(label), str(label)))
     return sorted(labels, key=str)
@@ -88,7 +91,7 @@ def _is_missing(label: Any) -> bool:
 
 
 def name_of(label: Any) -> str:
-    """A column of whole numbers turns to floats in pandas, if one was ever missing."""
+    """Returns a label's class name. 1.0 is `"1"`, as pandas makes floats of integers with gaps."""
     whole = isinstance(label, float | np.floating) and float(label).is_integer()
     return str(int(label) if whole else label)
 
@@ -96,7 +99,10 @@ def name_of(label: Any) -> str:
 def number(
     labels: Sequence[Any], classes: Any, rows: np.ndarray | None = None
 ) -> tuple[np.ndarray, tuple[str, ...]]:
-    """Each label's place among the classes, and their names. `rows` has each label's text."""
+    """Returns each label's index among the classes, and the names of the classes.
+
+    Where texts have several labels, `rows` gives the text of each label, for error messages.
+    """
     try:
         distinct = dict.fromkeys(labels)
     except TypeError as error:
@@ -118,6 +124,7 @@ def number(
 
 
 def warn_of_scores(subject: str, classes: Collection[str]) -> None:
+    """Warns if the classes look like the values of a continuous score."""
     values = [name for name in classes if _DECIMAL.fullmatch(name)]
     fractions = [name for name in values if not name.lstrip("+-").isdecimal()]
     if len(values) == len(classes) > _MOST_GRADES and fractions:
@@ -128,7 +135,7 @@ def warn_of_scores(subject: str, classes: Collection[str]) -> None:
 
 
 def split(cell: str, separator: str | None) -> list[str]:
-    """The labels in a cell: a list as Python, JSON or fastText writes one, or with a separator.
+    """Splits a cell into labels: at `separator`, or as a Python, JSON or fastText list.
 
     >>> split("['bill', 'ship']", None), split("__label__a,__label__b", None), split("a; b", ";")
     (['bill', 'ship'], ['a', 'b'], ['a', 'b'])
@@ -149,10 +156,11 @@ def _is_list(cell: str) -> bool:
 
 
 def find_separator(counts: Mapping[str, int], insist: bool = False) -> str | None:
-    """What evidently separates several labels in these cells: "" where they are written as lists.
+    """Returns the separator between labels in these cells, "" if they are lists, or else None.
 
-    A name such as "Arts, Culture" has a separator too. But its parts are never a whole cell, and
-    always stand in one place. With `insist`, any separator that occurs will do, but for a space.
+    `counts` says how often each cell occurs. A single name such as "Arts, Culture" has a comma too,
+    but its parts never fill a cell alone and always keep their positions. With `insist`, any
+    separator that occurs is accepted, except for a space.
     """
     are_lists = all(map(_is_list, counts)) or any("__label__" in cell for cell in counts)
     if are_lists and any(len(split(cell, None)) != 1 for cell in counts):
@@ -164,7 +172,11 @@ def find_separator(counts: Mapping[str, int], insist: bool = False) -> str | Non
 
 
 def _evidence(counts: Mapping[str, int], separator: str) -> float:
-    """Of the parts of cells that have several, the share that behave as labels do."""
+    """Returns the share of the parts of split cells that behave as labels.
+
+    A part does so if it also fills a cell alone, or if it comes first in one cell and later in
+    another.
+    """
     parts = {cell: [part.strip() for part in cell.split(separator)] for cell in counts}
     several = {cell: own for cell, own in parts.items() if len(own) > 1}
     if all(_DECIMAL.fullmatch(cell) for cell in counts) and (
@@ -182,7 +194,7 @@ def _evidence(counts: Mapping[str, int], separator: str) -> float:
 
 
 def warn_of_lists(subject: str, labels: Sequence[Any], remedy: str) -> None:
-    """Where each text has been given one class, and may have been meant to have several."""
+    """Warns if labels that each count as one class look like lists of several."""
     counts = collections.Counter(labels)
     examples: list[Any] = [label for label in counts if isinstance(label, tuple | frozenset)]
     cells = {label: count for label, count in counts.items() if isinstance(label, str)}

@@ -1,4 +1,4 @@
-"""From texts to a classifier's logits, by the quickest way that its model allows."""
+"""Computes a classifier's logits from texts, in the quickest way that its model allows."""
 
 import contextlib
 import ctypes
@@ -27,11 +27,12 @@ from jaxnets_kernels import _library
 
 Logits = Callable[[list[str]], np.ndarray]
 
-_FEW_TEXTS = 16  # for which planning the work would take a good part of the time
+_FEW_TEXTS = 16  # for so few, dividing the work among threads would take much of the time
 _REMEMBERED: ContextVar[dict[str, np.ndarray] | None] = ContextVar("embeddings", default=None)
 
 
 def logits_of(model: Checkpoint, tokenizer: Any, classes: int, precision: str) -> Logits:
+    """Returns a function from texts to logits, `(texts, classes)`."""
     if isinstance(tokenizer, Joined) and type(model.model) is EncoderWithBag:
         return _of_both(model, tokenizer, classes, precision)
     is_native = runs_native_kernels(choose_devices(None, local=True))
@@ -44,7 +45,10 @@ def outputs_of(
     model: Checkpoint, tokenizer: Any, width: int, precision: str,
     count: Callable[[int], None] = lambda texts: None,
 ) -> Logits:  # fmt: skip
-    """Of any model, through a compiled program. `count` hears of each batch of texts."""
+    """Returns a function from texts to any model's outputs, which runs a compiled program.
+
+    `count` is called with the number of texts in each finished batch.
+    """
     run = Runner(model.model, model.params, model.state, precision, width)
 
     def outputs(texts: list[str]) -> np.ndarray:
@@ -59,13 +63,13 @@ def outputs_of(
 
 @contextlib.contextmanager
 def remembering_embeddings() -> Iterator[None]:
-    """For a block that has one frozen encoder: it then encodes no text twice."""
+    """Caches embeddings by text within the block, which must use only one frozen encoder."""
     with setting(_REMEMBERED, {}):
         yield
 
 
 def embeddings(encode: Logits, texts: list[str]) -> np.ndarray:
-    """`encode(texts)`, with each distinct text encoded once."""
+    """Returns `encode(texts)`, encoding each distinct text only once."""
     known = _REMEMBERED.get()
     known = {} if known is None else known
     new = [text for text in dict.fromkeys(texts) if text not in known]
@@ -74,6 +78,7 @@ def embeddings(encode: Logits, texts: list[str]) -> np.ndarray:
 
 
 def _of_both(whole: Checkpoint, tokenizer: Joined, classes: int, precision: str) -> Logits:
+    """Returns the logits function of an `EncoderWithBag`, whose two halves are run separately."""
     model: Any = whole.model
     encoder, bag = (
         Checkpoint(getattr(model, name), whole.params[name], whole.state.get(name, {}))
@@ -83,14 +88,18 @@ def _of_both(whole: Checkpoint, tokenizer: Joined, classes: int, precision: str)
     from_ngrams = logits_of(bag, tokenizer.features, classes, precision)
     assert type(model.head) is Dense
     weight, bias = map(np.asarray, model.head._unpack(whole.params["head"]))
-    # `einsum` sums in one order whatever the number of texts, and wakes no threads of BLAS.
+    # Unlike `@`, `einsum` sums in the same order for any number of texts, and wakes no BLAS
+    # threads.
     return lambda texts: (
         np.einsum("tw,wc->tc", embeddings(encode, texts), weight) + bias + from_ngrams(texts)
     )
 
 
 def _is_usual_bag(bag: Checkpoint, tokenizer: Features, classes: int) -> bool:
-    """A user may have replaced any part, and C++ trusts the shapes."""
+    """Returns whether `bag` has exactly the layers and shapes that `_DirectBag` assumes.
+
+    A user may have replaced any part, and the C++ code does not check shapes.
+    """
     rows, first = tokenizer.vocabulary, getattr(bag.model, "layers", [None])[0]
     if type(bag.model) is not Sequential or type(first) not in (EmbeddingBag, Int8EmbeddingBag):
         return False
@@ -110,7 +119,7 @@ class _Arrays(ctypes.Structure):
 
 
 class _DirectBag:
-    """Featurises and adds up rows in one call of C++, in less time than JAX takes to dispatch."""
+    """Computes a bag model's logits in one C++ call, in less time than JAX takes to dispatch."""
 
     def __init__(self, bag: Checkpoint, featurizer: ngrams.Featurizer) -> None:
         own = {name: np.asarray(a, np.float32) for name, a in bag.params["0"].items()}

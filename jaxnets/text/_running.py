@@ -49,7 +49,7 @@ def as_texts(texts: Iterable[str]) -> list[str]:
 
 @functools.lru_cache(16)
 def _program(model: Layer, precision: str, tree: Any) -> Any:
-    """It takes its arrays in a flat list, which is quicker to call with than their dicts."""
+    """Returns the jitted forward pass. It takes a flat list, which dispatches faster than dicts."""
 
     @jax.jit
     def outputs(arrays: list[Any], x: Any, mask: Any, keywords: Any) -> jax.Array:
@@ -61,7 +61,7 @@ def _program(model: Layer, precision: str, tree: Any) -> Any:
 
 
 class Runner:
-    """Gives `model.apply(...)`, `(width,)`, for each text."""
+    """Applies a model to tokenised texts in batches, giving `(width,)` outputs for each text."""
 
     def __init__(
         self, model: Layer, params: Params, state: State, precision: str, width: int
@@ -77,9 +77,10 @@ class Runner:
     def __call__(
         self, ids: Corpus | Sequences, many: bool = False, **keywords: Any
     ) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-        """The numbers of some texts and their outputs, until all have come.
+        """Yields the indices of each batch's texts, and their outputs.
 
-        With `many`, these texts are only part of a job, so they take the programs of a large one.
+        `many` says that these texts are part of a larger job, so that they reuse its compiled batch
+        shapes.
         """
         calls = (
             (rows, self._outputs(self._arrays, x, mask, own | keywords))
@@ -89,7 +90,7 @@ class Runner:
             yield rows, np.asarray(outputs)[: len(rows)]
 
     def _batches(self, ids: Corpus | Sequences, many: bool) -> Iterator[tuple[Any, ...]]:
-        """Each one's rows, input, mask and keywords."""
+        """Yields each batch's text indices, input, mask and keywords."""
         if isinstance(ids, Corpus):
             return ((*batch, {}) for batch in ids.batches(self._width, self._on_cpu))
         if self._vocabulary and (largest := ids.ids.max(initial=0)) >= self._vocabulary:
@@ -103,7 +104,7 @@ class Runner:
 
 
 class Runnable:
-    """A frozen dataclass with these fields, which keeps what runs its model."""
+    """A base for frozen dataclasses with these fields, which caches what runs their model."""
 
     model: Layer
     params: Params
@@ -111,7 +112,7 @@ class Runnable:
     precision: str
 
     def _kept(self, make: Callable[[], T]) -> T:
-        """`make()`, made anew only if a user has replaced the device or an array in the dicts."""
+        """Returns `make()`, cached until the default device or any array is replaced."""
         check_not_forked()
         now = [jax.default_device.value, *jax.tree_util.tree_leaves((self.params, self.state))]
         basis, runner = vars(self).get("_kept_runner", ((), None))
@@ -120,7 +121,7 @@ class Runnable:
         return runner
 
     def __getstate__(self) -> dict[str, Any]:
-        """NumPy's arrays, which even a forked process can take in."""
+        """Pickles the arrays as NumPy's, which even a forked process can unpickle."""
         arrays = jax.device_get({"params": self.params, "state": self.state})
         return {k: v for k, v in vars(self).items() if k != "_kept_runner"} | arrays
 

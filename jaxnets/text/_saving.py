@@ -1,4 +1,4 @@
-"""What a classifier is saved as, in its run folder. See docs/formats.md."""
+"""Writes and reads a classifier's run folder. See docs/formats.md."""
 
 import dataclasses
 import json
@@ -21,8 +21,10 @@ from jaxnets.text._tokenizers import features, joined, subwords
 from jaxnets.training._checkpointing import saved_settings
 from jaxnets.training._progress import Record, loss_curve
 
-FORMAT_VERSION = 2  # which adds several labels to a text; a run with one is still written as 1
-ON_THE_HUB = "hf:"  # a name needs this, so that a mistyped folder is never sought there
+# Format 2 adds multi-label runs. A single-label run is still written as format 1.
+FORMAT_VERSION = 2
+# A name on the hub needs this prefix, so that a mistyped folder is never looked up there.
+ON_THE_HUB = "hf:"
 _TASKS = {"single_label_classification": OneLabel(), "multi_label_classification": SeveralLabels()}
 
 Tokenizer = features.Features | features.Buckets | subwords.Subwords | joined.Joined
@@ -30,7 +32,7 @@ Tokenizer = features.Features | features.Buckets | subwords.Subwords | joined.Jo
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Trained:
-    """All that a run folder holds. `_training` has the options and the data that made it."""
+    """Everything that a run folder holds. `_training` describes the options and the data."""
 
     model: Layer
     params: Params = dataclasses.field(repr=False)
@@ -44,7 +46,7 @@ class Trained:
 
 
 def decision_rule(run: Trained) -> dict[str, Any] | None:
-    """How several labels are chosen; None for a classifier that gives one."""
+    """Returns the rule by which several labels are chosen, or None for a single-label run."""
     if not isinstance(task := run._task, SeveralLabels):
         return None
     return {"threshold": task.threshold, "at_least_one": task.at_least_one}
@@ -65,7 +67,7 @@ def write(folder: Path, run: Trained) -> None:
 
 
 def read_any(folder: PathLike, revision: str | None) -> Trained:
-    """A run folder, or a Hugging Face classifier in a folder or on the hub."""
+    """Reads a run folder, or a Hugging Face classifier from a folder or from the hub."""
     if isinstance(folder, str) and folder.startswith(ON_THE_HUB):
         return _read_pretrained(_hub.at_revision(folder.removeprefix(ON_THE_HUB), revision))
     if revision is not None:
@@ -167,6 +169,7 @@ def _tokenizer(saved: dict[str, Any], file: Callable[[str], bytes]) -> Any:
 
 
 def _takes(model: Layer, tokenizer: Tokenizer) -> bool:
+    """Returns whether the model's tables fit the ids that the tokenizer gives."""
     if isinstance(tokenizer, joined.Joined):
         return (
             isinstance(model, EncoderWithBag)
@@ -174,7 +177,8 @@ def _takes(model: Layer, tokenizer: Tokenizer) -> bool:
             and _takes(model.bag, tokenizer.features)
         )
     first, *_ = getattr(model, "layers", [None])
-    spare = getattr(first, "vocabulary", 0) - tokenizer.vocabulary  # a pretrained table has some
+    # A pretrained table may have more rows than its tokenizer has ids.
+    spare = getattr(first, "vocabulary", 0) - tokenizer.vocabulary
     return spare >= 0 if isinstance(tokenizer, subwords.Subwords) else spare == 0
 
 

@@ -22,70 +22,72 @@ from jaxnets.text._convex import minimize
 from jaxnets.text._labels import number
 from jaxnets.training._metrics import by_class, score
 
-_SCALES = 0.01, 30.0  # the least and the greatest that calibration gives the logits
-_PRIOR_ROWS = 10  # held-out rows that count as much as leaving the logits as they are
-_THRESHOLDS = 100  # to try, evenly spaced
+_SCALES = 0.01, 30.0  # the bounds on the factor by which calibration scales the logits
+# The prior that the logits need no calibration counts as much as this many held-out rows.
+_PRIOR_ROWS = 10
+_THRESHOLDS = 100  # how many evenly spaced thresholds are tried
 
 
 class Calibration(NamedTuple):
-    """`scale * logits + shift` gives honest probabilities, and `task` decides well from them."""
+    """`scale * logits + shift` are calibrated logits, and `task` has the tuned decision rule."""
 
     task: "Task"
     scale: float = 1.0
     shift: float = 0.0
 
     def applied(self, head: dict[str, Any]) -> dict[str, Any]:
-        """The arrays of a linear layer that gives logits, changed so that it gives those."""
+        """Folds the scale and the shift into the arrays of the linear layer that gives logits."""
         scaled = {name: np.asarray(a) * np.float32(self.scale) for name, a in head.items()}
         return scaled | {"bias": scaled["bias"] + np.float32(self.shift)}
 
 
 class Task(abc.ABC):
-    """`y` holds the targets, a row for each text; `logits` are `(texts, classes)`."""
+    """A kind of classification. `y` has each text's targets; logits are `(texts, classes)`."""
 
-    class_weights: tuple[float, ...] | None = None  # where they cannot be those of the rows
+    # Set only if they cannot be folded into row weights.
+    class_weights: tuple[float, ...] | None = None
 
     @abc.abstractmethod
     def encode(self, labels: Sequence[Any], classes: Any) -> tuple[np.ndarray, tuple[str, ...]]:
-        """`y`, and the names of the classes: those given, or else all that occur."""
+        """Returns `y` and the names of the classes: those given, or else all that occur."""
 
     @abc.abstractmethod
     def weigh(self, y: np.ndarray, class_weights: np.ndarray) -> tuple[Self, np.ndarray | None]:
-        """The task and the rows' weights under which each class counts so much."""
+        """Returns the task and the row weights (or None) that together apply `class_weights`."""
 
     @abc.abstractmethod
     def indicators(self, y: Any, classes: int) -> Array:
-        """Whether each text has each label."""
+        """Returns whether each text has each label, as booleans `(texts, classes)`."""
 
     @abc.abstractmethod
     def loss(self, logits: Array, y: Array, smoothing: float = 0.0) -> Array:
-        """Each text's negative log-likelihood."""
+        """Returns each text's negative log-likelihood."""
 
     @abc.abstractmethod
     def probabilities(self, logits: np.ndarray) -> np.ndarray: ...
 
     @abc.abstractmethod
     def decide(self, probabilities: np.ndarray) -> np.ndarray:
-        """Whether each text is given each label."""
+        """Returns whether each label is predicted for each text, as booleans."""
 
     @abc.abstractmethod
     def calibrate(self, logits: np.ndarray, y: np.ndarray, weights: np.ndarray) -> Calibration:
-        """From the logits of texts that the model was not trained on."""
+        """Fits a calibration to the logits of texts that the model was not trained on."""
 
     @abc.abstractmethod
     def _strata(self, y: np.ndarray) -> np.ndarray:
-        """A number for each row. A split keeps each number's share."""
+        """Returns each row's stratum. A split keeps the share of each stratum."""
 
     @abc.abstractmethod
     def scores(
         self, classes: Sequence[str], labels: Sequence[Any], guesses: "Guesses", distinct: int
     ) -> dict[str, Any]:
-        """As in `metrics.json`, for rows that have so many `distinct` texts."""
+        """Returns the scores for `metrics.json`. `distinct` is the number of distinct texts."""
 
     def choose(
         self, probabilities: np.ndarray, top: int | None = None, threshold: float | None = None
     ) -> list[list[int]]:
-        """Each text's classes, likeliest first: the task's own choice, unless a limit is given."""
+        """Returns each text's classes, likeliest first: by `decide`, unless a limit is given."""
         if top is None and threshold is None:
             counts = self.decide(probabilities).sum(-1)
         else:
@@ -99,7 +101,10 @@ class Task(abc.ABC):
     def blend(
         self, parts: Sequence[np.ndarray], y: np.ndarray, weights: np.ndarray
     ) -> tuple[np.ndarray, float]:
-        """The scale for each part's logits, and a shift, that make `y` likeliest; and the loss."""
+        """Fits a scale for each array of logits in `parts`, and one shift, by maximum likelihood.
+
+        Returns an array of the scales followed by the shift, and the final loss.
+        """
         start = np.array([*[1 / len(parts)] * len(parts), 0])
         bounds = [_SCALES] * len(parts) + [(None, None)]
         fixed = self, *jax.device_put((np.stack(parts), y, weights / weights.mean())), start
@@ -107,21 +112,27 @@ class Task(abc.ABC):
         return found, losses[-1]
 
     def hold_out(self, y: np.ndarray, groups: np.ndarray, count: int, seed: int = 0) -> np.ndarray:
-        """True for about `count` rows, at most half of all. A group is held out whole, or not."""
+        """Returns a mask of about `count` rows to hold out, where `count` is at most half of all.
+
+        `groups` is from `find_repeats`. The copies of a text are never separated.
+        """
         order, can_go = self._by_stratum(y, groups, seed)
         chosen, wanted = np.zeros(len(y), bool), count * len(order) // len(y)
         chosen[order[np.arange(wanted) * len(order) // max(wanted, 1)]] = True
         return (chosen & can_go & (np.bincount(groups, minlength=len(y)) <= count))[groups]
 
     def folds(self, y: np.ndarray, groups: np.ndarray, count: int) -> np.ndarray:
-        """Each row's fold, from 0 to `count - 1`; or -1 for one that has to stay in training."""
+        """Returns each row's fold, from 0 to `count - 1`, or -1 if it must stay in training."""
         order, can_go = self._by_stratum(y, groups, 0)
         folds = np.zeros(len(y), int)
         folds[order] = np.arange(len(order)) % count
         return np.where(can_go, folds, -1)[groups]
 
     def _by_stratum(self, y: np.ndarray, groups: np.ndarray, seed: int) -> tuple[Any, np.ndarray]:
-        """The groups, shuffled within strata; and for each row, whether its stratum has others."""
+        """Returns the first row of each group, ordered by stratum and shuffled within each.
+
+        The second result says, for each row, whether its stratum has more than one group.
+        """
         strata, firsts = self._strata(y), np.flatnonzero(groups == np.arange(len(y)))
         order = np.lexsort([np.random.default_rng(seed).random(len(firsts)), strata[firsts]])
         return firsts[order], np.bincount(strata[firsts], minlength=strata.max() + 1)[strata] > 1
@@ -136,22 +147,26 @@ def _blended_loss(x: Array, task: Task, parts: Array, y: Array, weights: Array, 
 
 
 class Guesses(NamedTuple):
-    """What a classifier said of some texts."""
+    """A classifier's predictions for some texts."""
 
     labels: list[list[str]]  # likeliest first
     likeliest: list[str]
-    confidence: list[float]  # its probability
+    confidence: list[float]  # the probability of the likeliest class
 
 
 def interval(share: float, count: int) -> list[float]:
-    """Wilson's, for 95%."""
+    """Returns the 95% Wilson interval of a `share` that was measured on `count` trials."""
     spread = 1.96**2 / count
     half = math.sqrt(share * (1 - share) * spread + spread**2 / 4)
     return [min(max((share + spread / 2 + d) / (1 + spread), 0), 1) for d in (-half, half)]
 
 
 def _headline(right: float, commonest: int, guesses: Guesses, distinct: int) -> dict[str, Any]:
-    """`right` is the share of rows that have their likeliest label. Repeats add no certainty."""
+    """Returns the scores that both tasks report.
+
+    `right` is the share of rows whose likeliest label is correct. Its interval counts only the
+    `distinct` texts, since repeats add no certainty.
+    """
     return {
         "test_interval": interval(right, distinct),
         "test_baseline": commonest / len(guesses.likeliest),
@@ -161,7 +176,7 @@ def _headline(right: float, commonest: int, guesses: Guesses, distinct: int) -> 
 
 @dataclasses.dataclass(frozen=True)
 class OneLabel(Task):
-    """`y` is each text's class, `(texts,)`."""
+    """The task of giving each text exactly one class. `y` has the class indices, `(texts,)`."""
 
     def encode(self, labels: Sequence[Any], classes: Any) -> tuple[np.ndarray, tuple[str, ...]]:
         return number(labels, classes)
@@ -183,7 +198,7 @@ class OneLabel(Task):
         return probabilities.argmax(-1)[:, None] == np.arange(probabilities.shape[-1])[None]
 
     def calibrate(self, logits: np.ndarray, y: np.ndarray, weights: np.ndarray) -> Calibration:
-        """The temperature at which mean confidence equals accuracy. It changes no prediction."""
+        """Finds the temperature at which mean confidence equals accuracy. No prediction changes."""
         if not len(y):
             return Calibration(self)
         weights, gaps = weights / weights.mean(), logits - logits.max(-1, keepdims=True)
@@ -209,10 +224,11 @@ class OneLabel(Task):
 
 @dataclasses.dataclass(frozen=True)
 class SeveralLabels(Task):
-    """`y` is each text's classes, `(texts, most)`, padded with -1.
+    """The task of giving each text any number of labels.
 
-    A text is given each label whose probability reaches `threshold`, and with `at_least_one` its
-    likeliest too. `class_weights` scales the loss on the labels that a text has.
+    `y` has each text's class indices, `(texts, most)`, padded with -1. A text is given each label
+    whose probability reaches `threshold`, and with `at_least_one` its likeliest too.
+    `class_weights` scales the loss on the labels that a text has.
     """
 
     threshold: float = 0.5
@@ -237,12 +253,12 @@ class SeveralLabels(Task):
         return places.set(True, mode="drop", wrap_negative_indices=False)
 
     def loss(self, logits: Array, y: Array, smoothing: float = 0.0) -> Array:
-        """It is not smoothed: most labels are absent, and would drown the rest."""
+        """Ignores `smoothing`: most labels are absent, and smoothing them would drown the rest."""
         logits, has = logits.astype(jnp.float32), self.indicators(y, logits.shape[-1])
         return self.total(jax.nn.softplus(jnp.where(has, -logits, logits)), has)
 
     def total(self, losses: Array, has: Array) -> Array:
-        """Each text's sum over the labels."""
+        """Sums each text's losses over the labels, applying `class_weights`."""
         if self.class_weights:
             losses *= jnp.where(has, np.array([self.class_weights], np.float32), 1)
         return losses.sum(-1)
@@ -255,7 +271,7 @@ class SeveralLabels(Task):
         return given | OneLabel().decide(probabilities) if self.at_least_one else given
 
     def calibrate(self, logits: np.ndarray, y: np.ndarray, weights: np.ndarray) -> Calibration:
-        """Platt's scaling, and the rule with the best micro F1."""
+        """Fits Platt scaling, and then picks the decision rule with the best micro F1."""
         plain, all_labelled = SeveralLabels(), len(y) > 0 and bool((y >= 0).any(-1).all())
         if len(y) < 2 * _PRIOR_ROWS:
             return Calibration(SeveralLabels(at_least_one=all_labelled))
@@ -276,12 +292,13 @@ class SeveralLabels(Task):
             thresholds = ((f1[i], i / _THRESHOLDS) for i in range(1, _THRESHOLDS))
             return [(f, -abs(t - 0.5), t, at_least_one) for f, t in thresholds]
 
-        # Where some texts have no label, none is an answer to respect.
+        # `at_least_one` is tried only if every text has a label, since otherwise none is a valid
+        # answer.
         *_, threshold, at_least_one = max(rules(False) + rules(all_labelled))
         return Calibration(SeveralLabels(threshold, at_least_one), scale, shift)
 
     def _strata(self, y: np.ndarray) -> np.ndarray:
-        """A row's rarest label."""
+        """Returns each row's rarest label as its stratum."""
         counts = np.bincount(y.ravel() + 1)
         counts[0] = y.size + 1
         return np.take_along_axis(y + 1, counts[y + 1].argmin(-1)[:, None], 1)[:, 0]

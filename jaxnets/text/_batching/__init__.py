@@ -1,1 +1,1 @@
-"""From tokenised texts of any lengths to batches of a few fixed shapes."""
+"""Groups tokenised texts of any lengths into batches of a few fixed shapes."""

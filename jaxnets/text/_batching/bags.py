@@ -13,17 +13,19 @@ from jaxnets.training._data import Batch, random_batches
 
 CHUNK = 16
 _SMALL, _LARGE = 64, 8192  # chunks in a batch for prediction; the large one stays in cache
-_MOST_ROW_CHUNKS = 1 << 17  # the chunks in a batch times the width of a row
-_ACCELERATOR_FACTOR = 8  # it has no cache to stay in, and each call costs more
+_MOST_ROW_CHUNKS = 1 << 17  # limits the chunks in a batch times the number of classes
+# An accelerator's batches are larger: there is no cache to fit, and each call costs more.
+_ACCELERATOR_FACTOR = 8
 
 
 def doubled_to_hold(size: int, needed: int) -> int:
+    """Returns `size`, doubled until it is at least `needed`."""
     return size << (max(needed - 1, 0) // size).bit_length()
 
 
 @dataclasses.dataclass(frozen=True)
 class Corpus:
-    """Text i's ids are `chunks[starts[i] : starts[i + 1]]`, padded with -1."""
+    """Bags of ids, in chunks. Text i's are `chunks[starts[i] : starts[i + 1]]`, padded with -1."""
 
     chunks: np.ndarray
     starts: np.ndarray
@@ -36,20 +38,27 @@ class Corpus:
         return np.diff(self.starts)
 
     def pack(self, rows: np.ndarray, count: int, capacity: int) -> tuple[PackedBags, np.ndarray]:
-        """These texts as `count` bags in `capacity` chunks, doubled if need be, and the mask."""
+        """Packs the texts at `rows` as `count` bags, and returns them with their mask.
+
+        The batch has `capacity` chunks, doubled as often as is needed to hold the texts.
+        """
         sizes = self.sizes[rows]
         used = int(sizes.sum())
         capacity = doubled_to_hold(capacity, used)
         ids, owners = np.empty((capacity, CHUNK), np.int32), np.zeros(capacity, np.int32)
         owners[:used], ids[used:] = np.arange(len(rows), dtype=np.int32).repeat(sizes), -1
         sources = (self.starts[rows + 1] - sizes.cumsum()).repeat(sizes) + np.arange(used)
-        self.chunks.take(sources, 0, ids[:used], "clip")  # to check the bounds, it would copy twice
+        # With bounds checking, instead of "clip", NumPy would copy the result twice.
+        self.chunks.take(sources, 0, ids[:used], "clip")
         return PackedBags(ids, owners, count), ids >= 0
 
     def batches(
         self, classes: int, on_cpu: bool = True
     ) -> Iterator[tuple[np.ndarray, PackedBags, np.ndarray]]:
-        """For prediction: rows, bags and mask. More classes mean wider rows, so smaller batches."""
+        """Yields text indices, bags and a mask for prediction.
+
+        More classes mean wider rows in the table, and so smaller batches.
+        """
         large = int(np.clip(_MOST_ROW_CHUNKS // classes, _SMALL, _LARGE))
         needed = max(len(self.chunks), 4 * len(self))
         capacity = _SMALL if needed <= _SMALL else large
@@ -64,7 +73,7 @@ class Corpus:
             start = stop
 
     def padded(self) -> tuple[np.ndarray, np.ndarray]:
-        """Ids and mask, `(texts, length)`; padding is id 0."""
+        """Returns the ids and the mask, both `(texts, length)`. Padding has the id 0."""
         ids = np.full((len(self), self.sizes.max(initial=1), CHUNK), -1, np.int32)
         ids[np.arange(ids.shape[1]) < self.sizes[:, None]] = self.chunks
         rows = ids.reshape(len(self), ids.shape[1] * CHUNK)
@@ -73,7 +82,7 @@ class Corpus:
 
 @dataclasses.dataclass(frozen=True)
 class LabelledCorpus:
-    """Examples for the training loop."""
+    """A corpus with its labels, as examples for the training loop."""
 
     corpus: Corpus
     labels: np.ndarray

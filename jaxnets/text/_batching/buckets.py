@@ -11,13 +11,13 @@ from jaxnets._trees import digest
 from jaxnets.training._data import Batch
 
 MOST_SHAPES = 8
-ENOUGH = 0.09  # a share of padding that is not worth another compilation
+ENOUGH = 0.09  # removing this share of padding is not worth another compilation
 _PREDICTED_AT_ONCE, _ON_AN_ACCELERATOR = 32, 256  # texts
 
 
 @dataclasses.dataclass(frozen=True)
 class Sequences:
-    """Text i's ids are `ids[starts[i] : starts[i + 1]]`, and no text may exceed `max_length`."""
+    """Token sequences. Text i's ids are `ids[starts[i] : starts[i + 1]]`, at most `max_length`."""
 
     ids: np.ndarray
     starts: np.ndarray
@@ -31,7 +31,7 @@ class Sequences:
         return self.starts[1:] - self.starts[:-1]
 
     def pad(self, rows: np.ndarray, count: int, length: int) -> tuple[np.ndarray, np.ndarray]:
-        """Ids and mask, `(count, length)`, with these texts first; padding is id 0."""
+        """Returns ids and a mask, `(count, length)`: the texts at `rows`, padded with id 0."""
         ids, mask = np.zeros((count, length), np.int32), np.zeros((count, length), bool)
         mask[: len(rows)] = own = np.arange(length) < self.lengths[rows, None]
         ids[mask] = self.ids[(self.starts[rows, None] + np.arange(length))[own]]
@@ -41,7 +41,7 @@ class Sequences:
         return self.pad(np.arange(len(self)), len(self), self.lengths.max(initial=1))
 
     def batches(self, on_cpu: bool = True) -> Iterator[tuple[np.ndarray, np.ndarray, np.ndarray]]:
-        """For prediction: rows, ids and mask. The lengths are 32, 48, 64, 96 and so on."""
+        """Yields text indices, ids and a mask for prediction, of length 32, 48, 64, 96, etc."""
         count = 1 if len(self) <= 4 else _PREDICTED_AT_ONCE
         if not on_cpu and len(self) >= _ON_AN_ACCELERATOR:
             count = _ON_AN_ACCELERATOR
@@ -52,13 +52,19 @@ class Sequences:
 
 
 def _cut(rows: np.ndarray, size: int) -> list[np.ndarray]:
-    """Into batches. A short one comes first, where rows in order of length are cheapest."""
+    """Splits `rows` into batches of `size`.
+
+    The incomplete batch comes first, where rows sorted by length make its padding cheapest.
+    """
     return np.split(rows, range((len(rows) - 1) % size + 1, len(rows), size)) if len(rows) else []
 
 
 def choose_lengths(lengths: np.ndarray, size: int, most: int = MOST_SHAPES) -> list[int]:
-    """The best lengths to pad batches of `size` to: as few as are enough, and up to `most`."""
-    longest = np.maximum(1, np.sort(lengths)[::-size])  # in each batch
+    """Chooses up to `most` lengths to pad batches of `size` to, by dynamic programming.
+
+    It stops adding lengths once the share of padding is at most `ENOUGH`.
+    """
+    longest = np.maximum(1, np.sort(lengths)[::-size])  # the longest text of each batch
     values, counts = np.unique(longest, return_counts=True)
     within = np.concatenate([[0], counts.cumsum()])
     # cost[i, j]: the tokens in the batches from values[i] to values[j], padded to the latter.
@@ -77,7 +83,7 @@ def choose_lengths(lengths: np.ndarray, size: int, most: int = MOST_SHAPES) -> l
 
 
 def targets(labels: np.ndarray, weights: Any, rows: np.ndarray, size: int) -> tuple[Any, Any]:
-    """These rows' labels and weights, padded to `size` with rows that do not count."""
+    """Returns the labels and weights at `rows`, padded to `size` with rows of weight 0."""
     own = np.zeros((size, *labels.shape[1:]), labels.dtype)
     counted = np.zeros(size, bool if weights is None else weights.dtype)
     own[: len(rows)], counted[: len(rows)] = labels[rows], weights is None or weights[rows]
@@ -93,7 +99,7 @@ class Labelled:
     rows: np.ndarray
     weights: np.ndarray | None = dataclasses.field(default=None, kw_only=True)
 
-    keeps_outputs = True  # of validation, for calibrating
+    keeps_outputs = True  # the training loop keeps the validation outputs, for calibration
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -110,7 +116,7 @@ class LabelledSequences(Labelled):
     lengths: Sequence[int]
 
     def order(self, random: np.random.Generator, size: int) -> list[np.ndarray]:
-        """Random batches from each bucket, in random order."""
+        """Returns an epoch's batches, each of texts of similar length, in random order."""
         buckets = np.searchsorted(self.lengths, self.sequences.lengths[self.rows])
         batches = _cut(np.lexsort([random.random(len(self)), buckets]), size)
         return [batches[i] for i in random.permutation(len(batches))]

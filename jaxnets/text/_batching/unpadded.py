@@ -28,11 +28,12 @@ from jaxnets.predictor._packed import runs_native_kernels
 from jaxnets.text._batching.buckets import Labelled, Sequences, targets
 from jaxnets.training._data import Batch
 
-# Tokens in a row for prediction. Each is a compiled program; a longer row gains nothing.
+# The lengths of a row for prediction, in tokens. Each is compiled separately, and a longer row
+# would be no faster.
 CAPACITIES = 32, 128, 384, 1024
 _FEWEST_TOKENS_A_TEXT = 4  # on average; a row of shorter texts is not full
 _POOLS = FirstStep, GlobalAvgPool1D, GlobalMaxPool1D, SentencePooling
-# Those that are known to keep the texts of a row apart.
+# The layers that are known to keep the texts of a row apart.
 _SAFE = {
     *(Activation, Dense, Dropout, Embedding, Int8Dense, Int8Embedding, LayerNorm, LearnedPositions),
     *(MultiHeadAttention, Sequential, TokenTypes, TransformerBlock, TransformerEncoder, UnitNorm),
@@ -41,7 +42,10 @@ _SAFE = {
 
 
 def suits(model: Layer, devices: Sequence[Any]) -> bool:
-    """Only the CPU's attention kernel skips the pairs of tokens that belong to different texts."""
+    """Returns whether `model` can and should take unpadded rows on `devices`.
+
+    Only the CPU's attention kernel skips the pairs of tokens that belong to different texts.
+    """
     kinds = [type(layer) for layer in layers_of(model).values()]
     is_known = _SAFE.issuperset(kinds) and sum(kind in _POOLS for kind in kinds) == 1
     has_keywords = is_known and {"segments", "positions"} <= model._keywords
@@ -49,9 +53,12 @@ def suits(model: Layer, devices: Sequence[Any]) -> bool:
 
 
 def end_to_end(ids: np.ndarray, lengths: np.ndarray, count: int, capacity: int) -> tuple[Any, ...]:
-    """Texts of these lengths, then empty ones up to `count`: `capacity` ids, mask and keywords."""
+    """Lays texts of these `lengths` in a row of `capacity` ids, and returns ids, mask and keywords.
+
+    Empty texts are added to make `count` in all.
+    """
     used, spans = len(ids), np.zeros(count + 1, np.int32)
-    spans[: len(lengths)], spans[-1] = lengths, capacity - used  # the padding is one more
+    spans[: len(lengths)], spans[-1] = lengths, capacity - used  # the padding is a last segment
     starts, segments = (
         spans.cumsum(dtype=np.int32) - spans,
         np.arange(count + 1, dtype=np.int32).repeat(spans),
@@ -66,7 +73,7 @@ def end_to_end(ids: np.ndarray, lengths: np.ndarray, count: int, capacity: int) 
 
 
 def batches(sequences: Sequences, many: bool) -> Iterator[tuple[Any, ...]]:
-    """For prediction: the numbers of some texts, and their row. `many` get the largest rows."""
+    """Yields text indices, ids, mask and keywords for prediction. `many` forces long rows."""
     needed = max(len(sequences.ids), _FEWEST_TOKENS_A_TEXT * len(sequences))
     capacity = next((c for c in CAPACITIES if c >= needed and not many), CAPACITIES[-1])
     while capacity < sequences.lengths.max(initial=0):
@@ -87,9 +94,9 @@ class LabelledRows(Labelled):
 
     @functools.cached_property
     def _dealt(self) -> tuple[np.ndarray, int]:
-        """The batch of each text, from the longest to the shortest; and the most tokens in one.
+        """Returns the batch of each text, longest text first, and the most tokens in any batch.
 
-        The texts are dealt in rounds. In each, the longest goes to the emptiest batch.
+        Each round gives every batch one text, and the longest text goes to the emptiest batch.
         """
         lengths = np.sort(self.sequences.lengths[self.rows])[::-1]
         totals = np.zeros(-(-len(self) // self.size), np.int64)
@@ -101,7 +108,7 @@ class LabelledRows(Labelled):
         return batches, int(totals.max())
 
     def order(self, random: np.random.Generator, size: int) -> list[np.ndarray]:
-        """Texts of one length change places at random, and so do the batches."""
+        """Returns an epoch's batches, shuffled. Equally long texts swap places at random."""
         longest_first = np.lexsort([random.random(len(self)), -self.sequences.lengths[self.rows]])
         batches = self._dealt[0]
         groups = np.split(

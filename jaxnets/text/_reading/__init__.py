@@ -1,7 +1,8 @@
 """Reads texts and labels from users' files. See docs/input.md.
 
-One of the `formats` makes a file a `table`, with a `header` or none. `columns` says which cells are
-the text and the label, and `examples` collects them for training or hands them on for prediction.
+`formats` recognises a file and opens it as a `table.Table`, with the help of `delimited` and
+`jsons`. `header` finds the row that names the columns, and `columns` chooses those of the text and
+the label. `examples` collects the rows for training, or hands them on for prediction.
 """
 
 from jaxnets.text._reading.columns import Columns, Reading

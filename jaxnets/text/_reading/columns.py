@@ -15,8 +15,8 @@ Key = str | int  # a column's name, or its number from 1
 
 _TRUTHS = {"": 0, "false": 0, "true": 1}
 _PROFILED_VALUES = 500
-_LONGEST_LABEL = 80  # on average
-# Words with a space between, or a script that has no spaces.
+_LONGEST_LABEL = 80  # characters, on average over a column
+# Matches two words with a space between, or two characters of a script that has no spaces.
 _WORDS = re.compile(r"[^\W\d_]\S*\s+\S*[^\W\d_]|[\u0e00-\u109f\u1780-\u17ff\u3040-\u9fff]{2}")
 _NUMBER = re.compile(r"[-+.,\d]+")
 _DATE = re.compile(r"\d{1,4}([-/.])\d\d?\1\d\d|\d\d?:\d\d")
@@ -24,7 +24,7 @@ _DATE = re.compile(r"\d{1,4}([-/.])\d\d?\1\d\d|\d\d?:\d\d")
 
 @functools.lru_cache(64)
 def as_flag(cell: str) -> bool | None:
-    """None for a cell that is neither 0 nor 1, however it is spelt. An empty one is 0."""
+    """Parses 0 or 1, in any spelling such as `1.0` or `TRUE`. Empty is 0; anything else is None."""
     try:
         value = float(_TRUTHS.get(cell.strip().lower(), cell.replace(",", ".")))
     except ValueError:
@@ -34,12 +34,12 @@ def as_flag(cell: str) -> bool | None:
 
 @dataclasses.dataclass(frozen=True)
 class Columns:
-    """A choice of columns, or a wish for one. `width` is that of the table that it was made in."""
+    """The columns that a user asked for, or those that were chosen in a table `width` wide."""
 
     text: Sequence[Key] = ()
     label: Key | None = None
     width: int | None = None
-    flags: Sequence[Key] = ()  # in place of `label`: a column of 0 and 1 for each
+    flags: Sequence[Key] = ()  # instead of `label`: a column of 0 and 1 for each label
     separator: str | None = None  # between the labels in a cell
     weight: Key | None = None
 
@@ -59,19 +59,19 @@ class Columns:
 
 @dataclasses.dataclass(frozen=True)
 class Reading:
-    """What a caller may say of a file. Anything left unsaid is found out."""
+    """The options for reading a file. Whatever is left at its default is detected."""
 
     columns: Columns = dataclasses.field(default_factory=Columns)
     encoding: str | None = None
-    header: int | None = None  # its line, or 0 for none
-    lines: bool = False  # that it is plain lines, whatever it looks like
-    multi_label: bool | None = False  # whether a text may have several labels
-    whole_rows: bool = False  # that a program wrote it, so that a short row is a damaged one
-    label_file: PathLike | None = None  # with a line for each line of text
+    header: int | None = None  # the header's line number, or 0 for no header
+    lines: bool = False  # read plain lines, whatever the file looks like
+    multi_label: bool | None = False  # whether a text may have several labels; None to detect
+    whole_rows: bool = False  # refuse short rows, which in a program's output mean damage
+    label_file: PathLike | None = None  # has each text's label, on the same line number
 
 
 class _Profile:
-    """What a column's filled cells are like."""
+    """Statistics of a column's non-empty cells, from which its role is guessed."""
 
     def __init__(self, rows: Sequence[Row], column: int) -> None:
         values = [cell for _, cells in rows if (cell := cells[column].strip())]
@@ -82,16 +82,19 @@ class _Profile:
 
         self.length = statistics.fmean(map(len, some))
         self.filled, self.distinct = len(values) / max(len(rows), 1), len({*values})
-        self.repeats = 4 * self.distinct <= 3 * len(values)  # as a label does
+        self.repeats = 4 * self.distinct <= 3 * len(values)  # labels repeat, and texts seldom do
         words = share(lambda v: _WORDS.search(v) and 3 * sum(map(str.isdigit, v)) < len(v))
         self.wordy, self.numeric = words > 0.5, share(_NUMBER.fullmatch) > 0.5
         self.listed = any(type(cells[column]) is Several and cells[column] for _, cells in rows)
-        self.flags = share(lambda v: as_flag(v) is not None) > 0.8  # the rest are faults to report
+        # The column may have some other values, which are reported as errors later.
+        self.flags = share(lambda v: as_flag(v) is not None) > 0.8
         is_short = self.length <= _LONGEST_LABEL and not self.listed
         self.label_like = self.repeats and is_short and share(_DATE.match) <= 0.5
 
 
 def _listing(table: Table) -> str:
+    """Describes the table's columns, each with an example value, for an error message."""
+
     def describe(column: int) -> str:
         example = next((cell for _, cells in table.sample if (cell := cells[column].strip())), "")
         return f"{table.key(column)!r:.42} ({example[:20] + '...' * (len(example) > 20)!r})"
@@ -109,7 +112,7 @@ def _unclear(table: Table, what: str, labelled: bool) -> InputError:
 
 
 def _matches(table: Table, key: Key) -> list[int]:
-    """By exact name, else by name in any case and spacing, else by number."""
+    """Returns the columns that match `key`: by exact name, else by loose name, else by number."""
     if isinstance(key, str):
         for form in (str, names.squash):
             if found := [i for i, name in enumerate(table.names or ()) if form(name) == form(key)]:
@@ -118,6 +121,7 @@ def _matches(table: Table, key: Key) -> list[int]:
 
 
 def index(table: Table, key: Key) -> int:
+    """Returns the index, from 0, of the one column that `key` names."""
     found = _matches(table, key)
     if len(found) > 1:
         raise InputError(f"{table.name} has {len(found)} columns {key!r}; give a number, from 1")
@@ -129,7 +133,7 @@ def index(table: Table, key: Key) -> int:
 
 
 def _again(table: Table, earlier: Columns) -> tuple[list[int], list[int]]:
-    """The text's and the label's columns in an earlier choice, if this table has them too."""
+    """Returns the text and label columns of an earlier file, if this table has them too."""
 
     def same(keys: Sequence[Key | None]) -> list[int]:
         found = [[] if key is None else _matches(table, key) for key in keys]
@@ -138,7 +142,7 @@ def _again(table: Table, earlier: Columns) -> tuple[list[int], list[int]]:
     labels = same(earlier.flags or [earlier.label])
     if earlier.names:
         return same(earlier.text), labels
-    # Numbers say little: the layout has to look the same.
+    # Column numbers are weak evidence, so they are reused only if the layout looks the same.
     text = same(earlier.text) if table.width == earlier.width and not table.names else []
     wordy = {i for i in range(table.width) if text and _Profile(table.sample, i).wordy}
     return (text, labels) if text and (wordy & {*text} or not wordy) else ([], [])
@@ -149,7 +153,7 @@ def _called(table: Table, name: str, among: Sequence[int]) -> list[int]:
 
 
 def _named(table: Table, known: set[str], among: Sequence[int]) -> list[int]:
-    """Those with such a name; failing that, those whose name ends in one."""
+    """Returns the columns whose name is in `known`, or failing that, ends in such a name."""
     header = table.names or [""] * table.width
     for test in names.is_among, names.ends_among:
         if found := [i for i in among if test(header[i], known)]:
@@ -158,13 +162,14 @@ def _named(table: Table, known: set[str], among: Sequence[int]) -> list[int]:
 
 
 def _find_text(table: Table, free: list[int], labelled: bool) -> list[int]:
+    """Guesses which of the `free` columns hold the text, by their names and then their content."""
     if len(exact := _called(table, names.TEXT, free)) == 1:
         return exact
     profiles = {i: _Profile(table.sample, i) for i in free}
     used = [i for i in free if profiles[i].filled] or free
     varied = [i for i in used if not profiles[i].repeats and profiles[i].wordy]
     longest = max((profiles[i].length for i in varied), default=0)
-    # A subject or a `label_text` may be a class, and a `post` may be a number.
+    # A name alone can mislead: `subject` or `label_text` may hold a class, and `post` a number.
     plausible = [i for i in used if 2 * profiles[i].length > longest and not profiles[i].numeric]
     bodies = _named(table, names.BODIES, varied) or _named(table, names.BODIES, plausible)
     if len(bodies) == 1:
@@ -189,6 +194,7 @@ def _find_text(table: Table, free: list[int], labelled: bool) -> list[int]:
 
 
 def _find_flags(table: Table, free: list[int]) -> list[int]:
+    """Returns the named columns that hold only 0 and 1, if there are at least two."""
     table.rows = rows = list(table.rows)
     profiles = {i: _Profile(rows, i) for i in free if table.names}
     flags = [i for i, profile in profiles.items() if profile.flags and profile.filled]
@@ -196,19 +202,21 @@ def _find_flags(table: Table, free: list[int]) -> list[int]:
 
 
 def _find_labels(table: Table, free: list[int], multi_label: bool | None) -> list[int]:
-    """The column of labels; or two or more of flags."""
+    """Guesses the one column of labels, or two or more columns of 0 and 1, one for each label."""
     if not (found := _called(table, names.LABEL, free)):
         if multi_label and (flags := _find_flags(table, free)):
             return flags
         found = _named(table, names.LABELS, free)
         named = [_Profile(table.sample, i) for i in found]
         if not any(profile.label_like and profile.filled > 0.5 for profile in named):
-            table.rows = rows = list(table.rows)  # a sorted file's first rows have one label
+            # Look at every row, since the first rows of a sorted file all have the same label.
+            table.rows = rows = list(table.rows)
             profiles = {i: _Profile(rows, i) for i in free}
             likely = [i for i, p in profiles.items() if p.label_like and p.distinct > 1]
             likely = [i for i in likely if profiles[i].filled > 0.5] or likely
             filled = [i for i in free if profiles[i].filled]
-            # The only column left is the label however bad, and the checks on labels then say why.
+            # If only one column is left, it is taken however unsuitable it is, and the checks on
+            # labels then tell the user what is wrong with it.
             found = [i for i in filled if i in found or i in likely]
             found = found or [i for i in filled if profiles[i].listed] or filled
     if not found:
@@ -227,7 +235,11 @@ def _find_labels(table: Table, free: list[int], multi_label: bool | None) -> lis
 def choose(
     table: Table, given: Columns, earlier: Columns, labelled: bool, multi_label: bool | None = False
 ) -> Columns:
-    """What is `given`; else the `earlier` choice where it fits; else by name, or by content."""
+    """Chooses the text, label and weight columns.
+
+    Columns that are `given` come first, then the `earlier` file's choice where it fits this table,
+    and then guesses from names and content.
+    """
     text, labels = _again(table, earlier)
     text = [index(table, key) for key in given.text] or text
     if named := given.flags or ([] if given.label is None else [given.label]):

@@ -1,4 +1,4 @@
-"""CSV and its relatives: the delimiter, the quoting and the rows."""
+"""Reads CSV and similar formats, detecting the delimiter and the style of quoting."""
 
 import contextlib
 import csv
@@ -22,18 +22,25 @@ _AMOUNT = re.compile(r"\s\d+\0\d")
 
 
 class Split:
-    """How well a delimiter divides the first rows."""
+    """The result of splitting the first rows at one delimiter, and how well that worked.
+
+    - `share` is the share of rows that have the commonest width.
+    - `score` is `share`, lowered if the delimiter seems to be punctuation within prose.
+    - `evidence` says how strongly one row looks like a header.
+    - `coded` says whether some column holds numbers, dates, ids or repeated values.
+    """
 
     def __init__(self, start: str, delimiter: str, wanted: Collection[str]) -> None:
         self.delimiter, self.rows = delimiter, split_rows(start, delimiter)
-        # Only to rank the delimiters. `take_header` decides, once quoting and gaps are known.
+        # This header only ranks the delimiters. `take_header` finds the real one, once the quoting
+        # and the blank lines are known.
         header, self.evidence = find_header(self.rows, wanted)
         share, width = evenness(table := self.rows[header or 0 :])
         columns = (Column(table, i) for i in range(min(width, 100)))
         self.coded = any(column.is_coded or column.repeats for column in columns)
         self.share, self.score = share, 0.5 if delimiter == ONE_COLUMN else share
         if delimiter in ";,|" and self.evidence < SURE:
-            # In prose a space follows the mark, or it stands in an amount.
+            # In prose, a space follows the mark, or the mark is inside an amount such as 1,500.
             spaced = split_rows(start, delimiter, skipinitialspace=False)
             pairs = [pair for row in spaced for pair in itertools.pairwise(row) if pair[1]]
             if 2 * sum(bool(_AMOUNT.search(f"{a[-9:]}\0{b[0]}")) for a, b in pairs) > len(pairs):
@@ -46,7 +53,7 @@ class Split:
         self.rank = self.evidence >= SURE, self.score
 
     def is_table(self, wanted: Collection[str]) -> bool:
-        """Rather than plain lines, which have commas too."""
+        """Returns whether the file is a table, and not plain lines that happen to have commas."""
         if self.delimiter == ONE_COLUMN:
             own = {names.squash(name) for name in (names.TEXT, *wanted)}
             first, *rest = (row[0].strip() for row in self.rows or [[""]])
@@ -57,7 +64,7 @@ class Split:
 
 
 def best_split(start: str, wanted: Collection[str], several: bool) -> Split:
-    """With `several`, one column is the last resort."""
+    """Returns the best delimiter's split. With `several`, a single column is the last resort."""
     split = functools.cache(lambda delimiter: Split(start, delimiter, wanted))
     best = split(find_delimiter(start, lambda delimiter: split(delimiter).rank))
     return best if several and best.share else max(best, split(ONE_COLUMN), key=lambda s: s.rank)
@@ -65,7 +72,7 @@ def best_split(start: str, wanted: Collection[str], several: bool) -> Split:
 
 @contextlib.contextmanager
 def long_fields() -> Iterator[None]:
-    """Lifts the `csv` module's limit, which is the whole process's; `Source` has its own."""
+    """Lifts the `csv` module's process-wide limit on a field's size. `Source` has its own limit."""
     limit = csv.field_size_limit(max(csv.field_size_limit(), 2 * MOST_RECORD_BYTES))
     try:
         yield
@@ -74,7 +81,7 @@ def long_fields() -> Iterator[None]:
 
 
 def _encloses_rows(cells: list[str], delimiter: str) -> bool:
-    """Two stray quotes can make one text of several rows, whose delimiters then show in it."""
+    """Returns whether a record looks like several rows that two stray quotes have merged."""
     rows = [line.split(delimiter) for line in delimiter.join(cells).split("\n")]
     alike = all(len(row) == len(cells) and all(c[:1].strip() for c in row) for row in rows)
     return len(rows) > 1 and len(cells) > 1 and alike
@@ -100,7 +107,7 @@ def _records(source: Source, text: TextIO, dialect: dict[str, Any]) -> Iterator[
 
 
 def _dialect(source: Source, start: str, delimiter: str) -> dict[str, Any]:
-    """The standard one, unless the head breaks its rules and keeps another's."""
+    """Returns the `csv` options: standard quoting, unless `start` parses only with another kind."""
 
     def parses(dialect: dict[str, Any]) -> bool:
         try:
@@ -124,7 +131,8 @@ def _dialect(source: Source, start: str, delimiter: str) -> dict[str, Any]:
         others.append(standard | {"escapechar": "\\"})
     if delimiter in ("\t", ONE_COLUMN):  # many tools write these with no quoting at all
         if '"' in start and not re.search(f'(?m)(^|{delimiter}) *"', start):
-            return standard | {"quoting": csv.QUOTE_NONE}  # any other would have quoted that text
+            # A writer that quotes at all would have quoted the text that contains this quote.
+            return standard | {"quoting": csv.QUOTE_NONE}
         lines = [line for line in start.split("\n")[:-1] if line.strip()]
         even = len({line.count(delimiter) for line in lines[len(lines) // 10 :]}) == 1
         if even and 2 * sum(line.startswith('"') for line in lines) < len(lines):
@@ -133,6 +141,7 @@ def _dialect(source: Source, start: str, delimiter: str) -> dict[str, Any]:
 
 
 def _fitted(table: Table, rows: Iterable[Row], exact: bool) -> Iterator[Row]:
+    """Pads or trims each row to the table's width. With `exact`, a short row is an error."""
     width = table.width
     for row in rows:
         if len(cells := row[1]) != width:
@@ -153,7 +162,7 @@ def read_delimited(
     divided = [cells for _, cells in table.sample if len(cells) > 1]
     table.width = evenness(divided)[1] or 1
     if table.names:
-        # R gives its rows' numbers no heading.
+        # R writes a first column of row numbers, which has no heading.
         numbered = table.width == len(table.names) + 1 and all(
             cells[0].isdecimal() and cells[-1] for cells in divided
         )

@@ -1,4 +1,4 @@
-"""The texts and labels in a table, with an account of every row that is left out."""
+"""Collects the texts and labels in a table, and reports every row that is left out."""
 
 import collections
 import contextlib
@@ -17,23 +17,25 @@ from jaxnets.text._reading.columns import Columns, Reading, as_flag, choose, ind
 from jaxnets.text._reading.formats import open_table
 from jaxnets.text._reading.table import Several, Table, to_cell
 
-Cell = str | tuple[str, ...]  # of labels
+Cell = str | tuple[str, ...]  # a label cell: its text, or the items of its list
 _CHARACTERS_AT_ONCE = 4 << 20
 
 
 @dataclasses.dataclass(frozen=True)
 class Examples:
+    """The labelled texts that were read from one file."""
+
     name: str  # of the file
     texts: list[str]
     labels: list[Any]  # strings, or with `multi_label` lists of them
     columns: Columns
-    first_places: dict[str, str]  # of each label
+    first_places: dict[str, str]  # where each label first occurs, for messages
     weights: list[float] | None
     multi_label: bool
 
 
 def text_getter(table: Table, columns: Columns) -> Callable[[list[str]], str]:
-    """Gives a row's text, the same however the file spells its accents and line ends."""
+    """Returns a function that gives a row's text, with normalised accents and line ends."""
     places = [index(table, key) for key in columns.text]
     pick, several = operator.itemgetter(*places), len(places) > 1
 
@@ -47,7 +49,7 @@ def text_getter(table: Table, columns: Columns) -> Callable[[list[str]], str]:
 
 
 def _flags(table: Table, number: int, values: dict[str, str]) -> str:
-    """A row's columns of 0 and 1, by name, as one cell that lists those that are set."""
+    """Turns a row's 0 and 1 `values`, by column name, into a cell that lists the names set to 1."""
     for name in (name for name, value in values.items() if as_flag(value) is None):
         if [*values] == [*values.values()]:  # the header again
             return ""
@@ -122,7 +124,7 @@ def _collect(table: Table, columns: Columns, multi_label: bool | None) -> Exampl
 def _how_listed(
     cells: list[Cell], columns: Columns, multi_label: bool | None
 ) -> tuple[bool, str | None]:
-    """Whether the cells have several labels, and what separates them."""
+    """Returns whether a text has several labels, and the separator between them, if any."""
     if multi_label is False:
         return False, None
     counts: Any = collections.Counter(cells)
@@ -133,7 +135,10 @@ def _how_listed(
 
 
 def _doubt_first_rows(found: Examples) -> None:
-    """A heading that was taken for a row shows as a label of its own, where no other is rare."""
+    """Warns if a header seems to have been read as data.
+
+    The sign is that the first rows have labels that occur only once, and no other rows do.
+    """
     counts = collections.Counter(found.labels)
     alone = [label for label, count in counts.items() if count == 1]
     if len(found.labels) > 3 * len(counts) and alone and alone == found.labels[: len(alone)]:
@@ -146,7 +151,7 @@ def _doubt_first_rows(found: Examples) -> None:
 def read_examples(
     path: PathLike, how: Reading, earlier: Columns | None = None, *, announce: bool = True
 ) -> Examples:
-    """`earlier` is the choice made in another file, to be followed where it fits."""
+    """Reads a file's labelled texts. The columns of an `earlier` file are reused where they fit."""
     earlier = earlier or Columns()
     with open_table(path, how, earlier, labelled=True) as (table, _):
         if not any("".join(cells).strip() for _, cells in table.sample):
@@ -179,7 +184,8 @@ def feed_texts(
 ) -> None:
     """Calls `consume` with up to `most` texts at a time: one for every row, in order.
 
-    It also does so whenever a pipe has no more for now, and before it raises for a bad row.
+    A partial batch is passed on whenever a pipe has no more data yet, and before an error about a
+    bad row is raised.
     """
     batch, characters = list[str](), 0
 
@@ -222,20 +228,20 @@ def read(
     separator: str | None = None,
     label_file: PathLike | None = None,
 ) -> tuple[list[str], list[Any]]:
-    """The texts in a file and their labels: two lists of strings, of one length.
+    """Reads a labelled file, and returns its texts and their labels as two equally long lists.
 
-    It reads CSV, TSV, JSON, .xlsx, Parquet, fastText's format and more; see docs/input.md.
-    The choice of columns, and any rows without text or label, are reported on standard error.
+    The file may be CSV, TSV, JSON, .xlsx, Parquet, fastText's format and more; see docs/input.md.
+    The choice of columns, and any rows without a text or a label, are reported on standard error.
+    `text`, `label`, `header`, `encoding` and `separator` are detected if they are None.
 
-    Args:
-        path: The file, which may be gzipped; or a folder that has one for each class.
-        text: A column's name, or its number from 1; or several, to join. None to find it.
-        label: Likewise; several are columns of 0 and 1, one for each label.
-        header: The line that names the columns, or 0 if none does. None to find it.
-        encoding: Such as `"cp1250"`. None to find it.
-        multi_label: Give each text a list of labels.
-        separator: With `multi_label`, what stands between the labels in a cell. None to find it.
-        label_file: Has the labels, on the lines on which `path` has their texts.
+    - `path` is the file, which may be gzipped, or a folder that has a subfolder for each class.
+    - `text` is a column's name or its number from 1. The texts of several columns are joined.
+    - `label` is a column's name or number too. Several mean columns of 0 and 1, one for each label.
+    - `header` is the number of the line that names the columns, or 0 if none does.
+    - `encoding` is the name of a codec, such as `"cp1250"`.
+    - `multi_label` gives each text a list of labels instead of one string.
+    - `separator` is what stands between the labels in a cell, with `multi_label`.
+    - `label_file` is a file that has each label on the line on which `path` has its text.
     """
     texts, labels = (
         [] if key is None else [key] if isinstance(key, str | int) else list(key)

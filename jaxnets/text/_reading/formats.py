@@ -18,7 +18,8 @@ from jaxnets.text._reading.table import Row, Table, from_records, peek, to_cell
 _TABLE_NAME = re.compile(r"\.(csv|tsv|tab)(\.gz)?$", re.IGNORECASE)
 _JSON_NAME = re.compile(r"\.(json|jsonl|ndjson)(\.gz)?$", re.IGNORECASE)
 _CLUTTER = re.compile(r"(?i)(^|/)(\.|__MACOSX|thumbs\.db$|desktop\.ini$)")
-_LABEL_FIRST = ["first word", "rest of the line"]  # the names of that layout's columns
+# The column names of a file in which each line starts with its label.
+_LABEL_FIRST = ["first word", "rest of the line"]
 _WORD = re.compile(r"\s*(\S*)")
 _MARK = r"__label__(?<![^\s,;|]__label__)"
 _MARKED = re.compile(r"__label__(?<!\S__label__)(\S+)\s*")
@@ -39,7 +40,10 @@ def _is_fasttext(lines: Sequence[str], named_as_table: bool) -> bool:
 
 
 def _read_fasttext(source: Source, text: TextIO, lines: Sequence[str]) -> Table:
-    """A label ends at a space, unless most lines end theirs at a tab, a comma or the like."""
+    """Reads fastText's format, in which each label starts with `__label__`.
+
+    A label ends at a space, unless most lines end theirs at a tab, a comma or the like.
+    """
     marked, most = _MARKED, len(lines) / 2
     tabbed = [m for line in lines if (m := re.match(r"(__label__\S+)( \S+){0,3}\t", line))]
     glued = [m for line in lines if (m := re.match(r"__label__[^\s,;|]+[,;|](?!__label__)", line))]
@@ -59,7 +63,10 @@ def _read_fasttext(source: Source, text: TextIO, lines: Sequence[str]) -> Table:
 
 
 def _has_labels_first(lines: Sequence[str]) -> bool:
-    """Whether the first words repeat, and are rare elsewhere or are codes such as `LOC:city`."""
+    """Returns whether each line seems to start with its label.
+
+    The first words must repeat, and either be rare elsewhere or be codes such as `LOC:city`.
+    """
     firsts, _, rests = zip(*(line.strip().partition(" ") for line in lines), strict=True)
     distinct = {word.casefold() for word in firsts}
     if 4 * len(distinct) > 3 * len(lines) or 2 * sum(map(bool, rests)) <= len(lines):
@@ -73,7 +80,7 @@ def _has_labels_first(lines: Sequence[str]) -> bool:
 
 
 def _pair_lines(texts: Table, labels: Table) -> Table:
-    """Two files of plain lines as one table. Blank lines count, but for those at the end."""
+    """Joins a file of texts and one of labels, line by line, without trailing blank lines."""
     columns = [[cells[0] for _, cells in table.rows] for table in (texts, labels)]
     counts = [max((i + 1 for i, cell in enumerate(c) if cell.strip()), default=0) for c in columns]
     if max(counts) > min(map(len, columns)):
@@ -86,7 +93,7 @@ def _pair_lines(texts: Table, labels: Table) -> Table:
 
 
 def _read_folder(name: str, part: str, encoding: str | None, usual: str) -> Table:
-    """A folder for each class, and a file for each text."""
+    """Reads a folder that has a subfolder for each class, with a file for each text."""
     folder, rows = Path(name).expanduser(), list[Row]()
     inner = sorted(p.name for p in folder.iterdir() if p.is_dir() and not _CLUTTER.match(p.name))
     if part or any(re.search("(?i)train|test", d) and any((folder / d).glob("*/*")) for d in inner):
@@ -105,6 +112,7 @@ def _read_folder(name: str, part: str, encoding: str | None, usual: str) -> Tabl
 def _read(
     stack: contextlib.ExitStack, source: Source, how: Reading, earlier: Columns, labelled: bool
 ) -> Table:
+    """Recognises the format of one file or pipe, and opens it as a table."""
     wanted = [*how.columns.names, *earlier.names]
     usual = "test" if earlier.text or not labelled else "train"  # of a file's parts
 
@@ -143,9 +151,10 @@ def _read(
 def open_table(
     path: PathLike, how: Reading, earlier: Columns, labelled: bool
 ) -> Iterator[tuple[Table, Source | None]]:
-    """The table, whose rows can be read within the block, and its source if that is one file.
+    """Yields the table, whose rows can be read within the block, and its source if it has one.
 
-    `earlier` has the training file's columns. A file that is not `labelled` may be plain lines.
+    `earlier` has the columns that were chosen in the training file. A file that is not `labelled`
+    may be plain lines.
     """
     name, part = split_part(path)
     with delimited.long_fields(), contextlib.ExitStack() as stack:

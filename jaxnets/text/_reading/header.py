@@ -13,17 +13,17 @@ from jaxnets._errors import InputError, notice
 from jaxnets.text._reading import names
 from jaxnets.text._reading.table import Table
 
-LIKELY, SURE = 2.0, 3.5  # amounts of evidence
+LIKELY, SURE = 2.0, 3.5  # thresholds on the evidence that a row is the header
 _MOST_TITLE_ROWS = 50
 _MOST_TITLES_LIKE_DATA = 4  # such as `Exported,2024-01-31`
-_CELLS_COMPARED = 1000  # with a row, roughly
+_CELLS_COMPARED = 1000  # a candidate row is compared with about this many cells below it
 _RARE = 0.05
 
 Cells = Sequence[str]
 
 
 def _shape(cell: str) -> str:
-    """The same for `class_7` and `class_12`, and for any two numbers or dates."""
+    """Replaces each number with 0, so that `class_7` equals `class_12`, and all dates are equal."""
     return _without_numbers(cell[:100])
 
 
@@ -41,6 +41,8 @@ def _filled(cells: Cells) -> list[str]:
 
 
 class Column:
+    """The non-empty cells of column `i`, against which a possible heading is compared."""
+
     def __init__(self, rows: Sequence[Cells], i: int) -> None:
         self.values = _filled([row[i] for row in rows if i < len(row)])
         self.shapes = collections.Counter(map(_shape, self.values))
@@ -49,7 +51,7 @@ class Column:
         self.repeats = 0 < 4 * len(self.shapes) <= 3 * len(self.values)
 
     def strangeness(self, cell: str) -> float:
-        """Positive if the cell is unlike the values, and negative if it is like them."""
+        """Returns a positive score if `cell` is unlike the values, and a negative one if alike."""
         values, like = self.values, _shape(cell) in self.shapes
         if not values:
             return -3 * cell.isdecimal()
@@ -67,12 +69,14 @@ class Column:
             return 1  # a survey's question
         if len(cell.split()) > 2 or size > 30 or cell.endswith("。"):
             return 0.5 if self.repeats and not odd else -1.5
-        if self.repeats:  # a new label is likely only where many are rare
+        # An unseen value may be one more label, but only in a column that has many rare ones.
+        if self.repeats:
             return 1.5 if odd or rare(lambda value: self.shapes[_shape(value)] == 1) else 0.5
         return float(odd or rare(lambda value: len(value.encode(errors="replace")) <= 1.5 * size))
 
 
 def _familiarity(cell: str, wanted: Collection[str]) -> float:
+    """Scores how much `cell` looks like a column's name: a usual one, or one that is `wanted`."""
     if cell.endswith(":"):  # as in `Category:,All` above the table
         return 0
     if names.is_among(cell, {names.TEXT, *map(names.squash, wanted)}):
@@ -84,6 +88,7 @@ def _familiarity(cell: str, wanted: Collection[str]) -> float:
 
 
 def _evidence(cells: Cells, below: Sequence[Cells], wanted: Collection[str]) -> float:
+    """Scores how much the row `cells` looks like the header of the rows `below` it."""
     filled = _filled(cells)
     counted = filled == list(map(str, range(len(filled))))  # as pandas names columns
     if counted and (len(filled) > 1 or not Column(below, len(cells) - 1).is_coded):
@@ -101,7 +106,11 @@ def _evidence(cells: Cells, below: Sequence[Cells], wanted: Collection[str]) -> 
 
 
 def find_header(rows: Sequence[Cells], wanted: Collection[str]) -> tuple[int | None, float]:
-    """Its index and its evidence. Rows above it are titles; of two alike, a gap ends the titles."""
+    """Returns the index of the header row, or None, and the evidence for it.
+
+    Rows above the header are titles. Of two rows with equal evidence, the one after a blank row
+    wins, since a gap usually ends the titles.
+    """
     widths = collections.Counter(len(_filled(row)) for row in rows[:200] if _filled(row))
     usual = max(widths, key=lambda width: (widths[width], width), default=0)
     wide = 2 * sum(len(row) > 1 for row in rows[:200]) > widths.total()
@@ -110,7 +119,8 @@ def find_header(rows: Sequence[Cells], wanted: Collection[str]) -> tuple[int | N
     for i, cells in enumerate(rows[:_MOST_TITLE_ROWS]):
         filled = len(_filled(cells))
         gaps += not filled
-        # An index has no name, and a title stands alone in its row.
+        # Skip blank rows, and titles, which stand alone in the first cell. A header whose first
+        # cell is empty belongs to a table with an unnamed index column.
         if not filled or (filled == 1 < usual and cells[0].strip()):
             continue
         evidence = _evidence(cells, rows[i + 1 :][: 20 + _CELLS_COMPARED // len(cells)], wanted)
@@ -125,7 +135,10 @@ def find_header(rows: Sequence[Cells], wanted: Collection[str]) -> tuple[int | N
 
 
 def take_header(table: Table, wanted: Collection[str], line: int | None) -> None:
-    """Makes names of a row, and drops any above it. `line` is the user's choice, 0 for none."""
+    """Sets `table.names` from the header row, and drops that row and any above it.
+
+    `line` is the header's line as the user gave it: 0 for no header, or None to find it.
+    """
     if line is None:
         found, evidence = find_header([cells for _, cells in table.sample], wanted)
     else:

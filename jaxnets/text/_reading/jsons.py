@@ -1,4 +1,4 @@
-"""JSON Lines, a JSON array an item at a time, and one JSON object that holds all the rows."""
+"""Reads JSON Lines, a JSON array (streamed by item), or one object that holds all the rows."""
 
 import json
 import re
@@ -34,7 +34,11 @@ def _decode(source: Source, text: str, line: int) -> Any:
 
 
 def _items(source: Source, text: TextIO) -> Iterator[tuple[int, Any]]:
-    """The standard parser takes whole values only, so an item is retried as more text comes."""
+    """Yields the numbered items of a JSON array without reading all of it first.
+
+    The standard parser takes only whole values, so an item that is cut off is retried with more
+    text.
+    """
     buffer, at, line, number, mark = text.read(_PIECE).replace("[", " ", 1), 0, 1, 1, ","
     source.begin_record(number, "item")
     while mark == ",":
@@ -88,7 +92,7 @@ def _rows_in(source: Source, whole: Any, wanted: Collection[str], usual: str) ->
 def read_json(
     source: Source, text: TextIO, start: str, wanted: Collection[str], usual: str
 ) -> Table:
-    """`usual` is the key to read, if the file has several lists of rows."""
+    """Opens JSON as a table. `usual` is the key to read, if there are several lists of rows."""
     if start.lstrip().startswith("[") and not _A_VALUE_A_LINE.match(start):
         return from_records(source, _items(source, text), "item")
     if _A_VALUE_A_LINE.match(start) or (source.paused and start.rstrip().endswith("}")):

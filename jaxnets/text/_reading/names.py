@@ -1,4 +1,4 @@
-"""What people call their columns."""
+"""The names that people commonly give to columns of texts and labels."""
 
 import re
 import unicodedata
@@ -20,17 +20,17 @@ KNOWN = HEADINGS | BODIES | LABELS
 
 
 def squash(name: str) -> str:
-    """The same for a name in any case and spacing."""
+    """Returns `name` without case, spaces or punctuation, for comparing names loosely."""
     folded = unicodedata.normalize("NFKC", name).casefold()
     return re.sub(r"[\W_]+", "", folded) or folded.strip()
 
 
 def is_among(name: str, known: set[str]) -> bool:
-    """Also in the plural."""
+    """Returns whether `name`, loosely compared, is in `known` or is the plural of one there."""
     return len(name) < 100 and not known.isdisjoint((squash(name), squash(name).removesuffix("s")))
 
 
 def ends_among(name: str, known: set[str]) -> bool:
-    """As `review_text` and `TicketCategory` do."""
+    """Returns whether `name` or its last word is in `known`: `review_text`, `TicketCategory`."""
     words = re.findall(r"[^\W_]+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name[:100]))
     return is_among(name, known) or (1 < len(words) <= 3 and is_among(words[-1], known))

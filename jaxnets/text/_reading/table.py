@@ -1,4 +1,4 @@
-"""What every format is read as."""
+"""`Table`, the common form in which every file format is read."""
 
 import dataclasses
 import itertools
@@ -9,45 +9,53 @@ from typing import Any
 from jaxnets._errors import InputError
 from jaxnets._io.source import Source
 
-SAMPLE_ROWS, SAMPLE_BYTES = 5000, 8 << 20  # in which the header and the columns are found
+# The header and the columns are detected in a sample of at most this size.
+SAMPLE_ROWS, SAMPLE_BYTES = 5000, 8 << 20
 
 Row = tuple[Any, list[str]]  # where it starts (a number from 1, or a file's name), and its cells
 
 
 class Several(str):
-    """A cell that held a list of none, or of more than one. As a text, spaces join them."""
+    """A cell that held a list of zero or several `items`. As a string, spaces join them."""
 
     items: tuple[str, ...]
 
 
 @dataclasses.dataclass
 class Table:
-    """Every row has `width` cells. `rows` yields all of them, those in `sample` too."""
+    """Rows of `width` cells each. `rows` yields all of them, including those in `sample`."""
 
     name: str
     names: list[str] | None  # of the columns
     width: int
     sample: list[Row]
     rows: Iterable[Row]
-    unit: str = "line"  # that the rows' numbers count
+    unit: str = "line"  # what a row's number counts, for messages
 
     def place(self, number: Any) -> str:
         return f"{self.name}, {self.unit} {number}"
 
     def key(self, column: int) -> str | int:
-        """What the user would call it: its name if that is its own, or else its number."""
+        """Returns what the user would call a column: its name if unique, or else its number."""
         name = self.names[column] if self.names else ""
         return name if name and (self.names or []).count(name) == 1 else column + 1
 
     def spill_start(self) -> int:
-        """Where the columns begin that have no heading and are mostly empty; or the width."""
+        """Returns the index of the first trailing column that is unnamed and mostly empty.
+
+        Such columns usually come from a text with an unquoted delimiter. With none, the result is
+        `width`.
+        """
         first = max((i + 1 for i, name in enumerate(self.names or ()) if name), default=0)
         used = sum(any(cells[first:]) for _, cells in self.sample)
         return first if first > 1 and 2 * used < len(self.sample) else self.width
 
 
 def peek(source: Source, rows: Iterator[Any]) -> tuple[list[Any], Iterator[Any]]:
-    """The first rows, without waiting on a pipe that has paused; and all the rows."""
+    """Returns a sample of the first rows, and an iterator over all the rows.
+
+    The sample stops early rather than wait for a pipe that has paused.
+    """
     sample, last_line = [], source.head.count(b"\n") if source.paused else float("inf")
     for row in rows:
         sample.append(row)
@@ -57,7 +65,7 @@ def peek(source: Source, rows: Iterator[Any]) -> tuple[list[Any], Iterator[Any]]
 
 
 def to_cell(value: Any) -> str:
-    """A value of JSON or Parquet, as a CSV file would have it."""
+    """Converts a JSON, Parquet or spreadsheet value to the text that a CSV file would have."""
     if isinstance(value, str):
         return value
     if value is None or value != value:
@@ -83,7 +91,7 @@ def _flatten(record: Any, prefix: str = "") -> dict[Any, Any]:
 
 
 def from_records(source: Source, records: Iterable[tuple[int, Any]], unit: str) -> Table:
-    """Of objects, whose nested keys are joined with dots; or of lists; or of strings."""
+    """Makes a table of numbered dicts, lists or strings. Nested keys are joined with dots."""
     sample, flat = peek(source, ((number, _flatten(record)) for number, record in records))
     keys = list(dict.fromkeys(key for _, record in sample for key in record))
     if len(keys) > 1000:

@@ -29,21 +29,29 @@ from jaxnets.training._loop import Result, run_loop
 from jaxnets.training._run import MOST_STEPS_A_RECORD, RECORDS, FitConfig, Start
 from jaxnets_kernels._int8 import quantize_rows
 
-# The table may have 7 million numbers. Many classes get more, for these rows, up to a limit.
+# The table usually has at most USUAL_NUMBERS entries. With many classes it may grow so as to keep
+# ENOUGH_ROWS features, but never beyond MOST_NUMBERS entries.
 USUAL_NUMBERS, ENOUGH_ROWS, MOST_NUMBERS = 7_000_000, 60_000, 24_000_000
 STEPS_AN_EPOCH, BATCH_SIZES, FIRST_BATCH_SIZES = 64, (16, 512), (16, 256)
-MOST_NUMBERS_A_BATCH = 1 << 23  # in the rows that it reads
-EXAMPLES_A_BIT, EPOCHS = 60_000, (2, 10)  # to see in all, for each bit that a label has
+MOST_NUMBERS_A_BATCH = 1 << 23  # limits the table entries that one batch reads
+# Training sees this many examples for each bit of a label, log2(classes), within these epochs.
+EXAMPLES_A_BIT, EPOCHS = 60_000, (2, 10)
 FEWEST_STEPS = 50
 LEARNING_RATE, RATE_WITH_LETTERS = 3.2, 2.0
-RATE_FOR_SEVERAL, EPOCHS_FOR_SEVERAL = 1.6, 6  # most of their labels are absent, and soon learnt
+# With several labels to a text, most labels are absent, which is quickly learnt.
+RATE_FOR_SEVERAL, EPOCHS_FOR_SEVERAL = 1.6, 6
 ACCUMULATOR = 16.0
-# Runs of letters triple the work. They are for texts as short as codes, and for little text.
+# Character n-grams triple the work. They are used if the mean text has at most SHORT_TEXT
+# characters, as codes do, or if all the texts have at most LITTLE_TEXT. Beyond FEW_CLASSES classes,
+# the second limit shrinks in proportion.
 SHORT_TEXT, LITTLE_TEXT, FEW_CLASSES = 24, 4_000_000, 64  # characters; and for so many classes
-# From this many rows up, the model that is calibrated on one row in 40 is the one that is kept.
+# From this many rows up, there is no cross-validation: one row in 40 is held out for calibration,
+# and the model that was trained on the rest is kept.
 PLENTY_OF_ROWS, SPARED = 40_000, 40
 _NOTICEABLE_SECONDS = 2
-_RECORD_BYTES, _HEADER_BYTES, _SPARE = 100, 4096, 0.04  # of a saved model; the last is for reports
+# These estimate a saved run's size: the bytes of a history record and of the headers, and the share
+# that is left for reports.
+_RECORD_BYTES, _HEADER_BYTES, _SPARE = 100, 4096, 0.04
 
 
 def most_rows(classes: int) -> int:
@@ -60,7 +68,7 @@ def find_vocabulary(data: TrainingSet, options: Options) -> Vocabulary:
 
 
 class Learner:
-    """Fits the model to the texts, or to all but some, with one compiled step."""
+    """Fits the model to all the texts or to all but a fold, reusing one compiled step."""
 
     def __init__(self, data: TrainingSet, options: Options, vocabulary: Vocabulary) -> None:
         self.vocabulary, self._data, self._options = vocabulary, data, options
@@ -83,7 +91,10 @@ class Learner:
         self._trainer = new_trainer(self.model, data.task, optimizer)
 
     def fit(self, without: np.ndarray | None = None, settings: Any = None) -> Result:
-        """Rows that it goes `without` get no weight. Only with `settings` is it shown and saved."""
+        """Trains a model, giving the rows in `without` no weight.
+
+        Only a fit that has `settings` shows progress and writes checkpoints.
+        """
         data, options, weights = self._data, self._options, self._data.weights
         if without is not None:
             weights = np.ones(len(data), bool) if weights is None else weights.copy()
@@ -113,7 +124,7 @@ class Learner:
         return run(self._data.texts_at(rows))
 
     def cross_validate(self, folds: Sequence[np.ndarray]) -> np.ndarray:
-        """The logits of the folds' rows, each from a model that has not seen them."""
+        """Returns the logits of each fold's rows, from a model that was not trained on them."""
         none = np.zeros((0, len(self._data.classes)), np.float32)
         return np.concatenate([none, *(self.logits(self.fit(rows), rows) for rows in folds)])
 
@@ -147,11 +158,14 @@ def train(data: TrainingSet, options: Options, settings: Any) -> Fitted:
 
 
 def _pruned(learner: Learner, size: int, settings: Any) -> Vocabulary:
-    """The features that fit in `size` bytes, of those that move most texts' logits furthest."""
+    """Prunes the vocabulary so that the saved run fits in `size` bytes.
+
+    The features that are kept are those that move the logits of the most texts the furthest.
+    """
     classes, vocabulary = len(settings["classes"]), learner.vocabulary
     records = max(min(learner.steps, RECORDS), learner.steps // MOST_STEPS_A_RECORD) + 1
     fixed = _HEADER_BYTES + 2 * len(json.dumps(settings)) + 4 * classes + _RECORD_BYTES * records
-    a_row = classes + 8  # with an id of 4 bytes, and a scale and a weight of 2
+    a_row = classes + 8  # int8 entries, a 4-byte id, and 2 bytes each for scale and IDF
     if (room := (int(size * (1 - _SPARE)) - fixed) // a_row) < classes:
         least = math.ceil((fixed + classes * a_row + 1) / (1 - _SPARE))
         raise InputError(f"max_size: expected at least {least:,} bytes for this data, got {size:,}")

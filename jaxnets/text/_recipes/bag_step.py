@@ -1,4 +1,4 @@
-"""How the `bag` model takes a step: its loss, its optimiser, and on a CPU both fused."""
+"""The `bag` model's training step: its loss, its optimiser, and their fused form for a CPU."""
 
 import dataclasses
 from collections.abc import Callable, Sequence
@@ -18,24 +18,26 @@ from jaxnets.training._metrics import Scores
 from jaxnets.training._step import Trainer, TrainState
 from jaxnets_kernels._bag import Bags, Learnt, Settings, bag_step
 
-ABOVE, BELOW, HINGES = 4.0, -2.4, 0.25  # the margins for a text's classes and others; their weight
+# The hinge loss pushes the logits of a text's classes above ABOVE, and all others below BELOW.
+# HINGES is the weight of that loss.
+ABOVE, BELOW, HINGES = 4.0, -2.4, 0.25
 
 
 class Clock(NamedTuple):
-    count: Any  # of steps; optax's name, which checkpoints have
+    count: Any  # the steps taken; checkpoints store it under this name, which is optax's
 
 
 @dataclasses.dataclass(frozen=True)
 class RowAdagrad:
-    """Adagrad, at a rate that falls from `peak` to 0, with one accumulator a row.
+    """Adagrad with one accumulator for each row, and a rate that falls from `peak` to 0.
 
-    One a class would magnify a feature's chance classes. It follows optax's protocol, but spares a
-    short run the time that optax takes to import.
+    An accumulator for each class would magnify the classes that a feature occurs with by chance.
+    The class follows optax's protocol, but spares a short run the time that optax takes to import.
     """
 
     peak: float
     steps: int
-    start: float  # of an accumulator
+    start: float  # the accumulators' initial value
 
     def init(self, params: Any) -> Any:
         sums = jax.tree.map(lambda a: np.full((*a.shape[:-1], 1), self.start, a.dtype), params)
@@ -50,9 +52,9 @@ class RowAdagrad:
 
 
 def margin_loss(task: Task) -> Callable[[Array, Array], Array]:
-    """An SVM's squared hinge, with which rare classes are learnt as quickly as the others.
+    """Returns an SVM's squared hinge loss, which learns rare classes as quickly as the others.
 
-    Where classes exclude each other, cross-entropy makes them compete.
+    Where classes exclude each other, cross-entropy is added to make them compete.
     """
 
     def loss(logits: Array, y: Array) -> Array:
@@ -72,7 +74,7 @@ def new_trainer(model: Layer, task: Task, optimizer: RowAdagrad) -> Trainer:
 
 
 class FusedTrainer(Trainer):
-    """Gives what `Trainer` does with row-sparse updates, in one op."""
+    """Takes the same steps as `Trainer` with row-sparse updates, each in a single op."""
 
     _prepares_on_host = True
 

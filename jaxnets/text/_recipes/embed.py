@@ -23,11 +23,11 @@ from jaxnets.text._tokenizers.ngrams import Featurizer
 from jaxnets.text._tokenizers.subwords import Subwords
 from jaxnets.training.distributed import is_writer
 
-LEAST_GAIN = 1.0  # in held-out log-likelihood, for which the n-grams are worth having
+LEAST_GAIN = 1.0  # the n-grams are kept only if held-out log-likelihood gains this much
 
 
 def _load(name: str) -> tuple[Checkpoint, Subwords, int]:
-    """A sentence encoder that gives vectors of length 1, its tokenizer, and their width."""
+    """Returns a sentence encoder with outputs of length 1, its tokenizer and its width."""
     found = load_sentence_model(name, None)
     layers, params = [*found.checkpoint.model.layers], [*found.checkpoint.params.values()]  # type: ignore[attr-defined]
     if layers[-1] != UnitNorm():
@@ -38,6 +38,7 @@ def _load(name: str) -> tuple[Checkpoint, Subwords, int]:
 
 
 def _no_ngrams(classes: int) -> tuple[Checkpoint, Vocabulary]:
+    """Returns a bag model whose logits are always 0, for when the n-grams do not help."""
     nothing = Vocabulary.learn(Featurizer(), [], 1)
     model = Sequential(EmbeddingBag(1, classes, "idf", init_scale=0.0), Bias(classes))
     table, bias = np.zeros((1, classes), np.float32), np.zeros(classes, np.float32)

@@ -34,14 +34,18 @@ from jaxnets.training._run import Start
 
 BURN_TOKENS = "google-bert/bert-base-cased"
 VOCABULARY = 20_000
-ENOUGH_HELD_OUT, MOST_HELD_OUT = 500, 5000  # a tenth of the rows, then a twentieth
+# A tenth of the rows is held out, up to ENOUGH_HELD_OUT; or a twentieth if that is more, up to
+# MOST_HELD_OUT.
+ENOUGH_HELD_OUT, MOST_HELD_OUT = 500, 5000
 FEWEST_HELD_OUT = 100  # fewer would pick the best epoch by chance, so all the rows then train
-ROWS_TO_SEE, MOST_EPOCHS = 10_000, 3  # in fine-tuning
+ROWS_TO_SEE, MOST_EPOCHS = 10_000, 3  # fine-tuning repeats a small set until it has seen so many
 PATIENCE = 2
 CLIP = 1.0
-FROZEN_ROWS, FROZEN_ROWS_A_CLASS = 500, 50  # the greater is enough for a head to start from
-ENOUGH_FOR_A_HEAD = 1000  # rows to see, a class; a longer run learns its head as it goes
-STEPS_A_SHAPE = 150  # about what compiling a shape costs
+# The initial head is fitted to the greater of these numbers of rows.
+FROZEN_ROWS, FROZEN_ROWS_A_CLASS = 500, 50
+# A run that sees this many rows for each class learns its head as it goes.
+ENOUGH_FOR_A_HEAD = 1000
+STEPS_A_SHAPE = 150  # compiling one more batch shape costs about this many steps
 
 
 def _warm_then_cool(peak: float, steps: int) -> Any:
@@ -84,7 +88,7 @@ def transformer(texts: Sequence[str], classes: int, options: Options) -> Recipe:
 
 
 def burn(texts: Sequence[str], classes: int, options: Options) -> Recipe:
-    """The configuration of the text example of the Burn framework."""
+    """Returns the configuration of the text classification example of the Burn framework."""
     tokenizer, width, warmup = Subwords.pretrained(BURN_TOKENS, 256), 256, 1000
     model = Sequential(
         _embedding(tokenizer, width, options),
@@ -123,7 +127,7 @@ def bert(texts: Sequence[str], classes: int, options: Options) -> Recipe:
     assert isinstance(loaded.model, Sequential)
     width = loaded.metadata["features"]
     epochs = 1 if options.first_defaults else min(MOST_EPOCHS, -(-ROWS_TO_SEE // len(texts)))
-    rate = 1e-4 if epochs == 1 else 5e-5  # rows that are seen again are soon learnt by heart
+    rate = 1e-4 if epochs == 1 else 5e-5  # repeated rows are soon memorised
     return Recipe(
         Subwords.pretrained(name, min(256, loaded.metadata["max_length"])),
         Sequential(*loaded.model.layers, GlobalAvgPool1D(), Dropout(0.1), Dense(width, classes)),
@@ -138,7 +142,7 @@ RECIPES = {"transformer": transformer, "burn": burn, "lstm": lstm, "bert": bert}
 
 
 def hold_out(data: TrainingSet, options: Options) -> np.ndarray:
-    """True for the validation rows: a like share of each class, whatever the seed."""
+    """Returns a mask of the validation rows: an equal share of each class, whatever the seed."""
     rows = len(data)
     count = min(max(rows // 20, min(rows // 10, ENOUGH_HELD_OUT)), MOST_HELD_OUT)
     groups = np.arange(rows) if options.first_defaults else data.groups
@@ -148,7 +152,7 @@ def hold_out(data: TrainingSet, options: Options) -> np.ndarray:
 
 
 def optimizer(recipe: Recipe, schedule: Any) -> Any:
-    """AdamW on clipped gradients. Biases and norms' scales do not decay."""
+    """Returns AdamW on clipped gradients. Biases and the scales of norms do not decay."""
     import optax
 
     def matrices(params: Params) -> Any:
@@ -159,6 +163,7 @@ def optimizer(recipe: Recipe, schedule: Any) -> Any:
 
 
 def _first_params(recipe: Recipe, key: jax.Array) -> Params | None:
+    """Returns the pretrained parameters followed by fresh ones, or None if none are pretrained."""
     if not recipe.first_params:
         return None
     children = list(recipe.model._children.items())
@@ -170,9 +175,10 @@ def _first_params(recipe: Recipe, key: jax.Array) -> Params | None:
 def _with_frozen_head(
     recipe: Recipe, params: Any, data: TrainingSet, progress: bool
 ) -> tuple[Params, Task]:
-    """The parameters with a head fitted to the frozen encoder, and the task calibrated for it.
+    """Fits the head to the frozen encoder. Returns the parameters and the calibrated task.
 
-    A random head would spend a short run's steps on itself, and harm the encoder meanwhile.
+    With a random head, a short run would spend its steps on the head and harm the encoder
+    meanwhile.
     """
     count = max(FROZEN_ROWS, FROZEN_ROWS_A_CLASS * len(data.classes))
     order = np.random.default_rng(0).permutation(data.counted(np.ones(len(data), bool)))

@@ -1,4 +1,4 @@
-"""What a recipe is given, which is what a user may choose; and what it gives back."""
+"""The input of a recipe, `Options`, and its result, `Fitted`."""
 
 import dataclasses
 import math
@@ -20,7 +20,8 @@ MODELS = "bag", "embed", "transformer", "lstm", "bert"
 PRETRAINED = "sentence-transformers/all-MiniLM-L6-v2"
 PRESETS = {"burn": "transformer"}
 DTYPES = "float32", "bfloat16"
-DEFAULTS = 2  # their version, which a run records so that it is resumed under the same ones
+# The version of the default settings. A run records it, so that it resumes with the same ones.
+DEFAULTS = 2
 
 
 @dataclasses.dataclass(frozen=True)
@@ -40,7 +41,7 @@ class Options:
     resume: bool = False
     progress: bool = True
     max_size: int | None = None
-    first_defaults: bool = False  # for a run that the first release began
+    first_defaults: bool = False  # use the first release's defaults, to resume one of its runs
 
     def __post_init__(self) -> None:
         for name, choices in ("model", MODELS), ("preset", (None, *PRESETS)), ("dtype", DTYPES):
@@ -70,7 +71,7 @@ class Options:
             raise InputError("resume: expected the folder of the run to go on with, got none")
 
     def chosen(self) -> dict[str, Any]:
-        """Those that decide the model, as JSON."""
+        """Returns the options that affect the trained model, as JSON values."""
         others = "folder", "resume", "progress", "first_defaults"
         values = {n: v for n, v in vars(self).items() if n not in others}
         values["defaults"] = None if self.first_defaults else DEFAULTS
@@ -78,12 +79,12 @@ class Options:
 
     @property
     def key(self) -> Array:
-        """`jax.random.key(seed)`, without the program that that compiles."""
+        """Equals `jax.random.key(seed)`, but avoids the compilation that that call needs."""
         data: Any = np.array([0, self.seed], np.uint32)
         return jax.random.wrap_key_data(data, impl="threefry2x32")
 
     def count_epochs(self, rows: int, batch_size: int, usual: int, fewest_steps: int) -> int:
-        """By default, a small file gets more passes."""
+        """Returns the user's epochs, or else `usual`, raised so as to take `fewest_steps` steps."""
         return self.epochs or max(usual, math.ceil(fewest_steps / math.ceil(rows / batch_size)))
 
 
@@ -92,4 +93,4 @@ class Fitted(NamedTuple):
     tokenizer: Any
     task: Task
     history: list[Record]
-    held_out: int = 0  # the rows that it was not trained on
+    held_out: int = 0  # the number of rows that the model was not trained on

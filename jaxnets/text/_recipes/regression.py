@@ -1,4 +1,4 @@
-"""Logistic regression on a frozen encoder's vectors: `embed`'s head, and where `bert`'s starts."""
+"""Logistic regression on a frozen encoder's vectors: `embed`'s head, and `bert`'s first head."""
 
 import functools
 from collections.abc import Sequence
@@ -18,14 +18,17 @@ from jaxnets.text._tasks import Task
 from jaxnets.text._tokenizers.subwords import Subwords
 from jaxnets.training._progress import show_progress
 
-PENALTY = 0.03  # times half the weights' squares, against the sum of the rows' losses
+PENALTY = 0.03  # the L2 penalty: PENALTY * sum(weights**2) / 2 is added to the summed loss
 MOST_STEPS, TOLERANCE = 100, 1e-3
-_CURVATURE = 0.01  # of a row's loss in a logit, roughly; it affects only the number of steps
+# A rough second derivative of a row's loss in a logit. It affects only the number of steps.
+_CURVATURE = 0.01
 
 
 def encode(
     encoder: Checkpoint, tokenizer: Subwords, width: int, texts: list[str], progress: bool
 ) -> np.ndarray:
+    """Returns the encoder's vectors, `(texts, width)`, encoding each distinct text once."""
+
     def new_ones(texts: list[str]) -> np.ndarray:
         is_shown = progress and len(texts) >= FEWEST_SHOWN
         with show_progress(len(texts), 0, is_shown, "Embedding") as display:
@@ -42,9 +45,9 @@ def _objective(head: Array, task: Task, x: Array, y: Array, weights: Array, pena
 
 
 class Regression:
-    """On `vectors`, `(texts, width)`.
+    """L2-regularised logistic regression on `vectors`, `(texts, width)`.
 
-    The penalty is stated for centred vectors of length 1, so it suits any encoder. They are then
+    The penalty is stated for centred vectors of length 1, so it suits any encoder. The vectors are
     whitened, which leaves the solution as it is and takes a fraction of the steps to reach it.
     """
 
@@ -62,7 +65,7 @@ class Regression:
         self._penalty = np.append(penalty * scales**2, 1e-3 * self._constant**2).astype(np.float32)
 
     def fit(self, without: Any = slice(0)) -> tuple[dict[str, np.ndarray], list[float]]:
-        """The arrays of a `Dense`, and the mean loss after each step."""
+        """Fits to all rows but `without`. Returns a `Dense`'s arrays and each step's mean loss."""
         data, (y, weights) = self._data, self._data.targets_at(np.arange(len(self._data)))
         weights = weights / weights.mean()
         weights[without] = 0
@@ -76,7 +79,7 @@ class Regression:
         return {"weight": weight, "bias": bias}, [loss / len(data) for loss in losses]
 
     def cross_validate(self, folds: Sequence[np.ndarray]) -> np.ndarray:
-        """The logits of the folds' rows, each from a head that has not seen them."""
+        """Returns the logits of each fold's rows, from a head that was not trained on them."""
         logits = [np.zeros((0, len(self._data.classes)), np.float32)]
         for rows in folds:
             head, _ = self.fit(rows)

@@ -1,1 +1,1 @@
-"""From texts to ids: subwords for the networks, and n-grams for `bag`."""
+"""Turns texts into ids: subwords for the networks, and n-grams for `bag`."""

@@ -1,4 +1,4 @@
-"""The tokenizers of the `bag` model: which features have a row in its table."""
+"""The tokenizers of the `bag` model, which map a text's features to rows of its table."""
 
 import dataclasses
 import io
@@ -13,8 +13,8 @@ from jaxnets.text._tokenizers import ngrams
 from jaxnets.text._tokenizers.normalize import fold
 
 KIND = "hashed-ngrams"
-# By an id's kind: word, piece, lead, pair, sign and letters.
-_WORTH = np.array([2.5, 1, 1, 1, 1, 0.5])  # of a text that has the feature, where room is short
+# These arrays are indexed by a feature's kind: word, piece, lead, pair, sign and letters.
+_WORTH = np.array([2.5, 1, 1, 1, 1, 0.5])  # scales a feature's count when the table is too small
 _WEIGHT = np.array([1, 1, 0.7, 1, 1, 0.35])
 _FEWEST_TEXTS = np.array([1, 1, 1, 2, 1, 2])  # most pairs occur once, and would dilute the rest
 
@@ -26,7 +26,7 @@ def _corpus(places: np.ndarray, sizes: Any) -> Corpus:
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Features:
-    """A row for each feature that training kept. Any other is ignored."""
+    """A tokenizer with a row for each feature that training kept. Other features are ignored."""
 
     featurizer: ngrams.Featurizer
 
@@ -62,7 +62,7 @@ class Features:
 
 
 def _count(featurizer: ngrams.Featurizer, texts: Sequence[str]) -> tuple[np.ndarray, np.ndarray]:
-    """Every id, in order, and how many texts have it."""
+    """Returns the sorted ids of all features in `texts`, and how many texts have each."""
     ids = dataclasses.replace(featurizer, known=None)(texts)[0]
     ids.sort()
     firsts = np.flatnonzero(np.concatenate([[len(ids) > 0], ids[1:] != ids[:-1]]))
@@ -71,7 +71,7 @@ def _count(featurizer: ngrams.Featurizer, texts: Sequence[str]) -> tuple[np.ndar
 
 @dataclasses.dataclass(frozen=True)
 class Vocabulary:
-    """The features of so many training `texts`, and how many of those have each."""
+    """The features of a training set. Of its number of `texts`, `counts` have each feature."""
 
     features: Features
     counts: np.ndarray
@@ -79,7 +79,7 @@ class Vocabulary:
 
     @classmethod
     def learn(cls, featurizer: ngrams.Featurizer, texts: Sequence[str], most: int) -> "Vocabulary":
-        """Up to `most` of the commonest."""
+        """Finds the features of `texts`, and keeps up to `most` of the commonest."""
         ids, counts = _count(featurizer, texts)
         kept = counts >= _FEWEST_TEXTS.take(featurizer.kinds(ids))
         ids, counts = ids[kept], counts[kept]
@@ -95,15 +95,16 @@ class Vocabulary:
         return values.take(self.features.featurizer.kinds(self.features.ids), mode="clip")
 
     def best(self, worth: np.ndarray, count: int) -> "Vocabulary":
+        """Returns the vocabulary of the `count` features that have the highest `worth`."""
         kept = np.sort(np.argsort(-worth, kind="stable")[:count])
         featurizer = dataclasses.replace(self.features.featurizer, known=self.features.ids[kept])
         return Vocabulary(Features(featurizer), self.counts[kept], self.texts)
 
     def weights(self, without: Sequence[str] = ()) -> np.ndarray:
-        """Smoothed inverse document frequency.
+        """Returns each feature's smoothed inverse document frequency, scaled by its kind.
 
-        A feature that would have no row `without` these texts gets 0, so that they are as new to
-        the model as any other text will be.
+        The texts in `without` are left out of the counts. A feature that would then have no row
+        gets 0, so that those texts are as new to the model as any other text will be.
         """
         ids, counts, known = *_count(self.features.featurizer, without), self.features.ids
         places, left = known.searchsorted(ids), self.counts.copy()
@@ -116,7 +117,10 @@ class Vocabulary:
 
 @dataclasses.dataclass(frozen=True)
 class Buckets:
-    """Version 1, for the runs that have it: features share `vocabulary` rows, and count once."""
+    """The tokenizer of version 1, kept so that older runs load.
+
+    Features are hashed into `vocabulary` shared rows, and each counts once in a text.
+    """
 
     vocabulary: int
 

@@ -15,7 +15,7 @@ KIND = "subwords-and-ngrams"
 
 @dataclasses.dataclass(frozen=True)
 class Joined:
-    """The n-grams' ids follow the subwords' vocabulary."""
+    """Gives a text's subword ids and then its n-gram ids, offset by the subwords' vocabulary."""
 
     subwords: Subwords
     features: Features

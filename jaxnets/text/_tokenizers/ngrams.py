@@ -1,7 +1,17 @@
-"""The featuriser of the `bag` model: ids for words, their pieces and their pairs, and for signs.
+"""The featuriser of the `bag` model, which hashes a text's n-grams to 32-bit ids.
 
-`Featurizer.occurrences` is its definition, and runs where the C++ library is missing. The ids are
-part of the saved format: anything that changes one needs a new version, with these kept beside it.
+There are six kinds of feature:
+
+- `WORD` is a whole word.
+- `PIECE` is a word's prefix, or a run of characters in a script that has no spaces.
+- `LEAD` is the prefix of one of the text's first words.
+- `PAIR` is two adjacent words.
+- `SIGN` is one or two punctuation marks, or the fact that a word has digits.
+- `LETTERS` is a character n-gram within a word.
+
+`Featurizer.occurrences` defines them, and runs where the C++ library is missing. The ids are part
+of the saved format: a change to any of them needs a new version, with the existing ones kept beside
+it.
 """
 
 import array
@@ -31,15 +41,17 @@ MIX, ONES = 0x9E3779B97F4A7C15, 2**64 - 1
 _WORD = re.compile(rb"[0-9a-z\x80-\xff]+")
 _WORD_OR_SIGNS = re.compile(rb"([0-9a-z\x80-\xff]+)|([!-/:-@\[-`{-~]+)")
 _PREFIX_LENGTH = 5  # a crude stem that needs no knowledge of the language
-_LONGEST_RUN = 4  # of letters, and of characters that are words; other words only pair up
-_EDGE = 1  # the hash of the start and end of a word or text, which count in such runs
+# The longest n-gram of letters, or of one-character words. Other words form only pairs.
+_LONGEST_RUN = 4
+_EDGE = 1  # the hash of a word's or a text's boundary, which is an item in such n-grams
 _NUMBER, _CODE = 2, 3  # the hashes of a word of digits, and of one with letters too
 _MOST_CHARACTERS = 1 << 20
 _FNV_OFFSET, _FNV_PRIME = 0xCBF29CE484222325, 0x100000001B3
 _TEXTS_A_CALL, _CHARACTERS_A_CALL = 1024, 1 << 18
 
-Folded = tuple[bytes, Any]  # texts end to end; and where each starts, and the last ends, in int64
-# A call of C++, which runs without the GIL; and what makes a result of the value that it returns.
+# Normalised texts end to end, and the int64 offsets at which each starts and the last ends.
+Folded = tuple[bytes, Any]
+# A C++ call, which runs without the GIL, and a function that turns its value into the result.
 Job = tuple[Callable[[], Any], Callable[[Any], Any]]
 
 
@@ -58,22 +70,22 @@ def _describe(word: bytes) -> tuple[int, int, bool]:
 
 
 def words(folded: bytes) -> Iterator[tuple[int, int, bool]]:
-    """Each word's hash, that of its prefix, and whether it is one character from U+0800 up."""
+    """Yields a word's hash, its prefix's hash, and whether it is one character from U+0800."""
     return map(_describe, _WORD.findall(folded.lower()))
 
 
 def scramble(value: int) -> int:
-    """To 32 bits."""
+    """Mixes a 64-bit hash down to 32 bits."""
     return ((value ^ value >> 32) * MIX & ONES) >> 32
 
 
 def _advanced(runs: list[int], item: int) -> list[int]:
-    """The hashes of the last item, the last two, and so on, after one more."""
+    """Returns the hashes of the n-grams that end at `item`, given those that end before it."""
     return [item, *(run * MIX + item & ONES for run in runs[: _LONGEST_RUN - 1])]
 
 
 def _spelling(word: bytes) -> Iterator[tuple[int, int]]:
-    """The hash and kind of a word's shape, if it has digits, and of its runs of letters."""
+    """Yields `(hash, kind)` for a word's character n-grams, and a marker if it has digits."""
     if len(letters := word.decode()) < 2:
         return
     if re.search(rb"\d", word):
@@ -93,7 +105,11 @@ class _InCpp(ctypes.Structure):
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Featurizer:
-    """`letters` adds the runs of letters within words. `known`, sorted ids, drops all others."""
+    """Turns texts into feature ids.
+
+    `letters` adds character n-grams within words. If `known`, a sorted array of ids, is given, all
+    other features are dropped.
+    """
 
     version: int = VERSION
     letters: bool = False
@@ -112,7 +128,7 @@ class Featurizer:
         return data, array.array("q", itertools.accumulate(lengths, initial=0))
 
     def occurrences(self, folded: bytes) -> list[int]:
-        """The id of every occurrence of a feature."""
+        """Returns the id of every occurrence of a feature in one normalised text."""
         found: list[tuple[int, int]] = []
         runs, solitary, count = [_EDGE], 1, 0
 
@@ -137,11 +153,11 @@ class Featurizer:
         return [scramble(value) & ~self.kinds(NO_ID) | kind for value, kind in found]
 
     def __call__(self, texts: Sequence[str]) -> tuple[np.ndarray, np.ndarray]:
-        """Every text's values, end to end, and how many each has.
+        """Returns the values of all the texts end to end, and how many each text has.
 
-        Without `known`, these are its distinct ids. Otherwise they are places in `known`, padded
-        with `NO_ID` to whole chunks; a feature that occurs n times is there 1 + floor(log2(n))
-        times.
+        Without `known`, a text's values are its distinct ids. Otherwise they are indices into
+        `known`, padded with `NO_ID` to whole chunks, and a feature that occurs n times is listed 1
+        + floor(log2(n)) times.
         """
         if not _library.library():
             return self._in_python(*self.fold(texts))
@@ -149,10 +165,10 @@ class Featurizer:
         return values, sizes
 
     def map(self, texts: Sequence[str], prepare: Callable[[Folded, int], Job]) -> list[Any]:
-        """The result of `prepare(folded texts, the number of the first)` for some texts at a time.
+        """Runs `prepare(folded, first_index)`'s job on slices of `texts`; lists the results.
 
-        Jobs run on other threads while this one prepares the next. Only this one allocates: glibc
-        has an arena for each thread, and they would hoard 100 MB.
+        Jobs run on other threads while this one prepares the next. Only this thread allocates,
+        because glibc has an arena for each thread, and together they would hoard 100 MB.
         """
         some = texts[:: len(texts) // 100 + 1]
         mean = sum(map(len, some)) // max(len(some), 1)
@@ -183,7 +199,7 @@ class Featurizer:
 
     @functools.cached_property
     def in_cpp(self) -> Any:
-        """With an index of the known ids' high bits, in which C++ finds one with two reads."""
+        """The struct that C++ reads. Its index by high bits finds a known id in two reads."""
         found = _InCpp(None, None, 0, self.version, self.letters)
         if self.known is not None:
             found.shift = 32 - len(self.known).bit_length()
@@ -194,12 +210,14 @@ class Featurizer:
         return found
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Featurizer, (self.version, self.letters, self.known)  # without the addresses
+        # Leaves out the pointers in `in_cpp`.
+        return Featurizer, (self.version, self.letters, self.known)
 
     def _job(self, folded: Folded, _: int) -> Job:
         data, offsets = folded[0], np.asarray(folded[1])
         sizes, longest = np.empty(len(offsets) - 1, np.int64), np.diff(offsets).max(initial=0)
-        a_byte, a_text = 6 if self.letters else self.version, 2 + LEAD_WORDS  # ids, at most
+        # The most ids that one byte can give, and the most that each text adds to those.
+        a_byte, a_text = 6 if self.letters else self.version, 2 + LEAD_WORDS
         values = np.empty(a_byte * len(data) + len(sizes) * (a_text + CHUNK), np.uint32)
         scratch = np.empty(12 * (a_byte * longest + a_text), np.uint32)
         arguments: Any = offsets, len(sizes), CHUNK, scratch, values, sizes

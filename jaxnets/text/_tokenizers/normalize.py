@@ -18,13 +18,14 @@ _SOLITARY = (
     (0x1F000, 0x1FAFF),  # emoji
     (0x20000, 0x3FFFF),  # more Han
 )
-# With no spaces to go by, these say where phrases end: CJK and full-width punctuation.
+# CJK and full-width punctuation is kept, since it shows where phrases end in text without spaces.
 _WIDE_MARKS = (*range(0x3001, 0x3040), 0x30FB, *range(0xFF01, 0xFF66))
 _VARIATION_SELECTORS = range(0xFE00, 0xFE10)
 _ZERO_WIDTH_SPACE = 0x200B
 
 
 def _classify(char: str) -> str:
+    """Returns a character's replacement: nothing, a space, a word of its own, or itself."""
     code, category = ord(char), unicode.category(char)
     if category == "Cf" or code in _VARIATION_SELECTORS or char == "\N{SOFT HYPHEN}":
         return ""
@@ -35,7 +36,7 @@ def _classify(char: str) -> str:
     return char
 
 
-# From version 3, signs are features. Typographic ones count as those that a keyboard has.
+# From version 3, punctuation is a feature. Typographic marks count as their ASCII equivalents.
 _PLAIN_SIGNS = {
     "'": (*range(0x2018, 0x201C), 0x2032),
     '"': (*range(0x201C, 0x2020), 0xAB, 0xBB, 0x2039, 0x203A),
@@ -51,6 +52,8 @@ def _classify_with_signs(char: str) -> str:
 
 
 class _Table(dict[int, str]):
+    """A table for `str.translate` that works out each character's entry on first use."""
+
     def __init__(self, classify: Callable[[str], str], fixed: Mapping[int, str]) -> None:
         super().__init__(fixed)
         self._classify = classify
@@ -75,7 +78,10 @@ _TABLES = {
 
 
 def fold(text: str, version: int) -> bytes:
-    """UTF-8 in which every byte above 127 belongs to a word, as a mark does if it is kept."""
+    """Normalises `text` to UTF-8 in which every byte above 127 belongs to a word.
+
+    A non-ASCII punctuation mark that is kept becomes a word of its own.
+    """
     if text.isascii():
         return text.encode()
     folded = text.translate(_TABLES[version])

@@ -1,4 +1,4 @@
-"""Texts to subword ids, with Hugging Face's `tokenizers`."""
+"""Turns texts into subword ids, with Hugging Face's `tokenizers`."""
 
 import dataclasses
 import itertools
@@ -15,19 +15,22 @@ from jaxnets_kernels._threads import usable_cores
 
 DESCRIPTION = {"kind": "subwords", "version": 1}
 _START = "[CLS]"  # so that no text is empty
-_TEXTS_A_CALL = 4096  # an encoding is a few kilobytes
+_TEXTS_A_CALL = 4096  # bounds memory, since each text's encoding takes a few kilobytes
 _MOST_CHARACTERS_A_TOKEN = 32  # on average over a text; English has about 5
 _MOST_TEXTS = 100_000  # to learn a vocabulary from
 
 
 def _valid(texts: Sequence[str], part: slice) -> list[str]:
-    """Rust takes no lone surrogates, and would encode a whole book before it cut the ids."""
+    """Cuts each text to `part`, and replaces lone surrogates.
+
+    `tokenizers` rejects lone surrogates, and would encode a whole book before truncating its ids.
+    """
     parts = (text[part] for text in texts)
     return [text if text.isascii() else text.encode(errors="replace").decode() for text in parts]
 
 
 def _limit_threads() -> None:
-    """`tokenizers` follows the affinity and a container's quota by itself, but not `NPROC`."""
+    """Applies `NPROC` to `tokenizers`, which by itself follows only affinity and CPU quotas."""
     if "NPROC" in os.environ:
         os.environ.setdefault("RAYON_NUM_THREADS", str(usable_cores()))
 
@@ -40,7 +43,10 @@ class Subwords:
 
     @classmethod
     def learn(cls, texts: Sequence[str], size: int, max_length: int) -> "Subwords":
-        """Lower-cased byte pairs: any script has ids, the same each time (unlike WordPiece)."""
+        """Learns a lower-cased, byte-level BPE vocabulary of up to `size` tokens.
+
+        It covers any script and, unlike WordPiece, comes out the same each time.
+        """
         from tokenizers import Tokenizer, models, normalizers, pre_tokenizers, processors, trainers
 
         _limit_threads()
@@ -102,11 +108,12 @@ class Subwords:
         return Sequences(np.concatenate(parts), np.array(lengths).cumsum(), self.max_length)
 
     def _ids(self, texts: Sequence[str], characters_a_token: int) -> list[list[int]]:
-        """Reads only the part of a text that is likely to count, and more if that falls short."""
+        """Encodes only the part of a text that should fill `max_length`, or more if needed."""
         longest, from_end = self.max_length, self.tokenizer.truncation["direction"] == "left"
         most = characters_a_token * longest
         some = _valid(texts, slice(-most, None) if from_end else slice(most))
-        encode = self.tokenizer.encode_batch_fast  # it wakes threads, which one text does not repay
+        # The batch call wakes threads, which is not worth it for one text.
+        encode = self.tokenizer.encode_batch_fast
         rows = [one.ids for one in (encode(some) if some[1:] else map(self.tokenizer.encode, some))]
         for i, text in enumerate(texts):
             if len(text) > most and len(rows[i]) < longest:
@@ -114,7 +121,7 @@ class Subwords:
         return rows
 
     def count_opening(self, prompt: str) -> int:
-        """The tokens that a prompt puts before a text, with any special ones that come first."""
+        """Counts the tokens that a prompt puts before a text, with any leading special ones."""
         encoding = self.tokenizer.encode(*_valid([prompt], slice(None)))
         return len(encoding) - sum(encoding.special_tokens_mask[-1:])
 
