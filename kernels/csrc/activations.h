@@ -1,5 +1,5 @@
-// The activation functions of `_activations.py`, each within a few float32 roundings. NaN stays
-// NaN.
+// The activation functions of `_activations.py`, each accurate to a few float32 roundings. They all
+// propagate NaN.
 #pragma once
 
 #include "spans.h"
@@ -25,8 +25,8 @@ JN_INLINE Vec softplus(Vec x) {
   return larger(Vec{}, x) + (log(rounded) + (e - (rounded - 1.0f)) / rounded);
 }
 
-// The normal distribution's. The ratio is the minimax fit up to 5.6, where the tail falls below
-// 1e-8.
+// The standard normal CDF, as a minimax rational fit for |x| < 5.6. Beyond that the tail is below
+// 1e-8, and the result is 0 or 1.
 JN_INLINE Vec cumulative_normal(Vec x) {
   const Vec u = x * x;
   const Vec p =
@@ -39,7 +39,7 @@ JN_INLINE Vec cumulative_normal(Vec x) {
   return u < 5.6f * 5.6f ? near : x > 0.0f ? splat(1.0f) : Vec{};
 }
 
-// A function's number is its place in `NAMES` there.
+// An activation's number is its index in `NAMES` in `_activations.py`.
 constexpr int kRelu = 1, kGelu = 2, kSilu = 4, kLeakyRelu = 14;
 
 // Calls f with the function of this number.
@@ -75,17 +75,17 @@ __attribute__((noinline)) inline void activate(float* y, Index count, int number
   });
 }
 
-JN_INLINE Vec gelu_slope(Vec x) {
+JN_INLINE Vec gelu_derivative(Vec x) {
   return cumulative_normal(x) + 0.398942280f * x * exp_bounded(-0.5f * x * x);
 }
 
-// Calls f(function, pull_back), where pull_back(g, x) is g times the derivative at x. It knows the
-// functions in `FUSED_IN_TRAINING` there.
+// Calls f(function, pull_back), where pull_back(g, x) is g times the derivative at x. It supports
+// the activations in `FUSED_IN_TRAINING` in `_activations.py`.
 template <class F>
 JN_INLINE void with_derivative(int number, float slope, const F& f) {
   if (number == kGelu) {
     f([](Vec x) JN_LAMBDA { return x * cumulative_normal(x); },
-      [](Vec g, Vec x) JN_LAMBDA { return g * gelu_slope(x); });
+      [](Vec g, Vec x) JN_LAMBDA { return g * gelu_derivative(x); });
   } else if (number == kSilu) {
     f([](Vec x) JN_LAMBDA { return x * sigmoid(x); },
       [](Vec g, Vec x) JN_LAMBDA { return g * sigmoid(x) * (1.0f + x * (1.0f - sigmoid(x))); });

@@ -1,8 +1,9 @@
-// The passes that ops are written in: `reduce` along each line of a tile, `each` on the resulting
-// numbers, and `map` to write elements.
+// The three passes that row-wise and column-wise ops are written in: `reduce` along each line of a
+// tile, `each` on the resulting numbers, and `map` to write elements.
 //
-// Leaves are combined pairwise, in a tree that the length alone decides. Threads take whole
-// subtrees, so sharing a long line among them changes no bit of the result.
+// A line is cut into leaves of fixed size, which are combined pairwise in a tree that depends only
+// on the length. Threads take whole subtrees, so sharing a long line among them changes no bit of
+// the result.
 #pragma once
 
 #include <cstdlib>
@@ -59,7 +60,7 @@ struct Pass {
 
 template <class Tile>
 struct Block : Tile {
-  const Call* shared;  // set where the threads share this tile's passes
+  const Call* shared;  // not null if all threads work together on this tile's passes
 
   // Combines f(cursor, stats...) along each line, over the elements that the mask keeps.
   template <class Monoid, class F, class... Stats>
@@ -91,7 +92,7 @@ struct Block : Tile {
     return out;
   }
 
-  // Between a Stat and an array with one element per line.
+  // `gather` and `scatter` copy between a Stat and an array that has one element per line.
   template <class T>
   Stat gather(const T* array) const {
     Stat out;
@@ -113,8 +114,8 @@ struct Block : Tile {
   }
 };
 
-// Runs f(i, shared) for `count` pieces of `blocks` blocks of about `block_elements` each. Threads
-// take whole pieces where there are enough to go round; otherwise they share each block's passes.
+// Runs f(i, shared) for `count` pieces, each of `blocks` blocks of about `block_elements`. Threads
+// take whole pieces if there are enough; otherwise they work together on each block's passes.
 template <class F>
 void distribute(const Call& call, Index count, Index blocks, Index block_elements, const F& f) {
   const Index elements = blocks * block_elements;

@@ -1,7 +1,7 @@
 // What a kernel sees of one call, from XLA or straight from Python.
 //
 // This header is shared by code compiled for different instruction sets, so it defines no inline
-// function: the linker could keep an AVX-512 copy of one and hand it to everybody.
+// function: the linker could keep the AVX-512 copy of one and use it on every CPU.
 #pragma once
 
 #include <cstdint>
@@ -37,9 +37,9 @@ class Call {
 
   virtual double number(const char* attribute) const = 0;
   virtual int threads() const = 0;
-  // Floats on a cache line's boundary, which last until the kernel returns. Not for a task to call.
+  // Allocates cache-aligned floats that last until the kernel returns. A task must not call it.
   virtual float* scratch(Index floats) const = 0;
-  // Runs task(0) ... task(count - 1) on this many threads, in any order, and waits for them.
+  // Runs task(0) ... task(count - 1) on `workers` threads, in any order, and waits for them.
   virtual void parallel_for(Index count, Index workers, Task task) const = 0;
 
  protected:

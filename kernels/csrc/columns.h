@@ -1,4 +1,5 @@
-// A tile of columns: a vector holds one element of several, so memory is still read along rows.
+// A tile of columns. A vector holds one element from each of several columns, so memory is still
+// read along rows.
 #pragma once
 
 #include "cursor.h"
@@ -6,8 +7,8 @@
 namespace jaxnets {
 namespace {
 
-// Few columns would leave lanes empty, so `fold` rows are taken as one long one, and `finish`
-// merges the copies of each column.
+// With few columns a vector would have empty lanes. So `fold` consecutive rows are treated as one
+// long row, and `finish` merges the partial results of each column.
 template <bool kMasked>
 struct Columns {
   static constexpr Index kLeaf = 64;  // folded rows, which makes a chain of 16 additions

@@ -1,4 +1,4 @@
-// What a pass sees of a tile: a few of the lines that an op works along.
+// How a pass reads and writes a tile, which is a few of the lines that an op works along.
 //
 // An array is seen as (outer, length, inner), and a line runs along `length`. Where inner is 1 the
 // lines are rows (rows.h), and otherwise columns (columns.h). A tile is cut along its lines into
@@ -17,7 +17,7 @@ struct Stat {
   alignas(64) float line[kMaxLines + 16];  // the extra keeps two Stats out of one cache set
 };
 
-// Room for the elements of a small tile.
+// Stack space for the elements of a small tile.
 struct Scratch {
   static constexpr Index kSize = 4096;
   alignas(64) float data[kSize];
@@ -41,13 +41,14 @@ struct Hints {
   bool fetch = true;      // whether to prefetch at all
 };
 
-// A vector's place in the arrays; a partial one covers only `count` elements.
+// One vector's position in the arrays. `at(x)` loads it from x, and `at.set(y, v)` stores it to y.
+// A partial cursor covers only `count` elements.
 template <bool kPartial, bool kMasked>
 struct Cursor {
   Index offset;    // in the whole array
   Index position;  // in its row
   int count;
-  Ints kept;  // by the mask
+  Ints kept;  // the lanes that the mask keeps
   Hints hints;
 
   template <class T>
@@ -66,7 +67,7 @@ struct Cursor {
   template <class T>
   JN_INLINE void emit(T* array, Vec v) const {
     if constexpr (!kPartial) {
-      if (hints.bypass_cache) return store_past_cache(array + offset, v);
+      if (hints.bypass_cache) return store_nontemporal(array + offset, v);
     }
     set(array, v);
   }
@@ -76,16 +77,16 @@ struct Cursor {
     return v;
   }
 
-  // The same place in an array that is one row long.
+  // The cursor at the same column of an array that is one row long.
   JN_INLINE Cursor in_row() const { return {position, position, count, kept, {}}; }
 
-  // For a pass that works in cache: keeps memory busy with what the next tile will need.
+  // Prefetches the next tile, so that memory stays busy during a pass that works in cache.
   template <class T>
   JN_INLINE void prefetch(const T* array) const {
     if (hints.fetch) __builtin_prefetch(ahead(array, hints.next_small_tile));
   }
 
-  // The same for a pass so slow that it pays even where two tiles do not fit in the cache.
+  // Prefetches to L2, for a pass so slow that this helps even if two tiles do not fit in L1.
   template <class T>
   JN_INLINE void prefetch_always(const T* array) const {
     if (hints.fetch) __builtin_prefetch(ahead(array, hints.next_tile), 0, 2);
@@ -96,7 +97,7 @@ struct Cursor {
     return reinterpret_cast<const void*>(uintptr_t(array + offset) + distance * sizeof(T));
   }
 
-  // For a pass that only reads: fetches the place that `emit` will write.
+  // Prefetches the address that `emit` will write later. It is for a pass that only reads.
   template <class T>
   JN_INLINE void prepare(const T* array) const {
     if (hints.fetch && !hints.bypass_cache) __builtin_prefetch(array + offset);
@@ -111,7 +112,7 @@ struct Strip {
   bool mask_varies;  // otherwise mask[0] stands for the whole strip
   Hints hints;
 
-  // f at one vector, with the identity in the lanes that do not count.
+  // Evaluates f on one vector. Lanes that are masked or past the end get the monoid's identity.
   template <class Monoid, bool kPartial, class F, class... Stats>
   JN_INLINE Vec visit(Index position, int count, const F& f, Stats... stats) const {
     Cursor<kPartial, kMasked> at{offset + position, position, count, Ints{}, hints};

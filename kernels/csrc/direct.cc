@@ -19,8 +19,8 @@
 namespace jaxnets {
 namespace {
 
-// XLA's pool is out of reach here. This one starts its threads when they are first needed, and is
-// never destroyed, because they outlive `main`.
+// A thread pool for calls that bypass XLA and so cannot use its pool. It starts its threads when
+// they are first needed, and is never destroyed, because they outlive `main`.
 class Pool {
  public:
   static Pool& instance() {
@@ -49,9 +49,9 @@ class Pool {
   void serve() {
     using Clock = std::chrono::steady_clock;
     while (true) {
-      // The next call often comes sooner than a sleeping thread wakes.
-      const auto patience = Clock::now() + std::chrono::microseconds(200);
-      while (!waiting_ && Clock::now() < patience) continue;
+      // Spin briefly: the next call often comes sooner than a sleeping thread wakes.
+      const auto deadline = Clock::now() + std::chrono::microseconds(200);
+      while (!waiting_ && Clock::now() < deadline) continue;
       std::unique_lock lock(mutex_, std::try_to_lock);
       while (!lock && !lock.try_lock()) std::this_thread::yield();
       wake_.wait(lock, [this] { return !queue_.empty(); });
@@ -73,7 +73,8 @@ class Pool {
 
 class DirectCall final : public ThreadedCall {
  public:
-  explicit DirectCall(double attribute = 0) : attribute_(attribute) {}  // a kernel's only one
+  // The kernels that are called directly have at most one attribute, so its name is ignored.
+  explicit DirectCall(double attribute = 0) : attribute_(attribute) {}
 
   double number(const char*) const override { return attribute_; }
   int threads() const override { return thread_limit; }
@@ -86,7 +87,7 @@ class DirectCall final : public ThreadedCall {
   const double attribute_;
 };
 
-// As in XLA. On x86 a denormal number can cost a hundred cycles.
+// Flushes denormals to zero within its scope, as XLA does. On x86 one can cost a hundred cycles.
 class FlushDenormals {
 #ifdef __SSE2__
  public:
@@ -98,7 +99,7 @@ class FlushDenormals {
 #endif
 };
 
-// What stays the same from call to call. `_direct.py` has its twin.
+// The arguments that stay the same from call to call. `_Stack` in `_direct.py` mirrors it.
 struct Stack {
   int32_t* program;
   float* weights;
@@ -107,7 +108,7 @@ struct Stack {
 
 }  // namespace
 
-// False if memory ran out.
+// Runs the stack on `rows` rows of x, and writes y. Returns false if memory ran out.
 JAXNETS_EXPORT bool jaxnets_dense_stack(const Stack* stack, float* x, float* y, Index rows) {
   const Index in[] = {1, rows, stack->inputs}, out[] = {1, rows, stack->outputs};
   const Index program[] = {stack->steps, 2};
@@ -120,12 +121,13 @@ JAXNETS_EXPORT bool jaxnets_dense_stack(const Stack* stack, float* x, float* y, 
   return call.run(*find_kernel("dense_stack"));
 }
 
-// The floats that a packed matrix takes.
+// Returns the number of floats in a packed matrix.
 JAXNETS_EXPORT Index jaxnets_packed_size(Index depth, Index width, bool int8) {
   return int8 ? Int8Matrix::floats(depth, width) : Matrix::floats(depth, width);
 }
 
-// The bias may be null, and so is the scale unless the weight is int8.
+// Packs a weight. `bias` may be null, and `scale` is null unless the weight is int8. Returns false
+// if memory ran out.
 JAXNETS_EXPORT bool jaxnets_pack(void* weight, float* bias, float* scale, float* packed,
                                  Index depth, Index width, bool transposed) {
   const Index in[] = {1, transposed ? width : depth, transposed ? depth : width},

@@ -1,5 +1,5 @@
-// What a convolution does to its result while that is in cache: activation(y * scale + shift), with
-// a scale and a shift for each channel. They hold the bias, and at inference a batch norm.
+// What a convolution does to its result while that is in cache: activation(y * scale + shift). The
+// per-channel scale and shift hold the bias, and at inference a folded batch norm.
 #pragma once
 
 #include "activations.h"
@@ -19,8 +19,8 @@ class Epilogue {
         floor_(activation_ == kRelu ? 0 : -kInf),
         is_empty_(!scale.elements && !shift.elements && !activation_) {}
 
-  // The part that is cheap enough to do in registers, as a function of the vector of channels `at`,
-  // counted from `channel`. Once its results are stored, `finish` must follow.
+  // Returns a function that applies the scale, the shift and a ReLU in registers, to the channels
+  // at `at`, counted from `channel`. `finish` applies any other activation once those are stored.
   template <class At>
   JN_INLINE auto begin(At at, Index channel) const {
     const Vec scale = at(scale_ + channel), shift = at(shift_ + channel), floor = splat(floor_);
@@ -31,7 +31,7 @@ class Epilogue {
     if (activation_ > kRelu) activate(y, count, activation_, slope_);
   }
 
-  // Both, on rows that are in memory and begin with this channel.
+  // Applies `begin` and `finish` to rows in memory whose first column is `channel`.
   __attribute__((noinline)) void apply(ListedRows<float> rows, Index count, Index channel,
                                        Index width) const {
     if (is_empty_) return;

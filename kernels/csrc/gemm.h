@@ -2,9 +2,9 @@
 // the driver that shares a large product among threads. `gemm_int8.h` adds int8 tiles.
 //
 // A tile of a few rows and vectors of the result stays in registers while it walks down a strip of
-// packed weights. The strip stays in the first cache for a block of rows, and that block in the
-// second for a band of strips. Every result is the same chain of multiply-adds whatever tile it
-// falls in, so it does not depend on the other rows or on the number of threads.
+// packed weights. The strip stays in L1 for a block of rows, and that block stays in L2 for a band
+// of strips. Every result is the same chain of multiply-adds whatever tile it falls in, so it does
+// not depend on the other rows or on the number of threads.
 #pragma once
 
 #include <type_traits>
@@ -22,13 +22,14 @@ constexpr int kTileVectors = 4;  // 32 registers
 #else
 constexpr int kTileVectors = 2;
 #endif
-constexpr int kMostVectors = 8;                                      // in the tile of a lone row
+constexpr int kMostVectors = 8;                                      // in a tile of a single row
 constexpr Index kTileWidth = greater(kStrip, kTileVectors* kLanes);  // in whole strips
 
 constexpr Index round_up(Index count, Index multiple) {
   return ceil_div(count, multiple) * multiple;
 }
 
+// A row-major matrix view. Here and in the next three views, element (i, k) is v[i][v.offset(k)].
 template <class T>
 struct RowsOf {
   T* data;
@@ -40,7 +41,7 @@ struct RowsOf {
   operator RowsOf<const T>() const { return {data, stride}; }
 };
 
-// The transpose of what is in memory.
+// The transpose of a row-major matrix.
 struct ColumnsOf {
   const float* data;
   Index stride;
@@ -72,7 +73,7 @@ struct Gathered {
   Index offset(Index k) const { return columns[k]; }
 };
 
-// Lists the rows from `first` to `last` that `mask` keeps, or all if it is null. Gives their count.
+// Writes the indices in [first, last) that `mask` keeps, or all if it is null. Returns their count.
 inline Index list_rows(const bool* mask, Index first, Index last, Index* numbers) {
   Index count = 0;
   for (Index row = first; row < last; ++row) {
@@ -81,16 +82,16 @@ inline Index list_rows(const bool* mask, Index first, Index last, Index* numbers
   return count;
 }
 
-// Tiles of one height that lie below each other, in the columns from `begin` to `end`.
+// `count` tiles of one height, stacked from `row` down, over the columns [begin, end).
 struct Tiles {
   Index row, count, begin, end;
-  // The tiles of a strip each prefetch their share of the next: `pace` bytes for each line of their
-  // own, and the first of these has `before` others above it.
+  // The tiles of a strip share the prefetching of the next strip. Each fetches `pace` bytes for
+  // every cache line that it reads. `before` is the number of tiles above this group.
   Index pace, before;
 };
 
-// Covers `rows` by the columns from `begin` to `end` with tiles of nearly equal height: one of a
-// single row would leave the multipliers half idle. Calls f(height, group).
+// Covers `rows` rows and the columns [begin, end) with tiles of nearly equal height, because a
+// leftover tile of one row would leave the multipliers half idle. Calls f(height, group).
 template <int kMostRows, class F>
 JN_INLINE void for_tiles(Index rows, Index begin, Index end, const F& f) {
   const uint32_t tiles = ceil_div<Index>(rows, kMostRows);
@@ -103,8 +104,9 @@ JN_INLINE void for_tiles(Index rows, Index begin, Index end, const F& f) {
   }
 }
 
-// Calls f(row, column, ahead) for each of these tiles that is `kVectors` wide, and gives the rest.
-// With `kRagged` its last vector may be part full. `ahead` is in bytes for each line of a strip.
+// Calls f(row, column, ahead) for each tile of `group` that is `kVectors` wide, and returns the
+// remaining columns. With `kRagged`, a tile's last vector may be partial. `ahead` is where the
+// tile's share of the prefetching starts, in bytes for each cache line of a strip.
 template <int kRows, int kVectors, bool kRagged = kVectors == 1, class F>
 JN_INLINE Tiles for_each_of(Tiles group, const F& f) {
   constexpr Index kWidth = kVectors * kLanes, kLeast = kRagged ? kWidth - kLanes + 1 : kWidth;
@@ -116,7 +118,7 @@ JN_INLINE Tiles for_each_of(Tiles group, const F& f) {
   return group;
 }
 
-// Before a tile's arithmetic, or its stores would hold up those of the next.
+// Prefetches a tile's outputs before its arithmetic, so that its stores do not stall the next tile.
 template <int kRows, int kStrips, class Out>
 JN_INLINE void prefetch_results(Out out, Index column) {
   repeat<kRows * kStrips>([&](int i) JN_LAMBDA {
@@ -137,8 +139,8 @@ JN_INLINE void transpose(Vec* square) {
   }
 }
 
-// Stores the transpose of `count` rows of `width`, in whole vectors: the one that begins with
-// element (row, column) goes to place(column, row).
+// Transposes `count` rows of `width` floats, and stores whole vectors: the one that begins with
+// element (row, column) goes to the address place(column, row).
 template <class Rows, class F>
 JN_INLINE void transpose_rows(Rows rows, Index count, Index width, const F& place) {
   for (Index row = 0; row < count; row += kLanes) {
@@ -155,15 +157,16 @@ JN_INLINE void transpose_rows(Rows rows, Index count, Index width, const F& plac
   }
 }
 
-// Packed weights, `depth` by `width`. A strip is a line of the bias, and then a line for each row.
+// Packed weights, `depth` by `width`, stored as strips of `kStrip` columns. A strip has one cache
+// line for the bias, and then one for each row.
 class Matrix {
  public:
   using Left = ListedRows<const float>;
   static constexpr Index kBlockRows = 16 * kTileRows;
 
   Matrix() = default;
-  Matrix(Index depth, Index width, float* room)
-      : depth(depth), width(width), data_(room), strip_floats_((depth + 1) * kStrip) {}
+  Matrix(Index depth, Index width, float* storage)
+      : depth(depth), width(width), data_(storage), strip_floats_((depth + 1) * kStrip) {}
 
   static Index floats(Index depth, Index width) { return round_up(width, kStrip) * (depth + 1); }
 
@@ -174,7 +177,7 @@ class Matrix {
     return view;
   }
 
-  // A view that neither reads nor writes the line of the bias.
+  // A view that neither reads nor writes the bias.
   Matrix unbiased() const {
     Matrix view = *this;
     view.has_bias_ = false;
@@ -187,7 +190,7 @@ class Matrix {
     for (Index j = 0; j < width; j += kLanes) store(element(k, j), Vec{});
   }
 
-  // From `depth` rows of `width`. A null bias is zeros.
+  // Packs `depth` rows of `width` floats. A null bias means zeros.
   template <class Rows>
   void pack(Rows weights, const float* bias) const {
     for (Index k = -has_bias_; k < depth; ++k) {
@@ -197,15 +200,15 @@ class Matrix {
     }
   }
 
-  // From `width` rows of `depth`, with no bias.
+  // Packs the transpose of `width` rows of `depth` floats, with a bias of zeros.
   void pack_transposed(RowsOf<const float> weights) const {
     if (has_bias_) clear_row(-1);
     transpose_rows(weights, width, depth,
                    [local = *this](Index k, Index j) JN_LAMBDA { return local.element(k, j); });
   }
 
-  // out = a @ this + bias, or with `adding`, out += a @ this, in the columns from `begin`, which
-  // starts a strip, to `end`. Where `out` has the room, an `end` of whole vectors is faster.
+  // Computes out = a @ this + bias, or with `adding`, out += a @ this, in the columns [begin, end).
+  // `begin` must start a strip. If `out` has the space, an `end` in whole vectors is faster.
   template <class A, class Out>
   void multiply(A a, Index rows, Out out, Index begin, Index end, bool adding = false) const {
     for_tiles<kTileRows>(rows, begin, end, [&](int height, const Tiles& group) JN_LAMBDA {
@@ -213,10 +216,10 @@ class Matrix {
     });
   }
 
-  // The same in every column, a block of the depth at a time.
+  // Computes out = a @ this + bias in every column, at most `kBlockDepth` of the depth at a time.
   void multiply_block(Left a, Index rows, ListedRows<float> out) const {
     const Index step = ceil_div(depth, ceil_div(depth, kBlockDepth));
-    // A few rows meet each weight once, so they follow their strips to the end, as those lie.
+    // With few rows no weight is reused, so a few strips at a time are read in memory order.
     const Index across = rows <= kFewRows ? kMostVectors * kLanes : width;
     for (Index begin = 0; begin < width; begin += across) {
       for (Index k = 0; k < depth; k += step) {
@@ -239,11 +242,11 @@ class Matrix {
   }
   float* top(Index column) const { return data_ + offset(column); }
 
-  // Only dense layers list their rows, and only their weights are too large to be in cache.
+  // Only dense layers pass `ListedRows`, and only their weights are too large to stay in cache.
   template <class A>
   static constexpr bool kPrefetches = std::is_same_v<A, Left>;
 
-  // Short tiles are wider, where they are common enough to be worth their code.
+  // Tiles of few rows get wider variants, but only for the views that are often short.
   template <class A>
   static constexpr bool kHasFewRows = !std::is_same_v<A, Gathered> && !std::is_same_v<A, ColumnsOf>;
 
@@ -281,7 +284,7 @@ class Matrix {
       const auto step = [&](Index k) JN_LAMBDA {
         b += kStrip;
         const Index at = a.offset(k);
-        // The operands along the tile's shorter side stay in registers while the others pass.
+        // Operands along the tile's shorter side stay in registers while the others are loaded.
         constexpr int kShorter = lesser(kRows, kVectors);
         repeat<kRows * kVectors>([&](int i) JN_LAMBDA {
           const int r = kRows < kVectors ? i % kShorter : i / kShorter;
@@ -291,7 +294,7 @@ class Matrix {
       };
       Index k = 0;
       for (; k + 2 <= local.depth; k += 2, next += 2 * pace) {
-        // A wide tile reads several strips at once, which the hardware alone fetches faster.
+        // A wide tile reads several strips at once, which the hardware prefetcher handles better.
         if constexpr (kPrefetches<A> && kVectors <= kTileVectors) {
           repeat<kStrips>([&](int s) JN_LAMBDA { prefetch(next + 4 * s * local.strip_floats_); });
         }
@@ -315,7 +318,7 @@ class Matrix {
       count < kLanes ? finish(Place<true>{kLast, int(count)}) : finish(Place<false>{kLast, kLanes});
     });
     if constexpr (kVectors > 1) {
-      // Tall tiles are the common ones, so they come in one more width.
+      // Tall tiles are the most common, so they are compiled in one more width.
       constexpr int kNarrower = kRows > 4 && kVectors <= 4 ? kVectors - 1 : kVectors / 2;
       if (rest.begin < end) tiles<kRows, kNarrower>(rows_in, rows_out, rest, adding);
     }
@@ -329,13 +332,13 @@ class Matrix {
 // The driver: `out = left @ weights`, for the `rows` that `left` and `out` list.
 //
 // A piece of work is a block of rows by a band of columns. The pieces are small, because XLA may
-// run another op beside this one and a thread may join late. Weights that are not `packed` already
-// are packed a band at a time, by pack(band, column), in the scratch space of the worker that needs
-// them. finish(out, count, column, width) gets each piece of the result while it is in cache.
+// run another op beside this one and a thread may join late. If `packed` is null, each worker packs
+// the bands that it needs into its scratch space, with pack(band, column). finish(out, count,
+// column, width) is called on each piece of the result while it is in cache.
 template <class Packed, class Pack, class Finish>
 void gemm(const Call& call, typename Packed::Left left, Index rows, Index depth, Index width,
           float* packed, ListedRows<float> out, const Pack& pack, const Finish& finish) {
-  constexpr Index kBandWidth = 512, kBandWeights = 1 << 19, kPiecesAWorker = 4;
+  constexpr Index kBandWidth = 512, kBandWeights = 1 << 19, kPiecesPerWorker = 4;
   if (!rows) return;
   const Index fewest_blocks = ceil_div(rows, Packed::kBlockRows);
   const Index units = ceil_div(width, kTileWidth);
@@ -344,23 +347,26 @@ void gemm(const Call& call, typename Packed::Left left, Index rows, Index depth,
   // A worker keeps to its own rows where it can, since those are in its cache from the last op.
   const bool by_rows = packed && fewest_blocks >= workers;
   const Index blocks = by_rows ? round_up(fewest_blocks, workers) : fewest_blocks;
-  const Index dozens = ceil_div<Index>(rows, 12);  // which tiles of any height divide
+  const Index dozens = ceil_div<Index>(rows, 12);  // every full tile's height divides 12
   const Index widest = greater(kTileWidth, lesser(kBandWidth, kBandWeights / depth));
-  const Index wanted = greater(ceil_div(width, widest), ceil_div(kPiecesAWorker * workers, blocks));
+  const Index wanted =
+      greater(ceil_div(width, widest), ceil_div(kPiecesPerWorker * workers, blocks));
   const Index bands = lesser(units, packed ? wanted : round_up(wanted, lesser<Index>(workers, 2)));
-  const Index room = packed ? 0 : Packed::floats(depth, ceil_div(units, bands) * kTileWidth);
-  float* const scratch = call.scratch(workers * room);
-  Index* const held = reinterpret_cast<Index*>(call.scratch(2 * workers));  // each worker's band
-  std::memset(held, -1, workers * sizeof(Index));
+  const Index band_floats = packed ? 0 : Packed::floats(depth, ceil_div(units, bands) * kTileWidth);
+  float* const scratch = call.scratch(workers * band_floats);
+  // The band that each worker has packed.
+  Index* const packed_band = reinterpret_cast<Index*>(call.scratch(2 * workers));
+  std::memset(packed_band, -1, workers * sizeof(Index));
 
-  share_out(call, workers, bands * blocks, [&](Index worker, Index piece) {
+  run_pieces(call, workers, bands * blocks, [&](Index worker, Index piece) {
     const Index band = by_rows ? piece % bands : piece / blocks;
     const Index block = by_rows ? piece / bands : piece % blocks;
     const Index column = units * band / bands * kTileWidth;
     const Index end = lesser(width, units * (band + 1) / bands * kTileWidth);
-    const Packed weights(depth, end - column,
-                         packed ? packed + Packed::floats(depth, column) : scratch + worker * room);
-    if (!packed && held[worker] != band) pack(weights, column), held[worker] = band;
+    const Packed weights(
+        depth, end - column,
+        packed ? packed + Packed::floats(depth, column) : scratch + worker * band_floats);
+    if (!packed && packed_band[worker] != band) pack(weights, column), packed_band[worker] = band;
     const Index row = dozens * block / blocks * 12;
     const Index count = lesser(rows, dozens * (block + 1) / blocks * 12) - row;
     const ListedRows<float> part = out.from(row).from_column(column);

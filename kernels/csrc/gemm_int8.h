@@ -30,7 +30,7 @@ constexpr int kByteOffset = 0;
 #define JN_X86(name, a, b) (Ints) _mm_##name((__m128i)(a), (__m128i)(b))
 #endif
 
-// `sums` plus, in each lane, the four products of the input's bytes `a` with the weights `w`.
+// Returns `sums` plus, in each lane, the four products of input bytes `a` with the weights `w`.
 JN_INLINE Ints dot(Ints sums, Ints a, Ints w) {
 #if defined(__AVX512VNNI__)
   return (Ints)_mm512_dpbusd_epi32((__m512i)sums, (__m512i)a, (__m512i)w);
@@ -57,12 +57,13 @@ JN_INLINE Ints dot(Ints sums, Ints a, Ints w) {
 #if (defined(JN_AVX2) || defined(JN_AVX512)) && !defined(__AVX512VNNI__) && !defined(__AVXVNNI__)
 constexpr bool kHasShortDot = true;
 
-// Two `dot`s in half the time. It adds four products in 16 bits, so the weights must be bounded.
+// Does two `dot`s in half the time. It adds four products in 16 bits, so the weights must be
+// bounded as `quantize_columns` in `_int8.py` bounds them.
 JN_INLINE Ints short_dot(Ints sums, const Ints* a, const Ints* w) {
   const Ints fours =
       JN_X86(add_epi16, JN_X86(maddubs_epi16, a[0], w[0]), JN_X86(maddubs_epi16, a[1], w[1]));
   sums += JN_X86(madd_epi16, fours, Ints{} + 0x00010001);
-  settle(sums);
+  pin_to_register(sums);
   return sums;
 }
 #else
@@ -74,8 +75,8 @@ JN_INLINE bool any(Ints lanes) {
   return combine_lanes<Sum>(__builtin_convertvector(lanes, Vec)) != 0.0f;
 }
 
-// Rows of the input as bytes: x is about (byte - zero) * step. With `paired`, each is followed by a
-// row of what that rounding lost, and the two results are added.
+// Rows of the input as bytes: x is about (byte - zero) * step. With `paired` (16-bit inputs), each
+// row is followed by its quantised rounding error, and the two rows' results are added.
 struct QuantizedRows {
   struct Scaling {
     float step;
@@ -130,21 +131,22 @@ struct QuantizedRows {
   }
 };
 
-// Packed int8 weights, `depth` by `width`. A strip has the lines of its header, and then a line for
-// every four rows, in which each column's four weights are neighbours. Zeros fill it to eight rows.
+// Packed int8 weights, `depth` by `width`. A strip has the cache lines of its header, and then one
+// for every four rows, in which each column's four weights are adjacent. The depth is padded with
+// zeros to a multiple of eight.
 class Int8Matrix {
  public:
   using Left = QuantizedRows;
   static constexpr Index kBlockRows = 96;
 
-  Int8Matrix(Index depth, Index width, float* room)
-      : depth(depth), width(width), data_(room), strip_floats_(floats(depth, kStrip)) {}
+  Int8Matrix(Index depth, Index width, float* storage)
+      : depth(depth), width(width), data_(storage), strip_floats_(floats(depth, kStrip)) {}
 
   static Index floats(Index depth, Index width) {
     return round_up(width, kStrip) * (kHeader + 2 * ceil_div<Index>(depth, 8));
   }
 
-  // From `depth` rows of `width`. A null bias is zeros.
+  // Packs `depth` rows of `width` weights. A null bias means zeros.
   void pack(RowsOf<const int8_t> weights, const float* bias, const float* scale) const {
     for (Index j = 0; j < round_up(width, kStrip); j += kLanes) {
       const int count = greater<Index>(0, lesser<Index>(kLanes, width - j));
@@ -196,8 +198,8 @@ class Int8Matrix {
   const Index depth, width;
 
  private:
-  // The header's lines: floats, floats, each column's sum, and whether it is too large for
-  // `short_dot`.
+  // The header's cache lines hold each column's bias and scale (floats), the sum of its weights,
+  // and whether they are too large for `short_dot`.
   enum { kBias, kScale, kTotal, kUnbounded, kHeader };
   static constexpr int kRows = kHasShortDot || kLanes == 4 ? 4 : kTileRows;
 

@@ -33,7 +33,7 @@ struct Isa {
   const Kernel* others = nullptr;  // for the names that `kernels` lacks
 };
 
-// Fastest first.
+// Returns the instruction sets that this CPU and this build support, fastest first.
 std::vector<Isa> detect() {
   std::vector<Isa> found;
 #ifdef JAXNETS_avx2

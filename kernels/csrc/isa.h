@@ -9,7 +9,7 @@
 
 namespace jaxnets {
 
-// The copy for the instruction set in use; null if there is none of this name.
+// Returns the named kernel for the instruction set in use, or null if there is no such kernel.
 const Kernel* find_kernel(std::string_view name);
 
 }  // namespace jaxnets

@@ -1,6 +1,6 @@
-// Compiled once per instruction set, with JAXNETS_ISA naming it. Everything but the table has
-// internal linkage, and no standard-library template makes code, so that the copies cannot mix.
-// An instruction set that only adds a dot product of bytes has only the kernel that uses it.
+// This file is compiled once per instruction set, which JAXNETS_ISA names. Everything but the table
+// has internal linkage, and no standard-library template emits code, so the linker cannot mix the
+// copies. An instruction set that only adds a dot product of bytes gets only `dense_int8`.
 #include "ops/dense.h"
 #ifndef JAXNETS_INT8_ONLY
 #include "ops/attention.h"

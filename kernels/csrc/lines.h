@@ -24,8 +24,8 @@ struct Shape {
   Index outer, length, inner;
 };
 
-// A mask of the operand's rank. It broadcasts freely over the outer axes, and over all or none of
-// the axes of `length`, and likewise of `inner`.
+// A mask of the operand's rank. It may broadcast over any of the outer axes. It broadcasts over all
+// or none of the axes of `length`, and over all or none of those of `inner`.
 class Mask {
  public:
   Mask(const Array& mask, const Shape& shape) : data_(static_cast<const bool*>(mask.data)) {
@@ -64,7 +64,8 @@ class Mask {
   int count_ = 0;
 };
 
-// A smaller output may still be in the last-level cache when the next op reads it.
+// An output this large bypasses the cache. A smaller one may still be in the last-level cache when
+// the next op reads it.
 constexpr Index kBypassElements = 3 << 20;
 
 template <bool kMasked = false>
@@ -146,7 +147,7 @@ void for_lines(const Call& call, const Array& mask_array, const F& f,
   });
 }
 
-// The same for an op that works along the last axis and has no mask.
+// Acts as `for_lines`, for an op that works along the last axis and has no mask.
 template <class F>
 void for_last_axis(const Call& call, const F& f) {
   const Shape shape(call);
@@ -155,7 +156,7 @@ void for_last_axis(const Call& call, const F& f) {
   });
 }
 
-// The plain pass over an array.
+// Returns the pass function that just loads the elements of x.
 template <class T>
 auto elements(const T* x) {
   return [x](auto at) JN_LAMBDA { return at(x); };

@@ -23,7 +23,7 @@ JN_INLINE V read(const void* p) {
   return v;
 }
 
-// Up to eight bytes, little-endian, from two loads that may overlap.
+// Reads up to eight bytes, little-endian, with two loads that may overlap.
 JN_INLINE uint64_t read_word(const uint8_t* p, int bytes) {
   if (bytes >= 4) {
     return read<uint32_t>(p) | uint64_t{read<uint32_t>(p + bytes - 4)} << 8 * (bytes - 4);
@@ -32,7 +32,8 @@ JN_INLINE uint64_t read_word(const uint8_t* p, int bytes) {
   return bytes ? p[0] : 0;
 }
 
-// Built in registers where it fits: a wide load of narrow stores would stall.
+// Reads the first `bytes` of a V, and zeroes the rest. Up to 16 bytes are assembled in registers,
+// because a wide load that follows narrow stores would stall.
 template <class V>
 JN_INLINE V read_part(const void* source, int bytes) {
   const auto* p = static_cast<const uint8_t*>(source);
@@ -50,7 +51,7 @@ JN_INLINE V read_part(const void* source, int bytes) {
   }
 }
 
-// Fixed-size pieces: AVX2's masked store is very slow on AMD.
+// Writes `count` elements in pieces of fixed size, because AVX2's masked store is very slow on AMD.
 template <class T, class V>
 JN_INLINE void write_part(T* p, V v, int count) {
   const auto* source = reinterpret_cast<const char*>(&v);
@@ -112,13 +113,13 @@ JN_INLINE void store(Bfloat16* p, Vec v) {
   std::memcpy(p, &h, sizeof h);
 }
 
-JN_INLINE void prefetch(const void* p) { __builtin_prefetch(p, 0, 2); }  // to the second cache
+JN_INLINE void prefetch(const void* p) { __builtin_prefetch(p, 0, 2); }  // to L2
 
-// For a pass through memory in order, since the hardware's prefetching stops at each page's end.
+// Prefetches for a sequential pass, since the hardware prefetcher stops at the end of each page.
 JN_INLINE void prefetch_ahead(const float* p) { __builtin_prefetch(p + 512); }
 
-// An ordinary store first reads the cache line that it writes; this one does not. `p` is aligned.
-JN_INLINE void store_past_cache(float* p, Vec v) {
+// Unlike an ordinary store, this does not first read the cache line. `p` must be aligned.
+JN_INLINE void store_nontemporal(float* p, Vec v) {
 #if defined(JN_AVX512)
   _mm512_stream_ps(p, v);
 #elif defined(JN_AVX2)
@@ -127,7 +128,8 @@ JN_INLINE void store_past_cache(float* p, Vec v) {
   store(p, v);
 #endif
 }
-JN_INLINE void store_past_cache(Bfloat16* p, Vec v) { store(p, v); }  // arithmetic bounds these
+// The bfloat16 kernels are compute-bound, so they use ordinary stores.
+JN_INLINE void store_nontemporal(Bfloat16* p, Vec v) { store(p, v); }
 
 #ifdef JN_AVX512
 

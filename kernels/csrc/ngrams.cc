@@ -15,7 +15,7 @@ constexpr uint64_t kMix = 0x9e3779b97f4a7c15, kEdge = 1, kNumber = 2, kCode = 3;
 constexpr int kPrefixLength = 5, kLeadWords = 8, kLongestRun = 4;
 enum Kind : uint32_t { kWord, kPiece, kLead, kPair, kSign, kLetters };
 
-// `ngrams.py` has the twins of these two.
+// `ngrams.py` mirrors `Featurizer` and `Bag` in ctypes.
 struct Featurizer {
   // Null, or sorted ids that end with 2**32 - 1. index[h] is the place of the first one whose high
   // bits, id >> shift, are at least h.
@@ -30,7 +30,7 @@ struct Bag {
 };
 
 struct Bytes {
-  uint8_t folded[256] = {};  // as a word's byte is hashed; 0 for any other
+  uint8_t folded[256] = {};  // a word's byte in lower case; 0 for a byte outside words
   bool is_sign[256] = {};
   constexpr Bytes() {
     for (int c = 0; c < 256; ++c) {
@@ -43,7 +43,7 @@ struct Bytes {
 constexpr Bytes kBytes;
 
 // hashes[n] is the hash of the last n + 1 items.
-struct Runs {
+struct RollingHashes {
   uint64_t hashes[kLongestRun] = {kEdge};
 
   void advance(uint64_t item) {
@@ -62,7 +62,7 @@ uint32_t* Occurrences(const uint8_t* p, const uint8_t* end, bool letters, uint32
   const auto spell = [&](const uint8_t* p, const uint8_t* end) {
     const auto digits = std::count_if(p, end, [](uint8_t c) { return c <= '9'; });
     if (digits) add(digits < end - p ? kCode : kNumber, kSign);
-    Runs runs;
+    RollingHashes runs;
     for (int seen = 2; p <= end; ++seen) {
       uint64_t letter = p < end ? kBytes.folded[*p] : kEdge;
       while (++p < end && (*p & 0xc0) == 0x80) letter = letter << 8 | *p;
@@ -70,8 +70,10 @@ uint32_t* Occurrences(const uint8_t* p, const uint8_t* end, bool letters, uint32
       for (int n = p > end; n < kLongestRun && n < seen; ++n) add(runs.hashes[n], kLetters);
     }
   };
-  Runs runs;
-  int64_t words = 0, solitary = 1;  // the text's edge counts
+  RollingHashes runs;
+  // `solitary` counts consecutive words that are one character of three or more bytes, as in
+  // Chinese. The start of the text counts as one.
+  int64_t words = 0, solitary = 1;
   const auto advance = [&](uint64_t word, bool is_solitary) {
     solitary = is_solitary ? solitary + 1 : 0;
     runs.advance(word);
@@ -106,7 +108,7 @@ uint32_t* Occurrences(const uint8_t* p, const uint8_t* end, bool letters, uint32
 }
 
 // Keeps each id's first occurrence and, with `repeats`, its 2nd, 4th, 8th and so on.
-uint32_t* Thin(uint32_t* first, const uint32_t* end, bool repeats, uint32_t* scratch) {
+uint32_t* Deduplicate(uint32_t* first, const uint32_t* end, bool repeats, uint32_t* scratch) {
   uint32_t slots = 4;
   while (slots < 3 * (end - first)) slots *= 2;
   uint32_t *const keys = scratch, *const counts = scratch + slots, *kept = first;
@@ -123,7 +125,8 @@ uint32_t* Thin(uint32_t* first, const uint32_t* end, bool repeats, uint32_t* scr
   return kept;
 }
 
-// Replaces the known ids by their places, and drops the rest. Two passes let the reads overlap.
+// Replaces each known id by its index in `f.known`, and drops the others. The first pass
+// prefetches, so that the cache misses overlap.
 uint32_t* LookUp(const Featurizer& f, uint32_t* first, const uint32_t* end, uint32_t* scratch) {
   for (int64_t j = 0; j < end - first; ++j) {
     __builtin_prefetch(f.known + (scratch[j] = f.index[first[j] >> f.shift]));
@@ -140,24 +143,25 @@ uint32_t* LookUp(const Featurizer& f, uint32_t* first, const uint32_t* end, uint
   return kept;
 }
 
-// A text of this many bytes has at most so many occurrences, and needs 12 times that as scratch.
+// The most occurrences that a text of this many bytes can have. The scratch space is 12 times that.
 int64_t MostIds(const Featurizer& f, int64_t bytes) {
   return (f.letters ? 6 : f.version > 2 ? 3 : 2) * bytes + 2 + kLeadWords;
 }
 
-// Writes a text's distinct ids, or with known ids their places, and returns their end.
+// Writes a text's distinct ids, or their indices if there are known ids, and returns their end.
 uint32_t* Featurize(const Featurizer& f, const uint8_t* text, const uint8_t* text_end,
                     uint32_t* values, uint32_t* scratch) {
   const auto occurrences = f.version == 2 ? Occurrences<2> : Occurrences<3>;
-  uint32_t* end = Thin(values, occurrences(text, text_end, f.letters, values), f.known, scratch);
+  uint32_t* end =
+      Deduplicate(values, occurrences(text, text_end, f.letters, values), f.known, scratch);
   return f.known ? LookUp(f, values, end, scratch) : end;
 }
 
 }  // namespace
 
 // Text i is text[offsets[i]:offsets[i + 1]], in UTF-8; sizes[i] gets the number of its values.
-// Places among known ids are padded with -1 to a whole number of chunks. `values` has room for
-// each text's MostIds + chunk, and `scratch` for the longest text.
+// Indices into the known ids are padded with -1 to a whole number of chunks. `values` must hold
+// MostIds + chunk for each text, and `scratch` must suffice for the longest text.
 JAXNETS_EXPORT void jaxnets_ngrams(const Featurizer* f, const uint8_t* text, const int64_t* offsets,
                                    int64_t count, int64_t chunk, uint32_t* scratch,
                                    uint32_t* values, int64_t* sizes) {
@@ -169,16 +173,16 @@ JAXNETS_EXPORT void jaxnets_ngrams(const Featurizer* f, const uint8_t* text, con
   }
 }
 
-// Writes the logits, (count, classes), of the texts that begin at these offsets and have one more
-// for their end. False if memory ran out.
+// Writes the logits, (count, classes), of `count` texts; `offsets` is as for `jaxnets_ngrams`.
+// Returns false if memory ran out.
 JAXNETS_EXPORT bool jaxnets_bag_logits(const Featurizer* f, const Bag* bag, const uint8_t* text,
                                        const int64_t* offsets, int64_t count, float* logits) {
   int64_t longest = 0;
   for (int64_t i = 0; i < count; ++i) longest = std::max(longest, offsets[i + 1] - offsets[i]);
   const int64_t most = MostIds(*f, longest), classes = bag->classes;
-  const std::unique_ptr<uint32_t[]> room(new (std::nothrow) uint32_t[13 * most]);
-  if (!room) return false;
-  uint32_t* const rows = room.get();
+  const std::unique_ptr<uint32_t[]> buffer(new (std::nothrow) uint32_t[13 * most]);
+  if (!buffer) return false;
+  uint32_t* const rows = buffer.get();
   using Four = float __attribute__((vector_size(16), aligned(4)));
   for (int64_t i = 0; i < count; ++i, logits += classes) {
     const uint32_t* end =

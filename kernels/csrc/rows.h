@@ -22,7 +22,7 @@ struct RowTiling {
   static constexpr int kMostRows = 1024;
 };
 
-constexpr RowTiling kSeveralPasses{1536, 400};  // stays in the L1 cache between them
+constexpr RowTiling kSeveralPasses{1536, 400};  // stays in L1 between passes
 constexpr RowTiling kOnePass{1 << 15, 7000};    // makes long streams
 
 template <bool kMasked>
@@ -40,7 +40,7 @@ struct Rows {
   bool mask_varies;
   const bool* masks[kMasked ? RowTiling::kMostRows : 1];
 
-  // An array for cursors whose part for this tile lies in `scratch`; null if that is too small.
+  // Returns a base pointer at which this tile's offsets fall in `scratch`; null if it does not fit.
   float* place_in(Scratch& scratch) const {
     const uintptr_t start = uintptr_t(scratch.data) - first_line * length * sizeof(float);
     return lines * length <= Scratch::kSize ? reinterpret_cast<float*>(start) : nullptr;
@@ -109,7 +109,8 @@ struct Rows {
     return Monoid::combine(total, row.template visit<Monoid, true>(i, end - i, f, stats...));
   }
 
-  // One strip only: nothing waits for a sum here, and stores past the cache want a single stream.
+  // Writes one strip at a time: there is no sum's latency to hide, and non-temporal stores are
+  // fastest in a single stream.
   template <class F, class... Vecs>
   static JN_INLINE void write_row(const Strip<kMasked>& row, Index i, Index end, const F& f,
                                   Vecs... stats) {
@@ -142,7 +143,7 @@ struct Rows {
         });
       }
       if (i == whole) break;
-      // Like carries in a binary counter, so that only runs of equal weight are added.
+      // Pairwise summation: as with carries in a binary counter, only equal-sized runs are added.
       int level = 0;
       for (; count >> level & 1; ++level) {
         repeat<4>([&](int k) JN_LAMBDA { totals[k] = Monoid::combine(runs[level][k], totals[k]); });

@@ -61,11 +61,11 @@ JN_INLINE void repeat(const F& f) {
 }
 
 // Left to itself, GCC reorders a tile's arithmetic until it runs out of AVX2's 16 registers, or
-// loads an operand again for each use. These two pin it down.
+// reloads an operand for each use. The next two functions prevent that with inline assembly.
 
-// Has the value in a register by this point.
+// Forces the value to be in a register at this point.
 template <class V>
-JN_INLINE void settle([[maybe_unused]] V& v) {
+JN_INLINE void pin_to_register([[maybe_unused]] V& v) {
 #if defined(JN_AVX2) || defined(JN_AVX512)
   asm volatile("" : "+v"(v));
 #endif
@@ -96,7 +96,7 @@ JN_INLINE Ints lane_numbers() {
   return *reinterpret_cast<const Ints*>(kNumbers);
 }
 
-// These give `b` where either is NaN.
+// `larger` and `smaller` return `b` where either argument is NaN.
 JN_INLINE Vec larger(Vec a, Vec b) {
 #if defined(JN_AVX512)
   return _mm512_max_ps(a, b);
@@ -191,7 +191,7 @@ JN_INLINE Vec sqrt(Vec x) {
   return x;
 }
 
-// Ways to combine values.
+// The monoids that reductions use.
 
 struct Sum {
   static constexpr float kIdentity = 0.0f;

@@ -1,4 +1,4 @@
-// Elementwise work on a few short arrays that are already in cache.
+// Elementwise loops over spans of consecutive floats.
 #pragma once
 
 #include "memory.h"
@@ -6,7 +6,8 @@
 namespace jaxnets {
 namespace {
 
-// One vector's place in a span. `count` lanes are left where it is the span's ragged end.
+// One vector's position in a span. `at(p)` loads it, and `at.set(p, v)` stores it. At a span's
+// ragged end, only `count` lanes are used.
 template <bool kRagged>
 struct Place {
   Index offset;

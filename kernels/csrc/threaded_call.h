@@ -18,8 +18,9 @@ namespace jaxnets {
 constexpr int kMostThreads = 256;
 inline std::atomic<int> thread_limit{1};  // Python sets it on loading the library
 
-// Each thread works through a range of its own, which keeps its memory streams long, and then helps
-// with the others'. The helpers own the job too, since one may start after the call has returned.
+// One `parallel_for`. Each thread works through its own range of tasks, which keeps its memory
+// streams long, and then steals from the other ranges. The helper threads share ownership of the
+// job, since one may start after the call has returned.
 struct Job {
   Job(Index count, Task task, Index threads) : task(task), ranges(threads) {
     for (Index t = 0; t < threads; ++t) {
@@ -41,7 +42,7 @@ struct Job {
     done += finished;
   }
 
-  // A result must not depend on which thread's denormal setting it met.
+  // Works in the caller's floating-point mode, so that all threads treat denormals alike.
   void help(size_t thread) {
     std::fenv_t own;
     std::fegetenv(&own);
@@ -60,16 +61,16 @@ struct Job {
   std::atomic<Index> done{0};
 };
 
-// A helper that has finished a job waits here briefly for the next, which in a small model comes
-// sooner than a sleeping thread wakes.
+// A helper thread that has finished a job spins here briefly for the next, which in a small model
+// comes sooner than a sleeping thread wakes.
 class alignas(64) Standby {
  public:
-  // The helper's whole turn: this job, and any that are handed over in time.
+  // Helps with this job, and then with each one that is handed over in time.
   static void serve(std::shared_ptr<Job> job, size_t thread) {
     for (; job; job = of(thread).wait()) job->help(thread);
   }
 
-  // False if no helper is waiting.
+  // Gives the job to a waiting helper. Returns false if none is waiting.
   static bool hand_over(const std::shared_ptr<Job>& job, size_t thread) {
     Standby& standby = of(thread);
     if (!standby.change(kWaiting, kClaimed)) return false;
@@ -91,9 +92,9 @@ class alignas(64) Standby {
   std::shared_ptr<Job> wait() {
     using Clock = std::chrono::steady_clock;
     if (!change(kVacant, kWaiting)) return nullptr;
-    const auto patience = Clock::now() + std::chrono::microseconds(50);
+    const auto deadline = Clock::now() + std::chrono::microseconds(50);
     while (state_.load(std::memory_order_acquire) != kReady) {
-      if (Clock::now() > patience && change(kWaiting, kVacant)) return nullptr;
+      if (Clock::now() > deadline && change(kWaiting, kVacant)) return nullptr;
     }
     std::shared_ptr<Job> job = std::move(job_);
     state_.store(kVacant, std::memory_order_release);
@@ -125,7 +126,7 @@ class ThreadedCall : public Call {
     }
   }
 
-  // False if memory ran out.
+  // Runs the kernel. Returns false if memory ran out.
   bool run(const Kernel& kernel) const {
     try {
       kernel.run(*this);

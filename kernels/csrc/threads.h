@@ -7,7 +7,7 @@
 namespace jaxnets {
 namespace {
 
-// Less work than this is done before a sleeping thread wakes.
+// The least work that is worth a thread: less is finished before a sleeping thread wakes.
 constexpr Index kTaskElements = 1 << 15;
 constexpr Index kTaskProducts = 1 << 18;  // multiply-adds
 
@@ -35,9 +35,9 @@ inline Index count_workers(const Call& call, Index pieces, Index products) {
   return greater<Index>(1, lesser(lesser<Index>(call.threads(), pieces), products / kTaskProducts));
 }
 
-// Calls f(worker, piece) for each piece. A worker has one at a time, so it can own scratch space.
+// Calls f(worker, piece) for each piece. A worker runs one at a time, so it can own a buffer.
 template <class F>
-void share_out(const Call& call, Index workers, Index pieces, const F& f) {
+void run_pieces(const Call& call, Index workers, Index pieces, const F& f) {
   const auto run = [](const void* f, Index piece, Index worker) {
     (*static_cast<const F*>(f))(worker, piece);
   };
@@ -47,16 +47,17 @@ void share_out(const Call& call, Index workers, Index pieces, const F& f) {
 
 template <class F>
 void parallel_for(const Call& call, Index count, const F& f) {
-  share_out(call, lesser<Index>(call.threads(), count), count, [&](Index, Index i) { f(i); });
+  run_pieces(call, lesser<Index>(call.threads(), count), count, [&](Index, Index i) { f(i); });
 }
 
-// A sum that is cut into runs of its terms, so that threads can share a small result. Each run has
-// its own copy of that. Their count must depend on the shapes alone, for the rounding to do so.
-class Runs {
+// Lets threads share a long sum with a small result. The terms are cut into `count` runs, each with
+// its own copy of the result, and `add_up` sums the copies. `count` must depend only on the shapes,
+// so that the rounding does not depend on the number of threads.
+class PartialSums {
  public:
-  static constexpr Index kPieces = 8;  // of work, that are worth having
+  static constexpr Index kPieces = 8;  // enough pieces of work to keep the threads busy
 
-  Runs(const Call& call, float* result, Index size, Index count)
+  PartialSums(const Call& call, float* result, Index size, Index count)
       : count(count),
         call_(call),
         result_(result),

@@ -10,7 +10,7 @@ namespace {
 // Rounds up, also below zero.
 constexpr Index ceil_signed(Index a, Index b) { return a > 0 ? ceil_div(a, b) : a / b; }
 
-// One axis of the windows, as `Window` in `_windows.py`. Its stride or its spread is 1.
+// One axis of the windows, like `Window` in `_windows.py`. Either its stride or its spread is 1.
 //
 // A transposed convolution sets its inputs `spread` apart, with zeros between. To skip those, the
 // outputs are taken in phases: output `step * spread + phase` has only the taps of that phase, and
@@ -54,7 +54,7 @@ struct Windows {
   Axis down, across;
 };
 
-// Cuts a batch into patches of about `pixels` steps: a few whole images, or a band of one's rows.
+// Cuts a batch into patches of about `pixels` steps: a few whole images, or a band of one image.
 class Patches {
  public:
   Patches(const Windows& windows, Index pixels)
@@ -103,8 +103,8 @@ class Patch {
     }
   }
 
-  // Tap t of pixel p begins at data[sources[p] + tap_offsets[t]]. It is the window's tap taps[t],
-  // and the output's pixel targets[p].
+  // Tap t of pixel p begins at data[sources[p] + tap_offsets[t]]. taps[t] is that tap's index in
+  // the window, and targets[p] is the pixel's index in the output.
   const float* data;
   Index *sources, *targets, *taps, *tap_offsets;
   Index pixel_count, tap_count;
@@ -117,7 +117,8 @@ class Patch {
     return w_.across.holds(columns_) && w_.down.holds(w_.down.reach(steps));
   }
 
-  // Gives the rows in the copy of an image. It omits those that a wide dilation passes over.
+  // Sets `tap_rows_`, and returns the height of an image's copy. The copy omits the rows that a
+  // wide dilation skips.
   Index lay_out_rows(Index steps) {
     tap_rows_[0] = 0;
     for (Index t = 1; t < w_.down.taps; ++t) {
@@ -146,7 +147,7 @@ class Patch {
     }
   }
 
-  // Gives the end of the copy.
+  // Copies these rows to `to`, with zeros for the padding. Returns the end of the copy.
   float* copy_rows(Index image, Range rows, float* to) const {
     const Range down = w_.down.inside(rows), across = w_.across.inside(columns_);
     const Index pitch = row_floats(), length = across.size() * w_.inputs;
@@ -168,7 +169,7 @@ class Patch {
     return end;
   }
 
-  // False if this phase has no pixels here.
+  // Fills the public tables for one phase. Returns false if it has no pixels in this patch.
   __attribute__((noinline)) bool list(Index down, Index across) {
     tap_count = pixel_count = 0;
     for (Index i = 0; i < w_.down.taps; ++i) {

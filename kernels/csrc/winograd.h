@@ -4,8 +4,8 @@
 //   y = A' [(G w G') * (B' x B)] A
 //
 // Summed over the input channels, each of the 36 elementwise products is a matrix product of tiles
-// by weights. The transforms evaluate polynomials at 0, +-5/8, +-3/2 and infinity, which rounds a
-// quarter as much as the usual 0, +-1 and +-2.
+// by weights. The transforms evaluate polynomials at 0, +-5/8, +-3/2 and infinity, which gives a
+// quarter of the rounding error of the usual 0, +-1 and +-2.
 #pragma once
 
 #include "epilogue.h"
@@ -21,7 +21,7 @@ constexpr float kA = 0.625f, kB = 1.5f, kAA = kA * kA, kBB = kB * kB;
 constexpr float kAt0 = 1 / (kAA * kBB), kAtA = 0.5f / (kAA * (kAA - kBB)),
                 kAtB = 0.5f / (kBB * (kBB - kAA));
 
-// Each of these transforms one axis.
+// Each of the next five structs applies one of the matrices to one axis of a tile.
 
 struct FromInput {  // B'
   static constexpr int kIn = kSide, kOut = kSide;
@@ -98,17 +98,17 @@ JN_INLINE void transform(const Get& get, const Put& put) {
   });
 }
 
-// A matrix for each of the 36 points, in either layout.
-struct Stack {
-  Stack(Index rows, Index width)
+// A matrix for each of the 36 points, which can be viewed as row-major or as packed.
+struct PointMatrices {
+  PointMatrices(Index rows, Index width)
       : rows(rows),
         width(width),
         step(padded(greater(rows * padded(width), Matrix::floats(rows, width)))) {}
 
   Index floats() const { return kPoints * step; }
-  Stack at(float* room) const {
-    Stack placed = *this;
-    return placed.data = room, placed;
+  PointMatrices at(float* storage) const {
+    PointMatrices placed = *this;
+    return placed.data = storage, placed;
   }
   RowsOf<float> plain(int point) const { return {data + point * step, padded(width)}; }
   Matrix packed(int point) const { return Matrix(rows, width, data + point * step).unbiased(); }
@@ -133,7 +133,7 @@ class Tiling {
                 outside, pixels);
   }
 
-  // And the 4x4 that it gives, with `outside` for those beyond the image.
+  // Lists the 4x4 pixels that a tile writes, with `outside` for those beyond the image.
   template <class T>
   void outputs(Index tile, T* y, T* outside, T** pixels) const {
     list<kOutputs>(tile, y, w.outputs, w.down.outputs, w.across.outputs, 0, 0, outside, pixels);
@@ -169,7 +169,8 @@ inline bool is_faster(const Windows& w, Index groups) {
 
 // Row r of `out` gets these channels of tile `tiles.begin + r`.
 __attribute__((noinline)) void transform_inputs(const Tiling& tiling, Range tiles, const float* x,
-                                                const float* zeros, Range channels, Stack out) {
+                                                const float* zeros, Range channels,
+                                                PointMatrices out) {
   for (Index r = 0; r < tiles.size(); ++r) {
     const float* pixels[kPoints];
     tiling.inputs(tiles.begin + r, x + channels.begin, zeros, pixels);
@@ -181,9 +182,9 @@ __attribute__((noinline)) void transform_inputs(const Tiling& tiling, Range tile
   }
 }
 
-// From packed weights with a row for each tap of each input channel.
+// Transforms packed weights that have a row for each tap of each input channel.
 __attribute__((noinline)) void transform_weights(Matrix weights, Range inputs, Range outputs,
-                                                 Stack out) {
+                                                 PointMatrices out) {
   const Index tap_step = weights.depth / (kTaps * kTaps) * kStrip;
   for (Index strip = 0; strip < outputs.size(); strip += kStrip) {
     for (Index k = 0; k < inputs.size(); ++k) {
@@ -197,9 +198,9 @@ __attribute__((noinline)) void transform_weights(Matrix weights, Range inputs, R
   }
 }
 
-__attribute__((noinline)) void transform_outputs(const Tiling& tiling, Range tiles, Stack sums,
-                                                 Range channels, const Epilogue& epilogue, float* y,
-                                                 float* spare) {
+__attribute__((noinline)) void transform_outputs(const Tiling& tiling, Range tiles,
+                                                 PointMatrices sums, Range channels,
+                                                 const Epilogue& epilogue, float* y, float* spare) {
   for (Index r = 0; r < tiles.size(); ++r) {
     float* pixels[kOutputs * kOutputs];
     tiling.outputs(tiles.begin + r, y + channels.begin, spare, pixels);
@@ -214,7 +215,7 @@ __attribute__((noinline)) void transform_outputs(const Tiling& tiling, Range til
 }
 
 // A piece of work is a block of tiles by some bands of output channels, and stays in cache from its
-// first transform to its last. Transformed weights take four times the room. So only small ones are
+// first transform to its last. Transformed weights are four times as large. So only small ones are
 // transformed beforehand; large ones are transformed a block at a time, as each piece needs them.
 inline void convolve(const Call& call, const Windows& w, const float* x, const Matrix& weights,
                      const Epilogue& epilogue, float* y) {
@@ -230,30 +231,31 @@ inline void convolve(const Call& call, const Windows& w, const float* x, const M
   const Index depth = beforehand ? w.inputs : ceil_div(w.inputs, ceil_div(w.inputs, kDepth));
   const auto channels = [&](Index b) { return Range{b * band, lesser(w.outputs, (b + 1) * band)}; };
 
-  const Stack left(height, w.inputs), right(depth, band), sums(height, band);
-  const Index room = left.floats() + sums.floats() + padded(band);
-  float* const scratch = call.scratch(workers * room);
+  const PointMatrices left(height, w.inputs), right(depth, band), sums(height, band);
+  const Index worker_floats = left.floats() + sums.floats() + padded(band);
+  float* const scratch = call.scratch(workers * worker_floats);
   float* const transformed = call.scratch((beforehand ? bands : workers) * right.floats());
   const float* const zeros = fill(call.scratch(w.inputs), w.inputs, 0);
-  Index* const held = scratch_indices(call, workers);  // the block that each has in `left`
+  Index* const held = scratch_indices(call, workers);  // the block in each worker's `left`
   std::memset(held, -1, workers * sizeof(Index));
   if (beforehand) {
-    share_out(call, lesser(workers, bands), bands, [&](Index, Index b) {
+    run_pieces(call, lesser(workers, bands), bands, [&](Index, Index b) {
       transform_weights(weights, {0, depth}, channels(b),
                         right.at(transformed + b * right.floats()));
     });
   }
 
-  share_out(call, workers, blocks * parts, [&](Index worker, Index piece) {
+  run_pieces(call, workers, blocks * parts, [&](Index worker, Index piece) {
     const Index block = piece / parts;
     const Range tiles = Range{0, tiling.count()}.part(block, blocks);
     if (!tiles.size()) return;
-    const Stack v = left.at(scratch + worker * room), m = sums.at(v.data + v.floats());
+    const PointMatrices v = left.at(scratch + worker * worker_floats),
+                        m = sums.at(v.data + v.floats());
     if (held[worker] != block) transform_inputs(tiling, tiles, x, zeros, {0, w.inputs}, v);
     held[worker] = block;
     const Range own = Range{0, bands}.part(piece % parts, parts);
     for (Index b = own.begin; b < own.end; ++b) {
-      const Stack u = right.at(transformed + (beforehand ? b : worker) * right.floats());
+      const PointMatrices u = right.at(transformed + (beforehand ? b : worker) * right.floats());
       for (Index k = 0; k < w.inputs; k += depth) {
         const Range inputs{k, lesser(w.inputs, k + depth)};
         if (!beforehand) transform_weights(weights, inputs, channels(b), u);
@@ -279,25 +281,26 @@ inline void weight_gradient(const Call& call, const Windows& w, const float* x, 
   const Tiling tiling(w);
   const Index slabs = ceil_div(w.inputs, kSquare), bands = ceil_div(w.outputs, kSquare);
   const Index height = lesser(kSquare, w.inputs), band = lesser(kSquare, w.outputs);
-  const Runs runs(
+  const PartialSums runs(
       call, result, w.taps() * w.inputs * w.outputs,
-      lesser(ceil_div(Runs::kPieces, slabs * bands), ceil_div(tiling.count(), 2 * kBlock)));
+      lesser(ceil_div(PartialSums::kPieces, slabs * bands), ceil_div(tiling.count(), 2 * kBlock)));
   const Index pieces = runs.count * slabs * bands;
   const Index workers = count_workers(call, pieces, w.pixels() * w.inputs * w.outputs * 3);
 
   const Index depth = lesser(kBlock, tiling.count());
-  const Stack left(depth, height), right(depth, band), sums(height, band);
-  const Index room = left.floats() + right.floats() + sums.floats();
-  float* const scratch = call.scratch(workers * room);
+  const PointMatrices left(depth, height), right(depth, band), sums(height, band);
+  const Index worker_floats = left.floats() + right.floats() + sums.floats();
+  float* const scratch = call.scratch(workers * worker_floats);
   const float* const zeros = fill(call.scratch(kSquare), kSquare, 0);
 
-  share_out(call, workers, pieces, [&](Index worker, Index piece) {
+  run_pieces(call, workers, pieces, [&](Index worker, Index piece) {
     const Index run = piece / bands / slabs, top = piece / bands % slabs * height;
     const Index column = piece % bands * band;
     const Range inputs{top, lesser(w.inputs, top + height)};
     const Index width = lesser(band, w.outputs - column);
-    const Stack v = left.at(scratch + worker * room), u = right.at(v.data + v.floats());
-    const Stack m = sums.at(u.data + u.floats());
+    const PointMatrices v = left.at(scratch + worker * worker_floats),
+                        u = right.at(v.data + v.floats());
+    const PointMatrices m = sums.at(u.data + u.floats());
     const Range all = Range{0, tiling.count()}.part(run, runs.count);
     const Index blocks = ceil_div(all.size(), kBlock);
     for (Index block = 0; block < blocks; ++block) {

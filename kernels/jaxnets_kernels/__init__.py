@@ -1,11 +1,12 @@
 """Fused array kernels, public as `jaxnets.kernels`.
 
-Each agrees with its namesake in `jax.nn`, `jax.numpy` or optax, and works under every JAX
-transformation. Each takes `backend`: `"xla"` (plain `jax.numpy`), `"native"` (C++, on CPU) or
-`"pallas"` (CUDA). `None` picks the fastest that can serve, when the function is lowered.
+Each function agrees with the one of the same name in `jax.nn`, `jax.numpy` or optax, and works
+under every JAX transformation. Each takes `backend`: `"xla"` (plain `jax.numpy`), `"native"` (C++,
+on CPU) or, where its docstring lists one, a CUDA back end. With `None`, the fastest back end that
+supports the call is picked when the function is lowered.
 
-Each computes in float32 or better, and states its error for float32. A bfloat16 or float16 result
-is that, rounded once more.
+Each function computes in float32 or better, and the error bounds given are for float32. A bfloat16
+or float16 result is the float32 result, rounded once more.
 """
 
 from jaxnets_kernels._attention import attention

@@ -23,17 +23,17 @@ PLAIN: dict[str, Callable[[Array], Array]] = {
     "gaussian": lambda x: jnp.exp(-x * x),
     "step": lambda x: jnp.where(jnp.isnan(x), lax.stop_gradient(x), (x > 0).astype(x.dtype)),
 }
-# Each with its default slope.
+# The activations that take a slope, each with its default slope.
 SLOPED: dict[str, tuple[Callable[[Array, float], Array], float]] = {
     "leaky_relu": (jax.nn.leaky_relu, 0.01),
     "hard_sigmoid": (lambda x, slope: jnp.clip(slope * x + 0.5, 0, 1), 1 / 6),
 }
 NAMES = (*PLAIN, *SLOPED)  # csrc/activations.h numbers them in this order
-FUSED_IN_TRAINING = "linear", "relu", "leaky_relu", "gelu", "silu"  # it has their derivatives too
+FUSED_IN_TRAINING = "linear", "relu", "leaky_relu", "gelu", "silu"  # csrc has their derivatives
 
 
 def slope_of(name: str, slope: float | None) -> float:
-    """The slope that `activate` uses; 0 for a function that has none."""
+    """Returns the slope that `activate` uses, or 0 for a function that has none."""
     return float(SLOPED[name][1] if slope is None else slope) if name in SLOPED else 0.0
 
 

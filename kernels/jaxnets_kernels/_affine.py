@@ -1,7 +1,8 @@
-"""A dense layer's product, with what comes before and after it, for `jaxnets.layers`.
+"""A dense layer's matrix product, fused with its mask, bias, activation and residual.
 
-On CPU, XLA multiplies padding too, adds a bias in a pass of its own, transposes the cotangent to
-form a weight's gradient, and is slow at the column sum for a bias's. So each of those has a kernel.
+On CPU, XLA multiplies padded rows too, adds a bias in a separate pass, transposes the cotangent to
+form a weight's gradient, and is slow at the column sum that gives a bias's gradient. The ops here
+avoid each of those costs.
 """
 
 import dataclasses
@@ -28,7 +29,7 @@ from jaxnets_kernels._reductions import SUM
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Fused:
-    """What goes with a product: `activation(x @ weight + bias) + residual`. Any may be left out.
+    """The optional parts of `activation(x @ weight + bias) + residual`.
 
     Attributes:
         bias: `(outputs,)`.
@@ -37,8 +38,8 @@ class Fused:
         mask: Booleans `(..., 1)`. Where it is False, the row of `x` counts as zeros.
         residual: `(..., outputs)`.
         activation: A name from `_activations.py`.
-        slope: The activation's.
-        input_bits: To which `x` is rounded for an int8 weight: 8 or 16.
+        slope: The activation's slope.
+        input_bits: The precision, 8 or 16 bits, that `x` is rounded to for an int8 weight.
     """
 
     bias: Any = None
@@ -56,9 +57,9 @@ def project(
     x: Array, weight: Array, bias: Array | None = None, scale: Array | None = None,
     *, mask: Array | None = None, backend: str | None = None, **others: Any,
 ) -> Array:  # fmt: skip
-    """`x @ weight + bias`, for `(..., inputs)` and `(inputs, outputs)`, of one dtype.
+    """Returns `x @ weight + bias`, for `(..., inputs)` and `(inputs, outputs)` of one dtype.
 
-    The other arguments are those of `Fused`, but the mask is `(...)`.
+    The other arguments are the fields of `Fused`, except that `mask` has shape `(...)`.
     """
     fused = Fused(bias, scale, mask=None if mask is None else mask[..., None], **others)
     return _project(jax.default_matmul_precision.value, backend, x, weight, fused)
@@ -67,9 +68,10 @@ def project(
 def multiply(
     x: Array, weight: Array, fused: Fused | None = None, *, backend: str | None = None
 ) -> Array:
-    """The op itself. With at most a mask, it can be transposed for `x` or for `weight`.
+    """Applies the `PRODUCT` op directly, without the derivative rule of `project`.
 
-    The weight may have leading axes, which broadcast.
+    If `fused` holds at most a mask, the op can be transposed with respect to `x` or `weight`. The
+    weight may have leading axes, which broadcast.
     """
     rows = x[..., None, :]
     others, form = jax.tree.flatten(fused or Fused())
@@ -84,7 +86,7 @@ def add_bias(x: Array, bias: Array) -> Array:
     return ADD(x, jnp.expand_dims(bias, range(x.ndim - bias.ndim)), axes=(), backend=None)
 
 
-# Unlike an op's rule, this one is told which tangents are zero, and so skips their products.
+# Unlike an op's default JVP rule, this one sees which tangents are zero, and skips their products.
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1))
 def _project(
     precision: str | None, backend: str | None, x: Array, weight: Array, fused: Fused
@@ -141,7 +143,7 @@ def _weight_gradient(g: Array, x: Array, like: Array, mask: Any = None, *, axes:
 
 
 def _by_rows(array: Array, x: Array, groups: int) -> Array:
-    """`(groups, rows, width)`, for an array that has a row for each of those of `x`."""
+    """Broadcasts `array` to the rows of `x`, and reshapes it to `(groups, rows, width)`."""
     width = array.shape[-1]
     return widen(jnp.broadcast_to(array, (*x.shape[:-1], width))).reshape(groups, -1, width)
 
@@ -184,24 +186,25 @@ def _native_weight_gradient(g: Array, x: Array, like: Array, mask: Any = None, *
     return sum_to(result, like.shape).astype(like.dtype)
 
 
-def _repays_packing(rows: Any, weight: Any, fewest: int) -> bool:
+def _is_worth_packing(rows: Any, weight: Any, fewest: int) -> bool:
+    """Whether the product is large enough, with at least `fewest` rows for each weight matrix."""
     products = math.prod(rows.shape[:-1]) * math.prod(weight.shape[-2:])
     return products >= max(fewest * weight.size, 1 << 18)
 
 
 def _input_gradient_is_faster(x: Any, weight: Any, *others: Any, axes: Any) -> bool:
-    """The kernel takes whole vectors of columns."""
-    return min(weight.shape[-2:]) >= 16 and _repays_packing(x, weight, 64)
+    """The kernel works on whole vectors of columns, so it is slow for a narrow weight."""
+    return min(weight.shape[-2:]) >= 16 and _is_worth_packing(x, weight, 64)
 
 
 def _product_is_faster(x: Any, weight: Any, *others: Any, axes: Any, form: Any) -> bool:
     fused = jax.tree.unflatten(form, others)
-    has_no_rival = fused.packed is not None or fused.scale is not None
-    return has_no_rival or _input_gradient_is_faster(x, weight, axes=axes)
+    only_kernel_is_fast = fused.packed is not None or fused.scale is not None
+    return only_kernel_is_fast or _input_gradient_is_faster(x, weight, axes=axes)
 
 
 def _weight_gradient_is_faster(g: Any, x: Any, like: Any, *mask: Any, axes: Any) -> bool:
-    return _repays_packing(g, like, 32)
+    return _is_worth_packing(g, like, 32)
 
 
 PRODUCT = Op(
@@ -231,13 +234,12 @@ ADD = Op("add_bias", lambda x, bias, axes: x + bias, broadcasts=[1])
 
 @PRODUCT.define_transpose
 def _transpose(g: Array, x: Any, weight: Any, *mask: Array, form: Any, **params: Any) -> Any:
-    """A gradient op's `like` gives only its result's type, sharding included."""
+    """The operand `like` only gives the gradient op its result's type, sharding included."""
     for_input = ad.is_undefined_primal(x)
     op, linear, other = (INPUT_GRADIENT, x, weight) if for_input else (WEIGHT_GRADIENT, weight, x)
     like = ad.instantiate_zeros(ad.Zero(linear.aval))
-    return [
-        op(g, other, like, *mask, **params)
-    ] * 2  # JAX uses only the cotangent of the linear operand
+    cotangent = op(g, other, like, *mask, **params)
+    return [cotangent, cotangent]  # JAX uses only the cotangent of the linear operand
 
 
 @ADD.define_jvp

@@ -39,12 +39,12 @@ def compiled(*static: str) -> Callable[[Callable[P, T]], Callable[P, T]]:
 
 
 def is_traced(tree: Any) -> bool:
-    """Whether the value of any of its arrays is hidden by a transformation, such as `jit`."""
+    """Whether any array in `tree` is a tracer, as under `jit`, so that its value is unknown."""
     return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree))
 
 
 def to_axes(axis: Axis, x: Array) -> tuple[int, ...]:
-    """`axis` as sorted, non-negative axes of `x`."""
+    """Returns `axis` as a sorted tuple of non-negative axes of `x`."""
     if axis is None:
         return tuple(range(x.ndim))
     try:
@@ -67,7 +67,7 @@ def to_real(name: str, x: ArrayLike) -> Array:
 
 
 def to_float(name: str, x: ArrayLike) -> Array:
-    """`x` itself if it is floating point, otherwise converted as `jnp.mean` would."""
+    """Returns `x` if it is floating point, and otherwise converts it as `jnp.mean` would."""
     x = to_real(name, x)
     if jnp.issubdtype(x.dtype, jnp.floating):
         return x.astype(x.dtype)  # drops a weak type
@@ -75,7 +75,7 @@ def to_float(name: str, x: ArrayLike) -> Array:
 
 
 def to_float_pair(name: str, y: ArrayLike, g: ArrayLike) -> tuple[Array, Array]:
-    """A forward result and its cotangent, in one dtype."""
+    """Checks a forward result and its cotangent, and promotes them to one dtype."""
     y, g = to_float(name, y), to_float("g", g)
     if g.shape != y.shape:
         raise ValueError(f"g: expected the shape of {name}, {y.shape}, got {g.shape}")
@@ -84,7 +84,7 @@ def to_float_pair(name: str, y: ArrayLike, g: ArrayLike) -> tuple[Array, Array]:
 
 
 def to_mask(name: str, mask: ArrayLike | None, shape: tuple[int, ...]) -> Array | None:
-    """A boolean array of the rank of `shape` that broadcasts to it."""
+    """Checks that `mask` is boolean and broadcasts to `shape`, and gives it that rank."""
     if mask is None:
         return None
     mask = jnp.asarray(mask)
@@ -94,7 +94,7 @@ def to_mask(name: str, mask: ArrayLike | None, shape: tuple[int, ...]) -> Array 
 
 
 def to_integers(name: str, values: ArrayLike, shape: tuple[int, ...]) -> Array:
-    """Likewise, of integers."""
+    """Checks that `values` are integers that broadcast to `shape`, and gives them that rank."""
     values = jnp.asarray(values)
     if not jnp.issubdtype(values.dtype, jnp.integer):
         raise TypeError(f"{name}: expected integers, got dtype {values.dtype}")
@@ -102,7 +102,7 @@ def to_integers(name: str, values: ArrayLike, shape: tuple[int, ...]) -> Array:
 
 
 def aligned(name: str, x: Array, shape: tuple[int, ...]) -> Array:
-    """`x` with the rank of `shape`, once it is sure to broadcast to it."""
+    """Checks that `x` broadcasts to `shape`, and adds leading axes until it has that rank."""
     pairs = zip(reversed(x.shape), reversed(shape), strict=False)
     if x.ndim > len(shape) or any(size not in (1, full) for size, full in pairs):
         raise ValueError(f"{name}: expected a shape that broadcasts to {shape}, got {x.shape}")

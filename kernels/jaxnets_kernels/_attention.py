@@ -1,7 +1,8 @@
-"""Scaled dot-product attention over all the heads, with its dropout.
+"""Multi-head scaled dot-product attention, with dropout on the weights.
 
-For its backward pass it saves its output and two numbers for each query of each head, `top` and
-`total`, from which a kernel gets any weight back as `exp(logit - top) / total`.
+For the backward pass, the op saves its output and two numbers for each query of each head: `top`,
+the largest logit, and `total`, the sum of `exp(logit - top)`. From those a kernel recomputes any
+weight as `exp(logit - top) / total`.
 """
 
 import dataclasses
@@ -22,7 +23,8 @@ from jaxnets_kernels._maths import keep, peak, total, widen
 from jaxnets_kernels._op import Op
 from jaxnets_kernels._softmax import softmax
 
-MOST_LOGITS = 1 << 28  # that the reference holds at once; it takes more queries in turns
+# The reference holds at most this many logits at once. Beyond that it takes the queries in chunks.
+MOST_LOGITS = 1 << 28
 
 
 def attention(
@@ -40,25 +42,28 @@ def attention(
     quiet: bool = False,
     backend: str | None = None,
 ) -> Array:
-    """`softmax(scale * query @ key.T + bias) @ value` for each head, shaped like `query`.
+    """Computes `softmax(scale * query @ key.T + bias) @ value` for each head.
 
-    A query that sees no key gives zeros. The C++ kernel takes memory linear in the length. A
-    `bias`, or a `mask` that differs among queries or heads, is computed in plain JAX instead.
+    `query` is `(..., time, heads, size)`, as in `jax.nn.dot_product_attention`, and so is the
+    result. `key` and `value` are `(..., length, kv_heads, size)`; each of their heads serves
+    `heads // kv_heads` consecutive query heads.
 
-    Args:
-        query: `(..., time, heads, size)`, as in `jax.nn.dot_product_attention`.
-        key: `(..., length, kv_heads, size)`. Each serves `heads // kv_heads` neighbouring heads.
-        value: Like `key`.
-        is_causal: A query sees no key after the one at which it stands.
-        window: It sees only the keys that are fewer than this many steps from that one.
-        offset: Integers that broadcast to `(...)`: query `i` stands at key `i + offset`. For
-            queries that follow a cache, it is the number of earlier keys. None is 0.
-        mask: Booleans that broadcast to `(..., heads, time, length)`. True means visible.
-        segments: Integers `(..., time)`, in self attention. A query sees the keys of its own id.
-        bias: Broadcasts to `(..., heads, time, length)`.
-        scale: Of the logits; None for `size ** -0.5`.
-        quiet: Use quiet softmax.
-        backend: `"xla"`, `"native"`, `"cudnn"`, or None for the fastest.
+    A query attends to the keys that all of these rules allow, and gives zeros if there are none:
+
+    - `is_causal` hides the keys after the query's position.
+    - `window` hides the keys that are `window` or more steps from the query's position.
+    - `offset`, integers that broadcast to `(...)`, puts query `i` at the position of key
+      `i + offset`. For queries that follow a cache, it is the number of earlier keys. None means 0.
+    - `mask` is boolean and broadcasts to `(..., heads, time, length)`. True means visible.
+    - `segments`, integers `(..., time)`, is for self-attention: a query sees only the keys that
+      have its own id.
+
+    `bias` broadcasts to `(..., heads, time, length)`. `scale` defaults to `size ** -0.5`. With
+    `quiet`, 1 is added to the softmax's denominator, as in `softmax`. `backend` is `"xla"`,
+    `"native"`, `"cudnn"`, or None for the fastest.
+
+    The C++ kernel takes memory linear in the length. A call with a `bias`, or with a `mask` that
+    differs among queries or heads, is computed in plain JAX instead.
 
     >>> query, key = jnp.ones((5, 4, 8)), jnp.ones((5, 2, 8))
     >>> attention(query, key, key, is_causal=True).shape
@@ -87,18 +92,20 @@ def _checked(
         raise ValueError(
             f"key and value: expected shape ({shape}), got {key.shape} and {value.shape}"
         )
-    square = (*batch, heads, time, key.shape[-3])
-    if segments is not None and time != square[-1]:
-        raise ValueError(f"segments: expected as many keys as queries, got {square[-1]} and {time}")
-    pairs, keys = to_mask("mask", mask, square), None
+    logits_shape = (*batch, heads, time, key.shape[-3])
+    if segments is not None and time != logits_shape[-1]:
+        raise ValueError(
+            f"segments: expected as many keys as queries, got {logits_shape[-1]} and {time}"
+        )
+    pairs, keys = to_mask("mask", mask, logits_shape), None
     if pairs is not None and pairs.shape[-3:-1] == (1, 1):
-        keys, pairs = jnp.broadcast_to(pairs[..., 0, 0, :], (*batch, square[-1])), None
+        keys, pairs = jnp.broadcast_to(pairs[..., 0, 0, :], (*batch, logits_shape[-1])), None
     if segments is not None:
         segments = jnp.broadcast_to(
             to_integers("segments", segments, (*batch, time)), (*batch, time)
         )
     offset = None if offset is None else to_integers("offset", offset, tuple(batch))
-    bias = None if bias is None else aligned("bias", to_float("bias", bias), square)
+    bias = None if bias is None else aligned("bias", to_float("bias", bias), logits_shape)
     rules = Mask(causal, offset, keys, segments=segments, window=window)
     flat = (
         x.reshape(*x.shape[:-2], x.shape[-2] * size).astype(query.dtype)
@@ -125,20 +132,20 @@ def attend(
     rate: float = 0.0,
     backend: str | None = None,
 ) -> Array:
-    """`attention` for the layers, where each head has consecutive features.
+    """Computes `attention` for the layers, whose arrays have the heads side by side in one axis.
 
     Args:
         query: `(..., time, heads * size)`.
         key: `(..., length, kv_heads * size)`.
         value: Like `key`.
         mask: Which keys each query sees; None for all.
-        random_key: For dropout on the weights; None for none.
-        heads: Of the query.
-        pairs: One more rule: booleans `(..., heads, time, length)`, of which any axis may be 1.
-        bias: Added to the logits, and shaped likewise.
-        scale: Of the logits; None for `size ** -0.5`.
+        random_key: The key for dropout on the weights; None for no dropout.
+        heads: The number of query heads.
+        pairs: A further mask: booleans `(..., heads, time, length)`, of which any axis may be 1.
+        bias: Added to the logits, and shaped like `pairs`.
+        scale: Multiplies the logits; None for `size ** -0.5`.
         quiet: Use quiet softmax.
-        rate: Of the dropout.
+        rate: The dropout rate.
         backend: As for `attention`.
     """
     shape = (*query.shape[:-2], 1, 2)
@@ -164,14 +171,14 @@ def attention_weights(
     query: Array, key: Array, mask: Mask,
     *, heads: int, pairs: Array | None, bias: Array | None, scale: float, quiet: bool,
 ) -> Array:  # fmt: skip
-    """The weights that `attend` never stores, `(..., heads, time, length)`, before dropout."""
+    """Returns the weights `(..., heads, time, length)` before dropout. `attend` stores none."""
     visible = mask.aligned(query.ndim).visible(positions_of(query), key)
     logits, where = _logits(query * scale, key, visible, heads, pairs, bias)
     return softmax(logits, where=where, quiet=quiet)
 
 
 def _by_head(x: Array, heads: int, size: int) -> Array:
-    """`(..., steps, heads, size)`. A head of keys or values is repeated for those that share it."""
+    """Reshapes to `(..., steps, heads, size)`, repeating key or value heads that are shared."""
     own = x.reshape(*x.shape[:-1], x.shape[-1] // size, size)
     if own.shape[-2] == heads:
         return own
@@ -182,7 +189,7 @@ def _by_head(x: Array, heads: int, size: int) -> Array:
 def _logits(
     query: Array, key: Array, visible: Any, heads: int, pairs: Any, bias: Any
 ) -> tuple[Array, Any]:
-    """`(..., heads, time, length)`, and which of them count."""
+    """Returns the logits, `(..., heads, time, length)`, and the mask of the visible ones."""
     q, k = (_by_head(x, heads, query.shape[-1] // heads) for x in (query, key))
     # Logits overflow float16, and in bfloat16 they would lose the differences that matter.
     logits = jnp.einsum("...qhd,...khd->...hqk", q, k, preferred_element_type=widen(q).dtype)
@@ -197,7 +204,7 @@ def _saving(
     axes: Any, rules: Any, heads: int, scale: float, quiet: bool, rate: float,
     saving: bool = True, pairs: Array | None = None, bias: Array | None = None,
 ) -> list[Array]:  # fmt: skip
-    """The output, and with `saving`, `top` and `total`, each `(..., heads, time)`."""
+    """Returns the output and, with `saving`, also `top` and `total`, each `(..., heads, time)`."""
     mask = jax.tree.unflatten(rules, mask_arrays)
     time, length, kept = query.shape[-2], key.shape[-2], mask.kept(key)
     k, v = (keep(x, None if kept is None else kept.mT) for x in (key, value))
@@ -216,14 +223,14 @@ def _saving(
     sequences = query, positions_of(query), mask.segments
     is_large = isinstance(per_query * time, int) and per_query * time > MOST_LOGITS
     if is_large and pairs is None and bias is None:
-        output, *saved = _in_turns(for_queries, sequences, max(1, MOST_LOGITS // per_query))
+        output, *saved = _map_in_chunks(for_queries, sequences, max(1, MOST_LOGITS // per_query))
     else:
         output, *saved = for_queries(*sequences)
     return [output, *(stat.mT for stat in saved)]
 
 
 def _dropped(weights: Array, rate: float, seeds: Array, positions: Array, time: int) -> Array:
-    """Each weight of a sequence has its own draw, by its place in `(heads, time, length)`."""
+    """Applies dropout. A weight's draw is a hash of its position in `(heads, time, length)`."""
     heads, _, length = weights.shape[-3:]
     shape = (1,) * (weights.ndim - 3) + (heads, 1, length)
     head, key = (lax.broadcasted_iota(jnp.uint32, shape, weights.ndim + d) for d in (-3, -1))
@@ -233,15 +240,15 @@ def _dropped(weights: Array, rate: float, seeds: Array, positions: Array, time: 
 
 
 def _statistics(logits: Array, where: Array | None, quiet: bool) -> list[Array]:
-    """`top` and `total`, as `(..., time, heads)`. No derivative is taken through them."""
+    """Returns `top` and `total`, as `(..., time, heads)`. No derivative is taken through them."""
     logits, axes = keep(lax.stop_gradient(logits), where, -jnp.inf), (logits.ndim - 1,)
     top = jnp.maximum(peak(logits, axes), 0 if quiet else jnp.finfo(logits.dtype).min)
     sums = total(jnp.exp(logits - top), axes) + (jnp.exp(-top) if quiet else 0)
     return [top.squeeze(-1).mT, sums.squeeze(-1).mT]
 
 
-def _in_turns(function: Rule, sequences: Any, count: int) -> list[Array]:
-    """`function` of `count` steps at a time, saving nothing of one turn for the backward pass."""
+def _map_in_chunks(function: Rule, sequences: Any, count: int) -> list[Array]:
+    """Maps `function` over chunks of `count` steps, and recomputes each in the backward pass."""
 
     def of_one(step: Any) -> list[Array]:
         return [y.squeeze(-2) for y in function(*jax.tree.map(lambda x: x[..., None, :], step))]
@@ -255,8 +262,12 @@ def _forward(*operands: Array, **settings: Any) -> Array:
     return _saving(*operands, saving=False, **settings)[0]
 
 
-def _of_three(operands: Any, settings: Any) -> Any:
-    """The reference's derivatives compute the weights again, so that they have derivatives too."""
+def _forward_of_qkv(operands: Any, settings: Any) -> Any:
+    """Returns the reference as a function of the query, the key and the value alone.
+
+    The reference's derivatives recompute the weights instead of using the saved statistics, so that
+    they can be differentiated again.
+    """
     return lambda *three: _forward(*three, *operands[3:], **settings)
 
 
@@ -264,20 +275,20 @@ def _tangent(
     d_query: Array, d_key: Array, d_value: Array, _output: Array, _top: Array, _total: Array,
     *operands: Array, **settings: Any,
 ) -> Any:  # fmt: skip
-    return jax.jvp(_of_three(operands, settings), operands[:3], (d_query, d_key, d_value))[1]
+    return jax.jvp(_forward_of_qkv(operands, settings), operands[:3], (d_query, d_key, d_value))[1]
 
 
 def _backward(
     g: Array, _output: Array, _top: Array, _total: Array, *operands: Array, **settings: Any
 ) -> Any:
-    return jax.vjp(_of_three(operands, settings), *operands[:3])[1](g)
+    return jax.vjp(_forward_of_qkv(operands, settings), *operands[:3])[1](g)
 
 
 def _call_native(
     name: str, results: list[Any], operands: Any, saved: Any = (),
     *, axes: Any, rules: Any, rate: float, **settings: Any,
 ) -> list[Array]:  # fmt: skip
-    """The kernels take float32, and one leading axis."""
+    """Calls a C++ kernel, with the arrays widened to float32 and their leading axes merged."""
     query, key, value, seeds, *mask_arrays = operands
     if not key.size:
         return [jnp.zeros(result.shape, result.dtype) for result in results]
@@ -287,15 +298,15 @@ def _call_native(
     def spread(array: Any, otherwise: Any, *core: int) -> Array:
         return jnp.broadcast_to(otherwise if array is None else array, (*batch, *core))
 
-    def words(ids: Array | None, *core: int) -> Array | None:
+    def as_int32(ids: Array | None, *core: int) -> Array | None:
         return None if ids is None else spread(ids, None, *core).astype(jnp.int32)
 
     arrays = [
         *(query, key, value, spread(seeds, None, 1, 2)),
         spread(mask.offset, jnp.int32(0), 1, 1),
         spread(mask.kept(key), True, 1, length),
-        words(mask.segments, time, 1),
-        words(mask.key_segments, 1, length),
+        as_int32(mask.segments, time, 1),
+        as_int32(mask.key_segments, 1, length),
         *saved,
     ]
     flat = [_native.ABSENT if a is None else widen(a).reshape(-1, *a.shape[-2:]) for a in arrays]
@@ -331,7 +342,7 @@ def _native_backward(*arrays: Array, **settings: Any) -> list[Array]:
 
 
 def _op(name: str, reference: Rule, native: Rule, cudnn: Rule, first: int) -> Op:
-    """`first` is the place of the query among the operands."""
+    """Builds an attention op whose operand number `first` is the query."""
 
     def why_unsupported(*types: Any, **settings: Any) -> str | None:
         wide = any(mask_array.dtype.itemsize > 4 for mask_array in types[first + 4 :])
@@ -344,11 +355,11 @@ def _op(name: str, reference: Rule, native: Rule, cudnn: Rule, first: int) -> Op
         Implementation(_native.BACKEND, native, why_unsupported, _backends.always),
         _cudnn.implementation(cudnn, why_not_cudnn),
     ]
-    return Op(name, reference, implementations, broadcasts=_shared(first), core_ndim=2)
+    return Op(name, reference, implementations, broadcasts=_broadcast_operands(first), core_ndim=2)
 
 
-def _shared(first: int) -> range:
-    """The seeds and the mask's arrays."""
+def _broadcast_operands(first: int) -> range:
+    """Returns the positions of the seeds and the mask's arrays among the operands."""
     return range(first + 3, first + 4 + len(dataclasses.fields(Mask)))
 
 
@@ -357,7 +368,7 @@ SAVING = _op("attention_saving", _saving, _native_saving, _cudnn.attention_savin
 BACKWARD = _op(
     "attention_backward", _backward, _native_backward, _cudnn.attention_backward, first=4
 )
-TANGENT = Op("attention_tangent", _tangent, broadcasts=_shared(first=6), core_ndim=2)
+TANGENT = Op("attention_tangent", _tangent, broadcasts=_broadcast_operands(first=6), core_ndim=2)
 
 
 @FORWARD.define_jvp

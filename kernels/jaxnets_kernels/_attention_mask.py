@@ -17,13 +17,13 @@ class Mask:
 
     Attributes:
         causal: Query `i` sees the keys up to `i + offset`.
-        offset: Integers `(...)`, the key at which the first query stands; None for 0.
+        offset: Integers `(...)`, the position of the first query among the keys; None for 0.
         keys: Booleans `(..., length)`, True for the keys to keep.
-        lengths: Integers `(...)`: only this many first keys are kept.
+        lengths: Integers `(...)`: only the first `lengths` keys are kept.
         segments: Integers `(..., time)`. A query sees the keys of its own segment.
         key_segments: Integers `(..., length)`; None for `segments`.
-        masks_queries: The queries stand where the keys do, and those at keys that are not kept
-            need no answer. They get a finite one.
+        masks_queries: The queries have the same positions as the keys, and the output of a query
+            whose key is not kept is unused. It may be any finite value.
         window: A query sees only the keys that are fewer than this many steps from it.
     """
 
@@ -37,9 +37,9 @@ class Mask:
     window: int | None = dataclasses.field(default=None, metadata={"static": True})
 
     def aligned(self, ndim: int) -> "Mask":
-        """With arrays of this rank that broadcast to `(..., time, length)`, as the ops take them.
+        """Returns this mask as the ops take it, and as `kept` and `visible` require.
 
-        The other methods are for such a mask.
+        Its arrays have rank `ndim`, and broadcast to `(..., time, length)`.
         """
 
         def align(array: Any, *new_axes: int) -> Array | None:
@@ -58,12 +58,15 @@ class Mask:
         return Mask(self.causal, offset, *kept, *ids, self.masks_queries, self.window)
 
     def kept(self, key: Array) -> Array | None:
-        """The keys that `keys` and `lengths` keep, `(..., 1, length)`; None for all."""
+        """Returns which keys `keys` and `lengths` keep, as `(..., 1, length)`; None for all."""
         within = None if self.lengths is None else _key_positions(key) < self.lengths
         return all_of(self.keys, within)
 
     def visible(self, positions: Array, key: Array) -> Array | None:
-        """Booleans that broadcast to `(..., time, length)`, for queries at `(..., time, 1)`."""
+        """Returns which keys are visible to the queries at `positions`, `(..., time, 1)`.
+
+        The result broadcasts to `(..., time, length)`. It is None if no rule applies.
+        """
         own = positions if self.offset is None else positions + self.offset
         earlier = _key_positions(key) <= own if self.causal else None
         near = abs(_key_positions(key) - own) < min(self.window, 2**31 - 1) if self.window else None
@@ -72,7 +75,7 @@ class Mask:
 
 
 def positions_of(x: Array) -> Array:
-    """0, 1, 2 and so on, as `(..., time, 1)`, for an array `(..., time, features)`."""
+    """Returns the step numbers of `x`, `(..., time, features)`, as `(..., time, 1)`."""
     return lax.broadcasted_iota(jnp.int32, (1,) * (x.ndim - 2) + (x.shape[-2], 1), x.ndim - 2)
 
 
@@ -81,5 +84,6 @@ def _key_positions(key: Array) -> Array:
 
 
 def all_of(*rules: Array | None) -> Array | None:
+    """Returns the logical AND of the masks that are not None, or None if all are."""
     given = [rule for rule in rules if rule is not None]
     return functools.reduce(operator.and_, given) if given else None

@@ -1,21 +1,24 @@
-"""The back ends, and what an op says about each of its implementations."""
+"""The back ends, and how an op and its implementations describe themselves to the lowering."""
 
 import dataclasses
 import os
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, Protocol
 
 Rule = Callable[..., Any]
 
 NAMES = ("cudnn", "xla", "native", "pallas")
-# A layer passes this as `backend` for a sum of its own. It is like None, except that a GPU leaves
-# the sum to XLA, which fuses it with the operations around it.
+# A layer passes this as `backend` for a reduction inside it. It acts like None, except that on a
+# GPU the reduction is left to XLA, which fuses it with the operations around it.
 INTERNAL = "internal"
 
 
 @dataclasses.dataclass(frozen=True)
 class Backend:
-    """A family of kernels. Both functions take the XLA client, which is None for a foreign target.
+    """A family of kernels for one platform.
+
+    Both functions take the XLA client, which is None when a program is lowered for a platform that
+    this process does not have.
 
     Attributes:
         name: As in `backend=`.
@@ -47,8 +50,19 @@ class Implementation:
     is_faster: Rule
 
 
+class OpSpec(Protocol):
+    """What dispatch and sharding need to know of an `Op`, which documents these fields."""
+
+    name: str
+    reference: Rule
+    implementations: Sequence[Implementation]
+    merge: Rule | None
+
+    def count_core_axes(self, settings: dict[str, Any]) -> int: ...
+
+
 def never(*arguments: Any, **settings: Any) -> bool:
-    """For what runs only when it is asked for."""
+    """The `is_faster` or `is_default` of a kernel that runs only when it is asked for."""
     return False
 
 
@@ -63,5 +77,5 @@ def check(backend: str | None, source: str = "backend") -> str | None:
 
 
 def preferred() -> str | None:
-    """The back end that the environment names, for every call that it supports."""
+    """Returns the back end named by `JAXNETS_BACKEND`, which takes every call that it supports."""
     return check(os.environ.get("JAXNETS_BACKEND") or None, "JAXNETS_BACKEND")

@@ -1,6 +1,6 @@
 """A training step of the `bag` classifier as one op: logits, loss, gradient and update.
 
-It is so short that XLA would take longer to compile its parts than a whole run takes.
+A step is so cheap that compiling its parts with XLA would take longer than the whole training run.
 """
 
 import functools
@@ -16,7 +16,10 @@ from jaxnets_kernels._op import Op
 
 
 class Learnt(NamedTuple):
-    """What a step changes. All arrays here may have the same leading axes too."""
+    """The parameters and Adagrad state that a step updates.
+
+    All arrays, here and in `Bags`, may have the same leading axes as well.
+    """
 
     table: Array  # (rows, classes)
     accumulators: Array  # (rows, 1)
@@ -26,31 +29,38 @@ class Learnt(NamedTuple):
 
 
 class Bags(NamedTuple):
-    """A batch, in chunks. An id, an owner or a label that is out of range, such as -1, is none."""
+    """A batch, with each bag's ids cut into chunks of one width.
+
+    An id, an owner or a label that is out of range, such as -1, is ignored.
+    """
 
     idf: Array  # each row's weight, (rows, 1)
     ids: Array  # int32 (chunks, width)
     owners: Array  # the bag of each chunk, int32 (chunks, 1)
     labels: Array  # each bag's distinct classes, int32 (bags, most)
     weights: Array  # (bags, 1)
-    class_weights: Any = None  # on the hinges of a bag's own classes, (1, classes)
+    class_weights: Any = None  # scale the hinge loss of true classes, (1, classes)
 
 
 class Settings(NamedTuple):
-    """Of the loss, which squares how far each logit misses its margin; and of Adagrad."""
+    """The settings of the squared hinge loss and of Adagrad."""
 
-    above: float  # the margin for a bag's own classes
-    below: float  # and for the others
-    hinges: float  # the weight of those squares
+    above: float  # the logits of a bag's true classes should be above this
+    below: float  # the other logits should be below this
+    hinges: float  # the weight of the squared hinge terms
     exclusive: bool  # whether cross-entropy is added
-    peak: float  # the rate, which falls to 0 in `steps`
+    peak: float  # the first learning rate, which falls linearly to 0 over `steps`
     steps: int
 
 
 def bag_step(
     before: Learnt, bags: Bags, settings: Settings, backend: str | None = None
 ) -> tuple[Learnt, Array]:
-    """Also `(..., 1, 3)`: the mean loss, the sum of the weights, and how many are not 0."""
+    """Takes one step, and returns the new state and the batch's scores.
+
+    The scores, `(..., 1, 3)`, are the weighted mean loss, the sum of the bags' weights, and the
+    number of those that are not 0.
+    """
     axes = (before.table.ndim - 2,)
     *after, scores = STEP(*before, *bags, axes=axes, settings=settings, backend=backend)
     return Learnt(*after), scores
@@ -65,13 +75,13 @@ def _mean_loss(table: Array, bias: Array, bags: Bags, settings: Settings) -> Arr
 
     length = jnp.sqrt(pool(read(bags.idf) ** 2))
     logits = pool(read(table) * read(bags.idf)) / jnp.where(length > 0, length, 1) + bias
-    has = jax.nn.one_hot(bags.labels, bias.size, dtype=bool).any(1)
-    short = jnp.maximum(jnp.where(has, settings.above - logits, logits - settings.below), 0)
-    losses = settings.hinges * short**2
+    is_true = jax.nn.one_hot(bags.labels, bias.size, dtype=bool).any(1)
+    shortfall = jnp.maximum(jnp.where(is_true, settings.above - logits, logits - settings.below), 0)
+    losses = settings.hinges * shortfall**2
     if bags.class_weights is not None:
-        losses *= jnp.where(has, bags.class_weights, 1)
+        losses *= jnp.where(is_true, bags.class_weights, 1)
     if settings.exclusive:
-        losses -= jnp.where(has, jax.nn.log_softmax(logits), 0)
+        losses -= jnp.where(is_true, jax.nn.log_softmax(logits), 0)
     total = bags.weights.sum()
     return (losses * bags.weights).sum() / jnp.where(total > 0, total, 1)
 

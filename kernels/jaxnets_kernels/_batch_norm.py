@@ -1,7 +1,7 @@
 """Batch normalisation in training, with the activation after it, for `jaxnets.layers`.
 
-The ops share `statistics`, `(..., 3 * channels)`: a rough mean, what that lost to rounding, and the
-variance. Keeping the mean in two parts means that a large offset costs no accuracy.
+The ops share `statistics`, `(..., 3 * channels)`: the rounded mean (`mean_hi`), its rounding error
+(`mean_lo`) and the variance. With the mean in two parts, a large offset costs no accuracy.
 """
 
 import functools
@@ -25,16 +25,16 @@ def batch_norm(
     *, eps: float, activation: str = "linear", slope: float = 0.0, axis_names: Axes = (),
     backend: str | None = None,
 ) -> tuple[Array, Array, Array]:  # fmt: skip
-    """The result, and the mean and the variance of each channel over all other axes.
+    """Returns the result, and the mean and the variance of each channel over all other axes.
 
     Args:
         x: `(..., channels)`.
         scale: `(channels,)`.
         bias: `(channels,)`.
-        mask: Booleans `(...)`. The vectors that it leaves out do not count, and give zeros.
+        mask: Booleans `(...)`. Masked vectors are left out of the statistics, and give zeros.
         eps: Added to the variance.
         activation: One of `FUSED_IN_TRAINING`.
-        slope: The activation's.
+        slope: The activation's slope.
         axis_names: Axes of `vmap` or `shard_map` that the batch also runs along.
         backend: As for every op.
     """
@@ -44,8 +44,8 @@ def batch_norm(
     run: Rule = _forward if axis_names else functools.partial(FORWARD, backend=backend)
     settings = {"axes": axes + axis_names, "eps": eps, "activation": activation, "slope": slope}
     y, statistics = run(x, *rows, None if mask is None else mask[..., None], **settings)
-    rough, rest, variance = jnp.split(statistics.squeeze(range(statistics.ndim - 1)), 3)
-    return y, rough + rest, variance
+    mean_hi, mean_lo, variance = jnp.split(statistics.squeeze(range(statistics.ndim - 1)), 3)
+    return y, mean_hi + mean_lo, variance
 
 
 def _average(values: Array, mask: Array | None, axes: Axes) -> Array:
@@ -57,12 +57,12 @@ def _average(values: Array, mask: Array | None, axes: Axes) -> Array:
 
 
 def _centred(x: Array, statistics: Array, mask: Array | None) -> Array:
-    rough, rest, _ = jnp.split(statistics, 3, -1)
-    return keep(widen(x) - rough - rest, mask)
+    mean_hi, mean_lo, _ = jnp.split(statistics, 3, -1)
+    return keep(widen(x) - mean_hi - mean_lo, mask)
 
 
 def _normalized(x: Array, statistics: Array, mask: Array | None, eps: float) -> tuple[Array, Array]:
-    """`x` with mean 0 and variance 1, and the factor that gave it that variance."""
+    """Returns `x` with mean 0 and variance 1, and the inverse standard deviation."""
     inverse = lax.rsqrt(statistics[..., 2 * x.shape[-1] :] + eps)
     return _centred(x, statistics, mask) * inverse, inverse
 
@@ -71,12 +71,14 @@ def _forward(
     x: Array, scale: Array, bias: Array, mask: Array | None = None,
     *, axes: Axes, eps: float, activation: str, slope: float,
 ) -> tuple[Array, Array]:  # fmt: skip
-    rough = _average(lax.stop_gradient(widen(x)), mask, axes)
+    mean_hi = _average(lax.stop_gradient(widen(x)), mask, axes)
     # The `where` forces the mean to be rounded, as in `_layer_norm.py`.
-    rough = jnp.where(jnp.isnan(rough), 0, rough)
-    centred = keep(widen(x) - rough, mask)
-    rest = _average(centred, mask, axes)
-    statistics = jnp.concatenate([rough, rest, _average((centred - rest) ** 2, mask, axes)], -1)
+    mean_hi = jnp.where(jnp.isnan(mean_hi), 0, mean_hi)
+    centred = keep(widen(x) - mean_hi, mask)
+    mean_lo = _average(centred, mask, axes)
+    statistics = jnp.concatenate(
+        [mean_hi, mean_lo, _average((centred - mean_lo) ** 2, mask, axes)], -1
+    )
     y = activate(_normalized(x, statistics, mask, eps)[0] * scale + bias, activation, slope)
     return keep(y, mask).astype(x.dtype), statistics
 
@@ -85,9 +87,10 @@ def _linearized(
     x: Array, scale: Array, bias: Array, statistics: Array, mask: Array | None = None,
     *, axes: Axes, eps: float, activation: str, slope: float,
 ) -> tuple[Array, Rule, Rule]:  # fmt: skip
-    """The normalised `x`; the derivative of that times `scale`; and the activation's derivative.
+    """Returns the normalised `x` and two linear maps.
 
-    Each of the two is its own transpose, so they serve forward and reverse mode alike.
+    The first map is the derivative of `normalised * scale` with respect to `x`, and the second is
+    the activation's derivative. Each is its own transpose, so they serve forward and reverse mode.
     """
     normal, inverse = _normalized(x, statistics, mask, eps)
 
@@ -110,23 +113,27 @@ def _tangent(dx: Array, dscale: Array, dbias: Array, *operands: Array, **setting
 
 def _backward(g: Array, *operands: Array, **settings: Any) -> tuple[Array, Array, Array]:
     normal, through_norm, through_activation = _linearized(*operands, **settings)
-    slopes, axes = through_activation(widen(g)), settings["axes"]
-    return through_norm(slopes).astype(g.dtype), total(slopes * normal, axes), total(slopes, axes)
+    d_affine, axes = through_activation(widen(g)), settings["axes"]
+    return (
+        through_norm(d_affine).astype(g.dtype),
+        total(d_affine * normal, axes),
+        total(d_affine, axes),
+    )
 
 
 def _call(
     name: str, operands: Any, widths: list[int], axes: Any, activation: str, **numbers: Any
 ) -> Any:
-    """The kernel's results: one like the first operand, and a row of each of these widths."""
+    """Calls a kernel that returns an array like the first operand, and a row for each width."""
     x = operands[0]
 
     def run(*arrays: Array) -> Any:
         results = [_native.typed(arrays[0].shape), *(_native.typed([width]) for width in widths)]
         return _native.call(name, arrays, results, activation=NAMES.index(activation), **numbers)
 
-    leading = x.shape[: axes[0]]  # of `vmap`
+    leading = x.shape[: axes[0]]  # the axes that `vmap` has added
     batches = (widen(a).reshape(math.prod(leading), -1, a.shape[-1]) for a in operands)
-    first, *rows = _native.in_turn(run)(*batches)
+    first, *rows = _native.sequential_vmap(run)(*batches)
     rows = [row.reshape(*leading, *(1 for _ in axes), -1) for row in rows]
     return first.reshape(x.shape).astype(x.dtype), *rows
 
@@ -140,7 +147,7 @@ def _native_backward(g: Array, *others: Array, **settings: Any) -> Any:
 
 
 def _is_faster(x: Any, *others: Any, axes: Any, **settings: Any) -> bool:
-    """The kernel's vectors run along the channels."""
+    """The kernel is vectorised along the channels, so it needs a few of them."""
     return bool(axes) and x.shape[-1] >= 3 and math.prod(x.shape[axes[0] :]) >= 256
 
 

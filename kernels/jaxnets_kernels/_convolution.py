@@ -37,13 +37,13 @@ _LAYOUTS = {1: ("NWC", "WIO", "NWC"), 2: ("NHWC", "HWIO", "NHWC")}
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Epilogue:
-    """What follows a convolution: `activation(y * scale + shift)`. Any may be left out.
+    """The optional parts of `activation(y * scale + shift)`, where `y` is a convolution.
 
     Attributes:
         scale: `(outputs,)`.
         shift: `(outputs,)`.
         activation: A name from `_activations.py`.
-        slope: The activation's.
+        slope: The activation's slope.
     """
 
     scale: Any = None
@@ -57,9 +57,11 @@ def convolve(
     x: Array, weight: Array, epilogue: Epilogue | None = None, packed: Array | None = None,
     *, windows: Windows, groups: int = 1, backend: str | None = None,
 ) -> Array:  # fmt: skip
-    """`(..., *sizes, inputs) -> (..., *new sizes, outputs)`, with a window for each of the sizes.
+    """Convolves `(..., *sizes, inputs)` to `(..., *new sizes, outputs)`.
 
-    The weight is `(*taps, inputs / groups, outputs)`, of the dtype of `x`. `packed` is from `pack`.
+    `windows` has a `Window` for each spatial axis. The weight is
+    `(*taps, inputs / groups, outputs)`, of the dtype of `x`. `packed` is the result of `pack`, if
+    that is at hand.
     """
     arrays = weight.reshape(-1, weight.shape[-1]), epilogue or Epilogue(), packed
     arrays = jax.tree.map(lambda a: jnp.expand_dims(a, range(x.ndim - a.ndim)), arrays)
@@ -67,7 +69,7 @@ def convolve(
 
 
 def pack(weight: Any, groups: int) -> np.ndarray | None:
-    """A float32 weight in the kernel's layout. None for a depthwise one, which is in it already."""
+    """Packs a float32 weight for the kernel. A depthwise one needs no packing, and gives None."""
     if weight.shape[-2:] == (1, groups):
         return None
     parts = np.split(np.reshape(np.asarray(weight), (-1, weight.shape[-1])), groups, 1)
@@ -82,7 +84,7 @@ def _bind(settings: Any, x: Array, weight: Array, *others: Any) -> Array:
     return FORWARD(x, weight, *arrays, backend=backend, **params)
 
 
-# Unlike an op's rule, this one is told which tangents are zero, and so skips their convolutions.
+# Unlike an op's default JVP rule, this one sees which tangents are zero, and skips their work.
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1))
 def _convolve(
     precision: str | None, settings: Any, x: Array, weight: Array, epilogue: Epilogue, packed: Any
@@ -119,7 +121,10 @@ def _convolve_jvp(precision: str | None, settings: Any, primals: Any, tangents: 
 
 
 def _with_each_weight(f: Rule, mapped: Rule, windows: Windows, x: Array, *shared: Array) -> Array:
-    """`f(batch, *matrices)`. There is one batch of examples unless `vmap` has batched a weight."""
+    """Applies `f(batch, *matrices)`, where `matrices` are the arrays in `shared`.
+
+    If `vmap` has batched one of those, `mapped(f)` runs each set of them on its own examples.
+    """
     core_ndim = len(windows) + 1
     leading, example = x.shape[:-core_ndim], x.shape[-core_ndim:]
     matrices = [
@@ -134,8 +139,9 @@ def _with_each_weight(f: Rule, mapped: Rule, windows: Windows, x: Array, *shared
 
 def _plain(x: Array, weight: Array, *, windows: Windows, groups: int) -> Array:
     taps, strides, padding, dilations, spreads = zip(*windows, strict=True)
-    # On CPU, XLA reads outside the input of a convolution whose padding starts negative, as the
-    # gradient's does where this one's is a whole window. So those pad or crop separately.
+    # On CPU, XLA reads outside the input of a convolution whose leading padding is negative. The
+    # gradient's is negative wherever this one's is a whole window or more. So such padding is
+    # applied beforehand, and negative padding is cropped afterwards.
     if any(window.padding[0] >= window.span for window in windows):
         edges = [(*pair, spread - 1) for pair, spread in zip(padding, spreads, strict=True)]
         x = lax.pad(x, jnp.zeros((), x.dtype), [(0, 0, 0), *edges, (0, 0, 0)])
@@ -181,7 +187,7 @@ def _call(
     x: Array, weight: Array, epilogue: Epilogue, packed: Any, shape: tuple[int, ...],
     *, windows: Windows, groups: int, transposed: bool = False,
 ) -> Array:  # fmt: skip
-    """`shape` is the result's."""
+    """Calls the C++ convolution, whose result has shape `shape`."""
     shared, places = jax.tree.flatten([weight, packed, epilogue.scale, epilogue.shift])
     example = shape[-len(windows) - 1 :]
 
@@ -200,7 +206,7 @@ def _call(
         )
         return y.reshape(len(x), *example).astype(x.dtype)
 
-    return _with_each_weight(run, _native.in_turn, windows, x, *shared)
+    return _with_each_weight(run, _native.sequential_vmap, windows, x, *shared)
 
 
 def _native_forward(
@@ -212,7 +218,10 @@ def _native_forward(
 
 
 def _adjoint(windows: Windows) -> Windows:
-    """Those of the convolution that gives the input's gradient. The kernel needs only `before`."""
+    """Returns the windows of the convolution that gives the input's gradient.
+
+    Their trailing padding is left at 0, since the kernel infers it from the shapes.
+    """
     return tuple(
         w._replace(stride=w.spread, spread=w.stride, padding=(w.span - 1 - w.padding[0], 0))
         for w in windows
@@ -237,19 +246,20 @@ def _native_weight_gradient(
         return _native.call(name, operands, _native.typed(shape), **settings)
 
     def run(g: Array, x: Array) -> Array:
-        # The kernel's vectors run along the outputs. The adjoint has the same weights, rearranged.
+        # The kernel is vectorised along the outputs. With few of those, it is faster to take the
+        # gradient of the adjoint convolution, which has the same weights flipped and transposed.
         if groups == 1 and g.shape[-1] < min(x.shape[-1], 16):
             return call(x, g, _adjoint(windows))[::-1].mT
         return call(g, x, windows)
 
     leading = group_shape(g, like, core_ndim=len(axes))
     batches = (a.reshape(math.prod(leading), -1, *a.shape[-len(axes) :]) for a in (g, x))
-    result = _native.in_turn(run)(*batches).reshape(leading + like.shape[-len(axes) :])
+    result = _native.sequential_vmap(run)(*batches).reshape(leading + like.shape[-len(axes) :])
     return sum_to(result, like.shape).astype(like.dtype)
 
 
 def _is_faster(x: Any, weight: Any, *others: Any, windows: Windows, **settings: Any) -> bool:
-    """XLA is as fast at a tiny one, and at filtering one signal, which fills one lane here."""
+    """XLA is as fast for a tiny convolution, and for a 1-D one of one channel (one SIMD lane)."""
     is_filter = len(windows) == x.shape[-1] == weight.shape[-1] == 1
     return math.prod(x.shape[:-1]) * math.prod(weight.shape[-2:]) >= 1 << 12 and not is_filter
 
@@ -282,8 +292,8 @@ WEIGHT_GRADIENT = _op(
 
 @FORWARD.define_transpose
 def _transpose(g: Array, x: Any, weight: Any, *, form: Any, **params: Any) -> Any:
-    """A gradient op's `like` gives only its result's type, sharding included."""
+    """The gradient op's last operand only gives it its result's type, sharding included."""
     for_input = ad.is_undefined_primal(x)
     op, linear, other = (INPUT_GRADIENT, x, weight) if for_input else (WEIGHT_GRADIENT, weight, x)
     cotangent = op(g, other, ad.instantiate_zeros(ad.Zero(linear.aval)), **params)
-    return cotangent, cotangent  # JAX uses only that of the linear operand
+    return cotangent, cotangent  # JAX uses only the cotangent of the linear operand

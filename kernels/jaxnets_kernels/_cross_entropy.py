@@ -21,19 +21,19 @@ def cross_entropy(
     mask: ArrayLike | None = None,
     backend: str | None = None,
 ) -> Array:
-    """Each example's loss, `-log_softmax(logits)[label]`: `(...)`, in the dtype of `logits`.
+    """Returns each example's softmax cross-entropy, `-log_softmax(logits)[label]`.
 
-    Computed in float32 or better, to about 1e-6 of the loss, or of 1 if that is more. Neither it
-    nor its gradient stores the probabilities.
+    `logits` is `(..., classes)`, and `labels` is `(...)`, with integers from 0 to `classes - 1`.
+    The result is `(...)`, in the dtype of `logits`. Any other label is an error; under `jit`, where
+    values cannot be checked, it makes that example's loss and gradient NaN.
 
-    Args:
-        logits: `(..., classes)`.
-        labels: `(...)`, integers from 0 to `classes - 1`. Any other is an error; under `jit`,
-            where values cannot be seen, it makes that example's loss and gradient NaN.
-        label_smoothing: The share of the target that is spread evenly over all classes.
-        mask: Booleans that broadcast to `labels`. Where it is False, loss and gradient are 0,
-            whatever the logits and the label hold.
-        backend: `"xla"`, `"native"`, `"pallas"`, or None for the fastest.
+    - `label_smoothing` is the share of the target that is spread evenly over all classes.
+    - `mask` is boolean and broadcasts to `labels`. Where it is False, the loss and the gradient are
+      0, whatever the logits and the label hold.
+    - `backend` is `"xla"`, `"native"`, `"pallas"`, or None for the fastest.
+
+    The loss is computed in float32 or better, with an error of about `1e-6 * max(1, loss)`. Neither
+    the loss nor its gradient stores the probabilities.
 
     >>> cross_entropy(jnp.array([[-jnp.inf, 0.0]]), jnp.array([1]))
     Array([0.], dtype=float32)
@@ -45,7 +45,7 @@ def cross_entropy(
 
 
 def check_labels(labels: Any, mask: Any, classes: int) -> None:
-    """Raises for a label that is no class, where the values can be seen."""
+    """Raises if an unmasked label is out of range. Traced labels cannot be checked."""
     if is_traced((labels, mask)):
         return
     if not all(getattr(a, "is_fully_addressable", True) for a in (labels, mask)):
@@ -62,7 +62,7 @@ def check_labels(labels: Any, mask: Any, classes: int) -> None:
 
 
 def to_labels(labels: ArrayLike, shape: tuple[int, ...]) -> Array:
-    """Int32, for logits of this shape."""
+    """Checks the labels for logits of this shape, and returns them as int32."""
     labels = jnp.asarray(labels)
     if not jnp.issubdtype(labels.dtype, jnp.integer):
         raise TypeError(f"labels: expected integers, got dtype {labels.dtype}")
@@ -97,29 +97,36 @@ def _checked(
 
 
 def _parts(logits: Array, labels: Array, mask: Array | None, axes: Axes) -> tuple[Array, ...]:
-    """Each row's maximum, the logits less that, where its label is, and 1 or NaN by the label."""
+    """Returns the row maxima, the logits minus those, the one-hot labels, and a validity factor.
+
+    The factor is NaN for an unmasked row whose label is out of range, and 1 otherwise.
+    """
     x, classes = keep(widen(logits), mask), logits.shape[-1]
     top = peak(x, axes)
-    hit = lax.broadcasted_iota(jnp.int32, (1,) * (x.ndim - 1) + (classes,), x.ndim - 1) == labels
+    one_hot = (
+        lax.broadcasted_iota(jnp.int32, (1,) * (x.ndim - 1) + (classes,), x.ndim - 1) == labels
+    )
     valid = jnp.where((labels >= 0) & (labels < classes), jnp.ones_like(top), jnp.nan)
-    return top, x - top, hit, keep(valid, mask, 1)
+    return top, x - top, one_hot, keep(valid, mask, 1)
 
 
 def _forward(
     logits: Array, labels: Array, mask: Array | None = None, *, axes: Axes, smoothing: float
 ) -> tuple[Array, Array, Array]:
-    top, x, hit, valid = _parts(logits, labels, mask, axes)
+    top, x, one_hot, valid = _parts(logits, labels, mask, axes)
     scale = total(jnp.exp(x), axes)
-    loss = jnp.log(scale) - (1 - smoothing) * total(keep(x, hit), axes)
+    loss = jnp.log(scale) - (1 - smoothing) * total(keep(x, one_hot), axes)
     if smoothing:
         loss -= smoothing / x.shape[-1] * total(x, axes)
     return keep(loss * valid, mask).astype(logits.dtype), top, scale
 
 
-def _slope(logits: Array, labels: Array, mask: Array | None, axes: Axes, smoothing: float) -> Array:
-    """The gradient of each loss. It repeats the statistics, so that it can be differentiated."""
-    _, x, hit, valid = _parts(logits, labels, mask, axes)
-    target = (1 - smoothing) * hit.astype(x.dtype) + smoothing / x.shape[-1]
+def _logit_gradient(
+    logits: Array, labels: Array, mask: Array | None, axes: Axes, smoothing: float
+) -> Array:
+    """Returns each loss's gradient. It recomputes the statistics, so it is differentiable."""
+    _, x, one_hot, valid = _parts(logits, labels, mask, axes)
+    target = (1 - smoothing) * one_hot.astype(x.dtype) + smoothing / x.shape[-1]
     return (jnp.exp(x) / total(jnp.exp(x), axes) - target) * valid
 
 
@@ -127,14 +134,16 @@ def _backward(
     logits: Array, labels: Array, _top: Array, _scale: Array, g: Array, mask: Array | None = None,
     *, axes: Axes, smoothing: float,
 ) -> Array:  # fmt: skip
-    return keep(_slope(logits, labels, mask, axes, smoothing) * widen(g), mask).astype(logits.dtype)
+    return keep(_logit_gradient(logits, labels, mask, axes, smoothing) * widen(g), mask).astype(
+        logits.dtype
+    )
 
 
 def _tangent(
     dx: Array, logits: Array, labels: Array, _top: Array, _scale: Array, mask: Array | None = None,
     *, axes: Axes, smoothing: float,
 ) -> Array:  # fmt: skip
-    change = total(_slope(logits, labels, mask, axes, smoothing) * widen(dx), axes)
+    change = total(_logit_gradient(logits, labels, mask, axes, smoothing) * widen(dx), axes)
     return keep(change, mask).astype(logits.dtype)
 
 

@@ -1,6 +1,6 @@
 """Attention and the LSTM through cuDNN: translates our masks and weights into what it takes.
 
-None of this has run on a card, so `backend=None` never picks it; `JAXNETS_BACKEND=cudnn` does.
+This code has not been run on a GPU, so `backend=None` never picks it. `JAXNETS_BACKEND=cudnn` does.
 """
 
 import functools
@@ -32,8 +32,8 @@ def implementation(run: Rule, why_unsupported: Rule) -> Implementation:
     return Implementation(BACKEND, run, why_unsupported, is_faster=never)
 
 
-def _in_front(live: Array) -> Array:
-    """The order, along the last axis, that moves the live steps to the front."""
+def _unmasked_first(live: Array) -> Array:
+    """Returns the stable order, along the last axis, that moves the unmasked steps to the front."""
     return jnp.argsort(~live, axis=-1, stable=True)
 
 
@@ -41,8 +41,8 @@ def _take_steps(x: Array, order: Array) -> Array:
     return jnp.take_along_axis(x, order[..., None], 1, mode="promise_in_bounds")
 
 
-def _needs_square(mask: Mask) -> bool:
-    """cuDNN knows lengths, and causal masks with no offset. Anything else is a full bias to it."""
+def _needs_dense_mask(mask: Mask) -> bool:
+    """cuDNN takes lengths, and causal masks with no offset. Other masks need a full matrix."""
     has_holes = mask.causal and mask.keys is not None
     return has_holes or any(rule is not None for rule in (mask.offset, mask.segments, mask.window))
 
@@ -61,7 +61,7 @@ def why_no_attention(
         return "it takes heads of up to 128 features, in multiples of 8"
     if min(lengths) < 2:
         return "it takes at least two queries and two keys"
-    if _needs_square(mask) and any(length % 2 for length in lengths):
+    if _needs_dense_mask(mask) and any(length % 2 for length in lengths):
         return "with this mask it takes only even lengths"
     return None
 
@@ -71,10 +71,10 @@ def _fused_attention(query: Array, key: Array, value: Array, **mask: Any) -> Arr
 
 
 class _Attention:
-    """One call in cuDNN's terms: `outputs(fused(*inputs(query, key, value)))` is our result.
+    """One attention call, translated into the arrays and options that cuDNN takes.
 
-    cuDNN does not say what a query that sees no key gets. So such a query is shown one, and its
-    output is cleared.
+    The result is `cleared(fused(*inputs(query, key, value)))`. cuDNN leaves the output undefined
+    for a query that sees no key, so such a query is shown some, and its output is then set to zero.
     """
 
     def __init__(self, operands: Sequence[Array], rules: Any, heads: int, scale: float) -> None:
@@ -89,19 +89,19 @@ class _Attention:
         self._kept = None if kept is None else flat(kept, 1, length).mT
         self._order = self._sees = None
         options: dict[str, Any] = {"is_causal": mask.causal}
-        if _needs_square(mask):
+        if _needs_dense_mask(mask):
             visible = flat(mask.visible(positions_of(query), key), time, length)
             self._sees = visible.any(-1, keepdims=True)
             options = {"mask": (visible | ~self._sees)[:, None]}
         elif self._kept is not None:
             counts = self._kept.sum((1, 2), jnp.int32)
             self._sees = counts[:, None, None] > 0
-            self._order = None if mask.keys is None else _in_front(self._kept[..., 0])
+            self._order = None if mask.keys is None else _unmasked_first(self._kept[..., 0])
             options["key_value_seq_lengths"] = jnp.maximum(counts, 1)
         self.fused = functools.partial(_fused_attention, scale=scale, **options)
 
     def inputs(self, *arrays: Array) -> tuple[Array, ...]:
-        """Each as `(rows, steps, heads, size)`."""
+        """Returns the query, the key and the value, each as `(rows, steps, heads, size)`."""
         query, *others = (array.reshape(-1, *array.shape[-2:]) for array in arrays)
         others = [keep(array, self._kept) for array in others]
         if self._order is not None:
@@ -113,7 +113,7 @@ class _Attention:
 
 
 def _is_log_sum_exp(residual: Array) -> bool:
-    """All of cuDNN's other residuals are 16-bit arrays or integers."""
+    """The log-sum-exp is cuDNN's only float32 residual: the others are 16-bit or integers."""
     return residual.dtype == jnp.float32
 
 
@@ -123,7 +123,7 @@ def attention(*operands: Array, rules: Any, heads: int, **settings: Any) -> Arra
 
 
 def attention_saving(*operands: Array, rules: Any, heads: int, **settings: Any) -> list[Array]:
-    """cuDNN saves each query's log-sum-exp, which is a `top` whose `total` is 1."""
+    """cuDNN saves each query's log-sum-exp, which serves as `top` with a `total` of 1."""
     call, shape = _Attention(operands, rules, heads, settings["scale"]), operands[0].shape
     output, pull = jax.vjp(call.fused, *call.inputs(*operands[:3]))
     (top,) = filter(_is_log_sum_exp, jax.tree.leaves(pull))
@@ -135,7 +135,11 @@ def attention_backward(
     g: Array, output: Array, top: Array, total: Array, *operands: Array,
     rules: Any, heads: int, **settings: Any,
 ) -> Any:  # fmt: skip
-    """With what was saved in place of its residuals, the forward call traced here is dropped."""
+    """Runs cuDNN's backward pass on the saved output and statistics.
+
+    `jax.vjp` traces a second forward call. Its residuals are replaced by the saved arrays, so the
+    compiler removes that call as dead code.
+    """
     call = _Attention(operands, rules, heads, settings["scale"])
     inputs, pull_inputs = jax.vjp(call.inputs, *operands[:3])
     again, pull = jax.vjp(call.fused, *inputs)
@@ -169,9 +173,9 @@ def lstm(
     x: Array, carry: Array, mask: Array, input_weight: Array, hidden_weight: Array, bias: Array,
     *, axes: Any, reverse: bool,
 ) -> list[Array]:  # fmt: skip
-    """cuDNN takes each row's length and runs forwards, so live steps are moved to the front."""
+    """cuDNN takes only row lengths and runs forwards, so unmasked steps are moved to the front."""
     rows, initial, live = (array.reshape(-1, *array.shape[-2:]) for array in (x, carry, mask))
-    # The gates are in our order. The weights are transposed, and each product has a bias.
+    # cuDNN orders the gates as we do, but takes transposed weights and a bias for each product.
     blocks = input_weight.mT, hidden_weight.mT, bias, jnp.zeros_like(bias)
     packed = jnp.concatenate([block.ravel() for block in blocks])
 
@@ -179,7 +183,7 @@ def lstm(
         return jnp.flip(steps, 1) if reverse else steps
 
     live = in_reading_order(live)
-    order, lengths = _in_front(live[..., 0]), live.sum((1, 2), jnp.int32)
+    order, lengths = _unmasked_first(live[..., 0]), live.sum((1, 2), jnp.int32)
     steps = _take_steps(keep(in_reading_order(rows), live), order)
     h, c = initial[None, :, 0], initial[None, :, 1]
     outputs, h, c = _fused_lstm(steps, h, c, packed, jnp.maximum(lengths, 1))

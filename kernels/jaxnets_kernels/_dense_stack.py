@@ -1,4 +1,4 @@
-"""A run of dense layers, scalings and activations in as few ops as can be, for `jaxnets.layers`."""
+"""Runs a sequence of dense layers, scalings and activations in as few ops as possible."""
 
 import dataclasses
 import math
@@ -25,14 +25,14 @@ _CODES = {"dense": -1, "scale": -2} | {name: i for i, name in enumerate(NAMES)}
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Step:
-    """One layer's part in a run.
+    """One layer of a stack.
 
     Attributes:
         name: `"dense"`; `"scale"`, for `(x - a) * b + c`; or an activation's name.
         arrays: The weight and the bias, and for an int8 weight its scale; or `a`, `b` and `c`.
-        slope: Of the activation.
+        slope: The activation's slope.
         packed: A dense step's arrays in the kernel's layout, where that is at hand.
-        input_bits: Of a step with an int8 weight.
+        input_bits: The precision, 8 or 16 bits, of the input to an int8 weight.
     """
 
     name: str = dataclasses.field(metadata={"static": True})
@@ -56,7 +56,10 @@ def is_float32(x: Any, steps: Sequence[Step]) -> bool:
 
 
 def widths(steps: Sequence[Step], x: Any) -> list[int] | None:
-    """The input's width and each step's. None unless this is a float32 run that fits `x`."""
+    """Returns the input's width and each step's output width.
+
+    Returns None unless the arrays are float32, the shapes fit `x`, and some step is dense.
+    """
     if not is_float32(x, steps):
         return None
     sizes = [x.shape[-1]]
@@ -69,16 +72,16 @@ def widths(steps: Sequence[Step], x: Any) -> list[int] | None:
 
 
 def is_stack(steps: Sequence[Step], most_weights: int = _MOST_WEIGHTS) -> bool:
-    """Whether one kernel can take a block of rows through all the steps, and gain by it."""
+    """Whether the steps suit the kernel that takes a block of rows through all of them."""
     size = sum(array.size for step in steps for array in step.arrays)
     return size <= most_weights and not any(step.is_int8 for step in steps)
 
 
 def run_steps(x: Array, steps: Sequence[Step], mask: Any = None, residual: Any = None) -> Array:
-    """`(..., inputs) -> (..., outputs)`, plus `residual`, for steps that have `widths`.
+    """Applies the steps to `x`, `(..., inputs)`, and adds `residual`. `widths` must accept them.
 
-    A small network is one op. In any other, each dense layer is one with the activation after it,
-    and skips the rows where `mask`, `(...)`, is False.
+    A small network with no mask is one op. Otherwise each dense layer is one op together with the
+    activation after it, and skips the rows where `mask`, `(...)`, is False.
     """
     if mask is None and len(steps) > 1 and is_stack(steps):
         y = dense_stack(x, [dataclasses.replace(step, packed=None) for step in steps])
@@ -109,7 +112,7 @@ def _elementwise(x: Array, step: Step) -> Array:
 
 @jax.jit(static_argnames="backend", inline=True)
 def dense_stack(x: Array, steps: Sequence[Step], backend: str | None = None) -> Array:
-    """`(..., inputs) -> (..., outputs)`, for steps that have `widths`."""
+    """Applies the steps to `x`, `(..., inputs)`, as one op. `widths` must accept them."""
     arrays, program = jax.tree.flatten(steps)
     x = x[..., None, :]
     arrays = [jnp.expand_dims(a, range(x.ndim - a.ndim)) for a in arrays]
@@ -131,7 +134,11 @@ def _reference(x: Array, *arrays: Array, axes: Any, program: Any) -> Array:
 
 
 def lay_out(xp: Any, steps: Sequence[Step], inputs: int, pack: Rule) -> tuple[np.ndarray, Any]:
-    """The kernel's program, and `(groups, size)` weights, from arrays `(groups, rows, columns)`."""
+    """Returns the kernel's program, a `(code, width)` for each step, and its packed weights.
+
+    The steps' arrays are `(groups, rows, columns)`, and the weights `(groups, size)`. `xp` is
+    `numpy` or `jax.numpy`.
+    """
     groups, width, program, parts = len(jax.tree.leaves(steps)[0]), inputs, [], []
     for step in steps:
         width = step.arrays[0].shape[-1] if step.arrays else width

@@ -21,7 +21,7 @@ def _device(platform: str) -> Any:
 
 
 def survey() -> Iterator[tuple[str, Any, str]]:
-    """Each back end, a device that it runs on or None, and a detail or the reason."""
+    """Yields each back end's name, a device that it runs on or None, and a detail or why not."""
     yield "xla", jax.local_devices()[0], "plain JAX, on any platform"
     if reason := _library.why_missing() or (
         None if _device("cpu") else "JAX's CPU platform is off"
@@ -39,7 +39,7 @@ def survey() -> Iterator[tuple[str, Any, str]]:
 
 
 def errors(backend: str, device: Any) -> Iterator[tuple[str, float]]:
-    """Each op's largest error against float64 NumPy, relative to its largest result."""
+    """Yields each op's largest error against float64 NumPy, relative to its largest result."""
     random = np.random.default_rng(0)
     x, g = random.standard_normal((2, 67, 1031), np.float32).astype(np.float64)
     labels = random.integers(0, x.shape[1], len(x))

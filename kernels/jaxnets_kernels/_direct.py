@@ -17,31 +17,32 @@ from jaxnets_kernels._packing import aligned, pack
 
 _MOST_WEIGHTS = 1 << 21  # beyond this, a layer at a time is faster even through XLA
 _FLOAT32 = np.dtype(np.float32)
-_FEWEST_KEPT, _MOST_KEPT = 1 << 16, 1 << 25  # floats in a result whose memory is used again
-# Fresh memory takes the system about as long to clear as a small network takes to fill it. So the
-# last large result that has been let go of is kept, for the whole process.
+# The range of sizes, in floats, of the results whose memory is reused.
+_FEWEST_REUSED, _MOST_REUSED = 1 << 16, 1 << 25
+# The system takes about as long to zero fresh memory as a small network takes to fill it. So the
+# buffer of the last large result that was freed is kept for reuse, one for the whole process.
 _spare: collections.deque[np.ndarray] = collections.deque(maxlen=1)
 
 
 def empty(shape: tuple[int, ...]) -> np.ndarray:
-    """A float32 array for a result."""
-    if (size := math.prod(shape)) < _FEWEST_KEPT:
+    """Returns an uninitialised float32 array, in a reused buffer if it is large."""
+    if (size := math.prod(shape)) < _FEWEST_REUSED:
         return np.empty(shape, _FLOAT32)
     try:
-        room = _spare.pop()
+        buffer = _spare.pop()
     except IndexError:
-        room = None
-    if room is None or not size <= len(room) <= 2 * size:
-        room = aligned(size)
+        buffer = None
+    if buffer is None or not size <= len(buffer) <= 2 * size:
+        buffer = aligned(size)
     # Every view of the result keeps `lease` alive: NumPy follows bases only through arrays.
-    lease = np.frombuffer(room.data, _FLOAT32, size)
-    if len(room) <= _MOST_KEPT:
-        weakref.finalize(lease, _spare.append, room)
+    lease = np.frombuffer(buffer.data, _FLOAT32, size)
+    if len(buffer) <= _MOST_REUSED:
+        weakref.finalize(lease, _spare.append, buffer)
     return lease.reshape(shape)
 
 
 def _address(array: Any) -> int:
-    """`array.ctypes` is slow beside a small network, but only it serves a read-only array."""
+    """Returns the data's address. `array.ctypes` is slow, so only read-only arrays use it."""
     try:
         return ctypes.addressof(ctypes.c_char.from_buffer(array))
     except TypeError:
@@ -49,6 +50,8 @@ def _address(array: Any) -> int:
 
 
 class _Stack(ctypes.Structure):
+    """Mirrors `Stack` in `csrc/direct.cc`."""
+
     _fields_ = (
         *((name, ctypes.c_void_p) for name in ("program", "weights")),
         *((name, ctypes.c_int64) for name in ("floats", "steps", "inputs", "outputs")),
@@ -60,7 +63,7 @@ class DirectStack:
 
     @classmethod
     def of(cls, steps: Sequence[Step]) -> "DirectStack | None":
-        """None where the kernel cannot serve, or would not be the fastest."""
+        """Returns the stack, or None where the kernel cannot run it or would not be the fastest."""
         arrays = jax.tree.leaves(steps)
         known = arrays and not is_traced(arrays)
         sizes = widths(steps, np.zeros(len(arrays[0]), _FLOAT32)) if known else None

@@ -1,15 +1,12 @@
 """Chooses an op's implementation when it is lowered, where platform and shapes are known."""
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import jax
 from jax.interpreters import mlir
 
 from jaxnets_kernels import _backends, _sharding
-from jaxnets_kernels._backends import INTERNAL, Implementation
-
-if TYPE_CHECKING:
-    from jaxnets_kernels._op import Op
+from jaxnets_kernels._backends import INTERNAL, Implementation, OpSpec
 
 PLATFORMS = "cpu", "cuda"  # those that have kernels
 
@@ -21,7 +18,7 @@ def _why_unavailable(kernel: Implementation, platform: str | None, ctx: Any) -> 
     return kernel.backend.why_unavailable(ctx.module_context.backend)
 
 
-def _refuse(op: "Op", name: str, ctx: Any, reason: str) -> ValueError:
+def _refusal(op: OpSpec, name: str, ctx: Any, reason: str) -> ValueError:
     x = ctx.avals_in[0]
     return ValueError(
         f"backend={name!r} cannot compute {op.name} of {x.dtype}{list(x.shape)}: {reason}. "
@@ -29,20 +26,20 @@ def _refuse(op: "Op", name: str, ctx: Any, reason: str) -> ValueError:
     )
 
 
-def _of_backend(
-    op: "Op", name: str, platform: str | None, ctx: Any, settings: Any
+def _first_supported(
+    op: OpSpec, name: str, platform: str | None, ctx: Any, settings: Any
 ) -> Implementation | str:
-    """The first of this back end's that supports the call, or the reason that none does."""
+    """Returns the back end's first implementation that supports the call, or why none does."""
     reason = "it has no kernel for this op"
     for kernel in (kernel for kernel in op.implementations if kernel.backend.name == name):
         if unavailable := _why_unavailable(kernel, platform, ctx):
-            raise _refuse(op, name, ctx, unavailable)
+            raise _refusal(op, name, ctx, unavailable)
         if not (reason := kernel.why_unsupported(*ctx.avals_in, **settings)):
             return kernel
     return reason
 
 
-def _fastest(op: "Op", platform: str | None, ctx: Any, settings: Any) -> Implementation | None:
+def _fastest(op: OpSpec, platform: str | None, ctx: Any, settings: Any) -> Implementation | None:
     suitable = (
         kernel
         for kernel in op.implementations
@@ -51,13 +48,13 @@ def _fastest(op: "Op", platform: str | None, ctx: Any, settings: Any) -> Impleme
         and not kernel.why_unsupported(*ctx.avals_in, **settings)
         and kernel.is_faster(*ctx.avals_in, **settings)
     )
-    return next(suitable, None) if _sharding.can_follow(ctx) else None
+    return next(suitable, None) if _sharding.can_partition(ctx) else None
 
 
 def _choose(
-    op: "Op", backend: str | None, platform: str | None, ctx: Any, settings: Any
+    op: OpSpec, backend: str | None, platform: str | None, ctx: Any, settings: Any
 ) -> Implementation | None:
-    """The implementation to run; None for the reference."""
+    """Returns the implementation to run, or None for the reference."""
     named = None if backend == INTERNAL else backend
     wanted = named or _backends.preferred()
     if wanted == "xla" or not op.implementations:
@@ -68,16 +65,16 @@ def _choose(
     if backend == INTERNAL and platform != "cpu":
         return None
     if wanted:
-        found = _of_backend(op, wanted, platform, ctx, settings)
+        found = _first_supported(op, wanted, platform, ctx, settings)
         if isinstance(found, Implementation):
             return found
         if named:
-            raise _refuse(op, named, ctx, found)
+            raise _refusal(op, named, ctx, found)
     return _fastest(op, platform, ctx, settings)
 
 
 def lower(
-    op: "Op", platform: str | None, ctx: Any, *operands: Any, backend: str | None, **settings: Any
+    op: OpSpec, platform: str | None, ctx: Any, *operands: Any, backend: str | None, **settings: Any
 ) -> Any:
     """The lowering rule of every op."""
     kernel = _choose(op, backend, platform, ctx, settings)

@@ -16,7 +16,7 @@ def gelu(x: Array, backend: str | None = None) -> Array:
 
 
 def activate_fastest(x: Array, name: str, slope: float | None = None) -> Array:
-    """`activate`, through the kernel where the function has one."""
+    """Acts as `activate`, but uses the op of an activation that has one (GELU)."""
     return gelu(x) if name == "gelu" else activate(x, name, slope)
 
 
@@ -30,7 +30,7 @@ def _op(name: str, reference: Any) -> Op:
         return _native.call(name, wide, _native.typed(wide[0].shape)).astype(arrays[0].dtype)
 
     def is_faster(x: Any, *others: Any, axes: Any) -> bool:
-        """XLA fuses a small one with its neighbours."""
+        """XLA fuses a small GELU with its neighbours, which beats a kernel call."""
         return x.size >= 1 << 16 and x.dtype == jnp.float32
 
     # Nothing is reduced, so shards along any axis have nothing to merge.

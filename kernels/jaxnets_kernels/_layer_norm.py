@@ -24,17 +24,14 @@ def layer_norm(
     eps: float = 1e-5,
     backend: str | None = None,
 ) -> Array:
-    """`(x - mean) / sqrt(variance + eps) * scale + bias` along the last axis.
+    """Returns `(x - mean) / sqrt(variance + eps) * scale + bias` along the last axis.
 
-    The result has the shape and dtype of `x`. It is computed in float32 or better, to about 1e-6 of
-    the row's largest result, from centred values, so a large offset costs no accuracy.
+    `x` is `(..., width)`, and the result has its shape and dtype. `scale` and `bias` are
+    `(width,)`, or None for ones and zeros; they may be float32 where `x` has a narrower dtype.
+    `backend` is `"xla"`, `"native"`, `"pallas"`, or None for the fastest.
 
-    Args:
-        x: `(..., width)`.
-        scale: `(width,)`, or None for ones. It may be float32 where `x` is narrower.
-        bias: `(width,)`, or None for zeros.
-        eps: Added to the variance.
-        backend: `"xla"`, `"native"`, `"pallas"`, or None for the fastest.
+    The result is computed in float32 or better, to about 1e-6 of the row's largest result. The
+    variance is taken from centred values, so a large offset costs no accuracy.
 
     >>> layer_norm(jnp.array([40000.0, 40002.0]), None, None, eps=0)
     Array([-1.,  1.], dtype=float32)
@@ -46,7 +43,11 @@ def layer_norm(
 def rms_norm(
     x: ArrayLike, scale: ArrayLike | None, *, eps: float = 1e-5, backend: str | None = None
 ) -> Array:
-    """`x / sqrt(mean(x**2) + eps) * scale` along the last axis; otherwise as `layer_norm`."""
+    """Returns `x / sqrt(mean(x**2) + eps) * scale` along the last axis.
+
+    `x` is `(..., width)`, and the result has its shape and dtype. `scale` is `(width,)`, or None
+    for ones. The back ends and the accuracy are those of `layer_norm`.
+    """
     eps = to_number("eps", eps, 0, math.inf)
     return _checked(x, scale, None, eps=eps, centre=False, backend=backend)
 
@@ -76,8 +77,8 @@ def _forward(x: Array, scale: Array, bias: Array, *, axes: Axes, eps: float, cen
     if centre:
         # The `where` forces the mean to be rounded. XLA could otherwise fold its division into a
         # multiply-add in some of its fusions only, and they would centre `x` differently.
-        rough = lax.stop_gradient(average(wide))
-        wide -= jnp.where(jnp.isnan(rough), 0, rough)
+        rough_mean = lax.stop_gradient(average(wide))
+        wide -= jnp.where(jnp.isnan(rough_mean), 0, rough_mean)
         wide -= average(wide)  # what the first mean lost to rounding
     return (wide * lax.rsqrt(average(wide**2) + eps) * scale + bias).astype(x.dtype)
 
@@ -94,9 +95,9 @@ def _tangent(
 
 
 def _in_groups(kernel: Rule, count: int) -> Rule:
-    """The kernels take x as (groups, rows, width), and `count` vectors as (groups, 1, width).
+    """Wraps a kernel that takes `x` as `(groups, rows, width)`, then `count` parameter vectors.
 
-    There is one group unless `vmap` has batched the scale or the bias.
+    Each vector is `(groups, 1, width)`. There is one group unless `vmap` has batched a vector.
     """
 
     def run(x: Array, *others: Array, axes: Axes, **settings: Any) -> Any:
@@ -111,7 +112,10 @@ def _in_groups(kernel: Rule, count: int) -> Rule:
 
 
 def _chunk_rows(rows: int) -> int:
-    """Small chunks keep the sums accurate and the threads busy; large ones, the sums few."""
+    """Returns how many rows share one partial sum of the parameters' gradients.
+
+    Small chunks keep the sums accurate and all threads busy; large ones leave fewer to add up.
+    """
     return min(rows, max(16, min(64, rows // 16)))
 
 

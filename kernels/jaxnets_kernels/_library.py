@@ -50,30 +50,30 @@ def _load() -> ctypes.CDLL | str:
 
 
 def library() -> ctypes.CDLL | None:
-    """The library, with its kernels registered with XLA; None where there is none."""
+    """Returns the library, with its kernels registered with XLA, or None if there is none."""
     loaded = _load()
     return None if isinstance(loaded, str) else loaded
 
 
 def required() -> ctypes.CDLL:
-    """The library, for a caller that knows it to be there."""
+    """Returns the library, and raises if there is none."""
     if isinstance(loaded := _load(), str):
         raise RuntimeError(f"the native back end is needed, but {loaded}")
     return loaded
 
 
 def why_missing() -> str | None:
-    """Why there is no library, and the remedy; None where there is one."""
+    """Returns why there is no library, with the remedy, or None if there is one."""
     loaded = _load()
     return loaded if isinstance(loaded, str) else None
 
 
 def instruction_sets() -> list[str]:
-    """The instruction sets that both this machine and the library have, fastest first."""
+    """Returns the instruction sets that both this machine and the library have, fastest first."""
     loaded = library()
     return _names(loaded.jaxnets_isa_name) if loaded else []
 
 
 def use_instruction_set(name: str) -> None:
-    """Switches every kernel, compiled programs included. The fastest is the default."""
+    """Switches all kernels, even in compiled programs, from the default: the fastest set."""
     required().jaxnets_use_isa(ctypes.c_size_t(instruction_sets().index(name)))

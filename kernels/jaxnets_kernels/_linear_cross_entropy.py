@@ -1,9 +1,9 @@
-"""A head's product fused with cross-entropy, so that the logits exist only a tile at a time.
+"""A linear layer fused with cross-entropy, so that the logits exist only a tile at a time.
 
-The weight's gradient depends on the gradient at each loss, which the forward pass cannot know. For
-a sum or a mean it is the same everywhere. So the C++ kernel guesses that it is 1, and forms the
-weight's gradient while it has the logits. The backward pass scales that guess, and computes logits
-again only for the rows where it was wrong.
+The weight's gradient depends on the cotangent of each loss, which the forward pass cannot know. For
+a sum or a mean it is the same in every row. So the C++ kernel guesses that it is 1, and forms the
+weight's gradient while it has the logits. The backward pass scales that guess by the largest
+cotangent, if most rows have it, and recomputes logits only for the rows that have another.
 """
 
 import math
@@ -23,7 +23,8 @@ from jaxnets_kernels._cross_entropy import check_labels, cross_entropy, to_label
 from jaxnets_kernels._maths import group_shape, in_groups, keep, peak, sum_to, total, widen
 from jaxnets_kernels._op import Op
 
-TILE_LOGITS = 1 << 22  # that plain JAX holds at once, unless that is under `TILE_CLASSES` a row
+# The reference holds about `TILE_LOGITS` logits at once, but at least `TILE_CLASSES` for each row.
+TILE_LOGITS = 1 << 22
 TILE_CLASSES = 512
 
 
@@ -38,20 +39,18 @@ def linear_cross_entropy(
     mask: ArrayLike | None = None,
     backend: str | None = None,
 ) -> Array:
-    """`cross_entropy(x @ weight + bias, labels)`, `(...)`, without storing the logits.
+    """Returns `cross_entropy(x @ weight + bias, labels)` without storing the logits.
 
-    Nor do its gradients store them. The result is float32, or float64 if an argument is.
+    The gradients do not store the logits either. `x` is `(..., features)`, and `labels` is `(...)`,
+    as for `cross_entropy`. `weight` is `(features, classes)`, and may be float32 where `x` has a
+    narrower dtype. The result is `(...)`, in float32, or in float64 if an argument is.
 
-    Args:
-        x: `(..., features)`.
-        weight: `(features, classes)`. It may be float32 where `x` is narrower.
-        labels: `(...)`, as for `cross_entropy`.
-        bias: `(classes,)`.
-        transposed: The weight is `(classes, features)`, as an embedding's table is.
-        label_smoothing: The share of the target that is spread evenly over all classes.
-        mask: Booleans that broadcast to `labels`. Where it is False, loss and gradient are 0,
-            whatever `x` and the label hold. The C++ kernel skips those rows.
-        backend: `"xla"`, `"native"`, or None for the fastest.
+    - `bias` is `(classes,)`.
+    - `transposed` says that `weight` is `(classes, features)`, like an embedding table.
+    - `label_smoothing` is the share of the target that is spread evenly over all classes.
+    - `mask` is boolean and broadcasts to `labels`. Where it is False, the loss and the gradient are
+      0, whatever `x` and the label hold. The C++ kernel skips those rows.
+    - `backend` is `"xla"`, `"native"`, or None for the fastest.
 
     >>> linear_cross_entropy(jnp.ones((3, 8)), jnp.zeros((8, 1000)), jnp.arange(3)).shape
     (3,)
@@ -88,7 +87,7 @@ def _checked(x: Any, weight: Any, bias: Any, labels: Any, mask: Any, **params: A
     return FORWARD(x[..., None, :], *shared, *own, axes=(x.ndim,), **params).squeeze((-2, -1))
 
 
-def _times(x: Array, weight: Array) -> Array:
+def _matmul(x: Array, weight: Array) -> Array:
     """`x @ weight`, summed in 32 bits or more. XLA is far faster without the axes of size 1."""
     dtype = widen(x).dtype
     if math.prod(weight.shape[:-2]) > 1:  # `vmap` has batched it
@@ -98,7 +97,7 @@ def _times(x: Array, weight: Array) -> Array:
 
 
 class _Tiles:
-    """The classes, a tile at a time. The last tile overlaps the one before, to have its width.
+    """Cuts the classes into tiles of one width. The last tile overlaps the one before it.
 
     `x` is `(..., 1, features)`, the labels and the mask `(..., 1, 1)`, and all have one rank.
     """
@@ -125,31 +124,32 @@ class _Tiles:
         return jnp.minimum(first, self.classes - self._width)
 
     def cut(self, first: Array, arrays: Any = None) -> list[Array]:
-        """This tile of the weight and the bias, or of arrays like them."""
+        """Returns this tile's slices of the weight and the bias, or of `arrays` like them."""
         pairs = zip(arrays or self._arrays, self._axes, strict=True)
         return [lax.dynamic_slice_in_dim(a, self._start(first), self._width, d) for a, d in pairs]
 
     def add(self, first: Array, arrays: Any, parts: Any) -> list[Array]:
+        """Adds `parts` to this tile's slices of `arrays`."""
         each = zip(arrays, self.cut(first, arrays), parts, self._axes, strict=True)
         start = self._start(first)
         return [lax.dynamic_update_slice_in_dim(a, old + new, start, d) for a, old, new, d in each]
 
     def by_class(self, weight: Array) -> Array:
-        """`(..., features, classes)`, in the dtype to multiply in."""
+        """Returns the weight as `(..., features, classes)`, in the dtype of `x`."""
         return (weight.mT if self._transposed else weight).astype(self.x.dtype)
 
     def logits(self, weight: Array, bias: Array) -> Array:
-        return _times(self.x, self.by_class(weight)) + bias
+        return _matmul(self.x, self.by_class(weight)) + bias
 
     def targets(self, first: Array) -> tuple[Array, Array]:
-        """Which of the tile's classes are new, and each one's share of each row's target."""
+        """Returns which classes the previous tile did not cover, and their target probabilities."""
         shape, dtype = (1,) * (self.x.ndim - 1) + (self._width,), self.valid.dtype
         numbers = self._start(first) + lax.broadcasted_iota(jnp.int32, shape, self.x.ndim - 1)
         hits = (1 - self._smoothing) * (numbers == self.labels).astype(dtype)
         return numbers >= first, keep(hits + self._smoothing / self.classes, numbers >= first)
 
-    def slopes(self, first: Array, log_sum: Array) -> Array:
-        """The gradient of each loss at the tile's logits."""
+    def logit_gradients(self, first: Array, log_sum: Array) -> Array:
+        """Returns the gradient of each loss with respect to the tile's logits."""
         is_new, targets = self.targets(first)
         shifted = keep(self.logits(*self.cut(first)) - log_sum, is_new, -jnp.inf)
         return (jnp.exp(shifted) - targets) * self.valid
@@ -157,12 +157,13 @@ class _Tiles:
 
 def _saving(
     x: Array, weight: Array, bias: Array, labels: Array, mask: Array, like: Array | None = None,
-    *, with_slope: bool = True, **settings: Any,
+    *, with_dx: bool = True, **settings: Any,
 ) -> list[Array]:  # fmt: skip
-    """The loss, the log-sum-exp and the loss's gradient at `x`. With `like`, the guess too.
+    """Returns the loss, the log-sum-exp and each loss's gradient with respect to `x`.
 
-    The guess is the summed losses' gradient at the weight and at the bias, with the leading axes of
-    `like`, and a number that is 0 if those are only zeros. Here they are.
+    Without `with_dx`, it returns only the loss. With `like`, the guess follows: the gradients of
+    the summed losses for the weight and the bias, with the leading axes of `like`, and a flag that
+    is 1 if they were computed. The reference does not compute them, so all three are zeros.
     """
     tiles, axes = _Tiles(x, weight, bias, labels, mask, **settings), (x.ndim - 1,)
 
@@ -171,28 +172,28 @@ def _saving(
         (is_new, targets), own = tiles.targets(first), tiles.cut(first)
         logits = keep(tiles.logits(*own), is_new, -jnp.inf)
         top = jnp.maximum(old_top, peak(logits, axes))
-        shrink, raised = jnp.exp(old_top - top), jnp.exp(logits - top)
-        if with_slope:
-            own_mean = _times(raised.astype(x.dtype), tiles.by_class(own[0]).mT)
+        shrink, exponentials = jnp.exp(old_top - top), jnp.exp(logits - top)
+        if with_dx:
+            own_mean = _matmul(exponentials.astype(x.dtype), tiles.by_class(own[0]).mT)
             mean_weight = mean_weight * shrink + own_mean
         picked += total(keep(logits, targets > 0) * targets, axes)
-        return top, sums * shrink + total(raised, axes), picked, mean_weight
+        return top, sums * shrink + total(exponentials, axes), picked, mean_weight
 
     zeros = jnp.zeros_like(tiles.valid)
     start = zeros + jnp.finfo(zeros.dtype).min, zeros, zeros, jnp.zeros_like(x, zeros.dtype)
     top, sums, picked, mean_weight = tiles.fold(step, start)
     loss = keep((top - picked + jnp.log(sums)) * tiles.valid, mask)
-    if not with_slope:
+    if not with_dx:
         return [loss]
-    slope = mean_weight / sums - _target_weight(weight, labels, **settings).astype(loss.dtype)
-    saved = [loss, keep(top + jnp.log(sums), mask), keep(slope * tiles.valid, mask)]
+    x_gradient = mean_weight / sums - _target_weight(weight, labels, **settings).astype(loss.dtype)
+    saved = [loss, keep(top + jnp.log(sums), mask), keep(x_gradient * tiles.valid, mask)]
     return saved + ([] if like is None else _zeros(like, weight, bias, like))
 
 
 def _target_weight(
     weight: Array, labels: Array, *, axes: Any, transposed: bool, smoothing: float
 ) -> Array:
-    """The mean of the classes' weights under each row's target, `(..., 1, features)`."""
+    """Returns the target-weighted mean of the classes' weight vectors, `(..., 1, features)`."""
     table = widen(weight if transposed else weight.mT)
     if math.prod(table.shape[:-2]) > 1:  # `vmap` has batched it
         own = jnp.take_along_axis(table, labels, -2, mode="clip")
@@ -205,7 +206,7 @@ def _target_weight(
 
 
 def _zeros(like: Array, *arrays: Array) -> list[Array]:
-    """In the dtype of `like`, `(..., 1, 1)`, and with its leading axes."""
+    """Returns zeros shaped like each array, with the dtype and the leading axes of `like`."""
     return [jnp.zeros_like(a, like.dtype) + jnp.zeros_like(like) for a in arrays]
 
 
@@ -213,12 +214,12 @@ def _weight_gradient(
     x: Array, weight: Array, bias: Array, labels: Array, mask: Array, log_sum: Array, g: Array,
     like: Array, **settings: Any,
 ) -> list[Array]:  # fmt: skip
-    """And the bias's."""
+    """Returns the gradients of the weight and the bias, given the losses' cotangent `g`."""
     tiles = _Tiles(x, weight, bias, labels, mask, **settings)
 
     def step(sums: Any, first: Array) -> Any:
         pull = jax.vjp(tiles.logits, *tiles.cut(first, sums))[1]
-        return tiles.add(first, sums, pull(keep(tiles.slopes(first, log_sum) * g, mask)))
+        return tiles.add(first, sums, pull(keep(tiles.logit_gradients(first, log_sum) * g, mask)))
 
     return tiles.fold(step, _zeros(like, weight, bias))
 
@@ -229,16 +230,19 @@ def _tangent(*operands: Array, **settings: Any) -> Array:
 
     def step(change: Array, first: Array) -> Array:
         d_logits = tiles.logits(*tiles.cut(first, (d_weight, d_bias)))
-        return change + total(tiles.slopes(first, log_sum) * d_logits, (log_sum.ndim - 1,))
+        return change + total(tiles.logit_gradients(first, log_sum) * d_logits, (log_sum.ndim - 1,))
 
     return keep(tiles.fold(step, jnp.zeros_like(log_sum)), inputs[-1])
 
 
 def _call(
     x: Array, weight: Array, bias: Array, labels: Array, g: Array, like: Array | None = None,
-    *, with_slope: bool, axes: Any, **settings: Any,
+    *, with_dx: bool, axes: Any, **settings: Any,
 ) -> list[Array]:  # fmt: skip
-    """The kernel's five results, less those that are not wanted."""
+    """Returns the loss and the log-sum-exp, and then the gradients that are asked for.
+
+    `with_dx` asks for that of `x`, and `like` for those of the weight and the bias.
+    """
     shared = [weight, bias] + ([] if like is None else [like])
     leading = group_shape(x, *shared, core_ndim=2)
     weights, biases, *_ = in_groups(x, *shared, core_ndim=2)
@@ -248,14 +252,14 @@ def _call(
 
     def of_group(x: Array, labels: Array, g: Array, weight: Array, bias: Array) -> Any:
         learnt = [(0,), (0,)] if like is None else [weight.shape, bias.shape]
-        shapes = g.shape, g.shape, x.shape if with_slope else (0,), *learnt
+        shapes = g.shape, g.shape, x.shape if with_dx else (0,), *learnt
         operands = x, weight.astype(jnp.float32), bias, labels, g
         results = list(map(_native.typed, shapes))
         return _native.call("linear_cross_entropy", operands, results, **settings)
 
-    loss, log_sum, slope, *sums = _native.in_turn(of_group)(*own, weights, biases)
+    loss, log_sum, x_gradient, *sums = _native.sequential_vmap(of_group)(*own, weights, biases)
     results = [loss.reshape(labels.shape), log_sum.reshape(labels.shape)]
-    results += [slope.reshape(x.shape)] if with_slope else []
+    results += [x_gradient.reshape(x.shape)] if with_dx else []
     if like is not None:
         wide = jnp.broadcast_shapes(*(a.shape[:-2] for a in shared))
         results += [sum_to(s.reshape(leading + s.shape[1:]), wide + s.shape[1:]) for s in sums]
@@ -263,17 +267,17 @@ def _call(
 
 
 def _native_forward(*operands: Array, **settings: Any) -> Array:
-    return _call(*operands, with_slope=False, **settings)[0]
+    return _call(*operands, with_dx=False, **settings)[0]
 
 
 def _native_saving(*operands: Array, **settings: Any) -> list[Array]:
-    saved = _call(*operands, with_slope=True, **settings)
+    saved = _call(*operands, with_dx=True, **settings)
     return saved + [jnp.ones_like(like) for like in operands[5:]]
 
 
 def _native_weight_gradient(*operands: Array, **settings: Any) -> list[Array]:
     x, weight, bias, labels, mask, _, g, like = operands
-    return _call(x, weight, bias, labels, keep(g, mask), like, with_slope=False, **settings)[2:]
+    return _call(x, weight, bias, labels, keep(g, mask), like, with_dx=False, **settings)[2:]
 
 
 def _op(name: str, reference: Rule, native: Rule) -> Op:
@@ -282,24 +286,27 @@ def _op(name: str, reference: Rule, native: Rule) -> Op:
     return Op(f"linear_cross_entropy{name}", reference, [kernel], **options)
 
 
-FORWARD = _op("", lambda *a, **settings: _saving(*a, with_slope=False, **settings), _native_forward)
+FORWARD = _op("", lambda *a, **settings: _saving(*a, with_dx=False, **settings), _native_forward)
 SAVING = _op("_saving", _saving, _native_saving)
 WEIGHT_GRADIENT = _op("_weight_gradient", _weight_gradient, _native_weight_gradient)
 TANGENT = Op("linear_cross_entropy_tangent", _tangent, broadcasts=[1, 2, 9, 10], core_ndim=2)
 
 
 def _like(weight: Array, bias: Array) -> Array:
-    """Zeros `(..., 1, 1)` with the leading axes of their gradients, which `vmap` can add to."""
+    """Returns zeros `(..., 1, 1)` with the leading axes of the weight's and bias's gradients.
+
+    As an operand, it tells an op of the axes that `vmap` adds to those gradients.
+    """
     corners = weight[..., :1, :1], bias[..., :1]
     return jnp.add(*(jnp.zeros_like(corner, bias.dtype) for corner in corners))
 
 
 def _jvp(tangents: Any, *operands: Array, **params: Any) -> Any:
-    """A frozen weight, as under LoRA, costs no product for its gradient."""
+    """Skips the weight's gradient if the weight and the bias are frozen, as under LoRA."""
     (_, weight, bias, _, mask), (dx, *others) = operands, tangents[:3]
     like = _like(weight, bias) if any(type(t) is not ad.Zero for t in others) else None
-    loss, log_sum, slope, *guess = SAVING(*operands, like, **params)
-    change = total(slope * keep(widen(ad.instantiate_zeros(dx)), mask), params["axes"])
+    loss, log_sum, x_gradient, *guess = SAVING(*operands, like, **params)
+    change = total(x_gradient * keep(widen(ad.instantiate_zeros(dx)), mask), params["axes"])
     if guess:
         others = [ad.instantiate_zeros(t) for t in others]
         change += TANGENT(*operands, log_sum, *guess, *others, **params)
@@ -313,7 +320,7 @@ FORWARD.define_jvp(_jvp, symbolic_zeros=True)
 def _transpose(g: Array, *operands: Any, **params: Any) -> Any:
     *inputs, log_sum, weight_guess, bias_guess, has_guess = operands[:9]
     mask, axes = inputs[-1], tuple(d for d, size in enumerate(has_guess.shape) if size == 1)
-    # With `g` the same in most rows, the others are all that is left to compute.
+    # If most rows have the largest cotangent, the scaled guess covers them. The rest are computed.
     common = peak(keep(g, mask, -jnp.inf), axes)
     is_common = total(jnp.where(g == common, 1, -1) * mask.astype(int), axes) > 0
     common = keep(common, is_common & (has_guess > 0))

@@ -16,10 +16,13 @@ from jaxnets_kernels._op import Op
 def log_softmax(
     x: ArrayLike, axis: Axis = -1, *, where: ArrayLike | None = None, backend: str | None = None
 ) -> Array:
-    """`x - log(sum(exp(x)))` along `axis`, in the shape and dtype of `x`.
+    """Returns `x - log(sum(exp(x)))` along `axis`, in the shape and dtype of `x`.
 
-    Computed in float32 or better, to about 1e-6 of the result, or of 1 if that is more. The
-    arguments are those of `softmax`; entries where `where` is False get -inf and no gradient.
+    `axis` is one axis, several, or None for all. `where` is boolean and broadcasts to `x`; entries
+    where it is False get -inf and no gradient. `backend` is as for `softmax`.
+
+    The result is computed in float32 or better, with an error of about
+    `1e-6 * max(1, abs(result))`.
     """
     x = to_float("x", x)
     mask = to_mask("where", where, x.shape)
@@ -30,11 +33,12 @@ def log_softmax(
 def log_softmax_backward(
     log_y: ArrayLike, g: ArrayLike, axis: Axis = -1, *, backend: str | None = None
 ) -> Array:
-    """`g - exp(log_y) * sum(g)`: the gradient at the logits, given `g` at their log-softmax.
+    """Returns the gradient of the logits, given the gradient `g` of `log_y = log_softmax(logits)`.
 
-    `log_y`, `g` and the result have one shape, which may be any; `axis` and `backend` are as for
-    `log_softmax`, whose `jax.grad` runs this by itself. Computed in float32 or better, to about
-    1e-6 of `sum(abs(g))` along `axis`.
+    That is `g - exp(log_y) * sum(g)` along `axis`. `log_y`, `g` and the result all have the same
+    shape. `axis` and `backend` are as for `log_softmax`, whose `jax.grad` calls this automatically.
+
+    The result is computed in float32 or better, to about 1e-6 of `sum(abs(g))` along `axis`.
     """
     log_y, g = to_float_pair("log_y", log_y, g)
     return BACKWARD(g, log_y, axes=to_axes(axis, log_y), backend=backend)

@@ -1,7 +1,7 @@
 """An LSTM layer as one op, input projection included, which is the unit that cuDNN computes.
 
-Its backward pass runs the forward pass again: the size of what cuDNN saves is known only to the
-card. So layers use this op only when cuDNN is asked for, and otherwise `_recurrence.recur`.
+Its backward pass reruns the forward pass, because the size of cuDNN's saved state is known only on
+the GPU. So layers use this op only when cuDNN is asked for, and otherwise `_recurrence.recur`.
 """
 
 import functools
@@ -30,7 +30,10 @@ def lstm(
     reverse: bool = False,
     backend: str | None = None,
 ) -> list[Array]:
-    """As `recur`, but from `x`, `(..., time, inputs)`, with both weights and then the bias."""
+    """Acts as `_recurrence.recur`, but takes the unprojected `x`, `(..., time, inputs)`.
+
+    `weights` are the input weight, the hidden weight and the bias.
+    """
     mask = jnp.ones_like(x[..., :1], bool) if mask is None else mask[..., None]
     carry += jnp.zeros_like(x[..., :1].sum(-2, keepdims=True))  # sharded like the rows
     aligned = (jnp.expand_dims(weight, range(x.ndim - weight.ndim)) for weight in weights)

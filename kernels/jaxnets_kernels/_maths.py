@@ -1,7 +1,7 @@
-"""What the reference definitions are written in.
+"""Array helpers for the ops' reference definitions.
 
 Reductions keep their axes. An axis is a position, or the name of a mesh axis that the array is
-split over, so a reference also serves one shard.
+split over, so a reference can also run on one shard.
 """
 
 import math
@@ -15,12 +15,13 @@ Axes = tuple[Hashable, ...]
 
 
 def widen(x: Array) -> Array:
-    """`x` in the dtype to accumulate in: floats get at least 32 bits."""
+    """Returns `x` in the dtype to accumulate in: floats get at least 32 bits."""
     narrow = jnp.issubdtype(x.dtype, jnp.floating) and x.dtype.itemsize < 4
     return x.astype(jnp.float32) if narrow else x
 
 
 def keep(x: Array, mask: Array | None, fill: float = 0) -> Array:
+    """Returns `x` with `fill` where `mask` is False. A mask of None keeps everything."""
     return x if mask is None else jnp.where(mask, x, jnp.array(fill, x.dtype))
 
 
@@ -42,22 +43,22 @@ def lowest(x: Array) -> float:
 
 
 def peak(x: Array, axes: Axes) -> Array:
-    """The maximum, as a constant. XLA's may lose a NaN."""
+    """Returns the maximum, with no gradient. It may miss a NaN, as XLA's maximum does."""
     positions, names = _split(axes)
     x = jnp.max(lax.stop_gradient(x), positions, keepdims=True, initial=lowest(x))
     return lax.pmax(x, names) if names else x
 
 
 def shifted(x: Array, mask: Array | None, axes: Axes) -> Array:
-    """`x` less its maximum, widened, with -inf where masked."""
+    """Returns `x` minus its maximum, widened, with -inf where `mask` is False."""
     x = keep(widen(x), mask, -jnp.inf)
     return keep(x - peak(x, axes), mask, -jnp.inf)
 
 
 def product(x: Array, weight: Array, dtype: DTypeLike | None = None) -> Array:
-    """`x @ weight`, of one rank; a single matrix product unless `vmap` has batched the weight.
+    """Returns `x @ weight`, for arrays of one rank, accumulated in `dtype` if that is given.
 
-    `dtype` is the one to sum in, where it is not theirs.
+    It is a single matrix product unless `vmap` has batched the weight.
     """
     if math.prod(weight.shape[:-2]) == 1:
         return jnp.dot(x, weight.reshape(weight.shape[-2:]), preferred_element_type=dtype)
@@ -65,9 +66,9 @@ def product(x: Array, weight: Array, dtype: DTypeLike | None = None) -> Array:
 
 
 def group_shape(x: Array, *weights: Array, core_ndim: int) -> tuple[int, ...]:
-    """Leading axes for the weights such that each set of them serves one run of the rows of `x`.
+    """Returns the leading shape of the groups: the sets of weights that `vmap` has batched.
 
-    They are all 1 unless `vmap` has batched a weight.
+    Each group serves consecutive rows of `x`. If no weight is batched, all the sizes are 1.
     """
     varying = [d + 1 for w in weights for d, size in enumerate(w.shape[:-core_ndim]) if size > 1]
     split = max(varying, default=0)
@@ -75,7 +76,7 @@ def group_shape(x: Array, *weights: Array, core_ndim: int) -> tuple[int, ...]:
 
 
 def in_groups(x: Array, *weights: Array, core_ndim: int) -> list[Array]:
-    """Each weight with a single leading axis, for those sets."""
+    """Returns each weight broadcast to `group_shape`, with those axes merged into one."""
     leading = group_shape(x, *weights, core_ndim=core_ndim)
     spread = (jnp.broadcast_to(w, leading + w.shape[-core_ndim:]) for w in weights)
     return [w.reshape(math.prod(leading), *w.shape[-core_ndim:]) for w in spread]

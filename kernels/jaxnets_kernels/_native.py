@@ -27,14 +27,14 @@ def why_unsupported(x: Any, *others: Any, **settings: Any) -> str | None:
     return None if x.dtype in (jnp.float32, jnp.bfloat16) else "it takes float32 or bfloat16"
 
 
-def _repays_the_call(x: Any, *others: Any, axes: Axes, **settings: Any) -> bool:
-    """A call costs about a microsecond and ends XLA's fusion; a tile of columns, some 30 ns."""
+def _is_worth_a_call(x: Any, *others: Any, axes: Axes, **settings: Any) -> bool:
+    """A call costs about a microsecond and ends XLA's fusion; each tile of columns costs 30 ns."""
     length = math.prod(x.shape[axis] for axis in axes)
     inner = math.prod(x.shape[max(axes, default=0) + 1 :])
     return x.size >= 256 and length > 1 and (inner == 1 or length * inner >= 16)
 
 
-def implementation(run: Rule, is_faster: Rule = _repays_the_call) -> Implementation:
+def implementation(run: Rule, is_faster: Rule = _is_worth_a_call) -> Implementation:
     return Implementation(BACKEND, run, why_unsupported, is_faster)
 
 
@@ -44,7 +44,7 @@ def call(
 ) -> Any:  # fmt: skip
     """Calls a kernel along neighbouring `axes`. The kernel trusts the shapes and dtypes.
 
-    `aliases`, `{operand: result}`, numbers the operands that it updates in place.
+    `aliases` maps the index of each operand that is updated in place to that of its result.
     """
     numbers |= {"begin": axes[0], "end": axes[-1] + 1}
     attributes: dict[str, Any] = {key: np.float64(value) for key, value in numbers.items()}
@@ -57,7 +57,7 @@ def typed(shape: Sequence[int], dtype: Any = jnp.float32) -> jax.ShapeDtypeStruc
     return jax.ShapeDtypeStruct(tuple(shape), dtype)
 
 
-def in_turn(function: Rule) -> Rule:
+def sequential_vmap(function: Rule) -> Rule:
     """Like `jax.vmap`, for a function that calls a kernel: one call for each index."""
 
     def mapped(*arrays: Array) -> Any:
@@ -69,13 +69,16 @@ def in_turn(function: Rule) -> Rule:
 
 
 def _runs(axes: Axes) -> list[Axes]:
-    """`axes` in groups of neighbours."""
+    """Splits `axes` into runs of consecutive axes."""
     starts = [i for i, axis in enumerate(axes) if axis - 1 not in axes]
     return [axes[i:j] for i, j in zip(starts, [*starts[1:], len(axes)], strict=True)]
 
 
 def _fit_mask(mask: Array, shape: tuple[int, ...], axes: Axes) -> Array:
-    """A kernel broadcasts a mask over all of `axes` or none, and likewise over those behind."""
+    """Broadcasts `mask` until a kernel can read it.
+
+    A kernel's mask must vary along all of `axes` or none, and along all the later axes or none.
+    """
     fitted = list(mask.shape)
     for group in (slice(axes[0], axes[-1] + 1), slice(axes[-1] + 1, None)):
         if math.prod(fitted[group]) > 1:
@@ -84,7 +87,7 @@ def _fit_mask(mask: Array, shape: tuple[int, ...], axes: Axes) -> Array:
 
 
 def linewise(name: str) -> Rule:
-    """The kernel `(*arrays, mask?) -> array`, where the arrays and the result are of one type."""
+    """Wraps a kernel `(*arrays, mask?) -> array` whose arrays share one shape and dtype."""
 
     def kernel(*operands: Array, axes: Axes, **numbers: float) -> Array:
         x, last = operands[0], operands[-1]
@@ -101,7 +104,7 @@ def linewise(name: str) -> Rule:
 
 
 def reduction(name: str) -> Rule:
-    """The kernel `(x, mask?) -> float32`. Separated axes take a call each, the longest first."""
+    """Wraps a kernel `(x, mask?) -> float32`. Each run of axes takes a call, the longest first."""
 
     def kernel(x: Array, mask: Array | None = None, *, axes: Axes) -> Array:
         for run in sorted(_runs(axes), key=lambda run: -math.prod(x.shape[a] for a in run)):

@@ -20,9 +20,9 @@ from jaxnets_kernels._backends import Implementation, Rule
 class Op:
     """A primitive that works along some axes of its first operand.
 
-    All operands and results have one rank, and each of their axes, but for the last `core_ndim`,
-    has the first operand's size or 1. That is all that batching and sharding need to know. A last
-    operand may be None.
+    All operands and results have the same rank. Apart from the last `core_ndim`, each of their axes
+    has the first operand's size or 1. That is all that batching and sharding need to know. Trailing
+    operands may be None, and are then left out.
 
     Args:
         name: The primitive's name.
@@ -31,10 +31,10 @@ class Op:
         implementations: In order of preference. `backend=None` takes the first that supports the
             call and is faster, and otherwise `reference`.
         broadcasts: The operands that may have size 1 where the first has more.
-        core_ndim: The op works along this many last axes only, and is never given a part of one.
+        core_ndim: How many trailing axes the op needs whole. Sharding never splits them.
             None stands for as many as `axes` has.
         merge: `(result, axes=mesh_axes)` joins the results of shards that split a reduced axis.
-            Without it, such shards run `reference` together.
+            Without it, such shards run `reference`, with collectives over those mesh axes.
         results_like: Gives the results' types in place of a `reference` that is slow to trace.
     """
 
@@ -57,18 +57,18 @@ class Op:
         self._transpose: Rule | None = None
         self._primitive = primitive = Primitive(f"jaxnets_{name}")
         primitive.multiple_results = True
-        primitive.op = self  # type: ignore[attr-defined]  # leads an exporter to the reference
+        primitive.op = self  # type: ignore[attr-defined]  # lets an exporter find the reference
         primitive.def_impl(self._run_eagerly)
-        primitive.def_abstract_eval(_as_when_bound(self._result_types))
-        ad.primitive_jvps[primitive] = _as_when_bound(self._differentiate)
-        ad.primitive_transposes[primitive] = _as_when_bound(self._pull_back)
+        primitive.def_abstract_eval(_with_bound_precision(self._result_types))
+        ad.primitive_jvps[primitive] = _with_bound_precision(self._differentiate)
+        ad.primitive_transposes[primitive] = _with_bound_precision(self._pull_back)
         batching.fancy_primitive_batchers[primitive] = self._batch
         for platform in (None, *_dispatch.PLATFORMS):
-            rule = _as_when_bound(functools.partial(_dispatch.lower, self, platform))
+            rule = _with_bound_precision(functools.partial(_dispatch.lower, self, platform))
             mlir.register_lowering(primitive, rule, platform=platform)
 
     def __call__(self, *operands: Array | None, backend: str | None, **settings: Any) -> Any:
-        arrays = _vary_alike([a for a in operands if a is not None])
+        arrays = _match_varying_axes([a for a in operands if a is not None])
         settings["precision"] = jax.default_matmul_precision.value
         results = self._primitive.bind(*arrays, backend=_backends.check(backend), **settings)
         return results[0] if len(results) == 1 else results
@@ -117,9 +117,9 @@ class Op:
                     for a, tangent in zip(operands, tangents, strict=True)
                 ]
             return tuple(map(jax.tree.leaves, self._jvp(tangents, *operands, **params)))
-        moving = [i for i, tangent in enumerate(tangents) if type(tangent) is not ad.Zero]
-        function = _of_some(self._plain(params), operands, moving)
-        return jax.jvp(function, [operands[i] for i in moving], [tangents[i] for i in moving])
+        nonzero = [i for i, tangent in enumerate(tangents) if type(tangent) is not ad.Zero]
+        function = _with_others_fixed(self._plain(params), operands, nonzero)
+        return jax.jvp(function, [operands[i] for i in nonzero], [tangents[i] for i in nonzero])
 
     def _pull_back(self, cotangents: Any, *operands: Any, **params: Any) -> list[Any]:
         linear = [i for i, a in enumerate(operands) if ad.is_undefined_primal(a)]
@@ -129,7 +129,7 @@ class Op:
                 enumerate(jax.tree.leaves(self._transpose(*cotangents, *operands, **params)))
             )
         else:
-            function = _of_some(self._plain(params), operands, linear)
+            function = _with_others_fixed(self._plain(params), operands, linear)
             transpose = jax.linear_transpose(function, *(operands[i].aval for i in linear))
             pulled = dict(zip(linear, transpose(cotangents), strict=True))
         return [pulled[i] if i in linear else None for i in range(len(operands))]
@@ -150,12 +150,15 @@ class Op:
 
         operands = map(align, range(len(dims)), operands, dims)
         params["axes"] = tuple(axis + (axis >= to) for axis in params["axes"])
-        results = self._primitive.bind(*_vary_alike(list(operands)), **params)
+        results = self._primitive.bind(*_match_varying_axes(list(operands)), **params)
         return results, [to] * len(results)
 
 
-def _as_when_bound(rule: Rule) -> Rule:
-    """A rule runs later than the op's caller, whose `jax.default_matmul_precision` has ended."""
+def _with_bound_precision(rule: Rule) -> Rule:
+    """Runs `rule` under the `jax.default_matmul_precision` that the op was called with.
+
+    JAX may call a rule after the caller's context manager has exited.
+    """
 
     def restored(*arguments: Any, precision: str | None, **params: Any) -> Any:
         with jax.default_matmul_precision(precision):
@@ -164,8 +167,8 @@ def _as_when_bound(rule: Rule) -> Rule:
     return restored
 
 
-def _of_some(function: Rule, operands: Sequence[Any], chosen: list[int]) -> Rule:
-    """`function` of the chosen operands, with the others fixed."""
+def _with_others_fixed(function: Rule, operands: Sequence[Any], chosen: list[int]) -> Rule:
+    """Returns `function` as a function of the `chosen` operands, with the others fixed."""
 
     def restricted(*values: Array) -> Any:
         given = dict(zip(chosen, values, strict=True))
@@ -174,8 +177,11 @@ def _of_some(function: Rule, operands: Sequence[Any], chosen: list[int]) -> Rule
     return restricted
 
 
-def _vary_alike(arrays: list[Array]) -> list[Array]:
-    """Inside `shard_map`, makes all vary over the same mesh axes; the transpose is their `psum`."""
+def _match_varying_axes(arrays: list[Array]) -> list[Array]:
+    """Inside `shard_map`, makes all arrays vary over the same mesh axes.
+
+    The transpose of that cast is the `psum` that their gradients need.
+    """
     varying = [jax.typeof(a).manual_axis_type.varying for a in arrays]
     union = frozenset().union(*varying)
     return [

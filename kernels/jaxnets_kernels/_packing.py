@@ -21,9 +21,9 @@ _KNOWN: ContextVar[dict[tuple[int, ...], Array] | None] = ContextVar("packed", d
 
 
 def aligned(size: int) -> np.ndarray:
-    """Room for floats, from the start of a cache line. JAX takes such memory without a copy."""
-    room = np.empty(size + LINE, np.float32)
-    return room[-room.ctypes.data // 4 % LINE :][:size]
+    """Returns an empty float32 array aligned to a cache line, which JAX takes without a copy."""
+    buffer = np.empty(size + LINE, np.float32)
+    return buffer[-buffer.ctypes.data // 4 % LINE :][:size]
 
 
 def _shape(weight: Any, transposed: bool) -> Iterator[Any]:
@@ -36,10 +36,10 @@ def _size(weight: Any, transposed: bool) -> int:
 
 
 def pack(weight: Any, bias: Any = None, scale: Any = None, *, transposed: bool = False) -> Any:
-    """A float32 weight `(inputs, outputs)`, or an int8 one and its scale, in the kernel's layout.
+    """Packs a float32 weight `(inputs, outputs)`, or an int8 one and its scale, for the kernel.
 
     A `transposed` weight is `(outputs, inputs)`, with no bias. Traced arrays are packed when their
-    program runs, and others now, on the host.
+    program runs, and concrete ones immediately, on the host.
     """
     traced = is_traced((weight, bias, scale))
     weight = weight if traced else np.asarray(weight)
@@ -58,14 +58,17 @@ def pack(weight: Any, bias: Any = None, scale: Any = None, *, transposed: bool =
 
 
 def pack_groups(weight: Array, bias: Any, scale: Any = None, transposed: bool = False) -> Array:
-    """The kernel: `(groups, size)`, from `(groups, inputs, outputs)` and `(groups, 1, outputs)`."""
+    """Packs weights `(groups, inputs, outputs)` and rows `(groups, 1, outputs)` in C++.
+
+    The result is `(groups, size)`.
+    """
     rows = [_native.ABSENT if row is None else row for row in (bias, scale)]
     result = _native.typed((len(weight), 1, _size(weight, transposed)))
     return _native.call("pack", [weight, *rows], result, transposed=transposed)[:, 0]
 
 
-def _unread(weight: Array, *rows: Array, axes: Any, form: Any, transposed: bool) -> Array:
-    """Where the C++ kernels do not run, no product reads the packed weights."""
+def _placeholder(weight: Array, *rows: Array, axes: Any, form: Any, transposed: bool) -> Array:
+    """Returns NaNs: where the C++ kernels do not run, no product reads the packed weights."""
     return jnp.full((*weight.shape[:-2], 1, _size(weight, transposed)), jnp.nan, jnp.float32)
 
 
@@ -76,14 +79,14 @@ def _native_pack(weight: Array, *rows: Array, axes: Any, form: Any, transposed: 
 
 
 _KERNEL = Implementation(_native.BACKEND, _native_pack, lambda *a, **k: None, always)
-PACK = Op("pack", _unread, [_KERNEL], core_ndim=2)
+PACK = Op("pack", _placeholder, [_KERNEL], core_ndim=2)
 
 
 @contextlib.contextmanager
 def using_packed(entries: Iterable[tuple[Sequence[Any], Array]]) -> Iterator[None]:
-    """In this context, `find_packed` knows each entry's arrays, and gives their packed form.
+    """Makes `find_packed(arrays)` return `packed` for each `(arrays, packed)` in `entries`.
 
-    It knows them by identity. So a layer that changes a weight before its use gets no stale copy.
+    Arrays are matched by identity, so a layer that changes a weight before use gets no stale copy.
     """
     token = _KNOWN.set({tuple(map(id, arrays)): packed for arrays, packed in entries})
     try:

@@ -27,10 +27,10 @@ _MOST_SLICES = 16  # a longer window is gathered, so that the program does not g
 
 
 def pool(x: Array, windows: Windows, *, takes_max: bool, backend: str | None = None) -> Array:
-    """`(..., *sizes, channels) -> (..., *new sizes, channels)`: each window's maximum, or mean.
+    """Takes each window's maximum or mean: `(..., *sizes, channels)` gets new spatial sizes.
 
-    Padding is left out, and a window with nothing else gives zeros. The first of equal maxima gets
-    the whole gradient, as in Flax and PyTorch.
+    Padding is ignored, and a window that holds only padding gives zeros. The first of equal maxima
+    gets the whole gradient, as in Flax and PyTorch.
     """
     axes = last_axes(x, windows)
     return FORWARD(x, axes=axes, windows=windows, takes_max=takes_max, backend=backend)
@@ -41,7 +41,10 @@ def _larger(a: Array, b: Array) -> Array:
 
 
 def _by_slices(x: Array, windows: Windows, takes_max: bool) -> Array:
-    """On CPU, `lax.reduce_window` can lose a NaN, and its gradient is up to 30 times as slow."""
+    """Pools one axis at a time, with slices or a gather.
+
+    On CPU, `lax.reduce_window` can lose a NaN, and its gradient is up to 30 times as slow.
+    """
     for axis, window in zip(range(x.ndim - 2, -1, -1), windows[::-1], strict=False):
         edges = [(*window.padding, 0) if d == axis else (0, 0, 0) for d in range(x.ndim)]
         x = lax.pad(x, jnp.array(-math.inf if takes_max else 0, x.dtype), edges)
@@ -75,7 +78,7 @@ def _pool_with(reduce: Rule, x: Array, *, axes: Any, windows: Windows, takes_max
 
 
 _forward = functools.partial(_pool_with, _by_slices)
-# For an export: other runtimes have an operator for this, and it takes symbolic sizes.
+# For exports: other runtimes have an operator for `reduce_window`, which takes symbolic sizes.
 in_whole_windows = functools.partial(_pool_with, _by_whole_windows)
 
 
@@ -103,7 +106,7 @@ def _native_backward(x: Array, g: Array, *, axes: Any, windows: Windows, takes_m
 
 
 def _is_faster(x: Any, *others: Any, windows: Windows, **settings: Any) -> bool:
-    """The kernel's vectors run along the channels. XLA shares work between overlapping windows."""
+    """The kernel needs enough channels to vectorise; more where XLA can reuse window overlaps."""
     overlap = any(window.taps > window.stride for window in windows)
     return x.shape[-1] >= (8 if overlap else 3) and x.size >= 1 << 12
 

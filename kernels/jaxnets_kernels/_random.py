@@ -11,19 +11,19 @@ from jax import Array
 
 
 def mix(bits: Array) -> Array:
-    """A bijection of 32 bits in which each affects all; Wellons's "lowbias32" constants."""
+    """Hashes 32 bits with Wellons's "lowbias32", a bijection in which each bit affects all."""
     for shift, factor in ((16, 0x7FEB352D), (15, 0x846CA68B)):
         bits = (bits ^ (bits >> shift)) * jnp.uint32(factor)
     return bits ^ (bits >> 16)
 
 
 def threshold_and_gain(rate: float) -> tuple[int, float]:
-    """A draw from the threshold up keeps its element, times the gain."""
+    """An element whose draw is at least the threshold is kept, and multiplied by the gain."""
     return (math.floor(rate * 2**32), 1 / (1 - rate)) if rate < 1 else (0, 0.0)
 
 
 def dropped(x: Array, rate: float, positions: Array, first: Array, second: Array) -> Array:
-    """`x` after dropout. The positions and the two seeds are uint32, and broadcast to it."""
+    """Applies dropout to `x`. The positions and the two seeds are uint32, and broadcast to it."""
     if rate in (0, 1):
         return jnp.zeros_like(x) if rate else x
     threshold, gain = threshold_and_gain(rate)

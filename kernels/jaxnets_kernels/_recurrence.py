@@ -1,8 +1,8 @@
 """The time loop of LSTM and GRU, for `jaxnets.layers`.
 
-Each step forms four sums for every unit, from the projected input, the hidden state's product and
-the bias, and a cell's `gates` turns those into the next state. Derivatives enter the loop through
-the sums alone, so the weights' gradient is one product, after the backward loop.
+Each step forms four pre-activations (`sums`) for every unit, from the projected input, the hidden
+state's product and the bias. A cell's `gates` turns those into the next state. Derivatives enter
+the loop only through the sums, so the weights' gradient is one product after the backward loop.
 
 Arrays are (..., time, features), weights (..., width, gates * width), carries (..., parts, width).
 """
@@ -30,21 +30,23 @@ class Cell(NamedTuple):
 
 
 def _lstm_gates(sums: Array, state: Sequence[Array]) -> list[Array]:
-    admit, retain, fresh, emit = jnp.split(sums, 4, -1)
-    memory = sigmoid(retain) * state[1] + sigmoid(admit) * jnp.tanh(fresh)
-    return [sigmoid(emit) * jnp.tanh(memory), memory]
+    input_gate, forget_gate, candidate, output_gate = jnp.split(sums, 4, -1)
+    memory = sigmoid(forget_gate) * state[1] + sigmoid(input_gate) * jnp.tanh(candidate)
+    return [sigmoid(output_gate) * jnp.tanh(memory), memory]
 
 
 def _gru_merge(projected: Array, hidden: Array) -> Array:
     both = projected.shape[-1] // 3 * 2
-    (first, own), (second, recalled) = (jnp.split(a, [both], -1) for a in (projected, hidden))
-    return jnp.concatenate([first + second, own, recalled], -1)
+    (first, from_input), (second, from_hidden) = (
+        jnp.split(a, [both], -1) for a in (projected, hidden)
+    )
+    return jnp.concatenate([first + second, from_input, from_hidden], -1)
 
 
 def _gru_gates(sums: Array, state: Sequence[Array]) -> list[Array]:
-    reset, retain, own, recalled = jnp.split(sums, 4, -1)
-    fresh = jnp.tanh(own + sigmoid(reset) * recalled)
-    return [fresh + sigmoid(retain) * (state[0] - fresh)]
+    reset, update, from_input, from_hidden = jnp.split(sums, 4, -1)
+    candidate = jnp.tanh(from_input + sigmoid(reset) * from_hidden)
+    return [candidate + sigmoid(update) * (state[0] - candidate)]
 
 
 CELLS = {"lstm": Cell(jnp.add, _lstm_gates), "gru": Cell(_gru_merge, _gru_gates)}
@@ -62,12 +64,12 @@ def recur(
     reverse: bool = False,
     backend: str | None = None,
 ) -> list[Array]:
-    """The outputs and the last carry. A masked step keeps the carry, and its output is zeros.
+    """Returns the outputs and the last carry. A masked step keeps the carry and outputs zeros.
 
     Args:
-        projected: The inputs' products, `(..., time, gates * width)`.
+        projected: The inputs times the input weight, `(..., time, gates * width)`.
         carry: `(..., parts, width)`.
-        weight: For the hidden state, `(width, gates * width)`.
+        weight: The hidden state's weight, `(width, gates * width)`.
         mask: `(..., time)`, or None.
         bias: `(4 * width,)`.
         cell: A name in `CELLS`.
@@ -84,7 +86,11 @@ def recur(
 
 
 def _scan(step: Any, carry: Array, mask: Array, sequences: Any, reverse: bool) -> list[Array]:
-    """Scans `step(state, *slices) -> (state, results)`; a masked step changes and gives nothing."""
+    """Scans `step(state, *slices) -> (state, results)` over time.
+
+    A masked step keeps the state, and its results are zeros. Returns the first result, the last
+    carry, and then the other results.
+    """
 
     def masked(old: list[Array], slices: Any) -> Any:
         live, *slices = (a[..., None, :] for a in slices)
@@ -104,7 +110,7 @@ def _forward(
     projected: Array, carry: Array, weight: Array, mask: Array, bias: Array,
     *, axes: Any, cell: str, reverse: bool, saving: bool = False,
 ) -> list[Array]:  # fmt: skip
-    """With `saving`, also each step's sums and each part of the state before it."""
+    """With `saving`, also returns each step's sums and each part of the state before that step."""
 
     def step(old: list[Array], projected: Array) -> Any:
         sums = CELLS[cell].merge(projected, product(old[0], weight)) + bias
@@ -133,7 +139,7 @@ def _backward(
     d_outputs: Array, d_carry: Array, weight: Array, mask: Array, *saved: Array,
     axes: Any, cell: str, reverse: bool,
 ) -> list[Array]:  # fmt: skip
-    """The transpose of `_tangent`, less its last result where that equals the first."""
+    """The transpose of `_tangent`. An LSTM omits `d_hidden`, which equals its `d_projected`."""
     merge, gates = CELLS[cell]
 
     def unmerge(d_sums: Array) -> tuple[Array, Array]:
@@ -150,7 +156,7 @@ def _backward(
 
 
 def _kernel(reference: Any, suffix: str, shared: Sequence[int]) -> list[Implementation]:
-    """The kernels take three axes, and the operands at `shared` in groups."""
+    """Wraps a C++ kernel, which takes 3-D arrays. The weights at `shared` go in by group."""
 
     def native(*operands: Array, cell: str, reverse: bool, **settings: Any) -> list[Array]:
         plain = functools.partial(reference, cell=cell, reverse=reverse, **settings)
@@ -182,11 +188,11 @@ BACKWARD = _op("recur_backward", _backward, _kernel(_backward, "_backward", [2])
 def _jvp(tangents: Any, *operands: Array, **params: Any) -> Any:
     d_projected, d_carry, d_weight, _, d_bias = tangents
     outputs, carry, *saved = SAVING(*operands, **params)
-    d_own, d_recalled = jnp.split(d_bias, [d_projected.shape[-1]], -1)
-    d_projected, d_hidden = add_bias(d_projected, d_own), multiply(saved[1], d_weight)
-    if rest := d_recalled.shape[-1]:  # GRU's last sum holds the last block of the hidden product
+    d_input_bias, d_hidden_bias = jnp.split(d_bias, [d_projected.shape[-1]], -1)
+    d_projected, d_hidden = add_bias(d_projected, d_input_bias), multiply(saved[1], d_weight)
+    if rest := d_hidden_bias.shape[-1]:  # GRU's last sum holds the last block of the hidden product
         d_hidden = add_bias(
-            d_hidden, jnp.concatenate([jnp.zeros_like(d_own[..., rest:]), d_recalled], -1)
+            d_hidden, jnp.concatenate([jnp.zeros_like(d_input_bias[..., rest:]), d_hidden_bias], -1)
         )
     tangents = TANGENT(d_projected, d_carry, d_hidden, *operands[2:4], *saved, **params)
     return (outputs, carry), tangents

@@ -26,17 +26,17 @@ def sum(
     where: ArrayLike | None = None,
     backend: str | None = None,
 ) -> Array:
-    """The sum over `axis`: the shape of `x` less those axes, in the dtype that `jnp.sum` gives.
+    """Returns the sum of `x` over `axis`, in the dtype that `jnp.sum` gives.
 
-    Accumulated in float32 or better, as accurately as NumPy's pairwise sum, along any axis: to
-    about 1e-6 of `sum(abs(x))`.
+    `x` has any shape, and the result has that shape without the reduced axes.
 
-    Args:
-        x: An array of any shape.
-        axis: One axis, several, or None for all.
-        keepdims: Keep the reduced axes, with size 1.
-        where: Booleans that broadcast to `x`. Entries that are False are left out.
-        backend: `"xla"`, `"native"`, `"pallas"`, or None for the fastest.
+    - `axis` is one axis, several, or None for all.
+    - `keepdims` keeps the reduced axes, with size 1.
+    - `where` is boolean and broadcasts to `x`. Entries where it is False are left out.
+    - `backend` is `"xla"`, `"native"`, `"pallas"`, or None for the fastest.
+
+    The sum is accumulated in float32 or better, to about 1e-6 of `sum(abs(x))`. That is the
+    accuracy of NumPy's pairwise sum, and it holds along any axis.
 
     >>> sum(jnp.ones((2, 3)), axis=0)
     Array([2., 2., 2.], dtype=float32)
@@ -56,10 +56,10 @@ def mean(
     where: ArrayLike | None = None,
     backend: str | None = None,
 ) -> Array:
-    """The mean over `axis`: the shape of `x` less those axes; NaN where there are no entries.
+    """Returns the mean of `x` over `axis`, or NaN where there are no entries.
 
-    The arguments are those of `sum`. Integers become floats. Accumulated in float32 or better, to
-    about 1e-6 of `mean(abs(x))`.
+    The arguments and the result's shape are those of `sum`. Integers are converted to floats. The
+    mean is accumulated in float32 or better, to about 1e-6 of `mean(abs(x))`.
     """
     x = jnp.asarray(x) if jnp.iscomplexobj(x) else to_float("x", x)
     axes, mask = to_axes(axis, x), to_mask("where", where, x.shape)
@@ -80,10 +80,11 @@ def max(
     where: ArrayLike | None = None,
     backend: str | None = None,
 ) -> Array:
-    """The maximum over `axis`: the shape of `x` less those axes, in its dtype. It is exact.
+    """Returns the exact maximum of `x` over `axis`, in the dtype of `x`.
 
-    The arguments are those of `sum`. The result is NaN if any entry is; where `where` keeps
-    nothing, it is -inf, or the lowest integer. Ties share the gradient.
+    The arguments and the result's shape are those of `sum`. The result is NaN if any entry is. If
+    `where` keeps no entry, the result is -inf, or the dtype's lowest integer. Tied maxima share the
+    gradient equally.
     """
     x = to_real("x", x)
     axes = to_axes(axis, x)
@@ -102,10 +103,11 @@ def logsumexp(
     where: ArrayLike | None = None,
     backend: str | None = None,
 ) -> Array:
-    """`log(sum(exp(x)))` over `axis`: the shape of `x` less those axes; -inf of no entries.
+    """Returns `log(sum(exp(x)))` over `axis`, or -inf where there are no entries.
 
-    The arguments are those of `sum`. Integers become floats. Computed in float32 or better, without
-    overflow, to about 1e-6 of the largest entry's magnitude, or of 1 if that is more.
+    The arguments and the result's shape are those of `sum`. Integers are converted to floats. The
+    result is computed in float32 or better and without overflow, with an error of about
+    `1e-6 * max(1, abs(max(x)))`.
     """
     x = to_float("x", x)
     axes = to_axes(axis, x)
@@ -120,7 +122,10 @@ internal_sum, internal_mean, internal_max = (
 
 
 def _finish(result: Array, x: Array, axes: tuple[int, ...], keepdims: bool) -> Array:
-    """The ops keep their axes and their accumulator's dtype, so shards merge without rounding."""
+    """Casts an op's result to the dtype of a float `x`, and drops the reduced axes.
+
+    The ops keep their axes and their accumulator's dtype, so that shards merge without rounding.
+    """
     if jnp.issubdtype(x.dtype, jnp.floating):
         result = result.astype(x.dtype)
     return result if keepdims else result.squeeze(axes)

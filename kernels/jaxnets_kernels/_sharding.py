@@ -1,14 +1,14 @@
-"""Runs a kernel on each device's shard. Left alone, XLA would gather a custom call's operands.
+"""Runs a kernel on each device's shard. By default XLA would gather a custom call's operands.
 
-JAX shows the user's mesh only to primitives that give up abstract meshes and programs with two
-meshes. So the partitioning here works from the tiling that XLA reports, on a mesh of its own.
+JAX passes the user's mesh only to primitives that do not support abstract meshes or programs with
+two meshes. So this module works from the tiling that XLA reports, and builds its own mesh for it.
 """
 
 import dataclasses
 import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import jax
 import numpy as np
@@ -16,14 +16,13 @@ from jax import Array
 from jax.experimental.custom_partitioning import ArrayMapping, SdyShardingRule, custom_partitioning
 from jax.interpreters import mlir
 
-if TYPE_CHECKING:
-    from jaxnets_kernels._op import Op
+from jaxnets_kernels._backends import OpSpec
 
 Names = tuple[str, ...]
 
 
 def _is_local(ctx: Any) -> bool:
-    """Whether the operands are already one device's: a lone device, or inside `shard_map`."""
+    """Whether the operands are already local to a device: it is alone, or inside `shard_map`."""
     context = ctx.module_context.axis_context
     if isinstance(context, mlir.SPMDAxisContext):
         automatic = set(context.mesh.axis_names) - set(context.manual_axes)
@@ -32,7 +31,7 @@ def _is_local(ctx: Any) -> bool:
 
 
 def _stand_in_devices(ctx: Any) -> tuple[Any, ...] | None:
-    """As many devices as the program runs on; None where it cannot be partitioned by hand."""
+    """Returns as many devices as the program uses, or None if `custom_partitioning` cannot run."""
     context, backend = ctx.module_context.axis_context, ctx.module_context.backend
     shardy = getattr(jax.config, "jax_use_shardy_partitioner", True)
     if not shardy or backend is None or not isinstance(context, mlir.ShardingContext):
@@ -41,13 +40,13 @@ def _stand_in_devices(ctx: Any) -> tuple[Any, ...] | None:
     return devices if len(devices) == context.num_devices else None
 
 
-def can_follow(ctx: Any) -> bool:
+def can_partition(ctx: Any) -> bool:
     """Whether a kernel can run here without its operands being gathered."""
     return _is_local(ctx) or _stand_in_devices(ctx) is not None
 
 
 def _recover_mesh(x: Any, devices: Sequence[Any]) -> tuple[jax.sharding.Mesh, list[Names]]:
-    """A mesh that expresses the tiling of `x`, and the mesh axes that split each axis of `x`."""
+    """Returns a mesh that expresses the tiling of `x`, and the mesh axes that split each axis."""
     unsplit: Any = jax.sharding.Mesh(np.array(devices), ("all",)), [()] * x.ndim
     tiling = x.sharding._to_xla_hlo_sharding(x.ndim)
     if not tiling.is_tiled():
@@ -82,7 +81,7 @@ def _rule(core_ndim: int, operands: Sequence[Any], results: Sequence[Any]) -> Sd
 
 
 def _partition(
-    op: "Op", kernel: Any, settings: Any, devices: Any, _: Any, operands: Any, results: Any
+    op: OpSpec, kernel: Any, settings: Any, devices: Any, _: Any, operands: Any, results: Any
 ) -> tuple[Any, ...]:
     x = operands[0]
     mesh, split = _recover_mesh(x, devices)
@@ -112,10 +111,10 @@ def _partition(
 
 
 def per_shard(
-    op: "Op", ctx: Any, kernel: Callable[..., Any], settings: dict[str, Any]
+    op: OpSpec, ctx: Any, kernel: Callable[..., Any], settings: dict[str, Any]
 ) -> tuple[Any, Callable[..., Any]]:
-    """The context and the function to lower, so that `kernel` sees one shard at a time."""
-    if _is_local(ctx):  # cuDNN's attention is partitioned by hand too, and asks for the devices
+    """Returns the context and the function to lower, so that `kernel` sees one shard at a time."""
+    if _is_local(ctx):  # cuDNN's attention uses `custom_partitioning`, which needs the devices
         return _with_devices(ctx, tuple(jax.local_devices()[:1])), kernel
     if (devices := _stand_in_devices(ctx)) is None:
         return ctx, kernel
@@ -129,7 +128,10 @@ def per_shard(
 
 
 def _with_devices(ctx: Any, devices: tuple[Any, ...]) -> Any:
-    """JAX names the devices only if it saw `custom_partitioning` before it began to lower."""
+    """Adds the device assignment to `ctx`.
+
+    JAX sets it only if it saw a `custom_partitioning` before it began to lower.
+    """
     if not isinstance(context := ctx.module_context.axis_context, mlir.ShardingContext):
         return ctx
     context = dataclasses.replace(context, device_assignment=devices)

@@ -21,16 +21,15 @@ def softmax(
     quiet: bool = False,
     backend: str | None = None,
 ) -> Array:
-    """`exp(x) / sum(exp(x))` along `axis`, in the shape and dtype of `x`.
+    """Returns `exp(x) / sum(exp(x))` along `axis`, in the shape and dtype of `x`.
 
-    Computed in float32 or better, to about 1e-6 of the largest result along `axis`.
+    - `axis` is one axis, several, or None for all.
+    - `where` is boolean and broadcasts to `x`. Entries where it is False get 0 and influence
+      nothing.
+    - `quiet` divides by `1 + sum(exp(x))` instead, so that all the weights can be small at once.
+    - `backend` is `"xla"`, `"native"`, `"pallas"`, or None for the fastest.
 
-    Args:
-        x: Logits, of any shape.
-        axis: One axis, several, or None for all.
-        where: Booleans that broadcast to `x`. Entries that are False get 0 and influence nothing.
-        quiet: Divide by `1 + sum(exp(x))`, so that all the weights may be small.
-        backend: `"xla"`, `"native"`, `"pallas"`, or None for the fastest.
+    The result is computed in float32 or better, to about 1e-6 of the largest result along `axis`.
 
     >>> softmax(jnp.array([1.0, 1.0, 100.0]), where=jnp.array([True, True, False]))
     Array([0.5, 0.5, 0. ], dtype=float32)
@@ -44,11 +43,12 @@ def softmax(
 def softmax_backward(
     y: ArrayLike, g: ArrayLike, axis: Axis = -1, *, backend: str | None = None
 ) -> Array:
-    """`y * (g - sum(y * g))`: the gradient at the logits, given `g` at `y = softmax(logits)`.
+    """Returns the gradient of the logits, given the gradient `g` of `y = softmax(logits)`.
 
-    `y`, `g` and the result have one shape, which may be any; `axis` and `backend` are as for
-    `softmax`, whose `jax.grad` runs this by itself. Computed in float32 or better, to about 1e-6 of
-    the largest `abs(g)` along `axis`.
+    That is `y * (g - sum(y * g))` along `axis`. `y`, `g` and the result all have the same shape.
+    `axis` and `backend` are as for `softmax`, whose `jax.grad` calls this automatically.
+
+    The result is computed in float32 or better, to about 1e-6 of the largest `abs(g)` along `axis`.
     """
     y, g = to_float_pair("y", y, g)
     return BACKWARD(g, y, axes=to_axes(axis, y), backend=backend)
@@ -57,7 +57,7 @@ def softmax_backward(
 def _forward(x: Array, mask: Array | None = None, *, axes: Axes, quiet: bool) -> Array:
     logits = keep(widen(x), mask, -jnp.inf)
     top = peak(logits, axes)
-    if quiet:  # the 1 is one more logit, 0
+    if quiet:  # the 1 in the denominator acts as an extra logit of 0
         top = jnp.maximum(top, 0)
     weights = jnp.exp(keep(logits - top, mask, -jnp.inf))
     scale = total(weights, axes) + jnp.exp(-top) if quiet else total(weights, axes)

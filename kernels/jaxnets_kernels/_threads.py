@@ -10,9 +10,9 @@ _CGROUP = Path("/sys/fs/cgroup")
 
 @functools.cache
 def usable_cores() -> int:
-    """The cores that this process may run on and its container may use, and at most `NPROC`.
+    """Returns the number of cores to use: the least of CPU affinity, cgroup quota and `NPROC`.
 
-    XLA sizes its own pool by that variable too.
+    XLA also sizes its own thread pool by the environment variable `NPROC`.
     """
     allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     asked = os.environ.get("NPROC", "").strip()
@@ -21,7 +21,7 @@ def usable_cores() -> int:
 
 
 def _quota() -> int | None:
-    """A container's share of time, in cores, as either version of cgroups gives it."""
+    """Returns the container's CPU quota in cores, from cgroups v2 or v1; None if it has none."""
     for names in (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"]):
         try:
             quota, period = (int(n) for name in names for n in (_CGROUP / name).read_text().split())

@@ -1,4 +1,4 @@
-"""How the window of a convolution or a pooling moves, and how the C++ kernels are told."""
+"""The geometry of convolution and pooling windows, and its encoding for the C++ kernels."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -8,7 +8,7 @@ from jax import Array
 
 
 class Window(NamedTuple):
-    """Along one axis. Nothing here depends on the axis's length.
+    """A sliding window along one axis. Nothing here depends on the axis's length.
 
     Attributes:
         taps: How many elements it reads.
@@ -31,7 +31,7 @@ class Window(NamedTuple):
 
     @property
     def core(self) -> int:
-        """The length of the shortest input that gives an output, once it is spread."""
+        """The least value of `input length * spread` that gives an output."""
         return self.span - sum(self.padding) + self.spread - 1
 
 
@@ -39,7 +39,7 @@ Windows = tuple[Window, ...]
 
 
 def last_axes(x: Any, windows: Windows) -> tuple[int, ...]:
-    """Those of one example: the axes that the windows move along, and the channels."""
+    """Returns the axes of one example: those that the windows move along, and the channels."""
     return tuple(range(x.ndim - len(windows) - 1, x.ndim))
 
 
@@ -50,7 +50,7 @@ def output_shape(x: Any, windows: Windows, channels: int) -> tuple[int, ...]:
 
 
 def image_shape(shape: Sequence[int], windows: Windows) -> tuple[int, ...]:
-    """`(batch, height, width, channels)`. To the kernels, a sequence is one pixel wide."""
+    """Returns `(batch, height, width, channels)`. A sequence becomes an image one pixel wide."""
     batch, example = np.prod(shape[: -len(windows) - 1], dtype=int), shape[-len(windows) - 1 :]
     return int(batch), *example[:-1], *(1,) * (2 - len(windows)), example[-1]
 
@@ -60,6 +60,6 @@ def as_images(x: Array, windows: Windows) -> Array:
 
 
 def as_operand(windows: Windows) -> Any:
-    """For `Windows` in `csrc/windows.h`, which takes the padding at the end from the shapes."""
+    """Encodes the windows for `csrc/windows.h`, which infers trailing padding from the shapes."""
     both = (*windows, Window(1, 1, (0, 0)))[:2]
     return np.array([(w.taps, w.stride, w.dilation, w.spread, w.padding[0]) for w in both], "int32")

@@ -1,11 +1,14 @@
 // Multi-head attention in float32, one head of one sequence at a time.
 //
-// A head's keys and values are packed a tile at a time, and each tile meets every block of queries
-// that sees some of it; the rest of the work is skipped. The forward kernel rescales a query's
-// output as its largest logit grows, and leaves that logit and the sum of exponentials for the
-// backward kernel. Weights exist only in cache, and scratch space does not grow with the length.
-// Sequences that lie end to end in one row are taken one at a time. Heads are read where they lie,
-// so nothing is transposed in memory. A few queries, as in decoding, read the keys unpacked.
+// A head's keys and values are packed once, in tiles of up to 256, and each tile is multiplied by
+// every block of 48 queries that sees some of it; other blocks are skipped. The forward kernel is
+// an online softmax: it rescales a query's output as the largest logit (`top`) grows, and saves
+// that logit and the sum of exponentials (`total`) for the backward kernel.
+//
+// The attention weights exist only in cache, and scratch space does not grow with the length. Heads
+// are read in place, so nothing is transposed in memory. Sequences that are packed end to end in
+// one row are processed one at a time. With fewer than four queries, as in decoding, the forward
+// kernel reads the keys and values unpacked.
 #pragma once
 
 #include "../gemm.h"
@@ -13,7 +16,7 @@
 namespace jaxnets {
 namespace {
 
-// The twin of `_random.mix`.
+// The same hash as `mix` in `_random.py`.
 JN_INLINE Bits mix(Bits bits) {
   bits = (bits ^ bits >> 16) * 0x7feb352du;
   bits = (bits ^ bits >> 15) * 0x846ca68bu;
@@ -29,11 +32,11 @@ struct Span {
 //   query               (rows, time, features)
 //   key, value          (rows, length, features / group): neighbouring heads share them
 //   seeds               uint32 (rows, 1, 2)
-//   offsets             int32 (rows, 1, 1): query i stands at key i + offset, and sees the keys
+//   offsets             int32 (rows, 1, 1): query i is at position i + offset, and sees the keys
 //                       from the attribute "behind" before that one to "ahead" after it
 //   kept                bool (rows, 1, length)
 //   segments            int32 (rows, time, 1); may be empty
-//   key segments        int32 (rows, 1, length); likewise
+//   key segments        int32 (rows, 1, length); may be empty
 class Head {
  public:
   static constexpr Index kBlock = 48;  // queries
@@ -55,7 +58,7 @@ class Head {
         threshold_(call.number("threshold")),
         masks_queries_(call.number("masks_queries")) {}
 
-  // A worker's scratch space, handed out in pieces. With no memory it only counts them.
+  // A bump allocator over a worker's scratch space. With null `data` it only measures the total.
   struct Scratch {
     float* data;
     Index used = 0;
@@ -78,7 +81,7 @@ class Head {
     Scratch counter{nullptr};
     Buffers{first, counter};
     float* const memory = call.scratch(workers * counter.used);
-    share_out(call, workers, pieces, [&](Index worker, Index piece) {
+    run_pieces(call, workers, pieces, [&](Index worker, Index piece) {
       for (Index number = piece * each; number < (piece + 1) * each; ++number) {
         Head head = first;
         head.row_ = number / head.heads, head.head_ = number % head.heads;
@@ -105,8 +108,8 @@ class Head {
     }
   }
 
-  // Calls pack(keys) for each tile that some query sees, and then visit(queries, keys) for each
-  // block that does, with the keys cut after the last that the block sees.
+  // Calls pack(keys) for each tile of keys that some query sees, and then visit(queries, keys) for
+  // each block of queries that sees some of it. The keys end at the last one that the block sees.
   template <class Pack, class Visit>
   void for_tiles(const Pack& pack, const Visit& visit) const {
     const int32_t *ids = segments(), *key_ids = key_segments();
@@ -133,7 +136,7 @@ class Head {
     return matrix;
   }
 
-  Matrix pack_across(const Array& array, Span keys, float* memory) const {
+  Matrix pack_transposed(const Array& array, Span keys, float* memory) const {
     const Matrix matrix(size, keys.count, memory);
     matrix.pack_transposed(of(array).from(keys.first));
     return matrix;
@@ -154,7 +157,7 @@ class Head {
     }
   }
 
-  // out = weights @ value, likewise.
+  // out = weights @ value, with no packing.
   void weigh_values(const float* weights, Span keys, float* out) const {
     const RowsOf<float> rows = of(call_.operands[2]).from(keys.first);
     fill(out, size, 0);
@@ -165,14 +168,14 @@ class Head {
     }
   }
 
-  // Calls f(offset, sees) for each vector of a query's line, with the lanes that it sees.
+  // Calls f(offset, sees) for each vector of a query's logits; `sees` marks the visible keys.
   template <class F>
   JN_INLINE void along(Index query, Span keys, const F& f) const {
     const bool* kept = this->kept() + keys.first;
     const bool has_ids = segments();
     const float* ids = has_ids ? reinterpret_cast<const float*>(key_segments()) + keys.first : 0;
     const int32_t id = has_ids ? segments()[query] : 0;
-    const int32_t begin = passed(query, keys), end = reach(query, keys);
+    const int32_t begin = visible_begin(query, keys), end = visible_end(query, keys);
     for_vectors(keys.count, [&](auto at) JN_LAMBDA {
       const Ints places = lane_numbers() + int32_t(at.offset);
       const Ints sees = at(kept) & (places >= begin) & (places < end);
@@ -180,7 +183,7 @@ class Head {
     });
   }
 
-  // Dropout's factors along one query's line, for the vector at each offset.
+  // Returns a function from an offset in the query's weights to that vector's dropout factors.
   auto dropout(Index query, Span keys) const {
     const uint32_t* seeds = operand<uint32_t>(3, 2);
     const uint32_t start = seeds[0] + uint32_t((head_ * time + query) * length + keys.first);
@@ -222,16 +225,16 @@ class Head {
   template <class Pack, class Visit>
   void for_tiles(Span all_queries, Span all_keys, const Pack& pack, const Visit& visit) const {
     if (masks_queries_) all_queries = without_trailing_padding(all_queries);
-    all_keys.count = reach(all_queries.first + all_queries.count - 1, all_keys);
-    for (Index k = passed(all_queries.first, all_keys); k < all_keys.count; k += tile) {
+    all_keys.count = visible_end(all_queries.first + all_queries.count - 1, all_keys);
+    for (Index k = visible_begin(all_queries.first, all_keys); k < all_keys.count; k += tile) {
       const Span keys =
           without_trailing_padding({all_keys.first + k, lesser(tile, all_keys.count - k)});
       const Range key_ids(key_segments(), keys);
       bool packed = false;
       for (Index q = 0; q < all_queries.count; q += block) {
         const Span queries{all_queries.first + q, lesser(block, all_queries.count - q)};
-        const Index seen = reach(queries.first + queries.count - 1, keys);
-        if (seen <= passed(queries.first, keys)) continue;
+        const Index seen = visible_end(queries.first + queries.count - 1, keys);
+        if (seen <= visible_begin(queries.first, keys)) continue;
         if (!key_ids.overlaps(Range(segments(), queries))) continue;
         if (!packed) pack(keys), packed = true;
         visit(queries, Span{keys.first, seen});
@@ -248,9 +251,9 @@ class Head {
   const int32_t* segments() const { return operand<int32_t>(6, time); }
   const int32_t* key_segments() const { return operand<int32_t>(7, length); }
 
-  // Of these keys, a query sees those after the first `passed` and among the first `reach`.
-  Index passed(Index query, Span keys) const { return keys_before(query - behind_, keys); }
-  Index reach(Index query, Span keys) const { return keys_before(query + ahead_ + 1, keys); }
+  // The causal and window rules let a query see [visible_begin, visible_end) of these keys.
+  Index visible_begin(Index query, Span keys) const { return keys_before(query - behind_, keys); }
+  Index visible_end(Index query, Span keys) const { return keys_before(query + ahead_ + 1, keys); }
   Index keys_before(Index query, Span keys) const {
     return clamp(query + *operand<int32_t>(4, 1) - keys.first, 0, keys.count);
   }
@@ -265,7 +268,7 @@ class Head {
 
 JN_INLINE float reciprocal_or_zero(float total) { return total == 0.0f ? 0.0f : 1.0f / total; }
 
-// -> the output, like the query; and each query's top and total, (rows, heads, time)
+// (the operands of `Head`) -> the output (like the query), `top` and `total`, (rows, heads, time)
 void attention(const Call& call) {
   struct Buffers {
     Buffers(const Head& h, Head::Scratch& scratch)
@@ -276,7 +279,7 @@ void attention(const Call& call) {
     float *keys, *values;
     RowsOf<float> weights, sums;
   };
-  const bool quiet = call.number("quiet");  // which is one more logit, 0
+  const bool quiet = call.number("quiet");  // a quiet softmax has an extra logit of 0
   Head::for_each<Buffers>(call, false, [&](const Head& h, const Buffers& b) {
     const RowsOf<const float> query = h.of(call.operands[0]);
     const RowsOf<float> output = h.of(call.results[0]);
@@ -285,16 +288,16 @@ void attention(const Call& call) {
     h.clear(call.results[0]);
 
     const bool packs = h.time >= 4;
-    Matrix keys_across, values;
+    Matrix keys_transposed, values;
     const auto pack = [&](Span keys) {
       if (!packs) return;
-      keys_across = h.pack_across(call.operands[1], keys, b.keys);
+      keys_transposed = h.pack_transposed(call.operands[1], keys, b.keys);
       values = h.pack_kept(call.operands[2], keys, b.values);
     };
     h.for_tiles(pack, [&](Span queries, Span keys) {
       const Index columns = round_up(keys.count, kLanes);
       if (packs)
-        keys_across.multiply(query.from(queries.first), queries.count, b.weights, 0, columns);
+        keys_transposed.multiply(query.from(queries.first), queries.count, b.weights, 0, columns);
       float old_share[Head::kBlock], new_share[Head::kBlock];
       for (Index i = 0, q = queries.first; i < queries.count; ++i, ++q) {
         float* line = b.weights[i];
@@ -333,19 +336,19 @@ void attention(const Call& call) {
   });
 }
 
-// and the gradient at the output, then the forward kernel's three results
-// -> the gradients at the query, the key and the value
+// (the operands of `Head`, the output's gradient, the three results of `attention`) -> the
+// gradients of the query, the key and the value
 void attention_backward(const Call& call) {
   struct Buffers {
     Buffers(const Head& h, Head::Scratch& scratch)
-        : keys_across(scratch.matrix(h.size, h.tile)),
-          values_across(scratch.matrix(h.size, h.tile)),
+        : keys_transposed(scratch.matrix(h.size, h.tile)),
+          values_transposed(scratch.matrix(h.size, h.tile)),
           keys(scratch.matrix(h.tile, h.size)),
           block(scratch.matrix(h.block, h.size)),
           weights(scratch.rows(h.block, h.tile)),
-          slopes(scratch.rows(h.block, h.tile)) {}
-    float *keys_across, *values_across, *keys, *block;
-    RowsOf<float> weights, slopes;
+          d_logits(scratch.rows(h.block, h.tile)) {}
+    float *keys_transposed, *values_transposed, *keys, *block;
+    RowsOf<float> weights, d_logits;
   };
   Head::for_each<Buffers>(call, true, [&](const Head& h, const Buffers& b) {
     const RowsOf<const float> query = h.of(call.operands[0]), g = h.of(call.operands[8]);
@@ -353,33 +356,33 @@ void attention_backward(const Call& call) {
     const float *tops = h.line_of(call.operands[10]), *totals = h.line_of(call.operands[11]);
     for (int i = 0; i < (h.begins_group() ? 3 : 1); ++i) h.clear(call.results[i]);
 
-    Matrix keys_across, values_across, keys_down;
+    Matrix keys_transposed, values_transposed, keys_packed;
     const auto pack = [&](Span keys) {
-      keys_across = h.pack_across(call.operands[1], keys, b.keys_across);
-      values_across = h.pack_across(call.operands[2], keys, b.values_across);
-      keys_down = h.pack_kept(call.operands[1], keys, b.keys);
+      keys_transposed = h.pack_transposed(call.operands[1], keys, b.keys_transposed);
+      values_transposed = h.pack_transposed(call.operands[2], keys, b.values_transposed);
+      keys_packed = h.pack_kept(call.operands[1], keys, b.keys);
     };
     h.for_tiles(pack, [&](Span queries, Span keys) {
       const Index columns = round_up(keys.count, kLanes);
-      keys_across.multiply(query.from(queries.first), queries.count, b.weights, 0, columns);
-      values_across.multiply(g.from(queries.first), queries.count, b.slopes, 0, columns);
+      keys_transposed.multiply(query.from(queries.first), queries.count, b.weights, 0, columns);
+      values_transposed.multiply(g.from(queries.first), queries.count, b.d_logits, 0, columns);
       for (Index i = 0, q = queries.first; i < queries.count; ++i, ++q) {
-        // Softmax's backward pass needs the sum of weights times slopes, which is g . output.
+        // Softmax's backward pass needs sum(weights * their gradients), which is g . output.
         Vec products{};
         for_vectors(h.size, [&](auto at) JN_LAMBDA { products += at(g[q]) * at(output[q]); });
         const float dot = combine_lanes<Sum>(products), scale = h.scale;
         const float top = tops[q], share = reciprocal_or_zero(totals[q]);
-        float *weights = b.weights[i], *slopes = b.slopes[i];
+        float *weights = b.weights[i], *d_logits = b.d_logits[i];
         const auto factor = h.dropout(q, keys);
         h.along(q, keys, [&](Index k, Ints sees) JN_LAMBDA {
           const Vec logit = sees ? load(weights + k) * scale : splat(-kInf), kept = factor(k);
           const Vec weight = exp_bounded(logit - top) * share;
           store(weights + k, sees ? weight * kept : Vec{});
-          store(slopes + k, sees ? (load(slopes + k) * kept - dot) * weight * scale : Vec{});
+          store(d_logits + k, sees ? (load(d_logits + k) * kept - dot) * weight * scale : Vec{});
         });
       }
-      keys_down.rows(0, keys.count)
-          .multiply(RowsOf<const float>(b.slopes), queries.count,
+      keys_packed.rows(0, keys.count)
+          .multiply(RowsOf<const float>(b.d_logits), queries.count,
                     h.of(call.results[0]).from(queries.first), 0, h.size, true);
       const auto add_transposed = [&](const Array& result, RowsOf<float> left, auto right) {
         const Matrix block(queries.count, h.size, b.block);
@@ -387,7 +390,7 @@ void attention_backward(const Call& call) {
         block.multiply(ColumnsOf{left.data, left.stride}, keys.count, h.of(result).from(keys.first),
                        0, h.size, true);
       };
-      add_transposed(call.results[1], b.slopes, query);
+      add_transposed(call.results[1], b.d_logits, query);
       add_transposed(call.results[2], b.weights, g);
     });
   });

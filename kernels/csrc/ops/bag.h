@@ -1,8 +1,8 @@
 // A training step of the bag classifier; `_bag.py` defines it and names the operands.
 //
-// The threads first share out the bags, for their logits, losses and gradients, and then the rows,
-// for their updates. So each row that the batch has is read twice and written once, and no other
-// is touched. Those rows lie anywhere in the table, so each is asked for before it is needed.
+// The threads first divide the bags among them, for their logits, losses and gradients, and then
+// the table's rows, for their updates. So each row that the batch uses is read twice and written
+// once, and no other row is touched. Those rows are scattered, so they are prefetched.
 #pragma once
 
 #include "../spans.h"
@@ -12,9 +12,9 @@ namespace jaxnets {
 namespace {
 
 constexpr Index kRowsAhead = 16;
-constexpr Index kProductsAnId = 32;  // what waiting for a row costs, in multiply-adds
+constexpr Index kProductsPerId = 32;  // what waiting for a row costs, in multiply-adds
 
-// The arrays of one problem. Leading axes hold several.
+// The arrays of one batch and its model. Operands with leading axes hold several such problems.
 struct Bags {
   Bags(const Call& call, Index problem) {
     const auto last = [&](int operand, int back) {
@@ -39,10 +39,10 @@ struct Bags {
   float *table, *accumulators, *bias, *bias_accumulator, *scores;
   uint32_t* clock;
   const float *idf, *weights, *class_weights;
-  const uint32_t *ids, *owners, *labels;  // a negative number is out of range as a large one is
+  const uint32_t *ids, *owners, *labels;  // unsigned, so that -1 is out of range
 };
 
-// A row of up to four columns, in the baseline's vector: a wider masked one would be slower.
+// A row of up to four columns, in a 128-bit vector: a wider masked vector would be slower.
 using Four = float __attribute__((vector_size(16)));
 
 template <int kColumns>
@@ -51,17 +51,17 @@ JN_INLINE Four load_few(const float* p) {
   return Four{p[0], p[1], kColumns > 2 ? p[2] : 0, 0};
 }
 
-// Adds up scaled rows. With kColumns from 2 to 4 the sum is in a register; with 0, in `room`.
+// Adds up scaled rows. With kColumns from 2 to 4 the sum is in a register; with 0, in `buffer`.
 template <int kColumns>
 struct RowSum {
-  JN_INLINE RowSum(float* room, Index columns) : room(room), columns(columns) {
-    if (!kColumns) for_vectors(columns, [=](auto at) JN_LAMBDA { at.set(room, Vec{}); });
+  JN_INLINE RowSum(float* buffer, Index columns) : buffer(buffer), columns(columns) {
+    if (!kColumns) for_vectors(columns, [=](auto at) JN_LAMBDA { at.set(buffer, Vec{}); });
   }
   JN_INLINE void add(const float* row, float scale) {
     if constexpr (kColumns) {
       few += load_few<kColumns>(row) * scale;
     } else {
-      float* const sum = room;  // it has whole vectors, which are quicker to store than parts
+      float* const sum = buffer;  // padded, since whole vectors are quicker to store
       for_vectors(columns, [=](auto at) JN_LAMBDA {
         store(sum + at.offset, load(sum + at.offset) + at(row) * scale);
       });
@@ -73,7 +73,7 @@ struct RowSum {
       return (squares[0] + squares[1]) + (squares[2] + squares[3]);
     }
     Vec squares{};
-    for_vectors(columns, [&](auto at) JN_LAMBDA { squares += at(room) * at(room); });
+    for_vectors(columns, [&](auto at) JN_LAMBDA { squares += at(buffer) * at(buffer); });
     return combine_lanes<Sum>(squares);
   }
   JN_INLINE void add_to(float* row, float scale) const {
@@ -81,29 +81,29 @@ struct RowSum {
       const Four sum = load_few<kColumns>(row) + few * scale;
       std::memcpy(row, &sum, 4 * kColumns);
     } else {
-      for_vectors(columns, [&](auto at) JN_LAMBDA { at.set(row, at(row) + at(room) * scale); });
+      for_vectors(columns, [&](auto at) JN_LAMBDA { at.set(row, at(row) + at(buffer) * scale); });
     }
   }
 
-  float* const room;
+  float* const buffer;
   const Index columns;
   Four few{};
 };
 
-// The hardware follows a long row once it has begun.
+// Prefetches the start of a row. The hardware prefetcher follows the rest of a long one.
 JN_INLINE void prefetch_row(const float* row, Index columns) {
   __builtin_prefetch(row);
   if (columns > 4) __builtin_prefetch(row + lesser<Index>(columns - 1, 16));
 }
 
-// Adds to the sums of weighted rows, and of squared weights, of the bags from `first` to `end`.
+// For each bag in [first, end), adds its idf-weighted rows to `sums` and idf squared to `squares`.
 template <int kColumns>
-void add_up(const Bags& b, Index first, Index end, float* sums, float* squares, float* room) {
+void add_up(const Bags& b, Index first, Index end, float* sums, float* squares, float* buffer) {
   const Index last_id = b.chunks * b.width - 1, stride = padded(b.columns);
   for (Index chunk = 0; chunk < b.chunks; ++chunk) {
     const Index bag = b.owners[chunk];
     if (bag < first || bag >= end || !b.counts(bag)) continue;
-    RowSum<kColumns> sum(room, b.columns);
+    RowSum<kColumns> sum(buffer, b.columns);
     float square = 0;
     for (Index i = chunk * b.width; i < (chunk + 1) * b.width; ++i) {
       const Index row = b.ids[i], later = b.ids[lesser(i + 2 * kRowsAhead, last_id)];
@@ -126,7 +126,7 @@ struct MarginLoss {
         hinges(call.number("hinges")),
         exclusive(call.number("exclusive")) {}
 
-  // Gives a bag's loss, and its gradient in the logits. Both arrays have room for whole vectors.
+  // Returns a bag's loss, and writes its gradient for the logits. Both arrays hold whole vectors.
   float operator()(const Bags& b, Index bag, float* logits, float* gradient) const {
     const Index whole = ceil_div<Index>(b.columns, kLanes) * kLanes;
     for (Index c = b.columns; c < whole; ++c) logits[c] = -kInf;
@@ -165,16 +165,16 @@ struct MarginLoss {
   const bool exclusive;
 };
 
-// The occurrences of the rows of one of `pieces`, grouped by row with neither sorting nor branches:
-// each occurrence claims its row, and the claim that stays makes it the leader of the others.
+// The occurrences of the table rows that belong to one of `pieces`, grouped by row without sorting
+// or branches. Each occurrence writes its index to `claims[row]`; the last to write leads that row.
 struct Occurrences {
-  static constexpr Index kWordsAnId = 8;
+  static constexpr Index kWordsPerId = 8;
 
   // `claims` has a number for each row of the table, and need not be cleared.
-  Occurrences(const Bags& b, Index piece, Index pieces, uint32_t* claims, float* room) {
+  Occurrences(const Bags& b, Index piece, Index pieces, uint32_t* claims, float* buffer) {
     const Index most = b.chunks * b.width + 1;
-    rows = reinterpret_cast<uint32_t*>(room), bags = rows + most, leader = bags + most;
-    leaders = leader + most, spare = room + 4 * most;
+    rows = reinterpret_cast<uint32_t*>(buffer), bags = rows + most, leader = bags + most;
+    leaders = leader + most, spare = buffer + 4 * most;
     Index n = 0;
     for (Index chunk = 0; chunk < b.chunks; ++chunk) {
       const uint32_t bag = b.owners[chunk], *ids = b.ids + chunk * b.width;
@@ -207,12 +207,12 @@ JN_INLINE void adagrad(const RowSum<kColumns>& gradient, float scale, float rate
   gradient.add_to(row, -rate * scale / __builtin_sqrtf(*sum));
 }
 
-// Each row's gradient is the sum of its bags', times its weight. Narrow ones are all added up
-// first. Wide ones would not fit the cache, so they are added up in turn, along a chain of
-// occurrences.
+// A row's gradient is the sum of its bags' gradients, times its idf. Narrow gradients are all added
+// up first. Wide ones would not fit the cache, so each is added up just before its update, along a
+// linked list of the row's occurrences.
 template <int kColumns>
 void update_rows(const Bags& b, const Occurrences& o, const float* gradients, float rate,
-                 float* room) {
+                 float* buffer) {
   const Index stride = padded(b.columns);
   auto* const earlier = reinterpret_cast<int32_t*>(o.spare);
   std::memset(o.spare, kColumns ? 0 : -1, o.count * (kColumns ? 16 : 4));
@@ -230,7 +230,7 @@ void update_rows(const Bags& b, const Occurrences& o, const float* gradients, fl
     const Index ahead = o.rows[o.leaders[lesser(n + kRowsAhead, o.distinct - 1)]];
     prefetch_row(b.table + ahead * b.columns, b.columns);
     __builtin_prefetch(b.accumulators + ahead), __builtin_prefetch(b.idf + ahead);
-    RowSum<kColumns> gradient(room, b.columns);
+    RowSum<kColumns> gradient(buffer, b.columns);
     if constexpr (kColumns) {
       gradient.add(o.spare + 4 * leader, 1);
     } else {
@@ -245,27 +245,27 @@ void update_rows(const Bags& b, const Occurrences& o, const float* gradients, fl
 template <int kColumns>
 void take_step(const Call& call, const Bags& b) {
   const Index stride = padded(b.columns), ids = b.chunks * b.width;
-  const Index workers = count_workers(call, b.count, ids * (b.columns + kProductsAnId));
-  const Index share = stride + padded(Occurrences::kWordsAnId * (ids + 1));
-  float* const rooms = call.scratch(workers * share);
+  const Index workers = count_workers(call, b.count, ids * (b.columns + kProductsPerId));
+  const Index share = stride + padded(Occurrences::kWordsPerId * (ids + 1));
+  float* const buffers = call.scratch(workers * share);
   auto* const claims = reinterpret_cast<uint32_t*>(call.scratch(b.rows));
-  float* const gradients = call.scratch(b.count * (stride + 2));  // they begin as the sums
+  float* const gradients = call.scratch(b.count * (stride + 2));  // at first, the sums of rows
   float *const scales = gradients + b.count * stride, *const losses = scales + b.count;
 
   const MarginLoss margin_loss(call);
   const Index pieces = workers > 1 ? 4 * workers : 1;
-  share_out(call, workers, pieces, [&](Index worker, Index piece) {
+  run_pieces(call, workers, pieces, [&](Index worker, Index piece) {
     const Index first = b.count * piece / pieces, end = b.count * (piece + 1) / pieces;
-    float* const room = rooms + worker * share;
+    float* const buffer = buffers + worker * share;
     std::memset(gradients + first * stride, 0, 4 * (end - first) * stride);
     std::memset(scales + first, 0, 4 * (end - first));
-    add_up<kColumns>(b, first, end, gradients, scales, room);
+    add_up<kColumns>(b, first, end, gradients, scales, buffer);
     for (Index bag = first; bag < end; ++bag) {
       const float scale = scales[bag] = scales[bag] > 0 ? 1 / __builtin_sqrtf(scales[bag]) : 1;
       float* const own = gradients + bag * stride;
       for_vectors(b.columns,
-                  [&](auto at) JN_LAMBDA { at.set(room, at(own) * scale + at(b.bias)); });
-      losses[bag] = b.counts(bag) ? margin_loss(b, bag, room, own) : 0;
+                  [&](auto at) JN_LAMBDA { at.set(buffer, at(own) * scale + at(b.bias)); });
+      losses[bag] = b.counts(bag) ? margin_loss(b, bag, buffer, own) : 0;
     }
   });
 
@@ -276,7 +276,7 @@ void take_step(const Call& call, const Bags& b) {
   const float mean = total > 0 ? 1 / total : 1;
   const float rate = call.number("peak") * greater(1 - (*b.clock)++ / call.number("steps"), 0.0);
   b.scores[0] = loss * mean, b.scores[1] = total, b.scores[2] = counted;
-  RowSum<kColumns> of_bias(rooms, b.columns);
+  RowSum<kColumns> of_bias(buffers, b.columns);
   for (Index bag = 0; bag < b.count; ++bag) {
     float* const own = gradients + bag * stride;
     of_bias.add(own, b.weights[bag] * mean);
@@ -285,15 +285,15 @@ void take_step(const Call& call, const Bags& b) {
   }
   adagrad(of_bias, 1, rate, b.bias, b.bias_accumulator);
 
-  share_out(call, workers, workers, [&](Index worker, Index piece) {
-    float* const room = rooms + worker * share;
-    const Occurrences own(b, piece, workers, claims, room + stride);
-    update_rows<kColumns>(b, own, gradients, rate, room);
+  run_pieces(call, workers, workers, [&](Index worker, Index piece) {
+    float* const buffer = buffers + worker * share;
+    const Occurrences own(b, piece, workers, claims, buffer + stride);
+    update_rows<kColumns>(b, own, gradients, rate, buffer);
   });
 }
 
 void bag_step(const Call& call) {
-  for (int i = 0; i < 5; ++i) {  // XLA gives the large results the operands' own memory
+  for (int i = 0; i < 5; ++i) {  // XLA aliases the large results to their operands
     const Array &from = call.operands[i], &to = call.results[i];
     if (from.data != to.data) std::memcpy(to.data, from.data, 4 * to.elements);
   }

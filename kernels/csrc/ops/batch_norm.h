@@ -1,6 +1,7 @@
-// Batch normalisation in training, with the activation that follows it, in float32. Forward and
-// backward each read their input twice: once for two sums in each channel, and once to write the
-// result. The backward pass computes the activation's input again, so nothing but x is kept for it.
+// Batch normalisation in training, with the activation that follows it, in float32. Threads take
+// chunks of up to 512 rows, and vectors run along the channels. Forward and backward each read
+// their input twice: once for two sums in each channel, and once to write the result. The backward
+// pass recomputes the activation's input, so x is the only large array that is saved for it.
 //
 //   x           (rows, channels)
 //   scale       (channels), and so is the bias
@@ -14,7 +15,7 @@
 namespace jaxnets {
 namespace {
 
-// The rows in chunks, whose size depends on the shape alone, and so does the rounding.
+// Cuts the rows into chunks. Their size depends only on the shape, so the rounding does too.
 class RowChunks {
  public:
   static constexpr Index kMostRows = 512;
@@ -30,15 +31,16 @@ class RowChunks {
   template <class F>
   void each(const F& f) const {
     const Index workers = count_workers(call_, count, 8 * rows_.end * channels);
-    share_out(call_, workers, count, [&](Index, Index chunk) {
+    run_pieces(call_, workers, count, [&](Index, Index chunk) {
       const Range rows = rows_.part(chunk, count);
       Index numbers[kMostRows];
       f(chunk, numbers, list_rows(mask_, rows.begin, rows.end, numbers));
     });
   }
 
-  // Adds up two terms over these rows. with(at) gives terms(offset of a row, first, second), which
-  // adds that row's to the two. A few rows go together, so that memory is read almost in order.
+  // Sums two terms over the listed rows, into `first` and `second`. with(at) returns a function
+  // terms(row offset, a, b) that adds one row's terms to a and b. Only `kTogether` rows are summed
+  // at a time, so that memory is read almost in order.
   template <class F>
   JN_INLINE void sum(const Index* numbers, Index kept, float* first, float* second,
                      const F& with) const {
@@ -54,7 +56,7 @@ class RowChunks {
     }
   }
 
-  // Fills `out`. with(at) gives value(offset of a row).
+  // Fills `out`. with(at) returns a function from a row's offset to its vector of results.
   template <class F>
   JN_INLINE void map(float* out, const F& with) const {
     each([&](Index chunk, const Index* numbers, Index kept) {
@@ -97,7 +99,7 @@ struct Normalization {
   }
 
   const float *mean, *rest;
-  float *inverse, *factor, *shift;  // the first is of the standard deviation
+  float *inverse, *factor, *shift;  // `inverse` is 1 / standard deviation
 };
 
 // (x, scale, bias, mask?) -> y, statistics
@@ -149,7 +151,7 @@ void batch_norm(const Call& call) {
   });
 }
 
-// (the cotangent of y, x, scale, bias, statistics, mask?) -> those of x, the scale and the bias
+// (the cotangent of y, x, scale, bias, statistics, mask?) -> the cotangents of x, scale and bias
 void batch_norm_backward(const Call& call) {
   const Array* in = call.operands;
   const RowChunks chunks(call, in[1], in[5]);
@@ -158,7 +160,7 @@ void batch_norm_backward(const Call& call) {
   const Normalization n(call, in[2], in[3], in[4]);
   const RowsOf<float> partial{call.scratch(2 * chunks.count * stride), 2 * stride};
   Index* const counts = scratch_indices(call, chunks.count);
-  float *const level = call.scratch(channels), *const tilt = call.scratch(channels);
+  float *const intercept = call.scratch(channels), *const coefficient = call.scratch(channels);
 
   with_derivative(call.number("activation"), call.number("slope"), [&](auto, auto pull_back) {
     chunks.each([&](Index chunk, const Index* numbers, Index kept) {
@@ -172,7 +174,7 @@ void batch_norm_backward(const Call& call) {
         };
       });
     });
-    // The gradient at x is slope * factor - (level + centred * tilt).
+    // The gradient of x is slope * factor - (intercept + centred * coefficient).
     for (Index c = 0; c < channels; ++c) {
       double count = 0, sum = 0, product = 0;
       for (Index i = 0; i < chunks.count; ++i) {
@@ -181,14 +183,15 @@ void batch_norm_backward(const Call& call) {
       const double d_scale = (product - n.rest[c] * sum) * n.inverse[c];
       const double share = n.factor[c] / greater(count, 1.0);
       floats(call.results[1])[c] = d_scale, floats(call.results[2])[c] = sum;
-      tilt[c] = share * d_scale * n.inverse[c], level[c] = share * sum - n.rest[c] * tilt[c];
+      coefficient[c] = share * d_scale * n.inverse[c],
+      intercept[c] = share * sum - n.rest[c] * coefficient[c];
     }
     chunks.map(floats(call.results[0]), [=](auto at) JN_LAMBDA {
       const Vec mean = at(n.mean), factor = at(n.factor), shift = at(n.shift);
-      return [=, level = at(level), tilt = at(tilt)](Index row) JN_LAMBDA {
+      return [=, intercept = at(intercept), coefficient = at(coefficient)](Index row) JN_LAMBDA {
         const Vec centred = at.streaming(x + row) - mean;
         return pull_back(at.streaming(g + row), centred * factor + shift) * factor -
-               (level + centred * tilt);
+               (intercept + centred * coefficient);
       };
     });
   });

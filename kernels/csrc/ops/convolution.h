@@ -1,11 +1,13 @@
-// Convolution in float32, and its gradients. The gradient at the input is a convolution too, with
-// the stride and the spread exchanged, and with the weights flipped and transposed.
+// Convolution in float32, and its gradients. The input's gradient is a convolution too, with the
+// stride and the spread (the input dilation) exchanged, and the weights flipped and transposed.
 //
-// It is a matrix product of windows by weights, in which the windows are never written out: the
-// tiles of `gemm.h` read them from a `Patch` through two tables of offsets. The weight's gradient
-// is the same product with the tables exchanged. A tile's vectors run along the outputs of a group.
-// Where those are too few, they run along its inputs, or for a depthwise layer along the groups.
-// Most 3x3 layers go to `winograd.h`.
+// A convolution is an implicit matrix product of windows by weights: the tiles of `gemm.h` read the
+// windows from a `Patch` through two tables of offsets, so no im2col matrix is written. A patch is
+// sized for L2, and is multiplied in blocks of 96 pixels by 64 outputs by up to 384 of the depth.
+// The weight's gradient is the same product with the two tables exchanged.
+//
+// Vectors run along a group's outputs. If those are too few they run along its inputs, and in a
+// depthwise layer along the groups. Most 3x3 layers go to `winograd.h`.
 //
 //   x        (batch, height, width, inputs)
 //   windows  int32 (2, 5), for `Windows`
@@ -13,7 +15,7 @@
 //            whose gradient this is
 //   packed   from `pack`, for each group, in place of the weight; may be empty
 //   scale    (outputs), for `Epilogue`; may be empty
-//   shift    (outputs), likewise
+//   shift    (outputs), for `Epilogue`; may be empty
 #pragma once
 
 #include <new>
@@ -40,11 +42,11 @@ class Convolution {
 
   void forward(const Array& weight, const Array& packed, const Epilogue& epilogue) const {
     const bool transposed = call_.number("transposed");
-    float* const room = is_depthwise_     ? nullptr
-                        : packed.elements ? floats(packed)
-                                          : pack(floats(weight), transposed);
-    if (by_winograd_) return winograd::convolve(call_, w_, x_, matrix(room, 0), epilogue, y_);
-    const float* const columns = is_narrow_ ? unpack_columns(room) : nullptr;
+    float* const storage = is_depthwise_     ? nullptr
+                           : packed.elements ? floats(packed)
+                                             : pack(floats(weight), transposed);
+    if (by_winograd_) return winograd::convolve(call_, w_, x_, matrix(storage, 0), epilogue, y_);
+    const float* const columns = is_narrow_ ? unpack_columns(storage) : nullptr;
     const Patches patches = cut(w_.pixels() / (4 * call_.threads()));
     const Index wanted = ceil_div<Index>(8 * call_.threads(), patches.count());
     const Index parts = is_narrow_ ? 1 : lesser(units_, wanted);
@@ -52,7 +54,7 @@ class Convolution {
       worker.patch.for_phases(piece / parts, [&] {
         if (is_depthwise_) return depthwise(worker.patch, floats(weight), transposed, epilogue);
         if (is_narrow_) return dot_products(worker.patch, columns, epilogue);
-        multiply(worker, Range{0, units_}.part(piece % parts, parts), room, epilogue);
+        multiply(worker, Range{0, units_}.part(piece % parts, parts), storage, epilogue);
       });
     });
   }
@@ -60,10 +62,10 @@ class Convolution {
   // Here `y` is the cotangent.
   void weight_gradient(float* result) const {
     if (by_winograd_) return winograd::weight_gradient(call_, w_, x_, y_, result);
-    const Patches patches = cut(w_.pixels() / Runs::kPieces);
+    const Patches patches = cut(w_.pixels() / PartialSums::kPieces);
     const Index rows = w_.taps() * depth_;
-    const Runs runs(call_, result, rows * w_.outputs,
-                    lesser(ceil_div(Runs::kPieces, units_), patches.count()));
+    const PartialSums runs(call_, result, rows * w_.outputs,
+                           lesser(ceil_div(PartialSums::kPieces, units_), patches.count()));
     const Index parts = lesser(units_, ceil_div<Index>(2 * call_.threads(), runs.count));
     in_pieces(patches, runs.count * parts, [&](Worker& worker, Index piece) {
       const Range units = Range{0, units_}.part(piece % parts, parts);
@@ -85,16 +87,16 @@ class Convolution {
 
  private:
   static constexpr Index kUnit = 64;  // columns that are multiplied and finished together
-  // The blocks that a product is cut into. The last is of the weight's gradient.
+  // The block sizes of the forward product, and the pixels in a block of the weight's gradient.
   static constexpr Index kBlockPixels = 96, kBlockDepth = 384, kSummedPixels = 128;
 
   struct Worker {
     Patch patch;
     Index *offsets, *rows;  // for each channel of each tap: in the patch, and in the weights
-    float* block;           // of the cotangent, packed
+    float* block;           // a packed block of the cotangent
   };
 
-  // Up to `kUnit` of one group's columns. The first is this channel of the output.
+  // Up to `kUnit` columns of one group. `channel` is the output channel of the first.
   struct Unit {
     Index group, column, width, channel;
   };
@@ -104,12 +106,12 @@ class Convolution {
     return {group, column, lesser(kUnit, width_ - column), group * width_ + column};
   }
 
-  Matrix matrix(float* room, Index group) const {
+  Matrix matrix(float* storage, Index group) const {
     const Index rows = w_.taps() * depth_;
-    return Matrix(rows, width_, room + group * Matrix::floats(rows, width_)).unbiased();
+    return Matrix(rows, width_, storage + group * Matrix::floats(rows, width_)).unbiased();
   }
 
-  // A patch should fit the second cache, and have enough pixels to repay a pass over the weights.
+  // A patch should fit in L2, and have enough pixels to be worth a pass over the weights.
   Patches cut(Index wanted) const {
     const Index phases = w_.down.spread * w_.across.spread;
     const Index floats = w_.inputs * w_.down.stride * w_.across.stride + w_.outputs * phases;
@@ -127,18 +129,19 @@ class Convolution {
                                scratch_indices(call_, rows),
                                call_.scratch(Matrix::floats(kSummedPixels, kUnit))};
     }
-    share_out(call_, count, pieces, [&](Index worker, Index piece) { f(workers[worker], piece); });
+    run_pieces(call_, count, pieces, [&](Index worker, Index piece) { f(workers[worker], piece); });
   }
 
   float* pack(const float* weight, bool transposed) const {
     const Index size = Matrix::floats(w_.taps() * depth_, width_), slabs = ceil_div(depth_, kUnit);
     const Index pieces = groups_ * w_.taps() * slabs;
-    float* const room = call_.scratch(groups_ * size);
-    share_out(
+    float* const storage = call_.scratch(groups_ * size);
+    run_pieces(
         call_, count_workers(call_, pieces, 8 * groups_ * size), pieces, [&](Index, Index piece) {
           const Index group = piece / slabs / w_.taps(), tap = piece / slabs % w_.taps();
           const Index k = piece % slabs * kUnit;
-          const Matrix slab = matrix(room, group).rows(tap * depth_ + k, lesser(kUnit, depth_ - k));
+          const Matrix slab =
+              matrix(storage, group).rows(tap * depth_ + k, lesser(kUnit, depth_ - k));
           if (transposed) {
             const Index row = (w_.taps() - 1 - tap) * width_;
             slab.pack_transposed({weight + row * w_.inputs + group * depth_ + k, w_.inputs});
@@ -148,10 +151,10 @@ class Convolution {
                       nullptr);
           }
         });
-    return room;
+    return storage;
   }
 
-  // Lists the phase's taps channel by channel, and gives their count.
+  // Fills the worker's two tables for each channel of each tap, and returns their count.
   Index list_channels(Worker& worker) const {
     const Patch& patch = worker.patch;
     for (Index t = 0, k = 0; t < patch.tap_count; ++t) {
@@ -162,7 +165,7 @@ class Convolution {
     return patch.tap_count * depth_;
   }
 
-  void multiply(Worker& worker, Range units, float* room, const Epilogue& epilogue) const {
+  void multiply(Worker& worker, Range units, float* storage, const Epilogue& epilogue) const {
     const Patch& patch = worker.patch;
     const Index depth = list_channels(worker), blocks = ceil_div(patch.pixel_count, kBlockPixels);
     const Index step = depth ? ceil_div(depth, ceil_div(depth, kBlockDepth)) : 0;
@@ -181,7 +184,7 @@ class Convolution {
           }
           const Gathered windows{patch.data + u.group * depth_, patch.sources + pixels.begin,
                                  worker.offsets + k};
-          matrix(room, u.group)
+          matrix(storage, u.group)
               .rows(worker.rows[k], count)
               .multiply(windows, pixels.size(), out, u.column, u.column + u.width, k > 0);
         }
@@ -223,12 +226,12 @@ class Convolution {
     if constexpr (kCount > 1) for_pixels<1>(patch, f, p);
   }
 
-  // The weights as (outputs, taps, inputs / groups).
-  const float* unpack_columns(float* room) const {
+  // Returns the weights rearranged as (outputs, taps, inputs / groups).
+  const float* unpack_columns(float* storage) const {
     const Index rows = w_.taps() * depth_;
     float* const columns = call_.scratch(w_.outputs * rows);
     for (Index c = 0; c < w_.outputs; ++c) {
-      const float* const top = matrix(room, c / width_).element(0, c % width_);
+      const float* const top = matrix(storage, c / width_).element(0, c % width_);
       for (Index k = 0; k < rows; ++k) columns[c * rows + k] = top[k * kStrip];
     }
     return columns;
@@ -310,7 +313,7 @@ void convolution(const Call& call) {
   Convolution(call, in[0], y, in[1]).forward(in[2], in[3], {call, in[4], in[5], y.dims[3]});
 }
 
-// (x, windows, the cotangent of y) -> that of the weight
+// (x, windows, the cotangent of y) -> the cotangent of the weight
 void convolution_weight_gradient(const Call& call) {
   const Array* in = call.operands;
   Convolution(call, in[0], in[2], in[1]).weight_gradient(floats(call.results[0]));

@@ -1,5 +1,6 @@
-// Cross-entropy with integer labels. The forward kernel reads the logits once and keeps two numbers
-// a row; from those the backward kernel writes the gradient in a single pass.
+// Cross-entropy with integer labels, in the row tiles of `lines.h`. The forward kernel reads the
+// logits once and saves two numbers for each row: `top`, the maximum, and `total`, the sum of exp(x
+// - top). From those the backward kernel writes the gradient in a single pass.
 //
 // A label outside the classes is never used as an index: it makes its row NaN.
 #pragma once

@@ -1,5 +1,6 @@
-// One dense layer, activation(x @ weight + bias) + residual, or the gradient at its input. Rows
-// that the mask leaves out are neither read nor multiplied: they count as zeros.
+// One dense layer, activation(x @ weight + bias) + residual, or the gradient of its input. The
+// tiling is that of `gemm`, and the activation and the residual are applied to each piece of the
+// result while it is in cache. Masked rows are neither read nor multiplied: they count as zeros.
 //
 // Every array has a first axis of groups, of which `vmap` makes more than one. An operand with no
 // elements is left out.
@@ -8,7 +9,7 @@
 //   weight     (groups, inputs, outputs), or with the attribute "transposed" the other way round
 //   bias       (groups, 1, outputs)
 //   scale      (groups, 1, outputs), for int8 weights
-//   packed     (groups, 1, size): from `pack`, in place of the last three
+//   packed     (groups, 1, size): from `pack`, in place of the weight, the bias and the scale
 //   mask       bool (groups, rows, 1)
 //   residual   (groups, rows, outputs)
 #pragma once
@@ -50,7 +51,8 @@ class DenseGroup {
     gemm<Packed>(call_, left, kept, depth, width, operand<float>(4), {y, width, numbers_}, pack,
                  finish_all);
     const bool* const mask = operand<bool>(5);
-    const float* first = nullptr;  // the other masked rows are copies of it, but for the residual
+    // Without a residual all masked rows give the same result, so the later ones copy the first.
+    const float* first = nullptr;
     for (Index row = 0; kept < rows && row < rows; ++row) {
       if (mask[row]) continue;
       float* const out = y + row * width;
@@ -62,7 +64,7 @@ class DenseGroup {
   }
 
  private:
-  // The activation and the residual, for part of a row that lies at this offset in the result.
+  // Applies the activation and the residual to `count` elements at this offset in the result.
   __attribute__((noinline)) void finish(float* y, Index offset, Index count) const {
     if (activation_) activate(y, count, activation_, slope_);
     if (const float* residual = operand<float>(6, offset)) add(residual, y, count);
@@ -97,8 +99,8 @@ void dense(const Call& call) {
   });
 }
 
-// (weight, bias, scale) -> packed, as above. Python knows nothing of the layout but its size.
-// A "transposed" weight is float32, and has no bias.
+// (weight, bias, scale) -> packed, with the shapes at the top of this file. Python knows nothing of
+// the layout but its size. A "transposed" weight is float32, and has no bias.
 void pack(const Call& call) {
   const Array &weight = call.operands[0], &bias = call.operands[1], &scale = call.operands[2];
   const bool transposed = call.number("transposed");
@@ -106,7 +108,7 @@ void pack(const Call& call) {
   const Index width = weight.dims[2 - transposed];
   const Index band = 16 * kStrip, bands = ceil_div(width, band);
   const Index workers = count_workers(call, groups * bands, weight.elements);
-  share_out(call, workers, groups * bands, [&](Index, Index piece) {
+  run_pieces(call, workers, groups * bands, [&](Index, Index piece) {
     const Index group = piece / bands, column = piece % bands * band;
     const Index columns = lesser(band, width - column), first = group * depth * width + column;
     const auto part = [=](const Array& row) {

@@ -1,5 +1,6 @@
-// A run of dense layers, scalings and activations, in float32. A block of rows goes through all of
-// them in two small buffers, so only the first input and the last output cross memory.
+// A sequence of dense layers, scalings and activations, in float32. A block of up to 48 rows goes
+// through all of them in two small buffers, so only the first input and the last output leave the
+// cache.
 #pragma once
 
 #include "../activations.h"
@@ -35,14 +36,14 @@ JN_INLINE void map_rows(RowsOf<const float> from, RowsOf<float> to, Index rows, 
 void run_block(const Step* step, const Step* end, float* weights, RowsOf<const float> x,
                RowsOf<float> y, Index rows, float* buffer, float* other) {
   for (Index width = x.stride; step < end; weights += step->floats(width), width = step++->width) {
-    // Only `y` lacks room for whole vectors.
+    // The buffers are padded to whole vectors; only `y` is not.
     const bool last = step + 1 == end;
     const Index whole = round_up(step->width, kLanes);
     RowsOf<float> to{buffer, padded(step->width)};
     if (step->kind == Step::kDense) {
       const Matrix matrix(width, step->width, weights);
       if (last && whole == step->width && width * whole <= kSmall) {
-        // Whole rows in order, so that memory sees a few streams of stores among the arithmetic.
+        // Writes whole rows in order, so that memory sees only a few streams of stores.
         for (Index r = 0; r < rows; r += kTileRows) {
           matrix.multiply(x.from(r), lesser<Index>(kTileRows, rows - r), y.from(r), 0, whole);
         }
@@ -80,20 +81,20 @@ void dense_stack(const Call& call) {
     size += step->floats(width);
     widest = greater<Index>(widest, step->width);
   }
-  // Large weights come from a slower cache, so more rows share each visit.
+  // Large weights come from a slower cache, so a block has more rows to amortise each read.
   const Index groups = x.dims[0], rows = x.dims[1], most = size <= kSmall ? 24 : 48;
   const Index workers = count_workers(call, groups * rows, groups * rows * size);
   const Index height =
       lesser(most, ceil_div(groups * rows, ceil_div(groups * rows, most * workers) * workers));
-  const Index blocks = ceil_div(rows, height), room = height * padded(widest);
-  float* const scratch = call.scratch(2 * workers * room);
-  share_out(call, workers, groups * blocks, [&](Index worker, Index piece) {
+  const Index blocks = ceil_div(rows, height), buffer_floats = height * padded(widest);
+  float* const scratch = call.scratch(2 * workers * buffer_floats);
+  run_pieces(call, workers, groups * blocks, [&](Index worker, Index piece) {
     const Index group = piece / blocks, row = piece % blocks * height, first = group * rows + row;
-    float* buffer = scratch + 2 * worker * room;
+    float* buffer = scratch + 2 * worker * buffer_floats;
     run_block(steps, end, floats(call.operands[2]) + group * size,
               RowsOf<const float>{floats(x), x.dims[2]}.from(first),
               RowsOf<float>{floats(y), y.dims[2]}.from(first), lesser(height, rows - row), buffer,
-              buffer + room);
+              buffer + buffer_floats);
   });
 }
 

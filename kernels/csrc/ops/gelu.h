@@ -1,4 +1,5 @@
-// The exact GELU in float32. The backward kernel needs only the input; XLA keeps two more arrays.
+// The exact GELU in float32. Threads take spans of 16K elements, and each array is read or written
+// once. The backward kernel needs only the input, where XLA would save two more arrays.
 #pragma once
 
 #include "../activations.h"
@@ -28,7 +29,7 @@ void gelu(const Call& call) {
 
 // (g, x) -> the gradient at x
 void gelu_backward(const Call& call) {
-  elementwise(call, [](Vec g, Vec x) JN_LAMBDA { return g * gelu_slope(x); });
+  elementwise(call, [](Vec g, Vec x) JN_LAMBDA { return g * gelu_derivative(x); });
 }
 
 }  // namespace

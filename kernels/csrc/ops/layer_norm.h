@@ -1,6 +1,6 @@
-// Layer normalisation along the last axis. Each array crosses memory once: the backward kernel
-// recomputes the statistics in cache, and adds each chunk of rows into one row of partial sums for
-// the scale and one for the bias.
+// Layer normalisation along the last axis, in the row tiles of `lines.h`. Each array is read or
+// written once: the backward kernel recomputes the statistics in cache, and adds each chunk of rows
+// into one row of partial sums for the scale and one for the bias.
 //
 // x is (groups, rows, width), and the float32 scale and bias are (groups, 1, width): `vmap` makes
 // more than one group. Without the attribute `centre` the mean counts as 0, which gives RMS norm.
@@ -45,9 +45,9 @@ Stat average(const B& block, const F& f, const Stats&... stats) {
                     block.reduce(Sum{}, f, stats...));
 }
 
-// The median of three of each row's elements: near the mean, even beside an outlier.
+// The median of each row's first, middle and last elements: near the mean, even with an outlier.
 template <class B, class T>
-Stat typical(const B& block, const T* x) {
+Stat median_of_three(const B& block, const T* x) {
   Stat out;
   store(out.line + (block.lines - 1) / kLanes * kLanes, Vec{});
   for (Index r = 0, n = block.length; r < block.lines; ++r) {
@@ -58,11 +58,12 @@ Stat typical(const B& block, const T* x) {
   return out;
 }
 
-// The mean is kept as origin + rest, so that a large offset costs no digits.
+// The mean is kept as origin + rest, so that a large offset costs no digits. `gain` is the inverse
+// standard deviation.
 struct Moments {
   template <class B, class T>
   Moments(const B& block, const T* x, float eps, bool centre)
-      : origin(centre ? typical(block, x) : zeros(block)),
+      : origin(centre ? median_of_three(block, x) : zeros(block)),
         rest(centre
                  ? average(
                        block, [=](auto at, Vec origin) JN_LAMBDA { return at(x) - origin; }, origin)

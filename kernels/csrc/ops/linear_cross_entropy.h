@@ -1,9 +1,9 @@
 // The cross-entropy of `x @ weight + bias`, and its gradients, a block of rows at a time.
 //
-// A first pass over the classes, in bands, keeps the block's exponentials. Once their sums are
-// known, a second pass turns each band into the gradient at its logits and multiplies that by the
-// weights and by the input. So no product is computed twice, and the scratch space does not grow
-// with the rows. Each block reads the weights twice, and reads and writes their gradient once.
+// A first pass over the classes, in bands of 192, stores the block's exponentials. Once their sums
+// are known, a second pass turns each band into the gradient of its logits and multiplies that by
+// the weights and by the input. So no product is computed twice, and the scratch space does not
+// grow with the rows. Each block reads the weights twice, and reads and writes their gradient once.
 //
 //   x        (rows, depth)
 //   weight   (depth, classes), or with the attribute "transposed" the other way round
@@ -11,9 +11,8 @@
 //   labels   int32 (rows); one outside the classes makes its row NaN
 //   g        (rows), the gradient at each loss. A row where it is 0 is not read, and gives zeros.
 //
-// -> the loss and the log-sum-exp, each (rows); and the gradients at x, the weight and the bias.
-// The
-//    first gradient, or the other two, may be empty.
+// The results are the loss and the log-sum-exp, each (rows), and the gradients of x, the weight and
+// the bias. The first gradient, or the other two, may be empty, and are then not computed.
 #pragma once
 
 #include "../gemm.h"
@@ -42,17 +41,17 @@ class LinearCrossEntropy {
       if (floats(call_.operands[4])[row] != 0) numbers[kept++] = row;
     }
     if (!kept) return;
-    // The exponentials take the room of the weights, or if that is small, of `kExponentials`.
+    // A block's exponentials take about the larger of the weights' size and `kExponentials`.
     const Index blocks = ceil_div(kept, clamp(greater(depth_, kExponentials / classes_), 48, 384));
     allocate(ceil_div(kept, blocks));
-    const Runs dx(call_, call_.scratch(most_rows_ * depth_), dx_ ? most_rows_ * depth_ : 0,
-                  lesser(bands_, 2 * Runs::kPieces));
+    const PartialSums dx(call_, call_.scratch(most_rows_ * depth_), dx_ ? most_rows_ * depth_ : 0,
+                         lesser(bands_, 2 * PartialSums::kPieces));
     for (Index block = 0; block < blocks; ++block) {
       const Range own = Range{0, kept}.part(block, blocks);
       numbers_ = numbers + own.begin, rows_ = own.size();
       const ListedRows<float> x{floats(call_.operands[0]), depth_, numbers_};
       for (Index r = 0; r < rows_; ++r) copy(x[r], x_[r], depth_);
-      share_out(call_, workers_, bands_, [&](Index worker, Index b) { exponentiate(worker, b); });
+      run_pieces(call_, workers_, bands_, [&](Index worker, Index b) { exponentiate(worker, b); });
       normalize();
       if (dx_ || d_weight_) pull_back(dx);
     }
@@ -61,7 +60,8 @@ class LinearCrossEntropy {
  private:
   static constexpr Index kBand = 192, kSlab = 256, kExponentials = 14 << 20;
   static constexpr Index kStride = padded(kBand);
-  // Each band has these for each row. The logits are shifted by `kTop` before they are raised.
+  // Each band stores three statistics for each row: the largest logit, the sum of the exponentials
+  // of the logits minus that, and the sum of the logits.
   enum { kTop, kTotal, kSum, kStatistics };
 
   float* wanted(int result) const {
@@ -83,8 +83,8 @@ class LinearCrossEntropy {
     statistics_ = {call_.scratch(bands_ * kStatistics * padded(rows)), padded(rows)};
     picked_ = call_.scratch(rows), g_ = call_.scratch(rows);
     exponentials_ = call_.scratch((dx_ || d_weight_ ? bands_ : workers_) * rows * kStride);
-    room_ = Matrix::floats(greater(kSlab, rows), kSlab);
-    packed_ = call_.scratch(workers_ * room_);
+    packed_floats_ = Matrix::floats(greater(kSlab, rows), kSlab);
+    packed_ = call_.scratch(workers_ * packed_floats_);
   }
 
   Range columns(Index band) const { return {band * kBand, lesser(classes_, (band + 1) * kBand)}; }
@@ -94,16 +94,17 @@ class LinearCrossEntropy {
     return {exponentials_ + (dx_ || d_weight_ ? band : worker) * most_rows_ * kStride, kStride};
   }
 
-  // Of an array like the weight, from this input and class on.
+  // A view of an array laid out like the weight, starting at this input and this class.
   RowsOf<float> corner(float* data, Index input, Index column) const {
     if (transposed_) return {data + column * depth_ + input, depth_};
     return {data + input * classes_ + column, classes_};
   }
 
-  // Some inputs by some classes of the weight, or with `across`, the transpose of that.
+  // Packs these inputs by these classes of the weight, or with `across`, their transpose.
   Matrix pack(Index worker, Range inputs, Range classes, bool across) const {
     const Range down = across ? classes : inputs, along = across ? inputs : classes;
-    const Matrix matrix = Matrix(down.size(), along.size(), packed_ + worker * room_).unbiased();
+    const Matrix matrix =
+        Matrix(down.size(), along.size(), packed_ + worker * packed_floats_).unbiased();
     const RowsOf<const float> from = corner(floats(call_.operands[1]), inputs.begin, classes.begin);
     across != transposed_ ? matrix.pack_transposed(from) : matrix.pack(from, nullptr);
     return matrix;
@@ -151,7 +152,7 @@ class LinearCrossEntropy {
     }
   }
 
-  // Writes the losses. Each band's `kTotal` becomes the factor that makes probabilities of it.
+  // Writes the losses. Each band's `kTotal` becomes the factor that normalises its exponentials.
   void normalize() const {
     for_vectors(rows_, [&](auto at) {
       Vec top = splat(-kInf), total{}, sum{};
@@ -173,27 +174,28 @@ class LinearCrossEntropy {
     });
   }
 
-  void pull_back(const Runs& dx) const {
+  void pull_back(const PartialSums& dx) const {
     const Matrix x = Matrix(rows_, depth_, packed_x_).unbiased();
     if (d_weight_ && transposed_) x.pack(RowsOf<const float>(x_), nullptr);
-    share_out(call_, lesser(workers_, dx.count), dx.count, [&](Index worker, Index run) {
+    run_pieces(call_, lesser(workers_, dx.count), dx.count, [&](Index worker, Index run) {
       const Range bands = Range{0, bands_}.part(run, dx.count);
       if (dx_) fill(dx.sums(run), most_rows_ * depth_, 0);
       for (Index band = bands.begin; band < bands.end; ++band) {
         const Range own = columns(band);
-        const RowsOf<const float> slopes = differentiate(band);
+        const RowsOf<const float> d_logits = differentiate(band);
         for_slabs([&](Range inputs) {
           if (!dx_) return;
-          multiply(slopes, rows_, pack(worker, inputs, own, true),
+          multiply(d_logits, rows_, pack(worker, inputs, own, true),
                    {dx.sums(run) + inputs.begin, depth_}, true);
         });
         if (!d_weight_) continue;
         const RowsOf<float> out = corner(d_weight_, 0, own.begin);
         if (transposed_) {
-          multiply(ColumnsOf{slopes.data, slopes.stride}, own.size(), x, out, true);
+          multiply(ColumnsOf{d_logits.data, d_logits.stride}, own.size(), x, out, true);
         } else {
-          const Matrix right = Matrix(rows_, own.size(), packed_ + worker * room_).unbiased();
-          right.pack(slopes, nullptr);
+          const Matrix right =
+              Matrix(rows_, own.size(), packed_ + worker * packed_floats_).unbiased();
+          right.pack(d_logits, nullptr);
           multiply(ColumnsOf{x_.data, x_.stride}, depth_, right, out, true);
         }
       }
@@ -208,9 +210,9 @@ class LinearCrossEntropy {
   // Turns a band's exponentials into the gradient at its logits.
   RowsOf<float> differentiate(Index band) const {
     const Range own = columns(band);
-    const RowsOf<float> slopes = lines(0, band);
+    const RowsOf<float> d_logits = lines(0, band);
     for (Index r = 0; r < rows_; ++r) {
-      float* const line = slopes[r];
+      float* const line = d_logits[r];
       const float factor = g_[r] * statistic(band, kTotal)[r], miss = g_[r] * smoothing_ / classes_;
       for_vectors(own.size(),
                   [=](auto at) JN_LAMBDA { at.set(line, at.streaming(line) * factor - miss); });
@@ -219,7 +221,7 @@ class LinearCrossEntropy {
       }
       if (d_bias_) add(line, d_bias_ + own.begin, own.size());
     }
-    return slopes;
+    return d_logits;
   }
 
   const Call& call_;
@@ -227,10 +229,10 @@ class LinearCrossEntropy {
   const float smoothing_;
   const Index depth_, classes_, bands_;
   float *const dx_, *const d_weight_, *const d_bias_;
-  Index most_rows_, workers_, room_;
+  Index most_rows_, workers_, packed_floats_;
   float *packed_, *packed_x_, *exponentials_;
 
-  // The block: its rows' numbers, their count, and a copy of them.
+  // The current block: the indices of its rows, their count, and a copy of them.
   const Index* numbers_;
   Index rows_;
   RowsOf<float> x_, statistics_;

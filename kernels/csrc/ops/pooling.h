@@ -1,5 +1,6 @@
-// Max and average pooling in float32, and their gradients. Vectors run along the channels, and
-// padding is left out. A window that holds nothing else gives zeros.
+// Max and average pooling in float32, and their gradients. A piece of work is a band of one image's
+// rows, and vectors run along the channels. Windows are read in place, with no padded copy: padding
+// is ignored, and a window that holds only padding gives zeros.
 //
 //   x        (batch, height, width, channels)
 //   windows  int32 (2, 5), for `Windows`
@@ -16,7 +17,7 @@ JN_INLINE Range window_of(const Axis& axis, Index output) {
   return axis.inside({first, first + axis.taps});
 }
 
-// The first of equal values is the maximum, and so is a NaN.
+// Whether `value` replaces `best`. The first of equal values wins, and a NaN always does.
 JN_INLINE Ints exceeds(Vec value, Vec best) { return (value > best) | (value != value); }
 
 // Calls f(image, rows) for bands of the `height` rows of each image.
@@ -26,7 +27,7 @@ void for_bands(const Call& call, const Windows& w, Index height, const F& f) {
   const Index bands = clamp(elements / kTaskElements, 1, ceil_div<Index>(height, 8));
   const Index pieces = w.images * bands;
   const Index workers = count_workers(call, pieces, 8 * w.images * elements);
-  share_out(call, workers, pieces, [&](Index, Index piece) {
+  run_pieces(call, workers, pieces, [&](Index, Index piece) {
     f(piece / bands, Range{0, height}.part(piece % bands, bands));
   });
 }
@@ -72,8 +73,10 @@ void pool(const Call& call) {
   });
 }
 
-// (x, windows, the cotangent of y) -> that of x. It finds the maxima again, and the average never
-// reads x. A piece of work owns a band of the result, and visits every window that reaches into it.
+// (x, windows, the cotangent of y) -> the cotangent of x
+//
+// Max pooling finds the maxima again, and average pooling never reads x. A piece of work owns a
+// band of the result, and visits every window that reaches into it.
 void pool_backward(const Call& call) {
   const Windows windows(call.results[0], call.operands[2], call.operands[1]);
   const bool takes_max = call.number("takes_max");

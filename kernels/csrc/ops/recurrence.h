@@ -1,9 +1,10 @@
 // The time loops of LSTM and GRU, in float32. Python does the products with the inputs before the
 // loop, and those for the weight gradients after it.
 //
-// Each thread takes some sequences through all their steps, so threads never wait for each other,
-// and a step multiplies only the rows that are not masked. A few sequences with large weights share
-// each step's product instead. Every array crosses memory once.
+// Each thread takes up to 48 sequences through all their steps, so threads never wait for each
+// other, and a step multiplies only the rows that are not masked. With few sequences and large
+// weights, the threads split each step's product instead. The weights are packed once, and every
+// other array is read or written once.
 #pragma once
 
 #include "../activations.h"
@@ -12,10 +13,10 @@
 namespace jaxnets {
 namespace {
 
-// A step's four sums for each unit are the bias, plus the input's gates in order, plus the hidden
-// state's gates at `kHiddenSums`. `step` advances the state, whose first part is the output.
-// `pull` turns the gradient at the new state into that at the old one, less the path through the
-// hidden weights, and gives that at the sums.
+// A step has four pre-activations ("sums") for each unit: the bias, plus the input's gates in
+// order, plus the hidden state's gates at the indices `kHiddenSums`. `step` advances the state,
+// whose first part is the output. `step_backward` writes the gradient of the sums, and turns the
+// gradient of the new state into that of the old one, apart from the path via the hidden weights.
 constexpr int kSums = 4;
 
 struct Lstm {
@@ -26,7 +27,7 @@ struct Lstm {
     state[0] = sigmoid(sums[3]) * tanh(state[1]);
   }
 
-  static JN_INLINE void pull(const Vec* sums, const Vec* old, Vec* d_state, Vec* d_sums) {
+  static JN_INLINE void step_backward(const Vec* sums, const Vec* old, Vec* d_state, Vec* d_sums) {
     const Vec i = sigmoid(sums[0]), f = sigmoid(sums[1]), g = tanh(sums[2]), o = sigmoid(sums[3]);
     const Vec squashed = tanh(f * old[1] + i * g);
     const Vec d_cell = d_state[1] + d_state[0] * o * (1.0f - squashed * squashed);
@@ -43,22 +44,23 @@ struct Gru {
   static constexpr int kGates = 3, kStates = 1, kHiddenSums[] = {0, 1, 3};
 
   static JN_INLINE void step(const Vec* sums, Vec* state) {
-    const Vec fresh = tanh(sums[2] + sigmoid(sums[0]) * sums[3]);
-    state[0] = fresh + sigmoid(sums[1]) * (state[0] - fresh);
+    const Vec candidate = tanh(sums[2] + sigmoid(sums[0]) * sums[3]);
+    state[0] = candidate + sigmoid(sums[1]) * (state[0] - candidate);
   }
 
-  static JN_INLINE void pull(const Vec* sums, const Vec* old, Vec* d_state, Vec* d_sums) {
-    const Vec r = sigmoid(sums[0]), z = sigmoid(sums[1]), fresh = tanh(sums[2] + r * sums[3]);
-    d_sums[2] = d_state[0] * (1.0f - z) * (1.0f - fresh * fresh);
+  static JN_INLINE void step_backward(const Vec* sums, const Vec* old, Vec* d_state, Vec* d_sums) {
+    const Vec r = sigmoid(sums[0]), z = sigmoid(sums[1]), candidate = tanh(sums[2] + r * sums[3]);
+    d_sums[2] = d_state[0] * (1.0f - z) * (1.0f - candidate * candidate);
     d_sums[3] = d_sums[2] * r;
     d_sums[0] = d_sums[3] * sums[3] * (1.0f - r);
-    d_sums[1] = d_state[0] * (old[0] - fresh) * z * (1.0f - z);
+    d_sums[1] = d_state[0] * (old[0] - candidate) * z * (1.0f - z);
     d_state[0] *= z;
   }
 };
 
-// What both directions share. The operands begin (sequences, carry, weight, mask), and the results
-// (sequences, carry). The weight is (groups, width, gates * width); `vmap` makes several groups.
+// The time loop of the forward and the backward kernel. The operands begin (sequences, carry,
+// weight, mask), and the results (sequences, carry). The weight is (groups, width, gates * width);
+// `vmap` makes several groups.
 template <class Cell>
 class Loop {
  public:
@@ -74,8 +76,8 @@ class Loop {
                 call.operands[1].elements * sizeof(float));
   }
 
-  // At each step, calls before(row, position, left) for each live row, multiplies the `left` rows
-  // that it fills, and calls after(row, position, product).
+  // At each step, before(row, position, left) fills `left` for each unmasked row. Those rows are
+  // multiplied by the weights, and then after(row, position, product) is called for each.
   template <class Before, class After>
   void run(const Before& before, const After& after) const {
     const Index gated = Cell::kGates * width, threads = call_.threads();
@@ -84,19 +86,20 @@ class Loop {
     const Index workers =
         count_workers(call_, share_steps ? 1 : rows_, rows_ * steps_ * depth * across);
     const Index pieces = ceil_div(ceil_div(rows_, workers), kMostRows) * workers;
-    const Index room = ceil_div(rows_, pieces);
+    const Index capacity = ceil_div(rows_, pieces);
     const Matrix weights(depth, across, call_.scratch(Matrix::floats(depth, across)));
-    const RowsOf<float> lefts{call_.scratch(workers * room * padded(depth)), padded(depth)};
-    const RowsOf<float> products{call_.scratch(workers * room * padded(across)), padded(across)};
+    const RowsOf<float> lefts{call_.scratch(workers * capacity * padded(depth)), padded(depth)};
+    const RowsOf<float> products{call_.scratch(workers * capacity * padded(across)),
+                                 padded(across)};
     const auto* mask = static_cast<const bool*>(call_.operands[3].data);
 
     for (Index group = 0; group < groups_; ++group) {
       const float* source = floats(call_.operands[2]) + group * depth * across;
       backward_ ? weights.pack_transposed({source, depth})
                 : weights.pack(RowsOf<const float>{source, across}, nullptr);
-      share_out(call_, workers, pieces, [&](Index worker, Index piece) {
-        const RowsOf<float> left = lefts.from(worker * room),
-                            product = products.from(worker * room);
+      run_pieces(call_, workers, pieces, [&](Index worker, Index piece) {
+        const RowsOf<float> left = lefts.from(worker * capacity),
+                            product = products.from(worker * capacity);
         const Index first = group * rows_ + rows_ * piece / pieces;
         const Index last = group * rows_ + rows_ * (piece + 1) / pieces;
         for (Index step = 0; step < steps_; ++step) {
@@ -139,7 +142,7 @@ class Loop {
                 Index threads) const {
     const Index run = kMostVectors * kLanes, runs = ceil_div(weights.width, run);
     const Index parts = lesser(threads, runs), span = ceil_div(runs, parts) * run;
-    share_out(call_, parts, parts, [&](Index, Index i) {
+    run_pieces(call_, parts, parts, [&](Index, Index i) {
       weights.multiply(left, rows, product, i * span,
                        lesser(weights.whole_width(), (i + 1) * span));
     });
@@ -185,8 +188,8 @@ void recur(const Call& call) {
       });
 }
 
-// (gradient at the outputs, at the last carry, weight, mask, what `recur` saved) -> the gradients
-// at `projected`, at the first carry and, if it differs from the first, at the hidden product.
+// (the gradients of the outputs and of the last carry, weight, mask, what `recur` saved) -> the
+// gradients of `projected`, of the first carry and, for a GRU, of the hidden product.
 template <class Cell>
 void recur_backward(const Call& call) {
   const Loop<Cell> loop(call, true);
@@ -209,7 +212,7 @@ void recur_backward(const Call& call) {
             d_state[s] = at(carry + s * n);
           });
           d_state[0] += at(d_output);
-          Cell::pull(sums, old, d_state, d_sums);
+          Cell::step_backward(sums, old, d_state, d_sums);
           repeat<Cell::kStates>([&](int s) JN_LAMBDA { at.set(carry + s * n, d_state[s]); });
           repeat<Cell::kGates>([&](int g) JN_LAMBDA {
             at.set(result + g * n, d_sums[g]);

@@ -1,4 +1,5 @@
-// Sum, maximum and log-sum-exp: (x, mask?) -> float32, reading x from memory once.
+// Sum, maximum and log-sum-exp: (x, mask?) -> float32. They read x from memory once, in the tiles
+// of `lines.h`. Sum and maximum make a single pass, so they use the larger tiles of `kOnePass`.
 #pragma once
 
 #include "softmax.h"

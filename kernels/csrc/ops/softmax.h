@@ -1,5 +1,5 @@
-// Softmax, log-softmax and their backward passes. Each input comes from memory once and each
-// output goes there once; the passes between work on a tile that is still in cache.
+// Softmax, log-softmax and their backward passes, in the tiles of `lines.h`. Each input is read
+// from memory once and each output written once; the passes between stay in cache.
 #pragma once
 
 #include "../lines.h"
@@ -7,7 +7,7 @@
 namespace jaxnets {
 namespace {
 
-// Sums exp(x - top), fetching meanwhile what comes next: this is the pass that arithmetic bounds.
+// Sums exp(x - top). This pass is compute-bound, so it prefetches the next tile and the outputs.
 template <class B, class T, class... Outputs>
 Stat sum_exp(const B& block, const T* x, const Stat& top, const Outputs*... outputs) {
   return block.reduce(
@@ -25,13 +25,13 @@ void softmax(const Call& call) {
   const bool quiet = call.number("quiet");
   for_lines(call, call.operands[1], [&](const auto& block, const auto* x) {
     auto* y = data_like(x, call.results[0]);
-    // The exponentials wait for their scale on the stack, or failing that in y. bfloat16 would
-    // round them twice there, so it computes them again.
-    constexpr bool kPark = sizeof *x == sizeof(float);
+    // Until their scale is known, the exponentials are stored on the stack, or in y if they do not
+    // fit. In bfloat16 that would round them twice, so they are recomputed instead.
+    constexpr bool kStoresExp = sizeof *x == sizeof(float);
     Scratch scratch;
     float* const spare = block.place_in(scratch);
-    float* const parked = spare ? spare : reinterpret_cast<float*>(y);
-    const float least = quiet ? 0.0f : -kInf;  // the 1 of a quiet softmax is one more logit, 0
+    float* const stored = spare ? spare : reinterpret_cast<float*>(y);
+    const float least = quiet ? 0.0f : -kInf;  // a quiet softmax has an extra logit of 0
     const Stat top = block.each([=](Vec top) { return larger(top, splat(least)); },
                                 block.reduce(QuickMax{}, elements(x)));
     const Stat total = block.reduce(
@@ -40,7 +40,7 @@ void softmax(const Call& call) {
           at.prefetch_always(x);
           at.prepare(y);
           const Vec e = exp_bounded(at(x) - top);
-          if constexpr (kPark) at.set(parked, e);
+          if constexpr (kStoresExp) at.set(stored, e);
           return e;
         },
         top);
@@ -50,7 +50,7 @@ void softmax(const Call& call) {
     block.map(
         [=](auto at, Vec top, Vec scale) JN_LAMBDA {
           const Vec v =
-              at.unless_masked((kPark ? at(parked) : exp_bounded(at(x) - top)) * scale, 0.0f);
+              at.unless_masked((kStoresExp ? at(stored) : exp_bounded(at(x) - top)) * scale, 0.0f);
           spare ? at.emit(y, v) : at.set(y, v);
         },
         top, scale);

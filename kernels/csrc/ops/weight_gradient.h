@@ -1,8 +1,9 @@
 // The gradient of a dense layer's weights, x^T g, in float32. XLA would first transpose g.
 //
-// A piece of work is a rectangle of the result. It packs g a block at a time, which then stays in
-// cache while transposed blocks of x go by. A small result is also cut into runs of rows, which are
-// added at the end; those depend on the shape and the mask alone, and so does the rounding.
+// A piece of work is a rectangle of the result, up to 256 columns wide. It packs 256 rows of g at a
+// time, which stay in cache while transposed blocks of 96 columns of x are multiplied by them. For
+// a small result the rows are also cut into runs, whose partial sums are added at the end. The runs
+// depend only on the shape and the mask, so the rounding does too.
 #pragma once
 
 #include "../gemm.h"
@@ -19,32 +20,32 @@ void weight_gradient(const Call& call) {
   const Index bands = ceil_div(outputs, kBand), size = inputs * outputs;
   const Index band = round_up(ceil_div(outputs, bands), kStrip);
   const Index runs =
-      lesser(lesser(Runs::kPieces, ceil_div(kLarge, groups * size)), ceil_div(rows, kDepth));
+      lesser(lesser(PartialSums::kPieces, ceil_div(kLarge, groups * size)), ceil_div(rows, kDepth));
   const Index wanted = ceil_div<Index>(4 * call.threads(), groups * bands * runs);
   const Index slabs = lesser(wanted, ceil_div<Index>(inputs, 192));
   const Index pieces = groups * bands * runs * slabs;
   const Index workers = count_workers(call, pieces, g.elements * inputs);
-  const Runs totals(call, floats(call.results[0]), groups * size, runs);
+  const PartialSums totals(call, floats(call.results[0]), groups * size, runs);
   const auto* const mask = static_cast<const bool*>(call.operands[2].data);
 
   const Index packed = Matrix::floats(lesser(rows, kDepth), band),
-              room = packed + kHeight * padded(kDepth);
-  float* const scratch = call.scratch(workers * room);
+              worker_floats = packed + kHeight * padded(kDepth);
+  float* const scratch = call.scratch(workers * worker_floats);
   Index every[kHeight];
   list_rows(nullptr, 0, kHeight, every);
-  share_out(call, workers, pieces, [&](Index worker, Index piece) {
+  run_pieces(call, workers, pieces, [&](Index worker, Index piece) {
     const Index slab = piece % slabs, part = piece / slabs;
     const Index group = part / runs / bands, run = part / bands % runs;
     const Index column = part % bands * band, width = lesser(band, outputs - column);
     const Index bottom = inputs * (slab + 1) / slabs;
-    const RowsOf<float> left{scratch + worker * room + packed, padded(kDepth)};
+    const RowsOf<float> left{scratch + worker * worker_floats + packed, padded(kDepth)};
     const Index last = group * rows + rows * (run + 1) / runs;
     Index row = group * rows + rows * run / runs, numbers[kDepth];
     for (bool adding = false; row < last && width > 0; adding = true) {
       Index depth = 0;
       for (; row < last && depth < kDepth; ++row)
         depth += list_rows(mask, row, row + 1, numbers + depth);
-      const Matrix block(depth, width, scratch + worker * room);
+      const Matrix block(depth, width, scratch + worker * worker_floats);
       block.pack(ListedRows<float>{floats(g) + column, outputs, numbers}, nullptr);
       for (Index top = inputs * slab / slabs; top < bottom; top += kHeight) {
         const Index height = lesser(kHeight, bottom - top);

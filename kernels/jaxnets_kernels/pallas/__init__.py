@@ -1,6 +1,6 @@
 """The CUDA back end, in Pallas for Mosaic GPU. Private; reach it with `backend="pallas"`.
 
-This file decides what the kernels serve. It does not import Pallas, which is slow to load.
+This file decides which calls the kernels take. It does not import Pallas, which is slow to load.
 """
 
 import importlib
@@ -15,12 +15,12 @@ from jaxnets_kernels.pallas import cards
 
 Axes = tuple[int, ...]
 
-# These follow from the card's size and the compiled instructions, not from timings.
+# These limits follow from the GPU's size and the compiled instructions, not from timings.
 FEWEST_ELEMENTS = 1 << 19  # a tile for each multiprocessor of an H100
 SHORTEST_LINE = 32  # with fewer, threads idle or spend their time exchanging partial results
 SMALLEST_PLANE = 1024  # elements along and behind a middle axis, which one block reads
 
-# Mosaic's interface changes with each minor version, so a later JAX must ask for the kernels.
+# Mosaic's interface changes with each minor version, so on a later JAX the kernels are opt-in.
 NEWEST_CHECKED_JAX = (0, 12)
 
 
@@ -46,7 +46,7 @@ def _why_unsupported(x: Any, *others: Any, axes: Axes, **settings: Any) -> str |
     return None
 
 
-def _fills_the_card(x: Any, *others: Any, axes: Axes, **settings: Any) -> bool:
+def _fills_the_gpu(x: Any, *others: Any, axes: Axes, **settings: Any) -> bool:
     length = math.prod(x.shape[axis] for axis in axes)
     inner = math.prod(x.shape[max(axes, default=0) + 1 :])
     fills_a_tile = length >= SHORTEST_LINE and (inner == 1 or length * inner >= SMALLEST_PLANE)
@@ -54,9 +54,9 @@ def _fills_the_card(x: Any, *others: Any, axes: Axes, **settings: Any) -> bool:
 
 
 def implementation(
-    name: str, is_faster: Rule = _fills_the_card, module: str = "ops"
+    name: str, is_faster: Rule = _fills_the_gpu, module: str = "ops"
 ) -> Implementation:
-    """The function of this name in one of this package's modules, loaded at its first call."""
+    """Returns an implementation that imports `module` at its first call, and runs its `name`."""
 
     def run(*operands: Any, **settings: Any) -> Any:
         return getattr(importlib.import_module(f"{__name__}.{module}"), name)(*operands, **settings)

@@ -1,4 +1,4 @@
-"""Which card a program is lowered for, and whether Mosaic can compile for it."""
+"""Finds the GPU that a program is lowered for, and whether Mosaic can compile for it."""
 
 import re
 from typing import Any
@@ -20,7 +20,10 @@ _BY_NAME = {
 
 
 def capability(backend: Any = None) -> Capability | None:
-    """The abstract mesh's card, else the client's, else Hopper. None for an unknown name."""
+    """Returns the compute capability of the abstract mesh's GPU, else the client's, else Hopper.
+
+    Returns None for a GPU whose name is unknown.
+    """
     on_gpu = backend is not None and backend.platform in ("cuda", "gpu")
     device = (backend.local_devices() or backend.devices())[0] if on_gpu else None
     named = jax.sharding.get_abstract_mesh().abstract_device
@@ -38,7 +41,7 @@ def capability(backend: Any = None) -> Capability | None:
 
 
 def refusal(card: Capability | None) -> str | None:
-    """Mosaic aborts the process on a card that it cannot target, so this comes first."""
+    """Returns why Mosaic cannot target this GPU, or None. Mosaic itself would abort the process."""
     if card is None:
         return "the card is not one that it knows"
     if card < (8, 0):

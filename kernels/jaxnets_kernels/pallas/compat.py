@@ -34,7 +34,7 @@ def interpreted() -> Iterator[None]:
 
 
 def layout(tiling: Tiling) -> Any:
-    """Which thread holds which element of a tile. None where the interpreter takes no layouts."""
+    """Returns which thread holds which element of a tile; None for the old interpreter."""
     if _OLD and _interpret.get():
         return None
     (warps_down, warps_across), (down, across) = tiling.warps, tiling.lanes
@@ -58,7 +58,7 @@ def layout(tiling: Tiling) -> Any:
 
 
 def without(layout: Any, axis: int) -> Any:
-    """The layout of what is left of a tile once it is reduced along `axis`."""
+    """Returns the layout of a tile after it is reduced along `axis`."""
     return None if layout is None else layout.reduce(axis)
 
 

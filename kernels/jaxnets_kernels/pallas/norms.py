@@ -3,8 +3,8 @@
 x is (groups, rows, width), and the scale and the bias are (groups, 1, width). A row that fits in
 registers is read once; a longer one is read again for each round of sums.
 
-The normalised x is `((x - origin) - rest) * gain`. With the mean in two parts, a large offset costs
-no digits. RMS norm has no mean, and so only the gain.
+The normalised x is `((x - mean_hi) - mean_lo) * gain`, where `gain` is the inverse standard
+deviation. With the mean in two parts, a large offset costs no digits. RMS norm has only the gain.
 """
 
 from collections.abc import Callable, Sequence
@@ -20,15 +20,19 @@ Average = Callable[..., list[Array]]  # (terms, *stats) -> each term's mean in e
 
 
 def _moments(average: Average, eps: float, centre: bool) -> list[Array]:
-    """The gain, and with `centre` the origin and the rest."""
+    """Returns `[gain]`, or with `centre`, `[gain, mean_hi, mean_lo]`."""
     if not centre:
         return [lax.rsqrt(average([lambda x, *_: x * x])[0] + eps)]
-    (origin,) = average([lambda x, *_: x])
+    (mean_hi,) = average([lambda x, *_: x])
     # The select rounds the mean, so that no multiply-add sees more digits of it than another.
-    origin = jnp.where(origin == origin, origin, jnp.float32(0))
+    mean_hi = jnp.where(mean_hi == mean_hi, mean_hi, jnp.float32(0))
     terms = [lambda x, *more: x - more[-1], lambda x, *more: (x - more[-1]) * (x - more[-1])]
-    rest, square = average(terms, origin)
-    return [lax.rsqrt(jnp.maximum(square - rest * rest, jnp.float32(0)) + eps), origin, rest]
+    mean_lo, square = average(terms, mean_hi)
+    return [
+        lax.rsqrt(jnp.maximum(square - mean_lo * mean_lo, jnp.float32(0)) + eps),
+        mean_hi,
+        mean_lo,
+    ]
 
 
 def _normalized(x: Array, gain: Array, *mean: Array) -> Array:
@@ -38,7 +42,7 @@ def _normalized(x: Array, gain: Array, *mean: Array) -> Array:
 def _write_rows(
     lines: Lines, statistics: Callable[[Average], list[Array]], write: Write, saved: int = 0
 ) -> list[Array]:
-    """As `Lines.write`, with statistics that take several rounds of sums."""
+    """Acts as `Lines.write`, for statistics that take several rounds of sums."""
     share = 1 / lines.shape[1]
 
     def in_tile(tile: Tile) -> list[Array]:
@@ -63,7 +67,7 @@ def layer_norm(x: Array, scale: Array, bias: Array, *, eps: float, centre: bool)
 
 
 def layer_norm_backward(x: Array, scale: Array, g: Array, *, eps: float, centre: bool) -> Any:
-    """One kernel works along rows, for x's gradient, and one down columns, for the other two."""
+    """One kernel gives the gradient of `x` by rows, and another the parameters' by columns."""
     count = 3 if centre else 1
 
     def statistics(average: Average) -> list[Array]:

@@ -14,7 +14,7 @@ from jaxnets_kernels._maths import keep
 from jaxnets_kernels.pallas.tiles import Lines, Part, Summarize, Tile, Write
 
 Axes = tuple[int, ...]
-_MASKED = -2  # as a label
+_MASKED = -2  # the label that marks a masked row
 
 
 def _same(x: Array) -> Array:
@@ -22,7 +22,7 @@ def _same(x: Array) -> Array:
 
 
 def _shift(top: Array) -> Array:
-    """A piece may be all -inf where its line is not; it must then add 0, not NaN."""
+    """Replaces a maximum of -inf by 0, so that a piece that is all -inf adds 0 and not NaN."""
     return jnp.where(top == -jnp.inf, jnp.float32(0), top)
 
 
@@ -39,7 +39,7 @@ def _merge_exp_stats(tops: Array, totals: Array) -> list[Array]:
 def _softmax_like(
     lines: Lines, finish: Callable[..., Sequence[Array]], write: Write, fill: float
 ) -> Array:
-    """`write(part, x, *finish(top, total))`, where total is the line's sum of exp(x - top)."""
+    """Writes `write(part, x, *finish(top, total))`; `total` is the line's `sum(exp(x - top))`."""
     if lines.pieces == 1:
         return lines.write(write, summarize=lambda tile: finish(*_exp_stats(tile)), fill=fill)[0]
     stats = finish(*_merge_exp_stats(*lines.summarize(_exp_stats, 2)))
@@ -50,7 +50,7 @@ def softmax(x: Array, mask: Array | None = None, *, axes: Axes, quiet: bool = Fa
     def finish(top: Array, total: Array) -> Sequence[Array]:
         if not quiet:
             return _shift(top), 1 / total
-        shift = jnp.maximum(top, jnp.float32(0))  # the 1 is one more logit, 0
+        shift = jnp.maximum(top, jnp.float32(0))  # the 1 acts as an extra logit of 0
         return shift, 1 / (total * jnp.exp(top - shift) + jnp.exp(-shift))
 
     lines = Lines("softmax", [x], axes, mask, -jnp.inf)
@@ -66,7 +66,7 @@ def log_softmax(x: Array, mask: Array | None = None, *, axes: Axes) -> Array:
 
 
 def _backward(lines: Lines, term: Callable[..., Array], write: Write) -> Array:
-    """`write(part, g, y, total)`, where total is the line's sum of `term(g, y)`."""
+    """Writes `write(part, g, y, total)`, where `total` is the line's sum of `term(g, y)`."""
     summarize: Summarize = lambda tile: [tile.sum(term)]  # noqa: E731
     if lines.pieces == 1:
         return lines.write(write, summarize=summarize)[0]
@@ -127,7 +127,7 @@ def cross_entropy_backward(
     logits: Array, labels: Array, top: Array, total: Array, g: Array, mask: Array | None = None,
     *, axes: Axes, smoothing: float,
 ) -> Array:  # fmt: skip
-    """One read and one write, from the forward kernel's statistics."""
+    """Reads the logits and writes their gradient once, using the forward kernel's statistics."""
     classes = logits.shape[-1]
     valid = (labels >= 0) & (labels < classes)
     g = keep(g.astype(jnp.float32), valid, jnp.nan)

@@ -1,8 +1,8 @@
 """Runs a function on every tile of some arrays, straight from global memory to registers.
 
 Mosaic has no masked loads, so a tile that would cross an edge slides back until it ends there.
-Reductions leave out the part that it shares with its neighbour. Where it writes, the neighbour's
-block takes it as a second turn, so that no two blocks ever write one element.
+Reductions leave out the part that it shares with its neighbour. Where such a tile writes, the
+neighbour's thread block processes it as a second turn, so that no two blocks write one element.
 """
 
 import dataclasses
@@ -24,7 +24,7 @@ _FEWEST_ROWS = 16  # a tile never spans two batches, so a batch should have this
 
 @dataclasses.dataclass(frozen=True)
 class Part:
-    """A rectangle of a tile: one, or a row's whole units and then its ragged end."""
+    """A rectangle of a tile. A row with a ragged end has two: its whole units, and that end."""
 
     window: tuple[Any, Any]
     values: list[Array]  # of each array, in float32
@@ -34,7 +34,7 @@ class Part:
     layout: Any
 
     def spread(self, stat: Array) -> Array:
-        """One number for each line, repeated along it."""
+        """Broadcasts a statistic, which has one number for each line, along the lines."""
         spread = lax.broadcast_in_dim(stat, self.values[0].shape, (1 - self.axis,))
         return compat.in_layout(spread, self.layout)
 
@@ -50,7 +50,7 @@ class Part:
 
 @dataclasses.dataclass(frozen=True)
 class Tile:
-    """`f(*values, *stats)` gets the elements, then each statistic spread along its line."""
+    """A loaded tile. A reduction calls `f(*values, *stats)` with the statistics broadcast."""
 
     parts: list[Part]
 
@@ -75,7 +75,10 @@ Write = Callable[..., Array]  # (part, *values, *stats)
 
 
 def _cuts(shapes: Sequence[tuple[int, ...]], axes: tuple[int, ...]) -> tuple[int, int, int]:
-    """Where the rows' axes and the columns' axes begin, and which of the two are the lines."""
+    """Returns the first axis of the rows, the first of the columns, and which way lines run.
+
+    Lines run down the rows (0) or across the columns (1).
+    """
     shape, begin, end = shapes[0], axes[0], axes[-1] + 1
     if math.prod(shape[end:]) > 1:
         return begin, end, 0
@@ -91,7 +94,7 @@ def _cuts(shapes: Sequence[tuple[int, ...]], axes: tuple[int, ...]) -> tuple[int
 
 
 class Operand:
-    """An array as (batch, rows, columns), less the rows or the columns if it repeats along them."""
+    """An array as (batch, rows, columns), without an axis that it is broadcast along."""
 
     def __init__(self, array: Array, full: tuple[int, ...], rows: slice, columns: slice) -> None:
         self._full_batch, self._batch = full[: rows.start], array.shape[: rows.start]
@@ -156,7 +159,7 @@ class Lines:
     def summarize(
         self, summarize: Summarize, count: int, stats: Sequence[Array] = ()
     ) -> list[Array]:
-        """`count` statistics of each piece of each line: float32 (batch, pieces, lines)."""
+        """Returns `count` statistics of each piece of each line: float32 (batch, pieces, lines)."""
 
         def visit(tile: Tile, given: Any, batch: Any, piece: Any, lines: Any, refs: Any) -> None:
             for ref, stat in zip(refs, summarize(tile, *given), strict=True):
@@ -174,9 +177,10 @@ class Lines:
         fill: float = 0,
         saved: int = 0,
     ) -> list[Array]:
-        """An array like the first, from given statistics or those of a tile of whole lines.
+        """Returns an array like the first operand, and then the first `saved` statistics.
 
-        It has `fill` where the mask is False. The first `saved` statistics follow it.
+        The statistics are `stats`, or come from `summarize` if a tile holds whole lines. The array
+        has `fill` where the mask is False.
         """
 
         def visit(tile: Tile, given: Any, batch: Any, piece: Any, lines: Any, refs: Any) -> None:
@@ -199,7 +203,7 @@ class Lines:
         sizes, tile, count = self.shape, self.tiling.tile, len(self.operands)
         arrays = [o.array for o in self.operands] + [s.reshape(self.batch, -1) for s in stats]
         inputs = len(arrays)
-        # Along the lines of a reduction, a slid tile writes only its own result: it gets a block.
+        # A tile that slid along a reduced line writes only its own result, so it has its own block.
         second_turn = [sizes[d] % tile[d] > 0 and (writes or d != self.axis) for d in (0, 1)]
         blocks = [-(-sizes[d] // tile[d]) - second_turn[d] for d in (0, 1)]
 

@@ -24,6 +24,11 @@ Pair = tuple[int, int]
 
 @dataclasses.dataclass(frozen=True)
 class Tiling:
+    """A tile's layout. Each pair is (down the rows, across the columns).
+
+    Spare warps and lanes repeat the work of others.
+    """
+
     """Each pair is (down the rows, across the columns). Spare warps and lanes repeat the work."""
 
     regime: str
@@ -39,7 +44,7 @@ class Tiling:
 
 
 def _power_of_two(*limits: int) -> int:
-    """The largest within all the limits, and at least 1."""
+    """Returns the largest power of two within all the limits, and at least 1."""
     return 1 << max(1, min(limits)).bit_length() - 1
 
 
@@ -47,20 +52,20 @@ def _covered(size: int, step: int) -> int:
     return -(-size // step) * step
 
 
-def _thrifty(size: int, steps: range) -> int:
-    """The largest step that covers `size` with little overlap."""
+def _best_step(size: int, steps: range) -> int:
+    """Returns the largest step that covers `size` with nearly the least overlap."""
     least = min(_covered(size, step) for step in steps)
     return max(step for step in steps if _covered(size, step) <= least * 1.02)
 
 
 def choose(rows: int, columns: int, axis: int, itemsize: int, crowded: bool = False) -> Tiling:
-    """`crowded` is for a kernel that holds a mask or a third array, and so has room for less."""
+    """Returns the tiling. A `crowded` kernel holds a mask or a third array, so less fits."""
     vector = math.gcd(columns, LOAD_BYTES // itemsize)  # every row must start on a whole load
     if axis == 1 and columns > PACKED_WIDTH:
         unit = WARPS * LANES * vector
         if columns <= (ROW_WIDTH // 2 if crowded else ROW_WIDTH):
             return Tiling("row", (1, columns), (1, WARPS), (1, LANES), vector)
-        piece = _thrifty(columns, range(PIECE // 2, PIECE + 1, unit))
+        piece = _best_step(columns, range(PIECE // 2, PIECE + 1, unit))
         return Tiling("split", (1, piece), (1, WARPS), (1, LANES), vector)
 
     if axis == 0 and vector == 8:  # Mosaic cannot add vectors this long between warps
@@ -69,7 +74,7 @@ def choose(rows: int, columns: int, axis: int, itemsize: int, crowded: bool = Fa
             return Tiling("columns", (height, WARPS * 8 * vector), (1, WARPS), (4, 8), vector)
         vector = 4
 
-    # As many lanes across as fit, unless half as many would overlap much less at the edge.
+    # Use as many lanes across as fit, unless half as many would overlap much less at the edge.
     across = _power_of_two(LANES, columns // vector)
     while across * vector * itemsize > 32 and _covered(columns, across * vector) > 1.25 * columns:
         across //= 2
@@ -77,7 +82,7 @@ def choose(rows: int, columns: int, axis: int, itemsize: int, crowded: bool = Fa
     warps = _power_of_two(WARPS, rows // down)
     height = warps * down
     width = columns if axis == 1 else across * vector
-    # Enough loads in flight from each thread, and for columns, few partial results.
+    # A taller tile keeps more loads in flight, and for columns leaves fewer partial results.
     wanted = (PIECE // 2 if axis == 1 else 2 * PIECE) // (height * width)
     height *= _power_of_two(wanted, rows // height, 32)
     regime = "packed" if axis == 1 else "columns"
