@@ -1,4 +1,4 @@
-"""Low-rank adapters: adding them to a model, merging them, and their files. See docs/lora.md."""
+"""Adds low-rank adapters to a model, merges them, and saves and loads them. See docs/lora.md."""
 
 import glob
 from collections.abc import Callable, Iterable
@@ -33,20 +33,18 @@ def lora(
     alpha: float | None = None,
     dropout: float = 0.0,
 ) -> Checkpoint:
-    """The model with a low-rank adapter beside its dense layers, float or int8.
+    """Returns a `Checkpoint` of the model with a low-rank adapter on each targeted dense layer.
 
-    It takes and gives the same shapes, and at first the same values. Train the adapters with
-    `jn.fit(..., trainable="*lora*")`. Nothing is mutated.
+    The new model takes and returns the same shapes, and computes the same values until it is
+    trained. Train only the adapters with `jn.fit(..., trainable="*lora*")`. The arguments are not
+    mutated.
 
-    Args:
-        model: Any layer.
-        params: Its parameters, shaped as by `init`.
-        state: Its state, if it has any.
-        rank: The width between an adapter's two factors.
-        key: To draw each first factor. The second starts as zeros.
-        targets: Patterns over the paths of the dense layers, or of layers that hold them.
-        alpha: An adapter's output is scaled by `alpha / rank`. None is `rank`.
-        dropout: The rate on an adapter's input.
+    Each adapter has two factors, `(inputs, rank)` and `(rank, outputs)`. The first is drawn from
+    `key` and the second starts as zeros. `dropout` is the dropout rate on the adapter's input. Its
+    output is scaled by `alpha / rank`, and `alpha` defaults to `rank`.
+
+    `targets` is one or more glob patterns over the paths of the dense layers, or of layers that
+    contain them. The dense layers may have float or int8 weights.
 
     >>> import jaxnets as jn
     >>> model, key = jn.MLP([3, 8, 2]), jax.random.key(0)
@@ -67,14 +65,16 @@ def lora(
         factors = [layer._children[n].init(k) for n, k in zip(_FACTORS, keys, strict=True)]
         return layer, _with_factors(params, factors)
 
-    return _changed(Checkpoint(model, params, state or {}), paths, adapt)
+    return _replace_at(Checkpoint(model, params, state or {}), paths, adapt)
 
 
 def merge_lora(model: Layer, params: Params, state: State | None = None) -> Checkpoint:
-    """The model that `lora` was given, in its shapes, with each adapter added to its weight.
+    """Returns a `Checkpoint` of the model with each adapter added into its base weight.
 
-    An int8 weight is rounded again, which blurs a small change. For the most exact result, load
-    the adapters into the float model, merge them there, and then quantize.
+    The result has the layers and parameter shapes of the model that was passed to `lora`.
+
+    An int8 weight is rounded again, which can lose a small update. For the most accurate result,
+    load the adapters into the float model, merge them there, and then quantize.
     """
 
     def merge(path: str, layer: Any, params: Params) -> tuple[Layer, Params]:
@@ -84,55 +84,61 @@ def merge_lora(model: Layer, params: Params, state: State | None = None) -> Chec
         dense, arrays = Dense(base.inputs, base.outputs), {"weight": weight, "bias": bias}
         return base, quantize(dense, arrays, input_bits=base.input_bits).params
 
-    return _changed(Checkpoint(model, params, state or {}), _adapters(model), merge)
+    return _replace_at(Checkpoint(model, params, state or {}), _adapters_of(model), merge)
 
 
 def save_lora(path: PathLike, model: Layer, params: Params) -> None:
-    """Writes the adapters alone, `(inputs, rank)` and `(rank, outputs)` each, for `load_lora`."""
-    adapters = _adapters(model)
+    """Writes only the adapters of `model` to `path`, for `load_lora` to read.
+
+    The file holds each adapter's two factors, `(inputs, rank)` and `(rank, outputs)`, along with
+    its layer's path, its `alpha` and its dropout rate.
+    """
+    adapters = _adapters_of(model)
     pairs = [Sequential(*(layer._children[n] for n in _FACTORS)) for layer in adapters.values()]
-    held, arrays = Sequential(*pairs), []
-    for place, layer in adapters.items():
-        own = params
-        for name in filter(None, place.split("/")):
-            own = own.get(name, {})
-        layer._begin(own, None, None)  # it checks the parameters
-        arrays.append({str(i): own[name] for i, name in enumerate(_FACTORS)})
-    about = [{"path": p, "alpha": a.alpha, "dropout": a.dropout} for p, a in adapters.items()]
-    save(path, held, dict(zip(held._listed, arrays, strict=True)), metadata={"lora": about})
+    container, arrays = Sequential(*pairs), []
+    for layer_path, layer in adapters.items():
+        layer_params = params
+        for name in filter(None, layer_path.split("/")):
+            layer_params = layer_params.get(name, {})
+        layer._begin(layer_params, None, None)  # validates the parameters
+        arrays.append({str(i): layer_params[name] for i, name in enumerate(_FACTORS)})
+    settings = [{"path": p, "alpha": a.alpha, "dropout": a.dropout} for p, a in adapters.items()]
+    container_params = dict(zip(container._listed, arrays, strict=True))
+    save(path, container, container_params, metadata={"lora": settings})
 
 
 def load_lora(
     path: PathLike, model: Layer, params: Params, state: State | None = None
 ) -> Checkpoint:
-    """The model with the adapters that `save_lora` wrote. It takes and gives the same shapes.
+    """Returns a `Checkpoint` of the model with the adapters that `save_lora` wrote to `path`.
 
-    `model` is the one that `lora` was given, with float or int8 weights.
+    `model` is the base model that was passed to `lora`, with either float or int8 weights. The new
+    model takes and returns the same shapes.
     """
     saved: Any = load(path)
     if "lora" not in saved.metadata:
         raise InputError(f"{path} holds a whole model, not adapters; open it with jn.load")
-    places = [about["path"] for about in saved.metadata["lora"]]
+    layer_paths = [settings["path"] for settings in saved.metadata["lora"]]
     dense = _dense_layers(model)
-    if missing := [place for place in places if place not in dense]:
+    if missing := [layer_path for layer_path in layer_paths if layer_path not in dense]:
         raise InputError(
             f"{path} has an adapter for {missing[0]}, where {model!r} has no Dense layer; give "
             "the model that the adapters were trained on"
         )
 
-    def adapt(place: str, base: Any, params: Params) -> tuple[Layer, Params]:
-        index = places.index(place)
-        (a, b), about = saved.model[index].layers, saved.metadata["lora"][index]
+    def adapt(layer_path: str, base: Any, params: Params) -> tuple[Layer, Params]:
+        index = layer_paths.index(layer_path)
+        (a, b), settings = saved.model[index].layers, saved.metadata["lora"][index]
         if (a.inputs, b.outputs) != (base.inputs, base.outputs):
             raise InputError(
-                f"{path} has an adapter from {a.inputs} to {b.outputs} features for {place}, which "
-                f"is {base!r}; give the model that the adapters were trained on"
+                f"{path} has an adapter from {a.inputs} to {b.outputs} features for {layer_path}, "
+                f"which is {base!r}; give the model that the adapters were trained on"
             )
         factors = saved.params[saved.model._listed[index]]
-        layer = LoRA(base, a.outputs, about["alpha"], dropout=about["dropout"])
+        layer = LoRA(base, a.outputs, settings["alpha"], dropout=settings["dropout"])
         return layer, _with_factors(params, [factors["0"], factors["1"]])
 
-    return _changed(Checkpoint(model, params, state or {}), places, adapt)
+    return _replace_at(Checkpoint(model, params, state or {}), layer_paths, adapt)
 
 
 def _with_factors(base: Params, factors: list[Params]) -> Params:
@@ -144,7 +150,7 @@ def _ancestors(path: str) -> list[str]:
 
 
 def _dense_layers(model: Layer) -> dict[str, Layer]:
-    """A subclass may compute anything, so it gets no adapter."""
+    """Returns the dense layers by path. Subclasses are skipped, as they may compute anything."""
     check_model(model)
     layers = layers_of(model)
     if any(isinstance(layer, LoRA) for layer in layers.values()):
@@ -152,7 +158,7 @@ def _dense_layers(model: Layer) -> dict[str, Layer]:
     return {path: layer for path, layer in layers.items() if type(layer) in (Dense, Int8Dense)}
 
 
-def _adapters(model: Layer) -> dict[str, LoRA]:
+def _adapters_of(model: Layer) -> dict[str, LoRA]:
     check_model(model)
     found = {path: layer for path, layer in layers_of(model).items() if isinstance(layer, LoRA)}
     if not found:
@@ -160,14 +166,16 @@ def _adapters(model: Layer) -> dict[str, LoRA]:
     return found
 
 
-def _changed(whole: Checkpoint, paths: Iterable[str], change: Callable[..., Any]) -> Checkpoint:
-    """With `change(path, layer, params)` at each of these paths. None is inside another."""
+def _replace_at(
+    checkpoint: Checkpoint, paths: Iterable[str], change: Callable[..., Any]
+) -> Checkpoint:
+    """Applies `change(path, layer, params)` at each path. No path may lie inside another."""
     chosen = set(paths)
     if "" in chosen:
-        return Checkpoint(*change("", whole.model, whole.params))
-    in_order = (path for path, _ in walk(whole.model) if path in chosen)  # as `replace` meets them
+        return Checkpoint(*change("", checkpoint.model, checkpoint.params))
+    in_order = (path for path, _ in walk(checkpoint.model) if path in chosen)  # `replace`'s order
 
     def by(layer: Layer, params: Params, state: State) -> Any:
         return *change(next(in_order), layer, params), state
 
-    return replace(*whole, at=map(glob.escape, chosen), by=by)
+    return replace(*checkpoint, at=map(glob.escape, chosen), by=by)

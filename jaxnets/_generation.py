@@ -1,4 +1,4 @@
-"""Continuing sequences of token ids. See docs/generation.md."""
+"""Generates tokens from a causal language model: decoding and sampling. See docs/generation.md."""
 
 import dataclasses
 import math
@@ -22,9 +22,9 @@ from jaxnets.predictor._packed import pack_weights, with_packed
 from jaxnets_kernels._arguments import is_traced, to_number
 from jaxnets_kernels._maths import widen
 
-NO_TOKEN = -1  # is chosen from logits that hold NaN
-_TRIAL_TOKENS = 32
-_FEWEST_TOKENS_TO_PACK = 8  # packing the weights takes as long as it saves on some tokens
+NO_TOKEN = -1  # what `Sampling.choose` returns when the largest logit is NaN or infinite
+_TRIAL_TOKENS = 32  # the length of the sequence on which `check_cache` tests a model
+_FEWEST_TOKENS_TO_PACK = 8  # for fewer, packing the weights costs more time than it saves
 
 
 def generate(
@@ -42,25 +42,26 @@ def generate(
     state: State | None = None,
     cache: bool = True,
 ) -> Array:
-    """The tokens that follow each prompt: int32 `(..., max_tokens)`, without the prompts.
+    """Returns the tokens that follow each prompt, as int32 `(..., max_tokens)`.
 
-    It is pure, so it works under `jit` and `vmap`; it also compiles itself, once for each shape.
+    The result does not include the prompts. The function is pure, so it works under `jit` and
+    `vmap`. It also compiles itself, once for each shape.
 
-    Args:
-        model: From ids `(..., time)` to the logits of each next one, `(..., time, vocabulary)`.
-        params: Its parameters.
-        ids: The prompts: integers `(..., time)`, or a list of lists of different lengths.
-        max_tokens: How many to add.
-        key: A PRNG key, to sample. With None, each token is the likeliest.
-        temperature: Divides the logits. None is 1, and 0 takes the likeliest.
-        top_k: Sample only from this many of the likeliest tokens.
-        top_p: And of those, only from the fewest that together have this probability.
-        end: An id, or several. A row that gives one repeats it from then on, and once all rows
-            have, no more is computed.
-        mask: Booleans like `ids`, False for padding, which may be on either side.
-        state: The model's, if it has any.
-        cache: Decode with `model.run`. Without it the whole sequence is computed for each token,
-            which suits any causal model.
+    `model` maps ids `(..., time)` to next-token logits `(..., time, vocabulary)`. `ids` holds the
+    prompts, as integers `(..., time)` or as a list of lists of different lengths. `mask` has the
+    shape of `ids` and is False for padding, which may be on either side.
+
+    Without a `key`, decoding is greedy. With one, tokens are sampled, and these arguments apply:
+
+    - `temperature` divides the logits. None means 1, and 0 means greedy decoding.
+    - `top_k` keeps only that many of the likeliest tokens.
+    - `top_p` then keeps the fewest likeliest tokens whose probabilities sum to at least `top_p`.
+
+    `end` is the id of an end token, or several. A row that produces one repeats it from then on,
+    and computation stops once every row has ended.
+
+    With `cache=True`, a composite model is run one step at a time through `model.run`. Otherwise
+    the whole sequence is recomputed for each token, which works for any causal model.
 
     >>> import jaxnets as jn
     >>> model = jn.LanguageModel(jn.Embedding(50, 8), jn.TransformerBlock(8, 2, causal=True))
@@ -69,7 +70,7 @@ def generate(
     """
     check_model(model)
     sampling = Sampling.checked(key, temperature, top_k, top_p)
-    ids, mask = _padded(model, ids, mask)
+    ids, mask = _pad_prompts(model, ids, mask)
     lengths = np.full(1, ids.shape[-1]) if mask is None or is_traced(mask) else np.sum(mask, -1)
     check_lengths(model, lengths, max_tokens)
     ends = to_ends(end)
@@ -85,14 +86,15 @@ def generate(
 
 
 def to_ends(end: Any) -> Any:
-    """An int32 vector, from None, an id or several."""
+    """Converts None, an id or a list of ids to an int32 vector of end tokens."""
     ends = (jnp if is_traced(end) else np).asarray(() if end is None else end).ravel()
     if ends.size and ends.dtype.kind not in "iu":
         raise TypeError(f"end: expected an id or a list of ids, got {end!r}")
     return ends.astype(np.int32)
 
 
-def _padded(model: Layer, ids: Any, mask: Any) -> tuple[Any, Any]:
+def _pad_prompts(model: Layer, ids: Any, mask: Any) -> tuple[Any, Any]:
+    """Validates the prompts, and returns ids and a mask. Ragged lists are padded on the right."""
     xp: Any = jnp if is_traced(ids) else np
     is_list = isinstance(ids, list | tuple) and all(xp.asarray(row).ndim == 1 for row in ids)
     if is_list and mask is None and len({len(row) for row in ids}) > 1:
@@ -114,14 +116,17 @@ def check_vocabulary(model: Layer, ids: Any, mask: Any = None) -> None:
 
 
 def context_of(model: Layer) -> int | None:
-    """The most tokens that the model can read; None if it names no limit."""
+    """Returns the model's context length in tokens, or None if no layer limits it."""
     layers = layers_of(model).values()
     limits = (a.max_length for a in layers if isinstance(a, LanguageModel | LearnedPositions))
     return min(filter(None, limits), default=None)
 
 
 def check_lengths(model: Layer, lengths: Any, max_tokens: int) -> None:
-    """Of the prompts. The last new token is never read, so it needs no place in the context."""
+    """Checks that prompts of these lengths and `max_tokens` new tokens fit in the context.
+
+    The last new token is never fed back to the model, so it does not count.
+    """
     if not is_count(max_tokens, 0):
         raise InputError(f"max_tokens: expected a whole number, at least 0, got {max_tokens!r}")
     if not np.all(lengths):
@@ -147,7 +152,7 @@ def check_tokens(tokens: Any) -> None:
 
 
 class Sampling(NamedTuple):
-    """How to choose a token. The numbers may be traced, so new ones compile nothing."""
+    """The sampling settings. They are traced, so changing a value causes no recompilation."""
 
     key: Any
     temperature: Any
@@ -173,10 +178,10 @@ class Sampling(NamedTuple):
         return cls(key, temperature, top_k, top_p)
 
     def choose(self, logits: Array, step: Any) -> Array:
-        """Int32 `(...)`, from `(..., vocabulary)`."""
+        """Picks int32 tokens `(...)` from logits `(..., vocabulary)`."""
         logits = widen(logits)
         tokens = jnp.argmax(logits, -1, keepdims=True)
-        top = jnp.take_along_axis(logits, tokens, -1)  # NaN if any is
+        top = jnp.take_along_axis(logits, tokens, -1)  # NaN if any logit is NaN
         if self.key is not None:
             temperature = jnp.asarray(
                 1 if self.temperature is None else self.temperature, top.dtype
@@ -184,39 +189,42 @@ class Sampling(NamedTuple):
             weights = jnp.exp(jnp.where(logits == top, 0, (logits - top) / temperature))
             weights = weights.astype(jnp.float32)
             if self.top_k is not None:
-                weights = _likeliest(weights, jnp.ones_like(weights), jnp.float32(self.top_k))
+                weights = _keep_likeliest(weights, jnp.ones_like(weights), jnp.float32(self.top_k))
             if self.top_p is not None:
                 share = jnp.float32(self.top_p) * weights.sum(-1, keepdims=True)
-                weights = _likeliest(weights, weights, share)
+                weights = _keep_likeliest(weights, weights, share)
             tokens = jax.random.categorical(jax.random.fold_in(self.key, step), jnp.log(weights))
         return jnp.where(
             jnp.isfinite(top[..., 0]), tokens.reshape(top.shape[:-1]), NO_TOKEN
         ).astype(jnp.int32)
 
 
-def _likeliest(weights: Array, worth: Array, needed: Array) -> Array:
-    """Keeps the fewest of the greatest weights whose `worth` sums to `needed`, and their equals.
+def _keep_likeliest(weights: Array, mass: Array, needed: Array) -> Array:
+    """Keeps the fewest largest weights whose `mass` sums to at least `needed`, and zeroes the rest.
 
-    Weights from 0 to 1 are ordered as their bits are. Finding the least one to keep a bit at a time
-    is several times faster than a sort on a CPU.
+    Ties with the smallest kept weight are kept too. A `mass` of ones gives top-k, and a `mass`
+    equal to the weights gives top-p.
+
+    Floats from 0 to 1 sort like their bit patterns, so the threshold is found by a binary search,
+    one bit at a time. On a CPU that is several times faster than sorting.
     """
     bits = lax.bitcast_convert_type(weights, jnp.int32)
 
-    def refine(i: Array, least: Array) -> Array:
-        trial = least | (jnp.int32(1 << 29) >> i.astype(jnp.int32))
-        found = jnp.where(bits >= trial, worth, 0).sum(-1, keepdims=True)
-        return jnp.where((found >= needed) & (found > 0), trial, least)
+    def refine(i: Array, threshold: Array) -> Array:
+        trial = threshold | (jnp.int32(1 << 29) >> i.astype(jnp.int32))
+        found = jnp.where(bits >= trial, mass, 0).sum(-1, keepdims=True)
+        return jnp.where((found >= needed) & (found > 0), trial, threshold)
 
-    return jnp.where(
-        bits >= lax.fori_loop(0, 30, refine, jnp.zeros_like(bits[..., :1])), weights, 0
-    )
+    threshold = lax.fori_loop(0, 30, refine, jnp.zeros_like(bits[..., :1]))
+    return jnp.where(bits >= threshold, weights, 0)
 
 
 @dataclasses.dataclass(frozen=True)
 class Decoder:
-    """Feeds a model a few more steps, and gives the logits after the last of them.
+    """Feeds a model some more tokens, and returns the logits after the last of them.
 
-    Without a `cache`, the carry is the whole sequence so far.
+    The carry has each row's count of tokens so far, as `"lengths"`. With `cache` it also has the
+    model's own carry, and without it the ids and mask of the whole sequence so far.
     """
 
     model: Any
@@ -227,67 +235,77 @@ class Decoder:
         return cls(model, bool(cache) and isinstance(model, Composite))
 
     def start(self, params: Params, batch_shape: tuple[int, ...], length: int) -> dict[str, Any]:
-        """The carry for up to `length` steps, padding included."""
-        tokens = jnp.zeros(batch_shape, jnp.int32)
+        """Returns an empty carry with room for `length` steps, including padding."""
+        lengths = jnp.zeros(batch_shape, jnp.int32)
         if not self.cache:
-            ids, kept = (jnp.zeros((*batch_shape, length), dtype) for dtype in (jnp.int32, bool))
-            return {"tokens": tokens, "ids": ids, "kept": kept}
-        is_wide = any(jnp.result_type(leaf) == jnp.float64 for leaf in jax.tree.leaves(params))
-        own = self.model.init_carry(batch_shape, length, jnp.float64 if is_wide else jnp.float32)
-        return {"tokens": tokens, "model": own}
+            ids, mask = (jnp.zeros((*batch_shape, length), dtype) for dtype in (jnp.int32, bool))
+            return {"lengths": lengths, "ids": ids, "mask": mask}
+        is_float64 = any(jnp.result_type(leaf) == jnp.float64 for leaf in jax.tree.leaves(params))
+        dtype = jnp.float64 if is_float64 else jnp.float32
+        return {"lengths": lengths, "model": self.model.init_carry(batch_shape, length, dtype)}
 
     def advance(
-        self, fixed: tuple[Params, Any, Any], carry: dict[str, Any], ids: Array, mask: Any = None
+        self, weights: tuple[Params, Any, Any], carry: dict[str, Any], ids: Array, mask: Any = None
     ) -> tuple[Array, dict[str, Any]]:
-        """`fixed` is the params, the state and the packed weights. Padding must come first."""
-        (params, state, packed), kept = fixed, jnp.ones(ids.shape, bool) if mask is None else mask
-        positions = carry["tokens"][..., None] + jnp.cumsum(kept, -1, jnp.int32) - 1
-        carry = carry | {"tokens": positions[..., -1] + 1}
-        front, head = split_head(self.model) or (self.model, None)
+        """Feeds `ids` to the model, and returns the last step's logits and the new carry.
+
+        `weights` is `(params, state, packed weights)`. Any padding must be on the left.
+        """
+        params, state, packed = weights
+        kept = jnp.ones(ids.shape, bool) if mask is None else mask
+        positions = carry["lengths"][..., None] + jnp.cumsum(kept, -1, jnp.int32) - 1
+        carry = carry | {"lengths": positions[..., -1] + 1}
+        body, head = split_head(self.model) or (self.model, None)
         positions = jnp.maximum(positions, 0)
-        placed = {"positions": positions} if "positions" in front._keywords else {}
+        extra: Any = {"positions": positions} if "positions" in body._keywords else {}
         with with_packed(self.model, params, packed), setting(FED_POSITIONS, positions):
             if self.cache:
-                given: Any = {"carry": carry["model"], "mask": mask, "state": state} | placed
-                y, carry["model"] = front.run(params, ids, **given)
+                keywords: Any = {"carry": carry["model"], "mask": mask, "state": state}
+                y, carry["model"] = body.run(params, ids, **keywords, **extra)
                 y = y[..., -1, :]
             else:
-                y, carry = self._recompute(front, params, state, carry, ids, kept)
+                y, carry = self._recompute(body, params, state, carry, ids, kept)
             return y if head is None else head.apply(params, y, state=state), carry
 
     def _recompute(
-        self, front: Layer, params: Params, state: Any, carry: Any, ids: Array, mask: Array
+        self, body: Layer, params: Params, state: Any, carry: Any, ids: Array, mask: Array
     ) -> tuple[Array, Any]:
-        """Each row begins with its first token, since the model may count steps in its own way."""
+        """Appends `ids` to the stored sequence, and runs the model on all of it.
+
+        Padding is moved to the end of each row, because the model may number positions from the
+        start of the array without regard to the mask.
+        """
         joined = (
             jnp.concatenate([carry["ids"], ids], -1),
-            jnp.concatenate([carry["kept"], mask], -1),
+            jnp.concatenate([carry["mask"], mask], -1),
         )
         order = jnp.argsort(~joined[1], axis=-1, stable=True)[..., : carry["ids"].shape[-1]]
         ids, mask = (jnp.take_along_axis(array, order, -1) for array in joined)
-        count = min(ids.shape[-1], context_of(front) or ids.shape[-1])
-        y = front.apply(params, ids[..., :count], mask=mask[..., :count], state=state)
-        last = jnp.take_along_axis(y, carry["tokens"][..., None, None] - 1, -2)[..., 0, :]
-        return last, carry | {"ids": ids, "kept": mask}
+        count = min(ids.shape[-1], context_of(body) or ids.shape[-1])
+        y = body.apply(params, ids[..., :count], mask=mask[..., :count], state=state)
+        last = jnp.take_along_axis(y, carry["lengths"][..., None, None] - 1, -2)[..., 0, :]
+        return last, carry | {"ids": ids, "mask": mask}
 
     def check_cache(self, params: Params, state: Any) -> None:
-        """A user's layer may read earlier steps, or count them, without having a carry.
+        """Raises if a model with user code gives different logits with and without the cache.
 
-        Under `jit` there are no values to compare.
+        That happens when a user's layer reads or counts earlier steps but has no carry. The
+        comparison is skipped under `jit`, where there are no values to compare.
         """
         if not self.cache or not has_users_code(self.model):
             return
         try:
-            cached, whole = _both_ways(self, params, state)
+            cached, uncached = _cached_and_uncached_logits(self, params, state)
         except (TypeError, ValueError) as error:
             error.add_note("This was a trial of the model step by step; cache=False avoids that.")
             raise
         if is_traced(cached):
             return
-        # Where a layer rounds to few bits, the two may round a value differently.
-        is_coarse = any(a.dtype.itemsize < 4 for a in (whole, *jax.tree.leaves(params)))
-        cached, whole = (np.asarray(logits, np.float64) for logits in (cached, whole))
-        if np.abs(cached - whole).max() > (0.05 if is_coarse else 5e-4) * np.abs(whole).max():
+        # With 8-bit or 16-bit numbers the two runs may round differently, so allow more error.
+        is_low_precision = any(a.dtype.itemsize < 4 for a in (uncached, *jax.tree.leaves(params)))
+        cached, uncached = (np.asarray(logits, np.float64) for logits in (cached, uncached))
+        tolerance = 0.05 if is_low_precision else 5e-4
+        if np.abs(cached - uncached).max() > tolerance * np.abs(uncached).max():
             raise InputError(
                 f"{self.model!r} gives other logits step by step than for a whole sequence. A "
                 "layer of yours reads or counts earlier steps without a carry, or does not pass "
@@ -296,17 +314,19 @@ class Decoder:
 
 
 @jax.jit(static_argnums=0)
-def _both_ways(decoder: Decoder, params: Params, state: Any) -> tuple[Array, Array]:
-    """The logits after some padding and some tokens, with the cache and without."""
+def _cached_and_uncached_logits(
+    decoder: Decoder, params: Params, state: Any
+) -> tuple[Array, Array]:
+    """Returns the last logits of a left-padded test sequence, with the cache and without."""
     padding, count = 3, min(_TRIAL_TOKENS, context_of(decoder.model) or _TRIAL_TOKENS)
     steps = np.arange(padding + count, dtype=np.int32)[None]
     ids, mask = jnp.asarray(steps**2 % 7 % 2), steps >= padding
-    fixed: Any = params, state, {}
+    weights: Any = params, state, {}
     with jax.default_matmul_precision("float32"):
         start = decoder.start(params, (1,), steps.size)
-        _, carry = decoder.advance(fixed, start, ids[:, :-1], mask[:, :-1])
-        whole = decoder.model.apply(params, ids[:, padding:], state=state)[:, -1]
-        return decoder.advance(fixed, carry, ids[:, -1:])[0], whole
+        _, carry = decoder.advance(weights, start, ids[:, :-1], mask[:, :-1])
+        uncached = decoder.model.apply(params, ids[:, padding:], state=state)[:, -1]
+        return decoder.advance(weights, carry, ids[:, -1:])[0], uncached
 
 
 @jax.jit(static_argnums=(0, 1))
@@ -318,29 +338,32 @@ def _generate(
     ids, mask = ids.reshape(-1, time).astype(jnp.int32), mask.reshape(-1, time)
     order = jnp.argsort(mask, axis=-1, stable=True)  # padding first
     ids, mask = (jnp.take_along_axis(array, order, -1) for array in (ids, mask))
-    packs = max_tokens >= _FEWEST_TOKENS_TO_PACK
-    fixed = params, state, pack_weights(decoder.model, params, jax.devices(), True) if packs else {}
+    should_pack = max_tokens >= _FEWEST_TOKENS_TO_PACK
+    packed = pack_weights(decoder.model, params, jax.devices(), True) if should_pack else {}
+    weights = params, state, packed
     stops = jnp.append(ends, jnp.int32(NO_TOKEN))[None]
 
     def has_ended(tokens: Array) -> Array:
         return (tokens[:, None] == stops).any(-1)
 
-    def goes_on(loop: Any) -> Array:
+    def should_continue(loop: Any) -> Array:
         step, last, _, _ = loop
         return (step < max_tokens) & ~has_ended(last).all()
 
     def extend(loop: Any) -> Any:
         step, last, tokens, carry = loop
-        logits, carry = decoder.advance(fixed, carry, last[:, None])
+        logits, carry = decoder.advance(weights, carry, last[:, None])
         last = jnp.where(has_ended(last), last, sampling.choose(logits, step))
         return step + 1, last, tokens.at[:, step].set(last), carry
 
     start = decoder.start(params, (len(ids),), time + max_tokens - 1)
-    logits, carry = decoder.advance(fixed, start, ids, mask)
+    logits, carry = decoder.advance(weights, start, ids, mask)
     if logits.ndim != 2:
         raise ValueError(f"{decoder.model!r}: expected it to give logits (..., time, vocabulary)")
     first = sampling.choose(logits, 0)
     loop = jnp.int32(1), first, jnp.repeat(first[:, None], max_tokens, 1), carry
-    count, last, tokens, _ = lax.while_loop(goes_on, extend, loop) if max_tokens > 1 else loop
+    if max_tokens > 1:
+        loop = lax.while_loop(should_continue, extend, loop)
+    count, last, tokens, _ = loop
     is_computed = jnp.arange(max_tokens, dtype=jnp.int32)[None] < count
     return jnp.where(is_computed, tokens, last[:, None]).reshape(*batch_shape, max_tokens)

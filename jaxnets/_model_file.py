@@ -17,7 +17,7 @@ from jaxnets._io.writing import write_atomically
 from jaxnets._trees import is_key
 
 FORMAT_VERSION, CHECKPOINT_VERSION = 1, 1
-# safetensors writes a few more, such as float8, but cannot read those back into NumPy.
+# safetensors writes a few more dtypes, such as float8, but cannot read those back into NumPy.
 _DTYPES = (
     *("bool", "bfloat16", "float16", "float32", "float64", "complex64"),
     *(f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)),
@@ -25,12 +25,15 @@ _DTYPES = (
 
 
 def write(path: Path, model: Any, trees: Mapping[str, Any], **entries: Any) -> None:
-    """`model` and `entries` are JSON. Each of `trees` becomes an entry too, with its tensors."""
+    """Writes a model file atomically. `model` and `entries` are JSON values for the header.
+
+    Each of `trees` is stored as a header entry with its structure, and a tensor for each array.
+    """
     tensors: dict[str, np.ndarray] = {}
     packed = {name: _pack(tree, name, tensors) for name, tree in trees.items()}
     header = {"format": FORMAT_VERSION, "model": model, **packed, **entries}
     header = sealed(header | {"tensors": {name: _checksum(a) for name, a in tensors.items()}})
-    # One header entry, because safetensors writes several in a random order.
+    # The header is a single metadata entry, because safetensors writes several in a random order.
     write_atomically(path, safetensors.numpy.save(tensors, {"jaxnets": json.dumps(header)}))
 
 
@@ -47,9 +50,10 @@ def _check_format(found: int, known: int) -> None:
 
 @contextlib.contextmanager
 def reading(path: Path) -> Iterator[tuple[dict[str, Any], Callable[[str], Any]]]:
-    """Yields the header, and a function that reads a tree. Errors in the block name the file.
+    """Yields the header, and a function that reads a tree by name.
 
-    If the block reads any tree, all tensors are held to their checksums.
+    Errors in the block name the file. If the block reads any tensor, the checksums of all the
+    tensors are verified.
     """
     if path.is_dir():
         raise InputError(f"{path} is a folder; give the .safetensors file in it")
@@ -73,8 +77,9 @@ def reading(path: Path) -> Iterator[tuple[dict[str, Any], Callable[[str], Any]]]
                 return array
 
             yield header, lambda name: _unpack(header[name], tensor)
-            for name in checksums.keys() - seen if seen else ():
-                tensor(name)
+            if seen:
+                for name in checksums.keys() - seen:
+                    tensor(name)
     except InputError as error:
         raise InputError(f"cannot load {path}: {error}") from None
     except (safetensors.SafetensorError, *DAMAGE) as error:
@@ -85,7 +90,7 @@ def reading(path: Path) -> Iterator[tuple[dict[str, Any], Callable[[str], Any]]]
 
 
 def _pack(tree: Any, name: str, tensors: dict[str, np.ndarray]) -> dict[str, Any]:
-    """The shape of `tree` as JSON; its arrays go into `tensors`."""
+    """Returns the structure of `tree` as JSON, and puts its arrays into `tensors`."""
     if isinstance(tree, Mapping):
         if not all(isinstance(key, str) for key in tree):
             raise TypeError(f"cannot save {name}: expected string keys, got {list(tree)}")
@@ -111,6 +116,7 @@ def _pack(tree: Any, name: str, tensors: dict[str, np.ndarray]) -> dict[str, Any
 
 
 def _unpack(node: dict[str, Any], tensor: Callable[[str], Any]) -> Any:
+    """Rebuilds a tree from the JSON of `_pack`. `tensor(name)` reads one array."""
     match node:
         case {"dict": children}:
             return {key: _unpack(child, tensor) for key, child in children.items()}

@@ -12,7 +12,7 @@ from jaxnets._errors import InputError, notice
 
 
 def is_table(node: Any) -> bool:
-    """Nested lists of numbers are one array, as they are to NumPy."""
+    """Whether `node` is nested lists of numbers, which count as one array, as they do in NumPy."""
     while isinstance(node, list) and node:
         node = node[0]
         if isinstance(node, numbers.Number):
@@ -21,7 +21,7 @@ def is_table(node: Any) -> bool:
 
 
 def to_array(leaf: Any) -> Any:
-    """JAX's arrays stay as they are. A memory map stays on disk."""
+    """Converts a leaf to an array. A JAX array is left as it is, and a memory map stays on disk."""
     if isinstance(leaf, jax.Array):
         return leaf
     if type(leaf) in (int, float, complex):
@@ -47,19 +47,17 @@ def to_arrays(tree: Any) -> Any:
 def column_order(
     subject: str, given: tuple[str, ...], wanted: tuple[str, ...], width: int | None
 ) -> list[int] | None:
-    """Where a model's inputs stand among a table's columns; None to take all, as they come.
+    """Returns the indices of a model's inputs among a table's columns, or None for all in order.
 
-    Args:
-        subject: What messages call the table.
-        given: Its columns' names.
-        wanted: The model's `input_names`, if it has any.
-        width: The number of its inputs, if that is known.
+    `given` has the names of the columns, and messages call the table `subject`. `wanted` is the
+    model's `input_names`, if it has any, and `width` is its number of inputs, if that is known.
     """
-    fold = str.casefold if len({*map(str.casefold, wanted)}) == len(wanted) else str  # T and t
+    # Case is ignored, unless the model has names that differ only by case, such as T and t.
+    fold = str.casefold if len({*map(str.casefold, wanted)}) == len(wanted) else str
     have, want = ([fold(name.strip()) for name in names] for names in (given, wanted))
     if want and all(have.count(name) == 1 for name in want):
         return None if have == want else [have.index(name) for name in want]
-    # pandas saves a frame's index under no name, and reads that column back under this one.
+    # pandas saves a frame's index under no name, and reads it back as "Unnamed: 0".
     has_index = len(have) > 1 and have[0].lower() in ("", "unnamed: 0") and all(have[1:])
     have = have[has_index:]
     if has_index and width not in (None, len(have)):
@@ -80,7 +78,7 @@ def column_order(
 
 
 def select_columns(x: Any, wanted: tuple[str, ...], width: int | None) -> Any:
-    """A data frame's columns in the order of a model's inputs. Anything else stays as it is."""
+    """Orders a data frame's columns as the model's inputs. Other input is left as it is."""
     if not (hasattr(x, "columns") and hasattr(x, "__array__")):
         return x
     given = tuple(map(str, getattr(x, "column_names", x.columns)))
@@ -90,7 +88,7 @@ def select_columns(x: Any, wanted: tuple[str, ...], width: int | None) -> Any:
 
 
 def jax_dtype(array: Any) -> Any:
-    """What JAX would hold `array` as. It may be big-endian, as from a Fortran program."""
+    """Returns the dtype that JAX would give `array`, which may be big-endian, as from Fortran."""
     dtype = (
         array.dtype
         if isinstance(array, jax.Array) or array.dtype.isnative
@@ -100,12 +98,12 @@ def jax_dtype(array: Any) -> Any:
 
 
 def for_jax(array: Any) -> Any:
-    """JAX's own conversion would wrap large integers, and refuse big-endian numbers."""
+    """Converts to JAX's dtype. JAX itself would wrap large integers and refuse big-endian data."""
     return array if isinstance(array, jax.Array) else convert(array, jax_dtype(array))
 
 
 def convert(rows: np.ndarray, dtype: np.dtype, size: int | None = None) -> np.ndarray:
-    """`rows` in `dtype`, filled up to `size` with the last of them, which is sure to be valid."""
+    """Returns `rows` in `dtype`, padded to `size` with the last row, which is a valid input."""
     if dtype.kind in "iu" and rows.size and not np.can_cast(rows.dtype, dtype):
         low, high, limits = rows.min(), rows.max(), np.iinfo(dtype)
         if low < limits.min or high > limits.max:
@@ -121,7 +119,7 @@ def convert(rows: np.ndarray, dtype: np.dtype, size: int | None = None) -> np.nd
 
 
 def check_out(out: Any, types: Any, rows: int) -> list[np.ndarray]:
-    """The arrays of `out`, once they can take this many rows of results of these types."""
+    """Checks that `out` can hold `rows` results of these `types`, and returns its arrays."""
     expected = jax.tree.map(lambda row: (rows, *row.shape), types)
     if (actual := jax.tree.map(np.shape, out, is_leaf=is_table)) != expected:
         raise ValueError(f"out: expected shape {expected}, got {actual}")
@@ -136,24 +134,24 @@ def check_out(out: Any, types: Any, rows: int) -> list[np.ndarray]:
 
 
 def gather_into(out: Any, batches: Iterable[Any]) -> Any:
-    """Writes the batches one after another. They must fill `out` exactly."""
-    room, start = min((len(a) for a in jax.tree.leaves(out) if np.ndim(a)), default=0), 0
+    """Writes the batches into `out` one after another. They must fill it exactly."""
+    capacity, start = min((len(a) for a in jax.tree.leaves(out) if np.ndim(a)), default=0), 0
     for batch in batches:
         arrays = jax.tree.leaves(batch)
         end = start + len(arrays[0])
-        if end > room:
-            raise ValueError(f"out: expected {end} rows or more, got {room}")
+        if end > capacity:
+            raise ValueError(f"out: expected {end} rows or more, got {capacity}")
         types = jax.tree.map(lambda a: jax.ShapeDtypeStruct(a.shape[1:], a.dtype), batch)
-        for target, array in zip(check_out(out, types, room), arrays, strict=True):
+        for target, array in zip(check_out(out, types, capacity), arrays, strict=True):
             target[start:end] = array
         start = end
-    if start != room:
-        raise ValueError(f"out: expected the {start} rows that the batches had, got {room}")
+    if start != capacity:
+        raise ValueError(f"out: expected the {start} rows that the batches had, got {capacity}")
     return out
 
 
-def safe_from(x: np.ndarray, outs: Sequence[np.ndarray]) -> np.ndarray:
-    """`x`, copied if writing one row of results could change another row of it."""
+def copy_if_overlapping(x: np.ndarray, outs: Sequence[np.ndarray]) -> np.ndarray:
+    """Returns `x`, or a copy if writing one row of `outs` could change another row of `x`."""
     for out in outs:
         if np.may_share_memory(x, out):
             (start, end), (out_start, out_end) = (

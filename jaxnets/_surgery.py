@@ -1,4 +1,4 @@
-"""Changing a model together with its arrays."""
+"""Changes a model's layers together with its parameters and state."""
 
 import dataclasses
 import functools
@@ -35,16 +35,17 @@ def replace(
     by: Layer | Change,
     key: Array | None = None,
 ) -> Checkpoint:
-    """The model with other layers at some paths, and its arrays to match. Nothing is mutated.
+    """Returns a `Checkpoint` of the model with the layers at some paths replaced.
 
-    Args:
-        model: A composite, built in or your own.
-        params: Its parameters, shaped as by `init`.
-        state: Its state, if it has any.
-        at: A pattern over the paths that `jn.summary` shows, or several. Where a layer and one
-            inside it both match, the inner one is replaced first.
-        by: The new layer, or a function from `(layer, params, state)` to three new ones.
-        key: To draw the new layer's parameters. Without it, the layer takes over the old one's.
+    `model` is a composite, built in or your own. The parameters and state of the result match its
+    new layers. The arguments are not mutated.
+
+    `at` is one or more glob patterns over the paths that `jn.summary` shows. If a layer and a layer
+    inside it both match, the inner one is replaced first.
+
+    `by` is either the new layer or a function that maps `(layer, params, state)` to a new such
+    triple. A new layer draws its parameters from `key`. Without a key it reuses the old layer's
+    parameters and state, which must have the right shapes.
 
     >>> import jaxnets as jn
     >>> model, key = jn.MLP([3, 8, 2]), jax.random.key(0)
@@ -60,37 +61,40 @@ def replace(
 
     def change(path: str, old: Checkpoint) -> Checkpoint:
         if not isinstance(by, Layer):
-            return _checked(by(*old))
+            return _as_checkpoint(by(*old))
         if key is None:
-            return _taking_over(by, old, path)
+            return _reusing_arrays(by, old, path)
         return Checkpoint(by, by.init(jax.random.fold_in(key, paths.index(path))), by.init_state())
 
-    def visit(whole: Checkpoint, prefix: str) -> Checkpoint:
-        layer, params, state = whole
+    def visit(current: Checkpoint, prefix: str) -> Checkpoint:
+        layer, params, state = current
         if not isinstance(layer, Composite):
-            return whole
-        layer._begin(params, state, None)  # it checks the parameters
+            return current
+        layer._begin(params, state, None)  # validates the parameters
         for name, child in layer._children.items():
             path, old = prefix + name, Checkpoint(child, params[name], state.get(name, {}))
             new = visit(old, f"{path}/")
             new = change(path, new) if globs.match(path) else new
             layer = layer if new.model is child else layer._with_child(name, new.model)
             params = {**params, name: new.params}
-            state = {k: v for k, v in {**state, name: new.state}.items() if k != name or new.state}
+            state = {**state, name: new.state}
+            if not new.state:
+                del state[name]
         return Checkpoint(layer, params, state)
 
     changed = visit(Checkpoint(model, params, state or {}), "")
     return dataclasses.replace(changed, metadata=model._input_metadata)
 
 
-def _checked(result: Any) -> Checkpoint:
+def _as_checkpoint(result: Any) -> Checkpoint:
     parts = tuple(result) if isinstance(result, tuple | list | Checkpoint) else ()
     if len(parts) != 3 or not isinstance(parts[0], Layer):
         raise TypeError(f"by: expected it to return (layer, params, state), got {result!r}")
     return Checkpoint(parts[0], parts[1], parts[2] or {})
 
 
-def _taking_over(layer: Layer, old: Checkpoint, path: str) -> Checkpoint:
+def _reusing_arrays(layer: Layer, old: Checkpoint, path: str) -> Checkpoint:
+    """Gives `layer` the old layer's arrays, unless it needs none. The shapes must match."""
     wanted = jax.eval_shape(lambda: (layer.init(jax.random.key(0)), layer.init_state()))
     if not jax.tree.leaves(wanted):
         return Checkpoint(layer, *wanted)
@@ -110,20 +114,19 @@ def quantize(
     at: Patterns = "*",
     input_bits: int | None = None,
 ) -> Checkpoint:
-    """The model with int8 weights in its `Dense` and `Embedding` layers. Nothing is mutated.
+    """Returns a `Checkpoint` of the model with int8 weights in `Dense` and `Embedding` layers.
 
-    It takes and gives the same shapes, is about a quarter of the size, and on a CPU is about twice
-    as fast. Each dense layer's output is off by about 1% of its spread. See docs/prediction.md.
+    The new model takes and returns the same shapes, is about a quarter of the size, and runs about
+    twice as fast on a CPU. The error in each dense layer's output is about 1% of that output's
+    spread. The arguments are not mutated. See docs/prediction.md.
 
-    Args:
-        model: Any layer.
-        params: Its parameters, shaped as by `init`.
-        state: Its state, if it has any.
-        at: Patterns over the paths of the layers to change, such as `"!head"` for all but that.
-            LoRA's adapters stay as they are.
-        input_bits: To which a dense layer rounds its input: 8, or 16, which takes two products. By
-            default 16 in a `LanguageModel`, whose few very large features 8 bits would blur.
-            With 16, an embedding's features are also standardised before they are rounded.
+    `at` is one or more glob patterns over the paths of the layers to quantize, such as `"!head"`
+    for all but the head. LoRA adapters are never quantized.
+
+    `input_bits` is the precision to which a dense layer rounds its input: 8, or 16, which costs two
+    matrix products. The default is 8, except in a `LanguageModel`, where it is 16 because a few
+    very large features would leave too little precision for the rest. With 16, an embedding's
+    features are also standardised before they are rounded.
 
     >>> import jaxnets as jn
     >>> model = jn.MLP([3, 8, 2])
@@ -137,8 +140,8 @@ def quantize(
         input_bits = 16 if isinstance(model, LanguageModel) else 8
     if any(isinstance(layer, LoRA) for layer in layers_of(model).values()):
         at = [*([at] if isinstance(at, str) else at), "!*lora_[ab]"]
-    change = functools.partial(_in_int8, input_bits=input_bits)
-    new = replace(*old, at=at, by=change) if any(walk(model)) else _checked(change(*old))
+    change = functools.partial(_quantize_layer, input_bits=input_bits)
+    new = replace(*old, at=at, by=change) if any(walk(model)) else _as_checkpoint(change(*old))
     layers = layers_of(new.model).values()
     if not any(isinstance(layer, Int8Dense | Int8Embedding) for layer in layers):
         raise InputError(
@@ -147,10 +150,10 @@ def quantize(
     return new
 
 
-def _in_int8(
+def _quantize_layer(
     layer: Layer, params: Params, state: State, input_bits: int
 ) -> tuple[Layer, Params, State]:
-    """A subclass may compute anything, so it stays as it is."""
+    """Quantizes a `Dense` or an `Embedding`. Subclasses are skipped: they may compute anything."""
 
     def finite(array: Any) -> np.ndarray:
         if not np.isfinite(array := np.asarray(array, np.float32)).all():
@@ -176,16 +179,17 @@ def _in_int8(
             table /= np.maximum(spread, np.finfo(np.float32).tiny)
             arrays = {"spread": spread, "mean": mean}
         arrays |= zip(["int8_table", "scale"], quantize_rows(table), strict=True)
-        rounded = Int8Embedding(**dataclasses.asdict(layer), standardized=input_bits > 8)
-        return rounded, jax.device_put(arrays), state
+        int8_embedding = Int8Embedding(**dataclasses.asdict(layer), standardized=input_bits > 8)
+        return int8_embedding, jax.device_put(arrays), state
     return layer, params, state
 
 
 def astype(tree: Any, dtype: Any) -> Any:
-    """Parameters or state, of the same shapes, with each floating-point array in `dtype`.
+    """Returns the parameters or state `tree` with every floating-point array cast to `dtype`.
 
-    Unless JAX's 64-bit mode is on, float64 ones are NumPy arrays. `fit` and `Predictor` then turn
-    that mode on for themselves.
+    Shapes and all other leaves are unchanged. If JAX's 64-bit mode is off, float64 results are
+    NumPy arrays; `fit` and `Predictor` turn that mode on for themselves when they are given such
+    arrays.
 
     >>> astype({"weight": jnp.ones(2), "ids": jnp.arange(2)}, "float64")
     {'ids': Array([0, 1], dtype=int32), 'weight': array([1., 1.])}

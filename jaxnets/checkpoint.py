@@ -17,14 +17,15 @@ __all__ = ["Checkpoint", "load", "save"]
 
 @dataclasses.dataclass(frozen=True)
 class Checkpoint:
-    """What `load` returns. It unpacks as `model, params, state`; `metadata` is read by name.
+    """A checkpoint holds a model with its arrays and metadata, as `load` returns them.
 
-    Attributes:
-        model: A layer.
-        params: A nested dict of arrays, shaped as by `model.init`.
-        state: Likewise, as by `model.init_state`; `{}` for none.
-        metadata: A dict of what JSON can hold. With `input_names`, a `Predictor` of this model
-            matches a data frame's columns by name.
+    It unpacks as `model, params, state`, and `metadata` is read by name.
+
+    - `model` is a layer.
+    - `params` is a nested dict of arrays, shaped like the result of `model.init`.
+    - `state` is shaped like the result of `model.init_state`, and is `{}` if there is none.
+    - `metadata` is a dict of values that JSON can hold. If it has `input_names`, a `Predictor` of
+      this model matches a data frame's columns by name.
     """
 
     model: Layer
@@ -40,7 +41,7 @@ class Checkpoint:
             object.__setattr__(self.model, "_input_names", tuple(map(str, names)))
 
     def __iter__(self) -> Iterator[Any]:
-        """The three: `model`, `params` and `state`."""
+        """Yields `model`, `params` and `state`."""
         return iter((self.model, self.params, self.state))
 
 
@@ -52,14 +53,11 @@ def save(
     *,
     metadata: Mapping[str, Any] | None = None,
 ) -> None:
-    """Writes one `.safetensors` file. A file already there is replaced whole or not at all.
+    """Writes a model, its parameters and its state to one `.safetensors` file at `path`.
 
-    Args:
-        path: The file to write.
-        model: A layer whose classes are all registered.
-        params: Nested dicts, lists and tuples of arrays of any shape, scalars and PRNG keys.
-        state: Likewise.
-        metadata: Anything that JSON can hold.
+    Every layer class in `model` must be registered. `params` and `state` are nested dicts, lists
+    and tuples of arrays of any shape, scalars and PRNG keys. `metadata` is a mapping of values that
+    JSON can hold. An existing file is replaced atomically: whole or not at all.
     """
     check_model(model)
     trees = {"params": params, "state": state or {}}
@@ -69,10 +67,10 @@ def save(
 
 
 def load(path: PathLike) -> Checkpoint:
-    """Reads a file that `save` wrote, in this release or an earlier one. It runs no code.
+    """Reads a file that `save` wrote, in this release or an earlier one, as a `Checkpoint`.
 
-    Arrays keep their shapes and dtypes. 64-bit ones come back as NumPy arrays unless JAX's 64-bit
-    mode is on, so nothing is rounded.
+    No code from the file is run. Arrays keep their shapes and dtypes. 64-bit arrays come back as
+    NumPy arrays unless JAX's 64-bit mode is on, so nothing is rounded.
     """
     with _model_file.reading(Path(path)) as (header, tree):
         params, state = tree("params"), tree("state")

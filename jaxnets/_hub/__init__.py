@@ -1,4 +1,4 @@
-"""Pretrained models' files, from the Hugging Face hub, its cache, or a folder."""
+"""Fetches a pretrained model's files from the Hugging Face hub, its cache, or a folder."""
 
 from jaxnets._hub.files import (
     NoSuchFile,

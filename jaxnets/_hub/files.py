@@ -1,4 +1,4 @@
-"""Finds a model's files, and downloads those that are not on disk, all from one commit."""
+"""Finds and reads a model's files. Missing ones are downloaded, all from the same commit."""
 
 import contextlib
 import dataclasses
@@ -13,16 +13,16 @@ from typing import Any
 from jaxnets._errors import InputError
 from jaxnets._io import PathLike
 
-ANSWER_SECONDS = 5.0
+ANSWER_SECONDS = 5.0  # the default timeout of a request for a file's metadata
 _COMMIT = re.compile("[0-9a-f]{40}")
 
 
 class NoSuchFile(InputError):
-    """The model exists, and has none of the files."""
+    """The model exists, but has none of the requested files."""
 
 
 class NotInSnapshot(InputError):
-    """Other files of the model are cached, and the hub may not be asked about these."""
+    """The model is partly cached, the requested file is not, and downloads are turned off."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -38,6 +38,7 @@ Source = PathLike | _AtRevision
 
 
 def at_revision(name_or_folder: PathLike, revision: str | None) -> Source:
+    """Validates `revision`, and returns a source that `fetch` reads at that revision."""
     if revision is None:
         return name_or_folder
     if not (isinstance(revision, str) and revision) or ".." in revision or revision[0] == "/":
@@ -48,7 +49,7 @@ def at_revision(name_or_folder: PathLike, revision: str | None) -> Source:
 
 
 def fetch(name_or_folder: Source, *filenames: str) -> Path:
-    """The first of these alternatives that is on disk, or else the first that the hub has."""
+    """Returns the first of `filenames` that is on disk, or else downloads the first on the hub."""
     if isinstance(name_or_folder, _AtRevision):
         path = _from_hub(name_or_folder.name, name_or_folder.revision, filenames)
     elif folder := _folder(name_or_folder):
@@ -64,7 +65,7 @@ def fetch(name_or_folder: Source, *filenames: str) -> Path:
 
 
 def fetch_optional(name_or_folder: Source, filename: str) -> Path | None:
-    """None where the model has no such file, or is cached without it while downloads are off."""
+    """Like `fetch`, but returns None in place of raising `NoSuchFile` or `NotInSnapshot`."""
     try:
         return fetch(name_or_folder, filename)
     except (NoSuchFile, NotInSnapshot):
@@ -91,10 +92,10 @@ def read_json(path: Path, kind: type = dict) -> Any:
 
 
 def _folder(name_or_folder: PathLike) -> Path | None:
-    """None for what can only be a name on the hub."""
+    """Returns the local folder, or None for a valid hub name. Raises for anything else."""
     given = os.fspath(name_or_folder)
-    path = Path(os.path.expanduser(given))  # noqa: PTH111 (Path's raises for an unknown user)
-    if given and os.path.isdir(path):  # noqa: PTH112 (Path's raises for an overlong name)
+    path = Path(os.path.expanduser(given))  # noqa: PTH111 (pathlib raises for an unknown user)
+    if given and os.path.isdir(path):  # noqa: PTH112 (pathlib raises for an overlong name)
         return path
     if os.path.isfile(path):  # noqa: PTH113
         raise InputError(f"{given} is a file; give the model's folder")
@@ -119,7 +120,7 @@ def _cache_of(name: str) -> Path:
 
 
 def _known_commit(name: str, revision: str) -> str | None:
-    """The one that `revision` stood for when the cache's files were fetched."""
+    """Returns the commit that the cache records for `revision`, or `revision` if it is a hash."""
     reference = _cache_of(name) / "refs" / revision
     commit = reference.read_text().strip() if reference.is_file() else revision
     return commit if _COMMIT.fullmatch(commit) else None
@@ -128,18 +129,19 @@ def _known_commit(name: str, revision: str) -> str | None:
 def _from_hub(name: str, revision: str, filenames: tuple[str, ...]) -> Path | None:
     from huggingface_hub import constants, try_to_load_from_cache
 
-    # A path, a mark that the hub has no such file, or None where it was never asked.
+    # Each value is a path, a marker that the hub lacks the file, or None if the hub was not asked.
     cached = {file: try_to_load_from_cache(name, file, revision=revision) for file in filenames}
     if paths := [path for path in cached.values() if isinstance(path, str)]:
         return Path(paths[0])
     for filename in (filename for filename, mark in cached.items() if mark is None):
-        ours = os.environ.get("JAXNETS_OFFLINE", "0") not in ("", "0")
-        if ours or constants.HF_HUB_OFFLINE:
+        jaxnets_offline = os.environ.get("JAXNETS_OFFLINE", "0") not in ("", "0")
+        if jaxnets_offline or constants.HF_HUB_OFFLINE:
             snapshots = _cache_of(name) / "snapshots"
+            variable = "JAXNETS_OFFLINE" if jaxnets_offline else "HF_HUB_OFFLINE"
             raise (NotInSnapshot if snapshots.is_dir() else InputError)(
                 f"{name} is not a folder, its {filename} is not in the Hugging Face cache, and "
-                f"{'JAXNETS' if ours else 'HF_HUB'}_OFFLINE forbids downloading it; unset that, "
-                "or give a folder that holds the model"
+                f"{variable} forbids downloading it; unset that, or give a folder that holds the "
+                "model"
             )
         if path := _download(name, revision, filename):
             return path
@@ -156,7 +158,7 @@ def _download(name: str, revision: str, filename: str) -> Path | None:
             hf_hub_download(name, filename, revision=_known_commit(name, revision) or revision)
         )
     except errors.RevisionNotFoundError:
-        raise _gone(name, revision) from None
+        raise _missing_revision(name, revision) from None
     except InputError:
         raise
     except errors.GatedRepoError:
@@ -169,7 +171,7 @@ def _download(name: str, revision: str, filename: str) -> Path | None:
             f"{name} is neither a folder nor a public model at {constants.ENDPOINT}; check the "
             "name, or for a private model run `hf auth login`"
         ) from None
-    except Exception as error:  # each release of the client has another HTTP library's errors
+    except Exception as error:  # releases of huggingface_hub use different HTTP libraries
         if isinstance(error, OSError) and error.errno:
             raise InputError(
                 f"cannot store {name} in {constants.HF_HUB_CACHE} ({error.strerror}); set HF_HOME "
@@ -187,7 +189,7 @@ def _status(error: Exception) -> int | None:
     return getattr(getattr(error, "response", None), "status_code", None)
 
 
-def _gone(name: str, revision: str) -> InputError:
+def _missing_revision(name: str, revision: str) -> InputError:
     if (commit := _known_commit(name, revision)) in (None, revision):
         return InputError(f"{name} has no revision {revision}; check it, or leave it out")
     return InputError(
@@ -197,30 +199,32 @@ def _gone(name: str, revision: str) -> InputError:
 
 
 def _hub_has(name: str, revision: str, filename: str) -> bool:
-    """Whether the commit has this file. If not, the cache notes that, for use offline."""
+    """Returns whether the commit has this file. The cache records a miss, for offline use."""
     from huggingface_hub import errors
 
     commit = _known_commit(name, revision)
     try:
-        found, answer = True, _commit_of(name, commit or revision, filename)
+        found, served = True, _commit_of(name, commit or revision, filename)
     except (errors.RepositoryNotFoundError, errors.RevisionNotFoundError):
         raise
     except errors.HfHubHTTPError as error:
-        # A mirror's 404 does not say what is missing, but every model has a config.
-        is_plain = not isinstance(error, errors.RemoteEntryNotFoundError)
-        if _status(error) != 404 or (is_plain and filename == "config.json" and not commit):
+        # A mirror's 404 does not say whether the file or the model is missing. Every model has a
+        # config.json, so asking for that tells the two apart.
+        is_generic = not isinstance(error, errors.RemoteEntryNotFoundError)
+        if _status(error) != 404 or (is_generic and filename == "config.json" and not commit):
             raise
-        found, answer = False, error.response.headers.get("X-Repo-Commit") if not is_plain else None
+        found = False
+        served = None if is_generic else error.response.headers.get("X-Repo-Commit")
         try:
-            answer = answer or _commit_of(name, commit or revision, "config.json")
-        except errors.HfHubHTTPError as again:
-            if commit and _status(again) == 404:
-                raise _gone(name, revision) from None
+            served = served or _commit_of(name, commit or revision, "config.json")
+        except errors.HfHubHTTPError as config_error:
+            if commit and _status(config_error) == 404:
+                raise _missing_revision(name, revision) from None
             raise
-    if commit and answer != commit:
-        raise _gone(name, revision)
-    if not found and answer and _COMMIT.fullmatch(answer):
-        mark = _cache_of(name) / ".no_exist" / answer / filename
+    if commit and served != commit:
+        raise _missing_revision(name, revision)
+    if not found and served and _COMMIT.fullmatch(served):
+        mark = _cache_of(name) / ".no_exist" / served / filename
         with contextlib.suppress(OSError):  # a cache may be read-only
             mark.parent.mkdir(parents=True, exist_ok=True)
             mark.touch()
@@ -228,11 +232,15 @@ def _hub_has(name: str, revision: str, filename: str) -> bool:
 
 
 def _commit_of(name: str, revision: str, filename: str) -> str | None:
-    """The client would retry for minutes, and its timeout does not cover name lookup."""
+    """Asks the hub which commit it serves this file from, with a hard timeout.
+
+    The request runs in a thread because huggingface_hub would retry for minutes, and its own
+    timeout does not cover DNS lookup.
+    """
     from huggingface_hub import constants, get_hf_file_metadata, hf_hub_url
 
-    chosen = constants.HF_HUB_ETAG_TIMEOUT != constants.DEFAULT_ETAG_TIMEOUT
-    seconds = constants.HF_HUB_ETAG_TIMEOUT if chosen else ANSWER_SECONDS
+    is_overridden = constants.HF_HUB_ETAG_TIMEOUT != constants.DEFAULT_ETAG_TIMEOUT
+    seconds = constants.HF_HUB_ETAG_TIMEOUT if is_overridden else ANSWER_SECONDS
     outcome: queue.Queue[Any] = queue.Queue()
 
     def ask() -> None:

@@ -1,4 +1,4 @@
-"""A pretrained model's tokenizer, set up as `transformers` would."""
+"""Loads a pretrained model's tokenizer, configured as `transformers` would configure it."""
 
 import functools
 import json
@@ -12,11 +12,12 @@ if TYPE_CHECKING:
     from tokenizers import Tokenizer
 
 _WORDPIECE = ("BertTokenizer", "DistilBertTokenizer", "ElectraTokenizer")
-_AS_WRITTEN = ("PreTrainedTokenizer", "TokenizersBackend")  # they take tokenizer.json as it is
+_AS_WRITTEN = ("PreTrainedTokenizer", "TokenizersBackend")  # these use tokenizer.json unchanged
+# These add no special tokens unless the config asks for them.
 _ADD_NOTHING = ("GPT2Tokenizer", "Qwen2Tokenizer", "gpt2 tokenizer", "qwen2 tokenizer")
 _SPECIAL = ("pad", "unk", "cls", "sep", "mask")
-# From the names in tokenizer_config.json to the normaliser's.
-_NORMALISING = {
+# Maps settings in tokenizer_config.json to the fields of a BertNormalizer.
+_NORMALIZER_FIELDS = {
     "do_lower_case": "lowercase",
     "strip_accents": "strip_accents",
     "tokenize_chinese_chars": "handle_chinese_chars",
@@ -29,7 +30,7 @@ def tokenizer_settings(name_or_folder: Source) -> dict[str, Any]:
 
 
 def load_tokenizer(name_or_folder: Source) -> "Tokenizer":
-    """A model's tokenizer, from `tokenizer.json` or `vocab.txt`. It neither pads nor truncates."""
+    """Builds a tokenizer from `tokenizer.json` or `vocab.txt`, with no padding or truncation."""
     from tokenizers import Tokenizer
 
     def optional(filename: str) -> dict[str, Any]:
@@ -38,7 +39,7 @@ def load_tokenizer(name_or_folder: Source) -> "Tokenizer":
 
     @functools.cache
     def kind() -> str:
-        """The class that transformers would take, without its `Fast`."""
+        """Returns the tokenizer class that transformers would use, without its `Fast` suffix."""
         model = config if config.get("tokenizer_class") else optional("config.json")
         is_bert = model.get("model_type", "bert") in ("bert", "distilbert", "electra")
         otherwise = "BertTokenizer" if is_bert else f"{model['model_type']} tokenizer"
@@ -50,14 +51,14 @@ def load_tokenizer(name_or_folder: Source) -> "Tokenizer":
         if path.suffix == ".json":
             spec = read_json(path)
         else:
-            if "added_tokens_decoder" not in config:  # older models have two more files for it
+            if "added_tokens_decoder" not in config:  # older models list them in two other files
                 added = optional("added_tokens.json")
                 config |= optional("special_tokens_map.json")
                 config["added_tokens_decoder"] = {i: {"content": text} for text, i in added.items()}
             spec = _wordpiece(path, config, kind())
         if not spec.get("post_processor") and _adds_tokens(kind(), config):
             spec["post_processor"] = _missing_post_processor(path, spec, config, kind())
-        _follow(config, spec)
+        _apply_config(config, spec)
         return Tokenizer.from_str(json.dumps(spec | {"padding": None, "truncation": None}))
     except (InputError, OSError):
         raise
@@ -75,15 +76,17 @@ def _adds_tokens(kind: str, config: dict[str, Any]) -> bool:
     return kind not in _AS_WRITTEN
 
 
-def _follow(config: dict[str, Any], spec: dict[str, Any]) -> None:
-    """Where the two files disagree, transformers follows the config."""
+def _apply_config(config: dict[str, Any], spec: dict[str, Any]) -> None:
+    """Overrides the `tokenizer.json` in `spec` with `config`, as transformers does."""
     kind = (config.get("tokenizer_class") or "").removesuffix("Fast")
     if (spec.get("normalizer") or {}).get("type") == "BertNormalizer":
-        spec["normalizer"] |= {new: config[k] for k, new in _NORMALISING.items() if k in config}
+        spec["normalizer"] |= {
+            new: config[k] for k, new in _NORMALIZER_FIELDS.items() if k in config
+        }
     is_bytes = (spec.get("pre_tokenizer") or {}).get("type") == "ByteLevel"
     if is_bytes and kind not in _AS_WRITTEN and config.get("add_prefix_space") is not None:
         spec["pre_tokenizer"]["add_prefix_space"] = config["add_prefix_space"]
-    if kind == "XLMRobertaTokenizer":  # it drops the spaces at a text's ends
+    if kind == "XLMRobertaTokenizer":  # this class strips leading and trailing spaces
         scheme = "always" if config.get("add_prefix_space", True) else "never"
         marks = {"type": "Metaspace", "replacement": "\u2581", "prepend_scheme": scheme}
         steps = [{"type": "WhitespaceSplit"}, marks]
@@ -99,7 +102,7 @@ def _special_tokens(config: dict[str, Any]) -> dict[str, str]:
 
 
 def _missing_post_processor(path: Path, spec: Any, config: Any, kind: str) -> dict[str, Any]:
-    """What puts `[CLS]` and `[SEP]` around a text, as the tokenizer's class would."""
+    """Builds the post-processor that puts `[CLS]` and `[SEP]` around a text."""
     if kind not in _WORDPIECE:
         raise InputError(
             f"{path} has no post_processor to add the special tokens of a {kind}; save it again "
@@ -114,13 +117,13 @@ def _missing_post_processor(path: Path, spec: Any, config: Any, kind: str) -> di
 
 
 def _wordpiece(path: Path, config: dict[str, Any], kind: str) -> dict[str, Any]:
-    """BERT's tokenizer over a `vocab.txt`, in the format of `tokenizer.json`."""
+    """Describes BERT's tokenizer for a `vocab.txt`, in the format of `tokenizer.json`."""
     if kind not in _WORDPIECE or not config.get("do_basic_tokenize", True):
         raise InputError(
             f"{path} is for a {kind} that does not split words as BERT's does; put a "
             "tokenizer.json beside it, or choose another model"
         )
-    with path.open(encoding="utf-8") as lines:  # splitlines would also split at U+2028, a token
+    with path.open(encoding="utf-8") as lines:  # splitlines would break the token U+2028
         vocabulary = {line.rstrip("\n"): i for i, line in enumerate(lines)}
     if "A" in vocabulary and "do_lower_case" not in config:
         raise InputError(
@@ -130,12 +133,12 @@ def _wordpiece(path: Path, config: dict[str, Any], kind: str) -> dict[str, Any]:
 
     special = _special_tokens(config)
     extra = config.get("additional_special_tokens") or config.get("extra_special_tokens") or ()
-    whole = {*special.values(), *map(_text, extra)}
-    added = {vocabulary[token]: {"content": token} for token in whole if token in vocabulary}
+    all_special = {*special.values(), *map(_text, extra)}
+    added = {vocabulary[token]: {"content": token} for token in all_special if token in vocabulary}
     added |= {int(i): token for i, token in config["added_tokens_decoder"].items()}
 
     def entry(i: int) -> dict[str, Any]:
-        is_special = added[i]["content"] in whole
+        is_special = added[i]["content"] in all_special
         flags = dict.fromkeys(("single_word", "lstrip", "rstrip"), False)
         return flags | {"id": i, "special": is_special, "normalized": not is_special} | added[i]
 

@@ -1,4 +1,7 @@
-"""Models to and from other libraries. Each library is imported when it is first needed."""
+"""Converts models to and from Flax, Fortran, ONNX and Hugging Face checkpoints.
+
+Each third-party library is imported when it is first needed.
+"""
 
 from typing import TYPE_CHECKING
 

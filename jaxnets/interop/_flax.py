@@ -1,4 +1,7 @@
-"""Converts between jaxnets layers and Flax NNX modules. See docs/interop.md."""
+"""Converts between jaxnets layers and Flax NNX modules. See docs/interop.md.
+
+Each conversion unwraps the result of the other instead of wrapping it again.
+"""
 
 import dataclasses
 import inspect
@@ -25,17 +28,15 @@ Path = tuple[str, ...]
 def to_flax(
     model: Layer, params: Params, state: State | None = None, *, rngs: nnx.Rngs | None = None
 ) -> nnx.Module:
-    """`model` as a module, called as `module(x, mask=None, **keywords_of_apply)`.
+    """Returns `model` as a Flax NNX module, called as `module(x, mask=None, **keywords)`.
 
-    `x`, `mask` and the output have the shapes that they have in `model.apply`. Parameters become
-    `nnx.Param` and state `nnx.BatchStat`, with their shapes kept. Like Flax's own modules it starts
-    in training mode, and `.train()` and `.eval()` switch it. `from_flax` is the way back.
+    `x`, `mask`, the keywords and the output are those of `model.apply`. Parameters become
+    `nnx.Param` and state becomes `nnx.BatchStat`, with the same shapes. Like Flax's own modules,
+    the result starts in training mode, and `.train()` and `.eval()` switch modes. Dropout draws
+    from the `dropout` stream of `rngs`, which defaults to `nnx.Rngs(0)`.
 
-    Args:
-        model: Any layer. One that `from_flax` made becomes a module of its first class again.
-        params: Its parameters.
-        state: Its state, if it has any.
-        rngs: Seeds dropout, from the stream of that name; None for `nnx.Rngs(0)`.
+    `from_flax` is the inverse. A model that `from_flax` made becomes a module of its original class
+    again.
     """
     check_model(model)
     rngs = nnx.Rngs(0) if rngs is None else rngs
@@ -47,18 +48,20 @@ def to_flax(
 def from_flax(
     module: nnx.Module | Builder, *, output_mask: Callable[[Array], Array | None] | None = None
 ) -> Checkpoint:
-    """An NNX module as `model, params, state`. The module itself is left as it is.
+    """Returns an NNX module as a `Checkpoint`, which unpacks to `model, params, state`.
 
-    `model.apply(params, x, mask=mask)` takes and gives the shapes that the module does. A mask has
-    the leading axes of `x`, such as `(batch, time)` for `(batch, time, features)`.
+    `module` is an `nnx.Module`, which is not mutated, or a function from `nnx.Rngs` to one. A
+    module does not keep its initialisers, so `model.init` and `model.init_state` raise unless you
+    pass a function.
 
-    `params` holds its `nnx.Param`s, and `state` its other arrays but for the random streams, which
-    follow the key of `apply_train`. `jn.save` refuses the model, since it is defined by code.
+    `model.apply(params, x, mask=mask)` takes and returns the same shapes as the module. A mask has
+    the leading axes of `x`, such as `(batch, time)` for `(batch, time, features)`. If the output's
+    mask differs from the input's, pass `output_mask`, a function from the input's mask to the
+    output's. It returns None if the output has no mask.
 
-    Args:
-        module: A module; or a function from `nnx.Rngs` to one, without which `model.init` and
-            `model.init_state` cannot know its initialisers, and raise.
-        output_mask: The output's mask given the input's, if it differs; None ends the mask.
+    `params` holds the module's `nnx.Param`s and `state` holds its other arrays, except for its
+    random streams, which are derived from the key passed to `apply_train`. `jn.save` refuses the
+    model, because it is defined by code.
     """
     build = None
     if not isinstance(module, nnx.Module) and callable(module) and not isinstance(module, type):
@@ -66,24 +69,25 @@ def from_flax(
     if not isinstance(module, nnx.Module):
         raise TypeError(f"from_flax: expected an nnx.Module, or a function to one, got {module!r}")
     if isinstance(module, ToFlax) and output_mask is None:
-        return Checkpoint(module.model, values(module.params), values(module.state))
-    model = FromFlax(FlaxCode.of(module), build, output_mask)
-    return Checkpoint(model, part_of(module, "params"), part_of(module, "state"))
+        return Checkpoint(module.model, _values_of(module.params), _values_of(module.state))
+    model = FromFlax(ModuleStructure.of(module), build, output_mask)
+    return Checkpoint(model, _arrays_of(module, "params"), _arrays_of(module, "state"))
 
 
 class ToFlax(nnx.Module):
-    """What `to_flax` returns."""
+    """The NNX module that `to_flax` returns: a jaxnets layer together with its arrays."""
 
     def __init__(self, model: Layer, params: Params, state: State, rngs: nnx.Rngs) -> None:
         self.model = nnx.static(model)
         self.params = nnx.data(jax.tree.map(lambda a: nnx.Param(jnp.asarray(a)), params))
         self.state = nnx.data(jax.tree.map(lambda a: nnx.BatchStat(jnp.asarray(a)), state))
-        # A stream changes at each call, which would bar even a Dense from closures under `jit`.
-        self.rngs = nnx.data(rngs["dropout"].fork() if _may_draw(model) else None)
+        # Each call mutates the stream, which a jitted function may not do to a module that it
+        # closes over. So a model that needs no randomness gets no stream.
+        self.rngs = nnx.data(rngs["dropout"].fork() if _may_need_key(model) else None)
         self.deterministic = self.use_running_average = False  # what `train` and `eval` set
 
     def __call__(self, x: Any, *, mask: Array | None = None, **extra: Any) -> Any:
-        params, state = values(self.params), values(self.state)
+        params, state = _values_of(self.params), _values_of(self.state)
         if state and self.deterministic != self.use_running_average:
             raise ValueError(
                 f"{self.model!r}: expected deterministic and use_running_average to be equal, as "
@@ -93,29 +97,29 @@ class ToFlax(nnx.Module):
             return self.model.apply(params, x, mask=mask, state=state, **extra)
         key = self.rngs()
         y, state = self.model.apply_train(params, x, key=key, mask=mask, state=state, **extra)
-        jax.tree.map(lambda old, new: old.set_value(new), self.state, state, is_leaf=is_variable)
+        jax.tree.map(lambda old, new: old.set_value(new), self.state, state, is_leaf=_is_variable)
         return y
 
     def set_view(
         self, deterministic: bool | None = None, use_running_average: bool | None = None
     ) -> None:
-        """For `nnx.view`."""
+        """Sets the mode. `nnx.view` calls this method."""
         if deterministic is not None:
             self.deterministic = deterministic
         if use_running_average is not None:
             self.use_running_average = use_running_average
 
 
-def _may_draw(model: Layer) -> bool:
-    """False only where `apply_train` is sure to be `apply`."""
+def _may_need_key(model: Layer) -> bool:
+    """Returns False only if `apply_train` is certain to compute the same as `apply`."""
     layers = [model, *dict(walk(model)).values()]
     unknown = (isinstance(layer, Composite) and not layer._is_built_in for layer in layers)
     return model._has_training_mode or any(unknown)
 
 
 @dataclasses.dataclass(frozen=True)
-class FlaxCode:
-    """A module without its arrays."""
+class ModuleStructure:
+    """The structure of an NNX module, without its arrays."""
 
     name: str
     leaves: tuple[tuple[str, Path, tuple[int, ...]], ...]  # role, path and shape
@@ -124,21 +128,21 @@ class FlaxCode:
     structure: Any = dataclasses.field(hash=False)
 
     @classmethod
-    def of(cls, module: nnx.Module) -> "FlaxCode":
+    def of(cls, module: nnx.Module) -> "ModuleStructure":
         graph, variables = nnx.split(module)
-        leaves = tuple((role, path, jnp.shape(array)) for role, path, array in leaves_of(variables))
+        leaves = tuple((role, path, jnp.shape(a)) for role, path, a in _leaves_of(variables))
         return cls(type(module).__name__, leaves, graph, jax.tree.structure(variables))
 
     def shapes(self, part: str) -> dict[Path, tuple[int, ...]]:
         return {path: shape for role, path, shape in self.leaves if role == part}
 
 
-@register  # so that `jn.save` names what it cannot save, instead of asking for a registration
+@register  # so that `jn.save` says what it cannot save, instead of asking for a registration
 @dataclasses.dataclass(frozen=True, repr=False)
 class FromFlax(Layer):
-    """The model that `from_flax` returns."""
+    """The layer that `from_flax` returns, which rebuilds the NNX module for each call."""
 
-    module: FlaxCode
+    module: ModuleStructure
     build: Builder | None = None
     mask_rule: Callable[[Array], Array | None] | None = None
 
@@ -173,7 +177,8 @@ class FromFlax(Layer):
         **extra: Any,
     ) -> tuple[Any, State]:
         y, module = self._run(params, state, check_key(self, key), True, x, mask, extra)
-        return y, part_of(module, "state", self.module.shapes("state"))  # less any that it added
+        # Variables that the call added to the module are dropped.
+        return y, _arrays_of(module, "state", self.module.shapes("state"))
 
     def output_mask(self, mask: Array | None) -> Array | None:
         return mask if mask is None or self.mask_rule is None else self.mask_rule(mask)
@@ -187,10 +192,10 @@ class FromFlax(Layer):
                 f"initialisers. Pass the {part} that from_flax returned, or give from_flax a "
                 f"function: from_flax(lambda rngs: {self.module.name}(..., rngs=rngs))."
             )
-        return part_of(self.build(nnx.Rngs(key)), part)
+        return _arrays_of(self.build(nnx.Rngs(key)), part)
 
     def _merge(self, params: Params, state: State | None, key: Array, training: bool) -> Any:
-        """A new module with these arrays, and with its random streams drawn from `key`."""
+        """Builds a module from these arrays, with its random streams derived from `key`."""
         given = self._flatten("params", params) | self._flatten("state", state)
         if not is_key(key):
             key = jax.random.wrap_key_data(key)
@@ -206,7 +211,7 @@ class FromFlax(Layer):
         return module
 
     def _flatten(self, part: str, tree: Any) -> dict[Path, Any]:
-        arrays = {names(keys): array for keys, array in jax.tree.leaves_with_path(tree)}
+        arrays = {_path_of(keys): array for keys, array in jax.tree.leaves_with_path(tree)}
         shapes = self.module.shapes(part), {path: jnp.shape(a) for path, a in arrays.items()}
         expected, got = ({"/".join(path): shape for path, shape in s.items()} for s in shapes)
         if got != expected:
@@ -219,22 +224,22 @@ class FromFlax(Layer):
     def _run(
         self, params: Params, state: Any, key: Array, training: bool, x: Any, mask: Any, extra: Any
     ) -> tuple[Any, nnx.Module]:
-        held_key, passed_key = jax.random.split(key)
-        module = self._merge(params, state, held_key, training)
+        streams_key, call_key = jax.random.split(key)
+        module = self._merge(params, state, streams_key, training)
         call = type(module).__call__
-        takes = inspect.signature(call).parameters
+        signature = inspect.signature(call).parameters
         keywords: dict[str, Any] = {}
-        if "rngs" in takes or call is nnx.Sequential.__call__:  # which hands it on
-            keywords["rngs"] = nnx.Rngs(passed_key)
+        if "rngs" in signature or call is nnx.Sequential.__call__:  # Sequential forwards `rngs`
+            keywords["rngs"] = nnx.Rngs(call_key)
         if mask is not None:
             mask = jnp.asarray(mask)
             x = jax.tree.map(lambda array: self._zero_padding(array, mask), x)
-            # Flax's own masks have other shapes than ours, which might broadcast the wrong way.
+            # Flax's built-in modules expect other mask shapes, and could broadcast ours wrongly.
             if call is nnx.MultiHeadAttention.__call__:
                 keywords["mask"] = mask[..., None, None, :]
             elif call is nnx.BatchNorm.__call__:
                 keywords["mask"] = jnp.expand_dims(mask, range(mask.ndim, x.ndim))
-            elif "mask" in takes and not call.__module__.startswith("flax."):
+            elif "mask" in signature and not call.__module__.startswith("flax."):
                 keywords["mask"] = mask
         return module(x, **keywords | extra), module
 
@@ -244,28 +249,28 @@ class FromFlax(Layer):
         return jnp.where(kept, x, jnp.zeros_like(x))
 
 
-def is_variable(node: Any) -> bool:
+def _is_variable(node: Any) -> bool:
     return isinstance(node, nnx.Variable)
 
 
-def values(variables: Any) -> Any:
-    return jax.tree.map(lambda variable: variable.get_value(), variables, is_leaf=is_variable)
+def _values_of(variables: Any) -> Any:
+    return jax.tree.map(lambda variable: variable.get_value(), variables, is_leaf=_is_variable)
 
 
-def leaves_of(variables: nnx.State[Any, Any]) -> Iterator[tuple[str, Path, Any]]:
-    """The role, path and value of each leaf, in the order of `jax.tree.leaves`."""
+def _leaves_of(variables: nnx.State[Any, Any]) -> Iterator[tuple[str, Path, Any]]:
+    """Yields the role, path and value of each leaf, in the order of `jax.tree.leaves`."""
     roles = {nnx.Param: "params", nnx.RngKey: "key", nnx.RngCount: "count"}
-    for outer, node in jax.tree.leaves_with_path(variables, is_leaf=is_variable):
+    for outer, node in jax.tree.leaves_with_path(variables, is_leaf=_is_variable):
         role = next((role for kind, role in roles.items() if isinstance(node, kind)), "state")
         for inner, array in jax.tree.leaves_with_path(node):  # inner[0] is a variable's ".value"
-            yield role, names((*outer, *inner[1:])), array
+            yield role, _path_of((*outer, *inner[1:])), array
 
 
-def names(keys: Any) -> Path:
+def _path_of(keys: Any) -> Path:
     return tuple(jax.tree_util.keystr((key,), simple=True) for key in keys)
 
 
-def part_of(module: nnx.Module, part: str, only: Any = None) -> dict[str, Any]:
-    """A module's `"params"` or `"state"` as nested dicts; `only` lists the paths to keep."""
-    arrays = {path: array for role, path, array in leaves_of(nnx.state(module)) if role == part}
+def _arrays_of(module: nnx.Module, part: str, only: Any = None) -> dict[str, Any]:
+    """Returns a module's `"params"` or `"state"` as nested dicts. `only` lists paths to keep."""
+    arrays = {path: array for role, path, array in _leaves_of(nnx.state(module)) if role == part}
     return traverse_util.unflatten_dict(arrays if only is None else {p: arrays[p] for p in only})

@@ -1,4 +1,4 @@
-"""Rounding to float32 or float64, with an error for what overflows."""
+"""Rounds to float32 or float64, and reports values that overflow."""
 
 from collections.abc import Callable
 
@@ -8,7 +8,7 @@ from jaxnets._errors import InputError
 
 
 def to_dtype(values: np.ndarray, dtype: np.dtype, place: Callable[[int], str]) -> np.ndarray:
-    """Rounds `values`, unless one overflows. `place` names the place of a flat index."""
+    """Casts `values`, or raises if one overflows. `place(flat_index)` locates it in the error."""
     with np.errstate(over="ignore"):
         rounded = values.astype(dtype)
     for index in np.flatnonzero(np.isinf(rounded) & np.isfinite(values))[:1]:

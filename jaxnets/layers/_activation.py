@@ -20,14 +20,13 @@ _ALONG_LAST_AXIS: dict[str, Any] = {"softmax": kernels.softmax, "log_softmax": k
 @register
 @dataclasses.dataclass(frozen=True)
 class Activation(Layer):
-    """A function without parameters: `(...) -> (...)`.
+    """Applies an activation function, which has no parameters: `(...) -> (...)`.
 
-    Args:
-        name: `linear`, `relu`, `leaky_relu`, `gelu` (exact), `gelu_tanh`, `silu`, `elu`, `selu`,
-            `softplus`, `mish`, `sigmoid`, `hard_sigmoid`, `tanh`, `softsign`, `gaussian`
-            (`exp(-x**2)`), `step` (`x > 0`), or along the last axis `softmax` or `log_softmax`.
-        slope: Of `leaky_relu` below 0 (0.01 by default), or of `hard_sigmoid`, which is
-            `clip(slope * x + 0.5, 0, 1)` (1/6 by default, as in JAX and PyTorch).
+    - `name` is `linear`, `relu`, `leaky_relu`, `gelu` (exact), `gelu_tanh`, `silu`, `elu`, `selu`,
+      `softplus`, `mish`, `sigmoid`, `hard_sigmoid`, `tanh`, `softsign`, `gaussian` (`exp(-x**2)`)
+      or `step` (`x > 0`); or `softmax` or `log_softmax`, which work along the last axis.
+    - `slope` is the slope of `leaky_relu` below 0 (0.01 by default), or that of `hard_sigmoid`,
+      which is `clip(slope * x + 0.5, 0, 1)` (1/6 by default, as in JAX and PyTorch).
 
     >>> import jax.numpy as jnp
     >>> Activation("leaky_relu", slope=0.5).apply({}, jnp.array([-2.0, 3.0]))
@@ -60,9 +59,11 @@ class Activation(Layer):
         unpack(self, params)
         if self.name in _ALONG_LAST_AXIS:
             return None
-        return [Step(self.name, (), slope_of(self.name, self.slope))] * (self.name != "linear")
+        if self.name == "linear":
+            return []
+        return [Step(self.name, (), slope_of(self.name, self.slope))]
 
 
 def as_layer(activation: str | Layer) -> Layer:
-    """For a setting that is a function's name, or a layer."""
+    """Returns the layer for an `activation` setting, which is a function's name or a layer."""
     return activation if isinstance(activation, Layer) else Activation(activation)

@@ -25,9 +25,9 @@ def check_initializer(layer: Any) -> None:
 
 
 def initial_weights(key: Array, shape: tuple[int, ...], initializer: Initializer) -> Array:
-    """For a weight whose last two axes are the inputs and the outputs."""
+    """Draws a float32 weight whose last two axes are the inputs and the outputs."""
     if initializer == "lecun_uniform":
-        return new_weights(key, shape, math.prod(shape[:-1]))
+        return lecun_uniform(key, shape, math.prod(shape[:-1]))
     if isinstance(initializer, str):
         named = getattr(jax.nn.initializers, initializer)
         initializer = named if initializer == "zeros" else named()
@@ -37,20 +37,20 @@ def initial_weights(key: Array, shape: tuple[int, ...], initializer: Initializer
         return initializer(key, shape, jnp.float32)
 
 
-def new_weights(key: Array, shape: tuple[int, ...], fan_in: int) -> Array:
-    """Uniform with variance `1 / fan_in` (LeCun's), so that a product keeps its input's scale."""
+def lecun_uniform(key: Array, shape: tuple[int, ...], fan_in: int) -> Array:
+    """Draws uniform weights of variance `1 / fan_in`, so that a product keeps its input's scale."""
     limit = math.sqrt(3 / fan_in)
-    # Drawn flat, the same numbers compile up to ten times as fast for a convolution's shape.
+    # A flat draw gives the same numbers, and for a convolution compiles up to ten times as fast.
     return jax.random.uniform(key, (math.prod(shape),), jnp.float32, -limit, limit).reshape(shape)
 
 
-def in_one_dtype(x: Array, *params: Array) -> list[Array]:
-    """All in the dtype to compute in: a 16-bit input's, and otherwise the widest among them."""
+def to_common_dtype(x: Array, *params: Array) -> list[Array]:
+    """Casts all the arrays to the dtype of `x` if that is 16-bit, and otherwise to the widest."""
     arrays = [x, *map(jnp.asarray, params)]
     widest = max((a.dtype for a in arrays), key=lambda dtype: dtype.itemsize)
     return [a.astype(x.dtype if x.dtype.itemsize < 4 else widest) for a in arrays]
 
 
 def as_row(vector: Array, x: Array) -> Array:
-    """`vector` with leading axes of size 1, up to the rank of `x`."""
+    """Adds leading axes of size 1 to `vector`, up to the rank of `x`."""
     return jnp.expand_dims(vector, range(x.ndim - jnp.ndim(vector)))

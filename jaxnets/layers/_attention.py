@@ -15,7 +15,7 @@ from jaxnets.layers._composite import IN_CARRIED_PASS, Composite
 from jaxnets.layers._dense import Dense
 from jaxnets.layers._dropout import Dropout
 from jaxnets.layers._normalization import RMSNorm
-from jaxnets.layers._positions import RotaryPositions, check_numbers
+from jaxnets.layers._positions import RotaryPositions, check_indices
 from jaxnets.layers._registry import register
 from jaxnets.layers._run import Run
 from jaxnets_kernels._arguments import aligned, is_traced, to_float, to_mask
@@ -28,7 +28,7 @@ def add_residual(branch: Array, x: Array | None) -> Array:
 
 
 def check_heads(layer: Any) -> None:
-    """For the settings that an attention and a block share."""
+    """Checks the settings that `MultiHeadAttention` and `TransformerBlock` have in common."""
     kind, counts = type(layer).__name__, ("kv_heads", "head_features", "window")
     check_sizes(layer, "features", "heads", *(n for n in counts if getattr(layer, n) is not None))
     if layer.head_features is None and layer.features % layer.heads:
@@ -54,33 +54,38 @@ def check_heads(layer: Any) -> None:
 @register
 @dataclasses.dataclass(frozen=True)
 class MultiHeadAttention(Composite):
-    """Scaled dot-product attention: `(..., time, features) -> (..., time, features)`.
+    """Applies scaled dot-product attention: `(..., time, features) -> (..., time, features)`.
+
+    The settings are:
+
+    - `features` is the width of the input and the output.
+    - `heads` is the number of heads. Each has `head_features` consecutive columns of the
+      projections.
+    - `causal` lets a position see only itself and those before it.
+    - `quiet` adds 1 to the softmax's denominator, so that a head may attend to nothing.
+    - `dropout` is the dropout rate on the attention weights.
+    - `bias` gives the four projections a bias.
+    - `context_features` is the width of the context, by default `features`.
+    - `kv_heads` is the number of key and value heads, by default `heads`. Each serves a group of
+      neighbouring query heads.
+    - `head_features` is the size of a head, by default `features // heads`.
+    - `rotary` is True for rotary positions, or a `RotaryPositions` with other settings.
+    - `window` lets a position see only those that are fewer than this many steps from it.
+    - `qk_norm` applies an `RMSNorm`, with `eps`, to each head's query and key before any rotation.
+    - `scale` multiplies the logits, and is `head_features ** -0.5` by default.
+    - `output_bias` overrides `bias` for the output projection.
 
     `apply` and `apply_train` also take these keywords:
 
-    - `segments`, integers `(..., time)`, keep attention among positions with the same id.
-    - `context`, `(..., length, context_features)`, and its `context_mask` are for cross attention.
-    - `pair_mask` and `pair_bias` are `(time, length)` or `(..., heads, time, length)`.
-    - `positions`, as for `LearnedPositions`, are those that `rotary` turns by.
+    - `segments`, integers `(..., time)`, restrict attention to positions with the same id.
+    - `context`, `(..., length, context_features)`, gives the keys and values for cross attention,
+      and `context_mask`, `(..., length)`, is its mask.
+    - `pair_mask` says which keys each query may see, and `pair_bias` is added to the logits. Each
+      is `(time, length)` or `(..., heads, time, length)`.
+    - `positions`, as for `LearnedPositions`, are the positions that `rotary` uses.
 
-    With `causal`, `init_carry` and `run` decode with a cache of the keys and the values.
-
-    Args:
-        features: The width of the input and the output.
-        heads: Each has `head_features` consecutive columns of the projections.
-        causal: A position sees only itself and those before it.
-        quiet: Use quiet softmax, so that a head may attend to nothing.
-        dropout: The rate on the attention weights.
-        bias: Whether the four projections have one.
-        context_features: The width of the context, where it is not `features`.
-        kv_heads: The heads of keys and values, if fewer. Each serves neighbouring heads.
-        head_features: The size of a head, where it is not `features // heads`.
-        rotary: True for rotary positions, or a `RotaryPositions` with other settings.
-        window: A position sees only those that are fewer than this many steps from it.
-        qk_norm: Apply an `RMSNorm` to each head's query and key, before they turn.
-        eps: Of those norms.
-        scale: Of the logits, where it is not `head_features ** -0.5`.
-        output_bias: Whether the last projection has one, where it differs from the others.
+    A causal layer can decode step by step with `init_carry` and `run`, which cache the keys and the
+    values.
 
     >>> import jax
     >>> layer = MultiHeadAttention(8, 2, context_features=3)
@@ -116,19 +121,19 @@ class MultiHeadAttention(Composite):
             check_number(self, "scale", -math.inf, math.inf)
 
     @property
-    def _size(self) -> int:
+    def _head_size(self) -> int:
         return self.head_features or self.features // self.heads
 
     @property
     def _key_features(self) -> int:
-        return (self.kv_heads or self.heads) * self._size
+        return (self.kv_heads or self.heads) * self._head_size
 
     @property
     def _keywords(self) -> frozenset[str]:
         return super()._keywords - (set() if self.rotary else {"positions"})
 
     def children(self) -> dict[str, Layer]:
-        inner, last_bias = self.heads * self._size, self.output_bias
+        inner, last_bias = self.heads * self._head_size, self.output_bias
         shared = Dense(self.context_features or self.features, self._key_features, bias=self.bias)
         children: dict[str, Layer] = {
             "0_query": Dense(self.features, inner, bias=self.bias),
@@ -140,12 +145,13 @@ class MultiHeadAttention(Composite):
             ),
         }
         norms = ("5_query_norm", "6_key_norm") if self.qk_norm else ()
-        return children | {name: RMSNorm(self._size, eps=self.eps) for name in norms}
+        return children | {name: RMSNorm(self._head_size, eps=self.eps) for name in norms}
 
     def init_carry(self, batch_shape: tuple[int, ...], length: int, dtype: Any = "float32") -> Any:
-        """An empty cache: `keys` and `values`, `(*batch_shape, length, kv_heads * head_features)`.
+        """Returns an empty cache for `length` steps, or `{}` if the layer is not causal.
 
-        It also has the mask of the steps so far, `kept`, and their `count`, masked ones included.
+        Its `keys` and `values` are `(*batch_shape, length, kv_heads * head_features)`, in `dtype`.
+        `kept` is the mask of the steps so far, and `count` is their number, masked ones included.
         """
         if not self.causal:
             return {}
@@ -183,17 +189,17 @@ class MultiHeadAttention(Composite):
         key = self._normalized(run, "6_key_norm", run("1_key", context, context_mask))
         value = run("2_value", context, context_mask)
         if self.rotary:
-            positions = check_numbers(self, "positions", positions, x)
+            positions = check_indices(self, "positions", positions, x)
             if positions is None and cache:
-                positions = _next_steps(cache["count"], x.shape[-2])
-            turn = RotaryPositions(self._size) if self.rotary is True else self.rotary
-            query, key = (turn.apply({}, a, positions=positions) for a in (query, key))
+                positions = _next_positions(cache["count"], x.shape[-2])
+            rotary = RotaryPositions(self._head_size) if self.rotary is True else self.rotary
+            query, key = (rotary.apply({}, a, positions=positions) for a in (query, key))
 
         kept = None if context_mask is None else jnp.asarray(context_mask)
         rules: Any = {"causal": bool(self.causal), "window": self.window}
         if cache:
             rules |= {"offset": cache["count"]}
-            query, new = _appended(cache, query, key, value, kept)
+            query, new = _append_to_cache(cache, query, key, value, kept)
             cache.update(new)
             key, value, kept = new["keys"], new["values"], new["kept"]
         else:
@@ -201,7 +207,7 @@ class MultiHeadAttention(Composite):
         visible = Mask(keys=kept, **rules)
         settings = self._check_pairs(query, key, pair_mask, pair_bias)
         settings |= {"heads": self.heads, "quiet": self.quiet}
-        settings["scale"] = self._size**-0.5 if self.scale is None else float(self.scale)
+        settings["scale"] = self._head_size**-0.5 if self.scale is None else float(self.scale)
         run.offer("weights", lambda: attention_weights(query, key, visible, **settings))
         y = attend(
             query, key, value, visible, run.key("3_dropout"), rate=self._rate(run), **settings
@@ -213,7 +219,7 @@ class MultiHeadAttention(Composite):
     def _normalized(self, run: Run, name: str, x: Array) -> Array:
         if name not in run.children:
             return x
-        heads = x.reshape(*x.shape[:-1], x.shape[-1] // self._size, self._size)
+        heads = x.reshape(*x.shape[:-1], x.shape[-1] // self._head_size, self._head_size)
         return run(name, heads).reshape(x.shape)
 
     def _check_cache(self, run: Run, x: Array, segments: Any) -> dict[str, Any]:
@@ -254,7 +260,7 @@ class MultiHeadAttention(Composite):
         return {"pairs": to_mask("pair_mask", mask, square), "bias": bias}
 
     def _rate(self, run: Run) -> float:
-        """The kernel applies the dropout, so that child stands only for its rate."""
+        """Returns the rate of the `Dropout` child, which the attention op applies in its place."""
         if type(dropout := run.children["3_dropout"]) is not Dropout:
             raise TypeError(f"{self!r}: expected 3_dropout to be a Dropout, got {dropout!r}")
         return float(dropout.rate)
@@ -283,25 +289,30 @@ class MultiHeadAttention(Composite):
         return ids
 
 
-def _next_steps(count: Array, time: int) -> Array:
-    """The numbers, `(..., time)`, of the steps after `count`, `(...)`."""
+def _next_positions(count: Array, time: int) -> Array:
+    """Returns the positions, `(..., time)`, of the steps that follow the first `count`, `(...)`."""
     return count[..., None] + jnp.expand_dims(jnp.arange(time, dtype=jnp.int32), range(count.ndim))
 
 
 @jax.jit(inline=True)
-def _appended(cache: Any, query: Array, key: Array, value: Array, mask: Any) -> tuple[Array, Any]:
-    """The cache with these steps, and the query in its dtype. If they overflow it, that is NaN."""
+def _append_to_cache(
+    cache: Any, query: Array, key: Array, value: Array, mask: Any
+) -> tuple[Array, Any]:
+    """Returns the query in the cache's dtype, and the cache with the new steps appended.
+
+    The query is NaN in a row whose steps overflow the cache, since a compiled program cannot raise.
+    """
     count, time = cache["count"], key.shape[-2]
     steps = {"keys": key, "values": value}
     steps["kept"] = jnp.ones(key.shape[:-1], bool) if mask is None else mask
-    new = {name: _written(cache[name], own, count) for name, own in steps.items()}
+    new = {name: _write_steps(cache[name], own, count) for name, own in steps.items()}
     fits = (count + time <= cache["kept"].shape[-1])[..., None, None]
     return jnp.where(fits, query, jnp.nan).astype(new["keys"].dtype), new | {"count": count + time}
 
 
-def _written(array: Array, steps: Array, count: Array) -> Array:
-    """`array`, `(..., length, ...)`, with each row's steps after its first `count`, `(...)`."""
-    if count.size != 1:  # this is a scatter, which costs several more calls than one slice does
-        return jax.vmap(_written)(array, steps, count)
+def _write_steps(array: Array, steps: Array, count: Array) -> Array:
+    """Writes `steps` into `array`, `(..., length, ...)`, at each row's offset `count`, `(...)`."""
+    if count.size != 1:  # `vmap` makes a scatter, which costs several more calls than a slice
+        return jax.vmap(_write_steps)(array, steps, count)
     start = count.reshape(())
     return jax.lax.dynamic_update_slice_in_dim(array, steps.astype(array.dtype), start, count.ndim)

@@ -17,23 +17,28 @@ from jaxnets.layers._display import html_table, short_repr
 Params = dict[str, Any]
 State = dict[str, Any]
 TablePath = tuple[str, ...]
+# For each embedding table: the ids that an input reads (-1 where masked), and the table's size.
 Lookups = dict[TablePath, tuple[np.ndarray, int]]
-# The metadata of a field that a file holds only where it is not at its default.
+# A dataclass field with this metadata is saved only where it differs from its default.
 OPTIONAL = {"optional": True}
-ANY_KEYWORD = "**"
+ANY_KEYWORD = "**"  # in a set of keyword names, this stands for a `**keywords` parameter
 _RUN_AT_INFERENCE: ContextVar["list[Layer] | None"] = ContextVar("inference", default=None)
 T = TypeVar("T")
 
 
-def open_ended(method: Callable[..., T]) -> Callable[..., T]:
-    """Tells type checkers that a subclass may name its own keywords in place of the `**`."""
+def untyped_signature(method: Callable[..., T]) -> Callable[..., T]:
+    """Returns `method` with its signature hidden from type checkers.
+
+    An override may then name its own keywords in place of the `**` parameter.
+    """
     return method
 
 
 class Layer(abc.ABC):
-    """A frozen dataclass of settings, with pure functions of parameters and input.
+    """A layer is a frozen dataclass of settings, with pure functions of parameters and input.
 
-    A layer holds no arrays and no keys. Write `init` and `apply`, and inherit the rest:
+    It holds no arrays and no keys. To write your own, define `init` and `apply`, and inherit the
+    rest:
 
     >>> import dataclasses, jax, jax.numpy as jnp
     >>> @dataclasses.dataclass(frozen=True)
@@ -48,7 +53,7 @@ class Layer(abc.ABC):
     """
 
     _input_names: tuple[str, ...] = ()  # set by a `Checkpoint` whose metadata has them
-    _is_composite = False  # for `Run`, which `Composite` imports
+    _is_composite = False  # replaces `isinstance` in the modules that `_composite` imports
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
@@ -57,36 +62,41 @@ class Layer(abc.ABC):
 
     @property
     def _guesses_mask(self) -> bool:
-        """Whether `output_mask` may be wrong; only a user's composite guesses."""
+        """Whether `output_mask` may be wrong, which happens only with a user's composite."""
         return False
 
     @property
     def _input_metadata(self) -> dict[str, Any]:
-        """What a file or a changed copy has to keep of the metadata that it came with."""
+        """The checkpoint metadata that a saved file or a modified copy of this model must keep."""
         return {"input_names": list(self._input_names)} if self._input_names else {}
 
     @abc.abstractmethod
     def init(self, key: Array) -> Params:
-        """New parameters, from one PRNG key: a nested dict of arrays, shaped by the settings."""
+        """Returns new parameters, drawn from one PRNG key, as a nested dict of arrays.
+
+        The layer's settings determine the shapes.
+        """
 
     @abc.abstractmethod
     def apply(
         self, params: Params, x: Any, *, mask: Array | None = None, state: State | None = None
     ) -> Any:
-        """The output at inference. The class says which shapes go in and come out.
+        """Returns the output at inference. Each class says which shapes go in and come out.
 
-        Args:
-            params: Shaped like `init`'s.
-            x: The input, usually `(..., features)`, with any number of leading axes.
-            mask: Booleans `(...)`, one for each vector or id of `x`. True means keep.
-            state: Shaped like `init_state`'s; None where that is empty.
+        - `params` is shaped like the result of `init`.
+        - `x` is the input, usually `(..., features)`, with any number of leading axes.
+        - `mask` has one boolean for each vector or id of `x`, so it is `(...)`. True means keep.
+        - `state` is shaped like the result of `init_state`, and may be None where that is empty.
         """
 
     def init_state(self) -> State:
-        """A nested dict of running statistics and fixed arrays, which the optimiser never sees."""
+        """Returns the initial state: a nested dict of running statistics and fixed arrays.
+
+        The optimiser never sees the state. By default it is empty.
+        """
         return {}
 
-    @open_ended
+    @untyped_signature
     def apply_train(
         self,
         params: Params,
@@ -97,27 +107,34 @@ class Layer(abc.ABC):
         state: State | None = None,
         **extra: Any,
     ) -> tuple[Any, State]:
-        """The output in training, shaped as `apply`'s, and the new state. `key` is one PRNG key."""
-        with noting_inference(self):
+        """Returns the output in training, shaped like that of `apply`, and the new state.
+
+        `key` is one PRNG key, and the other arguments are those of `apply`. By default this calls
+        `apply` and leaves the state unchanged.
+        """
+        with warn_on_inference(self):
             for held in getattr(self, "__dict__", {}).values():
                 if isinstance(held, Layer):
-                    note_inference(held)
+                    record_inference(held)
             return self.apply(params, x, mask=mask, state=state, **extra), state or {}
 
     def output_mask(self, mask: Array | None) -> Array | None:
-        """Booleans `(...)` for the output's vectors, given those for the input's; or None."""
+        """Returns the mask of the output's vectors, given the mask of the input's.
+
+        Each is booleans `(...)`, or None for no mask. By default the mask is unchanged.
+        """
         return mask
 
     def _lookups(self, x: Any, mask: Any) -> Lookups:
-        """For each table, the rows that this NumPy input reads (-1 for none), and its size.
+        """Returns, for each table, the rows that this NumPy input reads (-1 for none) and its size.
 
-        Row-sparse training updates only those, and passes such a table as `_embedding.Rows`.
+        Row-sparse training updates only those rows, and passes such a table as `_embedding.Rows`.
         """
         return {}
 
     @property
     def _keywords(self) -> frozenset[str]:
-        """Those that `apply` takes besides `mask` and `state`."""
+        """The keywords that `apply` takes besides `mask` and `state`."""
         return keywords_of(type(self).apply, 3) - {"mask", "state"}
 
     @property
@@ -127,19 +144,19 @@ class Layer(abc.ABC):
 
     @property
     def _mixes_steps(self) -> bool:
-        """Whether it is known to read other steps of a sequence, and has no carry for them."""
+        """Whether an output is known to depend on other time steps that no carry remembers."""
         return False
 
     def __repr__(self) -> str:
         return short_repr(self)
 
     def _repr_html_(self) -> str | None:
-        """What a notebook shows."""
+        """Returns the table of `jn.summary` as HTML, which a notebook displays."""
         return html_table(self)
 
 
 def parameters_of(function: Callable[..., Any]) -> list[inspect.Parameter]:
-    """Empty for a function that is written in C and shows no signature."""
+    """Returns a function's parameters, or none if it is written in C and has no signature."""
     try:
         return list(inspect.signature(function).parameters.values())
     except ValueError:
@@ -148,7 +165,10 @@ def parameters_of(function: Callable[..., Any]) -> list[inspect.Parameter]:
 
 @functools.lru_cache(1024)
 def keywords_of(function: Callable[..., Any], skipped: int) -> frozenset[str]:
-    """The names of its parameters after the first `skipped`, and `ANY_KEYWORD` for a `**`."""
+    """Returns the keywords that `function` takes, after its first `skipped` positional parameters.
+
+    A `**` parameter is listed as `ANY_KEYWORD`.
+    """
     parameters = parameters_of(function)
     later = (p for i, p in enumerate(parameters) if i >= skipped or p.kind >= p.KEYWORD_ONLY)
     named = (p for p in later if p.kind not in (p.POSITIONAL_ONLY, p.VAR_POSITIONAL))
@@ -157,6 +177,7 @@ def keywords_of(function: Callable[..., Any], skipped: int) -> frozenset[str]:
 
 @contextlib.contextmanager
 def setting(variable: ContextVar[Any], value: Any) -> Iterator[None]:
+    """Sets a context variable for the duration of a `with` block."""
     token = variable.set(value)
     try:
         yield
@@ -164,15 +185,19 @@ def setting(variable: ContextVar[Any], value: Any) -> Iterator[None]:
         variable.reset(token)
 
 
-def note_inference(layer: Layer) -> None:
-    """Tells `noting_inference` that `layer` runs as at inference."""
+def record_inference(layer: Layer) -> None:
+    """Records that `layer` runs in inference mode, for an enclosing `warn_on_inference`."""
     if (noted := _RUN_AT_INFERENCE.get()) is not None and layer._has_training_mode:
         noted.append(layer)
 
 
 @contextlib.contextmanager
-def noting_inference(outer: Layer | None) -> Iterator[None]:
-    """Warns if `outer`, which trains through its `apply`, thereby leaves a layer untrained."""
+def warn_on_inference(outer: Layer | None) -> Iterator[None]:
+    """Warns if a layer that has a training mode runs in inference mode within the block.
+
+    That happens when `outer` is trained through its `apply`. With None for `outer`, nothing is
+    recorded within the block.
+    """
     noted: list[Layer] = []
     with setting(_RUN_AT_INFERENCE, None if outer is None else noted):
         yield

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxnets.layers._activation import Activation
-from jaxnets.layers._arrays import in_one_dtype, new_weights
+from jaxnets.layers._arrays import lecun_uniform, to_common_dtype
 from jaxnets.layers._base import Layer, Params, State
 from jaxnets.layers._checks import check_input, check_sizes, unpack
 from jaxnets.layers._registry import register
@@ -23,19 +23,19 @@ Shape = tuple[int, ...]
 
 
 class Cell(Layer):
-    """One step of a recurrent network, which `RNN` scans. Write `init`, `init_carry` and `step`.
+    """A cell is one step of a recurrent network, which `RNN` scans along time.
 
-    As a layer by itself, a cell takes one step from its initial carry:
-    `(..., inputs) -> (..., features)`.
+    To write your own, define `init`, `init_carry` and `step`. Used as a layer by itself, a cell
+    takes one step from its initial carry: `(..., inputs) -> (..., features)`.
     """
 
     @abc.abstractmethod
     def init_carry(self, batch_shape: Shape = ()) -> Any:
-        """The carry before the first step: a pytree of arrays that begin with `batch_shape`."""
+        """Returns the carry before the first step, a pytree of arrays `(*batch_shape, ...)`."""
 
     @abc.abstractmethod
     def step(self, params: Params, carry: Any, x: Any) -> tuple[Any, Any]:
-        """The next carry and the output, `(..., features)`, from one input, `(..., inputs)`."""
+        """Returns the next carry and the output, `(..., features)`, for `x`, `(..., inputs)`."""
 
     def apply(
         self, params: Params, x: Any, *, mask: Array | None = None, state: State | None = None
@@ -45,7 +45,7 @@ class Cell(Layer):
 
 
 def check_carry(layer: Any, carry: Any, initial: Any) -> Any:
-    """`carry` as arrays, once it has the structure and the shapes of `initial`."""
+    """Checks that `carry` has the structure and shapes of `initial`, and returns it as arrays."""
     expected, actual = (jax.tree.map(jnp.shape, tree) for tree in (initial, carry))
     if actual != expected:
         raise ValueError(
@@ -56,7 +56,7 @@ def check_carry(layer: Any, carry: Any, initial: Any) -> Any:
 
 
 @dataclasses.dataclass(frozen=True)
-class _Projecting(Cell):
+class _ProjectingCell(Cell):
     """A cell that multiplies its input and its hidden state, each by `_GATES` blocks of weights.
 
     The input's product is in its own dtype. The rest, and so the carry, is in float32 or better.
@@ -65,7 +65,7 @@ class _Projecting(Cell):
     inputs: int
     features: int
     _GATES: ClassVar[int] = 1
-    _BIASES: ClassVar[tuple[float, ...]] = (0,)  # each block's first value
+    _BIASES: ClassVar[tuple[float, ...]] = (0,)  # the initial value of each block of the bias
 
     def __post_init__(self) -> None:
         check_sizes(self, "inputs", "features")
@@ -82,8 +82,8 @@ class _Projecting(Cell):
     def init(self, key: Array) -> Params:
         first, second = jax.random.split(key)
         return {
-            "input": new_weights(first, self._shapes["input"], self.inputs),
-            "hidden": new_weights(second, self._shapes["hidden"], self.features),
+            "input": lecun_uniform(first, self._shapes["input"], self.inputs),
+            "hidden": lecun_uniform(second, self._shapes["hidden"], self.features),
             "bias": jnp.repeat(jnp.array(self._BIASES, jnp.float32), self.features),
         }
 
@@ -92,9 +92,12 @@ class _Projecting(Cell):
         return jnp.zeros((*batch_shape, self.features), jnp.float32)
 
     def _project(self, params: Params, x: Array) -> tuple[Any, Array, Array, Array]:
-        """The output's dtype; then, widened, the input's product, hidden weights and bias."""
+        """Returns the output's dtype, the input's projection, the hidden weights and the bias.
+
+        The three arrays are in float32 or wider.
+        """
         first, *others = unpack(self, params, "params", **self._shapes)
-        x, first = in_one_dtype(x, first)
+        x, first = to_common_dtype(x, first)
         projected = widen(project(x, first))
         weight, bias = (jnp.asarray(other, projected.dtype) for other in others)
         return x.dtype, projected, weight, bias
@@ -110,15 +113,16 @@ class _Projecting(Cell):
 
     @abc.abstractmethod
     def _advance(self, projected: Array, hidden: Array, bias: Array, parts: Any) -> list[Array]:
-        """The parts of the next carry, the output first."""
+        """Returns the leaves of the next carry. The first is also the output."""
 
 
 @register
 @dataclasses.dataclass(frozen=True)
-class RNNCell(_Projecting):
-    """`h = activation(x @ input + h @ hidden + bias)`: `(..., inputs) -> (..., features)`.
+class RNNCell(_ProjectingCell):
+    """Takes one step of a plain recurrent network: `(..., inputs) -> (..., features)`.
 
-    The carry and the output are `h`. `activation` is a name that `Activation` takes.
+    The carry and the output are both `h = activation(x @ input + h @ hidden + bias)`, where
+    `input`, `hidden` and `bias` are the parameters. `activation` is a name that `Activation` takes.
     """
 
     activation: str = "tanh"
@@ -131,7 +135,7 @@ class RNNCell(_Projecting):
         return [Activation(self.activation).apply({}, add_bias(projected + hidden, bias))]
 
 
-class GatedCell(_Projecting):
+class GatedCell(_ProjectingCell):
     """A cell that also has a fused operator for whole sequences."""
 
     _NAME: ClassVar[str]
@@ -143,7 +147,7 @@ class GatedCell(_Projecting):
     def _run(
         self, params: Params, carry: Any, x: Array, mask: Array | None, reverse: bool
     ) -> tuple[Array, Any]:
-        """What `RNN(self).run` gives, for checked arguments."""
+        """Computes `RNN(self).run` with the fused op. The caller has checked the arguments."""
         parts, tree = jax.tree.flatten(carry)
         dtype, projected, weight, bias = self._project(params, x)
         carry = jnp.stack([part.astype(projected.dtype) for part in parts], -2)
@@ -155,11 +159,11 @@ class GatedCell(_Projecting):
 
 @register
 class LSTMCell(GatedCell):
-    """Long short-term memory: `(..., inputs) -> (..., features)`.
+    """Takes one step of a long short-term memory: `(..., inputs) -> (..., features)`.
 
-    The carry is `(h, c)`, each `(..., features)`, and the output is `h`. The weights' blocks are
-    the input gate, the forget gate, the candidate and the output gate, as in PyTorch. The forget
-    gate's bias starts at 1.
+    The carry is `(h, c)`, each `(..., features)`, and the output is `h`. The weights' blocks of
+    columns are the input gate, the forget gate, the candidate and the output gate, as in PyTorch.
+    The forget gate's bias starts at 1.
     """
 
     _NAME, _GATES, _BIASES = "lstm", 4, (0, 1, 0, 0)
@@ -180,11 +184,12 @@ class LSTMCell(GatedCell):
 
 @register
 class GRUCell(GatedCell):
-    """A gated recurrent unit, as in PyTorch and Flax: `(..., inputs) -> (..., features)`.
+    """Takes one step of a gated recurrent unit: `(..., inputs) -> (..., features)`.
 
-    The carry and the output are `h`. The weights' blocks are the reset gate, the update gate and
-    the candidate. The bias has a fourth, which is added to the hidden state's share of the
-    candidate, before the reset.
+    The equations are those of PyTorch and Flax. The carry and the output are both the hidden state
+    `h`. The weights' blocks of columns are the reset gate, the update gate and the candidate. The
+    bias has a fourth block, which is added to the hidden state's term of the candidate before the
+    reset gate multiplies it.
     """
 
     _NAME, _GATES, _BIASES = "gru", 3, (0, 0, 0, 0)

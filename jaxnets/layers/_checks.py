@@ -1,4 +1,4 @@
-"""Errors that name the layer, what it expected, and what it got."""
+"""Checks of a layer's settings and arguments, with errors that say what it expected and got."""
 
 import numbers
 from collections.abc import Mapping
@@ -17,6 +17,7 @@ def check_model(model: Any) -> None:
 
 
 def is_count(value: Any, least: int) -> bool:
+    """Whether `value` is an integer of at least `least`. A bool does not count."""
     return isinstance(value, numbers.Integral) and not isinstance(value, bool) and value >= least  # type: ignore[operator]
 
 
@@ -39,7 +40,10 @@ def check_choice(layer: Layer, name: str, choices: Any) -> None:
 
 
 def unpack(layer: Layer, tree: Any, kind: str = "params", **shapes: tuple[int, ...]) -> list[Any]:
-    """The arrays of a layer's params or state, in the order given, once they have these shapes."""
+    """Checks that `tree` has exactly the arrays in `shapes`, and returns them in that order.
+
+    `kind` is `"params"` or `"state"`, for the error message.
+    """
     is_dict = isinstance(tree, Mapping)
     actual = (
         {name: getattr(leaf, "shape", "...") for name, leaf in tree.items()} if is_dict else None
@@ -57,14 +61,11 @@ def unpack(layer: Layer, tree: Any, kind: str = "params", **shapes: tuple[int, .
 def check_input(
     layer: Layer, x: Any, mask: Any, width: int | None = None, axes: tuple[str, ...] = ()
 ) -> Array:
-    """`x` as floats, `(..., *axes, width)`, with zeros where masked: padding may hold even NaN.
+    """Checks that `x` is `(..., *axes, width)`, and returns it as floats with zeros where masked.
 
-    Args:
-        layer: For the error message.
-        x: The input.
-        mask: None, or a boolean for each vector of `x`.
-        width: The size of the last axis; None for any.
-        axes: The names of the axes that must stand before the last.
+    The zeros matter because padding may hold anything, even NaN. `mask` is None, or a boolean for
+    each vector of `x`. A `width` of None allows any size. `axes` names the axes that must come
+    before the last.
     """
     x = to_float(f"{layer!r}'s input", x)
     too_few = x.ndim <= len(axes) and (axes or mask is not None)

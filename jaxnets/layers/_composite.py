@@ -17,27 +17,32 @@ from jaxnets.layers._base import (
     Params,
     State,
     keywords_of,
-    note_inference,
-    noting_inference,
-    open_ended,
+    record_inference,
     setting,
+    untyped_signature,
+    warn_on_inference,
 )
 from jaxnets.layers._checks import check_key
-from jaxnets.layers._run import HANDOVER, Handover, Run, carries_for_children, check_keywords
+from jaxnets.layers._run import PASS_CONTEXT, PassContext, Run, carries_for_children, check_keywords
 from jaxnets_kernels._dense_stack import Step
 
+# True during `Composite.run`, at every depth of the model.
 IN_CARRIED_PASS = ContextVar("in_carried_pass", default=False)
 
 
 def numbered(layers: Sequence[Layer]) -> dict[str, Layer]:
-    """Names by position, padded with zeros so that they sort in order."""
+    """Names layers by position, padded with zeros so that the names sort in order."""
     digits = len(str(len(layers) - 1))
     return {f"{i:0{digits}}": layer for i, layer in enumerate(layers)}
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Composite(Layer):
-    """A layer made of others. Write `forward`, which serves both `apply` and `apply_train`.
+    """A composite is a layer made of other layers, its children.
+
+    Subclass it and write `forward`, which serves both `apply` and `apply_train`. Each child's
+    parameters and state are kept under the child's name. To give the composite arrays of its own,
+    extend `init` or `init_state`, as in `super().init(key) | {"gate": ...}`.
 
     >>> import dataclasses, jax.numpy as jnp, jaxnets as jn
     >>> @dataclasses.dataclass(frozen=True)
@@ -48,27 +53,26 @@ class Composite(Layer):
     >>> model, x = Siamese(jn.MLP([3, 8, 2])), jnp.ones((5, 3))
     >>> model.apply(model.init(jax.random.key(0)), (x, x)).shape
     (5,)
-
-    For arrays of its own, extend `init` or `init_state`: `super().init(key) | {"gate": ...}`.
     """
 
-    # (name, layer) for each child that `jn.replace` put in place of one that no field holds.
+    # The (name, layer) pairs by which `jn.replace` overrides what a custom `children()` returns.
     _replaced: tuple[Any, ...] = dataclasses.field(default=(), init=False, metadata=OPTIONAL)
 
     _is_composite = True
 
     def children(self) -> dict[str, Layer]:
-        """The child layers by name, in order; by default, the fields that hold layers.
+        """Returns the child layers by name, in order; by default, the fields that hold layers.
 
         A field `blocks` that holds a tuple of layers gives `blocks_0`, `blocks_1` and so on.
         """
-        return {name: layer for name, (layer, _, _) in self._held().items()}
+        return {name: layer for name, (layer, _, _) in self._layers_in_fields().items()}
 
-    @open_ended
+    @untyped_signature
     def forward(self, run: Run, x: Any, mask: Any, **keywords: Any) -> Any:
-        """The output, shaped as the class says; by default, the children's in turn.
+        """Computes the output, whose shape each class states. By default it chains the children.
 
-        `run(name, x, mask)` applies a child. Further parameters are keywords that `apply` takes.
+        `run(name, x, mask)` applies a child with its own parameters and state, and a fresh key. Any
+        further parameter of an override becomes a keyword that `apply` and `apply_train` take.
         """
         return run.chain(run.children, x, mask, **keywords)
 
@@ -90,15 +94,15 @@ class Composite(Layer):
         **extra: Any,
     ) -> Any:
         run = self._begin(params, state, None)
-        handed = HANDOVER.get()
-        if handed is None or handed.layer is not self:
-            note_inference(self)
+        context = PASS_CONTEXT.get()
+        if context is None or context.layer is not self:
+            record_inference(self)
             return self._run_forward(run, x, mask, extra)
-        if handed.training:  # the copy shares its state and its count of keys
-            run = copy.copy(handed.training)
+        if context.training:  # a shallow copy shares the training run's state and key counts
+            run = copy.copy(context.training)
             run.params = params
-        run._watch, run._prefix, run.carry = handed.watch, handed.prefix, handed.carry
-        with setting(HANDOVER, None):
+        run._watch, run._prefix, run.carry = context.watch, context.prefix, context.carry
+        with setting(PASS_CONTEXT, None):
             return self._run_forward(run, x, mask, extra)
 
     def apply_train(
@@ -113,16 +117,17 @@ class Composite(Layer):
     ) -> tuple[Any, State]:
         run = self._begin(params, state, check_key(self, key))
         if self._overrides("apply") and not self._overrides("apply_train"):
-            # What predicts must be what trains. Its call of `super().apply` gets this run.
-            with setting(HANDOVER, Handover(self, training=run)), noting_inference(self):
+            # Train through the subclass's `apply`, so that training and inference compute the same
+            # function. Its call of `super().apply` finds this run in the context.
+            with setting(PASS_CONTEXT, PassContext(self, training=run)), warn_on_inference(self):
                 return self.apply(params, x, mask=mask, state=state, **extra), run.state
         return self._run_forward(run, x, mask, extra), run.state
 
     def init_carry(self, batch_shape: tuple[int, ...], length: int, dtype: Any = "float32") -> Any:
-        """What `run` starts from: a nested dict of arrays that begin with `batch_shape`.
+        """Returns the carry that `run` starts from, a nested dict of arrays `(*batch_shape, ...)`.
 
-        It has each causal attention's cache of keys and values, in `dtype` and with room for
-        `length` steps; each recurrent layer's carry; and each layer of positions' count of steps.
+        It holds each causal attention's cache of keys and values, in `dtype` and with room for
+        `length` steps; each recurrent layer's carry; and each position layer's count of steps.
         """
         carry: dict[str, Any] = {}
         for name, layer in self._children.items():
@@ -148,10 +153,11 @@ class Composite(Layer):
         state: State | None = None,
         **keywords: Any,
     ) -> tuple[Any, Any]:
-        """`apply` for the next steps of a sequence, `(..., time, ...)`, and the new carry.
+        """Applies the model to the next steps of a sequence, and returns the outputs and new carry.
 
-        The outputs are those that `apply` gives for these steps in the whole sequence. `carry` is
-        from `init_carry` or the last call, and its shapes never change.
+        `x` is `(..., time, ...)`. The outputs are those that `apply` gives for these steps in the
+        whole sequence. `carry` comes from `init_carry` or the previous call, and its shapes never
+        change.
         """
         if not IN_CARRIED_PASS.get():
             expected: Any = jax.tree.structure(jax.eval_shape(lambda: self.init_carry((), 1)))
@@ -161,13 +167,14 @@ class Composite(Layer):
                     "entries. Pass init_carry(batch_shape, length), or what the last call returned."
                 )
         new = dict(carry)
-        with setting(HANDOVER, Handover(self, carry=new)), setting(IN_CARRIED_PASS, True):
+        with setting(PASS_CONTEXT, PassContext(self, carry=new)), setting(IN_CARRIED_PASS, True):
             return self.apply(params, x, mask=mask, state=state, **keywords), new
 
     def output_mask(self, mask: Array | None) -> Array | None:
-        """The mask after each child in turn. Write your own if `forward` changes it otherwise.
+        """Returns the mask after it has passed through each child in turn.
 
-        Without one, a container keeps the input's mask for an output of the same leading shape.
+        Override this if `forward` changes the mask in another way. Without an override, an
+        enclosing container keeps the input's mask for an output of the same leading shape.
         """
         if self._guesses_mask and not hasattr(mask, "shape"):
             return None
@@ -178,15 +185,16 @@ class Composite(Layer):
     def _run_forward(self, run: Run, x: Any, mask: Any, keywords: dict[str, Any]) -> Any:
         if keywords:
             check_keywords(self, keywords)
-            run._passing = keywords.keys() - keywords_of(type(self).forward, 4)
-        with noting_inference(None):  # what `forward` runs at inference, it means to
+            run._forwarded_keywords = keywords.keys() - keywords_of(type(self).forward, 4)
+        with warn_on_inference(None):  # calling a layer's `apply` in `forward` is deliberate
             return self.forward(run, x, mask, **keywords)
 
     def _begin(self, params: Params, state: State | None, key: Array | None) -> Run:
+        """Checks the keys of `params` and starts a pass. With a PRNG key it is a training pass."""
         names = self._children.keys()
         given = params.keys() if isinstance(params, Mapping) else None
         if given is None or not (
-            given == names or (given > names and self._may_hold(given - names))
+            given == names or (given > names and self._allows_extra_params(given - names))
         ):
             got = type(params).__name__ if given is None else list(given)
             raise ValueError(
@@ -195,15 +203,15 @@ class Composite(Layer):
             )
         return Run(self, params, state, key)
 
-    def _may_hold(self, names: set[str]) -> bool:
-        """Whether its params may have these entries, which are no child's."""
+    def _allows_extra_params(self, names: set[str]) -> bool:
+        """Whether the parameters may have these entries, which belong to no child."""
         return self._overrides("init")
 
     def _overrides(self, method: str) -> bool:
         return getattr(type(self), method) is not getattr(Composite, method)
 
-    def _held(self) -> dict[str, tuple[Layer, str, int | None]]:
-        """Each layer that a field holds, with that field, and its place if it is a tuple."""
+    def _layers_in_fields(self) -> dict[str, tuple[Layer, str, int | None]]:
+        """Maps each default child's name to its layer, its field, and its index if in a tuple."""
         held: dict[str, tuple[Layer, str, int | None]] = {}
         for name in (field.name for field in dataclasses.fields(self)):
             value = getattr(self, name)
@@ -215,20 +223,19 @@ class Composite(Layer):
         return held
 
     def _with_child(self, name: str, layer: Layer) -> Self:
-        """A copy with `layer` in place of this child."""
+        """Returns a copy with `layer` in place of the child `name`."""
         if self._overrides("children"):
-            own, wanted = self.children(), dict(self._replaced) | {name: layer}
-            return self._with(
-                _replaced=tuple(p for p in sorted(wanted.items()) if p[1] != own[p[0]])
-            )
-        _, field, place = self._held()[name]
+            original, wanted = self.children(), dict(self._replaced) | {name: layer}
+            changed = ((key, new) for key, new in sorted(wanted.items()) if new != original[key])
+            return self._with(_replaced=tuple(changed))
+        _, field, place = self._layers_in_fields()[name]
         old = getattr(self, field)
         return self._with(
             **{field: layer if place is None else (*old[:place], layer, *old[place + 1 :])}
         )
 
     def _with(self, **fields: Any) -> Self:
-        """Unlike `dataclasses.replace`, this takes a class with its own `__init__`."""
+        """Returns a modified copy. Unlike `dataclasses.replace`, it allows a custom `__init__`."""
         changed = copy.copy(self)
         for name, value in fields.items():
             object.__setattr__(changed, name, value)
@@ -246,7 +253,7 @@ class Composite(Layer):
         return children
 
     def __getstate__(self) -> Any:
-        """A copy may be given other settings, so it finds its children afresh."""
+        """Drops the cached children, because a copy may be given other settings."""
         vars(self).pop("_children", None)
         return super().__getstate__()
 
@@ -263,7 +270,7 @@ class Composite(Layer):
 
     @property
     def _is_built_in(self) -> bool:
-        """Whether its `forward` is one of ours, whose use of the children is known."""
+        """Whether jaxnets defines its `forward`, so that its use of the children is known."""
         return type(self).forward.__module__.startswith("jaxnets.")
 
     @property
@@ -273,13 +280,14 @@ class Composite(Layer):
 
     @property
     def _guesses_mask(self) -> bool:
-        """Whether `output_mask` rests on a user's `forward` running each child once, in order."""
+        """Whether `output_mask` assumes that a user's `forward` runs each child once, in order."""
         if not type(self).output_mask.__module__.startswith("jaxnets."):
             return False
         inner = (child._guesses_mask for child in self._children.values())
         return not self._is_built_in or any(inner)
 
-    def _steps_in_turn(self, params: Params, state: State | None) -> list[Step] | None:
+    def _chained_steps(self, params: Params, state: State | None) -> list[Step] | None:
+        """Returns the children's dense-stack steps in order, or None if one cannot be fused."""
         run = self._begin(params, state, None)
         steps = [run._steps(name) for name in run.children]
         return None if None in steps else [step for own in steps for step in own or ()]

@@ -24,10 +24,11 @@ from jaxnets_kernels._dense_stack import Step
 @register
 @dataclasses.dataclass(frozen=True)
 class Lambda(Layer):
-    """`function(x)`, for any shapes, with no parameters. Containers wrap a function in this.
+    """Applies `function(x)` as a layer with no parameters, for any shapes.
 
-    The function also gets `mask` and other keywords if it names them. The mask is passed on
-    unchanged. To be saved, the function must be one of `jax.nn`'s or be registered.
+    Containers wrap a plain function in this layer. The function also gets `mask` and other keywords
+    if its signature names them. The output's mask is the input's. For the layer to be saved, the
+    function must come from `jax.nn` or be registered with `jn.register`.
 
     >>> Lambda(jnp.square).apply({}, jnp.array([3.0]))
     Array([9.], dtype=float32)
@@ -64,7 +65,7 @@ class Lambda(Layer):
         return known if known and not self._named else None
 
     def __reduce__(self) -> Any:
-        """`pickle` refuses the jitted functions of `jax.nn`, so they go by name."""
+        """Pickles a function of `jax.nn` by name, because `pickle` refuses the jitted ones."""
         name = getattr(self.function, "__name__", "")
         if type(self) is Lambda and getattr(jax.nn, name, None) is self.function:
             return from_json, (to_json(self),)
@@ -72,7 +73,7 @@ class Lambda(Layer):
 
     @property
     def _named(self) -> frozenset[str]:
-        """The keywords that the function names; a wrapper's `**` says nothing."""
+        """The keywords that the function names. A `**` is ignored, since wrappers have one."""
         return frozenset(filter(str.isidentifier, keywords_of(self.function, 1)))
 
     @property
@@ -81,7 +82,7 @@ class Lambda(Layer):
 
 
 def takes_one_array(model: Layer) -> bool:
-    """Whether its input is known to be no pytree, so that a list can only be a list of rows."""
+    """Whether the model is known to take one array, so that a list can only be a list of rows."""
     first = first_layer(model)
     takes_trees = isinstance(first, Lambda) or (isinstance(first, Composite) and first._children)
     return type(first).__module__.startswith("jaxnets.") and not takes_trees
@@ -102,20 +103,22 @@ def _as_layer(container: Layer, given: Any) -> Layer:
 
 @dataclasses.dataclass(frozen=True, init=False, repr=False)
 class _Container(Composite):
+    """A composite that is given its children as arguments, by position or by keyword."""
+
     layers: tuple[Layer, ...]
     _names: tuple[str, ...] = dataclasses.field(default=(), repr=False, metadata=OPTIONAL)
 
     def __init__(self, /, *layers: Any, **named: Any) -> None:
-        self._hold(dict(zip(numbered(layers), layers, strict=True)) | named)
+        self._set_layers(dict(zip(numbered(layers), layers, strict=True)) | named)
 
-    def _hold(self, children: Mapping[str, Any]) -> None:
+    def _set_layers(self, children: Mapping[str, Any]) -> None:
         layers = tuple(_as_layer(self, child) for child in children.values())
         by_position = list(children) == list(numbered(layers))
         vars(self).update(layers=layers, _names=() if by_position else tuple(children))
 
     @property
     def _listed(self) -> list[str]:
-        """The names of `layers`."""
+        """The name of each of `layers`, in order."""
         return list(self._names or numbered(self.layers))
 
     def children(self) -> dict[str, Layer]:
@@ -133,12 +136,12 @@ class _Container(Composite):
 class Sequential(_Container):
     """Applies layers one after another, handing each its own key, state and mask.
 
-    It takes the shape that the first layer takes, and gives the one that the last gives.
-    Parameters and state are keyed by position, padded with zeros so that they sort in order, or by
-    name for layers given as keywords. Each layer gets the keywords of `apply` that it takes.
+    It takes the shape that the first layer takes, and gives the one that the last gives. Parameters
+    and state are keyed by position, padded with zeros so that they sort in order, or by name for
+    layers given as keywords. Each layer gets the keywords of `apply` that it takes.
 
-    `model[i]` and `model["name"]` give a layer. A slice keeps its layers' names, so it takes the
-    whole model's parameters and state, or its own part of them.
+    `model[i]` and `model["name"]` give a layer. A slice keeps its layers' names, so it accepts
+    either the whole model's parameters and state or only its own part of them.
 
     >>> import jaxnets as jn
     >>> model = Sequential(body=jn.MLP([3, 8, 4]), squash=jnp.tanh, head=jn.Dense(4, 2))
@@ -151,17 +154,17 @@ class Sequential(_Container):
         default=(), repr=False, compare=False, metadata=OPTIONAL
     )
 
-    _steps = Composite._steps_in_turn
+    _steps = Composite._chained_steps
 
     def __len__(self) -> int:
-        """The number of layers."""
+        """Returns the number of layers."""
         return len(self.layers)
 
     def __bool__(self) -> bool:
         return True
 
     def __getitem__(self, which: int | str | slice) -> Any:
-        """A layer, by position or name; or for a slice of positions, a `Sequential`."""
+        """Returns a layer by position or name, or a `Sequential` for a slice of positions."""
         if isinstance(which, str):
             if which not in self._children:
                 raise KeyError(f"expected one of {self._listed}, got {which!r}")
@@ -169,26 +172,27 @@ class Sequential(_Container):
         if not isinstance(which, slice):
             return self.layers[which]
         part, kept = Sequential(), self._listed[which]
-        part._hold({name: self._children[name] for name in kept})
+        part._set_layers({name: self._children[name] for name in kept})
         return part._with(_cut=(*self._cut, *(n for n in self._listed if n not in kept)))
 
-    def _may_hold(self, names: set[str]) -> bool:
-        return names <= set(self._cut) or super()._may_hold(names)
+    def _allows_extra_params(self, names: set[str]) -> bool:
+        return names <= set(self._cut) or super()._allows_extra_params(names)
 
     def _lookups(self, x: Any, mask: Any) -> Lookups:
         if not (self._children and self._is_built_in):
             return {}
-        name, first = next(iter(self._children.items()))  # only its input is known ahead
+        name, first = next(iter(self._children.items()))  # later inputs are not known yet
         return {(name, *path): read for path, read in first._lookups(x, mask).items()}
 
 
 @register
 @dataclasses.dataclass(frozen=True, init=False, repr=False)
 class Residual(_Container):
-    """`x + Sequential(*layers)(x)`: `(...) -> (...)`. The layers must keep the shape of `x`.
+    """Adds its input to the output of its layers: `x + Sequential(*layers)(x)`.
 
-    With a `shortcut`, such as a projection, it is `shortcut(x) + Sequential(*layers)(x)`, and the
-    two must give one shape. That layer's parameters are under `"shortcut"`.
+    The layers must keep the shape of `x`. With a `shortcut` layer, such as a projection, the output
+    is `shortcut(x) + Sequential(*layers)(x)`, and the two terms must have the same shape. The
+    shortcut's parameters are under `"shortcut"`.
     """
 
     shortcut: Layer | None = dataclasses.field(default=None, metadata=OPTIONAL)
@@ -246,10 +250,10 @@ _MERGES: dict[str, Callable[..., Array]] = {
 class Parallel(_Container):
     """Gives every layer the same input, and merges their outputs, each `(..., features)`.
 
-    Args:
-        layers: Named as in `Sequential`. The output's mask is the first one's.
-        merge: `"concat"` joins the last axes. `"add"` and `"multiply"` take outputs of one rank,
-            and broadcast axes of size 1. None gives a tuple of the outputs.
+    The layers are named as in `Sequential`, and the output's mask is that of the first layer.
+
+    `merge="concat"` joins the outputs along the last axis. `"add"` and `"multiply"` take outputs of
+    the same rank, and broadcast axes of size 1. None gives a tuple of the outputs.
 
     >>> import jaxnets as jn
     >>> model = Parallel(jn.Dense(3, 2), jn.Dense(3, 4))

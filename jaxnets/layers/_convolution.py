@@ -8,7 +8,7 @@ from typing import Any, ClassVar
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxnets.layers._arrays import Initializer, check_initializer, in_one_dtype, initial_weights
+from jaxnets.layers._arrays import Initializer, check_initializer, initial_weights, to_common_dtype
 from jaxnets.layers._base import OPTIONAL, Params, State
 from jaxnets.layers._checks import check_choice, check_sizes, unpack
 from jaxnets.layers._registry import register
@@ -18,7 +18,7 @@ from jaxnets_kernels._dense_stack import Step
 from jaxnets_kernels._packing import find_packed
 from jaxnets_kernels._windows import Windows
 
-# For each way to pad, the place that position `i` copies, along an axis of length `n`.
+# For each padding mode, the index that position `i` copies from, along an axis of length `n`.
 _MODES: dict[str, Any] = {
     "circular": lambda i, n: i % n,
     "reflect": lambda i, n: n - 1 - abs(i % jnp.maximum(2 * n - 2, 1) - (n - 1)),
@@ -26,7 +26,8 @@ _MODES: dict[str, Any] = {
 }
 
 
-def _followed_by(epilogue: Epilogue, step: Step) -> Epilogue:
+def _fold_step(epilogue: Epilogue, step: Step) -> Epilogue:
+    """Returns an epilogue that equals `epilogue` followed by a scaling or activation `step`."""
     if step.name != "scale":
         return dataclasses.replace(epilogue, activation=step.name, slope=step.slope)
     offset, factor, shift = map(jnp.asarray, step.arrays)
@@ -87,25 +88,26 @@ class _Conv(Windowed):
     def _apply_with(
         self, steps: Sequence[Step], params: Params, x: Any, mask: Any, state: State | None
     ) -> tuple[Array, State]:
+        """Convolves `x`, with `steps` fused in as the epilogue. The new state is empty."""
         x, arrays = self._check_input(x, mask, self.inputs), self._unpack(params)
-        x, weight, *bias = in_one_dtype(x, *arrays)
+        x, weight, *bias = to_common_dtype(x, *arrays)
         windows, packed = self._windows(), find_packed(arrays) if x.dtype == jnp.float32 else None
         if self.padding_mode != "zeros":
             x = self._padded(x, mask, [window.padding for window in windows])
             windows = tuple(window._replace(padding=(0, 0)) for window in windows)
-        epilogue = functools.reduce(_followed_by, steps, Epilogue(shift=bias[0] if bias else None))
+        epilogue = functools.reduce(_fold_step, steps, Epilogue(shift=bias[0] if bias else None))
         return convolve(x, weight, epilogue, packed, windows=windows, groups=self.groups), {}
 
     def _unpack(self, params: Params) -> list[Array]:
         return unpack(self, params, "params", **self._shapes)
 
     def _can_fuse(self, steps: Sequence[Step], training: bool) -> bool:
-        """Scalings, such as a batch norm's at inference, and then one activation."""
+        """Whether `steps` are scalings, such as a batch norm's, then at most one activation."""
         scalings = steps[:-1] if steps and not steps[-1].arrays else steps
         return all(s.name == "scale" and s.arrays[0].shape == (self.outputs,) for s in scalings)
 
     def _padded(self, x: Array, mask: Any, padding: Any) -> Array:
-        """An example that is masked at its end is padded from where it really ends."""
+        """Pads `x` in `padding_mode`. An example with a masked end is padded from its real end."""
         axes = range(x.ndim - 1 - self._rank, x.ndim - 1)
         for axis, (before, after) in zip(axes, padding, strict=True):
             size = x.shape[axis]
@@ -125,27 +127,24 @@ class _Conv(Windowed):
 @register
 @dataclasses.dataclass(frozen=True)
 class Conv1D(_Conv):
-    """Convolution over time: `(..., time, inputs) -> (..., new time, outputs)`.
+    """Convolves a sequence over time: `(..., time, inputs) -> (..., new time, outputs)`.
+
+    - `inputs` and `outputs` are the numbers of features.
+    - `kernel_size` is the number of taps, and `dilation` is the distance between them.
+    - `stride` is the distance between windows.
+    - `padding` is `"valid"` for none, a count for both ends, `(before, after)`, `"same"` or
+      `"causal"`. The last two give `ceil(time / stride)` outputs. Under `"causal"`, output `t`
+      reads nothing after step `t * stride`. `"same"` equals Flax's where the stride divides the
+      length, and keeps its windows in those places at every other length.
+    - `groups` splits the features into this many separate convolutions.
+    - `bias` adds a learned vector to the output.
+    - `padding_mode` says what the padding holds: `"zeros"`, or a copy of the input by `"circular"`,
+      `"reflect"` or `"replicate"`. Passing one of those three as `padding` means `"same"` in that
+      mode.
+    - `initializer` is as for `Dense`.
 
     The weight is `(kernel_size, inputs // groups, outputs)`. A sequence that is masked at its end
-    gives what the short sequence gives, and `output_mask` keeps just those outputs.
-
-    Args:
-        inputs: Features of the input.
-        outputs: Features of the output.
-        kernel_size: The number of taps.
-        stride: The distance between windows.
-        padding: Zeros around the input: `"valid"` for none, a count for both ends, or
-            `(before, after)`. `"same"` and `"causal"` give `ceil(time / stride)` outputs; under
-            `"causal"`, output `t` reads nothing after `t * stride`. `"same"` equals Flax's where
-            the stride divides the length, and places its windows alike at every other length.
-        dilation: The distance between taps.
-        groups: Splits the features into this many separate convolutions.
-        bias: Whether to add one.
-        padding_mode: What the padding holds: `"zeros"`, or a copy of the input that is
-            `"circular"`, or that `"reflect"`s or `"replicate"`s at each end. One of those three
-            as `padding` means `"same"` in that mode.
-        initializer: As for `Dense`.
+    gives the same outputs as the shorter sequence alone, and `output_mask` keeps just those.
 
     >>> import jax
     >>> layer = Conv1D(4, 8, 3, stride=2)
@@ -159,10 +158,10 @@ class Conv1D(_Conv):
 @register
 @dataclasses.dataclass(frozen=True)
 class Conv2D(_Conv):
-    """`(..., height, width, inputs) -> (..., new height, new width, outputs)`.
+    """Convolves an image: `(..., height, width, inputs) -> (..., new height, new width, outputs)`.
 
-    The settings are `Conv1D`'s, less `"causal"`. A size or an explicit padding is given once, or
-    for each axis. The weight is `(*kernel_size, inputs // groups, outputs)`.
+    The settings are those of `Conv1D`, without `"causal"` padding. Give a size or an explicit
+    padding once, or for each axis. The weight is `(*kernel_size, inputs // groups, outputs)`.
     """
 
     _rank = 2
@@ -171,13 +170,15 @@ class Conv2D(_Conv):
 @register
 @dataclasses.dataclass(frozen=True)
 class ConvTranspose1D(_Conv):
-    """Lengthens a sequence: `(..., time, inputs) -> (..., new time, outputs)`.
+    """Lengthens a sequence by transposed convolution.
 
-    The settings and the weight are `Conv1D`'s, but the padding is always zeros. As in Flax, the
-    taps are not flipped; PyTorch's are.
+    The shapes are `(..., time, inputs) -> (..., new time, outputs)`. The settings and the weight
+    are those of `Conv1D`, but the padding is always zeros. The kernel is not flipped, as in Flax
+    and unlike in PyTorch.
+
     With `span = (kernel_size - 1) * dilation + 1`, the new time is `time * stride` for `"same"` and
-    `"causal"`, and `max(span - stride, 0)` more for `"valid"`. Counts are cropped from the ends of
-    `(time - 1) * stride + span` outputs, as in PyTorch.
+    `"causal"`, and `max(span - stride, 0)` more for `"valid"`. A padding given as counts is cropped
+    from the ends of `(time - 1) * stride + span` outputs, as in PyTorch.
     """
 
     _rank, _transposed = 1, True
@@ -186,9 +187,10 @@ class ConvTranspose1D(_Conv):
 @register
 @dataclasses.dataclass(frozen=True)
 class ConvTranspose2D(_Conv):
-    """Enlarges an image: `(..., height, width, inputs) -> (..., new height, new width, outputs)`.
+    """Enlarges an image by transposed convolution.
 
-    The settings and the weight are `Conv2D`'s, and each axis grows as in `ConvTranspose1D`.
+    The shapes are `(..., height, width, inputs) -> (..., new height, new width, outputs)`. The
+    settings and the weight are those of `Conv2D`, and each axis grows as in `ConvTranspose1D`.
     """
 
     _rank, _transposed = 2, True

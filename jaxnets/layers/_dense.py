@@ -10,7 +10,7 @@ import numpy as np
 from jax import Array
 
 from jaxnets.layers._activation import as_layer
-from jaxnets.layers._arrays import Initializer, check_initializer, in_one_dtype, initial_weights
+from jaxnets.layers._arrays import Initializer, check_initializer, initial_weights, to_common_dtype
 from jaxnets.layers._base import OPTIONAL, Layer, Params, State
 from jaxnets.layers._checks import check_input, check_mask, check_number, check_sizes, unpack
 from jaxnets.layers._composite import Composite, numbered
@@ -25,15 +25,15 @@ from jaxnets_kernels._packing import find_packed
 @register
 @dataclasses.dataclass(frozen=True)
 class Dense(Layer):
-    """`x @ weight + bias`: `(..., inputs) -> (..., outputs)`. The weight is `(inputs, outputs)`.
+    """Computes `x @ weight + bias`: `(..., inputs) -> (..., outputs)`.
 
-    Args:
-        inputs: The input's width.
-        outputs: The output's.
-        bias: Whether to add one. It starts as zeros.
-        initializer: Of the weight: `"lecun_uniform"`, `"he_normal"` and the other pairings of
-            `lecun`, `he` or `glorot` with `uniform` or `normal`; `"orthogonal"`; `"zeros"`; the
-            standard deviation of a normal; or a function like those of `jax.nn.initializers`.
+    The weight is `(inputs, outputs)`. The bias starts as zeros, and `bias=False` leaves it out.
+    `initializer` says how the weight is drawn, and is one of:
+
+    - `lecun`, `he` or `glorot` paired with `uniform` or `normal`, as in `"he_normal"`;
+    - `"orthogonal"` or `"zeros"`;
+    - a number, which is the standard deviation of a normal distribution;
+    - a function of `(key, shape, dtype)`, like those of `jax.nn.initializers`.
     """
 
     inputs: int
@@ -57,7 +57,7 @@ class Dense(Layer):
     ) -> Array:
         x, arrays = check_input(self, x, None, self.inputs), self._unpack(params)
         mask, packed = check_mask(self, mask, x.shape[:-1]), find_packed(arrays)
-        x, *arrays = in_one_dtype(x, *arrays)
+        x, *arrays = to_common_dtype(x, *arrays)
         return project(x, *arrays, mask=mask, packed=packed if x.dtype == jnp.float32 else None)
 
     def _steps(self, params: Params, state: State | None) -> list[Step]:
@@ -66,7 +66,7 @@ class Dense(Layer):
         return [Step("dense", (*arrays, *zeros), packed=find_packed(arrays))]
 
     def _affine(self, params: Params) -> tuple[Array, Array | None]:
-        """The weight and the bias, in floating point."""
+        """Returns the weight and the bias in floating point, as `Int8Dense` and `LoRA` also do."""
         weight, *bias = self._unpack(params)
         return weight, bias[0] if bias else None
 
@@ -92,21 +92,20 @@ class Bias(Layer):
         self, params: Params, x: Any, *, mask: Array | None = None, state: State | None = None
     ) -> Array:
         x = check_input(self, x, mask, self.features)
-        return add_bias(*in_one_dtype(x, *unpack(self, params, bias=(self.features,))))
+        return add_bias(*to_common_dtype(x, *unpack(self, params, bias=(self.features,))))
 
 
 @register
 @dataclasses.dataclass(frozen=True)
 class MLP(Composite):
-    """Dense layers with an activation between them: `(..., sizes[0]) -> (..., sizes[-1])`.
+    """Applies dense layers with activations between them: `(..., sizes[0]) -> (..., sizes[-1])`.
 
-    The last layer is linear. The parameters are those of the equivalent `Sequential`.
+    - `sizes` has the input's width, and then each layer's.
+    - `activation` is a name that `Activation` takes, or a layer. The last layer has none.
+    - `dropout` is the dropout rate after each activation.
+    - `initializer` is as for `Dense`.
 
-    Args:
-        sizes: The input's width, then each layer's.
-        activation: A name that `Activation` takes, or a layer.
-        dropout: The rate after each activation.
-        initializer: As for `Dense`.
+    The parameters are those of the equivalent `Sequential`.
 
     >>> import jax
     >>> model = MLP([18, 64, 3], activation="softsign")
@@ -121,34 +120,37 @@ class MLP(Composite):
         default="lecun_uniform", kw_only=True, metadata=OPTIONAL
     )
 
-    _steps = Composite._steps_in_turn
+    _steps = Composite._chained_steps
 
     def __post_init__(self) -> None:
         if not hasattr(self.sizes, "__len__") or len(self.sizes) < 2:
             raise ValueError(f"MLP: expected a list of two or more sizes, got {self.sizes!r}")
         object.__setattr__(self, "sizes", tuple(self.sizes))
         check_number(self, "dropout", 0, 1)
-        _ = self._children  # they check the other settings
+        _ = self._children  # building the children checks the other settings
 
     def children(self) -> dict[str, Layer]:
-        between = [as_layer(self.activation), *[Dropout(self.dropout)] * (self.dropout > 0)]
-        dense = (
-            Dense(*pair, initializer=self.initializer) for pair in itertools.pairwise(self.sizes)
-        )
-        return numbered([layer for one in dense for layer in (*between, one)][len(between) :])
+        between = [as_layer(self.activation)]
+        if self.dropout > 0:
+            between.append(Dropout(self.dropout))
+        layers: list[Layer] = []
+        for inputs, outputs in itertools.pairwise(self.sizes):
+            if layers:
+                layers += between
+            layers.append(Dense(inputs, outputs, initializer=self.initializer))
+        return numbered(layers)
 
 
 @register
 @dataclasses.dataclass(frozen=True)
 class GatedMLP(Composite):
-    """`down(activation(gate(x)) * up(x))`: `(..., features) -> (..., features)`.
+    """Computes `down(activation(gate(x)) * up(x))`: `(..., features) -> (..., features)`.
 
-    Args:
-        features: The width of the input and the output.
-        hidden: The inner width.
-        activation: A name that `Activation` takes, or a layer: SwiGLU by default, or GEGLU.
-        dropout: The rate on the product.
-        bias: Whether the three dense layers have one.
+    - `hidden` is the width that the dense layers `gate` and `up` give.
+    - `activation` is a name that `Activation` takes, or a layer. The default makes this SwiGLU, and
+      `"gelu"` makes it GEGLU.
+    - `dropout` is the dropout rate on the product.
+    - `bias` gives each of the three dense layers a bias.
     """
 
     features: int
@@ -161,7 +163,7 @@ class GatedMLP(Composite):
     def __post_init__(self) -> None:
         check_sizes(self, "features", "hidden")
         check_number(self, "dropout", 0, 1)
-        _ = self._children  # they check the activation
+        _ = self._children  # building the children checks the activation
 
     def children(self) -> dict[str, Layer]:
         widening = Dense(self.features, self.hidden, bias=self.bias)

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxnets.layers._base import Layer, Params, State, note_inference
+from jaxnets.layers._base import Layer, Params, State, record_inference
 from jaxnets.layers._checks import check_input, check_key, check_number, unpack
 from jaxnets.layers._registry import register
 from jaxnets_kernels._dense_stack import Step
@@ -25,7 +25,10 @@ def drop(x: Array, rate: float, key: Array) -> Array:
 @register
 @dataclasses.dataclass(frozen=True)
 class Dropout(Layer):
-    """In training, zeroes a share `rate` of the elements, scaling up the rest: `(...) -> (...)`."""
+    """Zeroes each element with probability `rate` in training: `(...) -> (...)`.
+
+    The other elements are scaled up to keep the mean. At inference nothing is dropped.
+    """
 
     rate: float
 
@@ -39,7 +42,7 @@ class Dropout(Layer):
         self, params: Params, x: Any, *, mask: Array | None = None, state: State | None = None
     ) -> Array:
         unpack(self, params)
-        note_inference(self)
+        record_inference(self)
         return check_input(self, x, mask)
 
     def apply_train(

@@ -22,7 +22,10 @@ from jaxnets_kernels._reductions import internal_sum
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Rows:
-    """Stands in for a table of `size` rows, in one look-up, whose result is `values[places]`."""
+    """The rows that one batch reads, standing in for a table of `size` rows in row-sparse training.
+
+    It serves a single look-up, whose result is `values[places]`.
+    """
 
     values: Array
     places: Array
@@ -36,9 +39,9 @@ class Rows:
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class PackedBags:
-    """`count` bags of very different sizes, with little padding.
+    """`count` bags of very different sizes, cut into chunks so that they need little padding.
 
-    Each row of `ids`, `(chunks, width)`, is a piece of the bag that `owners`, `(chunks,)`, names.
+    `ids` is `(chunks, width)`. `owners`, `(chunks,)`, gives the bag that each chunk belongs to.
     """
 
     ids: Any
@@ -51,7 +54,7 @@ def _out_of_range(layer: Any, wrong: Any) -> IndexError:
 
 
 def _rows_read(layer: Layer, ids: Any, mask: Any, size: int) -> np.ndarray:
-    """Concrete ids on the host, with -1 where masked. Raises for one outside the table."""
+    """Returns concrete ids in NumPy, with -1 where masked. Raises for an id outside the table."""
     ids = np.asarray(ids)
     if not np.issubdtype(ids.dtype, np.integer):
         raise TypeError(f"{layer!r}: expected integer ids, got dtype {ids.dtype}")
@@ -62,6 +65,7 @@ def _rows_read(layer: Layer, ids: Any, mask: Any, size: int) -> np.ndarray:
 
 
 def check_ids(layer: Layer, ids: Any, mask: Any, size: int) -> tuple[Array, Array | None]:
+    """Returns the ids, in 32 bits or more, and the mask. Only concrete ids get a range check."""
     if not is_traced((ids, mask)):
         _rows_read(layer, ids, mask, size)
     ids = jnp.asarray(ids)
@@ -72,20 +76,18 @@ def check_ids(layer: Layer, ids: Any, mask: Any, size: int) -> tuple[Array, Arra
 
 
 def take(table: Any, ids: Array, fill: float) -> Array:
-    """`table[ids]`, with `fill` for an id outside the table; a negative one does not wrap."""
+    """Returns `table[ids]`, with `fill` for an id outside the table. Negative ids do not wrap."""
     if isinstance(table, Rows):
         return table.values.at[table.places].get(mode="clip", wrap_negative_indices=False)
     return jnp.asarray(table).at[ids].get(mode="fill", fill_value=fill, wrap_negative_indices=False)
 
 
 def look_up(table: Any, ids: Array, mask: Array | None) -> Array:
-    """Zeros where masked, and NaN for an id outside the table."""
+    """Returns `table[ids]`, with zeros where masked and NaN for an id outside the table."""
     rows = take(table, ids, np.nan)
-    return (
-        rows
-        if mask is None
-        else jnp.where(jnp.expand_dims(mask, range(ids.ndim, rows.ndim)), rows, 0)
-    )
+    if mask is None:
+        return rows
+    return jnp.where(jnp.expand_dims(mask, range(ids.ndim, rows.ndim)), rows, 0)
 
 
 def _pool(values: Array, bags: Any) -> Array:
@@ -105,16 +107,14 @@ def _new_table(key: Array, shape: tuple[int, int], scale: float) -> Params:
 @register
 @dataclasses.dataclass(frozen=True)
 class Embedding(Layer):
-    """The row that each id names: integers `(...) -> (..., features)`.
+    """Looks up each id's row in a learned table: integers `(...) -> (..., features)`.
 
-    A masked id gives zeros. Any other outside the table is an error; under `jit` it gives NaN.
+    - `vocabulary` is the number of rows, and `features` is their width.
+    - `init_scale` is the standard deviation of new rows.
+    - `dtype` is the output's dtype, by default the table's. Layers compute in their input's dtype,
+      so `"bfloat16"` here makes a model compute in bfloat16 with float32 parameters.
 
-    Args:
-        vocabulary: The number of rows.
-        features: Their width.
-        init_scale: The standard deviation of new rows.
-        dtype: The output's, if not the table's. Layers compute in their input's dtype, so
-            `"bfloat16"` here makes a model compute in that, with float32 parameters.
+    A masked id gives zeros. Any other id outside the table is an error, or gives NaN under `jit`.
 
     >>> layer = Embedding(100, 8, dtype="bfloat16")
     >>> y = layer.apply(layer.init(jax.random.key(0)), jnp.array([5, 99]))
@@ -131,7 +131,7 @@ class Embedding(Layer):
     def __post_init__(self) -> None:
         check_sizes(self, "vocabulary", "features")
         check_number(self, "init_scale", 0, math.inf)
-        if isinstance(self.dtype, type | np.dtype):  # a name can be saved
+        if isinstance(self.dtype, type | np.dtype):  # a model file can hold only the name
             object.__setattr__(self, "dtype", np.dtype(self.dtype).name)
         check_choice(self, "dtype", (None, "float32", "bfloat16", "float16"))
 
@@ -152,16 +152,14 @@ class Embedding(Layer):
 @register
 @dataclasses.dataclass(frozen=True)
 class EmbeddingBag(Layer):
-    """Pools the rows that the ids name: integers `(..., length) -> (..., features)`.
+    """Looks up the ids' rows and pools them: integers `(..., length) -> (..., features)`.
 
-    An empty bag gives zeros. An id outside the table is an error; under `jit` it gives NaN.
+    - `vocabulary` is the number of rows, and `features` is their width.
+    - `pooling` is `"mean"`, `"sum"` or `"idf"`. The last is a sum weighted by the state's `"idf"`,
+      `(vocabulary,)`, with each bag's weights scaled to a Euclidean length of 1.
+    - `init_scale` is the standard deviation of new rows.
 
-    Args:
-        vocabulary: The number of rows.
-        features: Their width.
-        pooling: `"mean"`, `"sum"`, or `"idf"`: a sum weighted by the state's `"idf"`,
-            `(vocabulary,)`, with each bag's weights scaled to length 1.
-        init_scale: The standard deviation of new rows.
+    An empty bag gives zeros. An id outside the table is an error, or gives NaN under `jit`.
     """
 
     vocabulary: int
@@ -214,10 +212,11 @@ class EmbeddingBag(Layer):
 
 
 class InnerIds:
-    """Checks the ids of embeddings whose input is known only by running the model.
+    """Checks the ids of the embeddings whose input is known only by running the model.
 
-    A compiled program can answer an id outside its table only with NaN. `_lookups` checks a table
-    that comes first; this is false where the model has no other.
+    A compiled program cannot raise for an id outside its table, and gives NaN. `Layer._lookups`
+    checks a table that gets the model's own input, and this class checks all the others. An
+    instance is falsy if there are no others.
     """
 
     def __init__(self, model: Layer) -> None:
@@ -230,7 +229,10 @@ class InnerIds:
         return bool(self.tables)
 
     def find(self, params: Params, state: Any, x: Any, mask: Any, keywords: Any) -> list[Any]:
-        """For each look-up, its path and an id out of range or 0. `jit` drops the other work."""
+        """Returns `{path: id}` for each look-up, where the id is one out of range, or 0 if none is.
+
+        Under `jit`, the work that the ids do not depend on is dropped.
+        """
         found = []
 
         def watch(path: str, value: Any, inputs: Any) -> None:
@@ -245,7 +247,7 @@ class InnerIds:
         return found
 
     def check(self, found: list[Any]) -> None:
-        """Raises for what `find` found, in one call or in each of many rows."""
+        """Raises if `find`, for one call or mapped over rows, found an id out of range."""
         for look_up in found:
             for path, ids in look_up.items():
                 if (ids := np.asarray(ids)).any():
@@ -253,7 +255,7 @@ class InnerIds:
 
 
 def _first_path(model: Layer) -> str:
-    """Of the layer that gets the model's own input through nothing but `Sequential`s."""
+    """Returns the path of the layer that gets the model's input through `Sequential`s alone."""
     names = []
     while isinstance(model, Sequential) and model._is_built_in and model._children:
         name, model = next(iter(model._children.items()))

@@ -16,10 +16,10 @@ from jaxnets.layers._run import Run
 @register
 @dataclasses.dataclass(frozen=True)
 class EncoderWithBag(Composite):
-    """`head(encoder(subwords)) + bag(n-grams)`: integers `(..., length) -> (..., classes)`.
+    """Adds `head(encoder(subwords))` and `bag(n-grams)`: ids `(..., length) -> (..., classes)`.
 
-    A row has a text's subwords, at most `max_length`, and then its n-grams. The id of an n-gram is
-    its row in the bag plus `first_ngram`, which no subword's reaches.
+    A row has a text's subword ids, at most `max_length` of them, and then its n-gram ids. An
+    n-gram's id is its row in the bag plus `first_ngram`, which is greater than every subword id.
     """
 
     encoder: Layer

@@ -23,7 +23,7 @@ from jaxnets_kernels._int8 import MOST_INPUTS
 from jaxnets_kernels._maths import keep, widen
 from jaxnets_kernels._packing import find_packed
 
-_LEVELS = 32  # of new weights, on each side of 0
+_LEVELS = 32  # `init` draws integers from -_LEVELS to _LEVELS
 
 
 def _new_values(key: Array, shape: tuple[int, int]) -> Array:
@@ -41,7 +41,7 @@ def _check_int8(layer: Layer, values: Any) -> Any:
 @register
 @dataclasses.dataclass(frozen=True)
 class Int8Dense(Layer):
-    """About `x @ (int8_weight * scale) + bias`: `(..., inputs) -> (..., outputs)`.
+    """Approximates `x @ (int8_weight * scale) + bias`: `(..., inputs) -> (..., outputs)`.
 
     Each vector of `x` is first rounded to `input_bits`, 8 or 16. Derivatives pass straight through
     the rounding.
@@ -109,10 +109,11 @@ def _scaled_rows(table: Array, scale: Array, ids: Array, mask: Array | None) -> 
 @register
 @dataclasses.dataclass(frozen=True)
 class Int8Embedding(Embedding):
-    """An `Embedding` of `int8_table[ids] * scale[ids]`: integers `(...) -> (..., features)`.
+    """Looks up `int8_table[ids] * scale[ids]`: integers `(...) -> (..., features)`.
 
-    A `standardized` table is then multiplied by each feature's `spread`, and its `mean` is added.
-    A tied head needs that: GPT-2's largest hidden features meet columns that barely vary.
+    With `standardized`, each feature is then multiplied by its `spread`, and its `mean` is added. A
+    tied head needs that accuracy: GPT-2's largest hidden features are multiplied by columns of the
+    table that barely vary.
     """
 
     standardized: bool = dataclasses.field(default=False, kw_only=True, metadata=OPTIONAL)
@@ -134,7 +135,7 @@ class Int8Embedding(Embedding):
         return rows.astype(self.dtype or scale.dtype)
 
     def _score(self, params: Params, x: Array, mask: Array | None) -> Array:
-        """`x @ table.T`, for a tied head."""
+        """Returns `x @ table.T`, the logits of a tied head."""
         table, scale, *columns = self._unpack(params)
         settings: Any = {"mask": mask, "packed": find_packed([table, scale]), "input_bits": 16}
         if not columns:
@@ -153,7 +154,10 @@ class Int8Embedding(Embedding):
 @register
 @dataclasses.dataclass(frozen=True)
 class Int8EmbeddingBag(EmbeddingBag):
-    """An `EmbeddingBag` of such rows: integers `(..., length) -> (..., features)`."""
+    """An `EmbeddingBag` that pools `int8_table[ids] * scale[ids]`.
+
+    The shapes are integers `(..., length) -> (..., features)`.
+    """
 
     def init(self, key: Array) -> Params:
         return _new_table(self, key)

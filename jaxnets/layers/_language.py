@@ -1,4 +1,4 @@
-"""A language model, and how to take any model's head off."""
+"""A language model, and the splitting of any model into its body and its head."""
 
 import dataclasses
 from typing import Any
@@ -6,7 +6,7 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array
 
-from jaxnets.layers._arrays import in_one_dtype
+from jaxnets.layers._arrays import to_common_dtype
 from jaxnets.layers._base import OPTIONAL, Layer, Params
 from jaxnets.layers._checks import check_sizes, unpack
 from jaxnets.layers._composite import Composite
@@ -24,13 +24,14 @@ from jaxnets_kernels._packing import find_packed
 @register
 @dataclasses.dataclass(frozen=True)
 class LanguageModel(Composite):
-    """Token ids to logits: integers `(..., time) -> (..., time, vocabulary)`.
+    """Maps token ids to logits: integers `(..., time) -> (..., time, vocabulary)`.
 
-    Args:
-        embedding: An `Embedding`.
-        body: From its vectors to those that the head scores, such as a `TransformerEncoder`.
-        head: A layer, or None for a head that is tied to the embedding: `x @ table.T`.
-        max_length: The context, beyond which `jn.generate` refuses to go; None for no limit.
+    - `embedding` is an `Embedding`.
+    - `body` maps the embedding's vectors to the head's input. It is typically a
+      `TransformerEncoder`.
+    - `head` is a layer, or None for a head that is tied to the embedding: `x @ table.T`.
+    - `max_length` is the context length, beyond which `jn.generate` refuses to go. None means no
+      limit.
 
     >>> import jax, jaxnets as jn
     >>> body = jn.TransformerEncoder(jn.TransformerBlock(8, 2, causal=True, rotary=True), 2)
@@ -43,7 +44,7 @@ class LanguageModel(Composite):
     body: Layer
     head: Layer | None = None
     max_length: int | None = dataclasses.field(default=None, kw_only=True)
-    # For `split_head`: "front" stops before the head, and "head" is only that.
+    # Set by `split_head`: "front" runs everything before the head, and "head" runs only the head.
     _part: str | None = dataclasses.field(default=None, init=False, metadata=OPTIONAL)
 
     def __post_init__(self) -> None:
@@ -67,11 +68,11 @@ class LanguageModel(Composite):
         if isinstance(self.embedding, Int8Embedding):
             return self.embedding._score(run.params["embedding"], x, mask)
         packed = find_packed(arrays := self._tied(run.params))
-        x, table = in_one_dtype(x, *arrays)
+        x, table = to_common_dtype(x, *arrays)
         return project(x, table.T, mask=mask, packed=packed if x.dtype == jnp.float32 else None)
 
     def _tied(self, params: Params) -> list[Array]:
-        """The embedding's table, and its scale if it is int8."""
+        """Returns the embedding's table, and its scale if it is int8."""
         layer, own = self.embedding, params["embedding"]
         if isinstance(layer, Int8Embedding):
             return layer._unpack(own)[:2]
@@ -79,9 +80,10 @@ class LanguageModel(Composite):
 
 
 def split_head(model: Layer) -> tuple[Composite, Composite] | None:
-    """The model up to its last dense layer, and that layer. Both take the whole model's arrays.
+    """Splits a model into the part before its last dense layer, and that layer.
 
-    None unless the model is known to end in one.
+    Both parts take the whole model's parameters and state. The result is None unless the model is
+    known to end in a dense layer or a tied head.
     """
     if type(model) is LanguageModel and type(model.head) in (type(None), Dense, Int8Dense, LoRA):
         return model._with(_part="front"), model._with(_part="head")
@@ -91,7 +93,10 @@ def split_head(model: Layer) -> tuple[Composite, Composite] | None:
 
 
 def head_arrays(head: Any, params: Params) -> dict[str, Any]:
-    """`weight`, `bias` and `transposed` for `linear_cross_entropy`, of a head from `split_head`."""
+    """Returns a `split_head` head's `weight`, and `bias` or `transposed`, by name.
+
+    They are the keywords of `linear_cross_entropy`.
+    """
     if isinstance(head, LanguageModel) and head.head is None:
         layer, table = head.embedding, head._tied(params)[0]
         if isinstance(layer, Int8Embedding):

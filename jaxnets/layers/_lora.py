@@ -20,7 +20,10 @@ from jaxnets.layers._run import Run
 @register
 @dataclasses.dataclass(frozen=True)
 class LoRA(Composite):
-    """`base(x) + alpha / rank * lora_b(lora_a(dropout(x)))`: `(..., inputs) -> (..., outputs)`."""
+    """Adds a low-rank adapter to a dense layer: `(..., inputs) -> (..., outputs)`.
+
+    The output is `base(x) + alpha / rank * lora_b(lora_a(dropout(x)))`.
+    """
 
     base: Dense | Int8Dense
     rank: int
@@ -48,8 +51,8 @@ class LoRA(Composite):
         return self._with(base=layer) if name == "base" else super()._with_child(name, layer)
 
     def _affine(self, params: Params) -> tuple[Array, Array | None]:
-        """The weight and the bias of the dense layer that it equals at inference."""
-        self._begin(params, None, None)  # it checks the parameters
+        """Returns the weight and the bias of the dense layer that this equals at inference."""
+        self._begin(params, None, None)  # called only to check the parameters
         layers: Any = self._children
         (weight, bias), (a, _), (b, _) = (
             layers[name]._affine(params[name]) for name in ("base", "lora_a", "lora_b")

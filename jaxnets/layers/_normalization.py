@@ -11,8 +11,8 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxnets import kernels
-from jaxnets.layers._arrays import as_row, in_one_dtype
-from jaxnets.layers._base import OPTIONAL, Layer, Params, State, note_inference
+from jaxnets.layers._arrays import as_row, to_common_dtype
+from jaxnets.layers._base import OPTIONAL, Layer, Params, State, record_inference
 from jaxnets.layers._checks import check_input, check_number, check_sizes, unpack
 from jaxnets.layers._registry import register
 from jaxnets_kernels._activations import FUSED_IN_TRAINING
@@ -44,10 +44,10 @@ class _Norm(Layer):
 @register
 @dataclasses.dataclass(frozen=True)
 class LayerNorm(_Norm):
-    """Gives each vector mean 0 and variance 1, then a learned scale and bias.
+    """Normalises each vector to mean 0 and variance 1, then applies a learned scale and bias.
 
-    `(..., features) -> (..., features)`. `eps` is added to the variance. With `bias=False` there
-    is only the scale.
+    The shapes are `(..., features) -> (..., features)`. `eps` is added to the variance. With
+    `bias=False` there is only the scale.
     """
 
     bias: bool = dataclasses.field(default=True, kw_only=True, metadata=OPTIONAL)
@@ -59,14 +59,18 @@ class LayerNorm(_Norm):
         self, params: Params, x: Any, *, mask: Array | None = None, state: State | None = None
     ) -> Array:
         x = check_input(self, x, mask, self.features)
-        scale, *bias = self._vectors(params, "params", "scale", *["bias"] * bool(self.bias))
+        names = ("scale", "bias") if self.bias else ("scale",)
+        scale, *bias = self._vectors(params, "params", *names)
         return kernels.layer_norm(x, scale, bias[0] if bias else None, eps=self.eps)
 
 
 @register
 @dataclasses.dataclass(frozen=True)
 class RMSNorm(_Norm):
-    """`x / sqrt(mean(x**2) + eps) * scale` for each vector: `(..., features)` in and out."""
+    """Divides each vector by its root mean square, then applies a learned scale.
+
+    The output is `x / sqrt(mean(x**2) + eps) * scale`: `(..., features) -> (..., features)`.
+    """
 
     def init(self, key: Array) -> Params:
         return {"scale": jnp.ones(self.features, jnp.float32)}
@@ -99,16 +103,15 @@ class UnitNorm(Layer):
 @register
 @dataclasses.dataclass(frozen=True)
 class GroupNorm(_Norm):
-    """Gives each group of an example's features mean 0 and variance 1, then a scale and a bias.
+    """Normalises each group of an example's features, then applies a learned scale and bias.
 
-    `(..., features) -> (..., features)`. Masked vectors are left out of the statistics.
+    The shapes are `(..., features) -> (..., features)`. Each group gets mean 0 and variance 1, and
+    masked vectors are left out of the statistics.
 
-    Args:
-        features: The width.
-        groups: How many; each has `features // groups` consecutive features.
-        axes: How many last axes make one example, as in `Flatten`: 3 for an image, 2 for a
-            sequence and 1 for a vector.
-        eps: Added to the variance.
+    - `groups` is the number of groups. Each has `features // groups` consecutive features.
+    - `axes` is how many trailing axes make one example, as in `Flatten`: 3 for an image, 2 for a
+      sequence and 1 for a vector.
+    - `eps` is added to the variance.
 
     >>> import jax
     >>> layer = GroupNorm(8, 2, axes=3)
@@ -136,7 +139,7 @@ class GroupNorm(_Norm):
         self, params: Params, x: Any, *, mask: Array | None = None, state: State | None = None
     ) -> Array:
         x = check_input(self, x, mask, self.features, ("_",) * (self.axes - 1))
-        wide, scale, bias = in_one_dtype(
+        wide, scale, bias = to_common_dtype(
             widen(x), *self._vectors(params, "params", "scale", "bias")
         )
         grouped = wide.reshape(*x.shape[:-1], self.groups, self.features // self.groups)
@@ -148,7 +151,7 @@ class GroupNorm(_Norm):
             return values.sum(axes, keepdims=True) / jnp.maximum(count, 1)
 
         centred = keep(grouped - average(lax.stop_gradient(grouped)), kept)
-        centred = keep(centred - average(centred), kept)  # what the first mean lost to rounding
+        centred = keep(centred - average(centred), kept)  # corrects the first mean's rounding error
         y = (centred * lax.rsqrt(average(centred * centred) + float(self.eps))).reshape(x.shape)
         return (y * as_row(scale, y) + as_row(bias, y)).astype(x.dtype)
 
@@ -156,17 +159,17 @@ class GroupNorm(_Norm):
 @register
 @dataclasses.dataclass(frozen=True)
 class BatchNorm(_Norm):
-    """Gives each feature mean 0 and variance 1, then a learned scale and bias.
+    """Normalises each feature to mean 0 and variance 1, then applies a learned scale and bias.
 
-    `(..., features) -> (..., features)`. Training uses the statistics of the kept vectors, over all
-    leading axes, and moves the state's `"mean"` and `"variance"` towards them. Inference uses the
-    state. Variances are divided by the count, as in Flax.
+    The shapes are `(..., features) -> (..., features)`. Training uses the statistics of the
+    unmasked vectors, over all leading axes, and moves the state's `"mean"` and `"variance"` towards
+    them. Inference uses the state. Variances are biased (divided by the count), as in Flax.
 
-    Args:
-        features: The width.
-        momentum: The share of the running statistics that a step keeps; 1 less PyTorch's.
-        eps: Added to the variance.
-        axis_name: Axes of `vmap` or `shard_map` that the batch also runs along, in training.
+    - `eps` is added to the variance.
+    - `momentum` is the share of the running statistics that a step keeps, so it is 1 minus
+      PyTorch's momentum.
+    - `axis_name` names the axes of `vmap` or `shard_map` over which training also takes the
+      statistics.
     """
 
     _: dataclasses.KW_ONLY
@@ -187,11 +190,11 @@ class BatchNorm(_Norm):
         self, params: Params, x: Any, *, mask: Array | None = None, state: State | None = None
     ) -> Array:
         x = check_input(self, x, mask, self.features)
-        note_inference(self)
+        record_inference(self)
         running = self._vectors(state, "state", "mean", "variance")
-        wide, mean, variance = in_one_dtype(widen(x), *running)
+        wide, mean, variance = to_common_dtype(widen(x), *running)
         learned = self._vectors(params, "params", "scale", "bias")
-        centred, variance, scale, bias = in_one_dtype(wide - as_row(mean, x), variance, *learned)
+        centred, variance, scale, bias = to_common_dtype(wide - as_row(mean, x), variance, *learned)
         factor = scale * lax.rsqrt(variance + float(self.eps))
         return (centred * as_row(factor, x) + as_row(bias, x)).astype(x.dtype)
 
@@ -216,7 +219,7 @@ class BatchNorm(_Norm):
     def _apply_with(
         self, steps: Sequence[Step], params: Params, x: Any, mask: Any, state: State | None
     ) -> tuple[Array, State]:
-        """In training, and then at most one activation."""
+        """Normalises as in training, with `steps`, at most one activation, fused in."""
         x = check_input(self, x, mask, self.features)
         running = self._vectors(state, "state", "mean", "variance")
         scale, bias = map(jnp.asarray, self._vectors(params, "params", "scale", "bias"))
@@ -242,7 +245,7 @@ class BatchNorm(_Norm):
     def _steps(self, params: Params, state: State | None) -> list[Step]:
         running = map(jnp.asarray, self._vectors(state, "state", "mean", "variance"))
         mean, variance = map(widen, running)
-        variance, scale, bias = in_one_dtype(
+        variance, scale, bias = to_common_dtype(
             variance, *self._vectors(params, "params", "scale", "bias")
         )
         return [Step("scale", (mean, scale * lax.rsqrt(variance + float(self.eps)), bias))]

@@ -19,33 +19,33 @@ _MOST_LISTED = 60
 
 
 def walk(model: Layer, prefix: str = "") -> Iterator[tuple[str, Layer]]:
-    """Every layer inside `model` with its path, each before its own children."""
+    """Yields the path and the layer of everything inside `model`, parents before their children."""
     for name, child in (model._children if isinstance(model, Composite) else {}).items():
         yield prefix + name, child
         yield from walk(child, f"{prefix}{name}/")
 
 
 def layers_of(model: Layer) -> dict[str, Layer]:
-    """`model`, under the empty path, and then every layer inside it."""
+    """Returns `model`, under the empty path, and then every layer inside it by path."""
     return {"": model, **dict(walk(model))}
 
 
 def has_users_code(model: Layer) -> bool:
-    """Whether any of its layers, or any function that one wraps, is not ours."""
+    """Whether any layer of `model`, or any function that one wraps, comes from outside jaxnets."""
     layers = layers_of(model).values()
     codes = (code for a in layers for code in (type(a), getattr(a, "function", type(a))))
     return not all(str(getattr(c, "__module__", "")).startswith("jaxnets.") for c in codes)
 
 
 def first_layer(model: Layer) -> Layer:
-    """The innermost layer that shows what kind of input the model takes."""
+    """Returns the innermost layer that determines what kind of input the model takes."""
     while isinstance(model, Composite) and model._shares_input_type and model._children:
         model = next(iter(model._children.values()))
     return model
 
 
 class Globs:
-    """Patterns over paths. `*` crosses "/", and one that begins with "!" excludes."""
+    """Glob patterns over paths. `*` also matches "/", and a leading "!" excludes."""
 
     def __init__(self, argument: str, patterns: Patterns) -> None:
         self._argument = argument
@@ -57,14 +57,18 @@ class Globs:
             )
 
     def match(self, *paths: str) -> bool:
-        """Whether a thing known by these paths is chosen. The last pattern that fits decides."""
-        fitting = [p for p in self._patterns if _fits(p, paths)]
-        return not fitting[-1].startswith("!") if fitting else self._patterns[0].startswith("!")
+        """Whether the patterns select the layer or array that goes by any of these paths.
+
+        The last pattern that matches decides. If none matches, it is selected only if the first
+        pattern is an exclusion.
+        """
+        matching = [p for p in self._patterns if _matches(p, paths)]
+        return not matching[-1].startswith("!") if matching else self._patterns[0].startswith("!")
 
     def check(self, paths: Sequence[str], listed: Sequence[str] | None = None) -> None:
-        """Raises if a pattern fits none of `paths`. The message lists those, or `listed`."""
+        """Raises if a pattern matches none of `paths`. The message lists those, or `listed`."""
         for pattern in self._patterns:
-            if not _fits(pattern, paths):
+            if not _matches(pattern, paths):
                 listed = paths if listed is None else listed
                 there = ", ".join(listed[:_MOST_LISTED]) or "none"
                 if len(listed) > _MOST_LISTED:
@@ -74,12 +78,15 @@ class Globs:
                 )
 
 
-def _fits(pattern: str, paths: Iterable[str]) -> bool:
+def _matches(pattern: str, paths: Iterable[str]) -> bool:
     return any(fnmatch.fnmatchcase(path, pattern.removeprefix("!")) for path in paths)
 
 
 def apply_watched(model: Layer, watch: Watch, *arguments: Any, **keywords: Any) -> Any:
-    """`model.apply`, unfused. What is inside a layer's own `scan` or `jit` cannot be seen."""
+    """Runs `model.apply` without fusion, and reports each inner layer's output to `watch`.
+
+    Values inside a layer's own `scan` or `jit` belong to another trace, and are not reported.
+    """
     outside = jax.extend.core.get_opaque_trace_state()
 
     def if_reachable(path: str, value: Callable[[], Any], inputs: Any) -> None:
@@ -100,11 +107,14 @@ def capture(
     state: State | None = None,
     **keywords: Any,
 ) -> tuple[Any, dict[str, Any]]:
-    """`model.apply`'s output, and `{path: output}` for each inner layer that a pattern matches.
+    """Returns the output of `model.apply`, and `{path: output}` for the inner layers that match.
 
-    It is pure, so it works under `jit`, `vmap` and `grad`. A layer that is called several times
-    gives a list of outputs. An attention layer's weights, `(..., heads, time, length)`, have its
-    path followed by `/weights`.
+    `patterns` is a glob over the paths that `jn.summary` shows, or several. `*` also matches "/",
+    and a pattern that begins with "!" excludes. The other arguments go to `model.apply`.
+
+    The function is pure, so it works under `jit`, `vmap` and `grad`. A layer that is called several
+    times gives a list of outputs. An attention layer's weights, `(..., heads, time, length)`, are
+    at its path followed by `/weights`.
 
     >>> import jaxnets as jn
     >>> model, x = jn.Sequential(jn.TransformerBlock(8, 2)), jax.numpy.ones((5, 8))
@@ -121,4 +131,5 @@ def capture(
 
     y = apply_watched(model, watch, params, x, mask=mask, state=state, **keywords)
     globs.check(sorted(seen))
-    return y, {path: found if found[1:] else found[0] for path, found in seen.items() if found}
+    matched = {path: outputs for path, outputs in seen.items() if outputs}
+    return y, {path: found[0] if len(found) == 1 else found for path, found in matched.items()}

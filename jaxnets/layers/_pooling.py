@@ -53,14 +53,11 @@ class _Pool(Windowed):
 @register
 @dataclasses.dataclass(frozen=True)
 class MaxPool1D(_Pool):
-    """The maximum in each window: `(..., time, features) -> (..., new time, features)`.
+    """Takes the maximum in each window: `(..., time, features) -> (..., new time, features)`.
 
-    Padding and masked positions are left out, and a window with nothing else gives zeros.
-
-    Args:
-        window: Its length.
-        stride: The distance between windows; by default, their length.
-        padding: As for `Conv1D`.
+    `window` is the length of a window, and `stride` is the distance between windows, by default
+    their length. `padding` is as for `Conv1D`. Padding and masked positions are left out, and a
+    window with nothing else gives zeros.
 
     >>> MaxPool1D(2).apply({}, jnp.array([[1.0], [3.0], [2.0], [0.0]])).tolist()
     [[3.0], [2.0]]
@@ -72,7 +69,11 @@ class MaxPool1D(_Pool):
 @register
 @dataclasses.dataclass(frozen=True)
 class MaxPool2D(_Pool):
-    """As `MaxPool1D`, over `(..., height, width, features)`. Give a size once, or for each axis."""
+    """Takes the maximum in each window of an image.
+
+    The shapes are `(..., height, width, features) -> (..., new height, new width, features)`. The
+    settings are those of `MaxPool1D`. Give a size once, or for each axis.
+    """
 
     _rank, _takes_max = 2, True
 
@@ -80,9 +81,9 @@ class MaxPool2D(_Pool):
 @register
 @dataclasses.dataclass(frozen=True)
 class AvgPool1D(_Pool):
-    """The mean in each window: `(..., time, features) -> (..., new time, features)`.
+    """Takes the mean in each window: `(..., time, features) -> (..., new time, features)`.
 
-    The settings are `MaxPool1D`'s. Padding and masked positions do not count in the divisor.
+    The settings are those of `MaxPool1D`. Padding and masked positions do not count in the divisor.
     """
 
     _rank, _takes_max = 1, False
@@ -91,7 +92,11 @@ class AvgPool1D(_Pool):
 @register
 @dataclasses.dataclass(frozen=True)
 class AvgPool2D(_Pool):
-    """As `AvgPool1D`, over `(..., height, width, features)`. Give a size once, or for each axis."""
+    """Takes the mean in each window of an image.
+
+    The shapes are `(..., height, width, features) -> (..., new height, new width, features)`. The
+    settings are those of `AvgPool1D`. Give a size once, or for each axis.
+    """
 
     _rank, _takes_max = 2, False
 
@@ -115,7 +120,7 @@ class _GlobalPool(Layer):
         axes = tuple(range(x.ndim - 1 - self._rank, x.ndim - 1))
         if x.size == 0:
             return x.sum(axes)
-        if mask is not None:  # where nothing is kept, pool the zeros that stand there
+        if mask is not None:  # unmask a fully masked example, so that it pools to zeros
             mask = jnp.asarray(mask)[..., None]
             mask |= ~mask.any(axes, keepdims=True)
         return self._reduce(x, axes, where=mask)
@@ -125,9 +130,10 @@ class _GlobalPool(Layer):
 
 
 class _SequencePool(_GlobalPool):
-    """With `starts=`, rising integers `(..., n)`, a row holds `n` sequences that lie end to end.
+    """A pool over time that also takes packed rows, in which sequences lie end to end.
 
-    The output is then `(..., n, features)`.
+    `starts=`, increasing integers `(..., n)`, gives the first step of each of a row's `n`
+    sequences. The output is then `(..., n, features)`.
     """
 
     _rank = 1
@@ -145,11 +151,13 @@ class _SequencePool(_GlobalPool):
         if starts is None:
             return super().apply(params, x, mask=mask)
         unpack(self, params)
-        return _pool_each(self, [self._mode], x, mask, starts)
+        return _pool_packed(self, [self._mode], x, mask, starts)
 
 
-def _pool_each(layer: Layer, modes: Any, x: Any, mask: Any, starts: Any, skipped: Any = 0) -> Array:
-    """`_pool_by` for the sequences that lie end to end in each row."""
+def _pool_packed(
+    layer: Layer, modes: Any, x: Any, mask: Any, starts: Any, skipped: Any = 0
+) -> Array:
+    """Applies `_pool_modes` to each of the sequences that begin at `starts` in a packed row."""
     x, starts = check_input(layer, x, mask, axes=AXES[1]), jnp.asarray(starts)
     if not jnp.issubdtype(starts.dtype, jnp.integer):
         raise TypeError(f"{layer!r}: expected integer starts, got dtype {starts.dtype}")
@@ -159,31 +167,34 @@ def _pool_each(layer: Layer, modes: Any, x: Any, mask: Any, starts: Any, skipped
 
     def of_row(x: Array, mask: Array, starts: Array, skipped: Array) -> Array:
         steps = jnp.arange(len(x), dtype=jnp.int32)
-        owners = jnp.sum(steps[:, None] >= starts[None], -1, jnp.int32) - 1
+        segment_ids = jnp.sum(steps[:, None] >= starts[None], -1, jnp.int32) - 1
         total, peak = (
-            functools.partial(reduce, segment_ids=owners, num_segments=len(starts))
+            functools.partial(reduce, segment_ids=segment_ids, num_segments=len(starts))
             for reduce in (jax.ops.segment_sum, jax.ops.segment_max)
         )
         if modes == ["first"]:  # unlike "cls", it gives zeros if that step is masked
-            return total(keep(x, (steps == starts[owners])[:, None]))
-        counted = (mask & (owners >= 0)).astype(jnp.int32)[:, None]
+            return total(keep(x, (steps == starts[segment_ids])[:, None]))
+        counted = (mask & (segment_ids >= 0)).astype(jnp.int32)[:, None]
         lengths = total(counted)
-        ranks = (jnp.cumsum(counted, 0) - (jnp.cumsum(lengths, 0) - lengths)[owners]) * counted
-        return _pool_by(modes, x, ranks, lengths[owners], skipped, total, peak)
+        ranks = (jnp.cumsum(counted, 0) - (jnp.cumsum(lengths, 0) - lengths)[segment_ids]) * counted
+        return _pool_modes(modes, x, ranks, lengths[segment_ids], skipped, total, peak)
 
-    of_rows = functools.reduce(lambda f, _: jax.vmap(f), x.shape[:-2], of_row)
+    of_rows: Any = of_row
+    for _ in x.shape[:-2]:
+        of_rows = jax.vmap(of_rows)
     mask = jnp.ones(x.shape[:-1], bool) if mask is None else jnp.asarray(mask)
     skipped = jnp.broadcast_to(jnp.asarray(skipped, jnp.int32), x.shape[:-2])
     return of_rows(widen(x), mask, starts.astype(jnp.int32), skipped).astype(x.dtype)
 
 
-def _pool_by(
+def _pool_modes(
     modes: Any, x: Array, ranks: Array, lengths: Array, skipped: Any, total: Any, peak: Any
 ) -> Array:
-    """Joins what each mode makes of each sequence, leaving out its first `skipped` kept steps.
+    """Pools each sequence in each mode, and joins the results along the last axis.
 
-    `ranks` numbers the kept steps of a sequence from 1, up to `lengths`, and is 0 elsewhere.
-    `total` and `peak` reduce over the steps of each.
+    `ranks` numbers the unmasked steps of a sequence from 1 to `lengths`, and is 0 elsewhere. The
+    first `skipped` of them are left out. `total` and `peak` take the sum and the maximum over the
+    steps of each sequence.
     """
     kept = ranks > skipped
     weights = {
@@ -205,7 +216,12 @@ def _pool_by(
 @register
 @dataclasses.dataclass(frozen=True)
 class GlobalMaxPool1D(_SequencePool):
-    """The maximum over the kept steps, or zeros: `(..., time, features) -> (..., features)`."""
+    """Takes the maximum over the unmasked steps: `(..., time, features) -> (..., features)`.
+
+    A fully masked sequence gives zeros. For rows that each hold `n` sequences end to end, `apply`
+    takes their first steps as `starts=`, increasing integers `(..., n)`, and gives
+    `(..., n, features)`.
+    """
 
     _mode, _reduce = "max", staticmethod(internal_max)
 
@@ -213,7 +229,10 @@ class GlobalMaxPool1D(_SequencePool):
 @register
 @dataclasses.dataclass(frozen=True)
 class GlobalMaxPool2D(_GlobalPool):
-    """The maximum of the kept pixels: `(..., height, width, features) -> (..., features)`."""
+    """Takes the maximum over the unmasked pixels of an image.
+
+    The shapes are `(..., height, width, features) -> (..., features)`.
+    """
 
     _rank, _reduce = 2, staticmethod(internal_max)
 
@@ -221,7 +240,10 @@ class GlobalMaxPool2D(_GlobalPool):
 @register
 @dataclasses.dataclass(frozen=True)
 class GlobalAvgPool1D(_SequencePool):
-    """The mean over the kept steps, or zeros: `(..., time, features) -> (..., features)`."""
+    """Takes the mean over the unmasked steps: `(..., time, features) -> (..., features)`.
+
+    A fully masked sequence gives zeros. `apply` takes `starts=` as in `GlobalMaxPool1D`.
+    """
 
     _mode, _reduce = "mean", staticmethod(internal_mean)
 
@@ -229,7 +251,10 @@ class GlobalAvgPool1D(_SequencePool):
 @register
 @dataclasses.dataclass(frozen=True)
 class GlobalAvgPool2D(_GlobalPool):
-    """The mean of the kept pixels: `(..., height, width, features) -> (..., features)`."""
+    """Takes the mean over the unmasked pixels of an image.
+
+    The shapes are `(..., height, width, features) -> (..., features)`.
+    """
 
     _rank, _reduce = 2, staticmethod(internal_mean)
 
@@ -237,7 +262,10 @@ class GlobalAvgPool2D(_GlobalPool):
 @register
 @dataclasses.dataclass(frozen=True)
 class FirstStep(_SequencePool):
-    """The first step, or zeros if it is masked: `(..., time, features) -> (..., features)`."""
+    """Takes the first step of a sequence: `(..., time, features) -> (..., features)`.
+
+    It gives zeros if that step is masked. `apply` takes `starts=` as in `GlobalMaxPool1D`.
+    """
 
     _mode = "first"
 
@@ -249,9 +277,10 @@ class FirstStep(_SequencePool):
 @register
 @dataclasses.dataclass(frozen=True)
 class SentencePooling(Layer):
-    """As in sentence-transformers: `(..., time, features) -> (..., len(modes) * features)`.
+    """Pools as sentence-transformers does: `(..., time, features) -> (..., len(modes) * features)`.
 
-    `apply` takes `starts=` as the other pools do, and leaves out the first `prompt_length=` tokens.
+    `apply` takes `starts=` as in `GlobalMaxPool1D`, and leaves out the first `prompt_length=`
+    tokens.
     """
 
     MODES: ClassVar = "cls", "max", "mean", "mean_sqrt_len_tokens", "weightedmean", "lasttoken"
@@ -277,14 +306,14 @@ class SentencePooling(Layer):
     ) -> Array:
         unpack(self, params)
         if starts is not None:
-            return _pool_each(self, self.modes, x, mask, starts, prompt_length)
+            return _pool_packed(self, self.modes, x, mask, starts, prompt_length)
         x = check_input(self, x, mask, axes=AXES[1])
         counted = jnp.broadcast_to(True if mask is None else mask, x.shape[:-1])
         counted = counted.astype(jnp.int32)[..., None]
         ranks, lengths = jnp.cumsum(counted, -2) * counted, counted.sum(-2, keepdims=True)
         skipped = jnp.broadcast_to(jnp.asarray(prompt_length, jnp.int32), x.shape[:-2])
         total, peak = (functools.partial(f, axis=-2) for f in (internal_sum, internal_max))
-        y = _pool_by(self.modes, widen(x), ranks, lengths, skipped[..., None, None], total, peak)
+        y = _pool_modes(self.modes, widen(x), ranks, lengths, skipped[..., None, None], total, peak)
         return y.astype(x.dtype)
 
     def output_mask(self, mask: Array | None) -> None:

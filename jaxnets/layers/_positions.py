@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxnets.layers._arrays import as_row, in_one_dtype
+from jaxnets.layers._arrays import as_row, to_common_dtype
 from jaxnets.layers._base import OPTIONAL, Layer, Params, State
 from jaxnets.layers._cells import check_carry
 from jaxnets.layers._checks import check_input, check_number, check_sizes, is_count, unpack
@@ -20,8 +20,8 @@ from jaxnets.layers._registry import register
 from jaxnets_kernels._arguments import is_traced
 from jaxnets_kernels._maths import widen
 
-# `jn.generate` pads prompts on the left. This holds the positions of the steps that it is feeding,
-# since a user's composite need not pass that keyword on.
+# The positions of the steps that `jn.generate` is feeding, whose prompts are padded on the left.
+# They travel in a context variable because a user's composite need not pass `positions=` on.
 FED_POSITIONS: ContextVar[Array | None] = ContextVar("fed_positions", default=None)
 
 
@@ -30,7 +30,7 @@ class _Positions(Layer):
 
     @abc.abstractmethod
     def _add(self, params: Params, x: Array, positions: Any, mask: Any) -> Array:
-        """`x` marked with `positions`; None means 0, 1, 2 and so on."""
+        """Returns `x` with its positions encoded. None for `positions` means 0, 1, 2 and so on."""
 
     def apply(
         self,
@@ -42,16 +42,20 @@ class _Positions(Layer):
         positions: Any = None,
     ) -> Array:
         x = check_input(self, x, mask, self._width, ("time",))
-        return self._add(params, x, check_numbers(self, "positions", positions, x), mask)
+        return self._add(params, x, check_indices(self, "positions", positions, x), mask)
 
     def init_carry(self, batch_shape: tuple[int, ...] = ()) -> Array:
-        """The next position of each sequence: zeros `batch_shape`."""
+        """Returns the next position of each sequence, as integer zeros of shape `batch_shape`."""
         return jnp.zeros(batch_shape, jnp.int32)
 
     def run(
         self, params: Params, x: Any, *, carry: Any, mask: Any = None, positions: Any = None
     ) -> tuple[Array, Array]:
-        """`apply` for steps `(..., time, features)` after `carry` others, and the new carry."""
+        """Applies the layer to the next steps of a sequence, and returns the output and new carry.
+
+        `x` is `(..., time, features)`. `carry`, `(...)`, counts the steps before these, and comes
+        from `init_carry` or the previous call.
+        """
         shape = check_input(self, x, mask, None, ("time",)).shape[:-1]
         carry = check_carry(self, carry, self.init_carry(shape[:-1]))
         counted = jnp.ones(shape, bool) if mask is None or not self._counts_kept else mask
@@ -63,7 +67,7 @@ class _Positions(Layer):
 
     @property
     def _width(self) -> int | None:
-        """The input's; None for any."""
+        """The width that the input must have, or None for any."""
         return self.features
 
     @property
@@ -71,36 +75,36 @@ class _Positions(Layer):
         return False
 
 
-def check_numbers(layer: Layer, name: str, numbers: Any, x: Array) -> Any:
-    """None, or an integer for each vector of `x`, or for each step of all its rows alike."""
-    if numbers is None:
+def check_indices(layer: Layer, name: str, indices: Any, x: Array) -> Any:
+    """Checks that positions or token types are None, or integers `(..., time)` or `(time,)`."""
+    if indices is None:
         return None
-    # What is known stays on the host, where it can be checked even under `jit`.
-    numbers = jnp.asarray(numbers) if is_traced(numbers) else np.asarray(numbers)
-    if not jnp.issubdtype(numbers.dtype, jnp.integer):
-        raise TypeError(f"{layer!r}: expected integer {name}, got dtype {numbers.dtype}")
-    if numbers.shape not in (x.shape[:-1], x.shape[-2:-1]):
+    # Concrete values stay in NumPy, so that their range can be checked even under `jit`.
+    indices = jnp.asarray(indices) if is_traced(indices) else np.asarray(indices)
+    if not jnp.issubdtype(indices.dtype, jnp.integer):
+        raise TypeError(f"{layer!r}: expected integer {name}, got dtype {indices.dtype}")
+    if indices.shape not in (x.shape[:-1], x.shape[-2:-1]):
         raise ValueError(
             f"{layer!r}: expected {name} of shape {x.shape[:-1]}, or (time,) for all "
-            f"rows alike, got {numbers.shape}"
+            f"rows alike, got {indices.shape}"
         )
-    return numbers
+    return indices
 
 
-def _rows_of(layer: Layer, name: str, table: Any, numbers: Any, mask: Any) -> Array:
-    """A kept number outside the table is an error where it is known, and otherwise gives NaN."""
-    if not is_traced((numbers, mask)):
-        each, kept = np.broadcast_arrays(numbers, True if mask is None else mask)
+def _table_rows(layer: Layer, name: str, table: Any, indices: Any, mask: Any) -> Array:
+    """Looks up rows. An unmasked index outside the table raises if concrete, or else gives NaN."""
+    if not is_traced((indices, mask)):
+        each, kept = np.broadcast_arrays(indices, True if mask is None else mask)
         if (wrong := ((each < 0) | (each >= len(table))) & kept).any():
             raise IndexError(
                 f"{layer!r}: expected {name} from 0 to {len(table) - 1}, got {each[wrong][0]}"
             )
-    narrow = numbers.dtype.itemsize < 4  # may be unable to hold the table's size
-    return take(table, numbers.astype(np.int32) if narrow else numbers, np.nan)
+    narrow = indices.dtype.itemsize < 4  # such a dtype may be too small for the table's size
+    return take(table, indices.astype(np.int32) if narrow else indices, np.nan)
 
 
-def _plus_rows(x: Array, rows: Array, mask: Any) -> Array:
-    x, rows = in_one_dtype(x, rows)
+def _add_rows(x: Array, rows: Array, mask: Any) -> Array:
+    x, rows = to_common_dtype(x, rows)
     y = x + as_row(rows, x)
     return y if mask is None else jnp.where(jnp.asarray(mask)[..., None], y, 0)
 
@@ -110,15 +114,13 @@ def _plus_rows(x: Array, rows: Array, mask: Any) -> Array:
 class LearnedPositions(_Positions):
     """Adds a learned row for each position: `(..., time, features) -> (..., time, features)`.
 
-    `apply` and `apply_train` also take `positions=`, integers `(..., time)` or `(time,)`, in place
-    of 0, 1, 2 and so on. A position outside the table is an error; under `jit` it gives NaN.
+    - `max_length` is the number of rows, and `features` is their width.
+    - `init_scale` is the standard deviation of new rows.
+    - `count_kept` counts only the positions that the mask keeps, as RoBERTa does, so that padding
+      may come first.
 
-    Args:
-        max_length: The number of rows.
-        features: Their width.
-        init_scale: The standard deviation of new rows.
-        count_kept: Count only the positions that the mask keeps, as RoBERTa does, so that padding
-            may come first.
+    `apply` and `apply_train` also take `positions=`, integers `(..., time)` or `(time,)`, in place
+    of 0, 1, 2 and so on. A position outside the table is an error, or gives NaN under `jit`.
     """
 
     max_length: int
@@ -141,7 +143,7 @@ class LearnedPositions(_Positions):
     def _add(self, params: Params, x: Array, positions: Any, mask: Any) -> Array:
         (table,) = unpack(self, params, table=(self.max_length, self.features))
         if positions is not None:
-            rows = _rows_of(self, "positions", table, positions, mask)
+            rows = _table_rows(self, "positions", table, positions, mask)
         elif (time := x.shape[-2]) <= self.max_length:
             rows = table[:time]
             if self.count_kept and mask is not None:
@@ -151,7 +153,7 @@ class LearnedPositions(_Positions):
                 f"{self!r}: expected at most {self.max_length} positions, got {time}. "
                 "Shorten the sequences, or raise max_length."
             )
-        return _plus_rows(x, rows, mask)
+        return _add_rows(x, rows, mask)
 
 
 @register
@@ -167,7 +169,9 @@ class TokenTypes(Layer):
     features: int
 
     def __post_init__(self) -> None:
-        check_sizes(self, "features", *() if is_count(self.count, 0) else ["count"])
+        check_sizes(self, "features")
+        if not is_count(self.count, 0):  # unlike other sizes, the count may be 0
+            check_sizes(self, "count")
 
     def init(self, key: Array) -> Params:
         return {"table": jnp.zeros((self.count, self.features), jnp.float32)} if self.count else {}
@@ -182,19 +186,19 @@ class TokenTypes(Layer):
         types: Any = None,
     ) -> Array:
         x = check_input(self, x, mask, self.features, ("time",))
-        types = check_numbers(self, "types", types, x)
+        types = check_indices(self, "types", types, x)
         if not self.count:
             unpack(self, params)
             return x
         (table,) = unpack(self, params, table=(self.count, self.features))
-        rows = table[0] if types is None else _rows_of(self, "types", table, types, mask)
-        return _plus_rows(x, rows, mask)
+        rows = table[0] if types is None else _table_rows(self, "types", table, types, mask)
+        return _add_rows(x, rows, mask)
 
 
 @register
 @dataclasses.dataclass(frozen=True)
 class SinusoidalPositions(_Positions):
-    """Adds fixed waves, at any length: `(..., time, features) -> (..., time, features)`.
+    """Adds fixed sinusoids, at any length: `(..., time, features) -> (..., time, features)`.
 
     At position `t`, columns `2i` and `2i + 1` gain the sine and the cosine of
     `t / base ** (2i / features)`. It takes `positions=` as `LearnedPositions` does.
@@ -228,18 +232,19 @@ class SinusoidalPositions(_Positions):
 @register
 @dataclasses.dataclass(frozen=True)
 class RotaryPositions(_Positions):
-    """Turns pairs of each head's features by their position: `(..., time, heads * features)`.
+    """Rotates pairs of each head's features by an angle that is proportional to their position.
 
-    The shape stays. Give it to an attention or a block as `rotary=`, which applies it to the
-    queries and the keys. It takes `positions=` as `LearnedPositions` does.
+    The input and the output are `(..., time, heads * features)`. Pass this layer as `rotary=` to a
+    `MultiHeadAttention` or a `TransformerBlock`, which applies it to the queries and the keys. It
+    takes `positions=` as `LearnedPositions` does.
 
-    Args:
-        features: The size of a head.
-        base: Pair `i` of `n` turns by `base ** (-i / n)` radians for each step.
-        interleaved: Pair neighbouring features, as GPT-J does. By default feature `i` is paired
-            with `i + n`, as in Llama's weights on the Hugging Face hub.
-        rotated: How many first features of a head turn; None for all.
-        scales: A factor for each pair's rate, to stretch a model's context.
+    - `features` is the size of a head.
+    - `base` sets the frequencies: pair `i` of `n` rotates by `base ** (-i / n)` radians for each
+      step.
+    - `interleaved` pairs neighbouring features, as GPT-J does. By default feature `i` is paired
+      with `i + n`, as in Llama's weights on the Hugging Face hub.
+    - `rotated` is how many of a head's features rotate, from the first. None means all.
+    - `scales` has a factor for each pair's frequency, to stretch a model's context.
 
     >>> first, second = RotaryPositions(2).apply({}, jnp.array([[1.0, 0.0], [1.0, 0.0]]))
     >>> first.tolist(), round(math.atan2(second[1], second[0]), 3)
@@ -254,7 +259,9 @@ class RotaryPositions(_Positions):
     scales: tuple[float, ...] | None = None
 
     def __post_init__(self) -> None:
-        check_sizes(self, "features", *["rotated"] * (self.rotated is not None))
+        check_sizes(self, "features")
+        if self.rotated is not None:
+            check_sizes(self, "rotated")
         check_number(self, "base", 1, math.inf)
         if (count := self.rotated or self.features) % 2 or count > self.features:
             raise ValueError(
@@ -288,13 +295,14 @@ class RotaryPositions(_Positions):
 @jax.jit(static_argnums=0, inline=True)
 def _rotate(layer: RotaryPositions, x: Array, positions: Array) -> Array:
     wide, count = widen(x), (layer.rotated or layer.features) // 2
-    # Rounded twice, as in `transformers`. A last bit shows in the angle at a late position.
+    # The period and its reciprocal are each rounded, as in `transformers`, because a difference in
+    # a rate's last bit changes the angle noticeably at a late position.
     periods = float(layer.base) ** (np.arange(count, dtype=wide.dtype) / count).astype(np.float64)
     rates = 1 / periods.astype(wide.dtype) * np.array(layer.scales or 1, wide.dtype)
     heads = wide.reshape(*x.shape[:-1], x.shape[-1] // layer.features, layer.features)
     angles = as_row(positions.astype(wide.dtype)[..., None, None], heads)
     angles = angles * as_row(jnp.asarray(rates, wide.dtype), heads)
-    # Without the barrier, XLA would compute the waves again for each head.
+    # Without the barrier, XLA would compute the sines and cosines again for each head.
     cos, sin = jax.lax.optimization_barrier((jnp.cos(angles), jnp.sin(angles)))
     pair_shape, axis = ((count, 2), -1) if layer.interleaved else ((2, count), -2)
     a, b = jnp.unstack(heads[..., : 2 * count].reshape(*heads.shape[:-1], *pair_shape), axis=axis)

@@ -22,11 +22,9 @@ from jaxnets.layers._run import Run
 class RNN(Layer):
     """Scans a cell along time: `(..., time, features) -> (..., time, the cell's output)`.
 
-    The parameters are the cell's. A masked step keeps the carry, and its output is zeros.
-
-    Args:
-        cell: Anything with `init`, `init_carry` and `step`; see `Cell`.
-        reverse: Begin at the last step. The outputs stay in the order of the inputs.
+    `cell` is a `Cell`, or anything with `init`, `init_carry` and `step`, and the parameters are the
+    cell's. With `reverse` the scan begins at the last step, and the outputs stay in the order of
+    the inputs. A masked step keeps the carry, and its output is zeros.
     """
 
     cell: Cell
@@ -45,7 +43,7 @@ class RNN(Layer):
         return self.cell.init(key)
 
     def init_carry(self, batch_shape: Shape = ()) -> Any:
-        """The cell's: a pytree of arrays that begin with `batch_shape`."""
+        """Returns the cell's initial carry, a pytree of arrays `(*batch_shape, ...)`."""
         return self.cell.init_carry(batch_shape)
 
     def apply(
@@ -56,10 +54,10 @@ class RNN(Layer):
     def run(
         self, params: Params, x: Any, *, mask: Array | None = None, carry: Any = None
     ) -> tuple[Any, Any]:
-        """The outputs, `(..., time, the cell's output)`, and the last carry.
+        """Returns the outputs, `(..., time, the cell's output)`, and the last carry.
 
-        `x` is `(..., time, features)` and `mask` is `(..., time)`. `carry`, where to start, is
-        shaped like `init_carry(x.shape[:-2])`.
+        `x` is `(..., time, features)` and `mask` is `(..., time)`. `carry` is the carry to start
+        from, shaped like `init_carry(x.shape[:-2])`, which is the default.
         """
         x = check_input(self, x, mask, axes=("time",))
         time, initial = x.ndim - 2, self.init_carry(x.shape[:-2])
@@ -92,16 +90,19 @@ class RNN(Layer):
     def run_train(
         self, params: Params, x: Any, *, key: Array, mask: Array | None = None, carry: Any = None
     ) -> tuple[Any, Any]:
-        """`run`, with the same shapes. A cell draws no random numbers, so `key` is unused."""
+        """Returns the same as `run`. A cell draws no random numbers, so `key` is unused."""
         return self.run(params, x, mask=mask, carry=carry)
 
 
 def _typed_like(like: Array, value: Any) -> Array:
+    """Returns `value` with the dtype and the sharding of `like`. A PRNG key is left as it is."""
     return value if is_key(like) else jnp.zeros_like(like) + jnp.asarray(value, like.dtype)
 
 
 @dataclasses.dataclass(frozen=True)
-class _Fused(Composite):
+class _StackedRNN(Composite):
+    """The base of `LSTM` and `GRU`: a stack of gated cells, each run by its fused op."""
+
     inputs: int
     features: int
     _: dataclasses.KW_ONLY
@@ -121,7 +122,7 @@ class _Fused(Composite):
     def children(self) -> dict[str, Any]:
         widths = [self.inputs] + [self.features * len(self._directions)] * (self.layers - 1)
         cells = numbered([self._CELL(width, self.features) for width in widths])
-        return {name + way: cell for name, cell in cells.items() for way in self._directions}
+        return {name + suffix: cell for name, cell in cells.items() for suffix in self._directions}
 
     @property
     def _cells(self) -> dict[str, GatedCell]:
@@ -135,23 +136,27 @@ class _Fused(Composite):
         return self.dropout > 0 and self.layers > 1
 
     def init_carry(self, batch_shape: Shape = ()) -> tuple[Any, ...]:  # type: ignore[override]
-        """A cell's carry for each layer and direction, of zeros `(*batch_shape, features)`."""
+        """Returns a tuple with a cell's initial carry for each layer and direction.
+
+        Each array in it is zeros of shape `(*batch_shape, features)`.
+        """
         return tuple(cell.init_carry(batch_shape) for cell in self._cells.values())
 
     def run(  # type: ignore[override]
         self, params: Params, x: Any, *, mask: Array | None = None, carry: Any = None
     ) -> tuple[Array, tuple[Any, ...]]:
-        """The outputs, and the last carry of each layer and direction, in the parameters' order.
+        """Returns the outputs, and a tuple with the last carry of each layer and direction.
 
         `x`, `(..., time, inputs)`, `mask`, `(..., time)`, and the outputs are as in `apply`. The
-        carry is shaped like `init_carry(x.shape[:-2])`; pass it back to go on with a stream.
+        carries are in the parameters' order, shaped like `init_carry(x.shape[:-2])`. Pass them back
+        as `carry` to continue a stream, which a bidirectional layer cannot do.
         """
         return self._run(self._begin(params, None, None), x, mask, carry)
 
     def run_train(
         self, params: Params, x: Any, *, key: Array, mask: Array | None = None, carry: Any = None
     ) -> tuple[Array, tuple[Any, ...]]:
-        """`run`, with the same shapes, and dropout between the layers."""
+        """Returns the same shapes as `run`, with dropout between the layers, drawn from `key`."""
         return self._run(self._begin(params, None, check_key(self, key)), x, mask, carry)
 
     def forward(self, run: Run, x: Any, mask: Array | None) -> Array:
@@ -172,10 +177,10 @@ class _Fused(Composite):
             if depth and run.training:
                 x = drop(x, float(self.dropout), run.key(list(cells)[depth]))
             halves = []
-            for way in self._directions:
-                name = layer + way
+            for suffix in self._directions:
+                name = layer + suffix
                 half, carries[name] = cells[name]._run(
-                    run.params[name], carries[name], x, mask, reverse=bool(way)
+                    run.params[name], carries[name], x, mask, reverse=bool(suffix)
                 )
                 run.offer(name, half.copy)
                 halves.append(half)
@@ -184,19 +189,17 @@ class _Fused(Composite):
 
 
 @register
-class LSTM(_Fused):
-    """Fused LSTM layers: `(..., time, inputs) -> (..., time, features)`.
+class LSTM(_StackedRNN):
+    """Applies a stack of fused LSTM layers: `(..., time, inputs) -> (..., time, features)`.
 
-    It equals `RNN(LSTMCell(...))` for each layer, whose parameters are under `"0"`, `"1"` and so
-    on, and under `"0_reverse"` for the backward direction. A masked step keeps the carry, and its
+    - `inputs` is the width of the input, and `features` that of the hidden state.
+    - `layers` is how many are stacked.
+    - `bidirectional` also reads the sequence backwards, and joins both outputs into `2 * features`.
+    - `dropout` is the dropout rate between layers.
+
+    Each layer equals `RNN(LSTMCell(...))`. The parameters are under `"0"`, `"1"` and so on, and
+    under `"0_reverse"` and so on for the backward direction. A masked step keeps the carry, and its
     output is zeros.
-
-    Args:
-        inputs: The input's width.
-        features: The hidden state's.
-        layers: How many are stacked.
-        bidirectional: Also read backwards, and join both outputs into `2 * features`.
-        dropout: The rate between layers.
 
     >>> lstm = LSTM(3, 5, layers=2, bidirectional=True)
     >>> lstm.apply(lstm.init(jax.random.key(0)), jnp.ones((8, 20, 3))).shape
@@ -207,7 +210,11 @@ class LSTM(_Fused):
 
 
 @register
-class GRU(_Fused):
-    """Fused GRU layers: `(..., time, inputs) -> (..., time, features)`. Otherwise like `LSTM`."""
+class GRU(_StackedRNN):
+    """Applies a stack of fused GRU layers: `(..., time, inputs) -> (..., time, features)`.
+
+    The settings and the parameters' names are those of `LSTM`, and each layer equals
+    `RNN(GRUCell(...))`.
+    """
 
     _CELL = GRUCell

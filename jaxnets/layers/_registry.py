@@ -23,15 +23,16 @@ _FUNCTIONS: dict[str, Any] = {
 
 
 def _name(cls: type) -> str:
-    # Ours have a prefix, so that a layer added in a later release cannot clash with a user's.
+    # Built-in names have a prefix, so that a later release's layer cannot clash with a user's.
     return f"jaxnets.{cls.__name__}" if cls.__module__.startswith("jaxnets.") else cls.__name__
 
 
 def register(cls: L) -> L:
-    """A decorator that lets a layer class, or a function in a layer, be saved under its name.
+    """Registers a layer class, or a function that a layer holds, so that it can be saved by name.
 
-    A layer's settings may be numbers, strings, None, layers, such functions, and tuples of those.
-    A later one of the same name takes over, as when a notebook cell is run again.
+    Use it as a decorator, above `@dataclasses.dataclass(frozen=True)`. A layer's settings may be
+    numbers, strings, None, layers, registered functions, and tuples of those. Registering a name
+    again replaces the earlier entry, as when a notebook cell is run twice.
     """
     if callable(cls) and not isinstance(cls, type):
         if not (name := getattr(cls, "__name__", "")).isidentifier():
@@ -54,7 +55,7 @@ def _unregistered(name: str) -> InputError:
 
 
 def describe(model: Layer) -> Any:
-    """`to_json`, once it is sure that `from_json` builds the same model from the result."""
+    """Returns `to_json(model)`, after checking that `from_json` rebuilds the same model from it."""
     saved = to_json(model)
     try:
         same = json.dumps(to_json(from_json(saved))) == json.dumps(saved)
@@ -69,6 +70,7 @@ def describe(model: Layer) -> Any:
 
 
 def to_json(value: Any, place: str = "the model") -> Any:
+    """Converts a layer or a setting to JSON values. Errors call the value `place`."""
     if isinstance(value, Layer):
         if (name := _name(type(value))) not in _CLASSES:
             raise _unregistered(name)
@@ -104,7 +106,7 @@ def _settings(layer: Any) -> dict[str, Any]:
 
 def _function_name(function: Any, place: str) -> str:
     def origin(value: Any) -> tuple[Any, ...]:
-        """The same for a function whose definition was run again, unless it is a closure."""
+        """Identifies a function, alike for each run of its definition unless it is a closure."""
         closure = getattr(value, "__closure__", None) or not inspect.isfunction(value)
         return (id(value),) if closure else (value.__module__, value.__qualname__)
 
@@ -139,7 +141,7 @@ def from_json(value: Any) -> Any:
     if cls.__dataclass_params__.init:
         arguments = [field.name for field in dataclasses.fields(cls) if field.init]
         layer = cls(**{name: settings.pop(name) for name in arguments if name in settings})
-        layer = copy.copy(layer) if settings else layer  # without what it has cached
+        layer = copy.copy(layer) if settings else layer  # the copy has no cached children
     else:
         layer = object.__new__(cls)  # its own __init__ need not take the fields by name
     for name, setting in settings.items():

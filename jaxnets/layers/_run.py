@@ -1,4 +1,10 @@
-"""One pass through a composite: its children's keys, state and carry, and their fusion."""
+"""One pass through a composite: its children's keys, state and carry, and their fusion.
+
+Two kinds of neighbouring children are fused. A *dense stack* is a run of dense layers, scalings and
+activations, each of which describes itself as `Step`s through a `_steps` method. An *epilogue* is a
+list of such steps that a convolution or a training batch norm applies to its own output, through
+its `_can_fuse` and `_apply_with` methods.
+"""
 
 import collections
 import contextlib
@@ -19,56 +25,62 @@ from jaxnets.layers._base import (
 )
 from jaxnets_kernels._dense_stack import Step, is_float32, run_steps, widths
 
-# (path, a function that gives the value there, the layer's input and mask if it is an output)
+# A callback that observes a pass. It gets a path, a function that returns the value at that path,
+# and the layer's (input, mask), or None for an inner value from `Run.offer`.
 Watch = Callable[[str, Callable[[], Any], tuple[Any, Any] | None], None]
 
 
 def steps_of(layer: Layer, params: Params, state: State | None) -> list[Step] | None:
-    """`apply` as the steps of a dense stack, where the layer's class has `_steps` to say so.
+    """Returns the layer's `apply` as dense-stack steps, or None if it cannot be fused.
 
-    An inherited `_steps` does not count, since a subclass may have changed `apply`.
+    The layer's own class must define `_steps`. An inherited one does not count, since a subclass
+    may have changed `apply`.
     """
     own = vars(type(layer)).get("_steps")
     return own(layer, params, state) if own else None
 
 
-class Handover(NamedTuple):
-    """What `Composite.apply` must know beyond its arguments, which a subclass may have wrapped."""
+class PassContext(NamedTuple):
+    """What `Composite.apply` needs to know about the current pass, beyond its arguments.
+
+    It travels in a context variable, so that it gets through a subclass's override of `apply`.
+    """
 
     layer: Layer
     watch: Watch | None = None
-    prefix: str = ""  # of its children's paths
+    prefix: str = ""  # what the paths of the layer's children begin with
     training: "Run | None" = None
     carry: dict[str, Any] | None = None  # the pass updates it
 
 
-HANDOVER: ContextVar[Handover | None] = ContextVar("handover", default=None)
+PASS_CONTEXT: ContextVar[PassContext | None] = ContextVar("handover", default=None)
 
 
 def watching(layer: Layer, watch: Watch, prefix: str = "") -> Any:
-    """In this context, `layer.apply` shows `watch` what each layer inside it gives."""
-    return setting(HANDOVER, Handover(layer, watch, prefix))
+    """Returns a context in which `layer.apply` reports every inner layer's output to `watch`."""
+    return setting(PASS_CONTEXT, PassContext(layer, watch, prefix))
 
 
 class Run:
-    """One pass through a composite, as its `forward` gets it.
+    """A `Run` is one pass through a composite, which `forward` calls to apply the children.
 
-    Attributes:
-        children: The child layers, by name.
-        params: The composite's parameters: each child's under its name, and its own.
-        state: Its state, likewise. In training, what this holds at the end is the new state.
-        training: Whether this is `apply_train`.
-        carry: In `Composite.run` its carry, likewise, which `forward` may update; otherwise None.
+    - `children` has the child layers, by name.
+    - `params` has each child's parameters under its name, and the composite's own.
+    - `state` is laid out like `params`. In training, what it holds at the end is the new state.
+    - `training` is True in `apply_train`.
+    - `carry` is None except in `Composite.run`. There it is laid out like `params`, and `forward`
+      may update it.
     """
 
     def __init__(self, _layer: Any, params: Params, state: Any, key: Array | None) -> None:
         self.children, self.params, self.state = _layer._children, params, dict(state or {})
         self.training = key is not None
         self.carry: dict[str, Any] | None = None
-        self._carried: set[str] = set()  # the children that have moved their carry on
+        self._advanced: set[str] = set()  # the children whose carry this pass has updated
         self._layer, self._key = _layer, key
-        self._drawn = collections.Counter[str | None]()
-        self._passing: Iterable[str] = ()  # keywords that only some children may take
+        self._key_counts = collections.Counter[str | None]()
+        # The keywords that `forward` got through `**`. Children that do not take one never see it.
+        self._forwarded_keywords: Iterable[str] = ()
         self._watch: Watch | None = None
         self._prefix = ""
 
@@ -79,7 +91,7 @@ class Run:
         """
         layer, params = self._child(name), self.params[name]
         given = {"mask": mask, "state": self.state.get(name)}
-        given |= self._taken(layer, keywords) if keywords else {}
+        given |= self._keywords_for(layer, keywords) if keywords else {}
         if self.training:
             # The inherited `apply_train` ignores its key, and a fresh one takes time to trace.
             key = self._key if type(layer).apply_train is Layer.apply_train else self.key(name)
@@ -88,17 +100,17 @@ class Run:
                 self.state[name] = state
             return y
         if self.carry is not None and (name in self.carry or carries_for_children(layer)):
-            return self._with_carry(self.carry, name, x, given)
+            return self._call_with_carry(self.carry, name, x, given)
         path, watch = self._prefix + name, self._watch
         inside = watching(layer, watch, f"{path}/") if watch else contextlib.nullcontext()
-        with _inside(name), inside:
+        with _child_scope(name), inside:
             y = layer.apply(params, x, **given)
         if watch:
             watch(path, lambda: y, (x, mask))
         return y
 
     def chain(self, names: Iterable[str], x: Any, /, mask: Any = None, **keywords: Any) -> Any:
-        """Applies these children in turn, each with the mask that the one before left.
+        """Applies these children in turn, each with the output and the mask of the one before.
 
         Neighbouring dense layers and activations are fused, and so is a convolution with the batch
         norm and the activation after it.
@@ -106,12 +118,12 @@ class Run:
         return self._chain(names, x, mask, keywords)
 
     def key(self, name: str | None = None) -> Any:
-        """A fresh PRNG key, or None at inference. With a name, it is that child's next key."""
+        """Returns a fresh PRNG key, or None at inference. A name gives that child's next key."""
         if self._key is None:
             return None
-        before = self._drawn[name]
-        self._drawn[name] += 1
-        if name is None:  # counted from the top, where no child's number reaches
+        before = self._key_counts[name]
+        self._key_counts[name] += 1
+        if name is None:  # count down from the largest int32, clear of the children's numbers
             return jax.random.fold_in(self._key, 2**31 - 1 - before)
         place = list(self.children).index(name)
         return jax.random.fold_in(self._key, place + before * len(self.children))
@@ -121,20 +133,22 @@ class Run:
         if self._watch:
             self._watch(self._prefix + name, value, None)
 
-    def _with_carry(self, carry: dict[str, Any], name: str, x: Any, given: dict[str, Any]) -> Any:
+    def _call_with_carry(
+        self, carry: dict[str, Any], name: str, x: Any, given: dict[str, Any]
+    ) -> Any:
         layer: Any = self.children[name]
-        if name in self._carried:
+        if name in self._advanced:
             raise ValueError(
                 f"{self._layer!r}: it calls {name} twice, and there is only one carry for it. "
                 "Pass whole sequences to apply, or generate with cache=False."
             )
         if not carries_for_children(layer):
             del given["state"]
-        with _inside(name):
+        with _child_scope(name):
             y, new = layer.run(self.params[name], x, carry=carry.get(name, {}), **given)
         if name in carry:
             carry[name] = new
-            self._carried.add(name)
+            self._advanced.add(name)
         return y
 
     def _child(self, name: str) -> Layer:
@@ -145,13 +159,22 @@ class Run:
             )
         return self.children[name]
 
-    def _taken(self, layer: Layer, keywords: dict[str, Any]) -> dict[str, Any]:
-        spare = [k for k, value in keywords.items() if value is None or k in self._passing]
-        taken = {k: value for k, value in keywords.items() if k not in spare or _takes(layer, k)}
+    def _keywords_for(self, layer: Layer, keywords: dict[str, Any]) -> dict[str, Any]:
+        """Drops the keywords that `layer` does not take, if they are None or came through `**`.
+
+        Any other keyword that it does not take is an error.
+        """
+        droppable = [
+            k for k, value in keywords.items() if value is None or k in self._forwarded_keywords
+        ]
+        taken = {
+            k: value for k, value in keywords.items() if k not in droppable or _takes(layer, k)
+        }
         check_keywords(layer, taken)
         return taken
 
-    def _with_mask(self, name: str, x: Any, mask: Any, keywords: Any) -> tuple[Any, Any]:
+    def _call_with_mask(self, name: str, x: Any, mask: Any, keywords: Any) -> tuple[Any, Any]:
+        """Applies a child, and returns its output and the output's mask."""
         layer, y = self._child(name), self(name, x, mask, **keywords)
         if (
             layer._guesses_mask
@@ -165,29 +188,37 @@ class Run:
         self, names: Iterable[str], x: Any, mask: Any, keywords: Any,
         residual: Any = None, add: Callable[[Any, Any], Any] | None = None,
     ) -> Any:  # fmt: skip
-        """`chain`, and then `add(y, residual)`, unless the last product can add that itself."""
+        """Runs `chain`, and with `add` returns `add(y, residual)`.
+
+        Where the chain ends in a dense stack, that stack adds the residual itself.
+        """
         rest = list(names)
         while rest:
-            count, steps = self._followers(rest, x) if mask is None else (0, [])
+            count, steps = self._find_epilogue(rest, x) if mask is None else (0, [])
             if steps:
-                x, rest = self._fused(rest[0], x, steps), rest[count + 1 :]
+                x, rest = self._call_with_epilogue(rest[0], x, steps), rest[count + 1 :]
                 continue
-            count, steps = self._fusible(rest, masked=mask is not None)
-            together, rest = rest[: count or 1], rest[count or 1 :]
+            count, steps = self._find_dense_stack(rest, masked=mask is not None)
+            count = max(count, 1)
+            group, rest = rest[:count], rest[count:]
             sizes = steps and widths(steps, x)
-            if not (sizes and _has_type(mask, bool, x.shape[:-1])):
-                for name in together:
-                    x, mask = self._with_mask(name, x, mask, keywords)
-            elif add and not rest and _has_type(residual, "float32", (*x.shape[:-1], sizes[-1])):
+            if not (sizes and _is_none_or_matches(mask, bool, x.shape[:-1])):
+                for name in group:
+                    x, mask = self._call_with_mask(name, x, mask, keywords)
+            elif (
+                add
+                and not rest
+                and _is_none_or_matches(residual, "float32", (*x.shape[:-1], sizes[-1]))
+            ):
                 return run_steps(x, steps, mask, residual)
             else:
                 x = run_steps(x, steps, mask)
         return add(x, residual) if add else x
 
-    def _followers(self, names: list[str], x: Any) -> tuple[int, list[Step]]:
-        """How many of the children after the first that one can apply itself; and their steps.
+    def _find_epilogue(self, names: list[str], x: Any) -> tuple[int, list[Step]]:
+        """Returns how many later children the first can apply as its epilogue, and their steps.
 
-        Such a layer has `_can_fuse` and `_apply_with`. A user's subclass may have changed `apply`.
+        Only built-in layers take an epilogue, because a user's subclass may have changed `apply`.
         """
         layer: Any = self._child(names[0])
         is_ours = hasattr(layer, "_can_fuse") and type(layer).__module__.startswith("jaxnets.")
@@ -200,37 +231,40 @@ class Run:
             count, found = count + 1, found + steps
         return count, found
 
-    def _fused(self, name: str, x: Any, steps: list[Step]) -> Any:
+    def _call_with_epilogue(self, name: str, x: Any, steps: list[Step]) -> Any:
         layer: Any = self._child(name)
-        with _inside(name):
+        with _child_scope(name):
             y, state = layer._apply_with(steps, self.params[name], x, None, self.state.get(name))
         self.state |= {name: state} if state else {}
         return y
 
-    def _fusible(self, names: list[str], masked: bool) -> tuple[int, list[Step]]:
-        """How many of these children, from the first, can run as one; and their steps.
+    def _find_dense_stack(self, names: list[str], masked: bool) -> tuple[int, list[Step]]:
+        """Returns how many of these children, from the first, form a dense stack, and their steps.
 
-        Under a mask, a run starts with a product, which skips the padding. In training, fusing
-        saves only the passes that would zero that.
+        Under a mask, a stack must start with a matrix product, which skips the padding. In
+        training, fusing saves only the passes that zero the padding, so it is done only under a
+        mask.
         """
         first = self._child(names[0])
         may_be_dense = first._is_composite or hasattr(first, "inputs")
-        each = map(self._steps, names if (may_be_dense if masked else not self.training) else ())
-        found = list(itertools.takewhile(lambda steps: steps is not None, each))
+        is_worthwhile = may_be_dense if masked else not self.training
+        if not is_worthwhile:
+            return 0, []
+        found = list(itertools.takewhile(lambda steps: steps is not None, map(self._steps, names)))
         return len(found), [step for steps in found for step in steps or ()]
 
     def _steps(self, name: str) -> list[Step] | None:
-        """None for a child that has to run by itself."""
+        """Returns a child's dense-stack steps, or None if it has to run by itself."""
         layer = self._child(name)
         if self._watch or (self.training and layer._has_training_mode):
             return None
-        with _inside(name):
+        with _child_scope(name):
             return steps_of(layer, self.params[name], self.state.get(name))
 
 
 @contextlib.contextmanager
-def _inside(name: str) -> Iterator[None]:
-    """Marks a child's operations and errors with its name, so that an export can blame it."""
+def _child_scope(name: str) -> Iterator[None]:
+    """Tags a child's operations and errors with its name, so that an export can report it."""
     try:
         with jax.named_scope(name):
             yield
@@ -240,17 +274,20 @@ def _inside(name: str) -> Iterator[None]:
 
 
 def path_of(error: Exception) -> tuple[str, ...]:
-    """The names of the children, one inside another, that it came out of."""
+    """Returns the names of the nested children in which `error` was raised, outermost first."""
     return vars(error).get("_layer_path", ())
 
 
-def _has_type(array: Any, dtype: Any, shape: tuple[int, ...]) -> bool:
-    """True for None too."""
+def _is_none_or_matches(array: Any, dtype: Any, shape: tuple[int, ...]) -> bool:
+    """Whether `array` is None, or has this dtype and shape."""
     return array is None or (getattr(array, "shape", None) == shape and array.dtype == dtype)
 
 
 def carries_for_children(layer: Any) -> bool:
-    """A recurrent layer has a `run` and an `init_carry` of its own."""
+    """Whether `layer` is a composite whose carry is a dict of its children's carries.
+
+    `LSTM` and `GRU` are not: they have a `run` and an `init_carry` of their own.
+    """
     return layer._is_composite and not layer._overrides("run")
 
 

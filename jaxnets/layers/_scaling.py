@@ -6,7 +6,7 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array
 
-from jaxnets.layers._arrays import as_row, in_one_dtype
+from jaxnets.layers._arrays import as_row, to_common_dtype
 from jaxnets.layers._base import Layer, Params, State
 from jaxnets.layers._checks import check_choice, check_input, check_sizes, unpack
 from jaxnets.layers._registry import register
@@ -17,9 +17,10 @@ from jaxnets_kernels._maths import widen
 @register
 @dataclasses.dataclass(frozen=True)
 class Standardize(Layer):
-    """`(x - offset) / scale`, or with `inverse` `x * scale + offset`: `(..., features)` in and out.
+    """Computes `(x - offset) / scale` with fixed vectors: `(..., features) -> (..., features)`.
 
-    `"offset"` and `"scale"` are state, so training leaves them alone. They start as zeros and ones.
+    With `inverse` it computes `x * scale + offset`. `"offset"` and `"scale"` are in the state, so
+    training leaves them alone. They start as zeros and ones.
 
     >>> state = {"offset": jnp.array([1.0, 10.0]), "scale": jnp.array([2.0, 5.0])}
     >>> Standardize(2).apply({}, jnp.array([5.0, 5.0]), state=state)
@@ -44,7 +45,7 @@ class Standardize(Layer):
         self, params: Params, x: Any, *, mask: Array | None = None, state: State | None = None
     ) -> Array:
         x = check_input(self, x, mask, self.features)
-        wide, offset, scale = in_one_dtype(widen(x), *self._unpack(params, state))
+        wide, offset, scale = to_common_dtype(widen(x), *self._unpack(params, state))
         offset, scale = as_row(offset, x), as_row(scale, x)
         return (wide * scale + offset if self.inverse else (wide - offset) / scale).astype(x.dtype)
 

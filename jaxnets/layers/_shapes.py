@@ -49,11 +49,8 @@ class Flatten(Layer):
 class Reshape(Layer):
     """Gives the last `axes` axes a new shape: `Reshape((a, b))` is `(..., a * b) -> (..., a, b)`.
 
-    Masked vectors become zeros, and a new vector is kept if any part of those axes was.
-
-    Args:
-        shape: The new sizes. One may be -1, for what is left.
-        axes: How many axes they replace.
+    One size in `shape` may be -1, and is then inferred. Masked vectors become zeros. An example's
+    output vectors are all kept if any of its input vectors was.
 
     >>> Reshape((7, 7, -1)).apply({}, jnp.ones((32, 98))).shape
     (32, 7, 7, 2)
@@ -133,17 +130,18 @@ def _interleaved(arrays: list[Array], axis: int) -> Array:
 
 
 def _interpolated(x: Array, kept: Array | None, axis: int, factor: int) -> list[Array]:
-    """The values at `factor` even points across each element. Past an end, the last one holds."""
+    """Returns the values at `factor` evenly spaced points across each element.
+
+    Beyond an end of the axis, or next to a masked element, the element's own value is held.
+    """
 
     def shifted(array: Array, step: int) -> Array:
         return jnp.take(array, jnp.arange(array.shape[axis]) + step, axis, mode="clip")
 
     def neighbour(step: int) -> Array:
-        return (
-            shifted(x, step)
-            if kept is None
-            else jnp.where(shifted(kept, step), shifted(x, step), x)
-        )
+        if kept is None:
+            return shifted(x, step)
+        return jnp.where(shifted(kept, step), shifted(x, step), x)
 
     before, after = neighbour(-1), neighbour(1)
     offsets = ((i + 0.5) / factor - 0.5 for i in range(factor))
@@ -155,10 +153,8 @@ def _interpolated(x: Array, kept: Array | None, axis: int, factor: int) -> list[
 class Upsample1D(_Upsample):
     """Lengthens a sequence: `(..., time, features) -> (..., time * factor, features)`.
 
-    Args:
-        factor: A whole number.
-        method: `"nearest"` repeats each step. `"linear"` interpolates between their centres, as
-            PyTorch does with `align_corners=False`.
+    `factor` is a positive integer. `method="nearest"` repeats each step, and `"linear"`
+    interpolates between the steps' centres, as PyTorch does with `align_corners=False`.
 
     >>> Upsample1D(2, "linear").apply({}, jnp.array([[0.0], [4.0]])).ravel()
     Array([0., 1., 3., 4.], dtype=float32)
@@ -170,6 +166,9 @@ class Upsample1D(_Upsample):
 @register
 @dataclasses.dataclass(frozen=True)
 class Upsample2D(_Upsample):
-    """As `Upsample1D`, over `(..., height, width, features)`. Give a factor once, or for each."""
+    """Enlarges an image, `(..., height, width, features)`, by a factor along each axis.
+
+    The settings are those of `Upsample1D`. Give `factor` once, or for each axis.
+    """
 
     _rank = 2

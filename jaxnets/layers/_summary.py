@@ -5,9 +5,10 @@ from jaxnets.layers._display import table_rows
 
 
 def summary(model: Layer) -> str:
-    """The table that a notebook shows for `model`, as text. It allocates no parameters.
+    """Returns a text table of the model's paths, layers, parameter shapes and parameter counts.
 
-    A layer's count includes its children's, so the first is the whole model's.
+    A notebook shows the same table for a model. No parameters are allocated. A layer's count
+    includes those of its children, so the first count is that of the whole model.
 
     >>> from jaxnets import MLP
     >>> print(summary(MLP([784, 128, 10])))

@@ -21,8 +21,8 @@ from jaxnets.layers._positions import RotaryPositions
 from jaxnets.layers._registry import register
 from jaxnets.layers._run import Run
 
-_BIASED = "qkv", "output", "mlp", "norm"
-_OF_THE_ATTENTION = (
+_BIAS_PARTS = "qkv", "output", "mlp", "norm"
+_ATTENTION_SETTINGS = (
     *("causal", "quiet", "dropout", "kv_heads", "head_features"),
     *("rotary", "window", "qk_norm", "scale"),
 )
@@ -31,31 +31,24 @@ _OF_THE_ATTENTION = (
 @register
 @dataclasses.dataclass(frozen=True)
 class TransformerBlock(Composite):
-    """Self attention, then an MLP, each a residual: `(..., time, features)` to the same.
+    """Applies self attention and then an MLP, each with a residual connection and a norm.
 
-    It takes `segments=`, `positions=`, `pair_mask=` and `pair_bias=` as `MultiHeadAttention` does,
-    and gives zeros at masked positions.
+    The shapes are `(..., time, features) -> (..., time, features)`, with zeros at masked positions.
+    It takes `segments=`, `positions=`, `pair_mask=` and `pair_bias=` as `MultiHeadAttention` does.
 
-    Args:
-        features: The width of the input and the output.
-        heads: Of the attention.
-        hidden: The MLP's inner width; None for `4 * features`.
-        norm: `"pre"` normalises each branch's input, and `"post"` each residual sum.
-        activation: A name that `Activation` takes, or a layer.
-        dropout: The rate on the attention weights and on each branch's output.
-        hidden_dropout: The rate after the activation.
-        causal: A position sees only itself and those before it.
-        quiet: Use quiet softmax.
-        eps: Of the norms.
-        rms_norm: Use `RMSNorm` in place of `LayerNorm`.
-        gated: Use a `GatedMLP`; with `activation="silu"` that is SwiGLU.
-        bias: Whether it has biases; or where, of `"qkv"`, `"output"`, `"mlp"`, `"norm"`.
-        kv_heads: As for `MultiHeadAttention`, like those below.
-        head_features: The size of a head.
-        rotary: True, or a `RotaryPositions`.
-        window: A position sees only those that are fewer than this many steps from it.
-        qk_norm: Normalise each head's query and key.
-        scale: Of the attention's logits.
+    - `heads` is the number of attention heads.
+    - `hidden` is the MLP's inner width, by default `4 * features`.
+    - `norm="pre"` normalises each branch's input, and `"post"` each residual sum.
+    - `activation` is a name that `Activation` takes, or a layer.
+    - `dropout` is the dropout rate on the attention weights and on each branch's output.
+    - `hidden_dropout` is the dropout rate after the activation.
+    - `eps` is the norms' epsilon.
+    - `rms_norm` uses `RMSNorm` in place of `LayerNorm`.
+    - `gated` uses a `GatedMLP`, which is SwiGLU with `activation="silu"`.
+    - `bias` is True, False, or a tuple of the parts that have biases, from `"qkv"`, `"output"`,
+      `"mlp"` and `"norm"`.
+    - `causal`, `quiet`, `kv_heads`, `head_features`, `rotary`, `window`, `qk_norm` and `scale` are
+      passed to `MultiHeadAttention`, which describes them.
     """
 
     features: int
@@ -81,19 +74,19 @@ class TransformerBlock(Composite):
 
     def __post_init__(self) -> None:
         check_heads(self)
-        names_parts = isinstance(self.bias, tuple) and {*self.bias} <= {*_BIASED}
+        names_parts = isinstance(self.bias, tuple) and {*self.bias} <= {*_BIAS_PARTS}
         if not names_parts and self.bias not in (True, False):
             raise ValueError(
                 "TransformerBlock: expected bias to be True, False or a tuple of some of "
-                f"{_BIASED}, got {self.bias!r}"
+                f"{_BIAS_PARTS}, got {self.bias!r}"
             )
         if self.hidden is not None:
             check_sizes(self, "hidden")
         check_choice(self, "norm", ("pre", "post"))
         check_number(self, "dropout", 0, 1)
         check_number(self, "hidden_dropout", 0, 1)
-        check_number(self, "eps", 1e-30, math.inf)  # padding has no variance
-        _ = self._children  # they check the activation
+        check_number(self, "eps", 1e-30, math.inf)  # not 0, since padding has zero variance
+        _ = self._children  # building the children checks the activation
 
     def _has_bias(self, part: str) -> bool:
         return part in self.bias if isinstance(self.bias, tuple) else bool(self.bias)
@@ -104,7 +97,7 @@ class TransformerBlock(Composite):
         return LayerNorm(self.features, eps=self.eps, bias=self._has_bias("norm"))
 
     def _attention(self) -> Layer:
-        settings = {name: getattr(self, name) for name in _OF_THE_ATTENTION}
+        settings = {name: getattr(self, name) for name in _ATTENTION_SETTINGS}
         first, last = self._has_bias("qkv"), self._has_bias("output")
         settings |= {"bias": first, "output_bias": None if last == first else last}
         settings |= {"eps": self.eps} if self.qk_norm else {}
@@ -152,10 +145,9 @@ class TransformerBlock(Composite):
         x = check_input(self, x, mask, self.features, ("time",))
 
         def attend(x: Array, residual: Array) -> Array:
-            if (
-                type(run.children["1_attention"]) is MultiHeadAttention
-                and run._steps("2_dropout") == []
-            ):
+            # With no dropout in between, the output projection can add the residual itself.
+            is_built_in = type(run.children["1_attention"]) is MultiHeadAttention
+            if is_built_in and run._steps("2_dropout") == []:
                 return run("1_attention", x, mask, **given, _residual=residual)
             y = run("1_attention", x, mask, **given)
             return add_residual(run("2_dropout", y), residual)
@@ -176,10 +168,11 @@ class TransformerBlock(Composite):
 @register
 @dataclasses.dataclass(frozen=True)
 class TransformerEncoder(Composite):
-    """`layers` blocks, each with its own parameters: `(..., time, features)` to the same.
+    """Applies a stack of `layers` blocks: `(..., time, features) -> (..., time, features)`.
 
-    `block` is any layer that keeps the shape, or a tuple of them to take in turn. If the last is a
-    pre-norm `TransformerBlock`, one more of its norms follows. It takes its blocks' keywords.
+    `block` is any layer that keeps the shape, or a tuple of such layers to cycle through. Each
+    block in the stack has its own parameters. If the last is a pre-norm `TransformerBlock`, a final
+    norm of the same kind follows it. `apply` takes the keywords that the blocks take.
 
     >>> import jax
     >>> encoder = TransformerEncoder(TransformerBlock(8, 2), layers=2)

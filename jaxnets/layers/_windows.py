@@ -33,14 +33,14 @@ class Windowed(Layer):
     def __post_init__(self) -> None:
         for field in dataclasses.fields(self):  # type: ignore[arg-type]
             object.__setattr__(self, field.name, _tuples(getattr(self, field.name)))
-        self._windows()  # it checks the settings
+        self._windows()  # called only to check the settings
 
     @abc.abstractmethod
     def _windows(self) -> Windows:
-        """One for each axis."""
+        """Returns the window along each axis."""
 
     def _sizes(self, name: str) -> tuple[int, ...]:
-        """A setting's value for each axis."""
+        """Checks the setting `name`, and returns its value for each axis."""
         value = getattr(self, name)
         sizes = value if isinstance(value, tuple) else (value,) * self._rank
         if len(sizes) != self._rank or not all(is_count(size, 1) for size in sizes):
@@ -51,8 +51,8 @@ class Windowed(Layer):
         return tuple(map(int, sizes))
 
     def _paddings(self, padding: Any) -> list[Any]:
-        """For each axis, a name or `(before, after)`."""
-        names = ["same", "valid", *["causal"] * (self._rank == 1)]
+        """Checks `padding`, and returns a name or `(before, after)` for each axis."""
+        names = ["same", "valid", "causal"] if self._rank == 1 else ["same", "valid"]
         if isinstance(padding, str) and padding in names:
             return [padding] * self._rank
         one = not isinstance(padding, tuple) or (self._rank == 1 and len(padding) == 2)
@@ -79,9 +79,9 @@ class Windowed(Layer):
         return x
 
     def output_mask(self, mask: Array | None) -> Array | None:
-        """Keeps the outputs that the input would have without its masked end.
+        """Returns a mask of the outputs that the input would give without its masked end.
 
-        Booleans `(..., time) -> (..., new time)`, and likewise for height and width.
+        The shapes are booleans `(..., time) -> (..., new time)`, and likewise for height and width.
         """
         if mask is None:
             return None
@@ -92,19 +92,23 @@ class Windowed(Layer):
 
 
 def _slide(mask: Array, axis: int, window: Window) -> Array:
+    """Returns the output's mask along one axis. `window.core` inputs give the first output."""
+
     def along(value: Any, elsewhere: Any) -> list[Any]:
         return [value if d == axis else elsewhere for d in range(mask.ndim)]
 
     strides, core = along(window.stride, 1), window.core
-    if core >= 1:  # an output needs all of a stretch of the input
+    if core >= 1:  # an output is kept if `core` consecutive inputs are all kept
         return lax.reduce_window(mask, True, lax.bitwise_and, along(core, 1), strides, "VALID")
-    padding = along((1 - core, 1 - core), (0, 0))  # padding adds outputs, beside any kept input
+    # Padding this wide adds outputs, and each is kept if any input near it is.
+    padding = along((1 - core, 1 - core), (0, 0))
     return lax.reduce_window(mask, False, lax.bitwise_or, along(2 - core, 1), strides, padding)
 
 
 def strided(taps: int, stride: int, padding: Any, dilation: int = 1) -> Window:
-    # XLA splits "same" padding by the input's length, so that padding a sequence would move its
-    # windows. This is its split for a length that the stride divides.
+    """Returns the window of an ordinary convolution or a pooling along one axis."""
+    # XLA divides "same" padding between the ends by the input's length, so lengthening a sequence
+    # would move its windows. We always use XLA's division for a length that the stride divides.
     window = Window(taps, stride, (0, 0), dilation)
     before, total = max(window.span - stride, 0) // 2, window.span - 1
     named = {"valid": (0, 0), "same": (before, total - before), "causal": (total, 0)}
@@ -112,7 +116,10 @@ def strided(taps: int, stride: int, padding: Any, dilation: int = 1) -> Window:
 
 
 def transposed(taps: int, stride: int, padding: Any, dilation: int = 1) -> Window:
-    """The named paddings are those of `lax.conv_transpose`; counts crop the output."""
+    """Returns the window of a transposed convolution along one axis.
+
+    The named paddings are those of `lax.conv_transpose`, and counts crop the output.
+    """
     window = Window(taps, 1, (0, 0), dilation, stride)
     span = window.span
     if not isinstance(padding, str):

@@ -21,11 +21,11 @@ import numpy as np
 from jaxnets import _rows
 from jaxnets._devices import Shardings, check_not_forked, check_precision, choose_devices
 
-# For a chunk's largest array: within a CPU's last cache, and enough to fill an accelerator.
+# The budget for a chunk's largest array: it fits a CPU's last-level cache, or keeps a GPU busy.
 CPU_BYTES, ACCELERATOR_BYTES = 4 << 20, 256 << 20
 CPU_ROWS, ACCELERATOR_ROWS = 1 << 16, 1 << 21  # the most in a chunk, however narrow they are
-MOST_SIZES = 12
-_PROBE_ROWS = 1 << 16
+MOST_SIZES = 12  # each chunk size costs one compilation
+_PROBE_ROWS = 1 << 16  # the function is traced on this many rows to measure its arrays
 
 T = TypeVar("T")
 
@@ -34,13 +34,14 @@ with jax.core.eval_context():
 
 
 def _largest_array(jaxpr: Any) -> int:
+    """Returns the size in bytes of the largest array in `jaxpr`, nested programs included."""
     variables = [*jaxpr.invars, *(v for equation in jaxpr.eqns for v in equation.outvars)]
     own = (v.aval.size * v.aval.dtype.itemsize for v in variables if hasattr(v.aval, "dtype"))
     return max([1, *own, *map(_largest_array, jax.extend.core.subjaxprs(jaxpr))])
 
 
 def rows_that_fit(probe: Any, platform: str) -> int:
-    """A power of two, for one device, from the program for `_PROBE_ROWS` rows."""
+    """Returns one device's chunk size, a power of two, given the jaxpr for `_PROBE_ROWS` rows."""
     on_cpu = platform == "cpu"
     room, most = (CPU_BYTES, CPU_ROWS) if on_cpu else (ACCELERATOR_BYTES, ACCELERATOR_ROWS)
     rows = min(most, room * _PROBE_ROWS // _largest_array(probe))
@@ -48,14 +49,20 @@ def rows_that_fit(probe: Any, platform: str) -> int:
 
 
 def choose_sizes(largest: int, devices: int) -> list[int]:
-    """Up to `MOST_SIZES` numbers of rows: one for each device, and halves of `largest`."""
+    """Returns up to `MOST_SIZES` chunk sizes in increasing order, all multiples of `devices`.
+
+    They are `largest`, its successive halves, and the size with one row for each device.
+    """
     each = max(1, largest // devices)
     halves = {max(1, each >> n) for n in range(MOST_SIZES - 1)}
     return [size * devices for size in sorted({1, *halves})]
 
 
 def cut(rows: int, sizes: Sequence[int]) -> Iterator[tuple[slice, int]]:
-    """Each chunk's rows and its size. One more call is better than much padding."""
+    """Yields each chunk's slice of the rows and its padded size.
+
+    Where the next size up would need much padding, it takes a smaller size and one more call.
+    """
     start = 0
     while (left := rows - start) > 0:
         size = next((size for size in sizes if size >= left), sizes[-1])
@@ -66,7 +73,7 @@ def cut(rows: int, sizes: Sequence[int]) -> Iterator[tuple[slice, int]]:
 
 
 def ahead(calls: Iterable[T], count: int) -> Iterator[T]:
-    """The results of asynchronous calls, each only once `count` later calls have been started."""
+    """Yields each asynchronous call's result only after `count` later calls have been started."""
     running = collections.deque[T]()
     for call in calls:
         running.append(call)
@@ -76,14 +83,11 @@ def ahead(calls: Iterable[T], count: int) -> Iterator[T]:
 
 
 class Chunked:
-    """`function(shared, rows)` for one set of types, where the first axis of `rows` is mapped.
+    """Maps `function(shared, row)` over rows of fixed types, with a program for each chunk size.
 
-    Args:
-        function: Takes the pytree that all rows share, and the list of one row's arrays.
-        shared: The types of the former.
-        row: The types of the latter.
-        shardings: The devices that share the rows.
-        chunk_size: The most rows in one call; None to choose by the size of the largest array.
+    `function` takes the pytree that all rows share, and the list of one row's arrays. `shared` and
+    `row` give their shapes and dtypes. The rows are divided among the devices of `shardings`.
+    `chunk_size` is the most rows in one call, or None to choose by the size of the largest array.
     """
 
     def __init__(
@@ -109,16 +113,17 @@ class Chunked:
         return [jax.ShapeDtypeStruct((count, *a.shape), a.dtype) for a in self._row]
 
     def program(self, size: int) -> Any:
+        """Returns the program for chunks of `size` rows, which is compiled on first use."""
         if size not in self._programs:
             with self._lock:  # so that two threads do not both compile it
                 if size not in self._programs:
-                    rows, whole = self.shardings.rows, self.shardings.whole
+                    rows, whole = self.shardings.rows, self.shardings.replicated
                     jitted = jax.jit(self._mapped, in_shardings=(whole, rows), out_shardings=rows)
                     self._programs[size] = jitted.lower(self._shared, self._rows(size)).compile()
         return self._programs[size]
 
     def fill(self, shared: Any, arrays: list[np.ndarray], outs: list[np.ndarray]) -> None:
-        """From host memory to host memory. One chunk is copied while the next is computed."""
+        """Fills `outs` from NumPy `arrays`. One chunk is copied while the next is computed."""
 
         def start(part: slice, size: int) -> tuple[slice, Any]:
             pairs = zip(arrays, self._row, strict=True)
@@ -130,11 +135,11 @@ class Chunked:
                 out[part] = np.asarray(result)[: part.stop - part.start]
 
     def on_device(self, shared: Any, arrays: list[Any]) -> list[jax.Array]:
-        """Without leaving the devices. Cutting and joining are small programs of their own."""
+        """Computes the results on the devices, where small programs cut and join the chunks."""
         count, chunks = len(arrays[0]), []
         if not count:
             empty = (jnp.zeros((0, *row.shape), row.dtype) for row in jax.tree.leaves(self.types))
-            return jax.device_put(list(empty), self.shardings.whole)
+            return jax.device_put(list(empty), self.shardings.replicated)
         arrays = jax.device_put(list(map(_rows.for_jax, arrays)), self.shardings.fitting(count))
         for part, size in cut(count, self.sizes):
             rows = np.minimum(np.arange(part.start, part.start + size, dtype=np.int32), count - 1)
@@ -155,27 +160,33 @@ def _join(parts: Sequence[jax.Array], count: int) -> jax.Array:
 
 
 def is_tracing() -> bool:
-    """The tracers need not be among a function's arguments: it may close over them."""
+    """Whether this runs under a JAX transformation, such as `jit`, `grad` or `vmap`.
+
+    Looking for tracers among a function's arguments would miss those that it closes over.
+    """
     return jax.extend.core.get_opaque_trace_state() != _UNTRACED
 
 
 class Call(NamedTuple):
-    """The arguments of a batched function, sorted by whether they have rows."""
+    """The leaves of a batched function's arguments, split by whether they have rows."""
 
     tree: Any
     has_rows: tuple[bool, ...]  # for each leaf
     shared: list[Any]
-    mapped: list[Any]  # rows first
+    mapped: list[Any]  # each with its rows moved to the first axis
     rows: int
 
-    def home(self) -> tuple[Any, ...]:
-        """The devices of the first JAX array with rows; none for NumPy's."""
+    def devices(self) -> tuple[Any, ...]:
+        """Returns the devices of the first JAX array with rows, or none if all are NumPy arrays."""
         first = next((a for a in self.mapped if isinstance(a, jax.Array)), None)
         return () if first is None else tuple(sorted(first.devices(), key=lambda device: device.id))
 
 
-def sort(arguments: Any, in_axes: Any, names: Sequence[str]) -> Call:
-    """Checks that the rows agree. Errors call the arguments by `names`, if there are any."""
+def split_arguments(arguments: Any, in_axes: Any, names: Sequence[str]) -> Call:
+    """Splits the arguments by `in_axes`, and checks that all have the same number of rows.
+
+    Errors call the arguments by `names`, if there are any.
+    """
     arguments = _rows.to_arrays(arguments)
     leaves, tree = jax.tree.flatten(arguments)
     axes = _axis_of_each(in_axes, arguments, len(leaves))
@@ -225,10 +236,7 @@ def _axis_of_each(in_axes: Any, arguments: Any, count: int) -> list[int | None]:
 
 
 class Batched:
-    """What `batched` returns. `function(fixed, *example)` gets `fixed`, which is placed just once.
-
-    Floating-point rows are converted to `dtype`, if there is one.
-    """
+    """A `Batched`, which `batched` returns, maps a function of one example over any rows."""
 
     def __init__(
         self,
@@ -242,6 +250,8 @@ class Batched:
         chunk_size: int | None,
         precision: str,
     ) -> None:
+        # `function` is called as `function(fixed, *example)`, and `fixed` is copied to the devices
+        # only once. Floating-point rows are converted to `dtype`, if there is one.
         check_precision(precision)
         if chunk_size is not None and not (
             isinstance(chunk_size, numbers.Integral) and chunk_size > 0
@@ -255,13 +265,13 @@ class Batched:
         self._placed: dict[Any, Any] = {}
 
     def __call__(self, *arguments: Any, out: Any = None) -> Any:
-        """The results, each `(rows, ...)`, for arguments with rows where `in_axes` says.
+        """Returns the results, each `(rows, ...)`, for arguments with rows where `in_axes` says.
 
-        Arrays, iterators of batches and `out` are as for `Predictor`.
+        Arrays, iterators of batches and `out` are handled as by `Predictor`.
         """
         if any(isinstance(argument, Iterator) for argument in arguments):
             return over_batches(self, arguments, out)
-        call = sort(arguments, self._in_axes, self._names)
+        call = split_arguments(arguments, self._in_axes, self._names)
         if is_tracing():
             if out is not None:
                 raise TypeError(
@@ -269,58 +279,63 @@ class Batched:
                 )
             rows = [jnp.asarray(_rows.for_jax(a), self._row_type(a).dtype) for a in call.mapped]
             return jax.vmap(self._of_row(call), (None, 0))((self._fixed, call.shared), rows)
-        with _own_settings():
+        with _execution_context():
             return self._run(call, out)
 
     def warmup(self, *arguments: Any) -> None:
         """Compiles every program that arguments of these shapes can need, whatever their rows."""
-        call = sort(arguments, self._in_axes, self._names)
-        with _own_settings():
-            engine = self._engine(call, call.home() or self._devices)
+        call = split_arguments(arguments, self._in_axes, self._names)
+        with _execution_context():
+            engine = self._engine(call, call.devices() or self._devices)
             for size in engine.sizes:
                 engine.program(size)
 
     def _with_function(self, function: Callable[..., Any]) -> "Batched":
-        """A copy that runs another function, and shares the `fixed` that is on the devices."""
+        """Returns a copy that runs another function, and shares the devices' copies of `fixed`."""
         other = copy.copy(self)
         other._function, other._engines = function, {}
         return other
 
     def _run(self, call: Call, out: Any) -> Any:
-        home = call.home()
-        engine = self._engine(call, home or self._devices)
+        input_devices = call.devices()
+        engine = self._engine(call, input_devices or self._devices)
         shardings, (types, tree) = engine.shardings, jax.tree.flatten(engine.types)
         shared = self._placed[shardings], shardings.put(call.shared)
         has_keys = not all(isinstance(a.dtype, np.dtype) for a in (*call.mapped, *types))
-        if out is None and (has_keys or (home and not _is_host_memory(home))):
+        if out is None and (has_keys or (input_devices and not _is_host_memory(input_devices))):
             return jax.tree.unflatten(tree, engine.on_device(shared, call.mapped))
         if out is None:
             outs = [np.empty((call.rows, *row.shape), row.dtype) for row in types]
         else:
             outs = _rows.check_out(out, engine.types, call.rows)
-        engine.fill(shared, [_rows.safe_from(np.asarray(a), outs) for a in call.mapped], outs)
-        if home and out is None:
+        engine.fill(
+            shared, [_rows.copy_if_overlapping(np.asarray(a), outs) for a in call.mapped], outs
+        )
+        if input_devices and out is None:
             outs = jax.device_put(outs, shardings.fitting(call.rows))
         return jax.tree.unflatten(tree, outs) if out is None else out
 
     def _row_type(self, array: Any) -> jax.ShapeDtypeStruct:
-        follows = self._dtype is not None and jnp.issubdtype(array.dtype, jnp.floating)
+        is_converted = self._dtype is not None and jnp.issubdtype(array.dtype, jnp.floating)
         return jax.ShapeDtypeStruct(
-            array.shape[1:], self._dtype if follows else _rows.jax_dtype(array)
+            array.shape[1:], self._dtype if is_converted else _rows.jax_dtype(array)
         )
 
     def _of_row(self, call: Call) -> Callable[..., Any]:
+        """Returns the function of one row, in the form that `Chunked` takes."""
         tree, has_rows = call.tree, call.has_rows
 
         def function(shared: Any, row: list[Any]) -> Any:
-            sources = iter(shared[1]), iter(row)
-            arguments = jax.tree.unflatten(tree, [next(sources[own]) for own in has_rows])
+            fixed, unmapped, mapped = shared[0], iter(shared[1]), iter(row)
+            leaves = [next(mapped if is_mapped else unmapped) for is_mapped in has_rows]
+            arguments = jax.tree.unflatten(tree, leaves)
             with jax.default_matmul_precision(self._precision):
-                return self._function(shared[0], *arguments)
+                return self._function(fixed, *arguments)
 
         return function
 
     def _engine(self, call: Call, devices: tuple[Any, ...]) -> Chunked:
+        """Returns the cached `Chunked` for this call's shapes, dtypes and devices."""
         shared = [
             jax.ShapeDtypeStruct(a.shape, a.dtype, weak_type=getattr(a, "weak_type", False))
             for a in call.shared
@@ -355,10 +370,12 @@ def batched(
     chunk_size: int | None = None,
     precision: str = "float32",
 ) -> Batched:
-    """`jit(vmap(fn, in_axes))`, for any number of rows, as `Predictor` runs a model.
+    """Returns a function like `jit(vmap(fn, in_axes))` that takes any number of rows.
 
-    Call the result as `f(*arguments, out=None)`, or `f.warmup(*arguments)`. Where `fn` gives an
-    array `(...)`, it gives `(rows, ...)`. The keywords are `Predictor`'s.
+    It runs `fn` in a few fixed sizes of chunk, as `Predictor` runs a model, and `devices`,
+    `chunk_size` and `precision` are as for `Predictor`. Call the result as
+    `f(*arguments, out=None)`, or compile ahead with `f.warmup(*arguments)`. Where `fn` gives an
+    array `(...)`, `f` gives `(rows, ...)`.
 
     >>> distance = batched(lambda a, b: jnp.abs(a - b).sum(), in_axes=(0, None))
     >>> distance(np.eye(3), np.array([1.0, 0.0, 0.0]))
@@ -371,8 +388,8 @@ def batched(
 
 
 @contextlib.contextmanager
-def _own_settings() -> Iterator[None]:
-    """The programs are always compiled, and the caller's mesh need not name the rows' devices."""
+def _execution_context() -> Iterator[None]:
+    """Turns off the caller's `disable_jit`, and its mesh, which need not have the rows' devices."""
     check_not_forked()
     no_mesh = jax.sharding.get_abstract_mesh().empty
     with jax.disable_jit(False), contextlib.nullcontext() if no_mesh else jax.set_mesh(None):
@@ -380,17 +397,20 @@ def _own_settings() -> Iterator[None]:
 
 
 def _is_host_memory(devices: Sequence[Any]) -> bool:
-    """NumPy then cuts and joins the arrays, which takes no compilation."""
+    """Whether the devices are CPUs, where NumPy can cut and join arrays with no compilation."""
     return devices[0].platform == "cpu"
 
 
 def over_batches(function: Callable[..., Any], arguments: Sequence[Any], out: Any) -> Any:
-    """A call for each batch of the arguments that are iterators: lazily, or else into `out`."""
+    """Calls `function` on each batch of the arguments that are iterators.
+
+    It returns a lazy iterator of the results, or writes them all into `out` if that is given.
+    """
     places = [i for i, argument in enumerate(arguments) if isinstance(argument, Iterator)]
 
     def call(batches: Sequence[Any]) -> Any:
         given = dict(zip(places, batches, strict=True))
-        return function(*itertools.starmap(given.get, enumerate(arguments)))
+        return function(*(given.get(i, argument) for i, argument in enumerate(arguments)))
 
     results = map(call, zip(*(arguments[i] for i in places), strict=True))
     return results if out is None else _rows.gather_into(out, results)

@@ -21,27 +21,25 @@ from jaxnets.predictor._chunks import Batched, is_tracing, over_batches
 from jaxnets.predictor._packed import apply_packed, pack_weights
 from jaxnets_kernels._direct import DirectStack, empty
 
-# Ids are checked, and rows converted for the kernel, this many numbers at a time.
-_PIECE = 1 << 22
+# Ids are checked, and rows converted for the direct kernel, this many elements at a time.
+_BLOCK_SIZE = 1 << 22
 
 
 class Predictor:
     """Runs `model.apply` on any number of rows: `(rows, ...) -> (rows, ...)`.
 
+    - `model` is any layer, `params` are its parameters, and `state` is its state, if it has any.
+    - `devices` are the devices among which the rows of NumPy input are divided, by default all the
+      local ones.
+    - `chunk_size` is the most rows in one compiled call, by default as many as fit the cache.
+    - `precision` is that of float32 matrix products on a GPU: `"float32"`, or the faster and
+      coarser `"tensorfloat32"` or `"bfloat16"`. `"highest"` is `"float32"` without Winograd's
+      convolution on a CPU.
+    - `input_names` names the model's inputs in order, and a data frame's columns are matched to
+      them. By default they come from the metadata of the `Checkpoint` that the model came in.
+
     Floating-point input is converted to the dtype of the parameters, float64 included. Several
     threads may call one predictor.
-
-    Args:
-        model: Any layer.
-        params: Its parameters.
-        state: Its state, if it has any.
-        devices: Those that share NumPy's rows; by default all the local ones.
-        chunk_size: The most rows in a compiled call; by default, what fits the cache.
-        precision: Of float32 matrix products on a GPU: `"float32"`, or the faster and coarser
-            `"tensorfloat32"` or `"bfloat16"`. `"highest"` is `"float32"` without Winograd's
-            convolution on a CPU.
-        input_names: The model's inputs in order, to match a data frame's columns by. By default
-            those in the metadata of the `Checkpoint` that the model came in.
 
     >>> import jaxnets as jn
     >>> model = jn.MLP([18, 64, 3])
@@ -73,12 +71,13 @@ class Predictor:
 
         def apply(fixed: Any, x: Any, mask: Any, keywords: Any) -> Any:
             if is_dense and isinstance(x, jax.Array) and x.dtype.kind in "iub" and dtype:
-                x = x.astype(dtype)  # these are no ids, and the layer would choose by their size
+                # These integers are features, and the layer would pick a float dtype by their size.
+                x = x.astype(dtype)
             return apply_packed(model, fixed, x, mask=mask, **keywords)
 
         self._options: Any = {"devices": devices, "chunk_size": chunk_size, "precision": precision}
         self._input_names = tuple(model._input_names if input_names is None else input_names)
-        self._model, self._fixed, self._wide = model, (params, state), dtype == np.float64
+        self._model, self._fixed, self._is_float64 = model, (params, state), dtype == np.float64
         self._width = is_dense and getattr(first, "inputs", getattr(first, "features", None))
         self._takes_one_array = takes_one_array(model)
         names = "x", "mask", "keywords"
@@ -96,19 +95,18 @@ class Predictor:
         return f"Predictor({self._model!r})"
 
     def __reduce__(self) -> Any:
-        """A copy compiles and packs for itself. NumPy's arrays stay float64 wherever they go."""
+        """Pickles the arrays as NumPy's, to keep float64. The copy compiles and packs afresh."""
         rebuild = functools.partial(type(self), **self._options, input_names=self._input_names)
         return rebuild, (self._model, *jax.device_get(self._fixed))
 
     def __call__(self, x: Any, mask: Any = None, out: Any = None, **keywords: Any) -> Any:
-        """The model's output, `(rows, ...)`: NumPy arrays for NumPy's, and JAX arrays for JAX's.
+        """Returns the model's output, `(rows, ...)`, in NumPy for NumPy input and in JAX for JAX's.
 
-        Args:
-            x: An array or a pytree of arrays, `(rows, ...)`, memory maps included. Or an iterator
-                of those, which gives an iterator of results.
-            mask: Booleans `(rows, ...)`, one for each vector or id; or an iterator of them.
-            out: NumPy arrays or memory maps, shaped like the result, to fill and return.
-            keywords: More arguments for the model, such as `segments`, each `(rows, ...)`.
+        - `x` is an array or a pytree of arrays, `(rows, ...)`, memory maps included. An iterator of
+          such batches gives an iterator of results.
+        - `mask` is booleans `(rows, ...)`, one for each vector or id, or an iterator of them.
+        - `out` is NumPy arrays or memory maps, shaped like the result, to fill and return.
+        - Other keywords, such as `segments`, go to the model, and each is `(rows, ...)`.
         """
         if type(x) is not np.ndarray:
             if isinstance(x, Iterator):
@@ -120,7 +118,7 @@ class Predictor:
             return self._run_directly(stack, x, out)
         mask = self._arrays(mask)
         check_keywords(self._model, keywords)
-        with self._mode():
+        with self._x64_mode():
             self._check_ids(x, mask, keywords)
             return self._batched(x, mask, keywords, out=out)
 
@@ -130,10 +128,8 @@ class Predictor:
     def warmup(self, example: Any = None, mask: Any = None, **keywords: Any) -> None:
         """Compiles every program that input like `example` can need, so that no call has to.
 
-        Args:
-            example: A batch, `(any rows, ...)`, or one row. A dense network needs none.
-            mask: Its mask, if calls will have one.
-            keywords: Its other arguments, likewise.
+        `example` is a batch with any number of rows, or one row. A dense network needs none. If
+        calls will have a mask or other keywords, pass examples of those too.
         """
         if example is None and not self._width:
             raise TypeError(f"{self!r}: expected an example of its input, as in warmup(x[:1])")
@@ -141,7 +137,7 @@ class Predictor:
         check_keywords(self._model, keywords)
         x = _rows.select_columns(x, self._input_names, self._width or None)
         given = self._arrays(x), self._arrays(mask), _rows.to_arrays(keywords)
-        with self._mode():
+        with self._x64_mode():
             try:
                 self._prepare(*given)
             except ValueError as error:
@@ -157,15 +153,18 @@ class Predictor:
             self._find_ids.warmup(x, mask, keywords)
 
     def _arrays(self, given: Any) -> Any:
-        """As a pytree, a list of rows would reach a layer that takes one array transposed."""
+        """Converts input to arrays. For a model that takes one array, a list is that array's rows.
+
+        Treated as a pytree, such a list would reach the model transposed.
+        """
         are_rows = self._takes_one_array and isinstance(given, list | tuple)
         return _rows.to_array(given) if are_rows else _rows.to_arrays(given)
 
-    def _mode(self) -> Any:
-        return jax.enable_x64(True) if self._wide else contextlib.nullcontext()
+    def _x64_mode(self) -> Any:
+        return jax.enable_x64(True) if self._is_float64 else contextlib.nullcontext()
 
     def _stack_for(self, x: Any, mask: Any) -> DirectStack | None:
-        """The kernel for NumPy's own memory, where that is the whole model and the input fits."""
+        """Returns the kernel that runs the whole model on NumPy's memory, if the input fits it."""
         stack = self._direct
         plain = stack and mask is None and type(x) is np.ndarray and x.dtype.kind in "fiub"
         return stack if stack and plain and x.ndim > 1 and x.shape[-1] == stack.inputs else None
@@ -176,36 +175,36 @@ class Predictor:
             out, overlaps = empty(shape), False
         else:
             outs = _rows.check_out(out, jax.ShapeDtypeStruct(shape[1:], np.float32), len(x))
-            x = _rows.safe_from(x, outs)
+            x = _rows.copy_if_overlapping(x, outs)
             overlaps = np.may_share_memory(x, out)  # the kernel writes before it has read a row
-        if x.size + out.size <= _PIECE and not overlaps:
+        if x.size + out.size <= _BLOCK_SIZE and not overlaps:
             stack(x, out)
         else:
-            for part in _pieces(len(x), x.size + out.size // 4):
+            for part in _row_blocks(len(x), x.size + out.size // 4):
                 stack(x[part].copy() if overlaps else x[part], out[part])
         return out
 
     def _check_ids(self, x: Any, mask: Any, keywords: Any) -> None:
-        """A compiled program could only answer an id outside its table with NaN."""
+        """Raises for an id outside its embedding table, which a compiled program turns into NaN."""
         if self._ids and not is_tracing():
             self._ids.check(self._find_ids(x, mask, keywords))
         is_ids = isinstance(x, np.ndarray) and x.dtype.kind in "iu" and x.ndim and x.size
         fits = is_ids and (mask is None or getattr(mask, "shape", None) == x.shape)
         if fits and not isinstance(mask, jax.core.Tracer):
-            for part in _pieces(len(x), x.size):
-                if not self._model._lookups(
-                    x[part], None if mask is None else np.asarray(mask)[part]
-                ):
-                    return
+            for part in _row_blocks(len(x), x.size):
+                kept = None if mask is None else np.asarray(mask)[part]
+                if not self._model._lookups(x[part], kept):  # raises for an id out of range
+                    return  # no table reads the input directly
 
 
 def _own_copy(leaf: Any) -> Any:
-    """Unlike JAX's arrays, NumPy's can change later, and can be big-endian."""
+    """Copies a NumPy array into native byte order, so that the caller cannot change it later."""
     return leaf.astype(leaf.dtype.newbyteorder("=")) if isinstance(leaf, np.ndarray) else leaf
 
 
-def _pieces(rows: int, numbers: int) -> Iterator[slice]:
-    step = -(-rows * _PIECE // numbers)
+def _row_blocks(rows: int, elements: int) -> Iterator[slice]:
+    """Cuts `rows` rows, which hold `elements` in all, into slices of about `_BLOCK_SIZE`."""
+    step = -(-rows * _BLOCK_SIZE // elements)
     return (slice(start, start + step) for start in range(0, rows, step))
 
 

@@ -1,4 +1,4 @@
-"""Dense networks to and from Fortran: its libraries' files, and source. See docs/fortran.md."""
+"""Reads and writes Fortran libraries' model files, and exports source. See docs/fortran.md."""
 
 from jaxnets.interop._fortran.export import export_fortran
 from jaxnets.interop._fortran.load import load_fortran

@@ -24,10 +24,11 @@ from jaxnets.layers._normalization import BatchNorm, LayerNorm, RMSNorm
 from jaxnets.layers._scaling import Standardize
 from jaxnets_kernels._activations import slope_of
 
-SUFFIXES = ".f90", ".f95", ".f03", ".f08"  # by which compilers know free-form source
-# Each kind of real, with its letter in BLAS.
+SUFFIXES = ".f90", ".f95", ".f03", ".f08"  # compilers treat these as free-form source
+# For each Fortran real kind, its BLAS prefix and its NumPy dtype.
 _KINDS: dict[str, tuple[str, Any]] = {"sp": ("s", np.float32), "dp": ("d", np.float64)}
-_BLOCK_NUMBERS, _LEAST_ROWS, _MOST_ROWS = 1 << 17, 128, 1024  # in all of a block's arrays
+# Rows are processed in blocks whose arrays hold about `_BLOCK_NUMBERS` numbers in total.
+_BLOCK_NUMBERS, _LEAST_ROWS, _MOST_ROWS = 1 << 17, 128, 1024
 # Fortran 2008 allows 132 characters in a line, and 255 continuation lines in a statement.
 _COLUMNS, _NUMBERS_A_LINE, _NUMBERS_A_STATEMENT = 100, 4, 1000
 
@@ -120,13 +121,13 @@ _DENSE = """
   end subroutine apply_dense{k}
 """
 
-# Fortran has no log1p or expm1, and its max and min may drop a NaN. No exponential here
-# can overflow, since simulations often trap that.
+# These formulas allow for Fortran having no log1p or expm1, and for its max and min dropping NaNs.
+# No exponential in them can overflow, because simulations often trap overflow.
 _NEGATIVE = "merge(V, 0.0_wp, V < 0)"
 _SOFTPLUS = "(merge(0.0_wp, V, V < 0) + 2*atanh(exp(-abs(V))/(2 + exp(-abs(V)))))"
 _EXPM1 = f"2*tanh({_NEGATIVE}/2)/(1 - tanh({_NEGATIVE}/2))"
 _LOGISTIC = f"exp({_NEGATIVE})/(1 + exp(-abs(V)))"
-_ACTIVATIONS = {  # the values that a row `V` takes in turn
+_ACTIVATIONS = {  # each formula is assigned in turn to the row `V`
     "linear": [],
     "relu": ["merge(0.0_wp, V, V < 0)"],
     "leaky_relu": ["V*merge(SLOPE, 1.0_wp, V < 0)"],
@@ -152,28 +153,25 @@ _COVERED = "Dense, Activation, Standardize, BatchNorm, LayerNorm, RMSNorm, Dropo
 def export_fortran(
     path: PathLike, model: Layer, params: Params, state: State | None = None
 ) -> None:
-    """Writes a self-contained Fortran 2008 module, named after the file, with `predict(x, y)`.
+    """Writes the model as a self-contained Fortran 2008 module with a `predict(x, y)` subroutine.
 
-    That takes `x(inputs, rows)` and fills `y(outputs, rows)`, or one row of each, in single or
-    double precision. A file already there is replaced whole or not at all. See docs/fortran.md.
+    The module is named after the file: `"emulator.f90"` defines `emulator`. `predict` takes
+    `x(inputs, rows)` and fills `y(outputs, rows)`, or one row of each, in single or double
+    precision. An existing file is replaced atomically. See docs/fortran.md.
 
-    Args:
-        path: The file to write, such as `"emulator.f90"`.
-        model: `Sequential`, `MLP` and `Residual`, nested at will, of `Dense`, `Activation`,
-            `Standardize`, `BatchNorm`, `LayerNorm`, `RMSNorm` and `Dropout`, from
-            `(..., inputs)` to `(..., outputs)`. Any other layer is refused by name.
-        params: Its parameters.
-        state: Its state, if it has any.
+    `model` maps `(..., inputs)` to `(..., outputs)`. It may be any nesting of `Sequential`, `MLP`
+    and `Residual` over `Dense`, `Activation`, `Standardize`, `BatchNorm`, `LayerNorm`, `RMSNorm`
+    and `Dropout`. An unsupported layer raises an error that names it.
     """
     check_model(model)
-    path, whole = Path(path), Part(model, params, state, "Fortran")
+    path, root = Path(path), Part(model, params, state, "Fortran")
     if path.suffix.lower() not in SUFFIXES:
         raise InputError(f"{path}: expected a name that ends in .f90, as compilers do")
-    program = Program({"x": whole.input_width() or 0})
-    with np.errstate(all="ignore"):  # what is not finite is refused by name
-        result = program.run(whole, "x")
+    program = Program({"x": root.input_width() or 0})
+    with np.errstate(all="ignore"):  # `check_finite` reports the layer at fault
+        result = program.add(root, "x")
         if not program.weights:
-            whole.refuse("no layer has weights")
+            root.refuse("no layer has weights")
         weights = "\n".join(_weights(program))
     write_atomically(path, _source(path, model, program, result, weights).encode("ascii"))
 
@@ -184,31 +182,31 @@ def module_name(path: Path) -> str:
 
 @dataclasses.dataclass
 class Program:
-    """The statements so far.
+    """The Fortran statements that run a dense network on a block of `n` rows.
 
-    Attributes:
-        widths: Of the input `x`, and of the work arrays `h1`, `h2`, ...
-        weights: The constants `w1`, `w2`, ..., flat, each with the layer that it is of.
-        steps: Each statement, and whether it is for row `j` alone.
-        kept: The arrays that must not be overwritten: `x`, and what a residual will add.
+    Each row is a column of a Fortran array. The same statements serve both precisions: `wp` is the
+    real kind, and `{k}` stands for the kind's suffix in the name of a weight or a procedure.
     """
 
-    widths: dict[str, int]
+    widths: dict[str, int]  # of the input `x` and the work arrays `h1`, `h2`, ...
+    # The flattened constants `w1`, `w2`, ..., each with the layer that it belongs to.
     weights: dict[str, tuple[np.ndarray, Part]] = dataclasses.field(default_factory=dict)
+    # Each statement, and whether it goes inside a loop over the rows `j`.
     steps: list[tuple[str, bool]] = dataclasses.field(default_factory=list)
-    kept: list[str] = dataclasses.field(default_factory=lambda: ["x"])
+    # The arrays that must not be overwritten: `x`, and those that a residual has yet to add.
+    protected: list[str] = dataclasses.field(default_factory=lambda: ["x"])
 
     def lines(self) -> list[str]:
-        """Neighbouring steps on a row share one loop, in which the row stays in cache."""
+        """Returns the code. Consecutive per-row steps share a loop, so the row stays in cache."""
         lines = []
         for by_row, steps in itertools.groupby(self.steps, lambda step: step[1]):
             own = [f"{'  ' * by_row}{statement}" for statement, _ in steps]
             lines += ["do j = 1, n", *own, "end do"] if by_row else own
         return lines
 
-    def run(self, whole: Part, value: str) -> str:
-        """Adds the layer's statements. `value` names its input, and the result its output."""
-        for part in whole.in_turn():
+    def add(self, root: Part, value: str) -> str:
+        """Adds a model's statements, which read the array `value`. Returns the output's name."""
+        for part in root.flatten():
             part.check_follows(self.widths[value])
             if type(part.layer) is Dense:
                 value = self._dense(part, value)
@@ -219,16 +217,20 @@ class Program:
         return value
 
     def assign(self, value: str, formulas: list[str]) -> str:
+        """Applies per-row formulas to `value`, in place if allowed. Returns the result's name."""
         for formula in formulas:
-            target = self._spare(self.widths[value]) if value in self.kept else value
+            target = self._work_array(self.widths[value]) if value in self.protected else value
             self.steps.append((f"{target}(:, j) = {formula.replace('V', f'{value}(:, j)')}", True))
             value = target
         return value
 
-    def _spare(self, width: int, *busy: str) -> str:
-        """A work array. Using one again keeps a deep network in cache."""
-        free = (n for n, w in self.widths.items() if w == width and n not in (*self.kept, *busy))
-        self.widths[name := next(free, f"h{len(self.widths)}")] = width
+    def _work_array(self, width: int, *busy: str) -> str:
+        """Returns a free work array. Reusing arrays keeps a deep network's data in cache."""
+        free = (
+            n for n, w in self.widths.items() if w == width and n not in (*self.protected, *busy)
+        )
+        name = next(free, f"h{len(self.widths)}")
+        self.widths[name] = width
         return name
 
     def _constants(self, part: Part, *arrays: np.ndarray) -> list[str]:
@@ -242,28 +244,29 @@ class Program:
         weight, *bias = part.arrays("params", **shapes)
         # (inputs, outputs) in C's order is (outputs, inputs) in Fortran's.
         names = self._constants(part, weight, *(bias or [np.zeros(outputs)]))
-        arguments = ", ".join([*names, value, target := self._spare(outputs, value)])
+        target = self._work_array(outputs, value)
+        arguments = ", ".join([*names, value, target])
         self.steps.append((f"call apply_dense{{k}}({outputs}, {inputs}, n, {arguments})", False))
         return target
 
     def _residual(self, part: Part, skipped: str) -> str:
         children, value = part.children(), skipped
         shortcut = children.pop("shortcut") if part.layer.shortcut is not None else None
-        self.kept.append(skipped)
+        self.protected.append(skipped)
         for child in children.values():
-            value = self.run(child, value)
+            value = self.add(child, value)
         if shortcut:
-            self.kept[-1] = value
-            skipped = self.run(shortcut, skipped)
+            self.protected[-1] = value
+            skipped = self.add(shortcut, skipped)
         if self.widths[value] != self.widths[skipped]:
             part.refuse(f"it adds {self.widths[value]} outputs to {self.widths[skipped]}")
-        self.kept[-1] = skipped
+        self.protected[-1] = skipped
         value = self.assign(value, [f"V + {skipped}(:, j)"])
-        self.kept.pop()
+        self.protected.pop()
         return value
 
     def _formulas(self, part: Part, width: int) -> list[str]:
-        """For a layer that works on one row at a time."""
+        """Returns the per-row formulas of a layer other than `Dense` and `Residual`."""
         layer, kind, row = part.layer, type(part.layer), (width,)
         if kind is Dropout:
             return []
@@ -286,7 +289,7 @@ class Program:
             part.refuse(f"the module has only {_COVERED}")
         shapes = {"scale": row} | ({"bias": row} if kind is LayerNorm and layer.bias else {})
         affine = " + ".join(self._constants(part, *part.arrays("params", **shapes)))
-        # The second mean is what the first lost to rounding.
+        # Subtracting the mean a second time removes the rounding error of the first.
         centring = [f"V - sum(V)/{width}"] * 2 * (kind is LayerNorm)
         return [*centring, f"V/sqrt(sum(V*V)/{width} + {float(layer.eps)!r}_wp)*{affine}"]
 
@@ -295,10 +298,12 @@ def _source(path: Path, model: Layer, program: Program, result: str, weights: st
     work = {name: width for name, width in program.widths.items() if name not in ("x", result)}
     statements = [re.sub(rf"\b{result}\b", "y", line) for line in program.lines()]
     body = [f"real(wp), allocatable :: {name}(:, :)" for name in work]
-    body += ["integer :: j"] * ("end do" in statements)
+    if "end do" in statements:
+        body.append("integer :: j")
     body += ["", *(f"allocate ({name}({width}, n))" for name, width in work.items()), *statements]
-    template = _PROCEDURES.replace("{body}", "\n".join(map(_continued, body)))
-    template += _DENSE * ("apply_dense" in template)
+    template = _PROCEDURES.replace("{body}", "\n".join(map(_wrap_statement, body)))
+    if "apply_dense" in template:
+        template += _DENSE
     sizes = {"inputs": program.widths["x"], "outputs": program.widths[result]}
     procedures = "".join(
         template.format(k=f"_{kind}", kind=kind, blas=letter, **sizes)
@@ -312,7 +317,8 @@ def _source(path: Path, model: Layer, program: Program, result: str, weights: st
             f"{path}: a module cannot be called {name}; choose a name that begins with a letter, "
             "has at most 63 characters and is no word of its code, such as emulator.f90"
         )
-    listed = ascii(", ".join(model._input_names))[1:-1].replace("*", "_")  # cpp reads /* too
+    # The preprocessor would take `/*` for the start of a C comment, even in a Fortran comment.
+    listed = ascii(", ".join(model._input_names))[1:-1].replace("*", "_")
     names = textwrap.wrap(f"The inputs are, in order: {listed}." * bool(listed), _COLUMNS)
     rows = np.clip(_BLOCK_NUMBERS // sum(program.widths.values()), _LEAST_ROWS, _MOST_ROWS)
     return _MODULE.format(
@@ -321,25 +327,30 @@ def _source(path: Path, model: Layer, program: Program, result: str, weights: st
     )  # fmt: skip
 
 
-def _continued(statement: str) -> str:
+def _wrap_statement(statement: str) -> str:
     indents = {"initial_indent": " " * 4, "subsequent_indent": " " * 10}
     return " &\n".join(textwrap.wrap(statement, _COLUMNS, break_on_hyphens=False, **indents))  # type: ignore[arg-type]
 
 
 def _weights(program: Program) -> Iterator[str]:
-    """Each in both precisions. Compilers take large DATA statements, and no large constructors."""
+    """Yields the declarations of every weight, in both precisions.
+
+    They are DATA statements because compilers reject large array constructors.
+    """
     for name, (values, part) in program.weights.items():
         part.check_finite(values, np.float32)
         for kind, (_, dtype) in _KINDS.items():
             yield f"  real({kind}) :: {name}_{kind}({values.size})"
-            # Compilers warn of subnormal numbers, which JAX takes for zeros too.
-            own = np.where(abs(values) < np.finfo(dtype).tiny, 0, values.astype(dtype))
-            is_short = np.array_equal(own, own.astype(np.float32))
-            is_short &= not (abs(own[own != 0]) < np.finfo(np.float32).tiny).any()
-            form = "%.8e_sp" if is_short else "%.16e_dp"  # the digits that identify a number
+            # Compilers warn about subnormal numbers, so flush them to zero, as JAX does.
+            flushed = np.where(abs(values) < np.finfo(dtype).tiny, 0, values.astype(dtype))
+            fits_float32 = np.array_equal(flushed, flushed.astype(np.float32))
+            fits_float32 &= not (abs(flushed[flushed != 0]) < np.finfo(np.float32).tiny).any()
+            form = "%.8e_sp" if fits_float32 else "%.16e_dp"  # enough digits to round-trip
             for start in range(0, values.size, _NUMBERS_A_STATEMENT):
-                some = [form % v for v in own[start : start + _NUMBERS_A_STATEMENT].tolist()]
+                literals = [
+                    form % v for v in flushed[start : start + _NUMBERS_A_STATEMENT].tolist()
+                ]
                 step = _NUMBERS_A_LINE
-                lines = (", ".join(some[i : i + step]) for i in range(0, len(some), step))
-                yield f"  data {name}_{kind}({start + 1}:{start + len(some)}) / &"
+                lines = (", ".join(literals[i : i + step]) for i in range(0, len(literals), step))
+                yield f"  data {name}_{kind}({start + 1}:{start + len(literals)}) / &"
                 yield "    " + ", &\n    ".join(lines) + " /"

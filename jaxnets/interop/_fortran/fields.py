@@ -1,4 +1,4 @@
-"""Numbers as Fortran programs write them."""
+"""Parses numbers in the forms in which Fortran programs write them."""
 
 import contextlib
 import itertools
@@ -13,12 +13,12 @@ _NUMBER = re.compile(
 _BEFORE_A_SIGNED_REAL = re.compile(r"(?<=[\d.])(?=[+-](?:\d*\.|[iI]nf))")
 _EXPONENT = re.compile(r".*(?:[edq][+-]\d+|[+-]\d{3})", re.IGNORECASE)
 _PLAIN = re.compile(r"[-+.eE0-9 \t\r\n]*")
-# Separators, the quotes around names, what pads a name that was never blanked, and Ctrl-Z.
+# Separators, quotes around names, the NULs that pad an uninitialised string, Ctrl-Z and the BOM.
 _TO_SPACES = str.maketrans(dict.fromkeys(",;'\"\0\x1a\ufeff", " "))
 
 
 def to_real(word: str) -> float | None:
-    """The number that `word` spells, if any.
+    """Parses one Fortran real, or returns None if `word` is not one.
 
     >>> to_real("1.5D+02"), to_real("1.0-100"), to_real("-Infinity"), to_real("*****")
     (150.0, 1e-100, -inf, None)
@@ -31,18 +31,18 @@ def to_real(word: str) -> float | None:
 
 
 def _equal_fields(word: str) -> list[str]:
-    """`word` cut as one edit descriptor would have written it, or whole if none could have."""
+    """Splits `word` into fields of one fixed-width format, or returns `[word]` if none fits."""
     points = [i for i, character in enumerate(word) if character == "."]
     ends = [point + len(word) - points[-1] for point in points]
     pieces = [word[start:end] for start, end in itertools.pairwise([0, *ends])]
-    # Only the first can have had blanks before it.
+    # Only the first field may be shorter, because its leading blanks were stripped.
     even = {len(piece) for piece in pieces[1:]} == {max(map(len, pieces), default=0)}
     plain = all(piece.rpartition(".")[2].isdecimal() or piece.endswith(".") for piece in pieces)
     return pieces if even and (plain or all(map(_EXPONENT.fullmatch, pieces))) else [word]
 
 
 def to_reals(word: str) -> list[float] | None:
-    """The numbers in `word`: one, or several fixed-width fields that touch.
+    """Parses one number, or several fixed-width fields with no space between. Else returns None.
 
     >>> to_reals("0.25E+010.50E-01"), to_reals("-1.5-12.25"), to_reals("1.2.3")
     ([2.5, 0.05], [-1.5, -12.25], None)
@@ -57,7 +57,7 @@ def to_reals(word: str) -> list[float] | None:
 
 
 def split_line(line: str, most_repeats: int) -> list[float | str]:
-    """The values of a list-directed or fixed-width line. What is no number stays a word.
+    """Returns the values of a list-directed or fixed-width line. Non-numbers stay as strings.
 
     Raises OverflowError if repeat counts add up to more than `most_repeats`.
 
@@ -80,6 +80,6 @@ def split_line(line: str, most_repeats: int) -> list[float | str]:
 
 
 def not_a_number(word: str) -> str:
-    """The end of a message about a word that stands where a number belongs."""
+    """Returns the end of an error message about a word found where a number was expected."""
     hint = "; Fortran writes asterisks for a number too wide for its field" if "**" in word else ""
     return f"got {word[:40]!r}{hint}"

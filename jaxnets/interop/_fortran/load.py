@@ -1,4 +1,4 @@
-"""Tells the formats apart."""
+"""Detects the format of a Fortran library's model file, and calls the reader for it."""
 
 from pathlib import Path
 
@@ -15,15 +15,14 @@ from jaxnets.interop._fortran.text import read_text
 
 
 def load_fortran(path: PathLike, *, dtype: DTypeLike = "float32") -> Checkpoint:
-    """Reads a network from FKB, neural-fortran 0.1 or 0.2, or RRTMGP-NN (text or netCDF-4).
+    """Reads a network saved by FKB, neural-fortran 0.1 or 0.2, or RRTMGP-NN (text or netCDF-4).
 
-    The model is a flat `Sequential` from `(..., inputs)` to `(..., outputs)`, and each weight is
-    `(in, out)`. `metadata["format"]` says which format the content showed.
+    Returns a `Checkpoint` whose model is a flat `Sequential` from `(..., inputs)` to
+    `(..., outputs)`, with each weight `(in, out)`. The format is detected from the file's content
+    and is reported as `metadata["format"]`.
 
-    Args:
-        path: The file.
-        dtype: float32, or float64 to keep all of the file's digits. Those arrays are NumPy's
-            unless JAX's 64-bit mode is on.
+    `dtype` is `"float32"`, or `"float64"` to keep all of the file's digits. Float64 arrays are
+    NumPy arrays unless JAX's 64-bit mode is on.
     """
     if str(getattr(dtype, "__name__", dtype)) not in ("float32", "float64"):
         raise ValueError(f"dtype: expected 'float32' or 'float64', got {dtype!r}")
@@ -41,5 +40,5 @@ def load_fortran(path: PathLike, *, dtype: DTypeLike = "float32") -> Checkpoint:
 
 
 def is_safetensors(start: bytes) -> bool:
-    """From a file's first nine bytes: the length of a JSON header, then the header."""
+    """Tests a file's first nine bytes for an 8-byte header length and the start of JSON."""
     return start[5:9] == b"\0\0\0{"

@@ -1,4 +1,4 @@
-"""RRTMGP-NN's netCDF-4 files, read as the HDF5 files that they are."""
+"""Reads RRTMGP-NN's netCDF-4 files. They are HDF5 files, so h5py can open them."""
 
 from pathlib import Path
 from typing import Any
@@ -8,7 +8,7 @@ import numpy as np
 from jaxnets._errors import InputError, import_extra
 from jaxnets.checkpoint import Checkpoint
 from jaxnets.interop._floats import to_dtype
-from jaxnets.interop._fortran.network import RRTMGP, WIDEST, Network, find_activation
+from jaxnets.interop._fortran.network import MAX_SIZE, RRTMGP, ModelBuilder, find_activation
 from jaxnets.layers._scaling import Standardize
 
 _FILL = np.float32(9.969209968386869e36)  # netCDF's mark for a value that was never written
@@ -17,7 +17,7 @@ _FILL = np.float32(9.969209968386869e36)  # netCDF's mark for a value that was n
 def read_netcdf(path: Path, dtype: np.dtype) -> Checkpoint:
     h5py = import_extra("h5py", "fortran", f"{path} is a netCDF file, which")
     try:
-        with h5py.File(path, "r", locking=False) as file:  # clusters' disks may have no locks
+        with h5py.File(path, "r", locking=False) as file:  # cluster filesystems may lack locks
             return _read(_Variables(path, file, dtype))
     except InputError:
         raise
@@ -38,19 +38,22 @@ class _Variables:
         variable = self.file.get(name)
         if getattr(variable, "shape", None) is None:
             raise InputError(f"{self.path} has no variable {name}, so it is no RRTMGP-NN model")
-        # A size costs a file nothing until values are written.
-        if variable.size > max(WIDEST, self.path.stat().st_size):
+        # Unwritten values take no space, so a tiny file can declare a huge variable.
+        if variable.size > max(MAX_SIZE, self.path.stat().st_size):
             raise InputError(f"{self.path}, {name}: absurd shape {variable.shape}")
         return variable
 
     def names(self, name: str) -> list[str]:
-        """From rows of characters, which is what Fortran reads, or else from strings."""
+        """Reads the character array `{name}_char`, as Fortran does, or else the strings `name`."""
         if name in self.file and f"{name}_char" not in self.file:
             return [_text(value) for value in self._get(name)[()]]
         return [_text(row.tobytes()) for row in self._get(f"{name}_char")[()]]
 
-    def array(self, name: str, *shape: int | None, whole: bool = True) -> np.ndarray:
-        """In float64. None in the shape stands for any size. Unless `whole`, it may have gaps."""
+    def array(self, name: str, *shape: int | None, complete: bool = True) -> np.ndarray:
+        """Reads a variable in float64. None in `shape` matches any size.
+
+        If `complete` is set, a value that was never written is an error.
+        """
         variable = self._get(name)
         pairs = zip(variable.shape, shape, strict=False)
         fits = variable.ndim == len(shape) and all(size in (None, got) for got, size in pairs)
@@ -61,22 +64,22 @@ class _Variables:
                 f"got {variable.dtype} of shape {variable.shape}"
             )
         values = variable[()].astype(np.float64)
-        if whole and (values == _FILL).any():
+        if complete and (values == _FILL).any():
             raise InputError(f"{self.path}, {name}: some values were never written")
         return values
 
     def rounded(self, name: str, values: np.ndarray) -> np.ndarray:
         return to_dtype(values, self.dtype, lambda _: f"{self.path}, {name}")
 
-    def pair(self, first: str, second: str, width: int, whole: bool = True) -> list[np.ndarray]:
-        """Both or neither."""
+    def pair(self, first: str, second: str, width: int, complete: bool = True) -> list[np.ndarray]:
+        """Reads two vectors, or returns `[]` if both are absent. One alone is an error."""
         wanted = first in self.file or second in self.file
-        return [self.array(name, width, whole=whole) for name in (first, second) if wanted]
+        return [self.array(name, width, complete=complete) for name in (first, second) if wanted]
 
 
 def _read(variables: _Variables) -> Checkpoint:
     path, file, rounded = variables.path, variables.file, variables.rounded
-    model, metadata = Network(path), {}
+    model, metadata = ModelBuilder(path), {}
     width = len(variables.array("nn_weights_1", None, None))
 
     if "nn_inputs_char" in file or "nn_inputs" in file:
@@ -98,7 +101,8 @@ def _read(variables: _Variables) -> Checkpoint:
         bias = rounded(f"nn_bias_{i}", variables.array(f"nn_bias_{i}", width))
         model.add_dense(weight, bias, find_activation(name, RRTMGP, f"{path}, layer {i}"))
 
-    if pair := variables.pair("nn_output_coeffs_mean", "nn_output_coeffs_std", width, False):
+    pair = variables.pair("nn_output_coeffs_mean", "nn_output_coeffs_std", width, complete=False)
+    if pair:
         # A `both` model's second half of outputs, the Planck fractions, has no coefficients.
         unscaled = (np.arange(width) >= width / 2) & (pair[0][-1] == _FILL)
         if ((np.array(pair) == _FILL) != unscaled).any():

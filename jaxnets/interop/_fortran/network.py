@@ -1,4 +1,4 @@
-"""What the readers share: the formats' activations, and a model that grows a layer at a time."""
+"""Shared by the readers: each format's activations, and a builder of `Sequential` models."""
 
 import dataclasses
 from pathlib import Path
@@ -16,7 +16,7 @@ from jaxnets.layers._containers import Sequential
 from jaxnets.layers._dense import Dense
 
 FKB_EPS = 1e-3
-WIDEST = 10**7  # a larger size or count is damage
+MAX_SIZE = 10**7  # a larger size or count means that the file is damaged
 
 _COMMON = ("linear", "relu", "sigmoid", "tanh", "gaussian", "step")
 NEURAL_FORTRAN = {name: Activation(name) for name in _COMMON}
@@ -39,8 +39,8 @@ def find_activation(name: str, known: dict[str, Activation], place: str) -> Acti
 
 
 @dataclasses.dataclass
-class Network:
-    """Layers in order, each with its parameters and state."""
+class ModelBuilder:
+    """Collects layers in order, each with its parameters and state, into a `Checkpoint`."""
 
     path: Path
     parts: list[tuple[Layer, Arrays, Arrays]] = dataclasses.field(default_factory=list)

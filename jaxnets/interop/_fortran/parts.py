@@ -1,4 +1,4 @@
-"""A model as the writers walk it: each layer with its arrays, and its path for errors."""
+"""A view of a model for the two Fortran writers: each layer with its arrays and its path."""
 
 import dataclasses
 from collections.abc import Iterator
@@ -15,15 +15,17 @@ from jaxnets.layers._dense import MLP
 
 @dataclasses.dataclass(frozen=True)
 class Part:
+    """A layer with its parameters and state. `keys` is its path in the model, for errors."""
+
     layer: Any
     params: Params
     state: State | None
-    target: str  # what it is being written for
+    target: str  # the output format's name, for errors
     keys: tuple[str, ...] = ()
 
     @property
     def inputs(self) -> int | None:
-        """None for a layer that takes any width."""
+        """The layer's input width, or None if it accepts any width."""
         return getattr(self.layer, "inputs", getattr(self.layer, "features", None))
 
     def children(self) -> dict[str, "Part"]:
@@ -33,24 +35,24 @@ class Part:
             for key, layer in run.children.items()
         }
 
-    def in_turn(self) -> Iterator["Part"]:
-        """Itself; or for nested `Sequential`s and `MLP`s, the layers inside."""
+    def flatten(self) -> Iterator["Part"]:
+        """Yields the layers inside nested `Sequential`s and `MLP`s in order, or else this layer."""
         if type(self.layer) not in (Sequential, MLP):  # a subclass may compute something else
             yield self
             return
         for child in self.children().values():
-            yield from child.in_turn()
+            yield from child.flatten()
 
     def input_width(self) -> int | None:
-        """That of the first layer inside that has one."""
-        for part in self.in_turn():
+        """Returns the input width of the first layer inside that fixes one."""
+        for part in self.flatten():
             inner = part.children().values() if type(part.layer) is Residual else ()
             if width := part.inputs or next(filter(None, map(Part.input_width, inner)), None):
                 return width
         return None
 
     def arrays(self, kind: str, **shapes: tuple[int, ...]) -> list[np.ndarray]:
-        """From its `"params"` or its `"state"`, in float64."""
+        """Returns the named arrays in float64. `kind` is `"params"` or `"state"`."""
         arrays = unpack(self.layer, getattr(self, kind), kind, **shapes)
         return [np.asarray(array, np.float64) for array in arrays]
 

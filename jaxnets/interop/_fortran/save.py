@@ -23,7 +23,7 @@ from jaxnets.layers._normalization import BatchNorm
 from jaxnets.layers._scaling import Standardize
 from jaxnets_kernels._activations import slope_of
 
-# FKB itself would take a fork's `gelu` for a sigmoid.
+# Only a fork of FKB has `gelu`. FKB itself would read that name as a sigmoid.
 _NAMES = {activation.name: name for name, activation in FKB.items() if name != "gelu"}
 _LINEAR = "linear\t0"
 _LEARNING_RATE = "0.001"  # FKB's default; inference ignores it
@@ -31,7 +31,7 @@ _LEARNING_RATE = "0.001"  # FKB's default; inference ignores it
 
 @dataclasses.dataclass
 class _Entry:
-    """A layer of the file. Its arrays are a weight and a bias, or a batch norm's four, or none."""
+    """One layer in the file. `arrays` is a weight and a bias, a batch norm's four, or empty."""
 
     part: Part
     name: str
@@ -46,13 +46,16 @@ def _dense(part: Part, weight: np.ndarray, bias: np.ndarray | None = None) -> _E
 
 
 def _scaling(part: Part) -> _Entry:
-    """As a batch norm. Folding an offset into the next layer's bias would cancel digits away."""
+    """Writes a `BatchNorm`, `Standardize` or `Bias` as an FKB batch norm.
+
+    Folding an offset into the next layer's bias instead would lose digits to cancellation.
+    """
     layer, shape = part.layer, (part.layer.features,)
     zeros, unit = np.zeros(shape), np.full(shape, 1 - FKB_EPS)
     if isinstance(layer, BatchNorm):
         gamma, beta = part.arrays("params", scale=shape, bias=shape)
         mean, variance = part.arrays("state", mean=shape, variance=shape)
-        # Moving the difference in eps to the variance would swamp a small one.
+        # FKB's eps is fixed. Correct for it in gamma: a small variance would be swamped by it.
         if layer.eps != FKB_EPS:
             gamma = gamma * np.sqrt((variance + FKB_EPS) / (variance + layer.eps))
         arrays = beta, gamma, mean, variance
@@ -65,7 +68,11 @@ def _scaling(part: Part) -> _Entry:
 
 
 def _activate(entries: list[_Entry], part: Part, width: int) -> None:
-    """FKB applies an activation only straight after a dense layer's product."""
+    """Attaches an activation to the last dense entry, the only place where FKB applies one.
+
+    Batch norms in between are folded into that entry. If there is no such entry, or it already has
+    an activation, an identity dense layer is added.
+    """
     name, slope = part.layer.name, slope_of(part.layer.name, part.layer.slope)
     if name not in _NAMES or slope > 1:
         part.refuse(f"its activations are {', '.join(_NAMES)} with a slope of at most 1")
@@ -103,30 +110,29 @@ def _entries(parts: list[Part], width: int) -> list[_Entry]:
 
 
 def _lines(width: int, entries: list[_Entry], dtype: Any) -> Iterator[str]:
-    heads = [f"input\t{width}"]
+    header = [f"input\t{width}"]
     for entry in entries:
-        heads += filter(None, [f"{entry.name}\t{entry.value}", entry.activation])
+        header += filter(None, [f"{entry.name}\t{entry.value}", entry.activation])
         for array in entry.arrays:
             entry.part.check_finite(array, dtype)
-    yield from (str(len(heads)), *heads, _LEARNING_RATE)
+    yield from (str(len(header)), *header, _LEARNING_RATE)
     dense = [entry.arrays for entry in entries if entry.name == "dense"]
     norms = [array for entry in entries if entry.name != "dense" for array in entry.arrays]
-    form = "{:.16e}" if dtype == np.float64 else "{:.8e}"  # the digits that identify a number
+    form = "{:.16e}" if dtype == np.float64 else "{:.8e}"  # enough digits to round-trip
     for array in [bias for _, bias in dense] + [weight.T for weight, _ in dense] + norms:
         yield "\t".join(map(form.format, array.ravel().tolist()))
 
 
 def save_fortran(path: PathLike, model: Layer, params: Params, state: State | None = None) -> None:
-    """Writes FKB's text format. A file already there is replaced whole or not at all.
+    """Writes the model in the text format of FKB, the Fortran-Keras Bridge.
 
-    What FKB lacks is rewritten as layers that compute the same at inference, or else refused.
+    `model` maps `(..., inputs)` to `(..., outputs)`. It may be any nesting of `Sequential` and
+    `MLP` over `Dense`, `Activation`, `BatchNorm`, `Dropout` and `Standardize`. A layer that FKB
+    lacks is rewritten as layers that compute the same at inference, or raises an error if that is
+    impossible.
 
-    Args:
-        path: The file to write.
-        model: `Sequential` or `MLP`, nested at will, of `Dense`, `Activation`, `BatchNorm`,
-            `Dropout` and `Standardize`, from `(..., inputs)` to `(..., outputs)`.
-        params: Its parameters. If any array is float64, the file has float64's digits.
-        state: Its state, if it has any.
+    Numbers are written with float64 precision if any array is float64, and otherwise with float32
+    precision. An existing file is replaced atomically.
     """
     check_model(model)
     if (suffix := Path(path).suffix.lower()) in (*SUFFIXES, ".nc"):
@@ -134,15 +140,15 @@ def save_fortran(path: PathLike, model: Layer, params: Params, state: State | No
         warnings.warn(
             f"{path} will hold FKB's text format, despite its name; {remedy}", stacklevel=2
         )
-    whole = Part(model, params, state, "FKB")
-    parts = list(whole.in_turn())
+    root = Part(model, params, state, "FKB")
+    parts = list(root.flatten())
     for part in parts:
         if type(part.layer) not in (Dense, Activation, Dropout, BatchNorm, Standardize, Bias):
             part.refuse("it has only Dense, Activation, BatchNorm, Dropout and Standardize")
-    width = whole.input_width()
+    width = root.input_width()
     if width is None:
-        whole.refuse("no layer has weights")
+        root.refuse("no layer has weights")
     dtype = np.float64 if has_float64(params, state) else np.float32
-    with np.errstate(all="ignore"):  # what is not finite is refused by name
+    with np.errstate(all="ignore"):  # `check_finite` reports the layer at fault
         text = "".join(f"{line}\n" for line in _lines(width, _entries(parts, width), dtype))
     write_atomically(Path(path), text.encode())

@@ -16,19 +16,20 @@ from jaxnets.checkpoint import Checkpoint
 from jaxnets.interop._floats import to_dtype
 from jaxnets.interop._fortran import network
 from jaxnets.interop._fortran.fields import not_a_number, split_line
-from jaxnets.interop._fortran.network import WIDEST, Network, find_activation
+from jaxnets.interop._fortran.network import MAX_SIZE, ModelBuilder, find_activation
 from jaxnets.layers._activation import Activation
 from jaxnets.layers._dropout import Dropout
 from jaxnets.layers._normalization import BatchNorm
 
-_TAIL = 400  # characters, which hold more than `_ALIKE` numbers in any format
-_ALIKE = 8  # so many numbers in a row with the same form show a fixed format
+_TAIL = 400  # characters kept from the file's end: more than `_ALIKE` numbers in any format
+_ALIKE = 8  # this many consecutive numbers of the same form indicate a fixed-width format
 
 
 class Records:
-    """Reads values in order, however they are wrapped.
+    """Reads a text file's values in order, however they are wrapped. Errors name the line.
 
-    Line ends serve to find a wrong count: a Fortran program starts each record on a new line.
+    A Fortran program starts each record on a new line, so line ends are used to diagnose an array
+    with the wrong number of values.
     """
 
     def __init__(self, path: Path, lines: Iterable[str], dtype: np.dtype) -> None:
@@ -38,7 +39,7 @@ class Records:
         self._read = 0
         self._arrays: list[tuple[int, int, str]] = []  # start, end and name
         self._tail = ""
-        room = WIDEST  # for values that a repeat count makes without taking space in the file
+        room = MAX_SIZE  # limits the values that repeat counts, as in `1000*0.0`, may expand to
         for number, line in enumerate(lines, 1):
             try:
                 values = split_line(line, room)
@@ -51,7 +52,7 @@ class Records:
             self._ends.append(len(self._values))
             self._tail = (self._tail + line[-_TAIL:])[-_TAIL:]
             if self._values and isinstance(self._values[0], str):
-                break  # no format begins so, and this may be a large file of another kind
+                break  # no format begins with a word, and this may be a large file of another kind
 
     def peek(self, ahead: int = 0) -> float | str | None:
         index = self._read + ahead
@@ -61,14 +62,14 @@ class Records:
         return bisect.bisect_right(self._ends, min(index, len(self._values) - 1))
 
     def place(self, index: int | None = None) -> str:
-        """Of the value read last, by default."""
+        """Names the file and line of the value at `index`, by default the last one read."""
         return f"{self.path}, line {max(self._line(self._read - 1 if index is None else index), 1)}"
 
     def fail(self, message: str) -> NoReturn:
         raise InputError(f"{self.place()}: {message}")
 
     def _miscount(self) -> str | None:
-        """The first array that begins a line but ends within one."""
+        """Describes the first array that starts at the beginning of a line but ends mid-line."""
         for start, end, what in self._arrays:
             first, last = self._line(start), self._line(end - 1)
             if start != self._ends[first - 1] or end > len(self._values):
@@ -81,7 +82,7 @@ class Records:
             return f"line {first} has {self._ends[first] - start} values, but {asked}"
         return None
 
-    def _out_of_step(self, message: str, remedy: str = "") -> NoReturn:
+    def _fail_with_cause(self, message: str, remedy: str = "") -> NoReturn:
         self.fail(f"{message}; {cause}" if (cause := self._miscount() or remedy) else message)
 
     def _take(self, count: int, what: str, kind: type) -> list[float | str]:
@@ -91,11 +92,11 @@ class Records:
                 self._read = start + i + 1
                 got = not_a_number(value) if isinstance(value, str) else f"got {value:g}"
                 where = f" (number {i + 1} of {count}, from line {self._line(start)})" * (i > 0)
-                self._out_of_step(f"expected {what}{where}, {got}")
+                self._fail_with_cause(f"expected {what}{where}, {got}")
         self._read += len(values)
         if len(values) < count:
             where = f"after {len(values)} of the {count}" if count > 1 else "before"
-            self._out_of_step(
+            self._fail_with_cause(
                 f"the file ends {where} {what}", "it is truncated, or a size in it is wrong"
             )
         return values
@@ -106,7 +107,7 @@ class Records:
     def number(self, what: str) -> float:
         return float(self._take(1, what, float)[0])
 
-    def size(self, what: str, low: int = 1, high: int = WIDEST) -> int:
+    def size(self, what: str, low: int = 1, high: int = MAX_SIZE) -> int:
         value = self.number(what)
         if not (value.is_integer() and low <= value <= high):
             self.fail(f"expected {what}, a whole number from {low} to {high:,}, got {value:.12g}")
@@ -119,12 +120,14 @@ class Records:
         return to_dtype(values, self._dtype, lambda i: self.place(start + i))
 
     def close(self) -> None:
+        """Checks that every value was read, and that the file is not misaligned or cut short."""
         if left := len(self._values) - self._read:
             self._read += 1
-            self._out_of_step(
+            self._fail_with_cause(
                 f"the model has ended, but the file has {left} more values", "a size may be wrong"
             )
-        # One value too many and another too few cancel, but show where each array has one line.
+        # An extra value in one array and a missing value in another leave the total right. That
+        # can still be detected if the file has one line per array.
         start, end = self._arrays[0][0], self._arrays[-1][1]
         ends = self._ends[self._line(start) - 1 : self._line(end - 1) + 1]
         counts = [after - before for before, after in itertools.pairwise(ends) if after > before]
@@ -132,10 +135,14 @@ class Records:
         if len(counts) == len(self._arrays) and not wrapped_evenly and (cause := self._miscount()):
             raise InputError(f"{self.path}: {cause}")
         if isinstance(self._values[-1], float) and re.search(r"[\d.]\Z", self._tail):
-            self._doubt_last_number()
+            self._check_last_number()
 
-    def _doubt_last_number(self) -> None:
-        """Fortran ends every line. But an editor may drop the last end, so that is no proof."""
+    def _check_last_number(self) -> None:
+        """Handles a file that ends in a number with no newline, and so may be truncated.
+
+        Fortran ends every line, but an editor may drop the last newline. So this raises only if the
+        last number is shorter than the fixed-width ones before it, and otherwise warns.
+        """
         *before, last = re.split(r"[\s,;]+", self._tail)[-_ALIKE - 1 :]
         form, *forms = (_form(word) for word in (last, *before))
         if len(forms) == _ALIKE and len(set(forms)) == 1 and len(form) < len(forms[0]):
@@ -147,7 +154,7 @@ class Records:
 
 
 def _form(word: str) -> str:
-    """What a format fixes in a number: the part from its point, whatever the digits and signs."""
+    """Returns a number's text from its decimal point on, with digits and signs replaced by 0."""
     return re.sub(r"[-+\d]", "0", "".join(word.partition(".")[1:]))
 
 
@@ -160,11 +167,11 @@ def read_text(path: Path, lines: Iterable[str], dtype: np.dtype) -> Checkpoint:
         )
     count = file.size("the number of layers", low=2)
     if isinstance(file.peek(), str):
-        return _fkb(file, count)
+        return _read_fkb(file, count)
     sizes = [file.size(f"the size of layer {i + 1} of {count}") for i in range(count)]
     if file.peek() in range(1, count + 1) and isinstance(file.peek(1), str):
-        return _neural_fortran(file, sizes)
-    return _rrtmgp(file, sizes)
+        return _read_neural_fortran(file, sizes)
+    return _read_rrtmgp(file, sizes)
 
 
 def _activation(file: Records, known: dict[str, Activation], owner: str) -> Activation:
@@ -173,7 +180,7 @@ def _activation(file: Records, known: dict[str, Activation], owner: str) -> Acti
 
 
 def _dense_arrays(file: Records, sizes: Sequence[int]) -> list[tuple[np.ndarray, np.ndarray]]:
-    """Each layer's weight and bias. All biases come first."""
+    """Reads each dense layer's weight and bias. The file has all biases before all weights."""
     if file.peek() is None:
         file.fail("the file describes a network but has no weights; save it again after training")
     shapes = list(enumerate(itertools.pairwise(sizes), 1))
@@ -185,8 +192,8 @@ def _dense_arrays(file: Records, sizes: Sequence[int]) -> list[tuple[np.ndarray,
     return list(zip(weights, biases, strict=True))
 
 
-def _neural_fortran(file: Records, sizes: list[int]) -> Checkpoint:
-    activations, model = {}, Network(file.path)
+def _read_neural_fortran(file: Records, sizes: list[int]) -> Checkpoint:
+    activations, model = {}, ModelBuilder(file.path)
     for _ in sizes:
         index = file.size("the index of a layer", high=len(sizes))
         if index in activations:
@@ -199,8 +206,8 @@ def _neural_fortran(file: Records, sizes: list[int]) -> Checkpoint:
     return model.finish(format="neural-fortran")
 
 
-def _rrtmgp(file: Records, sizes: list[int]) -> Checkpoint:
-    dense, model = _dense_arrays(file, sizes), Network(file.path)
+def _read_rrtmgp(file: Records, sizes: list[int]) -> Checkpoint:
+    dense, model = _dense_arrays(file, sizes), ModelBuilder(file.path)
     if file.peek() is None:
         file.fail(
             "the file ends before the activations; it is truncated, or from an early "
@@ -217,13 +224,16 @@ def _fkb_activation(file: Records, owner: str) -> Activation:
     alpha = file.number("the activation's alpha")
     if activation.name != "leaky_relu":
         return activation
-    if not -math.inf < alpha <= 1:  # FKB's is max(alpha * x, x), which is then another function
+    if not -math.inf < alpha <= 1:  # above 1, FKB's max(alpha * x, x) is not a leaky ReLU
         file.fail(f"expected leakyrelu's alpha to be at most 1, got {alpha:g}")
     return dataclasses.replace(activation, slope=alpha)
 
 
 def _fkb_entries(file: Records, count: int) -> tuple[list[int], list[Activation | Dropout | None]]:
-    """The sizes, and the layers in order: an activation for a dense one, None for a batch norm."""
+    """Reads FKB's header, and returns the layer sizes and the layers in order.
+
+    A dense layer is represented by its activation, and a batch norm by None.
+    """
     if (name := file.word("input")).lower() != "input":
         file.fail(f"expected the sizes of the layers, or FKB's entry 'input', got {name[:40]!r}")
     sizes, entry = [file.size("the input's size")], 1
@@ -253,10 +263,10 @@ def _fkb_entries(file: Records, count: int) -> tuple[list[int], list[Activation 
     return sizes, layers
 
 
-def _fkb(file: Records, count: int) -> Checkpoint:
+def _read_fkb(file: Records, count: int) -> Checkpoint:
     sizes, layers = _fkb_entries(file, count)
     learning_rate = file.number(f"the learning rate after {count} entries")
-    dense, model = iter(_dense_arrays(file, sizes)), Network(file.path)
+    dense, model = iter(_dense_arrays(file, sizes)), ModelBuilder(file.path)
     width, norms = sizes[0], 0
     for layer in layers:
         if isinstance(layer, Activation):

@@ -1,4 +1,4 @@
-"""Export to ONNX: a model's jaxpr is translated, so any layer written in JAX can be exported."""
+"""Exports to ONNX by translating a model's jaxpr, so any layer written in JAX can be exported."""
 
 from jaxnets.interop._onnx.export import export_onnx
 

@@ -1,4 +1,4 @@
-"""From a jaxpr to the bytes of an ONNX file."""
+"""Translates a jaxpr into the bytes of an ONNX file."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -14,9 +14,10 @@ from jaxnets.interop._onnx.spec import ExportSpec
 from jaxnets.interop._onnx.tracing import refusal
 from jaxnets.interop._onnx.translate import Unsupported, constant, run
 
-# The first with LayerNormalization. ONNX Runtime has read both since 1.13.
+# Opset 17 is the first with LayerNormalization. ONNX Runtime supports both versions since 1.13.
 OPSET, IR_VERSION = 17, 8
-MOST_BYTES = 2**31 - 2**24  # of weights: a protocol buffer ends at 2 GB, and the nodes need room
+# The limit on the weights. A protocol buffer holds at most 2 GB, and the nodes need some of that.
+MOST_BYTES = 2**31 - 2**24
 
 
 def _check_size(arrays: Any) -> None:
@@ -28,7 +29,10 @@ def _check_size(arrays: Any) -> None:
 
 
 def _narrowed(g: Graph, x: Value, dtype: Any) -> Value:
-    """64-bit integers as JAX holds them. An id that is too large must not wrap into the table."""
+    """Casts a 64-bit integer input to the dtype that JAX traced it with.
+
+    It is clipped first, so that an id that is too large cannot wrap around to a valid one.
+    """
     if x.dtype == dtype:
         return x
     limits = (np.array(n, x.dtype) for n in (np.iinfo(dtype).min, np.iinfo(dtype).max))
@@ -36,7 +40,7 @@ def _narrowed(g: Graph, x: Value, dtype: Any) -> Value:
 
 
 def build(spec: ExportSpec, jaxpr: Any, outputs: list[str], metadata: Mapping[str, str]) -> bytes:
-    g, leaves = Graph(spec.places), jax.tree.leaves(spec.weights)
+    g, leaves = Graph(spec.size_sources), jax.tree.leaves(spec.weights)
     _check_size({id(leaf): leaf for leaf in leaves}.values())
     types = dict(zip(spec.inputs, jaxpr.in_avals[len(leaves) :], strict=True))
     inputs = [Value(name, types[name].shape, array.dtype) for name, array in spec.inputs.items()]

@@ -11,7 +11,7 @@ import onnxruntime
 from jaxnets._errors import InputError
 from jaxnets.interop._onnx.sizes import Condition, all_hold, bounds
 from jaxnets.interop._onnx.spec import ExportSpec
-from jaxnets.interop._onnx.tracing import blame, singled_out
+from jaxnets.interop._onnx.tracing import blame, special_cased_sizes
 from jaxnets.layers._embedding import InnerIds
 from jaxnets.layers._paths import has_users_code
 
@@ -19,23 +19,26 @@ TOLERANCE = 1e-4
 
 
 def _other_sizes(spec: ExportSpec, conditions: Sequence[Condition]) -> Iterator[dict[str, int]]:
-    """Those just beyond each bound, the least, some others, and those that a layer singles out."""
+    """Yields the dynamic sizes to test besides the example's.
+
+    They are the sizes just outside each bound, the smallest sizes, one arbitrary set of sizes, and
+    any that a user's layer treats as a special case.
+    """
     least, other = spec.sizes, spec.sizes
     for i, (name, size) in enumerate(spec.sizes.items()):
         least[name] = bounds(name, conditions, least)[0]
         low, high = bounds(name, conditions, other)
-        other[name] = (
-            size + 3 + 2 * i if size + 3 + 2 * i <= (high or np.inf) else max(size - 1, low)
-        )
+        larger = size + 3 + 2 * i
+        other[name] = larger if larger <= (high or np.inf) else max(size - 1, low)
         low, high = bounds(name, conditions, spec.sizes)
         yield from ({**spec.sizes, name: n} for n in (low - 1, high and high + 1) if n)
     yield from (least, other)
     if has_users_code(spec.model):
-        yield from singled_out(spec, conditions, other)
+        yield from special_cased_sizes(spec, conditions, other)
 
 
 def _random_inputs(
-    spec: ExportSpec, sizes: Mapping[str, int], tables: Sequence[int]
+    spec: ExportSpec, sizes: Mapping[str, int], vocabularies: Sequence[int]
 ) -> dict[str, np.ndarray]:
     random = np.random.default_rng(0)
 
@@ -47,11 +50,11 @@ def _random_inputs(
             return np.where(np.isfinite(x) & (x != 0), varied, random.standard_normal(shape))
         if x.dtype.kind == "b":
             mask = np.asarray(random.random(shape) < 0.7)
-            if mask.ndim > 1:  # a whole row, an empty one, and one that is padded at its start
+            if mask.ndim > 1:  # include a full row, an empty row and a left-padded row
                 mask[:1], mask[2:3], mask[3:4, :1] = True, False, False
             return mask
-        are_ids = tables and name == next(iter(spec.inputs))
-        low, high = (0, min(tables) - 1) if are_ids else (int(x.min()), max(int(x.max()), 1))
+        are_ids = vocabularies and name == next(iter(spec.inputs))
+        low, high = (0, min(vocabularies) - 1) if are_ids else (int(x.min()), max(int(x.max()), 1))
         return random.integers(low, min(high, np.iinfo(np.int64).max), shape, endpoint=True)
 
     shapes = spec.shapes_at(sizes).items()
@@ -62,22 +65,25 @@ def _root_mean_square(values: np.ndarray, count: int) -> float:
     return float(np.linalg.norm(values.astype(float)) / max(count, 1) ** 0.5)
 
 
-def _shaken(array: Any) -> Any:
-    """Changed in its last digits, as another order of summing would change a result."""
+def _perturb(array: Any) -> Any:
+    """Perturbs a float32 array in its last digits, as a different order of summation would."""
     if getattr(array, "dtype", None) != np.float32:
         return array
     return array * np.random.default_rng(0).uniform(1 - 1e-5, 1 + 1e-5, array.shape).astype("f4")
 
 
-def _int8_slack(y: np.ndarray, shaken: np.ndarray) -> float:
-    """An int8 layer rounds its input, so the least change there can move it by a whole level."""
-    kept = np.isfinite(y) & np.isfinite(shaken)
-    y, moved = y[kept].astype(float), shaken[kept].astype(float) - y[kept]
+def _int8_slack(y: np.ndarray, perturbed: np.ndarray) -> float:
+    """Returns the RMS error to allow in an int8 model, given its output with perturbed weights.
+
+    An int8 layer rounds its input, so a tiny change can move a value by a whole quantization step.
+    """
+    kept = np.isfinite(y) & np.isfinite(perturbed)
+    y, moved = y[kept].astype(float), perturbed[kept].astype(float) - y[kept]
     return max(0.01 * _root_mean_square(y, y.size), 3 * _root_mean_square(moved, y.size))
 
 
 def _compare(actual: np.ndarray, expected: np.ndarray, slack: float) -> str:
-    """What is wrong, if anything. The errors' root mean square may be as large as `slack`."""
+    """Describes a mismatch, or returns an empty string. An RMS error below `slack` is allowed."""
     if actual.shape != expected.shape:
         return f"gives the shape {actual.shape} where JAX gives {expected.shape}"
     actual, expected = actual.astype(float), expected.astype(float)
@@ -93,23 +99,24 @@ def _compare(actual: np.ndarray, expected: np.ndarray, slack: float) -> str:
 
 
 def check(data: bytes, spec: ExportSpec, conditions: Sequence[Condition]) -> None:
-    """Raises unless they agree, on the example and on random inputs of several sizes."""
+    """Raises unless ONNX Runtime matches JAX on the example and on random inputs of other sizes."""
 
     def failure(reason: Any) -> InputError:
         line = " ".join(str(reason).split())
         return InputError(f"the export of {spec.model!r} failed its check and is not kept: {line}")
 
     options = onnxruntime.SessionOptions()
-    options.log_severity_level = 4  # its errors are raised too
-    try:  # neither library's errors have a base class of their own
+    options.log_severity_level = 4  # silences its log, which repeats the errors that it raises
+    try:  # neither library has a common base class for its errors
         onnx.checker.check_model(data, full_check=True)
         session = onnxruntime.InferenceSession(data, options, ["CPUExecutionProvider"])
     except Exception as error:
-        lacking = "NOT_IMPLEMENTED" in str(error) and jax.config.read("jax_enable_x64")
-        raise failure(f"{error}{'; convert the weights to float32' * lacking}") from error
+        lacks_float64 = "NOT_IMPLEMENTED" in str(error) and jax.config.read("jax_enable_x64")
+        remedy = "; convert the weights to float32" if lacks_float64 else ""
+        raise failure(f"{error}{remedy}") from error
     try:
         x, mask, keywords = spec.arguments(spec.inputs.values())
-        tables = [size for _, size in spec.model._lookups(x, mask).values()]
+        vocabularies = [size for _, size in spec.model._lookups(x, mask).values()]
         if ids := InnerIds(spec.model):
             ids.check(jax.jit(ids.find)(*spec.weights, x, mask, keywords))
     except IndexError as error:
@@ -125,22 +132,22 @@ def check(data: bytes, spec: ExportSpec, conditions: Sequence[Condition]) -> Non
     trials = [(spec.sizes, spec.inputs), *((sizes, None) for sizes in (spec.sizes, *others))]
     doubled = {name: 2 * size for name, size in spec.sizes.items()}, None
     is_int8 = any(getattr(a, "dtype", None) == np.int8 for a in jax.tree.leaves(spec.weights))
-    shaken = jax.device_put(jax.tree.map(_shaken, spec.weights)) if is_int8 else None
+    perturbed = jax.device_put(jax.tree.map(_perturb, spec.weights)) if is_int8 else None
     slack = np.zeros(len(session.get_outputs()))
     for sizes, given in trials:
-        inputs = given or _random_inputs(spec, sizes, tables)
+        inputs = given or _random_inputs(spec, sizes, vocabularies)
         try:
             expected = outputs(weights, inputs)
         except Exception as error:  # a user's layer may raise anything
             if sizes == spec.sizes:
                 raise blame(spec.model, error) from error
             if all_hold(conditions, sizes) and doubled not in trials[2:]:
-                trials.append(doubled)  # it may take only multiples, as of a patch's size
-            continue  # the model refuses this size; it does not do something else
+                trials.append(doubled)  # the model may need multiples, of a patch size for example
+            continue  # JAX rejects this size, so there is nothing to compare
         if given and any(np.isnan(y).any() for y in expected):
             raise failure("the model gives NaN for the example; see if it or the weights hold NaN")
         if is_int8:
-            slack = np.maximum(slack, list(map(_int8_slack, expected, outputs(shaken, inputs))))
+            slack = np.maximum(slack, list(map(_int8_slack, expected, outputs(perturbed, inputs))))
         try:
             actual = session.run(None, inputs)
         except Exception as error:
@@ -150,10 +157,10 @@ def check(data: bytes, spec: ExportSpec, conditions: Sequence[Condition]) -> Non
         if fault:
             shapes = ", ".join(dict.fromkeys(str(x.shape) for x in inputs.values()))
             where = "the example" if given else f"random input of shape {shapes}"
-            remedy = (
-                "; if a layer treats some sizes differently, leave that axis out of dynamic_axes"
-            )
-            by_size = sizes != spec.sizes or list(map(np.shape, actual)) != list(
-                map(np.shape, expected)
-            )
-            raise failure(f"for {where}, ONNX Runtime {fault}{remedy * by_size}")
+            shapes_differ = list(map(np.shape, actual)) != list(map(np.shape, expected))
+            if sizes != spec.sizes or shapes_differ:
+                fault += (
+                    "; if a layer treats some sizes differently, "
+                    "leave that axis out of dynamic_axes"
+                )
+            raise failure(f"for {where}, ONNX Runtime {fault}")

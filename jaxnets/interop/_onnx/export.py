@@ -1,4 +1,4 @@
-"""`export_onnx`: trace, translate, check, and only then write."""
+"""The steps of an ONNX export: trace, translate, check, and only then write the file."""
 
 import json
 from collections.abc import Mapping, Sequence
@@ -32,29 +32,28 @@ def export_onnx(
 ) -> None:
     """Writes `model.apply` as an ONNX file with the inputs `x` and `mask`, and the output `y`.
 
-    The arrays of a dict or a named tuple go by their keys, and those of a tuple are `x.0`, `x.1`
-    and so on. The file is kept only if ONNX Runtime agrees with JAX to 1e-4, on the example and on
-    random inputs of other sizes. It computes in float32, or in float64 if the weights are. Int8
-    weights stay int8.
+    `model` may be any layer, and `y` has the shape that its `apply` returns. The file computes in
+    float32, or in float64 if the weights are float64. Int8 weights stay int8. It is written only if
+    ONNX Runtime agrees with JAX to 1e-4, on the example and on random inputs of other sizes. An
+    existing file is replaced atomically.
 
-    Args:
-        path: The file to write. One already there is replaced whole or not at all.
-        model: Any layer. `y` has the shape that its `apply` gives.
-        params: Its parameters.
-        state: Its state, if it has one.
-        example: An array, such as `(batch, time, features)`, or a pytree of them. It gives `x` its
-            shape, and its dtype if that is an integer. Zeros will do.
-        mask: Booleans with the leading axes of `example`, such as `(batch, time)`. Without it, the
-            file has no such input.
-        keywords: Examples of more arguments, such as `{"segments": ...}`, which become inputs.
-        dynamic_axes: The axes of `example` that may have any size, or a name for each. In a pytree
-            they are those of the array with the most axes. Other inputs share each one of them
-            at which their examples have the same size. Or give each input its own, as in
-            `{"query": {0: "batch", 1: "short"}, "passage": {0: "batch", 1: "long"}}`.
-        metadata: Strings to store in the file.
+    - `example` is an array, such as `(batch, time, features)`, or a pytree of arrays. It sets the
+      shape of `x`, and also its dtype if that is an integer type. Zeros will do. The arrays of a
+      dict or a named tuple are named by their keys, and those of a tuple are named `x.0`, `x.1` and
+      so on. Outputs are named in the same way.
+    - `mask` is a boolean example with the leading axes of `example`, such as `(batch, time)`.
+      Without it, the file has no mask input.
+    - `keywords` has examples of further arguments of `apply`, such as `{"segments": ...}`. Each
+      becomes an input.
+    - `dynamic_axes` lists the axes of `example` that may have any size, or maps each such axis to a
+      name. For a pytree, they are axes of the array with the most axes. Another input shares a
+      dynamic axis if its example has the same size on that axis. You can also give each input its
+      own, as in `{"query": {0: "batch", 1: "short"}, "passage": {0: "batch", 1: "long"}}`.
+    - `metadata` maps strings to strings, and is stored in the file.
     """
     for library in "onnx", "onnxruntime":
         import_extra(library, "onnx", "exporting")
+    # These two modules import the optional libraries, so they must follow the check above.
     from jaxnets.interop._onnx.build import build
     from jaxnets.interop._onnx.check import check
 

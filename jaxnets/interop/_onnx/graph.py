@@ -1,4 +1,4 @@
-"""An ONNX graph under construction. Nodes are added freely; those that go unread are dropped."""
+"""An ONNX graph under construction. Duplicate nodes are shared, and unused ones are dropped."""
 
 import contextlib
 import dataclasses
@@ -17,25 +17,28 @@ from jaxnets.interop._onnx import sizes
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Value:
-    """An array in the graph: a node's output by name, or a constant."""
+    """An array in the graph. `data` is the name of a node's output, or a constant array.
+
+    The optional fields record how the value was computed, so that rules can simplify and fuse.
+    """
 
     data: Any
     shape: tuple[Any, ...]
     dtype: Any
-    compact: "Value | None" = None  # what this is a broadcast of, with size 1 where it is spread
-    source: "Value | None" = None  # what this is a reshape of
-    factors: "tuple[Value, Value] | None" = None  # the rows and the matrix whose product this is
-    logit: "Value | None" = None  # what this is the sigmoid of
+    compact: "Value | None" = None  # the value before broadcasting, with size 1 on those axes
+    source: "Value | None" = None  # the value before reshaping
+    factors: "tuple[Value, Value] | None" = None  # the two operands, if this is a matrix product
+    logit: "Value | None" = None  # the operand, if this is a sigmoid
 
     @property
-    def small(self) -> "Value":
-        """What to give an operator that broadcasts by itself."""
+    def unbroadcast(self) -> "Value":
+        """The value before any broadcast, for an operator that broadcasts its operands itself."""
         return self.compact or self
 
     @property
     def known(self) -> Any:
-        """The constant that `small` is, or None."""
-        return None if isinstance(self.small.data, str) else self.small.data
+        """The array of `unbroadcast` if that is a constant, and otherwise None."""
+        return None if isinstance(self.unbroadcast.data, str) else self.unbroadcast.data
 
     def like(self, data: Any, shape: Sequence[Any] | None = None) -> "Value":
         return Value(data, self.shape if shape is None else tuple(shape), self.dtype)
@@ -55,29 +58,30 @@ def declare(name: str, like: Any) -> Any:
 
 
 class Graph:
-    """`places` has an input and an axis for each dynamic size."""
+    """Collects nodes and constants. `size_sources` maps each dynamic size to an input and axis."""
 
-    def __init__(self, places: dict[str, tuple[str, int]]) -> None:
+    def __init__(self, size_sources: dict[str, tuple[str, int]]) -> None:
         self.constants: dict[str, np.ndarray] = {}
         self.path: tuple[str, ...] = ()  # of the layer that is being translated
-        self._places = places
-        self._scopes: list[dict[Any, Any]] = [{}]  # nodes by what they compute; a loop adds one
+        self._size_sources = size_sources
+        self._scopes: list[dict[Any, Any]] = [{}]  # nodes by what they compute, per loop level
         self._count = itertools.count()
 
     def new_name(self, kind: str) -> str:
         return "/".join([*self.path, f"{kind}_{next(self._count)}"])
 
     def name(self, value: Any) -> str:
-        """Of a value, a name or an array. Equal constants are stored once."""
+        """Returns the name in the graph of a `Value`, name or array. Equal constants share one."""
         data = value.data if isinstance(value, Value) else value
         if isinstance(data, str):
             return data
         array = np.asarray(data, order="C")
-        self.constants[name := f"c{digest(array)}"] = array
+        name = f"c{digest(array)}"
+        self.constants[name] = array
         return name
 
     def ops(self, kind: str, count: int, *inputs: Any, **attributes: Any) -> list[str]:
-        """The names of the `count` outputs of a node."""
+        """Adds a node unless an identical one exists, and returns its `count` output names."""
         names = list(map(self.name, inputs))
         key = kind, count, *names, repr(attributes)
         for scope in self._scopes:
@@ -91,7 +95,7 @@ class Graph:
         return self.ops(kind, 1, *inputs, **attributes)[0]
 
     def sizes(self, shape: Sequence[Any]) -> Any:
-        """A vector of int64, computed from the input's shape where it is symbolic."""
+        """Returns `shape` as an int64 vector. Symbolic sizes are computed from input shapes."""
         if is_static(shape):
             return np.array(shape, np.int64)
         parts = [sizes.evaluate(size, self._size, self._combine) for size in shape]
@@ -100,7 +104,7 @@ class Graph:
     def _size(self, leaf: int | str) -> Any:
         if isinstance(leaf, int):
             return np.array([leaf], np.int64)
-        name, axis = self._places[leaf]
+        name, axis = self._size_sources[leaf]
         return self.op("Shape", name, start=axis, end=axis + 1)
 
     def _combine(self, function: str, a: Any, b: Any) -> str:
@@ -110,13 +114,13 @@ class Graph:
 
     @contextlib.contextmanager
     def inner(self) -> Iterator[None]:
-        """For a loop's body, which `close` then makes a graph of."""
+        """Opens a scope for a loop's body. Call `close` inside it to get the body's graph."""
         self._scopes.append({})
         yield
         self._scopes.pop()
 
     def close(self, inputs: Sequence[Value], outputs: dict[str, Value]) -> Any:
-        """The graph of the innermost scope's nodes that lead to `outputs`."""
+        """Returns an ONNX graph of the innermost scope's nodes that `outputs` depend on."""
         ends = [helper.make_node("Identity", [self.name(v)], [name]) for name, v in outputs.items()]
         nodes, wanted = [], set(outputs)
         for node in reversed([*self._scopes[-1].values(), *ends]):

@@ -14,7 +14,10 @@ FUNCTIONS = "floordiv", "mod", "max", "min"
 
 
 def evaluate(size: Any, leaf: Callable[[Any], Any], apply: Callable[[str, Any, Any], Any]) -> Any:
-    """Walks a size's text. `leaf` gets numbers and names; `apply` a function's name and values."""
+    """Evaluates the text of a symbolic size.
+
+    `leaf` converts each number or name, and `apply(function_name, a, b)` combines two results.
+    """
 
     def walk(node: Any) -> Any:
         if isinstance(node, ast.BinOp):
@@ -29,7 +32,7 @@ def evaluate(size: Any, leaf: Callable[[Any], Any], apply: Callable[[str, Any, A
 
 
 def number(size: Any, sizes: Mapping[str, Any]) -> Any:
-    """Its value at these sizes."""
+    """Returns the value of a symbolic size, given the size of each dynamic axis."""
 
     def apply(name: str, a: Any, b: Any) -> Any:
         return ({"max": max, "min": min}.get(name) or getattr(operator, name))(a, b)
@@ -38,7 +41,7 @@ def number(size: Any, sizes: Mapping[str, Any]) -> Any:
 
 
 class Condition(NamedTuple):
-    """`larger >= smaller`, which the model's Python code asked about as it was traced."""
+    """The assumption `larger >= smaller`, made to decide a comparison during tracing."""
 
     larger: str
     smaller: str
@@ -48,7 +51,7 @@ class Condition(NamedTuple):
 
 
 def condition_in(error: Exception, sizes: Mapping[str, int]) -> Condition | None:
-    """For a comparison that JAX could not decide, the answer that holds at these sizes."""
+    """If `error` is an inconclusive size comparison, returns the outcome that holds at `sizes`."""
     if not (found := _INCONCLUSIVE.search(str(error))):
         return None
     left, sign, right = found.groups()
@@ -64,7 +67,7 @@ def all_hold(conditions: Sequence[Condition], sizes: Mapping[str, int]) -> bool:
 def bounds(
     name: str, conditions: Sequence[Condition], sizes: Mapping[str, int]
 ) -> tuple[int, int | None]:
-    """The least and the greatest size of one axis, while the others keep theirs."""
+    """Returns the least and greatest (or None) size of one axis, with the other axes fixed."""
 
     def last_before(outside: int) -> int:
         inside = sizes[name]

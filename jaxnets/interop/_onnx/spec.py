@@ -1,4 +1,4 @@
-"""What is exported: a model in float32 or float64, with an example and its dynamic axes."""
+"""Validates the arguments of `export_onnx`, and names the file's inputs and dynamic axes."""
 
 import collections
 import copy
@@ -25,20 +25,22 @@ from jaxnets.layers._run import check_keywords
 
 @dataclasses.dataclass(frozen=True)
 class ExportSpec:
+    """What is exported: a model in float32 or float64, with an example and its dynamic axes."""
+
     model: Layer
     weights: Any  # the parameters and the state
     inputs: dict[str, np.ndarray]  # the example's arrays, by their names in the file
-    structure: Any  # makes `x`, `mask` and the keywords of those
-    axes: dict[str, dict[int, str]]  # each input's dynamic ones, and their names
+    structure: Any  # the treedef that rebuilds `(x, mask, keywords)` from `inputs`
+    axes: dict[str, dict[int, str]]  # for each input, the name of each dynamic axis
 
     @property
-    def places(self) -> dict[str, tuple[str, int]]:
+    def size_sources(self) -> dict[str, tuple[str, int]]:
         """For each dynamic size, an input and an axis that have it."""
         return {n: (name, axis) for name, own in self.axes.items() for axis, n in own.items()}
 
     @property
     def sizes(self) -> dict[str, int]:
-        return {n: self.inputs[name].shape[axis] for n, (name, axis) in self.places.items()}
+        return {n: self.inputs[name].shape[axis] for n, (name, axis) in self.size_sources.items()}
 
     def shapes_at(self, sizes: Mapping[str, Any]) -> dict[str, tuple[Any, ...]]:
         return {
@@ -50,7 +52,7 @@ class ExportSpec:
         return jax.tree.unflatten(self.structure, arrays)
 
     def apply(self, weights: Any, *arrays: Any) -> dict[str, Any]:
-        """The outputs by their names in the file."""
+        """Runs the model, and returns its outputs by their names in the file."""
         x, mask, keywords = self.arguments(arrays)
         y = self.model.apply(weights[0], x, mask=mask, state=weights[1], **keywords)
         if not (outputs := _by_name("y", y, self.inputs)):
@@ -59,12 +61,16 @@ class ExportSpec:
 
 
 def _by_name(root: str, tree: Any, taken: Collection[str] = ()) -> dict[str, Any]:
-    """`root` for a lone array; the keys of a dict, unless they are `taken`; or else as `root.0`."""
+    """Names the leaves of a pytree, avoiding the names in `taken`.
+
+    A lone array is named `root`. Under the roots `x` and `y`, a dict's leaves are named by their
+    keys. Other leaves get names such as `root.0`.
+    """
     named: dict[str, Any] = {}
     for path, leaf in jax.tree.leaves_with_path(tree):
-        own = name_of(path)
-        is_free = root in ("x", "y") and own.partition(".")[0].isidentifier() and own not in taken
-        name = own if is_free else f"{root}.{own}".removesuffix(".")
+        key = name_of(path)
+        is_free = root in ("x", "y") and key.partition(".")[0].isidentifier() and key not in taken
+        name = key if is_free else f"{root}.{key}".removesuffix(".")
         while name in named or name in taken:
             name += "_"
         named[name] = leaf
@@ -74,21 +80,21 @@ def _by_name(root: str, tree: Any, taken: Collection[str] = ()) -> dict[str, Any
 def prepare(
     model: Layer, weights: Any, example: Any, mask: Any, keywords: Any, dynamic_axes: Any
 ) -> ExportSpec:
-    """Checks the arguments. JAX's 64-bit mode must be on just if the model is float64."""
+    """Validates the arguments. JAX's 64-bit mode must be on if and only if the model is float64."""
     check_keywords(model, keywords)
     if "x" in keywords or "y" in keywords:
         raise InputError("keywords: x and y name the file's input and output; rename that keyword")
 
     def arrays(name: str, tree: Any) -> Any:
-        # A list or tuple of rows is one array, where the model takes no pytree.
-        whole = takes_one_array(model) and name in ("example", "mask") and tree is not None
-        return jax.tree.map(lambda a: _array(name, a), tree, is_leaf=lambda a: whole or is_table(a))
+        # If the model takes a single array, a list or tuple of rows is that array, not a pytree.
+        is_one_array = takes_one_array(model) and name in ("example", "mask") and tree is not None
+        return jax.tree.map(
+            lambda a: _array(name, a), tree, is_leaf=lambda a: is_one_array or is_table(a)
+        )
 
-    x, mask, keywords = (
-        arrays("example", example),
-        arrays("mask", mask),
-        arrays("keywords", keywords),
-    )
+    x = arrays("example", example)
+    mask = arrays("mask", mask)
+    keywords = arrays("keywords", keywords)
     others = _by_name("mask", mask)
     for name in sorted(keywords):
         others |= _by_name(name, keywords[name])
@@ -102,33 +108,49 @@ def prepare(
                 "mask: expected booleans whose shape begins that of the example, "
                 f"{jax.tree.map(np.shape, x)}, got {flags.dtype} of shape {flags.shape}"
             )
-    structure, axes = jax.tree.structure((x, mask, keywords)), _axes(dynamic_axes, inputs, others)
+    structure, axes = (
+        jax.tree.structure((x, mask, keywords)),
+        _resolve_axes(dynamic_axes, inputs, others),
+    )
     return ExportSpec(
-        _widened(model), jax.tree.map(_wide, weights), inputs | others, structure, axes
+        _without_embedding_dtype(model),
+        jax.tree.map(_at_least_float32, weights),
+        inputs | others,
+        structure,
+        axes,
     )
 
 
-def _axes(given: Any, main: dict[str, Any], others: dict[str, Any]) -> dict[str, dict[int, str]]:
-    """An input with no axes of its own has those of the first that has the same size there."""
+def _resolve_axes(
+    given: Any, main: dict[str, Any], others: dict[str, Any]
+) -> dict[str, dict[int, str]]:
+    """Resolves `dynamic_axes` to the name of each dynamic axis of each input.
+
+    `main` has the arrays of `x`, and `others` has the masks and keywords. An input that is not
+    listed takes each axis's name from the first listed input with the same size on that axis.
+    """
     inputs = main | others
     if not (isinstance(given, Mapping) and any(isinstance(key, str) for key in given)):
         given = {max(main, key=lambda name: main[name].ndim): given}
     if unknown := [name for name in given if name not in inputs]:
         raise InputError(f"dynamic_axes: expected inputs among {list(inputs)}, got {unknown[0]!r}")
-    axes = {name: _named(own, inputs[name]) for name, own in given.items()}
-    for name in (name for name in given if len(given) > 1 and not isinstance(given[name], Mapping)):
-        suffix = list(inputs).index(name)  # unnamed axes, but for the batch, are an input's own
-        axes[name] = {a: f"{n}_{suffix}" if a else n for a, n in axes[name].items()}
+    axes = {name: _name_axes(own, inputs[name]) for name, own in given.items()}
+    for name in given:
+        # Of the axes that the user did not name, inputs share only the batch axis.
+        if len(given) > 1 and not isinstance(given[name], Mapping):
+            suffix = list(inputs).index(name)
+            axes[name] = {a: f"{n}_{suffix}" if a else n for a, n in axes[name].items()}
     found = [(a, inputs[name].shape[a], n) for name, own in axes.items() for a, n in own.items()]
     for (_, size, n), (_, other, m) in itertools.combinations(found, 2):
         if n == m and size != other:
             raise InputError(f"dynamic_axes: {n} is both {size} and {other} in the example")
     shared = {(axis, size): n for axis, size, n in reversed(found)}
-    # A pytree of masks goes with the pytree of inputs, whose sizes may be alike only by chance.
+    # Pair a pytree of masks with the inputs by position, since sizes may be equal by coincidence.
     masks = [name for name in others if name.startswith("mask.")]
-    for name, own in zip(masks, main, strict=False) if len(masks) == len(main) else ():
-        if own in axes and name not in axes:
-            axes[name] = {a: n for a, n in axes[own].items() if a < inputs[name].ndim}
+    if len(masks) == len(main):
+        for mask, masked in zip(masks, main, strict=True):
+            if masked in axes and mask not in axes:
+                axes[mask] = {a: n for a, n in axes[masked].items() if a < inputs[mask].ndim}
     for name in [name for name in inputs if name not in axes]:
         axes[name] = {a: shared[a, n] for a, n in enumerate(inputs[name].shape) if (a, n) in shared}
     return axes
@@ -146,29 +168,32 @@ def _array(name: str, given: Any) -> np.ndarray:
     return held if x.dtype.kind == "f" else x
 
 
-def _wide(leaf: Any) -> Any:
+def _at_least_float32(leaf: Any) -> Any:
     if not hasattr(leaf, "dtype") or is_key(leaf):
         return leaf
     narrow = jnp.issubdtype(leaf.dtype, jnp.floating) and leaf.dtype.itemsize < 4
     return np.asarray(leaf, np.float32 if narrow else None)
 
 
-def _widened(setting: Any) -> Any:
-    """A copy in which no embedding rounds its rows to 16 bits."""
+def _without_embedding_dtype(setting: Any) -> Any:
+    """Copies a layer, or one of its fields, so that no embedding casts its output to 16 bits."""
     if type(setting) in (tuple, list):
-        return type(setting)(map(_widened, setting))
+        return type(setting)(map(_without_embedding_dtype, setting))
     if not (isinstance(setting, Layer) and dataclasses.is_dataclass(setting)):
         return setting
     layer = copy.copy(setting)
     for field in dataclasses.fields(layer):
         rounds = isinstance(layer, Embedding) and field.name == "dtype"
         object.__setattr__(
-            layer, field.name, None if rounds else _widened(getattr(layer, field.name))
+            layer,
+            field.name,
+            None if rounds else _without_embedding_dtype(getattr(layer, field.name)),
         )
     return layer
 
 
-def _named(given: Any, x: np.ndarray) -> dict[int, str]:
+def _name_axes(given: Any, x: np.ndarray) -> dict[int, str]:
+    """Validates one input's dynamic axes, and gives them default names if they have none."""
     listed: list[Any] = list(given) if np.iterable(given) else [None]
     fits = all(isinstance(a, numbers.Integral) and -x.ndim <= int(a) < x.ndim for a in listed)
     if not fits or len(axes := [int(a) % x.ndim for a in listed]) > len(set(axes)):

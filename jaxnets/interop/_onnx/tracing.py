@@ -1,4 +1,4 @@
-"""A model's jaxpr for any size of its dynamic axes, and errors that name the layer at fault."""
+"""Traces a model with symbolic sizes, and builds errors that name the layer at fault."""
 
 import contextlib
 from collections.abc import Iterator, Mapping, Sequence
@@ -15,15 +15,15 @@ from jaxnets.layers._base import Layer
 from jaxnets.layers._composite import Composite
 from jaxnets.layers._run import path_of
 
-# The sizes that a user's layer may single out, the likeliest first.
+# Sizes that a user's layer might treat as a special case, the likeliest first.
 _SPECIAL = [2**n for n in range(1, 13)] + [*range(3, 65)] + [96, 100, 200, 224, 256, 384, 500, 1000]
 _SPECIAL = list(dict.fromkeys(_SPECIAL))
-# For each axis: how many operations may be traced in all, and how many odd programs are run.
+# The budget for each axis: how many operations are traced, and how many special cases are run.
 _MOST_TRACED, _MOST_RUN = 20_000, 8
 
 
 def refusal(model: Layer, path: Sequence[str], reason: str) -> InputError:
-    """Names the innermost layer that `path` leads to."""
+    """Builds an export error that names the innermost layer on `path`."""
     layer, names = model, []
     for name in path:
         if not isinstance(layer, Composite) or name not in layer._children:
@@ -35,6 +35,7 @@ def refusal(model: Layer, path: Sequence[str], reason: str) -> InputError:
 
 
 def blame(model: Layer, error: Exception, remedy: str = "") -> InputError:
+    """Builds an export error from an exception that a layer raised."""
     reason = str(error).strip().partition("\n")[0].rstrip(".") or type(error).__name__
     return refusal(model, path_of(error), reason + remedy)
 
@@ -49,10 +50,11 @@ def _jaxpr(spec: ExportSpec, sizes: Mapping[str, Any]) -> tuple[Any, list[str]]:
 
 
 def trace(spec: ExportSpec) -> tuple[Any, list[str], list[Condition]]:
-    """A jaxpr that takes the weights and the inputs, and the names of its outputs.
+    """Returns a jaxpr of the weights and inputs, its outputs' names, and the conditions assumed.
 
-    It is right where the conditions hold, unless a layer singles out a size: JAX answers False to
-    a test such as `length == 16`. `singled_out` looks for those.
+    The jaxpr is valid for all sizes that meet the conditions, unless a layer tests for an exact
+    size: JAX evaluates a symbolic `length == 16` as False. `special_cased_sizes` looks for such
+    tests.
     """
     conditions: list[Condition] = []
     while True:
@@ -73,35 +75,42 @@ def trace(spec: ExportSpec) -> tuple[Any, list[str], list[Condition]]:
             raise blame(spec.model, error, remedy) from error
 
 
-def singled_out(
+def special_cased_sizes(
     spec: ExportSpec, conditions: Sequence[Condition], other: dict[str, int]
 ) -> Iterator[dict[str, int]]:
-    """Sizes at which the model traces to another program. Tracing is far quicker than running."""
+    """Yields the sizes at which the model traces to a different program.
+
+    Tracing is far quicker than running, so many sizes are traced and only these few are run.
+    """
 
     def program(sizes: dict[str, int]) -> list[str]:
-        with contextlib.suppress(Exception):  # it refuses these sizes
-            return list(_words(_jaxpr(spec, sizes)[0].jaxpr)) if all_hold(conditions, sizes) else []
+        with contextlib.suppress(Exception):  # the model rejects these sizes
+            return (
+                list(_tokens(_jaxpr(spec, sizes)[0].jaxpr)) if all_hold(conditions, sizes) else []
+            )
         return []
 
     usual, second = program(spec.sizes), program(other)
-    # Some words, such as shapes, always follow the sizes.
+    # Some tokens, such as shapes, change with any change of size. Those are ignored.
     pairs = enumerate(zip(usual, second, strict=True)) if len(second) == len(usual) else ()
-    moving = {i for i, (a, b) in pairs if a != b}
+    size_dependent = {i for i, (a, b) in pairs if a != b}
 
-    def steady(words: list[str]) -> tuple[str, ...]:
-        return tuple(w for i, w in enumerate(words) if i not in moving or len(words) != len(usual))
+    def fingerprint(tokens: list[str]) -> tuple[str, ...]:
+        return tuple(
+            w for i, w in enumerate(tokens) if i not in size_dependent or len(tokens) != len(usual)
+        )
 
     tried = _SPECIAL[: max(_MOST_TRACED // max(usual.count("="), 1), 12)]
     for name, size in spec.sizes.items():
-        seen, alike = {(), steady(usual)}, [n for n in spec.sizes.values() if n != size]
+        seen, alike = {(), fingerprint(usual)}, [n for n in spec.sizes.values() if n != size]
         for sizes in ({**spec.sizes, name: n} for n in (*alike, *tried)):
-            if len(seen) < 2 + _MOST_RUN and (words := steady(program(sizes))) not in seen:
-                seen.add(words)
+            if len(seen) < 2 + _MOST_RUN and (tokens := fingerprint(program(sizes))) not in seen:
+                seen.add(tokens)
                 yield sizes
 
 
-def _words(jaxpr: Any) -> Iterator[str]:
-    """A program's operations, operands and settings, with `=` before each operation."""
+def _tokens(jaxpr: Any) -> Iterator[str]:
+    """Yields a jaxpr's operations, operands and settings, with `=` before each operation."""
     numbers: dict[Any, int] = {}
 
     def operand(var: Any) -> str:
@@ -112,5 +121,5 @@ def _words(jaxpr: Any) -> Iterator[str]:
         yield from ("=", equation.primitive.name, *map(operand, equation.invars + equation.outvars))
         yield from (str(v) for v in equation.params.values() if isinstance(v, int | float | tuple))
         for inner in jax.extend.core.jaxprs_in_params(equation.params):
-            yield from _words(inner)
+            yield from _tokens(inner)
     yield from map(operand, jaxpr.outvars)

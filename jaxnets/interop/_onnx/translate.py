@@ -1,4 +1,4 @@
-"""Walks a jaxpr: computes what is constant, and hands each other equation to its rule."""
+"""Walks a jaxpr, folding constants and passing every other equation to its rule."""
 
 import functools
 import math
@@ -14,20 +14,22 @@ from jaxnets.interop._onnx.graph import Graph, Value, is_static
 Rule = Callable[..., Any]
 _RULES: dict[str, Rule] = {}
 _UNFOLDED: set[str] = set()
-_SMALL = 4096  # elements; a larger constant is stored only if it replaces as many
+_SMALL = 4096  # elements; a larger result is folded only if its operands are at least as large
 _DTYPES = {"bool", "float32", "float64"} | {
     f"{u}int{n}" for u in ("", "u") for n in (8, 16, 32, 64)
 }
 
 
 class Unsupported(Exception):
-    """What cannot be translated. The graph's `path` is left at the layer that does it."""
+    """An operation cannot be translated. `Graph.path` is left at the layer that uses it."""
 
 
 def rule(*primitives: str, fold: bool = True) -> Callable[[Rule], Rule]:
-    """Registers `rule(graph, result's type, *values, **params)`, which gives values or names.
+    """Registers a function as the translation of these primitives.
 
-    Without `fold` it also gets constants, which are otherwise left to JAX to compute with.
+    It is called as `function(graph, out, *values, **params)`, where `out` has the shape and dtype
+    of the first result, and it returns `Value`s or names. An equation whose operands are all
+    constants is normally computed by JAX instead; with `fold=False` it goes to the rule too.
     """
 
     def register(function: Rule) -> Rule:
@@ -50,6 +52,7 @@ def call(g: Graph, function: Callable[..., Any], *values: Value) -> list[Value]:
 
 
 def run(g: Graph, closed: Any, *values: Value) -> list[Value]:
+    """Adds the nodes of a jaxpr, applied to `values`, and returns its outputs."""
     jaxpr, consts = getattr(closed, "jaxpr", closed), getattr(closed, "consts", ())
     known = {var: constant(c, var.aval) for var, c in zip(jaxpr.constvars, consts, strict=True)}
     known.update(zip(jaxpr.invars, values, strict=True))
@@ -99,17 +102,18 @@ def check_dtype(dtype: Any) -> None:
 
 
 def _is_foldable(equation: Any, values: list[Value], types: Sequence[Any], must: bool) -> bool:
+    """Returns whether to compute an equation now. `must` lifts the limit on the result's size."""
     sizes = [size for array in (*values, *types) for size in array.shape]
     if any(v.known is None for v in values) or not is_static(
         [*sizes, *jax.tree.leaves(list(equation.params.values()))]
     ):
         return False
-    stored = sum(math.prod(value.small.shape) for value in values)
+    stored = sum(math.prod(value.unbroadcast.shape) for value in values)
     return must or sum(like.size for like in types) <= max(stored, _SMALL)
 
 
-def _fused(op: Any, own: Rule | None, g: Graph, out: Any, *values: Value, **params: Any) -> Any:
-    """One of our ops is its reference definition, unless its rule has something better."""
+def _fused(op: Any, op_rule: Rule | None, g: Graph, out: Any, *values: Value, **params: Any) -> Any:
+    """Translates a jaxnets op with its rule, or through its reference if the rule returns None."""
     settings = {key: value for key, value in params.items() if key not in ("backend", "precision")}
-    better = own and own(g, out, *values, **settings)
-    return better or call(g, functools.partial(op.reference, **settings), *values)
+    translated = op_rule and op_rule(g, out, *values, **settings)
+    return translated or call(g, functools.partial(op.reference, **settings), *values)

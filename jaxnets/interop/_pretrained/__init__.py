@@ -1,4 +1,4 @@
-"""Hugging Face checkpoints, as our own layers. See docs/pretrained.md."""
+"""Loads Hugging Face checkpoints as jaxnets layers. See docs/pretrained.md."""
 
 from jaxnets.interop._pretrained.load import load_bert, load_pretrained, load_tokenizer
 

@@ -17,7 +17,7 @@ ACTIVATIONS = {
     **dict.fromkeys(("silu", "swish"), "silu"),
     "relu": "relu",
 }
-# What most configs call these fields of `Config`.
+# The usual key in config.json for each of these fields of `Config`.
 SIZES = {
     "vocabulary": "vocab_size",
     "positions": "max_position_embeddings",
@@ -26,7 +26,7 @@ SIZES = {
     "heads": "num_attention_heads",
     "layers": "num_hidden_layers",
 }
-# Settings that change what the same tensors compute, and the only value that we model.
+# Settings that change what the same tensors compute, each with the only supported value.
 _ASSUMED = {
     "position_embedding_type": "absolute",
     "add_cross_attention": False,
@@ -37,7 +37,7 @@ _ASSUMED = {
 
 
 class Slice(NamedTuple):
-    """One of some equal parts of the outputs of a stored layer, which is several side by side."""
+    """Part `number` of `parts` equal slices of a fused layer's outputs, such as a fused QKV."""
 
     name: str
     number: int = 0
@@ -45,12 +45,10 @@ class Slice(NamedTuple):
 
 
 class Part(NamedTuple):
-    """A layer, and the name under which a checkpoint stores its tensors.
+    """One of our layers, and the name under which a checkpoint stores its tensors.
 
-    Attributes:
-        layer: Ours.
-        stored: The name; or for a composite, that of each child, by its path.
-        may_be_tied: Whether it shares the word embeddings if it has no weight of its own.
+    For a composite, `stored` maps each child's path to its name. A layer that `may_be_tied` uses
+    the word embeddings if the checkpoint has no weight for it.
     """
 
     layer: Layer
@@ -60,38 +58,30 @@ class Part(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Architecture:
-    """How one kind of model is written down.
+    """Describes how one model family names its settings and tensors, and which layers it has."""
 
-    Attributes:
-        prefix: Of the body's tensors, in a checkpoint that has a head.
-        settings: Its name in `config.json` for each field of `Config` that it has.
-        words: The name of the embeddings of its tokens.
-        body: Its layers from those embeddings to the last hidden states.
-        blocks: The name of the list of blocks.
-        block: The name of each part of a block, by its path in our `TransformerBlock`.
-        heads: The layers of each head that it can have. It is a decoder if one is `"causal"`.
-        defaults: What `transformers` takes for settings that a `config.json` leaves out.
-        assumed: Settings that change what it computes, with the only value that we model.
-        is_transposed: Whether the blocks' weights are stored `(in, out)`, unlike PyTorch's.
-    """
-
-    prefix: str
-    settings: Mapping[str, str]
-    words: str
-    body: Callable[["Config"], list[Part]]
-    blocks: str
-    block: Mapping[str, str | Slice]
+    prefix: str  # precedes the names of the body's tensors in a checkpoint that has a head
+    settings: Mapping[str, str]  # the key in config.json for each field of `Config` that it has
+    words: str  # the stored name of the token embeddings
+    body: Callable[["Config"], list[Part]]  # the layers from those to the last hidden states
+    blocks: str  # the stored name of the list of blocks
+    block: Mapping[str, str | Slice]  # the stored name for each path in our `TransformerBlock`
+    # The layers of each head that it can have. A model with a "causal" head is a decoder.
     heads: Mapping[str, Callable[["Config"], list[Part]]]
+    # The values that `transformers` uses for settings that config.json leaves out.
     defaults: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    # Settings that change what it computes, each with the only supported value.
     assumed: Mapping[str, Any] = dataclasses.field(default_factory=dict)
-    is_transposed: bool = False
+    is_transposed: bool = False  # whether blocks store weights `(in, out)`, unlike PyTorch
 
 
 @dataclasses.dataclass(frozen=True)
 class Config:
-    """`given` is the whole of the file at `path`. Positions start after the id `padding`.
+    """A model's validated settings.
 
-    `reader` is the function that the user called.
+    `given` is the content of the file at `path`, with the architecture's defaults filled in.
+    `reader` names the function that the user called, for errors. In an architecture that has the
+    setting `padding`, position ids start at `padding + 1`.
     """
 
     path: Path
@@ -116,7 +106,10 @@ class Config:
         return _unsupported(self.path, name, value, supported, self.reader)
 
     def read(self, name: str, kind: str = "size", otherwise: Any = None, within: Any = None) -> Any:
-        """A setting of the file or of a dict `within` it, checked as the field named `kind` is."""
+        """Returns the setting `name` from the file, or from the dict `within` if one is given.
+
+        `kind` selects how it is validated, and `otherwise` replaces a missing or null value.
+        """
         value = (self.given if within is None else within).get(name)
         value = otherwise if value is None else value
         if kind == "activation":
@@ -128,7 +121,7 @@ class Config:
         return value
 
     def stack(self, encoder: Composite, last_norm: str = "") -> Part:
-        """A `TransformerEncoder`, whose blocks are stored as the architecture says."""
+        """Pairs a `TransformerEncoder` with the stored names of its blocks and its final norm."""
         names, stored = self.architecture, dict[str, str | Slice]()
         for i, child in enumerate(encoder._children):
             stored |= {child: last_norm} if i == self.layers else {}
@@ -146,7 +139,7 @@ class Config:
 
     @property
     def class_name(self) -> str:
-        """Of the `transformers` model that was saved, such as `BertForMaskedLM`."""
+        """The name of the `transformers` class that was saved, such as `BertForMaskedLM`."""
         names = self.given.get("architectures")
         return str(names[0]) if isinstance(names, list) and names else "Model"
 
@@ -169,7 +162,7 @@ def _unsupported(path: Path, name: str, value: Any, supported: Any, reader: str)
 
 
 def read_config(path: Path, architectures: Mapping[str, Architecture], reader: str) -> Config:
-    """`reader` is the function that the user called."""
+    """Reads and validates a config. `reader` names the function that the user called."""
     given = _hub.read_json(path)
     if "model_type" not in given:
         raise InputError(f'{path} has no model_type; if it is a BERT, add "model_type": "bert"')
@@ -179,9 +172,11 @@ def read_config(path: Path, architectures: Mapping[str, Architecture], reader: s
     config = Config(path, {**architecture.defaults, **given}, architecture, reader)
     is_decoder = "causal" in architecture.heads
     assumed = {**_ASSUMED, "is_causal": is_decoder, **architecture.assumed}
-    for setting, value in (assumed if is_decoder else assumed | {"is_decoder": False}).items():
-        if (own := given.get(setting)) is not None and own != value and (own or value):
-            raise config.unsupported(setting, own, [value])
+    if not is_decoder:
+        assumed["is_decoder"] = False
+    for setting, value in assumed.items():
+        if (actual := given.get(setting)) is not None and actual != value and (actual or value):
+            raise config.unsupported(setting, actual, [value])
 
     settings = {
         ours: config.read(name, ours, None if name in given else getattr(Config, ours) or None)
@@ -196,6 +191,7 @@ def read_config(path: Path, architectures: Mapping[str, Architecture], reader: s
 
 
 def _expected_instead(setting: str, value: Any) -> str | None:
+    """Returns None if `value` is valid, and otherwise a description of what was expected."""
     is_number, is_integer = type(value) in (int, float), type(value) is int
     if setting == "eps":
         return None if is_number and 1e-24 <= value < math.inf else "at least 1e-24"

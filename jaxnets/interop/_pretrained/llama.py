@@ -1,4 +1,4 @@
-"""Llama, and its relatives Mistral, Qwen2 and Qwen3. Also how a config gives rotary positions."""
+"""Llama, Mistral, Qwen2 and Qwen3. ModernBERT also uses the helpers for rotary positions."""
 
 import dataclasses
 import functools
@@ -16,7 +16,11 @@ FULL, SLIDING = "full_attention", "sliding_attention"
 
 
 def rotary(config: Config, size: int, base: Any, layer_type: str) -> RotaryPositions:
-    """`base` is from an older config. A newer one may give each type of layer its own."""
+    """Builds the rotary positions for heads of width `size`.
+
+    `base` is the top-level setting of older configs. Newer ones have a dict of parameters, which
+    takes precedence and may have an entry for each `layer_type`.
+    """
     field = "rope_scaling" if config.given.get("rope_scaling") else "rope_parameters"
     if not isinstance(given := config.given.get(field) or {}, dict):
         raise _hub.damaged(config.path, f"expected {field} to be a dict, got {given!r}")
@@ -28,7 +32,7 @@ def rotary(config: Config, size: int, base: Any, layer_type: str) -> RotaryPosit
     kind, scales = given.get("rope_type", given.get("type", "default")), None
     if kind == "linear":
         scales = np.full(size // 2, 1 / number("factor"))
-    elif kind == "llama3":  # slow pairs are slowed further, and fast ones stay as they are
+    elif kind == "llama3":  # low frequencies are divided by the factor, and high ones are kept
         rates = base ** (-np.arange(0, size, 2) / size)
         turns = number("original_max_position_embeddings") * rates / (2 * np.pi)
         bounds = number("low_freq_factor"), number("high_freq_factor")
@@ -39,7 +43,7 @@ def rotary(config: Config, size: int, base: Any, layer_type: str) -> RotaryPosit
 
 
 def layer_types(config: Config, otherwise: list[str]) -> list[str]:
-    """`FULL` or `SLIDING` for each block."""
+    """Returns `FULL` or `SLIDING` for each block, from the config or else from `otherwise`."""
     types = config.given.get("layer_types") or otherwise
     if not isinstance(types, list) or len(types) != config.layers:
         raise _hub.damaged(config.path, f"expected {config.layers} layer_types, got {types!r}")
@@ -49,12 +53,13 @@ def layer_types(config: Config, otherwise: list[str]) -> list[str]:
 
 
 def repeating(blocks: list[TransformerBlock]) -> TransformerEncoder:
-    """With the shortest pattern that gives these blocks."""
+    """Builds an encoder from the shortest pattern whose repetition gives these blocks."""
     period = next(n for n in range(1, len(blocks) + 1) if blocks[n:] == blocks[:-n])
     return TransformerEncoder(tuple(blocks[:period]) if period > 1 else blocks[0], len(blocks))
 
 
 def _windows(config: Config) -> list[int | None]:
+    """Returns each block's sliding window, or None for a block with full attention."""
     given, kind = config.given, config.given["model_type"]
     is_used = kind == "mistral" or given.get("use_sliding_window")
     if not is_used or given.get("sliding_window") is None:
@@ -62,7 +67,7 @@ def _windows(config: Config) -> list[int | None]:
     window = config.read("sliding_window")
     if kind == "mistral":
         return [window] * config.layers
-    first = config.read("max_window_layers", "padding")
+    first = config.read("max_window_layers", "padding")  # this kind allows 0
     types = layer_types(config, [FULL if i < first else SLIDING for i in range(config.layers)])
     return [window if own == SLIDING else None for own in types]
 
@@ -132,12 +137,12 @@ LLAMA = Architecture(
 )
 
 
-def _relative(**defaults: Any) -> Architecture:
+def _llama_variant(**defaults: Any) -> Architecture:
     assumed = {name: value for name, value in LLAMA.assumed.items() if name != "sliding_window"}
     defaults = {**LLAMA.defaults, "sliding_window": 4096, **defaults}
     return dataclasses.replace(LLAMA, defaults=defaults, assumed=assumed)
 
 
-MISTRAL = _relative(num_key_value_heads=8)
-QWEN2 = _relative(num_key_value_heads=32, max_window_layers=28)
-QWEN3 = _relative(num_key_value_heads=32, max_window_layers=28, head_dim=128)
+MISTRAL = _llama_variant(num_key_value_heads=8)
+QWEN2 = _llama_variant(num_key_value_heads=32, max_window_layers=28)
+QWEN3 = _llama_variant(num_key_value_heads=32, max_window_layers=28, head_dim=128)

@@ -38,7 +38,7 @@ ARCHITECTURES = {
     "qwen2": QWEN2,
     "qwen3": QWEN3,
 }
-# By how the name of the `transformers` class ends.
+# The head for each suffix of a `transformers` class name.
 _HEADS = {
     "ForSequenceClassification": "sequence",
     "ForTokenClassification": "token",
@@ -58,74 +58,69 @@ def load_pretrained(
     dtype: str | None = None,
     head: str | None = None,
 ) -> Checkpoint:
-    """A pretrained transformer, with the head that it was saved with.
+    """Loads a pretrained transformer as a `Checkpoint`, with the head that it was saved with.
 
     It reads the encoders BERT, DistilBERT, RoBERTa, XLM-RoBERTa and ModernBERT, and the decoders
     GPT-2, Llama, Mistral, Qwen2 and Qwen3.
 
+    `name_or_folder` is a name on the Hugging Face hub, or a folder with `config.json` and
+    safetensors weights. `revision` is a branch, tag or commit on the hub. `dtype` is the dtype to
+    compute in, such as `"bfloat16"`; parameters are always float32. `head` overrides the head that
+    `config.json` names.
+
     `model.apply(params, ids, mask=mask, types=types)` takes token ids, a mask and, for an encoder's
-    pairs, token types, each `(..., time)`. What it gives depends on the head:
+    sentence pairs, token types, each `(..., time)`. The output depends on the head:
 
     | `head` | Output |
     |---|---|
     | `"sequence"` | Logits, `(..., labels)` |
     | `"token"` | Logits, `(..., time, labels)` |
-    | `"masked"` | Logits of words, `(..., time, vocabulary)` |
-    | `"causal"` | Logits of each next word, likewise. The model is a `jn.LanguageModel` |
+    | `"masked"` | Token logits, `(..., time, vocabulary)` |
+    | `"causal"` | Next-token logits, `(..., time, vocabulary)`, from a `jn.LanguageModel` |
     | `"pooler"` | The pooler's vector, `(..., features)` |
     | `"none"` | The last hidden states, `(..., time, features)`, with zeros where masked |
 
-    Args:
-        name_or_folder: A name on the Hugging Face hub, or a folder with `config.json` and
-            safetensors weights.
-        revision: A branch, tag or commit on the hub.
-        dtype: To compute in, such as `"bfloat16"`. Parameters are always float32.
-        head: One from the table, in place of the one that `config.json` names.
-
-    Returns:
-        A checkpoint whose metadata has `architecture`, `features`, `max_length`, `vocabulary`,
-        `head`, `labels` (empty unless it classifies) and the names of the `unused` tensors. A
-        language model's also has `end`, the ids that end a text.
+    The checkpoint's metadata has `architecture`, `features`, `max_length`, `vocabulary`, `head`,
+    `labels` (empty unless the head classifies) and `unused`, the names of the tensors that were not
+    read. A language model's also has `end`, the ids that end a text.
     """
     source = _hub.at_revision(name_or_folder, revision)
     return load_with_head(source, config_of(source, "load_pretrained"), dtype, head)
 
 
 def load_bert(name_or_folder: PathLike, *, dtype: str | None = None) -> Checkpoint:
-    """A pretrained BERT or DistilBERT encoder, without its pooler or task head.
+    """Loads a pretrained BERT or DistilBERT encoder, without its pooler or task head.
+
+    `name_or_folder` is a name on the Hugging Face hub, or a folder with `config.json` and
+    safetensors weights. `dtype` is the dtype to compute in, such as `"bfloat16"`; parameters are
+    always float32. The result is a `Checkpoint` whose metadata has `architecture`, `features`,
+    `max_length` and `vocabulary`.
 
     `model.apply(params, ids, mask=mask)` maps token ids and a mask, both `(..., time)`, to the last
-    hidden states, `(..., time, features)`, with zeros where masked. Every token has type 0: for
-    sentence pairs, use `load_pretrained`.
-
-    Args:
-        name_or_folder: A name on the Hugging Face hub, or a folder with `config.json` and
-            safetensors weights.
-        dtype: To compute in, such as `"bfloat16"`. Parameters are always float32.
-
-    Returns:
-        A checkpoint whose metadata has `architecture`, `features`, `max_length` and `vocabulary`.
+    hidden states, `(..., time, features)`, with zeros where masked. Every token has type 0, so use
+    `load_pretrained` for sentence pairs.
     """
-    path, known = (
-        _hub.fetch(name_or_folder, "config.json"),
-        {"bert": BERT, "distilbert": DISTILBERT},
-    )
+    path = _hub.fetch(name_or_folder, "config.json")
+    known = {"bert": BERT, "distilbert": DISTILBERT}
     return load_encoder(name_or_folder, read_config(path, known, "load_bert"), dtype)
 
 
 def load_tokenizer(
     name_or_folder: PathLike, *, revision: str | None = None, max_length: int | None = None
 ) -> "Tokenizer":
-    """The `tokenizers.Tokenizer` for `load_pretrained`'s model, from the same commit.
+    """Loads the `tokenizers.Tokenizer` of a model that `load_pretrained` reads.
 
-    It cuts a text or a pair at `max_length` tokens, by default the model's limit. Its
-    `encode_batch` pads to the longest, so that `ids`, `attention_mask` and `type_ids` each make an
-    array `(texts, time)`.
+    `name_or_folder` and `revision` are as for `load_pretrained`, and the files come from the same
+    commit as the model.
+
+    The tokenizer truncates a text or a pair to `max_length` tokens, by default the model's limit.
+    Its `encode_batch` pads to the longest text, so that `ids`, `attention_mask` and `type_ids` each
+    stack into an array `(texts, time)`.
     """
     source = _hub.at_revision(name_or_folder, revision)
     config = config_of(source, "load_tokenizer")
     tokenizer = truncating_tokenizer(source, config, max_length)
-    padding = max(config.given.get("pad_token_id") or 0, 0)  # some decoders' is -1
+    padding = max(config.given.get("pad_token_id") or 0, 0)  # some decoders' configs have -1
     tokenizer.enable_padding(pad_id=padding, pad_token=tokenizer.id_to_token(padding))
     return tokenizer
 
@@ -135,11 +130,11 @@ def config_of(source: _hub.Source, reader: str) -> Config:
 
 
 def truncating_tokenizer(source: _hub.Source, config: Config, max_length: Any) -> "Tokenizer":
-    """It cuts texts at `max_length`, or else where `transformers` would."""
+    """Loads a tokenizer that truncates at `max_length`, or by default where transformers does."""
     tokenizer, settings = _hub.load_tokenizer(source), _hub.tokenizer_settings(source)
     if max_length is None:
-        own = settings.get("model_max_length")
-        max_length = min(config.max_length, own) if isinstance(own, int) else config.max_length
+        limit = settings.get("model_max_length")
+        max_length = min(config.max_length, limit) if isinstance(limit, int) else config.max_length
     least = tokenizer.num_special_tokens_to_add(False) + 1
     if not (isinstance(max_length, int | np.integer) and least <= max_length <= config.max_length):
         raise InputError(
@@ -151,7 +146,7 @@ def truncating_tokenizer(source: _hub.Source, config: Config, max_length: Any) -
 
 
 def head_of(config: Config) -> str | None:
-    """None for a head that is not modelled."""
+    """Returns the head that the model was saved with, or None if that head is not supported."""
     head = next((head for end, head in _HEADS.items() if config.class_name.endswith(end)), None)
     return head if head in ("none", *config.architecture.heads) else None
 
@@ -159,13 +154,13 @@ def head_of(config: Config) -> str | None:
 def load_with_head(
     source: _hub.Source, config: Config, dtype: str | None = None, head: str | None = None
 ) -> Checkpoint:
-    own, heads = head_of(config), {"none": lambda _: [], **config.architecture.heads}
-    if head is None and own is None:
+    saved_head, heads = head_of(config), {"none": lambda _: [], **config.architecture.heads}
+    if head is None and saved_head is None:
         raise InputError(
             f"{source} is a {config.class_name}, whose head is not modelled; "
             'for its encoder alone, pass head="none"'
         )
-    if (head := head or own) not in list(heads):
+    if (head := head or saved_head) not in list(heads):
         raise InputError(f"head: expected one of {', '.join(heads)}, got {head!r}")
     parts, tensors = heads[str(head)](config), Tensors(source, config.architecture.prefix)
     words = config.architecture.words if config.given.get("tie_word_embeddings", True) else None
@@ -177,17 +172,19 @@ def load_with_head(
         shape = config.vocabulary, config.features
         is_tied = words and tensors.repeats(f"{parts[0].stored}.weight", f"{words}.weight", shape)
         parts = [] if is_tied else parts
-    last = list(zip((part.layer for part in parts), tensors.fill(parts), strict=True))
-    _report_unused(config, tensors, whole=head == own)
+    head_layers = list(zip((part.layer for part in parts), tensors.fill(parts), strict=True))
+    _report_unused(config, tensors, include_head=head == saved_head)
     labels = config.labels if head in ("sequence", "token") else []
-    facts = {"head": head, "labels": labels, "unused": tensors.unused()}
+    metadata = {"head": head, "labels": labels, "unused": tensors.unused()}
     if head != "causal":
-        return _checkpoint(config, layers + last, **facts)
-    (embedding, table), *others = layers
-    body = _checkpoint(config, others, **facts, end=_end_tokens(source, config))
-    scores, arrays = last[0] if last else (None, None)
-    model = LanguageModel(embedding, body.model, scores, max_length=config.max_length)
-    params = {"embedding": table, "body": body.params} | ({"head": arrays} if last else {})
+        return _checkpoint(config, layers + head_layers, **metadata)
+    (embedding, table), *body_layers = layers
+    body = _checkpoint(config, body_layers, **metadata, end=_end_tokens(source, config))
+    head_layer, head_params = head_layers[0] if head_layers else (None, None)
+    model = LanguageModel(embedding, body.model, head_layer, max_length=config.max_length)
+    params = {"embedding": table, "body": body.params} | (
+        {"head": head_params} if head_layers else {}
+    )
     return Checkpoint(model, params, {}, body.metadata)
 
 
@@ -202,28 +199,29 @@ def _end_tokens(source: _hub.Source, config: Config) -> list[int]:
 
 
 def load_encoder(source: _hub.Source, config: Config, dtype: str | None = None) -> Checkpoint:
-    """With no head, and with the vector of token type 0 added to the positions' table."""
+    """Loads the body alone, with the embedding of token type 0 folded into the position table."""
     tensors = Tensors(source, config.architecture.prefix)
     layers = _read_body(config, tensors, dtype)
-    _report_unused(config, tensors, whole=False)
+    _report_unused(config, tensors, include_head=False)
     if isinstance(layers[1][0], TokenTypes) and (types := layers.pop(1)[1]):
-        positions, places = layers[1]
-        table = np.asarray(places["table"]) + np.asarray(types["table"])[0]
+        positions, position_params = layers[1]
+        table = np.asarray(position_params["table"]) + np.asarray(types["table"])[0]
         layers[1] = positions, {"table": jax.device_put(table)}
     return _checkpoint(config, layers)
 
 
 def _read_body(config: Config, tensors: Tensors, dtype: str | None) -> list[tuple[Any, Any]]:
-    """Each layer up to the last hidden states, with its params."""
-    names = config.architecture
-    words = Part(Embedding(config.vocabulary, config.features, dtype=dtype), names.words)
-    most = min(config.layers, len(tensors.stored))  # any more are surely missing
-    parts = [words, *names.body(dataclasses.replace(config, layers=most))]
-    arrays = tensors.fill(parts, names.is_transposed)
+    """Returns each layer up to the last hidden states, paired with its parameters."""
+    architecture = config.architecture
+    words = Part(Embedding(config.vocabulary, config.features, dtype=dtype), architecture.words)
+    # A damaged config may claim a huge depth. There cannot be more blocks than stored tensors.
+    depth = min(config.layers, len(tensors.stored))
+    parts = [words, *architecture.body(dataclasses.replace(config, layers=depth))]
+    arrays = tensors.fill(parts, architecture.is_transposed)
     layers: list[tuple[Any, Any]] = list(zip((part.layer for part in parts), arrays, strict=True))
-    if config.max_length < config.positions:
-        positions, places = layers[2]
-        table = jax.device_put(np.asarray(places["table"])[-config.max_length :])
+    if config.max_length < config.positions:  # RoBERTa: drop the rows up to the padding id
+        positions, position_params = layers[2]
+        table = jax.device_put(np.asarray(position_params["table"])[-config.max_length :])
         layers[2] = dataclasses.replace(positions, max_length=config.max_length), {"table": table}
     if config.attention_dropout != config.dropout:
         notice(
@@ -233,10 +231,10 @@ def _read_body(config: Config, tensors: Tensors, dtype: str | None) -> list[tupl
     return layers
 
 
-def _report_unused(config: Config, tensors: Tensors, whole: bool) -> None:
-    """Unless the `whole` model was asked for, a head's tensors are left out on purpose."""
+def _report_unused(config: Config, tensors: Tensors, include_head: bool) -> None:
+    """Prints a notice about unread tensors. A head's tensors count only if `include_head`."""
     body = "embeddings.", f"{config.architecture.blocks.partition('.')[0]}."
-    names = [name for name in tensors.unused() if whole or name.startswith(body)]
+    names = [name for name in tensors.unused() if include_head or name.startswith(body)]
     if names := [name for name in names if not name.startswith(_SPARE)]:
         notice(
             f"{tensors.source} has tensors that the model in its config.json does not use: "

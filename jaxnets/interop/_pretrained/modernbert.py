@@ -47,7 +47,8 @@ def _body(config: Config) -> list[Part]:
     encoder = repeating([sliding if own == SLIDING else full for own in types])
     name, first = next(iter(encoder._children.items()))
     assert isinstance(first, TransformerBlock)
-    bare = first._with_child("0_norm", Activation("linear"))  # the embeddings have just had one
+    # The first block has no attention norm, because the embeddings have just been normalised.
+    bare = first._with_child("0_norm", Activation("linear"))
     return [
         Part(TokenTypes(0, config.features)),
         Part(_norm(config), "embeddings.norm"),

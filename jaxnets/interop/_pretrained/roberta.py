@@ -1,4 +1,4 @@
-"""RoBERTa and XLM-RoBERTa: BERT with other heads, and positions that follow the padding's id."""
+"""RoBERTa and XLM-RoBERTa: BERT with other heads, and position ids that follow the padding id."""
 
 import dataclasses
 

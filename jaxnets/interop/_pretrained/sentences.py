@@ -1,4 +1,4 @@
-"""Reads the files in which sentence-transformers says how an encoder's tokens become one vector."""
+"""Loads a sentence-transformers model: an encoder, its pooling, and the layers after that."""
 
 import re
 from typing import Any, NamedTuple
@@ -32,7 +32,7 @@ _ACTIVATIONS = {
     "GELU": "gelu",
     "SiLU": "silu",
 }
-# Settings that change what is computed, and the only value that we model.
+# Settings that change what is computed, each with the only supported value.
 _ASSUMED = {
     "model_type": "SentenceTransformer",
     "transformer_task": "feature-extraction",
@@ -46,10 +46,10 @@ class SentenceModel(NamedTuple):
     checkpoint: Checkpoint
     tokenizer: Any
     width: int
-    whole_width: int  # before it is truncated to `width`
+    whole_width: int  # the model's output width, before embeddings are truncated to `width`
     prompts: dict[str, str]
-    default_prompt: str | None  # its name
-    pools_prompt: bool
+    default_prompt: str | None  # a key of `prompts`
+    pools_prompt: bool  # whether the pooling includes the prompt's tokens
 
 
 def load_sentence_model(source: _hub.Source, max_length: int | None) -> SentenceModel:
@@ -66,24 +66,28 @@ def load_sentence_model(source: _hub.Source, max_length: int | None) -> Sentence
 
 def _load(source: _hub.Source, max_length: int | None) -> SentenceModel:
     config = config_of(source, "Encoder")
-    # sentence-transformers saves an encoder with no head, so such a one is likely to have the file.
+    # sentence-transformers saves encoders without a head, so a headless model probably has a
+    # modules.json. For such a model, assuming offline that there is none could give wrong vectors.
     path = _optional(source, "modules.json", insist=head_of(config) == "none")
     modules = _hub.read_json(path, list) if path else []
     general = _settings(source, "config_sentence_transformers.json") if modules else {}
-    own = _settings(source, "sentence_bert_config.json") if modules else {}
+    encoder_settings = _settings(source, "sentence_bert_config.json") if modules else {}
     kinds = [module["type"].rpartition(".")[2] for module in modules]
-    is_theirs = all(module["type"].startswith("sentence_transformers.") for module in modules)
-    is_usual = kinds[:2] == ["Transformer", "Pooling"] and {*kinds[2:]} <= {"Dense", "Normalize"}
-    if modules and not (is_theirs and is_usual and not modules[0]["path"]):
+    is_standard = all(module["type"].startswith("sentence_transformers.") for module in modules)
+    has_usual_order = kinds[:2] == ["Transformer", "Pooling"] and {*kinds[2:]} <= {
+        "Dense",
+        "Normalize",
+    }
+    if modules and not (is_standard and has_usual_order and not modules[0]["path"]):
         raise InputError(
             f"{path} lists {', '.join(kinds)}, and Encoder reads only a Transformer in the same "
             "folder, its Pooling, and then Dense and Normalize; choose another model"
         )
 
-    if max_length is None and own.get("max_seq_length"):
-        max_length = min(own["max_seq_length"], config.max_length)
+    if max_length is None and encoder_settings.get("max_seq_length"):
+        max_length = min(encoder_settings["max_seq_length"], config.max_length)
     tokenizer = truncating_tokenizer(source, config, max_length)
-    if own.get("do_lower_case"):
+    if encoder_settings.get("do_lower_case"):
         from tokenizers import normalizers
 
         steps = filter(None, [normalizers.Lowercase(), tokenizer.normalizer])
@@ -92,11 +96,11 @@ def _load(source: _hub.Source, max_length: int | None) -> SentenceModel:
     pooling = _module_settings(source, modules[1]) if modules else {}
     modes = pooling.get("pooling_mode") or [m for f, m in _POOLING_FLAGS.items() if pooling.get(f)]
     pool = SentencePooling((modes,) if isinstance(modes, str) else tuple(modes or ["mean"]))
-    after: list[tuple[Layer, Any]] = [(pool, {})]
+    head: list[tuple[Layer, Any]] = [(pool, {})]
     width = config.features * len(pool.modes)
     for kind, module in zip(kinds[2:], modules[2:], strict=True):
         if kind == "Normalize":
-            after.append((UnitNorm(), {}))
+            head.append((UnitNorm(), {}))
             continue
         settings = _module_settings(source, module)
         dense = Dense(width, settings["out_features"], bias=settings.get("bias", True))
@@ -106,12 +110,12 @@ def _load(source: _hub.Source, max_length: int | None) -> SentenceModel:
                 f"{source} has a Dense with the activation {name}; choose another model"
             )
         (weights,) = Tensors(source, subfolder=f"{module['path']}/").fill([Part(dense, "linear")])
-        after += [(dense, weights), (Activation(_ACTIVATIONS[name]), {})]
+        head += [(dense, weights), (Activation(_ACTIVATIONS[name]), {})]
         width = dense.outputs
 
     encoder: Any = load_encoder(source, config)
-    model = Sequential(*encoder.model.layers, *(layer for layer, _ in after))
-    params = [*encoder.params.values(), *(params for _, params in after)]
+    model = Sequential(*encoder.model.layers, *(layer for layer, _ in head))
+    params = [*encoder.params.values(), *(params for _, params in head)]
     return SentenceModel(
         Checkpoint(model, dict(zip(model._listed, params, strict=True))),
         tokenizer,
@@ -124,6 +128,11 @@ def _load(source: _hub.Source, max_length: int | None) -> SentenceModel:
 
 
 def _optional(source: _hub.Source, filename: str, insist: bool = False) -> Any:
+    """Fetches a file, or returns None if the model does not have it.
+
+    If the file is not cached and downloads are off, this raises when `insist` is set, and otherwise
+    prints a notice and returns None.
+    """
     try:
         return _hub.fetch(source, filename)
     except _hub.NoSuchFile:

@@ -1,4 +1,4 @@
-"""Reads a checkpoint's weights from safetensors files, whole or in shards."""
+"""Reads a checkpoint's weights from one safetensors file, or from shards."""
 
 import functools
 import re
@@ -52,11 +52,14 @@ class Tensors:
         self._unread = dict.fromkeys(self.stored)
 
     def unused(self) -> list[str]:
-        """The weights that nothing has read."""
+        """Returns the names of the weights that have not been read."""
         return [name for name in self._unread if not name.endswith(_CONSTANTS)]
 
     def tie(self, name: str, words: str | None) -> None:
-        """A head that scores words may store its bias one level up, and leave its weight out."""
+        """Supplies the tensors that the vocabulary head `name` does not store under its own name.
+
+        Its bias may be stored one level up, and its weight may be the embeddings `words`.
+        """
         others = {"bias": f"{name.rpartition('.')[0]}.bias"}
         others |= {"weight": f"{words}.weight"} if words else {}
         for leaf, other in others.items():
@@ -65,39 +68,39 @@ class Tensors:
                 self._unread.pop(other, None)
 
     def repeats(self, name: str, other: str, shape: tuple[int, ...]) -> bool:
-        """Whether the first tensor is left out, or equals the other."""
+        """Returns whether the tensor `name` is absent or equal to the tensor `other`."""
         if name not in self.stored:
             return True
         return np.array_equal(self._read(name, shape), self._read(other, shape))
 
     def fill(self, parts: Sequence[Part], transposed: bool = False) -> list[Params]:
-        """The params of each part's layer. Stored weights are `(out, in)`, unless `transposed`."""
+        """Reads each part's parameters. Stored weights are `(out, in)`, unless `transposed`."""
         names = dict.fromkeys(source.name for part in parts for source in _sources(part))
         if missing := [name for name in names if name not in self.stored]:
             raise InputError(
                 f"{self.source} has no tensor {listed(missing)}; give the config.json and the "
                 "weights of one whole model"
             )
-        read = functools.lru_cache(2)(self._read)  # a weight and a bias may each have several parts
+        read = functools.lru_cache(2)(self._read)  # reads a fused weight and its bias only once
 
-        def of(part: Part) -> Params:
+        def params_of(part: Part) -> Params:
             template, arrays = _template(part.layer), []
             leaves = jax.tree.leaves_with_path(template)
             for (name, number, count), (path, like) in zip(_sources(part), leaves, strict=True):
                 order = -1 if path[-1].key == "weight" and not transposed else 1
-                whole = read(name, (*like.shape[:-1], count * like.shape[-1])[::order])
-                array = np.split(whole.T if order < 0 else whole, count, -1)[number]
+                tensor = read(name, (*like.shape[:-1], count * like.shape[-1])[::order])
+                array = np.split(tensor.T if order < 0 else tensor, count, -1)[number]
                 arrays.append(jax.device_put(array).block_until_ready())
             return jax.tree.unflatten(jax.tree.structure(template), arrays)
 
-        return list(map(of, parts))
+        return list(map(params_of, parts))
 
     def _read(self, name: str, shape: tuple[int, ...]) -> np.ndarray:
-        """In float32."""
+        """Reads a tensor as float32, after checking its dtype and shape."""
         self._unread.pop(name, None)
         name, filename = self.stored[name]
         with _open(path := _hub.fetch(self.source, self._subfolder + filename)) as file:
-            if name not in file.keys():  # noqa: SIM118 (it is no mapping)
+            if name not in file.keys():  # noqa: SIM118 (the file is not a mapping)
                 raise _hub.damaged(path, f"its index lists {name}, which it lacks")
             entry = file.get_slice(name)
             if (kind := entry.get_dtype()) not in ("F16", "BF16", "F32", "F64"):
@@ -112,14 +115,14 @@ class Tensors:
 
 @functools.lru_cache(64)
 def _template(layer: Layer) -> Any:
-    """The types of its params. Each distinct layer inside it is traced once."""
+    """Returns the shapes and dtypes of a layer's parameters. Equal layers are traced only once."""
     if isinstance(layer, Composite):
         return {name: _template(child) for name, child in layer._children.items()}
     return jax.eval_shape(lambda: layer.init(jax.random.key(0)))
 
 
 def _sources(part: Part) -> Iterator[Slice]:
-    """Where each of its arrays is stored."""
+    """Yields where each of the layer's arrays is stored, in the order of `jax.tree.leaves`."""
     for path, _ in jax.tree.leaves_with_path(_template(part.layer)):
         *child, leaf = (entry.key for entry in path)
         stored = part.stored if isinstance(part.stored, str) else part.stored["/".join(child)]
@@ -128,7 +131,7 @@ def _sources(part: Part) -> Iterator[Slice]:
 
 
 def listed(names: Sequence[str]) -> str:
-    """The first few, and the last."""
+    """Joins names for a message. A long list is shortened to its first few names and its last."""
     if len(names) <= _MOST_LISTED + 1:
         return ", ".join(names)
     return f"{', '.join(names[:_MOST_LISTED])} and {len(names) - _MOST_LISTED} more, to {names[-1]}"
@@ -139,7 +142,7 @@ def _is_shard(filename: Any) -> bool:
 
 
 def _open(path: Path) -> Any:
-    path.open("rb").close()  # for the usual error where it is unreadable
+    path.open("rb").close()  # raises Python's usual OSError if the file is unreadable
     try:
         return safetensors.safe_open(path, "numpy")
     except safetensors.SafetensorError as error:

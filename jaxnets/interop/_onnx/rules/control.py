@@ -1,4 +1,4 @@
-"""Calls, which are inlined, and loops."""
+"""Rules for calls, which are inlined, and for conditionals and loops."""
 
 from typing import Any
 
@@ -7,7 +7,7 @@ import numpy as np
 
 from jaxnets.interop._onnx.graph import Graph, Value
 from jaxnets.interop._onnx.rules.elementwise import select
-from jaxnets.interop._onnx.rules.shapes import count
+from jaxnets.interop._onnx.rules.shapes import iota
 from jaxnets.interop._onnx.translate import rule, run
 
 
@@ -24,7 +24,7 @@ def _call(g: Graph, out: Any, *values: Value, **params: Any) -> list[Value]:
 
 @rule("cond", fold=False)
 def _branch(g: Graph, out: Any, which: Value, *values: Value, branches: Any, **_: Any) -> Any:
-    """Every branch runs, as under `vmap`."""
+    """Runs every branch and selects the result, as JAX does under `vmap`."""
     results = zip(*(run(g, branch, *values) for branch in branches), strict=True)
     return jax.tree.leaves([select(g, cases[0], which, *cases) for cases in results])
 
@@ -41,19 +41,19 @@ def _close(g: Graph, inputs: list[Value], outputs: list[Value]) -> Any:
 def _scan(
     g: Graph, out: Any, *values: Value, jaxpr: Any, length: Any, reverse: bool, **params: Any
 ) -> list[str]:
-    if "ft_in" in params:  # JAX 0.10 gives the counts themselves
+    if "ft_in" in params:  # newer JAX; 0.10 has `num_consts` and `num_carry` instead
         fixed, carried, _ = (len(list(part)) for part in params["ft_in"].unpack())
     else:
         fixed, carried = params["num_consts"], params["num_carry"]
     scanned, stacked = list(values[fixed + carried :]), len(jaxpr.out_avals) - carried
-    # Scan takes its length from what it scans.
-    steps = [] if scanned else [count(g, jax.ShapeDtypeStruct((length,), np.int32))]
+    # ONNX's Scan takes its length from its inputs, so scan over a range if there are none.
+    steps = [] if scanned else [iota(g, jax.ShapeDtypeStruct((length,), np.int32))]
     with g.inner():
         inputs = _inputs(g, jaxpr.in_avals[fixed:])
         unused = _inputs(g, [step.like("", ()) for step in steps])
         body = _close(g, inputs + unused, run(g, jaxpr, *values[:fixed], *inputs))
-    ways = {"scan_input_directions": [int(reverse)] * len(scanned + steps)}
-    ways |= {"scan_output_directions": [int(reverse)] * stacked} if stacked else {}
+    directions = {"scan_input_directions": [int(reverse)] * len(scanned + steps)}
+    directions |= {"scan_output_directions": [int(reverse)] * stacked} if stacked else {}
     operands = *values[fixed:], *steps
     return g.ops(
         "Scan",
@@ -61,7 +61,7 @@ def _scan(
         *operands,
         body=body,
         num_scan_inputs=len(scanned + steps),
-        **ways,
+        **directions,
     )
 
 

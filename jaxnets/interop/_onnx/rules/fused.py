@@ -1,4 +1,4 @@
-"""Our ops that ONNX has an operator for. A rule that returns None leaves it to the reference."""
+"""Rules for jaxnets ops. Where a rule returns None, the op's reference is translated instead."""
 
 import functools
 import math
@@ -21,7 +21,7 @@ from jaxnets_kernels._pooling import in_whole_windows
 def _dense(
     g: Graph, out: Any, x: Value, weight: Value, *others: Value, axes: Any, form: Any
 ) -> Any:
-    """Without the op's extra axes, so that runtimes see a plain product and its bias."""
+    """Drops the op's extra axes, so that runtimes see a plain matrix product and a bias."""
     fused = jax.tree.unflatten(form, others)
     bias = [] if fused.bias is None else [fused.bias]
     is_known = all(a is None or a.known is not None for a in (weight, fused.scale, fused.bias))
@@ -32,10 +32,8 @@ def _dense(
     if fused.mask is not None:
         (x,) = call(g, keep, x, fused.mask)
     rows = reshape(g, x, (*x.shape[:-2], x.shape[-1]))
-    factors, shape = (
-        (rows, reshape(g, weight, weight.shape[-2:])),
-        (*rows.shape[:-1], out.shape[-1]),
-    )
+    factors = rows, reshape(g, weight, weight.shape[-2:])
+    shape = *rows.shape[:-1], out.shape[-1]
     if fused.scale is None:
         y = Value(g.op("MatMul", *factors), shape, x.dtype, factors=factors)
         for row in bias:
@@ -48,7 +46,7 @@ def _dense(
 
 
 def _int8_dense(g: Graph, x: Value, weight: Value, fused: Any) -> Value:
-    """`int8_product` and the bias, in a few passes over memory where the reference takes twenty."""
+    """Computes `int8_product` plus the bias in a few passes over memory. The reference takes 20."""
     x = reshape(g, x, (math.prod(x.shape[:-1]), x.shape[-1]))
     values, outputs = np.broadcast_to(weight.known, weight.shape), weight.shape[1]
     scale, bias = (
@@ -56,16 +54,17 @@ def _int8_dense(g: Graph, x: Value, weight: Value, fused: Any) -> Value:
         for a in (fused.scale, fused.bias)
     )
 
-    def levels_of(x: Any) -> Any:
+    def input_quantization(x: Any) -> Any:
         below, above = jnp.maximum(-x.min(1), 0), jnp.maximum(x.max(1), 0)
         step = jnp.maximum(0.5 * below + 0.5 * above, 1e-30) / 127.5
         zero = jnp.rint(below / step)
-        # The sum carries a NaN or an infinity into the result, which the two extremes may not.
+        # `0 * sum` propagates a NaN or an infinity to the result, which min and max may not do.
         factor = (step + 0 * x.sum(1))[:, None]
         terms = jnp.concatenate([(128 - zero[:, None]) * factor, jnp.ones_like(factor)], 1)
         return step, zero.astype(np.uint8), factor, terms
 
-    # Without VNNI, x86 adds two products of signed weights in 16 bits, where they may saturate.
+    # Without VNNI, x86 sums pairs of products with signed weights in 16 bits, which can saturate.
+    # If any pair of weights is large enough for that, store the weights unsigned.
     middle, wide = np.uint8(128), values.astype(np.int16)
     is_safe = np.abs(np.add.reduceat(wide, range(0, len(wide), 2))).max() <= 128
     operands = (values, middle) if is_safe else ((wide + 128).astype(np.uint8), middle, middle)
@@ -73,15 +72,15 @@ def _int8_dense(g: Graph, x: Value, weight: Value, fused: Any) -> Value:
     def product(levels: str) -> str:
         return g.op("Cast", g.op("MatMulInteger", levels, *operands), to=type_code(np.float32))
 
-    step, zero, factor, terms = call(g, levels_of, x)
+    step, zero, factor, terms = call(g, input_quantization, x)
     levels = g.op("QuantizeLinear", x, step, zero, axis=0)
     y = product(levels)
     if fused.input_bits > 8:
-        lost = g.op("Sub", x, g.op("DequantizeLinear", levels, step, zero, axis=0))
+        remainder = g.op("Sub", x, g.op("DequantizeLinear", levels, step, zero, axis=0))
         fine, middles = call(g, lambda a: (a / 254, jnp.full(a.shape, 128, np.uint8)), step)
-        rest = product(g.op("QuantizeLinear", lost, fine, middles, axis=0))
+        rest = product(g.op("QuantizeLinear", remainder, fine, middles, axis=0))
         y = g.op("Add", y, g.op("Mul", rest, np.float32(1 / 254)))
-    # One product of depth 2 adds both the bias and what the rows' zero points are worth.
+    # One matrix product of depth 2 adds both the bias and the correction for the rows' zero points.
     offsets = np.stack([values.sum(0, np.int32).astype(np.float32) * scale, bias])
     y = g.op("Gemm", terms, offsets, g.op("Mul", g.op("Mul", y, scale), factor))
     return x.like(y, (x.shape[0], outputs))
@@ -116,7 +115,7 @@ def _layer_norm(
 
 @rule("jaxnets_gelu")
 def _gelu(g: Graph, out: Any, x: Value, *, axes: Any) -> Any:
-    """In the order that ONNX Runtime recognises and fuses."""
+    """Writes GELU in the order of operations that ONNX Runtime recognises and fuses."""
     root, one, half = (np.array(n, x.dtype) for n in (math.sqrt(2), 1, 0.5))
     share = g.op("Add", g.op("Erf", g.op("Div", x, root)), one)
     return g.op("Mul", g.op("Mul", x, share), half)
@@ -124,13 +123,18 @@ def _gelu(g: Graph, out: Any, x: Value, *, axes: Any) -> Any:
 
 @rule("jaxnets_dense_stack")
 def _dense_stack(g: Graph, out: Any, x: Value, *arrays: Value, axes: Any, program: Any) -> Any:
-    """A step at a time, so that a GELU among them takes the form above."""
+    """Translates one step at a time, so that each GELU gets the fusable form of `_gelu`."""
     for step in jax.tree.unflatten(program, arrays):
         if step.name == "gelu":
             x = x.like(_gelu(g, x, x, axes=axes))
         else:
-            own, alone = jax.tree.flatten([step])
-            (x,) = call(g, functools.partial(STACK.reference, axes=axes, program=alone), x, *own)
+            step_arrays, step_program = jax.tree.flatten([step])
+            (x,) = call(
+                g,
+                functools.partial(STACK.reference, axes=axes, program=step_program),
+                x,
+                *step_arrays,
+            )
     return x
 
 
@@ -141,5 +145,5 @@ def _pool(g: Graph, out: Any, x: Value, **settings: Any) -> Any:
 
 @rule("jaxnets_max")
 def _max(g: Graph, out: Any, x: Value, *mask: Value, axes: Any) -> Any:
-    """The reference reduces with a function of its own, which ONNX cannot."""
+    """Replaces the reference, whose custom reduction function ONNX cannot express."""
     return call(g, lambda x, mask=None: peak(keep(x, mask, lowest(x)), axes), x, *mask)

@@ -1,4 +1,4 @@
-"""Reading and writing at places that are computed."""
+"""Rules for gathers, scatters and dynamic slices."""
 
 import functools
 import math
@@ -9,15 +9,17 @@ import numpy as np
 from jax import lax
 
 from jaxnets.interop._onnx.graph import Graph, Value, type_code
-from jaxnets.interop._onnx.rules.shapes import cut, reshape, transpose
+from jaxnets.interop._onnx.rules.shapes import reshape, static_slice, transpose
 from jaxnets.interop._onnx.translate import call, rule
 
 _FILL = lax.GatherScatterMode.FILL_OR_DROP
 
 
 def _window(g: Graph, x: Value, axes: Any, starts: Any, sizes: Any) -> Value:
-    """The part of `x` with these sizes, from a vector of starts along `axes`, moved to fit."""
-    x = cut(g, x, [0] * len(sizes), [x.shape[i] if i in axes else n for i, n in enumerate(sizes)])
+    """Slices `sizes` from `x` at the vector `starts` along `axes`, clamping the starts to fit."""
+    x = static_slice(
+        g, x, [0] * len(sizes), [x.shape[i] if i in axes else n for i, n in enumerate(sizes)]
+    )
     last = g.sizes([x.shape[i] - sizes[i] for i in axes])
     starts = g.op("Cast", starts, to=type_code(np.int64))
     starts = g.op("Min", g.op("Max", starts, np.int64(0)), last)
@@ -36,7 +38,7 @@ def _gather(
     g: Graph, out: Any, x: Value, indices: Value,
     *, dimension_numbers: Any, slice_sizes: Any, mode: Any, fill_value: Any, **_: Any,
 ) -> Any:  # fmt: skip
-    """The indexed axes become the rows of one table, and the indices its row numbers."""
+    """Flattens the indexed axes into the rows of one table, and the indices into row numbers."""
     numbers, batch, shape = dimension_numbers, indices.shape[:-1], x.shape
     if not batch and mode != _FILL:
         return reshape(g, _window(g, x, numbers.start_index_map, indices, slice_sizes), out.shape)
@@ -66,7 +68,7 @@ def _gather(
         return rows, inside
 
     rows, inside = call(g, rows_of, indices)
-    x = cut(
+    x = static_slice(
         g, x, [0] * len(shape), [shape[i] if i in picked else n for i, n in enumerate(slice_sizes)]
     )
     row = [slice_sizes[i] for i in others]
@@ -89,16 +91,19 @@ def _gather(
     return call(g, filled, y, inside)
 
 
-def _write(g: Graph, x: Value, new: Value, how: str, read: Any, *indices: Value) -> Value:
-    """Puts `new` in the places that `read(x, *indices)` reads; place -1 is a spare one."""
+def _write(g: Graph, x: Value, new: Value, reduction: str, read: Any, *indices: Value) -> Value:
+    """Scatters `new` to the elements that `read(x, *indices)` would read.
+
+    Out-of-bounds updates get the index -1, which is an extra element that is then dropped.
+    """
 
     def flat(x: Any, new: Any, *indices: Any) -> Any:
         places = read(lax.iota(np.int32, x.size).reshape(x.shape), *indices)
         return jnp.pad(x.ravel(), (0, 1)), places.ravel(), new.ravel()
 
-    written = g.op("ScatterElements", *call(g, flat, x, new, *indices), reduction=how)
+    written = g.op("ScatterElements", *call(g, flat, x, new, *indices), reduction=reduction)
     size = math.prod(x.shape)
-    return reshape(g, cut(g, x.like(written, [size + 1]), [0], [size]), x.shape)
+    return reshape(g, static_slice(g, x.like(written, [size + 1]), [0], [size]), x.shape)
 
 
 @rule("dynamic_update_slice")
@@ -110,7 +115,7 @@ def _update(g: Graph, out: Any, x: Value, new: Value, *starts: Value) -> Value:
 
 
 def _scatter(
-    how: str, g: Graph, out: Any, x: Value, indices: Value, new: Value,
+    reduction: str, g: Graph, out: Any, x: Value, indices: Value, new: Value,
     *, dimension_numbers: Any, mode: Any, **_: Any,
 ) -> Value:  # fmt: skip
     numbers = lax.GatherDimensionNumbers(*dimension_numbers)  # the same fields, by other names
@@ -121,7 +126,7 @@ def _scatter(
     def read(places: Any, indices: Any) -> Any:
         return lax.gather(places, indices, numbers, sizes, mode=mode, fill_value=-1)
 
-    return _write(g, x, new, how, read, indices)
+    return _write(g, x, new, reduction, read, indices)
 
 
 for _name, _how in {"scatter": "none", "scatter-add": "add", "scatter-mul": "mul"}.items():

@@ -1,4 +1,4 @@
-"""Operations that sum or search along axes, matrix products included."""
+"""Rules for reductions, argmax, cumulative sums, top-k and matrix products."""
 
 import functools
 import math
@@ -53,7 +53,7 @@ def _product(g: Graph, out: Any, a: Value, b: Value, *, dimension_numbers: Any, 
     b_free = [i for i in range(len(b.shape)) if i not in (*b_summed, *b_batch)]
     batch, rows = [a.shape[i] for i in a_batch], [a.shape[i] for i in a_free]
     depth, columns = math.prod(a.shape[i] for i in a_summed), math.prod(b.shape[i] for i in b_free)
-    if batch or not rows:  # otherwise MatMul takes any number of axes of rows
+    if batch or not rows:  # without batch axes, MatMul accepts any number of row axes
         rows = [math.prod(rows)]
     a = reshape(g, transpose(g, a, [*a_batch, *a_free, *a_summed]), [*batch, *rows, depth])
     b = reshape(g, transpose(g, b, [*b_batch, *b_summed, *b_free]), [*batch, depth, columns])

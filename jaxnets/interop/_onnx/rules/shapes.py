@@ -1,4 +1,4 @@
-"""Operations that move elements about."""
+"""Rules for reshaping, broadcasting, slicing, padding, joining and casting."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -17,7 +17,7 @@ def reshape(g: Graph, x: Value, shape: Sequence[Any]) -> Value:
         return x
     if not isinstance(x.data, str):
         return x.like(x.data.reshape(shape), shape)
-    # Unlike Reshape, these two need no sizes, and runtimes can move a transpose through them.
+    # Unlike Reshape, Squeeze and Unsqueeze need no sizes, and runtimes move transposes past them.
     if (added := _extra_ones(shape, x.shape)) is not None:
         name = g.op("Unsqueeze", x, g.sizes(added))
     elif (dropped := _extra_ones(x.shape, shape)) is not None:
@@ -29,7 +29,7 @@ def reshape(g: Graph, x: Value, shape: Sequence[Any]) -> Value:
 
 
 def _extra_ones(long: Sequence[Any], short: Sequence[Any]) -> list[int] | None:
-    """The axes of size 1 that `long` has more, if that is the only difference."""
+    """Returns the size-1 axes that `long` adds to `short`, or None if they differ otherwise."""
     rest, extra = list(short), []
     for axis, size in enumerate(long):
         if rest[:1] == [size]:
@@ -48,14 +48,16 @@ def transpose(g: Graph, x: Value, order: Sequence[int]) -> Value:
     return x.like(x.data.transpose(order), shape)
 
 
-def spread(g: Graph, x: Value, shape: Sequence[Any]) -> Value:
+def broadcast_to(g: Graph, x: Value, shape: Sequence[Any]) -> Value:
     """Broadcasts a scalar, or a value of the same rank."""
     if x.shape == tuple(shape):
         return x
-    return Value(g.op("Expand", x.small, g.sizes(shape)), tuple(shape), x.dtype, compact=x.small)
+    return Value(
+        g.op("Expand", x.unbroadcast, g.sizes(shape)), tuple(shape), x.dtype, compact=x.unbroadcast
+    )
 
 
-def cut(g: Graph, x: Value, starts: Any, ends: Any, steps: Any = None) -> Value:
+def static_slice(g: Graph, x: Value, starts: Any, ends: Any, steps: Any = None) -> Value:
     spans = list(zip(starts, ends, steps or [1] * len(x.shape), strict=True))
     axes = [axis for axis, span in enumerate(spans) if span != (0, x.shape[axis], 1)]
     if not axes:
@@ -87,8 +89,10 @@ def _transpose(g: Graph, out: Any, x: Value, *, permutation: Any) -> Value:
 
 @rule("broadcast_in_dim", fold=False)
 def _broadcast(g: Graph, out: Any, x: Value, *, broadcast_dimensions: Any, **_: Any) -> Value:
-    own = dict(zip(broadcast_dimensions, x.small.shape, strict=False))
-    return spread(g, reshape(g, x.small, [own.get(i, 1) for i in range(out.ndim)]), out.shape)
+    own = dict(zip(broadcast_dimensions, x.unbroadcast.shape, strict=False))
+    return broadcast_to(
+        g, reshape(g, x.unbroadcast, [own.get(i, 1) for i in range(out.ndim)]), out.shape
+    )
 
 
 @rule("convert_element_type", fold=False)
@@ -97,7 +101,7 @@ def _convert(g: Graph, out: Any, x: Value, **_: Any) -> Value:
         return x
     check_dtype(out.dtype)
     if x.known is None:
-        data: Any = x.small
+        data: Any = x.unbroadcast
         if x.dtype.kind == "f" and out.dtype.kind in "iu":  # JAX saturates, and ONNX may wrap
             low, high = np.iinfo(out.dtype).min, np.iinfo(out.dtype).max
             limits = np.array(low, x.dtype), np.nextafter(*np.array([high + 1.0, 0], x.dtype))
@@ -108,7 +112,7 @@ def _convert(g: Graph, out: Any, x: Value, **_: Any) -> Value:
         data = np.asarray(lax.convert_element_type(x.known, out.dtype))
     else:
         data = x.known.astype(out.dtype)
-    return spread(g, Value(data, x.small.shape, out.dtype), out.shape)
+    return broadcast_to(g, Value(data, x.unbroadcast.shape, out.dtype), out.shape)
 
 
 @rule("dim_as_value")
@@ -117,10 +121,10 @@ def _size(g: Graph, out: Any, *, dim: Any) -> str:
 
 
 @rule("iota")
-def count(g: Graph, out: Any, *, dimension: int = 0, **_: Any) -> Value:
+def iota(g: Graph, out: Any, *, dimension: int = 0, **_: Any) -> Value:
     size = out.shape[dimension]
-    whole = g.op("Range", np.int64(0), g.op("Squeeze", g.sizes([size])), np.int64(1))
-    line = Value(g.op("Cast", whole, to=type_code(out.dtype)), (size,), out.dtype)
+    indices = g.op("Range", np.int64(0), g.op("Squeeze", g.sizes([size])), np.int64(1))
+    line = Value(g.op("Cast", indices, to=type_code(out.dtype)), (size,), out.dtype)
     return _broadcast(g, out, line, broadcast_dimensions=[dimension])
 
 
@@ -128,7 +132,7 @@ def count(g: Graph, out: Any, *, dimension: int = 0, **_: Any) -> Value:
 def _slice(
     g: Graph, out: Any, x: Value, *, start_indices: Any, limit_indices: Any, strides: Any
 ) -> Any:
-    return cut(g, x, start_indices, limit_indices, strides).data
+    return static_slice(g, x, start_indices, limit_indices, strides).data
 
 
 @rule("pad")
