@@ -14,11 +14,11 @@ from jaxnets._io.source import MOST_RECORD_BYTES, Source, check_expansion, choos
 PARQUET, WORKBOOK = re.compile(rb"PAR1\x15"), re.compile(rb"(?s)PK\x03\x04.*xl/")
 
 
-def sheet_rows(source: Source, usual: str = "") -> Iterator[tuple[int, list[Any]]]:
+def sheet_rows(source: Source, default_part: str = "") -> Iterator[tuple[int, list[Any]]]:
     """Yields the number and the cells of each row of one sheet.
 
-    The sheet is the one that the user named, or else the one called `usual`, or else the first
-    visible one that has data.
+    The sheet is the one that the user named, or else the one called `default_part`, or else the
+    first visible one that has data.
     """
     openpyxl = import_extra("openpyxl", "xlsx", f"{source.name} is a workbook, which")
     file, unescape = io.BytesIO(source.read()), openpyxl.utils.escape.unescape
@@ -35,7 +35,8 @@ def sheet_rows(source: Source, usual: str = "") -> Iterator[tuple[int, list[Any]
             if not sheets:
                 raise InputError(f"{source.name} is empty: none of its sheets has data")
             first = min(
-                sheets, key=lambda t: (t.lower() != usual, sheets[t].sheet_state != "visible")
+                sheets,
+                key=lambda t: (t.lower() != default_part, sheets[t].sheet_state != "visible"),
             )
             rows = list(sheets[choose_part(source.name, list(sheets), source.part, first)].values)
     except InputError:
@@ -63,9 +64,10 @@ def parquet_rows(source: Source) -> Iterator[tuple[int, Any]]:
                 # The declared size leaves out the repeats of dictionary-encoded values.
                 source.consumed += batch.nbytes
                 check_expansion(name, packed, source.consumed)
-                for i in range(len(batch) if batch.nbytes > MOST_RECORD_BYTES else 0):
-                    if batch.slice(i, 1).nbytes > MOST_RECORD_BYTES:
-                        raise too_long(f"{name}, row {number + i + 1}")
+                if batch.nbytes > MOST_RECORD_BYTES:
+                    for i in range(len(batch)):
+                        if batch.slice(i, 1).nbytes > MOST_RECORD_BYTES:
+                            raise too_long(f"{name}, row {number + i + 1}")
                 yield from enumerate(batch.to_pylist(), number + 1)
                 number += len(batch)
     except (ArrowException, OSError) as error:

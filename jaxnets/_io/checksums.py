@@ -18,7 +18,7 @@ def checksum(*parts: Any) -> str:
     return f"{_PREFIX}{value:08x}"
 
 
-def _of_json(entries: Mapping[str, Any]) -> str:
+def _json_checksum(entries: Mapping[str, Any]) -> str:
     """Checksums the values, so that an editor may change spacing, line ends and key order."""
     return checksum(json.dumps(entries, sort_keys=True).encode())
 
@@ -26,14 +26,14 @@ def _of_json(entries: Mapping[str, Any]) -> str:
 def sealed(entries: Mapping[str, Any]) -> dict[str, Any]:
     """Returns `entries` with one more, `checksum`, which covers all the others."""
     as_read = json.loads(json.dumps(entries))  # JSON turns tuples into lists and keys into strings
-    return as_read | {"checksum": _of_json(as_read)}
+    return as_read | {"checksum": _json_checksum(as_read)}
 
 
 def is_intact(entries: Mapping[str, Any]) -> bool:
     """Returns whether `entries` match their checksum. An older object without one passes."""
     rest = {key: value for key, value in entries.items() if key != "checksum"}
     if "checksum" in entries:
-        return entries["checksum"] == _of_json(rest)
+        return entries["checksum"] == _json_checksum(rest)
     # A checksum under any other key means that the key itself is damaged.
     return not any(isinstance(value, str) and value.startswith(_PREFIX) for value in rest.values())
 

@@ -11,7 +11,7 @@ from typing import Any, TextIO
 from jaxnets._errors import InputError, notice
 from jaxnets._io.source import Source
 
-_FOREIGN = {
+_NON_TEXT_FORMATS = {
     rb"(?s)PK\x03\x04.*(xl/|opendocument)": "a spreadsheet",
     rb"\xd0\xcf\x11\xe0": "an old Excel or Word file",
     rb"PK\x03\x04": "a zip archive or an Office file",
@@ -30,7 +30,7 @@ _CANDIDATES += ["utf-8", "gb18030", "big5", "euc-jp", "iso8859-1"]
 _WESTERN = "cp1252", "iso8859-1"
 
 
-def _encoding(head: bytes) -> str:
+def _detect_encoding(head: bytes) -> str:
     """Returns UTF-8 if `head` is UTF-8 but for a few stray bytes, or else chardet's guess."""
     valid = head.decode("utf-8", "ignore")
     accents = len(valid) - len(valid.encode("ascii", "ignore"))
@@ -47,7 +47,7 @@ def _encoding(head: bytes) -> str:
     return "cp1252" if best in _WESTERN else best or "utf-8"
 
 
-def _stray_bytes(name: str) -> str:
+def _stray_byte_handler(name: str) -> str:
     """Registers a codec error handler that reads bad bytes as Windows-1252, and returns its name.
 
     Such bytes occur where files in different encodings were concatenated, and where a pipe's first
@@ -71,13 +71,13 @@ def open_text(source: Source, encoding: str | None, wanted: str) -> Iterator[tup
     `wanted` names the accepted formats, for the error about a file that is not text.
     """
     name, head = source.name, source.head
-    for pattern, what in _FOREIGN.items():
+    for pattern, what in _NON_TEXT_FORMATS.items():
         if re.match(pattern, head):
             raise InputError(f"{name} is {what}; give {wanted}")
-    chosen = encoding or _encoding(head)
+    chosen = encoding or _detect_encoding(head)
     try:
         lenient = codecs.lookup(chosen).name in ("utf-8", "utf-8-sig", "cp1252")
-        errors = _stray_bytes(name) if lenient else "strict"
+        errors = _stray_byte_handler(name) if lenient else "strict"
         start = io.TextIOWrapper(io.BytesIO(head), chosen, "replace").read()
     except (LookupError, UnicodeError):
         raise InputError(f"{name} cannot be read in the encoding {chosen!r}") from None

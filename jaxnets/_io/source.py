@@ -114,14 +114,15 @@ class Source(io.RawIOBase):
             yield number, line
 
 
-def choose_part(name: str, parts: Sequence[str], asked: str, usual: str) -> str:
+def choose_part(name: str, parts: Sequence[str], asked: str, default_part: str) -> str:
     """Chooses among a file's sheets, keys or subfolders.
 
-    Returns the part that was `asked` for, or else the one called `usual`, or else the only one.
+    Returns the part that was `asked` for, or else `default_part`, or else the only one.
     """
-    found = [part for part in parts if part.casefold() == (asked or usual).casefold()]
-    alike = [part for part in parts if not asked and usual.casefold() in part.casefold()]
-    found = found or alike * (len(alike) == 1)  # `training` matches `train`
+    found = [part for part in parts if part.casefold() == (asked or default_part).casefold()]
+    if not found and not asked:
+        similar = [part for part in parts if default_part.casefold() in part.casefold()]
+        found = similar if len(similar) == 1 else []  # `training` matches `train`
     listing = ", ".join(map(repr, parts))[:300]
     if not found and (asked or len(parts) != 1):
         fault = f"no part {asked!r}" if asked else "several parts"

@@ -14,7 +14,7 @@ from jaxnets._errors import InputError
 LOCK = ".jaxnets.lock"  # a folder that has only this is still empty
 
 
-def _beside(path: Path) -> Path:
+def _draft_path(path: Path) -> Path:
     return path.with_name(f".{path.name[:100]}.{secrets.token_hex(4)}.partial")
 
 
@@ -26,7 +26,7 @@ def remove_drafts(path: Path) -> None:
 
 
 @contextlib.contextmanager
-def _known_as(draft: Path, path: Path) -> Iterator[None]:
+def _errors_naming(draft: Path, path: Path) -> Iterator[None]:
     """Rewrites an `OSError` about `draft` to name `path`, which is what the user chose.
 
     An error that names no file, such as that of a full disk, is given `path` too.
@@ -45,8 +45,8 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
     """Yields a draft file, which becomes `path` if the block completes."""
     target = path.resolve()  # writes through a symbolic link instead of replacing it
     target.parent.mkdir(parents=True, exist_ok=True)
-    draft = _beside(target)
-    with _known_as(draft, path):
+    draft = _draft_path(target)
+    with _errors_naming(draft, path):
         try:
             with draft.open("xb") as file:
                 yield file
@@ -63,7 +63,7 @@ def write_atomically(path: Path, data: bytes) -> None:
 
 
 def require_vacant(folder: Path) -> None:
-    """Raises unless `folder` is empty, or absent and can be made."""
+    """Raises `jn.InputError` unless `folder` is empty, or is absent and can be made."""
     if folder.exists() and not (folder.is_dir() and all(p.name == LOCK for p in folder.iterdir())):
         raise InputError(f"{folder} already exists; choose another folder, or delete that one")
     nearest = next(path for path in (folder, *folder.absolute().parents) if path.exists())
@@ -73,16 +73,16 @@ def require_vacant(folder: Path) -> None:
 
 @contextlib.contextmanager
 def new_folder(folder: Path, last: str = "") -> Iterator[Path]:
-    """Yields a draft folder, which becomes `folder` if the block completes.
+    """A context that gives a draft folder, which becomes `folder` if the block completes.
 
-    If `folder` already exists, the files are moved into it one by one, and the one named `last` is
-    moved last.
+    `folder` must be absent or empty. If it exists, the files are moved into it one by one, and the
+    one named `last` is moved last.
     """
     require_vacant(folder)
     # An existing folder may be a mount point or someone's working directory, so it is kept.
     kept = folder.exists()
-    draft = _beside(folder / "draft" if kept else folder.resolve())
-    with _known_as(draft, folder):
+    draft = _draft_path(folder / "draft" if kept else folder.resolve())
+    with _errors_naming(draft, folder):
         draft.mkdir(parents=True)
         try:
             yield draft

@@ -1,5 +1,9 @@
 """Loads MNIST from its files in the IDX format."""
 
+import gzip
+import math
+import struct
+import zlib
 from pathlib import Path
 
 import numpy as np
@@ -8,9 +12,9 @@ from jaxnets._errors import InputError
 from jaxnets._io import PathLike
 from jaxnets._io.downloads import Unavailable
 from jaxnets.datasets._dataset import Dataset, Images
-from jaxnets.datasets._idx import read_idx
 from jaxnets.datasets._locating import locate, present
 
+_GZIP_MAGIC, _IDX_BYTES_MAGIC = b"\x1f\x8b", b"\0\0\x08"
 _MNIST_SHA256 = {
     "train-images-idx3-ubyte": "440fcabf73cc546fa21475e81ea370265605f56be210a4024d2ca8f203523609",
     "train-labels-idx1-ubyte": "3552534a0a558bbed6aed32b30c495cca23d567ec52cac8be1a0730e8010255c",
@@ -63,7 +67,7 @@ def mnist(folder: PathLike | None = None) -> Dataset[Images]:
 
 
 def _read_digits(images_file: Path, labels_file: Path) -> Images:
-    images, labels = read_idx(images_file), read_idx(labels_file)
+    images, labels = _read_idx(images_file), _read_idx(labels_file)
     if images.shape[1:] != (28, 28) or not images.size:
         fault = f"{images_file}: expected images of the shape (n, 28, 28), got {images.shape}"
     elif labels.shape != images.shape[:1]:
@@ -73,3 +77,31 @@ def _read_digits(images_file: Path, labels_file: Path) -> Images:
     else:
         return Images(images[..., None] / np.float32(255), labels.astype(np.int32))
     raise InputError(f"{fault}; see whether the files are swapped, or from another set")
+
+
+def _read_idx(path: Path) -> np.ndarray:
+    """Reads an array of unsigned bytes from an IDX file, which may be gzipped under any name.
+
+    The format has a type code, the number of axes, the size of each axis, and then the values.
+    """
+
+    def refuse(fault: str) -> InputError:
+        return InputError(f"{path} {fault}; delete it and download it again")
+
+    data = path.read_bytes()
+    if data.startswith(_GZIP_MAGIC):
+        try:
+            data = gzip.decompress(data)
+        except EOFError:
+            raise refuse("is cut short") from None
+        except (gzip.BadGzipFile, zlib.error):
+            raise refuse("is damaged") from None
+    if not _IDX_BYTES_MAGIC.startswith(data[:3]):
+        raise refuse("is not an IDX file of bytes")
+    if len(data) < 4 or len(data) < (start := 4 + 4 * data[3]):
+        raise refuse("is cut short")
+    shape = struct.unpack(f">{data[3]}I", data[4:start])
+    if (found := len(data) - start) != (expected := math.prod(shape)):
+        fault = "is cut short" if found < expected else "is too long"
+        raise refuse(f"{fault}: it has {found:,} values, and its header says {expected:,}")
+    return np.frombuffer(data, np.uint8, offset=start).reshape(shape)

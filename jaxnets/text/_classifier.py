@@ -195,7 +195,7 @@ class Classifier(_saving.Trained, Runnable):
 
     def _logits(self, texts: Iterable[str]) -> Iterator[np.ndarray]:
         """Yields the logits of the texts in chunks, to bound the memory in use."""
-        texts, run = as_texts(texts), self._kept(self._new_runner)
+        texts, run = as_texts(texts), self._cached(self._new_runner)
         for start in range(0, len(texts), _TEXTS_AT_ONCE):
             yield run(texts[start : start + _TEXTS_AT_ONCE])
 

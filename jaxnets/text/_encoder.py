@@ -108,7 +108,7 @@ class Encoder(Runnable):
         many: bool = False,
     ) -> np.ndarray:  # fmt: skip
         arrays, keywords = (self.model, self.params, self.state), {}
-        run = self._kept(lambda: Runner(*arrays, self.precision, self.width))
+        run = self._cached(lambda: Runner(*arrays, self.precision, self.width))
         if prompt and not self._pools_prompt:
             keywords["prompt_length"] = np.int32(self._tokenizer.count_opening(prompt))
         found = np.empty((len(texts), self.width), np.float32)

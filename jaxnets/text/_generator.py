@@ -168,7 +168,7 @@ class Generator(Runnable):
         """Yields, at each step, the next token of each prompt, or None for one that has ended."""
         if not max_tokens:
             return
-        (arrays, advance), count = self._kept(self._prepare), len(prompts)
+        (arrays, advance), count = self._cached(self._prepare), len(prompts)
         time = -(-max(map(len, prompts)) // PROMPT_CHUNK) * PROMPT_CHUNK
         ids = np.full((doubled_to_hold(1, count), time), -1, np.int32)
         ids[count:, -1] = 0

@@ -34,7 +34,7 @@ def tidy(label: str) -> str:
     return whole[1] if (whole := _WHOLE_NUMBER.fullmatch(label)) else label
 
 
-def likeness(label: str) -> str:
+def lookalike_key(label: str) -> str:
     """Returns a key that is equal for labels that were probably meant to be the same."""
     return unicodedata.normalize("NFKC", tidy(label)).casefold().rstrip(".")
 
@@ -43,7 +43,7 @@ def warn_of_lookalikes(places: Mapping[str, str]) -> None:
     """Warns of labels that differ only trivially. `places` says where each label first occurs."""
     groups = collections.defaultdict[str, list[str]](list)
     for label in places:
-        groups[likeness(label)].append(label)
+        groups[lookalike_key(label)].append(label)
     alike = [group for group in groups.values() if len(group) > 1]
     for first, second, *_ in alike[:_GROUPS_SHOWN]:
         how = "case" if first.casefold() == second.casefold() else "case, width or a full stop"

@@ -34,7 +34,7 @@ _REMEMBERED: ContextVar[dict[str, np.ndarray] | None] = ContextVar("embeddings",
 def logits_of(model: Checkpoint, tokenizer: Any, classes: int, precision: str) -> Logits:
     """Returns a function from texts to logits, `(texts, classes)`."""
     if isinstance(tokenizer, Joined) and type(model.model) is EncoderWithBag:
-        return _of_both(model, tokenizer, classes, precision)
+        return _hybrid_logits(model, tokenizer, classes, precision)
     is_native = runs_native_kernels(choose_devices(None, local=True))
     if is_native and isinstance(tokenizer, Features) and _is_usual_bag(model, tokenizer, classes):
         return _DirectBag(model, tokenizer.featurizer)
@@ -77,7 +77,7 @@ def embeddings(encode: Logits, texts: list[str]) -> np.ndarray:
     return np.array([known[text] for text in texts])
 
 
-def _of_both(whole: Checkpoint, tokenizer: Joined, classes: int, precision: str) -> Logits:
+def _hybrid_logits(whole: Checkpoint, tokenizer: Joined, classes: int, precision: str) -> Logits:
     """Returns the logits function of an `EncoderWithBag`, whose two halves are run separately."""
     model: Any = whole.model
     encoder, bag = (
@@ -125,9 +125,9 @@ class _DirectBag:
         own = {name: np.asarray(a, np.float32) for name, a in bag.params["0"].items()}
         table = own["table"] if "table" in own else own["int8_table"] * own["scale"][:, None]
         arrays = table, bag.state["0"]["idf"], bag.params["1"]["bias"]
-        self._kept = [np.ascontiguousarray(a, np.float32) for a in arrays]
+        self._kept_alive = [np.ascontiguousarray(a, np.float32) for a in arrays]
         self._featurizer, self._classes = featurizer, table.shape[1]
-        self._arrays = _Arrays(*(a.ctypes.data for a in self._kept), self._classes)
+        self._arrays = _Arrays(*(a.ctypes.data for a in self._kept_alive), self._classes)
         self._handles = ctypes.addressof(featurizer.in_cpp), ctypes.addressof(self._arrays)
         pointer = ctypes.c_void_p
         prototype = ctypes.CFUNCTYPE(ctypes.c_bool, *[pointer] * 4, ctypes.c_int64, pointer)

@@ -111,7 +111,7 @@ class Runnable:
     state: State
     precision: str
 
-    def _kept(self, make: Callable[[], T]) -> T:
+    def _cached(self, make: Callable[[], T]) -> T:
         """Returns `make()`, cached until the default device or any array is replaced."""
         check_not_forked()
         now = [jax.default_device.value, *jax.tree_util.tree_leaves((self.params, self.state))]

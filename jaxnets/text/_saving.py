@@ -150,7 +150,7 @@ def has_first_defaults(folder: Path) -> bool:
     if (folder / DESCRIPTION).is_file():
         given = read(folder)._training.get("given", {})
     else:
-        given = saved_settings(folder).get("settings")
+        given = saved_settings(folder)
     return given is not None and given.get("defaults") is None
 
 
@@ -168,13 +168,13 @@ def _tokenizer(saved: dict[str, Any], file: Callable[[str], bytes]) -> Any:
     raise InputError(f"this release has no tokenizer {kind} version {version}; upgrade jaxnets")
 
 
-def _takes(model: Layer, tokenizer: Tokenizer) -> bool:
+def _accepts_ids(model: Layer, tokenizer: Tokenizer) -> bool:
     """Returns whether the model's tables fit the ids that the tokenizer gives."""
     if isinstance(tokenizer, joined.Joined):
         return (
             isinstance(model, EncoderWithBag)
             and model.first_ngram == tokenizer.subwords.vocabulary
-            and _takes(model.bag, tokenizer.features)
+            and _accepts_ids(model.bag, tokenizer.features)
         )
     first, *_ = getattr(model, "layers", [None])
     # A pretrained table may have more rows than its tokenizer has ids.
@@ -185,4 +185,4 @@ def _takes(model: Layer, tokenizer: Tokenizer) -> bool:
 def _fits_together(run: Trained) -> bool:
     biases = [a for path, a in jax.tree.leaves_with_path(run.params) if "bias" in str(path[-1])]
     has_classes = [np.shape(bias) for bias in biases[-1:]] == [(len(run.classes),)]
-    return has_classes and _takes(run.model, run._tokenizer)
+    return has_classes and _accepts_ids(run.model, run._tokenizer)

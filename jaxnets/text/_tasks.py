@@ -161,7 +161,7 @@ def interval(share: float, count: int) -> list[float]:
     return [min(max((share + spread / 2 + d) / (1 + spread), 0), 1) for d in (-half, half)]
 
 
-def _headline(right: float, commonest: int, guesses: Guesses, distinct: int) -> dict[str, Any]:
+def _common_scores(right: float, commonest: int, guesses: Guesses, distinct: int) -> dict[str, Any]:
     """Returns the scores that both tasks report.
 
     `right` is the share of rows whose likeliest label is correct. Its interval counts only the
@@ -219,7 +219,7 @@ class OneLabel(Task):
     ) -> dict[str, Any]:
         found = score(classes, labels, guesses.likeliest)
         commonest = max(of["examples"] for of in found["classes"].values())
-        return found | _headline(found["test_accuracy"], commonest, guesses, distinct)
+        return found | _common_scores(found["test_accuracy"], commonest, guesses, distinct)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -319,6 +319,6 @@ class SeveralLabels(Task):
             "test_micro_f1": 2 * len(right) / max(len(true) + len(guessed), 1),
             "test_macro_f1": macro_f1,
             "test_precision_at_1": first,
-            **_headline(first, max(of["examples"] for of in each.values()), guesses, distinct),
+            **_common_scores(first, max(of["examples"] for of in each.values()), guesses, distinct),
             "classes": each,
         }

@@ -11,7 +11,7 @@ from jaxnets._trees import digest
 from jaxnets.training._data import Batch
 
 MOST_SHAPES = 8
-ENOUGH = 0.09  # removing this share of padding is not worth another compilation
+TOLERATED_PADDING = 0.09  # removing this share of padding is not worth another compilation
 _PREDICTED_AT_ONCE, _ON_AN_ACCELERATOR = 32, 256  # texts
 
 
@@ -45,13 +45,13 @@ class Sequences:
         count = 1 if len(self) <= 4 else _PREDICTED_AT_ONCE
         if not on_cpu and len(self) >= _ON_AN_ACCELERATOR:
             count = _ON_AN_ACCELERATOR
-        for rows in _cut(np.argsort(self.lengths, kind="stable"), count):
+        for rows in _split_batches(np.argsort(self.lengths, kind="stable"), count):
             longest = max(32, int(self.lengths[rows[-1]]))
             step = 1 << (longest - 1).bit_length() - 2
             yield rows, *self.pad(rows, count, min(self.max_length, -(-longest // step) * step))
 
 
-def _cut(rows: np.ndarray, size: int) -> list[np.ndarray]:
+def _split_batches(rows: np.ndarray, size: int) -> list[np.ndarray]:
     """Splits `rows` into batches of `size`.
 
     The incomplete batch comes first, where rows sorted by length make its padding cheapest.
@@ -62,7 +62,7 @@ def _cut(rows: np.ndarray, size: int) -> list[np.ndarray]:
 def choose_lengths(lengths: np.ndarray, size: int, most: int = MOST_SHAPES) -> list[int]:
     """Chooses up to `most` lengths to pad batches of `size` to, by dynamic programming.
 
-    It stops adding lengths once the share of padding is at most `ENOUGH`.
+    It stops adding lengths once the share of padding is at most `TOLERATED_PADDING`.
     """
     longest = np.maximum(1, np.sort(lengths)[::-size])  # the longest text of each batch
     values, counts = np.unique(longest, return_counts=True)
@@ -72,7 +72,7 @@ def choose_lengths(lengths: np.ndarray, size: int, most: int = MOST_SHAPES) -> l
     cost[np.tril_indices_from(cost, -1)] = np.inf
     best, chosen = cost[0], [[int(value)] for value in values]
     for _ in range(most - 1):
-        if best[-1] * (1 - ENOUGH) <= lengths.sum():
+        if best[-1] * (1 - TOLERATED_PADDING) <= lengths.sum():
             break
         totals = np.concatenate([[0], best[:-1]])[:, None] + cost
         best, firsts = totals.min(0), totals.argmin(0)
@@ -118,7 +118,7 @@ class LabelledSequences(Labelled):
     def order(self, random: np.random.Generator, size: int) -> list[np.ndarray]:
         """Returns an epoch's batches, each of texts of similar length, in random order."""
         buckets = np.searchsorted(self.lengths, self.sequences.lengths[self.rows])
-        batches = _cut(np.lexsort([random.random(len(self)), buckets]), size)
+        batches = _split_batches(np.lexsort([random.random(len(self)), buckets]), size)
         return [batches[i] for i in random.permutation(len(batches))]
 
     def batch(self, rows: np.ndarray, size: int) -> Batch:

@@ -93,7 +93,7 @@ class LabelledRows(Labelled):
     size: int
 
     @functools.cached_property
-    def _dealt(self) -> tuple[np.ndarray, int]:
+    def _assignment(self) -> tuple[np.ndarray, int]:
         """Returns the batch of each text, longest text first, and the most tokens in any batch.
 
         Each round gives every batch one text, and the longest text goes to the emptiest batch.
@@ -110,7 +110,7 @@ class LabelledRows(Labelled):
     def order(self, random: np.random.Generator, size: int) -> list[np.ndarray]:
         """Returns an epoch's batches, shuffled. Equally long texts swap places at random."""
         longest_first = np.lexsort([random.random(len(self)), -self.sequences.lengths[self.rows]])
-        batches = self._dealt[0]
+        batches = self._assignment[0]
         groups = np.split(
             longest_first[batches.argsort(kind="stable")], np.bincount(batches).cumsum()[:-1]
         )
@@ -120,6 +120,6 @@ class LabelledRows(Labelled):
         rows, size = self.rows[rows], min(size, len(self))
         starts, lengths = self.sequences.starts, self.sequences.lengths[rows]
         ids = np.concatenate([self.sequences.ids[starts[row] : starts[row + 1]] for row in rows])
-        x, mask, keywords = end_to_end(ids, lengths, size, max(1, self._dealt[1], len(ids)))
+        x, mask, keywords = end_to_end(ids, lengths, size, max(1, self._assignment[1], len(ids)))
         labels, weights = targets(self.labels, self.weights, rows, size)
         return Batch(x, labels, mask, weights, keywords)

@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 from jaxnets._errors import InputError
 from jaxnets._io import PathLike
 from jaxnets.text._reading import names
-from jaxnets.text._reading.table import Row, Several, Table
+from jaxnets.text._reading.table import ListCell, Row, Table
 
 Key = str | int  # a column's name, or its number from 1
 
@@ -85,14 +85,14 @@ class _Profile:
         self.repeats = 4 * self.distinct <= 3 * len(values)  # labels repeat, and texts seldom do
         words = share(lambda v: _WORDS.search(v) and 3 * sum(map(str.isdigit, v)) < len(v))
         self.wordy, self.numeric = words > 0.5, share(_NUMBER.fullmatch) > 0.5
-        self.listed = any(type(cells[column]) is Several and cells[column] for _, cells in rows)
+        self.listed = any(type(cells[column]) is ListCell and cells[column] for _, cells in rows)
         # The column may have some other values, which are reported as errors later.
         self.flags = share(lambda v: as_flag(v) is not None) > 0.8
         is_short = self.length <= _LONGEST_LABEL and not self.listed
         self.label_like = self.repeats and is_short and share(_DATE.match) <= 0.5
 
 
-def _listing(table: Table) -> str:
+def _describe_columns(table: Table) -> str:
     """Describes the table's columns, each with an example value, for an error message."""
 
     def describe(column: int) -> str:
@@ -106,7 +106,7 @@ def _listing(table: Table) -> str:
 def _unclear(table: Table, what: str, labelled: bool) -> InputError:
     options = "--text and --label" if labelled else "--text"
     return InputError(
-        f"{table.name}: cannot tell which column holds the {what}; {_listing(table)}; "
+        f"{table.name}: cannot tell which column holds the {what}; {_describe_columns(table)}; "
         f"choose with {options}"
     )
 
@@ -127,12 +127,13 @@ def index(table: Table, key: Key) -> int:
         raise InputError(f"{table.name} has {len(found)} columns {key!r}; give a number, from 1")
     if not found:
         raise InputError(
-            f"{table.name} has no column {key!r}; {_listing(table)}; give a name or a number from 1"
+            f"{table.name} has no column {key!r}; {_describe_columns(table)}; "
+            "give a name or a number from 1"
         )
     return found[0]
 
 
-def _again(table: Table, earlier: Columns) -> tuple[list[int], list[int]]:
+def _reuse_choice(table: Table, earlier: Columns) -> tuple[list[int], list[int]]:
     """Returns the text and label columns of an earlier file, if this table has them too."""
 
     def same(keys: Sequence[Key | None]) -> list[int]:
@@ -143,16 +144,17 @@ def _again(table: Table, earlier: Columns) -> tuple[list[int], list[int]]:
     if earlier.names:
         return same(earlier.text), labels
     # Column numbers are weak evidence, so they are reused only if the layout looks the same.
-    text = same(earlier.text) if table.width == earlier.width and not table.names else []
-    wordy = {i for i in range(table.width) if text and _Profile(table.sample, i).wordy}
-    return (text, labels) if text and (wordy & {*text} or not wordy) else ([], [])
+    if table.names or table.width != earlier.width or not (text := same(earlier.text)):
+        return [], []
+    wordy = {i for i in range(table.width) if _Profile(table.sample, i).wordy}
+    return ([], []) if wordy and wordy.isdisjoint(text) else (text, labels)
 
 
-def _called(table: Table, name: str, among: Sequence[int]) -> list[int]:
+def _named_exactly(table: Table, name: str, among: Sequence[int]) -> list[int]:
     return [i for i in among if table.names and names.is_among(table.names[i], {name})]
 
 
-def _named(table: Table, known: set[str], among: Sequence[int]) -> list[int]:
+def _with_known_name(table: Table, known: set[str], among: Sequence[int]) -> list[int]:
     """Returns the columns whose name is in `known`, or failing that, ends in such a name."""
     header = table.names or [""] * table.width
     for test in names.is_among, names.ends_among:
@@ -163,7 +165,7 @@ def _named(table: Table, known: set[str], among: Sequence[int]) -> list[int]:
 
 def _find_text(table: Table, free: list[int], labelled: bool) -> list[int]:
     """Guesses which of the `free` columns hold the text, by their names and then their content."""
-    if len(exact := _called(table, names.TEXT, free)) == 1:
+    if len(exact := _named_exactly(table, names.TEXT, free)) == 1:
         return exact
     profiles = {i: _Profile(table.sample, i) for i in free}
     used = [i for i in free if profiles[i].filled] or free
@@ -171,24 +173,35 @@ def _find_text(table: Table, free: list[int], labelled: bool) -> list[int]:
     longest = max((profiles[i].length for i in varied), default=0)
     # A name alone can mislead: `subject` or `label_text` may hold a class, and `post` a number.
     plausible = [i for i in used if 2 * profiles[i].length > longest and not profiles[i].numeric]
-    bodies = _named(table, names.BODIES, varied) or _named(table, names.BODIES, plausible)
+    bodies = _with_known_name(table, names.BODIES, varied) or _with_known_name(
+        table, names.BODIES, plausible
+    )
     if len(bodies) == 1:
-        headings = [i for i in _named(table, names.HEADINGS, varied) if i not in bodies]
-        found = headings * (len(headings) == 1) + bodies
+        headings = [i for i in _with_known_name(table, names.HEADINGS, varied) if i not in bodies]
+        found = headings + bodies if len(headings) == 1 else bodies
         filled = max(profiles[i].filled for i in found)
         if any(profiles[i].filled > 2 * filled for i in varied):
             raise _unclear(table, "text", labelled)
         return found
-    labels = _named(table, names.LABELS, range(table.width))
+
+    # The names do not settle it, so the candidates are ranked by the length of their cells.
+    labels = _with_known_name(table, names.LABELS, range(table.width))
     unlabelled = [i for i in used if i not in labels] or used
     texts = [i for i in unlabelled if i in varied] or [i for i in unlabelled if profiles[i].wordy]
     texts = sorted(texts or unlabelled, key=lambda i: -profiles[i].length)
-    if texts and table.names is None and texts[0] in varied:
-        return sorted(texts[: max(len(used) - labelled, 1)] if len(texts) == len(used) else texts)
+    if not texts:
+        raise _unclear(table, "text", labelled)
+    if table.names is None and texts[0] in varied:
+        # With no header, all the candidates are joined, but one column must remain for the label.
+        if labelled and len(texts) == len(used) > 1:
+            texts.pop()
+        return sorted(texts)
     if len(texts) > 1 and not varied and len(unlabelled) == 2:  # the other is a label or an id
         return [max(texts, key=lambda i: (not profiles[i].repeats, profiles[i].length))]
-    clear = len(texts) == 1 or (texts and profiles[texts[0]].length > 3 * profiles[texts[1]].length)
-    if len([i for i in bodies if i in varied]) > 1 or not clear or profiles[texts[0]].numeric:
+    best = profiles[texts[0]]
+    stands_out = len(texts) == 1 or best.length > 3 * profiles[texts[1]].length
+    has_several_bodies = sum(i in varied for i in bodies) > 1
+    if has_several_bodies or not stands_out or best.numeric:
         raise _unclear(table, "text", labelled)
     return texts[:1]
 
@@ -203,10 +216,10 @@ def _find_flags(table: Table, free: list[int]) -> list[int]:
 
 def _find_labels(table: Table, free: list[int], multi_label: bool | None) -> list[int]:
     """Guesses the one column of labels, or two or more columns of 0 and 1, one for each label."""
-    if not (found := _called(table, names.LABEL, free)):
+    if not (found := _named_exactly(table, names.LABEL, free)):
         if multi_label and (flags := _find_flags(table, free)):
             return flags
-        found = _named(table, names.LABELS, free)
+        found = _with_known_name(table, names.LABELS, free)
         named = [_Profile(table.sample, i) for i in found]
         if not any(profile.label_like and profile.filled > 0.5 for profile in named):
             # Look at every row, since the first rows of a sorted file all have the same label.
@@ -221,7 +234,7 @@ def _find_labels(table: Table, free: list[int], multi_label: bool | None) -> lis
             found = found or [i for i in filled if profiles[i].listed] or filled
     if not found:
         raise InputError(
-            f"{table.name} has no column of labels; {_listing(table)}; "
+            f"{table.name} has no column of labels; {_describe_columns(table)}; "
             "every row needs a text and a label; see --label-file, or --label 'first word'"
         )
     if len(found) > 1:
@@ -240,7 +253,7 @@ def choose(
     Columns that are `given` come first, then the `earlier` file's choice where it fits this table,
     and then guesses from names and content.
     """
-    text, labels = _again(table, earlier)
+    text, labels = _reuse_choice(table, earlier)
     text = [index(table, key) for key in given.text] or text
     if named := given.flags or ([] if given.label is None else [given.label]):
         labels = [index(table, key) for key in named]

@@ -38,18 +38,22 @@ class Split:
         share, width = evenness(table := self.rows[header or 0 :])
         columns = (Column(table, i) for i in range(min(width, 100)))
         self.coded = any(column.is_coded or column.repeats for column in columns)
-        self.share, self.score = share, 0.5 if delimiter == ONE_COLUMN else share
+        self.share = share
+        self.score = 0.5 if delimiter == ONE_COLUMN else share
         if delimiter in ";,|" and self.evidence < SURE:
             # In prose, a space follows the mark, or the mark is inside an amount such as 1,500.
             spaced = split_rows(start, delimiter, skipinitialspace=False)
             pairs = [pair for row in spaced for pair in itertools.pairwise(row) if pair[1]]
-            if 2 * sum(bool(_AMOUNT.search(f"{a[-9:]}\0{b[0]}")) for a, b in pairs) > len(pairs):
+            amounts = sum(bool(_AMOUNT.search(f"{a[-9:]}\0{b[0]}")) for a, b in pairs)
+            if 2 * amounts > len(pairs):
                 self.score *= 0.45
             elif 2 * sum(after[0] == " " for _, after in pairs) > len(pairs):
                 self.score *= 0.6 if self.coded else 0.45
         if delimiter != ONE_COLUMN:
             divided = [len(row) > 1 for row in table]
-            self.evidence *= header is not None and divided[0] and 2 * sum(divided) > len(table)
+            # A header counts only if the delimiter splits both it and most of the rows.
+            if header is None or not divided[0] or 2 * sum(divided) <= len(table):
+                self.evidence = 0
         self.rank = self.evidence >= SURE, self.score
 
     def is_table(self, wanted: Collection[str]) -> bool:
@@ -67,7 +71,9 @@ def best_split(start: str, wanted: Collection[str], several: bool) -> Split:
     """Returns the best delimiter's split. With `several`, a single column is the last resort."""
     split = functools.cache(lambda delimiter: Split(start, delimiter, wanted))
     best = split(find_delimiter(start, lambda delimiter: split(delimiter).rank))
-    return best if several and best.share else max(best, split(ONE_COLUMN), key=lambda s: s.rank)
+    if several and best.share:
+        return best
+    return max(best, split(ONE_COLUMN), key=lambda s: s.rank)
 
 
 @contextlib.contextmanager
@@ -140,7 +146,7 @@ def _dialect(source: Source, start: str, delimiter: str) -> dict[str, Any]:
     return next(filter(parses, [standard, *others]), standard) if others else standard
 
 
-def _fitted(table: Table, rows: Iterable[Row], exact: bool) -> Iterator[Row]:
+def _fit_to_width(table: Table, rows: Iterable[Row], exact: bool) -> Iterator[Row]:
     """Pads or trims each row to the table's width. With `exact`, a short row is an error."""
     width = table.width
     for row in rows:
@@ -158,7 +164,8 @@ def read_delimited(
     source: Source, text: TextIO, start: str, delimiter: str, wanted: Collection[str], how: Reading
 ) -> Table:
     records = _records(source, text, _dialect(source, start, delimiter))
-    take_header(table := Table(source.name, None, 0, *peek(source, records)), wanted, how.header)
+    table = Table(source.name, None, 0, *peek(source, records))
+    take_header(table, wanted, how.header)
     divided = [cells for _, cells in table.sample if len(cells) > 1]
     table.width = evenness(divided)[1] or 1
     if table.names:
@@ -168,6 +175,6 @@ def read_delimited(
         )
         table.names = [""] * numbered + table.names
         table.width = len(table.names)
-    table.sample = list(_fitted(table, table.sample, how.whole_rows))
-    table.rows = _fitted(table, table.rows, how.whole_rows)
+    table.sample = list(_fit_to_width(table, table.sample, how.whole_rows))
+    table.rows = _fit_to_width(table, table.rows, how.whole_rows)
     return table

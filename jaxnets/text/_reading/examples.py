@@ -15,7 +15,7 @@ from jaxnets._io import PathLike
 from jaxnets.text._labels import find_separator, split, tidy, warn_of_lists, warn_of_lookalikes
 from jaxnets.text._reading.columns import Columns, Reading, as_flag, choose, index
 from jaxnets.text._reading.formats import open_table
-from jaxnets.text._reading.table import Several, Table, to_cell
+from jaxnets.text._reading.table import ListCell, Table, to_cell
 
 Cell = str | tuple[str, ...]  # a label cell: its text, or the items of its list
 _CHARACTERS_AT_ONCE = 4 << 20
@@ -48,19 +48,21 @@ def text_getter(table: Table, columns: Columns) -> Callable[[list[str]], str]:
     return text_of
 
 
-def _flags(table: Table, number: int, values: dict[str, str]) -> str:
+def _flags_to_cell(table: Table, number: int, values: dict[str, str]) -> str:
     """Turns a row's 0 and 1 `values`, by column name, into a cell that lists the names set to 1."""
-    for name in (name for name, value in values.items() if as_flag(value) is None):
-        if [*values] == [*values.values()]:  # the header again
+    for name, value in values.items():
+        if as_flag(value) is not None:
+            continue
+        if [*values] == [*values.values()]:  # the row repeats the header
             return ""
         raise InputError(
-            f"{table.place(number)}: expected 0 or 1 in column {name!r}, got {values[name]!r:.40}; "
+            f"{table.place(number)}: expected 0 or 1 in column {name!r}, got {value!r:.40}; "
             "correct it, or name the labels' columns with --label-columns"
         )
     return to_cell([name for name, value in values.items() if as_flag(value)])
 
 
-def _weight(table: Table, number: int, cell: str) -> float:
+def _parse_weight(table: Table, number: int, cell: str) -> float:
     with contextlib.suppress(ValueError):
         if 0 <= (weight := float(cell.replace(",", "."))) < math.inf:
             return weight
@@ -68,19 +70,26 @@ def _weight(table: Table, number: int, cell: str) -> float:
 
 
 def _collect(table: Table, columns: Columns, multi_label: bool | None) -> Examples:
-    texts, kept, weights = list[str](), list[Cell](), list[float]()
-    text_of, flags = text_getter(table, columns), {str(k): index(table, k) for k in columns.flags}
-    column, weight = (k if k is None else index(table, k) for k in (columns.label, columns.weight))
+    """Reads every row's text, label and weight, and reports the rows left out or in doubt."""
+    text_of = text_getter(table, columns)
+    flags = {str(key): index(table, key) for key in columns.flags}
+    column = None if columns.label is None else index(table, columns.label)
+    weight = None if columns.weight is None else index(table, columns.weight)
     heading = table.names[column] if table.names and column is not None else None
-    tidied, firsts = dict[Cell, Any](), dict[Cell, int]()
-    left_out, spilt = (RowCounts(table.name, table.unit) for _ in range(2))
     unnamed, last = table.spill_start(), index(table, columns.text[-1])
+
+    texts, kept, weights = list[str](), list[Cell](), list[float]()
+    tidied: dict[Cell, Any] = {}  # the label, or later the labels, of each distinct cell
+    firsts: dict[Cell, int] = {}  # the row in which each distinct cell first occurs
+    left_out, doubtful = RowCounts(table.name, table.unit), RowCounts(table.name, table.unit)
     for number, cells in table.rows:
         text = text_of(cells)
         cell: Any = "" if column is None else cells[column]
         if flags and any(cells):
-            cell = _flags(table, number, {name: cells[i].strip() for name, i in flags.items()})
-        if type(cell) is Several:
+            cell = _flags_to_cell(
+                table, number, {name: cells[i].strip() for name, i in flags.items()}
+            )
+        if type(cell) is ListCell:
             if multi_label is False and cell.items:
                 raise InputError(
                     f"{table.place(number)}: expected one label, got several ({cell!r:.60}); keep "
@@ -97,17 +106,19 @@ def _collect(table: Table, columns: Columns, multi_label: bool | None) -> Exampl
         else:
             firsts.setdefault(cell, number)
             if unnamed < table.width and any(cells[unnamed:]):
-                spilt.add("with cells past the last heading, perhaps from an unquoted text", number)
-            if type(body := cells[last]) is Several and " " in "".join(body.items):
-                spilt.add("whose text is a list of texts, which are joined", number)
+                doubtful.add(
+                    "with cells past the last heading, perhaps from an unquoted text", number
+                )
+            if type(body := cells[last]) is ListCell and " " in "".join(body.items):
+                doubtful.add("whose text is a list of texts, which are joined", number)
             if weight is not None:
-                weights.append(_weight(table, number, cells[weight]))
+                weights.append(_parse_weight(table, number, cells[weight]))
             texts.append(text)
             kept.append(cell)
     if not texts:
         raise InputError(f"{table.name} has no row with both a text and a label ({columns})")
 
-    several, separator = _how_listed(kept, columns, multi_label)
+    several, separator = _detect_multi_label(kept, columns, multi_label)
     places: dict[str, str] = {}
     for cell, number in firsts.items():
         if several:
@@ -116,25 +127,26 @@ def _collect(table: Table, columns: Columns, multi_label: bool | None) -> Exampl
         for label in tidied[cell] if several else [tidied[cell]]:
             places.setdefault(label, table.place(number))
     left_out.report("left out")
-    spilt.report("check")
+    doubtful.report("check")
     columns, labels = dataclasses.replace(columns, separator=separator), [tidied[c] for c in kept]
     return Examples(table.name, texts, labels, columns, places, weights or None, several)
 
 
-def _how_listed(
+def _detect_multi_label(
     cells: list[Cell], columns: Columns, multi_label: bool | None
 ) -> tuple[bool, str | None]:
     """Returns whether a text has several labels, and the separator between them, if any."""
     if multi_label is False:
         return False, None
     counts: Any = collections.Counter(cells)
-    if columns.flags or any(type(cell) is tuple for cell in counts):
-        return bool(multi_label) or any(type(cell) is tuple for cell in counts), None
+    has_lists = any(type(cell) is tuple for cell in counts)
+    if columns.flags or has_lists:
+        return bool(multi_label) or has_lists, None
     separator = columns.separator or find_separator(counts, insist=bool(multi_label))
     return bool(multi_label) or separator is not None, separator or None
 
 
-def _doubt_first_rows(found: Examples) -> None:
+def _warn_of_missed_header(found: Examples) -> None:
     """Warns if a header seems to have been read as data.
 
     The sign is that the first rows have labels that occur only once, and no other rows do.
@@ -169,7 +181,7 @@ def read_examples(
             counts += f", split at {found.columns.separator!r})" if found.columns.separator else ")"
         notice(f"{found.name}: {counts}; {found.columns}.")
     if not found.multi_label:
-        _doubt_first_rows(found)
+        _warn_of_missed_header(found)
     warn_of_lookalikes(found.first_places)
     return found
 

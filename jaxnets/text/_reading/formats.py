@@ -44,13 +44,14 @@ def _read_fasttext(source: Source, text: TextIO, lines: Sequence[str]) -> Table:
 
     A label ends at a space, unless most lines end theirs at a tab, a comma or the like.
     """
-    marked, most = _MARKED, len(lines) / 2
+    marked, half = _MARKED, len(lines) / 2
     tabbed = [m for line in lines if (m := re.match(r"(__label__\S+)( \S+){0,3}\t", line))]
     glued = [m for line in lines if (m := re.match(r"__label__[^\s,;|]+[,;|](?!__label__)", line))]
-    few = max(0.75 * len(tabbed), len({found[1] for found in tabbed}))
-    if len(tabbed) > most and len({found[0] for found in tabbed}) <= few:
+    # What precedes the tab is a label only if it repeats. Otherwise the tab is part of the text.
+    most_labels = max(0.75 * len(tabbed), len({found[1] for found in tabbed}))
+    if len(tabbed) > half and len({found[0] for found in tabbed}) <= most_labels:
         marked = re.compile(rf"{_MARK}([^\t]+?(?=[ ,]+__label__|\t)|\S+)[,\s]*")
-    elif len(glued) > most:
+    elif len(glued) > half:
         marked = re.compile(rf"{_MARK}((?:[^\s,;|]+ ){{0,3}}[^\s,;|]+(?=[,;|])|\S+)[\s,;|]*")
     elif unsure := glued or [found for found in tabbed if found[2]]:
         notice(f"warning: {source.name}: in {unsure[0][0]!r:.60}, the label ends at a space.")
@@ -92,12 +93,13 @@ def _pair_lines(texts: Table, labels: Table) -> Table:
     return Table(texts.name, [names.TEXT, names.LABEL], 2, rows[:100], rows)
 
 
-def _read_folder(name: str, part: str, encoding: str | None, usual: str) -> Table:
+def _read_folder(name: str, part: str, encoding: str | None, default_part: str) -> Table:
     """Reads a folder that has a subfolder for each class, with a file for each text."""
     folder, rows = Path(name).expanduser(), list[Row]()
     inner = sorted(p.name for p in folder.iterdir() if p.is_dir() and not _CLUTTER.match(p.name))
-    if part or any(re.search("(?i)train|test", d) and any((folder / d).glob("*/*")) for d in inner):
-        folder /= choose_part(name, inner, part, usual)
+    splits = (folder / child for child in inner if re.search("(?i)train|test", child))
+    if part or any(any(split.glob("*/*")) for split in splits):
+        folder /= choose_part(name, inner, part, default_part)
     files = sorted(path.relative_to(folder) for path in folder.glob("*/**/*") if path.is_file())
     for file in (file for file in files if not _CLUTTER.search(file.as_posix())):
         with open_source(folder / file) as source, open_text(source, encoding, "text") as (text, _):
@@ -109,12 +111,17 @@ def _read_folder(name: str, part: str, encoding: str | None, usual: str) -> Tabl
     return Table(name, [names.TEXT, names.LABEL], 2, rows[:100], rows, "file")
 
 
-def _read(
+def _choose_default_part(earlier: Columns, labelled: bool) -> str:
+    """Returns the sheet, key or subfolder to prefer: `train` for training, and otherwise `test`."""
+    return "train" if labelled and not earlier.text else "test"
+
+
+def _read_source(
     stack: contextlib.ExitStack, source: Source, how: Reading, earlier: Columns, labelled: bool
 ) -> Table:
     """Recognises the format of one file or pipe, and opens it as a table."""
     wanted = [*how.columns.names, *earlier.names]
-    usual = "test" if earlier.text or not labelled else "train"  # of a file's parts
+    default_part = _choose_default_part(earlier, labelled)
 
     def with_header(table: Table) -> Table:
         if table.names is None and (table.width > 1 or table.unit == "row"):
@@ -124,25 +131,33 @@ def _read(
     if binary.PARQUET.match(source.head):
         return from_records(source, binary.parquet_rows(source), "row")
     if binary.WORKBOOK.match(source.head):
-        return with_header(from_records(source, binary.sheet_rows(source, usual), "row"))
+        return with_header(from_records(source, binary.sheet_rows(source, default_part), "row"))
     text, start = stack.enter_context(open_text(source, how.encoding, "CSV, JSON or .xlsx"))
     if labelled and source.ended and not start.strip():
         raise InputError(f"{source.name} is empty; it needs a row for each text and its label")
-    some = [line for line in start.split("\n") if line.strip()]
-    if some and not how.lines and (_JSON_NAME.search(source.name) or jsons.START.match(start)):
-        return with_header(jsons.read_json(source, text, start, wanted, usual))
+    lines = [line for line in start.split("\n") if line.strip()]
+    may_have_structure = bool(lines) and not how.lines
+    if may_have_structure and (_JSON_NAME.search(source.name) or jsons.START.match(start)):
+        return with_header(jsons.read_json(source, text, start, wanted, default_part))
     if source.part:
         raise InputError(f"{source.name} has no sheets or keys; leave out ::{source.part}")
-    if some and not how.lines:
-        spread = some[:: len(some) // 1000 + 1]  # a file may be sorted by label
-        if _is_fasttext(some, named_as_table := bool(_TABLE_NAME.search(source.name))):
+    if may_have_structure:
+        spread = lines[:: len(lines) // 1000 + 1]  # sampled evenly, as it may be sorted by label
+        named_as_table = bool(_TABLE_NAME.search(source.name))
+        if _is_fasttext(lines, named_as_table):
             return _read_fasttext(source, text, spread)
+
         split = delimited.best_split(start, wanted, several=labelled)
-        is_even = split.evidence >= SURE or split.score > 0.5 or (split.share > 0.5 and split.coded)
-        may_be = (labelled or _LABEL_FIRST[0] in wanted) and not is_even
-        if _LABEL_FIRST[0] in how.columns.names or (may_be and _has_labels_first(spread)):
+        splits_well = (
+            split.evidence >= SURE or split.score > 0.5 or (split.share > 0.5 and split.coded)
+        )
+        asked_label_first = _LABEL_FIRST[0] in how.columns.names
+        may_be_label_first = (labelled or _LABEL_FIRST[0] in wanted) and not splits_well
+        if asked_label_first or (may_be_label_first and _has_labels_first(spread)):
             return _read_lines(source, text, _LABEL_FIRST, lambda s: _WORD.split(s, 1)[1:])
-        if labelled or how.columns.text or how.header or named_as_table or split.is_table(wanted):
+
+        expects_table = labelled or how.columns.text or how.header or named_as_table
+        if expects_table or split.is_table(wanted):
             return delimited.read_delimited(source, text, start, split.delimiter, wanted, how)
     return _read_lines(source, text, None, lambda line: [line])
 
@@ -163,7 +178,8 @@ def open_table(
             both = (open_table(file, plain, earlier, False) for file in (path, how.label_file))
             yield _pair_lines(*(stack.enter_context(one)[0] for one in both)), None
         elif labelled and Path(name).expanduser().is_dir():
-            yield _read_folder(name, part, how.encoding, "test" if earlier.text else "train"), None
+            default_part = _choose_default_part(earlier, labelled)
+            yield _read_folder(name, part, how.encoding, default_part), None
         else:
             source = stack.enter_context(open_source(path))
-            yield _read(stack, source, how, earlier, labelled), source
+            yield _read_source(stack, source, how, earlier, labelled), source

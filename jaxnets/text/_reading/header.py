@@ -83,8 +83,8 @@ def _familiarity(cell: str, wanted: Collection[str]) -> float:
         return 2 * LIKELY  # enough even beside a cell like those below it, as in `text,spam`
     if names.is_among(cell, names.LABELS):
         return SURE
-    one_word = " " not in cell
-    return LIKELY * (names.ends_among if one_word else names.is_among)(cell, names.KNOWN)
+    is_known = names.is_among if " " in cell else names.ends_among
+    return LIKELY if is_known(cell, names.KNOWN) else 0
 
 
 def _evidence(cells: Cells, below: Sequence[Cells], wanted: Collection[str]) -> float:
@@ -114,8 +114,8 @@ def find_header(rows: Sequence[Cells], wanted: Collection[str]) -> tuple[int | N
     widths = collections.Counter(len(_filled(row)) for row in rows[:200] if _filled(row))
     usual = max(widths, key=lambda width: (widths[width], width), default=0)
     wide = 2 * sum(len(row) > 1 for row in rows[:200]) > widths.total()
-    best: tuple[float, int, int | None] = 0, 0, None
-    gaps = like_data = 0
+    best, best_evidence, best_gaps = None, 0.0, 0
+    gaps = like_data = 0  # the blank rows so far, and those that look like data
     for i, cells in enumerate(rows[:_MOST_TITLE_ROWS]):
         filled = len(_filled(cells))
         gaps += not filled
@@ -124,14 +124,16 @@ def find_header(rows: Sequence[Cells], wanted: Collection[str]) -> tuple[int | N
         if not filled or (filled == 1 < usual and cells[0].strip()):
             continue
         evidence = _evidence(cells, rows[i + 1 :][: 20 + _CELLS_COMPARED // len(cells)], wanted)
-        enough = SURE + 0.5 if like_data else LIKELY if wide else 1
+        # A header below what looks like data needs more evidence.
+        enough = SURE + 0.5 if like_data else (LIKELY if wide else 1)
         narrow = filled < usual - 1 and evidence < SURE
-        if evidence >= enough and not narrow and (evidence, gaps) > best[:2]:
-            best = evidence, gaps, i
+        if evidence >= enough and not narrow and (evidence, gaps) > (best_evidence, best_gaps):
+            best, best_evidence, best_gaps = i, evidence, gaps
         like_data += evidence < 0 and not narrow
-        if not wide or like_data > _MOST_TITLES_LIKE_DATA or (like_data and best[2] is not None):
+        data_has_begun = like_data > (_MOST_TITLES_LIKE_DATA if best is None else 0)
+        if data_has_begun or not wide:  # a single column has no titles above its header
             break
-    return best[2], best[0]
+    return best, best_evidence
 
 
 def take_header(table: Table, wanted: Collection[str], line: int | None) -> None:

@@ -33,13 +33,14 @@ def _decode(source: Source, text: str, line: int) -> Any:
         raise _invalid(source, line, error) from None
 
 
-def _items(source: Source, text: TextIO) -> Iterator[tuple[int, Any]]:
+def _array_items(source: Source, text: TextIO) -> Iterator[tuple[int, Any]]:
     """Yields the numbered items of a JSON array without reading all of it first.
 
     The standard parser takes only whole values, so an item that is cut off is retried with more
     text.
     """
-    buffer, at, line, number, mark = text.read(_PIECE).replace("[", " ", 1), 0, 1, 1, ","
+    buffer, at = text.read(_PIECE).replace("[", " ", 1), 0
+    line, number, mark = 1, 1, ","  # the buffer's first line, the next item, and what precedes it
     source.begin_record(number, "item")
     while mark == ",":
         try:
@@ -65,38 +66,56 @@ def _items(source: Source, text: TextIO) -> Iterator[tuple[int, Any]]:
         raise _invalid(source, line, json.JSONDecodeError("Extra data", buffer, extra.start()))
 
 
-def _rows_in(source: Source, whole: Any, wanted: Collection[str], usual: str) -> Iterable[Any]:
-    """Those of one object: it is a row itself, or it has parts, rows, columns or classes."""
-    texts = *names.BODIES - {"description"}, *wanted  # a data set may describe itself
-    if not isinstance(whole, dict) or any(type(whole.get(key)) is str for key in texts):
-        return whole if type(whole) is list else [whole]
-    lists = {k: [*v.values()] if type(v) is dict else v for k, v in whole.items()}
+def _rows_in(
+    source: Source, document: Any, wanted: Collection[str], default_part: str
+) -> Iterable[Any]:
+    """Returns the rows of a whole JSON document, in whichever common layout it has."""
+    if type(document) is list:
+        return document
+    # A single row: {"text": "...", "label": "..."}. A "description" may be that of a data set.
+    text_keys = *names.BODIES - {"description"}, *wanted
+    if not isinstance(document, dict) or any(type(document.get(k)) is str for k in text_keys):
+        return [document]
+
+    # A nested object counts as the list of its values, since pandas writes columns that way.
+    lists = {k: [*v.values()] if type(v) is dict else v for k, v in document.items()}
     lists = {key: value for key, value in lists.items() if type(value) is list and value}
-    is_named = any(names.ends_among(key, names.KNOWN) or key in wanted for key in lists)
-    is_even = len(lists) == len(whole) and len({*map(len, lists.values())}) == 1 < len(lists)
+    has_column_name = any(names.ends_among(key, names.KNOWN) or key in wanted for key in lists)
+    are_all_lists = len(lists) == len(document)
+    is_rectangular = are_all_lists and len(lists) > 1 and len({*map(len, lists.values())}) == 1
+
+    # Rows under a key: {"train": [{...}], "test": [{...}]}, or {"columns": [...], "data": [[...]]}.
     parts = [k for k, v in lists.items() if type(v[0]) in (dict, list) and k != "schema"]
-    if parts and not (is_named and is_even):
-        rows = whole[choose_part(source.name, parts, source.part, usual)]
-        headed = "columns" in lists and type(rows) is list and type(rows[0]) is list
-        return [lists["columns"], *rows] if headed else _rows_in(source, rows, wanted, usual)
-    if not is_named and all(type(v) is dict and not "".join(v).isdecimal() for v in whole.values()):
-        return whole.values()  # rows under their ids
+    if parts and not (has_column_name and is_rectangular):
+        rows = document[choose_part(source.name, parts, source.part, default_part)]
+        if "columns" in lists and type(rows) is list and type(rows[0]) is list:
+            return [lists["columns"], *rows]
+        return _rows_in(source, rows, wanted, default_part)
+
+    # Rows under their ids: {"a1": {"text": ...}, "a2": {"text": ...}}.
+    are_records = (type(v) is dict and not "".join(v).isdecimal() for v in document.values())
+    if not has_column_name and all(are_records):
+        return document.values()
+
+    # Columns: {"text": [...], "label": [...]}.
     are_texts = all(any(" " in str(item) for item in items[:100]) for items in lists.values())
-    if is_even and (is_named or not are_texts):
+    if is_rectangular and (has_column_name or not are_texts):
         return (dict(zip(lists, row, strict=True)) for row in zip(*lists.values(), strict=True))
-    if is_named or len(lists) < len(whole):
-        return [whole]
-    return ({names.TEXT: text, names.LABEL: key} for key in lists for text in lists[key])
+
+    # Texts under their classes: {"sport": ["...", "..."], "business": ["..."]}.
+    if are_all_lists and not has_column_name:
+        return ({names.TEXT: text, names.LABEL: key} for key in lists for text in lists[key])
+    return [document]
 
 
 def read_json(
-    source: Source, text: TextIO, start: str, wanted: Collection[str], usual: str
+    source: Source, text: TextIO, start: str, wanted: Collection[str], default_part: str
 ) -> Table:
-    """Opens JSON as a table. `usual` is the key to read, if there are several lists of rows."""
+    """Opens JSON as a table. `default_part` is the key to read among several lists of rows."""
     if start.lstrip().startswith("[") and not _A_VALUE_A_LINE.match(start):
-        return from_records(source, _items(source, text), "item")
+        return from_records(source, _array_items(source, text), "item")
     if _A_VALUE_A_LINE.match(start) or (source.paused and start.rstrip().endswith("}")):
         lines = source.numbered(text)
         return from_records(source, ((n, _decode(source, line, n)) for n, line in lines), "line")
     whole, source.consumed = _decode(source, text.read(), 1), 0
-    return from_records(source, enumerate(_rows_in(source, whole, wanted, usual), 1), "item")
+    return from_records(source, enumerate(_rows_in(source, whole, wanted, default_part), 1), "item")

@@ -15,7 +15,7 @@ SAMPLE_ROWS, SAMPLE_BYTES = 5000, 8 << 20
 Row = tuple[Any, list[str]]  # where it starts (a number from 1, or a file's name), and its cells
 
 
-class Several(str):
+class ListCell(str):
     """A cell that held a list of zero or several `items`. As a string, spaces join them."""
 
     items: tuple[str, ...]
@@ -73,7 +73,7 @@ def to_cell(value: Any) -> str:
     if isinstance(value, list):
         if len(items := tuple(map(to_cell, value))) == 1:
             return items[0]
-        cell = Several(" ".join(items))
+        cell = ListCell(" ".join(items))
         cell.items = items
         return cell
     if isinstance(value, bytes):
@@ -82,8 +82,11 @@ def to_cell(value: Any) -> str:
 
 
 def _flatten(record: Any, prefix: str = "") -> dict[Any, Any]:
+    """Returns a record's values by dotted key, or by position if it is not a dict."""
     if not isinstance(record, Mapping):
-        return dict(enumerate(record if type(record) is list else [record] * (record is not None)))
+        if record is None:
+            return {}
+        return dict(enumerate(record if type(record) is list else [record]))
     flat: dict[Any, Any] = {}
     for key, value in record.items():
         flat |= _flatten(value, f"{prefix}{key}.") if type(value) is dict else {prefix + key: value}

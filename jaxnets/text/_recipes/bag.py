@@ -26,7 +26,7 @@ from jaxnets.text._tokenizers.features import Vocabulary
 from jaxnets.text._tokenizers.ngrams import Featurizer
 from jaxnets.training._data import Shuffled, count_steps
 from jaxnets.training._loop import Result, run_loop
-from jaxnets.training._run import MOST_STEPS_A_RECORD, RECORDS, FitConfig, Start
+from jaxnets.training._run import MAX_STEPS_PER_RECORD, RECORDS, FitConfig, Start
 from jaxnets_kernels._int8 import quantize_rows
 
 # The table usually has at most USUAL_NUMBERS entries. With many classes it may grow so as to keep
@@ -47,7 +47,7 @@ ACCUMULATOR = 16.0
 SHORT_TEXT, LITTLE_TEXT, FEW_CLASSES = 24, 4_000_000, 64  # characters; and for so many classes
 # From this many rows up, there is no cross-validation: one row in 40 is held out for calibration,
 # and the model that was trained on the rest is kept.
-PLENTY_OF_ROWS, SPARED = 40_000, 40
+PLENTY_OF_ROWS, HOLD_OUT_ONE_IN = 40_000, 40
 _NOTICEABLE_SECONDS = 2
 # These estimate a saved run's size: the bytes of a history record and of the headers, and the share
 # that is left for reports.
@@ -141,7 +141,7 @@ def train(data: TrainingSet, options: Options, settings: Any) -> Fitted:
             notice("Fitting once with all the features, to choose those to keep.")
         learner = Learner(data, options, _pruned(learner, options.max_size, settings))
     is_plenty = len(data) >= PLENTY_OF_ROWS and not options.first_defaults
-    folds = data.folds(SPARED if is_plenty else None)
+    folds = data.folds(HOLD_OUT_ONE_IN if is_plenty else None)
     rows, held_out = rows_of(folds), 0
     if is_plenty and folds:
         result, held_out = learner.fit(rows, settings), len(rows)
@@ -163,7 +163,7 @@ def _pruned(learner: Learner, size: int, settings: Any) -> Vocabulary:
     The features that are kept are those that move the logits of the most texts the furthest.
     """
     classes, vocabulary = len(settings["classes"]), learner.vocabulary
-    records = max(min(learner.steps, RECORDS), learner.steps // MOST_STEPS_A_RECORD) + 1
+    records = max(min(learner.steps, RECORDS), learner.steps // MAX_STEPS_PER_RECORD) + 1
     fixed = _HEADER_BYTES + 2 * len(json.dumps(settings)) + 4 * classes + _RECORD_BYTES * records
     a_row = classes + 8  # int8 entries, a 4-byte id, and 2 bytes each for scale and IDF
     if (room := (int(size * (1 - _SPARE)) - fixed) // a_row) < classes:

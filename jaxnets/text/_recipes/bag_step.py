@@ -23,7 +23,7 @@ from jaxnets_kernels._bag import Bags, Learnt, Settings, bag_step
 ABOVE, BELOW, HINGES = 4.0, -2.4, 0.25
 
 
-class Clock(NamedTuple):
+class StepCount(NamedTuple):
     count: Any  # the steps taken; checkpoints store it under this name, which is optax's
 
 
@@ -41,14 +41,14 @@ class RowAdagrad:
 
     def init(self, params: Any) -> Any:
         sums = jax.tree.map(lambda a: np.full((*a.shape[:-1], 1), self.start, a.dtype), params)
-        return sums, Clock(np.zeros((), np.int32))
+        return sums, StepCount(np.zeros((), np.int32))
 
     def update(self, gradients: Any, state: Any, params: Any = None) -> Any:
         sums, clock = state
         sums = jax.tree.map(lambda s, g: s + (g * g).sum(-1, keepdims=True), sums, gradients)
         rate = self.peak * (1 - clock.count.astype(np.float32) / self.steps).clip(0)
         updates = jax.tree.map(lambda g, s: -rate * g * lax.rsqrt(s), gradients, sums)
-        return updates, (sums, Clock(clock.count + 1))
+        return updates, (sums, StepCount(clock.count + 1))
 
 
 def margin_loss(task: Task) -> Callable[[Array, Array], Array]:
@@ -109,7 +109,7 @@ class FusedTrainer(Trainer):
         params = {"0": {"table": new.table}, "1": {"bias": new.bias.ravel()}}
         sums = {"0": {"table": new.accumulators}, "1": {"bias": new.bias_accumulator.ravel()}}
         step = new.clock.reshape(())
-        after = TrainState(params, before.state, (sums, Clock(step)), step)
+        after = TrainState(params, before.state, (sums, StepCount(step)), step)
         return after, Scores(scores.ravel(), ("loss",))
 
 

@@ -48,7 +48,7 @@ ENOUGH_FOR_A_HEAD = 1000
 STEPS_A_SHAPE = 150  # compiling one more batch shape costs about this many steps
 
 
-def _warm_then_cool(peak: float, steps: int) -> Any:
+def _warmup_cosine(peak: float, steps: int) -> Any:
     return schedules.warmup_cosine(peak, steps, steps // 20)
 
 
@@ -64,7 +64,7 @@ class Recipe:
     batch_size: int = 32
     weight_decay: float = 0.01
     smoothing: float = 0.0
-    schedule: Callable[[float, int], Any] = _warm_then_cool
+    schedule: Callable[[float, int], Any] = _warmup_cosine
     first_params: Sequence[Params] = ()  # of the first layers, where they are pretrained
 
 

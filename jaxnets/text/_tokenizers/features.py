@@ -134,7 +134,7 @@ class Buckets:
             hashes += word, ~prefix, *[prefix * ngrams.MIX] * (i < ngrams.LEAD_WORDS)
             hashes += [previous * ngrams.MIX + word] * (i > 0)
             previous = word
-        rows = (ngrams.scramble(value & ngrams.ONES) * self.vocabulary >> 32 for value in hashes)
+        rows = (ngrams.scramble(value & ngrams.MASK_64) * self.vocabulary >> 32 for value in hashes)
         distinct = list(dict.fromkeys(rows))
         return distinct + [-1] * (-len(distinct) % CHUNK)
 

@@ -37,7 +37,7 @@ VERSION = 3
 WORD, PIECE, LEAD, PAIR, SIGN, LETTERS = range(6)  # an id's lowest bits: its kind
 NO_ID = 2**32 - 1
 LEAD_WORDS = 8  # a text tends to name its topic early, so these get a feature of their own
-MIX, ONES = 0x9E3779B97F4A7C15, 2**64 - 1
+MIX, MASK_64 = 0x9E3779B97F4A7C15, 2**64 - 1
 _WORD = re.compile(rb"[0-9a-z\x80-\xff]+")
 _WORD_OR_SIGNS = re.compile(rb"([0-9a-z\x80-\xff]+)|([!-/:-@\[-`{-~]+)")
 _PREFIX_LENGTH = 5  # a crude stem that needs no knowledge of the language
@@ -58,12 +58,12 @@ Job = tuple[Callable[[], Any], Callable[[Any], Any]]
 def _fnv1a(data: bytes) -> int:
     value = _FNV_OFFSET
     for byte in data:
-        value = (value ^ byte) * _FNV_PRIME & ONES
+        value = (value ^ byte) * _FNV_PRIME & MASK_64
     return value
 
 
 @functools.lru_cache(1 << 17)
-def _describe(word: bytes) -> tuple[int, int, bool]:
+def _hash_word(word: bytes) -> tuple[int, int, bool]:
     characters = word.decode()
     solitary = len(characters) == 1 and len(word) > 2
     return _fnv1a(word), _fnv1a(characters[:_PREFIX_LENGTH].encode()), solitary
@@ -71,20 +71,20 @@ def _describe(word: bytes) -> tuple[int, int, bool]:
 
 def words(folded: bytes) -> Iterator[tuple[int, int, bool]]:
     """Yields a word's hash, its prefix's hash, and whether it is one character from U+0800."""
-    return map(_describe, _WORD.findall(folded.lower()))
+    return map(_hash_word, _WORD.findall(folded.lower()))
 
 
 def scramble(value: int) -> int:
     """Mixes a 64-bit hash down to 32 bits."""
-    return ((value ^ value >> 32) * MIX & ONES) >> 32
+    return ((value ^ value >> 32) * MIX & MASK_64) >> 32
 
 
-def _advanced(runs: list[int], item: int) -> list[int]:
+def _extend_ngrams(runs: list[int], item: int) -> list[int]:
     """Returns the hashes of the n-grams that end at `item`, given those that end before it."""
-    return [item, *(run * MIX + item & ONES for run in runs[: _LONGEST_RUN - 1])]
+    return [item, *(run * MIX + item & MASK_64 for run in runs[: _LONGEST_RUN - 1])]
 
 
-def _spelling(word: bytes) -> Iterator[tuple[int, int]]:
+def _character_features(word: bytes) -> Iterator[tuple[int, int]]:
     """Yields `(hash, kind)` for a word's character n-grams, and a marker if it has digits."""
     if len(letters := word.decode()) < 2:
         return
@@ -92,7 +92,7 @@ def _spelling(word: bytes) -> Iterator[tuple[int, int]]:
         yield _NUMBER if word.isdigit() else _CODE, SIGN
     runs = [_EDGE]
     for letter in *(int.from_bytes(c.encode()) for c in letters), _EDGE:
-        runs = _advanced(runs, letter)
+        runs = _extend_ngrams(runs, letter)
         yield from ((run, LETTERS) for run in runs[letter == _EDGE :])
 
 
@@ -134,7 +134,7 @@ class Featurizer:
 
         def advance(word: int, is_solitary: bool) -> None:
             nonlocal runs, solitary
-            runs, solitary = _advanced(runs, word), solitary + 1 if is_solitary else 0
+            runs, solitary = _extend_ngrams(runs, word), solitary + 1 if is_solitary else 0
             found.extend((run, PIECE) for run in runs[1:solitary])
 
         for text, signs in _WORD_OR_SIGNS.findall(folded.lower()):
@@ -142,11 +142,11 @@ class Featurizer:
                 alone_and_paired = dict.fromkeys([signs[i : i + 1], signs[i : i + 2]])
                 found += [(int.from_bytes(some), SIGN) for some in alone_and_paired]
             if text:
-                word, prefix, is_solitary = _describe(text)
+                word, prefix, is_solitary = _hash_word(text)
                 found += [(word, WORD), (prefix, PIECE), *[(prefix, LEAD)] * (count < LEAD_WORDS)]
                 advance(word, is_solitary)
                 found += [(runs[1], PAIR)] * (count > 0 and solitary < 2)
-                found += _spelling(text) if self.letters else ()
+                found += _character_features(text) if self.letters else ()
                 count += 1
         if count:
             advance(_EDGE, True)

@@ -20,7 +20,7 @@ _MOST_CHARACTERS_A_TOKEN = 32  # on average over a text; English has about 5
 _MOST_TEXTS = 100_000  # to learn a vocabulary from
 
 
-def _valid(texts: Sequence[str], part: slice) -> list[str]:
+def _cut_and_clean(texts: Sequence[str], part: slice) -> list[str]:
     """Cuts each text to `part`, and replaces lone surrogates.
 
     `tokenizers` rejects lone surrogates, and would encode a whole book before truncating its ids.
@@ -67,7 +67,7 @@ class Subwords:
         )
         some = texts[:: -(-len(texts) // _MOST_TEXTS)]
         tokenizer.train_from_iterator(
-            _valid(some, slice(_MOST_CHARACTERS_A_TOKEN * max_length)), trainer
+            _cut_and_clean(some, slice(_MOST_CHARACTERS_A_TOKEN * max_length)), trainer
         )
         tokenizer.post_processor = processors.TemplateProcessing(
             f"{_START} $A", None, [(_START, 0)]
@@ -111,7 +111,7 @@ class Subwords:
         """Encodes only the part of a text that should fill `max_length`, or more if needed."""
         longest, from_end = self.max_length, self.tokenizer.truncation["direction"] == "left"
         most = characters_a_token * longest
-        some = _valid(texts, slice(-most, None) if from_end else slice(most))
+        some = _cut_and_clean(texts, slice(-most, None) if from_end else slice(most))
         # The batch call wakes threads, which is not worth it for one text.
         encode = self.tokenizer.encode_batch_fast
         rows = [one.ids for one in (encode(some) if some[1:] else map(self.tokenizer.encode, some))]
@@ -122,7 +122,7 @@ class Subwords:
 
     def count_opening(self, prompt: str) -> int:
         """Counts the tokens that a prompt puts before a text, with any leading special ones."""
-        encoding = self.tokenizer.encode(*_valid([prompt], slice(None)))
+        encoding = self.tokenizer.encode(*_cut_and_clean([prompt], slice(None)))
         return len(encoding) - sum(encoding.special_tokens_mask[-1:])
 
     def to_json(self) -> dict[str, Any]:
