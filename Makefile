@@ -60,7 +60,7 @@ lint: $(VENV)/.extra-lint
 	$(BIN)/mypy
 
 bench: $(VENV)/.extra-bench
-	for name in softmax reduce attention rnn convolution inference fortran encoders decoder text classifiers defaults scale training short_runs; do $(BIN)/python -m experiments.bench $$name || exit; done
+	for name in softmax reduce attention rnn convolution inference fortran encoders decoder text classifiers defaults scale training short_runs charts; do $(BIN)/python -m experiments.bench $$name || exit; done
 
 clean:
 	rm -rf $(VENV) build

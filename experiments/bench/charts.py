@@ -1,29 +1,61 @@
-"""The benchmarks' charts, and the README's of them all."""
+"""Each benchmark's chart, and the summary of them all: every job beside its fastest peer."""
 
 import argparse
+import dataclasses
 import json
 import re
 import statistics
 import sys
-from collections.abc import Collection
+from collections import Counter
+from collections.abc import Collection, Iterable
 from pathlib import Path
 from typing import Any
 
-Ratios = dict[str, dict[str, float]]  # by row, then by peer
+from experiments.bench import report
 
-# A label, its benchmark, the rows that it averages, and the peers that it shows.
-HEADLINES = [
-    ("Softmax", "softmax", "softmax:", ["XLA", "PyTorch"]),
-    ("Softmax backward", "softmax", "softmax backward:", ["XLA", "PyTorch"]),
-    ("Cross-entropy + gradient", "softmax", "cross-entropy", ["XLA", "PyTorch"]),
-    ("Sum", "reduce", "sum:", ["XLA", "PyTorch"]),
-    ("LSTM + gradient", "rnn", r"LSTM \+ gradient:", ["Flax", "PyTorch"]),
-    ("Transformer training", "training", "", ["Flax, in buckets", "PyTorch, sorted by length"]),
-    ("Dense prediction", "inference", r"\S+ rows:", ["jit(vmap)", "PyTorch", "ONNX Runtime"]),
-    ("AG News, prediction", "text", "prediction", ["fastText, 2M buckets"]),
-    ("AG News, whole process", "text", "whole process", ["fastText, 2M buckets"]),
+Ratios = dict[str, dict[str, float]]  # the peer's time over ours, by row and then by peer
+
+# Each is a label, the benchmark that times it, and a pattern for the rows that it averages.
+WHOLE_JOBS = [
+    ("Train a text classifier on AG News", "text", "whole process"),
+    ("Train a text classifier on smaller sets", "classifiers", "bag"),
+    ("Train on frozen embeddings", "classifiers", "embed"),
+    ("Fine-tune MiniLM", "short_runs", "Fine-tuning"),
+    ("Train a transformer classifier, 140 steps", "short_runs", "The burn"),
+    ("Training steps of a transformer classifier", "training", ""),
+    ("Training steps of a language model", "decoder", "training"),
+    ("Gradients of convolutional networks", "convolution", "gradient"),
+    ("Classify many texts", "text", "prediction"),
+    ("Classify one text", "text", "one text"),
+    ("Embed many texts, float32", "encoders", "many texts, float32"),
+    ("Embed many texts, int8", "encoders", "many texts, int8"),
+    ("Embed one text, float32", "encoders", "one text, float32"),
+    ("Embed one text, int8", "encoders", "one text, int8"),
+    ("Generate text, float32", "decoder", ".*, float32"),
+    ("Generate text, int8", "decoder", ".*, int8"),
+    ("Predict with small dense networks", "inference", ""),
+    ("Predict with convolutional networks", "convolution", "prediction"),
 ]
-PLAIN_JAX = "XLA", "Flax", "jit(vmap)"
+SINGLE_OPS = [
+    ("Softmax and log-softmax", "softmax", "(log-)?softmax"),
+    ("Cross-entropy and its gradient", "softmax", "cross-entropy"),
+    ("Layer norm and its gradient", "softmax", "layer norm"),
+    ("Reductions", "reduce", ""),
+    ("Attention", "attention", ""),
+    ("LSTM and GRU", "rnn", ""),
+]
+
+
+@dataclasses.dataclass(frozen=True)
+class Standing:
+    """How a job compares with whichever peer is fastest in each of its cases."""
+
+    peers: list[str]  # those that were fastest in some case, the most frequent first
+    ratios: list[float]
+
+    @property
+    def mean(self) -> float:
+        return statistics.geometric_mean(self.ratios)
 
 
 def record(path: Path, title: str, ratios: Ratios) -> None:
@@ -34,7 +66,7 @@ def record(path: Path, title: str, ratios: Ratios) -> None:
 
 
 def _new_figure(height: float) -> Any:
-    """None, with a notice, where there is nothing to draw with."""
+    """Returns a figure, or prints a notice and returns None if matplotlib is missing."""
     try:
         from matplotlib.figure import Figure
     except ImportError:
@@ -56,7 +88,7 @@ def _save(figure: Any, path: Path) -> None:
 def accuracy_by_time(
     path: Path, title: str, points: dict[str, tuple[float, float]], ours: Collection[str]
 ) -> None:
-    """Each contestant's seconds and its accuracy in percent."""
+    """Draws each contestant's point, which is its seconds and its accuracy in percent."""
     if not (figure := _new_figure(4)):
         return
     axes = figure.subplots()
@@ -69,6 +101,16 @@ def accuracy_by_time(
     axes.margins(0.2, 0.1)
     axes.set(title=title, xlabel="Whole process, geometric mean", ylabel="Mean accuracy, %")
     _save(figure, path)
+
+
+def _set_ratio_axis(axes: Any, title: str) -> None:
+    axes.set_xscale("log", base=2)
+    axes.xaxis.set_major_formatter("{x:g}x")
+    axes.use_sticky_edges = False
+    axes.margins(0.1, 0.01)
+    axes.axvline(1, color="black", linewidth=0.8)
+    axes.invert_yaxis()
+    axes.set(title=title, xlabel="The peer's time over ours; above 1x, jaxnets is faster")
 
 
 def _draw(path: Path, title: str, ratios: Ratios) -> None:
@@ -87,33 +129,56 @@ def _draw(path: Path, title: str, ratios: Ratios) -> None:
         drawn = axes.barh(list(own), [ratio - 1 for ratio in own.values()], 0.9, 1, label=peer)
         axes.bar_label(drawn, [f"{ratio:.2f}x" for ratio in own.values()], padding=2, fontsize=8)
     axes.set_yticks(ticks, list(ratios), fontsize=9)
-    axes.set_xscale("log", base=2)
-    axes.xaxis.set_major_formatter("{x:g}x")
-    axes.use_sticky_edges = False
-    axes.margins(0.1, 0.01)
-    axes.axvline(1, color="black", linewidth=0.8)
-    axes.invert_yaxis()
-    axes.set(title=title, xlabel="The peer's time over ours: right of the line, jaxnets is faster")
+    _set_ratio_axis(axes, title)
     figure.legend(loc="outside lower center", ncols=len(bars), frameon=False)
     _save(figure, path)
 
 
-def headlines(folder: Path) -> Ratios:
-    """Geometric means of what the benchmarks have recorded in `folder`."""
-    means: Ratios = {}
-    for label, name, pattern, peers in HEADLINES:
+def standings(folder: Path, jobs: Iterable[tuple[str, str, str]]) -> dict[str, Standing]:
+    """Compares each job with its fastest peers, from what the benchmarks recorded in `folder`."""
+    found = {}
+    for label, name, pattern in jobs:
         path = folder / f"{name}.json"
         recorded = json.loads(path.read_text()) if path.exists() else {}
-        rows = [row for key, row in recorded.items() if re.match(pattern, key)]
-        for peer in peers:
-            if values := [row[peer] for row in rows if peer in row]:
-                library = peer.partition(",")[0]
-                shown = "Plain JAX or Flax" if library in PLAIN_JAX else library
-                means.setdefault(label, {})[shown] = statistics.geometric_mean(values)
-    return means
+        if rows := [row for key, row in recorded.items() if re.match(pattern, key)]:
+            fastest = Counter(min(row, key=row.get).partition(",")[0] for row in rows)
+            peers = [peer for peer, _ in fastest.most_common()]
+            found[label] = Standing(peers, [min(row.values()) for row in rows])
+    return found
+
+
+def headlines(folder: Path) -> Ratios:
+    """For each whole job, the names of its fastest peers and the geometric mean of the ratios."""
+    jobs = standings(folder, WHOLE_JOBS).items()
+    return {label: {", ".join(job.peers): job.mean} for label, job in jobs}
+
+
+def _draw_headlines(path: Path, jobs: Ratios) -> None:
+    if not (figure := _new_figure(0.7 + 0.26 * len(jobs))):
+        return
+    axes = figure.subplots()
+    peers, means = zip(*(item for row in jobs.values() for item in row.items()), strict=True)
+    colors = ["tab:blue" if mean >= 1 else "tab:orange" for mean in means]
+    drawn = axes.barh(list(jobs), [mean - 1 for mean in means], 0.7, 1, color=colors)
+    axes.bar_label(drawn, [f"{mean:.2f}x" for mean in means], padding=2, fontsize=8)
+    _set_ratio_axis(axes, "Whole jobs beside the fastest peer")
+    beside = axes.secondary_yaxis("right", frame_on=False)
+    beside.set_yticks(range(len(peers)), peers, fontsize=8, color="dimgray")
+    axes.margins(x=0.2)
+    for each in axes, beside:
+        each.tick_params("y", length=0)
+    _save(figure, path)
 
 
 def main(options: argparse.Namespace) -> None:
-    if not (means := headlines(options.out)):
+    if not (jobs := standings(options.out, WHOLE_JOBS + SINGLE_OPS)):
         sys.exit(f"There are no results in {options.out}; run some benchmarks first.")
-    _draw(options.out / "headlines.svg", "", means)
+    rows = []
+    for label, job in jobs.items():
+        count, losses = len(job.ratios), sum(ratio < 1 for ratio in job.ratios)
+        spread = f"{min(job.ratios):.2f}x to {max(job.ratios):.2f}x" * (count > 1)
+        peers = ", ".join(job.peers)
+        rows.append([label, peers, f"{job.mean:.2f}x", spread, f"{losses} of {count}"])
+    report.print_table(["Job", "Fastest peer", "Its time over ours", "Range", "Cases lost"], rows)
+    if whole := headlines(options.out):
+        _draw_headlines(options.out / "headlines.svg", whole)

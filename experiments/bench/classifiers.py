@@ -79,7 +79,18 @@ def _summarize(results: Results, out: Path) -> None:
         )
         for name in english[0]
     }
-    charts.accuracy_by_time(out / "classifiers.svg", "Five English tasks", points, OURS)
+    charts.accuracy_by_time(out / "accuracy.svg", "Five English tasks", points, OURS)
+
+
+def _record(results: Results, out: Path) -> None:
+    """Each model's time beside those of the peers of its own kind."""
+    ratios = charts.Ratios()
+    for model, peers in {"bag": (FASTTEXT, SVM), "embed": (FROZEN,)}.items():
+        for task, own in results.items():
+            if row := {n: own[n]["seconds"] / own[model]["seconds"] for n in peers if n in own}:
+                ratios[f"{model}: {task}"] = row
+    if ratios:
+        charts.record(out / "classifiers.svg", "Whole processes", ratios)
 
 
 def main(options: argparse.Namespace) -> None:
@@ -99,5 +110,6 @@ def main(options: argparse.Namespace) -> None:
     _print(results, "accuracy")
     _print(results, "precision_at_1", "micro_f1")
     _print(results, "confidence", "accuracy", only=OURS)
+    _record(results, options.out)
     if installed(FROZEN) and results.keys() >= {*ENGLISH}:
         _summarize(results, options.out)
