@@ -1,6 +1,7 @@
 """Trains a small language model on the text of AG News, and samples from it."""
 
-import argparse
+if __name__ == "__main__":
+    import experiments.startup  # noqa: F401 - Ctrl-C during the imports below gives no traceback
 
 import jax
 import numpy as np
@@ -21,7 +22,7 @@ MODEL = jn.LanguageModel(EMBEDDING, jn.TransformerEncoder(BLOCK, 2), max_length=
 
 @cli.command
 def main(arguments: list[str] | None = None) -> None:
-    parser = argparse.ArgumentParser("python -m experiments.language_model", description=__doc__)
+    parser = cli.Parser("python -m experiments.language_model", description=__doc__)
     parser.add_argument("--steps", type=int, default=1000, help="of training (default: 1000)")
     parser.add_argument("--data", help="a folder with train.csv and test.csv")
     options = parser.parse_args(arguments)

@@ -1,5 +1,8 @@
 """Trains a small convolutional network on MNIST, tests it, and can put it in a web page."""
 
+if __name__ == "__main__":
+    import experiments.startup  # noqa: F401 - Ctrl-C during the imports below gives no traceback
+
 import functools
 import math
 from collections.abc import Sequence
@@ -10,12 +13,10 @@ import numpy as np
 import optax
 
 import jaxnets as jn
-from experiments import image_run
 from experiments.distortion import Distortion, with_flagged_ones
 from experiments.web import page
 from jaxnets import cli
 from jaxnets.training import schedules
-from jaxnets.training._checkpointing import saved_settings
 
 EPOCHS, BATCH_SIZE, PEAK_RATE, WEIGHT_DECAY = 5, 100, 5e-3, 0.05
 SETTINGS = {"flagged_ones": 0.4, "label_smoothing": 0.05}
@@ -47,9 +48,10 @@ def train(
     steps = min(steps, options["max_steps"] or steps)
     rate = schedules.warmup_cosine(PEAK_RATE, steps, warmup_steps=steps // 10)
     scaling = {"offset": np.array([data.images.mean()]), "scale": np.array([data.images.std()])}
-    # A run goes on with the settings it began with. Those of the first release had none.
+    # A resumed run keeps the settings that it began with. A checkpoint may have none of them.
     is_resumed = options.get("resume") and options.get("folder")
-    settings = (saved_settings(options["folder"]) if is_resumed else {}).get("settings", SETTINGS)
+    earlier = jn.training.saved_settings(options["folder"]) if is_resumed else None
+    settings = SETTINGS if earlier is None else earlier
     images = with_flagged_ones(data.images, data.labels, settings.get("flagged_ones", 0), seed)
     smoothing = settings.get("label_smoothing", 0)
     result = jn.fit(
@@ -73,15 +75,15 @@ def train(
 
 @cli.command
 def main(arguments: Sequence[str] | None = None) -> None:
-    parser = image_run.parser("python -m experiments.mnist", __doc__, EPOCHS, BATCH_SIZE)
+    parser = cli.images.parser("python -m experiments.mnist", __doc__, EPOCHS, BATCH_SIZE)
     page.add_options(parser)
     given = parser.parse_args(arguments)
-    options = image_run.options(given, "mnist")
+    options = cli.images.options(given, "mnist", keep_memory=True)
     page.check(given, options["folder"])
-    if scores := image_run.run(train, jn.datasets.mnist(given.data), options):
+    if scores := cli.images.run(train, jn.datasets.mnist(given.data), options):
         if given.web:
             page.write(options["folder"], given.web, given.runtime)
-        image_run.report(scores, options["folder"])
+        cli.images.report(scores, options["folder"])
         page.report(options["folder"], given.web, given.runtime)
 
 

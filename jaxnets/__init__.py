@@ -5,13 +5,15 @@ from typing import TYPE_CHECKING
 from jaxnets import _lazy
 
 with _lazy.without_collecting():
+    _lazy.let_ctrl_c_end_the_command()
     from jaxnets import kernels
 
 from jaxnets._adapters import load_lora, lora, merge_lora, save_lora
+from jaxnets._errors import InputError
 from jaxnets._generation import generate
 from jaxnets._surgery import astype, quantize, replace
 from jaxnets.checkpoint import Checkpoint, load, save
-from jaxnets.layers import _hybrid  # noqa: F401 - a file can name its layer
+from jaxnets.layers import _hybrid  # noqa: F401 - registers a layer that model files may name
 from jaxnets.layers._activation import Activation
 from jaxnets.layers._attention import MultiHeadAttention
 from jaxnets.layers._base import Layer
@@ -49,7 +51,7 @@ if TYPE_CHECKING:
     from jaxnets import datasets, interop, text, training
     from jaxnets.training import Batch, Trainer, fit
 else:
-    # Every layer that a file can name is imported above, so `load` needs none of these.
+    # Every layer that a model file can name is imported above, so `load` needs none of these.
     __getattr__, __dir__ = _lazy.on_first_use(
         __name__,
         Batch="training",
@@ -94,6 +96,7 @@ __all__ = [
     "GlobalMaxPool1D",
     "GlobalMaxPool2D",
     "GroupNorm",
+    "InputError",
     "LSTMCell",
     "Lambda",
     "LanguageModel",

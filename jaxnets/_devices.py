@@ -27,7 +27,7 @@ if hasattr(os, "register_at_fork"):
 
 
 def is_forked() -> bool:
-    """JAX's threads do not survive a fork, so a compiled program would wait for them for ever."""
+    """Whether this process was forked after JAX had started, so that JAX's threads are gone."""
     return bool(_forked_from) and _forked_from != {os.getpid()}
 
 
@@ -40,14 +40,18 @@ def check_not_forked() -> None:
 
 
 def check_precision(precision: str) -> str:
-    """Of float32 matrix products and convolutions, in prediction."""
+    """Checks the precision at which prediction runs float32 matrix products and convolutions."""
     if precision not in PRECISIONS:
         raise InputError(f"precision: expected one of {PRECISIONS}, got {precision!r}")
     return precision
 
 
 def choose_devices(devices: Any, *, local: bool) -> tuple[Any, ...]:
-    """`devices`, checked. None is JAX's default device, or else all (with `local`, our own)."""
+    """Returns `devices` as a checked tuple.
+
+    None stands for JAX's default device if one is set, and otherwise for all devices, which with
+    `local` are this process's only.
+    """
     every = jax.local_devices if local else jax.devices
     if devices is None:
         default = jax.default_device.value  # a device, a platform's name, or None
@@ -64,10 +68,10 @@ def choose_devices(devices: Any, *, local: bool) -> tuple[Any, ...]:
 
 @dataclasses.dataclass(frozen=True)
 class Shardings:
-    """Where the arrays go: rows are split over the devices, and the rest is on each."""
+    """Where the arrays go: rows are split over the devices, and the rest is copied to each."""
 
     rows: Any
-    whole: Any
+    replicated: Any
 
     @classmethod
     def on(cls, devices: Sequence[Any]) -> "Shardings":
@@ -77,8 +81,8 @@ class Shardings:
         return cls(jax.NamedSharding(mesh, jax.P("rows")), jax.NamedSharding(mesh, jax.P()))
 
     def put(self, tree: Any) -> Any:
-        return tree and jax.device_put(tree, self.whole)
+        return tree and jax.device_put(tree, self.replicated)
 
     def fitting(self, count: int) -> Any:
-        """For an array of this many rows."""
-        return self.whole if count % self.rows.num_devices else self.rows
+        """The sharding for an array of `count` rows: split if they divide evenly, else copied."""
+        return self.replicated if count % self.rows.num_devices else self.rows

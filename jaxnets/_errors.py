@@ -1,4 +1,4 @@
-"""How the library speaks to its user."""
+"""The errors and notices that users see."""
 
 import collections
 import importlib
@@ -6,14 +6,17 @@ import re
 import sys
 from typing import Any
 
-# With the separators of lines, and the marks that reverse the direction of what follows.
+# Control characters, Unicode's line separators, and the marks that reverse the direction of text.
 _CONTROLS = re.compile("[\0-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069]")
-# What walking JSON of the wrong shape can raise.
+# The exceptions that reading JSON of an unexpected structure can raise.
 DAMAGE = AttributeError, LookupError, RecursionError, TypeError, ValueError
 
 
 class InputError(ValueError):
-    """A mistake in what the user gave us. The message names the cause and the remedy."""
+    """A mistake in a file, an option or an argument. The message names the cause and the remedy.
+
+    A script whose `main` is a `jaxnets.cli.command` prints it as one line, and exits with status 2.
+    """
 
 
 class MissingExtra(ImportError, InputError):
@@ -21,7 +24,7 @@ class MissingExtra(ImportError, InputError):
 
 
 def import_extra(module: str, extra: str, subject: str) -> Any:
-    """The module; or an error that says which extra has it."""
+    """Imports an optional dependency, or raises an error that names the extra that has it."""
     try:
         return importlib.import_module(module)
     except ImportError:
@@ -32,7 +35,7 @@ def import_extra(module: str, extra: str, subject: str) -> Any:
 
 
 def printable(text: str) -> str:
-    """One line without control characters, which a terminal would obey."""
+    """Returns `text` with a space for each line break or control character, safe for a terminal."""
     return _CONTROLS.sub(" ", text)
 
 

@@ -31,7 +31,7 @@ OF_TEXTS = {"input": {"shape": ["batch", "length"], "dtype": "int32", "mask": Tr
 
 
 class Holder(enum.IntEnum):
-    """Who locks a folder. Each may do so again inside those before it, as they call each other."""
+    """Who holds a folder's lock. They call each other in this order, so a later one may nest."""
 
     COMMAND, CLASSIFIER, LOOP = range(3)
 
@@ -42,17 +42,17 @@ class InUse(InputError):
 
 
 class DamagedFile(InputError):
-    """Its message names the file already."""
+    """An error whose message already names the file, so that callers need not add it."""
 
 
-_holders: dict[tuple[Path, Holder], object] = {}  # in this process
+_holders: dict[tuple[Path, Holder], object] = {}  # the locks that this process holds
 
 
 @contextlib.contextmanager
 def locked(folder: Path, holder: Holder) -> Iterator[None]:
-    """Keeps other runs out. It makes the folder, and removes it again if nothing was written."""
+    """Locks the folder against other runs. A folder made here is removed if it stays empty."""
     with contextlib.suppress(FileNotFoundError, NotADirectoryError):
-        folder.stat()  # for the usual error at a loop of links
+        folder.stat()  # raises a clear OSError for a loop of symbolic links
     place, token = folder.resolve(), object()
     others = [other for other in Holder if (place, other) in _holders]
     if holder <= max(others, default=-1) or _holders.setdefault((place, holder), token) != token:
@@ -66,7 +66,7 @@ def locked(folder: Path, holder: Holder) -> Iterator[None]:
 
 @contextlib.contextmanager
 def _lock_file(folder: Path, place: Path) -> Iterator[None]:
-    """The system lifts this lock however the process ends."""
+    """Holds a `flock`, which the system releases however the process ends."""
     with contextlib.ExitStack() as stack:
         for made in reversed([path for path in (place, *place.parents) if not path.exists()]):
             stack.callback(_quietly, made.rmdir)
@@ -74,20 +74,21 @@ def _lock_file(folder: Path, place: Path) -> Iterator[None]:
         with contextlib.suppress(OSError):
             place.mkdir(parents=True, exist_ok=True)
             file = stack.enter_context((place / LOCK).open("ab"))
-            if not _take(file, place / LOCK):
+            if not _try_lock(file, place / LOCK):
                 raise InUse(folder)
             stack.callback(_quietly, (place / LOCK).unlink)
         yield
 
 
-def _take(file: Any, path: Path) -> bool:
+def _try_lock(file: Any, path: Path) -> bool:
+    """False if another process holds the lock. A file system without locks gives True."""
     try:
         if sys.platform != "win32":
             import fcntl
 
             fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
         return os.path.samestat(os.fstat(file.fileno()), path.stat())
-    except (BlockingIOError, FileNotFoundError):  # the second if its holder has just removed it
+    except (BlockingIOError, FileNotFoundError):  # its holder may have just removed the file
         return False
     except OSError:
         return True
@@ -114,14 +115,14 @@ def claim(folder: Path, resume: bool, holder: Holder) -> Iterator[None]:
 @contextlib.contextmanager
 def saving(folder: Path) -> Iterator[Path]:
     """Yields a draft, which becomes the new or empty `folder` if the block completes."""
-    # Renaming a draft to a folder that another run has made since then fails of itself.
+    # A new folder needs no lock: if another run fills it first, renaming the draft fails.
     lock = locked(folder, Holder.CLASSIFIER) if folder.is_dir() else contextlib.nullcontext()
     with lock, new_folder(folder, last=DESCRIPTION) as draft:
         yield draft
 
 
 def has_other_model(folder: Path) -> bool:
-    """Whether it has a model that is no classifier's, not even that of one cut off as it saved."""
+    """Whether the folder holds a model other than a text classifier's, finished or half saved."""
     if (folder / DESCRIPTION).exists() or not (folder / MODEL).is_file():
         return False
     try:
@@ -138,7 +139,7 @@ def check_for_texts(folder: Path) -> None:
 
 
 def keep_finished(folder: Path, differences: Iterable[str]) -> None:
-    """For resuming a finished run: raises if its options or data differ from those given now."""
+    """Answers a request to resume a finished run: an error for any differences, else a notice."""
     if changes := "; ".join(differences):
         raise InputError(f"cannot resume {folder}: {changes}; choose another folder")
     notice(f"The run in {folder} has already finished.")
@@ -165,7 +166,7 @@ def _write_json(path: Path, entries: Mapping[str, Any], indent: int | None = Non
 
 
 def read_file(folder: Path, name: str, description: Mapping[str, Any]) -> bytes:
-    """One of the `files` of `write_model`."""
+    """Reads one of the `files` that `write_model` wrote, and verifies its checksum."""
     data = (folder / name).read_bytes()
     if "files" in description and checksum(data) != description["files"].get(name):
         raise DamagedFile(f"cannot load {folder / name}: {mismatch('its content')}")
@@ -177,7 +178,7 @@ def write_metrics(folder: Path, metrics: Mapping[str, Any]) -> None:
 
 
 def read_metrics(folder: Path) -> dict[str, Any]:
-    """Empty if there are none. Prediction can do without them, so damage gets only a notice."""
+    """Reads `metrics.json`, or gives {}. Prediction can do without it, so damage only warns."""
     try:
         if is_intact(metrics := json.loads((folder / METRICS).read_bytes())):
             return metrics
@@ -195,12 +196,12 @@ def write_mistakes(folder: Path, rows: Sequence[Sequence[Any]]) -> None:
 
 
 def write_log(folder: Path, history: Sequence[Mapping[str, Any]]) -> None:
-    """For a run that has not been through the training loop, which writes its own."""
+    """Writes `metrics.jsonl` for a run made without the training loop, which writes its own."""
     write_atomically(folder / LOG, "".join(f"{json.dumps(r)}\n" for r in history).encode())
 
 
 def tidy(folder: Path) -> None:
-    """Removes what only an unfinished run needs."""
+    """Removes the checkpoint and any half-written files from a finished run."""
     (folder / CHECKPOINT).unlink(missing_ok=True)
     for name in _FILES:
         remove_drafts(folder / name)

@@ -1,4 +1,4 @@
-"""Small things done to pytrees of arrays, among which may be PRNG keys."""
+"""Helpers for pytrees of arrays, which may include PRNG keys."""
 
 import hashlib
 from typing import Any
@@ -31,7 +31,7 @@ def digest(tree: Any) -> str:
 
 
 def to_host(tree: Any) -> Any:
-    """A copy that outlives donation, and belongs to no device and no other process."""
+    """Copies the arrays to NumPy, so that they stay valid after a step has donated its buffers."""
 
     def copy(leaf: Any) -> Any:
         if is_key(leaf):

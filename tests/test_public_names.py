@@ -26,6 +26,7 @@ MODULES = (
     "jaxnets",
     "jaxnets.checkpoint",
     "jaxnets.cli",
+    "jaxnets.cli.images",
     "jaxnets.datasets",
     "jaxnets.interop",
     "jaxnets.kernels",
@@ -132,7 +133,7 @@ def name_lines():
     for name, thing in public_things().items():
         if first.setdefault(id(thing), name) != name:
             yield f"{name} is {first[id(thing)]}"
-        elif callable(thing) and not name.startswith("returned "):
+        elif callable(thing) and not name.startswith("returned ") and thing is not jn.InputError:
             yield name + parameters(thing)
         else:
             yield name
@@ -231,6 +232,32 @@ def test_a_public_module_defines_no_stray_name(name):
             names = (n for n in ast.walk(node) if isinstance(n, ast.Name))
             defined |= {n.id for n in names if isinstance(n.ctx, ast.Store)}
     assert {n for n in defined if not n.startswith("_")} <= set(module.__all__)
+
+
+# These time or compile private parts: the CUDA kernels' tiles, and a recipe's step on its own.
+BENCHMARKS_OF_PRIVATE_PARTS = {"bench/cuda_compile.py", "bench/training.py"}
+
+
+def private_uses(source):
+    """The private modules and names of jaxnets that this code imports, or reaches through `jn`."""
+    used = []
+    for node in ast.walk(ast.parse(source)):
+        if isinstance(node, ast.Import):
+            used += [alias.name for alias in node.names]
+        elif isinstance(node, ast.ImportFrom):
+            used += [f"{node.module}.{alias.name}" for alias in node.names]
+        elif isinstance(node, ast.Attribute):
+            used.append(ast.unparse(node))
+    private = r"jaxnets_kernels\b|(jaxnets|jn|cli|kernels)(\.\w+)*\._[a-zA-Z]"
+    return {name for name in used if re.match(private, name)}
+
+
+def test_the_experiments_use_only_public_names():
+    planted = "import jaxnets_kernels\nfrom jaxnets import _runs, fit\njn.text._labels, jn.__name__"
+    assert private_uses(planted) == {"jaxnets_kernels", "jaxnets._runs", "jn.text._labels"}
+    folder = LISTING.parent.parent / "experiments"
+    users = (path for path in folder.rglob("*.py") if private_uses(path.read_bytes()))
+    assert {path.relative_to(folder).as_posix() for path in users} == BENCHMARKS_OF_PRIVATE_PARTS
 
 
 if __name__ == "__main__":

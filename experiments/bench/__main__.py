@@ -1,3 +1,8 @@
+"""Times jaxnets beside its peers. Run nothing else meanwhile."""
+
+if __name__ == "__main__":
+    import experiments.startup  # noqa: F401 - Ctrl-C during the imports gives no traceback
+
 import argparse
 import importlib
 import os
@@ -20,16 +25,16 @@ BENCHMARKS = {
     "classifiers": "bag, embed and bert on real tasks, beside fastText, an SVM and others",
     "defaults": "the bag classifier on made-up tasks of shapes that those lack, beside an SVM",
     "scale": "training on a file and predicting from it, at 60,000 and 600,000 rows",
-    "charts": "times nothing: draws the README's chart from the results in --out",
+    "charts": "times nothing: makes the summary table and chart of the results in --out",
 }
 # glibc hands a large freed block back to the system, and the next call then pays milliseconds of
-# page faults, at random, whatever the library.
+# page faults, whatever the library. Benchmarks of single ops turn that off, for every contestant.
 KEEP_MEMORY = {
     "MALLOC_MMAP_THRESHOLD_": "4000000000",
     "MALLOC_TRIM_THRESHOLD_": "4000000000",
     "MALLOC_ARENA_MAX": "1",
 }
-# Whole jobs, of which getting memory is a part.
+# These time whole jobs, and keep the defaults, since getting memory is a part of the job.
 AS_USERS_RUN = (
     "convolution", "inference", "encoders", "decoder", "short_runs", "text", "classifiers",
     "defaults", "scale", "fortran",
@@ -39,7 +44,7 @@ AS_USERS_RUN = (
 def main() -> None:
     parser = argparse.ArgumentParser(
         "python -m experiments.bench",
-        description="Times jaxnets beside its peers. Run nothing else meanwhile.",
+        description=__doc__,
         epilog="\n".join(f"{name:11} {about}" for name, about in BENCHMARKS.items()),
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
@@ -56,7 +61,9 @@ def main() -> None:
     options = parser.parse_args()
     if options.name not in AS_USERS_RUN and not KEEP_MEMORY.items() <= os.environ.items():
         os.execve(sys.executable, sys.orig_argv, os.environ | KEEP_MEMORY)
-    importlib.import_module(f"experiments.bench.{options.name}").main(options)
+    from jaxnets import cli  # only now, so that a restart does not import JAX twice
+
+    cli.command(importlib.import_module(f"experiments.bench.{options.name}").main)(options)
 
 
 if __name__ == "__main__":

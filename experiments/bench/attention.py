@@ -13,15 +13,15 @@ from experiments.bench import report, table
 from experiments.bench.race import in_jax, in_torch, normal, torch
 from experiments.bench.report import OURS
 from experiments.bench.table import Entry, Heat
-from jaxnets_kernels._attention import attend
-from jaxnets_kernels._attention_mask import Mask
+from jaxnets import kernels
 
 SHAPES = [(32, 8, 57, 32), (8, 8, 512, 64), (1, 4, 2048, 64)]  # batch, heads, steps, head size
 LENGTHS = [1024, 16384]
 
 
-def _ours(causal: bool, heads: int, query: Any, key: Any, value: Any, backend: Any = None) -> Any:
-    return attend(query, key, value, Mask(causal), heads=heads, backend=backend)
+def _ours(causal: bool, heads: int, *three: Any, backend: Any = None) -> Any:
+    split = (x.reshape(*x.shape[:2], heads, -1) for x in three)
+    return kernels.attention(*split, is_causal=causal, backend=backend).reshape(three[0].shape)
 
 
 def _jax(causal: bool, heads: int, *three: Any) -> Any:

@@ -23,7 +23,7 @@ from experiments.bench.report import OURS
 from experiments.bench.table import Entry, Heat
 from experiments.bench.torch_twin import channels_first, channels_last, folded, to_torch
 from experiments.resnet import resnet18
-from jaxnets_kernels._threads import usable_cores
+from jaxnets.predictor import usable_cores
 
 DEVICE = "cuda" if ON_GPU and HAS_TORCH else "cpu"
 # Errors, as shares of an array's norm. The loss and the running means must be close. Gradients need

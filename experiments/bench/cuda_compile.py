@@ -19,9 +19,8 @@ from unittest import mock
 import jax
 import numpy as np
 
-import jaxnets_kernels as kernels
 from experiments.bench import report
-from jaxnets_kernels._layer_norm import rms_norm
+from jaxnets import kernels
 from jaxnets_kernels.pallas import tiling
 
 # Name, multiprocessors, and bytes of shared memory for a block.
@@ -147,7 +146,7 @@ def _norm(centre: bool, x: jax.Array, axis: None, backend: str) -> Any:
     def norm(x: jax.Array, scale: jax.Array, bias: jax.Array) -> jax.Array:
         if centre:
             return kernels.layer_norm(x, scale, bias, backend=backend)
-        return rms_norm(x, scale, backend=backend)
+        return kernels.rms_norm(x, scale, backend=backend)
 
     y, pull = jax.vjp(norm, x, x[0], x[1])
     return y, pull(x)

@@ -21,7 +21,7 @@ from experiments.bench import charts, report
 from experiments.bench.race import Contestant, in_jax, normal, race
 from experiments.bench.report import OURS
 from experiments.bench.text import run_process
-from jaxnets_kernels._threads import usable_cores
+from jaxnets.predictor import usable_cores
 
 MODELS = {
     "distilgpt2": "distilbert/distilgpt2",

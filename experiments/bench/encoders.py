@@ -19,7 +19,7 @@ from experiments.bench.encoder_peers import Form
 from experiments.bench.race import Contestant, race, wait_until_idle
 from experiments.bench.report import OURS
 from experiments.bench.text import run_process
-from jaxnets_kernels._threads import usable_cores
+from jaxnets.predictor import usable_cores
 
 # Each with how many texts it embeds in a turn.
 MODELS = {

@@ -16,7 +16,7 @@ from experiments.bench import report, table
 from experiments.bench.race import HAS_TORCH, ON_GPU, Contestant, normal, torch
 from experiments.bench.report import OURS
 from experiments.bench.table import Entry, Heat
-from jaxnets_kernels._threads import usable_cores
+from jaxnets.predictor import usable_cores
 
 NETWORKS = [
     ((18, 58, 58, 256), "softsign"),

@@ -9,11 +9,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-import jaxnets_kernels as kernels
 from experiments.bench import table
 from experiments.bench.race import ON_GPU, in_jax, in_numpy, in_torch, normal, torch
 from experiments.bench.report import OURS
 from experiments.bench.table import Entry, Heat
+from jaxnets import kernels
 
 SHAPES = [(4096, 4096), (256, 3072), (80, 50000), (50000, 80), (4194304, 4)]
 SHAPES += [(16384, 8192)] * ON_GPU

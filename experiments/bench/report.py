@@ -5,7 +5,7 @@ import platform
 from collections.abc import Sequence
 from pathlib import Path
 
-from jaxnets_kernels._threads import usable_cores
+from jaxnets.predictor import usable_cores
 
 OURS = "jaxnets"
 

@@ -10,11 +10,11 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-import jaxnets_kernels as kernels
 from experiments.bench import table
 from experiments.bench.race import ON_GPU, in_jax, in_torch, normal, torch
 from experiments.bench.report import OURS
 from experiments.bench.table import Entry, Heat
+from jaxnets import kernels
 
 Shape = tuple[int, int]
 SHAPES = [(1000, 1000), (80, 50000), (50000, 80)] + [(16384, 8192), (4096, 50257)] * ON_GPU

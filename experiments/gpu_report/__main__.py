@@ -3,6 +3,9 @@
 It uses no network. With no card it rehearses on the CPU, at small sizes.
 """
 
+if __name__ == "__main__":
+    import experiments.startup  # noqa: F401 - Ctrl-C during the imports below gives no traceback
+
 import argparse
 import dataclasses
 import os
@@ -45,7 +48,10 @@ _ERROR_LINES = 25
 
 
 def run_part(part: Part, report: TextIO, seconds: float, data: str | None) -> str:
-    """The part writes straight into the report, so what it found outlives it. Returns its fate."""
+    """Runs a part in its own process, and returns whether it passed, failed or was cut off.
+
+    The part writes straight into the report, so its results so far survive a crash.
+    """
     variables = {"JAXNETS_OFFLINE": "1", "XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
     function = f"{__package__}.{part.function}"
     arguments = [data] if data and part is PARTS["ag_news"] else []
@@ -74,7 +80,7 @@ def run_part(part: Part, report: TextIO, seconds: float, data: str | None) -> st
 
 @cli.command
 def main(arguments: Sequence[str] | None = None) -> None:
-    parser = argparse.ArgumentParser("python -m experiments.gpu_report", description=__doc__)
+    parser = cli.Parser("python -m experiments.gpu_report", description=__doc__)
     add = parser.add_argument
     add("--out", type=Path, default=Path("runs/gpu-report.md"), help="(default: %(default)s)")
     about = "AG News's folder (default: in $JAXNETS_DATA or the cache, else the bundled sample)"

@@ -13,9 +13,6 @@ import jaxnets as jn
 from experiments.bench.race import HAS_TORCH, ON_GPU, Contestant, in_jax, race, torch
 from experiments.gpu_report.rows import Row, backend_of, print_rows
 from jaxnets import kernels
-from jaxnets_kernels._attention import attend
-from jaxnets_kernels._attention_mask import Mask
-from jaxnets_kernels._layer_norm import rms_norm
 
 Shape = tuple[int, ...]
 KERNEL = "pallas" if ON_GPU else None
@@ -183,7 +180,7 @@ def thresholds() -> None:
 def _norm(shape: Shape, name: str) -> list[str]:
     def norm(backend: str | None) -> Any:
         if name == "rms_norm":
-            return _with_gradient(functools.partial(rms_norm, backend=backend))
+            return _with_gradient(functools.partial(kernels.rms_norm, backend=backend))
         return _with_gradient(lambda x, scale: kernels.layer_norm(x, scale, None, backend=backend))
 
     def pytorch(x: Any, scale: Any) -> Any:
@@ -201,15 +198,20 @@ def norms() -> None:
 def _attention(shape: Shape, rules: str, dtype: Any) -> list[str]:
     arrays, heads = [_normal(shape, seed, dtype) for seed in range(4)], shape[-1] // 64
     lengths = np.linspace(0, shape[1], len(arrays[0])).astype(np.int32)
-    keys = np.arange(shape[1]) < lengths[:, None] if "padded" in rules else None
-    mask = Mask("causal" in rules, keys=keys)
+    keys = np.arange(shape[1]) < lengths[:, None, None, None] if "padded" in rules else None
+    causal = "causal" in rules
 
     def ours(backend: str | None) -> Any:
-        return _with_gradient(lambda *three: attend(*three, mask, heads=heads, backend=backend))
+        def attend(*three: Any) -> Any:
+            split = (x.reshape(*x.shape[:2], heads, 64) for x in three)
+            y = kernels.attention(*split, is_causal=causal, mask=keys, backend=backend)
+            return y.reshape(three[0].shape)
+
+        return _with_gradient(attend)
 
     def pytorch(*three: Any) -> Any:
         split = (x.unflatten(-1, (heads, 64)).transpose(1, 2) for x in three)
-        y = torch.nn.functional.scaled_dot_product_attention(*split, is_causal=mask.causal)
+        y = torch.nn.functional.scaled_dot_product_attention(*split, is_causal=causal)
         return y.transpose(1, 2).flatten(2)
 
     peer = _with_torch_gradient(pytorch) if keys is None else None

@@ -1,15 +1,17 @@
 """Writes the page on which to draw digits, for a run that has finished."""
 
+if __name__ == "__main__":
+    import experiments.startup  # noqa: F401 - Ctrl-C during the imports below gives no traceback
+
 from collections.abc import Sequence
 
 from experiments.web import page
 from jaxnets import cli
-from jaxnets.cli._shell import Parser
 
 
 @cli.command
 def main(arguments: Sequence[str] | None = None) -> None:
-    parser = Parser("python -m experiments.web", description=__doc__)
+    parser = cli.Parser("python -m experiments.web", description=__doc__)
     parser.add_argument(
         "run", type=page.path, metavar="RUN", help="the run folder that experiments.mnist wrote"
     )

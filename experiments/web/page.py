@@ -1,4 +1,4 @@
-"""Writes the page's folder: `static` as one file, the model as ONNX, and perhaps the runtime."""
+"""Writes the page's folder: one HTML file, the model as ONNX, and optionally the runtime."""
 
 import argparse
 import re
@@ -12,9 +12,8 @@ import numpy as np
 
 import jaxnets as jn
 from experiments.web import runtime
-from jaxnets._errors import InputError, printable
-from jaxnets._io.writing import new_folder, require_vacant
-from jaxnets._runs import CHECKPOINT, MODEL
+from jaxnets import InputError
+from jaxnets.cli import new_folder, printable, require_vacant
 from jaxnets.training import distributed
 
 STATIC = Path(__file__).parent / "static"
@@ -38,7 +37,7 @@ def add_options(parser: argparse.ArgumentParser) -> None:
 
 
 def check(given: argparse.Namespace, run: Path) -> None:
-    """Raises what `write` would, before minutes go into training."""
+    """Raises the errors that `write` would, before any time goes into training."""
     if given.web is None:
         if given.runtime:
             raise InputError("--runtime is for the page; give --web FOLDER too")
@@ -50,7 +49,7 @@ def check(given: argparse.Namespace, run: Path) -> None:
     require_vacant(given.web)
     if given.runtime:
         runtime.find(given.runtime)
-    with tempfile.TemporaryDirectory() as scratch:  # to find that the extra is missing
+    with tempfile.TemporaryDirectory() as scratch:  # a trial export finds a missing onnx extra
         layer, example = jn.Activation("relu"), np.zeros((2, 1), np.float32)
         jn.interop.export_onnx(Path(scratch, "trial.onnx"), layer, {}, example=example)
 
@@ -89,8 +88,8 @@ def _html(runtime_address: str) -> str:
 
 
 def _load(run: Path) -> jn.Checkpoint:
-    file = run / MODEL if run.is_dir() else run
-    if not file.exists() and (run / CHECKPOINT).exists():
+    file = run / "model.safetensors" if run.is_dir() else run
+    if not file.exists() and (run / "checkpoint.safetensors").exists():
         raise InputError(f"the run in {run} has not finished; train again with --resume")
     remedy = "give a run folder that `python -m experiments.mnist` wrote"
     if not file.exists():

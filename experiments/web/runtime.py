@@ -4,7 +4,7 @@ import json
 import shutil
 from pathlib import Path
 
-from jaxnets._errors import InputError
+from jaxnets import InputError
 
 NAME, VERSION = "onnxruntime-web", "1.31.1"
 PACKAGE = f"{NAME}@{VERSION}"

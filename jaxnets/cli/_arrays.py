@@ -36,7 +36,7 @@ def mapped_npy(source: Source) -> Iterator[np.ndarray]:
 
 
 def output_path(output: str, source: str) -> Path:
-    """`--output`, if it is a place for a .npy file and is not `--input`."""
+    """Checks that `--output` names a .npy file other than `--input`, and returns its path."""
     path = Path(output)
     if path.suffix.lower() != ".npy" or path.is_dir():
         raise InputError(f"--output takes a .npy file, got {path}")

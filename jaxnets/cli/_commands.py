@@ -1,5 +1,6 @@
 """The `jaxnets` command's arguments. A command's module is imported only when it runs."""
 
+import argparse
 import pkgutil
 from collections.abc import Sequence
 
@@ -15,6 +16,26 @@ _FILE = (
     "texts and labels: CSV, TSV, JSON, .xlsx, Parquet, fastText, or a folder for each class; "
     "FILE::PART names a sheet or a key"
 )
+
+_EXAMPLES = """\
+A text classifier, from your own file:
+  jaxnets train tickets.csv
+  jaxnets train tickets.csv --model embed       # more accurate on few rows
+  jaxnets predict runs/tickets "My card was declined"
+
+Fast prediction, with a pretrained model or a saved one:
+  jaxnets embed sentence-transformers/all-MiniLM-L6-v2 --input a.txt --output a.npy
+  jaxnets predict model.safetensors --input rows.csv
+  jaxnets export model.safetensors --onnx model.onnx
+
+A model of your own is built and trained in Python, with `import jaxnets as jn`,
+and jn.save writes the file for predict and export. jn.text.Generator writes
+text. In a clone, `make notebook` opens a tour and `make docs` builds the manual.
+
+Limits: the fused kernels need a C++ compiler when jaxnets is installed, and
+the CUDA path has not yet run on a GPU. `jaxnets info` says what is live here.
+
+Each command has its own --help."""
 
 
 def _add_file_options(parser: Parser, labelled: bool) -> None:
@@ -125,8 +146,9 @@ def _info(parser: Parser) -> None:
 def _parser() -> Parser:
     parser = Parser(
         "jaxnets",
-        description="Neural networks and text classifiers on JAX.",
-        epilog="Start with `jaxnets train FILE`. Each command has its own --help.",
+        description="Neural networks, text classifiers and fast prediction on JAX.",
+        epilog=_EXAMPLES,
+        formatter_class=argparse.RawDescriptionHelpFormatter,
     )
     parser.add_argument("--version", action="version", version=f"jaxnets {jaxnets.__version__}")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)

@@ -33,6 +33,6 @@ def embed(options: argparse.Namespace) -> None:
             write(encoder._embed(texts, prompt, options.normalize, count, total >= TEXTS_AT_ONCE))
             total += len(texts)
 
-        write(np.empty((0, encoder.width), np.float32))  # the shape, should there be no text
+        write(np.empty((0, encoder.width), np.float32))  # so that an empty input has a shape
         feed_texts(options.input, consume, TEXTS_AT_ONCE, reading(options), Columns(), "embedded")
     notice(f"Wrote {total:,} embeddings of width {encoder.width} to {output}.")

@@ -18,7 +18,7 @@ from jaxnets.layers._embedding import Embedding, EmbeddingBag
 from jaxnets.text import _saving
 
 _FROM_PYTHON = "export it with jn.interop.export_onnx(..., example=)"
-_SIZES = 8, 1, 256  # to try for the dynamic axes: a model may have a least or a greatest
+_SIZES = 8, 1, 256  # lengths to try for a dynamic axis, since a model may restrict them
 
 
 def _open(source: Path) -> tuple[Path, checkpoint.Checkpoint, dict[str, str]]:
@@ -45,7 +45,7 @@ def _input_spec(path: Path, saved: checkpoint.Checkpoint) -> Any:
 
 
 def _example(spec: Any, size: int) -> dict[str, Any]:
-    """`export_onnx`'s arguments."""
+    """Arguments for `export_onnx`, with an example input whose dynamic axes have this size."""
     axes = {i: name for i, name in enumerate(spec["shape"]) if isinstance(name, str)}
     shape = [(size if i else 2) if i in axes else n for i, n in enumerate(spec["shape"])]
     x = np.zeros(shape, spec["dtype"])

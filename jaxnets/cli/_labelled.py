@@ -23,7 +23,7 @@ from jaxnets.text._examples import TrainingSet, find_repeats
 from jaxnets.text._labels import (
     check_classes,
     in_order,
-    likeness,
+    lookalike_key,
     tidy,
     warn_of_lists,
     warn_of_scores,
@@ -37,14 +37,14 @@ HELD_OUT, MOST_HELD_OUT = 0.2, 10_000
 
 
 def _as_test(test: Examples, classes: Sequence[str], allow_new: bool) -> Texts:
-    """With the labels spelt as the classes are, which `Classifier.fit` takes as they come."""
+    """Spells the test labels as the training classes are spelt, and reports any that are new."""
     # JSON, pandas and spreadsheets each have their own case for a truth value.
     truths = [name for name in classes if name.lower() in ("true", "false")]
     known = {case(name): name for name in truths for case in (str.lower, str.upper, str.title)}
     known |= {tidy(name): name for name in classes} | {name: name for name in classes}
     if new := [label for label in test.first_places if label not in known]:
         first, lists = new[0], test.labels if test.multi_label else zip(test.labels)
-        twins = [c for c in classes if likeness(c) == likeness(first)]
+        twins = [c for c in classes if lookalike_key(c) == lookalike_key(first)]
         fault = (
             f"{test.first_places[first]}: the label {first!r:.60} was not seen in training"
             + (f" (but {twins[0]!r:.60} was)" if twins else "")
@@ -60,7 +60,7 @@ def _as_test(test: Examples, classes: Sequence[str], allow_new: bool) -> Texts:
     return Texts(test.texts, [known.get(label, label) for label in test.labels])
 
 
-def _part(rows: Sequence[Any] | None, chosen: np.ndarray) -> Any:
+def _selected(rows: Sequence[Any] | None, chosen: np.ndarray) -> Any:
     return rows and list(itertools.compress(rows, chosen))
 
 
@@ -97,8 +97,9 @@ def _run_name(file: str) -> str:
 def train(options: argparse.Namespace) -> None:
     if options.test_label_file and options.test is None:
         raise InputError("--test-label-file needs the test texts too; give them with --test")
-    settings = fit_options(options, _run_name(options.file))
-    # The first release knew neither of repeats nor of several labels.
+    settings = fit_options(options, _run_name(options.file), keep_memory=True)
+    # A run that the first release began must be resumed on its split, which treated repeated
+    # texts as distinct and gave each text one label.
     is_old = options.resume and has_first_defaults(settings["folder"])
     data = _read_training(options, False if is_old else options.multi_label)
     classes, rows = in_order(data.first_places), len(data.texts)
@@ -108,7 +109,7 @@ def train(options: argparse.Namespace) -> None:
         groups = np.arange(rows) if is_old else examples.groups
         count = min(int(HELD_OUT * rows), MOST_HELD_OUT)
         held = examples.task.hold_out(examples.y, groups, count, options.seed)
-        test = Texts(_part(data.texts, held), _part(data.labels, held))
+        test = Texts(_selected(data.texts, held), _selected(data.labels, held))
         title, origin = "Held-out", f"a stratified split of {data.name}"
     else:
         how = reading(options, data.multi_label)
@@ -129,10 +130,12 @@ def train(options: argparse.Namespace) -> None:
         )
 
     def fit(chosen: np.ndarray, **changes: Any) -> Classifier:
-        texts, labels, weights = (_part(c, chosen) for c in (data.texts, data.labels, data.weights))
+        texts, labels, weights = (
+            _selected(c, chosen) for c in (data.texts, data.labels, data.weights)
+        )
         return Classifier.fit(texts, labels, classes=classes, weights=weights, **settings | changes)
 
-    # A linear model takes seconds to fit, so it need not lose the rows that tested it.
+    # A linear model takes seconds to fit, so after its test it is fitted again on all the rows.
     refit = settings["model"] in ("bag", "embed") and bool(held.any())
     classifier = fit(~held, folder=None, resume=False) if refit else fit(~held)
     outcome = Outcome.of(classifier, test) if test.texts else None

@@ -1,4 +1,4 @@
-"""A model file of any format, and what its first layer shows about its input."""
+"""Loads a model file of any format, and infers the width of its input from its first layer."""
 
 from pathlib import Path
 
@@ -38,7 +38,7 @@ def load_model(path: Path, dtype: str | None = None) -> checkpoint.Checkpoint:
 
 
 def first_layer(layer: Layer) -> Layer | None:
-    """The first that cares what its input is."""
+    """The first layer that constrains the input, looking past activations and dropout."""
     if not (isinstance(layer, Sequential | Residual | MLP) and layer._shares_input_type):
         return layer
     children = layer._children.values()
@@ -47,7 +47,7 @@ def first_layer(layer: Layer) -> Layer | None:
 
 
 def input_width(model: Layer) -> int | None:
-    """Where the first layers show it."""
+    """The number of features that the model takes, or None if its first layer does not say."""
     layer = first_layer(model)
     if isinstance(layer, Standardize | BatchNorm | LayerNorm | RMSNorm):
         return layer.features

@@ -1,4 +1,4 @@
-"""What a command line and a run folder say of how to read a file of texts."""
+"""Turns command-line options, and the columns that a run recorded, into the reader's settings."""
 
 import argparse
 import dataclasses
@@ -19,13 +19,13 @@ def reading(options: argparse.Namespace, multi_label: bool | None = False) -> Re
 
 
 def describe_columns(columns: Columns) -> dict[str, Any]:
-    """For `metrics.json`."""
+    """The columns in the form that `metrics.json` records."""
     usual = "text", "label", "width"
     return {key: value for key, value in vars(columns).items() if value or key in usual}
 
 
 def columns_of_run(folder: Path) -> Columns:
-    """Those that it was trained on, if it says. They are only a hint."""
+    """The columns that a run was trained on, if it recorded them. They are only a hint."""
     try:
         saved = read_metrics(folder)["columns"]
         flags, separator = list(saved.get("flags", ())), saved.get("separator")

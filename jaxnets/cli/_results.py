@@ -13,19 +13,19 @@ from jaxnets import _runs
 from jaxnets._errors import printable
 from jaxnets.cli._scores import headline, print_by_class, print_context, shortened
 from jaxnets.cli._shell import program
-from jaxnets.cli._training import chosen
+from jaxnets.cli._training import deciding_options
 from jaxnets.datasets._dataset import Dataset, Texts
 from jaxnets.text import Classifier
 from jaxnets.text._examples import find_repeats
 from jaxnets.text._tasks import Guesses
 from jaxnets.training import distributed
 
-MOST_MISTAKES, _LONGEST_TEXT = 50, 300  # in the run folder's list; characters
+MOST_MISTAKES, _LONGEST_TEXT = 50, 300  # rows of mistakes.csv, and characters of each text
 FEW_ROWS = 5000  # below this, `embed` is worth a mention
 
 
 class Mistake(NamedTuple):
-    confidence: float  # in a label that the row does not have
+    confidence: float  # the highest probability of a label that the row does not have
     predicted: str
     label: str
     text: str
@@ -37,7 +37,7 @@ def _joined(labels: str | Sequence[str]) -> str:
 
 @dataclasses.dataclass(frozen=True)
 class Outcome:
-    """Of a test. It outlives its classifier, which may then be fitted again."""
+    """The results of a test. They hold no reference to the classifier, so that can be freed."""
 
     scores: dict[str, Any]
     samples: list[str]
@@ -91,10 +91,10 @@ def write_results(
     metrics: Mapping[str, Any],
     outcome: Outcome | None,
 ) -> None:
-    """Call this before printing anything, since whatever reads the output may have gone."""
+    """Writes the scores and mistakes. Call it before printing, which raises under `| head`."""
     folder, held = options["folder"], classifier._training["validation_examples"]
     scores = outcome.scores if outcome else {"test_examples": 0, "test_accuracy": None}
-    more = {"validation_examples": held, "options": chosen(options)}
+    more = {"validation_examples": held, "options": deciding_options(options)}
     _runs.write_metrics(folder, {**metrics, **scores, **more})
     if outcome:
         _runs.write_mistakes(folder, [Mistake._fields, *outcome.mistakes])
@@ -103,7 +103,7 @@ def write_results(
 def print_next_steps(
     options: Mapping[str, Any], rows: int, outcome: Outcome | None, example: str
 ) -> None:
-    """After training on this many rows. It shows how to predict for `example`."""
+    """Prints where the run is, and the command that predicts for `example`."""
     folder = options["folder"]
     print()
     if outcome and outcome.mistakes:

@@ -26,9 +26,9 @@ from jaxnets.cli._tables import read_table
 from jaxnets.interop._floats import to_dtype
 from jaxnets.predictor import Predictor
 
-_VALUES = 2**20  # in a block's input or output
+_VALUES = 2**20  # the most numbers in a block's input or output
 
-Block = tuple[np.ndarray, Callable[[int], str]]  # rows, and the place of each
+Block = tuple[np.ndarray, Callable[[int], str]]  # rows, and a function that names a row's place
 
 
 def _npy_block(name: str, array: np.ndarray, width: int | None) -> Block:
@@ -42,7 +42,7 @@ def _npy_block(name: str, array: np.ndarray, width: int | None) -> Block:
 
 
 def _read(options: argparse.Namespace, saved: checkpoint.Checkpoint) -> Iterator[Block]:
-    """At least one block, which may have no rows."""
+    """Yields the input in blocks. There is at least one, though it may have no rows."""
     width = input_width(saved.model)
     with open_source(options.input) as source, contextlib.ExitStack() as stack:
         if source.head.startswith(b"\x93NUMPY"):
@@ -65,12 +65,14 @@ def _line_of(name: str, lines: list[int], row: int) -> str:
 
 
 @dataclasses.dataclass(frozen=True)
-class _Plan:
-    dtype: np.dtype  # that the model takes
-    rows: int  # in a block
+class _InputSpec:
+    """The dtype that the model takes, and how many rows to give it at a time."""
+
+    dtype: np.dtype
+    rows: int
 
     @classmethod
-    def of(cls, saved: checkpoint.Checkpoint, block: Block) -> "_Plan":
+    def of(cls, saved: checkpoint.Checkpoint, block: Block) -> "_InputSpec":
         """Asks the model whether it takes such rows, as real numbers or else as ids."""
         (model, params, state), (rows, place) = saved, block
         real = np.float64 if has_float64(params, state) else np.float32
@@ -106,11 +108,11 @@ class _Plan:
 
 
 def _predictions(saved: checkpoint.Checkpoint, options: argparse.Namespace) -> Iterator[np.ndarray]:
-    predict, plan = Predictor(*saved, precision=options.precision), None
+    predict, spec = Predictor(*saved, precision=options.precision), None
     for block in _read(options, saved):
-        plan = plan or _Plan.of(saved, block)
-        for start in range(0, max(len(block[0]), 1), plan.rows):
-            x = plan.convert(block, start)
+        spec = spec or _InputSpec.of(saved, block)
+        for start in range(0, max(len(block[0]), 1), spec.rows):
+            x = spec.convert(block, start)
             try:
                 y = np.asarray(predict(x))
             except IndexError as error:  # an id outside its table

@@ -15,22 +15,22 @@ def shortened(text: str, length: int) -> str:
     return text if len(text) <= length else f"{text[: length - 3]}..."
 
 
-def _columns_taken(text: str) -> int:
+def _display_width(text: str) -> int:
     wide = sum(unicodedata.east_asian_width(c) in "WF" for c in text)
     return len(text) + wide - sum(unicodedata.category(c) in ("Mn", "Cf") for c in text)
 
 
 def _print_table(title: str, header: Sequence[str], rows: Sequence[Sequence[Any]]) -> None:
     cells = [[shortened(str(c), _WIDEST_CELL) for c in row] for row in [header, *rows]]
-    widths = [max(map(_columns_taken, column)) for column in zip(*cells, strict=True)]
+    widths = [max(map(_display_width, column)) for column in zip(*cells, strict=True)]
     print(f"\n{title}")
     for row in cells:
-        pads = [" " * (width - _columns_taken(c)) for c, width in zip(row, widths, strict=True)]
+        pads = [" " * (width - _display_width(c)) for c, width in zip(row, widths, strict=True)]
         print("  ".join(["", row[0] + pads[0], *map(str.__add__, pads[1:], row[1:])]))
 
 
 def headline(title: str, scores: Mapping[str, Any]) -> str:
-    """`title` is such as "Test", or empty."""
+    """The first line of a report, such as "Test accuracy: ..." where `title` is "Test"."""
     details = f"macro F1 {scores['test_macro_f1']:.2%}"
     if "test_micro_f1" in scores:
         main = f"micro F1: {scores['test_micro_f1']:.2%}"
@@ -42,7 +42,7 @@ def headline(title: str, scores: Mapping[str, Any]) -> str:
 
 
 def print_context(scores: Mapping[str, Any]) -> None:
-    """What the headline's figure is to be judged by."""
+    """Prints the headline score's confidence interval, and the baseline to compare it with."""
     key = "test_precision_at_1" if "test_micro_f1" in scores else "test_accuracy"
     name, (low, high) = key.removeprefix("test_").replace("_", " "), scores["test_interval"]
     print(
@@ -57,7 +57,7 @@ def print_context(scores: Mapping[str, Any]) -> None:
 
 
 def print_by_class(scores: Mapping[str, Any]) -> None:
-    """From a task's scores. With many classes, only what most needs a look."""
+    """Prints each class's scores and the confusions; with many classes, only the worst."""
     classes, title = list(scores["classes"].items()), "By class"
     if many := len(classes) > MOST_CLASSES_LISTED:
         tested = sorted((c for c in classes if c[1]["examples"]), key=lambda c: c[1]["f1"])
@@ -68,7 +68,7 @@ def print_by_class(scores: Mapping[str, Any]) -> None:
         for name, of in classes
     ]
     _print_table(title, ["", "precision", "recall", "F1", "rows"], rows)
-    if "commonest_mistakes" not in scores:  # several labels have no one class to be mistaken for
+    if "commonest_mistakes" not in scores:  # a multi-label task has no confusion matrix
         return
     if not many:
         _print_confusion(list(scores["classes"]), scores["confusion"])

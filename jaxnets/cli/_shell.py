@@ -1,4 +1,4 @@
-"""Manners in a shell: a mistake is one line and exit status 2, and users' text stays text."""
+"""How a command ends: a mistake or Ctrl-C gives one line and an exit status, not a traceback."""
 
 import argparse
 import atexit
@@ -9,8 +9,10 @@ import io
 import os
 import shlex
 import shutil
+import signal
 import sys
-from collections.abc import Callable
+import threading
+from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from pathlib import Path
 from typing import Any, NoReturn, ParamSpec
@@ -26,13 +28,13 @@ _HELD: ContextVar[contextlib.ExitStack | None] = ContextVar("held", default=None
 
 
 def hold(resource: contextlib.AbstractContextManager[Any]) -> None:
-    """Enters it until the running `command` ends. Outside any, it is left again at once."""
+    """Enters `resource` until the running `command` ends. With none running, it exits at once."""
     with contextlib.ExitStack() as briefly:
         (_HELD.get() or briefly).enter_context(resource)
 
 
 def program() -> str:
-    """How to run this installation's `jaxnets`, whether or not its environment is active."""
+    """What to type to run this installation's `jaxnets`, even outside its environment."""
     script = Path(sys.executable).with_name("jaxnets")
     if (found := shutil.which("jaxnets")) and (Path(found) == script or not script.exists()):
         return "jaxnets"
@@ -48,7 +50,7 @@ def _fail(message: str, status: int = 2) -> NoReturn:
 
 
 def _backend_fault() -> str | None:
-    """Why the back end that JAXNETS_BACKEND names cannot run, if that is so."""
+    """Says why the back end that JAXNETS_BACKEND names cannot run, or None if it can."""
     if name := os.environ.get("JAXNETS_BACKEND"):
         try:
             # Every back end has one of these two ops.
@@ -61,27 +63,62 @@ def _backend_fault() -> str | None:
 
 
 class Parser(argparse.ArgumentParser):
+    """An `argparse.ArgumentParser` that reports a mistake in one line, and takes no abbreviations.
+
+    `prog` is how the script is run, such as `"python train.py"`; `settings` go to argparse.
+    """
+
     def __init__(self, prog: str, **settings: Any) -> None:
         # An abbreviation that works today would stop working when an option is added.
         super().__init__(prog, allow_abbrev=False, **settings)
 
     def error(self, message: str) -> NoReturn:
+        """Prints the message on standard error, and exits with status 2."""
         _fail(f"error: {message}; see {self.prog} --help")
+
+
+@contextlib.contextmanager
+def _interruptible() -> Iterator[None]:
+    """Makes Ctrl-C leave the block as KeyboardInterrupt, unless the program handles or ignores it.
+
+    An extension module that is interrupted while it loads raises ImportError or the like instead.
+    """
+    before, is_interrupted = signal.getsignal(signal.SIGINT), False
+    on_main = threading.current_thread() is threading.main_thread()
+    if not on_main or before not in (signal.SIG_DFL, signal.default_int_handler):
+        yield
+        return
+
+    def interrupt(*_: Any) -> NoReturn:
+        nonlocal is_interrupted
+        is_interrupted = True
+        raise KeyboardInterrupt
+
+    signal.signal(signal.SIGINT, interrupt)
+    try:
+        yield
+    except Exception:
+        if is_interrupted:
+            raise KeyboardInterrupt from None
+        raise
+    finally:
+        signal.signal(signal.SIGINT, before)
 
 
 def command(function: Callable[P, None]) -> Callable[P, None]:
     """Decorates a script's `main`: mistakes and Ctrl-C end it with one line, not a traceback.
 
-    The function keeps its arguments. The exit status is 2 for a mistake, and 130 for Ctrl-C.
+    A mistake is a `jn.InputError` or an `OSError`, and gives exit status 2. Ctrl-C gives 130. The
+    function keeps its arguments.
     """
 
     @functools.wraps(function)
     def wrapper(*args: P.args, **kwargs: P.kwargs) -> None:
         if isinstance(sys.stdout, io.TextIOWrapper):
             sys.stdout.reconfigure(errors="backslashreplace")
-        atexit.register(gc.freeze)  # spares a last collection of all of JAX's objects
+        atexit.register(gc.freeze)  # skips the garbage collection at exit, which JAX makes slow
         try:
-            with contextlib.ExitStack() as held:
+            with _interruptible(), contextlib.ExitStack() as held:
                 held.callback(_HELD.reset, _HELD.set(held))
                 function(*args, **kwargs)
             sys.stdout.flush()

@@ -13,7 +13,7 @@ from jaxnets._io.delimiters import ONE_COLUMN, find_delimiter, split_rows
 from jaxnets._rows import column_order
 from jaxnets.interop._fortran.fields import not_a_number, split_line, to_real, to_reals
 
-_CELLS = 2**17  # in a block
+_CELLS = 2**17  # the most in one block
 _SPACES = " \n\x1a\ufeff\xa0"
 # A number, perhaps with a unit or a slip in it, or a mark for a missing one.
 _LIKE_DATA = re.compile(r"[-+(<>'$€£\u2212]*[.,]?\d|#|[*?]+$|(n/?a|null|none|true|false)$", re.I)
@@ -26,12 +26,15 @@ Line = tuple[int, str]
 
 
 def _delimiter(line: str) -> str:
-    """Beside any other mark a comma is a decimal one. With `ONE_COLUMN`, white space divides."""
+    """Finds the delimiter. Where the line has another candidate, its commas are decimal marks.
+
+    `ONE_COLUMN` means that the line has none, and is split at white space.
+    """
     return find_delimiter(line.strip(), lambda mark: mark != ",")
 
 
 def _cells(line: str, delimiter: str | None = None) -> list[str]:
-    """Without the empty ones at the end, which spreadsheets leave."""
+    """Splits a line into cells, without the trailing empty ones that spreadsheets leave."""
     line, delimiter = line.strip(_SPACES), delimiter or _delimiter(line)
     if delimiter == ONE_COLUMN:
         return [cell.strip('"') for cell in line.split()]
@@ -41,13 +44,16 @@ def _cells(line: str, delimiter: str | None = None) -> list[str]:
 
 
 def _is_data(line: str, width: int | None) -> bool:
-    """Rather than a title, a header or a comment. A damaged row counts, so that it is reported."""
+    """Whether the line is a row of numbers, rather than a title, a header or a comment.
+
+    A damaged row counts as data, so that it is reported instead of skipped.
+    """
     every = _cells(line)
     if line.lstrip().startswith(("#", "!")):
         alone = len(every) == 1 and (width == 1 or re.search(r"[/!?,;|\t]", line))
         if not (_ERROR_MARK.match(line) and (alone or len(every) > 1)):
             return False
-    if every[1:] and every == ["", *map(str, range(len(every) - 1))]:  # as pandas heads a frame
+    if every[1:] and every == ["", *map(str, range(len(every) - 1))]:  # pandas' default header
         return False
     cells = [cell for cell in every if cell]
     numbers = sum(to_reals(cell) is not None for cell in cells)
@@ -59,8 +65,8 @@ def _is_data(line: str, width: int | None) -> bool:
 class _Table:
     name: str
     delimiter: str
-    width: int | None  # of the file
-    columns: list[int] | None  # those that the model takes, in its order; None for all
+    width: int | None  # the number of columns in the file
+    columns: list[int] | None  # the columns that the model takes, in its order; None for all
     decimal_mark: str | None = None
 
     def _find_decimal_mark(self, block: list[Line]) -> str | None:
@@ -113,7 +119,10 @@ class _Table:
 def _rows(
     name: str, lines: Iterable[Line], width: int | None, skipped: RowCounts, above: list[str]
 ) -> Iterator[Line]:
-    """The lines that hold numbers. All others are counted, and those before them go to `above`."""
+    """Yields the lines that hold numbers.
+
+    The other lines are counted in `skipped`, and those before the first row are added to `above`.
+    """
     begun, empty = False, None
     for number, line in lines:
         is_comment = line.lstrip().startswith(("#", "!"))
@@ -140,20 +149,32 @@ def _rows(
         raise InputError(f"{name} has no row of numbers; give a .npy file or a numeric table")
 
 
+def _find_header(headings: list[str], columns: int, names: Sequence[str]) -> list[str] | None:
+    """Picks the header from the lines above the data, among which may be titles and units.
+
+    The best line has all of the model's input `names`. Failing that, it has a cell for each column.
+    """
+    known = {*map(str.casefold, names)}
+    matches = {line: len(known & {*_cells(line.lstrip("#!").casefold())}) for line in headings}
+    complete = [line for line in headings if known and matches[line] == len(known)]
+    even = [line for line in headings if line[0] not in "#!" and len(_cells(line)) == columns]
+    if not (candidates := complete or even):
+        return None
+    return _cells(max(candidates, key=matches.__getitem__).lstrip("#!"))
+
+
 def read_table(
     name: str, lines: Iterable[Line], width: int | None, input_names: Sequence[str] = ()
 ) -> Iterator[tuple[np.ndarray, list[int]]]:
-    """Blocks `(rows, width)` in float64, with each row's line. `width` defaults to the first's."""
+    """Yields float64 blocks `(rows, width)`, each with the line numbers of its rows.
+
+    A `width` of None is taken from the first row.
+    """
     skipped, headings = RowCounts(name, "line"), list[str]()
     first = next(rows := _rows(name, lines, width, skipped, headings))
     table = _Table(name, _delimiter(first[1]), width, None)
-    cells, known = _cells(first[1], table.delimiter), {*map(str.casefold, input_names)}
-    # Among titles and units, the header has the model's names, or else a cell for each column.
-    ranks = {line: len(known & {*_cells(line.lstrip("#!").casefold())}) for line in headings}
-    whole = [line for line in headings if known and ranks[line] == len(known)]
-    even = [line for line in headings if line[0] not in "#!" and len(_cells(line)) == len(cells)]
-    if whole or even:
-        header = _cells(max(whole or even, key=ranks.__getitem__).lstrip("#!"))
+    cells = _cells(first[1], table.delimiter)
+    if (header := _find_header(headings, len(cells), input_names)) is not None:
         if columns := column_order(name, tuple(header), tuple(input_names), width):
             table.width, table.columns = len(header), columns
     elif not headings and len(cells) > 2 and cells == list(map(str, range(len(cells)))):

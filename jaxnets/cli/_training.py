@@ -2,6 +2,8 @@
 
 import argparse
 import contextlib
+import ctypes
+import platform
 import re
 from collections.abc import Mapping
 from pathlib import Path
@@ -11,11 +13,14 @@ import jax
 
 from jaxnets import _runs
 from jaxnets._errors import InputError
-from jaxnets.cli._memory import keep_freed_memory
 from jaxnets.cli._shell import Parser, hold
 from jaxnets.text._recipes.options import DTYPES, MODELS, PRESETS, PRETRAINED
 from jaxnets.training import distributed
 from jaxnets.training._run import check_seed
+
+# Values for glibc's M_TRIM_THRESHOLD, M_MMAP_MAX and M_ARENA_MAX. Only the first arena can hold a
+# block of more than 64 MB, so every thread has to use that one.
+_MALLOC_SETTINGS = {-1: 2**31 - 1, -4: 0, -8: 1}
 
 
 def _positive(text: str) -> int:
@@ -46,7 +51,7 @@ def data_parser(prog: str, description: str | None) -> argparse.ArgumentParser:
 
 
 def training_parser(prog: str, description: str | None = None) -> argparse.ArgumentParser:
-    """A parser of `--data` and of the training options of `jaxnets train`. You may add to it.
+    """Returns a parser of `--data` and the training options of `jaxnets train`. You may add to it.
 
     Args:
         prog: How the script is run, for its help and its messages.
@@ -57,7 +62,7 @@ def training_parser(prog: str, description: str | None = None) -> argparse.Argum
 
 
 def add_training_options(parser: argparse.ArgumentParser) -> None:
-    """Those that `fit_options` reads."""
+    """Adds the options that `fit_options` reads."""
     add = parser.add_argument_group("the model").add_argument
     about = (
         "bag (the default) is linear on n-grams and takes seconds; embed adds a frozen pretrained "
@@ -82,7 +87,7 @@ def add_training_options(parser: argparse.ArgumentParser) -> None:
 def add_run_options(
     parser: argparse.ArgumentParser, epochs: int | None = None, batch_size: int | None = None
 ) -> None:
-    """Those that `run_options` reads."""
+    """Adds the options that `run_options` reads."""
     add = parser.add_argument_group("the run").add_argument
 
     def add_count(flag: str, about: str, default: int | None, otherwise: str) -> None:
@@ -98,42 +103,61 @@ def add_run_options(
     add("--resume", action="store_true", help=about)
 
 
-def run_options(given: argparse.Namespace, name: str, *, deep: bool = True) -> dict[str, Any]:
-    """As `fit_options`, for any model. `deep` says that a step needs much working memory."""
+def keep_freed_memory() -> None:
+    """Tells glibc to keep freed memory, for the whole process. Call it before JAX starts threads.
+
+    On CPU, XLA frees a step's working memory when the step ends, and glibc hands a large block
+    straight back to the system. The page faults then take a quarter of a transformer's next step.
+    """
+    if platform.libc_ver()[0] == "glibc":
+        for setting, value in _MALLOC_SETTINGS.items():
+            ctypes.CDLL(None).mallopt(setting, value)
+
+
+def run_options(given: argparse.Namespace, name: str, keep_memory: bool) -> dict[str, Any]:
+    """The part of `fit_options` that suits any model: the seed, the run's length and its folder."""
     check_seed(given.seed)
-    if deep:
+    if keep_memory:
         keep_freed_memory()
     distributed.initialize()
     same = "seed", "epochs", "batch_size", "max_steps", "resume"
     return {**{key: vars(given)[key] for key in same}, "folder": _run_folder(given, name)}
 
 
-def fit_options(given: argparse.Namespace, name: str) -> dict[str, Any]:
-    """A dict of keyword arguments for `Classifier.fit`, with the run's `folder` among them.
+def fit_options(
+    given: argparse.Namespace, name: str, *, keep_memory: bool = False
+) -> dict[str, Any]:
+    """Returns keyword arguments for `Classifier.fit`, with the run's `folder` among them.
 
-    It also readies the process, and joins the others if it is one of a job's. So call it first.
-    Within a `command`, the folder stays locked against other runs until that ends.
+    Call it before any other use of JAX: under `srun` or `mpirun` it joins the job's processes.
+    Within a `command`, the folder stays locked against other runs until the command ends.
 
     Args:
         given: What a `training_parser` parsed.
         name: Without `--out`, the folder is the first free one of `runs/NAME`, `runs/NAME-2`, ...
+        keep_memory: If the model is a network, tell glibc's allocator never to hand freed memory
+            back to the system. Training on a CPU is then faster, but the setting lasts for the
+            whole process, so it suits a script that ends with its run.
     """
     model = given.model or ("bert" if given.pretrained else PRESETS.get(given.preset, "bag"))
     same = {key: vars(given)[key] for key in ("preset", "pretrained", "dtype", "learning_rate")}
     newer = {key: vars(given).get(f"_{key}") for key in ("class_weights", "max_size")}
     same |= {key: value for key, value in newer.items() if value is not None}
-    shared = run_options(given, name, deep=model not in ("bag", "embed"))
+    shared = run_options(given, name, keep_memory and model not in ("bag", "embed"))
     _runs.check_for_texts(shared["folder"])  # before the data is read
     return {"model": model, **same, **shared}
 
 
-def chosen(options: Mapping[str, Any]) -> dict[str, Any]:
-    """Those of a run's options that decide its result."""
+def deciding_options(options: Mapping[str, Any]) -> dict[str, Any]:
+    """The options of a run that decide its result, which its files record."""
     return {key: value for key, value in options.items() if key not in ("folder", "resume")}
 
 
 def _run_folder(given: argparse.Namespace, name: str) -> Path:
-    """`--out`; or of runs/NAME, runs/NAME-2, ..., the first free one, or the last to resume."""
+    """Claims `--out`, or else the first free one of runs/NAME, runs/NAME-2, and so on.
+
+    With `--resume` it is the last of those that exists.
+    """
 
     def claimed(folder: Path) -> Path:
         if distributed.is_writer():

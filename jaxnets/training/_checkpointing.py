@@ -30,13 +30,13 @@ from jaxnets.training._run import Best, FitConfig, Run
 from jaxnets.training._step import TrainState
 
 _MOST_DIFFERENCES = 6
-_AS_THEY_ARE = "step", "history", "timings", "stale"
+_PLAIN_FIELDS = "step", "history", "timings", "stale"  # of a `Run`, saved as JSON
 
 
 def _save(path: Path, run: Run, config: FitConfig, settings: dict[str, Any]) -> None:
     try:
         model = describe(config.trainer._model)
-    except (InputError, TypeError):  # resuming needs none, since it is given the model
+    except (InputError, TypeError):  # resuming is given the model, so it need not be saved
         model = None
     params, state, optimizer, count, average = run.training
     trees = {
@@ -47,7 +47,7 @@ def _save(path: Path, run: Run, config: FitConfig, settings: dict[str, Any]) -> 
         "best": run.best and run.best._asdict(),
         "average": average,
     }
-    progress = {name: getattr(run, name) for name in _AS_THEY_ARE}
+    progress = {name: getattr(run, name) for name in _PLAIN_FIELDS}
     progress |= {"rooms": run.capacities, "tally": run.tally.rows(), "position": run.position}
     training = {"format": CHECKPOINT_VERSION, "settings": settings, **progress}
     write(path, model, trees, metadata={"step": run.step}, training=training)
@@ -70,7 +70,7 @@ def _load(path: Path, config: FitConfig, settings: dict[str, Any]) -> Run:
         optimizer = jax.tree.unflatten(structure, [arrays[name] for name in names])
         average = tree("average") if "average" in header else None
         epoch, taken = saved.get("position") or (0, saved["step"])
-        if "position" not in saved:  # then all epochs have one length
+        if "position" not in saved:  # older checkpoints lack it, and their epochs have one length
             epoch = (taken - 1) // config.data.length
             taken -= epoch * config.data.length
         return Run(
@@ -79,7 +79,7 @@ def _load(path: Path, config: FitConfig, settings: dict[str, Any]) -> Run:
             tally=Tally(saved["tally"]),
             capacities=saved["rooms"],
             best=best and Best(**best),
-            **{name: saved[name] for name in _AS_THEY_ARE},
+            **{name: saved[name] for name in _PLAIN_FIELDS},
         )
 
 
@@ -93,7 +93,7 @@ def _refuse(found: list[str]) -> None:
         )
 
 
-def saved_settings(folder: PathLike) -> dict[str, Any]:
+def saved_fingerprint(folder: PathLike) -> dict[str, Any]:
     """The fingerprint in the folder's checkpoint; empty if there is none."""
     if not (path := Path(folder) / CHECKPOINT).exists():
         return {}
@@ -101,8 +101,17 @@ def saved_settings(folder: PathLike) -> dict[str, Any]:
         return header.get("training", {}).get("settings", {})
 
 
+def saved_settings(folder: PathLike) -> dict[str, Any] | None:
+    """Returns the `settings` that were given to the `jn.fit` whose checkpoint is in `folder`.
+
+    It is None if the folder has no checkpoint. A script whose own defaults have changed can use it
+    to resume an older run with the settings that the run began with.
+    """
+    return saved_fingerprint(folder).get("settings")
+
+
 class Folder:
-    """Every process reads it, and only one has `writes`."""
+    """A run's checkpoint and log. Every process reads them, and the one with `writes` writes."""
 
     def __init__(self, path: Path, config: FitConfig, writes: bool) -> None:
         self.checkpoint = path / CHECKPOINT
@@ -114,10 +123,10 @@ class Folder:
 
     @functools.cached_property
     def _settings(self) -> dict[str, Any]:
-        return fingerprint(self._config)  # hashes the data, so a short run never asks
+        return fingerprint(self._config)  # hashing the data is slow, and a short run never needs it
 
     def open(self, resume: bool) -> Run | None:
-        """The run in the checkpoint, if there is one."""
+        """Locks the folder, and returns the run in its checkpoint if there is one."""
         if self._writes:
             self._held.enter_context(locked(self._path, Holder.LOOP))
             self._path.mkdir(parents=True, exist_ok=True)
@@ -132,7 +141,7 @@ class Folder:
             self.saved = run.step, len(run.history)
         if self._writes:
             remove_drafts(self.checkpoint)
-            self._log.truncate(0)  # it may be ahead of the checkpoint, which has its true lines
+            self._log.truncate(0)  # it may be ahead of the checkpoint, so it is rewritten from that
             if run:
                 self.log(run)
                 total = f" of {self._config.steps:,}" if self._config.steps else ""
@@ -164,7 +173,7 @@ class Folder:
             self.saved = position
 
     def kept(self) -> str:
-        """The end of a message about a failure."""
+        """Says which checkpoint survives, as the last clause of an error message."""
         return f"; the checkpoint of step {self.saved[0]:,} is kept" if self.saved else ""
 
     @contextlib.contextmanager
@@ -176,7 +185,8 @@ class Folder:
             raise OSError(error.errno, reason, str(path)) from error
 
 
-_CONFER_SECONDS = 1.0  # processes must act at the same step, and agreeing stalls their devices
+# Processes must save or stop at the same step. Agreeing stalls their devices, so it is this rare.
+_SYNC_SECONDS = 1.0
 
 
 class Checkpointer:
@@ -189,8 +199,8 @@ class Checkpointer:
             raise InputError(f"checkpoint_seconds: expected 0 or more, got {seconds!r}")
         self._folder = None if folder is None else Folder(Path(folder), config, placement.writes)
         self._seconds, self._config, self._placement = seconds, config, placement
-        self._last_save = self._last_talk = time.monotonic()
-        self._gap = self._countdown = 1  # in calls of `maybe_save`
+        self._last_save = self._last_sync = time.monotonic()
+        self._gap = self._countdown = 1  # calls of `maybe_save` between synchronisations
         self._signals: list[int] = []
 
     @contextlib.contextmanager
@@ -212,20 +222,20 @@ class Checkpointer:
                 raise
 
     def maybe_save(self, run: Run, last: bool = False) -> None:
-        """Call where `run` is whole. Logs, saves if it is time, and raises if told to stop."""
+        """Logs, saves if it is time, and raises after a signal. Call it only between steps."""
         self._countdown -= 1
         if self._folder is None or (self._countdown and not last):
             return
         due = time.monotonic() - self._last_save >= self._seconds
-        stop, save, self._gap = self._placement.most(bool(self._signals), due, self._next_gap())
-        # A run that ends before its first checkpoint is as quick to repeat as a lost stretch is.
+        stop, save, self._gap = self._placement.all_max(bool(self._signals), due, self._next_gap())
+        # A run that ends before its first checkpoint is due writes none: it is quick to repeat.
         save = stop or save or (last and self._folder.saved is not None)
         with self._placement.together():
             self._folder.log(run)
             if save:
                 self._folder.save(run)
                 self._last_save = time.monotonic()
-        self._countdown, self._last_talk = self._gap, time.monotonic()
+        self._countdown, self._last_sync = self._gap, time.monotonic()
         if stop:
             if self._placement.writes and run.step:
                 notice(f"Saved step {run.step:,} in {self._folder.checkpoint}; resume to go on.")
@@ -234,11 +244,11 @@ class Checkpointer:
     def _next_gap(self) -> int:
         if not self._placement.shared:
             return 1
-        each = max(time.monotonic() - self._last_talk, 1e-9) / self._gap
-        return max(1, min(int(min(_CONFER_SECONDS, self._seconds) / each), 2 * self._gap))
+        each = max(time.monotonic() - self._last_sync, 1e-9) / self._gap
+        return max(1, min(int(min(_SYNC_SECONDS, self._seconds) / each), 2 * self._gap))
 
     def _agreed(self, run: Run | None) -> Run | None:
-        """Processes that start from different places would train nonsense, or wait for ever."""
+        """Checks that all processes start alike. Otherwise they would train nonsense, or hang."""
         if self._placement.shared:
             config = self._config
             sources = config.data, config.validation
@@ -246,7 +256,7 @@ class Checkpointer:
             sizes += config.batch_size, config.epochs, config.steps or 0
             start = [*sizes, *np.asarray(jax.random.key_data(config.key)), run.step if run else 0]
             mark = zlib.crc32(np.array(start, np.int64).tobytes()) >> 1
-            if sum(self._placement.most(mark, -mark)):
+            if sum(self._placement.all_max(mark, -mark)):
                 raise InputError(
                     "the processes differ in their data, settings, key or checkpoint; give all the "
                     "same arguments, and a folder on a file system that they share"
@@ -255,7 +265,7 @@ class Checkpointer:
 
     @contextlib.contextmanager
     def _deferring_signals(self) -> Iterator[None]:
-        """A step consumes its arrays, so an exception in the middle would leave none to save."""
+        """Holds signals until `maybe_save`, since a running step's arrays cannot be saved."""
 
         def defer(number: int, frame: Any) -> None:
             if number == signal.SIGINT and number in self._signals:

@@ -16,11 +16,11 @@ from jaxnets._trees import digest
 
 
 class Batch(NamedTuple):
-    """Examples, as `fit` and `Trainer` take them. A tuple of the first few fields does as well.
+    """Examples, as `fit` and `Trainer` take them. A tuple of the first few fields works too.
 
     Attributes:
         x: The model's input: an array `(examples, ...)`, or a pytree of them.
-        y: The targets, likewise; None if the loss needs none.
+        y: The targets, with the same first axis, or None if the loss needs none.
         mask: The model's mask.
         weights: How much each example counts, `(examples,)`, or each position, `(examples, time)`.
         keywords: More arguments for the model, such as `{"segments": ...}`, each with those rows.
@@ -63,7 +63,7 @@ class Examples(Protocol):
     def __len__(self) -> int: ...
 
     def batch(self, rows: np.ndarray, size: int) -> Batch:
-        """These examples; `size` is the usual number of them, which it may pad the batch to.
+        """Returns these examples, which it may pad to `size`, the usual size of a batch.
 
         Give padding a weight of False. Mask it too, or batch norm counts it.
         """
@@ -72,7 +72,7 @@ class Examples(Protocol):
         """The rows of each of an epoch's `ceil(len(self) / size)` batches."""
 
     def fingerprint(self) -> str:
-        """Differs between data sets. Called only where a checkpoint is written or read."""
+        """A hash of the data. It is called only where a checkpoint is written or read."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -150,7 +150,7 @@ class Stream:
 
     def __init__(self, name: str, function: Callable[[int], Any], first_epoch: int) -> None:
         self._name, self._function, self._first_epoch = name, function, first_epoch
-        self._opened: dict[int, Iterator[Batch]] = {}  # by `first`, and not yet read
+        self._opened: dict[int, Iterator[Batch]] = {}  # epochs that `first` has peeked into
         self.length = 0  # a guess, for showing progress; 0 where there is none
 
     def first(self) -> Batch:
@@ -181,7 +181,7 @@ class Stream:
 
 
 def _own_array(leaf: Any) -> Any:
-    """A loader may refill its buffer while the device still reads the batch before."""
+    """Copies an array, since a loader may refill its buffer while the device still reads it."""
     return leaf if isinstance(leaf, jax.Array) else np.asarray(leaf).copy()
 
 

@@ -22,12 +22,12 @@ from jaxnets.training._data import Shuffled, Stream
 from jaxnets.training._run import FitConfig
 from jaxnets.training._step import TrainState
 
-_MEASURED = "learning_rate", "optimizer", "loss"  # these may round otherwise on another machine
+_MEASURED = "learning_rate", "optimizer", "loss"  # these may round differently on another machine
 _PROBE_STEPS = 32
 
 
 def fingerprint(config: FitConfig) -> dict[str, Any]:
-    """A setting that is off is None, which is also how a checkpoint that lacks it reads."""
+    """Describes the run. A setting that is off is None, to match a checkpoint that lacks it."""
     trainer, start = config.trainer, config.start
     training = jax.eval_shape(config.begin, config.key, *start[:4])
     shapes = jax.tree.leaves_with_path({"params": training.params, "state": training.state})
@@ -73,7 +73,7 @@ def only_longer(saved: dict[str, Any], now: dict[str, Any], config: FitConfig) -
 
 
 def differences(saved: Any, now: Any, path: tuple[str, ...] = ()) -> Iterator[str]:
-    """Lines such as `batch_size was 32, is 64`."""
+    """Yields lines such as `batch_size was 32, is 64`."""
     if isinstance(saved, dict) and isinstance(now, dict):
         if path[:1] != ("model",):
             names = list(saved | now)
@@ -102,7 +102,7 @@ def _same(saved: Any, now: Any, tolerance: float) -> bool:
 
 
 def _plain(value: Any) -> Any:
-    """Unlike the registry, this takes any layer, and knows an odd setting only by its name."""
+    """Describes any layer, registered or not, as JSON. Other objects are given by their name."""
     if isinstance(value, Layer):
         fields: Any = dataclasses.fields(value) if dataclasses.is_dataclass(value) else ()
         own = {field.name: _plain(getattr(value, field.name)) for field in fields}
@@ -166,7 +166,7 @@ def _probe_loss(config: FitConfig, training: TrainState) -> float | None:
 
 
 def _probe_optimizer(optimizer: Any, params: Params) -> float | None:
-    """The total size of some updates to a miniature of the parameters."""
+    """Runs the optimiser on a miniature of the parameters, and sums the sizes of its updates."""
 
     def filled(scale: Any, phase: Any) -> Params:
         return jax.tree.map(lambda a: scale * _filled((2,) * a.ndim, phase), params)

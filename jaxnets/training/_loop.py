@@ -16,7 +16,7 @@ from jaxnets._trees import has_float64, is_key, name_of, to_host
 from jaxnets.layers._base import Layer, Params, State
 from jaxnets.layers._embedding import InnerIds
 from jaxnets.layers._paths import Patterns
-from jaxnets.training._checkpointing import Checkpointer, saved_settings
+from jaxnets.training._checkpointing import Checkpointer, saved_fingerprint
 from jaxnets.training._data import Batch, Cursor, Shuffled, Stream, as_examples
 from jaxnets.training._metrics import Measure, Tally, asked_for
 from jaxnets.training._placement import Placement
@@ -32,9 +32,9 @@ class Result:
     """What `fit` returns.
 
     Attributes:
-        params: Shaped like `model.init`'s. With validation the best epoch's, and else the last.
-            With `ema`, their moving average.
-        state: Likewise, shaped like `model.init_state()`.
+        params: The trained parameters: those of the best epoch if there was validation, and
+            otherwise the last. With `ema`, they are the moving average.
+        state: The model's state at the same step, shaped like `model.init_state()`.
         history: A list of dicts of numbers: a `step`, its `epoch`, and the mean `loss` and metrics
             since the dict before. Where known, also `learning_rate`, `validation_loss` and so on.
         step: The step after which `params` and `state` were taken.
@@ -93,22 +93,23 @@ def fit(
         model: Any layer.
         data: `(x, y)`, `(x, y, mask)` or a `Batch`: arrays `(examples, ...)`, or pytrees of them.
             Or a stream: a function that takes the epoch, from 0, and gives such batches.
-        loss: `loss(outputs, y)`, `(batch, ...)` or a scalar; its mean is minimised. It also gets
-            those of `x`, `mask`, `params`, `state`, `step` and `key` that it names with no default.
+        loss: A function `loss(outputs, y)` that gives `(batch, ...)` values or a scalar, whose mean
+            is minimised. It is also passed any of `x`, `mask`, `params`, `state`, `step` and `key`
+            that it names as a parameter with no default.
             `jn.kernels.linear_cross_entropy` is fused with the model's head, and stores no logits.
         optimizer: An optax optimiser.
-        key: For the initial parameters, the order of the examples, and dropout.
+        key: The PRNG key for the initial parameters, the order of the examples, and dropout.
         epochs: Passes over the data.
         batch_size: Examples in a step, over all devices; an epoch's last batch may have fewer.
             A stream makes its own batches.
         max_steps: Stop after this many steps.
         params: Start from these, which are left untouched, instead of `model.init`. Float64 ones
             train in float64.
-        state: Likewise, instead of `model.init_state()`.
-        opt_state: Likewise, instead of `optimizer.init`.
+        state: Start from this state instead of `model.init_state()`.
+        opt_state: Start from this optimiser state instead of `optimizer.init`.
         start: An earlier result, to go on from its last step for `epochs` more.
         trainable: Patterns over the paths of arrays, such as `"4/*"`. The others are frozen.
-        weights: For the means of the loss and metrics: an array `(examples,)` or
+        weights: How much each example counts in the loss and metrics: an array `(examples,)` or
             `(examples, time)`, or a function from a batch's `y` to one.
         ema: The decay of a moving average of the arrays, which is then validated and returned.
         sparse: Where the model begins with an embedding, update only the rows that a batch reads.
@@ -120,21 +121,22 @@ def fit(
         metrics: `{name: f(outputs, y)}`, each giving `(batch, ...)` values. By default
             `accuracy`, where `y` holds integers and the outputs have one more axis.
         patience: Stop after this many epochs without a better validation score.
-        monitor: That score: `"loss"`, a metric to raise, or `"-name"` for one to lower. By default
-            `"accuracy"` if there is one, and otherwise `"loss"`.
+        monitor: The validation score that picks the best epoch: `"loss"`, the name of a metric to
+            raise, or `"-name"` for one to lower. By default it is `"accuracy"` if there is one,
+            and otherwise `"loss"`.
         learning_rate: The number or schedule that `optimizer` uses, to show and to record.
         folder: Where to write `checkpoint.safetensors` and `metrics.jsonl`. Ctrl-C and SIGTERM
             then save before they raise `KeyboardInterrupt`.
         resume: Go on from the checkpoint in `folder`, if there is one. `epochs` and `max_steps`
             may have grown.
         checkpoint_seconds: The time between checkpoints. A run that ends sooner writes none.
-        settings: Any more JSON that a resumed run must match.
-        devices: Those that share each batch; by default all, of all processes.
+        settings: Further settings of your own, as JSON, that a resumed run must match.
+        devices: The devices that share each batch. By default, all devices of all processes.
     """
     check_counts(epochs=epochs, batch_size=batch_size, max_steps=max_steps, patience=patience)
     origin = _origin(start, params, state, opt_state)
-    # A run goes on with the defaults that it began with, which an earlier release may have chosen.
-    defaults = (saved_settings(folder) if resume and folder is not None else {}) or {
+    # A resumed run keeps the defaults that it began with, which may be an earlier release's.
+    defaults = (saved_fingerprint(folder) if resume and folder is not None else {}) or {
         "float64": has_float64(origin.params),
         "full_batches": _has_batch_norm(model, origin.state),
     }
@@ -206,7 +208,10 @@ def _origin(result: Result | Start | None, *arrays: Any) -> Start:
 
 
 def _has_batch_norm(model: Layer, state: State | None) -> bool:
-    """Its statistics of a short batch would be noise. The state shows it inside any layer."""
+    """Whether the model has a batch norm, whose statistics a short last batch would make noisy.
+
+    It looks for a running variance in the state, which also finds one inside a user's layer.
+    """
     state = jax.eval_shape(model.init_state) if state is None else state
     names = (name_of(path[-1:]) for path, _ in jax.tree.leaves_with_path(state))
     return not {"variance", "var"}.isdisjoint(names)  # our name, and Flax's
@@ -219,7 +224,7 @@ def _held_out(data: Any, batch_size: int) -> Shuffled | Stream | None:
 
 
 def _outside_x64(leaf: Any) -> Any:
-    """With 64-bit mode off, only NumPy can compute with 64-bit arrays."""
+    """Moves a 64-bit array to NumPy if JAX's 64-bit mode is off, since JAX would truncate it."""
     fits = is_key(leaf) or jax.dtypes.canonicalize_dtype(leaf.dtype) == leaf.dtype
     return leaf if fits else np.array(leaf)
 
@@ -271,7 +276,7 @@ class Loop:
             epochs_left = config.start.epoch + config.epochs - 1 - cursor.epoch
             ends = run.step == config.steps or (pauses and not epochs_left)
             self._display.advance(run.step, run.step if ends else self._total(cursor, epochs_left))
-            is_due = ends or run.step % config.steps_a_record == 0 or (pauses and marks_epochs)
+            is_due = ends or run.step % config.steps_per_record == 0 or (pauses and marks_epochs)
             if run.tally and is_due:
                 ends |= self._record(cursor.epoch + 1, validates=pauses)
             if ends or run.stale == config.patience:
@@ -298,7 +303,7 @@ class Loop:
         return min(total, limit or total)
 
     def _placed(self, batch: Batch, checked: bool = False) -> Batch:
-        """The batch on the devices. Its ids are checked, since a step would answer with NaN."""
+        """Puts the batch on the devices. Ids out of range raise here; a step would give NaN."""
         if not checked:
             self._trainer._model._lookups(batch.x, batch.mask)
         if self._config.float64:
@@ -319,17 +324,20 @@ class Loop:
             answers = [f(dict(record), **self._arrays(names)) for f, names in self._callbacks]
         run.record(record)
         self._display.record(record | run.timings[-1])
-        return bool(self._placement.most(any(map(_is_true, answers)))[0])
+        return bool(self._placement.all_max(any(map(_is_true, answers)))[0])
 
     def _arrays(self, names: Sequence[str]) -> dict[str, Any]:
-        """Copies, since the next step reuses the memory."""
+        """Copies of the arrays that a callback names, since the next step reuses the memory."""
         if not names:
             return {}
         params, state = self._trainer.for_inference(self._run.training)
         return {name: to_host({"params": params, "state": state}[name]) for name in names}
 
     def _choose_monitor(self, batch: Batch) -> tuple[str, int]:
-        """Tracing now shows a mistake in the data or in `monitor` before an epoch is spent."""
+        """Returns the name of the score to monitor, and 1 if higher is better or else -1.
+
+        It traces the evaluation, which shows a mistake in the data before an epoch is spent.
+        """
         arguments = self._run.training, self._placed(batch), self._key
         names = jax.eval_shape(self._evaluate, *arguments)[0].names
         monitor = self._config.monitor or ("accuracy" if "accuracy" in names else "loss")
@@ -352,11 +360,11 @@ class Loop:
                 f"the validation loss is {means['loss']} at step {run.step}; check the validation "
                 "data for NaN and for labels or ids out of range, or lower the learning rate"
             )
-        run.judge(self._sign * means[self._monitored], self._trainer)
+        run.keep_if_best(self._sign * means[self._monitored], self._trainer)
         run.best_outputs = run.best_outputs if run.stale else outputs
         return {f"validation_{name}": mean for name, mean in means.items()}
 
 
 def _is_true(answer: Any) -> bool:
-    """Other answers, such as the count that `file.write` gives, do not stop a run."""
+    """Whether a callback returned True itself, rather than, say, the count from `file.write`."""
     return getattr(answer, "dtype", type(answer)) in (bool, np.dtype(bool)) and bool(answer)

@@ -22,17 +22,18 @@ from jaxnets_kernels._maths import widen
 from jaxnets_kernels._reductions import internal_sum
 
 Measure = Callable[..., Array]
-# For each name, a batch's mean and its weight among batches. The loss's ends in the examples.
+# For each name, a batch's mean and its weight among batches. The loss's list also has, as its
+# last item, the number of examples.
 Row = dict[str, list[float]]
 _MOST_QUEUED = 4  # steps; with fewer, the host and the device wait for each other in quick runs
-_TAKEN = "step", "epoch", "loss", "learning_rate", "seconds", "examples_per_second"
+_RESERVED_NAMES = "step", "epoch", "loss", "learning_rate", "seconds", "examples_per_second"
 _CONTEXT = "x", "mask", "params", "state", "step", "key"
 
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Scores:
-    """A `Row` in one array, since each array read back costs the same."""
+    """A `Row` packed into one array, since every transfer from the device has a fixed cost."""
 
     values: Any  # each name's mean and weight, and then the number of examples
     names: tuple[str, ...] = dataclasses.field(metadata={"static": True})
@@ -78,7 +79,7 @@ def _are_classes(outputs: Any, y: Any) -> bool:
 
 
 def _front_and_head(model: Layer, loss: Any) -> tuple[Layer, Layer | None]:
-    """The head is None, and the front is the whole model, unless the loss computes the head."""
+    """Splits off the last layer if the loss is fused with it; otherwise gives `(model, None)`."""
     function = loss.func if isinstance(loss, functools.partial) else loss
     if function is not kernels.linear_cross_entropy:
         return model, None
@@ -102,8 +103,9 @@ def _front_and_head(model: Layer, loss: Any) -> tuple[Layer, Layer | None]:
 
 
 class Scorer:
-    """`context` holds the `params`, `state`, `step` and `key` that a function may ask for.
+    """Computes the loss and the metrics of a batch.
 
+    `context` holds the `params`, `state`, `step` and `key` that a function may ask for.
     `outputs` are those of `front`: the model, less its last layer if the loss computes that.
     """
 
@@ -117,7 +119,11 @@ class Scorer:
         if not isinstance(metrics, Mapping | None):
             raise TypeError(f"metrics: expected {{name: f(outputs, y)}}, got {metrics!r}")
         for name in metrics or ():
-            if not isinstance(name, str) or name in _TAKEN or name.startswith(("validation_", "-")):
+            if (
+                not isinstance(name, str)
+                or name in _RESERVED_NAMES
+                or name.startswith(("validation_", "-"))
+            ):
                 raise InputError(f"metrics: {name!r} cannot name a metric; choose another name")
         if not (weights is None or callable(weights)):
             raise TypeError(
@@ -137,7 +143,7 @@ class Scorer:
         return any(argument in self._asked[name] for name in names or self._asked)
 
     def loss(self, outputs: Any, batch: Batch, context: Any) -> tuple[Array, Any]:
-        """The mean, and its weight among batches."""
+        """Returns the batch's mean loss, and the batch's weight in a mean over batches."""
         weights = self._weights(batch)
         values = widen(self._values("loss", outputs, batch, weights, context))
         values = values if jnp.issubdtype(values.dtype, jnp.inexact) else values.astype(float)
@@ -153,7 +159,7 @@ class Scorer:
         for name in names:
             values = self._values(name, outputs, batch, weights, context).astype(loss.dtype)
             own = jnp.ones_like(values)
-            if weights is not None:  # with those of positions, an example counts if any does
+            if weights is not None:  # an example counts if any of its positions has weight
                 fewer = tuple(range(max(values.ndim, 1), weights.ndim))
                 own = _spread(name, (weights != 0).any(fewer) if fewer else weights, values)
             if getattr(mask, "shape", None) == values.shape:
@@ -187,7 +193,7 @@ class Scorer:
             outputs = self._head.apply(context["params"], outputs, state=context["state"])
         if weights is not None:
             y = jax.tree.map(lambda target: _without_gaps(target, weights, outputs), y)
-        values = _unbroadcast(
+        values = _call_checking_broadcast(
             name, lambda y: self._functions[name](outputs, y, **asked), outputs, y
         )
         if isinstance(values, Mapping):
@@ -196,14 +202,14 @@ class Scorer:
 
 
 def _count(batch: Batch) -> Any:
-    """The examples, less those that a weight of False leaves out."""
+    """The number of examples, less those that a weight of False leaves out."""
     weights = batch.weights
     are_flags = weights is not None and weights.ndim == 1 and weights.dtype == bool
     return weights.sum() if are_flags else len(jax.tree.leaves(batch)[0])
 
 
 def _spread(name: str, weights: Array, values: Array) -> Array:
-    """Weights for the leading axes of `values`, in its shape and dtype."""
+    """Broadcasts weights for the leading axes of `values` to its shape and dtype."""
     if values.shape[: weights.ndim] != weights.shape:
         raise ValueError(
             f"{name}: expected a value for each of {' x '.join(map(str, weights.shape))} weights, "
@@ -213,7 +219,7 @@ def _spread(name: str, weights: Array, values: Array) -> Array:
 
 
 def _weighted_mean(values: Array, weights: Array) -> tuple[Array, Array]:
-    """And the total weight. A value of weight 0 may be anything. With no weight, the mean is 0."""
+    """Returns the mean and the total weight. Values of weight 0 are ignored, even if NaN."""
     total = weights.sum()
     weighted = jnp.where(weights != 0, values, 0) * weights
     return internal_sum(weighted) / jnp.where(total != 0, total, 1), total
@@ -238,10 +244,13 @@ def _without_gaps(y: Any, weights: Array, outputs: Any) -> Any:
     return jnp.where(unused & missing, 0, y)
 
 
-def _unbroadcast(name: str, function: Callable[[Any], Any], outputs: Any, y: Any) -> Any:
-    """`function(y)`, unless it broadcasts a column against a row, and so each output against all y.
+def _call_checking_broadcast(
+    name: str, function: Callable[[Any], Any], outputs: Any, y: Any
+) -> Any:
+    """Returns `function(y)`, or raises if that would broadcast `(n, 1)` against `(n,)`.
 
-    It does if it mixes the two ranks, and stops once a target has a last axis more or fewer.
+    That common mistake compares every output with every target. It is detected by forbidding rank
+    promotion, and seeing whether adding or removing a target's last axis makes the call succeed.
     """
 
     def strictly(y: Any) -> Any:
@@ -286,7 +295,7 @@ class Tally:
         return bool(self._rows or self._running)
 
     def add(self, scores: Scores) -> None:
-        """Keeps the device's queue short, since Ctrl-C has to wait for all of it."""
+        """Adds a step's scores. It keeps the device's queue short, as Ctrl-C must wait for that."""
         if len(self._running) >= _MOST_QUEUED:
             self._running[-_MOST_QUEUED].values.block_until_ready()
         self._running.append(scores)
@@ -300,7 +309,7 @@ class Tally:
         return round(sum(row["loss"][-1] for row in self.rows()))
 
     def means(self) -> dict[str, float]:
-        """Over examples or positions, by their weights."""
+        """The weighted mean of each score, over all examples or positions."""
         means = {}
         for name in self.rows()[0]:
             pairs = [row[name][:2] for row in self.rows()]
@@ -320,8 +329,9 @@ COMMONEST = 10
 def by_class(
     classes: Sequence[str], true: Sequence[str], guessed: Sequence[str], right: Sequence[str]
 ) -> tuple[dict[str, Any], float]:
-    """Each class's scores (0 where undefined) and macro F1, from the labels of each kind.
+    """Each class's scores (0 where undefined) and macro F1, from three lists of labels.
 
+    `true` and `guessed` have every true and predicted label, and `right` the correct predictions.
     A true label that is not among `classes` joins them. Macro F1 is the mean over those classes
     that are true or guessed somewhere, as in scikit-learn.
     """

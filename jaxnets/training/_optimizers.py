@@ -16,7 +16,7 @@ def update(
     """`optimizer.update`, with those of `extras` that it needs, such as the loss as `value`.
 
     A chain hides its members' signatures, and some members refuse arguments that they do not know.
-    So an extra is passed once the signature, or an error, has named it.
+    So an extra is passed only if the signature names it, or an error has complained of its absence.
     """
     named = set(keywords_of(optimizer.update, 3))
     while True:

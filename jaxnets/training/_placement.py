@@ -20,7 +20,7 @@ from jaxnets.layers._embedding import PackedBags
 from jaxnets.training._data import Batch, Shuffled, Stream
 from jaxnets.training._sparse import Selection
 
-_MOST_VALUES = 3  # that processes exchange at once
+_MOST_VALUES = 3  # how many integers the processes can exchange at once
 
 
 def _rows(batch: Batch) -> int:
@@ -41,7 +41,7 @@ class Placement:
         self.shared, self.writes = len(processes) > 1, jax.process_index() == min(processes)
         if offered > 1:
             rows = _rows(data.first())
-            if not self.shared:  # the others would only repeat the work
+            if not self.shared:  # use only as many devices as divide the rows
                 chosen = chosen[: max(n for n in range(1, offered + 1) if rows % n == 0)]
             is_usual = rows == batch_size or isinstance(data, Stream)
             if is_usual and rows % offered and verbose and self.writes:
@@ -51,41 +51,42 @@ class Placement:
                 )
         self._shardings = Shardings.on(chosen)
         # None leaves the choice to JAX, which is the quickest to call.
-        self._whole = self._shardings.whole if len(chosen) > 1 or devices is not None else None
+        is_placed = len(chosen) > 1 or devices is not None
+        self._replicated = self._shardings.replicated if is_placed else None
         self._largest = self.jit(lambda values: jnp.max(values, 0))
         # Gloo hangs unless all processes traced a program from the same lines of Python. So one
         # program serves every call, and is traced here and not where one process handles an error.
-        self.most(0)
+        self.all_max(0)
 
     def jit(self, function: Callable[..., Any], **options: Any) -> Any:
-        """Its results are whole on every device."""
-        return jax.jit(function, out_shardings=self._whole, **options)
+        """`jax.jit`, with the results replicated on every device."""
+        return jax.jit(function, out_shardings=self._replicated, **options)
 
     def given(self, tree: Any) -> Any:
         """A user's arrays, which may be tied to other devices, as arguments for `jit`."""
-        return tree if self._whole is None else to_host(tree)
+        return tree if self._replicated is None else to_host(tree)
 
     def replicate(self, tree: Any) -> Any:
-        """The arrays, whole on every device."""
-        if self._whole is None:
+        """Puts a copy of each array on every device."""
+        if self._replicated is None:
             return jax.device_put(tree)
         return self.jit(lambda same: same)(to_host(tree))
 
     def release(self, tree: Any) -> Any:
-        """Ordinary arrays of this process."""
+        """Turns replicated arrays into ordinary ones, on this process's default device."""
         return jax.device_put(self.given(tree))
 
     def split(self, batch: Batch) -> Batch:
         """Every process has the whole batch, and hands its devices their rows."""
-        return batch if self._whole is None else self._put(batch, self._sharding(batch))
+        return batch if self._replicated is None else self._put(batch, self._sharding(batch))
 
     def split_selections(self, selections: list[Selection], batch: Batch) -> list[Selection]:
-        if self._whole is None:
+        if self._replicated is None:
             return selections
         return [
             dataclasses.replace(
                 s,
-                ids=self._put(s.ids, self._whole),
+                ids=self._put(s.ids, self._replicated),
                 places=self._put(s.places, self._sharding(batch)),
             )
             for s in selections
@@ -102,7 +103,7 @@ class Placement:
 
         return jax.tree.map(put, tree)
 
-    def most(self, *values: int) -> Sequence[int]:
+    def all_max(self, *values: int) -> Sequence[int]:
         """The largest of each value among the processes. All of them must call this."""
         if not self.shared:
             return values
@@ -117,7 +118,7 @@ class Placement:
         try:
             yield
         except Exception:
-            self.most(True)
+            self.all_max(True)
             raise
-        if self.most(False)[0]:
+        if self.all_max(False)[0]:
             raise InputError("another process of this run has failed; see its message")

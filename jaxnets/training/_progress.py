@@ -28,7 +28,7 @@ def _ticks(values: Sequence[float], finest: float) -> list[float]:
 
 
 def loss_curve(history: Sequence[Mapping[str, float]], last_step: int = 1) -> str:
-    """The axis reaches at least `last_step`, so that it stands still while a run goes on."""
+    """Draws the losses as SVG. The axis reaches `last_step`, so that a live plot stands still."""
     steps = _ticks([last_step, *(record["step"] for record in history)], 1)
     losses = _ticks([record["loss"] for record in history] or [1], 1e-9)
 

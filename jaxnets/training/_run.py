@@ -1,4 +1,4 @@
-"""A run: what it was asked to do, and how far it has come."""
+"""A training run's configuration (`FitConfig`) and its progress so far (`Run`)."""
 
 import dataclasses
 import functools
@@ -22,8 +22,8 @@ from jaxnets.training._metrics import Tally
 from jaxnets.training._progress import Record
 from jaxnets.training._step import Trainer, TrainState
 
-RECORDS = 100  # in the history of a short run; making one stalls the device
-MOST_STEPS_A_RECORD = 50
+RECORDS = 100  # the most in a short run's history, since making a record stalls the device
+MAX_STEPS_PER_RECORD = 50
 
 
 def check_counts(**counts: int | None) -> None:
@@ -45,7 +45,8 @@ class Start(NamedTuple):
     opt_state: Any = None
     average: dict[str, Array] | None = None
     history: Sequence[Record] = ()  # of the run that this one goes on from
-    known_as: Params | None = None  # in a checkpoint, if `params` may round otherwise next time
+    # What a checkpoint hashes in place of `params`, if those may round differently next time.
+    known_as: Params | None = None
 
     @property
     def step(self) -> int:
@@ -102,15 +103,15 @@ class FitConfig:
     @functools.cached_property
     def steps(self) -> int | None:
         """The step at which the run ends. A stream may end sooner, and gives None for no limit."""
-        whole = self.epochs * self.data.length if isinstance(self.data, Shuffled) else None
-        limits = [int(limit) for limit in (whole, self.max_steps) if limit]
+        total = self.epochs * self.data.length if isinstance(self.data, Shuffled) else None
+        limits = [int(limit) for limit in (total, self.max_steps) if limit]
         return self.start.step + min(limits) if limits else None
 
     @functools.cached_property
-    def steps_a_record(self) -> int:
+    def steps_per_record(self) -> int:
         if self.steps is None:
-            return MOST_STEPS_A_RECORD
-        return min(-(-(self.steps - self.start.step) // RECORDS), MOST_STEPS_A_RECORD)
+            return MAX_STEPS_PER_RECORD
+        return min(-(-(self.steps - self.start.step) // RECORDS), MAX_STEPS_PER_RECORD)
 
     def rate(self, step: int) -> dict[str, float]:
         """The learning rate of this step, as part of a record; empty if it is not known."""
@@ -137,16 +138,19 @@ class Best(NamedTuple):
 
 @dataclasses.dataclass
 class Run:
+    """How far a run has come. A checkpoint stores this."""
+
     training: TrainState
     step: int
     position: tuple[int, int]  # the epoch, from 0, and how many of its batches are taken
     history: list[Record] = dataclasses.field(default_factory=list)
     timings: list[Record] = dataclasses.field(default_factory=list)  # one for each record
     tally: Tally = dataclasses.field(default_factory=Tally)  # of the steps since the last record
-    capacities: dict[str, int] = dataclasses.field(default_factory=dict)  # the Selector's
+    capacities: dict[str, int] = dataclasses.field(default_factory=dict)  # see `Selector`
     best: Best | None = None
     stale: int = 0  # validations since the best
-    # Its outputs, targets and weights by batch, if the examples ask for them. They are not saved.
+    # The best epoch's validation outputs, targets and weights, batch by batch, for calibration.
+    # They are kept only if the examples set `keeps_outputs`, and are not checkpointed.
     best_outputs: Sequence[Any] = ()
 
     def __post_init__(self) -> None:
@@ -167,7 +171,7 @@ class Run:
         self.timings.append({"seconds": seconds, "examples_per_second": round(speed, 1)})
         self.tally, self._since, self._inherited = Tally(), now, 0
 
-    def judge(self, merit: float, trainer: Trainer) -> None:
+    def keep_if_best(self, merit: float, trainer: Trainer) -> None:
         """Keeps the present arrays if they validate better than all before."""
         if merit > (self.best.merit if self.best else -math.inf):
             arrays = to_host(trainer.for_inference(self.training))
@@ -176,12 +180,12 @@ class Run:
             self.stale += 1
 
     def check_finite(self) -> None:
-        """Raises unless this is fit to keep. An update can ruin the arrays after a finite loss."""
+        """Raises if the loss or an array is not finite. An update can overflow after its loss."""
         self._check_loss()
         for part in ("params", "state", "opt_state"):
             for path, leaf in jax.tree.leaves_with_path(getattr(self.training, part)):
                 # A running minimum or a best value so far may well start at infinity.
-                if _is_ruined(leaf, may_be_infinite=part != "params"):
+                if _is_non_finite(leaf, may_be_infinite=part != "params"):
                     raise FloatingPointError(
                         f"{part}{jax.tree_util.keystr(path)} stopped being finite by step "
                         f"{self.step}; lower the learning rate, or clip the gradients"
@@ -195,7 +199,7 @@ class Run:
             )
 
 
-def _is_ruined(leaf: Any, may_be_infinite: bool) -> bool:
+def _is_non_finite(leaf: Any, may_be_infinite: bool) -> bool:
     if is_key(leaf) or not jnp.issubdtype(leaf.dtype, jnp.inexact):
         return False
     array = np.asarray(leaf)

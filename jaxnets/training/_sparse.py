@@ -15,7 +15,7 @@ from jaxnets.layers._base import Layer, Params, TablePath
 from jaxnets.layers._embedding import Rows, take
 from jaxnets.training._data import Batch
 
-FEW_IDS = 16384  # up to here, room for every id costs less than another compilation
+FEW_IDS = 16384  # with this few in a batch, a slot for each costs less than compiling again
 
 
 def _keys(path: Any) -> tuple[Any, ...]:
@@ -27,7 +27,7 @@ def _keys(path: Any) -> tuple[Any, ...]:
 class Selection:
     """The rows of one table that a batch reads."""
 
-    ids: Any  # each row once, among -1s
+    ids: Any  # the distinct rows, padded with -1
     places: Any  # for each of the batch's ids, where it is in `ids`
     path: TablePath = dataclasses.field(metadata={"static": True})
     size: int = dataclasses.field(metadata={"static": True})  # of the table
@@ -47,27 +47,27 @@ class Selection:
 
         return jax.tree.map_with_path(visit, tree, *others)
 
-    def gather(self, whole: tuple[Params, Any]) -> Any:
+    def gather(self, full: tuple[Params, Any]) -> Any:
         """Parameters and optimiser state, with only these rows of the table."""
 
         def read(table: Array) -> Array:
             return take(table, self.ids, 0) if table.shape[:1] == (self.size,) else table
 
-        return self._on_tables(read, whole[0], whole)
+        return self._on_tables(read, full[0], full)
 
     def as_table(self, params: Params) -> Any:
         """Gathered parameters in the form that the model can apply."""
         return self._on_tables(lambda rows: Rows(rows, self.places, self.size), params, params)
 
-    def scatter(self, part: Any, whole: tuple[Params, Any]) -> Any:
-        """`part`, with its rows written back into the tables of `whole`."""
+    def scatter(self, part: Any, full: tuple[Params, Any]) -> Any:
+        """`part`, with its rows written back into the tables of `full`."""
 
         def write(rows: Array, table: Array) -> Array:
             if table.shape[:1] != (self.size,):
                 return rows
             return table.at[self.ids].set(rows, mode="drop", wrap_negative_indices=False)
 
-        return self._on_tables(write, whole[0], part, whole)
+        return self._on_tables(write, full[0], part, full)
 
 
 class Selector:
@@ -89,7 +89,8 @@ class Selector:
     def _select(self, path: TablePath, ids: np.ndarray, size: int) -> Selection:
         if path not in self._claims:
             self._claims[path] = np.empty(size + 1, np.int32)  # -1 lands in the last
-        # Distinct ids without sorting: each claims its row, and one of the claims stays.
+        # Finds the distinct ids without sorting. Each position writes its own number into its
+        # id's slot, and the positions whose number survives are one for each id.
         claims, flat, numbers = self._claims[path], ids.ravel(), np.arange(ids.size, dtype=np.int32)
         claims[flat] = numbers
         winners = claims.take(flat)
@@ -105,7 +106,7 @@ class Selector:
             return most
         # A new size means a new compilation, so there is room to spare and it never shrinks.
         name = f"{'/'.join(path)} {ids.shape}"
-        if needed > (room := self._capacities.get(name, 0)):
+        if needed > (current := self._capacities.get(name, 0)):
             spare = needed // 16 + 8 * math.isqrt(needed)
-            self._capacities[name] = min(max(needed + spare, room * 3 // 2), most)
+            self._capacities[name] = min(max(needed + spare, current * 3 // 2), most)
         return self._capacities[name]

@@ -29,8 +29,8 @@ class TrainState(NamedTuple):
     """Everything that a step changes.
 
     Attributes:
-        params: Shaped like `model.init`'s.
-        state: Shaped like `model.init_state()`.
+        params: The parameters, shaped like those of `model.init`.
+        state: The running statistics, shaped like `model.init_state()`.
         opt_state: The optimiser's state, which has None in place of each frozen array.
         step: The number of steps taken.
         average: With `ema`, the moving average of each trained array and statistic, by its path.
@@ -44,7 +44,7 @@ class TrainState(NamedTuple):
 
 
 class Trainer:
-    """The step of `fit`, for a loop of your own. The keywords are `fit`'s.
+    """The training step that `fit` uses, for a loop of your own. Its arguments are as in `fit`.
 
     Its methods are pure, so wrap them in `jax.jit`, and in `jax.vmap` for an ensemble.
 
@@ -83,7 +83,7 @@ class Trainer:
         state: State | None = None,
         opt_state: Any = None,
     ) -> TrainState:
-        """The state before the first step, with new arrays for those that are not given."""
+        """Returns the state before the first step, with new arrays for those that are not given."""
         params = self._model.init(jax.random.fold_in(key, 0)) if params is None else params
         state = self._model.init_state() if state is None else state
         trained = self._trained(params)
@@ -100,7 +100,7 @@ class Trainer:
     def step(
         self, train_state: TrainState, batch: Any, key: Array
     ) -> tuple[TrainState, dict[str, Array]]:
-        """The next state, and the batch's mean `loss` and metrics, each `()`.
+        """Takes one step, and returns the next state and the batch's mean `loss` and metrics.
 
         `batch` is `(x, y)`, `(x, y, mask)` or a `Batch`. The step's number is folded into `key`, so
         one key serves a whole run.
@@ -109,11 +109,11 @@ class Trainer:
         return after, scores.means()
 
     def evaluate(self, train_state: TrainState, batch: Any, key: Array) -> dict[str, Array]:
-        """The batch's mean `loss` and metrics at inference, each `()`. `key` is for the loss."""
+        """Returns the batch's mean `loss` and metrics at inference. `key` is for the loss alone."""
         return self._evaluate(train_state, as_batch("batch", batch), key)[0].means()
 
     def for_inference(self, train_state: TrainState) -> tuple[Params, State]:
-        """The parameters and state to predict with, in their shapes: with `ema`, the averages."""
+        """Returns the parameters and state to predict with. With `ema`, these are the averages."""
         params, state, opt_state, _, average = train_state
         if isinstance(opt_state, _optimizers.WithSlowWeights):
             params = _filled(opt_state.slow, params)
@@ -130,7 +130,7 @@ class Trainer:
 
     @functools.cached_property
     def _same_step(self) -> Callable[..., Any]:
-        """`_step` as one object, for which `jit` then keeps what it has compiled."""
+        """`_step` as one bound method, so that `jit`'s cache finds it again in a later run."""
         return self._step
 
     def _step(
@@ -140,8 +140,8 @@ class Trainer:
         import optax
 
         key = jax.random.fold_in(key, before.step + 1)
-        whole = part = self._trained(before.params), before.opt_state
-        selections = [selection for selection in selections if selection.is_in(whole[0])]
+        full = part = self._trained(before.params), before.opt_state
+        selections = [selection for selection in selections if selection.is_in(full[0])]
         for selection in selections:
             part = selection.gather(part)
 
@@ -164,7 +164,7 @@ class Trainer:
                 keys = jax.random.split(key, len(jax.tree.leaves(batch)[0]))
                 each = jax.vmap(jax.grad(objective, has_aux=True), (None, 0, 0))
                 gradients, _ = each(trained, singles, keys)
-            gradients = jax.tree.map(jnp.conj, gradients)  # as optax takes complex ones
+            gradients = jax.tree.map(jnp.conj, gradients)  # optax's convention for complex ones
             extras = _extras(lambda params: objective(params)[0], loss, gradients)
             updates, opt_state = _optimizers.update(
                 self._optimizer, gradients, opt_state, trained, extras
@@ -175,7 +175,7 @@ class Trainer:
             raise
         part = optax.apply_updates(trained, updates), opt_state
         for selection in selections:
-            part = selection.scatter(part, whole)
+            part = selection.scatter(part, full)
 
         (trained, opt_state), (outputs, state, weight), step = part, found, before.step + 1
         average = before.average and self._averaged(before.average, _floats(trained, state), step)
@@ -184,7 +184,7 @@ class Trainer:
         return after, self._scorer.scores(loss, weight, outputs, batch, context)
 
     def _evaluate(self, train_state: TrainState, batch: Batch, key: Array) -> tuple[Scores, Any]:
-        """Also the model's outputs."""
+        """Returns the batch's scores and the model's outputs."""
         params, state = self.for_inference(train_state)
         outputs = self._scorer.front.apply(
             params, batch.x, mask=batch.mask, state=state, **self._extra(batch)
@@ -219,7 +219,7 @@ class Trainer:
         return trained
 
     def _averaged(self, average: Any, arrays: Any, step: Array) -> dict[str, Array]:
-        """As `optax.ema` with its correction, so that the initial arrays have no share."""
+        """Updates the moving averages, debiased as in `optax.ema` to forget the initial arrays."""
 
         def moved(old: Array, new: Array) -> Array:
             decay, new = self._ema or 0, new.astype(old.dtype)
@@ -249,11 +249,9 @@ def _floats(params: Params, state: State) -> dict[str, Array]:
     return {name_of(path, "/"): jnp.asarray(leaf) for path, leaf in leaves if _is_float(leaf)}
 
 
-def _filled(part: Params, whole: Params) -> Params:
-    """`part`, with `whole`'s array for each None."""
-    return jax.tree.map(
-        lambda a, b: b if a is None else a, part, whole, is_leaf=lambda a: a is None
-    )
+def _filled(part: Params, full: Params) -> Params:
+    """Returns `part` with each None replaced by the array that `full` has there."""
+    return jax.tree.map(lambda a, b: b if a is None else a, part, full, is_leaf=lambda a: a is None)
 
 
 def _shapes(tree: Any) -> tuple[Any, list[Any]]:

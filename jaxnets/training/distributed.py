@@ -15,7 +15,9 @@ _LOOPBACK = "localhost", "127.0.0.1", "[::1]"
 
 
 def initialize() -> None:
-    """Call this before any other use of JAX. In a lone process, or a second time, it does nothing.
+    """Joins this process to the others of its job. Call it before any other use of JAX.
+
+    In a lone process, or when called a second time, it does nothing.
 
     It joins the processes in which `JAXNETS_COORDINATOR` (process 0's `host:port`),
     `JAXNETS_PROCESSES` and `JAXNETS_PROCESS_ID` are set, or else the tasks of `srun` or `mpirun`.
@@ -60,7 +62,7 @@ def _count(*names: str) -> int:
 
 
 def _from_launcher() -> dict[str, Any]:
-    """The launcher is always named, because JAX's own search asks clouds' metadata servers."""
+    """Detects Slurm or MPI and names it to JAX, whose own search would query cloud metadata."""
     # A batch script has SLURM_NTASKS too, but only what srun starts has a step.
     in_step = "SLURM_STEP_NODELIST" in os.environ
     tasks = _count("SLURM_STEP_NUM_TASKS", "SLURM_NTASKS") if in_step else 0

@@ -12,7 +12,7 @@ __all__ = ["noam", "warmup_cosine"]
 
 
 def noam(width: int, warmup_steps: int, factor: float = 1.0) -> Callable[[Any], Any]:
-    """Rises in a line to `factor / sqrt(width * warmup_steps)`, then falls as `1 / sqrt(step)`.
+    """Rises linearly to `factor / sqrt(width * warmup_steps)`, then falls as `1 / sqrt(step)`.
 
     The result maps a scalar, the number of steps taken, to a scalar rate.
 
@@ -29,7 +29,7 @@ def noam(width: int, warmup_steps: int, factor: float = 1.0) -> Callable[[Any], 
 
 
 def warmup_cosine(peak: float, steps: int, warmup_steps: int) -> Callable[[Any], Any]:
-    """Rises in a line from 0 to `peak`, then falls along half a cosine to 0 at `steps`.
+    """Rises linearly from 0 to `peak`, then falls along half a cosine to 0 at `steps`.
 
     The result maps a scalar, the number of steps taken, to a scalar rate.
     """

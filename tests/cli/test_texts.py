@@ -14,7 +14,7 @@ import tracemalloc
 import pytest
 
 import jaxnets as jn
-from jaxnets.cli import _texts as texts
+from jaxnets.cli import _predict as texts
 from jaxnets.cli import main
 from jaxnets.text._reading import Columns, Reading, feed_texts
 from tests.support import FIXTURES, environment, mistake
