@@ -8,6 +8,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 import jaxnets as jn
 from jaxnets._errors import InputError
 from tests.layers.support import KEY, normal, random_params
+from tests.support import FIXTURES
 
 MODEL = jn.Sequential(body=jn.MLP([6, 16, 16]), head=jn.Dense(16, 3, bias=False))
 PARAMS, X = random_params(MODEL), normal(32, 6)
@@ -69,6 +70,13 @@ def test_a_lone_dense_layer(tmp_path):
     jn.save_lora(tmp_path / "adapters", model, params)
     loaded = jn.load_lora(tmp_path / "adapters", MODEL["head"], PARAMS["head"])
     jax.tree.map(assert_array_equal, loaded.params, params)
+
+
+def test_a_saved_adapter_file_still_loads():
+    """It has rank 1 and alpha 2, with the factors [[1], [2]] and [[3, 4, 5]]."""
+    base, params = jn.Sequential(head=jn.Dense(2, 3, bias=False)), {"head": {"weight": X[:2, :3]}}
+    merged = jn.merge_lora(*jn.load_lora(FIXTURES / "adapters_v1.safetensors", base, params))
+    assert_allclose(merged.params["head"]["weight"] - X[:2, :3], [[6, 8, 10], [12, 16, 20]], 1e-5)
 
 
 def test_mistakes(tmp_path):
