@@ -9,7 +9,7 @@ PYTEST := $(BIN)/python -m pytest -q -n auto --maxprocesses 8 --dist worksteal
 export PIP_DISABLE_PIP_VERSION_CHECK := 1
 
 .PHONY: train notebook gpu-report test test-all test-sanitized test-aarch64 test-cuda-compile \
-	test-gpu lint bench clean
+	test-gpu lint docs bench clean
 
 train: $(VENV)/.installed
 	$(BIN)/python -m experiments.ag_news $(ARGS)
@@ -58,6 +58,11 @@ lint: $(VENV)/.extra-lint
 	$(BIN)/ruff format --check .
 	$(BIN)/lint-imports --no-cache --no-logo
 	$(BIN)/mypy
+
+# Any warning fails the build, and a broken link is one. -E reads every page again, to check all.
+docs: $(VENV)/.extra-docs
+	$(BIN)/python -m sphinx -q -W -E docs build/docs
+	@echo "Open build/docs/index.html in a browser."
 
 bench: $(VENV)/.extra-bench
 	for name in softmax reduce attention rnn convolution inference fortran encoders decoder text classifiers defaults scale training short_runs charts; do $(BIN)/python -m experiments.bench $$name || exit; done

@@ -76,7 +76,8 @@ def test_ci_pins_every_minor_version_of_jax_from_the_oldest_to_the_newest_checke
 @pytest.mark.parametrize("path", sorted(ROOT.glob(".ci/pins/*.txt")), ids=lambda path: path.stem)
 def test_ci_pins_all_that_it_installs(path):
     pins, extras = pinned(path), PROJECT["optional-dependencies"]
-    for wanted in map(Requirement, PROJECT["dependencies"] + extras["test"] + extras["lint"]):
+    installed = PROJECT["dependencies"] + extras["test"] + extras["lint"] + extras["docs"]
+    for wanted in map(Requirement, installed):
         assert wanted.marker or pins[wanted.name.replace("_", "-")] in wanted.specifier
 
 

@@ -3,17 +3,18 @@
 import pkgutil
 import re
 import sys
-from pathlib import Path
 from urllib.parse import unquote, urlsplit
 
 import pytest
 from markdown_it import MarkdownIt
 
 from tests.support import ROOT, environment, peer, run
+from tests.test_public_names import MODULES
 
 README = ROOT / "README.md"
 MANUAL = sorted((ROOT / "docs").glob("*.md"))
-every_page = pytest.mark.parametrize("page", [README, *MANUAL], ids=lambda page: page.name)
+API = sorted((ROOT / "docs" / "api").glob("*.md"))
+every_page = pytest.mark.parametrize("page", [README, *MANUAL, *API], ids=lambda page: page.name)
 
 
 def tokens(page):
@@ -89,9 +90,18 @@ def test_the_names_exist(page):
     assert unknown_names(page) == []
 
 
-def test_the_readme_lists_every_page():
-    rows = re.findall(r"^\| \[.+?\]\((docs/.+?)\)", README.read_text(encoding="utf-8"), re.M)
-    assert sorted(map(Path, rows)) == [page.relative_to(ROOT) for page in MANUAL]
+@pytest.mark.parametrize("contents", [README, ROOT / "docs" / "index.md"], ids=["README", "index"])
+def test_every_page_is_listed(contents):
+    rows = re.findall(r"^\| \[.+?\]\((.+?)\)", contents.read_text(encoding="utf-8"), re.M)
+    pages = {*MANUAL, ROOT / "docs" / "api" / "index.md"} - {ROOT / "docs" / "index.md"}
+    assert sorted(contents.parent / row for row in rows) == sorted(pages)
+
+
+def test_the_api_reference_has_every_public_module():
+    reference = "".join(page.read_text(encoding="utf-8") for page in API)
+    documented = set(re.findall(r"automodule:: (\S+)", reference))
+    # What these two export is described under `jaxnets`.
+    assert documented == {*MODULES} - {"jaxnets.checkpoint", "jaxnets.predictor"}
 
 
 FAULTY = """\

@@ -18,11 +18,11 @@ from tests.test_public_names import LISTING
 
 RELEASE = FIXTURES / "first_release"
 PROGRAMS = sorted(path.stem for path in RELEASE.glob("programs/*.txt"))
-# Follows a program, and records the type and some evenly spaced values of each of its arrays.
+# Follows a program, and records the type and some evenly spaced values of each array.
 RECORD_ARRAYS = """
 import json, pathlib, jax, numpy
 pathlib.Path("arrays.json").write_text(json.dumps({
-    name: [f"{a.dtype}{list(a.shape)}", numpy.asarray(a, float).ravel()[:: a.size // 8 + 1].tolist()]
+    name: [f"{a.dtype}{list(a.shape)}", numpy.array(a, float).ravel()[:: a.size // 8 + 1].tolist()]
     for name, a in globals().items() if isinstance(a, jax.Array | numpy.ndarray)
     and not jax.dtypes.issubdtype(a.dtype, jax.dtypes.prng_key)
 }))

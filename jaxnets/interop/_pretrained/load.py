@@ -71,14 +71,12 @@ def load_pretrained(
     `model.apply(params, ids, mask=mask, types=types)` takes token ids, a mask and, for an encoder's
     sentence pairs, token types, each `(..., time)`. The output depends on the head:
 
-    | `head` | Output |
-    |---|---|
-    | `"sequence"` | Logits, `(..., labels)` |
-    | `"token"` | Logits, `(..., time, labels)` |
-    | `"masked"` | Token logits, `(..., time, vocabulary)` |
-    | `"causal"` | Next-token logits, `(..., time, vocabulary)`, from a `jn.LanguageModel` |
-    | `"pooler"` | The pooler's vector, `(..., features)` |
-    | `"none"` | The last hidden states, `(..., time, features)`, with zeros where masked |
+    - `"sequence"`: logits, `(..., labels)`.
+    - `"token"`: logits, `(..., time, labels)`.
+    - `"masked"`: token logits, `(..., time, vocabulary)`.
+    - `"causal"`: next-token logits, `(..., time, vocabulary)`, from a `jn.LanguageModel`.
+    - `"pooler"`: the pooler's vector, `(..., features)`.
+    - `"none"`: the last hidden states, `(..., time, features)`, with zeros where masked.
 
     The checkpoint's metadata has `architecture`, `features`, `max_length`, `vocabulary`, `head`,
     `labels` (empty unless the head classifies) and `unused`, the names of the tensors that were not
