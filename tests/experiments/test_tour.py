@@ -6,10 +6,13 @@ import re
 import sys
 
 import nbformat
+import numpy as np
 import pytest
 from nbclient import NotebookClient
 
-from tests.support import ROOT, environment, run
+import jaxnets as jn
+from tests.interop.pretrained import MINILM
+from tests.support import ROOT, cached, environment, run
 
 TOUR = ROOT / "experiments" / "notebooks" / "tour.ipynb"
 
@@ -59,13 +62,18 @@ def test_runs_and_shows_what_it_says(tmp_path, monkeypatch):
     )
     assert "Waves(2, 16)" in shown("layer", "text/html")
     assert "Latch(2, 8)" in shown("cell", "text/html")
-    assert all(shown(name, "image/png") for name in ("data", "train", "predict", "save"))
+    assert all(shown(name, "image/png") for name in ("data", "train", "predict", "capture", "save"))
 
     assert len({frame["image/png"] for frame in cells["train"].metadata.frames}) == 20
     first, last = map(float, re.findall(r"\d\.\d+", printed("train")))
     assert last < first / 10
     suspects, wrong = map(ast.literal_eval, re.findall(r"\[.*\]", printed("gradients")))
     assert suspects == wrong
+
+    assert "tower/embed" in shown("composite", "text/html")
+    assert float(re.search(r"Captured \(1500, 2\); (.*)%", printed("capture"))[1]) > 97
+    assert printed("text") == "['shipping', 'billing']\n"
+    assert printed("encoder").startswith("Skipped")
 
     assert '<progress value="1000" max="1000">' in shown("fit", "text/html")
     svg = base64.b64decode(re.search(r'base64,(.*?)"', shown("fit", "text/html"))[1]).decode()
@@ -75,3 +83,11 @@ def test_runs_and_shows_what_it_says(tmp_path, monkeypatch):
     held_out = re.findall(r"Validation .* loss (\S+)", shown("fit", "text/plain"))
     assert float(held_out[-1]) < min(0.01, float(held_out[0]) / 2)
     assert len(re.findall(r"softmax +[1-9]\d* µs", printed("timing"))) == 2
+
+
+@pytest.mark.once
+def test_the_encoder_finds_the_nearest_text_where_it_can_be_had(capsys):
+    cached(MINILM)
+    cells = {cell.id: cell.source for cell in nbformat.read(TOUR, 4).cells}
+    exec(f"{cells['text']}\n{cells['encoder']}", {"jn": jn, "np": np})
+    assert capsys.readouterr().out.endswith("Nearest: My parcel has not arrived\n")
