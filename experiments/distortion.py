@@ -1,4 +1,4 @@
-"""Augmentation for handwritten digits. It follows the seed, so a resumed run sees the same."""
+"""Augments handwritten digits. It is seeded, so a resumed run sees the same images."""
 
 import dataclasses
 from typing import Any
@@ -13,15 +13,15 @@ import jaxnets as jn
 @jn.register
 @dataclasses.dataclass(frozen=True)
 class Distortion(jn.Layer):
-    """In training, redraws each of `(batch, height, width, 1)` as if by another hand.
+    """Randomly distorts `(batch, height, width, 1)` images in training, to vary the handwriting.
 
-    Each setting is the most that an image gets, in either direction.
+    Each setting is the largest change that an image can get, in either direction.
 
     Args:
-        shift: In pixels.
-        stretch: Of each axis, as a share of its length.
-        slant: Of each axis, in radians; together they turn and shear.
-        weight: The share of a pixel by which strokes grow on each side. They shrink by half that.
+        shift: The translation, in pixels.
+        stretch: The scaling of each axis, as a fraction of its length.
+        slant: The tilt of each axis, in radians. The two tilts together rotate and shear.
+        weight: How far strokes thicken on each side, in pixels. They thin by up to half as much.
     """
 
     shift: float = 1.5
@@ -42,7 +42,7 @@ class Distortion(jn.Layer):
         return self._warped(self._weighed(x[..., 0], dice[:, 0]), dice[:, 1:])[..., None], {}
 
     def _weighed(self, images: jax.Array, dice: jax.Array) -> jax.Array:
-        """The images take the place of channels here, since pooling is fastest along those."""
+        """Thickens or thins strokes. Images are pooled as channels, since that is fastest."""
         ink, share = jnp.moveaxis(images, 0, -1), self.weight * dice[None, None]
         widest = jn.MaxPool2D(3, stride=1, padding="same")
         sign = jnp.where(share > 0, 1.0, -1.0)
@@ -55,7 +55,7 @@ class Distortion(jn.Layer):
         y, x = jnp.indices((1, height, width), float)[1:]
         y, x = y - (height - 1) / 2, x - (width - 1) / 2
         stretch, slant, shift = 1 + self.stretch * dice[:2], self.slant * dice[2:4], dice[4:]
-        # A place outside the image is moved onto a margin of blank paper, two pixels wide.
+        # Coordinates outside the image are clipped to a blank margin, two pixels wide.
         rows = (height + 3) / 2 + self.shift * shift[0] + stretch[0] * y + slant[0] * x
         columns = (width + 3) / 2 + self.shift * shift[1] + stretch[1] * x + slant[1] * y
         rows, columns = rows.clip(0, height + 2), columns.clip(0, width + 2)
@@ -76,12 +76,12 @@ class Distortion(jn.Layer):
 def with_flagged_ones(
     images: np.ndarray, labels: np.ndarray, share: float, seed: int
 ) -> np.ndarray:
-    """A copy in which this share of the upright 1s have a long flag, and some of those a foot.
+    """Returns a copy in which `share` of the upright 1s get a long upstroke, and some a base line.
 
-    Much of Europe writes them so. MNIST has few, and a model would take them for 7s.
+    Much of Europe writes 1s this way. MNIST has few, so a model would mistake them for 7s.
     """
     random, images = np.random.default_rng(seed), images.copy()
-    # Places are complex numbers, `row + 1j * column`.
+    # Pixel positions are complex numbers, `row + 1j * column`.
     places = np.add.outer(np.arange(images.shape[1]), 1j * np.arange(images.shape[2]))
 
     def centre(ink: np.ndarray, rows: Any = slice(None)) -> complex:
@@ -97,13 +97,13 @@ def with_flagged_ones(
             continue
         top, base = centre(plain, rows[1]), centre(plain, rows[-2])
         if (slant := -np.angle(base - top, deg=True)) > 20:
-            continue  # its flag would lie as flat as the bar of a 7
+            continue  # its upstroke would lie as flat as the bar of a 7
         turn = np.radians(random.uniform(20, 60 - max(slant, 10)))
         tip = top + (base - top) * random.uniform(0.3, 0.75) * np.exp(-1j * turn)
         ink, foot = np.maximum(plain, stroke(top, tip)), 1j * random.uniform(3, 5)
         if random.random() < 0.3:
             ink = np.maximum(ink, stroke(base - foot, base + foot))
         away = centre(plain) - centre(ink)
-        # With MNIST's 256 shades, a run that resumes on another machine has the same data.
+        # Rounding to MNIST's 256 shades gives the same data if a run resumes on another machine.
         plain[:] = np.roll(np.round(255 * ink) / 255, (round(away.real), round(away.imag)), (0, 1))
     return images

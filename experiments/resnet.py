@@ -14,7 +14,7 @@ from safetensors.numpy import load_file
 
 import jaxnets as jn
 
-# Of ImageNet's red, green and blue.
+# The mean and standard deviation of ImageNet's red, green and blue channels.
 MEAN = np.array([0.485, 0.456, 0.406], np.float32)
 DEVIATION = np.array([0.229, 0.224, 0.225], np.float32)
 
@@ -30,7 +30,7 @@ TIMM_NAMES = {
 
 
 def _conv(inputs: int, outputs: int, size: int, stride: int = 1) -> jn.Conv2D:
-    # With a stride, "same" pads the end more than the start. These weights learnt on even padding.
+    # With a stride, "same" pads the end more, but timm's weights expect symmetric padding.
     return jn.Conv2D(inputs, outputs, size, stride=stride, padding=size // 2, bias=False)
 
 

@@ -34,7 +34,7 @@ KEEP_MEMORY = {
     "MALLOC_TRIM_THRESHOLD_": "4000000000",
     "MALLOC_ARENA_MAX": "1",
 }
-# These time whole jobs, and keep the defaults, since getting memory is a part of the job.
+# These time whole jobs, where allocation is part of the cost, so they keep malloc's defaults.
 AS_USERS_RUN = (
     "convolution", "inference", "encoders", "decoder", "short_runs", "text", "classifiers",
     "defaults", "scale", "fortran",

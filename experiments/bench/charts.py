@@ -1,4 +1,4 @@
-"""Each benchmark's chart, and the summary of them all: every job beside its fastest peer."""
+"""Draws each benchmark's chart, and a summary that compares every job with its fastest peer."""
 
 import argparse
 import dataclasses
@@ -50,7 +50,7 @@ SINGLE_OPS = [
 class Standing:
     """How a job compares with whichever peer is fastest in each of its cases."""
 
-    peers: list[str]  # those that were fastest in some case, the most frequent first
+    peers: list[str]  # the peers that won at least one case, most frequent winner first
     ratios: list[float]
 
     @property
@@ -88,7 +88,7 @@ def _save(figure: Any, path: Path) -> None:
 def accuracy_by_time(
     path: Path, title: str, points: dict[str, tuple[float, float]], ours: Collection[str]
 ) -> None:
-    """Draws each contestant's point, which is its seconds and its accuracy in percent."""
+    """Plots accuracy against time. Each point is a contestant's (seconds, accuracy in percent)."""
     if not (figure := _new_figure(4)):
         return
     axes = figure.subplots()

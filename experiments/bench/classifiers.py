@@ -1,4 +1,4 @@
-"""Our text classifiers beside their peers, on real tasks: scores, and whole processes' times."""
+"""Compares our text classifiers with their peers on real tasks, by score and by process time."""
 
 import argparse
 import gzip
@@ -17,7 +17,7 @@ ENGLISH = "askubuntu", "clinc150", "sst2", "trec50", "tweeteval_emotion"
 FEW_ROWS, FEW = "clinc150, 1,500 rows", 1500
 SEVERAL = "goemotions", "cooking"
 OURS = "bag", "embed", "bert"
-# Who runs on each task. MiniLM knows only English, and n-grams cannot learn `cola`.
+# The contestants for each task. MiniLM knows only English, and n-grams cannot learn `cola`.
 TASKS = {
     **dict.fromkeys(ENGLISH, (*OURS, FASTTEXT, SVM, FROZEN)),
     FEW_ROWS: (*OURS, FASTTEXT, SVM, FROZEN),
@@ -46,7 +46,7 @@ def _run(name: str, train: Path, test: Path) -> Figures:
 
 
 def _print(results: Results, *keys: str, only: tuple[str, ...] = ()) -> None:
-    """A row for each task that has these scores, and a column for each contestant."""
+    """Prints a row for each task that has the scores in `keys`, and a column per contestant."""
 
     def cell(figures: Figures | None) -> str:
         scores = [f"{100 * figures[key]:.1f}" for key in keys] if figures else []
@@ -83,7 +83,7 @@ def _summarize(results: Results, out: Path) -> None:
 
 
 def _record(results: Results, out: Path) -> None:
-    """Each model's time beside those of the peers of its own kind."""
+    """Records and charts each model's time against the peers that use the same approach."""
     ratios = charts.Ratios()
     for model, peers in {"bag": (FASTTEXT, SVM), "embed": (FROZEN,)}.items():
         for task, own in results.items():

@@ -1,4 +1,4 @@
-"""Whole convolutional networks: the gradient in training mode, and prediction, NumPy to NumPy."""
+"""Times whole convolutional networks: training gradients, and prediction on NumPy arrays."""
 
 import argparse
 import dataclasses
@@ -26,9 +26,9 @@ from experiments.resnet import resnet18
 from jaxnets.predictor import usable_cores
 
 DEVICE = "cuda" if ON_GPU and HAS_TORCH else "cpu"
-# Errors, as shares of an array's norm. The loss and the running means must be close. Gradients need
-# room: rounding moves a few values across a ReLU's kink, which changes ResNet-18's by about 1%. So
-# do the running variances, which PyTorch divides by one less than the count.
+# Tolerances, relative to an array's norm. The loss and the running means use the tight one.
+# Gradients use the loose one: rounding moves a few values across a ReLU's kink, which changes
+# ResNet-18's by about 1%. Running variances use it too, since PyTorch divides them by n - 1.
 CLOSE, ROUGHLY = 1e-4, 5e-2
 
 
@@ -81,12 +81,12 @@ NETWORKS = [
 
 
 def random_arrays(model: jn.Layer) -> tuple[Any, Any]:
-    """Parameters and state. Unlike new ones, they leave no batch norm the identity."""
+    """Returns random parameters and state, so that no batch norm is just the identity."""
     seeds = itertools.count(2)
 
     def draw(path: Any, leaf: Any) -> np.ndarray:
         noise = normal(leaf.shape, next(seeds))
-        if leaf.ndim > 1:  # He's scale, so that the input still shows in the output
+        if leaf.ndim > 1:  # He initialisation, so that the input still affects the output
             return noise * math.sqrt(2 / math.prod(leaf.shape[:-1]))
         return np.exp(noise / 8) if path[-1].key in ("scale", "variance") else noise / 8
 
@@ -96,7 +96,7 @@ def random_arrays(model: jn.Layer) -> tuple[Any, Any]:
 
 @dataclasses.dataclass
 class _Learner(Contestant):
-    """`named` turns its result into tensors under PyTorch's names, in PyTorch's layouts."""
+    """A contestant that trains. `named` converts its result to PyTorch's names and layouts."""
 
     named: Callable[[Any], dict[str, Any]] = dict
 
@@ -104,7 +104,7 @@ class _Learner(Contestant):
         for key, actual in self.named(self.function(*self.inputs[0])).items():
             limit = CLOSE if key.endswith(("loss", "running_mean")) else ROUGHLY
             error = (actual.detach().cpu() - expected[key]).norm()
-            # The gradient of a bias before a batch norm is nothing but rounding.
+            # A bias before a batch norm has zero gradient, so allow for pure rounding error.
             if not error <= limit * expected[key].norm() + 1e-6 * expected["loss"]:
                 raise AssertionError(f"{name} disagrees with float64 in {key}")
 
@@ -155,9 +155,9 @@ def _pytorch(module: Any, x: np.ndarray, ndim: int) -> Contestant | None:
 
 
 def _onnx_runtime(module: Any, x: np.ndarray, shape: Sequence[int]) -> Contestant:
-    """It gets its input channels-first and leaves its output so, and pays for no transposes."""
+    """Runs ONNX Runtime with channels-first input and output, so that no transpose is timed."""
     given, file = channels_first(torch.from_numpy(x)).contiguous(), io.BytesIO()
-    with warnings.catch_warnings(action="ignore"):  # that this exporter is the older one
+    with warnings.catch_warnings(action="ignore"):  # PyTorch warns that this exporter is old
         torch.onnx.export(folded(module), (given,), file, input_names=["x"], dynamo=False)
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = usable_cores()
@@ -172,7 +172,7 @@ def _onnx_runtime(module: Any, x: np.ndarray, shape: Sequence[int]) -> Contestan
 
 
 def heat(model: jn.Layer, input_shape: Sequence[int], gradient: bool) -> Heat:
-    """For any model that `to_torch` knows, with random weights and input."""
+    """Sets up a race with random weights and input, for any model that `to_torch` supports."""
     (params, state), x = random_arrays(model), normal(input_shape)
     shape = jax.eval_shape(model.apply, params, x, state=state).shape
     module, exact = to_torch(model, params, state), to_torch(model, params, state).double().eval()

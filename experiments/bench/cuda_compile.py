@@ -78,7 +78,7 @@ def compiling_for(name: str, cards: int = 1) -> Iterator[jax.NamedSharding]:
     jax.config.update("jax_platforms", "cpu")
     jax.devices()
     mesh = jax.sharding.Mesh(np.array(_target(name, cards).devices), ("card",))
-    # With no card to ask, Mosaic would assume Hopper.
+    # With no GPU to query, Mosaic would assume the Hopper architecture.
     owner = utils if hasattr(utils, "_infer_arch") else core
     with (
         mock.patch.object(owner, "_infer_arch", return_value=(int(name[3]), 0)),
@@ -88,7 +88,7 @@ def compiling_for(name: str, cards: int = 1) -> Iterator[jax.NamedSharding]:
 
 
 def _printed_while(action: Callable[[], Any]) -> str:
-    """What C++ writes to standard output."""
+    """Runs `action` and returns what was written to standard output, including by C++ code."""
     with tempfile.TemporaryFile("w+") as file, os.fdopen(os.dup(1), "w") as original:
         os.dup2(file.fileno(), 1)
         try:
@@ -134,7 +134,7 @@ def _loss(x: jax.Array, axis: None, backend: str) -> Any:
 
 
 def _masked(x: jax.Array, axis: int, backend: str) -> Any:
-    """Quiet softmax and its gradient, with attention's mask of keys."""
+    """Returns quiet softmax and its gradient, with one mask for all rows, as in attention."""
     where = x[:1] > 0
     y, pull = jax.vjp(
         lambda x: kernels.softmax(x, axis, where=where, quiet=True, backend=backend), x
@@ -153,8 +153,9 @@ def _norm(centre: bool, x: jax.Array, axis: None, backend: str) -> Any:
 
 
 def jobs() -> Iterator[Job]:
-    """The op, its function, its number of arrays, their shape, and the axis."""
-    # A kernel is dumped only the first time that it is compiled, and the last op reuses the first.
+    """Yields each job as (op name, function, number of input arrays, their shape, axis)."""
+    # Order matters: a kernel is dumped only when first compiled, and log_softmax_backward
+    # reuses the kernel of sum.
     for name in (
         "sum",
         "max",

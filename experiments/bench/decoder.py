@@ -27,7 +27,7 @@ MODELS = {
     "distilgpt2": "distilbert/distilgpt2",
     "SmolLM2-135M": "HuggingFaceTB/SmolLM2-135M-Instruct",
 }
-# Each as (vocabulary, features, heads, layers, batch). A row has 256 tokens.
+# Each value is (vocabulary, features, heads, layers, batch). A sequence has 256 tokens.
 TRAINED = {"width 128": (256, 128, 4, 4, 12), "width 384": (50_257, 384, 6, 2, 4)}
 NEW_TOKENS, ROUNDS = 64, 5
 COLD_STARTS = {
@@ -35,7 +35,7 @@ COLD_STARTS = {
     "transformers": "import transformers; transformers.pipeline('text-generation', {name!r}, "
     "dtype='float32')({prompt!r}, max_new_tokens=64, do_sample=False)",
 }
-Write = Callable[[list[str]], list[str]]  # prompts to their continuations of `NEW_TOKENS`
+Write = Callable[[list[str]], list[str]]  # maps prompts to continuations of `NEW_TOKENS` tokens
 
 
 def _transformers(name: str) -> Write:
@@ -54,7 +54,7 @@ def _transformers(name: str) -> Write:
 
 
 def _ctranslate2(generator: Any, tokenizer: Any, prompts: list[str]) -> list[str]:
-    """It reads a prompt in one pass only if that is left out of the result."""
+    """Leaves the prompt out of the result, since only then does CTranslate2 read it in one pass."""
     results = generator.generate_batch(
         [each.tokens for each in tokenizer.encode_batch(prompts)],
         max_length=NEW_TOKENS,
@@ -117,10 +117,10 @@ def _generation(label: str, texts: Sequence[str], rounds: int) -> charts.Ratios:
 
 
 def _cold_starts(prompt: str) -> None:
-    """Before this process grows, since a child's peak memory starts from its parent's."""
+    """Times fresh processes. Call it first: a child's peak memory starts from its parent's."""
     rows = []
     for label, name in MODELS.items():
-        run_process("-c", f"import jaxnets as jn; jn.text.Generator.load({name!r})")  # it downloads
+        run_process("-c", f"import jaxnets as jn; jn.text.Generator.load({name!r})")  # downloads it
         for who, code in COLD_STARTS.items():
             used = run_process("-c", code.format(name=name, prompt=prompt))[1]
             rows.append(
@@ -130,7 +130,7 @@ def _cold_starts(prompt: str) -> None:
 
 
 def _torch_loss(params: Any, heads: int, x: Any, y: Any) -> Any:
-    """The model of `_training`, written as nanoGPT is."""
+    """Computes the loss of the model in `_training`, in PyTorch and in the style of nanoGPT."""
 
     def dense(own: Any, h: Any) -> Any:
         return functional.linear(h, own["weight"], own["bias"])
@@ -152,7 +152,7 @@ def _torch_loss(params: Any, heads: int, x: Any, y: Any) -> Any:
 
 
 def _torch_step(params: Any, heads: int) -> Callable[[Any, Any], float]:
-    """With the query, key and value in one product, and a fused optimiser."""
+    """Builds PyTorch's training step, with one query-key-value matmul and a fused optimiser."""
     params = jax.tree.map(np.asarray, params)
     *blocks, last = params["body"]["1"].values()
     for block in blocks:

@@ -1,4 +1,4 @@
-"""Texts to mean-pooled embeddings in other runtimes, for the encoders benchmark."""
+"""Computes mean-pooled text embeddings in other runtimes, for the encoders benchmark."""
 
 import concurrent.futures
 import contextlib
@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 Forward = Callable[[np.ndarray, np.ndarray], np.ndarray]  # ids and mask -> hidden states
-Maker = Callable[[int, int], Forward]  # from the threads of a call, and the calls at once
+Maker = Callable[[int, int], Forward]  # takes threads per call and number of concurrent calls
 
 
 @dataclasses.dataclass(frozen=True)
@@ -30,7 +30,7 @@ class Form:
 
 
 def embed(forward: Forward, tokenizer: Any, form: Form, texts: Sequence[str]) -> np.ndarray:
-    """In batches of texts sorted by length, each padded to its longest."""
+    """Embeds the texts in batches sorted by length, padding each batch to its longest text."""
     rows = [encoding.ids for encoding in tokenizer.encode_batch_fast(texts)]
     order = np.argsort([-len(row) for row in rows], kind="stable")
 
@@ -52,7 +52,7 @@ def embed(forward: Forward, tokenizer: Any, form: Form, texts: Sequence[str]) ->
 
 
 def makers(name: str, scratch: Path) -> Iterator[tuple[str, bool, Maker]]:
-    """For each peer that is installed: its name, whether it is int8, and how to start it."""
+    """Yields each installed peer's name, whether it uses int8, and a function that starts it."""
     if not _has("torch", "transformers"):
         return
     import transformers
@@ -90,7 +90,7 @@ def _pytorch(model: Any, threads: int, workers: int) -> Forward:
 
 
 def _onnx_files(name: str, scratch: Path) -> list[str]:
-    """Plain, fused, and fused with int8 weights."""
+    """Exports three ONNX files and returns their paths: plain, fused, and fused with int8."""
     import onnx
     import torch
     import transformers

@@ -21,7 +21,7 @@ from experiments.bench.report import OURS
 from experiments.bench.text import run_process
 from jaxnets.predictor import usable_cores
 
-# Each with how many texts it embeds in a turn.
+# Each value is the model's Hugging Face name and the number of texts that it embeds per turn.
 MODELS = {
     "MiniLM-L6": ("sentence-transformers/all-MiniLM-L6-v2", 768),
     "DistilBERT": ("distilbert/distilbert-base-uncased", 256),
@@ -39,7 +39,7 @@ Embed = Callable[[Sequence[str]], np.ndarray]
 
 
 def _mixed(splits: Sequence[Any], count: int) -> list[str]:
-    """Half news items and half the openings of articles, from all over each set."""
+    """Returns `count` texts, half news and half article openings, evenly spaced in each set."""
     halves = (split.texts[:: 2 * len(split.texts) // count] for split in splits)
     return [text for pair in zip(*halves, strict=False) for text in pair][:count]
 
@@ -52,7 +52,10 @@ def _seconds(embed: Embed, texts: Sequence[str]) -> float:
 
 
 def _in_best_form(make: Any, tokenizer: Any, texts: Sequence[str]) -> tuple[str, Embed, Embed]:
-    """The form that is fastest on these texts, the peer in it, and the peer for one text."""
+    """Finds the batch size and thread layout at which the peer is fastest on these texts.
+
+    Returns a description of them, a function that embeds with them, and one for a single text.
+    """
     cores = usable_cores()
     forwards = {split: make(*split) for split in {(cores, 1), (1, cores)}}
 
@@ -120,14 +123,14 @@ def _race(label: str, options: argparse.Namespace, sets: Any) -> charts.Ratios:
 
 
 def _cold_starts(labels: list[str], texts: list[str]) -> None:
-    """Before this process grows, since a child's peak memory starts from its parent's."""
+    """Times fresh processes. Call it first: a child's peak memory starts from its parent's."""
     rows = []
     with tempfile.TemporaryDirectory() as scratch:
         (path := Path(scratch, "texts")).write_text("\0".join(texts), encoding="utf-8")
         inputs = repr([ONE_TEXT]), f"open({str(path)!r}, encoding='utf-8').read().split(chr(0))"
         for label in labels:
             name = MODELS[label][0]
-            run_process("-c", COLD_STARTS[OURS].format(name=name, texts=[]))  # it downloads
+            run_process("-c", COLD_STARTS[OURS].format(name=name, texts=[]))  # fills the cache
             for who, code in COLD_STARTS.items():
                 if who.startswith(OURS) or importlib.util.find_spec("sentence_transformers"):
                     one, many = (

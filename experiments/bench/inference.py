@@ -1,4 +1,4 @@
-"""Small dense networks, NumPy to NumPy."""
+"""Times prediction with small dense networks, from NumPy input to NumPy output."""
 
 import argparse
 import functools
@@ -46,7 +46,7 @@ def _plain_jax(weights: Weights, name: str) -> dict[str, Function]:
     one = jax.jit(lambda weights, x: _forward(weights, activation, x))
     many = jax.jit(jax.vmap(one, (None, 0)))
     functions: dict[str, Function] = {}
-    if not ON_GPU:  # where two transfers for each row would take minutes
+    if not ON_GPU:  # on a GPU, two transfers for each row would take minutes
         functions["Row loop"] = lambda x: np.stack([np.asarray(one(placed, row)) for row in x])
     return functions | {"jit(vmap)": lambda x: np.asarray(many(placed, x))}
 

@@ -31,16 +31,16 @@ class Contestant:
     compile_seconds: float = 0.0
 
     def check(self, name: str, expected: Any) -> None:
-        """Compares as many leading results as `expected` has."""
+        """Checks the results against `expected`, ignoring any extra results at the end."""
         results, expected = map(jax.tree.leaves, (self.function(*self.inputs[0]), expected))
         for actual, value in zip(results[: len(expected)], expected, strict=True):
             array = np.asarray(actual.detach().cpu() if hasattr(actual, "detach") else actual)
-            # Loose enough for the peers' running sums; the tests hold jaxnets to far less.
+            # The peers' running sums need this loose tolerance. The tests of jaxnets are stricter.
             if not np.abs(array - value).max() <= 2e-3 * np.abs(value).max():
                 raise AssertionError(f"{name} disagrees with float64")
 
     def turn(self) -> float:
-        """Median seconds a call. A GPU gets its calls in bursts, which hides the launch."""
+        """Returns the median seconds per call. GPU calls run in bursts to hide launch latency."""
         burst, times = 20 if ON_GPU else 1, list[float]()
         inputs, end = itertools.cycle(self.inputs), time.perf_counter() + TURN_SECONDS
         while (start := time.perf_counter()) < end or (len(times) < 3 and sum(times) < 1):
@@ -82,7 +82,7 @@ def in_numpy(function: Callable[..., Any], *arrays: Any) -> Contestant | None:
 
 
 def wait_until_idle() -> None:
-    """The last library's threads go on spinning, some for a tenth of a second or more."""
+    """Waits for the previous library's threads to stop spinning, which can take 0.1 s or more."""
     for _ in range(100):
         before = time.process_time()
         time.sleep(0.02)
@@ -91,7 +91,7 @@ def wait_until_idle() -> None:
 
 
 def race(contestants: dict[str, Contestant | None], rounds: int) -> dict[str, float]:
-    """Each contestant's median seconds a call."""
+    """Times the contestants in turns, and returns each one's median seconds per call."""
     present = {name: contestant for name, contestant in contestants.items() if contestant}
     times: dict[str, list[float]] = {name: [] for name in present}
     for _ in range(rounds):

@@ -35,7 +35,7 @@ def reduction(name: str, shape: tuple[int, ...], axis: int) -> Heat:
         "PyTorch": in_torch(lambda x: getattr(torch, {"max": "amax"}.get(name, name))(x, axis), x),
         "NumPy": in_numpy(numpy, x),
     }
-    flat = x.ravel()  # the floor reads it once: the fastest flat sum that any library has
+    flat = x.ravel()  # the lower bound on time is the fastest library's sum of this flat array
     floors = [in_jax(jnp.sum, flat), in_jax(kernels.sum, flat), in_torch(lambda x: x.sum(), flat)]
     return Heat(
         contestants, numpy(x.astype(np.float64)), floors, x.nbytes + x.nbytes // shape[axis]

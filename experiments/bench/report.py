@@ -11,7 +11,7 @@ OURS = "jaxnets"
 
 
 def print_setting(*packages: str) -> None:
-    """The machine and the versions, without which a figure means nothing."""
+    """Prints the CPU, its core count and the versions of `packages`."""
     info = Path("/proc/cpuinfo")
     lines = info.read_text().splitlines() if info.exists() else []
     names = [line.partition(":")[2].strip() for line in lines if line.startswith("model name")]
@@ -25,7 +25,7 @@ def print_setting(*packages: str) -> None:
 
 
 def print_table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
-    """In Markdown, ready for the docs."""
+    """Prints a Markdown table that can be pasted into the docs."""
     widths = [max(map(len, column)) for column in zip(header, *rows, strict=True)]
     rule = ["-" * widths[0], *("-" * (width - 1) + ":" for width in widths[1:])]
     print()

@@ -1,4 +1,4 @@
-"""LSTM and GRU, forward and with gradient, and how they grow with the length."""
+"""Times LSTM and GRU with and without gradients, and shows how cost grows with sequence length."""
 
 import argparse
 import functools
@@ -31,7 +31,7 @@ LENGTHS = [100, 1000, 10_000]
 
 
 def _biases(name: str, cell: Any) -> tuple[np.ndarray, np.ndarray]:
-    """Our bias as PyTorch's two: the input's and the hidden state's."""
+    """Splits our single bias into PyTorch's input bias and hidden-state bias."""
     if name == "LSTM":
         return cell["bias"], 0 * cell["bias"]
     blocks = np.split(cell["bias"], 4)
@@ -61,7 +61,7 @@ def _pytorch(name: str, cell: Any, x: np.ndarray, g: np.ndarray | None) -> Conte
 
 
 def _with_gradient(apply: Callable[[Any, Any], Any]) -> Callable[..., Any]:
-    """At the input, which is the one that is checked, and at every parameter."""
+    """Differentiates by the input and the parameters. Only the input's gradient is checked."""
     return lambda params, x, g: jax.vjp(apply, params, x)[1](g)[::-1]
 
 

@@ -13,7 +13,7 @@ from experiments.bench import charts, report, short_runs_peer
 from experiments.bench.report import OURS
 from experiments.bench.text import run_process
 
-# Each with its rows, and the keywords of `Classifier.fit`.
+# Each value is the number of rows to use and the keyword arguments of `Classifier.fit`.
 RUNS = {
     "Fine-tuning MiniLM, 2,000 rows, 3 epochs": (2000, {"model": "bert", "epochs": 3}),
     "The burn preset, 140 steps": (

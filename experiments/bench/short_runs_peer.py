@@ -14,7 +14,7 @@ ENCODER, BURN_TOKENS = "sentence-transformers/all-MiniLM-L6-v2", "google-bert/be
 
 
 def burn(vocabulary: int, classes: int) -> Any:
-    """Its fused attention has no quiet softmax, so it gets the plain one."""
+    """Builds the `burn` preset with plain softmax; PyTorch's fused attention has no quiet one."""
     from torch import nn
 
     class Burn(nn.Module):  # type: ignore[misc]
@@ -71,7 +71,7 @@ def main() -> None:
     tokenizer.enable_truncation(LENGTH)
     rows = [torch.tensor(encoding.ids) for encoding in tokenizer.encode_batch_fast(texts)]
 
-    every = min(20, max(10, len(rows) // 500))  # one row in so many is held out
+    every = min(20, max(10, len(rows) // 500))  # one row in `every` is held out
 
     def batches(held_out: bool) -> list[Any]:
         own = [i for i in range(len(rows)) if (i % every == 0) == held_out]

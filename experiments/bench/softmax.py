@@ -30,7 +30,7 @@ def _log_softmax64(x: np.ndarray) -> np.ndarray:
 def _heat(
     ours: Any, xla: Any, pytorch: Any, arrays: Any, expected: Any, floor: Any, grad: bool = False
 ) -> Heat:
-    """`floor` is an elementwise function of the large inputs, with the op's large outputs."""
+    """Sets up a race. `floor` is an elementwise baseline that moves as much memory as the op."""
     large = [array for array in arrays if array.shape == arrays[0].shape]
     outputs = [a for a in jax.tree.leaves(expected) if np.shape(a) == arrays[0].shape]
     contestants = {

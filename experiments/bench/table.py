@@ -1,4 +1,4 @@
-"""What the benchmarks of one call share: the race at each shape, the table and its means."""
+"""Shared code for benchmarks of a single call: it times each shape and prints the tables."""
 
 import argparse
 import dataclasses
@@ -15,7 +15,7 @@ from experiments.bench.race import ON_GPU, Contestant, race
 from experiments.bench.report import OURS
 
 FLOOR = "floor"
-ROUNDS = 3 if ON_GPU else 7  # a card's times are steadier
+ROUNDS = 3 if ON_GPU else 7  # timings vary less on a GPU
 
 
 @dataclasses.dataclass
@@ -24,9 +24,9 @@ class Heat:
 
     contestants: dict[str, Contestant | None]
     expected: Any  # in float64
-    floors: Sequence[Contestant | None] = ()  # plain passes over the same bytes; the fastest counts
+    floors: Sequence[Contestant | None] = ()  # baselines moving the same bytes; fastest is used
     bytes_moved: int = 0
-    flops: int = 0  # in place of those two, where arithmetic is the limit
+    flops: int = 0  # replaces `floors` and `bytes_moved` for compute-bound ops
 
 
 Entry = tuple[str, str, Callable[[], Heat]]  # the op, the shape, and how to set it up
@@ -84,6 +84,6 @@ def _print_means(ratios: dict[tuple[str, str], dict[str, float]]) -> None:
 
 
 def _print_rows(rows: list[dict[str, str]]) -> None:
-    """A peer that sits an op out leaves a blank."""
+    """Prints the rows as a table, with a blank cell where a peer did not run an op."""
     header = list(dict.fromkeys(key for row in [max(rows, key=len), *rows] for key in row))
     report.print_table(header, [[row.get(key, "") for key in header] for row in rows])

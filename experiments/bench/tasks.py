@@ -1,4 +1,4 @@
-"""Made-up tasks of shapes that no real task at hand has, and two ways to do one."""
+"""Synthetic tasks for cases that the real ones lack, and two classifiers to run on them."""
 
 import collections
 import dataclasses
@@ -44,7 +44,7 @@ def _by_class(rows: Rows) -> dict[str, list[str]]:
 
 
 def spliced(rows: Rows, count: int) -> Iterator[tuple[str, str]]:
-    """Any number of new rows: the first half of a text, and the second of another of its class."""
+    """Yields `count` new rows, each joining halves of two texts of the same class."""
     groups, draw = _by_class(rows), random.Random(0)
     for text, label in draw.choices(rows, k=count):
         first, second = text.split(), draw.choice(groups[label]).split()
@@ -61,7 +61,7 @@ def _made_up(count: int, classes: int, seed: int) -> Rows:
 
 
 def _unspaced(rows: Rows) -> Rows:
-    """With a Thai letter for each Latin one, and nothing else."""
+    """Replaces each Latin letter with a Thai one and drops everything else, spaces included."""
     return [
         ("".join(chr(0x0E01 + ord(c) - ord("a")) for c in text.lower() if "a" <= c <= "z"), label)
         for text, label in rows
@@ -89,7 +89,7 @@ def ours(task: Task) -> dict[str, float]:
 
 
 def svm(task: Task) -> dict[str, float]:
-    """On words and pairs of them, or without spaces on runs of up to four characters."""
+    """Trains an SVM on word 1- and 2-grams, or on character 1- to 4-grams for unspaced text."""
     from sklearn.feature_extraction.text import TfidfVectorizer
     from sklearn.pipeline import make_pipeline
     from sklearn.svm import LinearSVC

@@ -43,7 +43,7 @@ def run_peer(*arguments: object) -> Figures:
 
 
 def scores_of(run: Path) -> Figures:
-    """Under the peers' names for them."""
+    """Reads a run's metrics and its size on disk, under the keys that the peers use."""
     metrics = json.loads((run / "metrics.json").read_text())
     scores = {key.removeprefix("test_"): value for key, value in metrics.items()}
     return scores | {"bytes": sum(path.stat().st_size for path in run.iterdir())}

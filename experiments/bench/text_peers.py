@@ -29,11 +29,11 @@ _SPACED = bytes.maketrans(
 class Trained(NamedTuple):
     predict: Predict  # with several labels, it gives each text a dict of their scores
     save: Callable[[Path], Any]
-    thresholds: tuple[float, ...] = ()  # for those scores; the best on the test rows counts
+    thresholds: tuple[float, ...] = ()  # score cut-offs to try; the best on the test rows is used
 
 
 def prediction_times(predict: Predict, texts: list[str]) -> dict[str, float]:
-    """Texts a second in one call, and the seconds for a text alone; from raw strings, once warm."""
+    """Measures warm prediction on raw strings: texts per second in bulk, and seconds for one."""
 
     def median(run: Callable[[], Any]) -> float:
         times = []
@@ -71,7 +71,7 @@ def _fasttext(
         return [names[guess[0]] for guess in guesses]
 
     def scores(texts: list[str]) -> list[dict[Any, float]]:
-        # Its call for a list of texts gives every label the first one's probability.
+        # Given a list of texts, fastText gives every label the first label's probability.
         found = (model.f.predict(clean(text) + "\n", 20, 0.0, "strict") for text in texts)
         return [{names[mark]: p for p, mark in pairs} for pairs in found]
 
@@ -129,11 +129,11 @@ def _frozen(texts: list[str], labels: list[Any], seed: int, scratch: Path) -> Tr
 
 _PAPER = functools.partial(_fasttext, dim=10, lr=0.25, epoch=5)  # its authors' settings for AG News
 FASTTEXT, SVM, FROZEN = "fastText", "TF-IDF + SVM", "sentence-transformers"
-# By name, the module that each needs and how to train it. 2 million buckets is fastText's default.
+# Each value is the module to import and the training function. fastText defaults to 2M buckets.
 PEERS: dict[str, tuple[str, Callable[..., Trained]]] = {
     "fastText, 10M buckets": ("fasttext", functools.partial(_PAPER, bucket=10_000_000)),
     "fastText, 2M buckets": ("fasttext", functools.partial(_PAPER, bucket=2_000_000)),
-    # Those of its tutorial, which suit small sets.
+    # These settings come from fastText's tutorial, and suit small data sets.
     FASTTEXT: ("fasttext", functools.partial(_fasttext, dim=50, lr=0.5, epoch=25, bucket=200_000)),
     SVM: ("sklearn", _svm),
     FROZEN: ("sentence_transformers", _frozen),

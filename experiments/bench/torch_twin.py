@@ -1,4 +1,4 @@
-"""A convolutional model as the PyTorch module that computes the same.
+"""Converts a convolutional jaxnets model to an equivalent PyTorch module.
 
 The module takes `(batch, channels, height, width)`. A sequence is an image of height 1, since
 PyTorch's channels-last kernels and ONNX Runtime's blocked layout serve only images.
@@ -36,7 +36,7 @@ class GlobalAverage(nn.Module):  # type: ignore[misc]
 
 
 def to_torch(layer: jn.Layer, params: Any, state: Any) -> Any:
-    """In training mode, with its own copy of the arrays, and in place wherever that is safe."""
+    """Returns a module in training mode, with copied arrays and in-place ops where safe."""
     match layer:
         case jn.Sequential():
             return _chain(layer.children(), params, state)
@@ -79,22 +79,22 @@ def folded(module: Any) -> Any:
 
 
 def channels_first(x: Any) -> Any:
-    """A tensor of images or sequences as the module takes it. It stays channels-last in memory."""
+    """Returns a channels-first view of images or sequences. Memory stays channels-last."""
     return x if x.ndim == 2 else (x[:, None] if x.ndim == 3 else x).permute(0, 3, 1, 2)
 
 
 def channels_last(y: Any, ndim: int) -> Any:
-    """A view of the module's output, shaped as the model's, which has `ndim` axes."""
+    """Returns a view of the module's output in the jaxnets layout, which has `ndim` axes."""
     return y if ndim == 2 else y[:, :, 0].mT if ndim == 3 else y.permute(0, 2, 3, 1)
 
 
 def _may_overwrite(module: Any) -> bool:
-    """Whether its output is a new tensor, which its gradient does not need."""
+    """Whether the module's output is a new tensor that its backward pass does not need."""
     return isinstance(module, (*CONVOLUTIONS, nn.BatchNorm2d, nn.Linear, Residual))
 
 
 def _chain(layers: dict[str, jn.Layer], params: Any, state: Any) -> Any:
-    """One flat `Sequential`, so that neighbours can be folded."""
+    """Builds one flat `Sequential`, so `folded` finds each batch norm after its convolution."""
     chain = nn.Sequential()
     for name, layer in layers.items():
         twin = to_torch(layer, params[name], (state or {}).get(name))
@@ -106,7 +106,7 @@ def _chain(layers: dict[str, jn.Layer], params: Any, state: Any) -> Any:
 
 
 def _geometry(layer: Any) -> list[tuple[int, ...]]:
-    """The span, the stride and the padding of its windows, each for height and width."""
+    """Returns the layer's window span, stride and padding, each as (height, width)."""
     axes = [(1, 1, 0)]
     for window in layer._windows():
         span, stride, spread, (before, after) = (

@@ -30,7 +30,7 @@ MEMORY_STEPS = 3
 
 
 def _ours(recipe: networks.Recipe) -> Step:
-    """What `jn.fit` does for each batch."""
+    """Builds the training step that `jn.fit` runs for each batch."""
     optimizer, key = networks.optimizer(recipe, training_peers.RATE), jax.random.key(0)
     trainer = Trainer(recipe.model, loss=OneLabel().loss, optimizer=optimizer)
     advance, select = jax.jit(trainer._step, donate_argnums=0), Selector(recipe.model)
@@ -53,7 +53,7 @@ def _seconds(run: Step, batches: Sequence[Batch]) -> float:
 
 
 def _peak_memory(texts: Sequence[str]) -> float:
-    """Of the whole command, on batches of the longest texts that there are."""
+    """Returns the peak memory in bytes of a whole training process that runs on `texts`."""
     rows = "".join(f'{i % 4 + 1},,"{text.replace(chr(34), "")}"\n' for i, text in enumerate(texts))
     with tempfile.TemporaryDirectory() as scratch:
         for name in "train.csv", "test.csv":
@@ -68,7 +68,7 @@ def main(options: argparse.Namespace) -> None:
     recipe = networks.burn((), len(data.classes), Options(model="transformer", preset="burn"))
     sequences, vocabulary = recipe.tokenizer(data.train.texts), recipe.tokenizer.vocabulary
     labels = np.array([data.classes.index(label) for label in data.train.labels], np.int32)
-    # Everyone gets the same texts: evenly spaced batches of the set, once it is sorted by length.
+    # All contestants get the same texts: evenly spaced batches of the set, sorted by length.
     by_length = np.argsort(sequences.lengths, kind="stable")
     starts = ((np.arange(BATCHES) + 0.5) / BATCHES * (len(labels) - SIZE)).astype(int)
     rows = by_length[starts[:, None] + np.arange(SIZE)].ravel()

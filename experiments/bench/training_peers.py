@@ -69,7 +69,10 @@ class _Model(nnx.Module):
 
 
 def flax(vocabulary: int) -> Step:
-    """With its defaults: plain softmax, and one attention dropout mask for all heads and rows."""
+    """Builds the step with Flax's defaults.
+
+    These are plain softmax, and one attention dropout mask for all heads and rows.
+    """
     model = _Model(vocabulary, nnx.Rngs(0))
     adamw = optax.chain(optax.clip_by_global_norm(CLIP), optax.adamw(RATE, weight_decay=DECAY))
     graph, state = nnx.split((model, nnx.Optimizer(model, adamw, wrt=nnx.Param)))

@@ -23,7 +23,7 @@ from jaxnets import cli
 
 @dataclasses.dataclass(frozen=True)
 class Part:
-    """`function`, in this package, prints the section. `share` is its weight in the time limit."""
+    """One section of the report. `function` prints it, and `share` weights its time budget."""
 
     title: str
     function: str
@@ -43,7 +43,7 @@ PARTS = {
     "layers": Part("Attention, the LSTM and Predictor by default", "timings:layers", 4),
 }
 _CALL = "import pkgutil, sys; pkgutil.resolve_name(sys.argv[1])(*sys.argv[2:])"
-_OVERRUN = 1.5  # a part may take this many times its share of what is left
+_OVERRUN = 1.5  # a part may take this multiple of its share of the remaining time
 _ERROR_LINES = 25
 
 
@@ -69,7 +69,7 @@ def run_part(part: Part, report: TextIO, seconds: float, data: str | None) -> st
         except subprocess.TimeoutExpired:
             fate = "CUT OFF"
         finally:
-            if process.poll() is None:  # with its own children, which may hold the card
+            if process.poll() is None:  # kill its children too, since they may hold the GPU
                 os.killpg(process.pid, signal.SIGKILL)
                 process.wait()
         errors.seek(0)

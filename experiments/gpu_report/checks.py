@@ -1,4 +1,4 @@
-"""The parts of the report that say whether jaxnets is right on this machine."""
+"""The parts of the report that check that jaxnets gives correct results on this machine."""
 
 import dataclasses
 import functools
@@ -21,7 +21,7 @@ from experiments.gpu_report.rows import Row, backend_of, print_rows
 from jaxnets import cli, kernels
 
 ON_GPU = jax.default_backend() == "gpu"
-# One for each way that the kernels cut an array into tiles, ragged at both edges.
+# There is one (shape, axis) per tiling strategy, with partial tiles along both axes.
 SHAPES = [((7003, 80), 1), ((1001, 1000), 1), ((131, 5000), 1), ((21, 50257), 1), ((1099, 532), 0)]
 TOLERANCE = {"float32": 2e-5, "bfloat16": 2e-2}
 
@@ -46,7 +46,7 @@ def _logsumexp(x: Any, axis: int) -> Any:
 
 
 def _ops(shape: tuple[int, int], axis: int) -> dict[str, tuple[Callable[..., Any], Any]]:
-    """Each op as a function of `x` and of `g`, a cotangent, beside its definition in NumPy."""
+    """Pairs each op with its NumPy reference. Both take the input `x` and a cotangent `g`."""
     random = np.random.default_rng(1)
     where = random.random((1, shape[1]) if axis else (shape[0], 1)) < 0.8
     labels = random.integers(0, shape[1], shape[0], np.int32)

@@ -1,4 +1,4 @@
-"""A Markdown table whose rows are printed as they are found."""
+"""Prints a Markdown table one row at a time, as each row is computed."""
 
 import sys
 import traceback
@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Sequence
 
 import jax
 
-Row = tuple[str, Callable[[], Sequence[str]]]  # its name, and how to find its other cells
+Row = tuple[str, Callable[[], Sequence[str]]]  # the row's name, and a function for its other cells
 
 
 def print_rows(header: Sequence[str], rows: Iterable[Row]) -> None:
@@ -31,7 +31,7 @@ def print_rows(header: Sequence[str], rows: Iterable[Row]) -> None:
 
 
 def backend_of(function: Callable[..., object], *arrays: object) -> str:
-    """Whose kernels the lowered program calls."""
+    """Names the back ends whose kernels the lowered program calls."""
     text = jax.jit(function).lower(*arrays).as_text()
     marks = {"cuDNN": "cudnn", "Pallas": "@mosaic_gpu", "C++": "custom_call @jaxnets_"}
     return ", ".join(name for name, mark in marks.items() if mark in text) or "XLA"

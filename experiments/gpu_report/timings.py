@@ -16,13 +16,13 @@ from jaxnets import kernels
 
 Shape = tuple[int, ...]
 KERNEL = "pallas" if ON_GPU else None
-FILLING = [(1 << 20, 80), (1 << 16, 1000), (16384, 8192), (2048, 50257)]  # far more than the cache
+FILLING = [(1 << 20, 80), (1 << 16, 1000), (16384, 8192), (2048, 50257)]  # far larger than cache
 HEADER = ["", "Runs in", "ms", "Of copy bandwidth", "XLA's time over ours", "PyTorch's"]
 ROUNDS = 3 if ON_GPU else 1
 
 
 def _normal(shape: Shape, seed: int = 0, dtype: Any = jnp.float32) -> jax.Array:
-    """Drawn on the card: NumPy would take longer than the timing. A rehearsal has few rows."""
+    """Draws random values on the device, as NumPy is too slow. Without a GPU it draws few rows."""
     shape = shape if ON_GPU or len(shape) == 1 else (min(shape[0], 4), *shape[1:])
     return jax.random.normal(jax.random.key(seed), shape, dtype)
 
@@ -33,7 +33,7 @@ def _sample(cases: list[Any]) -> list[Any]:
 
 @functools.cache
 def _copy_rate() -> float:
-    """Bytes read and written in a second."""
+    """Measures the memory bandwidth of a copy, in bytes read plus bytes written per second."""
     x = _normal((1 << (27 if ON_GPU else 20),))
     return 2 * x.nbytes / race({"copy": in_jax(jnp.negative, x)}, ROUNDS)["copy"]
 
@@ -55,10 +55,14 @@ def _error(actual: Any, expected: Any) -> jax.Array:
 
 
 def _race(ours: Any, xla: Any, pytorch: Any, arrays: Any, passes: int = 0) -> list[str]:
-    """The least traffic is `passes` arrays like the first; 0 where arithmetic is the limit."""
+    """Checks `ours` against XLA, times all three, and returns the cells of a table row.
+
+    `passes` is the op's minimum memory traffic, in multiples of the first array's size. It is 0
+    for compute-bound ops.
+    """
     first, second = in_jax(ours, *arrays), in_jax(xla, *arrays)
     error = float(_error(first.function(*arrays), second.function(*arrays)))
-    if not error < (5e-3 if arrays[0].dtype == jnp.float32 else 5e-2):  # the former allows TF32
+    if not error < (5e-3 if arrays[0].dtype == jnp.float32 else 5e-2):  # 5e-3 allows for TF32
         raise AssertionError(f"it is {error:.1e} from XLA's result")
     times = race({"ours": first, "XLA": second, "PyTorch": _in_torch(pytorch, arrays)}, ROUNDS)
     seconds = times["ours"]
@@ -81,7 +85,7 @@ def _print(rows: Iterable[Row]) -> None:
 
 
 def _with_gradient(function: Callable[..., Any]) -> Any:
-    """The last argument is the cotangent."""
+    """Wraps `function` to also return its gradients. The last argument is the cotangent."""
 
     def run(*arrays: Any) -> Any:
         y, pull = jax.vjp(function, *arrays[:-1])
@@ -241,7 +245,7 @@ def _lstm(shape: Shape) -> list[str]:
 
 
 def _predictor(shape: Shape) -> list[str]:
-    """From NumPy to NumPy, beside one `jit` call on all the rows."""
+    """Times `Predictor` against one `jit` call on all the rows, with NumPy input and output."""
     model, x = jn.MLP([shape[1], 64, 64, 8]), np.asarray(_normal(shape))
     params, apply = model.init(jax.random.key(0)), jax.jit(model.apply)
     predict = jn.Predictor(model, params)

@@ -1,4 +1,4 @@
-"""`jaxnets info`."""
+"""`jaxnets info` prints the package versions, the devices and which back ends are available."""
 
 import argparse
 import importlib.metadata

@@ -1,4 +1,4 @@
-// The bridge from XLA to the kernels: one handler serves them all and picks by name.
+// Connects XLA to the kernels. A single FFI handler serves every kernel and looks it up by name.
 // Shapes and dtypes are checked in Python, before a call is emitted.
 #include "xla/ffi/api/ffi.h"
 
@@ -45,8 +45,8 @@ Array view(const ffi::AnyBuffer& buffer) {
           Index(buffer.element_count())};
 }
 
-// A large program gets its working memory afresh in every run, and faulting that in 4 KB at a time
-// takes a fifth of a training step. NumPy gives the same advice for its large arrays.
+// A large program's working memory is newly allocated on every run, and 4 KB page faults on it
+// take a fifth of a training step. NumPy also requests huge pages for its large arrays.
 void advise_huge_pages([[maybe_unused]] const ffi::AnyBuffer& buffer) {
 #ifdef MADV_HUGEPAGE
   constexpr uintptr_t kPage = 2 << 20;

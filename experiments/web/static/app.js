@@ -14,7 +14,7 @@ const pad = new Pad(document.getElementById("pad"), () => {
 document.getElementById("clear").addEventListener("click", () => pad.clear());
 addEventListener("keydown", (event) => event.key === "Escape" && pad.clear());
 
-/** One loop does all the reading, so a slow device skips moves and never shows a stale answer. */
+/** Runs one prediction at a time, so a slow device skips moves and shows no stale answer. */
 async function keepReading(predict) {
   for (;;) {
     changed = false;
@@ -27,7 +27,7 @@ async function keepReading(predict) {
   }
 }
 
-/** The pad outlives every attempt, so a drawing waits for the model. */
+/** Loads the model and offers a retry on failure. The drawing is kept between attempts. */
 async function run() {
   const runtime = new URL(document.querySelector("meta[name=runtime]").content, location.href);
   for (let attempt = 0; ; attempt++) {

@@ -1,4 +1,4 @@
-// The chart, the verdict, the view of the model's input, and what has gone wrong.
+// Displays the probability chart, the predicted digit, the model's input and any error.
 
 import { SIZE } from "./pixels.js";
 
@@ -11,7 +11,7 @@ const columns = Array.from({ length: 10 }, (_, digit) => {
   return element("chart").appendChild(column);
 });
 
-/** Shows ten probabilities, or `otherwise` if they are null. */
+/** Shows the ten probabilities, or the message `otherwise` if they are null. */
 export function showReading(probabilities, otherwise, drawing = false) {
   const best = probabilities?.indexOf(Math.max(...probabilities));
   const percent = (digit) => Math.round(100 * (probabilities?.[digit] ?? 0));
@@ -22,7 +22,7 @@ export function showReading(probabilities, otherwise, drawing = false) {
     column.querySelector(".percent").textContent = percent(digit) ? `${percent(digit)}%` : "";
   });
   element("digit").textContent = best ?? "";
-  // A screen reader waits while this is busy, and so speaks once a stroke.
+  // Screen readers stay silent while aria-busy is set, so they speak once per stroke.
   element("status").setAttribute("aria-busy", drawing);
   element("status").textContent = probabilities
     ? `Reads as ${best}, with ${percent(best)}% probability`
@@ -34,7 +34,7 @@ export async function offerRetry({ message, cause }) {
   element("problem").hidden = false;
   element("advice").textContent = message;
   element("cause").textContent = cause ?? "";
-  element("retry").hidden = location.protocol === "file:"; // where it can never succeed
+  element("retry").hidden = location.protocol === "file:"; // a retry cannot help a file: URL
   await new Promise((resolve) => (element("retry").onclick = resolve));
   element("problem").hidden = true;
 }

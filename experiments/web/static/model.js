@@ -2,13 +2,13 @@
 
 import { SIZE } from "./pixels.js";
 
-/** The message is for a visitor, and the cause for whoever hosts the page. */
+/** Makes a handler that rethrows with `message` for visitors and a cause for the page's host. */
 const failing = (message, url) => (error) => {
   throw new Error(message, { cause: `${url}: ${error.message ?? error}` });
 };
 
 async function download(url) {
-  // Another model may since have been written under the same name.
+  // Revalidate the cached copy, since a new model may have been saved under the same name.
   const response = await fetch(url, { cache: "no-cache" });
   if (!response.ok) throw new Error(`HTTP ${response.status}`);
   return new Uint8Array(await response.arrayBuffer());
@@ -34,8 +34,8 @@ export async function loadModel(runtimeUrl, modelUrl, attempt) {
   const noModel = failing(`The model did not load. ${advice}`, modelUrl);
 
   const [ort, bytes] = await Promise.all([
-    // A browser may remember that an import failed, and the runtime remembers that its WebAssembly
-    // did. Under a new address both start afresh.
+    // A browser may cache a failed import, and the runtime caches a failed WebAssembly load.
+    // Importing from a new URL on each retry avoids both.
     import(attempt ? `${runtimeUrl}?attempt=${attempt}` : runtimeUrl).catch(noRuntime),
     download(modelUrl).catch(noModel),
   ]);

@@ -1,21 +1,21 @@
 // The drawing surface. It keeps strokes, not pixels, so they survive a resize or a change of theme.
 
-const INK_WIDTH = 0.045; // of the pad's width
+const INK_WIDTH = 0.045; // as a fraction of the pad's width
 
 export class Pad {
-  /** Lists of [x, y], from 0 to 1. */
+  /** Each stroke is a list of [x, y] points, with coordinates from 0 to 1. */
   strokes = [];
   #canvas;
   #onChange;
-  #pointer = null; // the one that is drawing; a palm or a second finger is ignored
+  #pointer = null; // the ID of the drawing pointer; a palm or a second finger is ignored
 
   constructor(canvas, onChange) {
     this.#canvas = canvas;
     this.#onChange = onChange;
     canvas.addEventListener("pointerdown", (event) => this.#begin(event));
-    // Or Chromium takes a quick stroke for a fling, and spends the next tap on stopping it.
+    // Without this, Chromium treats a quick stroke as a fling, and the next tap only stops it.
     canvas.addEventListener("touchmove", (event) => event.preventDefault(), { passive: false });
-    // On the window, because a stroke may leave the pad and end there.
+    // These listen on the window, because a stroke may end outside the pad.
     addEventListener("pointermove", (event) => this.#extend(event));
     addEventListener("pointerup", (event) => this.#end(event));
     addEventListener("pointercancel", (event) => this.#end(event));
@@ -36,14 +36,14 @@ export class Pad {
   #begin(event) {
     if (this.drawing || event.button !== 0) return;
     this.#pointer = event.pointerId;
-    event.preventDefault(); // or leaving the pad would select text
+    event.preventDefault(); // otherwise, dragging off the pad would select text
     this.strokes.push([this.#point(event)]);
     this.#changed();
   }
 
   #extend(event) {
     if (event.pointerId !== this.#pointer) return;
-    if (!event.buttons) return this.#end(event); // lifted where the page could not see it
+    if (!event.buttons) return this.#end(event); // the page missed the pointerup event
     const moves = event.getCoalescedEvents?.() ?? [];
     this.strokes.at(-1).push(...(moves.length ? moves : [event]).map((move) => this.#point(move)));
     this.#changed();
@@ -55,7 +55,7 @@ export class Pad {
     this.#changed();
   }
 
-  /** A stroke that leaves the pad runs along its edge, so the model reads only what is shown. */
+  /** Clamps the pointer's position to the pad, so the model reads only what is shown. */
   #point({ clientX, clientY }) {
     const { left, top, width, height } = this.#canvas.getBoundingClientRect();
     const place = [(clientX - left) / width, (clientY - top) / height];

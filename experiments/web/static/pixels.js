@@ -5,11 +5,11 @@
 export const SIZE = 28;
 const BOX = 20;
 const PEN = 2.5;
-const MIDDLE = 14; // counting pixels from 0, as in MNIST
-const FINE = 6; // samples along the side of a pixel, whose mean anti-aliases it
-const SMALLEST = 0.04; // of the pad; below this a drawing is a tap with a tremor, and stays a dot
+const MIDDLE = 14; // the index of the centre pixel, counting from 0 as MNIST does
+const FINE = 6; // each pixel averages FINE x FINE samples, for anti-aliasing
+const SMALLEST = 0.04; // a drawing under this fraction of the pad is a shaky tap, and stays a dot
 
-/** From lists of [x, y] in 0..1 to 784 bytes, row by row, 255 for ink. */
+/** Converts lists of [x, y] in 0..1 to 784 bytes, row by row, where 255 is full ink. */
 export function toPixels(strokes) {
   const points = strokes.flat();
   if (!points.length) return new Uint8ClampedArray(SIZE * SIZE);
@@ -25,7 +25,7 @@ export function toPixels(strokes) {
   return drawAround(mass.map((found) => 2 * MIDDLE - found));
 }
 
-/** No canvas does this: they differ, and some browsers add noise to what is read from one. */
+/** Rasterises without a canvas: browsers draw differently, and some add noise to pixels read. */
 function draw(strokes) {
   const [side, reach] = [SIZE * FINE, (PEN * FINE) / 2];
   const inked = new Uint8Array(side * side);
@@ -52,7 +52,7 @@ function draw(strokes) {
   return Uint8ClampedArray.from(counts, (count) => (255 * count) / FINE ** 2);
 }
 
-/** From a point to a segment. */
+/** Returns the distance from the point (x, y) to a line segment. */
 function distance(x, y, [x0, y0], [x1, y1]) {
   const [dx, dy] = [x1 - x0, y1 - y0];
   const along = ((x - x0) * dx + (y - y0) * dy) / (dx * dx + dy * dy || 1);

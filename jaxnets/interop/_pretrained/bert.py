@@ -1,4 +1,4 @@
-"""BERT: the names in its config and its checkpoint, and its heads."""
+"""Maps BERT's config keys, checkpoint tensor names and task heads to jaxnets layers."""
 
 from typing import Any
 

@@ -1,4 +1,4 @@
-"""DistilBERT: a BERT under other names, with no token types and no pooler."""
+"""DistilBERT is BERT with different config and tensor names, no token types and no pooler."""
 
 from jaxnets.interop._pretrained.bert import BERT, classifier, masked_words
 from jaxnets.interop._pretrained.config import Architecture, Config, Part
