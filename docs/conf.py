@@ -17,7 +17,6 @@ add_module_names = False
 autodoc_default_options = {"members": True, "special-members": "__call__, __getitem__"}
 autodoc_inherit_docstrings = False  # `init` and `apply` are described once, under `Layer`
 autodoc_typehints = "none"  # most are `Any` or `Array`, and the docstrings give the shapes
-autodoc_preserve_defaults = True
 maximum_signature_line_length = 100
 napoleon_use_ivar = True
 toc_object_entries_show_parents = "hide"
@@ -28,5 +27,12 @@ def _is_tuple_field(app: Any, what: str, name: str, member: Any, *_: Any) -> boo
     return (member.__doc__ or "").startswith("Alias for field number") or None
 
 
+def _without_internal_constructor(app: Any, what: str, name: str, *details: Any) -> Any:
+    """A class that needs private arguments is made by its class methods, so they are not shown."""
+    *_, signature, returned = details
+    return ("", returned) if what == "class" and ", _" in (signature or "") else None
+
+
 def setup(app: Any) -> None:
+    app.connect("autodoc-process-signature", _without_internal_constructor)
     app.connect("autodoc-skip-member", _is_tuple_field)

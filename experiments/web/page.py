@@ -90,7 +90,9 @@ def _html(runtime_address: str) -> str:
 def _load(run: Path) -> jn.Checkpoint:
     file = run / "model.safetensors" if run.is_dir() else run
     if not file.exists() and (run / "checkpoint.safetensors").exists():
-        raise InputError(f"the run in {run} has not finished; train again with --resume")
+        raise InputError(
+            f"the run in {run} has not finished; train again with --resume --out {run}"
+        )
     remedy = "give a run folder that `python -m experiments.mnist` wrote"
     if not file.exists():
         raise InputError(f"{file} does not exist; {remedy}")

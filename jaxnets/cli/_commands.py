@@ -20,8 +20,8 @@ _FILE = (
 _EXAMPLES = """\
 A text classifier, from your own file:
   jaxnets train tickets.csv
-  jaxnets train tickets.csv --model embed       # more accurate on few rows
   jaxnets predict runs/tickets "My card was declined"
+  jaxnets train tickets.csv --model embed --out runs/embed   # best on few rows
 
 Fast prediction, with a pretrained model or a saved one:
   jaxnets embed sentence-transformers/all-MiniLM-L6-v2 --input a.txt --output a.npy

@@ -16,7 +16,7 @@ from jaxnets.cli._shell import program
 from jaxnets.cli._training import deciding_options
 from jaxnets.datasets._dataset import Dataset, Texts
 from jaxnets.text import Classifier
-from jaxnets.text._examples import find_repeats
+from jaxnets.text._examples import as_named, find_repeats
 from jaxnets.text._tasks import Guesses
 from jaxnets.training import distributed
 
@@ -120,12 +120,14 @@ def report(classifier: Classifier, data: Dataset[Texts], options: Mapping[str, A
 
     Args:
         classifier: Fitted on `data.train`, with `options`.
-        data: A set of texts, as from `jn.datasets.ag_news`.
+        data: A set of texts, as from `jn.datasets.ag_news`. Any object will do that has a `name`,
+            and `train` and `test` as pairs `(texts, labels)`.
         options: The dict that `fit_options` gave.
     """
     if not distributed.is_writer():
         return
-    outcome, rows = Outcome.of(classifier, data.test), len(data.train.texts)
+    test = Texts(*as_named(*data.test, classifier.classes, classifier.multi_label))
+    outcome, rows = Outcome.of(classifier, test), len(data.train[0])
     write_results(classifier, options, {"dataset": data.name, "train_examples": rows}, outcome)
     print(f"{headline('Test', outcome.scores)} ({data.name}, {trained_on(classifier, rows)})")
     if data.name == "sample":

@@ -65,10 +65,13 @@ def run(train: _Train, data: Dataset[Images], options: Mapping[str, Any]) -> dic
     Args:
         train: Called as `train(data, validation, **options)`, with a twelfth of the training rows
             as `validation`. It returns a `jn.Checkpoint` and the `history` that `jn.fit` gave.
-        data: A set of images, as from `jn.datasets.mnist`.
+        data: A set of images, as from `jn.datasets.mnist`. Any object will do that has a `name`,
+            the names of the `classes`, and `train` and `test` as pairs `(images, class numbers)`.
         options: The dict that `options` gave.
     """
     folder, path = options["folder"], options["folder"] / _runs.MODEL
+    splits = (Images(*map(np.asarray, split)) for split in (data.train, data.test))
+    data = Dataset(data.name, Path(), tuple(map(str, data.classes)), *splits)
     given = deciding_options(options) | {"data": digest(data.train)}
     if path.exists():  # the model is written last, so this is --resume of a finished run
         if not (earlier := checkpoint.load(path).metadata.get("training")):
@@ -108,4 +111,4 @@ def report(scores: Mapping[str, Any], folder: Path) -> None:
     print(f"{headline('Test', scores)} ({about})")
     print_by_class(scores)
     size = (folder / _runs.MODEL).stat().st_size
-    print(printable(f"\nSaved in {folder}; the model takes {size:,} bytes."))
+    print("\n" + printable(f"Saved in {folder}; the model takes {size:,} bytes."))

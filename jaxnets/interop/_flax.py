@@ -59,9 +59,9 @@ def from_flax(
     mask differs from the input's, pass `output_mask`, a function from the input's mask to the
     output's. It returns None if the output has no mask.
 
-    `params` holds the module's `nnx.Param`s and `state` holds its other arrays, except for its
-    random streams, which are derived from the key passed to `apply_train`. `jn.save` refuses the
-    model, because it is defined by code.
+    `params` holds the module's `nnx.Param` arrays, and `state` holds its other arrays except for
+    its random streams, which are derived from the key passed to `apply_train`. `jn.save` refuses
+    the model, because it is defined by code.
     """
     build = None
     if not isinstance(module, nnx.Module) and callable(module) and not isinstance(module, type):

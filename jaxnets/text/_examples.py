@@ -145,6 +145,16 @@ def _task_of(labels: Any, classes: Any, multi_label: bool | None) -> tuple[Task,
     return SeveralLabels(), rows, classes
 
 
+def as_named(
+    texts: Any, labels: Any, classes: Sequence[str], multi_label: bool
+) -> tuple[list[str], list[Any]]:
+    """Takes texts and labels in any form that `Classifier.fit` does, and names each label."""
+    texts, (_, labels, _) = as_texts(texts), _task_of(labels, classes, multi_label)
+    if len(labels) != len(texts) or not texts:
+        raise InputError(f"expected a label for each text, got {len(labels)} for {len(texts)}")
+    return texts, [[*map(name_of, own)] if multi_label else name_of(own) for own in labels]
+
+
 def _is_flag(value: Any) -> bool:
     return isinstance(value, numbers.Real | np.bool_) and value in (0, 1)
 

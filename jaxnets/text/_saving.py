@@ -106,7 +106,9 @@ def read(folder: Path) -> Trained:
     path = folder / DESCRIPTION
     if not path.is_file():
         if (folder / CHECKPOINT).is_file():
-            raise InputError(f"the run in {folder} has not finished; train again with --resume")
+            raise InputError(
+                f"the run in {folder} has not finished; train again with --resume --out {folder}"
+            )
         if _runs.has_other_model(folder):
             raise InputError(
                 f"{folder} is not a run on texts; "
