@@ -13,7 +13,7 @@ import sys
 import numpy as np
 import pytest
 
-from tests.support import FIXTURES, environment, run
+from tests.support import FIXTURES, run
 from tests.test_public_names import LISTING
 
 RELEASE = FIXTURES / "first_release"
@@ -31,12 +31,11 @@ pathlib.Path("arrays.json").write_text(json.dumps({
 RETRAINED = {"text": {"ids", "mask", "logits"}, "onnx": {"ids", "mask", "logits"}}
 
 
-def arrays_of(program, folder, **variables):
+def arrays_of(program, folder):
     shutil.copytree(RELEASE / "saved", folder / "saved")
     source = (RELEASE / "programs" / f"{program}.txt").read_text(encoding="utf-8")
     (folder / "program.py").write_text(source + RECORD_ARRAYS, encoding="utf-8")
-    command = [sys.executable, "-W", "error", "program.py"]
-    done = run(command, folder, **environment(folder, **variables))
+    done = run([sys.executable, "-W", "error", "program.py"], folder)
     assert done.returncode == 0, done.stderr
     return json.loads((folder / "arrays.json").read_text())
 
