@@ -140,7 +140,7 @@ class _DirectBag:
             return functools.partial(self._fill, folded, logits, first), lambda _: None
 
         if len(texts) > _FEW_TEXTS:
-            self._featurizer.map(texts, job)
+            list(self._featurizer.map(texts, job))
         elif texts:
             self._fill(self._featurizer.fold(texts), logits, 0)
         return logits

@@ -173,6 +173,27 @@ JAXNETS_EXPORT void jaxnets_ngrams(const Featurizer* f, const uint8_t* text, con
   }
 }
 
+// Adds `count` entries to a hash table of `slots`, and returns how many ids were new to it. An
+// entry is id << 32 | count, and an empty slot is 0. The table must have room for all the entries.
+// An id is already a hash, so its slot is in proportion to it, and the table stays nearly sorted.
+JAXNETS_EXPORT int64_t jaxnets_tally(const uint64_t* entries, int64_t count, uint64_t* table,
+                                     uint64_t slots) {
+  constexpr int64_t kPrefetchDistance = 32;
+  const auto home = [&](int64_t i) { return (entries[i] >> 32) * slots >> 32; };
+  int64_t added = 0;
+  for (int64_t i = 0; i < count; ++i) {
+    __builtin_prefetch(table + home(std::min(i + kPrefetchDistance, count - 1)));
+    const uint64_t entry = entries[i];
+    uint64_t slot = home(i);
+    while ((table[slot] != 0) & ((table[slot] ^ entry) >> 32 != 0)) {
+      slot = slot + 1 < slots ? slot + 1 : 0;
+    }
+    added += table[slot] == 0;
+    table[slot] = entry + static_cast<uint32_t>(table[slot]);
+  }
+  return added;
+}
+
 // Writes the logits, (count, classes), of `count` texts; `offsets` is as for `jaxnets_ngrams`.
 // Returns false if memory ran out.
 JAXNETS_EXPORT bool jaxnets_bag_logits(const Featurizer* f, const Bag* bag, const uint8_t* text,

@@ -1,5 +1,6 @@
 """The featuriser. Saved models depend on these ids, so they never change."""
 
+import collections
 import hashlib
 import itertools
 import string
@@ -109,6 +110,25 @@ def test_repeats_count_by_their_logarithm_and_new_features_not_at_all():
     features = learn(["so"], 100)
     found = rows(features, ["new " * 8 + "so " * count for count in range(10)])
     assert [len(row) / 2 for row in found] == [0, 1, 2, 2, 3, 3, 3, 3, 4, 4]
+
+
+@pytest.mark.usefixtures("_each_language")
+@pytest.mark.parametrize("featurizer", FEATURIZERS)
+@pytest.mark.parametrize("count", [0, 1, 6, 400])
+def test_features_are_counted_once_for_each_text(featurizer, count):
+    words = np.random.default_rng(0).zipf(1.2, (count, 12))
+    texts = [" ".join(f"w{word}" for word in row[: i % 13]) for i, row in enumerate(words)]
+    each = (i for text in texts for i in {*featurizer.occurrences(text.encode())})
+    ids, counts = learn(texts[:2], 5, featurizer).featurizer.count(texts)
+    assert [*zip(ids, counts, strict=True)] == sorted(collections.Counter(each).items())
+
+
+@needs_native
+def test_counting_ids_that_collide_at_the_ends_of_the_table():
+    low, high = np.arange(50, dtype=np.uint32), ~np.arange(50, dtype=np.uint32)
+    parts = [high, low[:0], low, high[::2], low[:1], np.tile(high[:3], 500)]
+    expected = np.unique(np.concatenate(parts), return_counts=True)
+    np.testing.assert_equal(ngrams._tally(parts), expected)
 
 
 def test_what_is_kept():

@@ -61,14 +61,6 @@ class Features:
         return {FEATURES: file.getvalue()}
 
 
-def _count(featurizer: ngrams.Featurizer, texts: Sequence[str]) -> tuple[np.ndarray, np.ndarray]:
-    """Returns the sorted ids of all features in `texts`, and how many texts have each."""
-    ids = dataclasses.replace(featurizer, known=None)(texts)[0]
-    ids.sort()
-    firsts = np.flatnonzero(np.concatenate([[len(ids) > 0], ids[1:] != ids[:-1]]))
-    return ids[firsts], np.diff(firsts, append=len(ids))
-
-
 @dataclasses.dataclass(frozen=True)
 class Vocabulary:
     """The features of a training set. Of its number of `texts`, `counts` have each feature."""
@@ -80,7 +72,7 @@ class Vocabulary:
     @classmethod
     def learn(cls, featurizer: ngrams.Featurizer, texts: Sequence[str], most: int) -> "Vocabulary":
         """Finds the features of `texts`, and keeps up to `most` of the commonest."""
-        ids, counts = _count(featurizer, texts)
+        ids, counts = featurizer.count(texts)
         kept = counts >= _FEWEST_TEXTS.take(featurizer.kinds(ids))
         ids, counts = ids[kept], counts[kept]
         if not len(ids):  # a table needs a row
@@ -106,7 +98,7 @@ class Vocabulary:
         The texts in `without` are left out of the counts. A feature that would then have no row
         gets 0, so that those texts are as new to the model as any other text will be.
         """
-        ids, counts, known = *_count(self.features.featurizer, without), self.features.ids
+        ids, counts, known = *self.features.featurizer.count(without), self.features.ids
         places, left = known.searchsorted(ids), self.counts.copy()
         has_row = known.take(places, mode="clip") == ids
         left[places[has_row]] -= counts[has_row]

@@ -22,7 +22,7 @@ import dataclasses
 import functools
 import itertools
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -96,6 +96,29 @@ def _character_features(word: bytes) -> Iterator[tuple[int, int]]:
         yield from ((run, LETTERS) for run in runs[letter == _EDGE :])
 
 
+def _tally(parts: Iterable[np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
+    """Returns the distinct ids in `parts` in order, and how often each occurs.
+
+    A hash table needs memory only for the distinct ids, unlike `np.unique`. It is faster too, most
+    of all on AMD's Zen 4, where NumPy's sort is seven times slower with AVX-512 than with AVX2.
+    """
+    pointer, size = ctypes.c_void_p, ctypes.c_int64
+    prototype = ctypes.CFUNCTYPE(size, pointer, size, pointer, size)
+    in_cpp = prototype(("jaxnets_tally", _library.required()))
+
+    def add(entries: np.ndarray, table: np.ndarray) -> int:
+        return in_cpp(entries.ctypes.data, len(entries), table.ctypes.data, len(table))
+
+    table, used = np.zeros(0, np.uint64), 0  # an entry is id << 32 | count
+    for ids in parts:
+        if 3 * (most := used + len(ids)) > 2 * len(table):
+            entries, table = table[table != 0], np.zeros(3 * most, np.uint64)
+            add(entries, table)
+        used += add(ids.astype(np.uint64) << 32 | 1, table)
+    entries = np.sort(table[table != 0], kind="stable")  # quick, since they are nearly sorted
+    return (entries >> 32).astype(np.uint32), entries.astype(np.uint32).astype(np.int64)
+
+
 class _InCpp(ctypes.Structure):
     _fields_ = (
         *((name, ctypes.c_void_p) for name in ("known", "index")),
@@ -161,11 +184,22 @@ class Featurizer:
         """
         if not _library.library():
             return self._in_python(*self.fold(texts))
-        values, sizes = map(np.concatenate, zip(*self.map(texts, self._job), strict=True))
-        return values, sizes
+        # A bytearray grows in place. Joining the parts at the end would need twice the memory.
+        values, sizes = bytearray(), []
+        for some_values, some_sizes in self.map(texts, self._job):
+            values += some_values.data
+            sizes.append(some_sizes)
+        return np.frombuffer(values, np.uint32), np.concatenate(sizes)
 
-    def map(self, texts: Sequence[str], prepare: Callable[[Folded, int], Job]) -> list[Any]:
-        """Runs `prepare(folded, first_index)`'s job on slices of `texts`; lists the results.
+    def count(self, texts: Sequence[str]) -> tuple[np.ndarray, np.ndarray]:
+        """Returns the sorted ids of all features in `texts`, and how many texts have each."""
+        unfiltered = dataclasses.replace(self, known=None)
+        if not _library.library():
+            return np.unique(unfiltered(texts)[0], return_counts=True)
+        return _tally(ids for ids, _ in self.map(texts, unfiltered._job))
+
+    def map(self, texts: Sequence[str], prepare: Callable[[Folded, int], Job]) -> Iterator[Any]:
+        """Runs `prepare(folded, first_index)`'s job on slices of `texts`; yields the results.
 
         Jobs run on other threads while this one prepares the next. Only this thread allocates,
         because glibc has an arena for each thread, and together they would hoard 100 MB.
@@ -175,10 +209,11 @@ class Featurizer:
         step = min(_TEXTS_A_CALL, _CHARACTERS_A_CALL // (mean + 1) + 1)
         jobs = (prepare(self.fold(texts[i : i + step]), i) for i in range(0, len(texts) or 1, step))
         if len(texts) <= step:
-            return [finish(run()) for run, finish in jobs]
+            yield from (finish(run()) for run, finish in jobs)
+            return
         with concurrent.futures.ThreadPoolExecutor(cores := usable_cores()) as pool:
             running = ahead(((pool.submit(run), finish) for run, finish in jobs), 2 * cores)
-            return [finish(future.result()) for future, finish in running]
+            yield from (finish(future.result()) for future, finish in running)
 
     def _in_python(self, data: bytes, offsets: Any) -> tuple[np.ndarray, np.ndarray]:
         def values(text: bytes) -> np.ndarray:
@@ -224,4 +259,4 @@ class Featurizer:
         in_c = (ctypes.c_int64(a) if isinstance(a, int) else a.ctypes for a in arguments)
         function = _library.required().jaxnets_ngrams
         run = functools.partial(function, ctypes.byref(self.in_cpp), data, *in_c)
-        return run, lambda _: (values[: sizes.sum()].copy(), sizes)
+        return run, lambda _: (values[: sizes.sum()], sizes)
