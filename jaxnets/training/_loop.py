@@ -251,7 +251,9 @@ class Loop:
         self._find_ids = placement.jit(self._ids.find)
         examples = getattr(config.validation, "examples", None)
         kept = 2 if getattr(examples, "keeps_outputs", False) else 1
-        self._evaluate = placement.jit(lambda *given: self._trainer._evaluate(*given)[:kept])
+        # A closure over `self` would be a cycle, which keeps the data in memory after the run.
+        evaluate = self._trainer._evaluate
+        self._evaluate = placement.jit(lambda *given: evaluate(*given)[:kept])
         if saved:
             self._run, saved.training = saved, placement.replicate(saved.training)
         else:

@@ -1,3 +1,6 @@
+import gc
+import weakref
+
 import jax
 import numpy as np
 import optax
@@ -28,6 +31,20 @@ def test_matches_gradient_descent_in_numpy_and_leaves_the_given_params():
     assert_allclose(result.params["weight"], weight, rtol=1e-5)
     assert_allclose([record["loss"] for record in result.history], losses, rtol=1e-5)
     assert_array_equal(params["weight"], 1)
+
+
+@pytest.mark.parametrize("has_folder", [False, True])
+def test_the_data_is_freed_without_the_garbage_collector(has_folder, tmp_path):
+    x = X.copy()
+    watched = weakref.ref(x)
+    gc.disable()
+    try:
+        result = fit((x, Y), validation=(x, Y), folder=tmp_path if has_folder else None)
+        del x
+        assert watched() is None
+    finally:
+        gc.enable()
+    assert result.step == 1
 
 
 def test_state_is_carried_and_each_step_has_its_own_key():
