@@ -62,6 +62,18 @@ def test_a_split_is_held_out_and_the_model_then_refitted(capsys, monkeypatch):
     assert (saved["train_examples"], saved["held_out"]) == (520, True)
 
 
+def test_resuming_a_finished_run_repeats_its_score_and_claims_no_refit(capsys):
+    command = ["train", save("news.csv", list(zip(*NEWS.train, strict=True))), "--resume"]
+    main(command)
+    first = capsys.readouterr()
+    main(command)
+    second = capsys.readouterr()
+    assert second.out == first.out
+    assert "Fitting again" in first.err
+    assert "Fitting again" not in second.err
+    assert "already finished" in second.err
+
+
 def test_a_test_file_is_scored_as_eval_scores_it(capsys):
     train = save("a.csv", [(t, "x", c) for t, c in zip(*NEWS.train, strict=True)], ("p", "q", "r"))
     test = save(
