@@ -121,9 +121,14 @@ def saving(folder: Path) -> Iterator[Path]:
         yield draft
 
 
+def has_classifier(folder: Path) -> bool:
+    """Whether the folder holds a finished text classifier, whose description is written last."""
+    return (folder / DESCRIPTION).exists()
+
+
 def has_other_model(folder: Path) -> bool:
     """Whether the folder holds a model other than a text classifier's, finished or half saved."""
-    if (folder / DESCRIPTION).exists() or not (folder / MODEL).is_file():
+    if has_classifier(folder) or not (folder / MODEL).is_file():
         return False
     try:
         with _model_file.reading(folder / MODEL) as (header, _):

@@ -13,7 +13,7 @@ import numpy as np
 
 from jaxnets._errors import InputError, notice, printable
 from jaxnets._io.source import split_part
-from jaxnets._runs import DESCRIPTION
+from jaxnets._runs import has_classifier
 from jaxnets.cli._reading import columns_of_run, describe_columns, reading
 from jaxnets.cli._results import Outcome, print_next_steps, trained_on, write_results
 from jaxnets.cli._scores import headline
@@ -143,7 +143,7 @@ def train(options: argparse.Namespace) -> None:
     about = f"({origin}; {trained_on(classifier, rows - held.sum())})"
     if refit:
         del classifier
-        if not (settings["folder"] / DESCRIPTION).exists():  # a finished run is only loaded
+        if not has_classifier(settings["folder"]):  # a finished run is only loaded
             notice(f"Fitting again, on all {rows:,} rows.")
         classifier = fit(np.ones(rows, bool))
     if not distributed.is_writer():

@@ -134,7 +134,7 @@ class Classifier(_saving.Trained, Runnable):
         given["data"] = data.describe()
         with _runs.claim(path, resume, _runs.Holder.CLASSIFIER) if is_writer() else nullcontext():
             _runs.check_for_texts(path)
-            if resume and (path / _runs.DESCRIPTION).exists():
+            if resume and _runs.has_classifier(path):
                 classifier = cls.load(path, precision=precision)
                 _runs.keep_finished(path, differences(classifier._training.get("given", {}), given))
             else:
