@@ -12,6 +12,7 @@ from jaxnets.cli._reading import reading
 from jaxnets.text._encoder import TEXTS_AT_ONCE, Encoder, counter
 from jaxnets.text._reading import Columns, feed_texts
 from jaxnets.text._saving import ON_THE_HUB
+from jaxnets.text._tokenizers.cuts import Cuts
 from jaxnets.training._progress import show_progress
 
 
@@ -25,12 +26,17 @@ def embed(options: argparse.Namespace) -> None:
     encoder = Encoder.load(options.name.removeprefix(ON_THE_HUB), **settings)
     prompt = encoder._prompt(options.prompt, options.prompt_name)
 
-    with writing_npy(output) as write, show_progress(0, 0, True, "Embedding") as display:
+    with (
+        Cuts() as cuts,
+        writing_npy(output) as write,
+        show_progress(0, 0, True, "Embedding") as display,
+    ):
         count, total = counter(display), 0
 
         def consume(texts: list[str]) -> None:
             nonlocal total
-            write(encoder._embed(texts, prompt, options.normalize, count, total >= TEXTS_AT_ONCE))
+            many = total >= TEXTS_AT_ONCE
+            write(encoder._embed(texts, prompt, options.normalize, count, cuts, many))
             total += len(texts)
 
         write(np.empty((0, encoder.width), np.float32))  # so that an empty input has a shape

@@ -20,8 +20,9 @@ from jaxnets.text import _saving
 from jaxnets.text._examples import TrainingSet
 from jaxnets.text._logits import Logits, logits_of
 from jaxnets.text._recipes.options import Fitted, Options
-from jaxnets.text._running import Runnable, as_texts
+from jaxnets.text._running import Runnable, as_texts, constructor
 from jaxnets.text._tasks import OneLabel
+from jaxnets.text._tokenizers.cuts import Cuts
 from jaxnets.text._tokenizers.joined import Joined
 from jaxnets.text._tokenizers.subwords import Subwords
 from jaxnets.training._fingerprint import differences
@@ -58,7 +59,7 @@ class Classifier(_saving.Trained, Runnable):
     - `precision` is that of the float32 matrix products in predictions, as for `Predictor`.
     """
 
-    @classmethod
+    @constructor
     def fit(
         cls,
         texts: Iterable[str],
@@ -169,7 +170,10 @@ class Classifier(_saving.Trained, Runnable):
         The columns are in the order of `classes`. Each row sums to 1, except with `multi_label`,
         where each label has a probability of its own.
         """
-        parts = list(map(self._task.probabilities, self._logits(texts)))
+        return self._probabilities(texts)
+
+    def _probabilities(self, texts: Iterable[str], cuts: Cuts | None = None) -> np.ndarray:
+        parts = list(map(self._task.probabilities, self._logits(texts, cuts)))
         if len(parts) == 1:
             return parts[0]
         return np.concatenate([np.zeros((0, len(self.classes)), np.float32), *parts])
@@ -193,11 +197,17 @@ class Classifier(_saving.Trained, Runnable):
         chosen = (task.choose(task.probabilities(z), top, threshold) for z in self._logits(texts))
         return [[names[i] for i in row] for rows in chosen for row in rows]
 
-    def _logits(self, texts: Iterable[str]) -> Iterator[np.ndarray]:
-        """Yields the logits of the texts in chunks, to bound the memory in use."""
+    def _logits(self, texts: Iterable[str], cuts: Cuts | None = None) -> Iterator[np.ndarray]:
+        """Yields the logits of the texts in chunks, to bound the memory in use.
+
+        A job of several calls passes its own `cuts`, to get one notice for them all.
+        """
         texts, run = as_texts(texts), self._cached(self._new_runner)
-        for start in range(0, len(texts), _TEXTS_AT_ONCE):
-            yield run(texts[start : start + _TEXTS_AT_ONCE])
+        with nullcontext(cuts) if cuts else Cuts() as cuts:
+            for start in range(0, len(texts), _TEXTS_AT_ONCE):
+                logits = run(some := texts[start : start + _TEXTS_AT_ONCE], cuts)
+                cuts.count(some)
+                yield logits
 
     def _new_runner(self) -> Logits:
         model = Checkpoint(self.model, self.params, self.state)
@@ -209,7 +219,10 @@ class Classifier(_saving.Trained, Runnable):
         The texts are padded to the longest. The two arrays are the inputs of `model.apply(params,
         ids, mask=mask, state=state)`.
         """
-        return self._tokenizer(as_texts(texts)).padded()
+        with Cuts() as cuts:
+            ids = self._tokenizer(texts := as_texts(texts), cuts)
+            cuts.count(texts)
+        return ids.padded()
 
     def save(self, folder: PathLike) -> None:
         """Saves the classifier as a run folder, whole or not at all.
@@ -219,7 +232,7 @@ class Classifier(_saving.Trained, Runnable):
         with _runs.saving(Path(folder)) as draft:
             _saving.write(draft, self)
 
-    @classmethod
+    @constructor
     def load(
         cls,
         folder: PathLike,

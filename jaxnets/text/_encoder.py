@@ -13,7 +13,8 @@ from jaxnets._errors import InputError
 from jaxnets._io import PathLike
 from jaxnets._surgery import quantize
 from jaxnets.layers._base import Layer, Params, State
-from jaxnets.text._running import Runnable, Runner, as_texts
+from jaxnets.text._running import Runnable, Runner, as_texts, constructor
+from jaxnets.text._tokenizers.cuts import Cuts
 from jaxnets.text._tokenizers.subwords import Subwords
 from jaxnets.training._progress import Display, show_progress
 
@@ -45,7 +46,7 @@ class Encoder(Runnable):
     _default_prompt: str | None = dataclasses.field(repr=False)  # a key of `prompts`
     _pools_prompt: bool = dataclasses.field(repr=False)
 
-    @classmethod
+    @constructor
     def load(
         cls,
         name: PathLike,
@@ -90,7 +91,8 @@ class Encoder(Runnable):
     ) -> np.ndarray:
         """Returns the embeddings of `n` texts, as float32 `(n, width)`.
 
-        A text's embedding does not depend on the other texts.
+        A text's embedding does not depend on the other texts. A notice says how many texts were
+        cut at `max_length`.
 
         - `texts` has strings, in a list, an array or a data frame's column.
         - `prompt` is put before each text. Pass `""` to turn off a model's default prompt.
@@ -100,20 +102,27 @@ class Encoder(Runnable):
         """
         texts, prompt = as_texts(texts), self._prompt(prompt, prompt_name)
         shown = progress and len(texts) >= FEWEST_SHOWN
-        with show_progress(len(texts), 0, shown, "Embedding") as display:
-            return self._embed(texts, prompt, normalize, counter(display))
+        with Cuts() as cuts, show_progress(len(texts), 0, shown, "Embedding") as display:
+            return self._embed(texts, prompt, normalize, counter(display), cuts)
 
     def _embed(
-        self, texts: list[str], prompt: str, normalize: bool, count: Callable[[int], None],
+        self,
+        texts: list[str],
+        prompt: str,
+        normalize: bool,
+        count: Callable[[int], None],
+        cuts: Cuts,
         many: bool = False,
-    ) -> np.ndarray:  # fmt: skip
+    ) -> np.ndarray:
         arrays, keywords = (self.model, self.params, self.state), {}
         run = self._cached(lambda: Runner(*arrays, self.precision, self.width))
         if prompt and not self._pools_prompt:
             keywords["prompt_length"] = np.int32(self._tokenizer.count_opening(prompt))
         found = np.empty((len(texts), self.width), np.float32)
         for start in range(0, len(texts), TEXTS_AT_ONCE):
-            ids = self._tokenizer([prompt + text for text in texts[start : start + TEXTS_AT_ONCE]])
+            some = [prompt + text for text in texts[start : start + TEXTS_AT_ONCE]]
+            ids = self._tokenizer(some, cuts)
+            cuts.count(some)
             for rows, embeddings in run(ids, many or start > 0, **keywords):
                 # A model may be configured to truncate its embeddings.
                 embeddings = embeddings[:, : self.width]

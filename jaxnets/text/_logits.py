@@ -5,7 +5,7 @@ import ctypes
 import functools
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
-from typing import Any
+from typing import Any, Protocol
 
 import jax
 import numpy as np
@@ -21,14 +21,19 @@ from jaxnets.layers._int8 import Int8EmbeddingBag
 from jaxnets.predictor._packed import runs_native_kernels
 from jaxnets.text._running import Runner
 from jaxnets.text._tokenizers import ngrams
+from jaxnets.text._tokenizers.cuts import Cuts
 from jaxnets.text._tokenizers.features import Features
 from jaxnets.text._tokenizers.joined import Joined
 from jaxnets_kernels import _library
 
-Logits = Callable[[list[str]], np.ndarray]
-
 _FEW_TEXTS = 16  # for so few, dividing the work among threads would take much of the time
 _REMEMBERED: ContextVar[dict[str, np.ndarray] | None] = ContextVar("embeddings", default=None)
+
+
+class Logits(Protocol):
+    """A function from texts to a row of outputs for each. `cuts` gets those that are too long."""
+
+    def __call__(self, texts: list[str], cuts: Cuts | None = None) -> np.ndarray: ...
 
 
 def logits_of(model: Checkpoint, tokenizer: Any, classes: int, precision: str) -> Logits:
@@ -51,9 +56,9 @@ def outputs_of(
     """
     run = Runner(model.model, model.params, model.state, precision, width)
 
-    def outputs(texts: list[str]) -> np.ndarray:
+    def outputs(texts: list[str], cuts: Cuts | None = None) -> np.ndarray:
         found = np.empty((len(texts), width), np.float32)
-        for rows, some in run(tokenizer(texts)):
+        for rows, some in run(tokenizer(texts, cuts)):
             found[rows] = some
             count(len(rows))
         return found
@@ -68,7 +73,7 @@ def remembering_embeddings() -> Iterator[None]:
         yield
 
 
-def embeddings(encode: Logits, texts: list[str]) -> np.ndarray:
+def embeddings(encode: Callable[[list[str]], np.ndarray], texts: list[str]) -> np.ndarray:
     """Returns `encode(texts)`, encoding each distinct text only once."""
     known = _REMEMBERED.get()
     known = {} if known is None else known
@@ -88,11 +93,14 @@ def _hybrid_logits(whole: Checkpoint, tokenizer: Joined, classes: int, precision
     from_ngrams = logits_of(bag, tokenizer.features, classes, precision)
     assert type(model.head) is Dense
     weight, bias = map(np.asarray, model.head._unpack(whole.params["head"]))
-    # Unlike `@`, `einsum` sums in the same order for any number of texts, and wakes no BLAS
-    # threads.
-    return lambda texts: (
-        np.einsum("tw,wc->tc", embeddings(encode, texts), weight) + bias + from_ngrams(texts)
-    )
+
+    def logits(texts: list[str], cuts: Cuts | None = None) -> np.ndarray:
+        vectors = embeddings(functools.partial(encode, cuts=cuts), texts)
+        # Unlike `@`, `einsum` sums in the same order for any number of texts, and wakes no BLAS
+        # threads.
+        return np.einsum("tw,wc->tc", vectors, weight) + bias + from_ngrams(texts)
+
+    return logits
 
 
 def _is_usual_bag(bag: Checkpoint, tokenizer: Features, classes: int) -> bool:
@@ -133,7 +141,8 @@ class _DirectBag:
         prototype = ctypes.CFUNCTYPE(ctypes.c_bool, *[pointer] * 4, ctypes.c_int64, pointer)
         self._run = prototype(("jaxnets_bag_logits", _library.required()))
 
-    def __call__(self, texts: list[str]) -> np.ndarray:
+    def __call__(self, texts: list[str], cuts: Cuts | None = None) -> np.ndarray:
+        ngrams.find_cuts(texts, cuts)
         logits = np.empty((len(texts), self._classes), np.float32)
 
         def job(folded: ngrams.Folded, first: int) -> ngrams.Job:

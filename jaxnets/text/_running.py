@@ -2,8 +2,8 @@
 
 import functools
 import operator
-from collections.abc import Callable, Iterable, Iterator
-from typing import Any, TypeVar
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import TYPE_CHECKING, Any, NoReturn, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -23,11 +23,39 @@ T = TypeVar("T")
 _IN_FLIGHT = 2  # batches that are computed while the next is laid out
 
 
+if TYPE_CHECKING:
+    from builtins import classmethod as constructor
+else:
+
+    class constructor(classmethod):
+        """A class method that makes a new object, and so refuses to be called on an existing one.
+
+        Other libraries' `model.fit(...)` changes `model`. Ours would leave it as it was.
+        """
+
+        def __get__(self, instance: Any, owner: Any = None) -> Any:
+            if instance is None:
+                return super().__get__(instance, owner)
+            kind, method = type(instance).__name__, self.__name__
+
+            def refuse(*_: Any, **__: Any) -> NoReturn:
+                raise InputError(
+                    f"{method} makes a new {kind}, and neither uses nor changes an existing one; "
+                    f"call {kind}.{method}(...) and keep what it returns"
+                )
+
+            return refuse
+
+
 def as_list(name: str, values: Any) -> list[Any]:
     if type(values) is list:
         return values
     if isinstance(values, str | bytes):
         raise TypeError(f"{name}: expected several, got one string; put it in a list")
+    if isinstance(values, Mapping):  # iterating would give its keys
+        raise TypeError(f"{name}: expected a list, got a dict; pass a list of the {name} in it")
+    if isinstance(values, set | frozenset):
+        raise TypeError(f"{name}: expected a list, got a set, which has no order; pass a list")
     if len(shape := getattr(values, "shape", (0,))) != 1:  # a data frame would give its headings
         raise TypeError(f"{name}: expected one column, got the shape {shape}")
     for method in "tolist", "to_pylist":  # NumPy's, pandas' or Arrow's scalars to Python's

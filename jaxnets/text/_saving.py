@@ -16,6 +16,7 @@ from jaxnets._io.checksums import is_intact
 from jaxnets._runs import CHECKPOINT, DESCRIPTION, MODEL
 from jaxnets.layers._base import Layer, Params, State
 from jaxnets.layers._hybrid import EncoderWithBag
+from jaxnets.text._labels import name_of
 from jaxnets.text._tasks import OneLabel, SeveralLabels, Task
 from jaxnets.text._tokenizers import features, joined, subwords
 from jaxnets.training._checkpointing import saved_settings
@@ -43,6 +44,11 @@ class Trained:
     _training: dict[str, Any] = dataclasses.field(repr=False)
     precision: str = dataclasses.field(default="float32", repr=False)  # of predictions; not saved
     _task: Task = dataclasses.field(default=OneLabel(), repr=False)
+
+    @property
+    def _names(self) -> tuple[str, ...]:
+        """The classes as text, for reports and for what the commands print."""
+        return tuple(map(name_of, self.classes))
 
 
 def decision_rule(run: Trained) -> dict[str, Any] | None:

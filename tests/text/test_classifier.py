@@ -54,7 +54,7 @@ def test_a_saved_run_still_gives_its_answers(name):
     expected = json.loads((FIXTURES / f"{name}_expected.json").read_text())
     classifier = Classifier.load(FIXTURES / name)
     assert classifier.classes == CLASSES
-    assert_allclose(classifier.probabilities(expected), list(expected.values()), atol=1e-5)
+    assert_allclose(classifier.probabilities([*expected]), list(expected.values()), atol=1e-5)
 
 
 def test_it_learns_the_sample(fitted, data):
@@ -79,6 +79,21 @@ def test_order_is_kept_across_batches(fitted, data, monkeypatch):
 def test_no_texts(fitted):
     assert fitted.predict([]) == []
     assert fitted.probabilities([]).shape == (0, 4)
+
+
+@pytest.mark.parametrize("method", ["predict", "probabilities", "encode"])
+@pytest.mark.parametrize(("texts", "message"), [({"text": "hi"}, "a dict"), ({"a", "b"}, "a set")])
+def test_a_dict_or_a_set_is_no_list_of_texts(fitted, method, texts, message):
+    with pytest.raises(TypeError, match=f"expected a list, got {message}"):
+        getattr(fitted, method)(texts)
+
+
+def test_an_existing_classifier_is_not_fitted_or_loaded_into():
+    loaded = Classifier.load(RUN)
+    with pytest.raises(jn.InputError, match=r"call Classifier\.fit\(\.\.\.\) and keep"):
+        loaded.fit(["a", "b"], ["x", "y"])
+    with pytest.raises(jn.InputError, match=r"call Classifier\.load"):
+        loaded.load(RUN)
 
 
 def test_encode_serves_the_users_own_vmap(fitted, data):

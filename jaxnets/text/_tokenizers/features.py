@@ -10,6 +10,7 @@ import numpy as np
 from jaxnets._runs import FEATURES
 from jaxnets.text._batching.bags import CHUNK, Corpus
 from jaxnets.text._tokenizers import ngrams
+from jaxnets.text._tokenizers.cuts import Cuts
 from jaxnets.text._tokenizers.normalize import fold
 
 KIND = "hashed-ngrams"
@@ -49,7 +50,8 @@ class Features:
     def vocabulary(self) -> int:
         return len(self.ids)
 
-    def __call__(self, texts: Sequence[str]) -> Corpus:
+    def __call__(self, texts: Sequence[str], cuts: Cuts | None = None) -> Corpus:
+        ngrams.find_cuts(texts, cuts)
         return _corpus(*self.featurizer(texts))
 
     def to_json(self) -> dict[str, Any]:
@@ -130,7 +132,8 @@ class Buckets:
         distinct = list(dict.fromkeys(rows))
         return distinct + [-1] * (-len(distinct) % CHUNK)
 
-    def __call__(self, texts: Sequence[str]) -> Corpus:
+    def __call__(self, texts: Sequence[str], cuts: Cuts | None = None) -> Corpus:
+        """Reads all of each text, so `cuts` gets none."""
         rows = list(map(self._rows, texts))
         return _corpus(np.array([i for row in rows for i in row], np.int32), list(map(len, rows)))
 

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from jaxnets.text._batching.buckets import Sequences
+from jaxnets.text._tokenizers.cuts import Cuts
 from jaxnets.text._tokenizers.features import Features
 from jaxnets.text._tokenizers.subwords import Subwords
 
@@ -20,8 +21,8 @@ class Joined:
     subwords: Subwords
     features: Features
 
-    def __call__(self, texts: Sequence[str]) -> Sequences:
-        first, corpus = self.subwords(texts), self.features(texts)
+    def __call__(self, texts: Sequence[str], cuts: Cuts | None = None) -> Sequences:
+        first, corpus = self.subwords(texts, cuts), self.features(texts)
         known, numbers = corpus.chunks >= 0, np.arange(len(texts))
         owners = np.broadcast_to(numbers.repeat(corpus.sizes)[:, None], known.shape)[known]
         owners = np.concatenate([numbers.repeat(first.lengths), owners])

@@ -29,6 +29,7 @@ import numpy as np
 
 from jaxnets.predictor._chunks import ahead
 from jaxnets.text._batching.bags import CHUNK
+from jaxnets.text._tokenizers.cuts import Cuts
 from jaxnets.text._tokenizers.normalize import fold
 from jaxnets_kernels import _library
 from jaxnets_kernels._threads import usable_cores
@@ -53,6 +54,14 @@ _TEXTS_A_CALL, _CHARACTERS_A_CALL = 1024, 1 << 18
 Folded = tuple[bytes, Any]
 # A C++ call, which runs without the GIL, and a function that turns its value into the result.
 Job = tuple[Callable[[], Any], Callable[[Any], Any]]
+
+
+def find_cuts(texts: Sequence[str], cuts: Cuts | None) -> None:
+    """Adds to `cuts` the texts of which a featuriser reads only the start."""
+    if cuts:
+        for text in texts:
+            if len(text) > _MOST_CHARACTERS:
+                cuts.add(text, f"first {_MOST_CHARACTERS:,} characters")
 
 
 def _fnv1a(data: bytes) -> int:

@@ -11,6 +11,7 @@ import numpy as np
 from jaxnets import _hub
 from jaxnets._runs import SUBWORDS
 from jaxnets.text._batching.buckets import Sequences
+from jaxnets.text._tokenizers.cuts import Cuts
 from jaxnets_kernels._threads import usable_cores
 
 DESCRIPTION = {"kind": "subwords", "version": 1}
@@ -98,26 +99,32 @@ class Subwords:
     def max_length(self) -> int:
         return self.tokenizer.truncation["max_length"]
 
-    def __call__(self, texts: Sequence[str]) -> Sequences:
+    def __call__(self, texts: Sequence[str], cuts: Cuts | None = None) -> Sequences:
         _limit_threads()
         parts, lengths = [np.zeros(0, np.int32)], [0]
         for start in range(0, len(texts), _TEXTS_A_CALL):
-            rows = self._ids(texts[start : start + _TEXTS_A_CALL], _MOST_CHARACTERS_A_TOKEN)
+            rows = self._ids(texts[start : start + _TEXTS_A_CALL], _MOST_CHARACTERS_A_TOKEN, cuts)
             parts.append(np.fromiter(itertools.chain.from_iterable(rows), np.int32))
             lengths += map(len, rows)
         return Sequences(np.concatenate(parts), np.array(lengths).cumsum(), self.max_length)
 
-    def _ids(self, texts: Sequence[str], characters_a_token: int) -> list[list[int]]:
+    def _ids(
+        self, texts: Sequence[str], characters_a_token: int, cuts: Cuts | None
+    ) -> list[list[int]]:
         """Encodes only the part of a text that should fill `max_length`, or more if needed."""
         longest, from_end = self.max_length, self.tokenizer.truncation["direction"] == "left"
         most = characters_a_token * longest
         some = _cut_and_clean(texts, slice(-most, None) if from_end else slice(most))
         # The batch call wakes threads, which is not worth it for one text.
         encode = self.tokenizer.encode_batch_fast
-        rows = [one.ids for one in (encode(some) if some[1:] else map(self.tokenizer.encode, some))]
+        encodings = encode(some) if some[1:] else list(map(self.tokenizer.encode, some))
+        rows = [one.ids for one in encodings]
         for i, text in enumerate(texts):
-            if len(text) > most and len(rows[i]) < longest:
-                (rows[i],) = self._ids([text], 16 * characters_a_token)
+            if len(rows[i]) == longest and encodings[i].overflowing:
+                if cuts:
+                    cuts.add(text, f"{'last' if from_end else 'first'} {longest:,} tokens")
+            elif len(text) > most:
+                (rows[i],) = self._ids([text], 16 * characters_a_token, cuts)
         return rows
 
     def count_opening(self, prompt: str) -> int:
