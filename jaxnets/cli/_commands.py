@@ -42,7 +42,7 @@ def _add_file_options(parser: Parser, labelled: bool) -> None:
     about = "These are found from the file unless given. A COLUMN is a name, or a number from 1."
     add = parser.add_argument_group("reading a file of texts", about).add_argument
     parser.set_defaults(text=[], label=None, label_columns=(), label_separator=None, lines=False)
-    parser.set_defaults(label_file=None)
+    parser.set_defaults(label_file=None, rejected=None)
     add("--text", action="append", metavar="COLUMN", help="holds the text; repeat to join several")
     if labelled:
         add("--label", metavar="COLUMN", help="holds the label")
@@ -50,6 +50,8 @@ def _add_file_options(parser: Parser, labelled: bool) -> None:
         add("--label-columns", type=lambda given: given.split(","), metavar="A,B", help=about)
         add("--label-separator", metavar="TEXT", help="stands between a text's labels in a cell")
         add("--label-file", metavar="FILE", help="has the labels, where FILE has a text a line")
+        about = "what to do with rows that a column marks as rejected or skipped"
+        add("--rejected", choices=("drop", "keep"), help=about)
         about = "count a test label that training never saw as a mistake, rather than stop"
         parser.add_argument("--allow-new-labels", action="store_true", help=about)
     else:
