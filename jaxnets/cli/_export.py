@@ -26,7 +26,7 @@ def _open(source: Path) -> tuple[Path, checkpoint.Checkpoint, dict[str, str]]:
     path, classes, rule = source / _runs.MODEL if source.is_dir() else source, None, None
     if source.is_dir() and not _runs.has_other_model(source):
         run = _saving.read(source)
-        classes, rule = run.classes, _saving.decision_rule(run)
+        classes, rule = run._names, _saving.decision_rule(run)
     saved = load_model(path)
     lists = {name: saved.metadata.get(name) for name in ("classes", "input_names")}
     lists["classes"] = classes or lists["classes"]

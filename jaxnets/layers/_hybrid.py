@@ -9,6 +9,7 @@ from jax import Array
 from jaxnets.layers._base import Layer
 from jaxnets.layers._checks import check_mask
 from jaxnets.layers._composite import Composite
+from jaxnets.layers._paths import first_layer
 from jaxnets.layers._registry import register
 from jaxnets.layers._run import Run
 
@@ -19,7 +20,9 @@ class EncoderWithBag(Composite):
     """Adds `head(encoder(subwords))` and `bag(n-grams)`: ids `(..., length) -> (..., classes)`.
 
     A row has a text's subword ids, at most `max_length` of them, and then its n-gram ids. An
-    n-gram's id is its row in the bag plus `first_ngram`, which is greater than every subword id.
+    n-gram's id is its row in the bag plus `first_ngram`, which is greater than every subword id. A
+    text with no known n-gram has the id after the bag's last row, which adds nothing. An ONNX file
+    can then tell it from a row that was tokenised without n-grams, and refuse that.
     """
 
     encoder: Layer
@@ -28,11 +31,24 @@ class EncoderWithBag(Composite):
     first_ngram: int
     max_length: int
 
+    @property
+    def _bag_rows(self) -> int:
+        return getattr(first_layer(self.bag), "vocabulary", 0)
+
+    @property
+    def reads_ngrams(self) -> bool:
+        """False if training found them of no help, and left the bag with one row of zeros."""
+        return self._bag_rows > 1
+
+    def is_ngram(self, ids: Array, mask: Array | None) -> Array:
+        return (ids >= self.first_ngram) & (True if mask is None else mask)
+
     def forward(self, run: Run, x: Any, mask: Any) -> Array:
         mask = check_mask(self, mask, (ids := jnp.asarray(x)).shape)
-        is_ngram, kept = ids >= self.first_ngram, True if mask is None else mask
-        subwords = (a[..., : self.max_length] for a in (ids, kept & ~is_ngram))
-        from_ngrams = run("bag", ids - self.first_ngram, kept & is_ngram)
+        is_subword = (ids < self.first_ngram) & (True if mask is None else mask)
+        subwords = (a[..., : self.max_length] for a in (ids, is_subword))
+        rows = ids - self.first_ngram
+        from_ngrams = run("bag", rows, self.is_ngram(ids, mask) & (rows != self._bag_rows))
         return run("head", run("encoder", *subwords)) + from_ngrams
 
     def output_mask(self, mask: Array | None) -> None:

@@ -7,6 +7,7 @@ import numpy as np
 import onnx
 import pytest
 from numpy.testing import assert_allclose
+from tokenizers import Tokenizer
 
 import jaxnets as jn
 from jaxnets.cli import main
@@ -28,7 +29,7 @@ def saved(path, model, **metadata):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["run_v1", "lstm_run_v1", "transformer_run_v1"])
+@pytest.mark.parametrize("name", ["run_v1", "lstm_run_v1", "transformer_run_v1", "embed_run_v1"])
 def test_a_text_run(tmp_path, capsys, name):
     path, lines = exported(capsys, FIXTURES / name, tmp_path)
     classifier = jn.text.Classifier.load(FIXTURES / name)
@@ -41,6 +42,15 @@ def test_a_text_run(tmp_path, capsys, name):
         ["input", "mask", "bool", "(batch, length)"],
         ["output", "y", "float32", f"(batch, {len(classifier.classes)})"],
     ]
+
+
+@pytest.mark.slow
+def test_an_embed_run_refuses_subwords_without_their_ngrams(tmp_path, capsys):
+    path, _ = exported(capsys, FIXTURES / "embed_run_v1", tmp_path)
+    subwords = Tokenizer.from_file(str(FIXTURES / "embed_run_v1" / "tokenizer.json"))
+    ids = np.array([subwords.encode(TEXTS[0]).ids], np.int32)
+    with pytest.raises(Exception, match="needs the ids of n-grams after the subwords"):
+        run(path, ids, np.ones(ids.shape, bool))
 
 
 def test_a_run_of_images(tmp_path, capsys):

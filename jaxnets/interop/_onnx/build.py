@@ -1,6 +1,6 @@
 """Translates a jaxpr into the bytes of an ONNX file."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
@@ -10,6 +10,8 @@ from onnx import helper, numpy_helper
 from jaxnets._errors import InputError
 from jaxnets.interop._onnx import rules  # noqa: F401 - registers them
 from jaxnets.interop._onnx.graph import Graph, Value, names_read, type_code
+from jaxnets.interop._onnx.guards import guarded
+from jaxnets.interop._onnx.sizes import Condition
 from jaxnets.interop._onnx.spec import ExportSpec
 from jaxnets.interop._onnx.tracing import refusal
 from jaxnets.interop._onnx.translate import Unsupported, constant, run
@@ -39,16 +41,26 @@ def _narrowed(g: Graph, x: Value, dtype: Any) -> Value:
     return Value(g.op("Cast", g.op("Clip", x, *limits), to=type_code(dtype)), x.shape, dtype)
 
 
-def build(spec: ExportSpec, jaxpr: Any, outputs: list[str], metadata: Mapping[str, str]) -> bytes:
+def build(
+    spec: ExportSpec,
+    jaxpr: Any,
+    outputs: list[str],
+    metadata: Mapping[str, str],
+    conditions: Sequence[Condition] | None,
+) -> bytes:
+    """Returns a file that refuses sizes outside `conditions`. With None, it checks no input."""
     g, leaves = Graph(spec.size_sources), jax.tree.leaves(spec.weights)
     _check_size({id(leaf): leaf for leaf in leaves}.values())
     types = dict(zip(spec.inputs, jaxpr.in_avals[len(leaves) :], strict=True))
     inputs = [Value(name, types[name].shape, array.dtype) for name, array in spec.inputs.items()]
     weights = map(constant, leaves, jaxpr.in_avals)
+    narrowed = [_narrowed(g, x, types[x.data].dtype) for x in inputs]
     try:
-        results = run(g, jaxpr, *weights, *(_narrowed(g, x, types[x.data].dtype) for x in inputs))
+        results = run(g, jaxpr, *weights, *narrowed)
     except Unsupported as error:
         raise refusal(spec.model, g.path, f"{error}; write it with other operations") from None
+    if conditions is not None:
+        results = guarded(g, spec, conditions, narrowed, results)
     graph = g.close(inputs, dict(zip(outputs, results, strict=True)))
     graph.name = type(spec.model).__name__
     stored = {name: g.constants[name] for name in names_read(graph.node) if name in g.constants}

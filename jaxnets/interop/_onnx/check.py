@@ -1,6 +1,7 @@
 """Compares an export, in ONNX Runtime, with the model in JAX."""
 
-from collections.abc import Iterator, Mapping, Sequence
+import functools
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -11,7 +12,8 @@ import onnxruntime
 from jaxnets._errors import InputError
 from jaxnets.interop._onnx.sizes import Condition, all_hold, bounds
 from jaxnets.interop._onnx.spec import ExportSpec
-from jaxnets.interop._onnx.tracing import blame, special_cased_sizes
+from jaxnets.interop._onnx.special_sizes import special_cased_sizes
+from jaxnets.interop._onnx.tracing import blame
 from jaxnets.layers._embedding import InnerIds
 from jaxnets.layers._paths import has_users_code
 
@@ -98,8 +100,13 @@ def _compare(actual: np.ndarray, expected: np.ndarray, slack: float) -> str:
     return f"gives {actual[~right][0]:.7g} where JAX gives {expected[~right][0]:.7g}"
 
 
-def check(data: bytes, spec: ExportSpec, conditions: Sequence[Condition]) -> None:
-    """Raises unless ONNX Runtime matches JAX on the example and on random inputs of other sizes."""
+def check(
+    data: bytes, unguarded: Callable[[], bytes], spec: ExportSpec, conditions: Sequence[Condition]
+) -> None:
+    """Raises unless ONNX Runtime matches JAX on the example and on random inputs of other sizes.
+
+    `unguarded()` gives the file without its checks of the inputs, for the trials that it refuses.
+    """
 
     def failure(reason: Any) -> InputError:
         line = " ".join(str(reason).split())
@@ -107,9 +114,20 @@ def check(data: bytes, spec: ExportSpec, conditions: Sequence[Condition]) -> Non
 
     options = onnxruntime.SessionOptions()
     options.log_severity_level = 4  # silences its log, which repeats the errors that it raises
+    start = functools.partial(
+        onnxruntime.InferenceSession, sess_options=options, providers=["CPUExecutionProvider"]
+    )
+    lenient = functools.cache(lambda: start(unguarded()))
+
+    def run(inputs: dict[str, np.ndarray]) -> list[np.ndarray]:
+        try:
+            return session.run(None, inputs)
+        except Exception:
+            return lenient().run(None, inputs)
+
     try:  # neither library has a common base class for its errors
         onnx.checker.check_model(data, full_check=True)
-        session = onnxruntime.InferenceSession(data, options, ["CPUExecutionProvider"])
+        session = start(data)
     except Exception as error:
         lacks_float64 = "NOT_IMPLEMENTED" in str(error) and jax.config.read("jax_enable_x64")
         remedy = "; convert the weights to float32" if lacks_float64 else ""
@@ -149,7 +167,7 @@ def check(data: bytes, spec: ExportSpec, conditions: Sequence[Condition]) -> Non
         if is_int8:
             slack = np.maximum(slack, list(map(_int8_slack, expected, outputs(perturbed, inputs))))
         try:
-            actual = session.run(None, inputs)
+            actual = run(inputs)
         except Exception as error:
             actual, fault = expected, f"fails ({error})"
         else:

@@ -67,6 +67,7 @@ def export_onnx(
         spec = prepare(model, (params, state), example, mask, dict(keywords or {}), dynamic_axes)
         jaxpr, outputs, conditions = trace(spec)
         ranges = {name: bounds(name, conditions, spec.sizes) for name in spec.sizes}
-        data = build(spec, jaxpr, outputs, {"sizes": json.dumps(ranges)} | metadata)
-        check(data, spec, conditions)
+        parts = spec, jaxpr, outputs, {"sizes": json.dumps(ranges)} | metadata
+        data = build(*parts, conditions)
+        check(data, lambda: build(*parts, None), spec, conditions)
     write_atomically(Path(path), data)

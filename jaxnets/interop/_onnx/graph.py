@@ -94,12 +94,22 @@ class Graph:
     def op(self, kind: str, *inputs: Any, **attributes: Any) -> str:
         return self.ops(kind, 1, *inputs, **attributes)[0]
 
+    def named_op(self, name: str, kind: str, *inputs: Any) -> str:
+        """Adds a node with a name, which a runtime shows if the node fails."""
+        output = self.new_name(kind)
+        self._scopes[-1][output] = helper.make_node(kind, map(self.name, inputs), [output], name)
+        return output
+
     def sizes(self, shape: Sequence[Any]) -> Any:
         """Returns `shape` as an int64 vector. Symbolic sizes are computed from input shapes."""
         if is_static(shape):
             return np.array(shape, np.int64)
-        parts = [sizes.evaluate(size, self._size, self._combine) for size in shape]
+        parts = list(map(self.size, shape))
         return self.op("Concat", *parts, axis=0) if parts[1:] else parts[0]
+
+    def size(self, size: Any) -> Any:
+        """Returns one size, or the text of one, as an int64 vector of length 1."""
+        return sizes.evaluate(size, self._size, self._combine)
 
     def _size(self, leaf: int | str) -> Any:
         if isinstance(leaf, int):

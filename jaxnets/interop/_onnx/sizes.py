@@ -6,6 +6,8 @@ import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
+
 _OPERATORS = {ast.Add: "add", ast.Sub: "sub", ast.Mult: "mul", ast.Pow: "pow"}
 _COMPARISONS = {">=": operator.ge, ">": operator.gt, "<=": operator.le, "<": operator.lt}
 _INCONCLUSIVE = re.compile(r"comparison '([^']+)' ([<>]=?) '([^']+)' is inconclusive")
@@ -32,10 +34,10 @@ def evaluate(size: Any, leaf: Callable[[Any], Any], apply: Callable[[str, Any, A
 
 
 def number(size: Any, sizes: Mapping[str, Any]) -> Any:
-    """Returns the value of a symbolic size, given the size of each dynamic axis."""
+    """Returns the value of a symbolic size, given the size, or an array of sizes, of each axis."""
 
     def apply(name: str, a: Any, b: Any) -> Any:
-        return ({"max": max, "min": min}.get(name) or getattr(operator, name))(a, b)
+        return ({"max": np.maximum, "min": np.minimum}.get(name) or getattr(operator, name))(a, b)
 
     return evaluate(size, lambda leaf: sizes.get(leaf, leaf), apply)
 

@@ -25,8 +25,13 @@ class Joined:
         first, corpus = self.subwords(texts, cuts), self.features(texts)
         known, numbers = corpus.chunks >= 0, np.arange(len(texts))
         owners = np.broadcast_to(numbers.repeat(corpus.sizes)[:, None], known.shape)[known]
-        owners = np.concatenate([numbers.repeat(first.lengths), owners])
-        ids = np.concatenate([first.ids, corpus.chunks[known] + self.subwords.vocabulary])
+        # The id after the last row marks a text that has no n-gram; see `EncoderWithBag`.
+        bare = np.setdiff1d(numbers, owners) if self.features.vocabulary > 1 else numbers[:0]
+        rows = np.append(
+            corpus.chunks[known], np.full(len(bare), self.features.vocabulary, np.int32)
+        )
+        owners = np.concatenate([numbers.repeat(first.lengths), owners, bare])
+        ids = np.concatenate([first.ids, rows + self.subwords.vocabulary])
         lengths = np.bincount(owners, minlength=len(texts))
         starts = np.concatenate([[0], lengths.cumsum()])
         return Sequences(ids[owners.argsort(kind="stable")], starts, lengths.max(initial=1))

@@ -17,6 +17,7 @@ from tests.interop.onnx.support import Own, assert_agrees, export, run, weights
 from tests.layers.support import normal
 
 DENSE, ROWS, SEQUENCES = jn.Dense(4, 2), np.zeros((2, 4)), np.zeros((2, 6, 4))
+SCALES = {123: 2}
 
 
 def refused(folder, match, *arguments, **options):
@@ -88,6 +89,11 @@ def test_the_check_finds_an_invalid_graph(tmp_path, monkeypatch):
         (lambda x, w: x.cumsum(int(x.shape[0] == 7)), r"\(7, 4\)"),
         (lambda x, w: x if x.shape[0] // 3 != np.int8(7) else -x, r"\(21, 4\)"),
         (lambda x, w: x if x.shape[0] % 16 else -x, r"\(16, 4\)"),
+        (lambda x, w: -x if x.shape[0] == 999 else x, r"\(999, 4\)"),
+        (lambda x, w: -x if x.size == 4 * 777 else x, r"\(777, 4\)"),
+        (lambda x, w: x if x.shape[0] % 333 else -x, r"\(333, 4\)"),
+        (lambda x, w: -x if x.shape[0] in {555, 556} else x, r"\(55[56], 4\)"),
+        (lambda x, w: x * SCALES.get(x.shape[0], 1), r"\(123, 4\)"),
     ],
 )
 def test_a_layer_that_branches_on_a_dynamic_size_is_refused(tmp_path, function, where):
@@ -97,6 +103,27 @@ def test_a_layer_that_branches_on_a_dynamic_size_is_refused(tmp_path, function, 
 def test_a_layer_that_compares_two_dynamic_sizes_is_refused(tmp_path):
     square = Own(lambda x, w: -x if x.shape[0] == x.shape[1] + 5 else x)
     refused(tmp_path, r"\(11, 6, 4\).*leave that axis out", square, SEQUENCES, dynamic_axes=(0, 1))
+
+
+def test_a_layer_that_tests_two_sizes_together_is_refused(tmp_path):
+    both = Own(lambda x, w: -x if x.shape[0] == 3 and x.shape[1] == 16 else x)
+    refused(tmp_path, r"\(3, 16, 4\).*leave that axis out", both, SEQUENCES, dynamic_axes=(0, 1))
+
+
+def test_a_file_refuses_the_sizes_that_it_was_not_traced_for(tmp_path):
+    model = Own(lambda x, w: x.sum(1) if x.shape[1] <= 8 or x.shape[1] <= 20 else -x.sum(1))
+    path = export(tmp_path, model, SEQUENCES, dynamic_axes=(0, 1))
+    assert_agrees(path, model, normal(3, 8, 4))
+    assert run(path, normal(0, 8, 4)).shape == (0, 4)
+    for length, need in (21, "8 >= length"), (0, "length >= 1"):
+        with pytest.raises(Exception, match=f"this model needs {need}"):
+            run(path, normal(3, length, 4))
+
+
+def test_a_file_refuses_a_mask_of_another_size(tmp_path):
+    path = export(tmp_path, DENSE, SEQUENCES, mask=np.ones((2, 6), bool), dynamic_axes=(0, 1))
+    with pytest.raises(Exception, match="x and mask need the same length"):
+        run(path, normal(2, 6, 4), np.ones((2, 1), bool))
 
 
 def test_a_layer_may_single_out_a_size_if_the_result_is_the_same(tmp_path):
