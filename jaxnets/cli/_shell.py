@@ -9,10 +9,8 @@ import io
 import os
 import shlex
 import shutil
-import signal
 import sys
-import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextvars import ContextVar
 from pathlib import Path
 from typing import Any, NoReturn, ParamSpec
@@ -21,6 +19,7 @@ import numpy as np
 
 from jaxnets import kernels
 from jaxnets._errors import InputError, notice, printable
+from jaxnets._interrupts import interruptible, raising_keyboard_interrupt
 from jaxnets_kernels._attention import attend
 
 P = ParamSpec("P")
@@ -77,34 +76,6 @@ class Parser(argparse.ArgumentParser):
         _fail(f"error: {message}; see {self.prog} --help")
 
 
-@contextlib.contextmanager
-def _interruptible() -> Iterator[None]:
-    """Makes Ctrl-C leave the block as KeyboardInterrupt, unless the program handles or ignores it.
-
-    An extension module that is interrupted while it loads raises ImportError or the like instead.
-    """
-    before, is_interrupted = signal.getsignal(signal.SIGINT), False
-    on_main = threading.current_thread() is threading.main_thread()
-    if not on_main or before not in (signal.SIG_DFL, signal.default_int_handler):
-        yield
-        return
-
-    def interrupt(*_: Any) -> NoReturn:
-        nonlocal is_interrupted
-        is_interrupted = True
-        raise KeyboardInterrupt
-
-    signal.signal(signal.SIGINT, interrupt)
-    try:
-        yield
-    except Exception:
-        if is_interrupted:
-            raise KeyboardInterrupt from None
-        raise
-    finally:
-        signal.signal(signal.SIGINT, before)
-
-
 def command(function: Callable[P, None]) -> Callable[P, None]:
     """Decorates a script's `main`: mistakes and Ctrl-C end it with one line, not a traceback.
 
@@ -118,9 +89,9 @@ def command(function: Callable[P, None]) -> Callable[P, None]:
             sys.stdout.reconfigure(errors="backslashreplace")
         atexit.register(gc.freeze)  # skips the garbage collection at exit, which JAX makes slow
         try:
-            with _interruptible(), contextlib.ExitStack() as held:
+            with raising_keyboard_interrupt(), contextlib.ExitStack() as held:
                 held.callback(_HELD.reset, _HELD.set(held))
-                function(*args, **kwargs)
+                interruptible(function)(*args, **kwargs)
             sys.stdout.flush()
         except BrokenPipeError:  # as under `| head`; Python would complain again on its way out
             os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

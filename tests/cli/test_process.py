@@ -1,5 +1,6 @@
 """What a command does to its process: the handler of Ctrl-C, and the allocator."""
 
+import gc
 import signal
 import sys
 from pathlib import Path
@@ -76,6 +77,28 @@ def test_an_interrupt_that_a_library_turns_into_another_error_is_still_an_interr
         main()
     assert (stop.value.code, capsys.readouterr().err.count("\n")) == (130, 1)
     assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
+
+
+@pytest.mark.usefixtures("usual_handler")
+def test_an_interrupt_inside_a_callback_of_the_collector_still_stops_a_command(capsys):
+    def press(phase, _):
+        if phase == "start":
+            signal.raise_signal(signal.SIGINT)
+
+    @cli.command
+    def main():
+        gc.callbacks.append(press)
+        try:
+            gc.collect(0)
+        finally:
+            gc.callbacks.remove(press)
+        print("went on")
+
+    hook = sys.unraisablehook
+    with pytest.raises(SystemExit) as stop:
+        main()
+    assert (stop.value.code, *capsys.readouterr()) == (130, "", "Interrupted.\n")
+    assert sys.unraisablehook is hook
 
 
 @pytest.mark.parametrize(
