@@ -1,6 +1,8 @@
 """Writes files and folders atomically, so that a reader never finds a partial one."""
 
 import contextlib
+import errno
+import functools
 import glob
 import os
 import secrets
@@ -40,15 +42,35 @@ def _errors_naming(draft: Path, path: Path) -> Iterator[None]:
         raise OSError(error.errno, error.strerror, str(path / named.relative_to(draft))) from None
 
 
+def _copy_permissions(old: Path, new: Path) -> None:
+    found = old.stat()
+    for owner in (-1, found.st_gid), (found.st_uid, -1):
+        with contextlib.suppress(OSError):  # only root may give a file away
+            os.chown(new, *owner)
+    with contextlib.suppress(PermissionError):  # some file systems, such as FAT, keep none
+        shutil.copystat(old, new)  # with its access control list
+
+
 @contextlib.contextmanager
 def replacing(path: Path) -> Iterator[BinaryIO]:
-    """Yields a draft file, which becomes `path` if the block completes."""
+    """Yields a draft file, which becomes `path` if the block completes.
+
+    An existing file keeps its permissions, and one that the user may not write is not replaced.
+    """
     target = path.resolve()  # writes through a symbolic link instead of replacing it
     target.parent.mkdir(parents=True, exist_ok=True)
-    draft = _draft_path(target)
+    draft, exists = _draft_path(target), target.is_file()
+    if exists and not os.access(target, os.W_OK):
+        raise OSError(errno.EACCES, os.strerror(errno.EACCES), str(path))
+    if target.exists() and not exists and not target.is_dir():
+        raise InputError(f"{path} is a device or a pipe; give the name of a file to write")
+    # Until it has the old file's permissions, nobody else may open the draft.
+    opener = functools.partial(os.open, mode=0o600 if exists else 0o666)
     with _errors_naming(draft, path):
         try:
-            with draft.open("xb") as file:
+            with open(draft, "xb", opener=opener) as file:
+                if exists:
+                    _copy_permissions(target, draft)
                 yield file
                 file.flush()
                 os.fsync(file.fileno())
@@ -60,6 +82,18 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
 def write_atomically(path: Path, data: bytes) -> None:
     with replacing(path) as file:
         file.write(data)
+
+
+def write_export(path: Path, data: bytes, signature: bytes) -> None:
+    """Writes a file that begins with `signature`, in place of none, an empty one or one like it."""
+    if path.is_file():
+        with path.open("rb") as file:
+            if file.read(len(signature)) not in (b"", signature):
+                raise InputError(
+                    f"the export would replace {path}, which is not an earlier export by jaxnets; "
+                    "choose another name, or delete that file"
+                )
+    write_atomically(path, data)
 
 
 def require_vacant(folder: Path) -> None:

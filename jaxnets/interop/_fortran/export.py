@@ -12,7 +12,7 @@ import numpy as np
 
 from jaxnets._errors import InputError
 from jaxnets._io import PathLike
-from jaxnets._io.writing import write_atomically
+from jaxnets._io.writing import write_export
 from jaxnets.interop._fortran.parts import Part
 from jaxnets.layers._activation import Activation
 from jaxnets.layers._base import Layer, Params, State
@@ -157,7 +157,7 @@ def export_fortran(
 
     The module is named after the file: `"emulator.f90"` defines `emulator`. `predict` takes
     `x(inputs, rows)` and fills `y(outputs, rows)`, or one row of each, in single or double
-    precision. An existing file is replaced atomically. See docs/fortran.md.
+    precision. It replaces an earlier export atomically, and no other file. See docs/fortran.md.
 
     `model` maps `(..., inputs)` to `(..., outputs)`. It may be any nesting of `Sequential`, `MLP`
     and `Residual` over `Dense`, `Activation`, `Standardize`, `BatchNorm`, `LayerNorm`, `RMSNorm`
@@ -173,7 +173,8 @@ def export_fortran(
         if not program.weights:
             root.refuse("no layer has weights")
         weights = "\n".join(_weights(program))
-    write_atomically(path, _source(path, model, program, result, weights).encode("ascii"))
+    source = _source(path, model, program, result, weights)
+    write_export(path, source.encode("ascii"), _MODULE.partition("\n")[0].encode())
 
 
 def module_name(path: Path) -> str:

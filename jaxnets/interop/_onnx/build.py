@@ -5,7 +5,7 @@ from typing import Any
 
 import jax
 import numpy as np
-from onnx import helper, numpy_helper
+from onnx import ModelProto, helper, numpy_helper
 
 from jaxnets._errors import InputError
 from jaxnets.interop._onnx import rules  # noqa: F401 - registers them
@@ -17,7 +17,9 @@ from jaxnets.interop._onnx.tracing import refusal
 from jaxnets.interop._onnx.translate import Unsupported, constant, run
 
 # Opset 17 is the first with LayerNormalization. ONNX Runtime supports both versions since 1.13.
-OPSET, IR_VERSION = 17, 8
+OPSET, IR_VERSION, PRODUCER = 17, 8, "jaxnets"
+# The first bytes of each file, by which an earlier export is recognised.
+SIGNATURE = ModelProto(ir_version=IR_VERSION, producer_name=PRODUCER).SerializeToString()
 # The limit on the weights. A protocol buffer holds at most 2 GB, and the nodes need some of that.
 MOST_BYTES = 2**31 - 2**24
 
@@ -70,7 +72,7 @@ def build(
         graph,
         opset_imports=[helper.make_opsetid("", OPSET)],
         ir_version=IR_VERSION,
-        producer_name="jaxnets",
+        producer_name=PRODUCER,
     )
     helper.set_model_props(model, dict(metadata))
     return model.SerializeToString()

@@ -9,7 +9,7 @@ import jax
 
 from jaxnets._errors import InputError, import_extra
 from jaxnets._io import PathLike
-from jaxnets._io.writing import write_atomically
+from jaxnets._io.writing import write_export
 from jaxnets._trees import has_float64
 from jaxnets.interop._onnx.sizes import bounds
 from jaxnets.interop._onnx.spec import prepare
@@ -34,8 +34,8 @@ def export_onnx(
 
     `model` may be any layer, and `y` has the shape that its `apply` returns. The file computes in
     float32, or in float64 if the weights are float64. Int8 weights stay int8. It is written only if
-    ONNX Runtime agrees with JAX to 1e-4, on the example and on random inputs of other sizes. An
-    existing file is replaced atomically.
+    ONNX Runtime agrees with JAX to 1e-4, on the example and on random inputs of other sizes. It
+    replaces an earlier export atomically, and no other file.
 
     - `example` is an array, such as `(batch, time, features)`, or a pytree of arrays. It sets the
       shape of `x`, and also its dtype if that is an integer type. Zeros will do. The arrays of a
@@ -54,7 +54,7 @@ def export_onnx(
     for library in "onnx", "onnxruntime":
         import_extra(library, "onnx", "exporting")
     # These two modules import the optional libraries, so they must follow the check above.
-    from jaxnets.interop._onnx.build import build
+    from jaxnets.interop._onnx.build import SIGNATURE, build
     from jaxnets.interop._onnx.check import check
 
     check_model(model)
@@ -70,4 +70,4 @@ def export_onnx(
         parts = spec, jaxpr, outputs, {"sizes": json.dumps(ranges)} | metadata
         data = build(*parts, conditions)
         check(data, lambda: build(*parts, None), spec, conditions)
-    write_atomically(Path(path), data)
+    write_export(Path(path), data, SIGNATURE)
