@@ -1,6 +1,7 @@
 """The format of a model file: pytrees as tensors, and a JSON header. See docs/formats.md."""
 
 import contextlib
+import functools
 import json
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
@@ -69,17 +70,20 @@ def reading(path: Path) -> Iterator[tuple[dict[str, Any], Callable[[str], Any]]]
                 raise mismatch("its header")
             checksums, seen = header.get("tensors", {}), set()
 
-            def tensor(name: str) -> np.ndarray:
+            def tensor(in_tree: set[str], name: str) -> np.ndarray:
+                if name in in_tree:  # each mention would take the tensor's memory again
+                    raise ValueError(f"it names the tensor {name} twice")
+                in_tree.add(name)
                 seen.add(name)
                 array = file.get_tensor(name)
                 if checksums and _checksum(array) != checksums[name]:
                     raise mismatch(name)
                 return array
 
-            yield header, lambda name: _unpack(header[name], tensor)
+            yield header, lambda name: _unpack(header[name], functools.partial(tensor, set()))
             if seen:
                 for name in checksums.keys() - seen:
-                    tensor(name)
+                    tensor(set(), name)
     except InputError as error:
         raise InputError(f"cannot load {path}: {error}") from None
     except (safetensors.SafetensorError, *DAMAGE) as error:

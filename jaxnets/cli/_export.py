@@ -3,6 +3,7 @@
 import argparse
 import functools
 import json
+import math
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +20,7 @@ from jaxnets.text import _saving
 
 _FROM_PYTHON = "export it with jn.interop.export_onnx(..., example=)"
 _SIZES = 8, 1, 256  # lengths to try for a dynamic axis, since a model may restrict them
+_MOST_NUMBERS = 2**27  # in an example input; a file states its shape in a few bytes
 
 
 def _open(source: Path) -> tuple[Path, checkpoint.Checkpoint, dict[str, str]]:
@@ -48,6 +50,8 @@ def _example(spec: Any, size: int) -> dict[str, Any]:
     """Arguments for `export_onnx`, with an example input whose dynamic axes have this size."""
     axes = {i: name for i, name in enumerate(spec["shape"]) if isinstance(name, str)}
     shape = [(size if i else 2) if i in axes else n for i, n in enumerate(spec["shape"])]
+    if math.prod(shape) > _MOST_NUMBERS:
+        raise ValueError("the input is too large to try")
     x = np.zeros(shape, spec["dtype"])
     # There is a boolean for each id, or for each vector.
     mask = np.ones(shape if x.dtype.kind in "iu" else shape[:-1], bool)
@@ -82,8 +86,6 @@ def _report(path: Path) -> None:
 
 def _export_fortran(source: Path, target: Path) -> None:
     path = source / _runs.MODEL if source.is_dir() else source
-    if target.exists() and target.samefile(path):
-        raise InputError(f"--fortran would replace {target}; choose another name")
     # A Fortran library's file is text, and may have more digits than float32 holds.
     interop.export_fortran(target, *load_model(path, None if is_ours(path) else "float64"))
     print(printable(f"Wrote {target} ({target.stat().st_size:,} bytes). In your program:"))
@@ -99,14 +101,13 @@ def export(options: argparse.Namespace) -> None:
         return
     source, target = existing(options.run), Path(options.onnx)
     path, saved, metadata = _open(source)
-    if target.is_file() and (target.suffix.lower() != ".onnx" or target.samefile(path)):
-        raise InputError(f"--onnx would replace {target}; choose a new name that ends in .onnx")
     spec = _input_spec(path, saved)
     saved = quantize(*saved) if options.int8 else saved
     try:
         examples = [_example(spec, size) for size in _SIZES]
-    except (*DAMAGE, MemoryError):
-        raise InputError(f"{path} records an input that is not valid; {_FROM_PYTHON}") from None
+    except DAMAGE:
+        fault = f"is not valid, or has over {_MOST_NUMBERS:,} numbers"
+        raise InputError(f"{path} records an input that {fault}; {_FROM_PYTHON}") from None
     given = next((given for given in examples if _takes(saved, given)), examples[0])
     interop.export_onnx(target, *saved, **given, metadata=metadata)
     _report(target)

@@ -7,8 +7,14 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array
 
+from jaxnets._errors import InputError
 from jaxnets.layers._base import Layer
 from jaxnets_kernels._arguments import to_float, to_number
+
+# The limits on settings, far above any real model's. A few bytes of a model file could otherwise
+# ask for gigabytes. docs/formats.md states them.
+MOST_SIZE, MOST_LAYERS, MOST_DEPTH, MOST_WINDOW, MOST_FACTOR = 2**31 - 1, 50_000, 64, 2**22, 4096
+_MOST_BY_NAME = {"layers": MOST_LAYERS, "axes": 64}
 
 
 def check_model(model: Any) -> None:
@@ -22,11 +28,17 @@ def is_count(value: Any, least: int) -> bool:
 
 
 def check_sizes(layer: Layer, *names: str) -> None:
-    """Requires the named settings to be positive integers."""
+    """Requires the named settings to be positive integers within the limits."""
     for name in names:
         if not is_count(value := getattr(layer, name), 1):
             kind = type(layer).__name__
             raise ValueError(f"{kind}: expected {name} to be a positive integer, got {value!r}")
+        check_limit(layer, name, value, _MOST_BY_NAME.get(name, MOST_SIZE))
+
+
+def check_limit(layer: Layer, name: str, value: int, most: int) -> None:
+    if value > most:
+        raise InputError(f"{type(layer).__name__}: {name} is {value:,}, over the limit of {most:,}")
 
 
 def check_number(layer: Layer, name: str, low: float, high: float) -> None:

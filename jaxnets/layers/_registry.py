@@ -3,8 +3,9 @@
 import copy
 import dataclasses
 import inspect
+import itertools
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TypeVar
 
 import jax
@@ -12,6 +13,7 @@ import numpy as np
 
 from jaxnets._errors import InputError
 from jaxnets.layers._base import Layer
+from jaxnets.layers._checks import MOST_DEPTH, MOST_LAYERS
 
 L = TypeVar("L", bound=Callable[..., Any])
 _CLASSES: dict[str, Any] = {}
@@ -119,9 +121,39 @@ def _function_name(function: Any, place: str) -> str:
     )
 
 
-def from_json(value: Any) -> Any:
+def from_json(saved: Any) -> Any:
+    """Builds the model that `to_json` described, unless it has too many layers or is too deep."""
+    # The description is measured before any layer is built, and then the layers, since a stack
+    # stands for many.
+    _check_extent(saved, _described_layers)
+    model = _built(saved)
+    _check_extent(model, lambda layer: getattr(layer, "_children", {}).values())
+    return model
+
+
+def _check_extent(root: Any, children: Callable[[Any], Iterable[Any]]) -> None:
+    count, level = 0, [root]
+    for _ in range(MOST_DEPTH):
+        inner = itertools.chain.from_iterable(map(children, level))
+        level = list(itertools.islice(inner, MOST_LAYERS + 1 - count))
+        if (count := count + len(level)) > MOST_LAYERS:
+            raise InputError(f"the model is over the limit of {MOST_LAYERS:,} layers in all")
+    if level:
+        raise InputError(f"the model's layers are nested deeper than the limit of {MOST_DEPTH}")
+
+
+def _described_layers(value: Any) -> Iterator[Any]:
+    """Yields the layers and functions directly inside a description, or inside a list."""
+    for item in value.get("settings", {}).values() if isinstance(value, dict) else value or ():
+        if isinstance(item, dict):
+            yield item
+        elif isinstance(item, list):
+            yield from _described_layers(item)
+
+
+def _built(value: Any) -> Any:
     if isinstance(value, list):
-        return tuple(map(from_json, value))
+        return tuple(map(_built, value))
     if not isinstance(value, dict):
         return value
     if "function" in value:
@@ -132,7 +164,7 @@ def from_json(value: Any) -> Any:
         return _FUNCTIONS[name]
     if (cls := _CLASSES.get(value["layer"])) is None:
         raise _unregistered(value["layer"])
-    settings = {name: from_json(setting) for name, setting in value["settings"].items()}
+    settings = {name: _built(setting) for name, setting in value["settings"].items()}
     if unknown := settings.keys() - {field.name for field in dataclasses.fields(cls)}:
         raise InputError(
             f"the layer {value['layer']} was saved with settings that it does not have here "

@@ -9,7 +9,15 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxnets.layers._base import Layer
-from jaxnets.layers._checks import check_input, check_mask, is_count
+from jaxnets.layers._checks import (
+    MOST_FACTOR,
+    MOST_SIZE,
+    MOST_WINDOW,
+    check_input,
+    check_limit,
+    check_mask,
+    is_count,
+)
 from jaxnets_kernels._windows import Window, Windows
 
 Sizes = int | tuple[int, ...]
@@ -33,7 +41,13 @@ class Windowed(Layer):
     def __post_init__(self) -> None:
         for field in dataclasses.fields(self):  # type: ignore[arg-type]
             object.__setattr__(self, field.name, _tuples(getattr(self, field.name)))
-        self._windows()  # called only to check the settings
+        windows = self._windows()  # which checks the settings
+        reach = math.prod(max(w.span, *w.padding) for w in windows)
+        check_limit(self, "the number of positions in its window or padding", reach, MOST_WINDOW)
+        check_limit(
+            self, "the factor of enlarging", math.prod(w.spread for w in windows), MOST_FACTOR
+        )
+        check_limit(self, "stride", max(w.stride for w in windows), MOST_SIZE)
 
     @abc.abstractmethod
     def _windows(self) -> Windows:
