@@ -174,7 +174,7 @@ def evaluate(options: argparse.Namespace) -> None:
         raise InputError(f"{options.run} gives a text one label; leave out --label-separator")
     how, earlier = reading(options, classifier.multi_label), columns_of_run(Path(options.run))
     data = read_examples(options.file, how, earlier)
-    outcome = Outcome.of(classifier, _as_test(data, classifier.classes, options.allow_new_labels))
+    outcome = Outcome.of(classifier, _as_test(data, classifier._names, options.allow_new_labels))
     if options.json:
         print(json.dumps(outcome.scores))
     else:

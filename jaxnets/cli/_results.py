@@ -45,7 +45,7 @@ class Outcome:
 
     @classmethod
     def of(cls, classifier: Classifier, test: Texts) -> "Outcome":
-        task, names, guesses = classifier._task, classifier.classes, Guesses([], [], [])
+        task, names, guesses = classifier._task, classifier._names, Guesses([], [], [])
         places = {name: i for i, name in enumerate(names)}
         wrong: list[tuple[float, int]] = []  # confidence and row
         for probabilities in map(task.probabilities, classifier._logits(test.texts)):
@@ -126,7 +126,7 @@ def report(classifier: Classifier, data: Dataset[Texts], options: Mapping[str, A
     """
     if not distributed.is_writer():
         return
-    test = Texts(*as_named(*data.test, classifier.classes, classifier.multi_label))
+    test = Texts(*as_named(*data.test, classifier._names, classifier.multi_label))
     outcome, rows = Outcome.of(classifier, test), len(data.train[0])
     write_results(classifier, options, {"dataset": data.name, "train_examples": rows}, outcome)
     print(f"{headline('Test', outcome.scores)} ({data.name}, {trained_on(classifier, rows)})")

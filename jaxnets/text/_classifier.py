@@ -1,5 +1,6 @@
 """A trained text classifier."""
 
+import dataclasses
 import numbers
 import pkgutil
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -18,6 +19,7 @@ from jaxnets._surgery import quantize
 from jaxnets.checkpoint import Checkpoint
 from jaxnets.text import _saving
 from jaxnets.text._examples import TrainingSet
+from jaxnets.text._labels import name_of
 from jaxnets.text._logits import Logits, logits_of
 from jaxnets.text._recipes.options import Fitted, Options
 from jaxnets.text._running import Runnable, as_texts, constructor
@@ -54,7 +56,7 @@ class Classifier(_saving.Trained, Runnable):
 
     - `model` is the layer that maps what `encode` returns to logits, `(..., classes)`.
     - `params` and `state` are the model's parameters and fixed arrays, as nested dicts.
-    - `classes` is a tuple of the class names, in the order of the logits.
+    - `classes` is a tuple of the labels, in their own type and in the order of the logits.
     - `history` has the records of training, a list of dicts like that from `jn.fit`.
     - `precision` is that of the float32 matrix products in predictions, as for `Predictor`.
     """
@@ -90,9 +92,9 @@ class Classifier(_saving.Trained, Runnable):
         data:
 
         - `texts` has `n` strings, in a list, an array or a data frame's column.
-        - `labels` has `n` labels, in any of those containers. A class is named `str(label)`, except
-          that 1.0 is `"1"`. Lists or sets give a text several labels, and so does an `(n, classes)`
-          table of 0 and 1.
+        - `labels` has `n` labels, in any of those containers. Those that differ only in spaces
+          are one class, and a row with a blank label is left out. Lists or sets give a text several
+          labels, and so does an `(n, classes)` table of 0 and 1.
         - `classes` lists the classes in the order wanted. By default they are sorted.
         - `multi_label` says whether a text has several labels. None goes by the labels' type.
         - `class_weights` is `"balanced"`, for all classes to count alike, or `{label: weight}`.
@@ -128,7 +130,7 @@ class Classifier(_saving.Trained, Runnable):
             first_defaults=bool(path and resume) and _saving.has_first_defaults(Path(path or "")),
         )  # fmt: skip
         data = TrainingSet.of(texts, labels, classes, multi_label, weights, class_weights)
-        given = options.chosen() | {"classes": list(data.classes)}
+        given = options.chosen() | {"classes": list(map(name_of, data.classes))}
         if path is None:
             return cls._train(data, options, given, precision)
         # Only a run with a folder can be resumed, so only its data is hashed.
@@ -138,6 +140,7 @@ class Classifier(_saving.Trained, Runnable):
             if resume and _runs.has_classifier(path):
                 classifier = cls.load(path, precision=precision)
                 _runs.keep_finished(path, differences(classifier._training.get("given", {}), given))
+                classifier = dataclasses.replace(classifier, classes=data.classes)
             else:
                 classifier = cls._train(data, options, given, precision)
                 if is_writer():
@@ -181,12 +184,12 @@ class Classifier(_saving.Trained, Runnable):
     def predict(
         self, texts: Iterable[str], *, top: int | None = None, threshold: float | None = None
     ) -> list[Any]:
-        """Returns a list with the name of each text's likeliest class.
+        """Returns a list with each text's likeliest label, in the type that `fit` was given.
 
         `texts` has strings, in a list, an array or a data frame's column. With `multi_label`, `top`
-        or `threshold`, each text gets a list of names instead, likeliest first.
+        or `threshold`, each text gets a list of labels instead, likeliest first.
 
-        `top` keeps that many names, and `threshold` keeps those with at least that probability. If
+        `top` keeps that many labels, and `threshold` keeps those with at least that probability. If
         both are given, both limits apply. With neither, a `multi_label` classifier uses the
         threshold that did best on held-out rows.
         """

@@ -3,14 +3,15 @@
 import dataclasses
 import functools
 import hashlib
+import itertools
 import numbers
 from collections.abc import Mapping, Sequence
 from typing import Any, Self
 
 import numpy as np
 
-from jaxnets._errors import InputError
-from jaxnets.text._labels import name_of, warn_of_lists, warn_of_scores
+from jaxnets._errors import InputError, RowCounts
+from jaxnets.text._labels import key_of, name_of, warn_of_lists, warn_of_lookalikes, warn_of_scores
 from jaxnets.text._running import as_list, as_texts
 from jaxnets.text._tasks import OneLabel, SeveralLabels, Task
 
@@ -40,7 +41,7 @@ class TrainingSet:
 
     texts: list[str]
     task: Task
-    classes: tuple[str, ...]
+    classes: tuple[Any, ...]
     y: np.ndarray
     weights: np.ndarray | None = None
 
@@ -52,19 +53,24 @@ class TrainingSet:
         """Checks and converts the arguments of `Classifier.fit` that have these names."""
         texts, checks_labels = as_texts(texts), classes is None and multi_label is None
         task, labels, classes = _task_of(labels, classes, multi_label)
-        y, names = task.encode(labels, classes)
-        if len(y) != len(texts) or not texts:
-            raise InputError(f"expected a label for each text, got {len(y)} for {len(texts)} texts")
-        if checks_labels and isinstance(task, OneLabel):
-            warn_of_lists("labels", labels, "for several labels to a text, give lists")
-            warn_of_scores("labels", names)
+        if len(labels) != len(texts) or not texts:
+            raise InputError(
+                f"expected a label for each text, got {len(labels)} for {len(texts)} texts"
+            )
         if weights is not None:
             weights = _as_weights("weights", as_list("weights", weights), len(texts))
+        texts, labels, weights = _without_blanks(task, texts, labels, weights)
+        y, classes = task.encode(labels, classes)
+        names = list(map(key_of, classes))
+        if checks_labels and isinstance(task, OneLabel):
+            warn_of_lookalikes(dict.fromkeys(names, "labels"))
+            warn_of_lists("labels", labels, "for several labels to a text, give lists")
+            warn_of_scores("labels", names)
         if class_weights is not None:
             task, more = task.weigh(y, _class_weights(class_weights, names, y, weights))
             if more is not None:
                 weights = _as_weights("weights", more * (1 if weights is None else weights), len(y))
-        return cls(texts, task, names, y, weights)
+        return cls(texts, task, classes, y, weights)
 
     def __len__(self) -> int:
         return len(self.texts)
@@ -145,14 +151,45 @@ def _task_of(labels: Any, classes: Any, multi_label: bool | None) -> tuple[Task,
     return SeveralLabels(), rows, classes
 
 
+def _without_blanks(
+    task: Task, texts: list[str], labels: list[Any], weights: Any
+) -> tuple[list[str], list[Any], Any]:
+    """Treats blank labels as the file reader does: a row whose one label is blank is left out."""
+    several = isinstance(task, SeveralLabels)
+    each = itertools.chain.from_iterable(labels) if several else labels
+    blanks = [label for label in {own for own in each if isinstance(own, str)} if not key_of(label)]
+    if not blanks:
+        return texts, labels, weights
+    if several:
+        return (
+            texts,
+            [[a for a in own if not (isinstance(a, str) and a in blanks)] for own in labels],
+            weights,
+        )
+    kept, counts = np.ones(len(labels), bool), RowCounts("labels", "position")
+    for row, label in enumerate(labels):
+        if isinstance(label, str) and label in blanks:
+            kept[row] = False
+            counts.add("with a blank label", row)
+    counts.report("left out")
+    texts, labels = (list(itertools.compress(column, kept)) for column in (texts, labels))
+    return texts, labels, None if weights is None else weights[kept]
+
+
 def as_named(
     texts: Any, labels: Any, classes: Sequence[str], multi_label: bool
 ) -> tuple[list[str], list[Any]]:
     """Takes texts and labels in any form that `Classifier.fit` does, and names each label."""
-    texts, (_, labels, _) = as_texts(texts), _task_of(labels, classes, multi_label)
+    texts, (task, labels, _) = as_texts(texts), _task_of(labels, classes, multi_label)
     if len(labels) != len(texts) or not texts:
         raise InputError(f"expected a label for each text, got {len(labels)} for {len(texts)}")
-    return texts, [[*map(name_of, own)] if multi_label else name_of(own) for own in labels]
+    texts, labels, _ = _without_blanks(task, texts, labels, None)
+    names = {key_of(name): name for name in classes} | {name: name for name in classes}
+
+    def named(label: Any) -> str:
+        return names.get(name_of(label)) or names.get(key := key_of(label), key)
+
+    return texts, [[*map(named, own)] if multi_label else named(own) for own in labels]
 
 
 def _is_flag(value: Any) -> bool:
@@ -182,7 +219,7 @@ def _class_weights(given: Any, names: Sequence[str], y: np.ndarray, rows: Any) -
         return (mean / np.where(totals > 0, totals, mean)).astype(np.float32)
     if not isinstance(given, Mapping):
         raise InputError(f'class_weights: expected "balanced" or a dict, got {given!r:.60}')
-    named = {name_of(label): weight for label, weight in given.items()}
+    named = {key_of(label): weight for label, weight in given.items()}
     if unknown := [name for name in named if name not in names]:
         raise InputError(
             f"class_weights: expected classes among {', '.join(names):.200}, got {unknown[0]!r}"

@@ -4,7 +4,7 @@ import collections
 import numbers
 import re
 import unicodedata
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -96,10 +96,26 @@ def name_of(label: Any) -> str:
     return str(int(label) if whole else label)
 
 
+def key_of(label: Any) -> str:
+    """Returns a key that is equal for the labels of one class, and empty for a blank label."""
+    return tidy(name_of(label))
+
+
+def _merged(labels: Iterable[Any]) -> dict[str, Any]:
+    """Returns each class by its key: the label as given, or tidied if it has several spellings."""
+    classes: dict[str, Any] = {}
+    for label in labels:
+        label = label.item() if isinstance(label, np.bool_ | np.number | np.str_) else label
+        first = classes.setdefault(key := key_of(label), label)
+        if first != label:
+            classes[key] = key
+    return classes
+
+
 def number(
     labels: Sequence[Any], classes: Any, rows: np.ndarray | None = None
-) -> tuple[np.ndarray, tuple[str, ...]]:
-    """Returns each label's index among the classes, and the names of the classes.
+) -> tuple[np.ndarray, tuple[Any, ...]]:
+    """Returns each label's index among the classes, and the classes.
 
     Where texts have several labels, `rows` gives the text of each label, for error messages.
     """
@@ -114,13 +130,14 @@ def number(
             f"labels: expected one for every text, got {missing} at position {position}; "
             "leave such rows out"
         )
-    names = tuple(dict.fromkeys(map(name_of, in_order(distinct) if classes is None else classes)))
-    check_classes("labels", names, len(labels) if classes is None else None)
-    places = {name: i for i, name in enumerate(names)}
-    if unknown := [label for label in distinct if name_of(label) not in places]:
-        raise InputError(f"labels: expected one of {', '.join(names):.200}, got {unknown[0]!r}")
-    place = {label: places[name_of(label)] for label in distinct}
-    return np.fromiter(map(place.__getitem__, labels), np.int32, len(labels)), names
+    known = _merged(in_order(_merged(distinct).values()) if classes is None else classes)
+    check_classes("labels", known, len(labels) if classes is None else None)
+    places = {key: i for i, key in enumerate(known)}
+    if unknown := [label for label in distinct if key_of(label) not in places]:
+        raise InputError(f"labels: expected one of {', '.join(known):.200}, got {unknown[0]!r}")
+    place = {label: places[key_of(label)] for label in distinct}
+    y = np.fromiter(map(place.__getitem__, labels), np.int32, len(labels))
+    return y, tuple(known.values())
 
 
 def warn_of_scores(subject: str, classes: Collection[str]) -> None:

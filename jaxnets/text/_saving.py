@@ -10,7 +10,7 @@ import jax
 import numpy as np
 
 from jaxnets import _hub, _runs, checkpoint
-from jaxnets._errors import DAMAGE, InputError
+from jaxnets._errors import DAMAGE, InputError, notice
 from jaxnets._io import PathLike
 from jaxnets._io.checksums import is_intact
 from jaxnets._runs import CHECKPOINT, DESCRIPTION, MODEL
@@ -38,7 +38,7 @@ class Trained:
     model: Layer
     params: Params = dataclasses.field(repr=False)
     state: State = dataclasses.field(repr=False)
-    classes: tuple[str, ...]
+    classes: tuple[Any, ...]
     _tokenizer: Tokenizer = dataclasses.field(repr=False)
     history: list[Record] = dataclasses.field(repr=False)
     _training: dict[str, Any] = dataclasses.field(repr=False)
@@ -58,14 +58,33 @@ def decision_rule(run: Trained) -> dict[str, Any] | None:
     return {"threshold": task.threshold, "at_least_one": task.at_least_one}
 
 
+def _as_json(label: Any) -> Any:
+    """Returns a label, or a tuple of them, as JSON. A label of any other type becomes its name."""
+    if isinstance(label, tuple):
+        return list(map(_as_json, label))
+    label = label.item() if isinstance(label, np.generic) else label
+    return label if isinstance(label, str | int | float) else name_of(label)
+
+
+def _from_json(saved: Any) -> Any:
+    return tuple(map(_from_json, saved)) if isinstance(saved, list) else saved
+
+
 def write(folder: Path, run: Trained) -> None:
     description: dict[str, Any] = {
         "format": 1,
-        "classes": run.classes,
+        "classes": run._names,
         "tokenizer": run._tokenizer.to_json(),
         "history": run.history,
         "training": run._training,
     }
+    if (labels := _as_json(run.classes)) != list(run._names):
+        description["labels"] = labels
+    if _from_json(labels) != run.classes:
+        notice(
+            f"The saved classifier will give names such as {run._names[0]!r:.60} for its labels, "
+            "since a run folder holds only strings, numbers, booleans and tuples of those."
+        )
     if rule := decision_rule(run):
         description |= {"format": 2, "multi_label": rule}
     saved = checkpoint.Checkpoint(run.model, run.params, run.state, _runs.OF_TEXTS)
@@ -133,7 +152,7 @@ def read(folder: Path) -> Trained:
                 'edited it, remove its entry "checksum"'
             )
         tokenizer = _tokenizer(saved["tokenizer"], lambda n: _runs.read_file(folder, n, saved))
-        classes, history = tuple(map(str, saved["classes"])), saved["history"]
+        classes, history = _from_json([*saved.get("labels", saved["classes"])]), saved["history"]
         made_by = dict(saved.get("training", {}))
         task: Task = OneLabel()
         if saved["format"] > 1:

@@ -48,8 +48,8 @@ class Task(abc.ABC):
     class_weights: tuple[float, ...] | None = None
 
     @abc.abstractmethod
-    def encode(self, labels: Sequence[Any], classes: Any) -> tuple[np.ndarray, tuple[str, ...]]:
-        """Returns `y` and the names of the classes: those given, or else all that occur."""
+    def encode(self, labels: Sequence[Any], classes: Any) -> tuple[np.ndarray, tuple[Any, ...]]:
+        """Returns `y` and the classes: those given, or else all that occur."""
 
     @abc.abstractmethod
     def weigh(self, y: np.ndarray, class_weights: np.ndarray) -> tuple[Self, np.ndarray | None]:
@@ -178,7 +178,7 @@ def _common_scores(right: float, commonest: int, guesses: Guesses, distinct: int
 class OneLabel(Task):
     """The task of giving each text exactly one class. `y` has the class indices, `(texts,)`."""
 
-    def encode(self, labels: Sequence[Any], classes: Any) -> tuple[np.ndarray, tuple[str, ...]]:
+    def encode(self, labels: Sequence[Any], classes: Any) -> tuple[np.ndarray, tuple[Any, ...]]:
         return number(labels, classes)
 
     def weigh(self, y: np.ndarray, class_weights: np.ndarray) -> tuple[Self, np.ndarray | None]:
@@ -235,7 +235,7 @@ class SeveralLabels(Task):
     at_least_one: bool = False
     class_weights: tuple[float, ...] | None = None
 
-    def encode(self, labels: Sequence[Any], classes: Any) -> tuple[np.ndarray, tuple[str, ...]]:
+    def encode(self, labels: Sequence[Any], classes: Any) -> tuple[np.ndarray, tuple[Any, ...]]:
         counts = np.fromiter(map(len, labels), int, len(labels))
         rows = np.repeat(np.arange(len(labels)), counts)
         flat, names = number(list(itertools.chain.from_iterable(labels)), classes, rows)

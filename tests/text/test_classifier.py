@@ -1,3 +1,4 @@
+import datetime
 import json
 import shutil
 import types
@@ -161,8 +162,43 @@ def test_damaged_features(damage, tmp_path):
 
 def test_numbers_as_labels_sort_as_numbers():
     fitted = Classifier.fit(np.array(["ten", "two", ""]), np.array([10.0, 2, 2]), epochs=20)
-    assert fitted.classes == ("2", "10")
-    assert fitted.predict(["ten", "two"]) == ["10", "2"]
+    assert fitted.classes == (2, 10)
+    assert fitted.predict(["ten", "two"]) == [10, 2]
+
+
+@pytest.mark.parametrize(
+    "labels",
+    [[False, True], [2, 10], [0.5, 1.0], ["1.0", "2.0"], [(1, "a"), (2, "b")], [[3], [4]]],
+    ids=repr,
+)
+def test_labels_come_back_in_their_own_type(labels, tmp_path):
+    texts = ["red apple", "blue sky"]
+    fitted = Classifier.fit(texts, labels, epochs=20, folder=tmp_path)
+    resumed = Classifier.fit(texts, labels, epochs=20, folder=tmp_path, resume=True)
+    for classifier in fitted, resumed, Classifier.load(tmp_path):
+        assert repr(classifier.predict(texts)) == repr(labels)
+
+
+def test_labels_that_json_cannot_hold_are_saved_by_name_with_a_notice(tmp_path, capsys):
+    days = [datetime.date(2020, 1, 1), datetime.date(2020, 1, 2)]
+    fitted = Classifier.fit(["red", "blue"], days, epochs=20, folder=tmp_path)
+    assert fitted.predict(["red", "blue"]) == days
+    assert "will give names such as '2020-01-01'" in capsys.readouterr().err
+    assert Classifier.load(tmp_path).classes == ("2020-01-01", "2020-01-02")
+
+
+def test_labels_are_tidied_and_blank_ones_left_out_as_in_a_file(tmp_path, capsys):
+    texts = ["wrong invoice", "paid twice", "hello", "late parcel", "hi", "lost parcel"]
+    labels = ["bill", "bill ", "", " ship", " ", "ship\u200b"]
+    pd.DataFrame({"text": texts, "label": labels}).to_csv(tmp_path / "a.csv", index=False)
+    expected = Classifier.fit(*jn.text.read(tmp_path / "a.csv"), class_weights={"bill": 2})
+    capsys.readouterr()
+    found = Classifier.fit(texts, labels, weights=[1] * 6, class_weights={"bill ": 2})
+    assert "left out 2 rows with a blank label (positions 2, 4)" in capsys.readouterr().err
+    assert found.classes == expected.classes == ("bill", "ship")
+    assert_allclose(found.probabilities(texts), expected.probabilities(texts), atol=1e-6)
+    tagger = Classifier.fit(texts[:3], [["bill", ""], ["bill ", "ship"], [" "]], max_steps=1)
+    assert tagger.classes == ("bill", "ship")
 
 
 @pytest.mark.parametrize(

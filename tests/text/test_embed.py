@@ -107,5 +107,5 @@ def test_bert_starts_where_the_frozen_encoder_is():
 
 def test_a_saved_run_still_gives_its_answers():
     expected = json.loads((FIXTURES / "embed_run_v1_expected.json").read_text())
-    found = Classifier.load(FIXTURES / "embed_run_v1").probabilities(expected)
+    found = Classifier.load(FIXTURES / "embed_run_v1").probabilities([*expected])
     assert_allclose(found, list(expected.values()), atol=1e-5)

@@ -93,7 +93,7 @@ def test_a_text_may_have_no_label():
 def test_labels_that_only_look_like_lists_stay_one_class(spelt, capsys):
     texts, labels = tickets(40)
     fitted = Classifier.fit(texts, list(map(spelt, labels)), max_steps=1)
-    assert (len(fitted.classes), type(fitted.predict(["parcel"])[0])) == (6, str)
+    assert (len(fitted.classes), type(fitted.predict(["parcel"])[0])) == (6, type(spelt(labels[0])))
     assert "looks like a list, but counts as one class" in capsys.readouterr().err
 
 
