@@ -58,6 +58,9 @@ def bag_step(
 ) -> tuple[Learnt, Array]:
     """Takes one step, and returns the new state and the batch's scores.
 
+    The step minimises the sum of the weighted losses, divided by the number of weights that are
+    not 0. So the weights should have a mean of 1 over all the data, and need not in each batch.
+
     The scores, `(..., 1, 3)`, are the weighted mean loss, the sum of the bags' weights, and the
     number of those that are not 0.
     """
@@ -66,7 +69,7 @@ def bag_step(
     return Learnt(*after), scores
 
 
-def _mean_loss(table: Array, bias: Array, bags: Bags, settings: Settings) -> Array:
+def _total_loss(table: Array, bias: Array, bags: Bags, settings: Settings) -> Array:
     def read(array: Array) -> Array:
         return array.at[bags.ids].get(mode="fill", fill_value=0, wrap_negative_indices=False)
 
@@ -82,22 +85,23 @@ def _mean_loss(table: Array, bias: Array, bags: Bags, settings: Settings) -> Arr
         losses *= jnp.where(is_true, bags.class_weights, 1)
     if settings.exclusive:
         losses -= jnp.where(is_true, jax.nn.log_softmax(logits), 0)
-    total = bags.weights.sum()
-    return (losses * bags.weights).sum() / jnp.where(total > 0, total, 1)
+    return (losses * bags.weights).sum()
 
 
 def _one_step(*operands: Array, settings: Settings) -> list[Array]:
     before, bags = Learnt(*operands[:5]), Bags(*operands[5:])
-    loss, gradients = jax.value_and_grad(_mean_loss, (0, 1))(
+    loss, gradients = jax.value_and_grad(_total_loss, (0, 1))(
         before.table, before.bias, bags, settings
     )
     rate = settings.peak * (1 - before.clock.astype(loss.dtype) / settings.steps).clip(0)
+    total, counted = bags.weights.sum(), (bags.weights != 0).sum(dtype=loss.dtype)
     after: list[Array] = []
     for (array, sums), gradient in zip((before[:2], before[2:4]), gradients, strict=True):
+        gradient /= jnp.maximum(counted, 1)
         sums += (gradient**2).sum(1, keepdims=True)
         after += array - rate * gradient * jax.lax.rsqrt(sums), sums
-    counted = (bags.weights != 0).sum(dtype=loss.dtype)
-    return [*after, before.clock + 1, jnp.stack([loss, bags.weights.sum(), counted])[None]]
+    scores = jnp.stack([loss / jnp.where(total > 0, total, 1), total, counted])
+    return [*after, before.clock + 1, scores[None]]
 
 
 def _reference(*operands: Array, axes: Any, settings: Settings) -> list[Array]:

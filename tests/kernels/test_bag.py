@@ -30,7 +30,7 @@ def problem(rows, classes, chunks, seed=0):
         random.integers(-2, rows + 2, (chunks, 16), np.int32),
         random.choice(np.int32([-1, 0, 1, 2, 3, 5, 8, 9]), (chunks, 1)),
         np.int32([random.permutation(classes + 2)[:2] - 1 for _ in range(COUNT)]),
-        np.float32([[i % 4 / 2] for i in range(COUNT)]),
+        np.float32([[i % 4 * 1.5] for i in range(COUNT)]),
         normal((1, classes), 5) ** 2,
     )
     return Learnt(*arrays, np.float32([[2]]), np.int32([[2]])), bags
@@ -43,7 +43,10 @@ def defined(before, bags, settings=SETTINGS):
             matrix[bag, row] += bags.idf[row, 0]
             squares[bag] += bags.idf[row, 0] ** 2
     matrix /= np.where(squares, squares, 1) ** 0.5
-    logits, shares = matrix @ before.table + before.bias, bags.weights / bags.weights.sum()
+    logits, shares = (
+        matrix @ before.table + before.bias,
+        bags.weights / np.count_nonzero(bags.weights),
+    )
     has = (bags.labels[:, :, None] == np.arange(before.bias.size)).any(1)
     misses = np.where(has, (logits - 1.5).clip(None, 0), (logits + 0.5).clip(0))
     factors, logs = 0.25 * np.where(has, bags.class_weights, 1), log_softmax(logits, -1)
@@ -54,7 +57,8 @@ def defined(before, bags, settings=SETTINGS):
     for (array, sums), gradient in zip((before[:2], before[2:4]), gradients, strict=True):
         sums = sums + (gradient**2).sum(1, keepdims=True)
         after += array - 0.45 * gradient / sums**0.5, sums
-    return [*after, np.array([[3]]), np.array([[(shares * losses).sum(), bags.weights.sum(), 6]])]
+    mean = np.average(losses.sum(1), weights=bags.weights[:, 0])
+    return [*after, np.array([[3]]), np.array([[mean, bags.weights.sum(), 6]])]
 
 
 def check(found, expected):

@@ -273,9 +273,9 @@ void take_step(const Call& call, const Bags& b) {
   for (Index bag = 0; bag < b.count; ++bag) {
     loss += losses[bag] * b.weights[bag], total += b.weights[bag], counted += b.counts(bag);
   }
-  const float mean = total > 0 ? 1 / total : 1;
+  const float mean = counted > 0 ? 1 / counted : 1;
   const float rate = call.number("peak") * greater(1 - (*b.clock)++ / call.number("steps"), 0.0);
-  b.scores[0] = loss * mean, b.scores[1] = total, b.scores[2] = counted;
+  b.scores[0] = total > 0 ? loss / total : 0, b.scores[1] = total, b.scores[2] = counted;
   RowSum<kColumns> of_bias(buffers, b.columns);
   for (Index bag = 0; bag < b.count; ++bag) {
     float* const own = gradients + bag * stride;
