@@ -8,10 +8,6 @@
 
 #include "gemm.h"
 
-#ifdef __aarch64__
-#include <arm_neon.h>
-#endif
-
 namespace jaxnets {
 namespace {
 
@@ -265,9 +261,10 @@ class Int8Matrix {
             const int r = i / kVectors, s = i % kVectors;
             const auto [step, zero] = a.scalings[r];
             const Ints exact = sums[r][s] - zero * (Ints)line(header, kTotal, s);
-            const Vec y = above[s] =
-                __builtin_convertvector(exact, Vec) * step * line(header, kScale, s) +
-                (r % 2 && a.paired ? above[s] : line(header, kBias, s));
+            // Left to itself, the compiler fuses this in some rows of a tile and not in others.
+            Vec y = r % 2 && a.paired ? above[s] : line(header, kBias, s);
+            multiply_add(y, __builtin_convertvector(exact, Vec) * step, line(header, kScale, s));
+            above[s] = y;
             float* const target = out[r >> a.paired] + begin + s * kLanes;
             kVectors == 1 && begin + kLanes > end ? store(target, y, end - begin)
                                                   : store(target, y);

@@ -8,6 +8,9 @@
 #ifdef __SSE2__
 #include <immintrin.h>
 #endif
+#ifdef __aarch64__
+#include <arm_neon.h>
+#endif
 
 #define JN_INLINE inline __attribute__((always_inline))
 #define JN_LAMBDA __attribute__((always_inline))
@@ -71,10 +74,14 @@ JN_INLINE void pin_to_register([[maybe_unused]] V& v) {
 #endif
 }
 
-// sum += a * b
+// sum += a * b, rounded in the same way at every call: it is fused wherever the processor can.
 JN_INLINE void multiply_add(Vec& sum, Vec a, Vec b) {
 #if defined(JN_AVX2) || defined(JN_AVX512)
   asm volatile("vfmadd231ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+#elif defined(__aarch64__)
+  sum = (Vec)vfmaq_f32((float32x4_t)sum, (float32x4_t)a, (float32x4_t)b);
+#elif defined(__FP_FAST_FMAF)
+  for (int i = 0; i < kLanes; ++i) sum[i] = __builtin_fmaf(a[i], b[i], sum[i]);
 #else
   sum += a * b;
 #endif

@@ -109,6 +109,26 @@ def test_an_int8_row_owes_nothing_to_the_others(backend):
             assert np.abs(y[row] - exact).max() < 0.02 * np.abs(exact).max()
 
 
+@needs_native
+@pytest.mark.parametrize("input_bits", [8, 16])
+@pytest.mark.parametrize("activation", ["linear", "gelu"])
+@pytest.mark.parametrize(("inputs", "outputs", "extreme"), [(64, 64, False), (70, 157, True)])
+def test_an_int8_row_has_the_same_bits_anywhere(inputs, outputs, extreme, activation, input_bits):
+    x, residual = normal((211, inputs)), normal((211, outputs), 4)
+    (weight, scale), bias = int8_weights(inputs, outputs, extreme), normal(outputs, 3)
+
+    def of(rows, mask=None):
+        options = {"activation": activation, "input_bits": input_bits, "mask": mask}
+        return np.asarray(project(x[rows], weight, bias, scale, residual=residual[rows], **options))
+
+    for _ in in_every_instruction_set("native"):
+        expected = of(np.arange(211))
+        for rows in np.arange(211)[::-1], [7] * 12, [1], [4, 3, 2], [9, 8, 7, 6, 5]:
+            assert_array_equal(of(rows), expected[rows])
+        kept = np.arange(211) % 3 > 0
+        assert_array_equal(of(np.arange(211), kept)[kept], expected[kept])
+
+
 @every_backend
 @pytest.mark.parametrize("rows", [1, 5, 101])
 def test_sixteen_bits_of_input_survive_an_outlier(backend, rows):
