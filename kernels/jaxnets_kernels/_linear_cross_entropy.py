@@ -2,8 +2,9 @@
 
 The weight's gradient depends on the cotangent of each loss, which the forward pass cannot know. For
 a sum or a mean it is the same in every row. So the C++ kernel guesses that it is 1, and forms the
-weight's gradient while it has the logits. The backward pass scales that guess by the largest
-cotangent, if most rows have it, and recomputes logits only for the rows that have another.
+weight's gradient while it has the logits. The backward pass scales that guess if all rows have
+the same cotangent, and otherwise recomputes the logits. It never corrects the guess by subtracting
+a row, since the rounding error of a large row would stay behind.
 """
 
 import math
@@ -151,7 +152,8 @@ class _Tiles:
     def logit_gradients(self, first: Array, log_sum: Array) -> Array:
         """Returns the gradient of each loss with respect to the tile's logits."""
         is_new, targets = self.targets(first)
-        shifted = keep(self.logits(*self.cut(first)) - log_sum, is_new, -jnp.inf)
+        top, rest = jnp.split(log_sum, 2, -1)
+        shifted = keep(self.logits(*self.cut(first)) - top - rest, is_new, -jnp.inf)
         return (jnp.exp(shifted) - targets) * self.valid
 
 
@@ -161,6 +163,7 @@ def _saving(
 ) -> list[Array]:  # fmt: skip
     """Returns the loss, the log-sum-exp and each loss's gradient with respect to `x`.
 
+    The log-sum-exp is two numbers, the largest logit and the rest, which a sum could round away.
     Without `with_dx`, it returns only the loss. With `like`, the guess follows: the gradients of
     the summed losses for the weight and the bias, with the leading axes of `like`, and a flag that
     is 1 if they were computed. The reference does not compute them, so all three are zeros.
@@ -186,7 +189,8 @@ def _saving(
     if not with_dx:
         return [loss]
     x_gradient = mean_weight / sums - _target_weight(weight, labels, **settings).astype(loss.dtype)
-    saved = [loss, keep(top + jnp.log(sums), mask), keep(x_gradient * tiles.valid, mask)]
+    log_sum = jnp.concatenate([top, jnp.log(sums)], -1)
+    saved = [loss, keep(log_sum, mask), keep(x_gradient * tiles.valid, mask)]
     return saved + ([] if like is None else _zeros(like, weight, bias, like))
 
 
@@ -215,6 +219,7 @@ def _weight_gradient(
     like: Array, **settings: Any,
 ) -> list[Array]:  # fmt: skip
     """Returns the gradients of the weight and the bias, given the losses' cotangent `g`."""
+    mask &= (g != 0) | jnp.isfinite(log_sum).all(-1, keepdims=True)  # as 0 times NaN is NaN
     tiles = _Tiles(x, weight, bias, labels, mask, **settings)
 
     def step(sums: Any, first: Array) -> Any:
@@ -232,7 +237,7 @@ def _tangent(*operands: Array, **settings: Any) -> Array:
         d_logits = tiles.logits(*tiles.cut(first, (d_weight, d_bias)))
         return change + total(tiles.logit_gradients(first, log_sum) * d_logits, (log_sum.ndim - 1,))
 
-    return keep(tiles.fold(step, jnp.zeros_like(log_sum)), inputs[-1])
+    return keep(tiles.fold(step, jnp.zeros_like(log_sum[..., :1])), inputs[-1])
 
 
 def _call(
@@ -252,13 +257,13 @@ def _call(
 
     def of_group(x: Array, labels: Array, g: Array, weight: Array, bias: Array) -> Any:
         learnt = [(0,), (0,)] if like is None else [weight.shape, bias.shape]
-        shapes = g.shape, g.shape, x.shape if with_dx else (0,), *learnt
+        shapes = g.shape, (len(g), 2), x.shape if with_dx else (0,), *learnt
         operands = x, weight.astype(jnp.float32), bias, labels, g
         results = list(map(_native.typed, shapes))
         return _native.call("linear_cross_entropy", operands, results, **settings)
 
     loss, log_sum, x_gradient, *sums = _native.sequential_vmap(of_group)(*own, weights, biases)
-    results = [loss.reshape(labels.shape), log_sum.reshape(labels.shape)]
+    results = [loss.reshape(labels.shape), log_sum.reshape(*labels.shape[:-1], 2)]
     results += [x_gradient.reshape(x.shape)] if with_dx else []
     if like is not None:
         wide = jnp.broadcast_shapes(*(a.shape[:-2] for a in shared))
@@ -320,15 +325,15 @@ FORWARD.define_jvp(_jvp, symbolic_zeros=True)
 def _transpose(g: Array, *operands: Any, **params: Any) -> Any:
     *inputs, log_sum, weight_guess, bias_guess, has_guess = operands[:9]
     mask, axes = inputs[-1], tuple(d for d, size in enumerate(has_guess.shape) if size == 1)
-    # If most rows have the largest cotangent, the scaled guess covers them. The rest are computed.
     common = peak(keep(g, mask, -jnp.inf), axes)
-    is_common = total(jnp.where(g == common, 1, -1) * mask.astype(int), axes) > 0
-    common = keep(common, is_common & (has_guess > 0))
+    uses_guess = ~(mask & (g != common)).any(axes, keepdims=True) & (has_guess > 0)
+    uses_guess &= mask.any(axes, keepdims=True) & (common != 0)
+    common = keep(common, uses_guess)
     types = [t.aval if ad.is_undefined_primal(t) else jax.typeof(t) for t in operands[9:]]
     like = _like(*(ad.instantiate_zeros(ad.Zero(t)) for t in types))
     rest = WEIGHT_GRADIENT(*inputs, log_sum, g - common, like, **params)
     each = zip((weight_guess, bias_guess), rest, types, strict=True)
     return [g] * 9 + [  # JAX uses only the cotangents of the linear operands
-        (sum_to(common * guess, t.shape) + sum_to(own, t.shape)).astype(t.dtype)
+        (sum_to(keep(common * guess, uses_guess), t.shape) + sum_to(own, t.shape)).astype(t.dtype)
         for guess, own, t in each
     ]

@@ -135,6 +135,42 @@ def test_masked_rows_wrong_labels_and_banned_classes(backend):
 
 
 @every_backend
+@pytest.mark.parametrize(
+    ("value", "share"), [(1e9, 0), (1e30, 0), (np.inf, 0), (np.nan, 0), (1e9, 1e-9)]
+)
+def test_a_row_counts_for_no_more_than_its_weight(backend, value, share):
+    x, weight, bias = normal((8, 5)), normal((5, 600), 1), normal(600, 2)
+    labels, shares = np.arange(8) // 2, np.float32([share, *[1] * 7])
+    x[0] = value
+    rows = slice(0 if share else 1, None)
+
+    def ours(weight, bias):
+        return linear_cross_entropy(x, weight, labels, bias=bias, backend=backend) @ shares
+
+    def oracle(weight, bias):
+        logits = x[rows].astype(float) @ weight + bias[None]
+        losses = optax.softmax_cross_entropy_with_integer_labels(logits, labels[rows])
+        return losses @ shares[rows].astype(float)
+
+    expected = in_float64(jax.grad(oracle, (0, 1)), weight, bias)
+    assert_all_close(jax.jit(jax.grad(ours, (0, 1)))(weight, bias), expected)
+
+
+@every_backend
+def test_a_large_offset_in_the_logits_changes_no_derivative(backend):
+    x, weight = np.round(normal((8, 5))), np.round(normal((5, 600), 1))  # so that logits are exact
+
+    @jax.jit
+    def derivatives(bias):
+        f = functools.partial(linear_cross_entropy, x, labels=np.arange(8), backend=backend)
+        of_weight = functools.partial(f, bias=bias)
+        return jax.grad(mean(of_weight))(weight), jax.jvp(of_weight, (weight,), (weight,))[1]
+
+    expected = jax.device_get(derivatives(np.zeros(600, np.float32)))
+    assert_all_close(derivatives(np.full(600, 1e7, np.float32)), expected)
+
+
+@every_backend
 def test_bfloat16_input_gives_a_float32_loss(backend):
     ours, oracle, (x, *others) = problem(backend, features=32)
     narrow = x.astype(jnp.bfloat16)

@@ -11,8 +11,9 @@
 //   labels   int32 (rows); one outside the classes makes its row NaN
 //   g        (rows), the gradient at each loss. A row where it is 0 is not read, and gives zeros.
 //
-// The results are the loss and the log-sum-exp, each (rows), and the gradients of x, the weight and
-// the bias. The first gradient, or the other two, may be empty, and are then not computed.
+// The results are the loss (rows), the log-sum-exp (rows, 2) as the largest logit and the rest, and
+// the gradients of x, the weight and the bias. The first gradient, or the other two, may be empty,
+// and are then not computed.
 #pragma once
 
 #include "../gemm.h"
@@ -168,7 +169,8 @@ class LinearCrossEntropy {
         float loss = logarithm[i] + (1 - smoothing_) * (is_class ? top[i] - picked_[r] : kNan);
         if (smoothing_) loss += smoothing_ * (top[i] - sum[i] / classes_);
         floats(call_.results[0])[numbers_[r]] = loss;
-        floats(call_.results[1])[numbers_[r]] = top[i] + logarithm[i];
+        float* const log_sum = floats(call_.results[1]) + 2 * numbers_[r];
+        log_sum[0] = top[i], log_sum[1] = logarithm[i];
         g_[r] = is_class ? floats(call_.operands[4])[numbers_[r]] : kNan;
       }
     });
