@@ -20,7 +20,7 @@ from jaxnets.layers._registry import register
 from jaxnets.layers._run import Run
 from jaxnets_kernels._arguments import aligned, is_traced, to_float, to_mask
 from jaxnets_kernels._attention import attend, attention_weights
-from jaxnets_kernels._attention_mask import Mask
+from jaxnets_kernels._attention_mask import Mask, narrow_segments
 
 
 def add_residual(branch: Array, x: Array | None) -> Array:
@@ -281,7 +281,7 @@ class MultiHeadAttention(Composite):
     def _check_segments(self, x: Array, segments: Any) -> Array | None:
         if segments is None:
             return None
-        ids, shape = jnp.asarray(segments), x.shape[:-1]
+        ids, shape = jnp.asarray(narrow_segments(segments)), x.shape[:-1]
         if not jnp.issubdtype(ids.dtype, jnp.integer):
             raise TypeError(f"{self!r}: expected integer segments, got dtype {ids.dtype}")
         if ids.shape != shape:

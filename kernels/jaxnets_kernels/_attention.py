@@ -17,7 +17,7 @@ from jax.typing import ArrayLike
 
 from jaxnets_kernels import _backends, _cudnn, _native, _random
 from jaxnets_kernels._arguments import aligned, compiled, to_float, to_integers, to_mask, to_number
-from jaxnets_kernels._attention_mask import Mask, all_of, positions_of
+from jaxnets_kernels._attention_mask import Mask, all_of, narrow_segments, positions_of
 from jaxnets_kernels._backends import Implementation, Rule
 from jaxnets_kernels._maths import keep, peak, total, widen
 from jaxnets_kernels._op import Op
@@ -58,6 +58,8 @@ def attention(
     - `segments`, integers `(..., time)`, is for self-attention: a query sees only the keys that
       have its own id.
 
+    A key or a value has no effect on the queries that it is hidden from, even if it is NaN.
+
     `bias` broadcasts to `(..., heads, time, length)`. `scale` defaults to `size ** -0.5`. With
     `quiet`, 1 is added to the softmax's denominator, as in `softmax`. `backend` is `"xla"`,
     `"native"`, `"cudnn"`, or None for the fastest.
@@ -73,7 +75,7 @@ def attention(
         raise ValueError(f"window: expected a positive integer or None, got {window!r}")
     scale = None if scale is None else to_number("scale", scale, -math.inf, math.inf)
     settings: Any = {"causal": bool(is_causal), "window": window, "quiet": bool(quiet)}
-    arrays = query, key, value, offset, mask, segments, bias
+    arrays = query, key, value, offset, mask, narrow_segments(segments), bias
     return _checked(*arrays, scale=scale, backend=backend, **settings)
 
 
@@ -186,13 +188,33 @@ def _by_head(x: Array, heads: int, size: int) -> Array:
     return repeated.reshape(*x.shape[:-1], heads, size)
 
 
+def _finite(x: Array) -> Array:
+    return keep(x, jnp.isfinite(x))
+
+
+def _multiply_pairs(query: Array, key: Array) -> Array:
+    # Logits overflow float16, and in bfloat16 they would lose the differences that matter.
+    dtype = widen(query).dtype
+    return jnp.einsum("...qhd,...khd->...hqk", query, key, preferred_element_type=dtype)
+
+
+_pairwise_products = jax.custom_jvp(_multiply_pairs)
+
+
+@_pairwise_products.defjvp
+def _pairwise_products_jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
+    """Keeps a NaN out of the gradients of hidden pairs, whose cotangent of 0 would not hide it."""
+    (query, key), (d_query, d_key) = primals, tangents
+    change = _multiply_pairs(d_query, _finite(key)) + _multiply_pairs(_finite(query), d_key)
+    return _pairwise_products(query, key), change
+
+
 def _logits(
     query: Array, key: Array, visible: Any, heads: int, pairs: Any, bias: Any
 ) -> tuple[Array, Any]:
     """Returns the logits, `(..., heads, time, length)`, and the mask of the visible ones."""
     q, k = (_by_head(x, heads, query.shape[-1] // heads) for x in (query, key))
-    # Logits overflow float16, and in bfloat16 they would lose the differences that matter.
-    logits = jnp.einsum("...qhd,...khd->...hqk", q, k, preferred_element_type=widen(q).dtype)
+    logits = _pairwise_products(q, k)
     where = all_of(None if visible is None else visible[..., None, :, :], pairs)
     if bias is None:
         return logits, where
@@ -208,6 +230,9 @@ def _saving(
     mask = jax.tree.unflatten(rules, mask_arrays)
     time, length, kept = query.shape[-2], key.shape[-2], mask.kept(key)
     k, v = (keep(x, None if kept is None else kept.mT) for x in (key, value))
+    if mask.differs_among_queries or pairs is not None or bias is not None:
+        # A weight of 0 would not hide a NaN or an infinity. Moved to the key, it is masked.
+        k, v = keep(k, jnp.isfinite(v), jnp.nan), _finite(v)
     v = _by_head(v, heads, query.shape[-1] // heads)
 
     def for_queries(query: Array, positions: Array, segments: Array | None) -> list[Array]:

@@ -7,7 +7,10 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
+
+from jaxnets_kernels._arguments import is_traced
 
 
 @jax.tree_util.register_dataclass
@@ -35,6 +38,10 @@ class Mask:
     key_segments: Any = None
     masks_queries: bool = dataclasses.field(default=False, metadata={"static": True})
     window: int | None = dataclasses.field(default=None, metadata={"static": True})
+
+    @property
+    def differs_among_queries(self) -> bool:
+        return self.causal or self.window is not None or self.segments is not None
 
     def aligned(self, ndim: int) -> "Mask":
         """Returns this mask as the ops take it, and as `kept` and `visible` require.
@@ -72,6 +79,16 @@ class Mask:
         near = abs(_key_positions(key) - own) < min(self.window, 2**31 - 1) if self.window else None
         together = None if self.segments is None else self.segments == self.key_segments
         return all_of(self.kept(key), earlier, near, together)
+
+
+def narrow_segments(segments: Any) -> Any:
+    """Renumbers 64-bit ids from 0, in their order, since JAX would keep only their low bits."""
+    if segments is None or is_traced(segments):
+        return segments
+    ids = segments if isinstance(segments, Array) else np.asarray(segments)
+    if ids.dtype not in (np.int64, np.uint64):
+        return ids
+    return np.unique(ids, return_inverse=True)[1].reshape(ids.shape).astype(np.int32)
 
 
 def positions_of(x: Array) -> Array:

@@ -91,7 +91,7 @@ class _Attention:
         options: dict[str, Any] = {"is_causal": mask.causal}
         if _needs_dense_mask(mask):
             visible = flat(mask.visible(positions_of(query), key), time, length)
-            self._sees = visible.any(-1, keepdims=True)
+            self._sees, self._kept = visible.any(-1, keepdims=True), visible.any(-2)[..., None]
             options = {"mask": (visible | ~self._sees)[:, None]}
         elif self._kept is not None:
             counts = self._kept.sum((1, 2), jnp.int32)

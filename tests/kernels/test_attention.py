@@ -9,6 +9,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+import jaxnets as jn
 from jaxnets_kernels import _attention, attention
 from jaxnets_kernels._attention import attend
 from jaxnets_kernels._attention_mask import Mask
@@ -255,13 +256,91 @@ def test_memory_is_linear_in_the_length(rules):
     assert program.memory_analysis().temp_size_in_bytes < 10 * 4 * x.size
 
 
-@needs_native
-def test_keys_in_the_future_of_a_block_of_queries_are_not_read():
-    query, key, value = (normal((700, 4), seed) for seed in range(3))
-    expected = attend(query, key, value, Mask(causal=True), heads=1)
-    value[350:] = np.nan  # a weight of 0 would not hide it
-    actual = attend(query, key, value, Mask(causal=True), heads=1)
-    np.testing.assert_array_equal(actual[:300], expected[:300])
+@every_backend
+@pytest.mark.parametrize("time", [1, 3, 4])
+def test_huge_logits_give_the_values_a_gradient_that_sums_to_one(backend, time):
+    query, key = normal((20, time, 2, 64)) * 3e3, normal((20, 9, 2, 64), 1) * 3e3
+    gradient = jax.jit(jax.grad(lambda v: attention(query, key, v, backend=backend).sum()))
+    for _ in in_every_instruction_set(backend):
+        assert_close(gradient(key).sum(1), np.full((20, 2, 64), time))
+
+
+def hiding(rule, time):
+    """Arguments of `attention` that hide the last of `time` keys from the first query."""
+    square = np.tri(time, dtype=bool)
+    return {
+        "causal": {"is_causal": True},
+        "window": {"window": 1},
+        "segments": {"segments": np.arange(time) // (time - 1)},
+        "mask": {"mask": square},
+        "bias": {"bias": np.where(square, 0, -np.inf).astype(np.float32)},
+    }[rule]
+
+
+@pytest.mark.parametrize("time", [2, 70])
+@pytest.mark.parametrize(
+    ("rule", "backend"),
+    [
+        *((rule, None) for rule in ("causal", "window", "segments", "mask", "bias")),
+        ("segments", "xla"),
+    ],
+)
+def test_a_nan_reaches_only_the_queries_that_see_it(rule, backend, time):
+    arrays = [normal((time, heads, 5), i) for i, heads in enumerate((4, 2, 2))]
+
+    @jax.jit
+    def results(*arrays):
+        f = functools.partial(attention, **hiding(rule, time), backend=backend)
+        y, pull = jax.vjp(f, *arrays)
+        return y, pull(jnp.ones_like(y))[0]
+
+    for _ in in_every_instruction_set("native"):
+        expected = results(*arrays)
+        for which, value in (1, np.nan), (2, np.nan), (2, np.inf):
+            spoilt = [a.copy() for a in arrays]
+            spoilt[which][-1, 1, 3] = value
+            for actual, clean in zip(results(*spoilt), expected, strict=True):
+                np.testing.assert_array_equal(actual[:-1], clean[:-1])
+                np.testing.assert_array_equal(actual[-1, :2], clean[-1, :2])
+                assert not np.isfinite(actual[-1, 2:, 3]).any()
+
+
+@pytest.mark.parametrize(
+    ("rule", "backend"),
+    [
+        ({"mask": np.pad(np.tri(5, dtype=bool), (0, 1))}, None),
+        ({"is_causal": True, "offset": -1, "window": 3, "mask": np.arange(6) < 5}, "xla"),
+    ],
+)
+def test_a_nan_that_is_hidden_from_all_queries_reaches_no_gradient(rule, backend):
+    arrays = [normal((6, 2, 4), i) for i in range(3)]
+    f = jax.jit(with_gradients(lambda *a: [attention(*a, **rule, backend=backend)]))
+    expected = jax.device_get(f(*arrays))
+    arrays[0][5 if backend is None else 0] = arrays[1][5] = arrays[2][5] = np.nan
+    jax.tree.map(np.testing.assert_array_equal, f(*arrays), expected)
+
+
+@every_backend
+def test_a_nan_stays_in_its_segment(backend):
+    arrays, segments = [normal((12, 2, 4), i) for i in range(3)], np.arange(12) % 3
+    f = jax.jit(with_gradients(lambda *a: [attention(*a, segments=segments, backend=backend)[::3]]))
+    for _ in in_every_instruction_set(backend):
+        expected = jax.tree.leaves(f(*arrays))
+        found = jax.tree.leaves(f(*(np.where(segments[:, None, None], np.nan, a) for a in arrays)))
+        np.testing.assert_array_equal(found[0], expected[0])
+        for actual, clean in zip(found[1:], expected[1:], strict=True):
+            np.testing.assert_array_equal(actual[::3], clean[::3])
+
+
+@pytest.mark.parametrize(
+    "ids", [np.array([0, 2**32]), np.array([2**63, 2**40], np.uint64), [-(2**32), 0]], ids=str
+)
+def test_segments_that_differ_only_beyond_32_bits_are_two(ids):
+    x = normal((2, 1, 4))
+    assert_close(attention(x, x, x, segments=ids), x)
+    layer = jn.MultiHeadAttention(4, 1)
+    params = layer.init(KEY)
+    assert_close(layer.apply(params, x[:, 0], segments=ids), layer.apply(params, x)[:, 0])
 
 
 @every_backend

@@ -7,8 +7,8 @@
 //
 // The attention weights exist only in cache, and scratch space does not grow with the length. Heads
 // are read in place, so nothing is transposed in memory. Sequences that are packed end to end in
-// one row are processed one at a time. With fewer than four queries, as in decoding, the forward
-// kernel reads the keys and values unpacked.
+// one row are processed one at a time. With fewer than four queries, as in decoding, the logits
+// and the output are computed from unpacked keys and values.
 #pragma once
 
 #include "../gemm.h"
@@ -91,6 +91,7 @@ class Head {
     });
   }
 
+  bool packs_keys() const { return time >= 4; }
   bool begins_group() const { return head_ % group == 0; }
 
   // This head's columns of an array like the query or the key.
@@ -126,12 +127,16 @@ class Head {
     }
   }
 
-  // Packs rows of the key or the value, with zeros for those that are not kept: they may hold NaN.
-  Matrix pack_kept(const Array& array, Span keys, float* memory) const {
-    const Matrix matrix(keys.count, size, memory);
-    matrix.pack(of(array).from(keys.first), nullptr);
-    for (Index k = 0; k < keys.count; ++k) {
-      if (!kept()[keys.first + k]) matrix.clear_row(k);
+  // Packs rows of the query, the key or the value, with zeros for each that holds a NaN or an
+  // infinity: a weight of 0 would not hide those. Calls left_out(row) for such rows.
+  template <class F>
+  Matrix pack_finite(const Array& array, Span span, float* memory, const F& left_out) const {
+    const Matrix matrix(span.count, size, memory);
+    const RowsOf<float> rows = of(array).from(span.first);
+    matrix.pack(rows, nullptr);
+    if (is_finite(rows, span.count)) return matrix;
+    for (Index r = 0; r < span.count; ++r) {
+      if (!is_finite(rows.from(r), 1)) matrix.clear_row(r), left_out(span.first + r);
     }
     return matrix;
   }
@@ -142,8 +147,9 @@ class Head {
     return matrix;
   }
 
-  // out[k] = query . key[k], with no packing. `out` has room for whole vectors.
-  void dot_keys(const float* query, Span keys, float* out) const {
+  // out[k] = query . key[k], with no packing. `out` has room for whole vectors. Both kernels must
+  // round a logit alike, since the last bit of a large one changes its exponential entirely.
+  __attribute__((noinline)) void dot_keys(const float* query, Span keys, float* out) const {
     const RowsOf<float> rows = of(call_.operands[1]).from(keys.first);
     for (Index k = 0; k < keys.count; k += 4) {
       Vec sums[4] = {};
@@ -157,13 +163,12 @@ class Head {
     }
   }
 
-  // out = weights @ value, with no packing.
-  void weigh_values(const float* weights, Span keys, float* out) const {
+  // out += weights @ value, with no packing, over those of the keys that the query sees.
+  void add_values(Index query, const float* weights, Span keys, float* out) const {
     const RowsOf<float> rows = of(call_.operands[2]).from(keys.first);
-    fill(out, size, 0);
     for (Index k = 0; k < keys.count; ++k) {
-      if (!kept()[keys.first + k]) continue;
       const float weight = weights[k], *const row = rows[k];
+      if (weight == 0 && !sees(query, keys.first + k)) continue;
       for_vectors(size, [=](auto at) JN_LAMBDA { at.set(out, at(out) + weight * at(row)); });
     }
   }
@@ -209,6 +214,19 @@ class Head {
     bool overlaps(const Range& other) const { return low <= other.high && other.low <= high; }
     int32_t low = INT32_MAX, high = INT32_MIN;
   };
+
+  bool is_finite(RowsOf<float> rows, Index count) const {
+    Ints found{};
+    for (Index r = 0; r < count; ++r) {
+      for_vectors(size, [&](auto at) JN_LAMBDA { found |= (Ints)(at(rows[r]) * 0.0f); });
+    }
+    return combine_lanes<Sum>((Vec)found) == 0;
+  }
+
+  bool sees(Index query, Index key) const {
+    return kept()[key] && visible_begin(query, {key, 1}) < visible_end(query, {key, 1}) &&
+           (!segments() || segments()[query] == key_segments()[key]);
+  }
 
   static bool is_sorted(const int32_t* ids, Index count) {
     for (Index i = 1; i < count; ++i) {
@@ -287,12 +305,15 @@ void attention(const Call& call) {
     for (Index q = 0; q < h.time; ++q) tops[q] = quiet ? 0.0f : -__FLT_MAX__, totals[q] = quiet;
     h.clear(call.results[0]);
 
-    const bool packs = h.time >= 4;
+    const bool packs = h.packs_keys();
     Matrix keys_transposed, values;
+    Index left_out[Head::kTile], left_out_count = 0;  // the keys whose values are not in `values`
     const auto pack = [&](Span keys) {
       if (!packs) return;
       keys_transposed = h.pack_transposed(call.operands[1], keys, b.keys);
-      values = h.pack_kept(call.operands[2], keys, b.values);
+      left_out_count = 0;
+      values = h.pack_finite(call.operands[2], keys, b.values,
+                             [&](Index key) { left_out[left_out_count++] = key; });
     };
     h.for_tiles(pack, [&](Span queries, Span keys) {
       const Index columns = round_up(keys.count, kLanes);
@@ -319,7 +340,7 @@ void attention(const Call& call) {
         const float before = totals[q] ? totals[q] * exp_bounded(splat(tops[q] - top))[0] : 0.0f;
         tops[q] = top, totals[q] = before + combine_lanes<Sum>(sum);
         new_share[i] = reciprocal_or_zero(totals[q]), old_share[i] = before * new_share[i];
-        if (!packs) h.weigh_values(line, keys, b.sums[i]);
+        if (!packs) h.add_values(q, line, keys, fill(b.sums[i], h.size, 0));
       }
       if (packs) {
         values.rows(0, keys.count)
@@ -328,6 +349,10 @@ void attention(const Call& call) {
       }
       for (Index i = 0; i < queries.count; ++i) {
         float *out = output[queries.first + i], *sums = b.sums[i];
+        for (Index j = 0; j < left_out_count && left_out[j] < keys.first + keys.count; ++j) {
+          h.add_values(queries.first + i, b.weights[i] + left_out[j] - keys.first, {left_out[j], 1},
+                       sums);
+        }
         for_vectors(h.size, [&](auto at) JN_LAMBDA {
           at.set(out, at(out) * old_share[i] + at(sums) * new_share[i]);
         });
@@ -356,15 +381,19 @@ void attention_backward(const Call& call) {
     const float *tops = h.line_of(call.operands[10]), *totals = h.line_of(call.operands[11]);
     for (int i = 0; i < (h.begins_group() ? 3 : 1); ++i) h.clear(call.results[i]);
 
+    // A query or a key that is not finite reaches the gradients through the logits that it is in.
+    const auto ignore = [](Index) {};
+    const bool packs = h.packs_keys();
     Matrix keys_transposed, values_transposed, keys_packed;
     const auto pack = [&](Span keys) {
-      keys_transposed = h.pack_transposed(call.operands[1], keys, b.keys_transposed);
+      if (packs) keys_transposed = h.pack_transposed(call.operands[1], keys, b.keys_transposed);
       values_transposed = h.pack_transposed(call.operands[2], keys, b.values_transposed);
-      keys_packed = h.pack_kept(call.operands[1], keys, b.keys);
+      keys_packed = h.pack_finite(call.operands[1], keys, b.keys, ignore);
     };
     h.for_tiles(pack, [&](Span queries, Span keys) {
       const Index columns = round_up(keys.count, kLanes);
-      keys_transposed.multiply(query.from(queries.first), queries.count, b.weights, 0, columns);
+      if (packs)
+        keys_transposed.multiply(query.from(queries.first), queries.count, b.weights, 0, columns);
       values_transposed.multiply(g.from(queries.first), queries.count, b.d_logits, 0, columns);
       for (Index i = 0, q = queries.first; i < queries.count; ++i, ++q) {
         // Softmax's backward pass needs sum(weights * their gradients), which is g . output.
@@ -373,6 +402,7 @@ void attention_backward(const Call& call) {
         const float dot = combine_lanes<Sum>(products), scale = h.scale;
         const float top = tops[q], share = reciprocal_or_zero(totals[q]);
         float *weights = b.weights[i], *d_logits = b.d_logits[i];
+        if (!packs) h.dot_keys(query[q], keys, weights);
         const auto factor = h.dropout(q, keys);
         h.along(q, keys, [&](Index k, Ints sees) JN_LAMBDA {
           const Vec logit = sees ? load(weights + k) * scale : splat(-kInf), kept = factor(k);
@@ -384,14 +414,15 @@ void attention_backward(const Call& call) {
       keys_packed.rows(0, keys.count)
           .multiply(RowsOf<const float>(b.d_logits), queries.count,
                     h.of(call.results[0]).from(queries.first), 0, h.size, true);
-      const auto add_transposed = [&](const Array& result, RowsOf<float> left, auto right) {
-        const Matrix block(queries.count, h.size, b.block);
-        block.pack(right.from(queries.first), nullptr);
-        block.multiply(ColumnsOf{left.data, left.stride}, keys.count, h.of(result).from(keys.first),
+      const auto add_transposed = [&](const Array& result, RowsOf<float> left, Matrix right) {
+        right.multiply(ColumnsOf{left.data, left.stride}, keys.count, h.of(result).from(keys.first),
                        0, h.size, true);
       };
-      add_transposed(call.results[1], b.d_logits, query);
-      add_transposed(call.results[2], b.weights, g);
+      add_transposed(call.results[1], b.d_logits,
+                     h.pack_finite(call.operands[0], queries, b.block, ignore));
+      const Matrix g_packed(queries.count, h.size, b.block);
+      g_packed.pack(g.from(queries.first), nullptr);
+      add_transposed(call.results[2], b.weights, g_packed);
     });
   });
 }
