@@ -14,7 +14,7 @@ from jaxnets.layers._checks import check_input, unpack
 from jaxnets.layers._registry import register
 from jaxnets.layers._windows import AXES, Padding, Sizes, Windowed, strided
 from jaxnets_kernels._maths import keep, widen
-from jaxnets_kernels._pooling import pool
+from jaxnets_kernels._pooling import masked_max_pool, pool
 from jaxnets_kernels._reductions import internal_max, internal_mean, internal_sum
 from jaxnets_kernels._windows import Windows
 
@@ -46,7 +46,7 @@ class _Pool(Windowed):
         kept = jnp.asarray(mask)[..., None]
         share = over_windows(kept.astype(widen(x).dtype))
         if self._takes_max:
-            return keep(over_windows(keep(x, kept, -math.inf)), share > 0)
+            return keep(masked_max_pool(self._windows(), x, kept), share > 0)
         return (over_windows(widen(x)) / jnp.where(share > 0, share, 1)).astype(x.dtype)
 
 

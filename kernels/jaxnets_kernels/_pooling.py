@@ -36,8 +36,37 @@ def pool(x: Array, windows: Windows, *, takes_max: bool, backend: str | None = N
     return FORWARD(x, axes=axes, windows=windows, takes_max=takes_max, backend=backend)
 
 
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+def masked_max_pool(windows: Windows, x: Array, mask: Array) -> Array:
+    """Takes each window's maximum over the places that `mask` keeps, or -inf if it has none."""
+    return pool(keep(x, mask, -math.inf), windows, takes_max=True)
+
+
+@masked_max_pool.defjvp
+def _masked_max_pool_jvp(windows: Windows, primals: Any, tangents: Any) -> tuple[Array, Array]:
+    x, mask = primals
+    raised = keep(x, x != -math.inf, jnp.finfo(x.dtype).min)  # to win a tie with a masked place
+    over_windows = functools.partial(pool, windows=windows, takes_max=True)
+    change = jax.jvp(over_windows, (keep(raised, mask, -math.inf),), (keep(tangents[0], mask),))[1]
+    return masked_max_pool(windows, x, mask), change
+
+
 def _larger(a: Array, b: Array) -> Array:
-    return jnp.where((b > a) | jnp.isnan(b), b, a)
+    """The first of equal values wins, and so does the first NaN, as in `argmax`."""
+    return jnp.where((b <= a) | jnp.isnan(a), a, b)
+
+
+def _pad(x: Array, axis: int, padding: tuple[int, int], takes_max: bool) -> Array:
+    """Pads a sum with zeros, and a maximum with -inf behind and copies of the edge in front.
+
+    There, -inf would win a tie and take the gradient.
+    """
+    before, after = padding
+    if takes_max and before and x.shape[axis]:
+        edge = lax.slice_in_dim(x, 0, 1, axis=axis)
+        x, before = jnp.concatenate([jnp.repeat(edge, before, axis), x], axis), 0
+    edges = [(before, after, 0) if d == axis else (0, 0, 0) for d in range(x.ndim)]
+    return lax.pad(x, jnp.array(-math.inf if takes_max else 0, x.dtype), edges)
 
 
 def _by_slices(x: Array, windows: Windows, takes_max: bool) -> Array:
@@ -46,8 +75,7 @@ def _by_slices(x: Array, windows: Windows, takes_max: bool) -> Array:
     On CPU, `lax.reduce_window` can lose a NaN, and its gradient is up to 30 times as slow.
     """
     for axis, window in zip(range(x.ndim - 2, -1, -1), windows[::-1], strict=False):
-        edges = [(*window.padding, 0) if d == axis else (0, 0, 0) for d in range(x.ndim)]
-        x = lax.pad(x, jnp.array(-math.inf if takes_max else 0, x.dtype), edges)
+        x = _pad(x, axis, window.padding, takes_max)
         starts, taps = x.shape[axis] - window.taps + 1, range(window.taps)
         if window.taps <= _MOST_SLICES:
             slices = (lax.slice_in_dim(x, i, i + starts, window.stride, axis) for i in taps)

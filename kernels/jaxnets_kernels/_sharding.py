@@ -118,7 +118,9 @@ def per_shard(
         return _with_devices(ctx, tuple(jax.local_devices()[:1])), kernel
     if (devices := _stand_in_devices(ctx)) is None:
         return ctx, kernel
-    function: Any = custom_partitioning(lambda *a: jax.tree.leaves(op.reference(*a, **settings)))
+    # `custom_partitioning` refuses a function that holds constant arrays, unless `jit` wraps it.
+    reference = jax.jit(functools.partial(op.reference, **settings))
+    function: Any = custom_partitioning(lambda *a: jax.tree.leaves(reference(*a)))
     function.def_partition(
         functools.partial(_partition, op, kernel, settings, devices),
         decode_shardings=False,

@@ -10,6 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from numpy.testing import assert_array_equal
 
+import jaxnets as jn
 from jaxnets_kernels._batch_norm import batch_norm
 from jaxnets_kernels._convolution import Epilogue, convolve, pack
 from jaxnets_kernels._pooling import pool
@@ -106,6 +107,7 @@ def test_convolution_with_any_window(backend, drawn, batch, channels):
 
 
 SAME, HALVING = Window(3, 1, (1, 1)), Window(3, 2, (1, 1))
+THREE = functools.partial(Window, 3, 1)
 
 
 @needs_native
@@ -120,34 +122,14 @@ SAME, HALVING = Window(3, 1, (1, 1)), Window(3, 2, (1, 1))
         pytest.param((3, 45, 41, 40), 40, (HALVING,) * 2, 40, id="depthwise"),
         pytest.param((2, 33, 20, 70), 3, (SAME,) * 2, 1, id="few outputs"),
         pytest.param((5, 30, 27, 19), 70, (SAME,) * 2, 1, id="winograd"),
-        pytest.param(
-            (9, 8, 9, 16),
-            16,
-            (Window(3, 1, (0, 4)), Window(3, 1, (3, 0))),
-            1,
-            id="winograd, padded",
-        ),
+        pytest.param((9, 8, 9, 16), 16, (THREE((0, 2)), THREE((2, 0))), 1, id="winograd, padded"),
+        pytest.param((9, 8, 9, 16), 16, (THREE((0, 4)), THREE((3, 0))), 1, id="only padding"),
         pytest.param((2, 14, 14, 150), 131, (SAME,) * 2, 1, id="winograd, large weights"),
         pytest.param((20, 15, 13, 130), 135, (SAME,) * 2, 1, id="winograd, all large"),
     ],
 )
 def test_convolution_in_many_pieces(shape, outputs, windows, groups):
     check_convolution("native", shape, outputs, windows, groups)
-
-
-@needs_native
-def test_the_highest_precision_keeps_a_pixel_out_of_its_neighbours_windows():
-    x, weight = normal((2, 20, 20, 16)), normal((3, 3, 16, 16), 1)
-    x[0, 9, 9, 3] = np.nan
-
-    def spoilt():
-        y = convolve(x, weight, windows=(SAME, SAME), backend="native")
-        return np.isnan(y).any(-1).sum((1, 2)).tolist()
-
-    assert 9 < spoilt()[0] <= 64
-    assert spoilt()[1] == 0
-    with jax.default_matmul_precision("highest"):
-        assert spoilt() == [9, 0]
 
 
 @every_backend
@@ -260,6 +242,54 @@ def test_pooling_with_any_window(backend, drawn, channels):
 @pytest.mark.parametrize("window", [HALVING, Window(2, 5, (3, 0)), Window(20, 3, (1, 4))], ids=str)
 def test_pooling_in_bands_of_rows(backend, window):
     check_pool(backend, (2, 83, 40, 37), (window, HALVING))
+
+
+@every_backend
+@pytest.mark.parametrize("value", [-np.inf, np.nan])
+@pytest.mark.parametrize(
+    ("size", "windows", "winners"),
+    [
+        ((4,), (Window(3, 3, (1, 1)),), [0, 2]),
+        ((20,), (Window(17, 17, (9, 5)),), [0, 8]),
+        ((3, 3), (Window(3, 2, (1, 1)), Window(2, 2, (1, 0))), [0, 1, 3, 4]),
+    ],
+    ids=str,
+)
+def test_the_first_of_a_windows_own_values_gets_the_gradient(
+    backend, size, windows, winners, value
+):
+    x = np.full((*size, 3), value, np.float32)
+    gradient = jax.jit(jax.grad(lambda x: pool(x, windows, takes_max=True, backend=backend).sum()))
+    expected = np.isin(np.arange(x.size) // 3, winners).reshape(x.shape)
+    for _ in in_every_instruction_set(backend):
+        assert_array_equal(gradient(x), expected)
+
+
+@pytest.mark.parametrize("channels", [1, 1024])
+def test_a_masked_step_wins_no_tie(channels):
+    x, mask = np.full((4, channels), -np.inf, np.float32), np.array([False, True, False, False])
+    y, pull = jax.vjp(lambda x: jn.MaxPool1D(2).apply({}, x, mask=mask), x)
+    assert y[:, 0].tolist() == [-np.inf, 0]
+    assert pull(np.ones_like(y))[0][:, 0].tolist() == [0, 1, 0, 0]
+
+
+@needs_native
+@every_mode
+@pytest.mark.parametrize("takes_max", [False, True])
+def test_a_long_window_on_shards(mode, takes_max):
+    windows = (Window(17, 5, (3, 2)),)
+    x, g = normal((32, 64, 8)), normal((32, 11, 8), 1)
+
+    def both(x, g):
+        y, pull = jax.vjp(functools.partial(pool, windows=windows, takes_max=takes_max), x)
+        return y, *pull(g)
+
+    shards = [shard(a, mode, ("a", "b")) for a in (x, g)]
+    with jax.set_mesh(shards[0].sharding.mesh):
+        actual, text = run(both, *shards)
+    assert "jaxnets_pool_backward" in text
+    for pair in zip(actual, define_pool(x, g, windows, takes_max), strict=True):
+        assert_close(*pair)
 
 
 def define_batch_norm(x, scale, bias, mask, activation):

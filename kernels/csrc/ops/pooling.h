@@ -17,8 +17,8 @@ JN_INLINE Range window_of(const Axis& axis, Index output) {
   return axis.inside({first, first + axis.taps});
 }
 
-// Whether `value` replaces `best`. The first of equal values wins, and a NaN always does.
-JN_INLINE Ints exceeds(Vec value, Vec best) { return (value > best) | (value != value); }
+// Whether `value` replaces `best`. The first of equal values wins, and so does the first NaN.
+JN_INLINE Ints exceeds(Vec value, Vec best) { return ~(value <= best) & (best == best); }
 
 // Calls f(image, rows) for bands of the `height` rows of each image.
 template <class F>
