@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import itertools
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 
 import numpy as np
 
@@ -43,16 +43,28 @@ def _cells(line: str, delimiter: str | None = None) -> list[str]:
     return [cell.strip() for row in rows for cell in row]
 
 
+def _is_comment(line: str, widths: Collection[int | None]) -> bool:
+    """Whether the line is a comment, and not a row whose first cell is such as `#17` or `#N/A`.
+
+    `widths` has the numbers of cells that a row may have.
+    """
+    if not (text := line.lstrip()).startswith(("#", "!")):
+        return False
+    if text[1:2] == " " or not (cells := _cells(line)):
+        return True
+    if _ERROR_MARK.match(line):
+        return len(cells) == 1 and not (1 in widths or re.search(r"[/!?,;|\t]", line))
+    rest = cells[1:] or [cells[0].lstrip("#!")]
+    numbers = sum(to_reals(cell) is not None for cell in rest)
+    return not (len(cells) in widths or {*widths} == {None}) or 2 * numbers < len(rest)
+
+
 def _is_data(line: str, width: int | None) -> bool:
-    """Whether the line is a row of numbers, rather than a title, a header or a comment.
+    """Whether the line is a row of numbers, rather than a title or a header.
 
     A damaged row counts as data, so that it is reported instead of skipped.
     """
     every = _cells(line)
-    if line.lstrip().startswith(("#", "!")):
-        alone = len(every) == 1 and (width == 1 or re.search(r"[/!?,;|\t]", line))
-        if not (_ERROR_MARK.match(line) and (alone or len(every) > 1)):
-            return False
     if every[1:] and every == ["", *map(str, range(len(every) - 1))]:  # pandas' default header
         return False
     cells = [cell for cell in every if cell]
@@ -91,6 +103,8 @@ class _Table:
                 values = split_line(text, _CELLS)
                 if values and all(isinstance(value, float) for value in values):
                     return list(map(float, values))
+        if cell.startswith(("#", "!")):
+            remedy = f"; if the line is a comment, put a space after its {cell[0]}"
         got = not_a_number(cell) if cell else "got an empty cell; write NaN for a missing value"
         raise InputError(f"{place}: expected a number, {got}{remedy}")
 
@@ -124,14 +138,16 @@ def _rows(
     The other lines are counted in `skipped`, and those before the first row are added to `above`.
     """
     begun, empty = False, None
+    widths = {width}  # a file may have more columns than the model takes
     for number, line in lines:
-        is_comment = line.lstrip().startswith(("#", "!"))
+        if not (is_comment := _is_comment(line, widths)) and not begun:
+            widths = {width, len(_cells(line))}
         if not line.strip(_SPACES + '\t",;|'):
             # Cells without values make a row, as does a blank line in a table of one column.
             if line.strip(_SPACES) or (begun and width == 1):
                 empty = empty or number
             skipped.add("without values", number)
-        elif (begun and not is_comment) or _is_data(line, width):
+        elif not is_comment and (begun or _is_data(line, width)):
             if empty:
                 raise InputError(
                     f"{name}, line {empty}: expected numbers, got only empty cells; "

@@ -90,7 +90,7 @@ INPUTS = {
     "gzip": gzip.compress(table().encode()),
     "gzipped npy": gzip.compress(npy(X)),
     "xlsx": workbook(Empty=[], Rows=[["Run 4"], [], list("abc"), *X.tolist(), [None, ""]]),
-    "rows commented out": "#1,2,3\n# 1,2,3\n####\n" + table() + "#step 2 3\n",
+    "rows commented out": "#version 2\n# 1,2,3\n####\n" + table() + "#run 5 of 10\n!a,b,c\n",
     "Excel's UTF-8": table().replace("\n", "\r\n").encode("utf-8-sig"),
     "Excel's Unicode text": ("a\tb\tc\r\n" + table("\t")).encode("utf-16"),
     "Windows-1252": ("°C,µm,é\r" + table().replace("\n", "\r") + "\x1a").encode("cp1252"),
@@ -144,6 +144,7 @@ def test_float64(capsys):
     [
         "Play,H2O,Tlay\n" + table(),
         "# play h2o tlay\n" + table(" "),
+        "id,play,h2o,tlay\n" + "".join(f"#{i},{r}\n" for i, r in enumerate(table().split())),
         "site,play,h2o,tlay\nname,Pa,kg,K\n" + "".join(f"x,{r}\n" for r in table().split()),
     ],
 )
@@ -186,7 +187,7 @@ def test_every_skipped_line_is_counted(folder, capsys):
     ]
 
 
-@pytest.mark.parametrize("missing", ["", '""', "#NV"])
+@pytest.mark.parametrize("missing", ["", '""', "#NV", "#17"])
 def test_a_missing_value_in_a_single_column(missing, folder, capsys):
     (folder / "model.txt").write_text("2\n1 1\n1\n3\nlinear\n")
     rows = write(folder, f"1\n{missing}\n2\n")
@@ -230,6 +231,11 @@ def test_a_saved_model_of_ids(folder, capsys):
         ("NA,NA,NA\n4,5,6\n", "line 1, column 1: .*'NA'"),
         ("1,2,3\n#N/A,5,6\n", "line 2, column 1: .*'#N/A'"),
         ("1,2,3\n#DIV/0!,5,6\n", "line 2, column 1: .*'#DIV/0!'"),
+        ("1,2,3\n#17,5,6\n7,8,9\n", "line 2, column 1: .*'#17'.*put a space after its #"),
+        ("a,b,c\n#17,5,6\n7,8,9\n", "line 2, column 1: .*'#17'"),
+        ("1 2 3\n!4 5 6\n7 8 9\n", "line 2, column 1: .*'!4'"),
+        ("1;2;3\n#ref;5,5;6\n7;8;9\n", "line 2, column 1: .*'#ref'"),
+        ("1,2,3\n#,5,6\n7,8,9\n", "line 2, column 1: .*'#'"),
         ("1,2,3\n####,5,6\n", "line 2, column 1: .*'####'"),
         ("1,2,3\na,b,c\n", "line 2, column 1: .*'a'"),
         ("1,,3\n", "line 1, column 2: .*empty cell"),
