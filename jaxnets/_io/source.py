@@ -85,6 +85,7 @@ class Source(io.RawIOBase):
             self.paused = data.endswith(b"\n") and not _has_data(file, left)
         self.head = bytes(head)
         self._replay = io.BytesIO(self.head)
+        self._line_end, self._line_ends = b"\n" if b"\n" in head else b"\r", 0
 
     def readable(self) -> bool:
         return True
@@ -100,7 +101,12 @@ class Source(io.RawIOBase):
             data = self._file.read1(size)
         buffer[: len(data)] = data
         self.consumed += len(data)
+        self._line_ends += data.count(self._line_end)
         return len(data)
+
+    def line_before(self, last: bytes) -> int:
+        """Returns the number of the line on which `last`, the bytes read last, begin."""
+        return max(self._line_ends - last.count(self._line_end), 0) + 1
 
     def begin_record(self, number: int, unit: str = "line") -> None:
         """Starts a record: reading raises if it passes `MOST_RECORD_BYTES` before the next call."""

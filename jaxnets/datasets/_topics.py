@@ -79,10 +79,11 @@ def db_pedia(folder: PathLike | None = None) -> Dataset[Texts]:
 
 
 def _read_split(path: Path, classes: tuple[str, ...]) -> Texts:
-    """Reads a CSV file whose rows have a class number (from 1), a title and a body."""
+    """Reads a UTF-8 CSV file whose rows have a class number (from 1), a title and a body."""
     from jaxnets.text._reading import Columns, Reading, read_examples
 
-    found = read_examples(path, Reading(Columns([2, 3], 1), whole_rows=True), announce=False)
+    how = Reading(Columns([2, 3], 1), "utf-8", whole_rows=True)
+    found = read_examples(path, how, announce=False)
     names = {str(number): name for number, name in enumerate(classes, 1)}
     for label, place in found.first_places.items():
         if label not in names:

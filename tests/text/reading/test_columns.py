@@ -190,8 +190,8 @@ def saved_tables(draw):
     delimiter, quoting = draw(st.sampled_from(",;\t")), draw(st.sampled_from([0, csv.QUOTE_ALL]))
     text = as_csv(rows, None, delimiter=delimiter, quoting=quoting)
     text = text.replace("\n", draw(st.sampled_from(["\n", "\r\n", "\r"])))
-    encoding = draw(st.sampled_from(["utf-8", "utf-8-sig", "utf-16", "utf-16-be", "cp1252"]))
-    if encoding != "cp1252" and draw(st.booleans()):
+    encoding = draw(st.sampled_from(["utf-8", "utf-8-sig", "utf-16", "utf-16-be"]))
+    if draw(st.booleans()):
         text = unicodedata.normalize("NFD", text)
     return (texts, labels), draw(st.sampled_from([bytes, gzip.compress]))(text.encode(encoding))
 

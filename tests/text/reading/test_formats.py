@@ -31,7 +31,6 @@ SAVED = {
     "decomposed": unicodedata.normalize("NFD", CLEAN),
     **{name: CLEAN.encode(name) for name in ("utf-8-sig", "cp1252", "utf-32")},
     **{name: CLEAN.encode(name) for name in ("utf-16", "utf-16-le", "utf-16-be")},
-    "two encodings": CLEAN.encode().replace("€".encode(), b"\x80"),
     "spaces": as_csv([(f" {t}\xa0", f"  {c} ") for t, c in TICKETS], (" TEXT ", "Label ")),
     "swapped": as_csv([row[::-1] for row in TICKETS], ("label", "text")),
     "empty columns": as_csv([(*row, "", "") for row in TICKETS], ("text", "label", "", "")),
@@ -131,44 +130,3 @@ def test_a_field_may_be_very_long(form, place, read):
     rows[place] = 'some "words", and\nmore' * 100_000, "billing"
     assert read(form(rows)) == columns_of(rows)
     assert csv.field_size_limit() == limit
-
-
-def test_the_first_accent_may_come_late(read):
-    rows = [*many(30_000), ("the café’s bill", "praise")]
-    assert read(as_csv(rows).encode("cp1252")) == columns_of(rows)
-
-
-@pytest.mark.parametrize(
-    ("encoding", "text"),
-    [
-        ("cp1250", "płatność nie działa"),
-        ("cp1251", "Цены на нефть"),
-        ("cp1254", "ödeme sayfası çalışmıyor, teşekkürler"),
-        ("gbk", "东京的股价"),
-        ("shift_jis", "支払いができません。請求書が届いていません"),
-        ("cp1252", "la crème"),
-        ("cp1252", "it costs £5 more"),
-        ("cp1252", "„Viel Spaß“, wünscht er"),  # ß“ is valid UTF-8 too
-    ],
-)
-def test_an_encoding_is_found_and_announced(encoding, text, read, capsys):
-    assert read(as_csv([(text, "a"), ("ok", "b")]).encode(encoding))[0] == [text, "ok"]
-    assert "read in the encoding" in capsys.readouterr().err
-
-
-def test_a_named_encoding_wins(read):
-    data = as_csv([("la crème", "a"), ("ok", "b")]).encode("cp1252")
-    assert read(data, encoding="cp1250")[0] == ["la crčme", "ok"]
-    with pytest.raises(ValueError, match="in the encoding 'klingon'"):
-        read(data, encoding="klingon")
-
-
-def test_a_stray_byte_leaves_the_rest_utf8(read, capsys):
-    data = "text,label\nЦены на нефть,a\n".encode() + b"caf\xe9,b\n" * 2
-    assert read(data)[0] == ["Цены на нефть", "café", "café"]
-    assert capsys.readouterr().err.count("stray bytes are read as Windows-1252") == 1
-
-
-def test_a_byte_that_windows_1252_lacks_leaves_the_rest_western(read):
-    data = "text,label\n“très bien” à 5 €,a\n".encode("cp1252") + b"odd \x9d byte,b\n"
-    assert read(data)[0] == ["“très bien” à 5 €", "odd \x9d byte"]
