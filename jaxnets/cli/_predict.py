@@ -1,7 +1,10 @@
 """`jaxnets predict`: texts for a run folder, or rows of numbers for a model file."""
 
 import argparse
+import contextlib
 import json
+import re
+import shlex
 import sys
 from collections.abc import Callable, Iterable
 from pathlib import Path
@@ -11,13 +14,17 @@ from jaxnets.cli._models import existing
 from jaxnets.text import Classifier
 from jaxnets.text._classifier import check_limits
 from jaxnets.text._saving import ON_THE_HUB
+from jaxnets.text._tokenizers.cuts import Cuts
 
 _MOST_TEXTS, _MOST_PROBABILITIES = 16_384, 1 << 19  # in one batch
+_DATA_FILE = re.compile(r"(?i)[^\s:]+\.(csv|tsv|txt|jsonl?|ndjson|xlsx|parquet)(\.gz)?(::.+)?|-")
 
 
-def _printer(classifier: Classifier, options: argparse.Namespace) -> Callable[[list[str]], None]:
+def _printer(
+    classifier: Classifier, options: argparse.Namespace, cuts: Cuts
+) -> Callable[[list[str]], None]:
     """Returns a function that classifies a batch of texts and prints a line for each."""
-    classes, limits = classifier.classes, (options.top, options.threshold)
+    classes, limits = classifier._names, (options.top, options.threshold)
     shown = list(map(printable, classes))
     gives_lists = classifier.multi_label or limits != (None, None)
 
@@ -28,7 +35,7 @@ def _printer(classifier: Classifier, options: argparse.Namespace) -> Callable[[l
         return json.dumps({"label": classes[best], "probability": row[best], **listed, **each})
 
     def write(texts: list[str]) -> None:
-        found = classifier.probabilities(texts)
+        found = classifier._probabilities(texts, cuts)
         if options.json:
             rows = found.astype(float).round(6).tolist()
             lines: Iterable[str] = map(as_object, rows, classifier._task.choose(found, *limits))
@@ -44,18 +51,33 @@ def _printer(classifier: Classifier, options: argparse.Namespace) -> Callable[[l
     return write
 
 
+def _names_a_file(text: str) -> bool:
+    """Whether a TEXT argument is a path, or a mistyped one. A mere word may name a folder."""
+    with contextlib.suppress(OSError):  # the text is too long for a path
+        path = Path(text.partition("::")[0])
+        if path.exists() and ("/" in text[1:] or not path.is_dir()):
+            return True
+    return bool(_DATA_FILE.fullmatch(text))
+
+
 def _predict_texts(options: argparse.Namespace) -> None:
+    for name in filter(_names_a_file, options.texts):
+        raise InputError(
+            f"{name!r:.200} looks like a file; read its texts with --input {shlex.quote(name):.200}"
+            ", or to classify the name itself, pipe it to --input -"
+        )
     check_limits(options.top, options.threshold)
     classifier = Classifier.load(options.run, int8=options.int8, precision=options.precision)
-    write = _printer(classifier, options)
-    if options.input is None:
-        write(options.texts)
-        return
-    from jaxnets.cli._reading import columns_of_run, reading
-    from jaxnets.text._reading import feed_texts
+    with Cuts() as cuts:
+        write = _printer(classifier, options, cuts)
+        if options.input is None:
+            write(options.texts)
+            return
+        from jaxnets.cli._reading import columns_of_run, reading
+        from jaxnets.text._reading import feed_texts
 
-    most = min(_MOST_TEXTS, _MOST_PROBABILITIES // len(classifier.classes))
-    feed_texts(options.input, write, most, reading(options), columns_of_run(Path(options.run)))
+        most = min(_MOST_TEXTS, _MOST_PROBABILITIES // len(classifier.classes))
+        feed_texts(options.input, write, most, reading(options), columns_of_run(Path(options.run)))
 
 
 def predict(options: argparse.Namespace) -> None:

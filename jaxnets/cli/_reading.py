@@ -15,7 +15,7 @@ def reading(options: argparse.Namespace, multi_label: bool | None = False) -> Re
         raise InputError("--label-columns takes two or more, in place of --label")
     columns = Columns(options.text, options.label, None, flags, options.label_separator)
     how = Reading(columns, options.encoding, options.header, options.lines, multi_label)
-    return dataclasses.replace(how, label_file=options.label_file)
+    return dataclasses.replace(how, label_file=options.label_file, rejected=options.rejected)
 
 
 def describe_columns(columns: Columns) -> dict[str, Any]:

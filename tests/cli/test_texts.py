@@ -4,6 +4,7 @@ import gzip
 import io
 import json
 import os
+import re
 import select
 import shutil
 import subprocess
@@ -153,6 +154,66 @@ def test_a_run_remembers_its_columns(tmp_path, capsys):
     assert "text from column 'Question'" in capsys.readouterr().err
 
 
+@pytest.fixture
+def trained_on_message(tmp_path):
+    run = shutil.copytree(RUN, tmp_path / "run")
+    columns = {"text": ["message"], "label": "queue", "width": 2}
+    (run / "metrics.json").write_text(json.dumps({"columns": columns}))
+    return run
+
+
+@pytest.mark.parametrize("command", [["predict", "--input"], ["eval"]])
+@pytest.mark.parametrize("header", [("note", "body"), ("text", "reply"), ("subject", "body"), None])
+def test_a_file_without_the_column_that_training_used_gets_a_question(
+    command, header, trained_on_message, tmp_path, capsys
+):
+    label = jn.text.Classifier.load(RUN).classes[0]
+    rows = [(text, f"we will look into {text}", label) for text in SENTENCES]
+    (path := tmp_path / "a.csv").write_text(as_csv(rows, header and (*header, "queue")))
+    arguments = [command[0], str(trained_on_message), *command[1:], str(path)]
+    arguments += ["--label", "3"] * (command == ["eval"])
+    assert re.search("took the text from 'message'.*--text", mistake(capsys, main, *arguments))
+    main([*arguments, "--text", "1"])
+    assert "text from column" in capsys.readouterr().err
+
+
+def test_the_only_column_with_text_stands_in_for_trainings(trained_on_message, tmp_path, capsys):
+    rows = [(i, "2024-01-31", f"Ann Lee{'e' * i}", text) for i, text in enumerate(SENTENCES)]
+    (path := tmp_path / "a.csv").write_text(as_csv(rows, ("id", "date", "from", "note")))
+    main(["predict", str(trained_on_message), *SENTENCES])
+    expected = capsys.readouterr().out
+    main(["predict", str(trained_on_message), "--input", str(path)])
+    assert capsys.readouterr().out == expected
+
+
+def test_eval_asks_which_column_stands_in_for_the_label(trained_on_message, tmp_path, capsys):
+    classes = jn.text.Classifier.load(RUN).classes
+    rows = [(text, classes[i % 2], classes[i // 3]) for i, text in enumerate(SENTENCES)]
+    (path := tmp_path / "a.csv").write_text(as_csv(rows, ("message", "category", "gold")))
+    error = mistake(capsys, main, "eval", trained_on_message, path)
+    assert re.search("took the label from 'queue'.*--label", error)
+
+
+@pytest.mark.parametrize(
+    "name", ["inbox", "inbox.csv", "mistyped.jsonl.gz", "book.xlsx::May", "./mail", "-"]
+)
+def test_a_files_name_is_not_classified(name, tmp_path, capsys, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for file in "inbox", "inbox.csv":
+        (tmp_path / file).write_text(LINES)
+    (tmp_path / "mail").mkdir()
+    assert f"--input {name}," in mistake(capsys, main, "predict", RUN, "oil", name)
+    main(["predict", str(RUN), "mail", "cannot open inbox.csv", "example.com", "a " * 5000])
+    assert capsys.readouterr().out.count("\n") == 4
+
+
+def test_one_notice_counts_the_cut_texts_of_every_batch(tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr(texts, "_MOST_TEXTS", 2)
+    (path := tmp_path / "a.txt").write_text(f"short\n{'x' * (2**20 + 1)}\n" * 3)
+    main(["predict", str(FIXTURES / "run_v3"), "--input", str(path), "--lines"])
+    assert re.findall("(.*) too long", capsys.readouterr().err) == ["3 of 6 texts were"]
+
+
 def test_rows_before_a_bad_one_are_answered(tmp_path, capsys):
     (path := tmp_path / "a.csv").write_text(as_csv(many(6000)) + '"open')
     with pytest.raises(SystemExit):
@@ -191,8 +252,8 @@ def test_a_pipe_is_answered_line_by_line(tmp_path):
 
 
 def test_the_precision_reaches_the_classifier(monkeypatch, capsys):
-    seen, real = [], jn.text.Classifier.probabilities
-    spy = lambda self, texts: seen.append(self.precision) or real(self, texts)  # noqa: E731
-    monkeypatch.setattr(jn.text.Classifier, "probabilities", spy)
+    seen, real = [], jn.text.Classifier._probabilities
+    spy = lambda self, *given: seen.append(self.precision) or real(self, *given)  # noqa: E731
+    monkeypatch.setattr(jn.text.Classifier, "_probabilities", spy)
     main(["predict", str(RUN), "oil", "--precision", "tensorfloat32"])
     assert seen == ["tensorfloat32"]

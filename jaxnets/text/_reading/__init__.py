@@ -1,8 +1,9 @@
 """Reads texts and labels from users' files. See docs/input.md.
 
-`formats` recognises a file and opens it as a `table.Table`, with the help of `delimited` and
-`jsons`. `header` finds the row that names the columns, and `columns` chooses those of the text and
-the label. `examples` collects the rows for training, or hands them on for prediction.
+`formats` recognises a file and opens it as a `table.Table`, with the help of `delimited`,
+`quoting`, `jsons` and `nested`. `header` finds the row that names the columns, and `columns`
+chooses those of the text and the label by their `profiles`. `doubts` asks the user where a guess
+is not plausible. `examples` collects the rows for training, or hands them on for prediction.
 """
 
 from jaxnets.text._reading.columns import Columns, Reading

@@ -1,35 +1,19 @@
 """Chooses the columns that hold the text and the label."""
 
 import dataclasses
-import functools
 import re
-import statistics
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 from jaxnets._errors import InputError
 from jaxnets._io import PathLike
-from jaxnets.text._reading import names
-from jaxnets.text._reading.table import ListCell, Row, Table
+from jaxnets.text._reading import doubts, names
+from jaxnets.text._reading.profiles import Profile, as_flag, describe_columns, is_in_a_list, profile
+from jaxnets.text._reading.table import Table
 
 Key = str | int  # a column's name, or its number from 1
 
-_TRUTHS = {"": 0, "false": 0, "true": 1}
-_PROFILED_VALUES = 500
-_LONGEST_LABEL = 80  # characters, on average over a column
-# Matches two words with a space between, or two characters of a script that has no spaces.
-_WORDS = re.compile(r"[^\W\d_]\S*\s+\S*[^\W\d_]|[\u0e00-\u109f\u1780-\u17ff\u3040-\u9fff]{2}")
-_NUMBER = re.compile(r"[-+.,\d]+")
-_DATE = re.compile(r"\d{1,4}([-/.])\d\d?\1\d\d|\d\d?:\d\d")
-
-
-@functools.lru_cache(64)
-def as_flag(cell: str) -> bool | None:
-    """Parses 0 or 1, in any spelling such as `1.0` or `TRUE`. Empty is 0; anything else is None."""
-    try:
-        value = float(_TRUTHS.get(cell.strip().lower(), cell.replace(",", ".")))
-    except ValueError:
-        return None
-    return bool(value) if value in (0, 1) else None
+_ANNOTATION = re.compile("(?i)annotat|choice|label|classif")
+_FLAGS_PER_RIVAL = 4  # columns of 0 and 1 are the labels if they outnumber other candidates so much
 
 
 @dataclasses.dataclass(frozen=True)
@@ -68,46 +52,14 @@ class Reading:
     multi_label: bool | None = False  # whether a text may have several labels; None to detect
     whole_rows: bool = False  # refuse short rows, which in a program's output mean damage
     label_file: PathLike | None = None  # has each text's label, on the same line number
+    rejected: str | None = None  # "drop" or "keep" the rows that a column marks as rejected
 
 
-class _Profile:
-    """Statistics of a column's non-empty cells, from which its role is guessed."""
-
-    def __init__(self, rows: Sequence[Row], column: int) -> None:
-        values = [cell for _, cells in rows if (cell := cells[column].strip())]
-        some = values[:: len(values) // _PROFILED_VALUES + 1] or [""]
-
-        def share(test: Callable[[str], object]) -> float:
-            return statistics.fmean(bool(test(value[:200])) for value in some)
-
-        self.length = statistics.fmean(map(len, some))
-        self.filled, self.distinct = len(values) / max(len(rows), 1), len({*values})
-        self.repeats = 4 * self.distinct <= 3 * len(values)  # labels repeat, and texts seldom do
-        words = share(lambda v: _WORDS.search(v) and 3 * sum(map(str.isdigit, v)) < len(v))
-        self.wordy, self.numeric = words > 0.5, share(_NUMBER.fullmatch) > 0.5
-        self.listed = any(type(cells[column]) is ListCell and cells[column] for _, cells in rows)
-        # The column may have some other values, which are reported as errors later.
-        self.flags = share(lambda v: as_flag(v) is not None) > 0.8
-        is_short = self.length <= _LONGEST_LABEL and not self.listed
-        self.label_like = self.repeats and is_short and share(_DATE.match) <= 0.5
-
-
-def _describe_columns(table: Table) -> str:
-    """Describes the table's columns, each with an example value, for an error message."""
-
-    def describe(column: int) -> str:
-        example = next((cell for _, cells in table.sample if (cell := cells[column].strip())), "")
-        return f"{table.key(column)!r:.42} ({example[:20] + '...' * (len(example) > 20)!r})"
-
-    shown = ", ".join(map(describe, range(min(table.width, 30))))
-    return f"its columns are {shown}{', ...' * (table.width > 30)}"
-
-
-def _unclear(table: Table, what: str, labelled: bool) -> InputError:
+def _unclear(table: Table, what: str, labelled: bool, more: str = "") -> InputError:
     options = "--text and --label" if labelled else "--text"
     return InputError(
-        f"{table.name}: cannot tell which column holds the {what}; {_describe_columns(table)}; "
-        f"choose with {options}"
+        f"{table.name}: cannot tell which column holds the {what}; {describe_columns(table)}; "
+        f"choose with {options}{more}"
     )
 
 
@@ -127,7 +79,7 @@ def index(table: Table, key: Key) -> int:
         raise InputError(f"{table.name} has {len(found)} columns {key!r}; give a number, from 1")
     if not found:
         raise InputError(
-            f"{table.name} has no column {key!r}; {_describe_columns(table)}; "
+            f"{table.name} has no column {key!r}; {describe_columns(table)}; "
             "give a name or a number from 1"
         )
     return found[0]
@@ -146,7 +98,7 @@ def _reuse_choice(table: Table, earlier: Columns) -> tuple[list[int], list[int]]
     # Column numbers are weak evidence, so they are reused only if the layout looks the same.
     if table.names or table.width != earlier.width or not (text := same(earlier.text)):
         return [], []
-    wordy = {i for i in range(table.width) if _Profile(table.sample, i).wordy}
+    wordy = {i for i in range(table.width) if profile(table, i).wordy}
     return ([], []) if wordy and wordy.isdisjoint(text) else (text, labels)
 
 
@@ -167,7 +119,7 @@ def _find_text(table: Table, free: list[int], labelled: bool) -> list[int]:
     """Guesses which of the `free` columns hold the text, by their names and then their content."""
     if len(exact := _named_exactly(table, names.TEXT, free)) == 1:
         return exact
-    profiles = {i: _Profile(table.sample, i) for i in free}
+    profiles = {i: profile(table, i) for i in free}
     used = [i for i in free if profiles[i].filled] or free
     varied = [i for i in used if not profiles[i].repeats and profiles[i].wordy]
     longest = max((profiles[i].length for i in varied), default=0)
@@ -207,41 +159,68 @@ def _find_text(table: Table, free: list[int], labelled: bool) -> list[int]:
 
 
 def _find_flags(table: Table, free: list[int]) -> list[int]:
-    """Returns the named columns that hold only 0 and 1, if there are at least two."""
+    """Returns the named columns that hold only 0 and 1, and both, if there are at least two."""
     table.rows = rows = list(table.rows)
-    profiles = {i: _Profile(rows, i) for i in free if table.names}
-    flags = [i for i, profile in profiles.items() if profile.flags and profile.filled]
+    filled = [cells for _, cells in rows if any(cells)]
+
+    def varies(column: int) -> bool:
+        return {True, False} <= {*map(as_flag, {cells[column] for cells in filled})}
+
+    flags = [i for i in free if table.names and profile(table, i).flags and varies(i)]
     return flags if len(flags) > 1 else []
+
+
+def _profile_labels(table: Table, free: list[int]) -> dict[int, Profile]:
+    """Profiles the columns, over all rows if the sample may hide the labels.
+
+    It does so if it has too few rows for labels to repeat, or is the start of a sorted file.
+    """
+    profiles = {i: profile(table, i) for i in free}
+    has_labels = any(p.label_like for p in profiles.values())
+    if again := [i for i, p in profiles.items() if p.distinct < 2 or not has_labels]:
+        table.rows = rows = list(table.rows)
+        if len(rows) > len(table.sample):
+            profiles |= {i: Profile(rows, i) for i in again}
+    return profiles
 
 
 def _find_labels(table: Table, free: list[int], multi_label: bool | None) -> list[int]:
     """Guesses the one column of labels, or two or more columns of 0 and 1, one for each label."""
-    if not (found := _named_exactly(table, names.LABEL, free)):
-        if multi_label and (flags := _find_flags(table, free)):
-            return flags
-        found = _with_known_name(table, names.LABELS, free)
-        named = [_Profile(table.sample, i) for i in found]
-        if not any(profile.label_like and profile.filled > 0.5 for profile in named):
-            # Look at every row, since the first rows of a sorted file all have the same label.
-            table.rows = rows = list(table.rows)
-            profiles = {i: _Profile(rows, i) for i in free}
-            likely = [i for i, p in profiles.items() if p.label_like and p.distinct > 1]
-            likely = [i for i in likely if profiles[i].filled > 0.5] or likely
-            filled = [i for i in free if profiles[i].filled]
-            # If only one column is left, it is taken however unsuitable it is, and the checks on
-            # labels then tell the user what is wrong with it.
-            found = [i for i in filled if i in found or i in likely]
-            found = found or [i for i in filled if profiles[i].listed] or filled
+    outer = [i for i in free if not is_in_a_list(table, i)]
+    exact = _named_exactly(table, names.LABEL, outer)
+    if len(exact) == 1 and profile(table, exact[0]).distinct > 1:
+        return exact
+    profiles = _profile_labels(table, free)
+    likely = [i for i in free if profiles[i].label_like]
+    # An annotation tool nests its labels in lists, beside columns of its own that look like labels.
+    nested = [i for i in likely if i not in outer]
+    if multi_label and not (exact or nested) and (flags := _find_flags(table, outer)):
+        return flags
+
+    named = [i for i in exact or _with_known_name(table, names.LABELS, outer) if profiles[i].filled]
+    varied = [i for i in named if profiles[i].distinct > 1]
+    if exact and varied:
+        found = varied
+    elif any(i in likely and profiles[i].filled > 0.5 and not profiles[i].listed for i in named):
+        found = varied + [i for i in nested if _ANNOTATION.search(table.heading(i))]
+    else:
+        likely = [i for i in likely if profiles[i].filled > 0.5 or i in nested] or likely
+        # If only one column is left, it is taken however unsuitable it is, and the checks on
+        # labels then tell the user what is wrong with it.
+        rest = [i for i in outer if profiles[i].filled and not profiles[i].constant]
+        rest = [i for i in rest if profiles[i].listed] or rest
+        found = sorted({*named, *likely}) or exact or rest
     if not found:
         raise InputError(
-            f"{table.name} has no column of labels; {_describe_columns(table)}; "
-            "every row needs a text and a label; see --label-file, or --label 'first word'"
+            f"{table.name} has no column of labels; {describe_columns(table)}; "
+            "every row needs a text and a label; see --label, --label-file, or --label 'first word'"
         )
-    if len(found) > 1:
-        flags = _find_flags(table, free) if multi_label is None else []
-        if len(flags) <= len({*found} - {*flags}):
-            raise _unclear(table, "label", True)
+    flags = _find_flags(table, outer) if found[1:] and multi_label is None and not nested else []
+    if len(flags) > _FLAGS_PER_RIVAL * len({*named, *likely} - {*flags}):
         return flags
+    is_bookkeeping = names.ends_among(table.heading(found[0]), names.BOOKKEEPING)
+    if len(found) > 1 or found == nested or is_bookkeeping:
+        raise _unclear(table, "label", True, ", or --label-columns" * bool(flags))
     return found
 
 
@@ -251,7 +230,7 @@ def choose(
     """Chooses the text, label and weight columns.
 
     Columns that are `given` come first, then the `earlier` file's choice where it fits this table,
-    and then guesses from names and content.
+    and then guesses from names and content. A guess that is in doubt raises a question.
     """
     text, labels = _reuse_choice(table, earlier)
     text = [index(table, key) for key in given.text] or text
@@ -266,8 +245,21 @@ def choose(
     def free() -> list[int]:
         return [i for i in range(table.spill_start()) if i not in (*text, *labels, *weight)]
 
-    text = text or _find_text(table, free(), labelled and not labels)
-    labels = (labels or _find_labels(table, free(), multi_label)) if labelled else []
-    texts, keys, weights = ([table.key(i) for i in found] for found in (text, labels, weight))
+    def outer() -> list[int]:
+        return [i for i in free() if not is_in_a_list(table, i)]
+
+    if guessed_text := not text:
+        text = _find_text(table, outer(), labelled and not labels)
+    if labelled and not labels:
+        labels = _find_labels(table, free(), multi_label)
+        if earlier.label is not None or earlier.flags:
+            doubts.check_other_label(table, outer(), earlier.flags or [earlier.label])
+    if guessed_text and earlier.text:
+        doubts.check_other_text(table, text, outer(), earlier.text)
+    elif guessed_text:
+        doubts.check_unread_texts(table, text, labels, outer())
+
+    chosen = text, labels if labelled else [], weight
+    texts, keys, weights = ([table.key(i) for i in found] for found in chosen)
     label, flags = (keys[0], ()) if len(keys) == 1 else (None, keys or ())
     return Columns(texts, label, table.width, flags, given.separator or earlier.separator, *weights)

@@ -5,20 +5,26 @@ import contextlib
 import dataclasses
 import math
 import operator
+import re
 import statistics
 import unicodedata
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, Literal
 
 from jaxnets._errors import InputError, RowCounts, notice
 from jaxnets._io import PathLike
+from jaxnets._io.delimiters import split_rows
 from jaxnets.text._labels import find_separator, split, tidy, warn_of_lists, warn_of_lookalikes
-from jaxnets.text._reading.columns import Columns, Reading, as_flag, choose, index
+from jaxnets.text._reading.columns import Columns, Reading, choose, index
+from jaxnets.text._reading.doubts import find_verdicts
 from jaxnets.text._reading.formats import open_table
-from jaxnets.text._reading.table import ListCell, Table, to_cell
+from jaxnets.text._reading.nested import flatten, parse
+from jaxnets.text._reading.profiles import as_flag
+from jaxnets.text._reading.table import ListCell, Row, Table, to_cell
 
 Cell = str | tuple[str, ...]  # a label cell: its text, or the items of its list
 _CHARACTERS_AT_ONCE = 4 << 20
+_QUOTED_LIST = re.compile(r"""\[['"].*['"], ?['"].*['"]\]""")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -62,6 +68,46 @@ def _flags_to_cell(table: Table, number: int, values: dict[str, str]) -> str:
     return to_cell([name for name, value in values.items() if as_flag(value)])
 
 
+def _unpack(table: Table, number: int, key: object, cell: str) -> str:
+    """Returns the labels in a cell like `{"choices": ["a", "b"]}`, or else the cell."""
+    if isinstance(value := parse(cell), str):
+        is_array = re.fullmatch(r"\{[^{}:\n]*\}", cell)  # as PostgreSQL writes
+        return (
+            to_cell([c for row in split_rows(cell[1:-1], ",") for c in row]) if is_array else cell
+        )
+    if type(value) is list and not any(isinstance(item, dict | list | tuple) for item in value):
+        return cell  # see `_detect_multi_label`
+    if isinstance(value, set | tuple):
+        if not all(isinstance(item, str) for item in value):
+            return cell
+        return to_cell(sorted(value) if isinstance(value, set) else list(value))
+    leaves = flatten({key: value}) or {"": []}
+    labels = [item for leaf in leaves.values() for item in (leaf if type(leaf) is list else [leaf])]
+    if len(leaves) == 1 and all(isinstance(label, str) for label in labels):
+        return to_cell(labels)
+    paths = ", ".join(leaves) if leaves.keys() != {f"{key}"} else f"{key}[0][0]"
+    raise InputError(
+        f"{table.place(number)}: expected a label, got the structure {cell!r:.60}; give each text "
+        f"its own label, or name the part that is one with --label, as in {paths:.200}"
+    )
+
+
+def _is_rejected(
+    table: Table, row: Row, verdicts: dict[int, Callable[[str], object]], fate: str | None
+) -> bool:
+    number, cells = row
+    for i, rejects in verdicts.items():
+        if rejects(cells[i]):
+            if fate is None:
+                raise InputError(
+                    f"{table.place(number)}: column {table.key(i)!r:.62} says {cells[i]!r:.20}, so "
+                    "the row's label may be false; leave such rows out with --rejected drop, or "
+                    "take them as they are with --rejected keep"
+                )
+            return True
+    return False
+
+
 def _parse_weight(table: Table, number: int, cell: str) -> float:
     with contextlib.suppress(ValueError):
         if 0 <= (weight := float(cell.replace(",", "."))) < math.inf:
@@ -69,7 +115,7 @@ def _parse_weight(table: Table, number: int, cell: str) -> float:
     raise InputError(f"{table.place(number)}: expected a weight from 0 up, got {cell!r:.40}")
 
 
-def _collect(table: Table, columns: Columns, multi_label: bool | None) -> Examples:
+def _collect(table: Table, columns: Columns, how: Reading) -> Examples:
     """Reads every row's text, label and weight, and reports the rows left out or in doubt."""
     text_of = text_getter(table, columns)
     flags = {str(key): index(table, key) for key in columns.flags}
@@ -77,6 +123,9 @@ def _collect(table: Table, columns: Columns, multi_label: bool | None) -> Exampl
     weight = None if columns.weight is None else index(table, columns.weight)
     heading = table.names[column] if table.names and column is not None else None
     unnamed, last = table.spill_start(), index(table, columns.text[-1])
+    used = {column, weight, *flags.values(), *(index(table, key) for key in columns.text)}
+    unread = [i for i in range(table.width) if i not in used and how.rejected != "keep"]
+    verdicts, multi_label = find_verdicts(table, unread), how.multi_label
 
     texts, kept, weights = list[str](), list[Cell](), list[float]()
     tidied: dict[Cell, Any] = {}  # the label, or later the labels, of each distinct cell
@@ -89,6 +138,10 @@ def _collect(table: Table, columns: Columns, multi_label: bool | None) -> Exampl
             cell = _flags_to_cell(
                 table, number, {name: cells[i].strip() for name, i in flags.items()}
             )
+        if type(cell) is ListCell and len({*cell.items}) == 1:  # as when two annotators agree
+            cell = cell.items[0]
+        if type(cell) is str and cell not in tidied:
+            cell = _unpack(table, number, columns.label, cell)
         if type(cell) is ListCell:
             if multi_label is False and cell.items:
                 raise InputError(
@@ -103,6 +156,8 @@ def _collect(table: Table, columns: Columns, multi_label: bool | None) -> Exampl
             left_out.add(f"without {lacks}", number)
         elif label == heading and list(map(tidy, cells)) == table.names:
             left_out.add("repeating the header", number)
+        elif verdicts and _is_rejected(table, (number, cells), verdicts, how.rejected):
+            left_out.add("marked as rejected", number)
         else:
             firsts.setdefault(cell, number)
             if unnamed < table.width and any(cells[unnamed:]):
@@ -139,7 +194,7 @@ def _detect_multi_label(
     if multi_label is False:
         return False, None
     counts: Any = collections.Counter(cells)
-    has_lists = any(type(cell) is tuple for cell in counts)
+    has_lists = any(type(cell) is tuple or _QUOTED_LIST.fullmatch(cell) for cell in counts)
     if columns.flags or has_lists:
         return bool(multi_label) or has_lists, None
     separator = columns.separator or find_separator(counts, insist=bool(multi_label))
@@ -172,7 +227,7 @@ def read_examples(
                 raise InputError(f"{table.name} has no rows; it needs one for each text and label")
             table.sample = table.rows
         columns = choose(table, how.columns, earlier, True, how.multi_label)
-        found = _collect(table, columns, how.multi_label)
+        found = _collect(table, columns, how)
     if announce:
         counts = f"{len(found.texts):,} rows, {len(found.first_places):,} labels"
         if found.multi_label:
@@ -239,6 +294,7 @@ def read(
     multi_label: bool = False,
     separator: str | None = None,
     label_file: PathLike | None = None,
+    rejected: Literal["drop", "keep"] | None = None,
 ) -> tuple[list[str], list[Any]]:
     """Reads a labelled file, and returns its texts and their labels as two equally long lists.
 
@@ -254,6 +310,8 @@ def read(
     - `multi_label` gives each text a list of labels instead of one string.
     - `separator` is what stands between the labels in a cell, with `multi_label`.
     - `label_file` is a file that has each label on the line on which `path` has its text.
+    - `rejected` says what to do with rows that a column marks as rejected or skipped, as annotation
+      tools do: `"drop"` or `"keep"`. If it is None, such a row is an error.
     """
     texts, labels = (
         [] if key is None else [key] if isinstance(key, str | int) else list(key)
@@ -261,10 +319,12 @@ def read(
     )
     if separator and not multi_label:
         raise InputError("separator is for several labels to a text; pass multi_label=True")
+    if rejected not in (None, "drop", "keep"):
+        raise InputError(f"rejected: expected 'drop', 'keep' or None, got {rejected!r}")
     one, flags = (labels[0], ()) if len(labels) == 1 else (None, labels)
     columns = Columns(texts, one, None, flags, separator)
     how = Reading(columns, encoding, header, multi_label=bool(multi_label), label_file=label_file)
-    found = read_examples(path, how)
+    found = read_examples(path, dataclasses.replace(how, rejected=rejected))
     if not multi_label:
         warn_of_lists(found.name, found.labels, "for several labels, pass multi_label=True")
     return found.texts, found.labels

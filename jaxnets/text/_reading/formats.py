@@ -9,11 +9,12 @@ from typing import TextIO
 from jaxnets._errors import InputError, notice
 from jaxnets._io import PathLike, binary
 from jaxnets._io.decoding import open_text
+from jaxnets._io.delimiters import ONE_COLUMN
 from jaxnets._io.source import Source, choose_part, open_source, split_part
-from jaxnets.text._reading import delimited, jsons, names
+from jaxnets.text._reading import delimited, doubts, jsons, names
 from jaxnets.text._reading.columns import Columns, Reading
 from jaxnets.text._reading.header import SURE, take_header
-from jaxnets.text._reading.table import Row, Table, from_records, peek, to_cell
+from jaxnets.text._reading.table import Row, Table, add_paths, from_records, peek, to_cell
 
 _TABLE_NAME = re.compile(r"\.(csv|tsv|tab)(\.gz)?$", re.IGNORECASE)
 _JSON_NAME = re.compile(r"\.(json|jsonl|ndjson)(\.gz)?$", re.IGNORECASE)
@@ -80,17 +81,21 @@ def _has_labels_first(lines: Sequence[str]) -> bool:
     return rare and len(plain) == len(lines) and 1 < len(distinct) <= max(len(lines) / 6, 2)
 
 
-def _pair_lines(texts: Table, labels: Table) -> Table:
+def _pair_lines(paths: Sequence[PathLike], encoding: str | None, earlier: Columns) -> Table:
     """Joins a file of texts and one of labels, line by line, without trailing blank lines."""
-    columns = [[cells[0] for _, cells in table.rows] for table in (texts, labels)]
+    columns, files = [], []
+    for path in paths:
+        with open_table(path, Reading(encoding=encoding, lines=True), earlier, False) as (table, _):
+            columns.append([cells[0] for _, cells in table.rows])
+            files.append(table.name)
     counts = [max((i + 1 for i, cell in enumerate(c) if cell.strip()), default=0) for c in columns]
     if max(counts) > min(map(len, columns)):
         raise InputError(
-            f"{texts.name} has {counts[0]:,} lines and {labels.name} has {counts[1]:,}; "
+            f"{files[0]} has {counts[0]:,} lines and {files[1]} has {counts[1]:,}; "
             "each text needs one line, and its label the same line of the other file"
         )
     rows = [(i + 1, [column[i] for column in columns]) for i in range(max(counts))]
-    return Table(texts.name, [names.TEXT, names.LABEL], 2, rows[:100], rows)
+    return Table(files[0], [names.TEXT, names.LABEL], 2, rows[:100], rows)
 
 
 def _read_folder(name: str, part: str, encoding: str | None, default_part: str) -> Table:
@@ -126,10 +131,11 @@ def _read_source(
     def with_header(table: Table) -> Table:
         if table.names is None and (table.width > 1 or table.unit == "row"):
             take_header(table, wanted, how.header)
+            add_paths(table, wanted)
         return table
 
     if binary.PARQUET.match(source.head):
-        return from_records(source, binary.parquet_rows(source), "row")
+        return from_records(source, binary.parquet_rows(source), "row", wanted)
     if binary.WORKBOOK.match(source.head):
         return with_header(from_records(source, binary.sheet_rows(source, default_part), "row"))
     text, start = stack.enter_context(open_text(source, how.encoding, "CSV, JSON or .xlsx"))
@@ -151,14 +157,27 @@ def _read_source(
         splits_well = (
             split.evidence >= SURE or split.score > 0.5 or (split.share > 0.5 and split.coded)
         )
+        is_guess = not (how.columns.text or how.columns.label or how.columns.flags or how.header)
+        has_columns = split.delimiter != ONE_COLUMN and split.evidence >= SURE
+        is_regular = split.share > 0.9 and len(lines) > 1
+        is_regular &= named_as_table or split.delimiter == "\t"
+        if is_guess and not (has_columns or is_regular):
+            doubts.check_format(source.name, lines, labelled)
         asked_label_first = _LABEL_FIRST[0] in how.columns.names
         may_be_label_first = (labelled or _LABEL_FIRST[0] in wanted) and not splits_well
         if asked_label_first or (may_be_label_first and _has_labels_first(spread)):
             return _read_lines(source, text, _LABEL_FIRST, lambda s: _WORD.split(s, 1)[1:])
 
         expects_table = labelled or how.columns.text or how.header or named_as_table
+        if labelled and is_guess and 0 < split.divided < 0.5 and not named_as_table:
+            raise InputError(
+                f"{source.name} has no column of labels: few lines have a {split.delimiter!r}; "
+                "choose with --text and --label, or see --label-file and --label 'first word'"
+            )
         if expects_table or split.is_table(wanted):
-            return delimited.read_delimited(source, text, start, split.delimiter, wanted, how)
+            table = delimited.read_delimited(source, text, start, split.delimiter, wanted, how)
+            add_paths(table, wanted)
+            return table
     return _read_lines(source, text, None, lambda line: [line])
 
 
@@ -174,9 +193,7 @@ def open_table(
     name, part = split_part(path)
     with delimited.long_fields(), contextlib.ExitStack() as stack:
         if how.label_file is not None:
-            plain = Reading(encoding=how.encoding, lines=True)
-            both = (open_table(file, plain, earlier, False) for file in (path, how.label_file))
-            yield _pair_lines(*(stack.enter_context(one)[0] for one in both)), None
+            yield _pair_lines((path, how.label_file), how.encoding, earlier), None
         elif labelled and Path(name).expanduser().is_dir():
             default_part = _choose_default_part(earlier, labelled)
             yield _read_folder(name, part, how.encoding, default_part), None

@@ -18,11 +18,12 @@ _MOST_TITLE_ROWS = 50
 _MOST_TITLES_LIKE_DATA = 4  # such as `Exported,2024-01-31`
 _CELLS_COMPARED = 1000  # a candidate row is compared with about this many cells below it
 _RARE = 0.05
+_RULE = re.compile(r"[\s:]*---[-+:\s]*")  # Markdown and SQL shells draw one under the header
 
 Cells = Sequence[str]
 
 
-def _shape(cell: str) -> str:
+def shape(cell: str) -> str:
     """Replaces each number with 0, so that `class_7` equals `class_12`, and all dates are equal."""
     return _without_numbers(cell[:100])
 
@@ -45,14 +46,14 @@ class Column:
 
     def __init__(self, rows: Sequence[Cells], i: int) -> None:
         self.values = _filled([row[i] for row in rows if i < len(row)])
-        self.shapes = collections.Counter(map(_shape, self.values))
-        shape, count = max(self.shapes.items(), key=lambda item: item[1], default=("", 0))
-        self.is_coded = "0" in shape and 4 * count >= 3 * len(self.values)  # numbers, dates or ids
+        self.shapes = collections.Counter(map(shape, self.values))
+        usual, count = max(self.shapes.items(), key=lambda item: item[1], default=("", 0))
+        self.is_coded = "0" in usual and 4 * count >= 3 * len(self.values)  # numbers, dates or ids
         self.repeats = 0 < 4 * len(self.shapes) <= 3 * len(self.values)
 
     def strangeness(self, cell: str) -> float:
         """Returns a positive score if `cell` is unlike the values, and a negative one if alike."""
-        values, like = self.values, _shape(cell) in self.shapes
+        values, like = self.values, shape(cell) in self.shapes
         if not values:
             return -3 * cell.isdecimal()
         if self.is_coded:
@@ -71,7 +72,7 @@ class Column:
             return 0.5 if self.repeats and not odd else -1.5
         # An unseen value may be one more label, but only in a column that has many rare ones.
         if self.repeats:
-            return 1.5 if odd or rare(lambda value: self.shapes[_shape(value)] == 1) else 0.5
+            return 1.5 if odd or rare(lambda value: self.shapes[shape(value)] == 1) else 0.5
         return float(odd or rare(lambda value: len(value.encode(errors="replace")) <= 1.5 * size))
 
 
@@ -100,7 +101,7 @@ def _evidence(cells: Cells, below: Sequence[Cells], wanted: Collection[str]) -> 
         if cell:
             column = Column(others, i)
             familiar, strange = _familiarity(cell, wanted), column.strangeness(cell)
-            is_a_label = column.shapes[_shape(cell)] > 1  # labels can be `question` or `topic`
+            is_a_label = column.shapes[shape(cell)] > 1  # labels can be `question` or `topic`
             total += strange if is_a_label or not familiar else familiar
     return total
 
@@ -156,5 +157,6 @@ def take_header(table: Table, wanted: Collection[str], line: int | None) -> None
     elif evidence < SURE and not any(_familiarity(cell.strip(), wanted) for cell in cells):
         notice(f"{table.place(number)} is taken as the header; if it is a row, pass --header 0.")
     table.names = [" ".join(cell.replace("\ufeff", "").split()) for cell in cells]
-    table.sample = table.sample[found + 1 :]
-    table.rows = itertools.islice(table.rows, found + 1, None)
+    below = table.sample[found + 1 : found + 2]
+    first = found + 1 + any(_RULE.fullmatch("".join(cells)) for _, cells in below)
+    table.sample, table.rows = table.sample[first:], itertools.islice(table.rows, first, None)

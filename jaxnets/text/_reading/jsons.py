@@ -113,9 +113,10 @@ def read_json(
 ) -> Table:
     """Opens JSON as a table. `default_part` is the key to read among several lists of rows."""
     if start.lstrip().startswith("[") and not _A_VALUE_A_LINE.match(start):
-        return from_records(source, _array_items(source, text), "item")
+        return from_records(source, _array_items(source, text), "item", wanted)
     if _A_VALUE_A_LINE.match(start) or (source.paused and start.rstrip().endswith("}")):
-        lines = source.numbered(text)
-        return from_records(source, ((n, _decode(source, line, n)) for n, line in lines), "line")
+        records = ((n, _decode(source, line, n)) for n, line in source.numbered(text))
+        return from_records(source, records, "line", wanted)
     whole, source.consumed = _decode(source, text.read(), 1), 0
-    return from_records(source, enumerate(_rows_in(source, whole, wanted, default_part), 1), "item")
+    rows = _rows_in(source, whole, wanted, default_part)
+    return from_records(source, enumerate(rows, 1), "item", wanted)

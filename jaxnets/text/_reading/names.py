@@ -17,12 +17,24 @@ LABELS = {
     *("categoria", "etiqueta", "категория", "метка", "标签", "类别", "ラベル", "カテゴリ"),
 }
 KNOWN = HEADINGS | BODIES | LABELS
+# A text with one of these names is usually judged together with another.
+PAIRED = {"question", "query", "premise", "hypothesis", "context", "claim", "prompt", "sentence"}
+# These say what the label is about, as in "the food was good, but not the service".
+ASPECTS = {"aspect", "target", "entity", "term"}
+# These describe how a row was collected. `by` is the end of `created_by`.
+BOOKKEEPING = {"annotator", "rater", "worker", "by", "project", "split", "fold", "version"}
 
 
 def squash(name: str) -> str:
     """Returns `name` without case, spaces or punctuation, for comparing names loosely."""
     folded = unicodedata.normalize("NFKC", name).casefold()
     return re.sub(r"[\W_]+", "", folded) or folded.strip()
+
+
+def stem(name: str) -> str:
+    """Returns `name`, squashed, without what tells a pair's halves apart: `text_b`, `sentence2`."""
+    ends = r"(?i:[\W_]*\d+|[\W_]+(a|b|one|two|pair|left|right))$|(?<=[a-z])[AB]$"
+    return squash(re.sub(rf"{ends}|^(?i:first|second)[\W_]+", "", name[:100]))
 
 
 def is_among(name: str, known: set[str]) -> bool:

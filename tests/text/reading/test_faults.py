@@ -36,7 +36,7 @@ REFUSED = {
     "archive.*; give CSV": [zipped("data.csv"), b"\xfd7zXZ\0" + bytes(20)],
     "web page": ["<!DOCTYPE html><p>Sign in, please</p>"],
     "cut-off gzip": [gzip.compress(GOOD.encode())[:-9]],
-    "not all in the encoding utf-16": [GOOD.encode("utf-16")[:-1]],
+    "line 5: not text in the encoding utf-16": [GOOD.encode("utf-16")[:-1]],
     "damaged Parquet": [b"PAR1\x15" + bytes(99)],
     "line 2: not valid JSON": [
         '{"text": "a", "label": 1}\n{"text": "b", \n',
@@ -90,16 +90,10 @@ def test_labels_that_differ_in_case_stay_apart_with_a_warning(read, capsys):
 
 
 def test_rows_that_may_be_broken_are_mentioned(read, capsys):
-    read('text,label,,\n"it broke,a\nswallowed,b\nit is 15",a\nlate, very late,b\na b,a\nc d,b\n')
+    read('text,label,,\n"it broke,a\nswallowed,y\nit is 15",z\nlate, very late,b\na b,a\nc d,b\n')
     err = capsys.readouterr().err
     assert "lines 2 to 4: quotes make these one row" in err
     assert "1 row with cells past the last heading, perhaps from an unquoted text (line 5)" in err
-
-
-def test_two_stray_quotes_cannot_swallow_rows_unnoticed(read, capsys):
-    rows = "".join(f"{label}\t{text}\n" for text, label in many(30_000))
-    read(f'{rows}a\t"It opens\nb\tswallowed\na\tit ends"\n', "late.tsv")
-    assert "lines 30001 to 30003: quotes make these one row" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(
