@@ -40,7 +40,6 @@ def main(arguments: list[str] | None = None) -> None:
         loss=jn.kernels.linear_cross_entropy,
         optimizer=optax.chain(optax.clip_by_global_norm(1.0), optax.adamw(rate, b2=0.95)),
         key=jax.random.key(0),
-        epochs=options.steps,  # `max_steps` ends the run
         max_steps=options.steps,
         batch_size=BATCH_SIZE,
     )

@@ -1,15 +1,19 @@
 """Adds low-rank adapters to a model, merges them, and saves and loads them. See docs/lora.md."""
 
+import contextlib
+import dataclasses
 import glob
 from collections.abc import Callable, Iterable
 from typing import Any
 
 import jax
+import numpy as np
 from jax import Array
 
-from jaxnets._errors import InputError
+from jaxnets._errors import InputError, notice
 from jaxnets._io import PathLike
 from jaxnets._surgery import quantize, replace
+from jaxnets._trees import by_path, name_of
 from jaxnets.checkpoint import Checkpoint, load, save
 from jaxnets.layers._base import Layer, Params, State
 from jaxnets.layers._checks import check_key, check_model
@@ -17,7 +21,23 @@ from jaxnets.layers._containers import Sequential
 from jaxnets.layers._dense import Dense
 from jaxnets.layers._int8 import Int8Dense
 from jaxnets.layers._lora import LoRA
-from jaxnets.layers._paths import Globs, Patterns, layers_of, walk
+from jaxnets.layers._lora_base import (
+    base_arrays,
+    changed_arrays,
+    first_mismatch,
+    remembered,
+    remembering,
+    samples,
+)
+from jaxnets.layers._paths import (
+    Globs,
+    Patterns,
+    layers_of,
+    layers_with_statistics,
+    lineage,
+    subtree,
+    walk,
+)
 
 _FACTORS = "lora_a", "lora_b"
 
@@ -36,8 +56,7 @@ def lora(
     """Returns a `Checkpoint` of the model with a low-rank adapter on each targeted dense layer.
 
     The new model takes and returns the same shapes, and computes the same values until it is
-    trained. Train only the adapters with `jn.fit(..., trainable="*lora*")`. The arguments are not
-    mutated.
+    trained. `jn.fit` trains only the adapters by default. The arguments are not mutated.
 
     Each adapter has two factors, `(inputs, rank)` and `(rank, outputs)`. The first is drawn from
     `key` and the second starts as zeros. `dropout` is the dropout rate on the adapter's input. Its
@@ -55,7 +74,7 @@ def lora(
     check_key(model, key)
     globs, dense = Globs("targets", targets), _dense_layers(model)
     globs.check([path for path, _ in walk(model)] or [""])
-    paths = [path for path in dense if globs.match(path, *_ancestors(path))]
+    paths = [path for path in dense if globs.match(*lineage(path))]
     if not paths:
         raise InputError(f"targets: {targets!r} leaves no Dense layer of {model!r} to adapt")
 
@@ -65,7 +84,7 @@ def lora(
         factors = [layer._children[n].init(k) for n, k in zip(_FACTORS, keys, strict=True)]
         return layer, _with_factors(params, factors)
 
-    return _replace_at(Checkpoint(model, params, state or {}), paths, adapt)
+    return _adapted(Checkpoint(model, params, state or {}), paths, adapt)
 
 
 def merge_lora(model: Layer, params: Params, state: State | None = None) -> Checkpoint:
@@ -87,33 +106,66 @@ def merge_lora(model: Layer, params: Params, state: State | None = None) -> Chec
     return _replace_at(Checkpoint(model, params, state or {}), _adapters_of(model), merge)
 
 
-def save_lora(path: PathLike, model: Layer, params: Params) -> None:
-    """Writes only the adapters of `model` to `path`, for `load_lora` to read.
+def save_lora(path: PathLike, model: Layer, params: Params, state: State | None = None) -> None:
+    """Writes what `model` adds to its base model to `path`, for `load_lora` to read.
 
     The file holds each adapter's two factors, `(inputs, rank)` and `(rank, outputs)`, along with
-    its layer's path, its `alpha` and its dropout rate.
+    its layer's path, its `alpha` and its dropout rate. It also holds any other array that differs
+    from what `lora` was given, such as a trained head, and `state` if that differs. Without
+    `state`, it raises if a layer with statistics has been trained.
     """
     adapters = _adapters_of(model)
     pairs = [Sequential(*(layer._children[n] for n in _FACTORS)) for layer in adapters.values()]
-    container, arrays = Sequential(*pairs), []
+    container, factors = Sequential(*pairs), []
     for layer_path, layer in adapters.items():
-        layer_params = params
-        for name in filter(None, layer_path.split("/")):
-            layer_params = layer_params.get(name, {})
-        layer._begin(layer_params, None, None)  # validates the parameters
-        arrays.append({str(i): layer_params[name] for i, name in enumerate(_FACTORS)})
+        layer._begin(own := subtree(params, layer_path), None, None)  # validates the parameters
+        factors.append({str(i): own[name] for i, name in enumerate(_FACTORS)})
+    arrays = base_arrays(params, state)
+    changed = changed_arrays(model, arrays)
+    trained = {p: array for p, array in by_path(params).items() if f"params/{p}" in changed}
+    if not state:
+        _check_statistics(model, params, trained)
+    if not remembered(model):
+        notice(
+            f"{path} holds the base's arrays too, since the model has no record of what they were "
+            "before training."
+        )
+    others = {"params": trained, "state": state if len(changed) > len(trained) else {}}
     settings = [{"path": p, "alpha": a.alpha, "dropout": a.dropout} for p, a in adapters.items()]
-    container_params = dict(zip(container._listed, arrays, strict=True))
-    save(path, container, container_params, metadata={"lora": settings})
+    metadata = {"lora": settings, "base": samples(arrays, changed)}
+    container_params = dict(zip(container._listed, factors, strict=True))
+    save(path, container, container_params, others, metadata=metadata)
+
+
+def _check_statistics(model: Layer, params: Params, trained: Iterable[str]) -> None:
+    """Raises if the training that changed these arrays and the adapters moved statistics too."""
+    state = {}
+    with contextlib.suppress(TypeError):  # a Flax module may be unable to make its state
+        state = jax.eval_shape(model.init_state)
+    unfrozen = {"", *(outer for p in (*trained, *_adapters_of(model)) for outer in lineage(p))}
+    for path in layers_with_statistics(model, state):
+        if path in unfrozen or (trained and not by_path(subtree(params, path))):
+            raise InputError(
+                f"save_lora: training may have moved the statistics of {path or repr(model)}, "
+                "which would be lost; pass the state that training returned as state="
+            )
 
 
 def load_lora(
-    path: PathLike, model: Layer, params: Params, state: State | None = None
+    path: PathLike,
+    model: Layer,
+    params: Params,
+    state: State | None = None,
+    *,
+    check_base: bool = True,
 ) -> Checkpoint:
     """Returns a `Checkpoint` of the model with the adapters that `save_lora` wrote to `path`.
 
     `model` is the base model that was passed to `lora`, with either float or int8 weights. The new
-    model takes and returns the same shapes.
+    model takes and returns the same shapes. Other trained arrays in the file replace the base's.
+
+    It raises if the base's arrays differ by more than rounding from those that the adapters were
+    trained with. Pass `check_base=False` to put the adapters on another base.
     """
     saved: Any = load(path)
     if "lora" not in saved.metadata:
@@ -138,15 +190,38 @@ def load_lora(
         layer = LoRA(base, a.outputs, settings["alpha"], dropout=settings["dropout"])
         return layer, _with_factors(params, [factors["0"], factors["1"]])
 
-    return _replace_at(Checkpoint(model, params, state or {}), layer_paths, adapt)
+    new = _adapted(Checkpoint(model, params, state or {}), layer_paths, adapt)
+    trained = _with_arrays(new.params, saved.state.get("params", {}), path)
+    new = dataclasses.replace(new, params=trained, state=saved.state.get("state") or new.state)
+    given = samples(base_arrays(new.params, new.state))
+    if check_base and (odd := first_mismatch(saved.metadata.get("base", {}), given)):
+        raise InputError(
+            f"{path} was trained on another base, whose {odd} differs; give that base, or pass "
+            "check_base=False"
+        )
+    return new
+
+
+def _with_arrays(params: Params, arrays: dict[str, Any], file: PathLike) -> Params:
+    """Returns `params` with `arrays` at their paths."""
+    shapes = {path: np.shape(array) for path, array in by_path(params).items()}
+    for path, array in arrays.items():
+        if shapes.get(path) != np.shape(array):
+            raise InputError(
+                f"{file} has a trained {path} of shape {np.shape(array)}, which the model lacks; "
+                "give the model that was trained, with int8 weights only where it had them"
+            )
+    return jax.tree.map_with_path(lambda keys, old: arrays.get(name_of(keys, "/"), old), params)
 
 
 def _with_factors(base: Params, factors: list[Params]) -> Params:
     return {"base": base, "dropout": {}, **dict(zip(_FACTORS, factors, strict=True))}
 
 
-def _ancestors(path: str) -> list[str]:
-    return [path[:i] for i, character in enumerate(path) if character == "/"]
+def _adapted(base: Checkpoint, paths: Iterable[str], adapt: Callable[..., Any]) -> Checkpoint:
+    new = _replace_at(base, paths, adapt)
+    arrays = base_arrays(new.params, new.state)
+    return dataclasses.replace(new, model=remembering(new.model, arrays))
 
 
 def _dense_layers(model: Layer) -> dict[str, Layer]:

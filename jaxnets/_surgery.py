@@ -20,6 +20,7 @@ from jaxnets.layers._embedding import Embedding
 from jaxnets.layers._int8 import Int8Dense, Int8Embedding
 from jaxnets.layers._language import LanguageModel
 from jaxnets.layers._lora import LoRA
+from jaxnets.layers._lora_base import base_arrays, changed_arrays, remembered, remembering
 from jaxnets.layers._paths import Globs, Patterns, layers_of, walk
 from jaxnets_kernels._int8 import MOST_INPUTS, quantize_columns, quantize_rows
 
@@ -147,6 +148,12 @@ def quantize(
         raise InputError(
             f"{model!r} has no Dense or Embedding layer to give int8 weights; leave it as it is"
         )
+    if remembered(model):  # the int8 form of an unchanged layer is still the adapters' base
+        changed = changed_arrays(model, base_arrays(params, None))
+        trained = {path.rpartition("/")[0] for path in changed}
+        arrays = base_arrays(new.params, None).items()
+        same = {path: array for path, array in arrays if path.rpartition("/")[0] not in trained}
+        return dataclasses.replace(new, model=remembering(new.model, same))
     return new
 
 

@@ -20,6 +20,17 @@ def name_of(path: Any, separator: str = ".") -> str:
     return jax.tree_util.keystr(path, simple=True, separator=separator)
 
 
+def by_path(tree: Any) -> dict[str, Any]:
+    """The leaves of `tree`, under paths such as `0/weight`."""
+    return {name_of(path, "/"): leaf for path, leaf in jax.tree.leaves_with_path(tree)}
+
+
+def is_float(leaf: Any) -> bool:
+    """Whether a leaf, or its description, is real or complex floating point."""
+    dtype = leaf.dtype if hasattr(leaf, "dtype") else np.result_type(leaf)
+    return jax.dtypes.issubdtype(dtype, np.inexact)
+
+
 def digest(tree: Any) -> str:
     """A hash of the arrays in `tree`, with their dtypes and shapes."""
     hashed = hashlib.sha256()

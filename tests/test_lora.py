@@ -97,3 +97,91 @@ def test_mistakes(tmp_path):
             call()
     with pytest.raises(ValueError, match="expected params with keys"):
         jn.save_lora(path, model, PARAMS)
+
+
+NORMED = jn.Sequential(body=jn.Dense(6, 8), norm=jn.BatchNorm(8), head=jn.Dense(8, 3))
+BASE = jn.Checkpoint(
+    NORMED, random_params(NORMED), jax.tree.map(lambda a: a + 0.5, NORMED.init_state())
+)
+
+
+def trained(adapted, **options):
+    usual = {"loss": optax.squared_error, "optimizer": optax.adam(0.1), "progress": False}
+    usual |= {"key": KEY, "epochs": 3, "params": adapted.params, "state": adapted.state}
+    result = jn.fit(adapted.model, (X, X[:, :3]), devices=jax.devices()[:1], **usual | options)
+    return jn.Checkpoint(adapted.model, result.params, result.state)
+
+
+def outputs(checkpoint):
+    return checkpoint.model.apply(checkpoint.params, X, state=checkpoint.state)
+
+
+def numbers_in(path):
+    return sum(a.size for a in jax.tree.leaves(tuple(jn.load(path))[1:]))
+
+
+@pytest.mark.parametrize(
+    ("trainable", "others"),
+    [(None, 0), ("*lora*", 0), (["*lora*", "head"], 27), (["*lora*", "body/base/bias"], 8)],
+)
+def test_what_is_loaded_gives_the_trained_outputs(trainable, others, tmp_path):
+    after = trained(jn.lora(*BASE, rank=2, key=KEY, targets="body"), trainable=trainable)
+    jn.save_lora(path := tmp_path / "adapters", after.model, after.params)
+    loaded = jn.load_lora(path, *BASE)
+    assert_array_equal(outputs(loaded), outputs(after))
+    assert abs(outputs(after) - outputs(BASE)).max() > 0.1
+    assert numbers_in(path) == 28 + others
+
+    jn.save(tmp_path / "whole", *loaded)  # the model remembers its base through a file too
+    jn.save_lora(path, *jn.load(tmp_path / "whole"))
+    assert numbers_in(path) == 28 + others
+    assert_array_equal(outputs(jn.load_lora(path, *BASE)), outputs(after))
+
+
+def test_statistics_that_moved_are_saved_or_saving_refuses(tmp_path):
+    adapted, path = jn.lora(*BASE, rank=2, key=KEY), tmp_path / "adapters"
+    after = trained(adapted, trainable=["*lora*", "norm"])
+    with pytest.raises(InputError, match="statistics of norm, which would be lost; pass the state"):
+        jn.save_lora(path, after.model, after.params)
+    jn.save_lora(path, *after)
+    assert_array_equal(outputs(jn.load_lora(path, *BASE)), outputs(after))
+    with pytest.raises(InputError, match=r"pass the state that jn\.lora returned"):
+        trained(adapted, state=None)
+
+
+def test_a_head_added_later_and_a_base_quantized_later(tmp_path):
+    body = jn.quantize(*jn.lora(MODEL["body"], PARAMS["body"], rank=2, key=KEY))
+    model = jn.Sequential(body=body.model, head=MODEL["head"])
+    params = {"body": body.params, "head": {"weight": normal(16, 3) + 1}}
+    after = trained(jn.Checkpoint(model, params))
+    jn.save_lora(path := tmp_path / "adapters", *after)
+    assert numbers_in(path) == 2 * (22 + 32) + 48
+    int8 = jn.quantize(MODEL, PARAMS, at="body/*")
+    assert_array_equal(outputs(jn.load_lora(path, *int8)), outputs(after))
+    with pytest.raises(InputError, match="a trained head/weight of shape"):
+        jn.load_lora(path, *jn.quantize(MODEL, PARAMS))
+
+
+def test_the_base_is_recognised_in_any_precision_and_another_is_refused(tmp_path):
+    path, int8 = tmp_path / "adapters", jn.quantize(*BASE)
+    halved = jn.Checkpoint(NORMED, jn.astype(BASE.params, "bfloat16"), BASE.state)
+    for source in BASE, int8:
+        jn.save_lora(path, *jn.lora(*source, rank=2, key=KEY))
+        for base in BASE, int8, halved:
+            assert_allclose(outputs(jn.load_lora(path, *base)), outputs(base), atol=1e-4)
+        other = NORMED, BASE.params | {"head": NORMED.init(KEY)["head"]}, BASE.state
+        with pytest.raises(InputError, match="another base, whose params/head/base/"):
+            jn.load_lora(path, *other)
+        with pytest.raises(InputError, match="another base, whose state/norm/mean"):
+            jn.load_lora(path, NORMED, BASE.params, NORMED.init_state())
+        moved = jn.load_lora(path, *other, check_base=False)
+        assert_allclose(outputs(moved), outputs(jn.Checkpoint(*other)), atol=1e-4)
+
+
+def test_a_model_that_an_earlier_release_saved_loses_nothing(tmp_path, capsys):
+    old = jn.load(FIXTURES / "adapted_model_v1.safetensors")
+    jn.save_lora(tmp_path / "adapters", *old)
+    assert "holds the base's arrays too" in capsys.readouterr().err
+    base = jn.Sequential(jn.Dense(3, 2), jn.Dense(2, 1))
+    loaded = jn.load_lora(tmp_path / "adapters", base, base.init(KEY))
+    jax.tree.map(assert_array_equal, loaded.params, old.params)

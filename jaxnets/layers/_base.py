@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from typing import Any, TypeVar
 
+import jax
 import numpy as np
 from jax import Array
 
@@ -24,6 +25,23 @@ OPTIONAL = {"optional": True}
 ANY_KEYWORD = "**"  # in a set of keyword names, this stands for a `**keywords` parameter
 _RUN_AT_INFERENCE: ContextVar["list[Layer] | None"] = ContextVar("inference", default=None)
 T = TypeVar("T")
+
+
+class FrozenState(dict[str, Any]):
+    """The state of a layer that is not being trained, as `apply_train` gets it from a trainer.
+
+    The mark is on the data so that it reaches the layer through any wiring, a user's too.
+    """
+
+
+jax.tree_util.register_pytree_with_keys(
+    FrozenState,
+    lambda state: (
+        [(jax.tree_util.DictKey(k), state[k]) for k in sorted(state)],
+        (*sorted(state),),
+    ),
+    lambda names, values: FrozenState(zip(names, values, strict=True)),
+)
 
 
 def untyped_signature(method: Callable[..., T]) -> Callable[..., T]:

@@ -222,7 +222,7 @@ class InnerIds:
     def __init__(self, model: Layer) -> None:
         self._model = model
         tables = (pair for pair in walk(model) if isinstance(pair[1], Embedding | EmbeddingBag))
-        first = _first_path(model)
+        first = first_path(model)
         self.tables: dict[str, Any] = {path: layer for path, layer in tables if path != first}
 
     def __bool__(self) -> bool:
@@ -254,7 +254,7 @@ class InnerIds:
                     raise _out_of_range(self.tables[path], ids[ids != 0][0])
 
 
-def _first_path(model: Layer) -> str:
+def first_path(model: Layer) -> str:
     """Returns the path of the layer that gets the model's input through `Sequential`s alone."""
     names = []
     while isinstance(model, Sequential) and model._is_built_in and model._children:

@@ -5,6 +5,7 @@ tied head, fails rather than computes without the scale.
 """
 
 import dataclasses
+from collections.abc import Collection
 from typing import Any
 
 import jax
@@ -24,6 +25,12 @@ from jaxnets_kernels._maths import keep, widen
 from jaxnets_kernels._packing import find_packed
 
 _LEVELS = 32  # `init` draws integers from -_LEVELS to _LEVELS
+
+
+def scale_paths(paths: Collection[str]) -> set[str]:
+    """Returns, among the paths of a model's arrays, those that turn int8 values into weights."""
+    layers = (p.rpartition("int8_")[0] for p in paths if p.endswith(("int8_weight", "int8_table")))
+    return {layer + name for layer in layers for name in ("scale", "spread", "mean")} & {*paths}
 
 
 def _new_values(key: Array, shape: tuple[int, int]) -> Array:

@@ -2,12 +2,13 @@
 
 import dataclasses
 import math
+from collections.abc import Collection
 from typing import Any
 
 import jax.numpy as jnp
 from jax import Array
 
-from jaxnets.layers._base import Layer, Params
+from jaxnets.layers._base import OPTIONAL, Layer, Params
 from jaxnets.layers._checks import check_number, check_sizes
 from jaxnets.layers._composite import Composite
 from jaxnets.layers._dense import Dense
@@ -15,6 +16,11 @@ from jaxnets.layers._dropout import Dropout
 from jaxnets.layers._int8 import Int8Dense
 from jaxnets.layers._registry import register
 from jaxnets.layers._run import Run
+
+
+def factor_paths(paths: Collection[str]) -> set[str]:
+    """Returns, among the paths of a model's arrays, those of its adapters' factors."""
+    return {path for path in paths if f"/{path}".endswith(("/lora_a/weight", "/lora_b/weight"))}
 
 
 @register
@@ -29,6 +35,11 @@ class LoRA(Composite):
     rank: int
     alpha: float
     dropout: float = dataclasses.field(default=0.0, kw_only=True)
+    # On a model's first adapter: what the base's arrays were, so that `jn.save_lora` can tell
+    # which have changed. See `_lora_base.py`.
+    _base_arrays: tuple[str, ...] = dataclasses.field(
+        default=(), init=False, repr=False, compare=False, metadata=OPTIONAL | {"of_arrays": True}
+    )
 
     def __post_init__(self) -> None:
         check_sizes(self, "rank")

@@ -12,7 +12,7 @@ from jax import Array, lax
 
 from jaxnets import kernels
 from jaxnets.layers._arrays import as_row, to_common_dtype
-from jaxnets.layers._base import OPTIONAL, Layer, Params, State, record_inference
+from jaxnets.layers._base import OPTIONAL, FrozenState, Layer, Params, State, record_inference
 from jaxnets.layers._checks import check_input, check_number, check_sizes, unpack
 from jaxnets.layers._registry import register
 from jaxnets_kernels._activations import FUSED_IN_TRAINING
@@ -163,7 +163,8 @@ class BatchNorm(_Norm):
 
     The shapes are `(..., features) -> (..., features)`. Training uses the statistics of the
     unmasked vectors, over all leading axes, and moves the state's `"mean"` and `"variance"` towards
-    them. Inference uses the state. Variances are biased (divided by the count), as in Flax.
+    them. Inference uses the state, and so does training where the layer is frozen. Variances are
+    biased (divided by the count), as in Flax.
 
     - `eps` is added to the variance.
     - `momentum` is the share of the running statistics that a step keeps, so it is 1 minus
@@ -207,6 +208,8 @@ class BatchNorm(_Norm):
         mask: Array | None = None,
         state: State | None = None,
     ) -> tuple[Array, State]:
+        if isinstance(state, FrozenState):
+            return BatchNorm.apply(self, params, x, mask=mask, state=state), state
         kind = type(self)
         if kind.apply is not BatchNorm.apply and kind.apply_train is BatchNorm.apply_train:
             warnings.warn(

@@ -12,7 +12,7 @@ from jaxnets._errors import InputError
 from jaxnets.layers._base import Layer, Params, State
 from jaxnets.layers._checks import check_model
 from jaxnets.layers._composite import Composite
-from jaxnets.layers._run import Watch, check_keywords, watching
+from jaxnets.layers._run import Watch, check_keywords, own_state, watching
 
 Patterns = str | Iterable[str]
 _MOST_LISTED = 60
@@ -28,6 +28,29 @@ def walk(model: Layer, prefix: str = "") -> Iterator[tuple[str, Layer]]:
 def layers_of(model: Layer) -> dict[str, Layer]:
     """Returns `model`, under the empty path, and then every layer inside it by path."""
     return {"": model, **dict(walk(model))}
+
+
+def lineage(path: str) -> list[str]:
+    """Returns `path` and the paths of all that contain it, innermost first."""
+    names = path.split("/")
+    return ["/".join(names[:end]) for end in range(len(names), 0, -1)]
+
+
+def subtree(tree: Any, path: str) -> Any:
+    """Returns the parameters or the state of the layer at `path`, or `{}` if there are none."""
+    for name in filter(None, path.split("/")):
+        tree = tree.get(name, {})
+    return tree
+
+
+def layers_with_statistics(model: Layer, state: State) -> list[str]:
+    """Returns the paths of the layers that have state of their own which training may change."""
+    return [
+        path
+        for path, layer in layers_of(model).items()
+        if own_state(layer, subtree(state, path))
+        and (layer._has_training_mode or layer._is_composite)
+    ]
 
 
 def has_users_code(model: Layer) -> bool:
@@ -64,6 +87,11 @@ class Globs:
         """
         matching = [p for p in self._patterns if _matches(p, paths)]
         return not matching[-1].startswith("!") if matching else self._patterns[0].startswith("!")
+
+    def names(self, path: str) -> bool:
+        """Whether a pattern that selects `path` spells out its last key, with no wildcard."""
+        last = path.rpartition("/")[2]
+        return any(p[0] != "!" and _matches(p, [path]) for p in self._patterns if p.endswith(last))
 
     def check(self, paths: Sequence[str], listed: Sequence[str] | None = None) -> None:
         """Raises if a pattern matches none of `paths`. The message lists those, or `listed`."""

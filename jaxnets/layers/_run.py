@@ -18,6 +18,7 @@ from jax import Array
 
 from jaxnets.layers._base import (
     ANY_KEYWORD,
+    FrozenState,
     Layer,
     Params,
     State,
@@ -92,7 +93,7 @@ class Run:
         layer, params = self._child(name), self.params[name]
         given = {"mask": mask, "state": self.state.get(name)}
         given |= self._keywords_for(layer, keywords) if keywords else {}
-        if self.training:
+        if self._trains(name):
             # The inherited `apply_train` ignores its key, and a fresh one takes time to trace.
             key = self._key if type(layer).apply_train is Layer.apply_train else self.key(name)
             y, state = layer.apply_train(params, x, key=key, **given)
@@ -150,6 +151,12 @@ class Run:
             carry[name] = new
             self._advanced.add(name)
         return y
+
+    def _trains(self, name: str) -> bool:
+        """Whether a child runs as in training. One with frozen state of its own does not."""
+        state = self.state.get(name)
+        is_frozen = isinstance(state, FrozenState) and own_state(self._child(name), state)
+        return self.training and not is_frozen
 
     def _child(self, name: str) -> Layer:
         if name not in self.children:
@@ -226,7 +233,7 @@ class Run:
         for steps in map(self._steps, names[1:] if is_ours else ()):
             if steps is None or not is_float32(x, steps):
                 break
-            if not layer._can_fuse(found + steps, self.training):
+            if not layer._can_fuse(found + steps, self._trains(names[0])):
                 break
             count, found = count + 1, found + steps
         return count, found
@@ -281,6 +288,12 @@ def path_of(error: Exception) -> tuple[str, ...]:
 def _is_none_or_matches(array: Any, dtype: Any, shape: tuple[int, ...]) -> bool:
     """Whether `array` is None, or has this dtype and shape."""
     return array is None or (getattr(array, "shape", None) == shape and array.dtype == dtype)
+
+
+def own_state(layer: Any, state: State) -> State:
+    """Returns the entries of a layer's state that belong to none of its children."""
+    children = layer._children if layer._is_composite else ()
+    return {name: entry for name, entry in state.items() if name not in children}
 
 
 def carries_for_children(layer: Any) -> bool:

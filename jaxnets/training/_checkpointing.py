@@ -23,11 +23,13 @@ from jaxnets._runs import CHECKPOINT, LOG, Holder, locked
 from jaxnets._trees import name_of
 from jaxnets.layers._registry import describe
 from jaxnets.training._data import Shuffled
+from jaxnets.training._earlier import Corrections, compare_with_earlier, filled_in
 from jaxnets.training._fingerprint import differences, fingerprint, only_longer
 from jaxnets.training._metrics import Tally
 from jaxnets.training._placement import Placement
 from jaxnets.training._run import Best, FitConfig, Run
 from jaxnets.training._step import TrainState
+from jaxnets.training._weighing import RunningWeight
 
 _MOST_DIFFERENCES = 6
 _PLAIN_FIELDS = "step", "history", "timings", "stale"  # of a `Run`, saved as JSON
@@ -38,7 +40,7 @@ def _save(path: Path, run: Run, config: FitConfig, settings: dict[str, Any]) -> 
         model = describe(config.trainer._model)
     except (InputError, TypeError):  # resuming is given the model, so it need not be saved
         model = None
-    params, state, optimizer, count, average = run.training
+    params, state, optimizer, count, average, weighing = run.training
     trees = {
         "params": params,
         "state": state,
@@ -46,6 +48,7 @@ def _save(path: Path, run: Run, config: FitConfig, settings: dict[str, Any]) -> 
         "count": count,
         "best": run.best and run.best._asdict(),
         "average": average,
+        "running_weight": weighing._asdict() if isinstance(weighing, RunningWeight) else None,
     }
     progress = {name: getattr(run, name) for name in _PLAIN_FIELDS}
     progress |= {"rooms": run.capacities, "tally": run.tally.rows(), "position": run.position}
@@ -53,34 +56,41 @@ def _save(path: Path, run: Run, config: FitConfig, settings: dict[str, Any]) -> 
     write(path, model, trees, metadata={"step": run.step}, training=training)
 
 
-def _load(path: Path, config: FitConfig, settings: dict[str, Any]) -> Run:
-    with reading(path) as (header, tree):
+def _load(path: Path, config: FitConfig, settings: dict[str, Any]) -> tuple[Run, Corrections]:
+    with reading(path) as (header, _):
         if "training" not in header:
             raise InputError("it is a model file, not a checkpoint of training")
         saved = header["training"]
-        if not only_longer(saved["settings"], settings, config):
-            _refuse(list(differences(saved["settings"], settings)))
-        params, arrays, best = tree("params"), tree("optimizer"), tree("best")
-        first = jax.eval_shape(config.trainer.init, config.key, params, {})
-        wanted, structure = jax.tree.flatten_with_path(first.opt_state)
-        names = [name_of(keys) for keys, _ in wanted]
-        _refuse(
-            [f"optimizer.{name} is in only one of them" for name in sorted(arrays.keys() ^ names)]
-        )
-        optimizer = jax.tree.unflatten(structure, [arrays[name] for name in names])
-        average = tree("average") if "average" in header else None
+        began = filled_in(saved["settings"])
+    # This runs a user's functions, whose errors are not the file's.
+    settings, corrections = compare_with_earlier(began, settings, config)
+    with reading(path) as (header, tree):
+        if not only_longer(began, settings, config):
+            _refuse(list(differences(began, settings)))
+        arrays, best = tree("optimizer"), tree("best")
+        wanted, structure = jax.tree.flatten_with_path(config.shapes.opt_state)
+        names = {name_of(keys) for keys, _ in wanted}
+        odd = names - arrays.keys() if corrections.newly_frozen else names ^ arrays.keys()
+        _refuse([f"optimizer.{name} is in only one of them" for name in sorted(odd)])
+        optimizer = jax.tree.unflatten(structure, [arrays[name_of(keys)] for keys, _ in wanted])
+        average, weight = (tree(n) if n in header else None for n in ("average", "running_weight"))
+        average = average and {name: average[name] for name in config.shapes.average or ()}
+        training = TrainState(tree("params"), tree("state"), optimizer, tree("count"), average)
+        if best and corrections.masks_loss:
+            best["merit"] = math.nan  # the loop validates it again
         epoch, taken = saved.get("position") or (0, saved["step"])
         if "position" not in saved:  # older checkpoints lack it, and their epochs have one length
             epoch = (taken - 1) // config.data.length
             taken -= epoch * config.data.length
-        return Run(
-            TrainState(params, tree("state"), optimizer, tree("count"), average),
+        run = Run(
+            training._replace(weighing=weight and RunningWeight(**weight)),
             position=(epoch, taken),
             tally=Tally(saved["tally"]),
             capacities=saved["rooms"],
             best=best and Best(**best),
             **{name: saved[name] for name in _PLAIN_FIELDS},
         )
+    return run, corrections
 
 
 def _refuse(found: list[str]) -> None:
@@ -94,11 +104,11 @@ def _refuse(found: list[str]) -> None:
 
 
 def saved_fingerprint(folder: PathLike) -> dict[str, Any]:
-    """The fingerprint in the folder's checkpoint; empty if there is none."""
+    """The resolved settings in the folder's checkpoint; empty if there is none."""
     if not (path := Path(folder) / CHECKPOINT).exists():
         return {}
     with reading(path) as (header, _):
-        return header.get("training", {}).get("settings", {})
+        return filled_in(header["training"]["settings"]) if "training" in header else {}
 
 
 def saved_settings(folder: PathLike) -> dict[str, Any] | None:
@@ -131,13 +141,13 @@ class Folder:
             self._held.enter_context(locked(self._path, Holder.LOOP))
             self._path.mkdir(parents=True, exist_ok=True)
             self._log = self._held.enter_context((self._path / LOG).open("ab", buffering=0))
-        run = None
+        run, corrections = None, Corrections()
         if self.checkpoint.exists():
             if not resume:
                 raise InputError(
                     f"{self.checkpoint} already exists; resume that run, or choose another folder"
                 )
-            run = _load(self.checkpoint, self._config, self._settings)
+            run, corrections = _load(self.checkpoint, self._config, self._settings)
             self.saved = run.step, len(run.history)
         if self._writes:
             remove_drafts(self.checkpoint)
@@ -146,6 +156,7 @@ class Folder:
                 self.log(run)
                 total = f" of {self._config.steps:,}" if self._config.steps else ""
                 notice(f"Resuming {self._path} after step {run.step:,}{total}.")
+                corrections.announce()
             elif resume:
                 notice(f"There is no checkpoint in {self._path}, so training starts afresh.")
         return run
@@ -253,7 +264,7 @@ class Checkpointer:
             config = self._config
             sources = config.data, config.validation
             sizes = [len(data.examples) if isinstance(data, Shuffled) else 0 for data in sources]
-            sizes += config.batch_size, config.epochs, config.steps or 0
+            sizes += config.batch_size, config.epochs or 0, config.steps or 0
             start = [*sizes, *np.asarray(jax.random.key_data(config.key)), run.step if run else 0]
             mark = zlib.crc32(np.array(start, np.int64).tobytes()) >> 1
             if sum(self._placement.all_max(mark, -mark)):

@@ -65,7 +65,8 @@ class Examples(Protocol):
     def batch(self, rows: np.ndarray, size: int) -> Batch:
         """Returns these examples, which it may pad to `size`, the usual size of a batch.
 
-        Give padding a weight of False. Mask it too, or batch norm counts it.
+        Give padding a weight of 0. Mask it too, or batch norm counts it. The other weights have a
+        mean of 1 over the whole set, since a step divides by how many of them the batch has.
         """
 
     def order(self, random: np.random.Generator, size: int) -> list[np.ndarray]:

@@ -15,27 +15,26 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxnets._trees import digest, name_of
+from jaxnets._trees import by_path, digest, name_of
 from jaxnets.layers._base import Layer, Params
 from jaxnets.training import _optimizers
 from jaxnets.training._data import Shuffled, Stream
 from jaxnets.training._run import FitConfig
-from jaxnets.training._step import TrainState
 
 _MEASURED = "learning_rate", "optimizer", "loss"  # these may round differently on another machine
 _PROBE_STEPS = 32
+REVISION = 2  # of what training computes; `_earlier.py` says how the one before differs
 
 
 def fingerprint(config: FitConfig) -> dict[str, Any]:
-    """Describes the run. A setting that is off is None, to match a checkpoint that lacks it."""
-    trainer, start = config.trainer, config.start
-    training = jax.eval_shape(config.begin, config.key, *start[:4])
+    """Describes the run, with every default resolved."""
+    trainer, start, training = config.trainer, config.start, config.shapes
     shapes = jax.tree.leaves_with_path({"params": training.params, "state": training.state})
-    trained = jax.eval_shape(trainer._trained, training.params)
-    frozen = sorted(_names(training.params) - _names(trained))
+    trained = trainer._freezer.trained(training.params)
     metrics = trainer._scorer.metrics
     counts = "epochs", "batch_size", "max_steps", "patience", "monitor", "sparse"
     described = {
+        "revision": REVISION,
         "settings": config.settings,
         **{name: _plain(getattr(config, name)) for name in counts},
         "key": np.asarray(jax.random.key_data(config.key)).tolist(),
@@ -43,24 +42,20 @@ def fingerprint(config: FitConfig) -> dict[str, Any]:
         "validation": _examples(config.validation),
         "metrics": None if metrics is None else sorted(metrics),
         "learning_rate": _rates(config),
-        "optimizer": {"probe": _probe_optimizer(trainer._optimizer, trained)},
-        "loss": {"probe": _probe_loss(config, training)},
+        "optimizer": {"probe": probe_optimizer(trainer._optimizer, trained)},
+        "loss": {"probe": _probe_loss(config)},
         "model": _plain(trainer._model),
         "shapes": {name_of(path): f"{leaf.dtype}{list(leaf.shape)}" for path, leaf in shapes},
         "params": None if start.params is None else digest(start.known_as or start.params),
         "state": digest(start.state) if start.state else None,
         "opt_state": None if start.opt_state is None else digest(start.opt_state),
         "start": start.step or None,
-        "frozen": frozen or None,
+        "frozen": sorted(by_path(training.params).keys() - by_path(trained).keys()),
         "ema": trainer._ema,
-        "full_batches": config.full_batches or None,
-        "float64": config.float64 or None,
+        "full_batches": config.full_batches,
+        "float64": config.float64,
     }
     return json.loads(json.dumps(described))
-
-
-def _names(params: Params) -> set[str]:
-    return {name_of(path, "/") for path, _ in jax.tree.leaves_with_path(params)}
 
 
 def only_longer(saved: dict[str, Any], now: dict[str, Any], config: FitConfig) -> bool:
@@ -105,7 +100,8 @@ def _plain(value: Any) -> Any:
     """Describes any layer, registered or not, as JSON. Other objects are given by their name."""
     if isinstance(value, Layer):
         fields: Any = dataclasses.fields(value) if dataclasses.is_dataclass(value) else ()
-        own = {field.name: _plain(getattr(value, field.name)) for field in fields}
+        names = (field.name for field in fields if not field.metadata.get("of_arrays"))
+        own = {name: _plain(getattr(value, name)) for name in names}
         return own | {"layer": type(value).__name__}
     if isinstance(value, tuple | list):
         return list(map(_plain, value))
@@ -134,16 +130,10 @@ def _rounded(value: Any) -> float:
     return float(f"{float(value):.6g}")
 
 
-def _filled(shape: tuple[int, ...], phase: Any = 0.0) -> Array:
-    """Uneven numbers from 0.1 to 0.9, which suit a loss of logits or of probabilities."""
-    places = (jnp.arange(math.prod(shape)) % 101).astype(jnp.float32).reshape(shape)
-    return 0.5 + 0.4 * jnp.sin(places + phase)
-
-
-def _probe_loss(config: FitConfig, training: TrainState) -> float | None:
+def _probe_loss(config: FitConfig) -> float | None:
     if isinstance(config.data, Stream):  # its first batch may be another one each time
         return None
-    trainer, batch = config.trainer, config.data.first()
+    trainer, training, batch = config.trainer, config.shapes, config.first_batch
 
     def forward(params: Params, state: Any, batch: Any) -> Any:
         given = {"key": config.key, "mask": batch.mask, "state": state, **trainer._extra(batch)}
@@ -153,23 +143,23 @@ def _probe_loss(config: FitConfig, training: TrainState) -> float | None:
         return (
             config.key
             if jnp.issubdtype(like.dtype, jax.dtypes.prng_key)
-            else _filled(like.shape).astype(like.dtype)
+            else _optimizers.uneven(like.shape).astype(like.dtype)
         )
 
     def probe(batch: Any) -> Array:
         shapes = jax.eval_shape(forward, training.params, training.state, batch)
         params, outputs, state = jax.tree.map(fixed, shapes)
         context = trainer._context(params, state, jnp.ones((), jnp.int32), config.key)
-        return trainer._scorer.loss(outputs, batch, context)[0]
+        return trainer._scorer.loss(outputs, batch, context).mean()
 
     return _rounded(jax.jit(probe)(batch))
 
 
-def _probe_optimizer(optimizer: Any, params: Params) -> float | None:
+def probe_optimizer(optimizer: Any, params: Params) -> float | None:
     """Runs the optimiser on a miniature of the parameters, and sums the sizes of its updates."""
 
     def filled(scale: Any, phase: Any) -> Params:
-        return jax.tree.map(lambda a: scale * _filled((2,) * a.ndim, phase), params)
+        return jax.tree.map(lambda a: scale * _optimizers.uneven((2,) * a.ndim, phase), params)
 
     def update(state: Any, number: Array) -> tuple[Any, Any]:
         # Gradients of many sizes show clipping and momentum, and large weights show their decay.

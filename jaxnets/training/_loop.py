@@ -1,6 +1,7 @@
 """The training loop."""
 
 import dataclasses
+import functools
 import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -9,20 +10,28 @@ import jax
 import numpy as np
 from jax import Array
 
-from jaxnets._errors import InputError
+from jaxnets._errors import InputError, notice
 from jaxnets._io import PathLike
 from jaxnets._surgery import astype
 from jaxnets._trees import has_float64, is_key, name_of, to_host
 from jaxnets.layers._base import Layer, Params, State
-from jaxnets.layers._embedding import InnerIds
+from jaxnets.layers._embedding import InnerIds, first_path
 from jaxnets.layers._paths import Patterns
 from jaxnets.training._checkpointing import Checkpointer, saved_fingerprint
 from jaxnets.training._data import Batch, Cursor, Shuffled, Stream, as_examples
-from jaxnets.training._metrics import Measure, Tally, asked_for
+from jaxnets.training._metrics import Tally
 from jaxnets.training._placement import Placement
 from jaxnets.training._progress import Display, Record, show_progress
 from jaxnets.training._run import FitConfig, Run, Start, check_counts
-from jaxnets.training._step import Trainer, TrainState
+from jaxnets.training._scorer import Measure, asked_for
+from jaxnets.training._sparse import updates_rows_alone
+from jaxnets.training._step import Trainer, TrainState, check_arrays
+from jaxnets.training._weighing import (
+    RunningWeight,
+    Weighing,
+    measure_mean_weight,
+    sum_by_example,
+)
 
 CHECKPOINT_SECONDS = 60
 
@@ -61,7 +70,7 @@ def fit(
     loss: Measure,
     optimizer: Any,
     key: Array,
-    epochs: int = 1,
+    epochs: int | None = None,
     batch_size: int = 32,
     max_steps: int | None = None,
     params: Params | None = None,
@@ -95,22 +104,25 @@ def fit(
             Or a stream: a function that takes the epoch, from 0, and gives such batches.
         loss: A function `loss(outputs, y)` that gives `(batch, ...)` values or a scalar, whose mean
             is minimised. It is also passed any of `x`, `mask`, `params`, `state`, `step` and `key`
-            that it names as a parameter with no default.
+            that it names as a parameter with no default. Masked positions are left out.
             `jn.kernels.linear_cross_entropy` is fused with the model's head, and stores no logits.
         optimizer: An optax optimiser.
         key: The PRNG key for the initial parameters, the order of the examples, and dropout.
-        epochs: Passes over the data.
+        epochs: Passes over the data. By default one, or as many as `max_steps` takes.
         batch_size: Examples in a step, over all devices; an epoch's last batch may have fewer.
             A stream makes its own batches.
-        max_steps: Stop after this many steps.
+        max_steps: How many steps to take, or with `epochs`, the most.
         params: Start from these, which are left untouched, instead of `model.init`. Float64 ones
             train in float64.
         state: Start from this state instead of `model.init_state()`.
         opt_state: Start from this optimiser state instead of `optimizer.init`.
         start: An earlier result, to go on from its last step for `epochs` more.
-        trainable: Patterns over the paths of arrays, such as `"4/*"`. The others are frozen.
+        trainable: Patterns over the paths of arrays, such as `"4/*"`. The others are frozen,
+            and so are their layers' statistics. By default the adapters, if the model has any, and
+            otherwise all. The scales of int8 weights train only if a pattern names them.
         weights: How much each example counts in the loss and metrics: an array `(examples,)` or
-            `(examples, time)`, or a function from a batch's `y` to one.
+            `(examples, time)`, or a function from a batch's `y` to one. The objective is the
+            weighted mean over all the data.
         ema: The decay of a moving average of the arrays, which is then validated and returned.
         sparse: Where the model begins with an embedding, update only the rows that a batch reads.
             The others then get no momentum or weight decay in that step. Off by default.
@@ -135,12 +147,14 @@ def fit(
     """
     check_counts(epochs=epochs, batch_size=batch_size, max_steps=max_steps, patience=patience)
     origin = _origin(start, params, state, opt_state)
-    # A resumed run keeps the defaults that it began with, which may be an earlier release's.
-    defaults = (saved_fingerprint(folder) if resume and folder is not None else {}) or {
+    check_arrays(params=params, state=state, opt_state=opt_state)
+    # A resumed run keeps the settings that it began with.
+    resolved = (saved_fingerprint(folder) if resume and folder is not None else {}) or {
+        "sparse": False,
         "float64": has_float64(origin.params),
         "full_batches": _has_batch_norm(model, origin.state),
     }
-    float64, full_batches = bool(defaults.get("float64")), bool(defaults.get("full_batches"))
+    float64, full_batches = resolved["float64"], resolved["full_batches"]
     if float64:
         origin = origin._replace(state=astype(origin.state or model.init_state(), np.float64))
 
@@ -155,13 +169,13 @@ def fit(
         validation=_held_out(validation, batch_size),
         learning_rate=learning_rate,
         key=key,
-        epochs=epochs,
+        epochs=epochs or (None if max_steps else 1),
         batch_size=batch_size,
         max_steps=max_steps,
         patience=patience,
         monitor=monitor,
         start=origin,
-        sparse=defaults.get("sparse", False) if sparse is None else sparse,
+        sparse=resolved["sparse"] if sparse is None else sparse,
         full_batches=full_batches,
         float64=float64,
         settings=settings or {},
@@ -204,7 +218,8 @@ def _origin(result: Result | Start | None, *arrays: Any) -> Start:
     if any(tree is not None for tree in arrays):
         raise InputError("start has params, state and opt_state of its own; leave those out")
     last: TrainState = result.last
-    return Start(last.params, last.state, last.opt_state, last.average, result.history)
+    arrays = last.params, last.state, last.opt_state, last.average
+    return Start(*arrays, result.history, weighing=last.weighing)
 
 
 def _has_batch_norm(model: Layer, state: State | None) -> bool:
@@ -262,8 +277,17 @@ class Loop:
             else:
                 first = placement.jit(config.begin)(*placement.given((config.key, *start[:4])))
             self._run = Run(first, start.step, (start.epoch, 0))
+            if start.state is None:
+                self._trainer._freezer.check_initial_statistics(first.params, first.state)
+        earlier = self._run.training.weighing if saved else start.weighing
+        self._run.training = self._run.training._replace(weighing=self._weighing(earlier))
+        self._sparse = config.sparse and (config.is_recipe or self._can_be_sparse())
         if config.validation:
             self._monitored, self._sign = self._choose_monitor(config.validation.first())
+            if (best := self._run.best) and math.isnan(best.merit):
+                arrays = TrainState(best.params, best.state, (), np.asarray(best.step, np.int32))
+                means, _ = self._score(placement.replicate(arrays), config.validation)
+                self._run.best = best._replace(merit=self._sign * means[self._monitored])
 
     def train(self) -> Run:
         config, run, placement = self._config, self._run, self._placement
@@ -275,7 +299,7 @@ class Loop:
         while True:
             # This comes first because a run may have been saved in the middle of validation.
             pauses = run.step == config.steps or cursor.ends_epoch()
-            epochs_left = config.start.epoch + config.epochs - 1 - cursor.epoch
+            epochs_left = config.start.epoch + (config.epochs or math.inf) - 1 - cursor.epoch
             ends = run.step == config.steps or (pauses and not epochs_left)
             self._display.advance(run.step, run.step if ends else self._total(cursor, epochs_left))
             is_due = ends or run.step % config.steps_per_record == 0 or (pauses and marks_epochs)
@@ -286,8 +310,8 @@ class Loop:
             self._checkpointer.maybe_save(run)
 
             batch = cursor.take()
-            rows = placement.split_selections(select(batch), batch) if config.sparse else []
-            placed = self._placed(batch, checked=config.sparse)
+            rows = placement.split_selections(select(batch), batch) if self._sparse else []
+            placed = self._placed(batch, checked=self._sparse)
             run.training, scores = advance(run.training, placed, rows, self._key)
             run.step, run.position = run.step + 1, (cursor.epoch, cursor.taken)
             run.tally.add(scores)
@@ -296,13 +320,56 @@ class Loop:
         self._checkpointer.maybe_save(run, last=True)
         return run
 
-    def _total(self, cursor: Cursor, epochs_left: int) -> int:
+    def _total(self, cursor: Cursor, epochs_left: float) -> int:
         """The step at which the run is likely to end, or 0 if nothing tells."""
         length, limit = self._config.data.length, self._config.steps
         if not length:
             return limit or 0
         total = self._run.step + max(length - cursor.taken, 0) + epochs_left * length
-        return min(total, limit or total)
+        return int(min(total, limit or total))
+
+    def _weighing(self, earlier: Weighing) -> Weighing:
+        """How the steps find their divisor. A stream goes on from the `earlier` batches."""
+        if isinstance(data := self._config.data, Stream):
+            weighing = (
+                to_host(earlier) if isinstance(earlier, RunningWeight) else RunningWeight.new()
+            )
+        else:
+            weighing = None if self._config.is_recipe else self._mean_weight(data)
+        return weighing and self._placement.replicate(weighing)
+
+    def _mean_weight(self, data: Any) -> Weighing:
+        """Traces a step's loss for its weights. The model is dropped from the program."""
+        trainer, arrays = self._trainer, data.examples.arrays
+        y = arrays.y if trainer._scorer.weigh else None
+        deciding = Batch(None, y, arrays.mask, arrays.weights)
+        if not jax.tree.leaves(deciding):
+            return None
+        in_dtype = (
+            functools.partial(astype, dtype=np.float64) if self._config.float64 else Batch._make
+        )
+
+        def weigh(training: TrainState, first: Batch, key: Array, block: Batch) -> Any:
+            def of_batch(part: Batch) -> Any:
+                batch = in_dtype([b if a is None else a for a, b in zip(part, first, strict=True)])
+                losses, *_ = trainer._forward(*training[:2], training.step, Batch(*batch), key)
+                return None if losses.weights is None else sum_by_example(losses.weights)
+
+            return jax.lax.map(of_batch, block)
+
+        fixed = self._run.training, data.first(), self._key
+        compiled = functools.partial(self._placement.jit(weigh), *fixed)
+        return measure_mean_weight(compiled, deciding, self._config.batch_size)
+
+    def _can_be_sparse(self) -> bool:
+        trainer, training = self._trainer, self._run.training
+        table = *filter(None, first_path(trainer._model).split("/")), "table"
+        trained = trainer._freezer.trained(training.params)
+        if updates_rows_alone(trainer._optimizer, trained, training.opt_state, table):
+            return True
+        if self._placement.writes:
+            notice("This optimiser looks across rows or steps, so it updates the whole table.")
+        return False
 
     def _placed(self, batch: Batch, checked: bool = False) -> Batch:
         """Puts the batch on the devices. Ids out of range raise here; a step would give NaN."""
@@ -348,23 +415,32 @@ class Loop:
         return monitor.removeprefix("-"), -1 if monitor == "loss" or monitor[0] == "-" else 1
 
     def _validate(self, data: Shuffled | Stream) -> Record:
-        run, tally, outputs = self._run, Tally(), []
+        run = self._run
         self._checkpointer.maybe_save(run)
+        means, outputs = self._score(run.training, data, lambda: self._checkpointer.maybe_save(run))
+        run.keep_if_best(self._sign * means[self._monitored], self._trainer)
+        run.best_outputs = run.best_outputs if run.stale else outputs
+        return {f"validation_{name}": mean for name, mean in means.items()}
+
+    def _score(
+        self, training: TrainState, data: Shuffled | Stream, between: Callable[[], Any] = bool
+    ) -> tuple[Record, list[Any]]:
+        """Returns the means over `data`, and any outputs to keep. `between` follows each batch."""
+        run, tally, outputs = self._run, Tally(), []
         for batch in data.epoch(0):
-            scores, *kept = self._evaluate(run.training, self._placed(batch), self._key)
+            scores, *kept = self._evaluate(training, self._placed(batch), self._key)
             tally.add(scores)
             outputs += [(own, batch.y, batch.weights) for own in kept]
-            self._checkpointer.maybe_save(run)
+            between()
         means = tally.means()
         if not math.isfinite(means["loss"]):
             run.check_finite()
+            tally.check_labels("validation data")
             raise FloatingPointError(
                 f"the validation loss is {means['loss']} at step {run.step}; check the validation "
                 "data for NaN and for labels or ids out of range, or lower the learning rate"
             )
-        run.keep_if_best(self._sign * means[self._monitored], self._trainer)
-        run.best_outputs = run.best_outputs if run.stale else outputs
-        return {f"validation_{name}": mean for name, mean in means.items()}
+        return means, outputs
 
 
 def _is_true(answer: Any) -> bool:

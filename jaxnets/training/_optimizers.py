@@ -1,43 +1,81 @@
 """Drives any optax optimiser, also those that need more than a gradient."""
 
-import re
+import math
 import sys
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
+from jax import Array
 
-from jaxnets.layers._base import Params, keywords_of
+from jaxnets._trees import by_path, name_of
+from jaxnets.layers._base import ANY_KEYWORD, Params, keywords_of
+
+
+def find_states(opt_state: Any, *names: str) -> list[Any]:
+    """The parts of `opt_state` that have these types of optax, which show what a chain holds."""
+    if not (optax := sys.modules.get("optax")):  # an optimiser of one's own need not wait for it
+        return []
+    kinds = tuple(getattr(optax.contrib, name, None) or getattr(optax, name) for name in names)
+    parts = jax.tree.leaves(opt_state, is_leaf=lambda node: isinstance(node, kinds))
+    return [part for part in parts if isinstance(part, kinds)]
 
 
 def update(
     optimizer: Any, gradients: Params, opt_state: Any, params: Params, extras: Mapping[str, Any]
 ) -> tuple[Params, Any]:
-    """`optimizer.update`, with those of `extras` that it needs, such as the loss as `value`.
+    """`optimizer.update`, with those of `extras` that it takes, such as the loss as `value`.
 
-    A chain hides its members' signatures, and some members refuse arguments that they do not know.
-    So an extra is passed only if the signature names it, or an error has complained of its absence.
+    By optax's protocol, a transformation ignores the extras that it does not need. Only SAM and the
+    line searches refuse them.
     """
-    named = set(keywords_of(optimizer.update, 3))
-    while True:
-        given = {name: value for name, value in extras.items() if name in named}
-        try:
-            with jax.numpy_dtype_promotion("standard"):  # optax's Adam fails under strict promotion
-                return optimizer.update(gradients, opt_state, params, **given)
-        except (TypeError, ValueError) as error:
-            named |= set(re.findall(r"\w+", str(error)))
-            if named & extras.keys() == given.keys():
-                raise
+    taken = set(keywords_of(optimizer.update, 3))
+    if find_states(opt_state, "SAMState"):
+        taken = {"grad_fn"} if taken else taken
+    elif find_states(opt_state, "ScaleByZoomLinesearchState", "ScaleByBacktrackingLinesearchState"):
+        taken = {"value", "grad", "value_fn"}
+    given = {name: value for name, value in extras.items() if taken & {name, ANY_KEYWORD}}
+    with jax.numpy_dtype_promotion("standard"):  # optax's Adam fails under strict promotion
+        return optimizer.update(gradients, opt_state, params, **given)
 
 
 def needs_each_gradient(opt_state: Any) -> bool:
     """Whether the optimiser takes one gradient for each example, as private training does."""
+    return bool(find_states(opt_state, "DifferentiallyPrivateAggregateState"))
+
+
+def has_evaluation_params(opt_state: Any) -> bool:
+    """Whether gradients are taken at other parameters than those to predict with."""
+    return bool(find_states(opt_state, "ScheduleFreeState", "SAMState"))
+
+
+def evaluation_params(opt_state: Any, params: Params) -> Params:
+    """The parameters to predict with: schedule-free's average, and SAM's before it perturbs them.
+
+    A state that is for a part of the model, as under `optax.multi_transform`, changes that part.
+    """
+    if not has_evaluation_params(opt_state):
+        return params
     import optax
 
-    def is_private(node: Any) -> bool:
-        return isinstance(node, optax.contrib.DifferentiallyPrivateAggregateState)
+    found = by_path(params)
+    with jax.numpy_dtype_promotion("standard"):
+        for state in find_states(opt_state, "SAMState"):
+            for path, cached in by_path(state.cache).items():
+                found[path] = jnp.where(state.steps_since_sync == 0, found[path], cached)
+        for state in find_states(opt_state, "ScheduleFreeState"):
+            own = {path: found[path] for path in by_path(state.z)}
+            found |= optax.contrib.schedule_free_eval_params(
+                state._replace(z=by_path(state.z)), own
+            )
+    return jax.tree.map_with_path(lambda path, a: found[name_of(path, "/")].astype(a.dtype), params)
 
-    return any(map(is_private, jax.tree.leaves(opt_state, is_leaf=is_private)))
+
+def uneven(shape: tuple[int, ...], phase: Any = 0.0) -> Array:
+    """Fixed numbers from 0.1 to 0.9, with which to try out an optimiser or a loss."""
+    places = (jnp.arange(math.prod(shape)) % 101).astype(jnp.float32).reshape(shape)
+    return 0.5 + 0.4 * jnp.sin(places + phase)
 
 
 class WithSlowWeights(NamedTuple):

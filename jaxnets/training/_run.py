@@ -17,10 +17,11 @@ from jax import Array
 from jaxnets._errors import InputError
 from jaxnets._trees import is_key, to_host
 from jaxnets.layers._base import Params, State
-from jaxnets.training._data import Shuffled, Stream
+from jaxnets.training._data import Arrays, Batch, Shuffled, Stream
 from jaxnets.training._metrics import Tally
 from jaxnets.training._progress import Record
 from jaxnets.training._step import Trainer, TrainState
+from jaxnets.training._weighing import Weighing
 
 RECORDS = 100  # the most in a short run's history, since making a record stalls the device
 MAX_STEPS_PER_RECORD = 50
@@ -47,6 +48,7 @@ class Start(NamedTuple):
     history: Sequence[Record] = ()  # of the run that this one goes on from
     # What a checkpoint hashes in place of `params`, if those may round differently next time.
     known_as: Params | None = None
+    weighing: Weighing = None
 
     @property
     def step(self) -> int:
@@ -64,7 +66,7 @@ class FitConfig:
     trainer: Trainer
     data: Shuffled | Stream
     key: Array
-    epochs: int
+    epochs: int | None  # None for as many as `max_steps` takes
     batch_size: int
     max_steps: int | None
     start: Start
@@ -101,9 +103,28 @@ class FitConfig:
         return first._replace(step=first.step + self.start.step)
 
     @functools.cached_property
+    def shapes(self) -> TrainState:
+        """The shapes and dtypes of the state before the first step."""
+
+        def begin(params: Any, *others: Any) -> TrainState:
+            params = self.trainer._model.init(self.key) if params is None else params
+            return self.begin(self.key, params, *others)
+
+        return jax.eval_shape(begin, *self.start[:4])
+
+    @functools.cached_property
+    def first_batch(self) -> Batch:
+        return self.data.first()
+
+    @property
+    def is_recipe(self) -> bool:
+        """Whether the data is `Examples` of our own, and not a user's arrays or stream."""
+        return isinstance(self.data, Shuffled) and not isinstance(self.data.examples, Arrays)
+
+    @functools.cached_property
     def steps(self) -> int | None:
         """The step at which the run ends. A stream may end sooner, and gives None for no limit."""
-        total = self.epochs * self.data.length if isinstance(self.data, Shuffled) else None
+        total = self.epochs and isinstance(self.data, Shuffled) and self.epochs * self.data.length
         limits = [int(limit) for limit in (total, self.max_steps) if limit]
         return self.start.step + min(limits) if limits else None
 
@@ -160,7 +181,7 @@ class Run:
         """The training scores since the last record."""
         self._check_loss()
         self._paused = time.perf_counter()
-        return self.tally.means() | {"loss": self.tally.step_loss()}
+        return self.tally.means() | {"loss": self.tally.loss()}
 
     def record(self, record: Record) -> None:
         """Adds a record made from `scores`. The time since then is not counted as training."""
@@ -192,7 +213,8 @@ class Run:
                     )
 
     def _check_loss(self) -> None:
-        if self.tally and not math.isfinite(loss := self.tally.step_loss()):
+        if self.tally and not math.isfinite(loss := self.tally.loss()):
+            self.tally.check_labels("data")
             raise FloatingPointError(
                 f"the loss became {loss} by step {self.step}; check the data for NaN and for "
                 "labels or ids out of range, or lower the learning rate"

@@ -8,14 +8,21 @@ import math
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jaxnets._trees import is_float
 from jaxnets.layers._base import Layer, Params, TablePath
 from jaxnets.layers._embedding import Rows, take
+from jaxnets.training import _optimizers
 from jaxnets.training._data import Batch
 
 FEW_IDS = 16384  # with this few in a batch, a slot for each costs less than compiling again
+# The states of optimisers that apply a step's gradient, or undo its update, in a later step.
+_DEFERRING = "MultiStepsState", "ApplyEvery", "LookaheadState", "SAMState", "ScheduleFreeState"
+# A miniature table's rows, and those that a batch reads. Adafactor factors from 128 up.
+_ROWS, _ROWS_READ = 211, 131
 
 
 def _keys(path: Any) -> tuple[Any, ...]:
@@ -68,6 +75,51 @@ class Selection:
             return table.at[self.ids].set(rows, mode="drop", wrap_negative_indices=False)
 
         return self._on_tables(write, full[0], part, full)
+
+
+def updates_rows_alone(optimizer: Any, trained: Params, opt_state: Any, table: TablePath) -> bool:
+    """Whether the optimiser gives the rows that a batch reads the update that they get densely.
+
+    It does not if it defers updates, or looks across rows as LAMB does. The second is tried out on
+    a miniature of the parameters, some steps into a run.
+    """
+    selection = Selection(np.arange(_ROWS_READ), None, table, _ROWS)
+    if not selection.is_in(trained):
+        return True
+    if _optimizers.find_states(opt_state, *_DEFERRING):
+        return False
+
+    def filled(scale: Any, phase: Any, rows: int = _ROWS) -> Params:
+        def fill(path: Any, like: Any) -> Array:
+            if _keys(path) != table:
+                return scale * _optimizers.uneven((2,) * like.ndim, phase)
+            values = scale * _optimizers.uneven((_ROWS, min(like.shape[1], 2 * _ROWS)), phase)
+            return values.at[rows:].set(0)
+
+        return jax.tree.map_with_path(fill, trained)
+
+    def step(gradients: Params, params: Params, state: Any) -> tuple[Params, Any]:
+        return _optimizers.update(optimizer, gradients, state, params, {"value": jnp.ones(())})
+
+    def densely(before: tuple[Params, Any], number: Array) -> tuple[tuple[Params, Any], None]:
+        updates, state = step(filled(1 + jnp.cos(number), number), *before)
+        return (jax.tree.map(jnp.add, before[0], updates), state), None
+
+    def both_ways() -> tuple[Any, Any]:
+        params, gradients = filled(1.0, 0.0), filled(10.0, 0.5, _ROWS_READ)
+        full, _ = jax.lax.scan(densely, (params, optimizer.init(params)), jnp.arange(8.0))
+        sparse = step(selection.gather((gradients, ()))[0], *selection.gather(full))
+        return sparse, selection.gather(step(gradients, *full))
+
+    try:
+        with jax.numpy_dtype_promotion("standard"):
+            sparse, dense = map(jax.tree.leaves, jax.jit(both_ways)())
+    except Exception:  # the real step says so if it cannot take a part of the table either
+        return True
+    return all(
+        a.shape == b.shape and np.abs(a - b).max(initial=0) <= 1e-3 * np.abs(b).max(initial=0)
+        for a, b in (map(np.asarray, p) for p in zip(sparse, dense, strict=True) if is_float(p[0]))
+    )
 
 
 class Selector:

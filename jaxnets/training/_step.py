@@ -12,14 +12,17 @@ import numpy as np
 from jax import Array
 
 from jaxnets._errors import InputError
-from jaxnets._trees import name_of
+from jaxnets._trees import by_path, is_float, name_of
 from jaxnets.layers._base import Layer, Params, State
-from jaxnets.layers._paths import Globs, Patterns
+from jaxnets.layers._paths import Patterns
 from jaxnets.layers._run import check_keywords
 from jaxnets.training import _optimizers
 from jaxnets.training._data import Batch, as_batch
-from jaxnets.training._metrics import Measure, Scorer, Scores
+from jaxnets.training._freezing import Freezer, restore_frozen
+from jaxnets.training._metrics import Scores
+from jaxnets.training._scorer import Measure, Measured, Scorer
 from jaxnets.training._sparse import Selection, Selector
+from jaxnets.training._weighing import RunningWeight, Weighing, divisor_for
 from jaxnets_kernels._maths import widen
 
 _LOSS_KEY = np.uint32(2**32 - 1)  # folded into a step's key; no layer folds in this number
@@ -34,6 +37,7 @@ class TrainState(NamedTuple):
         opt_state: The optimiser's state, which has None in place of each frozen array.
         step: The number of steps taken.
         average: With `ema`, the moving average of each trained array and statistic, by its path.
+        weighing: The mean weight of a batch or an example, by which a weighted loss is divided.
     """
 
     params: Params
@@ -41,6 +45,7 @@ class TrainState(NamedTuple):
     opt_state: Any
     step: Array
     average: dict[str, Array] | None = None
+    weighing: Weighing = None
 
 
 class Trainer:
@@ -74,7 +79,7 @@ class Trainer:
         self._model, self._ema = model, None if ema is None else float(ema)
         self._optimizer = _optimizers.on_plain_params(optimizer)
         self._scorer = Scorer(model, loss, metrics, weights)
-        self._trainable = None if trainable is None else Globs("trainable", trainable)
+        self._freezer = Freezer(model, trainable)
 
     def init(
         self,
@@ -84,9 +89,12 @@ class Trainer:
         opt_state: Any = None,
     ) -> TrainState:
         """Returns the state before the first step, with new arrays for those that are not given."""
+        check_arrays(params=params, state=state, opt_state=opt_state)
+        is_random = params is None
         params = self._model.init(jax.random.fold_in(key, 0)) if params is None else params
         state = self._model.init_state() if state is None else state
-        trained = self._trained(params)
+        self._freezer.check(params, state, is_random)
+        trained = self._freezer.trained(params)
         fresh = self._optimizer.init(trained)
         if opt_state is not None and _shapes(opt_state) != _shapes(fresh):
             raise InputError(
@@ -95,7 +103,8 @@ class Trainer:
             )
         average = jax.tree.map(widen, _floats(trained, state)) if self._ema else None
         opt_state = fresh if opt_state is None else opt_state
-        return TrainState(params, state, opt_state, jnp.zeros((), jnp.int32), average)
+        step, weighing = jnp.zeros((), jnp.int32), jax.tree.map(jnp.asarray, RunningWeight.new())
+        return TrainState(params, state, opt_state, step, average, weighing)
 
     def step(
         self, train_state: TrainState, batch: Any, key: Array
@@ -103,8 +112,10 @@ class Trainer:
         """Takes one step, and returns the next state and the batch's mean `loss` and metrics.
 
         `batch` is `(x, y)`, `(x, y, mask)` or a `Batch`. The step's number is folded into `key`, so
-        one key serves a whole run.
+        one key serves a whole run. Weighted losses are added up, and divided by the mean weight of
+        the batches so far.
         """
+        train_state = train_state._replace(weighing=train_state.weighing or RunningWeight.new())
         after, scores = self._step(train_state, as_batch("batch", batch), [], key)
         return after, scores.means()
 
@@ -114,7 +125,8 @@ class Trainer:
 
     def for_inference(self, train_state: TrainState) -> tuple[Params, State]:
         """Returns the parameters and state to predict with. With `ema`, these are the averages."""
-        params, state, opt_state, _, average = train_state
+        params, state, opt_state, _, average, _ = train_state
+        params = _optimizers.evaluation_params(opt_state, params)
         if isinstance(opt_state, _optimizers.WithSlowWeights):
             params = _filled(opt_state.slow, params)
 
@@ -140,30 +152,38 @@ class Trainer:
         import optax
 
         key = jax.random.fold_in(key, before.step + 1)
-        full = part = self._trained(before.params), before.opt_state
+        full = part = self._freezer.trained(before.params), before.opt_state
         selections = [selection for selection in selections if selection.is_in(full[0])]
         for selection in selections:
             part = selection.gather(part)
 
-        def objective(trained: Params, batch: Batch = batch, key: Array = key) -> tuple[Array, Any]:
+        marked = self._freezer.mark(before.params, before.state)
+
+        def forward(trained: Params, batch: Batch, key: Array) -> tuple[Measured, Any, State]:
             params = _filled(trained, before.params)
             for selection in selections:
                 params = selection.as_table(params)
-            outputs, state = self._scorer.front.apply_train(
-                params, batch.x, key=key, mask=batch.mask, state=before.state, **self._extra(batch)
-            )
-            context = self._context(params, state, before.step, key)
-            loss, weight = self._scorer.loss(outputs, batch, context)
-            return loss, (outputs, state, weight)
+            return self._forward(params, marked, before.step, batch, key)
+
+        def objective(trained: Params) -> tuple[Array, Any]:
+            losses, outputs, state = forward(trained, batch, key)
+            divisor, weighing = losses.values.size, before.weighing
+            if losses.weights is not None:
+                divisor, weighing = divisor_for(losses.weights, weighing)
+            return losses.total() / divisor, (losses, outputs, state, divisor, weighing)
 
         trained, opt_state = part
         try:
             (loss, found), gradients = jax.value_and_grad(objective, has_aux=True)(trained)
+            losses, outputs, state, divisor, weighing = found
             if _optimizers.needs_each_gradient(opt_state):
+                rows = len(jax.tree.leaves(batch)[0])
+                share = rows / divisor if losses.values.ndim else 1  # the optimiser takes the mean
                 singles = jax.tree.map(lambda array: array[:, None], batch)
-                keys = jax.random.split(key, len(jax.tree.leaves(batch)[0]))
-                each = jax.vmap(jax.grad(objective, has_aux=True), (None, 0, 0))
-                gradients, _ = each(trained, singles, keys)
+                each = jax.vmap(
+                    jax.grad(lambda *one: forward(*one)[0].total() * share), (None, 0, 0)
+                )
+                gradients = each(trained, singles, jax.random.split(key, rows))
             gradients = jax.tree.map(jnp.conj, gradients)  # optax's convention for complex ones
             extras = _extras(lambda params: objective(params)[0], loss, gradients)
             updates, opt_state = _optimizers.update(
@@ -177,11 +197,15 @@ class Trainer:
         for selection in selections:
             part = selection.scatter(part, full)
 
-        (trained, opt_state), (outputs, state, weight), step = part, found, before.step + 1
-        average = before.average and self._averaged(before.average, _floats(trained, state), step)
-        after = TrainState(_filled(trained, before.params), state, opt_state, step, average)
+        (trained, opt_state), step, average = part, before.step + 1, before.average
+        if average:
+            latest = _floats(_optimizers.evaluation_params(opt_state, trained), state)
+            average = self._averaged(average, latest, step)
+        after = TrainState(
+            _filled(trained, before.params), state, opt_state, step, average, weighing
+        )
         context = self._context(before.params, state, before.step, key)
-        return after, self._scorer.scores(loss, weight, outputs, batch, context)
+        return after, self._scorer.scores(losses, outputs, batch, context)
 
     def _evaluate(self, train_state: TrainState, batch: Batch, key: Array) -> tuple[Scores, Any]:
         """Returns the batch's scores and the model's outputs."""
@@ -190,8 +214,19 @@ class Trainer:
             params, batch.x, mask=batch.mask, state=state, **self._extra(batch)
         )
         context = self._context(params, state, train_state.step, key)
-        loss, weight = self._scorer.loss(outputs, batch, context)
-        return self._scorer.scores(loss, weight, outputs, batch, context), outputs
+        loss = self._scorer.loss(outputs, batch, context)
+        return self._scorer.scores(loss, outputs, batch, context), outputs
+
+    def _forward(
+        self, params: Params, state: State, step: Array, batch: Batch, key: Array
+    ) -> tuple[Measured, Any, State]:
+        """A pass in training mode. Returns the losses, the outputs and the new state."""
+        outputs, new = self._scorer.front.apply_train(
+            params, batch.x, key=key, mask=batch.mask, state=state, **self._extra(batch)
+        )
+        new = restore_frozen(state, new)
+        loss = self._scorer.loss(outputs, batch, self._context(params, new, step, key))
+        return loss, outputs, new
 
     def _extra(self, batch: Batch) -> Mapping[str, Any]:
         if batch.keywords:
@@ -201,22 +236,6 @@ class Trainer:
     def _context(self, params: Params, state: State, step: Array, key: Array) -> dict[str, Any]:
         own = jax.random.fold_in(key, _LOSS_KEY) if self._scorer.asks_for("key") else None
         return {"params": params, "state": state, "step": step, "key": own}
-
-    def _trained(self, params: Params) -> Params:
-        """`params` with None for each frozen array. A layer's path stands for all of its arrays."""
-        globs, known = self._trainable, list[list[str]]()
-
-        def keep(path: Any, leaf: Any) -> Any:
-            if globs:
-                known.append([name_of(path[:end], "/") for end in range(len(path), 0, -1)])
-            return leaf if _is_float(leaf) and (not globs or globs.match(*known[-1])) else None
-
-        trained = jax.tree.map_with_path(keep, params)
-        if globs:
-            globs.check([path for paths in known for path in paths], [paths[0] for paths in known])
-            if not jax.tree.leaves(trained):
-                raise InputError("trainable: the patterns leave no floating-point array to train")
-        return trained
 
     def _averaged(self, average: Any, arrays: Any, step: Array) -> dict[str, Array]:
         """Updates the moving averages, debiased as in `optax.ema` to forget the initial arrays."""
@@ -240,13 +259,23 @@ def _extras(loss_of: Callable[[Params], Array], loss: Array, gradients: Params) 
     }
 
 
-def _is_float(leaf: Any) -> bool:
-    return jnp.issubdtype(jax.typeof(leaf).dtype, jnp.inexact)
+def check_arrays(**trees: Any) -> None:
+    """Refuses leaves that JAX cannot take, such as PyTorch's tensors."""
+    for name, tree in trees.items():
+        for path, leaf in by_path(tree).items():
+            if not isinstance(leaf, jax.Array | np.ndarray | np.generic | numbers.Number):
+                kind, where = type(leaf), f" at {path}" * bool(path)
+                library = kind.__module__.partition(".")[0]
+                convert = "a.detach().cpu().numpy()" if library == "torch" else "np.asarray(a)"
+                raise InputError(
+                    f"{name}: expected JAX or NumPy arrays, got a {library}.{kind.__name__}"
+                    f"{where}; convert them with jax.tree.map(lambda a: {convert}, {name})"
+                )
 
 
 def _floats(params: Params, state: State) -> dict[str, Array]:
-    leaves = jax.tree.leaves_with_path({"params": params, "state": state})
-    return {name_of(path, "/"): jnp.asarray(leaf) for path, leaf in leaves if _is_float(leaf)}
+    leaves = by_path({"params": params, "state": state})
+    return {path: jnp.asarray(leaf) for path, leaf in leaves.items() if is_float(leaf)}
 
 
 def _filled(part: Params, full: Params) -> Params:

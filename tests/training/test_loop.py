@@ -8,8 +8,9 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import jaxnets as jn
+from jaxnets._errors import InputError
 from jaxnets.training._data import Arrays, Shuffled
-from tests.support import Linear, Noisy
+from tests.support import Linear, Noisy, peer
 
 pytestmark = pytest.mark.usefixtures("_one_device")
 X = np.random.default_rng(0).standard_normal((10, 3), np.float32)
@@ -170,3 +171,40 @@ def test_the_optimisers_state_may_be_given():
     assert_allclose(
         later.params["weight"], fit(optimizer=optimizer, epochs=2).params["weight"], rtol=1e-5
     )
+
+
+@pytest.mark.parametrize("data", [(X, Y), lambda _: [(X[:5], Y[:5]), (X[5:], Y[5:])]])
+def test_max_steps_are_all_taken_unless_epochs_end_the_run(data, tmp_path):
+    options = {"batch_size": 5, "folder": tmp_path, "resume": True, "checkpoint_seconds": 0}
+    assert fit(data, max_steps=5, **options).step == 5
+    result = fit(data, max_steps=8, **options)
+    assert (result.step, result.history[-1]["epoch"]) == (8, 4)
+    assert_array_equal(result.params["weight"], fit(data, batch_size=5, epochs=4).params["weight"])
+    assert fit(data, batch_size=5, max_steps=8, epochs=1).step == 2
+
+
+@pytest.mark.parametrize(
+    ("loss", "label", "where"),
+    [
+        (jn.kernels.cross_entropy, -100, "data"),
+        (lambda logits, y: jn.kernels.cross_entropy(logits, y).mean(), -100, "data"),
+        (jn.kernels.linear_cross_entropy, 255, "data"),
+        (optax.softmax_cross_entropy_with_integer_labels, -1, "data"),
+        (jn.kernels.cross_entropy, -100, "validation"),
+    ],
+)
+def test_a_label_that_is_no_class_is_named_with_the_remedy(loss, label, where):
+    model, y = jn.Sequential(jn.Dense(3, 4)), np.arange(10) % 4
+    options = {"loss": loss, "optimizer": optax.sgd(0.1), "key": jax.random.key(0), "batch_size": 2}
+    options |= {"data": (X, y), where: (X, np.where(np.arange(10) == 3, label, y))}
+    with pytest.raises(InputError, match=f"are 0 to 3; .* weights=lambda y: y != {label}$"):
+        jn.fit(model, **options, progress=False)
+
+
+@pytest.mark.once
+def test_torch_tensors_are_refused_in_one_line():
+    params = {"weight": peer("torch").ones(3, 1)}
+    trainer = jn.Trainer(Linear(3, 1), loss=optax.squared_error, optimizer=optax.sgd(0.1))
+    for call in lambda: fit(params=params), lambda: trainer.init(jax.random.key(0), params):
+        with pytest.raises(InputError, match=r"^params: .* torch.Tensor at weight; .*numpy\(\).*$"):
+            call()

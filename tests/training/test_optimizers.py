@@ -27,8 +27,8 @@ def loss_of(params, x, y):
     return optax.softmax_cross_entropy_with_integer_labels(MODEL.apply(params, x), y).mean()
 
 
-def fitted(optimizer):
-    options = {"key": KEY, "params": PARAMS, "progress": False}
+def fitted(optimizer, **options):
+    options |= {"key": KEY, "params": PARAMS, "progress": False}
     return jn.fit(
         MODEL, lambda _: BATCHES, loss=jn.kernels.cross_entropy, optimizer=optimizer, **options
     )
@@ -128,3 +128,27 @@ def test_a_table_that_the_head_also_uses_trains():
     assert jn.fit(model, (ids, ids), key=KEY, epochs=30, **options).history[-1]["loss"] < 0.01
     with pytest.raises(AttributeError, match="sparse=False"):
         jn.fit(model, (ids, ids), key=KEY, sparse=True, **options)
+
+
+def plain_gradient(params, x, y):
+    return jax.grad(loss_of)(params, x, y), {}
+
+
+def test_schedule_free_validates_and_returns_its_evaluation_parameters():
+    optimizer, params = contrib.schedule_free_sgd(0.5), PARAMS
+    state = optimizer.init(params)
+    with jax.numpy_dtype_promotion("standard"):
+        for batch in BATCHES:
+            updates, state = optimizer.update(plain_gradient(params, *batch)[0], state, params)
+            params = optax.apply_updates(params, updates)
+        expected = contrib.schedule_free_eval_params(state, params)
+    halves = optax.multi_transform({"0": optimizer, "1": optimizer}, {"0": "0", "1": "1"})
+    for wrapped in optimizer, optax.chain(optax.identity(), halves):
+        result = fitted(wrapped, validation=BATCHES[0])
+        assert_close(result.params, expected)
+        assert_close(result.last.params, params)
+        assert_allclose(result.history[-1]["validation_loss"], loss_of(expected, *BATCHES[0]), 1e-5)
+
+
+def test_sam_returns_no_perturbed_parameters():
+    assert_close(fitted(SAM(), max_steps=3).params, fitted(SAM(), max_steps=2).params)

@@ -43,9 +43,10 @@ def train(model, optimizer, **options):
     ],
     ids=["clipped-adagrad", "clipped-sgd", "bare", "namesake"],
 )
-def test_equals_dense_training(model, optimizer):
+def test_equals_dense_training(model, optimizer, capsys):
     sparse, dense = (train(model, optimizer, sparse=sparse) for sparse in (True, False))
     jax.tree.map(functools.partial(assert_allclose, atol=1e-5), sparse, dense)
+    assert "whole table" not in capsys.readouterr().err
 
 
 def test_rows_that_are_not_read_stay_put_under_adamw():
@@ -81,3 +82,21 @@ def test_a_small_shape_has_one_size_and_large_shapes_do_not_disturb_each_other()
     first = size(20000, 1000)
     assert 1000 <= first < 2000 < size(30000, 9000)
     assert size(20000, 1010) == size(20000, 5) == first
+
+
+@pytest.mark.parametrize(
+    "optimizer",
+    [
+        optax.MultiSteps(optax.sgd(0.5), 4),
+        optax.chain(optax.sgd(0.5), optax.apply_every(4)),
+        optax.lookahead(optax.sgd(0.5), 4, 0.5),
+        optax.contrib.schedule_free_sgd(0.5),
+        optax.multi_transform({"0": optax.lamb(0.1), "1": optax.sgd(0.1)}, {"0": "0", "1": "1"}),
+        optax.adafactor(optax.linear_schedule(0, 100, 1000)),
+    ],
+    ids=["multi-steps", "apply-every", "lookahead", "schedule-free", "lamb", "adafactor"],
+)
+def test_an_optimiser_that_looks_across_steps_or_rows_gives_the_dense_result(optimizer, capsys):
+    sparse, dense = (train(MODEL, optimizer, sparse=sparse) for sparse in (True, False))
+    jax.tree.map(assert_array_equal, sparse, dense)
+    assert capsys.readouterr().err.count("updates the whole table") == 1

@@ -4,8 +4,10 @@ import numpy as np
 import optax
 import pytest
 from numpy.testing import assert_allclose
+from sklearn import metrics
 
 import jaxnets as jn
+from jaxnets._errors import InputError
 from jaxnets.training._data import Batch
 from tests.support import Linear
 from tests.training import job
@@ -121,3 +123,30 @@ def test_a_validation_loss_that_is_not_finite_stops_training():
 def test_mistakes(options, message):
     with pytest.raises((TypeError, ValueError), match=message):
         fit(**options)
+
+
+def f1(logits, y):
+    guess, true = logits.argmax(-1) == 1, y == 1
+    return 2 * (guess & true).sum(dtype=float) / (guess.sum(dtype=float) + true.sum(dtype=float))
+
+
+@pytest.mark.parametrize(
+    ("metric", "message"),
+    [
+        (f1, "got one number"),
+        (lambda logits, y: f1(logits, y)[None], r"got shape \(1,\)"),
+        (lambda logits, y: logits.mean(0), r"got shape \(4,\)"),
+        (metrics.f1_score, "is from sklearn"),
+        (lambda logits, y: metrics.f1_score(y, logits.argmax(-1)), "needs NumPy arrays"),
+        (lambda logits, y: metrics.roc_auc_score(y, logits[:, 1]), "needs NumPy arrays"),
+        (lambda logits, y: float(logits.sum()), "needs NumPy arrays"),
+    ],
+)
+def test_a_score_of_a_whole_set_is_refused_in_one_line(metric, message):
+    with pytest.raises(InputError, match=f"^.*{message}.* pass callbacks="):
+        fit(metrics={"f1": metric})
+
+
+def test_a_metric_of_the_parameters_alone_may_be_one_number():
+    (record,) = fit(metrics={"size": lambda _, y, params: abs(params["weight"]).sum()}).history
+    assert_allclose(record["size"], abs(WEIGHT).sum(), rtol=1e-6)
