@@ -285,7 +285,7 @@ class Loop:
         if config.validation:
             self._monitored, self._sign = self._choose_monitor(config.validation.first())
             if (best := self._run.best) and math.isnan(best.merit):
-                arrays = TrainState(best.params, best.state, (), np.asarray(best.step, np.int32))
+                arrays = TrainState(best.params, best.state, (), self._run.training.step)
                 means, _ = self._score(placement.replicate(arrays), config.validation)
                 self._run.best = best._replace(merit=self._sign * means[self._monitored])
 

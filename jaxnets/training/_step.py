@@ -167,7 +167,8 @@ class Trainer:
 
         def objective(trained: Params) -> tuple[Array, Any]:
             losses, outputs, state = forward(trained, batch, key)
-            divisor, weighing = losses.values.size, before.weighing
+            divisor: Any = losses.values.size
+            weighing = before.weighing
             if losses.weights is not None:
                 divisor, weighing = divisor_for(losses.weights, weighing)
             return losses.total() / divisor, (losses, outputs, state, divisor, weighing)
