@@ -5,6 +5,7 @@ Each conversion unwraps the result of the other instead of wrapping it again.
 
 import dataclasses
 import inspect
+import itertools
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -23,6 +24,7 @@ from jaxnets.layers._registry import register
 
 Builder = Callable[[nnx.Rngs], nnx.Module]
 Path = tuple[str, ...]
+_SEEDS = itertools.count(0, -1)  # for modules without `rngs`; users' own seeds count upwards
 
 
 def to_flax(
@@ -33,13 +35,13 @@ def to_flax(
     `x`, `mask`, the keywords and the output are those of `model.apply`. Parameters become
     `nnx.Param` and state becomes `nnx.BatchStat`, with the same shapes. Like Flax's own modules,
     the result starts in training mode, and `.train()` and `.eval()` switch modes. Dropout draws
-    from the `dropout` stream of `rngs`, which defaults to `nnx.Rngs(0)`.
+    from the `dropout` stream of `rngs`. By default, each module gets a seed of its own.
 
     `from_flax` is the inverse. A model that `from_flax` made becomes a module of its original class
     again.
     """
     check_model(model)
-    rngs = nnx.Rngs(0) if rngs is None else rngs
+    rngs = nnx.Rngs(next(_SEEDS)) if rngs is None else rngs
     if isinstance(model, FromFlax):
         return model._merge(params, state, rngs["dropout"](), training=True)
     return ToFlax(model, params, state or {}, rngs)
@@ -226,27 +228,52 @@ class FromFlax(Layer):
     ) -> tuple[Any, nnx.Module]:
         streams_key, call_key = jax.random.split(key)
         module = self._merge(params, state, streams_key, training)
-        call = type(module).__call__
-        signature = inspect.signature(call).parameters
-        keywords: dict[str, Any] = {}
-        if "rngs" in signature or call is nnx.Sequential.__call__:  # Sequential forwards `rngs`
-            keywords["rngs"] = nnx.Rngs(call_key)
-        if mask is not None:
-            mask = jnp.asarray(mask)
-            x = jax.tree.map(lambda array: self._zero_padding(array, mask), x)
-            # Flax's built-in modules expect other mask shapes, and could broadcast ours wrongly.
-            if call is nnx.MultiHeadAttention.__call__:
-                keywords["mask"] = mask[..., None, None, :]
-            elif call is nnx.BatchNorm.__call__:
-                keywords["mask"] = jnp.expand_dims(mask, range(mask.ndim, x.ndim))
-            elif "mask" in signature and not call.__module__.startswith("flax."):
-                keywords["mask"] = mask
-        return module(x, **keywords | extra), module
+        keywords = {"rngs": nnx.Rngs(call_key)} if _takes_rngs(module) else {}
+        if mask is None:
+            return module(x, **keywords | extra), module
+        mask = jnp.asarray(mask)
+        x = jax.tree.map(lambda array: self._zero_padding(array, mask), x)
+        ndim = min(jnp.ndim(jax.tree.leaves(x)[0]), mask.ndim + 1)
+        return _with_mask(module, mask, ndim)(x, **keywords | extra), module
 
     def _zero_padding(self, x: Any, mask: Array) -> Array:
         check_mask(self, mask, jnp.shape(x)[: mask.ndim])
         kept = jnp.expand_dims(mask, range(mask.ndim, jnp.ndim(x)))
         return jnp.where(kept, x, jnp.zeros_like(x))
+
+
+def _takes_rngs(module: Any) -> bool:
+    call = type(module).__call__
+    return "rngs" in inspect.signature(call).parameters or call is nnx.Sequential.__call__
+
+
+def _with_mask(module: Any, mask: Array, ndim: int) -> Any:
+    """Returns a function that calls `module` with the mask, if it has a way to take one.
+
+    The mask is for inputs with at least `ndim` axes. It does not apply once a layer has pooled
+    an axis away, or changed its length.
+    """
+    call = type(module).__call__
+    if call is nnx.Sequential.__call__:
+        return nnx.Sequential(*(_with_mask(layer, mask, ndim) for layer in module.layers))
+    is_built_in = call in (nnx.MultiHeadAttention.__call__, nnx.BatchNorm.__call__)
+    is_users = isinstance(module, nnx.Module) and not call.__module__.startswith("flax.")
+    if not (is_built_in or (is_users and "mask" in inspect.signature(call).parameters)):
+        return module
+
+    def masked(*inputs: Any, rngs: Any = None, **keywords: Any) -> Any:
+        shape = jnp.shape(jax.tree.leaves((inputs, keywords))[0])
+        own = {"rngs": rngs} if rngs is not None and _takes_rngs(module) else {}
+        if len(shape) >= ndim and shape[: mask.ndim] == mask.shape:
+            own["mask"] = mask
+            # Flax's built-in modules expect other mask shapes, and could broadcast ours wrongly.
+            if call is nnx.MultiHeadAttention.__call__:
+                own["mask"] = mask[..., None, None, :]
+            elif call is nnx.BatchNorm.__call__:
+                own["mask"] = jnp.expand_dims(mask, range(mask.ndim, len(shape)))
+        return module(*inputs, **own | keywords)
+
+    return masked
 
 
 def _is_variable(node: Any) -> bool:

@@ -105,6 +105,27 @@ def test_dropout_deep_in_a_model_is_on_in_training(model):
     assert not np.allclose(call(module, X), call(module, X))
 
 
+def test_two_converted_modules_drop_different_elements():
+    first, second = (jn.interop.to_flax(jn.Dropout(0.5), {})(jnp.ones(100)) for _ in range(2))
+    assert 25 < np.sum(first != second) < 75
+
+
+def test_a_batch_norm_in_a_sequential_leaves_masked_positions_out():
+    norm = nnx.BatchNorm(4, momentum=0.0, rngs=nnx.Rngs(0))
+    layer, params, state = jn.interop.from_flax(nnx.Sequential(jnp.cos, nnx.Sequential(norm)))
+    x, mask = normal(2, 3, 4), lengths_mask([3, 1], 3)
+    _, state = layer.apply_train(params, x, key=KEY, mask=mask, state=state)
+    mean = state["layers"]["1"]["layers"]["0"]["mean"]
+    np.testing.assert_allclose(mean, np.cos(x)[np.asarray(mask)].mean(0), atol=1e-6)
+    # After pooling, the shape of the input is the mask's only by chance.
+    pooled = nnx.Sequential(lambda x: x.sum(1), norm)
+    layer, params, state = jn.interop.from_flax(pooled, output_mask=lambda _: None)
+    x, mask = normal(2, 4, 4), lengths_mask([4, 1], 4)
+    _, state = layer.apply_train(params, x, key=KEY, mask=mask, state=state)
+    expected = np.where(mask[..., None], x, 0).sum(1).mean(0)
+    np.testing.assert_allclose(state["layers"]["1"]["mean"], expected, atol=1e-6)
+
+
 def test_masks_and_keywords_pass_and_a_model_without_dropout_holds_only_parameters():
     model = jn.MultiHeadAttention(4, 2)
     params = random_params(model)
