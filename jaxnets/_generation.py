@@ -23,6 +23,7 @@ from jaxnets_kernels._arguments import is_traced, to_number
 from jaxnets_kernels._maths import widen
 
 NO_TOKEN = -1  # what `Sampling.choose` returns when the largest logit is NaN or infinite
+MOST_TOKENS = 2**24  # in a prompt and its continuation, if no layer limits the context
 _TRIAL_TOKENS = 32  # the length of the sequence on which `check_cache` tests a model
 _FEWEST_TOKENS_TO_PACK = 8  # for fewer, packing the weights costs more time than it saves
 
@@ -77,12 +78,12 @@ def generate(
     if not (max_tokens and ids.size):
         return jnp.zeros((*ids.shape[:-1], max_tokens), jnp.int32)
     decoder = Decoder.of(model, cache)
-    decoder.check_cache(params, state)
+    cache_agrees = decoder.check_cache(params, state)
     mask = np.ones(ids.shape, bool) if mask is None else mask
     tokens = _generate(decoder, max_tokens, params, state, ids, mask, sampling, ends)
     if not is_traced(tokens):
         check_tokens(tokens)
-    return tokens
+    return tokens if cache_agrees is True else jnp.where(cache_agrees, tokens, NO_TOKEN)
 
 
 def to_ends(end: Any) -> Any:
@@ -131,12 +132,12 @@ def check_lengths(model: Layer, lengths: Any, max_tokens: int) -> None:
         raise InputError(f"max_tokens: expected a whole number, at least 0, got {max_tokens!r}")
     if not np.all(lengths):
         raise InputError("a prompt has no tokens; begin it with the model's start token")
-    longest, context = int(np.max(lengths, initial=0)), context_of(model)
-    if context and longest > context:
+    longest, context = int(np.max(lengths, initial=0)), context_of(model) or MOST_TOKENS
+    if longest > context:
         raise InputError(
             f"a prompt has {longest} tokens, and the model's context is {context}; shorten it"
         )
-    if context and longest + max_tokens - 1 > context:
+    if longest + max_tokens - 1 > context:
         raise InputError(
             f"a prompt of {longest} tokens and max_tokens={max_tokens} go beyond the model's "
             f"context of {context}; shorten it, or ask for at most {context - longest + 1}"
@@ -286,31 +287,33 @@ class Decoder:
         last = jnp.take_along_axis(y, carry["lengths"][..., None, None] - 1, -2)[..., 0, :]
         return last, carry | {"ids": ids, "mask": mask}
 
-    def check_cache(self, params: Params, state: Any) -> None:
+    def check_cache(self, params: Params, state: Any) -> Any:
         """Raises if a model with user code gives different logits with and without the cache.
 
-        That happens when a user's layer reads or counts earlier steps but has no carry. The
-        comparison is skipped under `jit`, where there are no values to compare.
+        That happens when a user's layer reads or counts earlier steps but has no carry. Under
+        `jit`, where it cannot raise, this returns whether they agree. Otherwise it returns True.
         """
         if not self.cache or not has_users_code(self.model):
-            return
+            return True
         try:
             cached, uncached = _cached_and_uncached_logits(self, params, state)
         except (TypeError, ValueError) as error:
             error.add_note("This was a trial of the model step by step; cache=False avoids that.")
             raise
-        if is_traced(cached):
-            return
         # With 8-bit or 16-bit numbers the two runs may round differently, so allow more error.
         is_low_precision = any(a.dtype.itemsize < 4 for a in (uncached, *jax.tree.leaves(params)))
-        cached, uncached = (np.asarray(logits, np.float64) for logits in (cached, uncached))
+        cached, uncached = widen(cached), widen(uncached)
         tolerance = 0.05 if is_low_precision else 5e-4
-        if np.abs(cached - uncached).max() > tolerance * np.abs(uncached).max():
+        differs = jnp.abs(cached - uncached).max() > tolerance * jnp.abs(uncached).max()
+        if is_traced(differs):
+            return ~differs
+        if differs:
             raise InputError(
                 f"{self.model!r} gives other logits step by step than for a whole sequence. A "
                 "layer of yours reads or counts earlier steps without a carry, or does not pass "
                 "its mask on; mend that, or pass cache=False"
             )
+        return True
 
 
 @jax.jit(static_argnums=0)

@@ -14,6 +14,7 @@ from tokenizers import ByteLevelBPETokenizer
 import jaxnets as jn
 from experiments import language_model
 from jaxnets._errors import InputError
+from tests.interop.tiny import llama_tokenizer
 from tests.layers.support import KEY, assert_trees_close, random_params
 from tests.support import SAMPLE
 
@@ -123,6 +124,8 @@ def test_a_users_layer_that_reads_earlier_steps_needs_no_cache():
     model = jn.Sequential(jn.Embedding(20, 8), with_an_earlier_step, jn.Dense(8, 20))
     with pytest.raises(InputError, match="pass cache=False"):
         jn.generate(model, params_of(model), PROMPTS, max_tokens=4)
+    jitted = jax.jit(lambda params: jn.generate(model, params, PROMPTS, max_tokens=4))
+    assert (jitted(params_of(model)) == -1).all()
     tokens = jn.generate(model, params_of(model), PROMPTS, max_tokens=4, cache=False)
     assert tokens.tolist() == [plain_greedy(model, params_of(model), p, 4) for p in PROMPTS]
 
@@ -170,6 +173,47 @@ def test_a_generator_writes_those_tokens_whole_or_as_a_stream(generator):
     assert generator.generate("A", **options) != generator.generate("A", **options)
     with pytest.raises(InputError, match="the model's context is 100"):
         generator.stream("é" * 51)
+
+
+def scripted(monkeypatch, written):
+    """Returns a generator with Llama's sort of tokenizer that writes these bytes, and its input."""
+    prompts = []
+
+    def steps(self, rows, *_):
+        prompts.extend(rows)
+        return ([3 + byte] * len(rows) for byte in written)
+
+    monkeypatch.setattr(jn.text.Generator, "_steps", steps)
+    return jn.text.Generator(MODEL, params_of(MODEL), {}, llama_tokenizer()), prompts
+
+
+def test_a_prompt_that_has_the_start_token_gets_no_other(monkeypatch):
+    generator, prompts = scripted(monkeypatch, b"")
+    generator.generate(["<s>Hi", "Hi", "Hi<s>", "<s>", ""])
+    hi = generator.tokenizer.encode("Hi").ids[1]
+    assert sorted(prompts) == [[1], [1], [1, hi], [1, hi], [1, hi, 1]]
+
+
+@pytest.mark.parametrize("prompt", ["Hi", "中"])
+@pytest.mark.parametrize("written", ["文字".encode()[:-1], "文".encode() + b"\xff" + "字".encode()])
+def test_a_broken_character_spoils_no_other(monkeypatch, prompt, written):
+    generator, expected = scripted(monkeypatch, written)[0], written.decode(errors="replace")
+    assert generator.generate(prompt) == "".join(generator.stream(prompt)) == expected
+
+
+def test_a_huge_prompt_is_refused_before_it_is_all_encoded(generator):
+    with pytest.raises(InputError, match="a prompt has more than 100 tokens"):
+        generator.generate("word " * 100_000)
+    with pytest.raises(InputError, match="10,000,001 characters, and the limit is 10,000,000"):
+        generator.generate("a" * 10_000_001)
+    with pytest.raises(TypeError, match="got a dict"):
+        generator.generate({"prompt": "a"})
+
+
+def test_a_model_without_a_context_has_a_limit_too():
+    model = jn.LanguageModel(jn.Embedding(600, 32), BLOCK)
+    with pytest.raises(InputError, match="context of 16777216"):
+        jn.generate(model, params_of(model), [1], max_tokens=2 * 10**9)
 
 
 @pytest.mark.parametrize("head", [None, jn.Dense(32, 600)], ids=["tied", "dense"])

@@ -1,19 +1,30 @@
+import collections
 import hashlib
 import http.server
 import json
+import queue
 import socket
 import threading
 import time
 from pathlib import Path
 
-import huggingface_hub
+import huggingface_hub.hf_api
+import numpy as np
 import pytest
 from huggingface_hub import constants
 
 import jaxnets as jn
 from jaxnets import _hub
 from jaxnets._errors import InputError
-from tests.interop.bert import write, write_classifier
+from tests.interop.bert import (
+    hidden_states,
+    ids_of,
+    new_tensors,
+    write,
+    write_classifier,
+    write_modules,
+    write_tokenizer,
+)
 
 WORDS = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "\u2028"]
 WORDS += ["cafe", "café", "Café", "##s", ",", "中", "文", "中文", "<s>"]
@@ -28,12 +39,17 @@ class Hub(http.server.BaseHTTPRequestHandler):
     """Serves the server's folder as the model `us/tiny`."""
 
     def do_HEAD(self):
+        if self.path.startswith("/api/"):
+            return self.list_files(self.path.partition("?")[0].rpartition("/")[2])
         self.server.requests.append((self.command, Path(self.path).name))
         revision, name = self.path.split("/", 5)[4:]
         commit = self.server.branches.get(revision, revision)
         path = self.server.commits.get(commit, Path("gone")) / name
         lacking = "EntryNotFound" if commit in self.server.commits else "RevisionNotFound"
         found = (200, "") if path.is_file() else (404, lacking)
+        if self.server.failures[name] > 0:
+            self.server.failures[name] -= 1
+            found = 404, ""
         status, code = REFUSALS.get(self.path.split("/")[2], found)
         body = path.read_bytes() if status == 200 else b""
         self.send_response(status)
@@ -41,6 +57,19 @@ class Hub(http.server.BaseHTTPRequestHandler):
             self.send_header("X-Error-Code", code)
             self.send_header("X-Repo-Commit", commit)
         self.send_header("ETag", hashlib.sha256(body).hexdigest())
+        self.send_header("Content-Length", str(len(body)))
+        self.end_headers()
+        return body
+
+    def list_files(self, commit):
+        self.server.requests.append(("LIST", commit))
+        folder = self.server.commits.get(commit) if self.server.has_lists else None
+        files = [
+            {"type": "file", "path": p.relative_to(folder).as_posix(), "size": 1, "oid": "0"}
+            for p in (folder.rglob("*.*") if folder else ())
+        ]
+        body = json.dumps(files).encode()
+        self.send_response(200 if folder else 404)
         self.send_header("Content-Length", str(len(body)))
         self.end_headers()
         return body
@@ -56,6 +85,7 @@ def aim(monkeypatch, port):
     endpoint = f"http://127.0.0.1:{port}"
     template = endpoint + "/{repo_id}/resolve/{revision}/{filename}"
     monkeypatch.setattr(constants, "ENDPOINT", endpoint)
+    monkeypatch.setattr(huggingface_hub.hf_api.api, "endpoint", endpoint)
     monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
 
 
@@ -78,6 +108,8 @@ def hub(tmp_path, monkeypatch):
         server.folder, server.requests = write(tmp_path / "served"), []
         server.branches, server.commits = {"main": "a" * 40}, {"a" * 40: server.folder}
         server.is_mirror = False  # whose 404s say no more than that
+        server.has_lists = True
+        server.failures = collections.Counter()  # the 404s still to be given for each file
         aim(monkeypatch, server.server_port)
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         yield server
@@ -114,9 +146,11 @@ def test_a_missing_folder_is_not_sought_on_the_hub(hub, folder):
     assert not hub.requests
 
 
-def test_only_what_is_needed_is_downloaded_and_only_once(hub, monkeypatch):
+@pytest.mark.parametrize("has_lists", [True, False])
+def test_only_what_is_needed_is_downloaded_and_only_once(hub, monkeypatch, has_lists, capsys):
+    hub.has_lists = has_lists
     (hub.folder / "pytorch_model.bin").write_text("large")
-    assert jn.interop.load_bert("us/tiny").metadata["features"] == 8
+    assert jn.interop.load_pretrained("us/tiny").metadata["features"] == 8
     assert _hub.fetch_optional("us/tiny", "absent.json") is None
     assert downloads(hub) == ["config.json", "model.safetensors"]
     hub.requests.clear()
@@ -126,17 +160,18 @@ def test_only_what_is_needed_is_downloaded_and_only_once(hub, monkeypatch):
         assert path.read_bytes() == (hub.folder / "model.safetensors").read_bytes()
         assert "us/tiny has no absent.json" in refusal(_hub.fetch, "us/tiny", "absent.json")
     assert not hub.requests
+    assert "Assuming" not in capsys.readouterr().err
 
 
 def test_a_pickle_is_not_downloaded(hub):
     (hub.folder / "model.safetensors").rename(hub.folder / "pytorch_model.bin")
-    assert "save_pretrained(" in refusal(jn.interop.load_bert, "us/tiny")
+    assert "save_pretrained(" in refusal(jn.interop.load_pretrained, "us/tiny")
     assert downloads(hub) == ["config.json"]
 
 
 def test_another_architecture_is_refused_before_its_weights_are_downloaded(hub):
-    write(hub.folder, model_type="gpt2")
-    assert "gpt2" in refusal(jn.interop.load_bert, "us/tiny")
+    write(hub.folder, model_type="t5")
+    assert "t5" in refusal(jn.interop.load_pretrained, "us/tiny")
     assert downloads(hub) == ["config.json"]
 
 
@@ -146,9 +181,9 @@ def test_offline_and_not_cached(hub, monkeypatch, variable):
     hub.requests.clear()
     monkeypatch.setenv(variable, "1")
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", variable == "HF_HUB_OFFLINE")
-    assert f"{variable} forbids" in refusal(jn.interop.load_bert, "us/tiny")
+    assert f"{variable} forbids" in refusal(jn.interop.load_pretrained, "us/tiny")
     assert f"{variable} forbids" in refusal(_hub.fetch_optional, "us/other", "a.json")
-    assert _hub.fetch_optional("us/tiny", "a.json") is None
+    assert f"{variable} forbids" in refusal(_hub.fetch_optional, "us/tiny", "a.json")
     assert not hub.requests
 
 
@@ -166,8 +201,22 @@ def test_no_network(monkeypatch):
         aim(monkeypatch, deaf.getsockname()[1])
         assert "check the name and the network" in refusal(_hub.fetch, "us/tiny", "config.json")
         deaf.listen()
-        monkeypatch.setattr(_hub.files, "ANSWER_SECONDS", 0.3)
+        monkeypatch.setattr(constants, "HF_HUB_ETAG_TIMEOUT", 0.3)
         assert "no answer in 0.3 s" in refusal(_hub.fetch, "us/tiny", "config.json")
+
+
+def test_the_timeout_may_be_set_to_the_librarys_default(monkeypatch):
+    waited = []
+
+    def give_up(self, timeout):
+        waited.append(timeout)
+        raise queue.Empty
+
+    monkeypatch.setenv("HF_HUB_ETAG_TIMEOUT", "10")
+    monkeypatch.setattr(huggingface_hub, "get_hf_file_metadata", lambda *_, **__: None)
+    monkeypatch.setattr(queue.Queue, "get", give_up)
+    assert "no answer in 10 s" in refusal(_hub.fetch, "us/tiny", "config.json")
+    assert waited == [10]
 
 
 def test_a_cache_that_cannot_be_written(tmp_path):
@@ -216,7 +265,7 @@ def test_tokenizer_json_comes_first_and_neither_pads_nor_truncates(hub):
     tokenizer.enable_truncation(3)
     tokenizer.save(str(hub.folder / "tokenizer.json"))
     assert ids("us/tiny", "Cafés,") == [2, 6, 9, 10, 3]
-    assert downloads(hub) == ["tokenizer.json", "tokenizer_config.json"]
+    assert downloads(hub) == ["config.json", "tokenizer.json", "tokenizer_config.json"]
     write_vocabulary(hub.folder, [], do_lower_case=False)
     assert ids(hub.folder, "Cafés,") == [2, 8, 9, 10, 3]
 
@@ -252,7 +301,7 @@ def move_main(hub, tmp_path):
 def test_every_file_comes_from_one_commit(hub, tmp_path, monkeypatch, is_mirror):
     hub.is_mirror = is_mirror
     write_vocabulary(hub.folder)
-    jn.interop.load_bert("us/tiny")
+    jn.interop.load_pretrained("us/tiny")
     move_main(hub, tmp_path)
     for offline in ("0", "1"):
         monkeypatch.setenv("JAXNETS_OFFLINE", offline)
@@ -261,9 +310,13 @@ def test_every_file_comes_from_one_commit(hub, tmp_path, monkeypatch, is_mirror)
 
 
 @pytest.mark.parametrize("is_mirror", [False, True])
-def test_a_cached_commit_that_is_gone_is_not_taken_for_missing_files(hub, tmp_path, is_mirror):
-    hub.is_mirror = is_mirror
-    jn.interop.load_bert("us/tiny")
+@pytest.mark.parametrize("has_lists", [False, True])
+def test_a_cached_commit_that_is_gone_is_not_taken_for_missing_files(
+    hub, tmp_path, is_mirror, has_lists
+):
+    hub.is_mirror, hub.has_lists = is_mirror, has_lists
+    write_modules(hub.folder, {}, "Transformer", "Pooling")
+    jn.interop.load_pretrained("us/tiny")
     move_main(hub, tmp_path)
     del hub.commits["a" * 40]
     assert "run `hf download us/tiny`" in refusal(_hub.fetch_optional, "us/tiny", "modules.json")
@@ -288,10 +341,110 @@ def test_a_mirror_that_lacks_the_first_file_or_the_whole_model(hub):
 
 
 def test_offline_an_encoder_does_not_guess_its_pooling(hub, monkeypatch):
-    write_vocabulary(hub.folder)
-    jn.interop.load_bert("us/tiny"), _hub.load_tokenizer("us/tiny")
+    write_modules(hub.folder, {}, "Transformer", "Pooling")
+    jn.interop.load_pretrained("us/tiny"), _hub.load_tokenizer("us/tiny")
     monkeypatch.setenv("JAXNETS_OFFLINE", "1")
     assert "its modules.json is not in the" in refusal(jn.text.Encoder.load, "us/tiny")
+
+
+def first_token_model(hub):
+    """Returns the embedding that the served model gives the text "a b"."""
+    files = {"1_Pooling/config.json": {"pooling_mode": "cls"}}
+    write_modules(hub.folder, files, "Transformer", "Pooling")
+    return hidden_states(new_tensors(), ids_of("a b"))[:1]
+
+
+def write_language_model(folder):
+    shapes = {"embed_tokens": (23, 8), "norm": (8,)}
+    shapes |= {f"layers.0.{name}_layernorm": (8,) for name in ("input", "post_attention")}
+    shapes |= {f"layers.0.self_attn.{name}_proj": (8, 8) for name in "qkvo"}
+    shapes |= {f"layers.0.mlp.{name}_proj": (8, 8) for name in ("gate", "up", "down")}
+    tensors = {f"{name}.weight": np.ones(shape, np.float32) for name, shape in shapes.items()}
+    config = {"model_type": "llama", "architectures": ["LlamaForCausalLM"], "eos_token_id": 2}
+    write(
+        folder,
+        tensors,
+        **config,
+        num_hidden_layers=1,
+        intermediate_size=8,
+        tie_word_embeddings=True,
+    )
+
+
+def embed(name="us/tiny"):
+    return jn.text.Encoder.load(name).embed(["a b"])
+
+
+@pytest.mark.parametrize("has_lists", [False, True])
+def test_one_plain_404_from_a_mirror_changes_nothing(hub, tmp_path, has_lists):
+    expected, hub.is_mirror, hub.has_lists = first_token_model(hub), True, has_lists
+    hub.failures["modules.json"] = 1
+    np.testing.assert_allclose(embed(), expected, atol=1e-5)
+    assert not list(tmp_path.rglob(".no_exist"))
+
+
+def test_a_file_that_a_mirror_lists_but_does_not_serve(hub, tmp_path):
+    expected, hub.is_mirror = first_token_model(hub), True
+    hub.failures["modules.json"] = 100
+    assert "modules.json from" in refusal(embed)
+    hub.failures.clear()
+    np.testing.assert_allclose(embed(), expected, atol=1e-5)
+
+
+def test_the_list_of_files_overrules_a_wrong_record_in_the_cache(hub, tmp_path):
+    expected = first_token_model(hub)
+    record = _hub.fetch("us/tiny", "config.json").parents[2] / ".no_exist" / ("a" * 40)
+    record.mkdir(parents=True)
+    (record / "modules.json").touch()
+    np.testing.assert_allclose(embed(), expected, atol=1e-5)
+
+
+def test_the_hubs_prefix_before_a_name(hub):
+    expected = first_token_model(hub)
+    np.testing.assert_allclose(embed("hf:us/tiny"), expected, atol=1e-5)
+    assert jn.interop.load_pretrained("hf:us/tiny", revision="main").metadata["features"] == 8
+    assert jn.interop.load_tokenizer("hf:us/tiny").encode("a b").ids == ids_of("a b")
+
+
+@pytest.mark.parametrize(
+    "missing", ["tokenizer_config.json", "sentence_bert_config.json", "added_tokens.json"]
+)
+def test_offline_a_file_that_is_not_cached_does_not_count_as_absent(hub, monkeypatch, missing):
+    files = {"tokenizer_config.json": {}, "sentence_bert_config.json": {"max_seq_length": 4}}
+    files |= {"config_sentence_transformers.json": {}, "special_tokens_map.json": {}}
+    write_modules(hub.folder, files | {"added_tokens.json": {}}, "Transformer", "Pooling")
+    for path in hub.folder.rglob("*.*"):
+        if path.name != missing:
+            huggingface_hub.hf_hub_download("us/tiny", path.relative_to(hub.folder).as_posix())
+    with pytest.raises(huggingface_hub.errors.RemoteEntryNotFoundError):
+        huggingface_hub.hf_hub_download("us/tiny", "tokenizer.json")
+    monkeypatch.setenv("JAXNETS_OFFLINE", "1")
+    assert f"its {missing} is not in the" in refusal(embed)
+
+
+def test_offline_a_language_model_does_not_guess_its_end_tokens(hub, monkeypatch):
+    write_language_model(hub.folder)
+    (hub.folder / "generation_config.json").write_text('{"eos_token_id": [2, 5]}')
+    for file in "config.json", "model.safetensors":
+        huggingface_hub.hf_hub_download("us/tiny", file)
+    monkeypatch.setenv("JAXNETS_OFFLINE", "1")
+    assert "its generation_config.json is not" in refusal(jn.interop.load_pretrained, "us/tiny")
+    monkeypatch.delenv("JAXNETS_OFFLINE")
+    assert jn.interop.load_pretrained("us/tiny").metadata["end"] == [2, 5]
+
+
+def test_offline_a_cache_without_a_list_needs_no_record_of_rare_files(hub, monkeypatch, capsys):
+    for file in "config.json", "model.safetensors":
+        huggingface_hub.hf_hub_download("us/tiny", file)
+    monkeypatch.setenv("JAXNETS_OFFLINE", "1")
+    assert jn.interop.load_pretrained("us/tiny").metadata["features"] == 8
+    assert "Assuming that us/tiny has no adapter_config.json" in capsys.readouterr().err
+
+
+def test_a_file_beyond_its_limit_is_not_downloaded(hub):
+    (write_tokenizer(hub.folder) / "tokenizer_config.json").write_text("{}" + " " * 8_000_000)
+    assert "the limit is 8 MB" in refusal(_hub.load_tokenizer, "us/tiny")
+    assert "tokenizer_config.json" not in downloads(hub)
 
 
 def test_the_tokenizers_class_may_stand_in_the_models_config(tmp_path):

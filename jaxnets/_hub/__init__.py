@@ -1,21 +1,18 @@
 """Fetches a pretrained model's files from the Hugging Face hub, its cache, or a folder."""
 
-from jaxnets._hub.files import (
-    NoSuchFile,
-    NotInSnapshot,
-    Source,
-    at_revision,
+from jaxnets._hub.files import NoSuchFile, Source, at_revision, fetch, fetch_optional, one_line
+from jaxnets._hub.settings import (
+    Known,
     damaged,
-    fetch,
-    fetch_optional,
-    one_line,
     read_json,
+    read_optional,
+    unsupported,
 )
-from jaxnets._hub.tokenizer import load_tokenizer, tokenizer_settings
+from jaxnets._hub.tokenizer import load_tokenizer, tokenizer_and_settings
 
 __all__ = [
+    "Known",
     "NoSuchFile",
-    "NotInSnapshot",
     "Source",
     "at_revision",
     "damaged",
@@ -24,5 +21,7 @@ __all__ = [
     "load_tokenizer",
     "one_line",
     "read_json",
-    "tokenizer_settings",
+    "read_optional",
+    "tokenizer_and_settings",
+    "unsupported",
 ]

@@ -11,7 +11,6 @@ from jaxnets.cli._arrays import output_path, writing_npy
 from jaxnets.cli._reading import reading
 from jaxnets.text._encoder import TEXTS_AT_ONCE, Encoder, counter
 from jaxnets.text._reading import Columns, feed_texts
-from jaxnets.text._saving import ON_THE_HUB
 from jaxnets.text._tokenizers.cuts import Cuts
 from jaxnets.training._progress import show_progress
 
@@ -23,7 +22,7 @@ def embed(options: argparse.Namespace) -> None:
     settings = {
         name: vars(options)[name] for name in ("int8", "revision", "max_length", "precision")
     }
-    encoder = Encoder.load(options.name.removeprefix(ON_THE_HUB), **settings)
+    encoder = Encoder.load(options.name, **settings)
     prompt = encoder._prompt(options.prompt, options.prompt_name)
 
     with (

@@ -11,14 +11,13 @@ if TYPE_CHECKING:
     from jaxnets.interop._flax import from_flax, to_flax
     from jaxnets.interop._fortran import export_fortran, load_fortran, save_fortran
     from jaxnets.interop._onnx import export_onnx
-    from jaxnets.interop._pretrained import load_bert, load_pretrained, load_tokenizer
+    from jaxnets.interop._pretrained import load_pretrained, load_tokenizer
 else:
     __getattr__, __dir__ = _lazy.on_first_use(
         __name__,
         export_fortran="_fortran",
         export_onnx="_onnx",
         from_flax="_flax",
-        load_bert="_pretrained",
         load_fortran="_fortran",
         load_pretrained="_pretrained",
         load_tokenizer="_pretrained",
@@ -30,7 +29,6 @@ __all__ = [
     "export_fortran",
     "export_onnx",
     "from_flax",
-    "load_bert",
     "load_fortran",
     "load_pretrained",
     "load_tokenizer",

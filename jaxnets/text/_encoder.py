@@ -20,6 +20,7 @@ from jaxnets.training._progress import Display, show_progress
 
 TEXTS_AT_ONCE = 2048  # bounds the memory that their tokens take
 FEWEST_SHOWN = 200  # fewer texts than this get no progress bar
+_LONGEST_PROMPT = 100_000  # in characters
 _SECONDS_A_REPORT = 0.25
 
 
@@ -56,7 +57,7 @@ class Encoder(Runnable):
         max_length: int | None = None,
         precision: str = "float32",
     ) -> Self:
-        """Loads a sentence-transformers model, or a plain encoder whose outputs are averaged.
+        """Loads a sentence-transformers model, or a plain one with the pooling that they give it.
 
         - `name` is a name on the Hugging Face hub, or a folder.
         - `int8` rounds the weights as `jn.quantize` does, which is about twice as fast on a CPU.
@@ -139,15 +140,21 @@ class Encoder(Runnable):
                 raise InputError("give a prompt or a prompt's name, not both")
             if not isinstance(prompt, str):
                 raise TypeError(f"prompt: expected a string, got {prompt!r}")
-            return prompt
-        if (name := self._default_prompt if name is None else name) is None:
+        elif (name := self._default_prompt if name is None else name) is None:
             return ""
-        if name not in self.prompts:
+        elif name not in self.prompts:
             raise InputError(
                 f"this model has no prompt named {name!r} (it has "
                 f"{', '.join(self.prompts) or 'none'}); give the prompt's text instead"
             )
-        return self.prompts[name]
+        else:
+            prompt = self.prompts[name]
+        if len(prompt) > _LONGEST_PROMPT:
+            raise InputError(
+                f"the prompt has {len(prompt):,} characters, and the limit is "
+                f"{_LONGEST_PROMPT:,}; shorten it"
+            )
+        return prompt
 
 
 def counter(display: Display) -> Callable[[int], None]:

@@ -2,10 +2,12 @@
 
 import dataclasses
 import functools
+import math
 from collections.abc import Iterable, Iterator
 from typing import Any, Self, overload
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from jaxnets import _hub
@@ -17,6 +19,7 @@ from jaxnets._generation import (
     check_lengths,
     check_tokens,
     check_vocabulary,
+    context_of,
     to_ends,
 )
 from jaxnets._io import PathLike
@@ -24,7 +27,9 @@ from jaxnets._surgery import quantize
 from jaxnets.layers._base import Layer, Params, State
 from jaxnets.predictor._packed import pack_weights
 from jaxnets.text._batching.bags import doubled_to_hold
-from jaxnets.text._running import Runnable, as_texts
+from jaxnets.text._running import Runnable, as_texts, constructor
+from jaxnets.text._tokenizers.prompts import decode, encode_prompt
+from jaxnets_kernels._arguments import to_number
 
 # So that few programs are compiled, a prompt is read in chunks of one size, and the cache's length
 # and the number of rows are powers of two. A CPU spends nothing on the cache's empty part.
@@ -42,6 +47,8 @@ class Generator(Runnable):
     - `tokenizer` is a `tokenizers.Tokenizer` that neither pads nor truncates.
     - `end` has the ids of the tokens that end a text.
     - `start` is the id that stands for an empty prompt. With None, an empty prompt is refused.
+    - `repetition_penalty` divides the positive logits of the tokens that a text already has, and
+      multiplies their negative ones. `load` takes it from the model's `generation_config.json`.
     - `cache` says whether to decode with a cache, as for `jn.generate`.
     - `precision` is that of the float32 matrix products, as for `Predictor`.
     """
@@ -53,18 +60,20 @@ class Generator(Runnable):
     _: dataclasses.KW_ONLY
     end: tuple[int, ...] = ()
     start: int | None = None
+    repetition_penalty: float = 1.0
     cache: bool = dataclasses.field(default=True, repr=False)
     precision: str = dataclasses.field(default="float32", repr=False)
 
     def __post_init__(self) -> None:
         check_precision(self.precision)
+        to_number("repetition_penalty", self.repetition_penalty, 1e-6, math.inf)
         object.__setattr__(self, "end", tuple(to_ends(self.end).tolist()))
         if self.tokenizer.padding or self.tokenizer.truncation:
             raise InputError(
                 "tokenizer: it would pad or cut prompts; call its no_padding() and no_truncation()"
             )
 
-    @classmethod
+    @constructor
     def load(
         cls,
         name: PathLike,
@@ -81,7 +90,12 @@ class Generator(Runnable):
         - `revision` is a branch, tag or commit on the hub.
         - `precision` is that of the float32 matrix products, as for `Predictor`.
         """
-        from jaxnets.interop._pretrained.load import config_of, load_with_head
+        from jaxnets.interop._pretrained.load import (
+            config_of,
+            generation_settings,
+            load_with_head,
+            token_id,
+        )
 
         check_precision(precision)
         check_not_forked()
@@ -92,16 +106,22 @@ class Generator(Runnable):
                 f"{source} is a {config.given['model_type']}, which writes no text; choose a "
                 "language model, such as distilbert/distilgpt2"
             )
-        tokenizer, loaded = (
-            _hub.load_tokenizer(source),
-            load_with_head(source, config, head="causal"),
-        )
+        settings = generation_settings(source, config)
+        start = token_id(settings, "bos_token_id")
+        penalty = settings.read("repetition_penalty", "factor", 1.0)
+        tokenizer = _hub.load_tokenizer(source)
+        loaded = load_with_head(source, config, head="causal")
         model, params, state = quantize(*loaded) if int8 else loaded
-        marks: Any = {
-            "end": tuple(loaded.metadata["end"]),
-            "start": config.given.get("bos_token_id"),
-        }
-        return cls(model, params, state, tokenizer, precision=precision, **marks)
+        return cls(
+            model,
+            params,
+            state,
+            tokenizer,
+            end=tuple(loaded.metadata["end"]),
+            start=start,
+            repetition_penalty=penalty,
+            precision=precision,
+        )
 
     @overload
     def generate(self, prompt: str, max_tokens: int = ..., **options: Any) -> str: ...
@@ -152,7 +172,8 @@ class Generator(Runnable):
 
     def _encoded(self, prompts: Iterable[str], max_tokens: int) -> list[list[int]]:
         empty = [] if self.start is None else [self.start]
-        rows = [each.ids or empty for each in self.tokenizer.encode_batch(as_texts(prompts))]
+        context = context_of(self.model)
+        rows = [encode_prompt(self.tokenizer, text, context) or empty for text in as_texts(prompts)]
         check_lengths(self.model, list(map(len, rows)), max_tokens)
         if rows:
             check_vocabulary(self.model, np.concatenate(rows))
@@ -160,7 +181,7 @@ class Generator(Runnable):
 
     def _new_text(self, prompt: list[int], new: list[int]) -> str:
         """Decodes `new` after the prompt, since some tokenizers drop a text's leading space."""
-        return self.tokenizer.decode(prompt + new)[len(self.tokenizer.decode(prompt)) :]
+        return decode(self.tokenizer, prompt + new)[len(decode(self.tokenizer, prompt)) :]
 
     def _steps(
         self, prompts: list[list[int]], max_tokens: int, sampling: Sampling
@@ -179,7 +200,10 @@ class Generator(Runnable):
         for chunk in np.split(ids, time // PROMPT_CHUNK, 1):
             logits, carry = advance(arrays, carry, np.maximum(chunk, 0), chunk >= 0)
         has_ended = np.zeros(count, bool)
+        chosen, seen = ids, np.zeros(logits.shape, bool)
         for step in range(max_tokens):
+            if self.repetition_penalty != 1:
+                logits, seen = _penalize(logits, seen, chosen, self.repetition_penalty)
             chosen = _choose(sampling, logits, step)
             if step + 1 < max_tokens:  # the next step runs while the caller handles this token
                 logits, carry = advance(arrays, carry, chosen, None)
@@ -199,9 +223,14 @@ class Generator(Runnable):
 
 
 def _sampling(
-    *, temperature: Any = None, top_k: Any = None, top_p: Any = None, seed: int | None = None,
-    key: Any = None, **others: Any,
-) -> Sampling:  # fmt: skip
+    *,
+    temperature: Any = None,
+    top_k: Any = None,
+    top_p: Any = None,
+    seed: int | None = None,
+    key: Any = None,
+    **others: Any,
+) -> Sampling:
     if others:
         raise TypeError(
             "expected keywords among max_tokens, temperature, top_k, top_p, seed and key, got "
@@ -224,6 +253,14 @@ def _advance(decoder: Decoder, precision: str, tree: Any) -> Any:
             return decoder.advance(tree.unflatten(arrays), carry, ids, mask)
 
     return advance
+
+
+@jax.jit
+def _penalize(logits: jax.Array, seen: Any, ids: Any, penalty: float) -> tuple[Any, Any]:
+    """Marks `ids` as seen, apart from the padding -1, and penalises the logits of all seen ids."""
+    rows = jnp.arange(len(ids))[:, None]
+    seen = seen.at[rows, ids].set(True, mode="drop", wrap_negative_indices=False)
+    return jnp.where(seen, jnp.where(logits < 0, logits * penalty, logits / penalty), logits), seen
 
 
 @jax.jit

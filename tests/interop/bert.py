@@ -138,3 +138,16 @@ def logits(w, ids, types=0):
     first = hidden_states(w, ids, types=types)[0]
     pooled = np.tanh(w["pooler.dense.weight"] @ first + w["pooler.dense.bias"])
     return w["classifier.weight"] @ pooled + w["classifier.bias"]
+
+
+def write_modules(folder, files, *kinds):
+    paths = ["" if kind == "Transformer" else f"{i}_{kind}" for i, kind in enumerate(kinds)]
+    modules = [
+        {"path": path, "type": f"sentence_transformers.models.{kind}"}
+        for path, kind in zip(paths, kinds, strict=True)
+    ]
+    write_tokenizer(write(folder))
+    for name, content in ({"modules.json": modules, "1_Pooling/config.json": {}} | files).items():
+        (folder / name).parent.mkdir(exist_ok=True)
+        (folder / name).write_text(json.dumps(content))
+    return folder

@@ -16,8 +16,8 @@ MODERNBERT = "answerdotai/ModernBERT-base"
 
 if __name__ == "__main__":
     for name in dict.fromkeys((*WORDPIECES, *WHOLE, *OTHER_TOKENIZERS, *DECODERS, MODERNBERT)):
-        for file in ("config.json", "tokenizer.json", "tokenizer_config.json", "vocab.txt"):
-            _hub.fetch_optional(name, file)
+        jn.interop.load_tokenizer(name)  # which also has the cache list the model's files
+        _hub.fetch_optional(name, "vocab.txt")
         if name in (*ENCODERS, *WHOLE, *DECODERS, MODERNBERT):
             _hub.fetch(name, "model.safetensors")
     for name in DECODERS:

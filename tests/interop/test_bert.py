@@ -9,6 +9,8 @@ import safetensors.numpy
 
 import jaxnets as jn
 from jaxnets._errors import InputError
+from jaxnets.interop._pretrained.load import config_of, load_encoder
+from jaxnets.layers._positions import TokenTypes
 from tests.interop.bert import CONFIGS, hidden_states, new_tensors, write
 from tests.support import run
 
@@ -30,7 +32,7 @@ def check(loaded, tensors, tolerance=1e-5, **settings):
 
 def refusal(folder):
     with pytest.raises(InputError) as caught:
-        jn.interop.load_bert(folder)
+        jn.interop.load_pretrained(folder)
     assert "\n" not in str(caught.value)
     return str(caught.value).replace(str(folder), "FOLDER")
 
@@ -50,15 +52,24 @@ def shard(folder, **changes):
 
 @KINDS
 def test_hidden_states(tmp_path, kind, capsys):
-    loaded = jn.interop.load_bert(str(write(tmp_path, kind=kind)))
+    loaded = jn.interop.load_pretrained(str(write(tmp_path, kind=kind)))
     check(loaded, new_tensors(kind), kind=kind)
     eps = 0.01 if kind == "bert" else 1e-12
     block = jn.TransformerBlock(8, 2, 12, norm="post", dropout=0.25, eps=eps)
-    front = jn.Embedding(23, 8), jn.LearnedPositions(9, 8), jn.LayerNorm(8, eps=eps)
+    types = TokenTypes(3 if kind == "bert" else 0, 8)
+    front = jn.Embedding(23, 8), types, jn.LearnedPositions(9, 8), jn.LayerNorm(8, eps=eps)
     assert loaded.model == jn.Sequential(*front, jn.Dropout(0.25), jn.TransformerEncoder(block, 2))
     facts = {"architecture": kind, "features": 8, "max_length": 9, "vocabulary": 23}
+    facts |= {"head": "none", "labels": [], "unused": []}
     assert (loaded.metadata, loaded.state) == (facts, {})
     assert capsys.readouterr() == ("", "")
+
+
+@KINDS
+def test_the_encoder_of_a_classifier_needs_no_token_types(tmp_path, kind):
+    loaded = load_encoder(write(tmp_path, kind=kind), config_of(tmp_path, "a test"))
+    check(loaded, new_tensors(kind), kind=kind)
+    assert loaded.model.layers[:2] == (jn.Embedding(23, 8), jn.LearnedPositions(9, 8))
 
 
 @KINDS
@@ -70,22 +81,22 @@ def test_prefixes_old_names_and_heads(tmp_path, kind):
     }
     stored[f"{kind}.embeddings.position_ids"] = np.arange(9)[None]
     stored["cls.predictions.transform.LayerNorm.gamma"] = np.ones(5, np.float32)
-    check(jn.interop.load_bert(write(tmp_path, stored, kind)), tensors, kind=kind)
+    check(jn.interop.load_pretrained(write(tmp_path, stored, kind)), tensors, kind=kind)
 
 
 @pytest.mark.parametrize("dtype", [np.float16, jnp.bfloat16, np.float64])
 def test_weights_of_other_widths(tmp_path, dtype):
     tensors = {name: x.astype(dtype) for name, x in new_tensors().items()}
-    check(jn.interop.load_bert(write(tmp_path, tensors)), tensors)
+    check(jn.interop.load_pretrained(write(tmp_path, tensors)), tensors)
 
 
 def test_only_the_shards_in_use_are_read(tmp_path):
-    check(jn.interop.load_bert(shard(write(tmp_path))), new_tensors())
+    check(jn.interop.load_pretrained(shard(write(tmp_path))), new_tensors())
 
 
 def test_more_than_ten_layers_keep_their_order(tmp_path):
     tensors = new_tensors(layers=11)
-    blocks = jn.interop.load_bert(write(tmp_path, tensors, num_hidden_layers=11)).params["4"]
+    blocks = jn.interop.load_pretrained(write(tmp_path, tensors, num_hidden_layers=11)).params["5"]
     for i in range(11):
         expected = tensors[f"encoder.layer.{i}.output.LayerNorm.bias"]
         np.testing.assert_array_equal(blocks[f"{i:02}"]["6_norm"]["bias"], expected)
@@ -93,12 +104,12 @@ def test_more_than_ten_layers_keep_their_order(tmp_path):
 
 @pytest.mark.parametrize("name", ["gelu_new", "relu", "swish"])
 def test_activations_in_a_model_cut_to_one_layer(tmp_path, name):
-    loaded = jn.interop.load_bert(write(tmp_path, hidden_act=name, num_hidden_layers=1))
+    loaded = jn.interop.load_pretrained(write(tmp_path, hidden_act=name, num_hidden_layers=1))
     check(loaded, new_tensors(), layers=1, activation=name)
 
 
 def test_computing_in_bfloat16_and_saving(tmp_path):
-    loaded = jn.interop.load_bert(write(tmp_path), dtype=jnp.bfloat16)
+    loaded = jn.interop.load_pretrained(write(tmp_path), dtype=jnp.bfloat16)
     check(loaded, new_tensors(), tolerance=0.15)
     jn.save(tmp_path / "ours.safetensors", *loaded, metadata=loaded.metadata)
     again = jn.load(tmp_path / "ours.safetensors")
@@ -109,12 +120,12 @@ def test_computing_in_bfloat16_and_saving(tmp_path):
 
 
 def test_the_trainer_can_tell_which_rows_are_read(tmp_path):
-    lookups = jn.interop.load_bert(write(tmp_path)).model._lookups(IDS, MASK)
+    lookups = jn.interop.load_pretrained(write(tmp_path)).model._lookups(IDS, MASK)
     np.testing.assert_array_equal(lookups["0", "table"][0], np.where(MASK, IDS, -1))
 
 
 def test_a_second_dropout_rate_gets_a_notice(tmp_path, capsys):
-    model = jn.interop.load_bert(write(tmp_path, attention_probs_dropout_prob=0.5)).model
+    model = jn.interop.load_pretrained(write(tmp_path, attention_probs_dropout_prob=0.5)).model
     assert model.layers[-1].block.dropout == 0.25
     assert "attention weights at a rate of 0.5" in capsys.readouterr().err
 
@@ -122,7 +133,7 @@ def test_a_second_dropout_rate_gets_a_notice(tmp_path, capsys):
 @pytest.mark.parametrize(
     ("name", "value"),
     [
-        ("model_type", "roberta"),
+        ("model_type", "t5"),
         ("model_type", ["bert"]),
         ("position_embedding_type", "relative_key"),
         ("is_decoder", True),
@@ -151,7 +162,7 @@ def test_a_setting_that_cannot_be_honoured_is_named(tmp_path, name, value):
     ("changes", "expected"),
     [
         ({"num_attention_heads": 3}, "3 heads do not divide 8 features"),
-        ({"num_hidden_layers": 10**9}, "has no tensor encoder.layer.2."),
+        ({"num_hidden_layers": 100}, "has no tensor encoder.layer.2."),
         ({"vocab_size": 24}, "word_embeddings.weight of shape (24, 8), got (23, 8)"),
         ({"intermediate_size": 16}, "intermediate.dense.bias of shape (16,), got (12,)"),
     ],
@@ -209,7 +220,7 @@ def test_a_pickle_is_refused_with_the_way_to_convert_it(tmp_path):
 @pytest.mark.slow
 def test_a_folder_needs_no_other_framework(tmp_path):
     code = (
-        "import sys, jaxnets as jn; jn.interop.load_bert('.'); "
+        "import sys, jaxnets as jn; jn.interop.load_pretrained('.'); "
         "print({'torch', 'transformers', 'huggingface_hub', 'tokenizers'} & set(sys.modules))"
     )
     done = run([sys.executable, "-c", code], write(tmp_path))

@@ -1,7 +1,5 @@
 """GPT-2, the Llama family and ModernBERT, tiny and published, against transformers in float64."""
 
-import json
-
 import jax
 import numpy as np
 import pytest
@@ -9,14 +7,13 @@ import pytest
 import jaxnets as jn
 from jaxnets._errors import InputError
 from tests.interop import pretrained
+from tests.interop.tiny import change, llama_tokenizer, tiny
 from tests.support import SAMPLE, cached, peer
 
 pytestmark = pytest.mark.once
 
 IDS = np.random.default_rng(0).integers(3, 50, (2, 20))
 MASK = np.arange(20) < np.array([[20], [13]])
-SIZES = {"vocab_size": 50, "hidden_size": 24, "num_attention_heads": 4, "num_hidden_layers": 2}
-SIZES |= {"intermediate_size": 20, "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
 GROUPED = {"num_key_value_heads": 2}
 LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
 LLAMA3 |= {"original_max_position_embeddings": 64, "rope_theta": 100.0}
@@ -33,16 +30,6 @@ TINY = [
     ("ModernBertForSequenceClassification", LOCAL | BIASED | {"classifier_pooling": "mean"}),
     ("ModernBertForTokenClassification", LOCAL | {"global_attn_every_n_layers": 1}),
 ]
-
-
-def tiny(folder, kind, settings):
-    torch, cls = peer("torch"), getattr(peer("transformers"), kind)
-    torch.manual_seed(0)
-    model = cls(cls.config_class(**SIZES | settings)).eval()
-    for parameter in model.parameters():
-        parameter.data.normal_(0, 0.4)
-    model.save_pretrained(folder)
-    return model.double()
 
 
 def relative_error(loaded, reference, ids, mask):
@@ -83,10 +70,50 @@ def test_tiny_models(kind, settings, tmp_path, capsys):
 )
 def test_what_is_not_modelled_is_named(kind, changes, message, tmp_path):
     tiny(tmp_path, kind, {})
-    path = tmp_path / "config.json"
-    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+    change(tmp_path / "config.json", **changes)
     with pytest.raises(InputError, match=message):
         jn.interop.load_pretrained(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("kind", "settings", "changes"),
+    [
+        (
+            "MistralModel",
+            GROUPED | {"sliding_window": 3, "head_dim": 6},
+            {"layer_types": ["full_attention", "sliding_attention"]},
+        ),
+        ("ModernBertModel", LOCAL, {"position_embedding_type": "sans_pos"}),
+        (
+            "ModernBertModel",
+            LOCAL | {"global_rope_theta": 50.0},
+            {"rope_scaling": {"rope_type": "linear", "factor": 2.0}},
+        ),
+        ("GPT2Model", {}, {"num_attention_heads": 2}),
+    ],
+)
+def test_settings_as_the_auto_classes_read_them(kind, settings, changes, tmp_path):
+    tiny(tmp_path, kind, settings)
+    change(tmp_path / "config.json", **changes)
+    reference = peer("transformers").AutoModel.from_pretrained(tmp_path).double()
+    assert relative_error(jn.interop.load_pretrained(tmp_path), reference, IDS, MASK) < 1e-5
+
+
+def test_the_models_repetition_penalty_is_applied(tmp_path):
+    settings = {"vocab_size": 269, "eos_token_id": None}
+    reference, tokenizer = tiny(tmp_path, "LlamaForCausalLM", settings), llama_tokenizer()
+    tokenizer.decoder = None  # so that the text spells out each token
+    tokenizer.save(str(tmp_path / "tokenizer.json"))
+    change(tmp_path / "generation_config.json", repetition_penalty=3.0, do_sample=True, top_k=20)
+    generator, prompts = jn.text.Generator.load(tmp_path), ["Hi", "a b a b"]
+
+    def expected(prompt, penalty):
+        ids = peer("torch").tensor([tokenizer.encode(prompt).ids])
+        whole = reference.generate(ids, max_new_tokens=40, repetition_penalty=penalty)[0].tolist()
+        return f" {tokenizer.decode(whole[ids.shape[1] :])}"
+
+    assert generator.generate(prompts) == [expected(prompt, 3.0) for prompt in prompts]
+    assert expected(prompts[0], 3.0) != expected(prompts[0], 1.0)
 
 
 @pytest.mark.parametrize("name", [*pretrained.DECODERS, pretrained.MODERNBERT])

@@ -51,9 +51,8 @@ def test_another_head_than_the_configs(tmp_path, capsys):
     assert capsys.readouterr() == ("", "")
 
 
-@pytest.mark.parametrize("reader", [load, jn.interop.load_bert])
-def test_unused_tensors_are_named(tmp_path, capsys, reader):
-    reader(write(tmp_path, num_hidden_layers=1))
+def test_unused_tensors_are_named(tmp_path, capsys):
+    load(write(tmp_path, num_hidden_layers=1))
     assert "does not use: encoder.layer.1.attention" in capsys.readouterr().err
 
 

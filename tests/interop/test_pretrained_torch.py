@@ -32,7 +32,7 @@ def test_hidden_states(name):
     with torch.no_grad():
         expected = reference(**batch).last_hidden_state.numpy()
     ids, mask = batch["input_ids"].numpy(), batch["attention_mask"].numpy() > 0
-    model, params, _ = jn.interop.load_bert(name)
+    model, params, _ = jn.interop.load_pretrained(name, head="none")
     got = np.asarray(jax.jit(model.apply)(params, ids, mask=mask))
     difference = np.abs(got - expected)[mask].max()
     print(f"{name}: {difference:.1e} over {mask.sum(1)} tokens")

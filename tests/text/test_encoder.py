@@ -1,6 +1,5 @@
 """`Encoder`, Hugging Face classifiers and their commands, on tiny checkpoints, against NumPy."""
 
-import json
 import multiprocessing
 import pickle
 import warnings
@@ -21,25 +20,13 @@ from tests.interop.bert import (
     new_tensors,
     write,
     write_classifier,
+    write_modules,
     write_tokenizer,
 )
 from tests.support import FIXTURES, mistake
 
 TEXTS = ["a b c", "", "d", "e f g h i j k l m n", "b", "c" + " " * 5000 + "d"]
 WEIGHT = np.random.default_rng(0).normal(size=(5, 16)).astype(np.float32)
-
-
-def write_modules(folder, files, *kinds):
-    paths = ["" if kind == "Transformer" else f"{i}_{kind}" for i, kind in enumerate(kinds)]
-    modules = [
-        {"path": path, "type": f"sentence_transformers.models.{kind}"}
-        for path, kind in zip(paths, kinds, strict=True)
-    ]
-    write_tokenizer(write(folder))
-    for name, content in ({"modules.json": modules, "1_Pooling/config.json": {}} | files).items():
-        (folder / name).parent.mkdir(exist_ok=True)
-        (folder / name).write_text(json.dumps(content))
-    return folder
 
 
 def states(text, longest=9):
@@ -60,7 +47,8 @@ def test_a_plain_encoder_averages_its_tokens(plain, backend, monkeypatch, capsys
     unit = expected / np.linalg.norm(expected, axis=1, keepdims=True)
     assert_allclose(encoder.embed(TEXTS, normalize=True), unit, atol=1e-5)
     assert encoder.embed([]).shape == (0, 8)
-    assert capsys.readouterr() == ("", "")
+    cut = "1 of 6 texts was too long for the model, and was cut to its first 9 tokens.\n"
+    assert capsys.readouterr() == ("", 2 * cut)
 
 
 def test_many_texts_come_in_parts_with_progress(plain, monkeypatch, capsys):

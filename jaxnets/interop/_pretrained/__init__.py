@@ -1,5 +1,5 @@
 """Loads Hugging Face checkpoints as jaxnets layers. See docs/pretrained.md."""
 
-from jaxnets.interop._pretrained.load import load_bert, load_pretrained, load_tokenizer
+from jaxnets.interop._pretrained.load import load_pretrained, load_tokenizer
 
-__all__ = ["load_bert", "load_pretrained", "load_tokenizer"]
+__all__ = ["load_pretrained", "load_tokenizer"]

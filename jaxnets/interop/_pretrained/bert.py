@@ -33,7 +33,7 @@ def pooler(config: Config, name: str = "pooler.dense") -> list[Part]:
 
 def classifier(config: Config, name: str = "classifier") -> list[Part]:
     rate = config.dropout if config.head_dropout is None else config.head_dropout
-    return [Part(Dropout(rate)), Part(Dense(config.features, len(config.labels)), name)]
+    return [Part(Dropout(rate)), Part(Dense(config.features, config.label_count), name)]
 
 
 def masked_words(config: Config, activation: str, dense: str, norm: str, words: str) -> list[Part]:
@@ -81,4 +81,5 @@ BERT = Architecture(
             "cls.predictions.decoder",
         ),
     },
+    assumed={"position_embedding_type": "absolute", "is_decoder": False},
 )

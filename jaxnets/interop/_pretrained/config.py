@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from jaxnets import _hub
 from jaxnets._errors import InputError
+from jaxnets.interop._pretrained import known
 from jaxnets.layers._base import Layer
 from jaxnets.layers._composite import Composite
 
@@ -26,14 +27,14 @@ SIZES = {
     "heads": "num_attention_heads",
     "layers": "num_hidden_layers",
 }
-# Settings that change what the same tensors compute, each with the only supported value.
-_ASSUMED = {
-    "position_embedding_type": "absolute",
-    "add_cross_attention": False,
-    "pruned_heads": {},
-    "quantization_config": None,
-    "auto_map": None,  # the model brings its own code
+# The largest value of each kind of size, all far above any real model's.
+_LIMITS = {
+    **dict.fromkeys(("vocabulary", "positions", "id"), 2**24),
+    **dict.fromkeys(("features", "hidden", "labels"), 2**20),
+    **dict.fromkeys(("heads", "head_features", "types"), 2**12),
+    "layers": 2**10,
 }
+_FROM_ZERO = {"padding": "id", "id": "id", "depth": "layers"}  # each with the kind of its limit
 
 
 class Slice(NamedTuple):
@@ -72,6 +73,8 @@ class Architecture:
     defaults: Mapping[str, Any] = dataclasses.field(default_factory=dict)
     # Settings that change what it computes, each with the only supported value.
     assumed: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    # Whether a setting's usual key in `SIZES` overrides the architecture's own.
+    has_aliases: bool = False
     is_transposed: bool = False  # whether blocks store weights `(in, out)`, unlike PyTorch
 
 
@@ -103,9 +106,9 @@ class Config:
     eps: float = 1e-12
 
     def unsupported(self, name: str, value: Any, supported: Any) -> InputError:
-        return _unsupported(self.path, name, value, supported, self.reader)
+        return _hub.unsupported(self.path, name, value, supported, self.reader)
 
-    def read(self, name: str, kind: str = "size", otherwise: Any = None, within: Any = None) -> Any:
+    def read(self, name: str, kind: str, otherwise: Any = None, within: Any = None) -> Any:
         """Returns the setting `name` from the file, or from the dict `within` if one is given.
 
         `kind` selects how it is validated, and `otherwise` replaces a missing or null value.
@@ -117,7 +120,7 @@ class Config:
                 raise self.unsupported(name, value, ACTIVATIONS)
             return ACTIVATIONS[value]
         if expected := _expected_instead(kind, value):
-            raise _hub.damaged(self.path, f"expected {name} to be {expected}, got {value!r}")
+            raise _hub.damaged(self.path, f"expected {name} to be {expected}, got {value!r:.60}")
         return value
 
     def stack(self, encoder: Composite, last_norm: str = "") -> Part:
@@ -144,21 +147,19 @@ class Config:
         return str(names[0]) if isinstance(names, list) and names else "Model"
 
     @property
+    def label_count(self) -> int:
+        names = self.given.get("id2label")
+        return self.read("num_labels", "labels", len(names) if isinstance(names, dict) else 2)
+
+    @property
     def labels(self) -> list[str]:
-        names, count = self.given.get("id2label"), self.given.get("num_labels", 2)
+        names, count = self.given.get("id2label"), self.label_count
         try:
-            if names is None:
+            if names is None or len(names) != count:
                 return [f"LABEL_{i}" for i in range(count)]
-            return [str(names[str(i)]) for i in range(len(names))]
+            return [str(names[str(i)]) for i in range(count)]
         except (LookupError, TypeError):
             raise _hub.damaged(self.path, "expected id2label to name each class from 0") from None
-
-
-def _unsupported(path: Path, name: str, value: Any, supported: Any, reader: str) -> InputError:
-    return InputError(
-        f"{path} has {name} {value!r}, and {reader} reads only "
-        f"{' or '.join(map(repr, supported))}; choose another model"
-    )
 
 
 def read_config(path: Path, architectures: Mapping[str, Architecture], reader: str) -> Config:
@@ -167,17 +168,16 @@ def read_config(path: Path, architectures: Mapping[str, Architecture], reader: s
     if "model_type" not in given:
         raise InputError(f'{path} has no model_type; if it is a BERT, add "model_type": "bert"')
     if given["model_type"] not in list(architectures):
-        raise _unsupported(path, "model_type", given["model_type"], architectures, reader)
+        raise _hub.unsupported(path, "model_type", given["model_type"], architectures, reader)
     architecture = architectures[given["model_type"]]
-    config = Config(path, {**architecture.defaults, **given}, architecture, reader)
-    is_decoder = "causal" in architecture.heads
-    assumed = {**_ASSUMED, "is_causal": is_decoder, **architecture.assumed}
-    if not is_decoder:
-        assumed["is_decoder"] = False
-    for setting, value in assumed.items():
-        if (actual := given.get(setting)) is not None and actual != value and (actual or value):
-            raise config.unsupported(setting, actual, [value])
+    assumed = {**known.ASSUMED, "is_causal": "causal" in architecture.heads, **architecture.assumed}
+    names = (name for each in architectures.values() for name in each.settings.values())
+    _hub.Known(*known.IN_CONFIG, *names, assumed=assumed).check(path, given)
+    for ours in ("positions", "features", "heads", "layers") if architecture.has_aliases else ():
+        if SIZES[ours] in given:
+            given[architecture.settings[ours]] = given[SIZES[ours]]
 
+    config = Config(path, {**architecture.defaults, **given}, architecture, reader)
     settings = {
         ours: config.read(name, ours, None if name in given else getattr(Config, ours) or None)
         for ours, name in architecture.settings.items()
@@ -187,6 +187,7 @@ def read_config(path: Path, architectures: Mapping[str, Architecture], reader: s
         raise _hub.damaged(path, f"{config.heads} heads do not divide {config.features} features")
     if config.max_length < 1:
         raise _hub.damaged(path, f"none of its {config.positions} positions follows pad_token_id")
+    architecture.body(config)  # which checks the other settings, before any weights are fetched
     return config
 
 
@@ -202,6 +203,5 @@ def _expected_instead(setting: str, value: Any) -> str | None:
     if setting.endswith("dropout"):
         is_unset = value is None and setting == "head_dropout"
         return None if is_unset or (is_number and 0 <= value <= 1) else "from 0 to 1"
-    if setting == "padding":
-        return None if is_integer and value >= 0 else "an id"
-    return None if is_integer and 0 < value < 2**31 else "a positive integer"
+    least, most = int(setting not in _FROM_ZERO), _LIMITS[_FROM_ZERO.get(setting, setting)]
+    return None if is_integer and least <= value <= most else f"an integer from {least} to {most:,}"

@@ -46,4 +46,5 @@ DISTILBERT = Architecture(
             config, config.activation, "vocab_transform", "vocab_layer_norm", "vocab_projector"
         ),
     },
+    has_aliases=True,
 )

@@ -10,7 +10,7 @@ from jaxnets.layers._transformer import TransformerBlock, TransformerEncoder
 
 
 def _body(config: Config) -> list[Part]:
-    width, hidden = config.features, config.read("n_inner", otherwise=4 * config.features)
+    width, hidden = config.features, config.read("n_inner", "hidden", 4 * config.features)
     settings: Any = {"activation": config.activation, "dropout": config.dropout, "eps": config.eps}
     block = TransformerBlock(width, config.heads, hidden, causal=True, **settings)
     return [
@@ -57,5 +57,6 @@ GPT2 = Architecture(
         "tie_word_embeddings": True,
     },
     assumed={"scale_attn_weights": True, "scale_attn_by_inverse_layer_idx": False},
+    has_aliases=True,
     is_transposed=True,
 )

@@ -13,23 +13,30 @@ from jaxnets.layers._positions import RotaryPositions
 from jaxnets.layers._transformer import TransformerBlock, TransformerEncoder
 
 FULL, SLIDING = "full_attention", "sliding_attention"
+_ROPE_TYPES = "default", "linear", "llama3"
+_ROPE_SETTINGS = _hub.Known(
+    "rope_type type rope_theta factor low_freq_factor high_freq_factor",
+    "original_max_position_embeddings",
+    assumed={"partial_rotary_factor": 1.0},
+)
 
 
-def rotary(config: Config, size: int, base: Any, layer_type: str) -> RotaryPositions:
+def rotary(config: Config, size: int, base: Any, fields: dict[str, Any]) -> RotaryPositions:
     """Builds the rotary positions for heads of width `size`.
 
-    `base` is the top-level setting of older configs. Newer ones have a dict of parameters, which
-    takes precedence and may have an entry for each `layer_type`.
+    `base` is the top-level setting of older configs. `fields` has the config's dicts of rotary
+    settings by name. Each overrides `base` and those before it.
     """
-    field = "rope_scaling" if config.given.get("rope_scaling") else "rope_parameters"
-    if not isinstance(given := config.given.get(field) or {}, dict):
-        raise _hub.damaged(config.path, f"expected {field} to be a dict, got {given!r}")
-    given = given.get(layer_type) or given
+    given: dict[str, Any] = {}
+    for field, settings in fields.items():
+        if isinstance(settings, dict):
+            kind = settings.get("rope_type", settings.get("type", "default"))
+            if kind not in _ROPE_TYPES:
+                raise config.unsupported(f"a {field} of rope_type", kind, _ROPE_TYPES)
+        given |= _ROPE_SETTINGS.check(config.path, settings or {}, field)
     number = functools.partial(config.read, kind="factor", within=given)
-    if (share := given.get("partial_rotary_factor", 1)) != 1:
-        raise config.unsupported("partial_rotary_factor", share, [1.0])
     base = config.read("rope_theta", "base", base, given)
-    kind, scales = given.get("rope_type", given.get("type", "default")), None
+    kind, scales = given.get("rope_type", given.get("type")), None
     if kind == "linear":
         scales = np.full(size // 2, 1 / number("factor"))
     elif kind == "llama3":  # low frequencies are divided by the factor, and high ones are kept
@@ -37,8 +44,6 @@ def rotary(config: Config, size: int, base: Any, layer_type: str) -> RotaryPosit
         turns = number("original_max_position_embeddings") * rates / (2 * np.pi)
         bounds = number("low_freq_factor"), number("high_freq_factor")
         scales = np.interp(turns, bounds, (1 / number("factor"), 1))
-    elif kind != "default":
-        raise config.unsupported(f"a {field} of rope_type", kind, ["default", "linear", "llama3"])
     return RotaryPositions(size, base=base, scales=None if scales is None else tuple(scales))
 
 
@@ -46,7 +51,7 @@ def layer_types(config: Config, otherwise: list[str]) -> list[str]:
     """Returns `FULL` or `SLIDING` for each block, from the config or else from `otherwise`."""
     types = config.given.get("layer_types") or otherwise
     if not isinstance(types, list) or len(types) != config.layers:
-        raise _hub.damaged(config.path, f"expected {config.layers} layer_types, got {types!r}")
+        raise _hub.damaged(config.path, f"expected {config.layers} layer_types, got {types!r:.60}")
     if others := [kind for kind in types if kind not in (FULL, SLIDING)]:
         raise config.unsupported("layer_types", others[0], [FULL, SLIDING])
     return types
@@ -63,23 +68,24 @@ def _windows(config: Config) -> list[int | None]:
     given, kind = config.given, config.given["model_type"]
     is_used = kind == "mistral" or given.get("use_sliding_window")
     if not is_used or given.get("sliding_window") is None:
+        if SLIDING in layer_types(config, [FULL] * config.layers):
+            raise config.unsupported("no sliding window, but layer_types", SLIDING, [FULL])
         return [None] * config.layers
-    window = config.read("sliding_window")
-    if kind == "mistral":
-        return [window] * config.layers
-    first = config.read("max_window_layers", "padding")  # this kind allows 0
+    window = config.read("sliding_window", "positions")
+    first = 0 if kind == "mistral" else config.read("max_window_layers", "depth")
     types = layer_types(config, [FULL if i < first else SLIDING for i in range(config.layers)])
     return [window if own == SLIDING else None for own in types]
 
 
 def _body(config: Config) -> list[Part]:
     given, kind = config.given, config.given["model_type"]
-    size = config.read("head_dim", otherwise=config.features // config.heads)
-    kv_heads = config.read("num_key_value_heads", otherwise=config.heads)
+    size = config.read("head_dim", "head_features", config.features // config.heads)
+    kv_heads = config.read("num_key_value_heads", "heads", config.heads)
     if config.heads % kv_heads or size % 2:
         raise _hub.damaged(config.path, "num_key_value_heads or head_dim does not fit its heads")
     biased = ("qkv", "output") * bool(given.get("attention_bias") and kind != "mistral")
     biased += ("mlp",) * bool(given.get("mlp_bias") and kind == "llama")
+    rope = "rope_scaling" if given.get("rope_scaling") else "rope_parameters"
     block = TransformerBlock(
         config.features,
         config.heads,
@@ -92,11 +98,12 @@ def _body(config: Config) -> list[Part]:
         bias=("qkv",) if kind == "qwen2" else biased or False,
         kv_heads=kv_heads,
         head_features=None if size * config.heads == config.features else size,
-        rotary=rotary(config, size, given["rope_theta"], FULL),
+        rotary=rotary(config, size, given["rope_theta"], {rope: given.get(rope)}),
         qk_norm=kind == "qwen3",
     )
-    blocks = [dataclasses.replace(block, window=window) for window in _windows(config)]
-    return [config.stack(repeating(blocks), "norm")]
+    windows = _windows(config)
+    blocks = {window: dataclasses.replace(block, window=window) for window in set(windows)}
+    return [config.stack(repeating([blocks[window] for window in windows]), "norm")]
 
 
 LLAMA = Architecture(
@@ -133,14 +140,13 @@ LLAMA = Architecture(
         "rope_theta": 10_000.0,
         "tie_word_embeddings": False,
     },
-    assumed={"rope_interleaved": False, "partial_rotary_factor": 1.0, "sliding_window": None},
+    assumed={"sliding_window": None},
 )
 
 
 def _llama_variant(**defaults: Any) -> Architecture:
-    assumed = {name: value for name, value in LLAMA.assumed.items() if name != "sliding_window"}
     defaults = {**LLAMA.defaults, "sliding_window": 4096, **defaults}
-    return dataclasses.replace(LLAMA, defaults=defaults, assumed=assumed)
+    return dataclasses.replace(LLAMA, defaults=defaults, assumed={})
 
 
 MISTRAL = _llama_variant(num_key_value_heads=8)

@@ -10,6 +10,7 @@ from jaxnets import _hub
 from jaxnets._errors import InputError, notice
 from jaxnets._io import PathLike
 from jaxnets.checkpoint import Checkpoint
+from jaxnets.interop._pretrained import known
 from jaxnets.interop._pretrained.bert import BERT
 from jaxnets.interop._pretrained.config import Config, Part, read_config
 from jaxnets.interop._pretrained.distilbert import DISTILBERT
@@ -18,6 +19,7 @@ from jaxnets.interop._pretrained.llama import LLAMA, MISTRAL, QWEN2, QWEN3
 from jaxnets.interop._pretrained.modernbert import MODERNBERT
 from jaxnets.interop._pretrained.roberta import ROBERTA
 from jaxnets.interop._pretrained.tensors import Tensors, listed
+from jaxnets.interop._pretrained.tokenizer import truncating_tokenizer
 from jaxnets.layers._containers import Sequential
 from jaxnets.layers._embedding import Embedding
 from jaxnets.layers._language import LanguageModel
@@ -86,23 +88,6 @@ def load_pretrained(
     return load_with_head(source, config_of(source, "load_pretrained"), dtype, head)
 
 
-def load_bert(name_or_folder: PathLike, *, dtype: str | None = None) -> Checkpoint:
-    """Loads a pretrained BERT or DistilBERT encoder, without its pooler or task head.
-
-    `name_or_folder` is a name on the Hugging Face hub, or a folder with `config.json` and
-    safetensors weights. `dtype` is the dtype to compute in, such as `"bfloat16"`; parameters are
-    always float32. The result is a `Checkpoint` whose metadata has `architecture`, `features`,
-    `max_length` and `vocabulary`.
-
-    `model.apply(params, ids, mask=mask)` maps token ids and a mask, both `(..., time)`, to the last
-    hidden states, `(..., time, features)`, with zeros where masked. Every token has type 0, so use
-    `load_pretrained` for sentence pairs.
-    """
-    path = _hub.fetch(name_or_folder, "config.json")
-    known = {"bert": BERT, "distilbert": DISTILBERT}
-    return load_encoder(name_or_folder, read_config(path, known, "load_bert"), dtype)
-
-
 def load_tokenizer(
     name_or_folder: PathLike, *, revision: str | None = None, max_length: int | None = None
 ) -> "Tokenizer":
@@ -111,36 +96,35 @@ def load_tokenizer(
     `name_or_folder` and `revision` are as for `load_pretrained`, and the files come from the same
     commit as the model.
 
-    The tokenizer truncates a text or a pair to `max_length` tokens, by default the model's limit.
+    The tokenizer truncates a text or a pair to `max_length` tokens, by default the model's limit,
+    which for a sentence-transformers model is that of `jn.text.Encoder`.
     Its `encode_batch` pads to the longest text, so that `ids`, `attention_mask` and `type_ids` each
     stack into an array `(texts, time)`.
     """
     source = _hub.at_revision(name_or_folder, revision)
     config = config_of(source, "load_tokenizer")
     tokenizer = truncating_tokenizer(source, config, max_length)
-    padding = max(config.given.get("pad_token_id") or 0, 0)  # some decoders' configs have -1
-    tokenizer.enable_padding(pad_id=padding, pad_token=tokenizer.id_to_token(padding))
+    padding = token_id(config, "pad_token_id") or 0
+    tokenizer.enable_padding(pad_id=padding, pad_token=tokenizer.id_to_token(padding) or "")
     return tokenizer
 
 
 def config_of(source: _hub.Source, reader: str) -> Config:
+    """Reads the settings of a whole model. `reader` names the function that the user called."""
+    if _hub.fetch_optional(source, "adapter_config.json", rare=True):
+        raise InputError(
+            f"{source} has an adapter_config.json, and {reader} applies no adapters; merge them "
+            f"with peft.AutoPeftModel.from_pretrained({str(source)!r}).merge_and_unload()"
+            ".save_pretrained(FOLDER), and copy the model's other files there, without the "
+            "adapter's"
+        )
     return read_config(_hub.fetch(source, "config.json"), ARCHITECTURES, reader)
 
 
-def truncating_tokenizer(source: _hub.Source, config: Config, max_length: Any) -> "Tokenizer":
-    """Loads a tokenizer that truncates at `max_length`, or by default where transformers does."""
-    tokenizer, settings = _hub.load_tokenizer(source), _hub.tokenizer_settings(source)
-    if max_length is None:
-        limit = settings.get("model_max_length")
-        max_length = min(config.max_length, limit) if isinstance(limit, int) else config.max_length
-    least = tokenizer.num_special_tokens_to_add(False) + 1
-    if not (isinstance(max_length, int | np.integer) and least <= max_length <= config.max_length):
-        raise InputError(
-            f"max_length: expected {least} to {config.max_length} tokens, got {max_length!r}"
-        )
-    side = "left" if settings.get("truncation_side") == "left" else "right"
-    tokenizer.enable_truncation(int(max_length), direction=side)
-    return tokenizer
+def token_id(config: Config, name: str) -> int | None:
+    """Returns the id in a setting, or None if there is none. Some configs make it negative."""
+    value = config.given.get(name)
+    return None if value is None or (type(value) is int and value < 0) else config.read(name, "id")
 
 
 def head_of(config: Config) -> str | None:
@@ -160,7 +144,8 @@ def load_with_head(
         )
     if (head := head or saved_head) not in list(heads):
         raise InputError(f"head: expected one of {', '.join(heads)}, got {head!r}")
-    parts, tensors = heads[str(head)](config), Tensors(source, config.architecture.prefix)
+    labels = config.labels if head in ("sequence", "token") else []
+    parts, tensors = heads[str(head)](config), Tensors(source, config)
     words = config.architecture.words if config.given.get("tie_word_embeddings", True) else None
     for part in parts:
         if part.may_be_tied:
@@ -172,7 +157,6 @@ def load_with_head(
         parts = [] if is_tied else parts
     head_layers = list(zip((part.layer for part in parts), tensors.fill(parts), strict=True))
     _report_unused(config, tensors, include_head=head == saved_head)
-    labels = config.labels if head in ("sequence", "token") else []
     metadata = {"head": head, "labels": labels, "unused": tensors.unused()}
     if head != "causal":
         return _checkpoint(config, layers + head_layers, **metadata)
@@ -186,19 +170,31 @@ def load_with_head(
     return Checkpoint(model, params, {}, body.metadata)
 
 
+def generation_settings(source: _hub.Source, config: Config) -> Config:
+    """Returns the settings for generation, once it is known that `Generator` follows them."""
+    if not (path := _hub.fetch_optional(source, "generation_config.json")):
+        known.GENERATION_IN_CONFIG.check(config.path, config.given)
+        return config
+    start = {"bos_token_id": config.given.get("bos_token_id")}
+    given = known.GENERATION.check(path, _hub.read_json(path))
+    return dataclasses.replace(config, path=path, given=start | given)
+
+
 def _end_tokens(source: _hub.Source, config: Config) -> list[int]:
     path = _hub.fetch_optional(source, "generation_config.json")
     given = (_hub.read_json(path) if path else {}).get("eos_token_id")
     given = config.given.get("eos_token_id") if given is None else given
     ends = given if isinstance(given, list) else [] if given is None else [given]
-    if not all(type(end) is int for end in ends):
-        raise _hub.damaged(path or config.path, f"expected eos_token_id to be ids, got {given!r}")
+    if not all(type(end) is int and abs(end) < 2**31 for end in ends):
+        raise _hub.damaged(
+            path or config.path, f"expected eos_token_id to be ids, got {given!r:.60}"
+        )
     return ends
 
 
 def load_encoder(source: _hub.Source, config: Config, dtype: str | None = None) -> Checkpoint:
     """Loads the body alone, with the embedding of token type 0 folded into the position table."""
-    tensors = Tensors(source, config.architecture.prefix)
+    tensors = Tensors(source, config)
     layers = _read_body(config, tensors, dtype)
     _report_unused(config, tensors, include_head=False)
     if isinstance(layers[1][0], TokenTypes) and (types := layers.pop(1)[1]):
@@ -212,9 +208,7 @@ def _read_body(config: Config, tensors: Tensors, dtype: str | None) -> list[tupl
     """Returns each layer up to the last hidden states, paired with its parameters."""
     architecture = config.architecture
     words = Part(Embedding(config.vocabulary, config.features, dtype=dtype), architecture.words)
-    # A damaged config may claim a huge depth. There cannot be more blocks than stored tensors.
-    depth = min(config.layers, len(tensors.stored))
-    parts = [words, *architecture.body(dataclasses.replace(config, layers=depth))]
+    parts = [words, *architecture.body(config)]
     arrays = tensors.fill(parts, architecture.is_transposed)
     layers: list[tuple[Any, Any]] = list(zip((part.layer for part in parts), arrays, strict=True))
     if config.max_length < config.positions:  # RoBERTa: drop the rows up to the padding id

@@ -1,7 +1,9 @@
 """ModernBERT: rotary positions, gated MLPs, and attention that is local in most blocks."""
 
 import dataclasses
+from typing import Any
 
+from jaxnets import _hub
 from jaxnets.interop._pretrained.config import SIZES, Architecture, Config, Part, Slice
 from jaxnets.interop._pretrained.llama import FULL, SLIDING, layer_types, repeating, rotary
 from jaxnets.layers._activation import Activation
@@ -9,10 +11,11 @@ from jaxnets.layers._dense import Dense
 from jaxnets.layers._dropout import Dropout
 from jaxnets.layers._normalization import LayerNorm
 from jaxnets.layers._pooling import FirstStep, GlobalAvgPool1D
-from jaxnets.layers._positions import TokenTypes
+from jaxnets.layers._positions import RotaryPositions, TokenTypes
 from jaxnets.layers._transformer import TransformerBlock
 
 _BIASES = {"attention_bias": ("qkv", "output"), "mlp_bias": ("mlp",), "norm_bias": ("norm",)}
+_ROPE = "rope_parameters"
 _POOLS = {"cls": FirstStep(), "mean": GlobalAvgPool1D()}
 
 
@@ -20,8 +23,18 @@ def _norm(config: Config) -> LayerNorm:
     return LayerNorm(config.features, eps=config.eps, bias=bool(config.given.get("norm_bias")))
 
 
+def _rotary(config: Config, layer_type: str, base: Any) -> RotaryPositions:
+    """Each type of layer has its own `rope_parameters`, which `rope_scaling` overrides."""
+    size, given = config.features // config.heads, config.given
+    if config.read("head_dim", "head_features", size) != size:
+        raise config.unsupported("head_dim", given["head_dim"], [size])
+    types = _hub.Known(FULL, SLIDING).check(config.path, given.get(_ROPE) or {}, _ROPE)
+    fields = {_ROPE: types.get(layer_type), "rope_scaling": given.get("rope_scaling")}
+    return rotary(config, size, base, fields)
+
+
 def _body(config: Config) -> list[Part]:
-    given, size = config.given, config.features // config.heads
+    given = config.given
     full = TransformerBlock(
         config.features,
         config.heads,
@@ -32,17 +45,15 @@ def _body(config: Config) -> list[Part]:
         eps=config.eps,
         gated=True,
         bias=tuple(part for flag, own in _BIASES.items() if given.get(flag) for part in own),
-        rotary=rotary(config, size, given["global_rope_theta"], FULL),
+        rotary=_rotary(config, FULL, given["global_rope_theta"]),
     )
-    each_side = config.read("local_attention", otherwise=128) // 2
+    each_side = config.read("local_attention", "positions", 128) // 2
     sliding = dataclasses.replace(
         full,
-        rotary=rotary(
-            config, size, given["local_rope_theta"] or given["global_rope_theta"], SLIDING
-        ),
-        window=config.read("sliding_window", otherwise=each_side) + 1,
+        rotary=_rotary(config, SLIDING, given["local_rope_theta"] or given["global_rope_theta"]),
+        window=config.read("sliding_window", "positions", each_side) + 1,
     )
-    every = config.read("global_attn_every_n_layers", otherwise=3)
+    every = config.read("global_attn_every_n_layers", "layers", 3)
     types = layer_types(config, [SLIDING if i % every else FULL for i in range(config.layers)])
     encoder = repeating([sliding if own == SLIDING else full for own in types])
     name, first = next(iter(encoder._children.items()))
@@ -64,7 +75,7 @@ def _transform(config: Config) -> list[Part]:
 
 
 def _token(config: Config) -> list[Part]:
-    scores = Part(Dense(config.features, len(config.labels)), "classifier")
+    scores = Part(Dense(config.features, config.label_count), "classifier")
     return [*_transform(config), Part(Dropout(config.head_dropout or 0.0)), scores]
 
 

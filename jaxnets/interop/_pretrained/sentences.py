@@ -1,14 +1,17 @@
 """Loads a sentence-transformers model: an encoder, its pooling, and the layers after that."""
 
+import dataclasses
 import re
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from jaxnets import _hub
-from jaxnets._errors import DAMAGE, InputError, notice
+from jaxnets._errors import DAMAGE, InputError
 from jaxnets.checkpoint import Checkpoint
-from jaxnets.interop._pretrained.config import Part
-from jaxnets.interop._pretrained.load import config_of, head_of, load_encoder, truncating_tokenizer
+from jaxnets.interop._pretrained.config import Config, Part
+from jaxnets.interop._pretrained.load import config_of, head_of, load_encoder
 from jaxnets.interop._pretrained.tensors import Tensors
+from jaxnets.interop._pretrained.tokenizer import transformer_settings, truncating_tokenizer
 from jaxnets.layers._activation import Activation
 from jaxnets.layers._base import Layer
 from jaxnets.layers._containers import Sequential
@@ -32,14 +35,27 @@ _ACTIVATIONS = {
     "GELU": "gelu",
     "SiLU": "silu",
 }
-# Settings that change what is computed, each with the only supported value.
-_ASSUMED = {
-    "model_type": "SentenceTransformer",
-    "transformer_task": "feature-extraction",
-    "module_input_name": "sentence_embedding",
-    "use_residual": False,
-    "processing_kwargs": {},
-}
+_MOST_MODULES = 32  # and as many modes of pooling
+_MODULE = _hub.Known("idx name path type", assumed={"kwargs": []})
+_GENERAL = _hub.Known(
+    "prompts default_prompt_name truncate_dim __version__ requirements similarity_fn_name",
+    assumed={"model_type": "SentenceTransformer"},
+)
+_POOLING = _hub.Known(
+    "pooling_mode include_prompt embedding_dimension word_embedding_dimension", *_POOLING_FLAGS
+)
+_ON_SENTENCES = dict.fromkeys(("module_input_name", "module_output_name"), "sentence_embedding")
+_DENSE = _hub.Known(
+    "in_features out_features bias activation_function",
+    assumed=_ON_SENTENCES | {"use_residual": False},
+)
+_NORMALIZE = _hub.Known("__version__", assumed=_ON_SENTENCES)
+# The Transformer must turn plain texts into the last hidden states.
+_PLAIN_TEXT = {"text": {"method": "forward", "method_output_name": "last_hidden_state"}}
+_TRANSFORMER = _hub.Known(
+    "*",
+    assumed={"transformer_task": "feature-extraction", "module_output_name": "token_embeddings"},
+)
 
 
 class SentenceModel(NamedTuple):
@@ -66,60 +82,41 @@ def load_sentence_model(source: _hub.Source, max_length: int | None) -> Sentence
 
 def _load(source: _hub.Source, max_length: int | None) -> SentenceModel:
     config = config_of(source, "Encoder")
-    # sentence-transformers saves encoders without a head, so a headless model probably has a
-    # modules.json. For such a model, assuming offline that there is none could give wrong vectors.
-    path = _optional(source, "modules.json", insist=head_of(config) == "none")
-    modules = _hub.read_json(path, list) if path else []
-    general = _settings(source, "config_sentence_transformers.json") if modules else {}
-    encoder_settings = _settings(source, "sentence_bert_config.json") if modules else {}
-    kinds = [module["type"].rpartition(".")[2] for module in modules]
-    is_standard = all(module["type"].startswith("sentence_transformers.") for module in modules)
-    has_usual_order = kinds[:2] == ["Transformer", "Pooling"] and {*kinds[2:]} <= {
-        "Dense",
-        "Normalize",
-    }
-    if modules and not (is_standard and has_usual_order and not modules[0]["path"]):
-        raise InputError(
-            f"{path} lists {', '.join(kinds)}, and Encoder reads only a Transformer in the same "
-            "folder, its Pooling, and then Dense and Normalize; choose another model"
-        )
-
-    if max_length is None and encoder_settings.get("max_seq_length"):
-        max_length = min(encoder_settings["max_seq_length"], config.max_length)
+    if path := _hub.fetch_optional(source, "modules.json"):
+        general = _hub.read_optional(source, "config_sentence_transformers.json", _GENERAL)
+        (_, pooling_folder), *later = _modules(path)
+        _check_transformer(source)
+        pooling = _POOLING.check(*_settings(source, pooling_folder))
+    else:
+        general, later, pooling = {}, [], {"pooling_mode": _usual_pooling(source, config)}
     tokenizer = truncating_tokenizer(source, config, max_length)
-    if encoder_settings.get("do_lower_case"):
-        from tokenizers import normalizers
 
-        steps = filter(None, [normalizers.Lowercase(), tokenizer.normalizer])
-        tokenizer.normalizer = normalizers.Sequence(list(steps))
-
-    pooling = _module_settings(source, modules[1]) if modules else {}
     modes = pooling.get("pooling_mode") or [m for f, m in _POOLING_FLAGS.items() if pooling.get(f)]
-    pool = SentencePooling((modes,) if isinstance(modes, str) else tuple(modes or ["mean"]))
-    head: list[tuple[Layer, Any]] = [(pool, {})]
-    width = config.features * len(pool.modes)
-    for kind, module in zip(kinds[2:], modules[2:], strict=True):
+    modes = (modes,) if isinstance(modes, str) else tuple(modes or ["mean"])
+    if len(modes) > _MOST_MODULES:
+        raise ValueError(f"pooling_mode has {len(modes):,} modes, and the limit is {_MOST_MODULES}")
+    head: list[tuple[Layer, Any]] = [(SentencePooling(modes), {})]
+    width = config.features * len(modes)
+    for kind, folder in later:
         if kind == "Normalize":
+            _hub.read_optional(source, f"{folder}/config.json", _NORMALIZE, rare=True)
             head.append((UnitNorm(), {}))
-            continue
-        settings = _module_settings(source, module)
-        dense = Dense(width, settings["out_features"], bias=settings.get("bias", True))
-        name = settings.get("activation_function", "Tanh").rpartition(".")[2]
-        if name not in _ACTIVATIONS:
-            raise InputError(
-                f"{source} has a Dense with the activation {name}; choose another model"
-            )
-        (weights,) = Tensors(source, subfolder=f"{module['path']}/").fill([Part(dense, "linear")])
-        head += [(dense, weights), (Activation(_ACTIVATIONS[name]), {})]
-        width = dense.outputs
+        else:
+            dense, activation = _dense(source, config, folder, width)
+            (weights,) = Tensors(source, config, f"{folder}/").fill([Part(dense, "linear")])
+            head += [(dense, weights), (activation, {})]
+            width = dense.outputs
 
+    kept = general.get("truncate_dim") or width
+    if type(kept) is not int or kept < 1:
+        raise ValueError(f"expected truncate_dim to be a positive integer, got {kept!r:.60}")
     encoder: Any = load_encoder(source, config)
     model = Sequential(*encoder.model.layers, *(layer for layer, _ in head))
     params = [*encoder.params.values(), *(params for _, params in head)]
     return SentenceModel(
         Checkpoint(model, dict(zip(model._listed, params, strict=True))),
         tokenizer,
-        min(width, general.get("truncate_dim") or width),
+        min(width, kept),
         width,
         {name: text or "" for name, text in (general.get("prompts") or {}).items()},
         general.get("default_prompt_name"),
@@ -127,39 +124,75 @@ def _load(source: _hub.Source, max_length: int | None) -> SentenceModel:
     )
 
 
-def _optional(source: _hub.Source, filename: str, insist: bool = False) -> Any:
-    """Fetches a file, or returns None if the model does not have it.
-
-    If the file is not cached and downloads are off, this raises when `insist` is set, and otherwise
-    prints a notice and returns None.
-    """
-    try:
-        return _hub.fetch(source, filename)
-    except _hub.NoSuchFile:
-        return None
-    except _hub.NotInSnapshot:
-        if insist:
-            raise
-        notice(f"{source}'s {filename} is not cached and downloads are off; assuming it has none.")
-        return None
-
-
-def _settings(source: _hub.Source, filename: str) -> dict[str, Any]:
-    return _checked(path) if (path := _optional(source, filename)) else {}
-
-
-def _module_settings(source: _hub.Source, module: dict[str, Any]) -> dict[str, Any]:
-    if not re.fullmatch(r"\w[\w.-]*", folder := module["path"]):
-        raise ValueError(f"the path {folder!r} of a module is no folder beside modules.json")
-    return _checked(_hub.fetch(source, f"{folder}/config.json"))
+def _usual_pooling(source: _hub.Source, config: Config) -> str:
+    """Returns the pooling that sentence-transformers gives a model that has no `modules.json`."""
+    marks = "sentence_transformers", "sbert_ce_default_activation_function"
+    is_marked = any(config.given.get(mark) for mark in marks)
+    if head_of(config) == "sequence" and (is_marked or config.label_count == 1):
+        raise InputError(
+            f"{source} is a cross-encoder ({config.class_name}), which scores pairs of texts and "
+            "gives no embeddings; load it with jn.interop.load_pretrained, or choose a "
+            "sentence-transformers model"
+        )
+    template = _hub.read_optional(source, "tokenizer_config.json").get("chat_template")
+    if template or _hub.fetch_optional(source, "chat_template.jinja", rare=True):
+        raise InputError(
+            f"{source} has a chat_template and no modules.json, so sentence-transformers would "
+            "put each text in a chat, and Encoder does not; to embed plain texts, delete the "
+            "template from a copy of the folder"
+        )
+    return "lasttoken" if config.class_name.endswith("ForCausalLM") else "mean"
 
 
-def _checked(path: Any) -> dict[str, Any]:
-    settings = _hub.read_json(path)
-    for name, assumed in _ASSUMED.items():
-        if settings.get(name) and settings[name] != assumed:
-            raise InputError(
-                f"{path} has {name} {settings[name]!r}, which Encoder does not model; "
-                "choose another model"
-            )
-    return settings
+def _modules(path: Path) -> list[tuple[str, str]]:
+    """Returns the kind and the folder of each module after the Transformer."""
+    modules = _hub.read_json(path, list)
+    if len(modules) > _MOST_MODULES:
+        raise ValueError(f"modules.json has {len(modules):,} modules; the limit is {_MOST_MODULES}")
+    types, folders = [module["type"] for module in modules], [module["path"] for module in modules]
+    kinds = [name.rpartition(".")[2] for name in types]
+    is_standard = all(name.startswith("sentence_transformers.") for name in types)
+    is_usual = kinds[:2] == ["Transformer", "Pooling"] and {*kinds[2:]} <= {"Dense", "Normalize"}
+    if not (is_standard and is_usual and not folders[0]):
+        raise InputError(
+            f"{path} lists {', '.join(kinds if is_standard else types):.300}, and Encoder reads "
+            "only a Transformer in the same folder, its Pooling, and then Dense and Normalize; "
+            "choose another model"
+        )
+    for kind, module in zip(kinds, modules, strict=True):
+        _MODULE.check(path, module, kind)
+    for folder in folders[1:]:
+        if not re.fullmatch(r"\w[\w.-]*", folder):
+            raise ValueError(f"the path {folder!r} of a module is no folder beside modules.json")
+    return list(zip(kinds, folders, strict=True))[1:]
+
+
+def _check_transformer(source: _hub.Source) -> None:
+    path, settings = transformer_settings(source)
+    _TRANSFORMER.check(path, settings)
+    inputs = settings.get("modality_config") or _PLAIN_TEXT
+    if "message" in inputs:
+        raise InputError(
+            f"{path} has a modality_config with 'message', which puts each text in a chat "
+            "template, and Encoder does not; choose another model"
+        )
+    if inputs != _PLAIN_TEXT:
+        raise _hub.unsupported(path, "modality_config", inputs, [_PLAIN_TEXT], "Encoder")
+
+
+def _dense(source: _hub.Source, config: Config, folder: str, inputs: int) -> tuple[Dense, Layer]:
+    path, settings = _settings(source, folder)
+    own = dataclasses.replace(config, path=path, given=_DENSE.check(path, settings))
+    if own.read("in_features", "features", inputs) != inputs:
+        raise _hub.damaged(path, f"expected in_features to be {inputs}")
+    function = settings.get("activation_function", "torch.nn.Tanh")
+    name = function.rpartition(".")[2]
+    if name not in _ACTIVATIONS or not function.startswith("torch."):
+        supported = [f"torch.nn.{name}" for name in _ACTIVATIONS]
+        raise own.unsupported("activation_function", function, supported)
+    dense = Dense(inputs, own.read("out_features", "features"), bias=settings.get("bias", True))
+    return dense, Activation(_ACTIVATIONS[name])
+
+
+def _settings(source: _hub.Source, folder: str) -> tuple[Path, dict[str, Any]]:
+    return (path := _hub.fetch(source, f"{folder}/config.json")), _hub.read_json(path)

@@ -12,19 +12,20 @@ import safetensors
 
 from jaxnets import _hub
 from jaxnets._errors import InputError
-from jaxnets.interop._pretrained.config import Part, Slice
+from jaxnets.interop._pretrained.config import Config, Part, Slice
 from jaxnets.layers._base import Layer, Params
 from jaxnets.layers._composite import Composite
 
 # Older checkpoints also hold these constant arrays.
 _CONSTANTS = "_ids", ".attn.bias", ".attn.masked_bias", ".inv_freq"
 _MOST_LISTED = 6
+_MOST_HEADER_BYTES = 8 * 10**6  # a file's list of tensors takes about 100 bytes for each
 
 
 class Tensors:
-    """A checkpoint's tensors, by their names without `prefix`. A shard is fetched when needed."""
+    """A checkpoint's tensors, by their names without a prefix. A shard is fetched when needed."""
 
-    def __init__(self, source: _hub.Source, prefix: str = "", subfolder: str = "") -> None:
+    def __init__(self, source: _hub.Source, config: Config, subfolder: str = "") -> None:
         self.source, self._subfolder = source, subfolder
         names = "model.safetensors", "model.safetensors.index.json"
         try:
@@ -32,9 +33,7 @@ class Tensors:
         except _hub.NoSuchFile:
             raise InputError(
                 f"{source} has no {subfolder}model.safetensors. A pytorch_model.bin is a pickle, "
-                "which jaxnets never opens; convert one with transformers.AutoModel."
-                f"from_pretrained({str(source)!r}).save_pretrained(FOLDER), and copy the "
-                "tokenizer's files there"
+                f"which jaxnets never opens; convert one with {_conversion(source, config)}"
             ) from None
         if path.suffix == ".json":
             files = _hub.read_json(path).get("weight_map")
@@ -45,7 +44,7 @@ class Tensors:
                 files = dict.fromkeys(file.keys(), path.name)
 
         def bare(name: str) -> str:
-            name = name.removeprefix(f"{prefix}.")
+            name = name.removeprefix(f"{config.architecture.prefix}.")
             return name.replace(".gamma", ".weight").replace(".beta", ".bias")
 
         self.stored = {bare(name): (name, file) for name, file in files.items()}
@@ -137,16 +136,30 @@ def listed(names: Sequence[str]) -> str:
     return f"{', '.join(names[:_MOST_LISTED])} and {len(names) - _MOST_LISTED} more, to {names[-1]}"
 
 
+def _conversion(source: _hub.Source, config: Config) -> str:
+    """Returns Python code that saves a whole model again, with its pooling or its head."""
+    name, kind = str(source), config.class_name
+    is_classifier = kind.endswith("ForSequenceClassification")
+    if not is_classifier and _hub.fetch_optional(source, "modules.json", rare=True):
+        return f"sentence_transformers.SentenceTransformer({name!r}).save(FOLDER)"
+    return "; ".join(
+        f"transformers.{loader}.from_pretrained({name!r}).save_pretrained(FOLDER)"
+        for loader in ("AutoModel" if kind == "Model" else kind, "AutoTokenizer")
+    )
+
+
 def _is_shard(filename: Any) -> bool:
     return isinstance(filename, str) and bool(re.fullmatch(r"[\w.-]+\.safetensors", filename))
 
 
 def _open(path: Path) -> Any:
-    path.open("rb").close()  # raises Python's usual OSError if the file is unreadable
+    with path.open("rb") as file:
+        start = file.read(64)
+    if start.startswith(b"version https://git-lfs"):
+        raise InputError(f"{path} is a Git LFS pointer; run `git lfs pull`")
+    if (size := int.from_bytes(start[:8], "little")) > _MOST_HEADER_BYTES:
+        raise _hub.damaged(path, f"its header has {size:,} bytes, and the limit is 8 MB")
     try:
         return safetensors.safe_open(path, "numpy")
     except safetensors.SafetensorError as error:
-        with path.open("rb") as file:
-            if file.read(64).startswith(b"version https://git-lfs"):
-                raise InputError(f"{path} is a Git LFS pointer; run `git lfs pull`") from None
         raise _hub.damaged(path, _hub.one_line(error)) from None

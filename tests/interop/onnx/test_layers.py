@@ -132,7 +132,7 @@ def test_an_id_outside_the_table_gives_nan(tmp_path, wrong):
 
 @pytest.mark.slow
 def test_a_bert_checkpoint(tmp_path):
-    loaded, path = jn.interop.load_bert(bert.write(tmp_path / "bert")), tmp_path / "bert.onnx"
+    loaded, path = jn.interop.load_pretrained(bert.write(tmp_path / "bert")), tmp_path / "bert.onnx"
     given = {"example": [[0, 0]], "mask": [[True, True]], "dynamic_axes": (0, 1)}
     jn.interop.export_onnx(path, *loaded, **given)
     ids, lengths = np.arange(18).reshape(2, 9), np.array([9, 4])

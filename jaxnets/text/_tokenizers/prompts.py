@@ -1,0 +1,52 @@
+"""Turns a language model's prompt into ids, and the ids that it writes into text."""
+
+import itertools
+import re
+from typing import Any
+
+from jaxnets._errors import InputError
+
+MOST_CHARACTERS = 10_000_000  # a million tokens of English have about half as many
+_SLICE = 2**15  # the characters of a long prompt that are counted at a time
+_SLACK = 16  # more tokens than cutting a text in two adds
+_BYTE = re.compile("<0x[0-9A-F]{2}>")
+
+
+def encode_prompt(tokenizer: Any, prompt: str, context: int | None) -> list[int]:
+    """Returns a prompt's ids. One that is far longer than `context` is refused without them."""
+    if len(prompt) > MOST_CHARACTERS:
+        raise InputError(
+            f"a prompt has {len(prompt):,} characters, and the limit is {MOST_CHARACTERS:,}; "
+            "shorten it"
+        )
+    if context and len(prompt) > _SLICE:
+        slices = (prompt[start : start + _SLICE] for start in range(0, len(prompt), _SLICE))
+        counts = itertools.accumulate(len(tokenizer.encode(part)) - _SLACK for part in slices)
+        if any(count > context for count in counts):
+            raise InputError(
+                f"a prompt has more than {context} tokens, and the model's context is {context}; "
+                "shorten it"
+            )
+    encoding = tokenizer.encode(prompt)
+    ids, is_added = encoding.ids, encoding.special_tokens_mask
+    own = [i for i, added in zip(ids, is_added, strict=True) if not added]
+    # A prompt that begins with the start token is in the model's markup, and needs nothing added.
+    return own if own and is_added[0] and own[0] == ids[0] else ids
+
+
+def decode(tokenizer: Any, ids: list[int]) -> str:
+    """Returns the text of `ids`, with a replacement character for each broken character."""
+    if tokenizer.decoder is None or tokenizer.decoder.decode(["<0x41>"]) != "A":
+        return tokenizer.decode(ids)
+    # This tokenizer spells rare characters in bytes, and would replace a whole run of bytes if any
+    # character in it were broken.
+    special = {i for i, token in tokenizer.get_added_tokens_decoder().items() if token.special}
+    tokens = filter(None, (tokenizer.id_to_token(i) for i in ids if i not in special))
+    mended: list[str] = []
+    for is_bytes, run in itertools.groupby(tokens, lambda token: bool(_BYTE.fullmatch(token))):
+        if is_bytes:
+            text = bytes(int(token[1:-1], 16) for token in run).decode(errors="replace")
+            mended += (f"<0x{byte:02X}>" for byte in text.encode())
+        else:
+            mended += run
+    return tokenizer.decoder.decode(mended)
