@@ -18,6 +18,7 @@ from jaxnets_kernels import _library
 
 ROOT = Path(__file__).parent.parent
 FIXTURES = ROOT / "tests" / "fixtures"
+LAST_RELEASE = FIXTURES / "last_release"
 SAMPLE = Path(jn.__file__).parent / "data" / "ag_news_sample"
 CLASSES = ("World", "Sports", "Business", "Sci/Tech")
 TRAIN = [sys.executable, "-m", "experiments.ag_news"]

@@ -1,5 +1,6 @@
 """The README and the manual: their examples run, and what they point at exists."""
 
+import ast
 import pkgutil
 import re
 import sys
@@ -8,7 +9,7 @@ from urllib.parse import unquote, urlsplit
 import pytest
 from markdown_it import MarkdownIt
 
-from tests.support import ROOT, environment, peer, run
+from tests.support import LAST_RELEASE, ROOT, environment, peer, run
 from tests.test_public_names import MODULES
 
 README = ROOT / "README.md"
@@ -29,6 +30,18 @@ def script(page):
         if token.type == "fence" and token.info == "python":
             source += "\n" * (token.map[0] + 1 - source.count("\n")) + token.content
     return source
+
+
+def is_new(page):
+    """Whether its examples differ from the last release's, which `test_releases.py` runs."""
+    released = LAST_RELEASE / f"{page.stem}.txt"
+    old = released.read_text(encoding="utf-8") if released.exists() else ""
+    return ast.dump(ast.parse(script(page))) != ast.dump(ast.parse(old))
+
+
+def need_peers(source):
+    for name in re.findall(r"^(?:from|import) (torch|tensorboardX)\b", source, re.M):
+        peer(name)
 
 
 def run_examples(page, root):
@@ -69,13 +82,19 @@ def unknown_names(page):
 
 @pytest.mark.parametrize(
     "page",
-    [README, *(pytest.param(page, marks=pytest.mark.once) for page in MANUAL if script(page))],
+    [
+        README,
+        *(
+            pytest.param(page, marks=pytest.mark.once)
+            for page in MANUAL
+            if script(page) and is_new(page)
+        ),
+    ],
     ids=lambda page: page.name,
 )
 def test_the_examples_run_in_order_on_a_bare_machine(page, tmp_path):
     assert script(page)
-    for name in re.findall(r"^(?:from|import) (torch|tensorboardX)\b", script(page), re.M):
-        peer(name)
+    need_peers(script(page))
     done = run_examples(page, tmp_path)
     assert done.returncode == 0, done.stderr
 

@@ -1,7 +1,7 @@
-"""The public names, their parameters and the commands' flags are promises.
+"""`public_names.txt` lists the public names, their parameters and the commands' flags.
 
-`public_names.txt` lists them. A line may be added to it, but none may be removed or changed in a
-way that breaks a caller. To write it afresh, run `python -m tests.test_public_names`.
+A change that breaks a caller needs its upgrade step in CHANGELOG.md. To write the list afresh, run
+`python -m tests.test_public_names`.
 """
 
 import argparse
