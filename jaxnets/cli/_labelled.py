@@ -15,12 +15,20 @@ from jaxnets._errors import InputError, notice, printable
 from jaxnets._io.source import split_part
 from jaxnets._runs import has_classifier
 from jaxnets.cli._reading import columns_of_run, describe_columns, reading
-from jaxnets.cli._results import Outcome, print_next_steps, trained_on, write_results
+from jaxnets.cli._results import (
+    Outcome,
+    check_overlap,
+    mention_shared,
+    print_next_steps,
+    trained_on,
+    write_results,
+)
 from jaxnets.cli._scores import headline
 from jaxnets.cli._training import fit_options
 from jaxnets.datasets._dataset import Texts
 from jaxnets.text import Classifier
-from jaxnets.text._examples import TrainingSet, find_repeats
+from jaxnets.text._copies import find_copies
+from jaxnets.text._examples import TrainingSet
 from jaxnets.text._labels import (
     check_classes,
     in_order,
@@ -31,7 +39,8 @@ from jaxnets.text._labels import (
 )
 from jaxnets.text._logits import remembering_embeddings
 from jaxnets.text._reading import Examples, read_examples
-from jaxnets.text._saving import has_first_defaults
+from jaxnets.text._recipes.options import Defaults
+from jaxnets.text._saving import defaults_for
 from jaxnets.training import distributed
 
 HELD_OUT, MOST_HELD_OUT = 0.2, 10_000
@@ -66,7 +75,39 @@ def _selected(rows: Sequence[Any] | None, chosen: np.ndarray) -> Any:
 
 
 def _count_shared(train: list[str], test: list[str]) -> int:
-    return int((find_repeats(train + test)[len(train) :] < len(train)).sum())
+    return int((find_copies(train + test).near[len(train) :] < len(train)).sum())
+
+
+def _count_copies(examples: TrainingSet, name: str) -> dict[str, int]:
+    """Counts and mentions the rows that repeat an earlier text, exactly or nearly."""
+    copies, rows = examples.copies, len(examples)
+    exact, either = (int((own != np.arange(rows)).sum()) for own in (copies.exact, copies.near))
+    if either:
+        kinds = [f"{exact:,} of {rows:,} rows repeat an earlier text"] if exact else []
+        if near := either - exact:
+            some = f"{near:,} more" if exact else f"{near:,} of {rows:,} rows"
+            kinds.append(f"{some} are near copies of {'one' if exact else 'an earlier text'}")
+        notice(f"{name}: {', and '.join(kinds)}; copies stay on one side of every split.")
+    if copies.in_templates:
+        notice(
+            f"{name}: {copies.in_templates:,} of {rows:,} rows follow a few templates, which are "
+            "on both sides of a split; texts of other forms may score lower."
+        )
+    return {"repeated_examples": exact, "near_copies": either - exact}
+
+
+def _hold_out(examples: TrainingSet, copies: str, seed: int) -> tuple[np.ndarray, np.ndarray]:
+    """Returns masks of the rows to hold out, and of those of them to score."""
+    count = min(int(HELD_OUT * len(examples)), MOST_HELD_OUT)
+    held = examples.task.hold_out(examples.y, examples.groups(copies), count, seed)
+    scored = np.zeros_like(held)
+    scored[examples.unseen(np.flatnonzero(held))] = True
+    if spoilt := held.sum() - scored.sum():
+        notice(
+            f"This run keeps an earlier release's split, so {spoilt:,} of its {held.sum():,} "
+            "held-out rows have near copies in training; they are left out of the score."
+        )
+    return held, scored
 
 
 def _read_training(options: argparse.Namespace, multi_label: bool | None) -> Examples:
@@ -99,18 +140,17 @@ def train(options: argparse.Namespace) -> None:
     if options.test_label_file and options.test is None:
         raise InputError("--test-label-file needs the test texts too; give them with --test")
     settings = fit_options(options, _run_name(options.file), keep_memory=True)
-    # A run that the first release began must be resumed on its split, which treated repeated
-    # texts as distinct and gave each text one label.
-    is_old = options.resume and has_first_defaults(settings["folder"])
-    data = _read_training(options, False if is_old else options.multi_label)
+    defaults = Defaults.of(defaults_for(settings["folder"], options.resume))
+    data = _read_training(options, options.multi_label if defaults.several_labels else False)
     classes, rows = in_order(data.first_places), len(data.texts)
     examples = TrainingSet.of(data.texts, data.labels, classes, data.multi_label, None, None)
-    counts = {"repeated_examples": rows - len(np.unique(examples.groups))}
+    counts = _count_copies(examples, data.name)
+    # A linear model takes seconds to fit, so after its test it is fitted again on all the rows.
+    # Any other is trained on the split, and a resumed one must keep the split that it began on.
+    is_linear = settings["model"] in ("bag", "embed")
     if options.test is None:
-        groups = np.arange(rows) if is_old else examples.groups
-        count = min(int(HELD_OUT * rows), MOST_HELD_OUT)
-        held = examples.task.hold_out(examples.y, groups, count, options.seed)
-        test = Texts(_selected(data.texts, held), _selected(data.labels, held))
+        held, scored = _hold_out(examples, "near" if is_linear else defaults.copies, options.seed)
+        test = Texts(_selected(data.texts, scored), _selected(data.labels, scored))
         title, origin = "Held-out", f"a stratified split of {data.name}"
     else:
         how = reading(options, data.multi_label)
@@ -119,16 +159,7 @@ def train(options: argparse.Namespace) -> None:
         held, test = np.zeros(rows, bool), _as_test(other, classes, options.allow_new_labels)
         title, origin = "Test", other.name
         counts["shared_examples"] = _count_shared(data.texts, test.texts)
-    if repeats := counts["repeated_examples"]:
-        notice(
-            f"{data.name}: {repeats:,} of {rows:,} rows repeat an earlier text; "
-            "repeats stay on one side of every split."
-        )
-    if shared := counts.get("shared_examples"):
-        notice(
-            f"{origin}: {shared:,} of {len(test.texts):,} test texts "
-            f"({shared / len(test.texts):.0%}) are also in training; new texts may score lower."
-        )
+        mention_shared(origin, counts["shared_examples"], len(test.texts))
 
     def fit(chosen: np.ndarray, **changes: Any) -> Classifier:
         texts, labels, weights = (
@@ -136,8 +167,7 @@ def train(options: argparse.Namespace) -> None:
         )
         return Classifier.fit(texts, labels, classes=classes, weights=weights, **settings | changes)
 
-    # A linear model takes seconds to fit, so after its test it is fitted again on all the rows.
-    refit = settings["model"] in ("bag", "embed") and bool(held.any())
+    refit = is_linear and bool(held.any())
     classifier = fit(~held, folder=None, resume=False) if refit else fit(~held)
     outcome = Outcome.of(classifier, test) if test.texts else None
     about = f"({origin}; {trained_on(classifier, rows - held.sum())})"
@@ -165,7 +195,7 @@ def train(options: argparse.Namespace) -> None:
         outcome.print_details()
     else:
         print(printable(f"{data.name} has too few rows to hold any out, so there is no score."))
-    print_next_steps(settings, trained, outcome, '"Some new text"')
+    print_next_steps(settings, data.texts, outcome, '"Some new text"')
 
 
 def evaluate(options: argparse.Namespace) -> None:
@@ -175,8 +205,9 @@ def evaluate(options: argparse.Namespace) -> None:
     how, earlier = reading(options, classifier.multi_label), columns_of_run(Path(options.run))
     data = read_examples(options.file, how, earlier)
     outcome = Outcome.of(classifier, _as_test(data, classifier._names, options.allow_new_labels))
+    overlap = check_overlap(classifier, data.texts, data.name)
     if options.json:
-        print(json.dumps(outcome.scores))
+        print(json.dumps(outcome.scores | overlap))
     else:
         print(printable(f"{headline('', outcome.scores)} ({data.name})"))
         outcome.print_details()

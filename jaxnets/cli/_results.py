@@ -10,18 +10,21 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jaxnets import _runs
-from jaxnets._errors import printable
+from jaxnets._errors import notice, printable
+from jaxnets.cli._advice import advise
 from jaxnets.cli._scores import headline, print_by_class, print_context, shortened
 from jaxnets.cli._shell import program
 from jaxnets.cli._training import deciding_options
 from jaxnets.datasets._dataset import Dataset, Texts
 from jaxnets.text import Classifier
-from jaxnets.text._examples import as_named, find_repeats
+from jaxnets.text._copies import find_copies
+from jaxnets.text._examples import as_named
+from jaxnets.text._running import as_texts
+from jaxnets.text._seen import count_seen
 from jaxnets.text._tasks import Guesses
 from jaxnets.training import distributed
 
 MOST_MISTAKES, _LONGEST_TEXT = 50, 300  # rows of mistakes.csv, and characters of each text
-FEW_ROWS = 5000  # below this, `embed` is worth a mention
 
 
 class Mistake(NamedTuple):
@@ -70,7 +73,7 @@ class Outcome:
             for row in rows
             for one in [described(0, row)]
         ]
-        distinct = len(np.unique(find_repeats(test.texts)))
+        distinct = len(np.unique(find_copies(test.texts).near))
         worst = [described(*pair) for pair in heapq.nlargest(MOST_MISTAKES, wrong)]
         return cls(task.scores(names, test.labels, guesses, distinct), samples, worst)
 
@@ -78,6 +81,23 @@ class Outcome:
         print_context(self.scores)
         print_by_class(self.scores)
         print("\nSample predictions", *self.samples, sep="\n  ")
+
+
+def mention_shared(name: str, shared: int, total: int, is_estimate: bool = False) -> None:
+    if shared:
+        share = f"{shared / total:.0%}" if 100 * shared >= total else "under 1%"
+        notice(
+            f"{name}: {'about ' * is_estimate}{shared:,} of {total:,} test texts ({share}) are "
+            "also in training, or are near copies of texts there; new texts may score lower."
+        )
+
+
+def check_overlap(classifier: Classifier, texts: Sequence[str], name: str) -> dict[str, int]:
+    """Counts and mentions the test texts that were trained on, if the run has a record of those."""
+    if not (seen := classifier._training.get("seen")):
+        return {}
+    mention_shared(name, shared := count_seen(seen, texts), len(texts), seen["share"] < 1)
+    return {"shared_examples": shared}
 
 
 def trained_on(classifier: Classifier, rows: int) -> str:
@@ -101,7 +121,7 @@ def write_results(
 
 
 def print_next_steps(
-    options: Mapping[str, Any], rows: int, outcome: Outcome | None, example: str
+    options: Mapping[str, Any], texts: Sequence[str], outcome: Outcome | None, example: str
 ) -> None:
     """Prints where the run is, and the command that predicts for `example`."""
     folder = options["folder"]
@@ -109,8 +129,8 @@ def print_next_steps(
     if outcome and outcome.mistakes:
         path = Path(folder, _runs.MISTAKES)
         print(printable(f"The most confident mistakes, often wrong labels, are in {path}."))
-    if options.get("model") == "bag" and rows < FEW_ROWS:
-        print("On so few rows, --model embed is usually several points more accurate.")
+    if advice := advise(options, texts, outcome.scores if outcome else None):
+        print(advice)
     print(printable(f"Saved in {folder}. To predict:"))
     print(printable(f"  {program()} predict {shlex.quote(str(folder))} {example}"))
 
@@ -128,9 +148,11 @@ def report(classifier: Classifier, data: Dataset[Texts], options: Mapping[str, A
         return
     test = Texts(*as_named(*data.test, classifier._names, classifier.multi_label))
     outcome, rows = Outcome.of(classifier, test), len(data.train[0])
-    write_results(classifier, options, {"dataset": data.name, "train_examples": rows}, outcome)
+    metrics = {"dataset": data.name, "train_examples": rows}
+    metrics |= check_overlap(classifier, test.texts, data.name)
+    write_results(classifier, options, metrics, outcome)
     print(f"{headline('Test', outcome.scores)} ({data.name}, {trained_on(classifier, rows)})")
     if data.name == "sample":
         print("This is the bundled model-written sample, not the real data set; see --data.")
     outcome.print_details()
-    print_next_steps(options, rows, outcome, '"Oil prices rise as stocks slip"')
+    print_next_steps(options, as_texts(data.train[0]), outcome, '"Oil prices rise as stocks slip"')

@@ -6,12 +6,17 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array
 
-from jaxnets.layers._base import Layer
+from jaxnets.layers._base import OPTIONAL, Layer
 from jaxnets.layers._checks import check_mask
 from jaxnets.layers._composite import Composite
 from jaxnets.layers._paths import first_layer
 from jaxnets.layers._registry import register
 from jaxnets.layers._run import Run
+
+
+def familiarity(similarities: Any) -> Any:
+    """Returns the factor of a text's logits, `(..., 1)`, from its similarity to each class."""
+    return similarities.max(-1, keepdims=True).clip(0.05, 1)
 
 
 @register
@@ -23,6 +28,9 @@ class EncoderWithBag(Composite):
     n-gram's id is its row in the bag plus `first_ngram`, which is greater than every subword id. A
     text with no known n-gram has the id after the bag's last row, which adds nothing. An ONNX file
     can then tell it from a row that was tokenised without n-grams, and refuse that.
+
+    `centroids` gives the similarity of the encoder's vector to each class. If none reaches 1, the
+    logits are scaled by the highest, so that a text unlike every class gets little confidence.
     """
 
     encoder: Layer
@@ -30,6 +38,7 @@ class EncoderWithBag(Composite):
     bag: Layer
     first_ngram: int
     max_length: int
+    centroids: Layer | None = dataclasses.field(default=None, metadata=OPTIONAL)
 
     @property
     def _bag_rows(self) -> int:
@@ -49,7 +58,9 @@ class EncoderWithBag(Composite):
         subwords = (a[..., : self.max_length] for a in (ids, is_subword))
         rows = ids - self.first_ngram
         from_ngrams = run("bag", rows, self.is_ngram(ids, mask) & (rows != self._bag_rows))
-        return run("head", run("encoder", *subwords)) + from_ngrams
+        vectors = run("encoder", *subwords)
+        logits = run("head", vectors) + from_ngrams
+        return logits if self.centroids is None else logits * familiarity(run("centroids", vectors))
 
     def output_mask(self, mask: Array | None) -> None:
         return None

@@ -13,11 +13,11 @@ import numpy as np
 
 from jaxnets import _runs
 from jaxnets._devices import check_not_forked, check_precision
-from jaxnets._errors import InputError
+from jaxnets._errors import InputError, notice
 from jaxnets._io import PathLike
 from jaxnets._surgery import quantize
 from jaxnets.checkpoint import Checkpoint
-from jaxnets.text import _saving
+from jaxnets.text import _saving, _seen
 from jaxnets.text._examples import TrainingSet
 from jaxnets.text._labels import name_of
 from jaxnets.text._logits import Logits, logits_of
@@ -127,7 +127,7 @@ class Classifier(_saving.Trained, Runnable):
         options = Options(
             model, preset, None if pretrained is None else str(pretrained), dtype, seed, epochs,
             batch_size, max_steps, learning_rate, path, resume, progress, max_size,
-            first_defaults=bool(path and resume) and _saving.has_first_defaults(Path(path or "")),
+            _saving.defaults_for(path, resume),
         )  # fmt: skip
         data = TrainingSet.of(texts, labels, classes, multi_label, weights, class_weights)
         given = options.chosen() | {"classes": list(map(name_of, data.classes))}
@@ -142,6 +142,11 @@ class Classifier(_saving.Trained, Runnable):
                 _runs.keep_finished(path, differences(classifier._training.get("given", {}), given))
                 classifier = dataclasses.replace(classifier, classes=data.classes)
             else:
+                if is_writer() and not isinstance(options.saved_defaults, dict):
+                    notice(
+                        "An earlier release began this run, which keeps its settings and splits. "
+                        "Its probabilities get this release's more cautious calibration."
+                    )
                 classifier = cls._train(data, options, given, precision)
                 if is_writer():
                     _saving.write(path, classifier)
@@ -156,7 +161,12 @@ class Classifier(_saving.Trained, Runnable):
         train = pkgutil.resolve_name(f"jaxnets.text._recipes.{recipe}:train")
         new: Fitted = train(data, options, given)
         params, state = jax.device_put((new.model.params, new.model.state))
-        made_by = {"given": given, "validation_examples": new.held_out}
+        made_by = {
+            "given": given,
+            "resolved": dataclasses.asdict(options.defaults) | new.resolved,
+            "validation_examples": new.held_out,
+            "seen": _seen.record(data.copies.keys[data.counted()], options.max_size),
+        }
         return cls(
             new.model.model, params, state, data.classes, new.tokenizer, new.history, made_by,
             precision, new.task,

@@ -11,6 +11,7 @@ from typing import Any, Self
 import numpy as np
 
 from jaxnets._errors import InputError, RowCounts
+from jaxnets.text._copies import Copies, find_copies, group_by
 from jaxnets.text._labels import key_of, name_of, warn_of_lists, warn_of_lookalikes, warn_of_scores
 from jaxnets.text._running import as_list, as_texts
 from jaxnets.text._tasks import OneLabel, SeveralLabels, Task
@@ -19,13 +20,6 @@ _HASHED_AT_ONCE = 16_384
 ENOUGH_HELD_OUT = 3000  # held-out rows that measure an accuracy to within a point
 # More folds take longer, but each fold's model is closer to the one trained on all the rows.
 FOLDS, FOLDS_OF_FEW_ROWS, FEW_ROWS, FEW_CHARACTERS = 5, 10, 4000, 250_000
-
-
-def find_repeats(texts: Sequence[str]) -> np.ndarray:
-    """Returns, for each text, the index of its first occurrence, ignoring case and outer spaces."""
-    keys = np.fromiter(map(hash, map(str.casefold, map(str.strip, texts))), np.int64, len(texts))
-    _, firsts, places = np.unique(keys, return_index=True, return_inverse=True)
-    return firsts[places]
 
 
 def rows_of(folds: Sequence[np.ndarray]) -> np.ndarray:
@@ -76,8 +70,21 @@ class TrainingSet:
         return len(self.texts)
 
     @functools.cached_property
-    def groups(self) -> np.ndarray:
-        return find_repeats(self.texts)
+    def copies(self) -> Copies:
+        return find_copies(self.texts, self.task.strata(self.y))
+
+    def groups(self, kind: str = "near") -> np.ndarray:
+        """Returns the first row of each row's group. `kind` is a value of `Defaults.copies`."""
+        if kind == "exact":
+            folded = map(str.casefold, map(str.strip, self.texts))
+            return group_by(np.fromiter(map(hash, folded), np.int64, len(self)))
+        return self.copies.near if kind == "near" else np.arange(len(self))
+
+    def unseen(self, held: np.ndarray) -> np.ndarray:
+        """Returns those of the rows `held` that have no near copy among the rows that train."""
+        trains = np.ones(len(self), bool)
+        trains[held] = False
+        return held[~np.isin(self.copies.near[held], self.copies.near[self.counted(trains)])]
 
     def texts_at(self, rows: np.ndarray) -> list[str]:
         return [self.texts[row] for row in rows.tolist()]
@@ -91,25 +98,28 @@ class TrainingSet:
         y, weights = self.targets_at(rows)
         return dataclasses.replace(self, texts=self.texts_at(rows), y=y, weights=weights)
 
-    def counted(self, chosen: np.ndarray) -> np.ndarray:
+    def counted(self, chosen: np.ndarray | None = None) -> np.ndarray:
         """Returns the indices at which the mask `chosen` is True and the weight is not 0."""
+        chosen = np.ones(len(self), bool) if chosen is None else chosen
         return np.flatnonzero(chosen if self.weights is None else chosen & (self.weights > 0))
 
-    def folds(self, count: int | None = None) -> list[np.ndarray]:
+    def folds(self, count: int | None = None, copies: str = "near") -> list[np.ndarray]:
         """Returns the rows of each fold to hold out, for just enough folds to calibrate on.
 
-        With `count`, there is a single fold of about one row in `count`.
+        With `count`, there is a single fold of about one row in `count`. `copies` names the
+        `groups` that are kept together.
         """
-        is_first = self.groups == np.arange(len(self))  # a repeat tells nothing new
+        groups = self.groups(copies)
+        is_first = groups == np.arange(len(self))  # a repeat tells nothing new
         distinct = is_first.sum()
         are_few = distinct < FEW_ROWS and sum(map(len, self.texts)) < FEW_CHARACTERS
         usual = FOLDS_OF_FEW_ROWS if are_few else FOLDS
         parts, folds = count or max(usual, distinct // ENOUGH_HELD_OUT), list[np.ndarray]()
-        numbers = self.task.folds(self.y, self.groups, parts)
+        numbers = self.task.folds(self.y, groups, parts)
         for number in range(1 if count else usual):
             if is_first[rows_of(folds)].sum() < 0.8 * ENOUGH_HELD_OUT:
                 folds.append(self.counted(numbers == number))
-        everything = len(self.counted(np.ones(len(self), bool)))
+        everything = len(self.counted())
         return [rows for rows in folds if 0 < len(rows) < everything]
 
     def describe(self) -> dict[str, Any]:

@@ -16,7 +16,7 @@ from jaxnets.layers._base import setting
 from jaxnets.layers._containers import Sequential
 from jaxnets.layers._dense import Bias, Dense
 from jaxnets.layers._embedding import EmbeddingBag
-from jaxnets.layers._hybrid import EncoderWithBag
+from jaxnets.layers._hybrid import EncoderWithBag, familiarity
 from jaxnets.layers._int8 import Int8EmbeddingBag
 from jaxnets.predictor._packed import runs_native_kernels
 from jaxnets.text._running import Runner
@@ -91,14 +91,22 @@ def _hybrid_logits(whole: Checkpoint, tokenizer: Joined, classes: int, precision
     )
     encode = outputs_of(encoder, tokenizer.subwords, model.head.inputs, precision)
     from_ngrams = logits_of(bag, tokenizer.features, classes, precision)
-    assert type(model.head) is Dense
-    weight, bias = map(np.asarray, model.head._unpack(whole.params["head"]))
+    dense: dict[str, Any] = {}
+    for name in model._children.keys() & {"head", "centroids"}:
+        layer = getattr(model, name)
+        assert type(layer) is Dense
+        dense[name] = list(map(np.asarray, layer._unpack(whole.params[name])))
+
+    def apply(name: str, vectors: np.ndarray) -> np.ndarray:
+        # Unlike `@`, `einsum` sums in the same order for any number of texts, and wakes no BLAS
+        # threads.
+        weight, bias = dense[name]
+        return np.einsum("tw,wc->tc", vectors, weight) + bias
 
     def logits(texts: list[str], cuts: Cuts | None = None) -> np.ndarray:
         vectors = embeddings(functools.partial(encode, cuts=cuts), texts)
-        # Unlike `@`, `einsum` sums in the same order for any number of texts, and wakes no BLAS
-        # threads.
-        return np.einsum("tw,wc->tc", vectors, weight) + bias + from_ngrams(texts)
+        found = apply("head", vectors) + from_ngrams(texts)
+        return found * familiarity(apply("centroids", vectors)) if "centroids" in dense else found
 
     return logits
 

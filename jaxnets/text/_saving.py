@@ -17,6 +17,7 @@ from jaxnets._runs import CHECKPOINT, DESCRIPTION, MODEL
 from jaxnets.layers._base import Layer, Params, State
 from jaxnets.layers._hybrid import EncoderWithBag
 from jaxnets.text._labels import name_of
+from jaxnets.text._recipes.options import current_defaults
 from jaxnets.text._tasks import OneLabel, SeveralLabels, Task
 from jaxnets.text._tokenizers import features, joined, subwords
 from jaxnets.training._checkpointing import saved_settings
@@ -172,13 +173,13 @@ def read(folder: Path) -> Trained:
     return run
 
 
-def has_first_defaults(folder: Path) -> bool:
-    """Whether the run in `folder`, finished or not, was begun by the first release."""
-    if (folder / DESCRIPTION).is_file():
-        given = read(folder)._training.get("given", {})
-    else:
-        given = saved_settings(folder)
-    return given is not None and given.get("defaults") is None
+def defaults_for(folder: Path | None, resume: bool) -> Any:
+    """Returns the `defaults` of the run to be resumed, finished or not, or else this release's."""
+    given = None
+    if folder and resume:
+        is_finished = _runs.has_classifier(folder)
+        given = read(folder)._training.get("given", {}) if is_finished else saved_settings(folder)
+    return current_defaults() if given is None else given.get("defaults")
 
 
 def _tokenizer(saved: dict[str, Any], file: Callable[[str], bytes]) -> Any:

@@ -25,6 +25,9 @@ from jaxnets.training._metrics import by_class, score
 _SCALES = 0.01, 30.0  # the bounds on the factor by which calibration scales the logits
 # The prior that the logits need no calibration counts as much as this many held-out rows.
 _PRIOR_ROWS = 10
+# In use, some texts are of none of the classes, and any answer to those is wrong. Calibration
+# allows for a share of them, within these bounds. With more classes, more of them resemble one.
+_STRAYS_A_BIT, _STRAYS = 0.005, (0.018, 0.025)
 _THRESHOLDS = 100  # how many evenly spaced thresholds are tried
 
 
@@ -75,7 +78,7 @@ class Task(abc.ABC):
         """Fits a calibration to the logits of texts that the model was not trained on."""
 
     @abc.abstractmethod
-    def _strata(self, y: np.ndarray) -> np.ndarray:
+    def strata(self, y: np.ndarray) -> np.ndarray:
         """Returns each row's stratum. A split keeps the share of each stratum."""
 
     @abc.abstractmethod
@@ -114,7 +117,7 @@ class Task(abc.ABC):
     def hold_out(self, y: np.ndarray, groups: np.ndarray, count: int, seed: int = 0) -> np.ndarray:
         """Returns a mask of about `count` rows to hold out, where `count` is at most half of all.
 
-        `groups` is from `find_repeats`. The copies of a text are never separated.
+        `groups` has the first row of each row's copies. Those are never separated.
         """
         order, can_go = self._by_stratum(y, groups, seed)
         chosen, wanted = np.zeros(len(y), bool), count * len(order) // len(y)
@@ -133,7 +136,7 @@ class Task(abc.ABC):
 
         The second result says, for each row, whether its stratum has more than one group.
         """
-        strata, firsts = self._strata(y), np.flatnonzero(groups == np.arange(len(y)))
+        strata, firsts = self.strata(y), np.flatnonzero(groups == np.arange(len(y)))
         order = np.lexsort([np.random.default_rng(seed).random(len(firsts)), strata[firsts]])
         return firsts[order], np.bincount(strata[firsts], minlength=strata.max() + 1)[strata] > 1
 
@@ -202,16 +205,20 @@ class OneLabel(Task):
         if not len(y):
             return Calibration(self)
         weights, gaps = weights / weights.mean(), logits - logits.max(-1, keepdims=True)
+        rows = len(y) / float(np.mean(weights**2))  # uneven weights leave less to go by
         # As if one more row were a toss-up, so that a few right answers do not mean certainty.
-        accuracy = (weights[logits.argmax(-1) == y].sum() + 0.5) / (len(y) + 1)
+        accuracy = (rows * np.mean(weights * (logits.argmax(-1) == y)) + 0.5) / (rows + 1)
+        # To match an accuracy near 1 takes a scale at which any text looks certain. A model that is
+        # often wrong has doubt enough, so the power spares it.
+        accuracy -= np.clip(_STRAYS_A_BIT * math.log2(logits.shape[-1]), *_STRAYS) * accuracy**4
         low, high = _SCALES
         for _ in range(12):
             scale = math.sqrt(low * high)
             confidence = np.mean(weights / np.exp(scale * gaps).sum(-1))
             low, high = (scale, high) if confidence < accuracy else (low, scale)
-        return Calibration(self, scale ** (len(y) / (len(y) + _PRIOR_ROWS)))
+        return Calibration(self, scale ** (rows / (rows + _PRIOR_ROWS)))
 
-    def _strata(self, y: np.ndarray) -> np.ndarray:
+    def strata(self, y: np.ndarray) -> np.ndarray:
         return y
 
     def scores(
@@ -297,7 +304,7 @@ class SeveralLabels(Task):
         *_, threshold, at_least_one = max(rules(False) + rules(all_labelled))
         return Calibration(SeveralLabels(threshold, at_least_one), scale, shift)
 
-    def _strata(self, y: np.ndarray) -> np.ndarray:
+    def strata(self, y: np.ndarray) -> np.ndarray:
         """Returns each row's rarest label as its stratum."""
         counts = np.bincount(y.ravel() + 1)
         counts[0] = y.size + 1

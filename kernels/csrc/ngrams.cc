@@ -1,10 +1,13 @@
 // Versions 2 and 3 of the n-gram featuriser. text/_tokenizers/ngrams.py defines them, and the ids
 // are part of the saved format: a change here that alters one needs a new version there.
+// The search for near copies, which text/_copies.py defines, reads words in the same way.
 #include <algorithm>
 #include <cmath>
 #include <cstdint>
 #include <memory>
 #include <new>
+#include <utility>
+#include <vector>
 
 #include "isa.h"
 
@@ -22,6 +25,7 @@ struct Featurizer {
   const uint32_t* known;
   const int32_t* index;
   int64_t shift, version, letters;
+  int64_t unknown;  // the index that any other id gets, or -1 if those are dropped
 };
 
 struct Bag {
@@ -125,7 +129,7 @@ uint32_t* Deduplicate(uint32_t* first, const uint32_t* end, bool repeats, uint32
   return kept;
 }
 
-// Replaces each known id by its index in `f.known`, and drops the others. The first pass
+// Replaces each known id by its index in `f.known`, and the others by `f.unknown`. The first pass
 // prefetches, so that the cache misses overlap.
 uint32_t* LookUp(const Featurizer& f, uint32_t* first, const uint32_t* end, uint32_t* scratch) {
   for (int64_t j = 0; j < end - first; ++j) {
@@ -137,8 +141,9 @@ uint32_t* LookUp(const Featurizer& f, uint32_t* first, const uint32_t* end, uint
     uint32_t place = scratch[j];
     place += f.known[place] < id;
     while (f.known[place] < id) ++place;
-    *kept = place;
-    kept += f.known[place] == id && id != UINT32_MAX;
+    const bool is_known = f.known[place] == id && id != UINT32_MAX;
+    *kept = is_known ? place : f.unknown;
+    kept += is_known | (f.unknown >= 0);
   }
   return kept;
 }
@@ -155,6 +160,22 @@ uint32_t* Featurize(const Featurizer& f, const uint8_t* text, const uint8_t* tex
   uint32_t* end =
       Deduplicate(values, occurrences(text, text_end, f.letters, values), f.known, scratch);
   return f.known ? LookUp(f, values, end, scratch) : end;
+}
+
+// A word's id is a hash, and in its lowest bit whether the word is a number.
+constexpr int kWordBits = 23, kShortestCode = 6, kProbes = 4, kFewestShared = 4, kMostChanged = 3;
+
+struct WordWeights {
+  int32_t of[2][256] = {};  // by whether it is a number, and by the number of texts that have it
+  constexpr WordWeights() {
+    for (int texts = 2; texts < 256; ++texts) of[1][texts] = (of[0][texts] = 65536 / texts) / 4;
+  }
+};
+constexpr WordWeights kWordWeights;
+
+int64_t FirstOfGroup(int64_t* groups, int64_t i) {
+  while (groups[i] != i) i = groups[i] = groups[groups[i]];
+  return i;
 }
 
 }  // namespace
@@ -224,4 +245,99 @@ JAXNETS_EXPORT bool jaxnets_bag_logits(const Featurizer* f, const Bag* bag, cons
     for (int64_t c = 0; c < classes; ++c) logits[c] = logits[c] * scale + bag->bias[c];
   }
   return true;
+}
+
+// Writes each text's distinct words end to end, their number in `sizes`, and two `keys`: a hash of
+// its words and signs, and one of its words other than numbers. `offsets` is as for
+// `jaxnets_ngrams`. A text of n bytes has at most n / 2 + 1 words; `scratch` holds 12 times that.
+JAXNETS_EXPORT void jaxnets_words(const uint8_t* text, const int64_t* offsets, int64_t count,
+                                  uint32_t* scratch, uint32_t* ids, int64_t* sizes,
+                                  uint64_t* keys) {
+  for (int64_t i = 0; i < count; ++i) {
+    uint32_t* next = ids;
+    uint64_t exact = kEdge, loose = kEdge;
+    for (const uint8_t *p = text + offsets[i], *end = text + offsets[i + 1]; p < end;) {
+      if (!kBytes.folded[*p]) {
+        if (kBytes.is_sign[*p]) exact = (exact ^ *p) * kMix;
+        ++p;
+        continue;
+      }
+      const uint8_t* const start = p;
+      uint64_t word = kFnvOffset;
+      int64_t digits = 0;
+      for (; p < end && kBytes.folded[*p]; ++p) {
+        digits += *p <= '9';
+        word = (word ^ kBytes.folded[*p]) * kFnvPrime;
+      }
+      const bool is_number = digits && (digits == p - start || p - start >= kShortestCode);
+      exact = (exact ^ word) * kMix;
+      if (!is_number) loose = (loose ^ word) * kMix;
+      *next++ = (word ^ word >> 32) * kMix >> (65 - kWordBits) << 1 | is_number;
+      p += p < end && *p == ' ';
+    }
+    keys[2 * i] = exact, keys[2 * i + 1] = loose == kEdge ? exact : loose;
+    ids += sizes[i] = Deduplicate(ids, next, false, scratch) - ids;
+  }
+}
+
+// Merges the groups of texts that are alike. groups[i] is the first text of text i's group, and
+// its words are ids[starts[i]:starts[i + 1]]. `places`, a power of two, is the size of the table
+// that remembers the last text to have each probe. Returns false if memory ran out.
+JAXNETS_EXPORT bool jaxnets_merge_alike(const uint32_t* ids, const int64_t* starts, int64_t count,
+                                        int64_t places, int64_t* groups) try {
+  std::vector<uint8_t> texts_with(1 << kWordBits), texts(starts[count]);
+  for (int64_t t = 0; t < starts[count]; ++t) texts_with[ids[t]] += texts_with[ids[t]] < 255;
+  for (int64_t t = 0; t < starts[count]; ++t) texts[t] = texts_with[ids[t]];
+
+  std::vector<uint64_t> marked((1 << kWordBits) / 64);  // a bit for each word of the current text
+  std::vector<int64_t> weights(count);
+  std::vector<int32_t> last(places, -1);
+  for (int64_t i = 0; i < count; ++i) {
+    uint64_t probes[kProbes];  // the rarest pairs of neighbours, in order
+    std::fill_n(probes, kProbes, UINT64_MAX);
+    const int64_t size = starts[i + 1] - starts[i];
+    int64_t weight = 0, unique = 0, common = 0;
+    uint64_t previous = 0, previous_rank = 0;
+    for (int64_t t = starts[i]; t < starts[i + 1]; ++t) {
+      const uint32_t id = ids[t], is_number = id & 1;
+      marked[id / 64] |= uint64_t{1} << id % 64;
+      if (texts[t] == 1) {
+        unique += is_number ? 1 : 4;
+        continue;
+      }
+      weight += kWordWeights.of[is_number][texts[t]];
+      const uint64_t rank = texts[t] << 4 * is_number;
+      uint64_t probe = rank * previous_rank << 32 | (previous << kWordBits | id) * kMix >> 32;
+      probe = common++ ? probe : UINT64_MAX, previous = id, previous_rank = rank;
+      for (uint64_t& kept : probes) {
+        const uint64_t lower = std::min(kept, probe);
+        probe ^= kept ^ lower, kept = lower;
+      }
+    }
+    weights[i] = weight + weight * unique / (6 * std::max<int64_t>(common, 1));
+
+    int32_t others[kProbes];
+    for (int k = 0; k < kProbes; ++k) {
+      others[k] = probes[k] == UINT64_MAX ? -1 : std::exchange(last[probes[k] & (places - 1)], i);
+    }
+    for (const int32_t& j : others) {
+      if (j < 0 || std::find(others, others + kProbes, j) != &j) continue;
+      const int64_t a = FirstOfGroup(groups, i), b = FirstOfGroup(groups, j);
+      if (a == b) continue;
+      int64_t shared = 0, shared_weight = 0;
+      for (int64_t t = starts[j]; t < starts[j + 1]; ++t) {
+        const int32_t is_shared = marked[ids[t] / 64] >> ids[t] % 64 & 1;
+        shared += is_shared, shared_weight += is_shared * kWordWeights.of[ids[t] & 1][texts[t]];
+      }
+      const int64_t changed = std::max(size, starts[j + 1] - starts[j]) - shared;
+      const bool few_changed = changed <= kMostChanged && shared > kFewestShared + changed;
+      const bool is_alike = few_changed || 20 * shared_weight >= 7 * (weights[i] + weights[j]);
+      if (is_alike && shared >= kFewestShared) groups[std::max(a, b)] = std::min(a, b);
+    }
+    for (int64_t t = starts[i]; t < starts[i + 1]; ++t) marked[ids[t] / 64] = 0;
+  }
+  for (int64_t i = 0; i < count; ++i) groups[i] = groups[groups[i]];
+  return true;
+} catch (const std::bad_alloc&) {
+  return false;
 }

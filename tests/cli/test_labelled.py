@@ -202,7 +202,6 @@ def test_repeats_do_not_pass_noise_off_as_skill(capsys):
     assert high - low > 0.16  # that of 120 texts, not of 480 rows
     assert "1,800 of 2,400 rows repeat an earlier text" in err
     assert f"commonest class gets {saved['test_baseline']:.1%}. The model is " in out
-    assert "--model embed" in out
     main(["train", "a.csv", "--test", save("b.csv", [*rows[:3], ("new text", 1)])])
     assert "3 of 4 test texts (75%) are also in training" in capsys.readouterr().err
 

@@ -7,7 +7,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 import jaxnets as jn
-from jaxnets.text import Classifier
+from jaxnets.text import Classifier, _saving
 from jaxnets.text._recipes import bag, bag_step
 from jaxnets.text._recipes.bag_step import FusedTrainer
 from tests.support import FIXTURES, SAMPLE, needs_native, real_data
@@ -82,7 +82,7 @@ def test_codes_are_told_apart_by_what_is_inside_them(mark):
 
 
 def test_with_plenty_of_rows_a_few_are_spared_instead_of_fitting_twice(monkeypatch):
-    monkeypatch.setattr(bag, "PLENTY_OF_ROWS", 1000)
+    monkeypatch.setattr(_saving, "current_defaults", lambda: {"plenty_of_rows": 1000})
     texts = [f"{text} only{i}" for i, text in enumerate(noisy(1200, 3, 0.8)[0])]
     fitted = Classifier.fit(texts, noisy(1200, 3, 0.8)[1])
     ids, _ = fitted.encode([f"only{i}" for i in range(1200)])
@@ -104,12 +104,13 @@ def test_max_size(tmp_path):
     assert small.mean() > full.mean() - 0.05
 
 
-def test_idf_counts_texts_and_ignores_what_was_never_seen():
+def test_idf_counts_texts_and_what_was_never_seen_adds_nothing():
     fitted = jn.text.Classifier.fit(["a a", "a", "b", ""], list("xxyy"), max_steps=1)
     ids, mask = fitted.encode(["a", "b", "c"])
     idf = np.asarray(fitted.state["0"]["idf"])[ids[:2, 0]]
     assert_allclose(idf, [np.log(5 / 3) + 1, np.log(5 / 2) + 1], rtol=1e-6)
-    assert not mask[2].any()
+    assert not np.asarray(fitted.params["0"]["table"])[ids[2, mask[2]]].any()
+    assert_allclose(fitted.probabilities(["c"]), fitted.probabilities([""]))
 
 
 def test_the_table_stays_small_with_many_classes():

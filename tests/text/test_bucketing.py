@@ -81,5 +81,5 @@ def test_the_held_out_rows_follow_the_classes_even_in_a_sorted_file():
     assert not hold_out(labels[::11]).any()
     assert [hold_out(np.arange(n) % 2).sum() for n in (1000, 7000, 200_000)] == [100, 500, 5000]
     # These are the rows that the first release held out, whose unfinished runs depend on them.
-    rows = np.flatnonzero(hold_out(np.arange(2400) % 3, distinct=9, first_defaults=True))
+    rows = np.flatnonzero(hold_out(np.arange(2400) % 3, distinct=9, saved_defaults=None))
     assert (len(rows), rows.sum()) == (120, 136773)

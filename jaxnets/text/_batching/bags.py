@@ -8,7 +8,7 @@ import numpy as np
 
 from jaxnets._trees import digest
 from jaxnets.layers._embedding import PackedBags
-from jaxnets.text._batching.buckets import targets
+from jaxnets.text._batching.buckets import targets, with_mean_one
 from jaxnets.training._data import Batch, random_batches
 
 CHUNK = 16
@@ -95,11 +95,15 @@ class LabelledCorpus:
     def _moments(self) -> tuple[float, float]:
         return self.corpus.sizes.mean(), self.corpus.sizes.std()
 
+    @functools.cached_property
+    def _scaled_weights(self) -> np.ndarray | None:
+        return with_mean_one(self.weights)
+
     def batch(self, rows: np.ndarray, size: int) -> Batch:
         # Room for nearly any random batch, so that one compiled program serves.
         size, (mean, deviation) = min(size, len(self)), self._moments
         x, mask = self.corpus.pack(rows, size, int(size * mean + 5 * size**0.5 * deviation) + 1)
-        labels, weights = targets(self.labels, self.weights, rows, size)
+        labels, weights = targets(self.labels, self._scaled_weights, rows, size)
         return Batch(x, labels, mask, weights.astype(np.float32))
 
     def order(self, random: np.random.Generator, size: int) -> list[np.ndarray]:

@@ -82,6 +82,17 @@ def choose_lengths(lengths: np.ndarray, size: int, most: int = MOST_SHAPES) -> l
     return chosen[-1]
 
 
+def with_mean_one(weights: Any, rows: Any = slice(None)) -> Any:
+    """Scales float weights so that those of `rows` that are not 0 have a mean of 1.
+
+    The training loop divides a batch's loss by its number of such rows, so the batches' losses then
+    average to the weighted mean over all the rows, whatever their size.
+    """
+    if weights is None or weights.dtype == bool:
+        return weights
+    return weights / weights.dtype.type(weights[rows].mean(dtype=float, where=weights[rows] > 0))
+
+
 def targets(labels: np.ndarray, weights: Any, rows: np.ndarray, size: int) -> tuple[Any, Any]:
     """Returns the labels and weights at `rows`, padded to `size` with rows of weight 0."""
     own = np.zeros((size, *labels.shape[1:]), labels.dtype)
@@ -104,6 +115,10 @@ class Labelled:
     def __len__(self) -> int:
         return len(self.rows)
 
+    @functools.cached_property
+    def _scaled_weights(self) -> np.ndarray | None:
+        return with_mean_one(self.weights, self.rows)
+
     def fingerprint(self) -> str:
         arrays = self.sequences.ids, self.sequences.starts, self.labels, self.rows
         return digest(arrays if self.weights is None else (*arrays, self.weights))
@@ -125,5 +140,5 @@ class LabelledSequences(Labelled):
         rows, size = self.rows[rows], min(size, len(self))
         length = self.lengths[np.searchsorted(self.lengths, self.sequences.lengths[rows].max())]
         ids, mask = self.sequences.pad(rows, size, length)
-        labels, weights = targets(self.labels, self.weights, rows, size)
+        labels, weights = targets(self.labels, self._scaled_weights, rows, size)
         return Batch(ids, labels, mask, weights)

@@ -121,5 +121,5 @@ class LabelledRows(Labelled):
         starts, lengths = self.sequences.starts, self.sequences.lengths[rows]
         ids = np.concatenate([self.sequences.ids[starts[row] : starts[row + 1]] for row in rows])
         x, mask, keywords = end_to_end(ids, lengths, size, max(1, self._assignment[1], len(ids)))
-        labels, weights = targets(self.labels, self.weights, rows, size)
+        labels, weights = targets(self.labels, self._scaled_weights, rows, size)
         return Batch(x, labels, mask, weights, keywords)

@@ -21,9 +21,11 @@ from jaxnets.text._examples import TrainingSet, rows_of
 from jaxnets.text._logits import logits_of
 from jaxnets.text._recipes.bag_step import ABOVE, BELOW, RowAdagrad, new_trainer
 from jaxnets.text._recipes.options import Fitted, Options
+from jaxnets.text._seen import SHARE_OF_SIZE
 from jaxnets.text._tasks import Calibration, SeveralLabels
+from jaxnets.text._tokenizers.cuts import Cuts
 from jaxnets.text._tokenizers.features import Vocabulary
-from jaxnets.text._tokenizers.ngrams import Featurizer
+from jaxnets.text._tokenizers.ngrams import Featurizer, find_cuts
 from jaxnets.training._data import Shuffled, count_steps
 from jaxnets.training._loop import Result, run_loop
 from jaxnets.training._run import MAX_STEPS_PER_RECORD, RECORDS, FitConfig, Start
@@ -32,7 +34,7 @@ from jaxnets_kernels._int8 import quantize_rows
 # The table usually has at most USUAL_NUMBERS entries. With many classes it may grow so as to keep
 # ENOUGH_ROWS features, but never beyond MOST_NUMBERS entries.
 USUAL_NUMBERS, ENOUGH_ROWS, MOST_NUMBERS = 7_000_000, 60_000, 24_000_000
-STEPS_AN_EPOCH, BATCH_SIZES, FIRST_BATCH_SIZES = 64, (16, 512), (16, 256)
+STEPS_AN_EPOCH, SMALLEST_BATCH = 64, 16
 MOST_NUMBERS_A_BATCH = 1 << 23  # limits the table entries that one batch reads
 # Training sees this many examples for each bit of a label, log2(classes), within these epochs.
 EXAMPLES_A_BIT, EPOCHS = 60_000, (2, 10)
@@ -45,9 +47,7 @@ ACCUMULATOR = 16.0
 # characters, as codes do, or if all the texts have at most LITTLE_TEXT. Beyond FEW_CLASSES classes,
 # the second limit shrinks in proportion.
 SHORT_TEXT, LITTLE_TEXT, FEW_CLASSES = 24, 4_000_000, 64  # characters; and for so many classes
-# From this many rows up, there is no cross-validation: one row in 40 is held out for calibration,
-# and the model that was trained on the rest is kept.
-PLENTY_OF_ROWS, HOLD_OUT_ONE_IN = 40_000, 40
+HOLD_OUT_ONE_IN = 40  # for calibration, where there are plenty of rows
 _NOTICEABLE_SECONDS = 2
 # These estimate a saved run's size: the bytes of a history record and of the headers, and the share
 # that is left for reports.
@@ -58,13 +58,16 @@ def most_rows(classes: int) -> int:
     return min(max(USUAL_NUMBERS // (classes + 2), ENOUGH_ROWS), MOST_NUMBERS // classes)
 
 
+def new_model(rows: int, classes: int) -> Sequential:
+    return Sequential(EmbeddingBag(rows, classes, "idf", init_scale=0.0), Bias(classes))
+
+
 def find_vocabulary(data: TrainingSet, options: Options) -> Vocabulary:
     characters, classes = sum(map(len, data.texts)), len(data.classes)
     is_little = characters * max(classes, FEW_CLASSES) <= LITTLE_TEXT * FEW_CLASSES
-    featurizer = Featurizer(letters=is_little or characters <= SHORT_TEXT * len(data))
-    return Vocabulary.learn(
-        Featurizer(2) if options.first_defaults else featurizer, data.texts, most_rows(classes)
-    )
+    version, is_short = options.defaults.featurizer, characters <= SHORT_TEXT * len(data)
+    featurizer = Featurizer(version, letters=version > 2 and (is_little or is_short))
+    return Vocabulary.learn(featurizer, data.texts, most_rows(classes))
 
 
 class Learner:
@@ -74,10 +77,9 @@ class Learner:
         self.vocabulary, self._data, self._options = vocabulary, data, options
         self._corpus = corpus = vocabulary.features(data.texts)
         rows, classes = len(vocabulary), len(data.classes)
-        self.model = Sequential(EmbeddingBag(rows, classes, "idf", init_scale=0.0), Bias(classes))
 
         affordable = MOST_NUMBERS_A_BATCH * len(data) // max(corpus.chunks.size * classes, 1)
-        sizes = FIRST_BATCH_SIZES if options.first_defaults else BATCH_SIZES
+        sizes = SMALLEST_BATCH, options.defaults.largest_bag_batch
         usual = int(np.clip(min(len(data) // STEPS_AN_EPOCH, affordable), *sizes))
         self._size = size = min(options.batch_size or usual, len(data))
         usual = int(np.clip(round(EXAMPLES_A_BIT * math.log2(classes) / len(data)), *EPOCHS))
@@ -86,9 +88,15 @@ class Learner:
             rate, usual = RATE_FOR_SEVERAL, min(usual, EPOCHS_FOR_SEVERAL)
         self._epochs = options.count_epochs(len(data), size, usual, FEWEST_STEPS)
         self.steps = count_steps(len(data), self._epochs, size, options.max_steps)
+        rate = float(options.learning_rate or rate)
+        self.resolved = {
+            "epochs": int(self._epochs),
+            "batch_size": int(size),
+            "learning_rate": rate,
+        }
         # The loss is a mean, so the accumulator's start is scaled to count for each example.
-        optimizer = RowAdagrad(options.learning_rate or rate, self.steps, ACCUMULATOR / size**2)
-        self._trainer = new_trainer(self.model, data.task, optimizer)
+        optimizer = RowAdagrad(rate, self.steps, ACCUMULATOR / size**2)
+        self._trainer = new_trainer(new_model(rows, classes), data.task, optimizer)
 
     def fit(self, without: np.ndarray | None = None, settings: Any = None) -> Result:
         """Trains a model, giving the rows in `without` no weight.
@@ -119,8 +127,8 @@ class Learner:
         return run_loop(config, *shown)
 
     def logits(self, result: Result, rows: np.ndarray) -> np.ndarray:
-        model, classes = Checkpoint(self.model, result.params, result.state), self._data.classes
-        run = logits_of(model, self.vocabulary.features, len(classes), "float32")
+        model, classes = self.finished(result), len(self._data.classes)
+        run = logits_of(model, self.vocabulary.with_unknown, classes, "float32")
         return run(self._data.texts_at(rows))
 
     def cross_validate(self, folds: Sequence[np.ndarray]) -> np.ndarray:
@@ -128,33 +136,49 @@ class Learner:
         none = np.zeros((0, len(self._data.classes)), np.float32)
         return np.concatenate([none, *(self.logits(self.fit(rows), rows) for rows in folds)])
 
-    def calibrated(self, result: Result, calibration: Calibration) -> Checkpoint:
-        arrays = calibration.applied(result.params["0"] | result.params["1"])
-        params = {"0": {"table": arrays["table"]}, "1": {"bias": arrays["bias"]}}
-        return Checkpoint(self.model, params, result.state)
+    def finished(self, result: Result, calibration: Calibration | None = None) -> Checkpoint:
+        """Returns the model for `vocabulary.with_unknown`, whose last row is of zeros.
+
+        Unknown features then take their share of a text's weight and add nothing, so the less of a
+        text the model knows, the smaller its logits are. The bias shrinks as those usually do.
+        """
+        vocabulary = self.vocabulary
+        rows, classes = vocabulary.with_unknown.vocabulary, len(self._data.classes)
+        scale, shift = calibration[1:] if calibration else (1.0, 0.0)
+        table, idf = np.zeros((rows, classes), np.float32), np.zeros(rows, np.float32)
+        np.multiply(np.asarray(result.params["0"]["table"])[: rows - 1], scale, table[:-1])
+        idf[:-1] = np.asarray(result.state["0"]["idf"])[: rows - 1]
+        idf[idf == 0] = vocabulary.unknown_weight  # also for those that only a fold has
+        bias = np.asarray(result.params["1"]["bias"]) * (vocabulary.usual_coverage * scale) + shift
+        params = {"0": {"table": table}, "1": {"bias": bias}}
+        return Checkpoint(new_model(rows, classes), params, {"0": {"idf": idf}})
 
 
 def train(data: TrainingSet, options: Options, settings: Any) -> Fitted:
+    with Cuts() as cuts:
+        find_cuts(data.texts, cuts)
+        cuts.count(data.texts)
     learner = Learner(data, options, find_vocabulary(data, options))
     if options.max_size:
         if options.progress:
             notice("Fitting once with all the features, to choose those to keep.")
         learner = Learner(data, options, _pruned(learner, options.max_size, settings))
-    is_plenty = len(data) >= PLENTY_OF_ROWS and not options.first_defaults
-    folds = data.folds(HOLD_OUT_ONE_IN if is_plenty else None)
+    is_plenty = len(data) >= (options.defaults.plenty_of_rows or math.inf)
+    folds = data.folds(HOLD_OUT_ONE_IN, options.defaults.copies) if is_plenty else data.folds()
     rows, held_out = rows_of(folds), 0
     if is_plenty and folds:
         result, held_out = learner.fit(rows, settings), len(rows)
-        logits = learner.logits(result, rows)
+        logits = learner.logits(result, rows := data.unseen(rows))
     else:
         began, result = time.monotonic(), learner.fit(None, settings)
         if options.progress and folds and time.monotonic() - began > _NOTICEABLE_SECONDS:
             notice(f"Calibrating on held-out rows, which takes {len(folds)} more of those fits.")
         logits = learner.cross_validate(folds)
     calibration = data.task.calibrate(logits, *data.targets_at(rows))
-    model = learner.calibrated(result, calibration)
+    model = learner.finished(result, calibration)
     model = _in_int8(model) if options.max_size else model
-    return Fitted(model, learner.vocabulary.features, calibration.task, result.history, held_out)
+    tokenizer = learner.vocabulary.with_unknown
+    return Fitted(model, tokenizer, calibration.task, result.history, learner.resolved, held_out)
 
 
 def _pruned(learner: Learner, size: int, settings: Any) -> Vocabulary:
@@ -166,8 +190,10 @@ def _pruned(learner: Learner, size: int, settings: Any) -> Vocabulary:
     records = max(min(learner.steps, RECORDS), learner.steps // MAX_STEPS_PER_RECORD) + 1
     fixed = _HEADER_BYTES + 2 * len(json.dumps(settings)) + 4 * classes + _RECORD_BYTES * records
     a_row = classes + 8  # int8 entries, a 4-byte id, and 2 bytes each for scale and IDF
-    if (room := (int(size * (1 - _SPARE)) - fixed) // a_row) < classes:
-        least = math.ceil((fixed + classes * a_row + 1) / (1 - _SPARE))
+    share = 1 - _SPARE - SHARE_OF_SIZE
+    fixed += a_row  # that of unknown features
+    if (room := (int(size * share) - fixed) // a_row) < classes:
+        least = math.ceil((fixed + classes * a_row + 1) / share)
         raise InputError(f"max_size: expected at least {least:,} bytes for this data, got {size:,}")
     if room >= len(vocabulary):
         return vocabulary

@@ -8,22 +8,23 @@ from jaxnets import _runs
 from jaxnets.checkpoint import Checkpoint
 from jaxnets.interop._pretrained.sentences import load_sentence_model
 from jaxnets.layers._containers import Sequential
-from jaxnets.layers._dense import Bias, Dense
-from jaxnets.layers._embedding import EmbeddingBag
-from jaxnets.layers._hybrid import EncoderWithBag
+from jaxnets.layers._dense import Dense
+from jaxnets.layers._hybrid import EncoderWithBag, familiarity
 from jaxnets.layers._normalization import UnitNorm
 from jaxnets.text._examples import TrainingSet, rows_of
 from jaxnets.text._recipes import bag
 from jaxnets.text._recipes.options import PRETRAINED, Fitted, Options
 from jaxnets.text._recipes.regression import Regression, encode
-from jaxnets.text._tasks import Calibration
-from jaxnets.text._tokenizers.features import Vocabulary
+from jaxnets.text._tasks import Calibration, OneLabel
+from jaxnets.text._tokenizers.cuts import Cuts
+from jaxnets.text._tokenizers.features import Features, Vocabulary
 from jaxnets.text._tokenizers.joined import Joined
 from jaxnets.text._tokenizers.ngrams import Featurizer
 from jaxnets.text._tokenizers.subwords import Subwords
 from jaxnets.training.distributed import is_writer
 
 LEAST_GAIN = 1.0  # the n-grams are kept only if held-out log-likelihood gains this much
+UNFAMILIAR = 0.25  # the share of held-out rows, furthest from every class, whose logits shrink
 
 
 def _load(name: str) -> tuple[Checkpoint, Subwords, int]:
@@ -37,18 +38,45 @@ def _load(name: str) -> tuple[Checkpoint, Subwords, int]:
     return encoder, Subwords(found.tokenizer), found.whole_width
 
 
-def _no_ngrams(classes: int) -> tuple[Checkpoint, Vocabulary]:
+def _no_ngrams(classes: int) -> tuple[Checkpoint, Features]:
     """Returns a bag model whose logits are always 0, for when the n-grams do not help."""
     nothing = Vocabulary.learn(Featurizer(), [], 1)
-    model = Sequential(EmbeddingBag(1, classes, "idf", init_scale=0.0), Bias(classes))
     table, bias = np.zeros((1, classes), np.float32), np.zeros(classes, np.float32)
-    params = {"0": {"table": table}, "1": {"bias": bias}}
-    return Checkpoint(model, params, {"0": {"idf": nothing.weights()}}), nothing
+    params, state = {"0": {"table": table}, "1": {"bias": bias}}, {"0": {"idf": nothing.weights()}}
+    return Checkpoint(bag.new_model(1, classes), params, state), nothing.features
+
+
+def _centroids(vectors: np.ndarray, data: TrainingSet, without: Any = slice(0)) -> np.ndarray:
+    """Returns the direction of each class's mean vector, `(width, classes)`."""
+    y, weights = data.targets_at(np.arange(len(data)))
+    weights = weights.copy()
+    weights[without] = 0
+    sums = np.stack([weights[y == c] @ vectors[y == c] for c in range(len(data.classes))], -1)
+    return sums / np.linalg.norm(sums, axis=0).clip(1e-30)
+
+
+def _fit_centroids(
+    vectors: np.ndarray, data: TrainingSet, folds: list[np.ndarray]
+) -> tuple[dict[str, np.ndarray], np.ndarray]:
+    """Returns the arrays of `EncoderWithBag.centroids`, and its outputs for the rows of `folds`."""
+    cosines = np.concatenate([vectors[rows] @ _centroids(vectors, data, rows) for rows in folds])
+    usual = max(float(np.quantile(cosines.max(-1), UNFAMILIAR)), 1e-3)
+    bias = np.zeros(len(data.classes), np.float32)
+    return {"weight": _centroids(vectors, data) / usual, "bias": bias}, cosines / usual
 
 
 def train(data: TrainingSet, options: Options, settings: Any) -> Fitted:
-    encoder, subwords, width = _load(options.pretrained or PRETRAINED)
-    regression = Regression(encode(encoder, subwords, width, data.texts, options.progress), data)
+    resolved: dict[str, Any] = {"pretrained": options.pretrained or PRETRAINED}
+    encoder, subwords, width = _load(resolved["pretrained"])
+
+    def tokenizer(distinct: list[str], _: Any) -> Any:
+        with Cuts() as cuts:  # so that the notice comes before the encoder's long work
+            ids = subwords(distinct, cuts)
+            cuts.count(data.texts)
+        return ids
+
+    vectors = encode(encoder, tokenizer, width, data.texts, options.progress)
+    regression = Regression(vectors, data)
     task, classes, folds = data.task, len(data.classes), data.folds()
     (head, losses), logits = regression.fit(), regression.cross_validate(folds)
     targets, own, other = data.targets_at(rows_of(folds)), 1.0, 0.0
@@ -60,20 +88,27 @@ def train(data: TrainingSet, options: Options, settings: Any) -> Fitted:
             own, other = scales[:2].tolist()
             logits = own * logits + other * more
 
-    calibration, (ngrams, vocabulary) = task.calibrate(logits, *targets), _no_ngrams(classes)
+    params, centroids = {"encoder": encoder.params}, None
+    if folds and isinstance(task, OneLabel):  # for several labels, small logits are not doubt
+        params["centroids"], similarities = _fit_centroids(vectors, data, folds)
+        logits, centroids = logits * familiarity(similarities), Dense(width, classes)
+
+    calibration, (ngrams, features) = task.calibrate(logits, *targets), _no_ngrams(classes)
     head = calibration._replace(scale=own * calibration.scale).applied(head)
     if other:
         scaled = Calibration(task, other * calibration.scale)
-        ngrams, vocabulary = learner.calibrated(learner.fit(), scaled), learner.vocabulary
+        ngrams, features = learner.finished(learner.fit(), scaled), learner.vocabulary.with_unknown
+        resolved |= learner.resolved
     limits = subwords.vocabulary, subwords.max_length
-    model = EncoderWithBag(encoder.model, Dense(width, classes), ngrams.model, *limits)
-    params = {"encoder": encoder.params, "head": head, "bag": ngrams.params}
+    model = EncoderWithBag(encoder.model, Dense(width, classes), ngrams.model, *limits, centroids)
+    params |= {"head": head, "bag": ngrams.params}
     history = [{"step": i, "epoch": i, "loss": loss} for i, loss in enumerate(losses, 1)]
     if options.folder and is_writer():
         _runs.write_log(options.folder, history)
     return Fitted(
         Checkpoint(model, params, {"bag": ngrams.state}),
-        Joined(subwords, vocabulary.features),
+        Joined(subwords, features),
         calibration.task,
         history,
+        resolved,
     )

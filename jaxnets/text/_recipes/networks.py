@@ -26,6 +26,7 @@ from jaxnets.text._logits import outputs_of
 from jaxnets.text._recipes.options import PRETRAINED, Fitted, Options
 from jaxnets.text._recipes.regression import Regression, encode
 from jaxnets.text._tasks import Task
+from jaxnets.text._tokenizers.cuts import Cuts
 from jaxnets.text._tokenizers.subwords import Subwords
 from jaxnets.training import schedules
 from jaxnets.training._data import Examples, count_steps
@@ -34,11 +35,11 @@ from jaxnets.training._run import Start
 
 BURN_TOKENS = "google-bert/bert-base-cased"
 VOCABULARY = 20_000
-# A tenth of the rows is held out, up to ENOUGH_HELD_OUT; or a twentieth if that is more, up to
-# MOST_HELD_OUT.
+# One row in `Defaults.validate_one_in` is held out, up to ENOUGH_HELD_OUT; or one in 20 if that is
+# more, up to MOST_HELD_OUT.
 ENOUGH_HELD_OUT, MOST_HELD_OUT = 500, 5000
 FEWEST_HELD_OUT = 100  # fewer would pick the best epoch by chance, so all the rows then train
-ROWS_TO_SEE, MOST_EPOCHS = 10_000, 3  # fine-tuning repeats a small set until it has seen so many
+ROWS_TO_SEE = 10_000  # fine-tuning repeats a small set until it has seen so many
 PATIENCE = 2
 CLIP = 1.0
 # The initial head is fitted to the greater of these numbers of rows.
@@ -126,14 +127,14 @@ def bert(texts: Sequence[str], classes: int, options: Options) -> Recipe:
     )
     assert isinstance(loaded.model, Sequential)
     width = loaded.metadata["features"]
-    epochs = 1 if options.first_defaults else min(MOST_EPOCHS, -(-ROWS_TO_SEE // len(texts)))
+    epochs = min(options.defaults.most_bert_epochs, -(-ROWS_TO_SEE // len(texts)))
     rate = 1e-4 if epochs == 1 else 5e-5  # repeated rows are soon memorised
     return Recipe(
         Subwords.pretrained(name, min(256, loaded.metadata["max_length"])),
         Sequential(*loaded.model.layers, GlobalAvgPool1D(), Dropout(0.1), Dense(width, classes)),
         learning_rate=rate * min(1, 384 / width) ** 1.5,  # wider encoders need smaller steps
         epochs=epochs,
-        fewest_steps=100 if options.first_defaults else 1,
+        fewest_steps=options.defaults.fewest_bert_steps,
         first_params=[loaded.params[key] for key in sorted(loaded.params)],
     )
 
@@ -143,10 +144,9 @@ RECIPES = {"transformer": transformer, "burn": burn, "lstm": lstm, "bert": bert}
 
 def hold_out(data: TrainingSet, options: Options) -> np.ndarray:
     """Returns a mask of the validation rows: an equal share of each class, whatever the seed."""
-    rows = len(data)
-    count = min(max(rows // 20, min(rows // 10, ENOUGH_HELD_OUT)), MOST_HELD_OUT)
-    groups = np.arange(rows) if options.first_defaults else data.groups
-    count = min(rows // 20, count) if options.first_defaults else count
+    rows, defaults = len(data), options.defaults
+    of_small_set = min(rows // defaults.validate_one_in, ENOUGH_HELD_OUT)
+    count, groups = min(max(rows // 20, of_small_set), MOST_HELD_OUT), data.groups(defaults.copies)
     held = data.task.hold_out(data.y, groups, count if count >= FEWEST_HELD_OUT else 0)
     return held if data.weights is None else held & (data.weights > 0)
 
@@ -181,7 +181,7 @@ def _with_frozen_head(
     meanwhile.
     """
     count = max(FROZEN_ROWS, FROZEN_ROWS_A_CLASS * len(data.classes))
-    order = np.random.default_rng(0).permutation(data.counted(np.ones(len(data), bool)))
+    order = np.random.default_rng(0).permutation(data.counted())
     some = data.part(order[:count])
     *body, (last, head) = recipe.model._children.items()
     encoder = Sequential(*(layer for _, layer in body))
@@ -200,12 +200,15 @@ def train(data: TrainingSet, options: Options, settings: Any) -> Fitted:
     held = hold_out(data, options)
     rows, held_rows, classes = np.flatnonzero(~held), np.flatnonzero(held), len(data.classes)
     recipe = RECIPES[options.preset or options.model](data.texts_at(rows), classes, options)
-    sequences, key = recipe.tokenizer(data.texts), jax.random.key(options.seed)
+    with Cuts() as cuts:
+        sequences, key = recipe.tokenizer(data.texts, cuts), jax.random.key(options.seed)
+        cuts.count(data.texts)
 
     size = min(options.batch_size or recipe.batch_size, len(rows))
     epochs = options.count_epochs(len(rows), size, recipe.epochs, recipe.fewest_steps)
     steps = count_steps(len(rows), epochs, size, options.max_steps)
-    schedule = recipe.schedule(options.learning_rate or recipe.learning_rate, steps)
+    rate = float(options.learning_rate or recipe.learning_rate)
+    schedule = recipe.schedule(rate, steps)
 
     devices, shapes = choose_devices(None, local=False), 1 + steps // STEPS_A_SHAPE
 
@@ -217,7 +220,7 @@ def train(data: TrainingSet, options: Options, settings: Any) -> Fitted:
 
     start, task = Start(_first_params(recipe, key)), type(data.task)()
     is_short = steps * size < ENOUGH_FOR_A_HEAD * classes or not held.any()
-    if start.params and is_short and not options.first_defaults:
+    if start.params and is_short and options.defaults.fits_bert_head:
         params, task = _with_frozen_head(recipe, start.params, data.part(rows), options.progress)
         start = Start(params, known_as=start.params)
     result = fit(
@@ -241,15 +244,22 @@ def train(data: TrainingSet, options: Options, settings: Any) -> Fitted:
     )
 
     model = Checkpoint(recipe.model, result.params, result.state)
-    if held.any():
-        if result._best_outputs:
+    if len(unseen := data.unseen(held_rows)):
+        if result._best_outputs and len(unseen) == len(held_rows):
             logits, y, weights = map(np.concatenate, zip(*result._best_outputs, strict=True))
-        else:  # the best epoch came before the run was resumed
+        else:  # the run was resumed after its best epoch, or on an earlier release's split
             run = outputs_of(model, recipe.tokenizer, classes, "float32")
-            logits, (y, weights) = run(data.texts_at(held_rows)), data.targets_at(held_rows)
+            logits, (y, weights) = run(data.texts_at(unseen)), data.targets_at(unseen)
         logits, weights, real = logits.astype(np.float32), weights.astype(np.float32), weights > 0
         calibration = data.task.calibrate(logits[real], y[real], weights[real])
         *_, last = recipe.model._children
         head, task = {last: calibration.applied(model.params[last])}, calibration.task
         model = dataclasses.replace(model, params=model.params | head)
-    return Fitted(model, recipe.tokenizer, task, result.history, len(held_rows))
+    resolved: dict[str, Any] = {
+        "epochs": int(epochs),
+        "batch_size": int(size),
+        "learning_rate": rate,
+    }
+    if options.model == "bert":
+        resolved["pretrained"] = options.pretrained or PRETRAINED
+    return Fitted(model, recipe.tokenizer, task, result.history, resolved, len(held_rows))

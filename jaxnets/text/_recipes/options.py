@@ -18,10 +18,55 @@ from jaxnets.training._run import check_counts, check_seed
 
 MODELS = "bag", "embed", "transformer", "lstm", "bert"
 PRETRAINED = "sentence-transformers/all-MiniLM-L6-v2"
+MULTILINGUAL = "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2"
 PRESETS = {"burn": "transformer"}
 DTYPES = "float32", "bfloat16"
-# The version of the default settings. A run records it, so that it resumes with the same ones.
-DEFAULTS = 2
+
+
+@dataclasses.dataclass(frozen=True)
+class Defaults:
+    """The settings that no option sets and that releases differ in. A run saves its own."""
+
+    copies: str = "near"  # those that a split keeps together: "near", "exact" or "none"
+    several_labels: bool = True  # whether `jaxnets train` looks for them in a file
+    featurizer: int = 3
+    largest_bag_batch: int = 512
+    # From this many rows up, `bag` is calibrated on a few rows that it is not trained on, instead
+    # of by cross-validation.
+    plenty_of_rows: int | None = 40_000
+    validate_one_in: int = 10  # of the rows of a small set
+    most_bert_epochs: int = 3
+    fewest_bert_steps: int = 1
+    fits_bert_head: bool = True  # to the frozen encoder, before a short run
+
+    @classmethod
+    def of(cls, saved: Any) -> "Defaults":
+        """Reads a run's entry `defaults`."""
+        try:
+            return cls(**(saved if isinstance(saved, dict) else _EARLIER[saved]))
+        except (KeyError, TypeError):
+            raise InputError("cannot resume a run of a later release; upgrade jaxnets") from None
+
+
+# How the defaults of earlier releases differ, by what their runs have as `defaults`.
+_EARLIER: dict[int | None, dict[str, Any]] = {
+    None: {
+        "copies": "none",
+        "several_labels": False,
+        "featurizer": 2,
+        "largest_bag_batch": 256,
+        "plenty_of_rows": None,
+        "validate_one_in": 20,
+        "most_bert_epochs": 1,
+        "fewest_bert_steps": 100,
+        "fits_bert_head": False,
+    },
+    2: {"copies": "exact"},
+}
+
+
+def current_defaults() -> dict[str, Any]:
+    return dataclasses.asdict(Defaults())
 
 
 @dataclasses.dataclass(frozen=True)
@@ -41,7 +86,8 @@ class Options:
     resume: bool = False
     progress: bool = True
     max_size: int | None = None
-    first_defaults: bool = False  # use the first release's defaults, to resume one of its runs
+    # As the run saves them. A resumed run has those that it began with.
+    saved_defaults: Any = dataclasses.field(default_factory=current_defaults)
 
     def __post_init__(self) -> None:
         for name, choices in ("model", MODELS), ("preset", (None, *PRESETS)), ("dtype", DTYPES):
@@ -72,10 +118,14 @@ class Options:
 
     def chosen(self) -> dict[str, Any]:
         """Returns the options that affect the trained model, as JSON values."""
-        others = "folder", "resume", "progress", "first_defaults"
+        others = "folder", "resume", "progress", "saved_defaults"
         values = {n: v for n, v in vars(self).items() if n not in others}
-        values["defaults"] = None if self.first_defaults else DEFAULTS
+        values["defaults"] = self.saved_defaults
         return {n: v.item() if isinstance(v, np.generic) else v for n, v in values.items()}
+
+    @property
+    def defaults(self) -> Defaults:
+        return Defaults.of(self.saved_defaults)
 
     @property
     def key(self) -> Array:
@@ -93,4 +143,5 @@ class Fitted(NamedTuple):
     tokenizer: Any
     task: Task
     history: list[Record]
+    resolved: dict[str, Any]  # the values that the options left at None came to
     held_out: int = 0  # the number of rows that the model was not trained on

@@ -15,7 +15,6 @@ from jaxnets.text._encoder import FEWEST_SHOWN, counter
 from jaxnets.text._examples import TrainingSet
 from jaxnets.text._logits import embeddings, outputs_of
 from jaxnets.text._tasks import Task
-from jaxnets.text._tokenizers.subwords import Subwords
 from jaxnets.training._progress import show_progress
 
 PENALTY = 0.03  # the L2 penalty: PENALTY * sum(weights**2) / 2 is added to the summed loss
@@ -25,7 +24,7 @@ _CURVATURE = 0.01
 
 
 def encode(
-    encoder: Checkpoint, tokenizer: Subwords, width: int, texts: list[str], progress: bool
+    encoder: Checkpoint, tokenizer: Any, width: int, texts: list[str], progress: bool
 ) -> np.ndarray:
     """Returns the encoder's vectors, `(texts, width)`, encoding each distinct text once."""
 
@@ -70,7 +69,10 @@ class Regression:
         weights = weights / weights.mean()
         weights[without] = 0
         start = np.zeros((self._x.shape[1], len(data.classes)), np.float32)
-        shares = (np.bincount(y[y >= 0], minlength=len(data.classes)) + 1) / len(data)
+        each = (
+            np.broadcast_to(weights, y.T.shape).T if data.weights is not None else np.ones(y.shape)
+        )
+        shares = (np.bincount(y[y >= 0], each[y >= 0], len(data.classes)) + 1) / len(data)
         start[-1] = np.log(shares) / self._constant
         fixed = data.task, self._x, *jax.device_put((y, weights, self._penalty))
         head, losses = minimize(_objective, start, *fixed, maxiter=MOST_STEPS, ftol=TOLERANCE)

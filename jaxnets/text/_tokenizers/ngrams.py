@@ -40,7 +40,7 @@ NO_ID = 2**32 - 1
 LEAD_WORDS = 8  # a text tends to name its topic early, so these get a feature of their own
 MIX, MASK_64 = 0x9E3779B97F4A7C15, 2**64 - 1
 _WORD = re.compile(rb"[0-9a-z\x80-\xff]+")
-_WORD_OR_SIGNS = re.compile(rb"([0-9a-z\x80-\xff]+)|([!-/:-@\[-`{-~]+)")
+WORD_OR_SIGNS = re.compile(rb"([0-9a-z\x80-\xff]+)|([!-/:-@\[-`{-~]+)")
 _PREFIX_LENGTH = 5  # a crude stem that needs no knowledge of the language
 # The longest n-gram of letters, or of one-character words. Other words form only pairs.
 _LONGEST_RUN = 4
@@ -64,7 +64,7 @@ def find_cuts(texts: Sequence[str], cuts: Cuts | None) -> None:
                 cuts.add(text, f"first {_MOST_CHARACTERS:,} characters")
 
 
-def _fnv1a(data: bytes) -> int:
+def fnv1a(data: bytes) -> int:
     value = _FNV_OFFSET
     for byte in data:
         value = (value ^ byte) * _FNV_PRIME & MASK_64
@@ -75,7 +75,7 @@ def _fnv1a(data: bytes) -> int:
 def _hash_word(word: bytes) -> tuple[int, int, bool]:
     characters = word.decode()
     solitary = len(characters) == 1 and len(word) > 2
-    return _fnv1a(word), _fnv1a(characters[:_PREFIX_LENGTH].encode()), solitary
+    return fnv1a(word), fnv1a(characters[:_PREFIX_LENGTH].encode()), solitary
 
 
 def words(folded: bytes) -> Iterator[tuple[int, int, bool]]:
@@ -131,7 +131,7 @@ def _tally(parts: Iterable[np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
 class _InCpp(ctypes.Structure):
     _fields_ = (
         *((name, ctypes.c_void_p) for name in ("known", "index")),
-        *((name, ctypes.c_int64) for name in ("shift", "version", "letters")),
+        *((name, ctypes.c_int64) for name in ("shift", "version", "letters", "unknown")),
     )
 
 
@@ -140,12 +140,18 @@ class Featurizer:
     """Turns texts into feature ids.
 
     `letters` adds character n-grams within words. If `known`, a sorted array of ids, is given, all
-    other features are dropped.
+    other features are dropped, unless it ends with `NO_ID`, which then stands for each of them.
     """
 
     version: int = VERSION
     letters: bool = False
     known: np.ndarray | None = None
+
+    @property
+    def _unknown(self) -> int:
+        """The index in `known` that all other features get, or -1 if they are dropped."""
+        known = () if self.known is None else self.known
+        return len(known) - 1 if len(known) > 1 and known[-1] == NO_ID else -1
 
     def kinds(self, ids: Any) -> Any:
         return ids & (3 if self.version == 2 else 7)
@@ -169,7 +175,7 @@ class Featurizer:
             runs, solitary = _extend_ngrams(runs, word), solitary + 1 if is_solitary else 0
             found.extend((run, PIECE) for run in runs[1:solitary])
 
-        for text, signs in _WORD_OR_SIGNS.findall(folded.lower()):
+        for text, signs in WORD_OR_SIGNS.findall(folded.lower()):
             for i in range(len(signs) * (self.version > 2)):
                 alone_and_paired = dict.fromkeys([signs[i : i + 1], signs[i : i + 2]])
                 found += [(int.from_bytes(some), SIGN) for some in alone_and_paired]
@@ -231,10 +237,12 @@ class Featurizer:
             counts, kept = collections.Counter[int](), []
             for each in self.occurrences(text):
                 counts[each] += 1
-                kept += [each] * (counts[each].bit_count() == 1 and each != NO_ID)
+                kept += [each] * (counts[each].bit_count() == 1)
             ids = np.array(kept, np.uint32)
             places = self.known.searchsorted(ids)
-            places = places[self.known.take(places, mode="clip") == ids]
+            is_known = (self.known.take(places, mode="clip") == ids) & (ids != NO_ID)
+            places = np.where(is_known, places, self._unknown)
+            places = places[places >= 0]
             return np.append(places, np.full(-len(places) % CHUNK, NO_ID)).astype(np.uint32)
 
         rows = [values(data[start:end]) for start, end in itertools.pairwise(offsets)]
@@ -244,7 +252,7 @@ class Featurizer:
     @functools.cached_property
     def in_cpp(self) -> Any:
         """The struct that C++ reads. Its index by high bits finds a known id in two reads."""
-        found = _InCpp(None, None, 0, self.version, self.letters)
+        found = _InCpp(None, None, 0, self.version, self.letters, self._unknown)
         if self.known is not None:
             found.shift = 32 - len(self.known).bit_length()
             counts = np.bincount(self.known >> found.shift, minlength=1 << 32 - found.shift)
