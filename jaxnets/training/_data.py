@@ -147,10 +147,20 @@ class Shuffled:
 
 
 class Stream:
-    """The batches that `function(epoch)` gives. Each epoch is asked for once."""
+    """The batches that `function(epoch)` gives. Each epoch is asked for once.
 
-    def __init__(self, name: str, function: Callable[[int], Any], first_epoch: int) -> None:
+    `full_batches` is as in `Shuffled`.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        function: Callable[[int], Any],
+        first_epoch: int,
+        full_batches: bool = False,
+    ) -> None:
         self._name, self._function, self._first_epoch = name, function, first_epoch
+        self._full_batches = full_batches
         self._opened: dict[int, Iterator[Batch]] = {}  # epochs that `first` has peeked into
         self.length = 0  # a guess, for showing progress; 0 where there is none
 
@@ -161,7 +171,10 @@ class Stream:
         return batch
 
     def epoch(self, number: int, skipped: int = 0) -> Iterator[Batch]:
-        batches = self._opened.pop(number, None) or self._read(number)
+        if (batches := self._opened.pop(number, None)) is None:
+            batches = (
+                _with_full_last(self._read(number)) if self._full_batches else self._read(number)
+            )
         self._opened.clear()
         return itertools.islice(batches, skipped, None)
 
@@ -179,6 +192,23 @@ class Stream:
                 "for each epoch."
             )
         self.length = count
+
+
+def _with_full_last(batches: Iterator[Batch]) -> Iterator[Batch]:
+    """Fills up a short last batch from the first, if they differ only in their number of rows."""
+
+    def form(batch: Batch) -> Any:
+        return jax.tree.map(lambda array: array.shape[1:], batch)
+
+    yield (first := next(batches))
+    size, batch = len(jax.tree.leaves(first)[0]), next(batches, None)
+    while batch is not None:
+        is_short = len(jax.tree.leaves(batch)[0]) < size and form(batch) == form(first)
+        later = next(batches, None) if is_short else None  # only a short batch needs a look ahead
+        if is_short and later is None:
+            batch = jax.tree.map(lambda *arrays: np.concatenate(arrays)[:size], batch, first)
+        yield batch
+        batch = later if is_short else next(batches, None)
 
 
 def _own_array(leaf: Any) -> Any:

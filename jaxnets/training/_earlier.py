@@ -9,7 +9,7 @@ import numpy as np
 from jaxnets._errors import notice
 from jaxnets._trees import by_path, name_of
 from jaxnets.training import _optimizers
-from jaxnets.training._data import Batch
+from jaxnets.training._data import Batch, Stream
 from jaxnets.training._fingerprint import REVISION, probe_optimizer
 from jaxnets.training._run import FitConfig
 from jaxnets.training._step import TrainState
@@ -66,6 +66,9 @@ def compare_with_earlier(
         "scales stay, unless trainable names others": newly_frozen,
         "frozen layers keep the statistics that they have reached (give jn.save_lora that state)": (
             trainer._freezer.frozen_statistics(params, state)
+        ),
+        "a stream's short last batch is filled up, for batch norm": (
+            config.full_batches and isinstance(config.data, Stream)
         ),
         "it takes all of max_steps, not one epoch": config.epochs is None,
         "the optimiser's evaluation parameters are validated and returned": (

@@ -163,7 +163,7 @@ def fit(
     options["weights"] = weights if array is None else None
     config = FitConfig(
         trainer=Trainer(model, loss=loss, optimizer=optimizer, **options),
-        data=Stream("data", data, origin.epoch)
+        data=Stream("data", data, origin.epoch, full_batches)
         if callable(data)
         else Shuffled(as_examples("data", data, array), batch_size, key, full_batches),
         validation=_held_out(validation, batch_size),

@@ -264,14 +264,16 @@ def check_arrays(**trees: Any) -> None:
     """Refuses leaves that JAX cannot take, such as PyTorch's tensors."""
     for name, tree in trees.items():
         for path, leaf in by_path(tree).items():
-            if not isinstance(leaf, jax.Array | np.ndarray | np.generic | numbers.Number):
+            try:
+                jax.typeof(leaf)
+            except TypeError:
                 kind, where = type(leaf), f" at {path}" * bool(path)
                 library = kind.__module__.partition(".")[0]
                 convert = "a.detach().cpu().numpy()" if library == "torch" else "np.asarray(a)"
                 raise InputError(
                     f"{name}: expected JAX or NumPy arrays, got a {library}.{kind.__name__}"
                     f"{where}; convert them with jax.tree.map(lambda a: {convert}, {name})"
-                )
+                ) from None
 
 
 def _floats(params: Params, state: State) -> dict[str, Array]:

@@ -80,6 +80,17 @@ class TestOnOneDevice:
         assert_allclose(result.history[-1]["validation_loss"], expected, rtol=1e-5)
         assert "[##########] 5/5" in capsys.readouterr().err
 
+    def test_a_short_last_batch_is_filled_up_for_batch_norm(self):
+        def statistics(*parts):
+            options = {"loss": optax.squared_error, "optimizer": optax.sgd(0.0), "progress": False}
+            stream, layer = [(X[rows], X[rows]) for rows in parts], jn.BatchNorm(3, momentum=0.5)
+            return jn.fit(layer, lambda _: stream, key=jax.random.key(0), **options).state
+
+        parts, expected = ([0, 1, 2, 3], [4, 5], [6, 7, 8, 9]), np.ones(3)
+        for rows in *parts, [10, 0, 1, 2]:
+            expected = (expected + X[rows].var(0)) / 2
+        assert_allclose(statistics(*parts, [10])["variance"], expected, rtol=1e-5)
+
     @pytest.mark.parametrize("stop", [(0, 1), (1, 1), (2, 0)])
     def test_resuming_skips_the_batches_that_were_used(self, tmp_path, stop):
         def interrupted(epoch):
