@@ -250,8 +250,13 @@ def choose(
 
     if guessed_text := not text:
         text = _find_text(table, outer(), labelled and not labels)
+        is_hidden = any(profile(table, i).prose for i in free() if is_in_a_list(table, i))
+        if is_hidden and not any(profile(table, i).wordy for i in text):
+            raise _unclear(table, "text", labelled)
     if labelled and not labels:
         labels = _find_labels(table, free(), multi_label)
+        if len(labels) == 1:
+            doubts.check_labels(table, text, labels[0])
         if earlier.label is not None or earlier.flags:
             doubts.check_other_label(table, outer(), earlier.flags or [earlier.label])
     if guessed_text and earlier.text:

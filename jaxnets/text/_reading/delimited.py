@@ -17,6 +17,7 @@ from jaxnets.text._reading.header import LIKELY, SURE, Column, find_header, take
 from jaxnets.text._reading.quoting import read_records
 from jaxnets.text._reading.table import Row, Table, peek
 
+_QUOTED_CELLS = re.compile(r'"[\t;,|]"')
 _AMOUNT = re.compile(r"\s\d+\0\d")
 
 
@@ -52,6 +53,8 @@ class Split:
         self.divided = sum(len(row) > 1 for row in table) / max(len(table), 1)
         # A header counts only if the delimiter splits both it and most of the rows.
         if delimiter != ONE_COLUMN and (header is None or len(table[0]) < 2 or self.divided <= 0.5):
+            self.evidence = 0
+        if self.evidence and any(map(_QUOTED_CELLS.search, table[0])):  # at another delimiter
             self.evidence = 0
         self.rank = self.evidence >= SURE, self.score
 

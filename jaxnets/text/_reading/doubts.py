@@ -7,8 +7,9 @@ from collections.abc import Callable, Iterable, Sequence
 
 from jaxnets._errors import InputError
 from jaxnets.text._reading import names
+from jaxnets.text._reading.nested import parse
 from jaxnets.text._reading.profiles import as_flag, describe_columns, profile
-from jaxnets.text._reading.table import Table
+from jaxnets.text._reading.table import ListCell, Table
 
 # For each format that is no table: its files' suffixes, what nearly all of its lines match, and a
 # mark that sets it apart from texts that merely start alike.
@@ -38,6 +39,7 @@ _OTHER_FORMATS = {
     "Python's notation": ("py", r"\s*[\[({].*[\])}],?$|\s*[\[\]]$", r"^\s*\[?[\[({]'"),
 }
 _MARKUP = re.compile(r"(?i)\s*<(\?xml|!doctype html|html)")
+_CODE = re.compile(r"""[:=] ?["'{]|^[^{]*\}|\{[^}]*$|</?\w+[^<>]*>""")
 # The verdicts that annotation tools give on a row's label, as words or as a column of 0 and 1.
 _REJECTED = re.compile(r"(reject|ignore?|skipp?|discard)(ed)?|incorrect|wrong")
 _NOT_REJECTED = re.compile(
@@ -82,29 +84,71 @@ def _conflicts(table: Table, columns: Sequence[int], labels: Sequence[int]) -> i
     return sum(len(own) for own in groups.values() if len({*own}) > 1)
 
 
+def _is_other_half(table: Table, column: int, text: list[int], labels: list[int]) -> bool:
+    """Whether the label seems to depend on `column` too, by its name or by its content."""
+    other, stem = profile(table, column), names.stem(table.heading(column))
+    if other.distinct < 2 or other.filled < 0.5:
+        return False
+    if other.repeats and labels and not _conflicts(table, labels, [column]):
+        return False  # it only describes the label
+    stems = {names.stem(table.heading(i)) for i in text} - {""}
+    if other.wordy and (stem in stems or stem in names.PAIRED):
+        return True
+    if other.prose and stem not in names.HEADINGS:
+        if stems & names.PAIRED and len(labels) == 1 and profile(table, labels[0]).flags:
+            return True  # as in `question, answer, label`, where the label says yes or no
+        # A text with no usual name was chosen by its length, among the columns that do not repeat.
+        is_named = any(names.ends_among(table.heading(i), names.BODIES) for i in text)
+        is_long = 3 * other.length > max(profile(table, i).length for i in text)
+        if not is_named and (is_long or (other.repeats and other.distinct > 8)):
+            return True
+    if not (other.prose or stem in names.HEADINGS | names.ASPECTS):
+        return False
+    # Equal texts often have different labels, and this column tells most of them apart.
+    alone, together = (_conflicts(table, own, labels) for own in (text, [*text, column]))
+    return 5 * alone > len(table.sample) and 2 * together < alone
+
+
 def check_unread_texts(table: Table, text: list[int], labels: list[int], unread: list[int]) -> None:
     """Raises if an `unread` column seems to be the other half of a pair of texts."""
-    stems = {names.stem(table.heading(i)) for i in text} - {""}
-    is_named = any(names.ends_among(table.heading(i), names.BODIES) for i in text)
-    length = max(profile(table, i).length for i in text)
     for i in unread:
-        other, stem = profile(table, i), names.stem(table.heading(i))
-        if other.distinct < 2 or other.filled < 0.5:
-            continue
-        is_half = other.wordy and (stem in stems or stem in names.PAIRED)
-        if other.prose and not is_named:  # chosen by length, among the columns that do not repeat
-            is_half |= 3 * other.length > length or (other.repeats and other.distinct > 8)
-        if not is_half and (other.prose or stem in names.HEADINGS | names.ASPECTS):
-            # Equal texts have different labels, and this column tells them apart.
-            alone = _conflicts(table, text, labels)
-            is_half = 5 * alone > max(len(table.sample), 10 * _conflicts(table, [*text, i], labels))
-        describes_label = other.repeats and labels and not _conflicts(table, labels, [i])
-        if is_half and not describes_label:
+        if _is_other_half(table, i, text, labels):
             raise InputError(
                 f"{table.name}: column {table.key(i)!r:.62} holds text too; read both with "
                 f"{_text_options(table, sorted([*text, i]))}, or leave it out with "
                 f"{_text_options(table, text)}"
             )
+
+
+def _are_fields(texts: list[str], labels: list[str]) -> bool:
+    """Whether the labels name a record's fields in turn, of which one holds the real label."""
+    fields = list(dict.fromkeys(labels))
+    if not 1 < (period := len(fields)) <= len(labels) / 8 or labels[period:] != labels[:-period]:
+        return False
+    variety = [len({*texts[i::period]}) / len(texts[i::period]) for i in range(period)]
+    return min(variety) <= 0.5 and max(variety) > 0.9
+
+
+def check_labels(table: Table, text: list[int], label: int) -> None:
+    """Raises if what was guessed to be the labels is evidently something else."""
+    rows = [cells for _, cells in table.sample if cells[label].strip()]
+    texts, labels = ([cells[i] for cells in rows] for i in (text[-1], label))
+    pairs = zip(texts, labels, strict=True)
+    lists = [(t.items, c.items) for t, c in pairs if type(t) is ListCell and type(c) is ListCell]
+    bare = [] if table.names else [cell for cell in labels if parse(cell) is cell]
+    if 2 * sum(bool(_CODE.search(cell[:200])) for cell in bare) > len(labels):
+        what = "pieces of code or markup"
+    elif _are_fields(texts, labels) and not names.ends_among(table.heading(label), names.LABELS):
+        what = "the names of a record's fields"
+    elif len(lists) > 2 and all(len(words) == len(tags) for words, tags in lists):
+        what = "a tag for each word"
+    else:
+        return
+    raise InputError(
+        f"{table.name}: column {table.key(label)!r:.62} seems to hold {what}, such as "
+        f"{labels[0].strip()!r:.40}; give a row for each text, or if these are the labels, say so "
+        f"with --label {shlex.quote(str(table.key(label))):.60}"
+    )
 
 
 def _lacks(table: Table, keys: Sequence[object], what: str) -> InputError:

@@ -24,6 +24,7 @@ from jaxnets.text._reading.table import ListCell, Row, Table, to_cell
 
 Cell = str | tuple[str, ...]  # a label cell: its text, or the items of its list
 _CHARACTERS_AT_ONCE = 4 << 20
+_SCORE = re.compile(r"[-.\d]+")  # in `{"bill": "0.9"}`, the label is the key
 _QUOTED_LIST = re.compile(r"""\[['"].*['"], ?['"].*['"]\]""")
 
 
@@ -83,7 +84,8 @@ def _unpack(table: Table, number: int, key: object, cell: str) -> str:
         return to_cell(sorted(value) if isinstance(value, set) else list(value))
     leaves = flatten({key: value}) or {"": []}
     labels = [item for leaf in leaves.values() for item in (leaf if type(leaf) is list else [leaf])]
-    if len(leaves) == 1 and all(isinstance(label, str) for label in labels):
+    is_score = any(isinstance(leaf, str) and _SCORE.fullmatch(leaf) for leaf in leaves.values())
+    if len(leaves) == 1 and not is_score and all(isinstance(label, str) for label in labels):
         return to_cell(labels)
     paths = ", ".join(leaves) if leaves.keys() != {f"{key}"} else f"{key}[0][0]"
     raise InputError(

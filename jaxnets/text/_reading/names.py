@@ -19,6 +19,7 @@ LABELS = {
 KNOWN = HEADINGS | BODIES | LABELS
 # A text with one of these names is usually judged together with another.
 PAIRED = {"question", "query", "premise", "hypothesis", "context", "claim", "prompt", "sentence"}
+PAIRED |= {"passage", "paragraph", "evidence"}
 # These say what the label is about, as in "the food was good, but not the service".
 ASPECTS = {"aspect", "target", "entity", "term"}
 # These describe how a row was collected. `by` is the end of `created_by`.

@@ -186,6 +186,36 @@ def test_another_format_is_refused_by_name(name, data, read):
     assert read(data, "data.txt", label="first word")[0]
 
 
+@pytest.mark.parametrize(
+    ("data", "what"),
+    [
+        (lines("Q: TEXT\nA: LABEL\n\n"), "the names of a record's fields"),
+        (lines("TY  - JOUR\nTI  - TEXT\nKW  - LABEL\n"), "the names of a record's fields"),
+        (lines("said\tTEXT\nmeant\tLABEL\n"), "the names of a record's fields"),
+        ("const a = [\n" + lines('{ t: "TEXT", c: "LABEL" },\n') + "];", "pieces of code"),
+        (jsonl({"tokens": t.split(), "tags": list("OOBOOOBO")} for t in TEXTS), "a tag for each"),
+    ],
+    ids=["questions", "RIS", "tabs", "JavaScript", "tokens"],
+)
+def test_what_is_evidently_no_label_gets_a_question(data, what, read):
+    with pytest.raises(ValueError, match=f"seems to hold {what}") as caught:
+        read(data, "data.txt", multi_label=True)
+    label = shlex.split(str(caught.value).rpartition("--label")[2])[0]
+    assert len(read(data, "data.txt", label=label, multi_label=True)[0]) >= len(ROWS)
+
+
+def test_a_text_inside_a_list_is_named_by_its_path(read):
+    data = jsonl({"messages": [{"content": text}], "label": label} for text, label in ROWS)
+    with pytest.raises(ValueError, match=r"holds the text.*'messages\[\].content'"):
+        read(data)
+    assert read(data, text="messages[0].content") == (TEXTS, LABELS)
+
+
+def test_a_score_under_a_labels_name_is_no_label(read):
+    with pytest.raises(ValueError, match="got the structure"):
+        read(json.dumps([[text, {"cats": {label: 1.0}}] for text, label in ROWS]))
+
+
 def test_texts_to_predict_are_refused_only_if_the_files_name_agrees(save):
     def texts(name, **options):
         feed_texts(save(RASA, name), (found := []).extend, 99, Reading(**options), Columns())
@@ -250,6 +280,21 @@ def test_half_of_a_pair_is_not_dropped(header, read, save):
     both = [f"{first} {second}" for first, second in zip(FIRSTS, TEXTS, strict=True)]
     assert read(data, text=options[1::2], label=3) == (both, LABELS)
     assert read(data, text=2, label=3) == (TEXTS, LABELS)
+
+
+def test_an_answer_is_half_of_a_pair_only_where_the_label_says_yes_or_no(read):
+    def data(labels):
+        rows = zip(TEXTS, [f"we will see {text}" for text in TEXTS], labels, strict=True)
+        return as_csv(rows, ("question", "answer", "label"))
+
+    assert read(data(LABELS)) == (TEXTS, LABELS)
+    with pytest.raises(ValueError, match="'answer' holds text too"):
+        read(data([0, 1] * 15))
+
+
+def test_a_subject_that_repeats_is_no_half_of_a_pair(read):
+    rows = zip(FIRSTS, TEXTS, LABELS, strict=True)
+    assert read(as_csv(rows, ("Betreff", "Inhalt", "Kategorie"))) == (TEXTS, LABELS)
 
 
 def test_a_column_that_tells_equal_texts_apart_is_not_dropped(read):
