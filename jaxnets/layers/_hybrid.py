@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxnets.layers._base import OPTIONAL, Layer
+from jaxnets.layers._cautious_bag import LEAST_FAMILIARITY
 from jaxnets.layers._checks import check_mask
 from jaxnets.layers._composite import Composite
 from jaxnets.layers._paths import first_layer
@@ -16,7 +17,7 @@ from jaxnets.layers._run import Run
 
 def familiarity(similarities: Any) -> Any:
     """Returns the factor of a text's logits, `(..., 1)`, from its similarity to each class."""
-    return similarities.max(-1, keepdims=True).clip(0.05, 1)
+    return similarities.max(-1, keepdims=True).clip(LEAST_FAMILIARITY, 1)
 
 
 @register

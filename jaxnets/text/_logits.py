@@ -13,6 +13,7 @@ import numpy as np
 from jaxnets._devices import choose_devices
 from jaxnets.checkpoint import Checkpoint
 from jaxnets.layers._base import setting
+from jaxnets.layers._cautious_bag import LEAST_FAMILIARITY, CautiousBag
 from jaxnets.layers._containers import Sequential
 from jaxnets.layers._dense import Bias, Dense
 from jaxnets.layers._embedding import EmbeddingBag
@@ -117,13 +118,15 @@ def _is_usual_bag(bag: Checkpoint, tokenizer: Features, classes: int) -> bool:
     A user may have replaced any part, and the C++ code does not check shapes.
     """
     rows, first = tokenizer.vocabulary, getattr(bag.model, "layers", [None])[0]
-    if type(bag.model) is not Sequential or type(first) not in (EmbeddingBag, Int8EmbeddingBag):
+    whole: Any = bag.model
+    is_usual = type(whole) in (Sequential, CautiousBag)
+    if not is_usual or type(first) not in (EmbeddingBag, Int8EmbeddingBag):
         return False
     table: Any = {"table": (rows, classes)}
     if isinstance(first, Int8EmbeddingBag):
         table = {"int8_table": (rows, classes), "scale": (rows,)}
     wanted = {"0": table, "1": {"bias": (classes,)}}, {"0": {"idf": (rows,)}}
-    is_as_trained = first.pooling == "idf" and bag.model.layers[1:] == (Bias(classes),)
+    is_as_trained = first.pooling == "idf" and whole.layers[1:] == (Bias(classes),)
     return is_as_trained and jax.tree.map(np.shape, (bag.params, bag.state)) == wanted
 
 
@@ -131,6 +134,7 @@ class _Arrays(ctypes.Structure):
     _fields_ = (
         *((name, ctypes.c_void_p) for name in ("table", "weights", "bias")),
         ("classes", ctypes.c_int64),
+        *((name, ctypes.c_double) for name in ("unknown_weight", "least_familiarity")),
     )
 
 
@@ -143,7 +147,9 @@ class _DirectBag:
         arrays = table, bag.state["0"]["idf"], bag.params["1"]["bias"]
         self._kept_alive = [np.ascontiguousarray(a, np.float32) for a in arrays]
         self._featurizer, self._classes = featurizer, table.shape[1]
-        self._arrays = _Arrays(*(a.ctypes.data for a in self._kept_alive), self._classes)
+        model, addresses = bag.model, (a.ctypes.data for a in self._kept_alive)
+        doubt = (model.unknown_weight, LEAST_FAMILIARITY) if type(model) is CautiousBag else (0, 1)
+        self._arrays = _Arrays(*addresses, self._classes, *doubt)
         self._handles = ctypes.addressof(featurizer.in_cpp), ctypes.addressof(self._arrays)
         pointer = ctypes.c_void_p
         prototype = ctypes.CFUNCTYPE(ctypes.c_bool, *[pointer] * 4, ctypes.c_int64, pointer)

@@ -27,7 +27,7 @@ _SCALES = 0.01, 30.0  # the bounds on the factor by which calibration scales the
 _PRIOR_ROWS = 10
 # In use, some texts are of none of the classes, and any answer to those is wrong. Calibration
 # allows for a share of them, within these bounds. With more classes, more of them resemble one.
-_STRAYS_A_BIT, _STRAYS = 0.005, (0.018, 0.025)
+_STRAYS_A_BIT, _STRAYS = 0.006, (0.02, 0.0275)
 _THRESHOLDS = 100  # how many evenly spaced thresholds are tried
 
 
@@ -206,11 +206,12 @@ class OneLabel(Task):
             return Calibration(self)
         weights, gaps = weights / weights.mean(), logits - logits.max(-1, keepdims=True)
         rows = len(y) / float(np.mean(weights**2))  # uneven weights leave less to go by
-        # As if one more row were a toss-up, so that a few right answers do not mean certainty.
-        accuracy = (rows * np.mean(weights * (logits.argmax(-1) == y)) + 0.5) / (rows + 1)
+        right = np.mean(weights * (logits.argmax(-1) == y))
         # To match an accuracy near 1 takes a scale at which any text looks certain. A model that is
         # often wrong has doubt enough, so the power spares it.
-        accuracy -= np.clip(_STRAYS_A_BIT * math.log2(logits.shape[-1]), *_STRAYS) * accuracy**4
+        strays = np.clip(_STRAYS_A_BIT * math.log2(logits.shape[-1]), *_STRAYS) * right**8
+        # Or as if one more row were a toss-up, so that a few right answers do not mean certainty.
+        accuracy = min(right - strays, (rows * right + 0.5) / (rows + 1))
         low, high = _SCALES
         for _ in range(12):
             scale = math.sqrt(low * high)

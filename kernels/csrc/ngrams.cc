@@ -31,6 +31,7 @@ struct Featurizer {
 struct Bag {
   const float *table, *weights, *bias;
   int64_t classes;
+  double unknown_weight, least_familiarity;  // as in `CautiousBag`; 0 and 1 for a plain bag
 };
 
 struct Bytes {
@@ -230,9 +231,11 @@ JAXNETS_EXPORT bool jaxnets_bag_logits(const Featurizer* f, const Bag* bag, cons
     const uint32_t* end =
         Featurize(*f, text + offsets[i], text + offsets[i + 1], rows, rows + most);
     double square = 0;
+    int64_t unknown = 0;
     for (const uint32_t* row = rows; row < end; ++row) {
       __builtin_prefetch(bag->table + *row * classes);
       square += bag->weights[*row] * bag->weights[*row];
+      unknown += bag->weights[*row] == 0;
     }
     std::fill_n(logits, classes, 0);
     for (const uint32_t* row = rows; row < end; ++row) {
@@ -242,7 +245,10 @@ JAXNETS_EXPORT bool jaxnets_bag_logits(const Featurizer* f, const Bag* bag, cons
       for (; c < classes; ++c) logits[c] += values[c] * weight;
     }
     const float scale = square > 0 ? 1 / std::sqrt(square) : 1;
-    for (int64_t c = 0; c < classes; ++c) logits[c] = logits[c] * scale + bag->bias[c];
+    const double whole = square + unknown * bag->unknown_weight * bag->unknown_weight;
+    const double known = whole > 0 ? std::sqrt(square / whole) : 0;
+    const float factor = std::max(known, bag->least_familiarity);
+    for (int64_t c = 0; c < classes; ++c) logits[c] = (logits[c] * scale + bag->bias[c]) * factor;
   }
   return true;
 }

@@ -2,6 +2,7 @@
 
 import csv
 import json
+import types
 from pathlib import Path
 from xml.etree import ElementTree
 
@@ -10,7 +11,7 @@ import pytest
 from sklearn.metrics import f1_score
 
 import jaxnets as jn
-from jaxnets.cli import fit_options, main, training_parser
+from jaxnets.cli import fit_options, main, report, training_parser
 from jaxnets.text._recipes import networks
 from tests.support import FIXTURES, SAMPLE, mistake
 from tests.text.reading.support import TICKETS, as_csv, many
@@ -263,3 +264,65 @@ def test_a_script_may_have_an_option_of_the_same_name_as_a_newer_one():
     given = parser.parse_args(["--max-size", "3"])
     assert given.max_size == 3
     assert "max_size" not in fit_options(given, "mine")
+
+
+def test_eval_says_how_many_of_its_texts_were_trained_on(capsys):
+    seen, new = (list(zip(*part, strict=True)) for part in (NEWS.train, NEWS.test))
+    main(["train", save("a.csv", [(f"{text} #{i}", c) for i, (text, c) in enumerate(seen)])])
+    copies = [(f"{text.upper()} (99)", label) for text, label in seen[:30]]
+    for file, shared in ("a.csv", 520), (save("b.csv", copies + new), 30), (save("c.csv", new), 0):
+        capsys.readouterr()
+        main(["eval", "runs/a", file, "--json"])
+        out, err = capsys.readouterr()
+        assert (f"{file}: {shared} of " in err) == ("also in training" in err) == (shared > 0)
+        assert json.loads(out)["shared_examples"] == shared
+
+
+def test_a_small_run_estimates_the_overlap_from_a_sample(capsys):
+    jn.text.Classifier.fit(*NEWS.train, max_size=60_000).save("run")
+    main(["eval", "run", save("a.csv", zip(*NEWS.train, strict=True)), "--json"])
+    out, err = capsys.readouterr()
+    assert "a.csv: about " in err
+    assert json.loads(out)["shared_examples"] > 400
+
+
+def test_no_cell_of_the_mistakes_is_a_formula():
+    texts = ["=1+1", "+1", "-2+3", "@SUM(A1)", " =1", "\t1", "\uff1d1", "a=1"]
+    data = types.SimpleNamespace(
+        name="cells",
+        train=(["one", *texts], ["-b", *["=a"] * 8]),
+        test=(texts, ["-b"] * 8),
+    )
+    options = fit_options(training_parser("mine").parse_args(["--out", "run"]), "cells")
+    report(jn.text.Classifier.fit(*data.train, **options), data, options)
+    with Path("run/mistakes.csv").open(newline="", encoding="utf-8") as file:
+        rows = list(csv.DictReader(file))
+    assert {(row["predicted"], row["label"]) for row in rows} == {("'=a", "'-b")}
+    assert {row["text"] for row in rows} == {"a=1", *(f"'{text}" for text in texts[:-1])}
+
+
+PROSE = {
+    "English": "why is the {} on my bill and how do I get rid of it",
+    "Indonesian": "mengapa ada {} di tagihan saya dan bagaimana cara menghapusnya",
+    "Dutch": "waarom staat er {} op mijn rekening en is dat in orde",
+    "Chinese": "为什么我的账单上有{}这个项目",
+    "code": "{}-4471/09:x2",
+}
+
+
+@pytest.mark.parametrize(
+    ("language", "noise", "hint"),
+    [
+        ("English", 0.3, "--model embed is"),
+        ("English", 0, None),
+        *((name, 0.3, "multilingual") for name in ("Indonesian", "Dutch", "Chinese")),
+        ("code", 0.3, None),
+    ],
+)
+def test_an_encoder_is_advised_only_where_it_can_help(language, noise, hint, capsys):
+    words = ["fee", "tax"] * 50
+    labels = np.where(np.random.default_rng(0).random(100) < noise, words[::-1], words)
+    texts = [f"{PROSE[language].format(word)} {i}" for i, word in enumerate(words)]
+    main(["train", save("a.csv", zip(texts, labels, strict=True)), "--text", "1", "--epochs", "3"])
+    hints = [line for line in capsys.readouterr().out.splitlines() if "--model embed" in line]
+    assert [hint in line for line in hints] == [True] if hint else not hints

@@ -6,6 +6,7 @@ import jax
 import numpy as np
 
 import jaxnets as jn
+from jaxnets.layers._cautious_bag import CautiousBag
 from jaxnets.layers._hybrid import EncoderWithBag
 from jaxnets.layers._int8 import Int8Dense, Int8Embedding, Int8EmbeddingBag
 from jaxnets.layers._lora import LoRA
@@ -87,6 +88,7 @@ CASES = [
     Case(Int8Dense(4, 2), VECTORS),
     Case(Int8Embedding(7, 4), IDS),
     Case(Int8EmbeddingBag(7, 4), IDS),
+    Case(CautiousBag(jn.EmbeddingBag(7, 4, "idf"), jn.Bias(4), 2.0), IDS),
     Case(EncoderWithBag(jn.EmbeddingBag(4, 3), jn.Dense(3, 2), jn.EmbeddingBag(3, 2), 4, 5), IDS),
     Case(jn.SinusoidalPositions(4), SEQUENCES),
     Case(jn.TransformerBlock(4, 2, 5, norm="post", dropout=0.5), SEQUENCES),

@@ -1,11 +1,13 @@
-"""With no options, `bag` keeps up with TF-IDF and a linear SVM on very different tasks."""
+"""Accuracy and confidence on real tasks, with no options."""
 
+import jax
 import numpy as np
 import pytest
 
 from experiments.bench import tasks, text_peers
 from jaxnets.text import Classifier
-from tests.support import real_data
+from tests.interop.pretrained import MINILM
+from tests.support import cached, real_data
 
 pytestmark = pytest.mark.once
 
@@ -30,3 +32,21 @@ def test_confidence_is_near_accuracy(name):
     fitted = Classifier.fit(*train)
     accuracy = np.mean(np.equal(fitted.predict(texts), list(map(str, labels))))
     assert abs(fitted.probabilities(texts).max(-1).mean() - accuracy) < 0.04
+
+
+@pytest.mark.parametrize(
+    ("model", "count", "seed"), [("bag", 8, 0), ("bag", 8, 1), ("embed", 8, 2), ("embed", 3, 3)]
+)
+def test_texts_of_other_intents_get_little_confidence(model, count, seed):
+    if model == "embed":
+        cached(MINILM, "model.safetensors")
+    (texts, labels), (tests, truths) = (map(np.array, part) for part in real_task("clinc150"))
+    intents = np.random.default_rng(seed).choice(np.unique(labels), count, replace=False)
+    rows = np.concatenate([np.flatnonzero(labels == intent)[:60] for intent in intents])
+    is_known = np.isin(truths, intents)
+    with jax.default_device(jax.devices()[0]):
+        fitted = Classifier.fit(texts[rows], labels[rows], model, progress=False)
+        own, others = (fitted.probabilities(t) for t in (tests[is_known], tests[~is_known][::5]))
+    accuracy = np.mean(np.take(fitted.classes, own.argmax(-1)) == truths[is_known])
+    assert np.mean(others.max(-1) >= 0.9) <= 0.1
+    assert abs(own.max(-1).mean() - accuracy) < 0.04

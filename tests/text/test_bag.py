@@ -90,6 +90,22 @@ def test_with_plenty_of_rows_a_few_are_spared_instead_of_fitting_twice(monkeypat
     assert untrained.sum() == fitted._training["validation_examples"] == 30
 
 
+def test_unknown_words_lower_the_confidence_and_change_no_prediction():
+    fitted = Classifier.fit(*NEWS.train, progress=False)
+    plain = jn.Sequential(*fitted.model.layers)
+    texts = [*NEWS.test.texts, "", "qqq", "a goal", "a goal xqzv jjwq vvkx"]
+    ids, mask = fitted.encode(texts)
+    logits, before = (
+        model.apply(fitted.params, ids, mask=mask, state=fitted.state)
+        for model in (fitted.model, plain)
+    )
+    found = fitted.probabilities(texts)
+    assert_allclose(found, jax.nn.softmax(logits), atol=1e-5)
+    assert (found.argmax(-1) == before.argmax(-1)).all()
+    assert_allclose(before[-1], before[-2], atol=1e-5)
+    assert found[-1].max() < found[-2].max() - 0.1
+
+
 def test_max_size(tmp_path):
     fitted = Classifier.fit(*NEWS.train, max_size=60_000)
     fitted.save(tmp_path)

@@ -52,3 +52,19 @@ def test_the_embed_command_gives_one_notice_for_the_whole_file(tmp_path, capsys)
     cli.main(["embed", *map(str, (cached(MINILM), *options))])
     assert capsys.readouterr().err.count(notice("1,500", "3,000", "first 8 tokens")) == 1
     assert len(np.load(tmp_path / "out.npy")) == 3000
+
+
+@pytest.mark.parametrize(
+    ("model", "kept"),
+    [
+        ("bag", "first 1,048,576 characters"),
+        pytest.param("lstm", "first 256 tokens", marks=pytest.mark.slow),
+        pytest.param("embed", "first 256 tokens", marks=pytest.mark.once),
+    ],
+)
+def test_training_counts_them_once(model, kept, capsys):
+    if model == "embed":
+        cached(MINILM, "model.safetensors")
+    long = "a b " * (2**18 + 1 if model == "bag" else 200)
+    Classifier.fit([long, "one", long, "two"], list("xyxy"), model, max_steps=1, progress=False)
+    assert capsys.readouterr().err == notice(2, 4, kept)

@@ -208,3 +208,16 @@ def test_balanced_weights_give_each_class_the_same_total():
     )
     lists = TrainingSet.of(texts[:3], [["x", "y"], ["x"], ["x"]], None, None, None, "balanced")
     assert_allclose(lists.task.class_weights, [2 / 3, 2])
+
+
+@pytest.mark.parametrize(
+    ("model", "batch_size"),
+    [("bag", 1), ("bag", 32), pytest.param("transformer", 8, marks=pytest.mark.slow)],
+)
+def test_a_weight_balances_a_rare_class_at_any_batch_size(model, batch_size):
+    """The texts tell nothing, so the best answer is each class's share of all the weight."""
+    labels = (["common"] * 49 + ["rare"]) * 8
+    options = {"class_weights": {"rare": 49}, "batch_size": batch_size, "progress": False}
+    with jax.default_device(jax.devices()[0]):
+        fitted = Classifier.fit(["the same"] * 400, labels, model, **options)
+    assert fitted.probabilities(["the same"])[0, 1] == pytest.approx(0.5, abs=0.12)

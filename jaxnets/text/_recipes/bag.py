@@ -12,6 +12,7 @@ import numpy as np
 
 from jaxnets._errors import InputError, notice
 from jaxnets.checkpoint import Checkpoint
+from jaxnets.layers._cautious_bag import CautiousBag
 from jaxnets.layers._containers import Sequential
 from jaxnets.layers._dense import Bias
 from jaxnets.layers._embedding import EmbeddingBag
@@ -22,7 +23,7 @@ from jaxnets.text._logits import logits_of
 from jaxnets.text._recipes.bag_step import ABOVE, BELOW, RowAdagrad, new_trainer
 from jaxnets.text._recipes.options import Fitted, Options
 from jaxnets.text._seen import SHARE_OF_SIZE
-from jaxnets.text._tasks import Calibration, SeveralLabels
+from jaxnets.text._tasks import Calibration, OneLabel, SeveralLabels
 from jaxnets.text._tokenizers.cuts import Cuts
 from jaxnets.text._tokenizers.features import Vocabulary
 from jaxnets.text._tokenizers.ngrams import Featurizer, find_cuts
@@ -43,6 +44,7 @@ LEARNING_RATE, RATE_WITH_LETTERS = 3.2, 2.0
 # With several labels to a text, most labels are absent, which is quickly learnt.
 RATE_FOR_SEVERAL, EPOCHS_FOR_SEVERAL = 1.6, 6
 ACCUMULATOR = 16.0
+UNKNOWN_WEIGHT = 0.7  # of a feature that training did not keep, as a share of the rarest word's
 # Character n-grams triple the work. They are used if the mean text has at most SHORT_TEXT
 # characters, as codes do, or if all the texts have at most LITTLE_TEXT. Beyond FEW_CLASSES classes,
 # the second limit shrinks in proportion.
@@ -73,8 +75,15 @@ def find_vocabulary(data: TrainingSet, options: Options) -> Vocabulary:
 class Learner:
     """Fits the model to all the texts or to all but a fold, reusing one compiled step."""
 
-    def __init__(self, data: TrainingSet, options: Options, vocabulary: Vocabulary) -> None:
+    def __init__(
+        self, data: TrainingSet, options: Options, vocabulary: Vocabulary, alone: bool = True
+    ) -> None:
+        """`alone` is False if the logits are to be added to another model's."""
         self.vocabulary, self._data, self._options = vocabulary, data, options
+        # Where a text has several labels, small logits do not mean doubt.
+        self._is_cautious = alone and isinstance(data.task, OneLabel)
+        features = vocabulary.features
+        self.tokenizer = features.with_unknown() if self._is_cautious else features
         self._corpus = corpus = vocabulary.features(data.texts)
         rows, classes = len(vocabulary), len(data.classes)
 
@@ -128,7 +137,7 @@ class Learner:
 
     def logits(self, result: Result, rows: np.ndarray) -> np.ndarray:
         model, classes = self.finished(result), len(self._data.classes)
-        run = logits_of(model, self.vocabulary.with_unknown, classes, "float32")
+        run = logits_of(model, self.tokenizer, classes, "float32")
         return run(self._data.texts_at(rows))
 
     def cross_validate(self, folds: Sequence[np.ndarray]) -> np.ndarray:
@@ -137,21 +146,19 @@ class Learner:
         return np.concatenate([none, *(self.logits(self.fit(rows), rows) for rows in folds)])
 
     def finished(self, result: Result, calibration: Calibration | None = None) -> Checkpoint:
-        """Returns the model for `vocabulary.with_unknown`, whose last row is of zeros.
-
-        Unknown features then take their share of a text's weight and add nothing, so the less of a
-        text the model knows, the smaller its logits are. The bias shrinks as those usually do.
-        """
-        vocabulary = self.vocabulary
-        rows, classes = vocabulary.with_unknown.vocabulary, len(self._data.classes)
-        scale, shift = calibration[1:] if calibration else (1.0, 0.0)
-        table, idf = np.zeros((rows, classes), np.float32), np.zeros(rows, np.float32)
-        np.multiply(np.asarray(result.params["0"]["table"])[: rows - 1], scale, table[:-1])
-        idf[:-1] = np.asarray(result.state["0"]["idf"])[: rows - 1]
-        idf[idf == 0] = vocabulary.unknown_weight  # also for those that only a fold has
-        bias = np.asarray(result.params["1"]["bias"]) * (vocabulary.usual_coverage * scale) + shift
-        params = {"0": {"table": table}, "1": {"bias": bias}}
-        return Checkpoint(new_model(rows, classes), params, {"0": {"idf": idf}})
+        """Returns the model that reads the ids of `tokenizer`."""
+        rows, classes = self.tokenizer.vocabulary, len(self._data.classes)
+        arrays = result.params["0"] | result.params["1"]
+        arrays = calibration.applied(arrays) if calibration else arrays
+        model, more = new_model(rows, classes), (0, rows - len(self.vocabulary))
+        if self._is_cautious:
+            rarest = math.log((1 + len(self._data)) / 2) + 1
+            model = CautiousBag(model[0], model[1], round(UNKNOWN_WEIGHT * rarest, 2))
+        params = {
+            "0": {"table": np.pad(arrays["table"], [more, (0, 0)])},
+            "1": {"bias": arrays["bias"]},
+        }
+        return Checkpoint(model, params, {"0": {"idf": np.pad(result.state["0"]["idf"], more)}})
 
 
 def train(data: TrainingSet, options: Options, settings: Any) -> Fitted:
@@ -177,8 +184,9 @@ def train(data: TrainingSet, options: Options, settings: Any) -> Fitted:
     calibration = data.task.calibrate(logits, *data.targets_at(rows))
     model = learner.finished(result, calibration)
     model = _in_int8(model) if options.max_size else model
-    tokenizer = learner.vocabulary.with_unknown
-    return Fitted(model, tokenizer, calibration.task, result.history, learner.resolved, held_out)
+    return Fitted(
+        model, learner.tokenizer, calibration.task, result.history, learner.resolved, held_out
+    )
 
 
 def _pruned(learner: Learner, size: int, settings: Any) -> Vocabulary:
@@ -203,9 +211,9 @@ def _pruned(learner: Learner, size: int, settings: Any) -> Vocabulary:
 
 
 def _in_int8(bag: Checkpoint) -> Checkpoint:
-    first, bias = bag.model.layers  # type: ignore[attr-defined]
+    whole: Any = bag.model
     values, scale = quantize_rows(bag.params["0"]["table"])
     table = {"int8_table": values, "scale": scale.astype(jnp.bfloat16)}
     state = {"0": {"idf": np.asarray(bag.state["0"]["idf"], np.float16)}}
-    model = Sequential(Int8EmbeddingBag(**dataclasses.asdict(first)), bias)
+    model = whole._with_child("0", Int8EmbeddingBag(**dataclasses.asdict(whole[0])))
     return Checkpoint(model, bag.params | {"0": table}, state)

@@ -81,7 +81,7 @@ def train(data: TrainingSet, options: Options, settings: Any) -> Fitted:
     (head, losses), logits = regression.fit(), regression.cross_validate(folds)
     targets, own, other = data.targets_at(rows_of(folds)), 1.0, 0.0
     if folds:
-        learner = bag.Learner(data, options, bag.find_vocabulary(data, options))
+        learner = bag.Learner(data, options, bag.find_vocabulary(data, options), alone=False)
         more = learner.cross_validate(folds)
         scales, loss = task.blend([logits, more], *targets)
         if loss < task.blend([logits], *targets)[1] - LEAST_GAIN:
@@ -97,7 +97,7 @@ def train(data: TrainingSet, options: Options, settings: Any) -> Fitted:
     head = calibration._replace(scale=own * calibration.scale).applied(head)
     if other:
         scaled = Calibration(task, other * calibration.scale)
-        ngrams, features = learner.finished(learner.fit(), scaled), learner.vocabulary.with_unknown
+        ngrams, features = learner.finished(learner.fit(), scaled), learner.tokenizer
         resolved |= learner.resolved
     limits = subwords.vocabulary, subwords.max_length
     model = EncoderWithBag(encoder.model, Dense(width, classes), ngrams.model, *limits, centroids)

@@ -1,9 +1,7 @@
 """The tokenizers of the `bag` model, which map a text's features to rows of its table."""
 
 import dataclasses
-import functools
 import io
-import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -20,7 +18,6 @@ KIND = "hashed-ngrams"
 _WORTH = np.array([2.5, 1, 1, 1, 1, 0.5])  # scales a feature's count when the table is too small
 _WEIGHT = np.array([1, 1, 0.7, 1, 1, 0.35])
 _FEWEST_TEXTS = np.array([1, 1, 1, 2, 1, 2])  # most pairs occur once, and would dilute the rest
-_UNKNOWN = 0.7  # the weight of an unknown feature, as a share of that of the rarest word
 
 
 def _corpus(places: np.ndarray, sizes: Any) -> Corpus:
@@ -56,6 +53,11 @@ class Features:
     def vocabulary(self) -> int:
         return len(self.ids)
 
+    def with_unknown(self) -> "Features":
+        """Returns the tokenizer that has a last row for all the features that this one ignores."""
+        ids = np.append(self.ids[self.ids != ngrams.NO_ID], np.uint32(ngrams.NO_ID))
+        return Features(dataclasses.replace(self.featurizer, known=ids))
+
     def __call__(self, texts: Sequence[str], cuts: Cuts | None = None) -> Corpus:
         ngrams.find_cuts(texts, cuts)
         return _corpus(*self.featurizer(texts))
@@ -71,26 +73,21 @@ class Features:
 
 @dataclasses.dataclass(frozen=True)
 class Vocabulary:
-    """The features of a training set. Of its number of `texts`, `counts` have each feature.
-
-    `total` is the sum of the counts of all their features, those without a row included.
-    """
+    """The features of a training set. Of its number of `texts`, `counts` have each feature."""
 
     features: Features
     counts: np.ndarray
     texts: int
-    total: int
 
     @classmethod
     def learn(cls, featurizer: ngrams.Featurizer, texts: Sequence[str], most: int) -> "Vocabulary":
         """Finds the features of `texts`, and keeps up to `most` of the commonest."""
         ids, counts = featurizer.count(texts)
-        kept, total = counts >= _FEWEST_TEXTS.take(featurizer.kinds(ids)), int(counts.sum())
+        kept = counts >= _FEWEST_TEXTS.take(featurizer.kinds(ids))
         ids, counts = ids[kept], counts[kept]
         if not len(ids):  # a table needs a row
             ids, counts = np.array([ngrams.NO_ID], np.uint32), np.zeros(1, int)
-        features = Features(dataclasses.replace(featurizer, known=ids))
-        found = cls(features, counts, len(texts), total)
+        found = cls(Features(dataclasses.replace(featurizer, known=ids)), counts, len(texts))
         return found.best(counts * found._by_kind(_WORTH), most) if len(ids) > most else found
 
     def __len__(self) -> int:
@@ -103,7 +100,7 @@ class Vocabulary:
         """Returns the vocabulary of the `count` features that have the highest `worth`."""
         kept = np.sort(np.argsort(-worth, kind="stable")[:count])
         featurizer = dataclasses.replace(self.features.featurizer, known=self.features.ids[kept])
-        return Vocabulary(Features(featurizer), self.counts[kept], self.texts, self.total)
+        return Vocabulary(Features(featurizer), self.counts[kept], self.texts)
 
     def weights(self, without: Sequence[str] = ()) -> np.ndarray:
         """Returns each feature's smoothed inverse document frequency, scaled by its kind.
@@ -118,28 +115,6 @@ class Vocabulary:
         idf = np.log((1 + self.texts - len(without)) / (1 + left)) + 1
         weights = np.where(left >= self._by_kind(_FEWEST_TEXTS), idf * self._by_kind(_WEIGHT), 0)
         return weights.astype(np.float32)
-
-    @functools.cached_property
-    def with_unknown(self) -> Features:
-        """The tokenizer that has a last row for all the features that training did not keep."""
-        ids = self.features.ids
-        ids = np.append(ids[ids != ngrams.NO_ID], np.uint32(ngrams.NO_ID))
-        return Features(dataclasses.replace(self.features.featurizer, known=ids))
-
-    @property
-    def unknown_weight(self) -> float:
-        return _UNKNOWN * (math.log((1 + self.texts) / 2) + 1)
-
-    @functools.cached_property
-    def usual_coverage(self) -> float:
-        """How much of the length of a new text's weights its known features will usually have.
-
-        It is estimated by leaving out each training text in turn, which the counts suffice for.
-        """
-        counts = self.counts * (self.counts > self._by_kind(_FEWEST_TEXTS))
-        known = float((counts * self.weights() ** 2).sum())
-        unknown = (self.total - int(counts.sum())) * self.unknown_weight**2
-        return math.sqrt((known + 1) / (known + unknown + 1))
 
 
 @dataclasses.dataclass(frozen=True)
