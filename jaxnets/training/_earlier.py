@@ -64,7 +64,7 @@ def compare_with_earlier(
         "masked positions are left out of the loss": is_masked,
         f"{min(added, default='')} and the like are frozen, since adapters train alone and int8 "
         "scales stay, unless trainable names others": newly_frozen,
-        "frozen layers keep the statistics that they have reached (give jn.save_lora that state)": (
+        "frozen layers keep the statistics that they have reached (save them with the model)": (
             trainer._freezer.frozen_statistics(params, state)
         ),
         "a stream's short last batch is filled up, for batch norm": (

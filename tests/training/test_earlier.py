@@ -72,6 +72,7 @@ def test_the_best_epoch_is_scored_again_without_masked_positions(resume):
     assert "masked positions are left out" in said
 
 
+@pytest.mark.slow
 def test_a_base_that_was_training_is_frozen_and_saved_with_the_adapters(resume, tmp_path, capsys):
     saved, result, said = resume("adapters")
     assert "adapters train alone" in said

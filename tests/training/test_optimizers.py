@@ -134,6 +134,7 @@ def plain_gradient(params, x, y):
     return jax.grad(loss_of)(params, x, y), {}
 
 
+@pytest.mark.slow
 def test_schedule_free_validates_and_returns_its_evaluation_parameters():
     optimizer, params = contrib.schedule_free_sgd(0.5), PARAMS
     state = optimizer.init(params)

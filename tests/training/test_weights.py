@@ -12,7 +12,6 @@ from numpy.testing import assert_allclose
 
 import jaxnets as jn
 from jaxnets._errors import InputError
-from jaxnets.training import _weighing
 from tests.layers.support import KEY, assert_trees_close
 from tests.support import Linear
 from tests.training.job import assert_same
@@ -85,14 +84,19 @@ def test_it_does_so_in_a_loop_of_ones_own():
     ],
     ids=["examples", "positions", "mask", "mask-and-examples"],
 )
-def test_an_epochs_gradients_add_up_to_that_of_the_weighted_mean(data, weights, monkeypatch):
-    monkeypatch.setattr(_weighing, "_BLOCK_BYTES", 50)  # the data is weighed in several parts
+def test_an_epochs_gradients_add_up_to_that_of_the_weighted_mean(data, weights):
     result = fit(data, batch_size=2, optimizer=optax.MultiSteps(optax.sgd(1.0), 4), validation=data)
     shares, errors = weights[..., None] / weights.sum() / 4, X @ WEIGHT - Y
     after = WEIGHT - 2 * np.einsum("bti,bto->io", X, shares * errors)
     assert_allclose(result.params["weight"], after, atol=1e-5)
     expected = (shares * (X @ after - Y) ** 2).sum()
     assert_allclose(result.history[-1]["validation_loss"], expected, rtol=1e-5)
+
+
+def test_large_data_is_weighed_in_parts(monkeypatch):
+    monkeypatch.setattr("jaxnets.training._weighing._BLOCK_BYTES", 30)
+    result = fit((X, Y), weights=np.arange(8.0), batch_size=3)
+    assert_allclose(result.last.weighing.of_example, 3.5 * Y[0].size)
 
 
 def test_a_record_has_the_weighted_mean_of_its_steps():
