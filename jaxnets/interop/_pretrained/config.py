@@ -147,6 +147,10 @@ class Config:
         return str(names[0]) if isinstance(names, list) and names else "Model"
 
     @property
+    def has_head(self) -> bool:
+        return self.class_name.endswith("HeadModel") or not self.class_name.endswith("Model")
+
+    @property
     def label_count(self) -> int:
         names = self.given.get("id2label")
         return self.read("num_labels", "labels", len(names) if isinstance(names, dict) else 2)

@@ -114,9 +114,8 @@ def config_of(source: _hub.Source, reader: str) -> Config:
     if _hub.fetch_optional(source, "adapter_config.json", rare=True):
         raise InputError(
             f"{source} has an adapter_config.json, and {reader} applies no adapters; merge them "
-            f"with peft.AutoPeftModel.from_pretrained({str(source)!r}).merge_and_unload()"
-            ".save_pretrained(FOLDER), and copy the model's other files there, without the "
-            "adapter's"
+            "into the weights with peft's merge_and_unload(), and save that model without the "
+            "adapter's files"
         )
     return read_config(_hub.fetch(source, "config.json"), ARCHITECTURES, reader)
 

@@ -139,8 +139,8 @@ def listed(names: Sequence[str]) -> str:
 def _conversion(source: _hub.Source, config: Config) -> str:
     """Returns Python code that saves a whole model again, with its pooling or its head."""
     name, kind = str(source), config.class_name
-    is_classifier = kind.endswith("ForSequenceClassification")
-    if not is_classifier and _hub.fetch_optional(source, "modules.json", rare=True):
+    needs_head = config.has_head and config.reader != "Encoder"
+    if not needs_head and _hub.fetch_optional(source, "modules.json", rare=True):
         return f"sentence_transformers.SentenceTransformer({name!r}).save(FOLDER)"
     return "; ".join(
         f"transformers.{loader}.from_pretrained({name!r}).save_pretrained(FOLDER)"

@@ -46,9 +46,8 @@ def transformer_settings(source: _hub.Source) -> tuple[Path, dict[str, Any]]:
 
 def truncating_tokenizer(source: _hub.Source, config: Config, max_length: Any) -> "Tokenizer":
     """Loads a tokenizer that truncates at `max_length`, or by default at the model's limit."""
-    # sentence-transformers saves a model without a head.
-    has_head = "For" in config.class_name or "Head" in config.class_name
-    has_modules = _hub.fetch_optional(source, "modules.json", rare=has_head)
+    # sentence-transformers usually saves a model without a head.
+    has_modules = _hub.fetch_optional(source, "modules.json", rare=config.has_head)
     own = transformer_settings(source)[1] if has_modules else {}
     overrides = {"model_max_length": own["max_seq_length"]} if own.get("max_seq_length") else {}
     overrides |= own.get("tokenizer_args", own.get("processor_kwargs")) or {}
