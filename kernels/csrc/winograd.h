@@ -6,16 +6,17 @@
 // Summed over the input channels, each of the 36 elementwise products is a matrix product of tiles
 // by weights. The transforms evaluate polynomials at 0, +-5/8, +-3/2 and infinity, which gives a
 // quarter of the rounding error of the usual 0, +-1 and +-2.
+//
+// What an outlier would spoil is then summed directly; `winograd_tiles.h` finds it.
 #pragma once
 
 #include "epilogue.h"
-#include "windows.h"
+#include "winograd_tiles.h"
 
 namespace jaxnets {
 namespace {
 namespace winograd {
 
-constexpr int kTaps = 3, kOutputs = 4, kSide = 6, kPoints = kSide * kSide;
 constexpr float kA = 0.625f, kB = 1.5f, kAA = kA * kA, kBB = kB * kB;
 // The denominators of Lagrange's polynomials for 0, +-kA and +-kB.
 constexpr float kAt0 = 1 / (kAA * kBB), kAtA = 0.5f / (kAA * (kAA - kBB)),
@@ -81,14 +82,15 @@ struct ToWeightGradient {  // G'
 };
 
 // Transforms both axes of a square of vectors: get(i) reads it, and put(i, v) takes the result,
-// each in row-major order.
-template <class T, class Get, class Put>
-JN_INLINE void transform(const Get& get, const Put& put) {
+// each in row-major order. If it is given, watch(column) sees each column after the first pass.
+template <class T, class Get, class Put, class... Watch>
+JN_INLINE void transform(const Get& get, const Put& put, const Watch&... watch) {
   Vec half[T::kOut][T::kIn];
   repeat<T::kIn>([&](int column) JN_LAMBDA {
     Vec in[T::kIn], out[T::kOut];
     repeat<T::kIn>([&](int row) JN_LAMBDA { in[row] = get(row * T::kIn + column); });
     T::apply(in, out);
+    (watch(out), ...);
     repeat<T::kOut>([&](int row) JN_LAMBDA { half[row][column] = out[row]; });
   });
   repeat<T::kOut>([&](int row) JN_LAMBDA {
@@ -117,68 +119,38 @@ struct PointMatrices {
   float* data;
 };
 
-// The tiles of a batch, numbered in row-major order.
-class Tiling {
- public:
-  explicit Tiling(const Windows& windows)
-      : w(windows),
-        down_(ceil_div<Index>(w.down.outputs, kOutputs)),
-        across_(ceil_div<Index>(w.across.outputs, kOutputs)) {}
-
-  Index count() const { return w.images * down_ * across_; }
-
-  // Lists the 6x6 pixels that a tile reads, with `outside` for those in the padding.
-  void inputs(Index tile, const float* x, const float* outside, const float** pixels) const {
-    list<kSide>(tile, x, w.inputs, w.down.inputs, w.across.inputs, w.down.before, w.across.before,
-                outside, pixels);
-  }
-
-  // Lists the 4x4 pixels that a tile writes, with `outside` for those beyond the image.
-  template <class T>
-  void outputs(Index tile, T* y, T* outside, T** pixels) const {
-    list<kOutputs>(tile, y, w.outputs, w.down.outputs, w.across.outputs, 0, 0, outside, pixels);
-  }
-
-  const Windows w;
-
- private:
-  template <int kSize, class T>
-  JN_INLINE void list(uint32_t tile, T* data, Index channels, Index height, Index width,
-                      Index above, Index before, T* outside, T** pixels) const {
-    const Index image = tile / across_ / down_, top = tile / across_ % down_ * kOutputs - above;
-    const Index left = tile % across_ * kOutputs - before;
-    for (Index i = top; i < top + kSize; ++i) {
-      const Index first = (image * height + i) * width;
-      const uint64_t limit = i >= 0 && i < height ? width : 0;
-      repeat<kSize>([&](int j) JN_LAMBDA {
-        *pixels++ = uint64_t(left + j) < limit ? data + (first + left + j) * channels : outside;
-      });
-    }
-  }
-
-  const uint32_t down_, across_;
-};
-
-// Transforming the weights costs as much as multiplying a few tiles by them.
+// Transforming the weights costs as much as multiplying a few tiles by them. `Tile` needs every
+// window to reach into the image.
 inline bool is_faster(const Windows& w, Index groups) {
-  const auto fits = [](Axis a) { return a.taps == kTaps && a.stride * a.dilation * a.spread == 1; };
+  const auto fits = [](Axis a) {
+    return a.taps == kTaps && a.stride * a.dilation * a.spread == 1 && a.before < kTaps &&
+           a.outputs <= a.before + a.inputs;
+  };
   const Index narrower = lesser(w.inputs, w.outputs);
   return fits(w.down) && fits(w.across) && groups == 1 && narrower >= 16 &&
          (Tiling(w).count() + 6) * kPoints * 3 < w.pixels() * w.taps() * 2;
 }
 
-// Row r of `out` gets these channels of tile `tiles.begin + r`.
+// Row r of `out` gets these channels of tile `tiles.begin + r`, and exceptions[r] describes them.
 __attribute__((noinline)) void transform_inputs(const Tiling& tiling, Range tiles, const float* x,
                                                 const float* zeros, Range channels,
-                                                PointMatrices out) {
+                                                PointMatrices out, Guard guard,
+                                                Exceptions* exceptions) {
   for (Index r = 0; r < tiles.size(); ++r) {
-    const float* pixels[kPoints];
-    tiling.inputs(tiles.begin + r, x + channels.begin, zeros, pixels);
+    const Tile tile = tiling.inputs(tiles.begin + r, x + channels.begin, zeros);
+    Vec peak{};
     for_vectors(channels.size(), [&](auto at) JN_LAMBDA {
       float* to = opaque(out.plain(0)[r] + at.offset);
-      transform<FromInput>([&](int i) JN_LAMBDA { return at(pixels[i]); },
-                           [&](int, Vec v) JN_LAMBDA { store(to, v), to += out.step; });
+      // A column's first and last values together draw on all its pixels, so their peak is about
+      // the tile's, at a third of the cost.
+      transform<FromInput>([&](int i) JN_LAMBDA { return at(tile.pixels[i]); },
+                           [&](int, Vec v) JN_LAMBDA { store(to, v), to += out.step; },
+                           [&](const Vec* column) JN_LAMBDA {
+                             Peak::include(peak, column[0]), Peak::include(peak, column[kSide - 1]);
+                             pin_to_register(peak);
+                           });
     });
+    exceptions[r] = tile.exceptions(guard, combine_lanes<Peak>(peak), channels.size());
   }
 }
 
@@ -202,7 +174,7 @@ __attribute__((noinline)) void transform_outputs(const Tiling& tiling, Range til
                                                  PointMatrices sums, Range channels,
                                                  const Epilogue& epilogue, float* y, float* spare) {
   for (Index r = 0; r < tiles.size(); ++r) {
-    float* pixels[kOutputs * kOutputs];
+    float* pixels[kWindows];
     tiling.outputs(tiles.begin + r, y + channels.begin, spare, pixels);
     for_vectors(channels.size(), [&](auto at) JN_LAMBDA {
       const float* from = opaque(sums.plain(0)[r] + at.offset);
@@ -214,6 +186,47 @@ __attribute__((noinline)) void transform_outputs(const Tiling& tiling, Range til
   }
 }
 
+// Computes these channels of the tiles' exceptions again, as direct sums. `windows` has room for
+// the windows of two tiles, which are gathered there so that they share a pass over the weights.
+__attribute__((noinline)) void correct_outputs(const Tiling& tiling, Range tiles,
+                                               const Exceptions* exceptions, const float* x,
+                                               const float* zeros, const Matrix& weights,
+                                               Range channels, const Epilogue& epilogue, float* y,
+                                               float* windows) {
+  const Windows& w = tiling.w;
+  Index sources[2 * kWindows], targets[2 * kWindows], blanks[kWindows], count = 0;
+  const ListedRows<const float> in{windows, weights.depth, sources};
+  const ListedRows<float> out{y, w.outputs, targets}, blank{y + channels.begin, w.outputs, blanks};
+  const auto multiply = [&] {
+    for (Index k = 0; k < weights.depth; k += w.inputs) {
+      weights.rows(k, w.inputs)
+          .multiply(in.from_column(k), count, out, channels.begin, channels.end, k > 0);
+    }
+    epilogue.apply(out.from_column(channels.begin), count, channels.begin, channels.size());
+    count = 0;
+  };
+  for (Index r = 0; r < tiles.size(); ++r) {
+    if (!exceptions[r].blank && !exceptions[r].swamped) continue;
+    const auto target = [&, first = tiling.first_output(tiles.begin + r)](int i) {
+      return first + i / kOutputs * w.across.outputs + i % kOutputs;
+    };
+    Index cleared = 0;
+    for (uint32_t rest = exceptions[r].blank; rest; rest &= rest - 1, ++cleared) {
+      blanks[cleared] = target(__builtin_ctz(rest));
+      fill(blank[cleared], channels.size(), 0);
+    }
+    epilogue.apply(blank, cleared, channels.begin, channels.size());
+    if (!exceptions[r].swamped) continue;
+    const Tile tile = tiling.inputs(tiles.begin + r, x, zeros);
+    for (uint32_t rest = exceptions[r].swamped; rest; rest &= rest - 1, ++count) {
+      sources[count] = count, targets[count] = target(__builtin_ctz(rest));
+      tile.copy_window(__builtin_ctz(rest), w.inputs, windows + count * weights.depth);
+    }
+    if (count > kWindows) multiply();
+  }
+  if (count) multiply();
+}
+
 // A piece of work is a block of tiles by some bands of output channels, and stays in cache from its
 // first transform to its last. Transformed weights are four times as large. So only small ones are
 // transformed beforehand; large ones are transformed a block at a time, as each piece needs them.
@@ -221,6 +234,7 @@ inline void convolve(const Call& call, const Windows& w, const float* x, const M
                      const Epilogue& epilogue, float* y) {
   constexpr Index kBand = 64, kDepth = 64;
   const Tiling tiling(w);
+  const Guard guard = call.number("transposed") ? kForCotangents : kForInputs;
   const bool beforehand = w.inputs * w.outputs <= 128 * 128;
   const Index most = beforehand ? clamp(3072 / (w.inputs + lesser(kBand, w.outputs)), 24, 96) : 72;
   const Index bands = ceil_div(w.outputs, kBand), fewest = ceil_div(tiling.count(), most);
@@ -238,6 +252,9 @@ inline void convolve(const Call& call, const Windows& w, const float* x, const M
   const float* const zeros = fill(call.scratch(w.inputs), w.inputs, 0);
   Index* const held = scratch_indices(call, workers);  // the block in each worker's `left`
   std::memset(held, -1, workers * sizeof(Index));
+  auto* const all_exceptions =
+      reinterpret_cast<Exceptions*>(call.scratch(workers * padded(height)));
+  float* const windows = call.scratch(workers * 2 * kWindows * weights.depth);
   if (beforehand) {
     run_pieces(call, lesser(workers, bands), bands, [&](Index, Index b) {
       transform_weights(weights, {0, depth}, channels(b),
@@ -251,7 +268,9 @@ inline void convolve(const Call& call, const Windows& w, const float* x, const M
     if (!tiles.size()) return;
     const PointMatrices v = left.at(scratch + worker * worker_floats),
                         m = sums.at(v.data + v.floats());
-    if (held[worker] != block) transform_inputs(tiling, tiles, x, zeros, {0, w.inputs}, v);
+    Exceptions* const exceptions = all_exceptions + worker * padded(height);
+    if (held[worker] != block)
+      transform_inputs(tiling, tiles, x, zeros, {0, w.inputs}, v, guard, exceptions);
     held[worker] = block;
     const Range own = Range{0, bands}.part(piece % parts, parts);
     for (Index b = own.begin; b < own.end; ++b) {
@@ -269,8 +288,56 @@ inline void convolve(const Call& call, const Windows& w, const float* x, const M
       }
       transform_outputs(tiling, tiles, m, channels(b), epilogue, y, m.data + m.floats());
     }
+    correct_outputs(tiling, tiles, exceptions, x, zeros, weights,
+                    {channels(own.begin).begin, channels(own.end - 1).end}, epilogue, y,
+                    windows + worker * 2 * kWindows * weights.depth);
   });
 }
+
+// The part of a square of the weight's gradient that is summed directly, a tile at a time.
+class DirectGradient {
+ public:
+  DirectGradient(Index inputs, Index outputs, float* storage)
+      : rows_(kTaps * kTaps * inputs),
+        inputs_(inputs),
+        g_(Matrix(kWindows, outputs, storage).unbiased()),
+        sums_{storage + Matrix::floats(kWindows, outputs), padded(outputs)},
+        windows_(sums_[rows_]) {}
+
+  static Index floats(Index inputs, Index outputs) {
+    return Matrix::floats(kWindows, outputs) +
+           kTaps * kTaps * inputs * (padded(outputs) + kWindows);
+  }
+
+  // `g` lists the 4x4 pixels of the tile's cotangent.
+  __attribute__((noinline)) void include(const Tile& tile, const float* const* g) {
+    const float* inside[kWindows];
+    Index count = 0;
+    for (int i = 0; i < kWindows; ++i) {
+      if (i / kOutputs >= tile.height || i % kOutputs >= tile.width) continue;
+      tile.copy_window(i, inputs_, windows_ + count * rows_);
+      inside[count++] = g[i];
+    }
+    const Matrix right = g_.rows(0, count);
+    right.pack(inside, nullptr);
+    right.multiply(ColumnsOf{windows_, rows_}, rows_, sums_, 0, g_.whole_width(), is_used_);
+    is_used_ = true;
+  }
+
+  // Adds the sums of one input channel to its row of each tap.
+  void add_to(Index input, float* row, Index tap_step) const {
+    for (int tap = 0; is_used_ && tap < kTaps * kTaps; ++tap) {
+      add(sums_[tap * inputs_ + input], row + tap * tap_step, g_.width);
+    }
+  }
+
+ private:
+  const Index rows_, inputs_;
+  const Matrix g_;
+  const RowsOf<float> sums_;
+  float* const windows_;
+  bool is_used_ = false;
+};
 
 // The same algorithm transposed: the gradient is G' [sum over tiles of (B' x B) * (A g A')] G.
 //
@@ -289,7 +356,8 @@ inline void weight_gradient(const Call& call, const Windows& w, const float* x, 
 
   const Index depth = lesser(kBlock, tiling.count());
   const PointMatrices left(depth, height), right(depth, band), sums(height, band);
-  const Index worker_floats = left.floats() + right.floats() + sums.floats();
+  const Index worker_floats =
+      left.floats() + right.floats() + sums.floats() + DirectGradient::floats(height, band);
   float* const scratch = call.scratch(workers * worker_floats);
   const float* const zeros = fill(call.scratch(kSquare), kSquare, 0);
 
@@ -301,13 +369,15 @@ inline void weight_gradient(const Call& call, const Windows& w, const float* x, 
     const PointMatrices v = left.at(scratch + worker * worker_floats),
                         u = right.at(v.data + v.floats());
     const PointMatrices m = sums.at(u.data + u.floats());
+    DirectGradient direct(inputs.size(), width, m.data + m.floats());
     const Range all = Range{0, tiling.count()}.part(run, runs.count);
     const Index blocks = ceil_div(all.size(), kBlock);
     for (Index block = 0; block < blocks; ++block) {
       const Range tiles = all.part(block, blocks);
-      transform_inputs(tiling, tiles, x, zeros, inputs, v);
+      Exceptions exceptions[kBlock];
+      transform_inputs(tiling, tiles, x, zeros, inputs, v, kForInputs, exceptions);
       for (Index r = 0; r < tiles.size(); ++r) {
-        const float* pixels[kOutputs * kOutputs];
+        const float* pixels[kWindows];
         tiling.outputs(tiles.begin + r, g + column, zeros, pixels);
         for_vectors(width, [&](auto at) JN_LAMBDA {
           float* to = opaque(u.packed(0).element(r, at.offset));
@@ -315,6 +385,12 @@ inline void weight_gradient(const Call& call, const Windows& w, const float* x, 
                                    [&](int, Vec value)
                                        JN_LAMBDA { store(to, value), to += u.step; });
         });
+        if (!spoils_gradient(exceptions[r], pixels, width)) continue;
+        direct.include(tiling.inputs(tiles.begin + r, x + top, zeros), pixels);
+        for (int point = 0; point < kPoints; ++point) {
+          fill(v.plain(point)[r], inputs.size(), 0);
+          u.packed(point).clear_row(r);
+        }
       }
       for (int point = 0; point < kPoints; ++point) {
         u.packed(point)
@@ -332,6 +408,7 @@ inline void weight_gradient(const Call& call, const Windows& w, const float* x, 
                                     [&](int i, Vec value)
                                         JN_LAMBDA { at.set(to + i * tap_step, value); });
       });
+      direct.add_to(r, to, tap_step);
     }
   });
   runs.add_up();
