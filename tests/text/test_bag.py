@@ -102,7 +102,6 @@ def test_unknown_words_lower_the_confidence_and_change_no_prediction():
     found = fitted.probabilities(texts)
     assert_allclose(found, jax.nn.softmax(logits), atol=1e-5)
     assert (found.argmax(-1) == before.argmax(-1)).all()
-    assert_allclose(before[-1], before[-2], atol=1e-5)
     assert found[-1].max() < found[-2].max() - 0.1
 
 

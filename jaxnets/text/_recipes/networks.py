@@ -20,7 +20,12 @@ from jaxnets.layers._positions import LearnedPositions
 from jaxnets.layers._recurrent import LSTM
 from jaxnets.layers._transformer import TransformerBlock, TransformerEncoder
 from jaxnets.text._batching import unpadded
-from jaxnets.text._batching.buckets import MOST_SHAPES, LabelledSequences, choose_lengths
+from jaxnets.text._batching.buckets import (
+    MOST_SHAPES,
+    LabelledSequences,
+    choose_lengths,
+    with_mean_one,
+)
 from jaxnets.text._examples import TrainingSet, rows_of
 from jaxnets.text._logits import outputs_of
 from jaxnets.text._recipes.options import PRETRAINED, Fitted, Options
@@ -151,15 +156,19 @@ def hold_out(data: TrainingSet, options: Options) -> np.ndarray:
     return held if data.weights is None else held & (data.weights > 0)
 
 
-def optimizer(recipe: Recipe, schedule: Any) -> Any:
-    """Returns AdamW on clipped gradients. Biases and the scales of norms do not decay."""
+def optimizer(recipe: Recipe, schedule: Any, weights: np.ndarray | None = None) -> Any:
+    """Returns AdamW on clipped gradients. Biases and the scales of norms do not decay.
+
+    The limit grows with the heaviest of the rows' `weights`, which clipping would otherwise undo.
+    """
     import optax
 
     def matrices(params: Params) -> Any:
         return jax.tree.map(lambda array: array.ndim > 1, params)
 
     adamw = optax.adamw(schedule, weight_decay=recipe.weight_decay, mask=matrices)
-    return optax.chain(optax.clip_by_global_norm(CLIP), adamw)
+    heaviest = 1.0 if weights is None else float(with_mean_one(weights).max())
+    return optax.chain(optax.clip_by_global_norm(CLIP * heaviest), adamw)
 
 
 def _first_params(recipe: Recipe, key: jax.Array) -> Params | None:
@@ -227,7 +236,7 @@ def train(data: TrainingSet, options: Options, settings: Any) -> Fitted:
         recipe.model,
         examples(rows, MOST_SHAPES),
         loss=functools.partial(data.task.loss, smoothing=recipe.smoothing),
-        optimizer=optimizer(recipe, schedule),
+        optimizer=optimizer(recipe, schedule, data.targets_at(rows)[1]),
         learning_rate=schedule,
         key=key,
         epochs=epochs,

@@ -67,12 +67,10 @@ class Regression:
         """Fits to all rows but `without`. Returns a `Dense`'s arrays and each step's mean loss."""
         data, (y, weights) = self._data, self._data.targets_at(np.arange(len(self._data)))
         weights = weights / weights.mean()
+        each = np.broadcast_to(weights, y.T.shape).T
+        shares = (np.bincount(y[y >= 0], each[y >= 0], len(data.classes)) + 1) / len(data)
         weights[without] = 0
         start = np.zeros((self._x.shape[1], len(data.classes)), np.float32)
-        each = (
-            np.broadcast_to(weights, y.T.shape).T if data.weights is not None else np.ones(y.shape)
-        )
-        shares = (np.bincount(y[y >= 0], each[y >= 0], len(data.classes)) + 1) / len(data)
         start[-1] = np.log(shares) / self._constant
         fixed = data.task, self._x, *jax.device_put((y, weights, self._penalty))
         head, losses = minimize(_objective, start, *fixed, maxiter=MOST_STEPS, ftol=TOLERANCE)
