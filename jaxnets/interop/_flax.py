@@ -16,10 +16,10 @@ from jax import Array
 
 from jaxnets._trees import is_key
 from jaxnets.checkpoint import Checkpoint
-from jaxnets.layers._base import Layer, Params, State
+from jaxnets.layers._base import FrozenState, Layer, Params, State
 from jaxnets.layers._checks import check_key, check_mask, check_model
 from jaxnets.layers._composite import Composite
-from jaxnets.layers._paths import walk
+from jaxnets.layers._paths import subtree, walk
 from jaxnets.layers._registry import register
 
 Builder = Callable[[nnx.Rngs], nnx.Module]
@@ -210,6 +210,9 @@ class FromFlax(Layer):
         leaves = [leaf(number, *entry) for number, entry in enumerate(self.module.leaves)]
         module = nnx.merge(self.module.graph, self.module.structure.unflatten(leaves))
         (module.train if training else module.eval)()
+        for path, inner in nnx.iter_modules(module) if training else ():
+            if isinstance(subtree(state or {}, "/".join(map(str, path))), FrozenState):
+                inner.set_attributes(use_running_average=True, raise_if_not_found=False)
         return module
 
     def _flatten(self, part: str, tree: Any) -> dict[Path, Any]:

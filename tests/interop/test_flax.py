@@ -126,6 +126,18 @@ def test_a_batch_norm_in_a_sequential_leaves_masked_positions_out():
     np.testing.assert_allclose(state["layers"]["1"]["mean"], expected, atol=1e-6)
 
 
+def test_a_frozen_batch_norm_normalises_as_at_inference():
+    rngs = nnx.Rngs(0)
+    module = nnx.Sequential(nnx.BatchNorm(4, rngs=rngs), nnx.Linear(4, 1, rngs=rngs))
+    layer, params, state = jn.interop.from_flax(module)
+    given = {"params": params, "state": state, "trainable": "layers/1", "progress": False}
+    given |= {"loss": optax.squared_error, "optimizer": optax.sgd(1.0), "key": KEY}
+    result = jn.fit(layer, (X, X[:, :1]), batch_size=len(X), epochs=1, **given)
+    # The statistics start at mean 0 and variance 1, so at inference the norm changes nothing.
+    errors = np.asarray(X @ params["layers"]["1"]["kernel"] - X[:, :1])
+    np.testing.assert_allclose(result.params["layers"]["1"]["bias"], -2 * errors.mean(0), rtol=1e-3)
+
+
 def test_masks_and_keywords_pass_and_a_model_without_dropout_holds_only_parameters():
     model = jn.MultiHeadAttention(4, 2)
     params = random_params(model)
