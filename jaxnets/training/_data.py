@@ -11,7 +11,7 @@ import jax
 import numpy as np
 
 from jaxnets._errors import InputError
-from jaxnets._rows import is_table
+from jaxnets._rows import convert, is_table
 from jaxnets._trees import digest
 
 
@@ -54,6 +54,18 @@ def _checked(name: str, batch: Batch) -> Batch:
         if (wrong := ~np.isfinite(weights) | (weights < 0)).any():
             raise InputError(f"{name}: expected finite weights from 0 up, got {weights[wrong][0]}")
     return batch
+
+
+def check_integers(batch: Batch) -> None:
+    """Raises for a 64-bit integer that JAX would cut to its low bits, unless it is masked."""
+    shape = getattr(batch.mask, "shape", None)
+    for leaf in jax.tree.leaves(batch):
+        if isinstance(leaf, np.ndarray) and leaf.dtype.itemsize == 8 and leaf.dtype.kind in "iu":
+            kept = leaf[np.asarray(batch.mask, bool)] if leaf.shape == shape else leaf
+            try:
+                convert(kept, jax.dtypes.canonicalize_dtype(leaf.dtype))
+            except OverflowError as error:
+                raise InputError(f"data: {error}, or renumber them from 0") from None
 
 
 @runtime_checkable

@@ -18,7 +18,7 @@ from jaxnets.layers._base import Layer, Params, State
 from jaxnets.layers._embedding import InnerIds, first_path
 from jaxnets.layers._paths import Patterns
 from jaxnets.training._checkpointing import Checkpointer, saved_fingerprint
-from jaxnets.training._data import Batch, Cursor, Shuffled, Stream, as_examples
+from jaxnets.training._data import Batch, Cursor, Shuffled, Stream, as_examples, check_integers
 from jaxnets.training._metrics import Tally
 from jaxnets.training._placement import Placement
 from jaxnets.training._progress import Display, Record, show_progress
@@ -377,6 +377,7 @@ class Loop:
             self._trainer._model._lookups(batch.x, batch.mask)
         if self._config.float64:
             batch = astype(batch, np.float64)
+        check_integers(batch)
         batch, training = self._placement.split(batch), self._run.training
         if self._ids:
             inputs = batch.x, batch.mask, self._trainer._extra(batch)

@@ -100,6 +100,7 @@ def test_a_label_out_of_range_stops_training():
         ({"data": X}, r"expected \(x, y\)"),
         ({"data": (X, Y[:9])}, "one number of rows"),
         ({"data": (X[:0], Y[:0])}, "at least one example"),
+        ({"data": (X, np.full((10, 1), 2**32 + 1))}, "integers that fit int32, got 4294967297"),
         ({"epochs": 0}, "epochs: expected a positive integer"),
         ({"batch_size": 2.5}, "batch_size: expected a positive integer"),
     ],
