@@ -49,6 +49,8 @@ def compare_with_earlier(
     now, (is_weighted, is_masked) = now | {"revision": 1}, _what_weighs(config)
     if is_masked:
         now["loss"] = began["loss"]
+    if is_weighted and config.is_recipe:  # a recipe's limit on gradients grows with the weights
+        now["optimizer"] = began["optimizer"]
 
     before, added = set(began["frozen"]), set(now["frozen"]) - set(began["frozen"])
     is_explained = added <= trainer._freezer.frozen_by_default(by_path(params))
