@@ -18,7 +18,7 @@ _ENGLISH = frozenset(
         "or that the this to was what when where which who why will with you your",
     )
 )
-# Those words are 22% to 45% of English texts, and under 10% of those in other languages.
+# Those words are a quarter to a half of English prose, and a few are words of other languages too.
 _ENGLISH_SHARE = 0.17
 _SIGNS_AND_DIGITS = re.compile(r"[!-@\[-`{-~]")
 _MOST_SIGNS_AND_DIGITS = 0.2  # of the characters of prose; codes, logs and programs have more

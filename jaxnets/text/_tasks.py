@@ -9,7 +9,7 @@ import dataclasses
 import functools
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Self
 
 import jax
@@ -164,6 +164,19 @@ def interval(share: float, count: int) -> list[float]:
     return [min(max((share + spread / 2 + d) / (1 + spread), 0), 1) for d in (-half, half)]
 
 
+def _strays(classes: int) -> float:
+    return float(np.clip(_STRAYS_A_BIT * math.log2(classes), *_STRAYS))
+
+
+def _scale_for(wanted: float, confidence: Callable[[float], Any]) -> float:
+    """Finds, by bisection, the scale of the logits at which `confidence(scale)` is `wanted`."""
+    low, high = _SCALES
+    for _ in range(12):
+        scale = math.sqrt(low * high)
+        low, high = (scale, high) if confidence(scale) < wanted else (low, scale)
+    return scale
+
+
 def _common_scores(right: float, commonest: int, guesses: Guesses, distinct: int) -> dict[str, Any]:
     """Returns the scores that both tasks report.
 
@@ -209,14 +222,10 @@ class OneLabel(Task):
         right = np.mean(weights * (logits.argmax(-1) == y))
         # To match an accuracy near 1 takes a scale at which any text looks certain. A model that is
         # often wrong has doubt enough, so the power spares it.
-        strays = np.clip(_STRAYS_A_BIT * math.log2(logits.shape[-1]), *_STRAYS) * right**8
+        strays = _strays(logits.shape[-1]) * right**8
         # Or as if one more row were a toss-up, so that a few right answers do not mean certainty.
         accuracy = min(right - strays, (rows * right + 0.5) / (rows + 1))
-        low, high = _SCALES
-        for _ in range(12):
-            scale = math.sqrt(low * high)
-            confidence = np.mean(weights / np.exp(scale * gaps).sum(-1))
-            low, high = (scale, high) if confidence < accuracy else (low, scale)
+        scale = _scale_for(accuracy, lambda s: np.mean(weights / np.exp(s * gaps).sum(-1)))
         return Calibration(self, scale ** (rows / (rows + _PRIOR_ROWS)))
 
     def strata(self, y: np.ndarray) -> np.ndarray:
@@ -283,8 +292,13 @@ class SeveralLabels(Task):
         plain, all_labelled = SeveralLabels(), len(y) > 0 and bool((y >= 0).any(-1).all())
         if len(y) < 2 * _PRIOR_ROWS:
             return Calibration(SeveralLabels(at_least_one=all_labelled))
+        line = plain.blend([logits], y, weights)[0].astype(float)
+        # Labels that are easy to tell apart would get a scale at which any text looks certain.
+        given, most = line[0] * logits + line[1], 1 - _strays(logits.shape[-1])
+        if (given := given[given > 0]).size and plain.probabilities(given).mean() > most:
+            line *= _scale_for(most, lambda s: plain.probabilities(s * given).mean())
         # Rounded, so that a resumed run, whose logits may differ in the last bit, ends the same.
-        scale, shift = plain.blend([logits], y, weights)[0].astype(float).round(2).tolist()
+        scale, shift = line.round(2).tolist()
         probabilities = plain.probabilities(scale * logits + shift)
         has = np.zeros((len(y), logits.shape[-1] + 1), bool)
         has[np.arange(len(y))[:, None], y] = True

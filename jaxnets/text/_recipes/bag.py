@@ -44,7 +44,6 @@ LEARNING_RATE, RATE_WITH_LETTERS = 3.2, 2.0
 # With several labels to a text, most labels are absent, which is quickly learnt.
 RATE_FOR_SEVERAL, EPOCHS_FOR_SEVERAL = 1.6, 6
 ACCUMULATOR = 16.0
-UNKNOWN_WEIGHT = 0.7  # of a feature that training did not keep, as a share of the rarest word's
 # Character n-grams triple the work. They are used if the mean text has at most SHORT_TEXT
 # characters, as codes do, or if all the texts have at most LITTLE_TEXT. Beyond FEW_CLASSES classes,
 # the second limit shrinks in proportion.
@@ -152,8 +151,8 @@ class Learner:
         arrays = calibration.applied(arrays) if calibration else arrays
         model, more = new_model(rows, classes), (0, rows - len(self.vocabulary))
         if self._is_cautious:
-            rarest = math.log((1 + len(self._data)) / 2) + 1
-            model = CautiousBag(model[0], model[1], round(UNKNOWN_WEIGHT * rarest, 2))
+            rarest = math.log((1 + len(self._data)) / 2) + 1  # the weight of a word in one text
+            model = CautiousBag(model[0], model[1], round(rarest, 2))
         params = {
             "0": {"table": np.pad(arrays["table"], [more, (0, 0)])},
             "1": {"bias": arrays["bias"]},
