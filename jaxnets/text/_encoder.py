@@ -10,6 +10,7 @@ import numpy as np
 from jaxnets import _hub
 from jaxnets._devices import check_not_forked, check_precision
 from jaxnets._errors import InputError
+from jaxnets._interrupts import interruptible
 from jaxnets._io import PathLike
 from jaxnets._surgery import quantize
 from jaxnets.layers._base import Layer, Params, State
@@ -81,6 +82,7 @@ class Encoder(Runnable):
         """A text is cut at this many tokens, counting its prompt and special tokens."""
         return self._tokenizer.max_length
 
+    @interruptible
     def embed(
         self,
         texts: Iterable[str],

@@ -22,6 +22,7 @@ from jaxnets._generation import (
     context_of,
     to_ends,
 )
+from jaxnets._interrupts import interruptible
 from jaxnets._io import PathLike
 from jaxnets._surgery import quantize
 from jaxnets.layers._base import Layer, Params, State
@@ -127,6 +128,7 @@ class Generator(Runnable):
     def generate(self, prompt: str, max_tokens: int = ..., **options: Any) -> str: ...
     @overload
     def generate(self, prompt: list[str], max_tokens: int = ..., **options: Any) -> list[str]: ...
+    @interruptible
     def generate(self, prompt: Any, max_tokens: int = 40, **options: Any) -> Any:
         """Returns the text that continues `prompt`, without the prompt itself.
 
@@ -160,7 +162,8 @@ class Generator(Runnable):
 
         def pieces() -> Iterator[str]:
             new, shown = list[int](), 0
-            for (token,) in self._steps([ids], max_tokens, sampling):
+            step = interruptible(functools.partial(next, self._steps([ids], max_tokens, sampling)))
+            for (token,) in iter(step, None):
                 new += [] if token is None else [token]
                 if piece := self._new_text(ids, new).rstrip("\N{REPLACEMENT CHARACTER}")[shown:]:
                     shown += len(piece)

@@ -73,11 +73,11 @@ def _tested(
         return
     with _recording_tests() as tests, contextlib.suppress(Exception):  # it may reject `fixed`
         jaxpr_at(spec, symbols(free, conditions) | fixed)
-    found = {}
+    found: dict[tuple[str, int], dict[str, int]] = {}
     for (left, right), name in itertools.product(tests, free):
-        sizes = spec.sizes | fixed | {name: _SEARCHED}
+        trial = spec.sizes | fixed | {name: _SEARCHED}
         with np.errstate(divide="ignore"):
-            is_equal = number(left, sizes) == number(right, sizes)
+            is_equal = number(left, trial) == number(right, trial)
         for size in _SEARCHED[is_equal][:1].tolist() if np.ndim(is_equal) else ():
             found[name, size] = fixed | {name: size}
     yield from found.values()
