@@ -12,7 +12,15 @@ from jax import Array
 from jaxnets.layers._activation import as_layer
 from jaxnets.layers._arrays import Initializer, check_initializer, initial_weights, to_common_dtype
 from jaxnets.layers._base import OPTIONAL, Layer, Params, State
-from jaxnets.layers._checks import check_input, check_mask, check_number, check_sizes, unpack
+from jaxnets.layers._checks import (
+    MOST_LAYERS,
+    check_input,
+    check_limit,
+    check_mask,
+    check_number,
+    check_sizes,
+    unpack,
+)
 from jaxnets.layers._composite import Composite, numbered
 from jaxnets.layers._dropout import Dropout
 from jaxnets.layers._registry import register
@@ -126,6 +134,7 @@ class MLP(Composite):
         if not hasattr(self.sizes, "__len__") or len(self.sizes) < 2:
             raise ValueError(f"MLP: expected a list of two or more sizes, got {self.sizes!r}")
         object.__setattr__(self, "sizes", tuple(self.sizes))
+        check_limit(self, "the number of sizes", len(self.sizes), MOST_LAYERS)
         check_number(self, "dropout", 0, 1)
         _ = self._children  # building the children checks the other settings
 

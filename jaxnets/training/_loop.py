@@ -11,6 +11,7 @@ import numpy as np
 from jax import Array
 
 from jaxnets._errors import InputError, notice
+from jaxnets._interrupts import interruptible
 from jaxnets._io import PathLike
 from jaxnets._surgery import astype
 from jaxnets._trees import has_float64, is_key, name_of, to_host
@@ -184,6 +185,7 @@ def fit(
     return run_loop(config, folder, resume, progress, listeners, checkpoint_seconds, devices)
 
 
+@interruptible
 def run_loop(
     config: FitConfig,
     folder: PathLike | None = None,
