@@ -20,7 +20,8 @@ from jaxnets.layers._registry import register
 from jaxnets.layers._run import Run
 from jaxnets_kernels._arguments import aligned, is_traced, to_float, to_mask
 from jaxnets_kernels._attention import attend, attention_weights
-from jaxnets_kernels._attention_mask import Mask, narrow_segments
+from jaxnets_kernels._attention_mask import Mask, all_of, narrow_segments
+from jaxnets_kernels._maths import keep
 
 
 def add_residual(branch: Array, x: Array | None) -> Array:
@@ -179,6 +180,7 @@ class MultiHeadAttention(Composite):
         mask, is_self = check_mask(self, mask, x.shape[:-1]), context is None
         if context is not None:
             context = self._check_context(x, context, context_mask, segments)
+            context = keep(context, _seen(**self._check_pairs(x, context, pair_mask, pair_bias)))
         elif context_mask is not None or self.context_features not in (None, self.features):
             raise ValueError(f"{self!r}: expected context= for cross attention, got None")
         else:
@@ -287,6 +289,15 @@ class MultiHeadAttention(Composite):
         if ids.shape != shape:
             raise ValueError(f"{self!r}: expected segments of shape {shape}, got {ids.shape}")
         return ids
+
+
+def _seen(pairs: Array | None, bias: Array | None) -> Array | None:
+    """Returns which keys any query sees, `(..., length, 1)`; None for all.
+
+    A NaN in another step of the context would reach the gradients of its projections.
+    """
+    visible = all_of(pairs, None if bias is None else bias != -jnp.inf)
+    return None if visible is None else visible.any((-3, -2))[..., None]
 
 
 def _next_positions(count: Array, time: int) -> Array:

@@ -45,7 +45,7 @@ def masked_max_pool(windows: Windows, x: Array, mask: Array) -> Array:
 @masked_max_pool.defjvp
 def _masked_max_pool_jvp(windows: Windows, primals: Any, tangents: Any) -> tuple[Array, Array]:
     x, mask = primals
-    raised = keep(x, x != -math.inf, jnp.finfo(x.dtype).min)  # to win a tie with a masked place
+    raised = keep(x, x != -math.inf, float(jnp.finfo(x.dtype).min))  # to beat a masked place
     over_windows = functools.partial(pool, windows=windows, takes_max=True)
     change = jax.jvp(over_windows, (keep(raised, mask, -math.inf),), (keep(tangents[0], mask),))[1]
     return masked_max_pool(windows, x, mask), change

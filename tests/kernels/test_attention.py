@@ -320,6 +320,23 @@ def test_a_nan_that_is_hidden_from_all_queries_reaches_no_gradient(rule, backend
     jax.tree.map(np.testing.assert_array_equal, f(*arrays), expected)
 
 
+@pytest.mark.parametrize("keyword", ["pair_mask", "pair_bias"])
+def test_a_step_of_the_context_that_no_query_sees_reaches_no_parameter(keyword):
+    layer, x, context = jn.MultiHeadAttention(4, 2), normal((2, 3, 4)), normal((2, 4, 4), 1)
+    visible = np.tri(3, 4, dtype=bool)
+    pairs = visible if keyword == "pair_mask" else np.where(visible, 0, -np.inf).astype("f")
+
+    @jax.jit
+    @jax.grad
+    def gradient(params, context, pairs):
+        return layer.apply(params, x, context=context, **{keyword: pairs}).sum()
+
+    context[:, 3] = np.nan
+    found = gradient(params := layer.init(KEY), context, pairs)
+    expected = gradient(params, context[:, :3], pairs[:, :3])
+    jax.tree.map(functools.partial(np.testing.assert_allclose, atol=1e-5), found, expected)
+
+
 @every_backend
 def test_a_nan_stays_in_its_segment(backend):
     arrays, segments = [normal((12, 2, 4), i) for i in range(3)], np.arange(12) % 3
