@@ -89,7 +89,7 @@ def test_one_text_a_class():
 @pytest.mark.once
 def test_the_command_encodes_each_text_once(tmp_path, monkeypatch, capsys):
     seen, real = [], Subwords.__call__
-    monkeypatch.setattr(Subwords, "__call__", lambda s, t: seen.extend(t) or real(s, t))
+    monkeypatch.setattr(Subwords, "__call__", lambda s, t, cuts: seen.extend(t) or real(s, t, cuts))
     (path := tmp_path / "a.csv").write_text(
         as_csv(zip(TEXTS * 2, LABELS * 2, strict=True)), "utf-8"
     )

@@ -5,6 +5,7 @@ import json
 import math
 import time
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import jax.numpy as jnp
@@ -164,7 +165,9 @@ def train(data: TrainingSet, options: Options, settings: Any) -> Fitted:
     with Cuts() as cuts:
         find_cuts(data.texts, cuts)
         cuts.count(data.texts)
-    learner = Learner(data, options, find_vocabulary(data, options))
+    with ThreadPoolExecutor(1) as pool:  # the vocabulary and JAX's start leave a core idle
+        pool.submit(lambda: data.copies)
+        learner = Learner(data, options, find_vocabulary(data, options))
     if options.max_size:
         if options.progress:
             notice("Fitting once with all the features, to choose those to keep.")

@@ -58,7 +58,7 @@ Job = tuple[Callable[[], Any], Callable[[Any], Any]]
 
 def find_cuts(texts: Sequence[str], cuts: Cuts | None) -> None:
     """Adds to `cuts` the texts of which a featuriser reads only the start."""
-    if cuts:
+    if cuts and max(map(len, texts), default=0) > _MOST_CHARACTERS:
         for text in texts:
             if len(text) > _MOST_CHARACTERS:
                 cuts.add(text, f"first {_MOST_CHARACTERS:,} characters")
