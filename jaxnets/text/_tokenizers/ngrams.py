@@ -150,8 +150,8 @@ class Featurizer:
     @property
     def _unknown(self) -> int:
         """The index in `known` that all other features get, or -1 if they are dropped."""
-        known = () if self.known is None else self.known
-        return len(known) - 1 if len(known) > 1 and known[-1] == NO_ID else -1
+        known = self.known
+        return len(known) - 1 if known is not None and len(known) > 1 and known[-1] == NO_ID else -1
 
     def kinds(self, ids: Any) -> Any:
         return ids & (3 if self.version == 2 else 7)
