@@ -38,6 +38,7 @@ _OTHER_FORMATS = {
     "SQL": ("sql", r"(?i)insert into|\s|\(.*\)[,;]$|--|/\*|.*[(;]$", r"(?i)^insert into"),
     "Python's notation": ("py", r"\s*[\[({].*[\])}],?$|\s*[\[\]]$", r"^\s*\[?[\[({]'"),
 }
+_FEW = 8  # a column with no more distinct values than this is likely a choice from a menu
 _MARKUP = re.compile(r"(?i)\s*<(\?xml|!doctype html|html)")
 _CODE = re.compile(r"""[:=] ?["'{]|^[^{]*\}|\{[^}]*$|</?\w+[^<>]*>""")
 # The verdicts that annotation tools give on a row's label, as words or as a column of 0 and 1.
@@ -92,15 +93,17 @@ def _is_other_half(table: Table, column: int, text: list[int], labels: list[int]
     if other.repeats and labels and not _conflicts(table, labels, [column]):
         return False  # it only describes the label
     stems = {names.stem(table.heading(i)) for i in text} - {""}
-    if other.wordy and (stem in stems or stem in names.PAIRED):
+    is_a_few_terms = other.repeats and other.distinct <= _FEW and not other.prose
+    if other.wordy and (stem in stems or (stem in names.PAIRED and not is_a_few_terms)):
         return True
-    if other.prose and stem not in names.HEADINGS:
+    is_a_name = names.ends_among(table.heading(column), names.NAMED_THINGS)
+    if other.prose and stem not in names.HEADINGS and not is_a_name:
         if stems & names.PAIRED and len(labels) == 1 and profile(table, labels[0]).flags:
             return True  # as in `question, answer, label`, where the label says yes or no
         # A text with no usual name was chosen by its length, among the columns that do not repeat.
         is_named = any(names.ends_among(table.heading(i), names.BODIES) for i in text)
         is_long = 3 * other.length > max(profile(table, i).length for i in text)
-        if not is_named and (is_long or (other.repeats and other.distinct > 8)):
+        if not is_named and (is_long or (other.repeats and other.distinct > _FEW)):
             return True
     if not (other.prose or stem in names.HEADINGS | names.ASPECTS):
         return False

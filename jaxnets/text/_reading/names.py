@@ -22,6 +22,9 @@ PAIRED = {"question", "query", "premise", "hypothesis", "context", "claim", "pro
 PAIRED |= {"passage", "paragraph", "evidence"}
 # These say what the label is about, as in "the food was good, but not the service".
 ASPECTS = {"aspect", "target", "entity", "term"}
+# These name someone or something, however many words that takes.
+NAMED_THINGS = {"name", "customer", "client", "company", "product", "author", "sender", "user"}
+NAMED_THINGS |= {"address", "location", "department", "kunde", "firma", "produkt", "cliente"}
 # These describe how a row was collected. `by` is the end of `created_by`.
 BOOKKEEPING = {"annotator", "rater", "worker", "by", "project", "split", "fold", "version"}
 

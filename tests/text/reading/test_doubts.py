@@ -297,6 +297,12 @@ def test_a_subject_that_repeats_is_no_half_of_a_pair(read):
     assert read(as_csv(rows, ("Betreff", "Inhalt", "Kategorie"))) == (TEXTS, LABELS)
 
 
+@pytest.mark.parametrize("name", ["company", "Product Name", "Kunde"])
+def test_a_long_name_is_no_half_of_a_pair(name, read):
+    rows = [(f"Bank of {chr(65 + i % 12)}town and Sons", *row) for i, row in enumerate(ROWS)]
+    assert read(as_csv(rows, (name, "details", "category"))) == (TEXTS, LABELS)
+
+
 def test_a_column_that_tells_equal_texts_apart_is_not_dropped(read):
     aspects = [("food", "good"), ("service", "bad"), ("price", "good")]
     rows = [(text, *aspects[(i + j) % 3]) for i, text in enumerate(TEXTS) for j in (0, 1)]
@@ -314,6 +320,8 @@ def test_a_column_that_tells_equal_texts_apart_is_not_dropped(read):
         ("answer", lambda i, c: "accept"),
         ("question", lambda i, c: "What could we do better?"),
         ("context", lambda i, c: f"this is about {c} and the like"),
+        ("context", lambda i, c: ["web chat", "phone call"][i // 7 % 2]),
+        ("claim", lambda i, c: ["water damage", "car theft"][i // 7 % 2]),
         ("events", lambda i, c: [{"author": "Ann Lee", "public": i % 2, "body": "we are on it"}]),
     ],
 )
