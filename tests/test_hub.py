@@ -391,6 +391,14 @@ def test_a_file_that_a_mirror_lists_but_does_not_serve(hub, tmp_path):
     np.testing.assert_allclose(embed(), expected, atol=1e-5)
 
 
+def test_a_mirror_with_no_lists_that_keeps_denying_the_modules(hub):
+    expected, hub.is_mirror, hub.has_lists = first_token_model(hub), True, False
+    hub.failures["modules.json"] = 100
+    assert "has a 1_Pooling/config.json, but no modules.json" in refusal(embed)
+    hub.failures.clear()
+    np.testing.assert_allclose(embed(), expected, atol=1e-5)
+
+
 def test_the_list_of_files_overrules_a_wrong_record_in_the_cache(hub, tmp_path):
     expected = first_token_model(hub)
     record = _hub.fetch("us/tiny", "config.json").parents[2] / ".no_exist" / ("a" * 40)

@@ -141,6 +141,12 @@ def _usual_pooling(source: _hub.Source, config: Config) -> str:
             "put each text in a chat, and Encoder does not; to embed plain texts, delete the "
             "template from a copy of the folder"
         )
+    # A mirror that lists no files may deny one that the model has.
+    if _hub.fetch_optional(source, "1_Pooling/config.json", rare=True):
+        raise InputError(
+            f"{source} has a 1_Pooling/config.json, but no modules.json to say how it is used; "
+            "copy the whole model, or if it comes from a mirror, try again or use another"
+        )
     return "lasttoken" if config.class_name.endswith("ForCausalLM") else "mean"
 
 
