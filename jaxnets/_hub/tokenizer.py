@@ -33,10 +33,14 @@ _SETTINGS = Known(
     # Where the files came from.
     "_* *_file name_or_path is_local local_files_only backend processor_class vocab_size use_fast",
     "from_slow trust_remote_code revision cache_dir subfolder files_loaded unsloth_* device_map",
-    "torch_dtype dtype return_dict model_type repo_type",
+    "repo_type force_download",
+    # Meant for the model, and saved because they were passed to the tokenizer too.
+    "torch_dtype dtype model_type problem_type num_labels id2label label2id from_tf from_pt",
+    "ignore_mismatched_sizes output_attentions output_hidden_states",
     # Left over from a call, which sets them anew.
     "max_length stride truncation truncation_strategy padding padding_side pad_to_multiple_of",
-    "pad_token_type_id return_tensors return_token_type_ids add_special_tokens verbose *_token_id",
+    "pad_token_type_id pad_to_max_length is_split_into_words add_special_tokens verbose",
+    "return_* *_token_id",
     # For chats, offsets and decoding.
     "chat_template use_default_system_prompt response_template response_schema chat_control_tokens",
     "sanitize_control_tokens trim_offsets errors clean_up_tokenization_spaces suffix_first",
@@ -184,7 +188,8 @@ def _special_tokens(settings: Mapping[str, Any]) -> list[Any]:
     names = [f"{role}_token" for role in _ROLES]
     names += [name for name in settings if name.endswith("_token") and name not in names]
     tokens = [settings.get(name) for name in names]
-    for kind in "model_specific", "extra", "additional":
+    # "additional" is the older name of "extra", and counts only where that has none.
+    for kind in "model_specific", "extra" if settings.get("extra_special_tokens") else "additional":
         more = settings.get(f"{kind}_special_tokens") or ()
         tokens += more.values() if isinstance(more, dict) else more
     return [token for token in tokens if token and isinstance(token, str | dict)]

@@ -114,7 +114,16 @@ def test_harmless_leftovers(tmp_path):
     leftovers = {"_name_or_path": "x", "directionality": "bidi", "pooler_fc_size": 768}
     leftovers |= {"do_sample": False, "max_length": 20, "bad_words_ids": None, "emb_size": 8}
     leftovers |= {"torch_dtype": "float16", "eos_token_ids": 0, "no_repeat_ngram_size": 3}
+    leftovers |= {"padding": "max_length"}
     assert jn.interop.load_pretrained(write(tmp_path, **leftovers)).metadata["features"] == 8
+
+
+def test_keywords_that_a_training_script_passed_to_its_tokenizer(sentences):
+    expected = jn.interop.load_tokenizer(sentences).encode("a b").ids
+    passed = {"problem_type": "multi_label_classification", "num_labels": 3}
+    passed |= {"return_attention_mask": True, "pad_to_max_length": True}
+    change(sentences / "tokenizer_config.json", **passed)
+    assert jn.interop.load_tokenizer(sentences).encode("a b").ids == expected
 
 
 @pytest.mark.parametrize(

@@ -70,6 +70,7 @@ def test_ids_and_texts(tmp_path, model_type, kind, make):
         {"legacy": False},
         {"legacy": True, "do_lower_case": False, "strip_accents": True, "add_eos_token": True},
         {"add_prefix_space": False, "additional_special_tokens": ["<e>"]},
+        {"extra_special_tokens": ["<f>"], "additional_special_tokens": ["<e>"]},
         {"add_prefix_space": True, "image_token": "<e>", "tokenize_chinese_chars": False},
         listing(written.get_vocab_size()),
     ]:

@@ -39,7 +39,7 @@ _LEFTOVERS = (
     "directionality pooler_* embedding_size lstm_embedding_size tie_weights_ n_ctx n_special "
     "predict_special_tokens max_sequence_length prefix tie_encoder_decoder "
     "cross_attention_hidden_size emb_size cell pre_trained structure max_seq_length "
-    "model_max_length"
+    "model_max_length padding"
 )
 # Settings that change what the same tensors compute, each with the only supported value.
 ASSUMED = {
