@@ -41,5 +41,5 @@ class CautiousBag(Sequential):
         is_unknown = (weights == 0) & (True if mask is None else mask)
         known = _pool(weights[..., None] ** 2, x)
         whole = _pool(jnp.where(is_unknown, self.unknown_weight, weights)[..., None] ** 2, x)
-        share = jnp.maximum(known / jnp.where(whole > 0, whole, 1), LEAST_FAMILIARITY**2)
-        return logits * jnp.sqrt(share).astype(logits.dtype)
+        share = jnp.where(whole > 0, known / jnp.where(whole > 0, whole, 1), 1)
+        return logits * jnp.sqrt(share.clip(LEAST_FAMILIARITY**2)).astype(logits.dtype)

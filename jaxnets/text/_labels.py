@@ -17,7 +17,7 @@ _INVISIBLE = dict.fromkeys(map(ord, "\0\u200b\ufeff"))
 _GROUPS_SHOWN = 5
 _DECIMAL = re.compile(r"[-+]?(\d+([.,]\d*)?|\.\d+)([eE][-+]?\d+)?")
 _MOST_GRADES = 5  # up to this many distinct numbers may well be meant as classes
-_SEPARATORS = ",;| "
+_SEPARATORS = ",;|# "
 _USUAL_FRACTIONS = {"0", "00", "25", "5", "50", "75"}
 _MARK = re.compile(r"[\s,;|]*__label__")
 _QUOTED = re.compile(r"""'((?:[^'\\]|\\.)*)'|"((?:[^"\\]|\\.)*)\"""")
@@ -177,14 +177,16 @@ def find_separator(counts: Mapping[str, int], insist: bool = False) -> str | Non
 
     `counts` says how often each cell occurs. A single name such as "Arts, Culture" has a comma too,
     but its parts never fill a cell alone and always keep their positions. With `insist`, any
-    separator that occurs is accepted, except for a space.
+    separator that occurs is accepted, except for a space or `#`.
     """
     are_lists = all(map(_is_list, counts)) or any("__label__" in cell for cell in counts)
     if are_lists and any(len(split(cell, None)) != 1 for cell in counts):
         return ""
     evidence = {s: _evidence(counts, s) for s in _SEPARATORS if any(s in cell for cell in counts)}
+    if any(cell.startswith("#") or cell.endswith("#") for cell in counts):  # a hashtag, or C#
+        evidence.pop("#")
     evident = [s for s, share in evidence.items() if share > (0.9 if s == " " else 2 / 3)]
-    others = [s for s in evidence if insist and s != " "]
+    others = [s for s in evidence if insist and s not in " #"]
     return max(evident or others, key=evidence.__getitem__, default=None)
 
 

@@ -246,7 +246,7 @@ JAXNETS_EXPORT bool jaxnets_bag_logits(const Featurizer* f, const Bag* bag, cons
     }
     const float scale = square > 0 ? 1 / std::sqrt(square) : 1;
     const double whole = square + unknown * bag->unknown_weight * bag->unknown_weight;
-    const double known = whole > 0 ? std::sqrt(square / whole) : 0;
+    const double known = whole > 0 ? std::sqrt(square / whole) : 1;
     const float factor = std::max(known, bag->least_familiarity);
     for (int64_t c = 0; c < classes; ++c) logits[c] = (logits[c] * scale + bag->bias[c]) * factor;
   }

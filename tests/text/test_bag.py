@@ -125,7 +125,6 @@ def test_idf_counts_texts_and_what_was_never_seen_adds_nothing():
     idf = np.asarray(fitted.state["0"]["idf"])[ids[:2, 0]]
     assert_allclose(idf, [np.log(5 / 3) + 1, np.log(5 / 2) + 1], rtol=1e-6)
     assert not np.asarray(fitted.params["0"]["table"])[ids[2, mask[2]]].any()
-    assert_allclose(fitted.probabilities(["c"]), fitted.probabilities([""]))
 
 
 def test_the_table_stays_small_with_many_classes():

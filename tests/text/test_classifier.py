@@ -45,7 +45,10 @@ def in_numpy(classifier, text):
     ids, mask = classifier.encode([text])
     table, bias = map(np.asarray, jax.tree.leaves(classifier.params))
     weights = np.asarray(classifier.state["0"]["idf"])[ids[mask]].astype(float)
-    odds = np.exp(weights @ table[ids[mask]] / (np.linalg.norm(weights) or 1) + bias)
+    known = np.linalg.norm(weights)
+    whole = np.linalg.norm(np.where(weights, weights, classifier.model.unknown_weight))
+    factor = max(known / whole, 0.05) if whole else 1
+    odds = np.exp(factor * (weights @ table[ids[mask]] / (known or 1) + bias))
     return odds / odds.sum()
 
 
