@@ -20,6 +20,7 @@ import numpy as np
 
 from jaxnets import _rows
 from jaxnets._devices import Shardings, check_not_forked, check_precision, choose_devices
+from jaxnets._interrupts import interruptible
 
 # The budget for a chunk's largest array: it fits a CPU's last-level cache, or keeps a GPU busy.
 CPU_BYTES, ACCELERATOR_BYTES = 4 << 20, 256 << 20
@@ -264,6 +265,7 @@ class Batched:
         self._engines: dict[Any, Chunked] = {}
         self._placed: dict[Any, Any] = {}
 
+    @interruptible
     def __call__(self, *arguments: Any, out: Any = None) -> Any:
         """Returns the results, each `(rows, ...)`, for arguments with rows where `in_axes` says.
 
