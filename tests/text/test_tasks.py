@@ -12,7 +12,6 @@ from scipy import special, stats
 from sklearn import metrics
 
 from jaxnets.text import Classifier
-from jaxnets.text._copies import find_copies
 from jaxnets.text._examples import TrainingSet
 from jaxnets.text._tasks import Guesses, OneLabel, SeveralLabels, interval
 from tests.support import FIXTURES
@@ -129,7 +128,7 @@ def test_repeats_stay_on_one_side_and_a_lone_class_trains(task):
     texts = [f"{' Text' if i % 3 else 'text'} {i % 200}" for i in range(600)] + ["lone"] * 2
     labels = [i % 200 % 4 for i in range(600)] + [9, 9]
     y, _ = task.encode(labels if task == OneLabel() else [[label] for label in labels], None)
-    groups = find_copies(texts).near
+    groups = TrainingSet.of(texts, labels, None, None, None, None).groups()
     held, folds = task.hold_out(y, groups, 121, seed=3), task.folds(y, groups, 5)
     for split in held, folds:
         assert (split[:600].reshape(3, 200) == split[:200]).all()
