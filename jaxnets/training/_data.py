@@ -60,7 +60,9 @@ def check_integers(batch: Batch) -> None:
     """Raises for a 64-bit integer that JAX would cut to its low bits, unless it is masked."""
     shape = getattr(batch.mask, "shape", None)
     for leaf in jax.tree.leaves(batch):
-        if isinstance(leaf, np.ndarray) and leaf.dtype.itemsize == 8 and leaf.dtype.kind in "iu":
+        if not (isinstance(leaf, np.ndarray) and leaf.itemsize == 8 and leaf.dtype.kind in "iu"):
+            continue
+        if np.count_nonzero(leaf >> 31):  # a quick first look, since this runs at every step
             kept = leaf[np.asarray(batch.mask, bool)] if leaf.shape == shape else leaf
             try:
                 convert(kept, jax.dtypes.canonicalize_dtype(leaf.dtype))
@@ -158,6 +160,10 @@ class Shuffled:
         return (self.examples.batch(rows, self._size) for rows in order[skipped:])
 
 
+class EmptyEpochError(InputError):
+    """A stream gave no batches for an epoch."""
+
+
 class Stream:
     """The batches that `function(epoch)` gives. Each epoch is asked for once.
 
@@ -199,7 +205,7 @@ class Stream:
             name = f"batch {count} of {call}"
             yield _checked(name, jax.tree.map(_own_array, as_batch(name, batch), is_leaf=is_table))
         if not count:
-            raise InputError(
+            raise EmptyEpochError(
                 f"{call} gave no batches. An iterator can be read only once, so make a new one "
                 "for each epoch."
             )

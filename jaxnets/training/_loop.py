@@ -19,7 +19,15 @@ from jaxnets.layers._base import Layer, Params, State
 from jaxnets.layers._embedding import InnerIds, first_path
 from jaxnets.layers._paths import Patterns
 from jaxnets.training._checkpointing import Checkpointer, saved_fingerprint
-from jaxnets.training._data import Batch, Cursor, Shuffled, Stream, as_examples, check_integers
+from jaxnets.training._data import (
+    Batch,
+    Cursor,
+    EmptyEpochError,
+    Shuffled,
+    Stream,
+    as_examples,
+    check_integers,
+)
 from jaxnets.training._metrics import Tally
 from jaxnets.training._placement import Placement
 from jaxnets.training._progress import Display, Record, show_progress
@@ -311,7 +319,14 @@ class Loop:
                 break
             self._checkpointer.maybe_save(run)
 
-            batch = cursor.take()
+            try:
+                batch = cursor.take()
+            except EmptyEpochError:
+                if config.epochs:
+                    raise
+                if placement.writes:
+                    notice(f"The data ran out at step {run.step}, before max_steps.")
+                break
             rows = placement.split_selections(select(batch), batch) if self._sparse else []
             placed = self._placed(batch, checked=self._sparse)
             run.training, scores = advance(run.training, placed, rows, self._key)
@@ -355,7 +370,8 @@ class Loop:
             def of_batch(part: Batch) -> Any:
                 batch = in_dtype([b if a is None else a for a, b in zip(part, first, strict=True)])
                 losses, *_ = trainer._forward(*training[:2], training.step, Batch(*batch), key)
-                return None if losses.weights is None else sum_by_example(losses.weights)
+                rows = len(jax.tree.leaves(part)[0])
+                return None if losses.weights is None else sum_by_example(losses.weights, rows)
 
             return jax.lax.map(of_batch, block)
 

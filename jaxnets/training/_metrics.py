@@ -27,10 +27,10 @@ class LabelError(InputError, FloatingPointError):
 class Scores:
     """A `Row` packed into one array, since every transfer from the device has a fixed cost."""
 
-    values: Any  # each name's mean and weight, and then the number of examples
+    # Each name's mean and weight. Then, if there are `classes`, a label that is none of them and
+    # may have spoilt the loss, or else 0. Last, the number of examples.
+    values: Any
     names: tuple[str, ...] = dataclasses.field(metadata={"static": True})
-    # Where the targets are classes: a label that is none and may spoil the loss, or else 0.
-    wrong_label: Any = None
     classes: int = dataclasses.field(default=0, metadata={"static": True})
 
     def means(self) -> dict[str, Array]:
@@ -72,21 +72,21 @@ class Tally:
 
     def means(self) -> dict[str, float]:
         """The weighted mean of each score, over all examples or positions."""
-        means = {}
-        for name in self.rows()[0]:
-            pairs = [row[name][:2] for row in self.rows()]
-            count = sum(n for _, n in pairs)
-            means[name] = sum(mean * n for mean, n in pairs) / count if count else math.nan
-        return means
+        return {name: self._mean(name, math.nan) for name in self.rows()[0]}
 
     def loss(self) -> float:
         """The weighted mean loss, which is 0 if nothing had weight."""
-        return self.means()["loss"] if any(row["loss"][1] for row in self.rows()) else 0.0
+        return self._mean("loss", 0.0)
+
+    def _mean(self, name: str, without_weight: float) -> float:
+        scores = [row[name] for row in self.rows()]
+        weight = sum(score[1] for score in scores)
+        return sum(score[0] * score[1] for score in scores) / weight if weight else without_weight
 
     def check_labels(self, subject: str) -> None:
         """Raises if it was a label of `subject` that first made the loss NaN."""
         scores = self._first_failure if self.rows() else None
-        if scores and scores.classes and (label := int(scores.wrong_label)):
+        if scores and scores.classes and (label := int(np.asarray(scores.values)[-2])):
             check = f"check the {subject} for labels or ids out of range, or " * (label > 0)
             raise LabelError(
                 f"the {subject} has the label {label}, and the model's classes are 0 to "

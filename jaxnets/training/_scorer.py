@@ -21,10 +21,11 @@ from jaxnets.layers._lora import LoRA
 from jaxnets.training._data import Batch
 from jaxnets.training._metrics import Scores
 from jaxnets.training._targets import (
+    Positions,
     are_classes,
     call_checking_broadcast,
     leads,
-    output_mask,
+    positions_of,
     product,
     spread,
     succeeds,
@@ -53,7 +54,7 @@ class Measured(NamedTuple):
 
     values: Array
     weights: Array | None  # shaped like the values
-    mask: Array | None = None  # of the outputs' positions, if they have any
+    positions: Positions | None = None
 
     def total(self) -> Array:
         """The weighted sum. Values of weight 0 are ignored, even if NaN."""
@@ -157,16 +158,17 @@ class Scorer:
 
     def loss(self, outputs: Any, batch: Batch, context: Any) -> Measured:
         """Returns the losses with their weights, which are 0 at masked positions."""
-        mask = output_mask(self.front, outputs, batch, context["params"], context["state"])
-        if mask is not None and not self._head:
+        positions = positions_of(self.front, outputs, batch, context["params"], context["state"])
+        if positions and not self._head:
             # This serves also where the function averages over the positions itself.
-            outputs = jax.tree.map(functools.partial(_detach_masked, mask), outputs)
-        values, weights = self._measure("loss", outputs, batch, mask, context)
+            outputs = positions.detach_masked(outputs)
+        values, weights = self._measure("loss", outputs, batch, positions, context)
         values = widen(values) if is_float(values) else values.astype(float)
         if _wraps_labels(self._functions["loss"]) and are_classes(outputs, batch.y):
             is_negative = (batch.y < 0) & (values.shape == batch.y.shape)
             values = jnp.where(is_negative, jnp.nan, values)
-        return Measured(values, None if weights is None else spread("loss", weights, values), mask)
+        weights = None if weights is None else spread("loss", weights, values)
+        return Measured(values, weights, positions)
 
     def scores(self, loss: Measured, outputs: Any, batch: Batch, context: Any) -> Scores:
         usual = ["accuracy"] if are_classes(outputs, batch.y) else []
@@ -177,7 +179,7 @@ class Scorer:
             head = functools.partial(self._head.apply, context["params"], state=context["state"])
             outputs = head(outputs) if names else jax.eval_shape(head, outputs)
         for name in names:
-            values, weights = self._measure(name, outputs, batch, loss.mask, context)
+            values, weights = self._measure(name, outputs, batch, loss.positions, context)
             self._check_metric(name, values, outputs, batch, context)
             values, own = values.astype(dtype), jnp.ones_like(values, dtype)
             if weights is not None and values.ndim:
@@ -187,8 +189,10 @@ class Scorer:
             if self._functions[name] is _accuracy:  # the loss may skip labels such as -100 itself
                 own = jnp.where(batch.y < 0, 0, own)
             flat += [Measured(values, own).mean(), own.sum() if values.ndim else examples]
+        if classes := outputs.shape[-1] if are_classes(outputs, batch.y) else 0:
+            flat.append(_wrong_label(loss, batch.y, classes))
         packed = jnp.stack([jnp.asarray(a, dtype) for a in (*flat, examples)])
-        return Scores(packed, ("loss", *names), *_wrong_label(loss, outputs, batch.y))
+        return Scores(packed, ("loss", *names), classes)
 
     def weights(self, batch: Batch) -> Array | None:
         """The batch's own weights, times those of the function."""
@@ -199,15 +203,23 @@ class Scorer:
             return product(own, jnp.asarray(self.weigh(batch.y)))
 
     def _measure(
-        self, name: str, outputs: Any, batch: Batch, mask: Array | None, context: Any
+        self, name: str, outputs: Any, batch: Batch, positions: Positions | None, context: Any
     ) -> tuple[Array, Array | None]:
         """Returns a function's values and their weights. The mask counts if they have its axes."""
-        weights = self.weights(batch)
+        weights, (mask, pooled) = self.weights(batch), positions or (None, None)
+
+        def values_of(outputs: Any, weights: Array | None = weights) -> Array:
+            return self._values(name, outputs, batch, weights, context)
+
+        if pooled is not None and succeeds(values_of, pooled):  # it reads no output with positions
+            mask = None
         if mask is not None and (weights is None or leads(weights, mask) or leads(mask, weights)):
-            both = product(weights, mask)
-            if leads(mask, values := self._values(name, outputs, batch, both, context)):
+            values = values_of(outputs, both := product(weights, mask))
+            if values.shape[:1] == (mask.size,):  # the function has joined batch and time
+                values = values.reshape(*mask.shape, *values.shape[1:])
+            if leads(mask, values):
                 return values, both
-        return self._values(name, outputs, batch, weights, context), weights
+        return values_of(outputs), weights
 
     def _values(self, name: str, outputs: Any, batch: Batch, weights: Any, context: Any) -> Array:
         context = {"x": batch.x, "mask": batch.mask} | context
@@ -274,28 +286,19 @@ def _traced(name: str) -> Iterator[None]:
 
 def _wraps_labels(loss: Any) -> bool:
     """Whether the loss is known to take the label -1 for the last class, and so on."""
-    optax = sys.modules.get("optax")
+    optax, loss = sys.modules.get("optax"), _unwrapped(loss)
     return optax is not None and loss is optax.softmax_cross_entropy_with_integer_labels
 
 
-def _detach_masked(mask: Array, output: Any) -> Any:
-    if not (is_float(output) and leads(mask, output)):
-        return output
-    kept = jnp.expand_dims(mask, range(mask.ndim, output.ndim))
-    return jnp.where(kept, output, jax.lax.stop_gradient(output))
-
-
-def _wrong_label(loss: Measured, outputs: Any, y: Any) -> tuple[Any, int]:
-    """The `wrong_label` and the `classes` of `Scores`."""
-    if not are_classes(outputs, y):
-        return None, 0
-    y, classes = y.astype(jnp.int32), outputs.shape[-1]
+def _wrong_label(loss: Measured, y: Array, classes: int) -> Array:
+    """A label that is no class and may have spoilt the loss, or else 0."""
+    y = y.astype(jnp.int32)
     wrong = (y < 0) | (y >= classes)
     if loss.values.shape == y.shape:  # the labels are to blame if no other loss is NaN
         spoilt = jnp.isnan(loss.values) & (True if loss.weights is None else loss.weights != 0)
         wrong &= spoilt & ~(spoilt & ~wrong).any()
     labels = jnp.where(wrong, y, 0)
-    return jnp.where(labels.min() < 0, labels.min(), labels.max()), classes
+    return jnp.where(labels.min() < 0, labels.min(), labels.max())
 
 
 def _count(batch: Batch) -> Any:

@@ -115,8 +115,11 @@ class Trainer:
         one key serves a whole run. Weighted losses are added up, and divided by the mean weight of
         the batches so far.
         """
-        train_state = train_state._replace(weighing=train_state.weighing or RunningWeight.new())
-        after, scores = self._step(train_state, as_batch("batch", batch), [], key)
+        batch = as_batch("batch", batch)
+        # Without weights the state keeps its structure, as `lax.scan` needs.
+        if self._scorer.weigh or batch.weights is not None or batch.mask is not None:
+            train_state = train_state._replace(weighing=train_state.weighing or RunningWeight.new())
+        after, scores = self._step(train_state, batch, [], key)
         return after, scores.means()
 
     def evaluate(self, train_state: TrainState, batch: Any, key: Array) -> dict[str, Array]:
@@ -158,6 +161,7 @@ class Trainer:
             part = selection.gather(part)
 
         marked = self._freezer.mark(before.params, before.state)
+        rows = len(jax.tree.leaves(batch)[0])
 
         def forward(trained: Params, batch: Batch, key: Array) -> tuple[Measured, Any, State]:
             params = _filled(trained, before.params)
@@ -170,7 +174,7 @@ class Trainer:
             divisor: Any = losses.values.size
             weighing = before.weighing
             if losses.weights is not None:
-                divisor, weighing = divisor_for(losses.weights, weighing)
+                divisor, weighing = divisor_for(losses.weights, rows, weighing)
             return losses.total() / divisor, (losses, outputs, state, divisor, weighing)
 
         trained, opt_state = part
@@ -178,7 +182,6 @@ class Trainer:
             (loss, found), gradients = jax.value_and_grad(objective, has_aux=True)(trained)
             losses, outputs, state, divisor, weighing = found
             if _optimizers.needs_each_gradient(opt_state):
-                rows = len(jax.tree.leaves(batch)[0])
                 share = rows / divisor if losses.values.ndim else 1  # the optimiser takes the mean
                 singles = jax.tree.map(lambda array: array[:, None], batch)
                 each = jax.vmap(

@@ -2,13 +2,14 @@
 
 import contextlib
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
 from jaxnets._errors import InputError
+from jaxnets._trees import is_float
 from jaxnets.layers._base import Layer, Params, State
 from jaxnets.training._data import Batch
 
@@ -47,35 +48,65 @@ def product(first: Array | None, second: Array) -> Array:
     return large * spread("weights", small, large)
 
 
-def output_mask(
+class Positions(NamedTuple):
+    """The mask of the outputs' positions."""
+
+    mask: Array
+    # If an output without positions fits the mask by chance: the outputs, with None for those that
+    # do have positions.
+    pooled: Any = None
+
+    def detach_masked(self, outputs: Any) -> Any:
+        """Returns `outputs` with no gradient at the masked positions."""
+
+        def detach(output: Any, pooled: Any = None) -> Any:
+            if pooled is not None or not (is_float(output) and leads(self.mask, output)):
+                return output
+            kept = jnp.expand_dims(self.mask, range(self.mask.ndim, output.ndim))
+            return jnp.where(kept, output, jax.lax.stop_gradient(output))
+
+        return jax.tree.map(detach, outputs, *[] if self.pooled is None else [self.pooled])
+
+
+def positions_of(
     model: Layer, outputs: Any, batch: Batch, params: Params, state: State
-) -> Array | None:
-    """The mask of the positions of `outputs`, or None if they have none."""
+) -> Positions | None:
+    """The positions of `outputs`, or None if they have none or the batch has no mask."""
     if batch.mask is None:
         return None
-    mask, arrays = _mask_after(model, outputs, batch.mask), jax.tree.leaves(outputs)
-    fitting = [a for a in arrays if hasattr(mask, "shape") and leads(mask, a)]
-    if not fitting:
+    mask, (arrays, tree) = _mask_after(model, outputs, batch.mask), jax.tree.flatten(outputs)
+    fitting = {i for i, a in enumerate(arrays) if hasattr(mask, "shape") and leads(mask, a)}
+    timed = fitting
+    # An axis may be as long as time by chance: a user's pooled features, or a forecast's steps.
+    if fitting and (model._guesses_mask or any(arrays[i].ndim == mask.ndim for i in fitting)):
+        shorter = _shapes_for_fewer_positions(model, batch, params, state)
+        if len(shorter) == len(arrays):  # training may give further outputs
+            timed = {i for i in fitting if shorter[i] != arrays[i].shape}
+    if not timed:
         return None
-    if mask.ndim > 1 and all(a.ndim == mask.ndim for a in fitting):
-        # The last axis is either time, or features that a user's pooling left and that are as many
-        # by chance. A shorter input tells which.
-        def shorter(array: Any) -> Any:
-            is_timed = leads(batch.mask, array)
-            return (
-                jax.lax.slice_in_dim(array, 1, None, 1, batch.mask.ndim - 1) if is_timed else array
-            )
+    pooled = tree.unflatten(None if i in timed else a for i, a in enumerate(arrays))
+    return Positions(jnp.asarray(mask), None if timed == fitting else pooled)
 
-        def loses_positions(batch: Batch) -> list[Any]:
-            x, given, keywords = jax.tree.map(shorter, (batch.x, batch.mask, batch.keywords or {}))
-            y = model.apply(params, x, mask=given, state=state, **keywords)
-            after = _mask_after(model, y, given)
-            return [] if any(leads(after, a) for a in jax.tree.leaves(y)) else [0]
 
-        with contextlib.suppress(*_MISFITS):  # the model may take only one length
-            if jax.eval_shape(loses_positions, batch):
-                return None
-    return jnp.asarray(mask)
+def _shapes_for_fewer_positions(
+    model: Layer, batch: Batch, params: Params, state: State
+) -> list[tuple[int, ...]]:
+    """The shapes of the outputs for half as long an input, if the model takes one."""
+    if getattr(batch.mask, "ndim", 0) < 2 or batch.mask.shape[-1] < 2:
+        return []
+    axis, length = batch.mask.ndim - 1, batch.mask.shape[-1] // 2
+
+    def cut(array: Any) -> Any:
+        is_timed = leads(batch.mask, array)
+        return jax.lax.slice_in_dim(array, 0, length, 1, axis) if is_timed else array
+
+    def apply() -> Any:
+        x, mask, keywords = jax.tree.map(cut, (batch.x, batch.mask, batch.keywords or {}))
+        return model.apply(params, x, mask=mask, state=state, **keywords)
+
+    with contextlib.suppress(AssertionError, *_MISFITS):
+        return [leaf.shape for leaf in jax.tree.leaves(jax.eval_shape(apply))]
+    return []
 
 
 def _mask_after(model: Layer, outputs: Any, mask: Any) -> Any:

@@ -39,12 +39,12 @@ class RunningWeight(NamedTuple):
 Weighing = MeanWeight | RunningWeight | None
 
 
-def divisor_for(weights: Array, weighing: Weighing) -> tuple[Array, Weighing]:
+def divisor_for(weights: Array, examples: int, weighing: Weighing) -> tuple[Array, Weighing]:
     """Returns the divisor for a batch whose losses have these weights, and the next `weighing`."""
     if weighing is None:
         usual = (weights != 0).sum()
     elif isinstance(weighing, MeanWeight):
-        usual = weighing.of_example * len(weights)
+        usual = weighing.of_example * examples
     else:
         mean, count = jnp.asarray(weighing.of_batch), jnp.asarray(weighing.batches) + 1
         usual = mean + (weights.sum().astype(mean.dtype) - mean) / count.astype(mean.dtype)
@@ -52,9 +52,11 @@ def divisor_for(weights: Array, weighing: Weighing) -> tuple[Array, Weighing]:
     return jnp.where(usual > 0, usual, 1).astype(weights.dtype), weighing
 
 
-def sum_by_example(weights: Array) -> Array:
+def sum_by_example(weights: Array, examples: int) -> Array:
     """Each example's total weight, or its lowest weight if that is negative."""
-    rows = weights.reshape(len(weights), -1)
+    if weights.size % examples:  # they are not the examples' own, so each gets an equal share
+        weights = jnp.tile(weights.ravel() / examples, examples)
+    rows = weights.reshape(examples, -1)
     return jnp.where(rows.min(1) < 0, rows.min(1), rows.sum(1))
 
 

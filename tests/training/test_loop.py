@@ -1,3 +1,4 @@
+import functools
 import gc
 import weakref
 
@@ -191,6 +192,7 @@ def test_max_steps_are_all_taken_unless_epochs_end_the_run(data, tmp_path):
         (lambda logits, y: jn.kernels.cross_entropy(logits, y).mean(), -100, "data"),
         (jn.kernels.linear_cross_entropy, 255, "data"),
         (optax.softmax_cross_entropy_with_integer_labels, -1, "data"),
+        (functools.partial(optax.softmax_cross_entropy_with_integer_labels, axis=-1), -1, "data"),
         (jn.kernels.cross_entropy, -100, "validation"),
     ],
 )

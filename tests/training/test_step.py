@@ -113,3 +113,11 @@ def test_the_step_is_fits_and_maps_over_an_ensemble():
 def test_mistakes(options, message):
     with pytest.raises((TypeError, ValueError), match=message):
         fit(**options)
+
+
+def test_a_scan_of_steps_goes_on_from_the_last_state_of_fit():
+    options = USUAL | {"key": KEY, "progress": False}
+    model, first = jn.Dense(3, 2), jn.fit(jn.Dense(3, 2), BATCH, **options)
+    step = jn.Trainer(model, **USUAL).step
+    last, _ = jax.lax.scan(lambda state, _: step(state, BATCH, KEY), first.last, length=2)
+    assert_trees_close(last.params, jn.fit(model, BATCH, epochs=3, **options).params)

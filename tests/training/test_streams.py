@@ -104,6 +104,12 @@ class TestOnOneDevice:
             fit(interrupted, folder=tmp_path, **options)
         assert_same(fit(growing, folder=tmp_path, resume=True, **options), fit(growing, **options))
 
+    def test_one_iterator_that_runs_out_before_max_steps_keeps_its_training(self, capsys):
+        once = growing(0)
+        result = fit(lambda _: once, max_steps=10)
+        assert_array_equal(result.params["weight"], fit(growing).params["weight"])
+        assert "ran out at step 2" in capsys.readouterr().err
+
     def test_going_on_from_a_result_asks_for_the_next_epoch(self):
         later = fit(growing, epochs=2, start=fit(growing), params=None)
         assert_array_equal(later.params["weight"], fit(growing, epochs=3).params["weight"])

@@ -166,6 +166,43 @@ def test_pooled_features_that_are_as_many_as_the_positions_are_not_masked():
     assert_allclose(result.history[0]["loss"], ((X[:, 0] @ WEIGHT - y) ** 2).mean(), rtol=1e-5)
 
 
+@pytest.mark.parametrize("name", ["pooled", "each"])
+def test_of_two_outputs_only_the_one_with_positions_is_masked(name):
+    model = Wired(Linear(4, 4), lambda y: {"each": y, "pooled": y[:, 0]})
+    x, y, kept = (X[:, 0], Y[:, 0], slice(None)) if name == "pooled" else (X, Y, MASK)
+    options = {"loss": lambda outputs, y: (outputs[name] - y) ** 2}
+    result = fit((X, y, MASK), model, params={"inner": {"weight": WEIGHT}}, **options)
+    errors = (x @ WEIGHT - y)[kept]
+    assert_allclose(result.history[0]["loss"], (errors**2).mean(), rtol=1e-5)
+    after = WEIGHT - 0.2 * x[kept].T @ errors / errors.size
+    assert_allclose(result.params["inner"]["weight"], after, atol=1e-5)
+
+
+def test_a_forecast_that_is_as_long_as_its_input_is_not_masked():
+    model = Wired(Linear(4, 4), lambda y: y[:, :1].repeat(4, 1))
+    result = fit((X, Y, MASK), model, params={"inner": {"weight": WEIGHT}})
+    assert_allclose(result.history[0]["loss"], ((X[:, :1] @ WEIGHT - Y) ** 2).mean(), rtol=1e-5)
+
+
+def flat_error(outputs, y):
+    return (outputs.reshape(-1, 4) - y.reshape(-1, 4)) ** 2
+
+
+def test_a_loss_that_joins_batch_and_time_leaves_out_masked_positions():
+    data = X, np.where(MASK[..., None], Y, np.nan), MASK
+    (record,) = fit(data, loss=flat_error, metrics={"flat": flat_error}).history
+    expected = ((X @ WEIGHT - Y)[MASK] ** 2).mean()
+    assert_allclose([record["loss"], record["flat"]], expected, rtol=1e-5)
+
+
+def test_weights_that_join_batch_and_time_are_measured_on_all_the_data():
+    result = fit((X, Y), loss=flat_error, weights=lambda y: y[..., 0].ravel() > 0)
+    kept = Y[..., 0] > 0
+    errors = (X @ WEIGHT - Y)[kept]
+    after = WEIGHT - 0.2 * X[kept].T @ errors / errors.size
+    assert_allclose(result.params["weight"], after, atol=1e-5)
+
+
 def test_a_metric_of_each_feature_leaves_out_masked_positions():
     (record,) = fit((X, Y, MASK), metrics={"gap": lambda a, b: abs(a - b)}).history
     assert_allclose(record["gap"], abs(X @ WEIGHT - Y)[MASK].mean(), rtol=1e-5)
