@@ -11,6 +11,7 @@ from jax import Array
 from jaxnets._errors import InputError
 from jaxnets._trees import is_float
 from jaxnets.layers._base import Layer, Params, State
+from jaxnets.layers._embedding import Rows
 from jaxnets.training._data import Batch
 
 _MISFITS = AttributeError, IndexError, TypeError, ValueError  # what a wrong argument may raise
@@ -84,7 +85,7 @@ def positions_of(
             timed = {i for i in fitting if shorter[i] != arrays[i].shape}
     if not timed:
         return None
-    pooled = tree.unflatten(None if i in timed else a for i, a in enumerate(arrays))
+    pooled = jax.tree.unflatten(tree, [None if i in timed else a for i, a in enumerate(arrays)])
     return Positions(jnp.asarray(mask), None if timed == fitting else pooled)
 
 
@@ -100,9 +101,13 @@ def _shapes_for_fewer_positions(
         is_timed = leads(batch.mask, array)
         return jax.lax.slice_in_dim(array, 0, length, 1, axis) if is_timed else array
 
+    def whole(array: Any) -> Any:  # `Rows` serve only the ids of the batch as it is
+        return jnp.zeros(array.shape, array.values.dtype) if isinstance(array, Rows) else array
+
     def apply() -> Any:
+        tables = jax.tree.map(whole, params, is_leaf=lambda node: isinstance(node, Rows))
         x, mask, keywords = jax.tree.map(cut, (batch.x, batch.mask, batch.keywords or {}))
-        return model.apply(params, x, mask=mask, state=state, **keywords)
+        return model.apply(tables, x, mask=mask, state=state, **keywords)
 
     with contextlib.suppress(AssertionError, *_MISFITS):
         return [leaf.shape for leaf in jax.tree.leaves(jax.eval_shape(apply))]

@@ -166,6 +166,13 @@ def test_pooled_features_that_are_as_many_as_the_positions_are_not_masked():
     assert_allclose(result.history[0]["loss"], ((X[:, 0] @ WEIGHT - y) ** 2).mean(), rtol=1e-5)
 
 
+def test_nor_are_they_with_row_sparse_updates():
+    model, table = jn.Sequential(jn.Embedding(32, 4), lambda y: y[:, 0]), X.reshape(32, 4)
+    data, params = (np.arange(32).reshape(8, 4), Y[:, 0], MASK), {"0": {"table": table}, "1": {}}
+    (record,) = fit(data, model, params=params, sparse=True).history
+    assert_allclose(record["loss"], ((X[:, 0] - Y[:, 0]) ** 2).mean(), rtol=1e-5)
+
+
 @pytest.mark.parametrize("name", ["pooled", "each"])
 def test_of_two_outputs_only_the_one_with_positions_is_masked(name):
     model = Wired(Linear(4, 4), lambda y: {"each": y, "pooled": y[:, 0]})
