@@ -14,6 +14,7 @@ import numpy as np
 from jaxnets import _runs
 from jaxnets._devices import check_not_forked, check_precision
 from jaxnets._errors import InputError, notice
+from jaxnets._interrupts import interruptible
 from jaxnets._io import PathLike
 from jaxnets._surgery import quantize
 from jaxnets.checkpoint import Checkpoint
@@ -155,6 +156,7 @@ class Classifier(_saving.Trained, Runnable):
         return classifier
 
     @classmethod
+    @interruptible
     def _train(cls, data: TrainingSet, options: Options, given: Any, precision: str) -> Self:
         recipe = options.model if options.model in ("bag", "embed") else "networks"
         # Each recipe is imported only when it is used.
@@ -185,12 +187,14 @@ class Classifier(_saving.Trained, Runnable):
         """
         return self._probabilities(texts)
 
+    @interruptible
     def _probabilities(self, texts: Iterable[str], cuts: Cuts | None = None) -> np.ndarray:
         parts = list(map(self._task.probabilities, self._logits(texts, cuts)))
         if len(parts) == 1:
             return parts[0]
         return np.concatenate([np.zeros((0, len(self.classes)), np.float32), *parts])
 
+    @interruptible
     def predict(
         self, texts: Iterable[str], *, top: int | None = None, threshold: float | None = None
     ) -> list[Any]:
