@@ -26,7 +26,7 @@ def let_ctrl_c_end_the_command() -> None:
 
 @contextlib.contextmanager
 def without_collecting() -> Iterator[None]:
-    """Pauses the garbage collector, whose scans of JAX's new objects add a tenth to its import."""
+    """Pauses the garbage collector, whose scans add a tenth to importing JAX or reading a table."""
     if not gc.isenabled() or gc.get_freeze_count():  # the program manages its own collector
         yield
         return

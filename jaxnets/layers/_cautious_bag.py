@@ -34,6 +34,9 @@ class CautiousBag(Sequential):
         vars(self)["unknown_weight"] = unknown_weight
         check_number(self, "unknown_weight", 0, math.inf)
 
+    def __repr__(self) -> str:
+        return f"CautiousBag({self[0]!r}, {self[1]!r}, {self.unknown_weight!r})"
+
     def forward(self, run: Run, x: Any, mask: Any) -> Array:
         logits, idf = run.chain(self._listed, x, mask), run.state["0"]["idf"]
         ids, mask = check_ids(self, x.ids if isinstance(x, PackedBags) else x, mask, len(idf))

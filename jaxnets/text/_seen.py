@@ -33,6 +33,7 @@ def record(keys: np.ndarray, max_size: int | None) -> dict[str, Any]:
 def count_seen(saved: Mapping[str, Any], texts: Sequence[str]) -> int:
     """Returns how many of `texts` are in a `record`; an estimate, if its `share` is below 1."""
     data = np.frombuffer(base64.b64decode(saved["hashes"]), np.uint8).reshape(-1, _BYTES)
-    hashes = np.pad(data, [(0, 0), (0, 8 - _BYTES)]).view("<u8")
-    found = np.isin(keys_of(texts) >> _DROPPED_BITS, hashes).any(-1).sum()
+    hashes = np.pad(data, [(0, 0), (0, 8 - _BYTES)]).view("<u8").ravel()
+    keys = keys_of(texts) >> _DROPPED_BITS
+    found = (hashes.searchsorted(keys) != hashes.searchsorted(keys, "right")).any(-1).sum()
     return min(round(int(found) / saved["share"]), len(texts))

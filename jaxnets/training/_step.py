@@ -22,7 +22,7 @@ from jaxnets.training._freezing import Freezer, restore_frozen
 from jaxnets.training._metrics import Scores
 from jaxnets.training._scorer import Measure, Measured, Scorer
 from jaxnets.training._sparse import Selection, Selector
-from jaxnets.training._weighing import RunningWeight, Weighing, divisor_for
+from jaxnets.training._weighing import RunningWeight, divisor_for
 from jaxnets_kernels._maths import widen
 
 _LOSS_KEY = np.uint32(2**32 - 1)  # folded into a step's key; no layer folds in this number
@@ -45,7 +45,7 @@ class TrainState(NamedTuple):
     opt_state: Any
     step: Array
     average: dict[str, Array] | None = None
-    weighing: Weighing = None
+    weighing: Any = None
 
 
 class Trainer:

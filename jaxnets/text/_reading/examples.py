@@ -14,6 +14,7 @@ from typing import Any, Literal
 from jaxnets._errors import InputError, RowCounts, notice
 from jaxnets._io import PathLike
 from jaxnets._io.delimiters import split_rows
+from jaxnets._lazy import without_collecting
 from jaxnets.text._labels import find_separator, split, tidy, warn_of_lists, warn_of_lookalikes
 from jaxnets.text._reading.columns import Columns, Reading, choose, index
 from jaxnets.text._reading.doubts import find_verdicts
@@ -217,6 +218,7 @@ def _warn_of_missed_header(found: Examples) -> None:
         )
 
 
+@without_collecting()
 def read_examples(
     path: PathLike, how: Reading, earlier: Columns | None = None, *, announce: bool = True
 ) -> Examples:
