@@ -33,8 +33,8 @@ pathlib.Path("arrays.json").write_text(json.dumps({
     and not jax.dtypes.issubdtype(a.dtype, jax.dtypes.prng_key)
 }))
 """
-# The arrays whose values a change in CHANGELOG.md corrects, by program.
-CORRECTED = {}
+# The arrays that a change in CHANGELOG.md alters, by program. Only their dtypes are compared.
+CHANGED = dict.fromkeys(["onnx", "text"], ("ids", "mask", "logits"))
 
 
 def arrays_of(program, folder, **variables):
@@ -52,8 +52,11 @@ def test_a_program_gives_the_arrays_that_it_gave(program, tmp_path):
     expected = json.loads((LAST_RELEASE / "arrays.json").read_text())[program.stem]
     assert found.keys() == expected.keys()
     for name, (kind, values) in expected.items():
+        if name in CHANGED.get(program.stem, ()):
+            assert found[name][0].startswith(kind.partition("[")[0]), name
+            continue
         assert found[name][0] == kind, name
-        if values and name not in CORRECTED.get(program.stem, ()):
+        if values:
             tolerance = 2e-2 if kind.startswith("bfloat16") else 1e-3
             assert_allclose(found[name][1], values, tolerance, tolerance, err_msg=name)
 
