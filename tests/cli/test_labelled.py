@@ -113,7 +113,8 @@ def test_a_network_is_not_refitted(model, capsys, monkeypatch):
     monkeypatch.setattr("jaxnets.cli._training.keep_freed_memory", lambda: None)
     if model == "bert":
         cached(networks.PRETRAINED, "model.safetensors")
-    main(["train", save("a.csv", many()), "--model", model, "--max-steps", "2"])
+    rows = list(zip(*NEWS.train, strict=True))[:60]
+    main(["train", save("a.csv", rows), "--model", model, "--max-steps", "2"])
     assert (metrics("runs/a")["train_examples"], metrics("runs/a")["refitted"]) == (48, False)
     capsys.readouterr()
     main(["predict", "runs/a", "--input", "a.csv"])

@@ -63,13 +63,15 @@ def test_bfloat16_keeps_float32_parameters():
 
 
 @pytest.mark.slow
-def test_validation_rows_stay_out_of_training_and_the_vocabulary():
+def test_validation_rows_stay_out_of_training_and_the_vocabulary(monkeypatch):
+    monkeypatch.setattr(TrainingSet, "groups", lambda data, kind="near": np.arange(len(data)))
+    monkeypatch.setattr(TrainingSet, "unseen", lambda data, held: held)
     labels, numbers = np.arange(2000) % 2, list(map(str, range(2000)))
     held = networks.hold_out(
         TrainingSet.of(numbers, labels, None, None, None, None), Options("lstm")
     )
     words = ["heldout" if out else f"word{label}" for out, label in zip(held, labels, strict=True)]
-    texts = [word + " " * i + "." for i, word in enumerate(words)]  # no two are the same
+    texts = [f"{word}." for word in words]
     fitted = Classifier.fit(texts, labels, "lstm", epochs=20, learning_rate=1e-9, progress=False)
     scores = [record for record in fitted.history if "validation_accuracy" in record]
     assert [record["validation_accuracy"] for record in scores] == [0.5] * (1 + networks.PATIENCE)

@@ -66,7 +66,9 @@ def _assumptions(
     if isinstance(model := spec.model, EncoderWithBag) and model.reads_ngrams:
 
         def all_have_ngrams(*arrays: Any) -> Any:
-            return model.is_ngram(*spec.arguments(arrays)[:2]).any(-1).all().reshape(1)
+            ids, mask, _ = spec.arguments(arrays)
+            is_padding = False if mask is None else ~mask.any(-1)
+            return (model.is_ngram(ids, mask).any(-1) | is_padding).all().reshape(1)
 
         message = "this model needs the ids of n-grams after the subwords; use Classifier.encode"
         yield call(g, all_have_ngrams, *inputs)[0], message

@@ -63,6 +63,8 @@ def round_trip(folder, case, x, masked):
     shape = [size + 1 + (axis == 0) if axis in axes else size for axis, size in enumerate(x.shape)]
     x, mask = np.resize(x, shape), ragged(shape[: len(axes)]) if masked else None
     if masked:
+        if hasattr(case.layer, "is_ngram"):  # its file refuses a text that has only subwords
+            mask &= case.layer.is_ngram(x, mask).any(-1, keepdims=True)
         x[~mask] = -5 if ids else np.nan
     assert_agrees(path, case.layer, x, mask)
 
