@@ -45,9 +45,9 @@ def keep_compiled_programs(folder):
 
 
 def pytest_sessionstart(session):
-    from jaxnets_kernels import _library
+    from jaxnets_kernels.native import library
 
-    if os.environ.get("JAXNETS_REQUIRE_NATIVE") and (reason := _library.why_missing()):
+    if os.environ.get("JAXNETS_REQUIRE_NATIVE") and (reason := library.why_missing()):
         raise pytest.UsageError(f"the native back end is required, but {reason}")
 
 

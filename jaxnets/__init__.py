@@ -8,10 +8,11 @@ with _lazy.without_collecting():
     _lazy.let_ctrl_c_end_the_command()
     from jaxnets import kernels
 
-from jaxnets._adapters import load_lora, lora, merge_lora, save_lora
 from jaxnets._errors import InputError
-from jaxnets._generation import generate
-from jaxnets._surgery import astype, quantize, replace
+from jaxnets._transforms.lora import load_lora, lora, merge_lora, save_lora
+from jaxnets._transforms.quantize import quantize
+from jaxnets._transforms.replace import replace
+from jaxnets._trees import astype
 from jaxnets.checkpoint import Checkpoint, load, save
 from jaxnets.layers import _hybrid  # noqa: F401 - registers a layer that model files may name
 from jaxnets.layers._activation import Activation
@@ -46,6 +47,7 @@ from jaxnets.layers._shapes import Flatten, Reshape, Upsample1D, Upsample2D
 from jaxnets.layers._summary import summary
 from jaxnets.layers._transformer import TransformerBlock, TransformerEncoder
 from jaxnets.predictor import Predictor, batched
+from jaxnets.predictor._generation import generate
 
 if TYPE_CHECKING:
     from jaxnets import datasets, interop, text, training

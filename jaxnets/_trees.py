@@ -4,7 +4,10 @@ import hashlib
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
+
+from jaxnets._errors import InputError
 
 
 def is_key(leaf: Any) -> bool:
@@ -51,3 +54,25 @@ def to_host(tree: Any) -> Any:
         return np.array(leaf) if isinstance(leaf, jax.Array) else leaf
 
     return jax.tree.map(copy, tree)
+
+
+def astype(tree: Any, dtype: Any) -> Any:
+    """Returns the parameters or state `tree` with every floating-point array cast to `dtype`.
+
+    Shapes and all other leaves are unchanged. If JAX's 64-bit mode is off, float64 results are
+    NumPy arrays; `fit` and `Predictor` turn that mode on for themselves when they are given such
+    arrays.
+
+    >>> astype({"weight": jnp.ones(2), "ids": jnp.arange(2)}, "float64")
+    {'ids': Array([0, 1], dtype=int32), 'weight': array([1., 1.])}
+    """
+    dtype = jnp.dtype(dtype)
+    if not jnp.issubdtype(dtype, jnp.floating):
+        raise InputError(f"dtype: expected a floating-point one, got {dtype}")
+    convert: Any = jnp.asarray if jax.dtypes.canonicalize_dtype(dtype) == dtype else np.asarray
+
+    def cast(leaf: Any) -> Any:
+        is_float = hasattr(leaf, "dtype") and jnp.issubdtype(leaf.dtype, jnp.floating)
+        return convert(leaf, dtype) if is_float else leaf
+
+    return jax.tree.map(cast, tree)

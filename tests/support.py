@@ -14,7 +14,7 @@ import pytest
 import jaxnets as jn
 from jaxnets import _hub
 from jaxnets._errors import InputError
-from jaxnets_kernels import _library
+from jaxnets_kernels.native import library
 
 ROOT = Path(__file__).parent.parent
 FIXTURES = ROOT / "tests" / "fixtures"
@@ -23,7 +23,7 @@ SAMPLE = Path(jn.__file__).parent / "data" / "ag_news_sample"
 CLASSES = ("World", "Sports", "Business", "Sci/Tech")
 TRAIN = [sys.executable, "-m", "experiments.ag_news"]
 
-needs_native = pytest.mark.skipif(not _library.library(), reason="the C++ library is not built")
+needs_native = pytest.mark.skipif(not library.library(), reason="the C++ library is not built")
 
 
 def lacking(what):

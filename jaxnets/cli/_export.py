@@ -12,7 +12,7 @@ import numpy as np
 
 from jaxnets import _runs, checkpoint, interop
 from jaxnets._errors import DAMAGE, InputError, printable
-from jaxnets._surgery import quantize
+from jaxnets._transforms.quantize import quantize
 from jaxnets.cli._models import existing, first_layer, input_width, is_ours, load_model
 from jaxnets.interop._fortran.export import module_name
 from jaxnets.layers._embedding import Embedding, EmbeddingBag

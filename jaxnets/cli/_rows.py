@@ -18,7 +18,7 @@ from jaxnets._errors import InputError
 from jaxnets._io import binary
 from jaxnets._io.decoding import open_text
 from jaxnets._io.source import open_source
-from jaxnets._surgery import quantize
+from jaxnets._transforms.quantize import quantize
 from jaxnets._trees import has_float64
 from jaxnets.cli._arrays import mapped_npy, output_path, writing_npy
 from jaxnets.cli._models import input_width, load_model

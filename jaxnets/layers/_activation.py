@@ -10,9 +10,9 @@ from jaxnets import kernels
 from jaxnets.layers._base import Layer, Params, State
 from jaxnets.layers._checks import check_choice, check_input, check_number, unpack
 from jaxnets.layers._registry import register
-from jaxnets_kernels._activations import NAMES, SLOPED, slope_of
-from jaxnets_kernels._dense_stack import Step
-from jaxnets_kernels._gelu import activate_fastest
+from jaxnets_kernels.ops.activations import NAMES, SLOPED, slope_of
+from jaxnets_kernels.ops.dense_stack import Step
+from jaxnets_kernels.ops.gelu import activate_fastest
 
 _ALONG_LAST_AXIS: dict[str, Any] = {"softmax": kernels.softmax, "log_softmax": kernels.log_softmax}
 

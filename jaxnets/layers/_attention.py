@@ -19,9 +19,9 @@ from jaxnets.layers._positions import RotaryPositions, check_indices
 from jaxnets.layers._registry import register
 from jaxnets.layers._run import Run
 from jaxnets_kernels._arguments import aligned, is_traced, to_float, to_mask
-from jaxnets_kernels._attention import attend, attention_weights
-from jaxnets_kernels._attention_mask import Mask, all_of, narrow_segments
 from jaxnets_kernels._maths import keep
+from jaxnets_kernels.ops.attention import attend, attention_weights
+from jaxnets_kernels.ops.attention_mask import Mask, all_of, narrow_segments
 
 
 def add_residual(branch: Array, x: Array | None) -> Array:

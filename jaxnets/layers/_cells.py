@@ -14,10 +14,10 @@ from jaxnets.layers._arrays import lecun_uniform, to_common_dtype
 from jaxnets.layers._base import Layer, Params, State
 from jaxnets.layers._checks import check_input, check_sizes, unpack
 from jaxnets.layers._registry import register
-from jaxnets_kernels import _lstm
-from jaxnets_kernels._affine import add_bias, project
 from jaxnets_kernels._maths import widen
-from jaxnets_kernels._recurrence import CELLS, recur
+from jaxnets_kernels.ops import lstm
+from jaxnets_kernels.ops.dense import add_bias, project
+from jaxnets_kernels.ops.recurrence import CELLS, recur
 
 Shape = tuple[int, ...]
 
@@ -175,10 +175,10 @@ class LSTMCell(GatedCell):
         self, params: Params, carry: Any, x: Array, mask: Array | None, reverse: bool
     ) -> tuple[Array, Any]:
         weights = list(map(jnp.asarray, unpack(self, params, "params", **self._shapes)))
-        if not _lstm.is_wanted(x, *weights):
+        if not lstm.is_wanted(x, *weights):
             return super()._run(params, carry, x, mask, reverse)
         stacked = jnp.stack([part.astype(x.dtype) for part in carry], -2)
-        outputs, stacked = _lstm.lstm(x, stacked, mask, *weights, reverse=reverse)
+        outputs, stacked = lstm.lstm(x, stacked, mask, *weights, reverse=reverse)
         return outputs, tuple(jnp.unstack(stacked, axis=-2))
 
 

@@ -24,7 +24,7 @@ from jaxnets.layers._base import (
 )
 from jaxnets.layers._checks import check_key
 from jaxnets.layers._run import PASS_CONTEXT, PassContext, Run, carries_for_children, check_keywords
-from jaxnets_kernels._dense_stack import Step
+from jaxnets_kernels.ops.dense_stack import Step
 
 # True during `Composite.run`, at every depth of the model.
 IN_CARRIED_PASS = ContextVar("in_carried_pass", default=False)

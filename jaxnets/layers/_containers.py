@@ -17,8 +17,8 @@ from jaxnets.layers._composite import Composite, numbered
 from jaxnets.layers._paths import first_layer
 from jaxnets.layers._registry import from_json, register, to_json
 from jaxnets.layers._run import Run
-from jaxnets_kernels._activations import PLAIN
-from jaxnets_kernels._dense_stack import Step
+from jaxnets_kernels.ops.activations import PLAIN
+from jaxnets_kernels.ops.dense_stack import Step
 
 
 @register

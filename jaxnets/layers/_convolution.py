@@ -13,10 +13,10 @@ from jaxnets.layers._base import OPTIONAL, Params, State
 from jaxnets.layers._checks import check_choice, check_sizes, unpack
 from jaxnets.layers._registry import register
 from jaxnets.layers._windows import Padding, Sizes, Windowed, strided, transposed
-from jaxnets_kernels._convolution import Epilogue, convolve
-from jaxnets_kernels._dense_stack import Step
-from jaxnets_kernels._packing import find_packed
-from jaxnets_kernels._windows import Windows
+from jaxnets_kernels.ops.convolution import Epilogue, convolve
+from jaxnets_kernels.ops.dense_stack import Step
+from jaxnets_kernels.ops.packing import find_packed
+from jaxnets_kernels.ops.windows import Windows
 
 # For each padding mode, the index that position `i` copies from, along an axis of length `n`.
 _MODES: dict[str, Any] = {

@@ -25,9 +25,9 @@ from jaxnets.layers._composite import Composite, numbered
 from jaxnets.layers._dropout import Dropout
 from jaxnets.layers._registry import register
 from jaxnets.layers._run import Run
-from jaxnets_kernels._affine import add_bias, project
-from jaxnets_kernels._dense_stack import Step
-from jaxnets_kernels._packing import find_packed
+from jaxnets_kernels.ops.dense import add_bias, project
+from jaxnets_kernels.ops.dense_stack import Step
+from jaxnets_kernels.ops.packing import find_packed
 
 
 @register

@@ -10,8 +10,8 @@ from jax import Array, lax
 from jaxnets.layers._base import Layer, Params, State, record_inference
 from jaxnets.layers._checks import check_input, check_key, check_number, unpack
 from jaxnets.layers._registry import register
-from jaxnets_kernels._dense_stack import Step
-from jaxnets_kernels._random import dropped
+from jaxnets_kernels.ops.dense_stack import Step
+from jaxnets_kernels.ops.dropout import dropped
 
 
 def drop(x: Array, rate: float, key: Array) -> Array:

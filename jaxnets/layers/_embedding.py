@@ -16,7 +16,7 @@ from jaxnets.layers._paths import apply_watched, walk
 from jaxnets.layers._registry import register
 from jaxnets_kernels._arguments import is_traced
 from jaxnets_kernels._maths import widen
-from jaxnets_kernels._reductions import internal_sum
+from jaxnets_kernels.ops.reductions import internal_sum
 
 
 @jax.tree_util.register_dataclass

@@ -18,11 +18,11 @@ from jaxnets.layers._base import OPTIONAL, Layer, Lookups, Params, State
 from jaxnets.layers._checks import check_choice, check_input, check_mask, check_sizes, unpack
 from jaxnets.layers._embedding import Embedding, EmbeddingBag, check_ids, look_up
 from jaxnets.layers._registry import register
-from jaxnets_kernels._affine import project
-from jaxnets_kernels._dense_stack import Step
-from jaxnets_kernels._int8 import MOST_INPUTS
 from jaxnets_kernels._maths import keep, widen
-from jaxnets_kernels._packing import find_packed
+from jaxnets_kernels.formats import MOST_INPUTS
+from jaxnets_kernels.ops.dense import project
+from jaxnets_kernels.ops.dense_stack import Step
+from jaxnets_kernels.ops.packing import find_packed
 
 _LEVELS = 32  # `init` draws integers from -_LEVELS to _LEVELS
 

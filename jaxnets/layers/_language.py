@@ -17,8 +17,8 @@ from jaxnets.layers._int8 import Int8Dense, Int8Embedding
 from jaxnets.layers._lora import LoRA
 from jaxnets.layers._registry import register
 from jaxnets.layers._run import Run
-from jaxnets_kernels._affine import project
-from jaxnets_kernels._packing import find_packed
+from jaxnets_kernels.ops.dense import project
+from jaxnets_kernels.ops.packing import find_packed
 
 
 @register

@@ -15,10 +15,10 @@ from jaxnets.layers._arrays import as_row, to_common_dtype
 from jaxnets.layers._base import OPTIONAL, FrozenState, Layer, Params, State, record_inference
 from jaxnets.layers._checks import check_input, check_number, check_sizes, unpack
 from jaxnets.layers._registry import register
-from jaxnets_kernels._activations import FUSED_IN_TRAINING
-from jaxnets_kernels._batch_norm import batch_norm
-from jaxnets_kernels._dense_stack import Step
 from jaxnets_kernels._maths import keep, widen
+from jaxnets_kernels.ops.activations import FUSED_IN_TRAINING
+from jaxnets_kernels.ops.batch_norm import batch_norm
+from jaxnets_kernels.ops.dense_stack import Step
 
 # Masked vectors are zeros. With a smaller eps their gradient overflows, and 0 * inf is NaN.
 _LEAST_EPS = 1e-24

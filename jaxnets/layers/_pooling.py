@@ -14,9 +14,9 @@ from jaxnets.layers._checks import check_input, unpack
 from jaxnets.layers._registry import register
 from jaxnets.layers._windows import AXES, Padding, Sizes, Windowed, strided
 from jaxnets_kernels._maths import keep, widen
-from jaxnets_kernels._pooling import masked_max_pool, pool
-from jaxnets_kernels._reductions import internal_max, internal_mean, internal_sum
-from jaxnets_kernels._windows import Windows
+from jaxnets_kernels.ops.pooling import masked_max_pool, pool
+from jaxnets_kernels.ops.reductions import internal_max, internal_mean, internal_sum
+from jaxnets_kernels.ops.windows import Windows
 
 
 @dataclasses.dataclass(frozen=True)

@@ -24,7 +24,7 @@ from jaxnets.layers._base import (
     State,
     setting,
 )
-from jaxnets_kernels._dense_stack import Step, is_float32, run_steps, widths
+from jaxnets_kernels.ops.dense_stack import Step, is_float32, run_steps, widths
 
 # A callback that observes a pass. It gets a path, a function that returns the value at that path,
 # and the layer's (input, mask), or None for an inner value from `Run.offer`.

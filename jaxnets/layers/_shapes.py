@@ -12,7 +12,7 @@ from jaxnets.layers._checks import check_choice, check_input, check_sizes, is_co
 from jaxnets.layers._registry import register
 from jaxnets.layers._windows import Sizes, Windowed, transposed
 from jaxnets_kernels._maths import widen
-from jaxnets_kernels._windows import Windows
+from jaxnets_kernels.ops.windows import Windows
 
 
 @register

@@ -12,15 +12,16 @@ from jaxnets.layers._convolution import _Conv
 from jaxnets.layers._dense import Dense
 from jaxnets.layers._int8 import Int8Dense
 from jaxnets.layers._language import LanguageModel
-from jaxnets_kernels import _convolution, _native
+from jaxnets_kernels import native
 from jaxnets_kernels._arguments import is_traced
-from jaxnets_kernels._packing import pack, using_packed
+from jaxnets_kernels.ops import convolution
+from jaxnets_kernels.ops.packing import pack, using_packed
 
 _FEWEST_WEIGHTS = 1 << 14  # below this, XLA's product takes less time than calling a kernel
 
 
 def runs_native_kernels(devices: Sequence[Any]) -> bool:
-    return devices[0].platform == "cpu" and _native.is_in_use()
+    return devices[0].platform == "cpu" and native.is_in_use()
 
 
 def _packable_layers(
@@ -46,7 +47,7 @@ def _pack(layer: Layer, weight: Any, *vectors: Any) -> Any:
         return None
     if isinstance(layer, _Conv):
         is_known = weight.dtype == np.float32 and not is_traced(weight)
-        return _convolution.pack(weight, layer.groups) if is_known else None
+        return convolution.pack(weight, layer.groups) if is_known else None
     is_large = weight.size >= _FEWEST_WEIGHTS and min(weight.shape) >= 16
     if not is_large or weight.dtype not in (np.float32, np.int8):
         return None

@@ -19,7 +19,7 @@ from jaxnets.layers._paths import first_layer
 from jaxnets.layers._run import check_keywords, steps_of
 from jaxnets.predictor._chunks import Batched, is_tracing, over_batches
 from jaxnets.predictor._packed import apply_packed, pack_weights
-from jaxnets_kernels._direct import DirectStack, empty
+from jaxnets_kernels.ops.direct import DirectStack, empty
 
 # Ids are checked, and rows converted for the direct kernel, this many elements at a time.
 _BLOCK_SIZE = 1 << 22

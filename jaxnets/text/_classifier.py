@@ -16,7 +16,7 @@ from jaxnets._devices import check_not_forked, check_precision
 from jaxnets._errors import InputError, notice
 from jaxnets._interrupts import interruptible
 from jaxnets._io import PathLike
-from jaxnets._surgery import quantize
+from jaxnets._transforms.quantize import quantize
 from jaxnets.checkpoint import Checkpoint
 from jaxnets.text import _saving, _seen
 from jaxnets.text._examples import TrainingSet

@@ -12,7 +12,7 @@ from jaxnets._devices import check_not_forked, check_precision
 from jaxnets._errors import InputError
 from jaxnets._interrupts import interruptible
 from jaxnets._io import PathLike
-from jaxnets._surgery import quantize
+from jaxnets._transforms.quantize import quantize
 from jaxnets.layers._base import Layer, Params, State
 from jaxnets.text._running import Runnable, Runner, as_texts, constructor
 from jaxnets.text._tokenizers.cuts import Cuts

@@ -13,7 +13,11 @@ import numpy as np
 from jaxnets import _hub
 from jaxnets._devices import check_not_forked, check_precision, choose_devices
 from jaxnets._errors import InputError
-from jaxnets._generation import (
+from jaxnets._interrupts import interruptible
+from jaxnets._io import PathLike
+from jaxnets._transforms.quantize import quantize
+from jaxnets.layers._base import Layer, Params, State
+from jaxnets.predictor._generation import (
     Decoder,
     Sampling,
     check_lengths,
@@ -22,10 +26,6 @@ from jaxnets._generation import (
     context_of,
     to_ends,
 )
-from jaxnets._interrupts import interruptible
-from jaxnets._io import PathLike
-from jaxnets._surgery import quantize
-from jaxnets.layers._base import Layer, Params, State
 from jaxnets.predictor._packed import pack_weights
 from jaxnets.text._batching.bags import doubled_to_hold
 from jaxnets.text._running import Runnable, as_texts, constructor

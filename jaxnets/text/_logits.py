@@ -25,7 +25,7 @@ from jaxnets.text._tokenizers import ngrams
 from jaxnets.text._tokenizers.cuts import Cuts
 from jaxnets.text._tokenizers.features import Features
 from jaxnets.text._tokenizers.joined import Joined
-from jaxnets_kernels import _library
+from jaxnets_kernels.native import library
 
 _FEW_TEXTS = 16  # for so few, dividing the work among threads would take much of the time
 _REMEMBERED: ContextVar[dict[str, np.ndarray] | None] = ContextVar("embeddings", default=None)
@@ -153,7 +153,7 @@ class _DirectBag:
         self._handles = ctypes.addressof(featurizer.in_cpp), ctypes.addressof(self._arrays)
         pointer = ctypes.c_void_p
         prototype = ctypes.CFUNCTYPE(ctypes.c_bool, *[pointer] * 4, ctypes.c_int64, pointer)
-        self._run = prototype(("jaxnets_bag_logits", _library.required()))
+        self._run = prototype(("jaxnets_bag_logits", library.required()))
 
     def __call__(self, texts: list[str], cuts: Cuts | None = None) -> np.ndarray:
         ngrams.find_cuts(texts, cuts)

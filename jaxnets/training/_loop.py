@@ -13,8 +13,7 @@ from jax import Array
 from jaxnets._errors import InputError, notice
 from jaxnets._interrupts import interruptible
 from jaxnets._io import PathLike
-from jaxnets._surgery import astype
-from jaxnets._trees import has_float64, is_key, name_of, to_host
+from jaxnets._trees import astype, has_float64, is_key, name_of, to_host
 from jaxnets.layers._base import Layer, Params, State
 from jaxnets.layers._embedding import InnerIds, first_path
 from jaxnets.layers._paths import Patterns

@@ -32,7 +32,7 @@ from jaxnets.training._targets import (
     without_gaps,
 )
 from jaxnets_kernels._maths import widen
-from jaxnets_kernels._reductions import internal_sum
+from jaxnets_kernels.ops.reductions import internal_sum
 
 Measure = Callable[..., Array]
 _RESERVED_NAMES = "step", "epoch", "loss", "learning_rate", "seconds", "examples_per_second"

@@ -9,13 +9,13 @@ Each function computes in float32 or better, and the error bounds given are for 
 or float16 result is the float32 result, rounded once more.
 """
 
-from jaxnets_kernels._attention import attention
-from jaxnets_kernels._cross_entropy import cross_entropy
-from jaxnets_kernels._layer_norm import layer_norm, rms_norm
-from jaxnets_kernels._linear_cross_entropy import linear_cross_entropy
-from jaxnets_kernels._log_softmax import log_softmax, log_softmax_backward
-from jaxnets_kernels._reductions import logsumexp, max, mean, sum
-from jaxnets_kernels._softmax import softmax, softmax_backward
+from jaxnets_kernels.ops.attention import attention
+from jaxnets_kernels.ops.cross_entropy import cross_entropy
+from jaxnets_kernels.ops.layer_norm import layer_norm, rms_norm
+from jaxnets_kernels.ops.linear_cross_entropy import linear_cross_entropy
+from jaxnets_kernels.ops.log_softmax import log_softmax, log_softmax_backward
+from jaxnets_kernels.ops.reductions import logsumexp, max, mean, sum
+from jaxnets_kernels.ops.softmax import softmax, softmax_backward
 
 __all__ = [
     "attention",

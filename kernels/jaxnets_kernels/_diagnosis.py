@@ -7,7 +7,8 @@ import jax
 import numpy as np
 
 import jaxnets_kernels as kernels
-from jaxnets_kernels import _library, pallas
+from jaxnets_kernels import pallas
+from jaxnets_kernels.native import library
 from jaxnets_kernels.pallas import cards
 
 TOLERANCE = 1e-5
@@ -23,12 +24,10 @@ def _device(platform: str) -> Any:
 def survey() -> Iterator[tuple[str, Any, str]]:
     """Yields each back end's name, a device that it runs on or None, and a detail or why not."""
     yield "xla", jax.local_devices()[0], "plain JAX, on any platform"
-    if reason := _library.why_missing() or (
-        None if _device("cpu") else "JAX's CPU platform is off"
-    ):
+    if reason := library.why_missing() or (None if _device("cpu") else "JAX's CPU platform is off"):
         yield "native", None, reason
     else:
-        yield "native", _device("cpu"), f"C++ with {_library.instruction_sets()[0]}"
+        yield "native", _device("cpu"), f"C++ with {library.instruction_sets()[0]}"
     if (gpu := _device("cuda")) is None:
         yield "pallas", None, 'JAX sees no CUDA device; with a card, pip install ".[cuda]"'
     elif reason := cards.refusal(card := cards.capability(gpu.client)):

@@ -7,7 +7,7 @@ import pytest
 
 import jaxnets_kernels
 from jaxnets import cli
-from jaxnets_kernels import _library
+from jaxnets_kernels.native import library
 from tests.support import CLASSES, FIXTURES, mistake, run
 
 RUN = str(FIXTURES / "run_v1")
@@ -82,7 +82,7 @@ def test_a_bug_is_not_passed_off_as_a_mistake():
 
 
 def test_info_says_why_a_back_end_is_not_live(capsys, monkeypatch):
-    monkeypatch.setattr(_library, "why_missing", lambda: "there was no compiler")
+    monkeypatch.setattr(library, "why_missing", lambda: "there was no compiler")
     cli.main(["info"])
     out = capsys.readouterr().out
     assert jax.__version__ in out
@@ -92,7 +92,7 @@ def test_info_says_why_a_back_end_is_not_live(capsys, monkeypatch):
 def test_info_check_passes(capsys):
     cli.main(["info", "--check"])
     out = capsys.readouterr().out
-    assert out.count(" cross_entropy  ") == (2 if _library.library() else 1)
+    assert out.count(" cross_entropy  ") == (2 if library.library() else 1)
     assert "FAILED" not in out
 
 

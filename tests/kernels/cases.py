@@ -11,32 +11,32 @@ import numpy as np
 import pytest
 
 import jaxnets_kernels as kernels
-from jaxnets_kernels import _library
-from jaxnets_kernels._affine import project
-from jaxnets_kernels._attention import attend
-from jaxnets_kernels._attention_mask import Mask
-from jaxnets_kernels._batch_norm import batch_norm
-from jaxnets_kernels._convolution import convolve
-from jaxnets_kernels._gelu import gelu
-from jaxnets_kernels._layer_norm import rms_norm
-from jaxnets_kernels._pooling import pool
-from jaxnets_kernels._recurrence import recur
-from jaxnets_kernels._windows import Window
+from jaxnets_kernels.native import library
+from jaxnets_kernels.ops.attention import attend
+from jaxnets_kernels.ops.attention_mask import Mask
+from jaxnets_kernels.ops.batch_norm import batch_norm
+from jaxnets_kernels.ops.convolution import convolve
+from jaxnets_kernels.ops.dense import project
+from jaxnets_kernels.ops.gelu import gelu
+from jaxnets_kernels.ops.layer_norm import rms_norm
+from jaxnets_kernels.ops.pooling import pool
+from jaxnets_kernels.ops.recurrence import recur
+from jaxnets_kernels.ops.windows import Window
 
-needs_native = pytest.mark.skipif(not _library.library(), reason="the native back end is not built")
+needs_native = pytest.mark.skipif(not library.library(), reason="the native back end is not built")
 BACKENDS = ["xla", pytest.param("native", marks=needs_native)]
 TOLERANCE = {"float64": 1e-11, "float32": 3e-6, "bfloat16": 8e-3, "float16": 1e-3}
 
 
 def in_every_instruction_set(backend):
-    names = _library.instruction_sets() if backend == "native" else []
+    names = library.instruction_sets() if backend == "native" else []
     try:
         for name in names[1:]:
-            _library.use_instruction_set(name)
+            library.use_instruction_set(name)
             yield
     finally:
         if names:
-            _library.use_instruction_set(names[0])
+            library.use_instruction_set(names[0])
     yield
 
 

@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from jaxnets_kernels._affine import project
+from jaxnets_kernels.ops.dense import project
 
 from .cases import assert_close, in_every_instruction_set, needs_native, normal
 from .test_sharding import every_mode, run, shard

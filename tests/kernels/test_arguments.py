@@ -5,9 +5,9 @@ import numpy as np
 import pytest
 
 import jaxnets_kernels as kernels
-from jaxnets_kernels import _library
 from jaxnets_kernels._backends import Backend, Implementation
-from jaxnets_kernels._op import Op
+from jaxnets_kernels.native import library
+from jaxnets_kernels.ops.op import Op
 
 from .cases import BY_NAME, assert_close, every_case, needs_native, normal
 
@@ -110,7 +110,7 @@ def test_the_first_implementation_that_supports_the_call_and_is_faster_runs():
 
 
 def test_without_the_library(monkeypatch):
-    monkeypatch.setattr(_library, "_load", lambda: "it was not built")
+    monkeypatch.setattr(library, "_load", lambda: "it was not built")
     x = LARGE[3:]
     assert_close(kernels.softmax(x), BY_NAME["softmax"].expected(x))
     with pytest.raises(ValueError, match=r"cannot compute softmax of float32.*it was not built"):

@@ -10,10 +10,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import jaxnets as jn
-from jaxnets_kernels import _attention, attention
-from jaxnets_kernels._attention import attend
-from jaxnets_kernels._attention_mask import Mask
-from jaxnets_kernels._gelu import gelu
+from jaxnets_kernels import attention
+from jaxnets_kernels.ops import attention as attention_op
+from jaxnets_kernels.ops.attention import attend
+from jaxnets_kernels.ops.attention_mask import Mask
+from jaxnets_kernels.ops.gelu import gelu
 
 from .cases import assert_close, every_backend, in_every_instruction_set, needs_native, normal
 from .test_recurrence import assert_all_close, examples, in_float64, total, with_gradients
@@ -162,7 +163,7 @@ def test_the_reference_takes_many_queries_in_turns(monkeypatch):
         return compiled(*arrays), compiled.memory_analysis().temp_size_in_bytes
 
     expected, at_once = program()
-    monkeypatch.setattr(_attention, "MOST_LOGITS", 2 * 2 * 64 * 30)
+    monkeypatch.setattr(attention_op, "MOST_LOGITS", 2 * 2 * 64 * 30)
     actual, in_turns = program()
     assert_all_close(actual, jax.device_get(expected))
     assert in_turns < at_once / 3
@@ -177,7 +178,7 @@ def test_either_back_end_saves_what_gives_the_weights_back(quiet):
     logits = query.astype(float) @ key.mT / 3**0.5
     e = np.exp(logits) * visible
     for backend in "xla", "native":
-        _, top, total = _attention.SAVING(
+        _, top, total = attention.SAVING(
             *(query, key, value, np.zeros((2, 1, 2), np.uint32), *arrays),
             **{"axes": (2,), "rules": rules, "heads": 1, "quiet": quiet, "rate": 0.0},
             scale=3**-0.5,

@@ -4,9 +4,9 @@ import jax
 import numpy as np
 import pytest
 
-from jaxnets_kernels import _library
-from jaxnets_kernels._bag import Bags, Learnt, Settings, bag_step
-from jaxnets_kernels._threads import usable_cores
+from jaxnets_kernels.native import library
+from jaxnets_kernels.native.threads import usable_cores
+from jaxnets_kernels.ops.bag import Bags, Learnt, Settings, bag_step
 
 from .cases import (
     assert_close,
@@ -101,8 +101,8 @@ def test_what_is_given_stays_as_it_was_and_a_nan_shows(backend):
 def test_the_number_of_threads_changes_no_bit():
     given = *problem(3000, 20, 4000), SETTINGS, "native"
     shared = jax.device_get(bag_step(*given))
-    _library.required().jaxnets_limit_threads(1)
+    library.required().jaxnets_limit_threads(1)
     try:
         np.testing.assert_equal(jax.device_get(bag_step(*given)), shared)
     finally:
-        _library.required().jaxnets_limit_threads(usable_cores())
+        library.required().jaxnets_limit_threads(usable_cores())

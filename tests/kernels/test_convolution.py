@@ -11,10 +11,10 @@ from hypothesis import strategies as st
 from numpy.testing import assert_array_equal
 
 import jaxnets as jn
-from jaxnets_kernels._batch_norm import batch_norm
-from jaxnets_kernels._convolution import Epilogue, convolve, pack
-from jaxnets_kernels._pooling import pool
-from jaxnets_kernels._windows import Window
+from jaxnets_kernels.ops.batch_norm import batch_norm
+from jaxnets_kernels.ops.convolution import Epilogue, convolve, pack
+from jaxnets_kernels.ops.pooling import pool
+from jaxnets_kernels.ops.windows import Window
 
 from .cases import assert_close, every_backend, in_every_instruction_set, needs_native, normal
 from .test_dense_stack import DEFINITIONS

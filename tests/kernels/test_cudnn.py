@@ -13,8 +13,8 @@ from jax.experimental import rnn
 from jax.extend.mlir.passmanager import PassManager
 
 import jaxnets as jn
-from jaxnets_kernels import _attention, _cudnn, _lstm
-from jaxnets_kernels._attention import attend
+from jaxnets_kernels.ops import attention, cudnn, lstm
+from jaxnets_kernels.ops.attention import attend
 
 from .cases import assert_close, normal
 from .test_attention import mask_and_square, problem
@@ -26,8 +26,8 @@ RULES += ["causal offset", "segments", "causal window"]
 
 
 def pretend_it_runs_on(monkeypatch, platform):
-    backend = dataclasses.replace(_cudnn.BACKEND, platform=platform, why_unavailable=lambda _: None)
-    ops = _attention.FORWARD, _attention.SAVING, _attention.BACKWARD, _lstm.FORWARD, _lstm.BACKWARD
+    backend = dataclasses.replace(cudnn.BACKEND, platform=platform, why_unavailable=lambda _: None)
+    ops = attention.FORWARD, attention.SAVING, attention.BACKWARD, lstm.FORWARD, lstm.BACKWARD
     for op in ops:
         *others, last = op.implementations
         moved = dataclasses.replace(last, backend=backend)
@@ -90,7 +90,7 @@ def calls(monkeypatch):
         return reference_lstm(*arguments)
 
     pretend_it_runs_on(monkeypatch, "cpu")
-    monkeypatch.setattr(_cudnn, "_fused_attention", attention)
+    monkeypatch.setattr(cudnn, "_fused_attention", attention)
     monkeypatch.setattr(rnn, "lstm", lstm)
     monkeypatch.setenv("JAXNETS_BACKEND", "cudnn")
     return seen
@@ -159,7 +159,7 @@ def lstm_problem(reverse=False, mask=MASK):
     shapes = (4, 5, 3), (4, 2, 2), (3, 8), (2, 8), (8,)
 
     def ours(x, carry, *weights):
-        return _lstm.lstm(x, carry, mask, *weights, reverse=reverse)
+        return lstm.lstm(x, carry, mask, *weights, reverse=reverse)
 
     def scanned(x, carry, *weights):
         layer = jn.RNN(jn.LSTMCell(3, 2), reverse=reverse)

@@ -12,9 +12,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from jaxnets_kernels._activations import NAMES
-from jaxnets_kernels._dense_stack import Step, dense_stack
-from jaxnets_kernels._direct import DirectStack, empty
+from jaxnets_kernels.ops.activations import NAMES
+from jaxnets_kernels.ops.dense_stack import Step, dense_stack
+from jaxnets_kernels.ops.direct import DirectStack, empty
 
 from .cases import assert_close, every_backend, in_every_instruction_set, needs_native, normal
 from .test_sharding import every_mode, run, shard

@@ -8,7 +8,8 @@ import numpy as np
 import optax
 import pytest
 
-from jaxnets_kernels import _linear_cross_entropy, linear_cross_entropy
+from jaxnets_kernels import linear_cross_entropy
+from jaxnets_kernels.ops import linear_cross_entropy as op
 
 from .cases import assert_close, every_backend, in_every_instruction_set, needs_native, normal
 from .test_recurrence import assert_all_close, in_float64
@@ -17,7 +18,7 @@ from .test_sharding import every_mode, run, shard
 
 @pytest.fixture(autouse=True)
 def narrow_tiles(monkeypatch):
-    monkeypatch.setattr(_linear_cross_entropy, "TILE_LOGITS", 0)
+    monkeypatch.setattr(op, "TILE_LOGITS", 0)
 
 
 def problem(backend, rows=6, features=5, classes=600, transposed=False, smoothing=0.1):

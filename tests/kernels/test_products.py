@@ -11,10 +11,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from numpy.testing import assert_array_equal
 
-from jaxnets_kernels import _library
-from jaxnets_kernels._affine import project
-from jaxnets_kernels._int8 import quantize_columns, quantize_rows
-from jaxnets_kernels._packing import find_packed, pack, using_packed
+from jaxnets_kernels.formats import quantize_columns, quantize_rows
+from jaxnets_kernels.native import library
+from jaxnets_kernels.ops.dense import project
+from jaxnets_kernels.ops.packing import find_packed, pack, using_packed
 
 from .cases import assert_close, every_backend, in_every_instruction_set, needs_native, normal
 from .test_dense_stack import DEFINITIONS
@@ -195,4 +195,4 @@ def test_packed_weights_are_known_by_identity():
 
 @pytest.mark.skipif("JAXNETS_TEST_SERVER" not in os.environ, reason="for `make test-aarch64`")
 def test_the_emulator_runs_both_of_arms_instruction_sets():
-    assert _library.instruction_sets() == ["neondot", "neon"]
+    assert library.instruction_sets() == ["neondot", "neon"]

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from jaxnets_kernels._recurrence import recur
+from jaxnets_kernels.ops.recurrence import recur
 
 from .cases import assert_close, every_backend, in_every_instruction_set, needs_native, normal
 from .test_sharding import every_mode, run, shard

@@ -171,10 +171,10 @@ for shape, axis in [((5, 200_003), -1), ((200_003, 5), 0), ((700, 1500), 0)]:
     results += [case(x, axis if case.any_axis else -1, backend="native") for case in CASES]
     norm = lambda x, scale: kernels.layer_norm(x, scale, scale, backend="native")
     results += jax.vjp(norm, x, x[0])[1](x)
-from jaxnets_kernels import _recurrence
+from jaxnets_kernels.ops import recurrence
 for rows, width in [(23, 40), (2, 300)]:
     shapes = (rows, 70, 4 * width), (rows, 2, width), (width, 4 * width), (4 * width,)
-    run = lambda *a: _recurrence.recur(*a[:3], None, a[3], cell="lstm")
+    run = lambda *a: recurrence.recur(*a[:3], None, a[3], cell="lstm")
     outputs, pull = jax.vjp(run, *(normal(shape) / 10 for shape in shapes))
     results += [*outputs, *pull(outputs)]
 print(hashlib.sha256(b"".join(y.tobytes() for y in results)).hexdigest())

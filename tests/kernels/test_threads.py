@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from jaxnets_kernels import _threads
+from jaxnets_kernels.native import threads
 from tests.support import needs_native, run
 
 V2 = "30 24 0:26 {root} {top} rw,nosuid shared:4 - cgroup2 cgroup2 rw,nsdelegate"
@@ -39,9 +39,9 @@ def cores(tmp_path, monkeypatch):
         escaped = str(top).replace(" ", r"\040")
         (tmp_path / "mountinfo").write_text(mounts.format(root=root, top=escaped) + "\n")
         (tmp_path / "cgroup").write_text(memberships + "\n")
-        return _threads.usable_cores.__wrapped__()
+        return threads.usable_cores.__wrapped__()
 
-    monkeypatch.setattr(_threads, "_PROCESS", tmp_path, raising=False)
+    monkeypatch.setattr(threads, "_PROCESS", tmp_path, raising=False)
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(8), raising=False)
     monkeypatch.delenv("NPROC", False)
     return count
@@ -73,7 +73,7 @@ def test_nproc_can_only_lower_the_limit(cores, variable, expected, monkeypatch):
 
 
 def test_a_system_without_cgroups_has_no_quota(cores):
-    assert _threads.usable_cores.__wrapped__() == 8
+    assert threads.usable_cores.__wrapped__() == 8
 
 
 COUNT = """
@@ -90,7 +90,7 @@ print(len(names()) - before, sum("XLAEigen" in name for name in names()))
 
 @pytest.mark.slow
 @needs_native
-@pytest.mark.skipif(sys.platform != "linux" or _threads.usable_cores() < 2, reason="counts threads")
+@pytest.mark.skipif(sys.platform != "linux" or threads.usable_cores() < 2, reason="counts threads")
 def test_our_pool_and_xlas_obey_nproc(tmp_path):
     for cores in (1, 2):
         done = run([sys.executable, "-c", COUNT], tmp_path, NPROC=str(cores))

@@ -6,7 +6,7 @@ import jax
 import numpy as np
 import pytest
 
-from jaxnets_kernels._convolution import Epilogue, convolve, pack
+from jaxnets_kernels.ops.convolution import Epilogue, convolve, pack
 
 from .cases import in_every_instruction_set, needs_native, normal
 from .test_convolution import SAME, THREE, define_convolution, shape_after

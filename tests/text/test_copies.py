@@ -10,7 +10,7 @@ import jaxnets as jn
 from jaxnets.cli import main
 from jaxnets.text import Classifier
 from jaxnets.text._examples import TrainingSet
-from jaxnets_kernels import _library
+from jaxnets_kernels.native import library
 from tests.support import SAMPLE, needs_native
 from tests.text.reading.support import as_csv
 
@@ -127,5 +127,5 @@ def test_the_search_is_the_same_without_the_library(monkeypatch):
         return TrainingSet.of(texts, np.arange(len(texts)) % 2, None, None, None, None).copies
 
     native = search()
-    monkeypatch.setattr(_library, "library", lambda: None)
+    monkeypatch.setattr(library, "library", lambda: None)
     np.testing.assert_equal(tuple(search()), tuple(native))

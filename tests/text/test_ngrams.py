@@ -14,7 +14,7 @@ from jaxnets.text._tokenizers import ngrams
 from jaxnets.text._tokenizers.features import Buckets, Vocabulary
 from jaxnets.text._tokenizers.ngrams import Featurizer
 from jaxnets.text._tokenizers.normalize import fold
-from jaxnets_kernels import _library
+from jaxnets_kernels.native import library
 from tests.support import needs_native
 
 CAFE = [24542, 317930, 643320, 375138, 786887, 226261, 739094]
@@ -70,7 +70,7 @@ def rows(tokenizer, texts):
 @pytest.fixture(params=["Python", pytest.param("C++", marks=needs_native)])
 def _each_language(request, monkeypatch):
     if request.param == "Python":
-        monkeypatch.setattr(_library, "library", lambda: None)
+        monkeypatch.setattr(library, "library", lambda: None)
     else:
         monkeypatch.delattr(Featurizer, "_in_python")
     monkeypatch.setattr(ngrams, "_TEXTS_A_CALL", 5)

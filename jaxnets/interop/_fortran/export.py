@@ -22,7 +22,7 @@ from jaxnets.layers._dense import Bias, Dense
 from jaxnets.layers._dropout import Dropout
 from jaxnets.layers._normalization import BatchNorm, LayerNorm, RMSNorm
 from jaxnets.layers._scaling import Standardize
-from jaxnets_kernels._activations import slope_of
+from jaxnets_kernels.ops.activations import slope_of
 
 SUFFIXES = ".f90", ".f95", ".f03", ".f08"  # compilers treat these as free-form source
 # For each Fortran real kind, its BLAS prefix and its NumPy dtype.

@@ -31,7 +31,7 @@ from jaxnets.text._tokenizers.ngrams import Featurizer, find_cuts
 from jaxnets.training._data import Shuffled, count_steps
 from jaxnets.training._loop import Result, run_loop
 from jaxnets.training._run import MAX_STEPS_PER_RECORD, RECORDS, FitConfig, Start
-from jaxnets_kernels._int8 import quantize_rows
+from jaxnets_kernels.formats import quantize_rows
 
 # The table usually has at most USUAL_NUMBERS entries. With many classes it may grow so as to keep
 # ENOUGH_ROWS features, but never beyond MOST_NUMBERS entries.

@@ -16,7 +16,7 @@ from jaxnets.text._tasks import OneLabel, SeveralLabels, Task
 from jaxnets.training._data import Batch
 from jaxnets.training._metrics import Scores
 from jaxnets.training._step import Trainer, TrainState
-from jaxnets_kernels._bag import Bags, Learnt, Settings, bag_step
+from jaxnets_kernels.ops.bag import Bags, Learnt, Settings, bag_step
 
 # The hinge loss pushes the logits of a text's classes above ABOVE, and all others below BELOW.
 # HINGES is the weight of that loss.

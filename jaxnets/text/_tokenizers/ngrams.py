@@ -31,8 +31,8 @@ from jaxnets.predictor._chunks import ahead
 from jaxnets.text._batching.bags import CHUNK
 from jaxnets.text._tokenizers.cuts import Cuts
 from jaxnets.text._tokenizers.normalize import fold
-from jaxnets_kernels import _library
-from jaxnets_kernels._threads import usable_cores
+from jaxnets_kernels.native import library
+from jaxnets_kernels.native.threads import usable_cores
 
 VERSION = 3
 WORD, PIECE, LEAD, PAIR, SIGN, LETTERS = range(6)  # an id's lowest bits: its kind
@@ -113,7 +113,7 @@ def _tally(parts: Iterable[np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
     """
     pointer, size = ctypes.c_void_p, ctypes.c_int64
     prototype = ctypes.CFUNCTYPE(size, pointer, size, pointer, size)
-    in_cpp = prototype(("jaxnets_tally", _library.required()))
+    in_cpp = prototype(("jaxnets_tally", library.required()))
 
     def add(entries: np.ndarray, table: np.ndarray) -> int:
         return in_cpp(entries.ctypes.data, len(entries), table.ctypes.data, len(table))
@@ -197,7 +197,7 @@ class Featurizer:
         `known`, padded with `NO_ID` to whole chunks, and a feature that occurs n times is listed 1
         + floor(log2(n)) times.
         """
-        if not _library.library():
+        if not library.library():
             return self._in_python(*self.fold(texts))
         # A bytearray grows in place. Joining the parts at the end would need twice the memory.
         values, sizes = bytearray(), []
@@ -209,7 +209,7 @@ class Featurizer:
     def count(self, texts: Sequence[str]) -> tuple[np.ndarray, np.ndarray]:
         """Returns the sorted ids of all features in `texts`, and how many texts have each."""
         unfiltered = dataclasses.replace(self, known=None)
-        if not _library.library():
+        if not library.library():
             return np.unique(unfiltered(texts)[0], return_counts=True)
         return _tally(ids for ids, _ in self.map(texts, unfiltered._job))
 
@@ -274,6 +274,6 @@ class Featurizer:
         scratch = np.empty(12 * (a_byte * longest + a_text), np.uint32)
         arguments: Any = offsets, len(sizes), CHUNK, scratch, values, sizes
         in_c = (ctypes.c_int64(a) if isinstance(a, int) else a.ctypes for a in arguments)
-        function = _library.required().jaxnets_ngrams
+        function = library.required().jaxnets_ngrams
         run = functools.partial(function, ctypes.byref(self.in_cpp), data, *in_c)
         return run, lambda _: (values[: sizes.sum()], sizes)

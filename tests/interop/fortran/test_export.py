@@ -13,7 +13,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 import jaxnets as jn
 from jaxnets import cli
 from jaxnets._errors import InputError
-from jaxnets_kernels._activations import NAMES
+from jaxnets_kernels.ops.activations import NAMES
 from tests.interop.fortran.support import X, netcdf_answer, real_file, write_netcdf
 from tests.interop.onnx.support import weights
 from tests.layers.support import normal

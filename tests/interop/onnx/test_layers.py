@@ -8,7 +8,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 import jaxnets as jn
-from jaxnets_kernels._activations import NAMES
+from jaxnets_kernels.ops.activations import NAMES
 from tests.interop import bert
 from tests.interop.onnx.support import assert_agrees, export, operators, ragged, run, weights
 from tests.layers.cases import CASES, IDS, IMAGES, SEQUENCES, VECTORS, Case

@@ -11,10 +11,10 @@ import numpy as np
 from jaxnets.interop._onnx.graph import Graph, Value, type_code
 from jaxnets.interop._onnx.rules.shapes import reshape
 from jaxnets.interop._onnx.translate import call, rule
-from jaxnets_kernels._dense_stack import STACK
-from jaxnets_kernels._gelu import activate_fastest
 from jaxnets_kernels._maths import keep, lowest, peak
-from jaxnets_kernels._pooling import in_whole_windows
+from jaxnets_kernels.ops.dense_stack import STACK
+from jaxnets_kernels.ops.gelu import activate_fastest
+from jaxnets_kernels.ops.pooling import in_whole_windows
 
 
 @rule("jaxnets_dense")

@@ -10,10 +10,11 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxnets_kernels import _library, _native
+from jaxnets_kernels import native
 from jaxnets_kernels._arguments import is_traced
-from jaxnets_kernels._dense_stack import Step, is_stack, lay_out, widths
-from jaxnets_kernels._packing import aligned, pack
+from jaxnets_kernels.native import library
+from jaxnets_kernels.ops.dense_stack import Step, is_stack, lay_out, widths
+from jaxnets_kernels.ops.packing import aligned, pack
 
 _MOST_WEIGHTS = 1 << 21  # beyond this, a layer at a time is faster even through XLA
 _FLOAT32 = np.dtype(np.float32)
@@ -67,7 +68,7 @@ class DirectStack:
         arrays = jax.tree.leaves(steps)
         known = arrays and not is_traced(arrays)
         sizes = widths(steps, np.zeros(len(arrays[0]), _FLOAT32)) if known else None
-        wanted = _native.is_in_use() and is_stack(steps, _MOST_WEIGHTS)
+        wanted = native.is_in_use() and is_stack(steps, _MOST_WEIGHTS)
         return cls(steps, sizes) if sizes and wanted else None
 
     def __init__(self, steps: Sequence[Step], sizes: list[int]) -> None:
@@ -82,7 +83,7 @@ class DirectStack:
         self._stack = _Stack(*addresses, len(weights), len(steps), self.inputs, self.outputs)
         self._handle = ctypes.addressof(self._stack)
         prototype = ctypes.CFUNCTYPE(ctypes.c_bool, *[ctypes.c_void_p] * 3, ctypes.c_int64)
-        self._run = prototype(("jaxnets_dense_stack", _library.required()))
+        self._run = prototype(("jaxnets_dense_stack", library.required()))
 
     def __call__(self, x: np.ndarray, y: np.ndarray) -> None:
         """Fills `y`, `(..., outputs)`, from `x`, `(..., inputs)`. The kernel trusts the shapes."""

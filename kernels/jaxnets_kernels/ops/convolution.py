@@ -15,14 +15,15 @@ from jax import Array, lax
 from jax.custom_derivatives import SymbolicZero
 from jax.interpreters import ad
 
-from jaxnets_kernels import _native, _packing
-from jaxnets_kernels._activations import NAMES
-from jaxnets_kernels._affine import add_bias
+from jaxnets_kernels import native
 from jaxnets_kernels._backends import Rule
-from jaxnets_kernels._gelu import activate_fastest
 from jaxnets_kernels._maths import group_shape, in_groups, sum_to, total, widen
-from jaxnets_kernels._op import Op
-from jaxnets_kernels._windows import (
+from jaxnets_kernels.ops import packing
+from jaxnets_kernels.ops.activations import NAMES
+from jaxnets_kernels.ops.dense import add_bias
+from jaxnets_kernels.ops.gelu import activate_fastest
+from jaxnets_kernels.ops.op import Op
+from jaxnets_kernels.ops.windows import (
     Windows,
     as_images,
     as_operand,
@@ -73,8 +74,8 @@ def pack(weight: Any, groups: int) -> np.ndarray | None:
     if weight.shape[-2:] == (1, groups):
         return None
     parts = np.split(np.reshape(np.asarray(weight), (-1, weight.shape[-1])), groups, 1)
-    packed = [_packing.pack(part) for part in parts]
-    return np.concatenate(packed, out=_packing.aligned(sum(map(len, packed))))
+    packed = [packing.pack(part) for part in parts]
+    return np.concatenate(packed, out=packing.aligned(sum(map(len, packed))))
 
 
 def _bind(settings: Any, x: Array, weight: Array, *others: Any) -> Array:
@@ -193,11 +194,11 @@ def _call(
 
     def run(x: Array, *arrays: Array) -> Array:
         given = jax.tree.unflatten(places, map(widen, arrays))
-        operands = [_native.ABSENT if array is None else array for array in given]
-        y = _native.call(
+        operands = [native.ABSENT if array is None else array for array in given]
+        y = native.call(
             "convolution",
             [as_images(x, windows), as_operand(windows), *operands],
-            _native.typed(image_shape((len(x), *example), windows)),
+            native.typed(image_shape((len(x), *example), windows)),
             groups=groups,
             transposed=transposed,
             winograd=_may_use_winograd(),
@@ -206,7 +207,7 @@ def _call(
         )
         return y.reshape(len(x), *example).astype(x.dtype)
 
-    return _with_each_weight(run, _native.sequential_vmap, windows, x, *shared)
+    return _with_each_weight(run, native.sequential_vmap, windows, x, *shared)
 
 
 def _native_forward(
@@ -243,7 +244,7 @@ def _native_weight_gradient(
         taps = math.prod(window.taps for window in windows)
         name, shape = "convolution_weight_gradient", (taps, x.shape[-1] // groups, g.shape[-1])
         settings: Any = {"groups": groups, "winograd": _may_use_winograd()}
-        return _native.call(name, operands, _native.typed(shape), **settings)
+        return native.call(name, operands, native.typed(shape), **settings)
 
     def run(g: Array, x: Array) -> Array:
         # The kernel is vectorised along the outputs. With few of those, it is faster to take the
@@ -254,7 +255,7 @@ def _native_weight_gradient(
 
     leading = group_shape(g, like, core_ndim=len(axes))
     batches = (a.reshape(math.prod(leading), -1, *a.shape[-len(axes) :]) for a in (g, x))
-    result = _native.sequential_vmap(run)(*batches).reshape(leading + like.shape[-len(axes) :])
+    result = native.sequential_vmap(run)(*batches).reshape(leading + like.shape[-len(axes) :])
     return sum_to(result, like.shape).astype(like.dtype)
 
 
@@ -268,8 +269,8 @@ def _weight_gradient_is_faster(g: Any, x: Any, like: Any, **settings: Any) -> bo
     return x.shape[-1] * g.shape[-1] > 4 and _is_faster(x, like, **settings)
 
 
-def _op(name: str, reference: Rule, native: Rule, is_faster: Rule, **options: Any) -> Op:
-    kernel = _native.implementation(native, is_faster)
+def _op(name: str, reference: Rule, in_cpp: Rule, is_faster: Rule, **options: Any) -> Op:
+    kernel = native.implementation(in_cpp, is_faster)
     return Op(name, reference, [kernel], core_ndim=None, **options)
 
 

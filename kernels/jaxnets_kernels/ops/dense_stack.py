@@ -10,13 +10,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxnets_kernels import _native
-from jaxnets_kernels._activations import NAMES, activate
-from jaxnets_kernels._affine import project
+from jaxnets_kernels import native
 from jaxnets_kernels._backends import Rule
 from jaxnets_kernels._maths import group_shape, in_groups, keep
-from jaxnets_kernels._op import Op
-from jaxnets_kernels._packing import LINE, pack_groups
+from jaxnets_kernels.ops.activations import NAMES, activate
+from jaxnets_kernels.ops.dense import project
+from jaxnets_kernels.ops.op import Op
+from jaxnets_kernels.ops.packing import LINE, pack_groups
 
 _MOST_WEIGHTS = 1 << 19  # beyond this a block of rows gains nothing by staying in cache
 _CODES = {"dense": -1, "scale": -2} | {name: i for i, name in enumerate(NAMES)}
@@ -158,7 +158,7 @@ def _kernel(x: Array, *arrays: Array, axes: Any, program: Any) -> Array:
     codes, weights = lay_out(jnp, steps, x.shape[-1], pack_groups)
     operands = x.reshape(len(weights), -1, x.shape[-1]), jnp.asarray(codes), weights
     shape = (*operands[0].shape[:2], int(codes[-1, 1]))
-    y = _native.call("dense_stack", operands, _native.typed(shape))
+    y = native.call("dense_stack", operands, native.typed(shape))
     return y.reshape(*x.shape[:-1], shape[-1])
 
 
@@ -171,7 +171,7 @@ def _is_faster(x: Any, *arrays: Any, **settings: Any) -> bool:
 STACK = Op(
     "dense_stack",
     _reference,
-    [_native.implementation(_kernel, _is_faster)],
+    [native.implementation(_kernel, _is_faster)],
     broadcasts=range(1, 2**31),
     core_ndim=2,
 )

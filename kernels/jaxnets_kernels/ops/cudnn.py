@@ -12,9 +12,9 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxnets_kernels._attention_mask import Mask, positions_of
 from jaxnets_kernels._backends import Backend, Implementation, Rule, never
 from jaxnets_kernels._maths import keep
+from jaxnets_kernels.ops.attention_mask import Mask, positions_of
 from jaxnets_kernels.pallas import cards
 
 

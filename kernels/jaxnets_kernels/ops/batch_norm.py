@@ -12,11 +12,11 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxnets_kernels import _native
-from jaxnets_kernels._activations import FUSED_IN_TRAINING, NAMES, activate
+from jaxnets_kernels import native
 from jaxnets_kernels._backends import Rule
 from jaxnets_kernels._maths import Axes, keep, total, widen
-from jaxnets_kernels._op import Op
+from jaxnets_kernels.ops.activations import FUSED_IN_TRAINING, NAMES, activate
+from jaxnets_kernels.ops.op import Op
 
 
 @jax.jit(static_argnames=("eps", "activation", "slope", "axis_names", "backend"), inline=True)
@@ -128,12 +128,12 @@ def _call(
     x = operands[0]
 
     def run(*arrays: Array) -> Any:
-        results = [_native.typed(arrays[0].shape), *(_native.typed([width]) for width in widths)]
-        return _native.call(name, arrays, results, activation=NAMES.index(activation), **numbers)
+        results = [native.typed(arrays[0].shape), *(native.typed([width]) for width in widths)]
+        return native.call(name, arrays, results, activation=NAMES.index(activation), **numbers)
 
     leading = x.shape[: axes[0]]  # the axes that `vmap` has added
     batches = (widen(a).reshape(math.prod(leading), -1, a.shape[-1]) for a in operands)
-    first, *rows = _native.sequential_vmap(run)(*batches)
+    first, *rows = native.sequential_vmap(run)(*batches)
     rows = [row.reshape(*leading, *(1 for _ in axes), -1) for row in rows]
     return first.reshape(x.shape).astype(x.dtype), *rows
 
@@ -151,8 +151,8 @@ def _is_faster(x: Any, *others: Any, axes: Any, **settings: Any) -> bool:
     return bool(axes) and x.shape[-1] >= 3 and math.prod(x.shape[axes[0] :]) >= 256
 
 
-def _op(name: str, reference: Rule, native: Rule, **options: Any) -> Op:
-    return Op(name, reference, [_native.implementation(native, _is_faster)], core_ndim=1, **options)
+def _op(name: str, reference: Rule, in_cpp: Rule, **options: Any) -> Op:
+    return Op(name, reference, [native.implementation(in_cpp, _is_faster)], core_ndim=1, **options)
 
 
 FORWARD = _op("batch_norm", _forward, _native_forward)

@@ -13,8 +13,9 @@ from jax import Array, lax
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
-from jaxnets_kernels import _backends, _dispatch
+from jaxnets_kernels import _backends
 from jaxnets_kernels._backends import Implementation, Rule
+from jaxnets_kernels.ops import dispatch
 
 
 class Op:
@@ -63,8 +64,8 @@ class Op:
         ad.primitive_jvps[primitive] = _with_bound_precision(self._differentiate)
         ad.primitive_transposes[primitive] = _with_bound_precision(self._pull_back)
         batching.fancy_primitive_batchers[primitive] = self._batch
-        for platform in (None, *_dispatch.PLATFORMS):
-            rule = _with_bound_precision(functools.partial(_dispatch.lower, self, platform))
+        for platform in (None, *dispatch.PLATFORMS):
+            rule = _with_bound_precision(functools.partial(dispatch.lower, self, platform))
             mlir.register_lowering(primitive, rule, platform=platform)
 
     def __call__(self, *operands: Array | None, backend: str | None, **settings: Any) -> Any:

@@ -9,11 +9,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxnets_kernels import _native
+from jaxnets_kernels import native
 from jaxnets_kernels._backends import Rule
 from jaxnets_kernels._maths import keep, widen
-from jaxnets_kernels._op import Op
-from jaxnets_kernels._windows import (
+from jaxnets_kernels.ops.op import Op
+from jaxnets_kernels.ops.windows import (
     Window,
     Windows,
     as_images,
@@ -121,15 +121,15 @@ def _backward(x: Array, g: Array, **settings: Any) -> Array:
 def _native_forward(x: Array, *, axes: Any, windows: Windows, takes_max: bool) -> Array:
     shape = output_shape(x, windows, x.shape[-1])
     operands = as_images(x, windows), as_operand(windows)
-    result = _native.typed(image_shape(shape, windows))
-    y = _native.call("pool", operands, result, takes_max=takes_max)
+    result = native.typed(image_shape(shape, windows))
+    y = native.call("pool", operands, result, takes_max=takes_max)
     return y.reshape(shape).astype(x.dtype)
 
 
 def _native_backward(x: Array, g: Array, *, axes: Any, windows: Windows, takes_max: bool) -> Array:
     images = as_images(x, windows)
-    operands = images if takes_max else _native.ABSENT, as_operand(windows), as_images(g, windows)
-    dx = _native.call("pool_backward", operands, _native.typed(images.shape), takes_max=takes_max)
+    operands = images if takes_max else native.ABSENT, as_operand(windows), as_images(g, windows)
+    dx = native.call("pool_backward", operands, native.typed(images.shape), takes_max=takes_max)
     return dx.reshape(x.shape).astype(x.dtype)
 
 
@@ -139,8 +139,8 @@ def _is_faster(x: Any, *others: Any, windows: Windows, **settings: Any) -> bool:
     return x.shape[-1] >= (8 if overlap else 3) and x.size >= 1 << 12
 
 
-def _op(name: str, reference: Rule, native: Rule, **options: Any) -> Op:
-    kernel = _native.implementation(native, _is_faster)
+def _op(name: str, reference: Rule, in_cpp: Rule, **options: Any) -> Op:
+    kernel = native.implementation(in_cpp, _is_faster)
     return Op(name, reference, [kernel], core_ndim=None, **options)
 
 

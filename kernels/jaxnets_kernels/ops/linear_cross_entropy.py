@@ -16,13 +16,13 @@ from jax import Array, lax
 from jax.interpreters import ad
 from jax.typing import ArrayLike
 
-from jaxnets_kernels import _native
-from jaxnets_kernels._affine import project
+from jaxnets_kernels import native
 from jaxnets_kernels._arguments import compiled, to_float, to_mask, to_number
 from jaxnets_kernels._backends import Rule, always
-from jaxnets_kernels._cross_entropy import check_labels, cross_entropy, to_labels
 from jaxnets_kernels._maths import group_shape, in_groups, keep, peak, sum_to, total, widen
-from jaxnets_kernels._op import Op
+from jaxnets_kernels.ops.cross_entropy import check_labels, cross_entropy, to_labels
+from jaxnets_kernels.ops.dense import project
+from jaxnets_kernels.ops.op import Op
 
 # The reference holds about `TILE_LOGITS` logits at once, but at least `TILE_CLASSES` for each row.
 TILE_LOGITS = 1 << 22
@@ -259,10 +259,10 @@ def _call(
         learnt = [(0,), (0,)] if like is None else [weight.shape, bias.shape]
         shapes = g.shape, (len(g), 2), x.shape if with_dx else (0,), *learnt
         operands = x, weight.astype(jnp.float32), bias, labels, g
-        results = list(map(_native.typed, shapes))
-        return _native.call("linear_cross_entropy", operands, results, **settings)
+        results = list(map(native.typed, shapes))
+        return native.call("linear_cross_entropy", operands, results, **settings)
 
-    loss, log_sum, x_gradient, *sums = _native.sequential_vmap(of_group)(*own, weights, biases)
+    loss, log_sum, x_gradient, *sums = native.sequential_vmap(of_group)(*own, weights, biases)
     results = [loss.reshape(labels.shape), log_sum.reshape(*labels.shape[:-1], 2)]
     results += [x_gradient.reshape(x.shape)] if with_dx else []
     if like is not None:
@@ -285,8 +285,8 @@ def _native_weight_gradient(*operands: Array, **settings: Any) -> list[Array]:
     return _call(x, weight, bias, labels, keep(g, mask), like, with_dx=False, **settings)[2:]
 
 
-def _op(name: str, reference: Rule, native: Rule) -> Op:
-    kernel = _native.implementation(native, always)
+def _op(name: str, reference: Rule, in_cpp: Rule) -> Op:
+    kernel = native.implementation(in_cpp, always)
     options: Any = {"broadcasts": [1, 2], "core_ndim": 2, "merge": total}
     return Op(f"linear_cross_entropy{name}", reference, [kernel], **options)
 

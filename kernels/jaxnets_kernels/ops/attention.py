@@ -15,13 +15,14 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from jaxnets_kernels import _backends, _cudnn, _native, _random
+from jaxnets_kernels import _backends, native
 from jaxnets_kernels._arguments import aligned, compiled, to_float, to_integers, to_mask, to_number
-from jaxnets_kernels._attention_mask import Mask, all_of, narrow_segments, positions_of
 from jaxnets_kernels._backends import Implementation, Rule
 from jaxnets_kernels._maths import keep, peak, total, widen
-from jaxnets_kernels._op import Op
-from jaxnets_kernels._softmax import softmax
+from jaxnets_kernels.ops import cudnn, dropout
+from jaxnets_kernels.ops.attention_mask import Mask, all_of, narrow_segments, positions_of
+from jaxnets_kernels.ops.op import Op
+from jaxnets_kernels.ops.softmax import softmax
 
 # The reference holds at most this many logits at once. Beyond that it takes the queries in chunks.
 MOST_LOGITS = 1 << 28
@@ -261,7 +262,7 @@ def _dropped(weights: Array, rate: float, seeds: Array, positions: Array, time: 
     head, key = (lax.broadcasted_iota(jnp.uint32, shape, weights.ndim + d) for d in (-3, -1))
     line = head * jnp.uint32(time) + positions[..., None, :, :].astype(jnp.uint32)
     first, second = jnp.split(seeds[..., None, :], 2, -1)
-    return _random.dropped(weights, rate, line * jnp.uint32(length) + key, first, second)
+    return dropout.dropped(weights, rate, line * jnp.uint32(length) + key, first, second)
 
 
 def _statistics(logits: Array, where: Array | None, quiet: bool) -> list[Array]:
@@ -334,13 +335,13 @@ def _call_native(
         as_int32(mask.key_segments, 1, length),
         *saved,
     ]
-    flat = [_native.ABSENT if a is None else widen(a).reshape(-1, *a.shape[-2:]) for a in arrays]
+    flat = [native.ABSENT if a is None else widen(a).reshape(-1, *a.shape[-2:]) for a in arrays]
     distance = min(mask.window or 2**32, 2**32) - 1
-    threshold, gain = _random.threshold_and_gain(rate)
-    found = _native.call(
+    threshold, gain = dropout.threshold_and_gain(rate)
+    found = native.call(
         name,
         flat,
-        [_native.typed((len(flat[0]), *result.shape[-2:])) for result in results],
+        [native.typed((len(flat[0]), *result.shape[-2:])) for result in results],
         behind=distance,
         ahead=0 if mask.causal else distance,
         threshold=threshold,
@@ -353,7 +354,7 @@ def _call_native(
 
 def _native_saving(*operands: Array, **settings: Any) -> list[Array]:
     query = operands[0]
-    stat = _native.typed((*query.shape[:-2], settings["heads"], query.shape[-2]))
+    stat = native.typed((*query.shape[:-2], settings["heads"], query.shape[-2]))
     return _call_native("attention", [query, stat, stat], operands, **settings)
 
 
@@ -366,19 +367,19 @@ def _native_backward(*arrays: Array, **settings: Any) -> list[Array]:
     return _call_native("attention_backward", list(operands[:3]), operands, saved, **settings)
 
 
-def _op(name: str, reference: Rule, native: Rule, cudnn: Rule, first: int) -> Op:
+def _op(name: str, reference: Rule, in_cpp: Rule, in_cudnn: Rule, first: int) -> Op:
     """Builds an attention op whose operand number `first` is the query."""
 
     def why_unsupported(*types: Any, **settings: Any) -> str | None:
         wide = any(mask_array.dtype.itemsize > 4 for mask_array in types[first + 4 :])
-        return "it takes 32-bit segments" if wide else _native.why_unsupported(*types)
+        return "it takes 32-bit segments" if wide else native.why_unsupported(*types)
 
     def why_not_cudnn(*types: Any, **settings: Any) -> str | None:
-        return _cudnn.why_no_attention(*types[first:], **settings)
+        return cudnn.why_no_attention(*types[first:], **settings)
 
     implementations = [
-        Implementation(_native.BACKEND, native, why_unsupported, _backends.always),
-        _cudnn.implementation(cudnn, why_not_cudnn),
+        Implementation(native.BACKEND, in_cpp, why_unsupported, _backends.always),
+        cudnn.implementation(in_cudnn, why_not_cudnn),
     ]
     return Op(name, reference, implementations, broadcasts=_broadcast_operands(first), core_ndim=2)
 
@@ -388,11 +389,9 @@ def _broadcast_operands(first: int) -> range:
     return range(first + 3, first + 4 + len(dataclasses.fields(Mask)))
 
 
-FORWARD = _op("attention", _forward, _native_forward, _cudnn.attention, first=0)
-SAVING = _op("attention_saving", _saving, _native_saving, _cudnn.attention_saving, first=0)
-BACKWARD = _op(
-    "attention_backward", _backward, _native_backward, _cudnn.attention_backward, first=4
-)
+FORWARD = _op("attention", _forward, _native_forward, cudnn.attention, first=0)
+SAVING = _op("attention_saving", _saving, _native_saving, cudnn.attention_saving, first=0)
+BACKWARD = _op("attention_backward", _backward, _native_backward, cudnn.attention_backward, first=4)
 TANGENT = Op("attention_tangent", _tangent, broadcasts=_broadcast_operands(first=6), core_ndim=2)
 
 

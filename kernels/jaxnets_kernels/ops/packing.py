@@ -11,10 +11,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxnets_kernels import _library, _native
+from jaxnets_kernels import native
 from jaxnets_kernels._arguments import is_traced
 from jaxnets_kernels._backends import Implementation, always
-from jaxnets_kernels._op import Op
+from jaxnets_kernels.native import library
+from jaxnets_kernels.ops.op import Op
 
 LINE = 16  # floats in a cache line
 _KNOWN: ContextVar[dict[tuple[int, ...], Array] | None] = ContextVar("packed", default=None)
@@ -32,7 +33,7 @@ def _shape(weight: Any, transposed: bool) -> Iterator[Any]:
 
 def _size(weight: Any, transposed: bool) -> int:
     is_int8 = bool(weight.dtype == np.int8)
-    return _library.required().jaxnets_packed_size(*_shape(weight, transposed), is_int8)
+    return library.required().jaxnets_packed_size(*_shape(weight, transposed), is_int8)
 
 
 def pack(weight: Any, bias: Any = None, scale: Any = None, *, transposed: bool = False) -> Any:
@@ -52,7 +53,7 @@ def pack(weight: Any, bias: Any = None, scale: Any = None, *, transposed: bool =
     packed = aligned(_size(weight, transposed))
     arrays = np.require(weight, requirements=["C", "A"]), *rows, packed
     addresses = (ctypes.c_void_p(None if a is None else a.ctypes.data) for a in arrays)
-    if not _library.required().jaxnets_pack(*addresses, *_shape(weight, transposed), transposed):
+    if not library.required().jaxnets_pack(*addresses, *_shape(weight, transposed), transposed):
         raise MemoryError("no memory to pack a weight")
     return packed
 
@@ -62,9 +63,9 @@ def pack_groups(weight: Array, bias: Any, scale: Any = None, transposed: bool = 
 
     The result is `(groups, size)`.
     """
-    rows = [_native.ABSENT if row is None else row for row in (bias, scale)]
-    result = _native.typed((len(weight), 1, _size(weight, transposed)))
-    return _native.call("pack", [weight, *rows], result, transposed=transposed)[:, 0]
+    rows = [native.ABSENT if row is None else row for row in (bias, scale)]
+    result = native.typed((len(weight), 1, _size(weight, transposed)))
+    return native.call("pack", [weight, *rows], result, transposed=transposed)[:, 0]
 
 
 def _placeholder(weight: Array, *rows: Array, axes: Any, form: Any, transposed: bool) -> Array:
@@ -78,7 +79,7 @@ def _native_pack(weight: Array, *rows: Array, axes: Any, form: Any, transposed: 
     return pack_groups(matrices, bias, scale, transposed).reshape(*weight.shape[:-2], 1, -1)
 
 
-_KERNEL = Implementation(_native.BACKEND, _native_pack, lambda *a, **k: None, always)
+_KERNEL = Implementation(native.BACKEND, _native_pack, lambda *a, **k: None, always)
 PACK = Op("pack", _placeholder, [_KERNEL], core_ndim=2)
 
 

@@ -10,14 +10,14 @@ from pathlib import Path
 
 import jax
 
-from jaxnets_kernels._threads import usable_cores
+from jaxnets_kernels.native.threads import usable_cores
 
 _REMEDY = "install a C++17 compiler and reinstall jaxnets"
 
 
 def _find(name: str) -> Path | None:
     # An editable install keeps the sources and the built files in different folders.
-    paths = (Path(folder, name) for folder in sys.modules[__package__].__path__)
+    paths = (Path(folder, name) for folder in sys.modules["jaxnets_kernels"].__path__)
     return next((path for path in paths if path.exists()), None)
 
 

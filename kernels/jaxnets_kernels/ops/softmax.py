@@ -6,10 +6,10 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
-from jaxnets_kernels import _native, pallas
+from jaxnets_kernels import native, pallas
 from jaxnets_kernels._arguments import Axis, compiled, to_axes, to_float, to_float_pair, to_mask
 from jaxnets_kernels._maths import Axes, keep, peak, total, widen
-from jaxnets_kernels._op import Op
+from jaxnets_kernels.ops.op import Op
 
 
 @compiled("axis", "quiet")
@@ -72,14 +72,14 @@ def _backward(g: Array, y: Array, mask: Array | None = None, *, axes: Axes) -> A
 SOFTMAX = Op(
     "softmax",
     _forward,
-    [_native.implementation(_native.linewise("softmax")), pallas.implementation("softmax")],
+    [native.implementation(native.linewise("softmax")), pallas.implementation("softmax")],
     broadcasts=[1],
 )
 BACKWARD = Op(
     "softmax_backward",
     _backward,
     [
-        _native.implementation(_native.linewise("softmax_backward")),
+        native.implementation(native.linewise("softmax_backward")),
         pallas.implementation("softmax_backward"),
     ],
     broadcasts=[2],

@@ -9,11 +9,11 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from jaxnets_kernels import _native, pallas
+from jaxnets_kernels import native, pallas
 from jaxnets_kernels._arguments import compiled, to_float, to_number
 from jaxnets_kernels._backends import Rule, never
 from jaxnets_kernels._maths import Axes, group_shape, sum_to, total, widen
-from jaxnets_kernels._op import Op
+from jaxnets_kernels.ops.op import Op
 
 
 def layer_norm(
@@ -120,28 +120,28 @@ def _chunk_rows(rows: int) -> int:
 
 
 def _native_forward(x: Array, scale: Array, bias: Array, **settings: Any) -> Any:
-    result, chunk_rows = _native.typed(x.shape, x.dtype), _chunk_rows(x.shape[1])
-    return _native.call("layer_norm", [x, scale, bias], result, chunk_rows=chunk_rows, **settings)
+    result, chunk_rows = native.typed(x.shape, x.dtype), _chunk_rows(x.shape[1])
+    return native.call("layer_norm", [x, scale, bias], result, chunk_rows=chunk_rows, **settings)
 
 
 def _native_backward(x: Array, scale: Array, g: Array, **settings: Any) -> Any:
     groups, rows, width = x.shape
     chunk_rows = _chunk_rows(rows)
-    partial = _native.typed((groups, -(-rows // chunk_rows), width))
-    results = _native.typed(x.shape, x.dtype), partial, partial
-    dx, *sums = _native.call(
+    partial = native.typed((groups, -(-rows // chunk_rows), width))
+    results = native.typed(x.shape, x.dtype), partial, partial
+    dx, *sums = native.call(
         "layer_norm_backward", [x, scale, g], results, chunk_rows=chunk_rows, **settings
     )
     if rows > chunk_rows:
-        sums = [_native.reduction("sum")(part, axes=(1,)) for part in sums]
+        sums = [native.reduction("sum")(part, axes=(1,)) for part in sums]
     return dx, *sums
 
 
-def _op(name: str, reference: Rule, native: Rule, vectors: int, **options: Any) -> Op:
+def _op(name: str, reference: Rule, in_cpp: Rule, vectors: int, **options: Any) -> Op:
     # On a GPU, XLA fuses a norm with its neighbours, so the kernel runs only when asked for.
     on_cuda = pallas.implementation(name, never, "norms")
     implementations = [
-        _native.implementation(_in_groups(native, vectors)),
+        native.implementation(_in_groups(in_cpp, vectors)),
         dataclasses.replace(on_cuda, run=_in_groups(on_cuda.run, vectors)),
     ]
     return Op(name, reference, implementations, core_ndim=1, **options)

@@ -9,12 +9,12 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from jaxnets_kernels import _native, pallas
+from jaxnets_kernels import native, pallas
 from jaxnets_kernels._arguments import Axis, compiled, to_axes, to_float, to_mask, to_real
 from jaxnets_kernels._backends import INTERNAL
 from jaxnets_kernels._maths import Axes, keep, lowest, peak, total, widen
-from jaxnets_kernels._op import Op
-from jaxnets_kernels._softmax import SOFTMAX
+from jaxnets_kernels.ops.op import Op
+from jaxnets_kernels.ops.softmax import SOFTMAX
 
 
 @compiled("axis", "keepdims")
@@ -158,7 +158,7 @@ def _reduction(name: str, reference: Any) -> Op:
     return Op(
         name,
         reference,
-        [_native.implementation(_native.reduction(name)), pallas.implementation(name)],
+        [native.implementation(native.reduction(name)), pallas.implementation(name)],
         broadcasts=[1],
         merge=reference,
     )

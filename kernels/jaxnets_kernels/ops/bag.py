@@ -10,9 +10,9 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxnets_kernels import _native
+from jaxnets_kernels import native
 from jaxnets_kernels._backends import Implementation
-from jaxnets_kernels._op import Op
+from jaxnets_kernels.ops.op import Op
 
 
 class Learnt(NamedTuple):
@@ -116,9 +116,9 @@ def _results_like(*operands: Array, **_: Any) -> list[Array]:
 
 
 def _run(*operands: Array, axes: Any, settings: Settings) -> list[Array]:
-    results = [_native.typed(a.shape, a.dtype) for a in _results_like(*operands)]
+    results = [native.typed(a.shape, a.dtype) for a in _results_like(*operands)]
     aliases = {0: 0, 1: 1}  # the table and its accumulators
-    return _native.call("bag_step", operands, results, aliases=aliases, **settings._asdict())
+    return native.call("bag_step", operands, results, aliases=aliases, **settings._asdict())
 
 
 def _why_unsupported(*operands: Any, **_: Any) -> str | None:
@@ -126,5 +126,5 @@ def _why_unsupported(*operands: Any, **_: Any) -> str | None:
     return None if [a.dtype for a in operands] == dtypes else "it takes float32 and int32"
 
 
-_KERNEL = Implementation(_native.BACKEND, _run, _why_unsupported, lambda *_, **__: True)
+_KERNEL = Implementation(native.BACKEND, _run, _why_unsupported, lambda *_, **__: True)
 STEP = Op("bag_step", _reference, [_KERNEL], core_ndim=2, results_like=_results_like)

@@ -16,14 +16,14 @@ from jax import Array
 from jax.custom_derivatives import SymbolicZero
 from jax.interpreters import ad
 
-from jaxnets_kernels import _native
-from jaxnets_kernels._activations import NAMES
+from jaxnets_kernels import native
 from jaxnets_kernels._backends import INTERNAL
-from jaxnets_kernels._gelu import activate_fastest
-from jaxnets_kernels._int8 import int8_product
 from jaxnets_kernels._maths import group_shape, in_groups, keep, product, sum_to, total, widen
-from jaxnets_kernels._op import Op
-from jaxnets_kernels._reductions import SUM
+from jaxnets_kernels.formats import int8_product
+from jaxnets_kernels.ops.activations import NAMES
+from jaxnets_kernels.ops.gelu import activate_fastest
+from jaxnets_kernels.ops.op import Op
+from jaxnets_kernels.ops.reductions import SUM
 
 
 @jax.tree_util.register_dataclass
@@ -157,10 +157,10 @@ def _call_dense(x: Array, weight: Array, fused: Fused, transposed: bool = False)
     operands = [own[0], *jax.tree.unflatten(places, arrays), *own[1:]]
     if fused.packed is not None:  # then XLA need not compute the weight, if that is a transpose
         operands[1] = None
-    y = _native.call(
+    y = native.call(
         "dense" if fused.scale is None else "dense_int8",
-        [_native.ABSENT if operand is None else operand for operand in operands],
-        _native.typed((*own[0].shape[:2], width)),
+        [native.ABSENT if operand is None else operand for operand in operands],
+        native.typed((*own[0].shape[:2], width)),
         transposed=transposed,
         activation=NAMES.index(fused.activation),
         slope=fused.slope,
@@ -182,7 +182,7 @@ def _native_input_gradient(
 def _native_weight_gradient(g: Array, x: Array, like: Array, mask: Any = None, *, axes: Any) -> Any:
     leading = group_shape(g, like, core_ndim=2)
     grouped = jax.tree.map(lambda a: _by_rows(a, g, math.prod(leading)), [g, x, mask])
-    result = _native.call("weight_gradient", grouped, _native.typed(leading + like.shape[-2:]))
+    result = native.call("weight_gradient", grouped, native.typed(leading + like.shape[-2:]))
     return sum_to(result, like.shape).astype(like.dtype)
 
 
@@ -210,21 +210,21 @@ def _weight_gradient_is_faster(g: Any, x: Any, like: Any, *mask: Any, axes: Any)
 PRODUCT = Op(
     "dense",
     _product,
-    [_native.implementation(_native_product, _product_is_faster)],
+    [native.implementation(_native_product, _product_is_faster)],
     broadcasts=range(1, 7),
     core_ndim=2,
 )
 INPUT_GRADIENT = Op(
     "input_gradient",
     _input_gradient,
-    [_native.implementation(_native_input_gradient, _input_gradient_is_faster)],
+    [native.implementation(_native_input_gradient, _input_gradient_is_faster)],
     broadcasts=[1, 3],
     core_ndim=2,
 )
 WEIGHT_GRADIENT = Op(
     "weight_gradient",
     _weight_gradient,
-    [_native.implementation(_native_weight_gradient, _weight_gradient_is_faster)],
+    [native.implementation(_native_weight_gradient, _weight_gradient_is_faster)],
     broadcasts=[3],
     core_ndim=2,
     merge=total,

@@ -7,10 +7,10 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from jaxnets_kernels import _native, pallas
+from jaxnets_kernels import native, pallas
 from jaxnets_kernels._arguments import compiled, is_traced, to_float, to_mask, to_number
 from jaxnets_kernels._maths import Axes, keep, peak, total, widen
-from jaxnets_kernels._op import Op
+from jaxnets_kernels.ops.op import Op
 
 
 def cross_entropy(
@@ -148,26 +148,26 @@ def _tangent(
 
 
 def _native_forward(logits: Array, labels: Array, *mask: Array, **settings: Any) -> Any:
-    stat = _native.typed(labels.shape)
-    results = _native.typed(labels.shape, logits.dtype), stat, stat
-    return _native.call("cross_entropy", [logits, labels, *mask], results, **settings)
+    stat = native.typed(labels.shape)
+    results = native.typed(labels.shape, logits.dtype), stat, stat
+    return native.call("cross_entropy", [logits, labels, *mask], results, **settings)
 
 
 def _native_backward(logits: Array, *others: Array, **settings: Any) -> Any:
-    result = _native.typed(logits.shape, logits.dtype)
-    return _native.call("cross_entropy_backward", [logits, *others], result, **settings)
+    result = native.typed(logits.shape, logits.dtype)
+    return native.call("cross_entropy_backward", [logits, *others], result, **settings)
 
 
 FORWARD = Op(
     "cross_entropy",
     _forward,
-    [_native.implementation(_native_forward), pallas.implementation("cross_entropy")],
+    [native.implementation(_native_forward), pallas.implementation("cross_entropy")],
     core_ndim=1,
 )
 BACKWARD = Op(
     "cross_entropy_backward",
     _backward,
-    [_native.implementation(_native_backward), pallas.implementation("cross_entropy_backward")],
+    [native.implementation(_native_backward), pallas.implementation("cross_entropy_backward")],
     core_ndim=1,
 )
 TANGENT = Op("cross_entropy_tangent", _tangent, core_ndim=1)

@@ -9,18 +9,18 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxnets_kernels import _library
 from jaxnets_kernels._backends import Backend, Implementation, Rule, preferred
+from jaxnets_kernels.native import library
 
 Axes = tuple[int, ...]
 
-BACKEND = Backend("native", "cpu", lambda client: _library.why_missing(), lambda client: True)
+BACKEND = Backend("native", "cpu", lambda client: library.why_missing(), lambda client: True)
 ABSENT: Any = np.zeros(0, np.float32)  # holds the place of an operand that is left out
 
 
 def is_in_use() -> bool:
     """Whether ops on a CPU take these kernels by default."""
-    return _library.library() is not None and preferred() != "xla"
+    return library.library() is not None and preferred() != "xla"
 
 
 def why_unsupported(x: Any, *others: Any, **settings: Any) -> str | None:

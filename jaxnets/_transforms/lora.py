@@ -12,7 +12,8 @@ from jax import Array
 
 from jaxnets._errors import InputError, notice
 from jaxnets._io import PathLike
-from jaxnets._surgery import quantize, replace
+from jaxnets._transforms.quantize import quantize
+from jaxnets._transforms.replace import replace
 from jaxnets._trees import by_path, name_of
 from jaxnets.checkpoint import Checkpoint, load, save
 from jaxnets.layers._base import Layer, Params, State

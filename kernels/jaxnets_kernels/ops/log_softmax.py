@@ -6,10 +6,10 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
-from jaxnets_kernels import _native, pallas
+from jaxnets_kernels import native, pallas
 from jaxnets_kernels._arguments import Axis, compiled, to_axes, to_float, to_float_pair, to_mask
 from jaxnets_kernels._maths import Axes, keep, shifted, total, widen
-from jaxnets_kernels._op import Op
+from jaxnets_kernels.ops.op import Op
 
 
 @compiled("axis")
@@ -62,14 +62,14 @@ def _tangent(dx: Array, log_y: Array, mask: Array | None = None, *, axes: Axes) 
 LOG_SOFTMAX = Op(
     "log_softmax",
     _forward,
-    [_native.implementation(_native.linewise("log_softmax")), pallas.implementation("log_softmax")],
+    [native.implementation(native.linewise("log_softmax")), pallas.implementation("log_softmax")],
     broadcasts=[1],
 )
 BACKWARD = Op(
     "log_softmax_backward",
     _backward,
     [
-        _native.implementation(_native.linewise("log_softmax_backward")),
+        native.implementation(native.linewise("log_softmax_backward")),
         pallas.implementation("log_softmax_backward"),
     ],
     broadcasts=[2],

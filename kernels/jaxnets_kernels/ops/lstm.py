@@ -1,7 +1,7 @@
 """An LSTM layer as one op, input projection included, which is the unit that cuDNN computes.
 
 Its backward pass reruns the forward pass, because the size of cuDNN's saved state is known only on
-the GPU. So layers use this op only when cuDNN is asked for, and otherwise `_recurrence.recur`.
+the GPU. So layers use this op only when cuDNN is asked for, and otherwise `recurrence.recur`.
 """
 
 import functools
@@ -11,10 +11,11 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxnets_kernels import _backends, _cudnn, _recurrence
+from jaxnets_kernels import _backends
 from jaxnets_kernels._backends import Rule
 from jaxnets_kernels._maths import keep, product, total
-from jaxnets_kernels._op import Op
+from jaxnets_kernels.ops import cudnn, recurrence
+from jaxnets_kernels.ops.op import Op
 
 
 def is_wanted(*arrays: Array) -> bool:
@@ -30,7 +31,7 @@ def lstm(
     reverse: bool = False,
     backend: str | None = None,
 ) -> list[Array]:
-    """Acts as `_recurrence.recur`, but takes the unprojected `x`, `(..., time, inputs)`.
+    """Acts as `recurrence.recur`, but takes the unprojected `x`, `(..., time, inputs)`.
 
     `weights` are the input weight, the hidden weight and the bias.
     """
@@ -46,7 +47,7 @@ def _forward(
     **settings: Any,
 ) -> list[Array]:  # fmt: skip
     operands = product(keep(x, mask), input_weight), carry, hidden_weight, mask, bias
-    return _recurrence.FORWARD(*operands, cell="lstm", backend=None, **settings)
+    return recurrence.FORWARD(*operands, cell="lstm", backend=None, **settings)
 
 
 def _of_floats(function: Rule, mask: Array, settings: Any) -> Rule:
@@ -66,14 +67,14 @@ def _backward(function: Rule, *arrays: Array, **settings: Any) -> Any:
 FORWARD = Op(
     "lstm",
     _forward,
-    [_cudnn.implementation(_cudnn.lstm, _cudnn.why_no_lstm)],
+    [cudnn.implementation(cudnn.lstm, cudnn.why_no_lstm)],
     broadcasts=[3, 4, 5],
     core_ndim=2,
 )
 BACKWARD = Op(
     "lstm_backward",
     functools.partial(_backward, _forward),
-    [_cudnn.implementation(functools.partial(_backward, _cudnn.lstm), _cudnn.why_no_lstm)],
+    [cudnn.implementation(functools.partial(_backward, cudnn.lstm), cudnn.why_no_lstm)],
     core_ndim=2,
     merge=total,
 )

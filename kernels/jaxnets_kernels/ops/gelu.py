@@ -6,9 +6,9 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxnets_kernels import _native
-from jaxnets_kernels._activations import PLAIN, activate
-from jaxnets_kernels._op import Op
+from jaxnets_kernels import native
+from jaxnets_kernels.ops.activations import PLAIN, activate
+from jaxnets_kernels.ops.op import Op
 
 
 def gelu(x: Array, backend: str | None = None) -> Array:
@@ -25,16 +25,16 @@ def _backward(g: Array, x: Array, *, axes: Any) -> Array:
 
 
 def _op(name: str, reference: Any) -> Op:
-    def native(*arrays: Array, axes: Any) -> Array:
+    def in_cpp(*arrays: Array, axes: Any) -> Array:
         wide = [array.astype(jnp.float32) for array in arrays]
-        return _native.call(name, wide, _native.typed(wide[0].shape)).astype(arrays[0].dtype)
+        return native.call(name, wide, native.typed(wide[0].shape)).astype(arrays[0].dtype)
 
     def is_faster(x: Any, *others: Any, axes: Any) -> bool:
         """XLA fuses a small GELU with its neighbours, which beats a kernel call."""
         return x.size >= 1 << 16 and x.dtype == jnp.float32
 
     # Nothing is reduced, so shards along any axis have nothing to merge.
-    kernel = _native.implementation(native, is_faster)
+    kernel = native.implementation(in_cpp, is_faster)
     return Op(name, reference, [kernel], merge=lambda result, axes: result)
 
 

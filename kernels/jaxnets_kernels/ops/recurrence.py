@@ -17,11 +17,11 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.nn import sigmoid
 
-from jaxnets_kernels import _native
-from jaxnets_kernels._affine import add_bias, multiply
+from jaxnets_kernels import native
 from jaxnets_kernels._backends import Implementation
 from jaxnets_kernels._maths import in_groups, keep, product
-from jaxnets_kernels._op import Op
+from jaxnets_kernels.ops.dense import add_bias, multiply
+from jaxnets_kernels.ops.op import Op
 
 
 class Cell(NamedTuple):
@@ -158,17 +158,17 @@ def _backward(
 def _kernel(reference: Any, suffix: str, shared: Sequence[int]) -> list[Implementation]:
     """Wraps a C++ kernel, which takes 3-D arrays. The weights at `shared` go in by group."""
 
-    def native(*operands: Array, cell: str, reverse: bool, **settings: Any) -> list[Array]:
+    def in_cpp(*operands: Array, cell: str, reverse: bool, **settings: Any) -> list[Array]:
         plain = functools.partial(reference, cell=cell, reverse=reverse, **settings)
         types = jax.eval_shape(plain, *operands)
         flat = [a.reshape(-1, *a.shape[-2:]) for a in operands]
         grouped = in_groups(operands[0], *(operands[i] for i in shared), core_ndim=2)
         for i, weight in zip(shared, grouped, strict=True):
             flat[i] = weight
-        results = [_native.typed(result.shape) for result in types]
-        return _native.call(cell + suffix, flat, results, reverse=reverse)
+        results = [native.typed(result.shape) for result in types]
+        return native.call(cell + suffix, flat, results, reverse=reverse)
 
-    return [_native.implementation(native, _is_faster)]
+    return [native.implementation(in_cpp, _is_faster)]
 
 
 def _is_faster(sequences: Any, *others: Any, **settings: Any) -> bool:

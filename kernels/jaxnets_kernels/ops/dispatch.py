@@ -5,8 +5,9 @@ from typing import Any
 import jax
 from jax.interpreters import mlir
 
-from jaxnets_kernels import _backends, _sharding
+from jaxnets_kernels import _backends
 from jaxnets_kernels._backends import INTERNAL, Implementation, OpSpec
+from jaxnets_kernels.ops import sharding
 
 PLATFORMS = "cpu", "cuda"  # those that have kernels
 
@@ -48,7 +49,7 @@ def _fastest(op: OpSpec, platform: str | None, ctx: Any, settings: Any) -> Imple
         and not kernel.why_unsupported(*ctx.avals_in, **settings)
         and kernel.is_faster(*ctx.avals_in, **settings)
     )
-    return next(suitable, None) if _sharding.can_partition(ctx) else None
+    return next(suitable, None) if sharding.can_partition(ctx) else None
 
 
 def _choose(
@@ -88,5 +89,5 @@ def lower(
         with jax.default_matmul_precision(precision):
             return jax.tree.leaves(run(*arrays, **settings))
 
-    ctx, local = _sharding.per_shard(op, ctx, function, settings) if kernel else (ctx, function)
+    ctx, local = sharding.per_shard(op, ctx, function, settings) if kernel else (ctx, function)
     return mlir.lower_fun(local)(ctx, *operands)

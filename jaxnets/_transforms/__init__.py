@@ -1,0 +1,1 @@
+"""Functions that change a model together with its parameters and state."""

@@ -1,0 +1,106 @@
+"""Gives a model int8 weights. See docs/prediction.md."""
+
+import dataclasses
+import functools
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxnets._errors import InputError
+from jaxnets._transforms.replace import as_checkpoint, replace
+from jaxnets.checkpoint import Checkpoint
+from jaxnets.layers._base import Layer, Params, State
+from jaxnets.layers._checks import check_model, unpack
+from jaxnets.layers._dense import Dense
+from jaxnets.layers._embedding import Embedding
+from jaxnets.layers._int8 import Int8Dense, Int8Embedding
+from jaxnets.layers._language import LanguageModel
+from jaxnets.layers._lora import LoRA
+from jaxnets.layers._lora_base import base_arrays, changed_arrays, remembered, remembering
+from jaxnets.layers._paths import Patterns, layers_of, walk
+from jaxnets_kernels.formats import MOST_INPUTS, quantize_columns, quantize_rows
+
+
+def quantize(
+    model: Layer,
+    params: Params,
+    state: State | None = None,
+    *,
+    at: Patterns = "*",
+    input_bits: int | None = None,
+) -> Checkpoint:
+    """Returns a `Checkpoint` of the model with int8 weights in `Dense` and `Embedding` layers.
+
+    The new model takes and returns the same shapes, is about a quarter of the size, and runs about
+    twice as fast on a CPU. The error in each dense layer's output is about 1% of that output's
+    spread. The arguments are not mutated. See docs/prediction.md.
+
+    `at` is one or more glob patterns over the paths of the layers to quantize, such as `"!head"`
+    for all but the head. LoRA adapters are never quantized.
+
+    `input_bits` is the precision to which a dense layer rounds its input: 8, or 16, which costs two
+    matrix products. The default is 8, except in a `LanguageModel`, where it is 16 because a few
+    very large features would leave too little precision for the rest. With 16, an embedding's
+    features are also standardised before they are rounded.
+
+    >>> import jaxnets as jn
+    >>> model = jn.MLP([3, 8, 2])
+    >>> model, params, _ = quantize(model, model.init(jax.random.key(0)))
+    >>> params["0"]["int8_weight"].dtype.name, model.apply(params, jnp.ones(3)).shape
+    ('int8', (2,))
+    """
+    check_model(model)
+    old = Checkpoint(model, params, state or {})
+    if input_bits is None:
+        input_bits = 16 if isinstance(model, LanguageModel) else 8
+    if any(isinstance(layer, LoRA) for layer in layers_of(model).values()):
+        at = [*([at] if isinstance(at, str) else at), "!*lora_[ab]"]
+    change = functools.partial(_quantize_layer, input_bits=input_bits)
+    new = replace(*old, at=at, by=change) if any(walk(model)) else as_checkpoint(change(*old))
+    layers = layers_of(new.model).values()
+    if not any(isinstance(layer, Int8Dense | Int8Embedding) for layer in layers):
+        raise InputError(
+            f"{model!r} has no Dense or Embedding layer to give int8 weights; leave it as it is"
+        )
+    if remembered(model):  # the int8 form of an unchanged layer is still the adapters' base
+        changed = changed_arrays(model, base_arrays(params, None))
+        trained = {path.rpartition("/")[0] for path in changed}
+        arrays = base_arrays(new.params, None).items()
+        same = {path: array for path, array in arrays if path.rpartition("/")[0] not in trained}
+        return dataclasses.replace(new, model=remembering(new.model, same))
+    return new
+
+
+def _quantize_layer(
+    layer: Layer, params: Params, state: State, input_bits: int
+) -> tuple[Layer, Params, State]:
+    """Quantizes a `Dense` or an `Embedding`. Subclasses are skipped: they may compute anything."""
+
+    def finite(array: Any) -> np.ndarray:
+        if not np.isfinite(array := np.asarray(array, np.float32)).all():
+            raise InputError(f"{layer!r} has weights that are not finite, which int8 cannot hold")
+        return array
+
+    if type(layer) is Dense and layer.inputs <= MOST_INPUTS:
+        weight, *bias = layer._unpack(params)
+        values, scale = quantize_columns(finite(weight))
+        row = np.asarray(bias[0], np.float32) if bias else np.zeros_like(scale)
+        arrays = {"int8_weight": values, "bias": row, "scale": scale}
+        return (
+            Int8Dense(layer.inputs, layer.outputs, input_bits=input_bits),
+            jax.device_put(arrays),
+            state,
+        )
+    if type(layer) is Embedding:
+        (table,) = unpack(layer, params, table=(layer.vocabulary, layer.features))
+        table, arrays = finite(table), {}
+        if input_bits > 8:
+            table = table - (mean := table.mean(0))
+            spread = np.sqrt(np.einsum("ij,ij->j", table, table) / len(table))
+            table /= np.maximum(spread, np.finfo(np.float32).tiny)
+            arrays = {"spread": spread, "mean": mean}
+        arrays |= zip(["int8_table", "scale"], quantize_rows(table), strict=True)
+        int8_embedding = Int8Embedding(**dataclasses.asdict(layer), standardized=input_bits > 8)
+        return int8_embedding, jax.device_put(arrays), state
+    return layer, params, state
