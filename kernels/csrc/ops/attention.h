@@ -16,7 +16,7 @@
 namespace jaxnets {
 namespace {
 
-// The same hash as `mix` in `_random.py`.
+// The same hash as `mix` in `ops/dropout.py`.
 JN_INLINE Bits mix(Bits bits) {
   bits = (bits ^ bits >> 16) * 0x7feb352du;
   bits = (bits ^ bits >> 15) * 0x846ca68bu;
