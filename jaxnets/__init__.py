@@ -48,6 +48,7 @@ from jaxnets.layers._summary import summary
 from jaxnets.layers._transformer import TransformerBlock, TransformerEncoder
 from jaxnets.predictor import Predictor, batched
 from jaxnets.predictor._generation import generate
+from jaxnets_kernels.rewrite import accelerate
 
 if TYPE_CHECKING:
     from jaxnets import datasets, interop, text, training
@@ -123,6 +124,7 @@ __all__ = [
     "TransformerEncoder",
     "Upsample1D",
     "Upsample2D",
+    "accelerate",
     "astype",
     "batched",
     "capture",

@@ -10,6 +10,7 @@ import numpy as np
 from jax._src.xla_bridge import backends_are_initialized  # JAX has no public way to ask
 
 from jaxnets._errors import InputError
+from jaxnets_kernels import native
 
 PRECISIONS = "highest", "float32", "tensorfloat32", "bfloat16"
 
@@ -37,6 +38,10 @@ def check_not_forked() -> None:
             "JAX cannot run in a process that was forked after it had started. Start processes "
             'with multiprocessing.get_context("spawn"), or use threads.'
         )
+
+
+def runs_native_kernels(devices: Sequence[Any]) -> bool:
+    return devices[0].platform == "cpu" and native.is_in_use()
 
 
 def check_precision(precision: str) -> str:

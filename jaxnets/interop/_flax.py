@@ -20,7 +20,7 @@ from jaxnets.layers._base import FrozenState, Layer, Params, State
 from jaxnets.layers._checks import check_key, check_mask, check_model
 from jaxnets.layers._composite import Composite
 from jaxnets.layers._paths import subtree, walk
-from jaxnets.layers._registry import register
+from jaxnets.layers._registry import built_in
 
 Builder = Callable[[nnx.Rngs], nnx.Module]
 Path = tuple[str, ...]
@@ -139,7 +139,7 @@ class ModuleStructure:
         return {path: shape for role, path, shape in self.leaves if role == part}
 
 
-@register  # so that `jn.save` says what it cannot save, instead of asking for a registration
+@built_in  # so that `jn.save` says what it cannot save, instead of asking for a registration
 @dataclasses.dataclass(frozen=True, repr=False)
 class FromFlax(Layer):
     """The layer that `from_flax` returns, which rebuilds the NNX module for each call."""

@@ -9,15 +9,14 @@ from jax import Array
 from jaxnets import kernels
 from jaxnets.layers._base import Layer, Params, State
 from jaxnets.layers._checks import check_choice, check_input, check_number, unpack
-from jaxnets.layers._registry import register
-from jaxnets_kernels.ops.activations import NAMES, SLOPED, slope_of
-from jaxnets_kernels.ops.dense_stack import Step
+from jaxnets.layers._registry import built_in
+from jaxnets_kernels.ops.activations import NAMES, SLOPED
 from jaxnets_kernels.ops.gelu import activate_fastest
 
 _ALONG_LAST_AXIS: dict[str, Any] = {"softmax": kernels.softmax, "log_softmax": kernels.log_softmax}
 
 
-@register
+@built_in
 @dataclasses.dataclass(frozen=True)
 class Activation(Layer):
     """Applies an activation function, which has no parameters: `(...) -> (...)`.
@@ -54,14 +53,6 @@ class Activation(Layer):
         if self.name in _ALONG_LAST_AXIS:
             return _ALONG_LAST_AXIS[self.name](x)
         return activate_fastest(x, self.name, self.slope)
-
-    def _steps(self, params: Params, state: State | None) -> list[Step] | None:
-        unpack(self, params)
-        if self.name in _ALONG_LAST_AXIS:
-            return None
-        if self.name == "linear":
-            return []
-        return [Step(self.name, (), slope_of(self.name, self.slope))]
 
 
 def as_layer(activation: str | Layer) -> Layer:

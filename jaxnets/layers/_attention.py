@@ -11,21 +11,18 @@ from jax import Array
 
 from jaxnets.layers._base import OPTIONAL, Layer
 from jaxnets.layers._checks import check_input, check_mask, check_number, check_sizes
-from jaxnets.layers._composite import IN_CARRIED_PASS, Composite
+from jaxnets.layers._composite import Composite
 from jaxnets.layers._dense import Dense
 from jaxnets.layers._dropout import Dropout
 from jaxnets.layers._normalization import RMSNorm
+from jaxnets.layers._pass import current_pass
 from jaxnets.layers._positions import RotaryPositions, check_indices
-from jaxnets.layers._registry import register
+from jaxnets.layers._registry import built_in
 from jaxnets.layers._run import Run
 from jaxnets_kernels._arguments import aligned, is_traced, to_float, to_mask
 from jaxnets_kernels._maths import keep
 from jaxnets_kernels.ops.attention import attend, attention_weights
 from jaxnets_kernels.ops.attention_mask import Mask, all_of, narrow_segments
-
-
-def add_residual(branch: Array, x: Array | None) -> Array:
-    return branch if x is None else x.astype(branch.dtype) + branch
 
 
 def check_heads(layer: Any) -> None:
@@ -52,7 +49,7 @@ def check_heads(layer: Any) -> None:
         )
 
 
-@register
+@built_in
 @dataclasses.dataclass(frozen=True)
 class MultiHeadAttention(Composite):
     """Applies scaled dot-product attention: `(..., time, features) -> (..., time, features)`.
@@ -170,7 +167,6 @@ class MultiHeadAttention(Composite):
         context: Any = None,
         context_mask: Array | None = None,
         segments: Any = None,
-        _residual: Array | None = None,
         positions: Any = None,
         pair_mask: Any = None,
         pair_bias: Any = None,
@@ -185,7 +181,9 @@ class MultiHeadAttention(Composite):
             raise ValueError(f"{self!r}: expected context= for cross attention, got None")
         else:
             context, context_mask = x, mask
-        cache = self._check_cache(run, x, segments) if is_self and IN_CARRIED_PASS.get() else None
+        cache = (
+            self._check_cache(run, x, segments) if is_self and current_pass().is_stepwise else None
+        )
 
         query = self._normalized(run, "5_query_norm", run("0_query", x, mask))
         key = self._normalized(run, "6_key_norm", run("1_key", context, context_mask))
@@ -214,9 +212,7 @@ class MultiHeadAttention(Composite):
         y = attend(
             query, key, value, visible, run.key("3_dropout"), rate=self._rate(run), **settings
         )
-        return run._chain(
-            ["4_output"], y.astype(x.dtype) if cache else y, mask, {}, _residual, add_residual
-        )
+        return run("4_output", y.astype(x.dtype) if cache else y, mask)
 
     def _normalized(self, run: Run, name: str, x: Array) -> Array:
         if name not in run.children:

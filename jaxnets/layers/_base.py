@@ -1,12 +1,10 @@
 """The protocol that every layer obeys."""
 
 import abc
-import contextlib
 import functools
 import inspect
 import warnings
-from collections.abc import Callable, Iterator
-from contextvars import ContextVar
+from collections.abc import Callable
 from typing import Any, TypeVar
 
 import jax
@@ -14,6 +12,7 @@ import numpy as np
 from jax import Array
 
 from jaxnets.layers._display import html_table, short_repr
+from jaxnets.layers._pass import current_pass, in_pass
 
 Params = dict[str, Any]
 State = dict[str, Any]
@@ -23,7 +22,8 @@ Lookups = dict[TablePath, tuple[np.ndarray, int]]
 # A dataclass field with this metadata is saved only where it differs from its default.
 OPTIONAL = {"optional": True}
 ANY_KEYWORD = "**"  # in a set of keyword names, this stands for a `**keywords` parameter
-_RUN_AT_INFERENCE: ContextVar["list[Layer] | None"] = ContextVar("inference", default=None)
+BUILT_IN: set[type] = set()  # the layer classes of jaxnets itself
+_COMPUTING = "apply", "forward"
 T = TypeVar("T")
 
 
@@ -79,6 +79,17 @@ class Layer(abc.ABC):
         cls.__repr__ = cls.__repr__  # type: ignore[method-assign]
 
     @property
+    def _is_built_in(self) -> bool:
+        """Whether it computes what one of our classes does, so that facts about that class hold.
+
+        A subclass that overrides `apply` or `forward` may compute anything.
+        """
+        kind = type(self)
+        base = next((base for base in kind.__mro__ if base in BUILT_IN), None)
+        same = (getattr(kind, name, None) is getattr(base, name, None) for name in _COMPUTING)
+        return base is not None and all(same)
+
+    @property
     def _guesses_mask(self) -> bool:
         """Whether `output_mask` may be wrong, which happens only with a user's composite."""
         return False
@@ -130,10 +141,10 @@ class Layer(abc.ABC):
         `key` is one PRNG key, and the other arguments are those of `apply`. By default this calls
         `apply` and leaves the state unchanged.
         """
-        with warn_on_inference(self):
+        with in_pass(trained_by_apply=self):
             for held in getattr(self, "__dict__", {}).values():
                 if isinstance(held, Layer):
-                    record_inference(held)
+                    warn_if_training(held)
             return self.apply(params, x, mask=mask, state=state, **extra), state or {}
 
     def output_mask(self, mask: Array | None) -> Array | None:
@@ -193,36 +204,13 @@ def keywords_of(function: Callable[..., Any], skipped: int) -> frozenset[str]:
     return frozenset(ANY_KEYWORD if p.kind is p.VAR_KEYWORD else p.name for p in named)
 
 
-@contextlib.contextmanager
-def setting(variable: ContextVar[Any], value: Any) -> Iterator[None]:
-    """Sets a context variable for the duration of a `with` block."""
-    token = variable.set(value)
-    try:
-        yield
-    finally:
-        variable.reset(token)
-
-
-def record_inference(layer: Layer) -> None:
-    """Records that `layer` runs in inference mode, for an enclosing `warn_on_inference`."""
-    if (noted := _RUN_AT_INFERENCE.get()) is not None and layer._has_training_mode:
-        noted.append(layer)
-
-
-@contextlib.contextmanager
-def warn_on_inference(outer: Layer | None) -> Iterator[None]:
-    """Warns if a layer that has a training mode runs in inference mode within the block.
-
-    That happens when `outer` is trained through its `apply`. With None for `outer`, nothing is
-    recorded within the block.
-    """
-    noted: list[Layer] = []
-    with setting(_RUN_AT_INFERENCE, None if outer is None else noted):
-        yield
-    if noted:
+def warn_if_training(layer: Layer) -> None:
+    """Warns if `layer`, which is about to run as at inference, is inside a layer that trains."""
+    outer = current_pass().trained_by_apply
+    if outer is not None and outer is not layer and layer._has_training_mode:
         warnings.warn(
-            f"{type(outer).__name__} trains with its apply, so the {type(noted[0]).__name__} in it "
+            f"{type(outer).__name__} trains with its apply, so the {type(layer).__name__} in it "
             "gets no dropout and updates no statistics. Subclass jn.Composite and write forward, "
             "or write apply_train.",
-            stacklevel=4,
+            stacklevel=3,
         )

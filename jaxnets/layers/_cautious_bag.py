@@ -11,13 +11,13 @@ from jaxnets.layers._base import Layer
 from jaxnets.layers._checks import check_number
 from jaxnets.layers._containers import Sequential
 from jaxnets.layers._embedding import PackedBags, _pool, check_ids, look_up
-from jaxnets.layers._registry import register
+from jaxnets.layers._registry import built_in
 from jaxnets.layers._run import Run
 
 LEAST_FAMILIARITY = 0.05  # of the factor on a text's logits; at 0 they would lose their order
 
 
-@register
+@built_in
 @dataclasses.dataclass(frozen=True, init=False, repr=False)
 class CautiousBag(Sequential):
     """`Sequential(bag, bias)`, scaled by how much of a text it knows: `(..., length) -> (..., n)`.

@@ -13,7 +13,7 @@ from jaxnets.layers._activation import Activation
 from jaxnets.layers._arrays import lecun_uniform, to_common_dtype
 from jaxnets.layers._base import Layer, Params, State
 from jaxnets.layers._checks import check_input, check_sizes, unpack
-from jaxnets.layers._registry import register
+from jaxnets.layers._registry import built_in
 from jaxnets_kernels._maths import widen
 from jaxnets_kernels.ops import lstm
 from jaxnets_kernels.ops.dense import add_bias, project
@@ -116,7 +116,7 @@ class _ProjectingCell(Cell):
         """Returns the leaves of the next carry. The first is also the output."""
 
 
-@register
+@built_in
 @dataclasses.dataclass(frozen=True)
 class RNNCell(_ProjectingCell):
     """Takes one step of a plain recurrent network: `(..., inputs) -> (..., features)`.
@@ -157,7 +157,7 @@ class GatedCell(_ProjectingCell):
         return outputs.astype(dtype), jax.tree.unflatten(tree, jnp.unstack(carry, axis=-2))
 
 
-@register
+@built_in
 class LSTMCell(GatedCell):
     """Takes one step of a long short-term memory: `(..., inputs) -> (..., features)`.
 
@@ -182,7 +182,7 @@ class LSTMCell(GatedCell):
         return outputs, tuple(jnp.unstack(stacked, axis=-2))
 
 
-@register
+@built_in
 class GRUCell(GatedCell):
     """Takes one step of a gated recurrent unit: `(..., inputs) -> (..., features)`.
 

@@ -4,7 +4,6 @@ import copy
 import dataclasses
 import functools
 from collections.abc import Mapping, Sequence
-from contextvars import ContextVar
 from typing import Any, Self
 
 import jax
@@ -12,22 +11,18 @@ from jax import Array
 
 from jaxnets.layers._base import (
     ANY_KEYWORD,
+    BUILT_IN,
     OPTIONAL,
     Layer,
     Params,
     State,
     keywords_of,
-    record_inference,
-    setting,
     untyped_signature,
-    warn_on_inference,
+    warn_if_training,
 )
 from jaxnets.layers._checks import check_key
-from jaxnets.layers._run import PASS_CONTEXT, PassContext, Run, carries_for_children, check_keywords
-from jaxnets_kernels.ops.dense_stack import Step
-
-# True during `Composite.run`, at every depth of the model.
-IN_CARRIED_PASS = ContextVar("in_carried_pass", default=False)
+from jaxnets.layers._pass import current_pass, in_pass, rewritten
+from jaxnets.layers._run import Run, carries_for_children, check_keywords
 
 
 def numbered(layers: Sequence[Layer]) -> dict[str, Layer]:
@@ -93,17 +88,15 @@ class Composite(Layer):
         state: State | None = None,
         **extra: Any,
     ) -> Any:
-        run = self._begin(params, state, None)
-        context = PASS_CONTEXT.get()
-        if context is None or context.layer is not self:
-            record_inference(self)
-            return self._run_forward(run, x, mask, extra)
+        run, context = self._begin(params, state, None), current_pass()
+        if context.layer is not self:
+            warn_if_training(self)
+            return rewritten(lambda: self._run_forward(run, x, mask, extra), extra)
         if context.training:  # a shallow copy shares the training run's state and key counts
             run = copy.copy(context.training)
             run.params = params
         run._watch, run._prefix, run.carry = context.watch, context.prefix, context.carry
-        with setting(PASS_CONTEXT, None):
-            return self._run_forward(run, x, mask, extra)
+        return self._run_forward(run, x, mask, extra)
 
     def apply_train(
         self,
@@ -115,13 +108,16 @@ class Composite(Layer):
         state: State | None = None,
         **extra: Any,
     ) -> tuple[Any, State]:
-        run = self._begin(params, state, check_key(self, key))
-        if self._overrides("apply") and not self._overrides("apply_train"):
+        def train() -> tuple[Any, State]:
+            run = self._begin(params, state, check_key(self, key))
+            if not self._overrides("apply") or self._overrides("apply_train"):
+                return self._run_forward(run, x, mask, extra), run.state
             # Train through the subclass's `apply`, so that training and inference compute the same
             # function. Its call of `super().apply` finds this run in the context.
-            with setting(PASS_CONTEXT, PassContext(self, training=run)), warn_on_inference(self):
+            with in_pass(layer=self, training=run, trained_by_apply=self):
                 return self.apply(params, x, mask=mask, state=state, **extra), run.state
-        return self._run_forward(run, x, mask, extra), run.state
+
+        return rewritten(train, extra)
 
     def init_carry(self, batch_shape: tuple[int, ...], length: int, dtype: Any = "float32") -> Any:
         """Returns the carry that `run` starts from, a nested dict of arrays `(*batch_shape, ...)`.
@@ -159,16 +155,19 @@ class Composite(Layer):
         whole sequence. `carry` comes from `init_carry` or the previous call, and its shapes never
         change.
         """
-        if not IN_CARRIED_PASS.get():
+        if not current_pass().is_stepwise:
             expected: Any = jax.tree.structure(jax.eval_shape(lambda: self.init_carry((), 1)))
             if jax.tree.structure(carry) != expected:
                 raise ValueError(
                     f"{self!r}: expected its own carry, got a {type(carry).__name__} of other "
                     "entries. Pass init_carry(batch_shape, length), or what the last call returned."
                 )
-        new = dict(carry)
-        with setting(PASS_CONTEXT, PassContext(self, carry=new)), setting(IN_CARRIED_PASS, True):
-            return self.apply(params, x, mask=mask, state=state, **keywords), new
+
+        def advance() -> tuple[Any, Any]:
+            with in_pass(layer=self, carry=(new := dict(carry)), is_stepwise=True):
+                return self.apply(params, x, mask=mask, state=state, **keywords), new
+
+        return rewritten(advance, keywords)
 
     def output_mask(self, mask: Array | None) -> Array | None:
         """Returns the mask after it has passed through each child in turn.
@@ -186,7 +185,7 @@ class Composite(Layer):
         if keywords:
             check_keywords(self, keywords)
             run._forwarded_keywords = keywords.keys() - keywords_of(type(self).forward, 4)
-        with warn_on_inference(None):  # calling a layer's `apply` in `forward` is deliberate
+        with in_pass():  # calling a layer's `apply` in `forward` is deliberate
             return self.forward(run, x, mask, **keywords)
 
     def _begin(self, params: Params, state: State | None, key: Array | None) -> Run:
@@ -269,11 +268,6 @@ class Composite(Layer):
         return self._overrides("apply_train") or any(inner)
 
     @property
-    def _is_built_in(self) -> bool:
-        """Whether jaxnets defines its `forward`, so that its use of the children is known."""
-        return type(self).forward.__module__.startswith("jaxnets.")
-
-    @property
     def _shares_input_type(self) -> bool:
         """Whether it is known to take only the kind of input that its first child takes."""
         return self._is_built_in
@@ -281,13 +275,10 @@ class Composite(Layer):
     @property
     def _guesses_mask(self) -> bool:
         """Whether `output_mask` assumes that a user's `forward` runs each child once, in order."""
-        if not type(self).output_mask.__module__.startswith("jaxnets."):
+        if next(base for base in type(self).__mro__ if "output_mask" in vars(base)) not in BUILT_IN:
             return False
         inner = (child._guesses_mask for child in self._children.values())
         return not self._is_built_in or any(inner)
 
-    def _chained_steps(self, params: Params, state: State | None) -> list[Step] | None:
-        """Returns the children's dense-stack steps in order, or None if one cannot be fused."""
-        run = self._begin(params, state, None)
-        steps = [run._steps(name) for name in run.children]
-        return None if None in steps else [step for own in steps for step in own or ()]
+
+BUILT_IN.add(Composite)

@@ -15,13 +15,11 @@ from jaxnets.layers._base import OPTIONAL, Layer, Lookups, Params, State, keywor
 from jaxnets.layers._checks import check_choice, check_input, check_mask, unpack
 from jaxnets.layers._composite import Composite, numbered
 from jaxnets.layers._paths import first_layer
-from jaxnets.layers._registry import from_json, register, to_json
+from jaxnets.layers._registry import built_in, from_json, to_json
 from jaxnets.layers._run import Run
-from jaxnets_kernels.ops.activations import PLAIN
-from jaxnets_kernels.ops.dense_stack import Step
 
 
-@register
+@built_in
 @dataclasses.dataclass(frozen=True)
 class Lambda(Layer):
     """Applies `function(x)` as a layer with no parameters, for any shapes.
@@ -59,11 +57,6 @@ class Lambda(Layer):
                 x = jnp.where(mask[..., None], x, jnp.zeros((), x.dtype))
         return self.function(x, **keywords, **({"mask": mask} if "mask" in self._named else {}))
 
-    def _steps(self, params: Params, state: State | None) -> list[Step] | None:
-        unpack(self, params)
-        known = [Step(name) for name, function in PLAIN.items() if function is self.function]
-        return known if known and not self._named else None
-
     def __reduce__(self) -> Any:
         """Pickles a function of `jax.nn` by name, because `pickle` refuses the jitted ones."""
         name = getattr(self.function, "__name__", "")
@@ -85,7 +78,7 @@ def takes_one_array(model: Layer) -> bool:
     """Whether the model is known to take one array, so that a list can only be a list of rows."""
     first = first_layer(model)
     takes_trees = isinstance(first, Lambda) or (isinstance(first, Composite) and first._children)
-    return type(first).__module__.startswith("jaxnets.") and not takes_trees
+    return first._is_built_in and not takes_trees
 
 
 def _is_function(value: Any) -> bool:
@@ -131,7 +124,7 @@ class _Container(Composite):
         return self._with(layers=tuple(layer if own == name else old for own, old in pairs))
 
 
-@register
+@built_in
 @dataclasses.dataclass(frozen=True, init=False, repr=False)
 class Sequential(_Container):
     """Applies layers one after another, handing each its own key, state and mask.
@@ -153,8 +146,6 @@ class Sequential(_Container):
     _cut: tuple[str, ...] = dataclasses.field(
         default=(), repr=False, compare=False, metadata=OPTIONAL
     )
-
-    _steps = Composite._chained_steps
 
     def __len__(self) -> int:
         """Returns the number of layers."""
@@ -185,7 +176,7 @@ class Sequential(_Container):
         return {(name, *path): read for path, read in first._lookups(x, mask).items()}
 
 
-@register
+@built_in
 @dataclasses.dataclass(frozen=True, init=False, repr=False)
 class Residual(_Container):
     """Adds its input to the output of its layers: `x + Sequential(*layers)(x)`.
@@ -207,8 +198,6 @@ class Residual(_Container):
     def forward(self, run: Run, x: Any, mask: Any, **keywords: Any) -> Any:
         if self.shortcut is None and not isinstance(x, tuple | Mapping):
             x = check_input(self, x, mask)
-            add = functools.partial(jax.tree.map, self._add)
-            return run._chain(self._listed, x, mask, keywords, x, add)
         y = run.chain(self._listed, x, mask, **keywords)
         skipped = x if self.shortcut is None else run("shortcut", x, mask, **keywords)
         return jax.tree.map(self._add, y, skipped)
@@ -245,7 +234,7 @@ _MERGES: dict[str, Callable[..., Array]] = {
 }
 
 
-@register
+@built_in
 @dataclasses.dataclass(frozen=True, init=False, repr=False)
 class Parallel(_Container):
     """Gives every layer the same input, and merges their outputs, each `(..., features)`.

@@ -1,8 +1,6 @@
 """Convolutions in one and two dimensions, and their transposes."""
 
 import dataclasses
-import functools
-from collections.abc import Sequence
 from typing import Any, ClassVar
 
 import jax.numpy as jnp
@@ -11,11 +9,9 @@ from jax import Array, lax
 from jaxnets.layers._arrays import Initializer, check_initializer, initial_weights, to_common_dtype
 from jaxnets.layers._base import OPTIONAL, Params, State
 from jaxnets.layers._checks import check_choice, check_sizes, unpack
-from jaxnets.layers._registry import register
+from jaxnets.layers._registry import built_in
 from jaxnets.layers._windows import Padding, Sizes, Windowed, strided, transposed
 from jaxnets_kernels.ops.convolution import Epilogue, convolve
-from jaxnets_kernels.ops.dense_stack import Step
-from jaxnets_kernels.ops.packing import find_packed
 from jaxnets_kernels.ops.windows import Windows
 
 # For each padding mode, the index that position `i` copies from, along an axis of length `n`.
@@ -24,16 +20,6 @@ _MODES: dict[str, Any] = {
     "reflect": lambda i, n: n - 1 - abs(i % jnp.maximum(2 * n - 2, 1) - (n - 1)),
     "replicate": lambda i, n: jnp.clip(i, 0, n - 1),
 }
-
-
-def _fold_step(epilogue: Epilogue, step: Step) -> Epilogue:
-    """Returns an epilogue that equals `epilogue` followed by a scaling or activation `step`."""
-    if step.name != "scale":
-        return dataclasses.replace(epilogue, activation=step.name, slope=step.slope)
-    offset, factor, shift = map(jnp.asarray, step.arrays)
-    scale = factor if epilogue.scale is None else epilogue.scale * factor
-    start = -offset if epilogue.shift is None else epilogue.shift.astype(offset.dtype) - offset
-    return Epilogue(scale, start * factor + shift)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -83,28 +69,17 @@ class _Conv(Windowed):
     def apply(
         self, params: Params, x: Any, *, mask: Array | None = None, state: State | None = None
     ) -> Array:
-        return self._apply_with([], params, x, mask, state)[0]
-
-    def _apply_with(
-        self, steps: Sequence[Step], params: Params, x: Any, mask: Any, state: State | None
-    ) -> tuple[Array, State]:
-        """Convolves `x`, with `steps` fused in as the epilogue. The new state is empty."""
         x, arrays = self._check_input(x, mask, self.inputs), self._unpack(params)
         x, weight, *bias = to_common_dtype(x, *arrays)
-        windows, packed = self._windows(), find_packed(arrays) if x.dtype == jnp.float32 else None
+        windows = self._windows()
         if self.padding_mode != "zeros":
             x = self._padded(x, mask, [window.padding for window in windows])
             windows = tuple(window._replace(padding=(0, 0)) for window in windows)
-        epilogue = functools.reduce(_fold_step, steps, Epilogue(shift=bias[0] if bias else None))
-        return convolve(x, weight, epilogue, packed, windows=windows, groups=self.groups), {}
+        epilogue = Epilogue(shift=bias[0] if bias else None)
+        return convolve(x, weight, epilogue, windows=windows, groups=self.groups)
 
     def _unpack(self, params: Params) -> list[Array]:
         return unpack(self, params, "params", **self._shapes)
-
-    def _can_fuse(self, steps: Sequence[Step], training: bool) -> bool:
-        """Whether `steps` are scalings, such as a batch norm's, then at most one activation."""
-        scalings = steps[:-1] if steps and not steps[-1].arrays else steps
-        return all(s.name == "scale" and s.arrays[0].shape == (self.outputs,) for s in scalings)
 
     def _padded(self, x: Array, mask: Any, padding: Any) -> Array:
         """Pads `x` in `padding_mode`. An example with a masked end is padded from its real end."""
@@ -124,7 +99,7 @@ class _Conv(Windowed):
         return x
 
 
-@register
+@built_in
 @dataclasses.dataclass(frozen=True)
 class Conv1D(_Conv):
     """Convolves a sequence over time: `(..., time, inputs) -> (..., new time, outputs)`.
@@ -155,7 +130,7 @@ class Conv1D(_Conv):
     _rank = 1
 
 
-@register
+@built_in
 @dataclasses.dataclass(frozen=True)
 class Conv2D(_Conv):
     """Convolves an image: `(..., height, width, inputs) -> (..., new height, new width, outputs)`.
@@ -167,7 +142,7 @@ class Conv2D(_Conv):
     _rank = 2
 
 
-@register
+@built_in
 @dataclasses.dataclass(frozen=True)
 class ConvTranspose1D(_Conv):
     """Lengthens a sequence by transposed convolution.
@@ -184,7 +159,7 @@ class ConvTranspose1D(_Conv):
     _rank, _transposed = 1, True
 
 
-@register
+@built_in
 @dataclasses.dataclass(frozen=True)
 class ConvTranspose2D(_Conv):
     """Enlarges an image by transposed convolution.

@@ -6,7 +6,6 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax.numpy as jnp
-import numpy as np
 from jax import Array
 
 from jaxnets.layers._activation import as_layer
@@ -23,14 +22,12 @@ from jaxnets.layers._checks import (
 )
 from jaxnets.layers._composite import Composite, numbered
 from jaxnets.layers._dropout import Dropout
-from jaxnets.layers._registry import register
+from jaxnets.layers._registry import built_in
 from jaxnets.layers._run import Run
 from jaxnets_kernels.ops.dense import add_bias, project
-from jaxnets_kernels.ops.dense_stack import Step
-from jaxnets_kernels.ops.packing import find_packed
 
 
-@register
+@built_in
 @dataclasses.dataclass(frozen=True)
 class Dense(Layer):
     """Computes `x @ weight + bias`: `(..., inputs) -> (..., outputs)`.
@@ -64,14 +61,7 @@ class Dense(Layer):
         self, params: Params, x: Any, *, mask: Array | None = None, state: State | None = None
     ) -> Array:
         x, arrays = check_input(self, x, None, self.inputs), self._unpack(params)
-        mask, packed = check_mask(self, mask, x.shape[:-1]), find_packed(arrays)
-        x, *arrays = to_common_dtype(x, *arrays)
-        return project(x, *arrays, mask=mask, packed=packed if x.dtype == jnp.float32 else None)
-
-    def _steps(self, params: Params, state: State | None) -> list[Step]:
-        arrays = self._unpack(params)
-        zeros = [] if self.bias else [np.zeros(self.outputs, np.float32)]
-        return [Step("dense", (*arrays, *zeros), packed=find_packed(arrays))]
+        return project(*to_common_dtype(x, *arrays), mask=check_mask(self, mask, x.shape[:-1]))
 
     def _affine(self, params: Params) -> tuple[Array, Array | None]:
         """Returns the weight and the bias in floating point, as `Int8Dense` and `LoRA` also do."""
@@ -83,7 +73,7 @@ class Dense(Layer):
         return unpack(self, params, "params", weight=(self.inputs, self.outputs), **bias)
 
 
-@register
+@built_in
 @dataclasses.dataclass(frozen=True)
 class Bias(Layer):
     """Adds a learned vector: `(..., features) -> (..., features)`."""
@@ -103,7 +93,7 @@ class Bias(Layer):
         return add_bias(*to_common_dtype(x, *unpack(self, params, bias=(self.features,))))
 
 
-@register
+@built_in
 @dataclasses.dataclass(frozen=True)
 class MLP(Composite):
     """Applies dense layers with activations between them: `(..., sizes[0]) -> (..., sizes[-1])`.
@@ -128,8 +118,6 @@ class MLP(Composite):
         default="lecun_uniform", kw_only=True, metadata=OPTIONAL
     )
 
-    _steps = Composite._chained_steps
-
     def __post_init__(self) -> None:
         if not hasattr(self.sizes, "__len__") or len(self.sizes) < 2:
             raise ValueError(f"MLP: expected a list of two or more sizes, got {self.sizes!r}")
@@ -150,7 +138,7 @@ class MLP(Composite):
         return numbered(layers)
 
 
-@register
+@built_in
 @dataclasses.dataclass(frozen=True)
 class GatedMLP(Composite):
     """Computes `down(activation(gate(x)) * up(x))`: `(..., features) -> (..., features)`.

@@ -7,10 +7,9 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxnets.layers._base import Layer, Params, State, record_inference
+from jaxnets.layers._base import Layer, Params, State, warn_if_training
 from jaxnets.layers._checks import check_input, check_key, check_number, unpack
-from jaxnets.layers._registry import register
-from jaxnets_kernels.ops.dense_stack import Step
+from jaxnets.layers._registry import built_in
 from jaxnets_kernels.ops.dropout import dropped
 
 
@@ -22,7 +21,7 @@ def drop(x: Array, rate: float, key: Array) -> Array:
     return dropped(x, rate, positions, *jax.random.bits(key, (2,), jnp.uint32))
 
 
-@register
+@built_in
 @dataclasses.dataclass(frozen=True)
 class Dropout(Layer):
     """Zeroes each element with probability `rate` in training: `(...) -> (...)`.
@@ -42,7 +41,7 @@ class Dropout(Layer):
         self, params: Params, x: Any, *, mask: Array | None = None, state: State | None = None
     ) -> Array:
         unpack(self, params)
-        record_inference(self)
+        warn_if_training(self)
         return check_input(self, x, mask)
 
     def apply_train(
@@ -60,7 +59,3 @@ class Dropout(Layer):
     @property
     def _has_training_mode(self) -> bool:
         return self.rate > 0 or type(self).apply_train is not Dropout.apply_train
-
-    def _steps(self, params: Params, state: State | None) -> list[Step]:
-        unpack(self, params)
-        return []

@@ -13,7 +13,7 @@ from jaxnets.layers._base import Layer, Lookups, Params, State
 from jaxnets.layers._checks import check_choice, check_mask, check_number, check_sizes, unpack
 from jaxnets.layers._containers import Sequential
 from jaxnets.layers._paths import apply_watched, walk
-from jaxnets.layers._registry import register
+from jaxnets.layers._registry import built_in
 from jaxnets_kernels._arguments import is_traced
 from jaxnets_kernels._maths import widen
 from jaxnets_kernels.ops.reductions import internal_sum
@@ -104,7 +104,7 @@ def _new_table(key: Array, shape: tuple[int, int], scale: float) -> Params:
     return {"table": float(scale) * jax.random.normal(key, shape, jnp.float32)}
 
 
-@register
+@built_in
 @dataclasses.dataclass(frozen=True)
 class Embedding(Layer):
     """Looks up each id's row in a learned table: integers `(...) -> (..., features)`.
@@ -146,10 +146,12 @@ class Embedding(Layer):
         return rows.astype(self.dtype or rows.dtype)
 
     def _lookups(self, x: Any, mask: Any) -> Lookups:
+        if not self._is_built_in:
+            return {}
         return {("table",): (_rows_read(self, x, mask, self.vocabulary), self.vocabulary)}
 
 
-@register
+@built_in
 @dataclasses.dataclass(frozen=True)
 class EmbeddingBag(Layer):
     """Looks up the ids' rows and pools them: integers `(..., length) -> (..., features)`.
@@ -207,6 +209,8 @@ class EmbeddingBag(Layer):
         return None
 
     def _lookups(self, x: Any, mask: Any) -> Lookups:
+        if not self._is_built_in:
+            return {}
         ids = _rows_read(self, x.ids if isinstance(x, PackedBags) else x, mask, self.vocabulary)
         return {("table",): (ids, self.vocabulary)}
 
@@ -223,7 +227,9 @@ class InnerIds:
         self._model = model
         tables = (pair for pair in walk(model) if isinstance(pair[1], Embedding | EmbeddingBag))
         first = first_path(model)
-        self.tables: dict[str, Any] = {path: layer for path, layer in tables if path != first}
+        self.tables: dict[str, Any] = {
+            path: layer for path, layer in tables if path != first and layer._is_built_in
+        }
 
     def __bool__(self) -> bool:
         return bool(self.tables)

@@ -11,7 +11,7 @@ from jaxnets.layers._cautious_bag import LEAST_FAMILIARITY
 from jaxnets.layers._checks import check_mask
 from jaxnets.layers._composite import Composite
 from jaxnets.layers._paths import first_layer
-from jaxnets.layers._registry import register
+from jaxnets.layers._registry import built_in
 from jaxnets.layers._run import Run
 
 
@@ -20,7 +20,7 @@ def familiarity(similarities: Any) -> Any:
     return similarities.max(-1, keepdims=True).clip(LEAST_FAMILIARITY, 1)
 
 
-@register
+@built_in
 @dataclasses.dataclass(frozen=True)
 class EncoderWithBag(Composite):
     """Adds `head(encoder(subwords))` and `bag(n-grams)`: ids `(..., length) -> (..., classes)`.

@@ -17,12 +17,10 @@ from jaxnets.layers._arrays import as_row
 from jaxnets.layers._base import OPTIONAL, Layer, Lookups, Params, State
 from jaxnets.layers._checks import check_choice, check_input, check_mask, check_sizes, unpack
 from jaxnets.layers._embedding import Embedding, EmbeddingBag, check_ids, look_up
-from jaxnets.layers._registry import register
+from jaxnets.layers._registry import built_in
 from jaxnets_kernels._maths import keep, widen
 from jaxnets_kernels.formats import MOST_INPUTS
 from jaxnets_kernels.ops.dense import project
-from jaxnets_kernels.ops.dense_stack import Step
-from jaxnets_kernels.ops.packing import find_packed
 
 _LEVELS = 32  # `init` draws integers from -_LEVELS to _LEVELS
 
@@ -45,7 +43,7 @@ def _check_int8(layer: Layer, values: Any) -> Any:
     return values
 
 
-@register
+@built_in
 @dataclasses.dataclass(frozen=True)
 class Int8Dense(Layer):
     """Approximates `x @ (int8_weight * scale) + bias`: `(..., inputs) -> (..., outputs)`.
@@ -76,13 +74,7 @@ class Int8Dense(Layer):
     ) -> Array:
         x, arrays = check_input(self, x, None, self.inputs), self._unpack(params)
         mask = check_mask(self, mask, x.shape[:-1])
-        return project(
-            x, *arrays, mask=mask, packed=find_packed(arrays), input_bits=self.input_bits
-        )
-
-    def _steps(self, params: Params, state: State | None) -> list[Step]:
-        arrays = self._unpack(params)
-        return [Step("dense", arrays, packed=find_packed(arrays), input_bits=self.input_bits)]
+        return project(x, *arrays, mask=mask, input_bits=self.input_bits)
 
     def _affine(self, params: Params) -> tuple[Array, Array | None]:
         weight, bias, scale = self._unpack(params)
@@ -108,12 +100,16 @@ def _table_arrays(layer: Any, params: Params, *columns: str) -> list[Array]:
     return [_check_int8(layer, table), *others]
 
 
+def _as_int8(lookups: Lookups) -> Lookups:
+    return {("int8_table",): lookups["table",]} if lookups else {}
+
+
 def _scaled_rows(table: Array, scale: Array, ids: Array, mask: Array | None) -> Array:
     scales = widen(look_up(scale, ids, mask))[..., None]  # 0 where masked, and NaN for a wrong id
     return jnp.take(table, ids, 0, mode="clip").astype(scales.dtype) * scales
 
 
-@register
+@built_in
 @dataclasses.dataclass(frozen=True)
 class Int8Embedding(Embedding):
     """Looks up `int8_table[ids] * scale[ids]`: integers `(...) -> (..., features)`.
@@ -144,7 +140,7 @@ class Int8Embedding(Embedding):
     def _score(self, params: Params, x: Array, mask: Array | None) -> Array:
         """Returns `x @ table.T`, the logits of a tied head."""
         table, scale, *columns = self._unpack(params)
-        settings: Any = {"mask": mask, "packed": find_packed([table, scale]), "input_bits": 16}
+        settings: Any = {"mask": mask, "input_bits": 16}
         if not columns:
             return project(x, table.T, None, scale, **settings)
         spread, mean = (as_row(widen(column), x) for column in columns)
@@ -155,10 +151,10 @@ class Int8Embedding(Embedding):
         return _table_arrays(self, params, *("spread", "mean") * self.standardized)
 
     def _lookups(self, x: Any, mask: Any) -> Lookups:
-        return {("int8_table",): super()._lookups(x, mask)["table",]}
+        return _as_int8(super()._lookups(x, mask))
 
 
-@register
+@built_in
 @dataclasses.dataclass(frozen=True)
 class Int8EmbeddingBag(EmbeddingBag):
     """An `EmbeddingBag` that pools `int8_table[ids] * scale[ids]`.
@@ -174,4 +170,4 @@ class Int8EmbeddingBag(EmbeddingBag):
         return _scaled_rows(table, scale, ids, mask)
 
     def _lookups(self, x: Any, mask: Any) -> Lookups:
-        return {("int8_table",): super()._lookups(x, mask)["table",]}
+        return _as_int8(super()._lookups(x, mask))

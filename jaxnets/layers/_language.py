@@ -15,13 +15,12 @@ from jaxnets.layers._dense import Dense
 from jaxnets.layers._embedding import Embedding
 from jaxnets.layers._int8 import Int8Dense, Int8Embedding
 from jaxnets.layers._lora import LoRA
-from jaxnets.layers._registry import register
+from jaxnets.layers._registry import built_in
 from jaxnets.layers._run import Run
 from jaxnets_kernels.ops.dense import project
-from jaxnets_kernels.ops.packing import find_packed
 
 
-@register
+@built_in
 @dataclasses.dataclass(frozen=True)
 class LanguageModel(Composite):
     """Maps token ids to logits: integers `(..., time) -> (..., time, vocabulary)`.
@@ -67,9 +66,8 @@ class LanguageModel(Composite):
             return run("head", x, mask, **keywords)
         if isinstance(self.embedding, Int8Embedding):
             return self.embedding._score(run.params["embedding"], x, mask)
-        packed = find_packed(arrays := self._tied(run.params))
-        x, table = to_common_dtype(x, *arrays)
-        return project(x, table.T, mask=mask, packed=packed if x.dtype == jnp.float32 else None)
+        x, table = to_common_dtype(x, *self._tied(run.params))
+        return project(x, table.T, mask=mask)
 
     def _tied(self, params: Params) -> list[Array]:
         """Returns the embedding's table, and its scale if it is int8."""

@@ -14,7 +14,7 @@ from jaxnets.layers._composite import Composite
 from jaxnets.layers._dense import Dense
 from jaxnets.layers._dropout import Dropout
 from jaxnets.layers._int8 import Int8Dense
-from jaxnets.layers._registry import register
+from jaxnets.layers._registry import built_in
 from jaxnets.layers._run import Run
 
 
@@ -23,7 +23,7 @@ def factor_paths(paths: Collection[str]) -> set[str]:
     return {path for path in paths if f"/{path}".endswith(("/lora_a/weight", "/lora_b/weight"))}
 
 
-@register
+@built_in
 @dataclasses.dataclass(frozen=True)
 class LoRA(Composite):
     """Adds a low-rank adapter to a dense layer: `(..., inputs) -> (..., outputs)`.

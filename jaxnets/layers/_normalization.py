@@ -3,7 +3,6 @@
 import dataclasses
 import math
 import warnings
-from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -12,13 +11,11 @@ from jax import Array, lax
 
 from jaxnets import kernels
 from jaxnets.layers._arrays import as_row, to_common_dtype
-from jaxnets.layers._base import OPTIONAL, FrozenState, Layer, Params, State, record_inference
+from jaxnets.layers._base import OPTIONAL, FrozenState, Layer, Params, State, warn_if_training
 from jaxnets.layers._checks import check_input, check_number, check_sizes, unpack
-from jaxnets.layers._registry import register
+from jaxnets.layers._registry import built_in
 from jaxnets_kernels._maths import keep, widen
-from jaxnets_kernels.ops.activations import FUSED_IN_TRAINING
 from jaxnets_kernels.ops.batch_norm import batch_norm
-from jaxnets_kernels.ops.dense_stack import Step
 
 # Masked vectors are zeros. With a smaller eps their gradient overflows, and 0 * inf is NaN.
 _LEAST_EPS = 1e-24
@@ -41,7 +38,7 @@ class _Norm(Layer):
         return unpack(self, tree, kind, **dict.fromkeys(names, (self.features,)))
 
 
-@register
+@built_in
 @dataclasses.dataclass(frozen=True)
 class LayerNorm(_Norm):
     """Normalises each vector to mean 0 and variance 1, then applies a learned scale and bias.
@@ -64,7 +61,7 @@ class LayerNorm(_Norm):
         return kernels.layer_norm(x, scale, bias[0] if bias else None, eps=self.eps)
 
 
-@register
+@built_in
 @dataclasses.dataclass(frozen=True)
 class RMSNorm(_Norm):
     """Divides each vector by its root mean square, then applies a learned scale.
@@ -83,7 +80,7 @@ class RMSNorm(_Norm):
         return kernels.rms_norm(x, scale, eps=self.eps)
 
 
-@register
+@built_in
 @dataclasses.dataclass(frozen=True)
 class UnitNorm(Layer):
     """Gives each vector length 1, but leaves zeros as they are: `(..., features)` in and out."""
@@ -100,7 +97,7 @@ class UnitNorm(Layer):
         return (widen(x) * lax.rsqrt(jnp.maximum(squares, _LEAST_EPS))).astype(x.dtype)
 
 
-@register
+@built_in
 @dataclasses.dataclass(frozen=True)
 class GroupNorm(_Norm):
     """Normalises each group of an example's features, then applies a learned scale and bias.
@@ -156,7 +153,7 @@ class GroupNorm(_Norm):
         return (y * as_row(scale, y) + as_row(bias, y)).astype(x.dtype)
 
 
-@register
+@built_in
 @dataclasses.dataclass(frozen=True)
 class BatchNorm(_Norm):
     """Normalises each feature to mean 0 and variance 1, then applies a learned scale and bias.
@@ -191,7 +188,7 @@ class BatchNorm(_Norm):
         self, params: Params, x: Any, *, mask: Array | None = None, state: State | None = None
     ) -> Array:
         x = check_input(self, x, mask, self.features)
-        record_inference(self)
+        warn_if_training(self)
         running = self._vectors(state, "state", "mean", "variance")
         wide, mean, variance = to_common_dtype(widen(x), *running)
         learned = self._vectors(params, "params", "scale", "bias")
@@ -217,20 +214,12 @@ class BatchNorm(_Norm):
                 "than it predicts with. Write both, or hold the BatchNorm in a jn.Composite.",
                 stacklevel=2,
             )
-        return self._apply_with([], params, x, mask, state)
-
-    def _apply_with(
-        self, steps: Sequence[Step], params: Params, x: Any, mask: Any, state: State | None
-    ) -> tuple[Array, State]:
-        """Normalises as in training, with `steps`, at most one activation, fused in."""
         x = check_input(self, x, mask, self.features)
         running = self._vectors(state, "state", "mean", "variance")
         scale, bias = map(jnp.asarray, self._vectors(params, "params", "scale", "bias"))
         mask = None if mask is None else jnp.asarray(mask)
         names = tuple(jax.tree.leaves(self.axis_name))
-        (after,) = steps or [Step("linear")]
-        fused: Any = {"activation": after.name, "slope": after.slope, "axis_names": names}
-        y, mean, variance = batch_norm(x, scale, bias, mask, eps=float(self.eps), **fused)
+        y, mean, variance = batch_norm(x, scale, bias, mask, eps=float(self.eps), axis_names=names)
         if mask is not None:
             y = jnp.where(mask[..., None], y, as_row(bias, y).astype(y.dtype))
         count = lax.psum(math.prod(x.shape[:-1]) if mask is None else mask.sum(), names)
@@ -241,14 +230,3 @@ class BatchNorm(_Norm):
             return jnp.where(count > 0, moved, old)
 
         return y, {"mean": blend(running[0], mean), "variance": blend(running[1], variance)}
-
-    def _can_fuse(self, steps: Sequence[Step], training: bool) -> bool:
-        return training and len(steps) < 2 and all(s.name in FUSED_IN_TRAINING for s in steps)
-
-    def _steps(self, params: Params, state: State | None) -> list[Step]:
-        running = map(jnp.asarray, self._vectors(state, "state", "mean", "variance"))
-        mean, variance = map(widen, running)
-        variance, scale, bias = to_common_dtype(
-            variance, *self._vectors(params, "params", "scale", "bias")
-        )
-        return [Step("scale", (mean, scale * lax.rsqrt(variance + float(self.eps)), bias))]

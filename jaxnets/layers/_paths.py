@@ -9,10 +9,11 @@ import jax
 import jax.extend
 
 from jaxnets._errors import InputError
-from jaxnets.layers._base import Layer, Params, State
+from jaxnets.layers._base import BUILT_IN, Layer, Params, State
 from jaxnets.layers._checks import check_model
 from jaxnets.layers._composite import Composite
-from jaxnets.layers._run import Watch, check_keywords, own_state, watching
+from jaxnets.layers._pass import Watch, in_pass
+from jaxnets.layers._run import check_keywords, own_state
 
 Patterns = str | Iterable[str]
 _MOST_LISTED = 60
@@ -55,9 +56,7 @@ def layers_with_statistics(model: Layer, state: State) -> list[str]:
 
 def has_users_code(model: Layer) -> bool:
     """Whether any layer of `model`, or any function that one wraps, comes from outside jaxnets."""
-    layers = layers_of(model).values()
-    codes = (code for a in layers for code in (type(a), getattr(a, "function", type(a))))
-    return not all(str(getattr(c, "__module__", "")).startswith("jaxnets.") for c in codes)
+    return any(type(a) not in BUILT_IN or hasattr(a, "function") for a in layers_of(model).values())
 
 
 def first_layer(model: Layer) -> Layer:
@@ -111,7 +110,7 @@ def _matches(pattern: str, paths: Iterable[str]) -> bool:
 
 
 def apply_watched(model: Layer, watch: Watch, *arguments: Any, **keywords: Any) -> Any:
-    """Runs `model.apply` without fusion, and reports each inner layer's output to `watch`.
+    """Runs `model.apply`, and reports each inner layer's output to `watch`.
 
     Values inside a layer's own `scan` or `jit` belong to another trace, and are not reported.
     """
@@ -121,7 +120,7 @@ def apply_watched(model: Layer, watch: Watch, *arguments: Any, **keywords: Any) 
         if jax.extend.core.get_opaque_trace_state() == outside:
             watch(path, value, inputs)
 
-    with watching(model, if_reachable):
+    with in_pass(layer=model, watch=if_reachable):
         return model.apply(*arguments, **keywords)
 
 

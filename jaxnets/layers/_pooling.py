@@ -11,7 +11,7 @@ from jax import Array
 
 from jaxnets.layers._base import Layer, Params, State
 from jaxnets.layers._checks import check_input, unpack
-from jaxnets.layers._registry import register
+from jaxnets.layers._registry import built_in
 from jaxnets.layers._windows import AXES, Padding, Sizes, Windowed, strided
 from jaxnets_kernels._maths import keep, widen
 from jaxnets_kernels.ops.pooling import masked_max_pool, pool
@@ -50,7 +50,7 @@ class _Pool(Windowed):
         return (over_windows(widen(x)) / jnp.where(share > 0, share, 1)).astype(x.dtype)
 
 
-@register
+@built_in
 @dataclasses.dataclass(frozen=True)
 class MaxPool1D(_Pool):
     """Takes the maximum in each window: `(..., time, features) -> (..., new time, features)`.
@@ -66,7 +66,7 @@ class MaxPool1D(_Pool):
     _rank, _takes_max = 1, True
 
 
-@register
+@built_in
 @dataclasses.dataclass(frozen=True)
 class MaxPool2D(_Pool):
     """Takes the maximum in each window of an image.
@@ -78,7 +78,7 @@ class MaxPool2D(_Pool):
     _rank, _takes_max = 2, True
 
 
-@register
+@built_in
 @dataclasses.dataclass(frozen=True)
 class AvgPool1D(_Pool):
     """Takes the mean in each window: `(..., time, features) -> (..., new time, features)`.
@@ -89,7 +89,7 @@ class AvgPool1D(_Pool):
     _rank, _takes_max = 1, False
 
 
-@register
+@built_in
 @dataclasses.dataclass(frozen=True)
 class AvgPool2D(_Pool):
     """Takes the mean in each window of an image.
@@ -213,7 +213,7 @@ def _pool_modes(
     return jnp.concatenate(list(map(pooled, modes)), -1)
 
 
-@register
+@built_in
 @dataclasses.dataclass(frozen=True)
 class GlobalMaxPool1D(_SequencePool):
     """Takes the maximum over the unmasked steps: `(..., time, features) -> (..., features)`.
@@ -226,7 +226,7 @@ class GlobalMaxPool1D(_SequencePool):
     _mode, _reduce = "max", staticmethod(internal_max)
 
 
-@register
+@built_in
 @dataclasses.dataclass(frozen=True)
 class GlobalMaxPool2D(_GlobalPool):
     """Takes the maximum over the unmasked pixels of an image.
@@ -237,7 +237,7 @@ class GlobalMaxPool2D(_GlobalPool):
     _rank, _reduce = 2, staticmethod(internal_max)
 
 
-@register
+@built_in
 @dataclasses.dataclass(frozen=True)
 class GlobalAvgPool1D(_SequencePool):
     """Takes the mean over the unmasked steps: `(..., time, features) -> (..., features)`.
@@ -248,7 +248,7 @@ class GlobalAvgPool1D(_SequencePool):
     _mode, _reduce = "mean", staticmethod(internal_mean)
 
 
-@register
+@built_in
 @dataclasses.dataclass(frozen=True)
 class GlobalAvgPool2D(_GlobalPool):
     """Takes the mean over the unmasked pixels of an image.
@@ -259,7 +259,7 @@ class GlobalAvgPool2D(_GlobalPool):
     _rank, _reduce = 2, staticmethod(internal_mean)
 
 
-@register
+@built_in
 @dataclasses.dataclass(frozen=True)
 class FirstStep(_SequencePool):
     """Takes the first step of a sequence: `(..., time, features) -> (..., features)`.
@@ -274,7 +274,7 @@ class FirstStep(_SequencePool):
         return x[..., 0, :]
 
 
-@register
+@built_in
 @dataclasses.dataclass(frozen=True)
 class SentencePooling(Layer):
     """Pools as sentence-transformers does: `(..., time, features) -> (..., len(modes) * features)`.

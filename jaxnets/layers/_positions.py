@@ -3,7 +3,6 @@
 import abc
 import dataclasses
 import math
-from contextvars import ContextVar
 from typing import Any
 
 import jax
@@ -16,13 +15,9 @@ from jaxnets.layers._base import OPTIONAL, Layer, Params, State
 from jaxnets.layers._cells import check_carry
 from jaxnets.layers._checks import check_input, check_number, check_sizes, is_count, unpack
 from jaxnets.layers._embedding import take
-from jaxnets.layers._registry import register
+from jaxnets.layers._registry import built_in
 from jaxnets_kernels._arguments import is_traced
 from jaxnets_kernels._maths import widen
-
-# The positions of the steps that `jn.generate` is feeding, whose prompts are padded on the left.
-# They travel in a context variable because a user's composite need not pass `positions=` on.
-FED_POSITIONS: ContextVar[Array | None] = ContextVar("fed_positions", default=None)
 
 
 class _Positions(Layer):
@@ -59,7 +54,6 @@ class _Positions(Layer):
         shape = check_input(self, x, mask, None, ("time",)).shape[:-1]
         carry = check_carry(self, carry, self.init_carry(shape[:-1]))
         counted = jnp.ones(shape, bool) if mask is None or not self._counts_kept else mask
-        positions = FED_POSITIONS.get() if positions is None else positions
         if positions is None:
             positions = jnp.maximum(carry[..., None] + jnp.cumsum(counted, -1, jnp.int32) - 1, 0)
         y = self.apply(params, x, mask=mask, positions=positions)
@@ -109,7 +103,7 @@ def _add_rows(x: Array, rows: Array, mask: Any) -> Array:
     return y if mask is None else jnp.where(jnp.asarray(mask)[..., None], y, 0)
 
 
-@register
+@built_in
 @dataclasses.dataclass(frozen=True)
 class LearnedPositions(_Positions):
     """Adds a learned row for each position: `(..., time, features) -> (..., time, features)`.
@@ -156,7 +150,7 @@ class LearnedPositions(_Positions):
         return _add_rows(x, rows, mask)
 
 
-@register
+@built_in
 @dataclasses.dataclass(frozen=True)
 class TokenTypes(Layer):
     """Adds a learned row for each token's type: `(..., time, features)` to the same.
@@ -195,7 +189,7 @@ class TokenTypes(Layer):
         return _add_rows(x, rows, mask)
 
 
-@register
+@built_in
 @dataclasses.dataclass(frozen=True)
 class SinusoidalPositions(_Positions):
     """Adds fixed sinusoids, at any length: `(..., time, features) -> (..., time, features)`.
@@ -229,7 +223,7 @@ class SinusoidalPositions(_Positions):
         return (x.astype(wide) + as_row(waves, x)).astype(x.dtype)
 
 
-@register
+@built_in
 @dataclasses.dataclass(frozen=True)
 class RotaryPositions(_Positions):
     """Rotates pairs of each head's features by an angle that is proportional to their position.

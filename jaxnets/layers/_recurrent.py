@@ -13,11 +13,11 @@ from jaxnets.layers._cells import Cell, GatedCell, GRUCell, LSTMCell, Shape, che
 from jaxnets.layers._checks import check_input, check_key, check_number, check_sizes
 from jaxnets.layers._composite import Composite, numbered
 from jaxnets.layers._dropout import drop
-from jaxnets.layers._registry import register
+from jaxnets.layers._registry import built_in
 from jaxnets.layers._run import Run
 
 
-@register
+@built_in
 @dataclasses.dataclass(frozen=True)
 class RNN(Layer):
     """Scans a cell along time: `(..., time, features) -> (..., time, the cell's output)`.
@@ -188,7 +188,7 @@ class _StackedRNN(Composite):
         return x, tuple(carries.values())
 
 
-@register
+@built_in
 class LSTM(_StackedRNN):
     """Applies a stack of fused LSTM layers: `(..., time, inputs) -> (..., time, features)`.
 
@@ -209,7 +209,7 @@ class LSTM(_StackedRNN):
     _CELL = LSTMCell
 
 
-@register
+@built_in
 class GRU(_StackedRNN):
     """Applies a stack of fused GRU layers: `(..., time, inputs) -> (..., time, features)`.
 

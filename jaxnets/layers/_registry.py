@@ -12,7 +12,7 @@ import jax
 import numpy as np
 
 from jaxnets._errors import InputError
-from jaxnets.layers._base import Layer
+from jaxnets.layers._base import BUILT_IN, Layer
 from jaxnets.layers._checks import MOST_DEPTH, MOST_LAYERS
 
 L = TypeVar("L", bound=Callable[..., Any])
@@ -26,7 +26,7 @@ _FUNCTIONS: dict[str, Any] = {
 
 def _name(cls: type) -> str:
     # Built-in names have a prefix, so that a later release's layer cannot clash with a user's.
-    return f"jaxnets.{cls.__name__}" if cls.__module__.startswith("jaxnets.") else cls.__name__
+    return f"jaxnets.{cls.__name__}" if cls in BUILT_IN else cls.__name__
 
 
 def register(cls: L) -> L:
@@ -48,6 +48,12 @@ def register(cls: L) -> L:
         )
     _CLASSES[_name(cls)] = cls
     return cls
+
+
+def built_in(cls: L) -> L:
+    """Registers a layer class of jaxnets itself."""
+    BUILT_IN.add(cls)  # type: ignore[arg-type]
+    return register(cls)
 
 
 def _unregistered(name: str) -> InputError:

@@ -1,65 +1,18 @@
-"""One pass through a composite: its children's keys, state and carry, and their fusion.
-
-Two kinds of neighbouring children are fused. A *dense stack* is a run of dense layers, scalings and
-activations, each of which describes itself as `Step`s through a `_steps` method. An *epilogue* is a
-list of such steps that a convolution or a training batch norm applies to its own output, through
-its `_can_fuse` and `_apply_with` methods.
-"""
+"""One pass through a composite: its children's keys, state and carry."""
 
 import collections
 import contextlib
-import itertools
-from collections.abc import Callable, Iterable, Iterator
-from contextvars import ContextVar
-from typing import Any, NamedTuple
+import dataclasses
+import functools
+from collections.abc import Callable, Hashable, Iterable, Iterator
+from typing import Any
 
 import jax
 from jax import Array
 
-from jaxnets.layers._base import (
-    ANY_KEYWORD,
-    FrozenState,
-    Layer,
-    Params,
-    State,
-    setting,
-)
-from jaxnets_kernels.ops.dense_stack import Step, is_float32, run_steps, widths
-
-# A callback that observes a pass. It gets a path, a function that returns the value at that path,
-# and the layer's (input, mask), or None for an inner value from `Run.offer`.
-Watch = Callable[[str, Callable[[], Any], tuple[Any, Any] | None], None]
-
-
-def steps_of(layer: Layer, params: Params, state: State | None) -> list[Step] | None:
-    """Returns the layer's `apply` as dense-stack steps, or None if it cannot be fused.
-
-    The layer's own class must define `_steps`. An inherited one does not count, since a subclass
-    may have changed `apply`.
-    """
-    own = vars(type(layer)).get("_steps")
-    return own(layer, params, state) if own else None
-
-
-class PassContext(NamedTuple):
-    """What `Composite.apply` needs to know about the current pass, beyond its arguments.
-
-    It travels in a context variable, so that it gets through a subclass's override of `apply`.
-    """
-
-    layer: Layer
-    watch: Watch | None = None
-    prefix: str = ""  # what the paths of the layer's children begin with
-    training: "Run | None" = None
-    carry: dict[str, Any] | None = None  # the pass updates it
-
-
-PASS_CONTEXT: ContextVar[PassContext | None] = ContextVar("handover", default=None)
-
-
-def watching(layer: Layer, watch: Watch, prefix: str = "") -> Any:
-    """Returns a context in which `layer.apply` reports every inner layer's output to `watch`."""
-    return setting(PASS_CONTEXT, PassContext(layer, watch, prefix))
+from jaxnets.layers._base import ANY_KEYWORD, FrozenState, Layer, Params, State
+from jaxnets.layers._pass import Watch, current_pass, in_pass, traced_once
+from jaxnets_kernels.rewrite.tracing import Opaque
 
 
 class Run:
@@ -93,30 +46,30 @@ class Run:
         layer, params = self._child(name), self.params[name]
         given = {"mask": mask, "state": self.state.get(name)}
         given |= self._keywords_for(layer, keywords) if keywords else {}
-        if self._trains(name):
-            # The inherited `apply_train` ignores its key, and a fresh one takes time to trace.
-            key = self._key if type(layer).apply_train is Layer.apply_train else self.key(name)
-            y, state = layer.apply_train(params, x, key=key, **given)
-            if state:
-                self.state[name] = state
-            return y
-        if self.carry is not None and (name in self.carry or carries_for_children(layer)):
-            return self._call_with_carry(self.carry, name, x, given)
-        path, watch = self._prefix + name, self._watch
-        inside = watching(layer, watch, f"{path}/") if watch else contextlib.nullcontext()
-        with _child_scope(name), inside:
-            y = layer.apply(params, x, **given)
-        if watch:
-            watch(path, lambda: y, (x, mask))
+        with _child_scope(name):
+            if self._trains(name):
+                # The inherited `apply_train` ignores its key, and a fresh one takes time to trace.
+                key = self._key if type(layer).apply_train is Layer.apply_train else self.key(name)
+                y, state = self._method(name, "apply_train")(params, x, key=key, **given)
+                self.state |= {name: state} if state else {}
+                return y
+            if self.carry is not None and (name in self.carry or carries_for_children(layer)):
+                return self._call_with_carry(self.carry, name, x, given)
+            if not self._watch:
+                return self._method(name, "apply")(params, x, **given)
+            path = self._prefix + name
+            with in_pass(layer=layer, watch=self._watch, prefix=f"{path}/"):
+                y = layer.apply(params, x, **given)
+        self._watch(path, lambda: y, (x, mask))
         return y
 
     def chain(self, names: Iterable[str], x: Any, /, mask: Any = None, **keywords: Any) -> Any:
-        """Applies these children in turn, each with the output and the mask of the one before.
-
-        Neighbouring dense layers and activations are fused, and so is a convolution with the batch
-        norm and the activation after it.
-        """
-        return self._chain(names, x, mask, keywords)
+        """Applies these children in turn, each with the output and the mask of the one before."""
+        for name in names:
+            layer, x = self._child(name), self(name, x, mask, **keywords)
+            fits_mask = hasattr(x, "shape") and x.shape[:-1] == getattr(mask, "shape", None)
+            mask = mask if layer._guesses_mask and fits_mask else layer.output_mask(mask)
+        return x
 
     def key(self, name: str | None = None) -> Any:
         """Returns a fresh PRNG key, or None at inference. A name gives that child's next key."""
@@ -145,12 +98,25 @@ class Run:
             )
         if not carries_for_children(layer):
             del given["state"]
-        with _child_scope(name):
-            y, new = layer.run(self.params[name], x, carry=carry.get(name, {}), **given)
+        y, new = self._method(name, "run")(self.params[name], x, carry=carry.get(name, {}), **given)
         if name in carry:
             carry[name] = new
             self._advanced.add(name)
         return y
+
+    def _method(self, name: str, method: str) -> Callable[..., Any]:
+        """Returns a child's method. A composite that repeats among its siblings is traced once."""
+        function = getattr(self.children[name], method)
+        if current_pass().traces is None or name not in self._repeated:
+            return function
+        key = self._repeated[name], method, current_pass().is_stepwise
+        return functools.partial(traced_once, key, function)
+
+    @functools.cached_property
+    def _repeated(self) -> dict[str, Hashable]:
+        keys = {n: _settings_of(layer) for n, layer in self.children.items() if layer._is_composite}
+        counts = collections.Counter(keys.values())
+        return {name: key for name, key in keys.items() if counts[key] > 1}
 
     def _trains(self, name: str) -> bool:
         """Whether a child runs as in training. One with frozen state of its own does not."""
@@ -180,93 +146,18 @@ class Run:
         check_keywords(layer, taken)
         return taken
 
-    def _call_with_mask(self, name: str, x: Any, mask: Any, keywords: Any) -> tuple[Any, Any]:
-        """Applies a child, and returns its output and the output's mask."""
-        layer, y = self._child(name), self(name, x, mask, **keywords)
-        if (
-            layer._guesses_mask
-            and hasattr(y, "shape")
-            and y.shape[:-1] == getattr(mask, "shape", None)
-        ):
-            return y, mask
-        return y, layer.output_mask(mask)
 
-    def _chain(
-        self, names: Iterable[str], x: Any, mask: Any, keywords: Any,
-        residual: Any = None, add: Callable[[Any, Any], Any] | None = None,
-    ) -> Any:  # fmt: skip
-        """Runs `chain`, and with `add` returns `add(y, residual)`.
+def _settings_of(value: Any) -> Hashable:
+    """Returns a key that is equal only for layers which compute the same.
 
-        Where the chain ends in a dense stack, that stack adds the residual itself.
-        """
-        rest = list(names)
-        while rest:
-            count, steps = self._find_epilogue(rest, x) if mask is None else (0, [])
-            if steps:
-                x, rest = self._call_with_epilogue(rest[0], x, steps), rest[count + 1 :]
-                continue
-            count, steps = self._find_dense_stack(rest, masked=mask is not None)
-            count = max(count, 1)
-            group, rest = rest[:count], rest[count:]
-            sizes = steps and widths(steps, x)
-            if not (sizes and _is_none_or_matches(mask, bool, x.shape[:-1])):
-                for name in group:
-                    x, mask = self._call_with_mask(name, x, mask, keywords)
-            elif (
-                add
-                and not rest
-                and _is_none_or_matches(residual, "float32", (*x.shape[:-1], sizes[-1]))
-            ):
-                return run_steps(x, steps, mask, residual)
-            else:
-                x = run_steps(x, steps, mask)
-        return add(x, residual) if add else x
-
-    def _find_epilogue(self, names: list[str], x: Any) -> tuple[int, list[Step]]:
-        """Returns how many later children the first can apply as its epilogue, and their steps.
-
-        Only built-in layers take an epilogue, because a user's subclass may have changed `apply`.
-        """
-        layer: Any = self._child(names[0])
-        is_ours = hasattr(layer, "_can_fuse") and type(layer).__module__.startswith("jaxnets.")
-        count, found = 0, list[Step]()
-        for steps in map(self._steps, names[1:] if is_ours else ()):
-            if steps is None or not is_float32(x, steps):
-                break
-            if not layer._can_fuse(found + steps, self._trains(names[0])):
-                break
-            count, found = count + 1, found + steps
-        return count, found
-
-    def _call_with_epilogue(self, name: str, x: Any, steps: list[Step]) -> Any:
-        layer: Any = self._child(name)
-        with _child_scope(name):
-            y, state = layer._apply_with(steps, self.params[name], x, None, self.state.get(name))
-        self.state |= {name: state} if state else {}
-        return y
-
-    def _find_dense_stack(self, names: list[str], masked: bool) -> tuple[int, list[Step]]:
-        """Returns how many of these children, from the first, form a dense stack, and their steps.
-
-        Under a mask, a stack must start with a matrix product, which skips the padding. In
-        training, fusing saves only the passes that zero the padding, so it is done only under a
-        mask.
-        """
-        first = self._child(names[0])
-        may_be_dense = first._is_composite or hasattr(first, "inputs")
-        is_worthwhile = may_be_dense if masked else not self.training
-        if not is_worthwhile:
-            return 0, []
-        found = list(itertools.takewhile(lambda steps: steps is not None, map(self._steps, names)))
-        return len(found), [step for steps in found for step in steps or ()]
-
-    def _steps(self, name: str) -> list[Step] | None:
-        """Returns a child's dense-stack steps, or None if it has to run by itself."""
-        layer = self._child(name)
-        if self._watch or (self.training and layer._has_training_mode):
-            return None
-        with _child_scope(name):
-            return steps_of(layer, self.params[name], self.state.get(name))
+    A layer's own `==` may leave fields out, such as an array, which cannot be hashed.
+    """
+    if isinstance(value, Layer) and dataclasses.is_dataclass(value):
+        names = dict.fromkeys([*(field.name for field in dataclasses.fields(value)), *vars(value)])
+        value = type(value), *((n, getattr(value, n, None)) for n in names if n != "_children")
+    if type(value) is tuple:
+        return tuple(map(_settings_of, value))
+    return repr(value) if type(value) in (int, float, bool, str) else Opaque(value)
 
 
 @contextlib.contextmanager
@@ -283,11 +174,6 @@ def _child_scope(name: str) -> Iterator[None]:
 def path_of(error: Exception) -> tuple[str, ...]:
     """Returns the names of the nested children in which `error` was raised, outermost first."""
     return vars(error).get("_layer_path", ())
-
-
-def _is_none_or_matches(array: Any, dtype: Any, shape: tuple[int, ...]) -> bool:
-    """Whether `array` is None, or has this dtype and shape."""
-    return array is None or (getattr(array, "shape", None) == shape and array.dtype == dtype)
 
 
 def own_state(layer: Any, state: State) -> State:

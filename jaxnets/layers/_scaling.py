@@ -9,12 +9,11 @@ from jax import Array
 from jaxnets.layers._arrays import as_row, to_common_dtype
 from jaxnets.layers._base import Layer, Params, State
 from jaxnets.layers._checks import check_choice, check_input, check_sizes, unpack
-from jaxnets.layers._registry import register
+from jaxnets.layers._registry import built_in
 from jaxnets_kernels._maths import widen
-from jaxnets_kernels.ops.dense_stack import Step
 
 
-@register
+@built_in
 @dataclasses.dataclass(frozen=True)
 class Standardize(Layer):
     """Computes `(x - offset) / scale` with fixed vectors: `(..., features) -> (..., features)`.
@@ -48,13 +47,6 @@ class Standardize(Layer):
         wide, offset, scale = to_common_dtype(widen(x), *self._unpack(params, state))
         offset, scale = as_row(offset, x), as_row(scale, x)
         return (wide * scale + offset if self.inverse else (wide - offset) / scale).astype(x.dtype)
-
-    def _steps(self, params: Params, state: State | None) -> list[Step]:
-        offset, scale = map(jnp.asarray, self._unpack(params, state))
-        zeros = jnp.zeros_like(offset)
-        return [
-            Step("scale", (zeros, scale, offset) if self.inverse else (offset, 1 / scale, zeros))
-        ]
 
     def _unpack(self, params: Params, state: State | None) -> list[Array]:
         unpack(self, params)

@@ -9,13 +9,13 @@ from jax import Array, lax
 
 from jaxnets.layers._base import Layer, Params, State
 from jaxnets.layers._checks import check_choice, check_input, check_sizes, is_count, unpack
-from jaxnets.layers._registry import register
+from jaxnets.layers._registry import built_in
 from jaxnets.layers._windows import Sizes, Windowed, transposed
 from jaxnets_kernels._maths import widen
 from jaxnets_kernels.ops.windows import Windows
 
 
-@register
+@built_in
 @dataclasses.dataclass(frozen=True)
 class Flatten(Layer):
     """Joins the last `axes` axes: `Flatten(3)` is `(..., a, b, c) -> (..., a * b * c)`.
@@ -44,7 +44,7 @@ class Flatten(Layer):
         return None if mask is None else jnp.asarray(mask).any(tuple(range(1 - self.axes, 0)))
 
 
-@register
+@built_in
 @dataclasses.dataclass(frozen=True)
 class Reshape(Layer):
     """Gives the last `axes` axes a new shape: `Reshape((a, b))` is `(..., a * b) -> (..., a, b)`.
@@ -148,7 +148,7 @@ def _interpolated(x: Array, kept: Array | None, axis: int, factor: int) -> list[
     return [x + abs(t) * ((after if t > 0 else before) - x) for t in offsets]
 
 
-@register
+@built_in
 @dataclasses.dataclass(frozen=True)
 class Upsample1D(_Upsample):
     """Lengthens a sequence: `(..., time, features) -> (..., time * factor, features)`.
@@ -163,7 +163,7 @@ class Upsample1D(_Upsample):
     _rank = 1
 
 
-@register
+@built_in
 @dataclasses.dataclass(frozen=True)
 class Upsample2D(_Upsample):
     """Enlarges an image, `(..., height, width, features)`, by a factor along each axis.

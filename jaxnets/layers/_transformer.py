@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxnets.layers._activation import as_layer
-from jaxnets.layers._attention import MultiHeadAttention, add_residual, check_heads
+from jaxnets.layers._attention import MultiHeadAttention, check_heads
 from jaxnets.layers._base import OPTIONAL, Layer
 from jaxnets.layers._checks import check_choice, check_input, check_number, check_sizes
 from jaxnets.layers._composite import Composite, numbered
@@ -18,7 +18,7 @@ from jaxnets.layers._dense import Dense, GatedMLP
 from jaxnets.layers._dropout import Dropout
 from jaxnets.layers._normalization import LayerNorm, RMSNorm
 from jaxnets.layers._positions import RotaryPositions
-from jaxnets.layers._registry import register
+from jaxnets.layers._registry import built_in
 from jaxnets.layers._run import Run
 
 _BIAS_PARTS = "qkv", "output", "mlp", "norm"
@@ -28,7 +28,7 @@ _ATTENTION_SETTINGS = (
 )
 
 
-@register
+@built_in
 @dataclasses.dataclass(frozen=True)
 class TransformerBlock(Composite):
     """Applies self attention and then an MLP, each with a residual connection and a norm.
@@ -144,28 +144,26 @@ class TransformerBlock(Composite):
         # Padding is finite from here on, so only the children that can skip it get the mask.
         x = check_input(self, x, mask, self.features, ("time",))
 
-        def attend(x: Array, residual: Array) -> Array:
-            # With no dropout in between, the output projection can add the residual itself.
-            is_built_in = type(run.children["1_attention"]) is MultiHeadAttention
-            if is_built_in and run._steps("2_dropout") == []:
-                return run("1_attention", x, mask, **given, _residual=residual)
-            y = run("1_attention", x, mask, **given)
-            return add_residual(run("2_dropout", y), residual)
+        def attend(x: Array) -> Array:
+            return run("2_dropout", run("1_attention", x, mask, **given))
 
-        def transform(x: Array, residual: Array) -> Array:
-            return run._chain(["4_mlp", "5_dropout"], x, mask, {}, residual, add_residual)
+        def transform(x: Array) -> Array:
+            return run("5_dropout", run("4_mlp", x, mask))
+
+        def add(x: Array, branch: Array) -> Array:
+            return x.astype(branch.dtype) + branch
 
         if self.norm == "pre":
-            x = attend(run("0_norm", x), x)
-            x = transform(run("3_norm", x), x)
+            x = add(x, attend(run("0_norm", x)))
+            x = add(x, transform(run("3_norm", x)))
         else:
-            x = run("3_norm", attend(x, x))
-            x = run("6_norm", transform(x, x))
+            x = run("3_norm", add(x, attend(x)))
+            x = run("6_norm", add(x, transform(x)))
         # A gradient that came in through the padding would grow by 1 / sqrt(eps) at each norm.
         return x if mask is None else jnp.where(jnp.asarray(mask)[..., None], x, 0)
 
 
-@register
+@built_in
 @dataclasses.dataclass(frozen=True)
 class TransformerEncoder(Composite):
     """Applies a stack of `layers` blocks: `(..., time, features) -> (..., time, features)`.

@@ -21,6 +21,7 @@ import numpy as np
 from jaxnets import _rows
 from jaxnets._devices import Shardings, check_not_forked, check_precision, choose_devices
 from jaxnets._interrupts import interruptible
+from jaxnets_kernels.rewrite.tracing import is_tracing
 
 # The budget for a chunk's largest array: it fits a CPU's last-level cache, or keeps a GPU busy.
 CPU_BYTES, ACCELERATOR_BYTES = 4 << 20, 256 << 20
@@ -29,9 +30,6 @@ MOST_SIZES = 12  # each chunk size costs one compilation
 _PROBE_ROWS = 1 << 16  # the function is traced on this many rows to measure its arrays
 
 T = TypeVar("T")
-
-with jax.core.eval_context():
-    _UNTRACED = jax.extend.core.get_opaque_trace_state()
 
 
 def _largest_array(jaxpr: Any) -> int:
@@ -158,14 +156,6 @@ def _take(array: jax.Array, rows: jax.Array, dtype: Any) -> jax.Array:
 @jax.jit(static_argnums=1)
 def _join(parts: Sequence[jax.Array], count: int) -> jax.Array:
     return jnp.concatenate(parts)[:count]
-
-
-def is_tracing() -> bool:
-    """Whether this runs under a JAX transformation, such as `jit`, `grad` or `vmap`.
-
-    Looking for tracers among a function's arguments would miss those that it closes over.
-    """
-    return jax.extend.core.get_opaque_trace_state() != _UNTRACED
 
 
 class Call(NamedTuple):

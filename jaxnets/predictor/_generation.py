@@ -11,21 +11,20 @@ import numpy as np
 from jax import Array, lax
 
 from jaxnets._errors import InputError
-from jaxnets.layers._base import Layer, Params, State, setting
+from jaxnets.layers._base import Layer, Params, State
 from jaxnets.layers._checks import check_mask, check_model, is_count
 from jaxnets.layers._composite import Composite
 from jaxnets.layers._embedding import Embedding, check_ids
 from jaxnets.layers._language import LanguageModel, split_head
 from jaxnets.layers._paths import first_layer, has_users_code, layers_of
-from jaxnets.layers._positions import FED_POSITIONS, LearnedPositions
-from jaxnets.predictor._packed import pack_weights, with_packed
+from jaxnets.layers._positions import LearnedPositions, _Positions
+from jaxnets.layers._run import carries_for_children
 from jaxnets_kernels._arguments import is_traced, to_number
 from jaxnets_kernels._maths import widen
 
 NO_TOKEN = -1  # what `Sampling.choose` returns when the largest logit is NaN or infinite
 MOST_TOKENS = 2**24  # in a prompt and its continuation, if no layer limits the context
 _TRIAL_TOKENS = 32  # the length of the sequence on which `check_cache` tests a model
-_FEWEST_TOKENS_TO_PACK = 8  # for fewer, packing the weights costs more time than it saves
 
 
 def generate(
@@ -246,27 +245,26 @@ class Decoder:
         return {"lengths": lengths, "model": self.model.init_carry(batch_shape, length, dtype)}
 
     def advance(
-        self, weights: tuple[Params, Any, Any], carry: dict[str, Any], ids: Array, mask: Any = None
+        self, weights: tuple[Params, Any], carry: dict[str, Any], ids: Array, mask: Any = None
     ) -> tuple[Array, dict[str, Any]]:
         """Feeds `ids` to the model, and returns the last step's logits and the new carry.
 
-        `weights` is `(params, state, packed weights)`. Any padding must be on the left.
+        `weights` is `(params, state)`. Any padding must be on the left.
         """
-        params, state, packed = weights
+        params, state = weights
         kept = jnp.ones(ids.shape, bool) if mask is None else mask
         positions = carry["lengths"][..., None] + jnp.cumsum(kept, -1, jnp.int32) - 1
         carry = carry | {"lengths": positions[..., -1] + 1}
         body, head = split_head(self.model) or (self.model, None)
         positions = jnp.maximum(positions, 0)
         extra: Any = {"positions": positions} if "positions" in body._keywords else {}
-        with with_packed(self.model, params, packed), setting(FED_POSITIONS, positions):
-            if self.cache:
-                keywords: Any = {"carry": carry["model"], "mask": mask, "state": state}
-                y, carry["model"] = body.run(params, ids, **keywords, **extra)
-                y = y[..., -1, :]
-            else:
-                y, carry = self._recompute(body, params, state, carry, ids, kept)
-            return y if head is None else head.apply(params, y, state=state), carry
+        if self.cache:
+            before = carry["model"] if mask is None else _uncounting(body, carry["model"], mask)
+            y, carry["model"] = body.run(params, ids, carry=before, mask=mask, state=state, **extra)
+            y = y[..., -1, :]
+        else:
+            y, carry = self._recompute(body, params, state, carry, ids, kept)
+        return y if head is None else head.apply(params, y, state=state), carry
 
     def _recompute(
         self, body: Layer, params: Params, state: Any, carry: Any, ids: Array, mask: Array
@@ -316,6 +314,21 @@ class Decoder:
         return True
 
 
+def _uncounting(layer: Any, carry: Any, mask: Array) -> Any:
+    """Returns the carry with each count of positions set back by the padding that comes first.
+
+    A user's composite need not pass `positions=` on, so they cannot be given that way alone.
+    """
+    if isinstance(layer, _Positions) and not layer._counts_kept:
+        return carry - (~mask).sum(-1, jnp.int32)
+    if not carries_for_children(layer):
+        return carry
+    children = layer._children
+    return {
+        n: _uncounting(children[n], own, mask) if n in children else own for n, own in carry.items()
+    }
+
+
 @jax.jit(static_argnums=0)
 def _cached_and_uncached_logits(
     decoder: Decoder, params: Params, state: Any
@@ -324,7 +337,7 @@ def _cached_and_uncached_logits(
     padding, count = 3, min(_TRIAL_TOKENS, context_of(decoder.model) or _TRIAL_TOKENS)
     steps = np.arange(padding + count, dtype=np.int32)[None]
     ids, mask = jnp.asarray(steps**2 % 7 % 2), steps >= padding
-    weights: Any = params, state, {}
+    weights: Any = params, state
     with jax.default_matmul_precision("float32"):
         start = decoder.start(params, (1,), steps.size)
         _, carry = decoder.advance(weights, start, ids[:, :-1], mask[:, :-1])
@@ -341,9 +354,7 @@ def _generate(
     ids, mask = ids.reshape(-1, time).astype(jnp.int32), mask.reshape(-1, time)
     order = jnp.argsort(mask, axis=-1, stable=True)  # padding first
     ids, mask = (jnp.take_along_axis(array, order, -1) for array in (ids, mask))
-    should_pack = max_tokens >= _FEWEST_TOKENS_TO_PACK
-    packed = pack_weights(decoder.model, params, jax.devices(), True) if should_pack else {}
-    weights = params, state, packed
+    weights = params, state
     stops = jnp.append(ends, jnp.int32(NO_TOKEN))[None]
 
     def has_ended(tokens: Array) -> Array:

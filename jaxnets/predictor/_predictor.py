@@ -10,16 +10,14 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxnets import _rows
-from jaxnets._devices import choose_devices
 from jaxnets.layers._base import Layer, Params, State
-from jaxnets.layers._composite import Composite
-from jaxnets.layers._containers import Lambda, takes_one_array
+from jaxnets.layers._containers import takes_one_array
 from jaxnets.layers._embedding import InnerIds
 from jaxnets.layers._paths import first_layer
-from jaxnets.layers._run import check_keywords, steps_of
-from jaxnets.predictor._chunks import Batched, is_tracing, over_batches
-from jaxnets.predictor._packed import apply_packed, pack_weights
+from jaxnets.layers._run import check_keywords
+from jaxnets.predictor._chunks import Batched, over_batches
 from jaxnets_kernels.ops.direct import DirectStack, empty
+from jaxnets_kernels.rewrite.tracing import is_tracing
 
 # Ids are checked, and rows converted for the direct kernel, this many elements at a time.
 _BLOCK_SIZE = 1 << 22
@@ -67,13 +65,18 @@ class Predictor:
 
         params, state = jax.tree.map(_own_copy, (params, state))
         dtype, first = _widest_float(params) or _widest_float(state), first_layer(model)
-        is_dense = "_steps" in vars(type(first)) and not isinstance(first, Composite | Lambda)
+        is_dense = (
+            first._is_built_in
+            and (hasattr(first, "inputs") or hasattr(first, "features"))
+            and not first._is_composite
+            and not hasattr(first, "vocabulary")
+        )
 
         def apply(fixed: Any, x: Any, mask: Any, keywords: Any) -> Any:
             if is_dense and isinstance(x, jax.Array) and x.dtype.kind in "iub" and dtype:
                 # These integers are features, and the layer would pick a float dtype by their size.
                 x = x.astype(dtype)
-            return apply_packed(model, fixed, x, mask=mask, **keywords)
+            return model.apply(fixed[0], x, mask=mask, state=fixed[1], **keywords)
 
         self._options: Any = {"devices": devices, "chunk_size": chunk_size, "precision": precision}
         self._input_names = tuple(model._input_names if input_names is None else input_names)
@@ -81,11 +84,8 @@ class Predictor:
         self._width = is_dense and getattr(first, "inputs", getattr(first, "features", None))
         self._takes_one_array = takes_one_array(model)
         names = "x", "mask", "keywords"
-        chosen, self._direct = choose_devices(devices, local=True), None
-        if dtype == np.float32 and [device.platform for device in chosen] == ["cpu"]:
-            self._direct = DirectStack.of(steps_of(model, params, state) or [])
-        packed = {} if self._direct else pack_weights(model, params, chosen)
-        self._batched = Batched(apply, 0, names, (*self._fixed, packed), dtype, **self._options)
+        self._direct: DirectStack | None = None
+        self._batched = Batched(apply, 0, names, self._fixed, dtype, **self._options)
         self._ids = ids = InnerIds(model)
         self._find_ids = self._batched._with_function(
             lambda fixed, *row: ids.find(*fixed[:2], *row)

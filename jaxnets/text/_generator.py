@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxnets import _hub
-from jaxnets._devices import check_not_forked, check_precision, choose_devices
+from jaxnets._devices import check_not_forked, check_precision
 from jaxnets._errors import InputError
 from jaxnets._interrupts import interruptible
 from jaxnets._io import PathLike
@@ -26,7 +26,6 @@ from jaxnets.predictor._generation import (
     context_of,
     to_ends,
 )
-from jaxnets.predictor._packed import pack_weights
 from jaxnets.text._batching.bags import doubled_to_hold
 from jaxnets.text._running import Runnable, as_texts, constructor
 from jaxnets.text._tokenizers.prompts import decode, encode_prompt
@@ -220,8 +219,7 @@ class Generator(Runnable):
     def _prepare(self) -> tuple[list[Any], Any]:
         decoder = Decoder.of(self.model, self.cache)
         decoder.check_cache(self.params, self.state)
-        packed = pack_weights(self.model, self.params, choose_devices(None, local=True))
-        arrays, tree = jax.tree.flatten(jax.device_put((self.params, self.state, packed)))
+        arrays, tree = jax.tree.flatten(jax.device_put((self.params, self.state)))
         return arrays, _advance(decoder, self.precision, tree)
 
 

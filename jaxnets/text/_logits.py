@@ -10,16 +10,14 @@ from typing import Any, Protocol
 import jax
 import numpy as np
 
-from jaxnets._devices import choose_devices
+from jaxnets._devices import choose_devices, runs_native_kernels
 from jaxnets.checkpoint import Checkpoint
-from jaxnets.layers._base import setting
 from jaxnets.layers._cautious_bag import LEAST_FAMILIARITY, CautiousBag
 from jaxnets.layers._containers import Sequential
 from jaxnets.layers._dense import Bias, Dense
 from jaxnets.layers._embedding import EmbeddingBag
 from jaxnets.layers._hybrid import EncoderWithBag, familiarity
 from jaxnets.layers._int8 import Int8EmbeddingBag
-from jaxnets.predictor._packed import runs_native_kernels
 from jaxnets.text._running import Runner
 from jaxnets.text._tokenizers import ngrams
 from jaxnets.text._tokenizers.cuts import Cuts
@@ -70,8 +68,11 @@ def outputs_of(
 @contextlib.contextmanager
 def remembering_embeddings() -> Iterator[None]:
     """Caches embeddings by text within the block, which must use only one frozen encoder."""
-    with setting(_REMEMBERED, {}):
+    token = _REMEMBERED.set({})
+    try:
         yield
+    finally:
+        _REMEMBERED.reset(token)
 
 
 def embeddings(encode: Callable[[list[str]], np.ndarray], texts: list[str]) -> np.ndarray:

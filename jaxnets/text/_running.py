@@ -14,7 +14,6 @@ from jaxnets._errors import InputError
 from jaxnets.layers._base import Layer, Params, State
 from jaxnets.layers._paths import first_layer
 from jaxnets.predictor._chunks import ahead
-from jaxnets.predictor._packed import apply_packed, pack_weights
 from jaxnets.text._batching import unpadded
 from jaxnets.text._batching.bags import Corpus
 from jaxnets.text._batching.buckets import Sequences
@@ -82,7 +81,8 @@ def _program(model: Layer, precision: str, tree: Any) -> Any:
     @jax.jit
     def outputs(arrays: list[Any], x: Any, mask: Any, keywords: Any) -> jax.Array:
         with jax.default_matmul_precision(precision):
-            y = apply_packed(model, tree.unflatten(arrays), x, mask=mask, **keywords)
+            params, state = tree.unflatten(arrays)
+            y = model.apply(params, x, mask=mask, state=state, **keywords)
             return y.astype(jnp.float32)
 
     return outputs
@@ -95,7 +95,7 @@ class Runner:
         self, model: Layer, params: Params, state: State, precision: str, width: int
     ) -> None:
         devices = choose_devices(None, local=True)
-        fixed = params, state, pack_weights(model, params, devices)
+        fixed = params, state
         self._arrays, tree = jax.tree.flatten(jax.device_put(fixed))
         self._outputs, self._width = _program(model, precision, tree), width
         self._on_cpu = devices[0].platform == "cpu"

@@ -14,6 +14,7 @@ from jax import Array
 from jaxnets._errors import InputError
 from jaxnets._trees import by_path, is_float, name_of
 from jaxnets.layers._base import Layer, Params, State
+from jaxnets.layers._pass import rewritten
 from jaxnets.layers._paths import Patterns
 from jaxnets.layers._run import check_keywords
 from jaxnets.training import _optimizers
@@ -214,9 +215,8 @@ class Trainer:
     def _evaluate(self, train_state: TrainState, batch: Batch, key: Array) -> tuple[Scores, Any]:
         """Returns the batch's scores and the model's outputs."""
         params, state = self.for_inference(train_state)
-        outputs = self._scorer.front.apply(
-            params, batch.x, mask=batch.mask, state=state, **self._extra(batch)
-        )
+        apply = functools.partial(self._scorer.front.apply, mask=batch.mask, state=state)
+        outputs = rewritten(lambda: apply(params, batch.x, **self._extra(batch)))
         context = self._context(params, state, train_state.step, key)
         loss = self._scorer.loss(outputs, batch, context)
         return self._scorer.scores(loss, outputs, batch, context), outputs
@@ -225,9 +225,8 @@ class Trainer:
         self, params: Params, state: State, step: Array, batch: Batch, key: Array
     ) -> tuple[Measured, Any, State]:
         """A pass in training mode. Returns the losses, the outputs and the new state."""
-        outputs, new = self._scorer.front.apply_train(
-            params, batch.x, key=key, mask=batch.mask, state=state, **self._extra(batch)
-        )
+        apply = functools.partial(self._scorer.front.apply_train, mask=batch.mask, state=state)
+        outputs, new = rewritten(lambda: apply(params, batch.x, key=key, **self._extra(batch)))
         new = restore_frozen(state, new)
         loss = self._scorer.loss(outputs, batch, self._context(params, new, step, key))
         return loss, outputs, new

@@ -1,10 +1,8 @@
 """The matrix-product driver, with all that it fuses, in float32 and int8, against NumPy."""
 
 import functools
-import os
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import pytest
 from hypothesis import given, settings
@@ -12,9 +10,8 @@ from hypothesis import strategies as st
 from numpy.testing import assert_array_equal
 
 from jaxnets_kernels.formats import quantize_columns, quantize_rows
-from jaxnets_kernels.native import library
 from jaxnets_kernels.ops.dense import project
-from jaxnets_kernels.ops.packing import find_packed, pack, using_packed
+from jaxnets_kernels.ops.packing import pack
 
 from .cases import assert_close, every_backend, in_every_instruction_set, needs_native, normal
 from .test_dense_stack import DEFINITIONS
@@ -184,15 +181,3 @@ def test_rounded_weights_are_near_and_cannot_saturate(inputs, seed, power):
     assert (
         np.abs(values * scale[:, None].astype(float) - weight.T) <= 0.5001 * scale[:, None]
     ).all()
-
-
-def test_packed_weights_are_known_by_identity():
-    weight, packed = jnp.ones((2, 2)), object()
-    with using_packed([([weight], packed)]):
-        assert (find_packed([weight]), find_packed([weight + 0])) == (packed, None)
-    assert find_packed([weight]) is None
-
-
-@pytest.mark.skipif("JAXNETS_TEST_SERVER" not in os.environ, reason="for `make test-aarch64`")
-def test_the_emulator_runs_both_of_arms_instruction_sets():
-    assert library.instruction_sets() == ["neondot", "neon"]

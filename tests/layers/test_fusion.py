@@ -6,9 +6,9 @@ import jax
 import jax.extend
 import numpy as np
 import pytest
+from jaxnets.predictor._packed import pack_weights
 
 import jaxnets as jn
-from jaxnets.predictor._packed import pack_weights
 from tests.kernels.cases import assert_close, normal
 from tests.support import Linear, needs_native
 

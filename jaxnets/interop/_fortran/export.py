@@ -22,7 +22,7 @@ from jaxnets.layers._dense import Bias, Dense
 from jaxnets.layers._dropout import Dropout
 from jaxnets.layers._normalization import BatchNorm, LayerNorm, RMSNorm
 from jaxnets.layers._scaling import Standardize
-from jaxnets_kernels.ops.activations import slope_of
+from jaxnets_kernels.ops.activations import PLAIN, slope_of
 
 SUFFIXES = ".f90", ".f95", ".f03", ".f08"  # compilers treat these as free-form source
 # For each Fortran real kind, its BLAS prefix and its NumPy dtype.
@@ -271,8 +271,8 @@ class Program:
         layer, kind, row = part.layer, type(part.layer), (width,)
         if kind is Dropout:
             return []
-        if kind is Lambda and (steps := layer._steps(part.params, part.state)):
-            return _ACTIVATIONS[steps[0].name]
+        if kind is Lambda and (names := [n for n, f in PLAIN.items() if f is layer.function]):
+            return _ACTIVATIONS[names[0]]
         if kind is Activation:
             slope = f"{slope_of(layer.name, layer.slope)!r}_wp"
             return [formula.replace("SLOPE", slope) for formula in _ACTIVATIONS[layer.name]]

@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from jaxnets._devices import runs_native_kernels
 from jaxnets.layers._activation import Activation
 from jaxnets.layers._attention import MultiHeadAttention
 from jaxnets.layers._base import Layer
@@ -24,7 +25,6 @@ from jaxnets.layers._paths import layers_of
 from jaxnets.layers._pooling import FirstStep, GlobalAvgPool1D, GlobalMaxPool1D, SentencePooling
 from jaxnets.layers._positions import LearnedPositions, TokenTypes
 from jaxnets.layers._transformer import TransformerBlock, TransformerEncoder
-from jaxnets.predictor._packed import runs_native_kernels
 from jaxnets.text._batching.buckets import Labelled, Sequences, targets
 from jaxnets.training._data import Batch
 

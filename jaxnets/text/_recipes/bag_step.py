@@ -9,9 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxnets._devices import choose_devices
+from jaxnets._devices import choose_devices, runs_native_kernels
 from jaxnets.layers._base import Layer
-from jaxnets.predictor._packed import runs_native_kernels
 from jaxnets.text._tasks import OneLabel, SeveralLabels, Task
 from jaxnets.training._data import Batch
 from jaxnets.training._metrics import Scores

@@ -29,6 +29,8 @@ SLOPED: dict[str, tuple[Callable[[Array, float], Array], float]] = {
     "hard_sigmoid": (lambda x, slope: jnp.clip(slope * x + 0.5, 0, 1), 1 / 6),
 }
 NAMES = (*PLAIN, *SLOPED)  # csrc/activations.h numbers them in this order
+# `maximum(x, 0)` has the values of ReLU, but a derivative of 1/2 at 0.
+RAMP = "ramp"
 FUSED_IN_TRAINING = "linear", "relu", "leaky_relu", "gelu", "silu"  # csrc has their derivatives
 
 
@@ -37,5 +39,12 @@ def slope_of(name: str, slope: float | None) -> float:
     return float(SLOPED[name][1] if slope is None else slope) if name in SLOPED else 0.0
 
 
+def code_of(name: str) -> int:
+    """Returns the number by which the C++ kernels know an activation."""
+    return NAMES.index("relu" if name == RAMP else name)
+
+
 def activate(x: Array, name: str, slope: float | None = None) -> Array:
+    if name == RAMP:
+        return jnp.maximum(x, 0)
     return SLOPED[name][0](x, slope_of(name, slope)) if name in SLOPED else PLAIN[name](x)

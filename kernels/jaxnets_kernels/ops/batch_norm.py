@@ -15,7 +15,7 @@ from jax import Array, lax
 from jaxnets_kernels import native
 from jaxnets_kernels._backends import Rule
 from jaxnets_kernels._maths import Axes, keep, total, widen
-from jaxnets_kernels.ops.activations import FUSED_IN_TRAINING, NAMES, activate
+from jaxnets_kernels.ops.activations import FUSED_IN_TRAINING, activate, code_of
 from jaxnets_kernels.ops.op import Op
 
 
@@ -129,7 +129,7 @@ def _call(
 
     def run(*arrays: Array) -> Any:
         results = [native.typed(arrays[0].shape), *(native.typed([width]) for width in widths)]
-        return native.call(name, arrays, results, activation=NAMES.index(activation), **numbers)
+        return native.call(name, arrays, results, activation=code_of(activation), **numbers)
 
     leading = x.shape[: axes[0]]  # the axes that `vmap` has added
     batches = (widen(a).reshape(math.prod(leading), -1, a.shape[-1]) for a in operands)

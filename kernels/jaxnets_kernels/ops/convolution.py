@@ -12,17 +12,17 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
-from jax.custom_derivatives import SymbolicZero
 from jax.interpreters import ad
 
 from jaxnets_kernels import native
 from jaxnets_kernels._backends import Rule
 from jaxnets_kernels._maths import group_shape, in_groups, sum_to, total, widen
 from jaxnets_kernels.ops import packing
-from jaxnets_kernels.ops.activations import NAMES
+from jaxnets_kernels.ops.activations import code_of
 from jaxnets_kernels.ops.dense import add_bias
 from jaxnets_kernels.ops.gelu import activate_fastest
 from jaxnets_kernels.ops.op import Op
+from jaxnets_kernels.ops.pooling import pool
 from jaxnets_kernels.ops.windows import (
     Windows,
     as_images,
@@ -38,35 +38,46 @@ _LAYOUTS = {1: ("NWC", "WIO", "NWC"), 2: ("NHWC", "HWIO", "NHWC")}
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Epilogue:
-    """The optional parts of `activation(y * scale + shift)`, where `y` is a convolution.
+    """What follows a convolution `y`: parts of `pool(activation(y * scale + shift + residual))`.
 
     Attributes:
         scale: `(outputs,)`.
         shift: `(outputs,)`.
         activation: A name from `_activations.py`.
         slope: The activation's slope.
+        residual: Shaped like `y`.
+        pooling: The windows of `pool`, or none.
+        takes_max: As for `pool`.
     """
 
     scale: Any = None
     shift: Any = None
     activation: str = dataclasses.field(default="linear", metadata={"static": True})
     slope: float = dataclasses.field(default=0.0, metadata={"static": True})
+    residual: Any = None
+    pooling: Windows = dataclasses.field(default=(), metadata={"static": True})
+    takes_max: bool = dataclasses.field(default=False, metadata={"static": True})
 
 
 @jax.jit(static_argnames=("windows", "groups", "backend"), inline=True)
 def convolve(
-    x: Array, weight: Array, epilogue: Epilogue | None = None, packed: Array | None = None,
-    *, windows: Windows, groups: int = 1, backend: str | None = None,
-) -> Array:  # fmt: skip
+    x: Array,
+    weight: Array,
+    epilogue: Epilogue | None = None,
+    *,
+    windows: Windows,
+    groups: int = 1,
+    backend: str | None = None,
+) -> Array:
     """Convolves `(..., *sizes, inputs)` to `(..., *new sizes, outputs)`.
 
     `windows` has a `Window` for each spatial axis. The weight is
-    `(*taps, inputs / groups, outputs)`, of the dtype of `x`. `packed` is the result of `pack`, if
-    that is at hand.
+    `(*taps, inputs / groups, outputs)`, of the dtype of `x`.
     """
-    arrays = weight.reshape(-1, weight.shape[-1]), epilogue or Epilogue(), packed
+    arrays = weight.reshape(-1, weight.shape[-1]), epilogue or Epilogue()
     arrays = jax.tree.map(lambda a: jnp.expand_dims(a, range(x.ndim - a.ndim)), arrays)
-    return _convolve(jax.default_matmul_precision.value, (windows, groups, backend), x, *arrays)
+    settings = {"windows": windows, "groups": groups, "backend": backend}
+    return _bind(x, *arrays, axes=last_axes(x, windows), **settings)
 
 
 def pack(weight: Any, groups: int) -> np.ndarray | None:
@@ -78,47 +89,13 @@ def pack(weight: Any, groups: int) -> np.ndarray | None:
     return np.concatenate(packed, out=packing.aligned(sum(map(len, packed))))
 
 
-def _bind(settings: Any, x: Array, weight: Array, *others: Any) -> Array:
-    windows, groups, backend = settings
-    arrays, form = jax.tree.flatten(others or (Epilogue(), None))
-    params = {"axes": last_axes(x, windows), "windows": windows, "groups": groups, "form": form}
-    return FORWARD(x, weight, *arrays, backend=backend, **params)
+def _bind(x: Array, weight: Array, epilogue: Epilogue, **params: Any) -> Array:
+    arrays, form = jax.tree.flatten(epilogue)
+    return FORWARD(x, weight, *arrays, form=form, **params)
 
 
-# Unlike an op's default JVP rule, this one sees which tangents are zero, and skips their work.
-@functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1))
-def _convolve(
-    precision: str | None, settings: Any, x: Array, weight: Array, epilogue: Epilogue, packed: Any
-) -> Array:
-    with jax.default_matmul_precision(precision):
-        return _bind(settings, x, weight, epilogue, packed)
-
-
-@functools.partial(_convolve.defjvp, symbolic_zeros=True)
-def _convolve_jvp(precision: str | None, settings: Any, primals: Any, tangents: Any) -> Any:
-    x, weight, epilogue, packed = primals
-    dx, d_weight, d, _ = jax.tree.map(
-        lambda t: None if isinstance(t, SymbolicZero) else t, tangents
-    )
-
-    def forward(epilogue: Epilogue) -> Array:
-        return _convolve(precision, settings, x, weight, epilogue, packed)
-
-    # ReLU's derivative can be read from its output, so it stays in the kernel.
-    is_relu = epilogue.activation == "relu"
-    y = forward(epilogue if is_relu else dataclasses.replace(epilogue, activation="linear"))
-    with jax.default_matmul_precision(precision):
-        pairs = (dx, weight), (x, d_weight)
-        terms = [_bind(settings, a, b) for a, b in pairs if a is not None and b is not None]
-    if epilogue.scale is not None:
-        terms = [term * epilogue.scale.astype(y.dtype) for term in terms]
-    if d.scale is not None:
-        terms.append(forward(Epilogue()) * d.scale.astype(y.dtype))
-    dy = sum(terms[1:], terms[0]) if terms else jnp.zeros_like(y)
-    dy = dy if d.shift is None else add_bias(dy, d.shift.astype(dy.dtype))
-    if is_relu:
-        return y, jnp.where(y > 0, dy, 0)
-    return jax.jvp(lambda y: activate_fastest(y, epilogue.activation, epilogue.slope), (y,), (dy,))
+def _pooled(y: Array, epilogue: Epilogue) -> Array:
+    return pool(y, epilogue.pooling, takes_max=epilogue.takes_max) if epilogue.pooling else y
 
 
 def _with_each_weight(f: Rule, mapped: Rule, windows: Windows, x: Array, *shared: Array) -> Array:
@@ -165,11 +142,13 @@ def _linear(x: Array, weight: Array, *, axes: Any, windows: Windows, groups: int
 
 
 def _forward(x: Array, weight: Array, *others: Array, form: Any, **settings: Any) -> Array:
-    epilogue, _ = jax.tree.unflatten(form, others)
+    epilogue = jax.tree.unflatten(form, others)
     y = widen(_linear(x, weight, **settings))
     y = y if epilogue.scale is None else y * epilogue.scale.astype(y.dtype)
     y = y if epilogue.shift is None else y + epilogue.shift.astype(y.dtype)
-    return activate_fastest(y, epilogue.activation, epilogue.slope).astype(x.dtype)
+    y = y if epilogue.residual is None else y + epilogue.residual.astype(y.dtype)
+    y = activate_fastest(y, epilogue.activation, epilogue.slope).astype(x.dtype)
+    return _pooled(y, epilogue)
 
 
 def _input_gradient(g: Array, weight: Array, like: Array, **settings: Any) -> Array:
@@ -202,7 +181,7 @@ def _call(
             groups=groups,
             transposed=transposed,
             winograd=_may_use_winograd(),
-            activation=NAMES.index(epilogue.activation),
+            activation=code_of(epilogue.activation),
             slope=epilogue.slope,
         )
         return y.reshape(len(x), *example).astype(x.dtype)
@@ -214,8 +193,12 @@ def _native_forward(
     x: Array, weight: Array, *others: Array, axes: Any, form: Any, **settings: Any
 ) -> Array:
     shape = output_shape(x, settings["windows"], weight.shape[-1])
-    epilogue, packed = jax.tree.unflatten(form, others)
-    return _call(x, weight, epilogue, packed, shape, **settings)
+    epilogue = jax.tree.unflatten(form, others)
+    if epilogue.residual is None:
+        return _pooled(_call(x, weight, epilogue, None, shape, **settings), epilogue)
+    y = _call(x, weight, Epilogue(epilogue.scale, epilogue.shift), None, shape, **settings)
+    y = activate_fastest(y + epilogue.residual, epilogue.activation, epilogue.slope)
+    return _pooled(y, epilogue)
 
 
 def _adjoint(windows: Windows) -> Windows:
@@ -291,9 +274,39 @@ WEIGHT_GRADIENT = _op(
 )
 
 
+@functools.partial(FORWARD.define_jvp, symbolic_zeros=True)
+def _jvp(tangents: Any, x: Array, weight: Array, *others: Array, form: Any, **params: Any) -> Any:
+    """Skips the work for the tangents that are zero."""
+    bind = functools.partial(_bind, **params)
+    dx, d_weight, *rest = (None if type(t) is ad.Zero else t for t in tangents)
+    epilogue, d = jax.tree.unflatten(form, others), jax.tree.unflatten(form, rest)
+    # ReLU's derivative can be read from its output, so it stays in the kernel.
+    inside = "relu" if epilogue.activation == "relu" else "linear"
+    y = bind(x, weight, dataclasses.replace(epilogue, activation=inside, pooling=()))
+    pairs = (dx, weight), (x, d_weight)
+    terms = [bind(a, b, Epilogue()) for a, b in pairs if a is not None and b is not None]
+    if epilogue.scale is not None:
+        terms = [term * epilogue.scale.astype(y.dtype) for term in terms]
+    if d.scale is not None:
+        terms.append(bind(x, weight, Epilogue()) * d.scale.astype(y.dtype))
+    if d.residual is not None:
+        terms.append(jnp.broadcast_to(d.residual, y.shape).astype(y.dtype))
+    dy = sum(terms[1:], terms[0]) if terms else jnp.zeros_like(y)
+    dy = dy if d.shift is None else add_bias(dy, d.shift.astype(dy.dtype))
+    if inside == "relu":
+        dy = jnp.where(y > 0, dy, 0)
+    else:
+        y, dy = jax.jvp(
+            lambda y: activate_fastest(y, epilogue.activation, epilogue.slope), (y,), (dy,)
+        )
+    return jax.jvp(lambda y: _pooled(y, epilogue), (y,), (dy,))
+
+
 @FORWARD.define_transpose
-def _transpose(g: Array, x: Any, weight: Any, *, form: Any, **params: Any) -> Any:
+def _transpose(g: Array, x: Any, weight: Any, *others: Any, form: Any, **params: Any) -> Any:
     """The gradient op's last operand only gives it its result's type, sharding included."""
+    if others or jax.tree.unflatten(form, others).pooling:
+        return None
     for_input = ad.is_undefined_primal(x)
     op, linear, other = (INPUT_GRADIENT, x, weight) if for_input else (WEIGHT_GRADIENT, weight, x)
     cotangent = op(g, other, ad.instantiate_zeros(ad.Zero(linear.aval)), **params)

@@ -13,14 +13,13 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import Array
-from jax.custom_derivatives import SymbolicZero
 from jax.interpreters import ad
 
 from jaxnets_kernels import native
 from jaxnets_kernels._backends import INTERNAL
 from jaxnets_kernels._maths import group_shape, in_groups, keep, product, sum_to, total, widen
 from jaxnets_kernels.formats import int8_product
-from jaxnets_kernels.ops.activations import NAMES
+from jaxnets_kernels.ops.activations import code_of
 from jaxnets_kernels.ops.gelu import activate_fastest
 from jaxnets_kernels.ops.op import Op
 from jaxnets_kernels.ops.reductions import SUM
@@ -62,13 +61,13 @@ def project(
     The other arguments are the fields of `Fused`, except that `mask` has shape `(...)`.
     """
     fused = Fused(bias, scale, mask=None if mask is None else mask[..., None], **others)
-    return _project(jax.default_matmul_precision.value, backend, x, weight, fused)
+    return multiply(x, weight, fused, backend=backend)
 
 
 def multiply(
     x: Array, weight: Array, fused: Fused | None = None, *, backend: str | None = None
 ) -> Array:
-    """Applies the `PRODUCT` op directly, without the derivative rule of `project`.
+    """Applies the `PRODUCT` op.
 
     If `fused` holds at most a mask, the op can be transposed with respect to `x` or `weight`. The
     weight may have leading axes, which broadcast.
@@ -84,42 +83,6 @@ def multiply(
 def add_bias(x: Array, bias: Array) -> Array:
     """`x + bias`, for a bias of the same dtype that broadcasts to `x`."""
     return ADD(x, jnp.expand_dims(bias, range(x.ndim - bias.ndim)), axes=(), backend=None)
-
-
-# Unlike an op's default JVP rule, this one sees which tangents are zero, and skips their products.
-@functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1))
-def _project(
-    precision: str | None, backend: str | None, x: Array, weight: Array, fused: Fused
-) -> Array:
-    with jax.default_matmul_precision(precision):
-        return multiply(x, weight, fused, backend=backend)
-
-
-@functools.partial(_project.defjvp, symbolic_zeros=True)
-def _project_jvp(
-    precision: str | None, backend: str | None, primals: Any, tangents: Any
-) -> tuple[Array, Array]:
-    x, weight, fused = primals
-    dx, d_weight, d = jax.tree.map(lambda t: None if isinstance(t, SymbolicZero) else t, tangents)
-    bare = dataclasses.replace(fused, residual=None, activation="linear")
-    y = _project(precision, backend, x, weight, bare)
-    if fused.scale is not None:  # derivatives pass straight through the rounding of `x`
-        values = weight.astype(x.dtype)
-        weight, d_weight = jax.tree.map(
-            lambda scale: values * scale[None].astype(x.dtype), (fused.scale, d.scale)
-        )
-    with jax.default_matmul_precision(precision):
-        terms = [
-            multiply(a, b, Fused(mask=fused.mask), backend=backend)
-            for a, b in ((dx, weight), (x, d_weight))
-            if a is not None and b is not None
-        ]
-    dy = sum(terms[1:], terms[0]) if terms else jnp.zeros_like(y)
-    dy = dy if d.bias is None else add_bias(dy, d.bias.astype(dy.dtype))
-    if fused.activation != "linear":
-        y, dy = jax.jvp(lambda y: activate_fastest(y, fused.activation, fused.slope), (y,), (dy,))
-    y = y if fused.residual is None else fused.residual + y
-    return y, dy if d.residual is None else d.residual + dy
 
 
 def _product(x: Array, weight: Array, *others: Array, axes: Any, form: Any) -> Array:
@@ -162,7 +125,7 @@ def _call_dense(x: Array, weight: Array, fused: Fused, transposed: bool = False)
         [native.ABSENT if operand is None else operand for operand in operands],
         native.typed((*own[0].shape[:2], width)),
         transposed=transposed,
-        activation=NAMES.index(fused.activation),
+        activation=code_of(fused.activation),
         slope=fused.slope,
         input_bits=fused.input_bits,
     )
@@ -232,9 +195,41 @@ WEIGHT_GRADIENT = Op(
 ADD = Op("add_bias", lambda x, bias, axes: x + bias, broadcasts=[1])
 
 
+@functools.partial(PRODUCT.define_jvp, symbolic_zeros=True)
+def _jvp(tangents: Any, x: Array, weight: Array, *others: Array, form: Any, **params: Any) -> Any:
+    """Skips the products of the tangents that are zero."""
+
+    def bind(x: Array, weight: Array, fused: Fused) -> Array:
+        arrays, form = jax.tree.flatten(fused)
+        return PRODUCT(x, weight, *arrays, form=form, **params)
+
+    dx, d_weight, *rest = (None if type(t) is ad.Zero else t for t in tangents)
+    fused, d = jax.tree.unflatten(form, others), jax.tree.unflatten(form, rest)
+    is_linear = fused.activation == "linear"
+    bare = dataclasses.replace(fused, residual=None, activation="linear")
+    y = bind(x, weight, fused if is_linear else bare)
+    if fused.scale is not None:  # derivatives pass straight through the rounding of `x`
+        values = weight.astype(x.dtype)
+        weight, d_weight = jax.tree.map(
+            lambda scale: values * scale.astype(x.dtype), (fused.scale, d.scale)
+        )
+    pairs = (dx, weight), (x, d_weight)
+    terms = [
+        bind(a, b, Fused(mask=fused.mask)) for a, b in pairs if a is not None and b is not None
+    ]
+    dy = sum(terms[1:], terms[0]) if terms else jnp.zeros_like(y)
+    dy = dy if d.bias is None else add_bias(dy, d.bias.astype(dy.dtype))
+    if not is_linear:
+        y, dy = jax.jvp(lambda y: activate_fastest(y, fused.activation, fused.slope), (y,), (dy,))
+        y = y if fused.residual is None else fused.residual + y
+    return y, dy if d.residual is None else d.residual + dy
+
+
 @PRODUCT.define_transpose
 def _transpose(g: Array, x: Any, weight: Any, *mask: Array, form: Any, **params: Any) -> Any:
     """The operand `like` only gives the gradient op its result's type, sharding included."""
+    if len(mask) > (jax.tree.unflatten(form, mask).mask is not None):  # more is fused in
+        return None
     for_input = ad.is_undefined_primal(x)
     op, linear, other = (INPUT_GRADIENT, x, weight) if for_input else (WEIGHT_GRADIENT, weight, x)
     like = ad.instantiate_zeros(ad.Zero(linear.aval))

@@ -12,14 +12,14 @@ from jax import Array
 
 from jaxnets_kernels import native
 from jaxnets_kernels._backends import Rule
-from jaxnets_kernels._maths import group_shape, in_groups, keep
-from jaxnets_kernels.ops.activations import NAMES, activate
+from jaxnets_kernels._maths import group_shape, in_groups
+from jaxnets_kernels.ops.activations import activate, code_of
 from jaxnets_kernels.ops.dense import project
 from jaxnets_kernels.ops.op import Op
 from jaxnets_kernels.ops.packing import LINE, pack_groups
 
 _MOST_WEIGHTS = 1 << 19  # beyond this a block of rows gains nothing by staying in cache
-_CODES = {"dense": -1, "scale": -2} | {name: i for i, name in enumerate(NAMES)}
+_CODES = {"dense": -1, "scale": -2}
 
 
 @jax.tree_util.register_dataclass
@@ -29,26 +29,18 @@ class Step:
 
     Attributes:
         name: `"dense"`; `"scale"`, for `(x - a) * b + c`; or an activation's name.
-        arrays: The weight and the bias, and for an int8 weight its scale; or `a`, `b` and `c`.
+        arrays: The weight and the bias; or `a`, `b` and `c`.
         slope: The activation's slope.
-        packed: A dense step's arrays in the kernel's layout, where that is at hand.
-        input_bits: The precision, 8 or 16 bits, of the input to an int8 weight.
     """
 
     name: str = dataclasses.field(metadata={"static": True})
     arrays: Sequence[Any] = ()
     slope: float = dataclasses.field(default=0.0, metadata={"static": True})
-    packed: Any = None
-    input_bits: int = dataclasses.field(default=8, metadata={"static": True})
-
-    @property
-    def is_int8(self) -> bool:
-        return self.name == "dense" and len(self.arrays) == 3
 
 
 def is_float32(x: Any, steps: Sequence[Step]) -> bool:
-    """Whether `x` and all the steps' arrays are float32 arrays, apart from int8 weights."""
-    arrays = [x, *(array for step in steps for array in step.arrays[step.is_int8 :])]
+    """Whether `x` and all the steps' arrays are float32 arrays."""
+    arrays = [x, *(array for step in steps for array in step.arrays)]
     return all(
         isinstance(a, Array | np.ndarray) and a.ndim and jnp.result_type(a) == jnp.float32
         for a in arrays
@@ -74,33 +66,7 @@ def widths(steps: Sequence[Step], x: Any) -> list[int] | None:
 def is_stack(steps: Sequence[Step], most_weights: int = _MOST_WEIGHTS) -> bool:
     """Whether the steps suit the kernel that takes a block of rows through all of them."""
     size = sum(array.size for step in steps for array in step.arrays)
-    return size <= most_weights and not any(step.is_int8 for step in steps)
-
-
-def run_steps(x: Array, steps: Sequence[Step], mask: Any = None, residual: Any = None) -> Array:
-    """Applies the steps to `x`, `(..., inputs)`, and adds `residual`. `widths` must accept them.
-
-    A small network with no mask is one op. Otherwise each dense layer is one op together with the
-    activation after it, and skips the rows where `mask`, `(...)`, is False.
-    """
-    if mask is None and len(steps) > 1 and is_stack(steps):
-        y = dense_stack(x, [dataclasses.replace(step, packed=None) for step in steps])
-        return y if residual is None else residual + y
-    rest = list(steps)
-    if mask is not None and rest[0].name != "dense":
-        x = keep(x, mask[..., None])
-    while rest:
-        step = rest.pop(0)
-        if step.name != "dense":
-            x = _elementwise(x, step)
-            continue
-        after = rest.pop(0) if rest and not rest[0].arrays else Step("linear")
-        added, residual = (None, residual) if rest else (residual, None)
-        fused: Any = {"activation": after.name, "slope": after.slope, "residual": added}
-        x = project(
-            x, *step.arrays, packed=step.packed, input_bits=step.input_bits, mask=mask, **fused
-        )
-    return x if residual is None else residual + x
+    return size <= most_weights
 
 
 def _elementwise(x: Array, step: Step) -> Array:
@@ -148,7 +114,7 @@ def lay_out(xp: Any, steps: Sequence[Step], inputs: int, pack: Rule) -> tuple[np
             part = xp.pad(xp.concatenate(step.arrays, 1), [(0, 0), (0, 0), (0, -width % LINE)])
         else:
             part = xp.full((groups, LINE), step.slope, np.float32)
-        program.append((_CODES[step.name], width))
+        program.append((_CODES.get(step.name) or code_of(step.name), width))
         parts.append(part.reshape(groups, -1))
     return np.array(program, np.int32), xp.concatenate(parts, 1)
 

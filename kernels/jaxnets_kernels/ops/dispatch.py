@@ -84,7 +84,7 @@ def lower(
     def function(*arrays: Any) -> Any:
         # Empty arrays and lines of one element need no kernel. These may be a shard's arrays.
         x, axes = arrays[0], settings["axes"]
-        has_work = x.size and any(x.shape[axis] > 1 for axis in axes)
+        has_work = kernel and x.size and any(x.shape[axis] > 1 for axis in axes)
         run = kernel.run if kernel and has_work else op.reference
         with jax.default_matmul_precision(precision):
             return jax.tree.leaves(run(*arrays, **settings))

@@ -10,6 +10,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.experimental import jet
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
@@ -64,6 +65,7 @@ class Op:
         ad.primitive_jvps[primitive] = _with_bound_precision(self._differentiate)
         ad.primitive_transposes[primitive] = _with_bound_precision(self._pull_back)
         batching.fancy_primitive_batchers[primitive] = self._batch
+        jet.jet_rules[primitive] = _with_bound_precision(self._expand)
         for platform in (None, *dispatch.PLATFORMS):
             rule = _with_bound_precision(functools.partial(dispatch.lower, self, platform))
             mlir.register_lowering(primitive, rule, platform=platform)
@@ -89,6 +91,7 @@ class Op:
         """Registers `rule(cotangent, *operands, **params) -> cotangents of the leading operands`.
 
         A JVP rule passes its tangents to such an op; reverse mode then runs this rule instead.
+        Where the rule returns None, the reference is transposed.
         """
         self._transpose = rule
         return rule
@@ -122,13 +125,19 @@ class Op:
         function = _with_others_fixed(self._plain(params), operands, nonzero)
         return jax.jvp(function, [operands[i] for i in nonzero], [tangents[i] for i in nonzero])
 
+    def _expand(self, operands: Any, series: Any, **params: Any) -> Any:
+        """Gives `jet` the reference's Taylor series."""
+        floats = [i for i, a in enumerate(operands) if jnp.issubdtype(a.dtype, jnp.inexact)]
+        function = _with_others_fixed(self._plain(params), operands, floats)
+        given = [operands[i] for i in floats], [series[i] for i in floats]
+        return jet.jet(function, *given, factorial_scaled=False)
+
     def _pull_back(self, cotangents: Any, *operands: Any, **params: Any) -> list[Any]:
         linear = [i for i, a in enumerate(operands) if ad.is_undefined_primal(a)]
         cotangents = [ad.instantiate_zeros(cotangent) for cotangent in cotangents]
-        if self._transpose:
-            pulled = dict(
-                enumerate(jax.tree.leaves(self._transpose(*cotangents, *operands, **params)))
-            )
+        by_rule = self._transpose and self._transpose(*cotangents, *operands, **params)
+        if by_rule is not None:
+            pulled = dict(enumerate(jax.tree.leaves(by_rule)))
         else:
             function = _with_others_fixed(self._plain(params), operands, linear)
             transpose = jax.linear_transpose(function, *(operands[i].aval for i in linear))

@@ -1,9 +1,7 @@
 """Weights in the layout that the C++ products read. Only `csrc/gemm*.h` know that layout."""
 
-import contextlib
 import ctypes
-from collections.abc import Iterable, Iterator, Sequence
-from contextvars import ContextVar
+from collections.abc import Iterator
 from typing import Any
 
 import jax
@@ -18,7 +16,6 @@ from jaxnets_kernels.native import library
 from jaxnets_kernels.ops.op import Op
 
 LINE = 16  # floats in a cache line
-_KNOWN: ContextVar[dict[tuple[int, ...], Array] | None] = ContextVar("packed", default=None)
 
 
 def aligned(size: int) -> np.ndarray:
@@ -81,20 +78,3 @@ def _native_pack(weight: Array, *rows: Array, axes: Any, form: Any, transposed: 
 
 _KERNEL = Implementation(native.BACKEND, _native_pack, lambda *a, **k: None, always)
 PACK = Op("pack", _placeholder, [_KERNEL], core_ndim=2)
-
-
-@contextlib.contextmanager
-def using_packed(entries: Iterable[tuple[Sequence[Any], Array]]) -> Iterator[None]:
-    """Makes `find_packed(arrays)` return `packed` for each `(arrays, packed)` in `entries`.
-
-    Arrays are matched by identity, so a layer that changes a weight before use gets no stale copy.
-    """
-    token = _KNOWN.set({tuple(map(id, arrays)): packed for arrays, packed in entries})
-    try:
-        yield
-    finally:
-        _KNOWN.reset(token)
-
-
-def find_packed(arrays: Sequence[Any]) -> Array | None:
-    return (_KNOWN.get() or {}).get(tuple(map(id, arrays)))

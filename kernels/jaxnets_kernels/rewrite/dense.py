@@ -1,0 +1,189 @@
+"""Finds matrix products, and fuses each with its bias, activation and residual sum."""
+
+import math
+from typing import Any
+
+import jax
+from jax import lax
+
+from jaxnets_kernels.ops.dense import project
+from jaxnets_kernels.rewrite.graph import Node, op, scalar, typed
+from jaxnets_kernels.rewrite.passes import FUSE, RECOGNISE, SIMPLIFY
+from jaxnets_kernels.rewrite.views import (
+    Source,
+    as_vector,
+    before_reshapes,
+    either_way,
+    inverse,
+    is_view,
+    reshaped,
+    transposed,
+    unbroadcast,
+)
+
+_BARE: dict[str, Any] = dict.fromkeys(["bias", "scale", "mask", "residual"])
+_BARE |= {"activation": "linear", "slope": 0.0, "input_bits": 8}
+
+
+def product(x: Node, weight: Node, **params: Any) -> Node:
+    """Returns a node for `project`, with all its settings by name."""
+    like = typed((*x.shape[:-1], weight.shape[1]))
+    return op(project, x, weight, like=like, **(_BARE | params))
+
+
+def precision_of(node: Node) -> str | None:
+    """Returns the `jax.default_matmul_precision` that gives at least an equation's precision.
+
+    Raises:
+        LookupError: If it names an algorithm, which only XLA can follow.
+    """
+    given, default = node.params["precision"], jax.default_matmul_precision.value
+    if given is None:
+        return None
+    if not isinstance(given, tuple):
+        raise LookupError(given)
+    highest = max(given, key=lambda precision: precision.value)
+    is_default = default in ("bfloat16", "tensorfloat32", "float32")
+    return default if is_default and lax.Precision(default) == highest else highest.name.lower()
+
+
+@RECOGNISE("dot_general")
+def _dot(node: Node) -> Node | None:
+    summed, batched = node.params["dimension_numbers"]
+    if batched[0] or not summed[0] or not all(a.is_float32 for a in node.inputs):
+        return None
+    free = [[d for d in range(a.ndim) if d not in own] for a, own in zip(node.inputs, summed)]  # noqa: B905
+    side = _side_of_weight(node, len(free[0]))
+    x, weight = node.inputs[1 - side], node.inputs[side]
+    x_axes, weight_axes = zip(
+        *sorted(zip(summed[1 - side], summed[side], strict=True)), strict=True
+    )
+    # XLA reads a transposed operand in place. With the weight on the left, the transposes between
+    # one layer and the next cancel.
+    if not free[side] or (side and x_axes[0] != x.ndim - len(x_axes)):
+        return None
+    try:
+        precision = precision_of(node)
+    except LookupError:
+        return None
+    rows, columns = [x.shape[d] for d in free[1 - side]], [weight.shape[d] for d in free[side]]
+    depth = math.prod(x.shape[d] for d in x_axes)
+    y = product(
+        reshaped(transposed(x, [*free[1 - side], *x_axes]), [*rows, depth]),
+        reshaped(transposed(weight, [*weight_axes, *free[side]]), [depth, math.prod(columns)]),
+        precision=precision,
+    )
+    y = reshaped(y, rows + columns)
+    return (
+        y if side else transposed(y, inverse([*range(len(columns), y.ndim), *range(len(columns))]))
+    )
+
+
+def _side_of_weight(dot: Node, left_axes: int) -> int:
+    """Guesses which operand is the weight: 0 or 1. A wrong guess costs only speed.
+
+    It is on the left in `weight @ x + bias`, as Equinox writes it. `left_axes` is the number of the
+    result's axes that come from the left operand.
+    """
+
+    def is_given(node: Node) -> bool:
+        return is_given(node.inputs[0]) if is_view(node) else node.kind in ("input", "constant")
+
+    left, right = map(is_given, dot.inputs)
+    if left_axes in (0, dot.ndim):  # one is a vector
+        return int(not left_axes)
+    if left != right:
+        return int(right)
+    end, axes = dot, list(range(left_axes))
+    if len(end.users) == 1 and end.users[0].kind == "transpose":
+        end = end.users[0]
+        axes = [end.params["permutation"].index(axis) for axis in axes]
+    added = (a for user in end.users if user.kind == "add" for a in user.inputs if a is not end)
+    has_bias = any(
+        unbroadcast(a, end.ndim).size > 1 and as_vector(a, end.shape, axes) for a in added
+    )
+    return int(not has_bias)
+
+
+@RECOGNISE("jaxnets_dense")
+def _dense(node: Node) -> Node | None:
+    x, weight, *others = node.inputs
+    fused = jax.tree.unflatten(node.params["form"], others)
+    vectors = {name: a for name in ("bias", "scale") if (a := getattr(fused, name))}
+    is_mapped = any(math.prod(a.shape[:-2]) != 1 for a in (weight, *vectors.values()))
+    by_rows = {name: a for name in ("mask", "residual") if (a := getattr(fused, name))}
+    is_ragged = any(a.shape[:-1] != x.shape[:-1] for a in by_rows.values())
+    if is_mapped or is_ragged or node.params["backend"] or getattr(fused, "layout", None):
+        return None
+    rows, width = x.shape[:-2], node.shape[-1]
+    shapes = {"bias": [width], "scale": [width], "mask": rows, "residual": [*rows, width]}
+    y = product(
+        reshaped(x, [*rows, x.shape[-1]]),
+        reshaped(weight, weight.shape[-2:]),
+        precision=node.params["precision"],
+        **{name: reshaped(a, shapes[name]) for name, a in (vectors | by_rows).items()},
+        **{name: getattr(fused, name) for name in ("activation", "slope", "input_bits")},
+    )
+    return reshaped(y, node.shape)
+
+
+@SIMPLIFY("project")
+def _skip_zeroing(node: Node) -> None:
+    """Removes the zeroing of padding between two products that skip it.
+
+    Those rows are then unread. They must be finite too, or a gradient of 0 there could become NaN.
+    """
+    if not (mask := node.params["mask"]):
+        return
+    kept = before_reshapes(mask)
+
+    def is_zeroing(a: Node) -> bool:
+        if a.kind != "select_n" or len(a.inputs) != 3 or scalar(a.inputs[1]) != 0:
+            return False
+        where = unbroadcast(a.inputs[0], a.ndim)
+        return where.shape == (*mask.shape, 1) and before_reshapes(where) is kept
+
+    def needless(a: Node) -> list[Node] | None:
+        """Returns the zeroings that `a` has finite padding without, or None if it may not have."""
+        if (number := scalar(a)) is not None:
+            return [] if math.isfinite(number) else None
+        if a.kind == "project":
+            own = a.params["mask"]
+            is_masked = own and own.shape == mask.shape and before_reshapes(own) is kept
+            return [] if is_masked and not a.params["residual"] else None
+        is_private = len(a.users) == 1
+        if is_zeroing(a):
+            before = needless(a.inputs[2]) if is_private else None
+            return [] if before is None else [*before, a]
+        if not is_private or a.kind not in ("activation", "mul", "select_n"):
+            return None
+        found = list(map(needless, a.inputs[1:] if a.kind == "select_n" else a.inputs))
+        return None if None in found else [zeroing for some in found for zeroing in some or ()]
+
+    for zeroing in needless(node.inputs[0]) or ():
+        zeroing.replace_by(zeroing.inputs[2])
+
+
+@FUSE("add")
+def _bias_or_residual(node: Node) -> Node | None:
+    for y, other in either_way(node):
+        source = Source.of(y, "project")
+        if not source or y.shape != node.shape or (params := source.op.params)["residual"]:
+            continue
+        is_bare = not params["bias"] and params["activation"] == "linear"
+        if is_bare and (bias := source.per_channel(other)):
+            source.op.update(bias=bias)
+            return y
+        if not source.per_channel(other) and (residual := source.like_op(other)):
+            source.op.update(residual=residual)
+            return y
+    return None
+
+
+@FUSE("activation")
+def _activation(node: Node) -> Node | None:
+    source = Source.of(node.inputs[0], "project")
+    if not source or source.op.params["residual"] or source.op.params["activation"] != "linear":
+        return None
+    source.op.update(activation=node.params["name"], slope=node.params["slope"])
+    return source.end

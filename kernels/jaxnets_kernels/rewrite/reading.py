@@ -1,0 +1,92 @@
+"""Reads a jaxpr into a graph. Small calls of `jit` are inlined, for patterns to see through."""
+
+import functools
+import weakref
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax.extend import core
+
+from jaxnets_kernels.rewrite.graph import Graph, Node, constant, placeholder, result
+
+_PRODUCTS = "dot_general", "conv_general_dilated", "jaxnets_dense", "jaxnets_convolution"
+# A call with this many products, such as a transformer's block, has little to fuse with what is
+# around it. It is kept as a call, so that its repetitions are rewritten and differentiated once.
+_PRODUCTS_IN_A_BLOCK = 4
+_MOST_INLINED = 40  # equations, in a call that has no product
+_product_counts: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
+
+
+def read(closed: Any) -> Graph:
+    """Returns the graph of a jaxpr, with or without constants."""
+    inputs = [placeholder(var.aval) for var in without_constants(closed).invars]
+    effects: list[Node] = []
+    outputs = _read(closed, inputs, None, effects)
+    return Graph(inputs, outputs, effects)
+
+
+def without_constants(closed: Any) -> Any:
+    return getattr(closed, "jaxpr", closed)
+
+
+def is_plain_call(node_or_equation: Any) -> bool:
+    """Whether a call of `jit` has no settings that would be lost if it were inlined."""
+    params = node_or_equation.params
+    shardings = *params["in_shardings"], *params["out_shardings"]
+    return not (
+        any(isinstance(sharding, jax.sharding.Sharding) for sharding in shardings)
+        or any((*params["in_layouts"], *params["out_layouts"], *params["compiler_options_kvs"]))
+    )
+
+
+def _read(closed: Any, inputs: Sequence[Node], outer_scope: Any, effects: list[Node]) -> list[Node]:
+    jaxpr = without_constants(closed)
+    nodes = dict(zip(jaxpr.invars, inputs, strict=True))
+    for var, value in zip(jaxpr.constvars, getattr(closed, "consts", ()), strict=True):
+        nodes[var] = constant(value, var.aval)
+
+    def node_of(var: Any) -> Node:
+        return constant(var.val, var.aval) if isinstance(var, core.Literal) else nodes[var]
+
+    for equation in jaxpr.eqns:
+        name, operands = equation.primitive.name, list(map(node_of, equation.invars))
+        scope = equation.source_info.name_stack
+        scope = scope if outer_scope is None else outer_scope + scope
+        if name == "jit" and _is_inlined(equation):
+            results = _read(equation.params["jaxpr"], operands, scope, effects)
+        else:
+            types = [var.aval for var in equation.outvars]
+            like = types[0] if len(types) == 1 else None
+            bind = functools.partial(_bind, equation)
+            node = Node(name, bind, operands, equation.params, like, equation)
+            node.scope = scope
+            effects += [node] if equation.effects else []
+            results = [node] if like else [result(node, i, a) for i, a in enumerate(types)]
+        nodes.update(zip(equation.outvars, results, strict=True))
+    return list(map(node_of, jaxpr.outvars))
+
+
+def _bind(equation: Any, /, *values: Any, **params: Any) -> Any:
+    primitive = equation.primitive
+    with equation.ctx.manager:
+        results = primitive.bind(*values, **primitive.get_bind_params(params))
+    return results[0] if primitive.multiple_results and len(results) == 1 else results
+
+
+def _is_inlined(equation: Any) -> bool:
+    if equation.effects or not is_plain_call(equation):
+        return False
+    jaxpr = without_constants(equation.params["jaxpr"])
+    if products := _count_products(jaxpr):
+        return products < _PRODUCTS_IN_A_BLOCK
+    dtypes = (getattr(var.aval, "dtype", None) for var in equation.outvars)
+    return len(jaxpr.eqns) <= _MOST_INLINED and any(dtype == np.float32 for dtype in dtypes)
+
+
+def _count_products(jaxpr: Any) -> int:
+    if jaxpr not in _product_counts:
+        own = sum(equation.primitive.name in _PRODUCTS for equation in jaxpr.eqns)
+        _product_counts[jaxpr] = own + sum(map(_count_products, core.subjaxprs(jaxpr)))
+    return _product_counts[jaxpr]
