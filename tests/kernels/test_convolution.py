@@ -70,11 +70,11 @@ def check_convolution(backend, shape, outputs, windows, groups=1):
     @jax.jit
     def everything(x, weight, g, packed):
         y, pull = jax.vjp(f, x, weight)
-        return y, *pull(g), f(x, weight, Epilogue(scale, shift, "leaky_relu", 0.5), packed)
+        return y, *pull(g), f(x, packed, Epilogue(scale, shift, "leaky_relu", 0.5))
 
     fused = y * scale + shift
     expected = y, dx, d_weight, np.maximum(fused, fused / 2)
-    packed = pack(weight, groups) if backend == "native" else None
+    packed = pack(weight, windows=windows, groups=groups) or weight
     for _ in in_every_instruction_set(backend):
         for pair in zip(everything(x, weight, g, packed), expected, strict=True):
             assert_close(*pair)
@@ -196,6 +196,34 @@ def test_a_weights_gradient_is_summed_over_shards(mode):
     assert "jaxnets_convolution_weight_gradient" in text
     for pair in zip(actual, define_convolution(x, weight, g, (SAME, SAME), 1)[1:], strict=True):
         assert_close(*pair)
+
+
+@pytest.mark.parametrize(
+    ("shape", "groups"),
+    [((3, 3, 5, 35), 1), ((2, 7, 32), 1), ((1, 1, 1, 1), None), ((3, 2, 51), 3)],
+)
+def test_a_packed_weight_is_aligned_and_unpacks_exactly(shape, groups):
+    weight = normal(shape)
+    packed = pack(weight, windows=(SAME,) * (len(shape) - 2), groups=groups or 1)
+    if groups is None:
+        assert packed is None
+        return
+    assert (packed.shape, packed.dtype) == (shape, np.float32)
+    assert all(leaf.ctypes.data % 64 == 0 for leaf in jax.tree.leaves(packed))
+    assert_array_equal(jax.device_put(packed).unpack(), weight, strict=True)
+
+
+@needs_native
+@every_mode
+@pytest.mark.parametrize("precision", [None, "highest"])
+def test_a_packed_weight_on_shards(mode, precision):
+    x, weight = normal((8, 12, 12, 16)), normal((3, 3, 16, 20), 1)
+    rows, windows = shard(x, mode, ("a", "b")), (SAME, SAME)
+    with jax.set_mesh(rows.sharding.mesh), jax.default_matmul_precision(precision):
+        f = functools.partial(convolve, windows=windows)
+        actual, text = run(f, rows, pack(weight, windows=windows))
+    assert "jaxnets_convolution" in text
+    assert_close(actual, define_convolution(x, weight, np.zeros(actual.shape), windows, 1)[0])
 
 
 def define_pool(x, g, windows, takes_max):

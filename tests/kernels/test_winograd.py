@@ -96,7 +96,7 @@ def test_what_is_summed_directly_gets_its_epilogue(activation):
     x = filled(x, np.nan)
     y = define_convolution(x, weight, g, (SAME, SAME), 1)[0] * scale + shift
     expected = np.tanh(y) if activation == "tanh" else np.maximum(y, 0)
-    given = x, weight, Epilogue(scale, shift, activation), pack(weight, 1)
+    given = x, pack(weight, windows=(SAME, SAME)), Epilogue(scale, shift, activation)
     for _ in in_every_instruction_set("native"):
         actual = convolve(*given, windows=(SAME, SAME), backend="native")
         np.testing.assert_allclose(actual, expected, atol=2e-5)

@@ -17,7 +17,6 @@ from jax.interpreters import ad
 from jaxnets_kernels import native
 from jaxnets_kernels._backends import Rule
 from jaxnets_kernels._maths import group_shape, in_groups, sum_to, total, widen
-from jaxnets_kernels.ops import packing
 from jaxnets_kernels.ops.activations import code_of
 from jaxnets_kernels.ops.dense import add_bias
 from jaxnets_kernels.ops.gelu import activate_fastest
@@ -33,6 +32,7 @@ from jaxnets_kernels.ops.windows import (
 )
 
 _LAYOUTS = {1: ("NWC", "WIO", "NWC"), 2: ("NHWC", "HWIO", "NHWC")}
+_STRIP = 16  # columns in a strip of packed weights: a cache line of floats
 
 
 @jax.tree_util.register_dataclass
@@ -59,10 +59,40 @@ class Epilogue:
     takes_max: bool = dataclasses.field(default=False, metadata={"static": True})
 
 
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Packed:
+    """A float32 weight in the layout that the kernel reads, from `pack`.
+
+    Attributes:
+        strips: A row for each strip of each group, as `Matrix` in `csrc/gemm.h` has them.
+        shape: That of the weight.
+        groups: As for `convolve`.
+    """
+
+    strips: Any
+    shape: tuple[int, ...] = dataclasses.field(metadata={"static": True})
+    groups: int = dataclasses.field(metadata={"static": True})
+
+    @property
+    def dtype(self) -> np.dtype[np.float32]:
+        return np.dtype(np.float32)
+
+    def unpack(self) -> np.ndarray:
+        """Returns the weight that was packed."""
+        return self._as_matrix(np.asarray(self.strips)).reshape(self.shape)
+
+    def _as_matrix(self, strips: Any) -> Any:
+        rows, outputs = math.prod(self.shape[:-1]), self.shape[-1]
+        lines = strips.reshape(self.groups, -1, rows + 1, _STRIP)[:, :, 1:].transpose(2, 0, 1, 3)
+        wide = lines.reshape(rows, self.groups, -1)
+        return wide[..., : outputs // self.groups].reshape(rows, outputs)
+
+
 @jax.jit(static_argnames=("windows", "groups", "backend"), inline=True)
 def convolve(
     x: Array,
-    weight: Array,
+    weight: Array | Packed,
     epilogue: Epilogue | None = None,
     *,
     windows: Windows,
@@ -74,24 +104,30 @@ def convolve(
     `windows` has a `Window` for each spatial axis. The weight is
     `(*taps, inputs / groups, outputs)`, of the dtype of `x`.
     """
-    arrays = weight.reshape(-1, weight.shape[-1]), epilogue or Epilogue()
+    matrix = weight if isinstance(weight, Packed) else weight.reshape(-1, weight.shape[-1])
+    arrays = matrix, epilogue or Epilogue()
     arrays = jax.tree.map(lambda a: jnp.expand_dims(a, range(x.ndim - a.ndim)), arrays)
     settings = {"windows": windows, "groups": groups, "backend": backend}
     return _bind(x, *arrays, axes=last_axes(x, windows), **settings)
 
 
-def pack(weight: Any, groups: int) -> np.ndarray | None:
-    """Packs a float32 weight for the kernel. A depthwise one needs no packing, and gives None."""
-    if weight.shape[-2:] == (1, groups):
+def pack(weight: np.ndarray, *, windows: Windows, groups: int = 1) -> Packed | None:
+    """Packs a float32 weight on the host. A depthwise one needs no packing, and gives None."""
+    if weight.shape[-2:] == (1, groups) or not weight.size:
         return None
-    parts = np.split(np.reshape(np.asarray(weight), (-1, weight.shape[-1])), groups, 1)
-    packed = [packing.pack(part) for part in parts]
-    return np.concatenate(packed, out=packing.aligned(sum(map(len, packed))))
+    width = weight.shape[-1] // groups
+    matrices = weight.reshape(-1, groups, width).swapaxes(0, 1)
+    shape = groups, -(-width // _STRIP), matrices.shape[1] + 1, _STRIP
+    buffer = np.zeros(math.prod(shape) + _STRIP, np.float32)
+    strips = buffer[-buffer.ctypes.data // 4 % _STRIP :][: math.prod(shape)].reshape(shape)
+    for i, column in enumerate(range(0, width, _STRIP)):
+        strips[:, i, 1:, : width - column] = matrices[..., column : column + _STRIP]
+    return Packed(strips.reshape(groups * shape[1], -1), weight.shape, groups)
 
 
-def _bind(x: Array, weight: Array, epilogue: Epilogue, **params: Any) -> Array:
-    arrays, form = jax.tree.flatten(epilogue)
-    return FORWARD(x, weight, *arrays, form=form, **params)
+def _bind(x: Array, weight: Array | Packed, epilogue: Epilogue, **params: Any) -> Array:
+    arrays, form = jax.tree.flatten((weight, epilogue))
+    return FORWARD(x, *arrays, form=form, **params)
 
 
 def _pooled(y: Array, epilogue: Epilogue) -> Array:
@@ -141,8 +177,10 @@ def _linear(x: Array, weight: Array, *, axes: Any, windows: Windows, groups: int
     return _with_each_weight(plain, jax.vmap, windows, x, weight)
 
 
-def _forward(x: Array, weight: Array, *others: Array, form: Any, **settings: Any) -> Array:
-    epilogue = jax.tree.unflatten(form, others)
+def _forward(x: Array, *arrays: Array, form: Any, **settings: Any) -> Array:
+    weight, epilogue = jax.tree.unflatten(form, arrays)
+    if isinstance(weight, Packed):
+        weight = jnp.expand_dims(weight._as_matrix(weight.strips), range(x.ndim - 2))
     y = widen(_linear(x, weight, **settings))
     y = y if epilogue.scale is None else y * epilogue.scale.astype(y.dtype)
     y = y if epilogue.shift is None else y + epilogue.shift.astype(y.dtype)
@@ -189,14 +227,13 @@ def _call(
     return _with_each_weight(run, native.sequential_vmap, windows, x, *shared)
 
 
-def _native_forward(
-    x: Array, weight: Array, *others: Array, axes: Any, form: Any, **settings: Any
-) -> Array:
+def _native_forward(x: Array, *arrays: Array, axes: Any, form: Any, **settings: Any) -> Array:
+    weight, epilogue = jax.tree.unflatten(form, arrays)
     shape = output_shape(x, settings["windows"], weight.shape[-1])
-    epilogue = jax.tree.unflatten(form, others)
+    weight, packed = (None, weight.strips) if isinstance(weight, Packed) else (weight, None)
     if epilogue.residual is None:
-        return _pooled(_call(x, weight, epilogue, None, shape, **settings), epilogue)
-    y = _call(x, weight, Epilogue(epilogue.scale, epilogue.shift), None, shape, **settings)
+        return _pooled(_call(x, weight, epilogue, packed, shape, **settings), epilogue)
+    y = _call(x, weight, Epilogue(epilogue.scale, epilogue.shift), packed, shape, **settings)
     y = activate_fastest(y + epilogue.residual, epilogue.activation, epilogue.slope)
     return _pooled(y, epilogue)
 
@@ -248,6 +285,11 @@ def _is_faster(x: Any, weight: Any, *others: Any, windows: Windows, **settings: 
     return math.prod(x.shape[:-1]) * math.prod(weight.shape[-2:]) >= 1 << 12 and not is_filter
 
 
+def _forward_is_faster(x: Any, *arrays: Any, form: Any, **settings: Any) -> bool:
+    weight, _ = jax.tree.unflatten(form, arrays)
+    return isinstance(weight, Packed) or _is_faster(x, weight, **settings)
+
+
 def _weight_gradient_is_faster(g: Any, x: Any, like: Any, **settings: Any) -> bool:
     return x.shape[-1] * g.shape[-1] > 4 and _is_faster(x, like, **settings)
 
@@ -257,7 +299,7 @@ def _op(name: str, reference: Rule, in_cpp: Rule, is_faster: Rule, **options: An
     return Op(name, reference, [kernel], core_ndim=None, **options)
 
 
-FORWARD = _op("convolution", _forward, _native_forward, _is_faster, broadcasts=range(1, 5))
+FORWARD = _op("convolution", _forward, _native_forward, _forward_is_faster, broadcasts=range(1, 5))
 INPUT_GRADIENT = _op(
     "convolution_input_gradient",
     _input_gradient,
@@ -275,11 +317,13 @@ WEIGHT_GRADIENT = _op(
 
 
 @functools.partial(FORWARD.define_jvp, symbolic_zeros=True)
-def _jvp(tangents: Any, x: Array, weight: Array, *others: Array, form: Any, **params: Any) -> Any:
+def _jvp(tangents: Any, x: Array, *arrays: Array, form: Any, **params: Any) -> Any:
     """Skips the work for the tangents that are zero."""
     bind = functools.partial(_bind, **params)
-    dx, d_weight, *rest = (None if type(t) is ad.Zero else t for t in tangents)
-    epilogue, d = jax.tree.unflatten(form, others), jax.tree.unflatten(form, rest)
+    dx, *rest = (None if type(t) is ad.Zero else t for t in tangents)
+    (weight, epilogue), (d_weight, d) = (jax.tree.unflatten(form, a) for a in (arrays, rest))
+    if isinstance(weight, Packed):
+        raise TypeError("a convolution with a packed weight has no derivative")
     # ReLU's derivative can be read from its output, so it stays in the kernel.
     inside = "relu" if epilogue.activation == "relu" else "linear"
     y = bind(x, weight, dataclasses.replace(epilogue, activation=inside, pooling=()))
@@ -305,7 +349,7 @@ def _jvp(tangents: Any, x: Array, weight: Array, *others: Array, form: Any, **pa
 @FORWARD.define_transpose
 def _transpose(g: Array, x: Any, weight: Any, *others: Any, form: Any, **params: Any) -> Any:
     """The gradient op's last operand only gives it its result's type, sharding included."""
-    if others or jax.tree.unflatten(form, others).pooling:
+    if others or jax.tree.unflatten(form, [weight])[1].pooling:
         return None
     for_input = ad.is_undefined_primal(x)
     op, linear, other = (INPUT_GRADIENT, x, weight) if for_input else (WEIGHT_GRADIENT, weight, x)

@@ -7,7 +7,7 @@ from typing import Any
 import jax
 from jax import lax
 
-from jaxnets_kernels.ops.convolution import Epilogue, convolve
+from jaxnets_kernels.ops.convolution import Epilogue, Packed, convolve
 from jaxnets_kernels.ops.pooling import pool
 from jaxnets_kernels.ops.windows import Window
 from jaxnets_kernels.rewrite.dense import precision_of
@@ -49,11 +49,13 @@ def _convolution(node: Node) -> Node | None:
 
 @RECOGNISE("jaxnets_convolution")
 def _our_convolution(node: Node) -> Node | None:
-    (x, weight, *others), params = node.inputs, node.params
-    epilogue = jax.tree.unflatten(params["form"], others)
+    (x, *arrays), params = node.inputs, node.params
+    weight, epilogue = jax.tree.unflatten(params["form"], arrays)
+    if isinstance(weight, Packed):
+        return None
     vectors = [a for a in (epilogue.scale, epilogue.shift) if a]
     is_mapped = any(math.prod(a.shape[:-2]) != 1 for a in (weight, *vectors))
-    if is_mapped or params["backend"] or epilogue.residual or getattr(epilogue, "layout", None):
+    if is_mapped or params["backend"] or epilogue.residual:
         return None
     taps = [window.taps for window in params["windows"]]
     return op(
