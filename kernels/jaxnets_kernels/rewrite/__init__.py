@@ -7,14 +7,13 @@ from typing import ParamSpec, TypeVar
 import jax
 from jax.extend import core
 
-from jaxnets_kernels import native
 from jaxnets_kernels.rewrite import (  # noqa: F401 - each enters its patterns in the table
     activations,
     convolution,
     dense,
     joins,
 )
-from jaxnets_kernels.rewrite.passes import is_rewritten, rewrite
+from jaxnets_kernels.rewrite.passes import is_for_our_kernels, is_rewritten, rewrite
 from jaxnets_kernels.rewrite.tracing import HiddenResult, hide, is_staging, show
 
 P = ParamSpec("P")
@@ -42,7 +41,7 @@ def accelerate(function: Callable[P, T]) -> Callable[P, T]:
         def traced() -> T:
             return hide(function(*arguments, **keywords), is_result=True)
 
-        if not (is_staging() and _is_for_our_kernels()):
+        if not (is_staging() and is_for_our_kernels()):
             return function(*arguments, **keywords)
         try:
             closed, types = jax.make_jaxpr(traced, return_shape=True)()
@@ -53,8 +52,3 @@ def accelerate(function: Callable[P, T]) -> Callable[P, T]:
         return show(jax.tree.unflatten(jax.tree.structure(types), results))
 
     return accelerated
-
-
-def _is_for_our_kernels() -> bool:
-    default = jax.default_device.value or jax.default_backend()
-    return getattr(default, "platform", default) == "cpu" and native.is_in_use()

@@ -11,8 +11,9 @@ from typing import Any, NamedTuple
 import jax
 from jax.extend import core
 
+from jaxnets_kernels import native
 from jaxnets_kernels.rewrite.graph import Graph, Node
-from jaxnets_kernels.rewrite.reading import read, without_constants
+from jaxnets_kernels.rewrite.reading import is_plain_call, read, without_constants
 
 Pattern = Callable[[Node], Node | None]
 
@@ -99,6 +100,12 @@ class WithInner(NamedTuple):
 _inner_programs: weakref.WeakKeyDictionary[Any, Inner | None] = weakref.WeakKeyDictionary()
 
 
+def is_for_our_kernels(device: Any = None) -> bool:
+    """Whether a program for this device, or else for the default one, would run the C++ kernels."""
+    device = device or jax.default_device.value or jax.default_backend()
+    return getattr(device, "platform", device) == "cpu" and native.is_in_use()
+
+
 def rewrite(closed: Any) -> Graph:
     """Returns the graph of a jaxpr after all the passes."""
     graph = read(closed)
@@ -109,6 +116,26 @@ def rewrite(closed: Any) -> Graph:
         for each in RECOGNISE, SIMPLIFY, FUSE, JOIN:
             each.run(graph)
     return graph
+
+
+def inline_calls(graph: Graph) -> None:
+    """Replaces each rewritten `jit` or `checkpoint` by its nodes. Nothing may differentiate it."""
+    has_inlined = False
+    for node in graph.nodes():
+        inner = node.params["jaxpr"] if node.kind in ("jit", "remat2") else None
+        if not isinstance(inner, Inner) or node.equation.effects:
+            continue
+        if node.kind == "jit" and not is_plain_call(node):
+            continue
+        copies = dict(zip(inner.graph.inputs, node.inputs, strict=True))
+        for own in inner.graph.nodes():
+            copies[own] = copies.get(own) or own.copy(copies.__getitem__)
+        outputs = [copies[output] for output in inner.graph.outputs]
+        for value in [node] if node.shape is not None else node.users.copy():
+            value.replace_by(outputs[value.params["index"] if value is not node else 0])
+        has_inlined = True
+    if has_inlined:  # the copies may hold calls too
+        inline_calls(graph)
 
 
 def is_rewritten(graph: Graph) -> bool:

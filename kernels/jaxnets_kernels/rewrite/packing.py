@@ -1,0 +1,146 @@
+"""Gives a program's ops their weights in packed form, wherever those are known beforehand."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jaxnets_kernels import formats
+from jaxnets_kernels.ops import convolution
+from jaxnets_kernels.ops.dense_stack import pack_stack
+from jaxnets_kernels.ops.packing import pack, take_columns
+from jaxnets_kernels.rewrite.graph import Graph, Node, call, in_order
+from jaxnets_kernels.rewrite.known import MOST_WIDENED, Known, is_widening, widened
+from jaxnets_kernels.rewrite.stored import Packing, View
+from jaxnets_kernels.rewrite.views import is_view
+
+
+def pack_weights(graph: Graph, known: Known) -> None:
+    """Edits the graph. Tables come last, since a product may have packed one."""
+    for packers in _OF_PRODUCTS, _OF_TABLES:
+        for node in graph.nodes():
+            if node.kind in packers and node not in known:
+                packers[node.kind](node, known)
+
+
+def _packed(source: Node, packing: Packing, known: Known) -> Node:
+    """Returns a node for a known array in packed form. A weight is then held only in that form."""
+    stored = known.stored.get(source)
+
+    def compute() -> Any:
+        if stored and stored.held[1] == packing:
+            return stored.held[0]
+        array = known.value(source)
+        for view in packing.views:
+            array = view.apply(array)
+        is_known = isinstance(array, np.ndarray)
+        if packing.convolution:
+            array, (windows, groups) = array.astype(np.float32, copy=False), packing.convolution
+            packed = convolution.pack(array, windows=windows, groups=groups) if is_known else None
+        else:
+            packed = pack(array)
+        if stored and is_known and packed is not None and stored.held[1] is None:
+            stored.held = packed, packing
+        return array if packed is None else packed
+
+    return known.packed(compute, (packing, known[source]))
+
+
+def _weight(node: Node, known: Known, settings: Any = None) -> Node:
+    """Packs a weight, straight from the array that it is a view of, and in that array's dtype."""
+    views: list[View] = []
+    while is_view(node) or is_widening(node):
+        if is_view(node):
+            permutation = node.params["permutation"] if node.kind == "transpose" else None
+            views.insert(0, View(node.inputs[0].shape, node.shape, permutation))
+        node = node.inputs[0]
+    return _packed(node, Packing(tuple(views), settings), known)
+
+
+def _matrix(x: Node, weight: Node, known: Known) -> Node:
+    is_packable = x.is_float32 and known.has_weights(weight)
+    return (
+        _weight(weight, known) if is_packable and formats.is_worth_packing(weight.shape) else weight
+    )
+
+
+def _product(node: Node, known: Known) -> None:
+    x, weight = node.inputs
+    node.update([x, _matrix(x, weight, known)])
+
+
+def _projections(node: Node, known: Known) -> None:
+    layers = node.params["projections"]
+    weights = (_matrix(node.inputs[0], layer.weight, known) for layer in layers)
+    pairs = zip(layers, weights, strict=True)
+    node.update(projections=[dataclasses.replace(layer, weight=weight) for layer, weight in pairs])
+
+
+def _convolution(node: Node, known: Known) -> None:
+    x, weight = node.inputs
+    if known.has_weights(weight):
+        node.update([x, _weight(weight, known, (node.params["windows"], node.params["groups"]))])
+
+
+def packed_steps(steps: Any, known: Known) -> Node | None:
+    """Returns a node for the `PackedStack` of these steps, if their arrays are all known."""
+    arrays, structure = jax.tree.flatten(steps)
+    known.learn(in_order(arrays))
+    is_traced = any(isinstance(a.held[0], jax.core.Tracer) for a in known.stored.values())
+    if is_traced or not all(array in known for array in arrays):
+        return None
+    description = structure, *(known[array] for array in arrays)
+    return known.packed(lambda: pack_stack(jax.tree.map(known.value, steps)), description)
+
+
+def _stack(node: Node, known: Known) -> None:
+    if packed := packed_steps(node.params["steps"], known):
+        node.update(steps=packed)
+
+
+def _table(node: Node, known: Known) -> None:
+    """Takes rows from a large table in the form that it is held in: packed, or in 16 bits."""
+    table, *indices = node.inputs
+    source = table.inputs[0] if is_widening(table) else table
+    if source not in known.stored or source.size <= MOST_WIDENED:
+        return
+    tied = Packing.of_transpose(source.shape)
+    is_tied = known.stored[source].held[1] == tied or (tied, known[source]) in known.results
+    if is_tied and node.kind == "gather" and _takes_rows(node):
+        is_filled = node.params["mode"] == lax.GatherScatterMode.FILL_OR_DROP
+        settings = {"fill": node.params["fill_value"] if is_filled else None, "dtype": node.dtype}
+        node.replace_by(call(_rows, _packed(source, tied, known), *indices, like=node, **settings))
+    elif source is not table:
+        narrow = node.copy(lambda operand: source if operand is table else operand)
+        narrow.dtype = source.dtype
+        is_exact = (fill := node.params.get("fill_value")) in (None, 0) or not np.isfinite(fill)
+        if is_exact:
+            node.replace_by(widened(narrow, node.dtype))
+
+
+def _takes_rows(gather: Node) -> bool:
+    whole_rows = lax.GatherDimensionNumbers((gather.ndim - 1,), (0,), (0,))
+    is_whole = gather.params["slice_sizes"] == (1, gather.inputs[0].shape[1])
+    return is_whole and gather.params["dimension_numbers"] == whole_rows
+
+
+def _rows(packed: Any, ids: Array, *, fill: Any, dtype: Any) -> Array:
+    count = packed.shape[1]
+    ids = ids if ids.dtype.itemsize >= 4 else ids.astype(jnp.int32)
+    rows = take_columns(packed, jnp.clip(ids[..., 0], 0, count - 1).astype(jnp.int32)).astype(dtype)
+    return rows if fill is None else jnp.where((ids >= 0) & (ids < count), rows, dtype.type(fill))
+
+
+_Packer = Callable[[Node, Known], None]
+_OF_PRODUCTS: dict[str, _Packer] = {
+    "project": _product,
+    "project_jointly": _projections,
+    "project_gated": _projections,
+    "convolve": _convolution,
+    "dense_stack": _stack,
+}
+_OF_TABLES: dict[str, _Packer] = {"gather": _table, "slice": _table}
