@@ -9,6 +9,7 @@ with _lazy.without_collecting():
     from jaxnets import kernels
 
 from jaxnets._errors import InputError
+from jaxnets._transforms.accelerate import accelerate
 from jaxnets._transforms.lora import load_lora, lora, merge_lora, save_lora
 from jaxnets._transforms.quantize import quantize
 from jaxnets._transforms.replace import replace
@@ -48,7 +49,6 @@ from jaxnets.layers._summary import summary
 from jaxnets.layers._transformer import TransformerBlock, TransformerEncoder
 from jaxnets.predictor import Predictor, batched
 from jaxnets.predictor._generation import generate
-from jaxnets_kernels.rewrite import accelerate
 
 if TYPE_CHECKING:
     from jaxnets import datasets, interop, text, training

@@ -9,7 +9,7 @@ from collections.abc import Callable, Hashable, Iterator
 from contextvars import ContextVar
 from typing import Any, NamedTuple, TypeVar
 
-from jaxnets_kernels.rewrite import accelerate
+from jaxnets_kernels.rewrite import run_rewritten
 from jaxnets_kernels.rewrite.tracing import is_staging, shared_trace
 
 # A callback that observes a pass. It gets a path, a function that returns the value at that path,
@@ -69,8 +69,13 @@ def rewritten(function: Callable[[], T], keywords: dict[str, Any] | None = None)
     """Returns `function()`, through the rewrite if it is the outermost pass under `jit`."""
     if _PASS.get().traces is not None or not is_staging() or _may_collect(keywords or {}):
         return function()
+    return call_rewritten(function)
+
+
+def call_rewritten(function: Callable[[], T]) -> T:
+    """Returns `function()`, through the rewrite. It is for use under `jit`."""
     with one_program():
-        return accelerate(function)()
+        return run_rewritten(function)
 
 
 def traced_once(

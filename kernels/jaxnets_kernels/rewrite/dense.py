@@ -16,6 +16,7 @@ from jaxnets_kernels.rewrite.views import (
     either_way,
     inverse,
     is_view,
+    is_whole,
     reshaped,
     transposed,
     unbroadcast,
@@ -171,10 +172,10 @@ def _bias_or_residual(node: Node) -> Node | None:
         if not source or y.shape != node.shape or (params := source.op.params)["residual"]:
             continue
         is_bare = not params["bias"] and params["activation"] == "linear"
-        if is_bare and (bias := source.per_channel(other)):
+        if is_bare and not is_whole(other, y.shape) and (bias := source.per_channel(other)):
             source.op.update(bias=bias)
             return y
-        if not source.per_channel(other) and (residual := source.like_op(other)):
+        if residual := source.like_op(other):
             source.op.update(residual=residual)
             return y
     return None

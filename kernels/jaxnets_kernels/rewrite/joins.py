@@ -10,7 +10,13 @@ from jaxnets_kernels.ops.dense_stack import Step, dense_stack, is_stack
 from jaxnets_kernels.ops.joint import Projection, project_gated, project_jointly
 from jaxnets_kernels.rewrite.graph import Node, call, constant, in_order, op, result, typed
 from jaxnets_kernels.rewrite.passes import JOIN
-from jaxnets_kernels.rewrite.views import as_vector, before_reshapes, either_way, is_reshape
+from jaxnets_kernels.rewrite.views import (
+    as_vector,
+    before_reshapes,
+    either_way,
+    is_reshape,
+    is_whole,
+)
 
 _SCALINGS = "sub", "mul", "div", "add"
 
@@ -92,7 +98,8 @@ def _scaling(node: Node) -> tuple[Node, list[Step]] | None:
     for part, kinds in ("shift", ["add"]), ("factor", ["mul", "div"]), ("offset", ["sub"]):
         if x.kind in kinds and (x is node or len(x.users) == 1):
             for before, other in either_way(x):
-                if before.shape == x.shape and (v := as_vector(other, x.shape, [x.ndim - 1])):
+                fits = before.shape == x.shape and not is_whole(other, x.shape)
+                if fits and (v := as_vector(other, x.shape, [x.ndim - 1])):
                     vectors[part] = (
                         call(lax.div, _filled(x, 1), v, like=v) if x.kind == "div" else v
                     )

@@ -158,7 +158,10 @@ def _rewrite_inner(node: Node, name: str) -> None:
     def rewritten(jaxpr: Any) -> Any:
         if jaxpr not in _inner_programs:
             graph = rewrite(jaxpr)
-            _inner_programs[jaxpr] = Inner(graph, jaxpr) if is_rewritten(graph) else None
+            # A loop's or a checkpoint's program may hold no array as a constant.
+            has_arrays = any(a.kind == "constant" and a.shape for a in graph.nodes())
+            is_usable = is_rewritten(graph) and (node.kind == "jit" or not has_arrays)
+            _inner_programs[jaxpr] = Inner(graph, jaxpr) if is_usable else None
         return _inner_programs[jaxpr] or jaxpr
 
     before = node.params[name]

@@ -65,6 +65,11 @@ def unbroadcast(node: Node, ndim: int) -> Node:
     return reshaped(own, [sizes.get(d, 1) for d in range(ndim)])
 
 
+def is_whole(node: Node, shape: Sequence[int]) -> bool:
+    """Whether a node is more likely another batch of vectors than one vector, in a batch of one."""
+    return node.shape == shape and before_reshapes(node).ndim > 1
+
+
 def as_vector(node: Node, shape: Sequence[int], axes: Sequence[int]) -> Node | None:
     """Returns what broadcasts to `shape` as a vector over `axes`, if it varies along no others."""
     own, count = unbroadcast(node, len(shape)), math.prod(shape[axis] for axis in axes)
@@ -121,7 +126,10 @@ class Source(NamedTuple):
             axes = [d for d, end in enumerate(ends) if outer < end <= outer * count]
             if not axes:  # there is one channel
                 return as_vector(other, self.end.shape, ()) if count == 1 else None
-            if math.prod(view.shape[axis] for axis in axes) != count or ends[axes[-1]] % outer:
+            if (
+                math.prod(view.shape[axis] for axis in axes) != count
+                or ends[axes[-1]] != outer * count
+            ):
                 return None
         return as_vector(other, self.end.shape, axes)
 
