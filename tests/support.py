@@ -12,8 +12,8 @@ import jax.numpy as jnp
 import pytest
 
 import jaxnets as jn
-from jaxnets import _hub
 from jaxnets._errors import InputError
+from jaxnets._pretrained import hub
 from jaxnets_kernels.native import library
 
 ROOT = Path(__file__).parent.parent
@@ -42,7 +42,7 @@ def real_data(name, variable="JAXNETS_DATA"):
 def cached(name, file="config.json"):
     """The folder of a published model."""
     try:
-        return _hub.fetch(name, file).parent
+        return hub.fetch(name, file).parent
     except InputError:
         lacking(f"{name}, which `python -m tests.interop.pretrained` fetches")
 

@@ -14,8 +14,9 @@ import pytest
 from huggingface_hub import constants
 
 import jaxnets as jn
-from jaxnets import _hub
 from jaxnets._errors import InputError
+from jaxnets._pretrained import hub as _hub
+from jaxnets._pretrained.tokenizer.build import read_tokenizer
 from tests.interop.bert import (
     hidden_states,
     ids_of,
@@ -231,7 +232,7 @@ def write_vocabulary(folder, words=WORDS, newline="\n", **config):
 
 
 def ids(source, text):
-    return _hub.load_tokenizer(source).encode(text).ids
+    return read_tokenizer(source).encode(text).ids
 
 
 @pytest.mark.parametrize("newline", ["\n", "\r\n"])
@@ -260,7 +261,7 @@ def test_the_older_files_of_added_tokens(hub):
 
 
 def test_tokenizer_json_comes_first_and_neither_pads_nor_truncates(hub):
-    tokenizer = _hub.load_tokenizer(write_vocabulary(hub.folder))
+    tokenizer = read_tokenizer(write_vocabulary(hub.folder))
     tokenizer.enable_padding(length=16)
     tokenizer.enable_truncation(3)
     tokenizer.save(str(hub.folder / "tokenizer.json"))
@@ -285,11 +286,11 @@ def test_tokenizer_json_comes_first_and_neither_pads_nor_truncates(hub):
 )
 def test_a_tokenizer_that_cannot_be_read(tmp_path, file, content, expected):
     (write_vocabulary(tmp_path) / file).write_bytes(content)
-    assert expected in refusal(_hub.load_tokenizer, tmp_path)
+    assert expected in refusal(read_tokenizer, tmp_path)
 
 
 def test_no_tokenizer():
-    assert "has no tokenizer.json or vocab.txt" in refusal(_hub.load_tokenizer, "us/tiny")
+    assert "has no tokenizer.json or vocab.txt" in refusal(read_tokenizer, "us/tiny")
 
 
 def move_main(hub, tmp_path):
@@ -337,12 +338,12 @@ def test_a_mirror_that_lacks_the_first_file_or_the_whole_model(hub):
     write_vocabulary(hub.folder)
     assert ids("us/tiny", "cafe") == [2, 6, 3]
     hub.commits.clear()
-    assert "HTTP 404" in refusal(_hub.load_tokenizer, "us/other")
+    assert "HTTP 404" in refusal(read_tokenizer, "us/other")
 
 
 def test_offline_an_encoder_does_not_guess_its_pooling(hub, monkeypatch):
     write_modules(hub.folder, {}, "Transformer", "Pooling")
-    jn.interop.load_pretrained("us/tiny"), _hub.load_tokenizer("us/tiny")
+    jn.interop.load_pretrained("us/tiny"), read_tokenizer("us/tiny")
     monkeypatch.setenv("JAXNETS_OFFLINE", "1")
     assert "its modules.json is not in the" in refusal(jn.text.Encoder.load, "us/tiny")
 
@@ -451,20 +452,20 @@ def test_offline_a_cache_without_a_list_needs_no_record_of_rare_files(hub, monke
 
 def test_a_file_beyond_its_limit_is_not_downloaded(hub):
     (write_tokenizer(hub.folder) / "tokenizer_config.json").write_text("{}" + " " * 8_000_000)
-    assert "the limit is 8 MB" in refusal(_hub.load_tokenizer, "us/tiny")
+    assert "the limit is 8 MB" in refusal(read_tokenizer, "us/tiny")
     assert "tokenizer_config.json" not in downloads(hub)
 
 
 def test_the_tokenizers_class_may_stand_in_the_models_config(tmp_path):
     write_vocabulary(write(tmp_path, tokenizer_class="BertJapaneseTokenizer"))
-    assert "Japanese" in refusal(_hub.load_tokenizer, tmp_path)
+    assert "Japanese" in refusal(read_tokenizer, tmp_path)
 
 
 def test_a_missing_post_processor(tmp_path):
-    spec = json.loads(_hub.load_tokenizer(write_vocabulary(write(tmp_path))).to_str())
+    spec = json.loads(read_tokenizer(write_vocabulary(write(tmp_path))).to_str())
     (tmp_path / "tokenizer.json").write_text(json.dumps(spec | {"post_processor": None}))
     assert ids(tmp_path, "cafe") == [2, 6, 3]
     write(tmp_path, tokenizer_class="PreTrainedTokenizerFast")
     assert ids(tmp_path, "cafe") == [6]
     write(tmp_path, model_type="roberta")
-    assert "has no post_processor" in refusal(_hub.load_tokenizer, tmp_path)
+    assert "has no post_processor" in refusal(read_tokenizer, tmp_path)

@@ -18,7 +18,7 @@ from experiments.bench.report import OURS
 from experiments.bench.text import run_process
 from experiments.bench.training_peers import Step
 from jaxnets.text._batching.buckets import LabelledSequences, choose_lengths
-from jaxnets.text._batching.unpadded import LabelledRows, suits
+from jaxnets.text._batching.unpadded import LabelledRows, supports_sequence_packing
 from jaxnets.text._recipes import networks
 from jaxnets.text._recipes.options import Options
 from jaxnets.text._tasks import OneLabel
@@ -83,7 +83,10 @@ def main(options: argparse.Namespace) -> None:
     unpadded = LabelledRows(sequences, labels, rows, SIZE)
     end_to_end = [unpadded.batch(own, SIZE) for own in unpadded.order(random, SIZE)]
     entries = {
-        OURS: (_ours(recipe), end_to_end if suits(recipe.model, jax.devices()) else bucketed)
+        OURS: (
+            _ours(recipe),
+            end_to_end if supports_sequence_packing(recipe.model, jax.devices()) else bucketed,
+        )
     }
     if HAS_TORCH:
         pytorch = training_peers.pytorch(vocabulary)

@@ -71,12 +71,12 @@ def cut(rows: int, sizes: Sequence[int]) -> Iterator[tuple[slice, int]]:
         start += size
 
 
-def ahead(calls: Iterable[T], count: int) -> Iterator[T]:
-    """Yields each asynchronous call's result only after `count` later calls have been started."""
+def prefetch(results: Iterable[T], depth: int) -> Iterator[T]:
+    """Yields each asynchronous call's result only after `depth` later calls have been started."""
     running = collections.deque[T]()
-    for call in calls:
-        running.append(call)
-        if len(running) > count:
+    for result in results:
+        running.append(result)
+        if len(running) > depth:
             yield running.popleft()
     yield from running
 
@@ -129,7 +129,7 @@ class Chunked:
             chunk = [_rows.convert(array[part], row.dtype, size) for array, row in pairs]
             return part, self.program(size)(shared, chunk)
 
-        for part, results in ahead(itertools.starmap(start, cut(len(arrays[0]), self.sizes)), 1):
+        for part, results in prefetch(itertools.starmap(start, cut(len(arrays[0]), self.sizes)), 1):
             for out, result in zip(outs, results, strict=True):
                 out[part] = np.asarray(result)[: part.stop - part.start]
 

@@ -7,11 +7,11 @@ from typing import Self
 
 import numpy as np
 
-from jaxnets import _hub
 from jaxnets._devices import check_not_forked, check_precision
 from jaxnets._errors import InputError
 from jaxnets._interrupts import interruptible
 from jaxnets._io import PathLike
+from jaxnets._pretrained import hub
 from jaxnets._transforms.quantize import quantize
 from jaxnets.layers._base import Layer, Params, State
 from jaxnets.text._running import Runnable, Runner, as_texts, constructor
@@ -68,11 +68,11 @@ class Encoder(Runnable):
         - `precision` is that of float32 matrix products on a GPU: `"float32"`, or the faster and
           coarser `"tensorfloat32"` or `"bfloat16"`.
         """
-        from jaxnets.interop._pretrained.sentences import load_sentence_model
+        from jaxnets._pretrained.sentences import load_sentence_model
 
         check_precision(precision)
         check_not_forked()
-        found = load_sentence_model(_hub.at_revision(name, revision), max_length)
+        found = load_sentence_model(hub.at_revision(name, revision), max_length)
         model, params, state = quantize(*found.checkpoint) if int8 else found.checkpoint
         private = Subwords(found.tokenizer), found.default_prompt, found.pools_prompt
         return cls(model, params, state, found.width, found.prompts, precision, *private)

@@ -10,11 +10,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxnets import _hub
 from jaxnets._devices import check_not_forked, check_precision
 from jaxnets._errors import InputError
 from jaxnets._interrupts import interruptible
 from jaxnets._io import PathLike
+from jaxnets._pretrained import hub
+from jaxnets._pretrained.tokenizer.build import read_tokenizer
 from jaxnets._transforms.quantize import quantize
 from jaxnets.layers._base import Layer, Params, State
 from jaxnets.predictor._generation import (
@@ -26,7 +27,7 @@ from jaxnets.predictor._generation import (
     context_of,
     to_ends,
 )
-from jaxnets.text._batching.bags import doubled_to_hold
+from jaxnets.text._batching.bags import grow_capacity
 from jaxnets.text._running import Runnable, as_texts, constructor
 from jaxnets.text._tokenizers.prompts import decode, encode_prompt
 from jaxnets_kernels._arguments import to_number
@@ -90,7 +91,7 @@ class Generator(Runnable):
         - `revision` is a branch, tag or commit on the hub.
         - `precision` is that of the float32 matrix products, as for `Predictor`.
         """
-        from jaxnets.interop._pretrained.load import (
+        from jaxnets._pretrained.load import (
             config_of,
             generation_settings,
             load_with_head,
@@ -99,7 +100,7 @@ class Generator(Runnable):
 
         check_precision(precision)
         check_not_forked()
-        source = _hub.at_revision(name, revision)
+        source = hub.at_revision(name, revision)
         config = config_of(source, "Generator")
         if "causal" not in config.architecture.heads:
             raise InputError(
@@ -109,7 +110,7 @@ class Generator(Runnable):
         settings = generation_settings(source, config)
         start = token_id(settings, "bos_token_id")
         penalty = settings.read("repetition_penalty", "factor", 1.0)
-        tokenizer = _hub.load_tokenizer(source)
+        tokenizer = read_tokenizer(source)
         loaded = load_with_head(source, config, head="causal")
         model, params, state = quantize(*loaded) if int8 else loaded
         return cls(
@@ -193,11 +194,11 @@ class Generator(Runnable):
             return
         (arrays, advance), count = self._cached(self._prepare), len(prompts)
         time = -(-max(map(len, prompts)) // PROMPT_CHUNK) * PROMPT_CHUNK
-        ids = np.full((doubled_to_hold(1, count), time), -1, np.int32)
+        ids = np.full((grow_capacity(1, count), time), -1, np.int32)
         ids[count:, -1] = 0
         for row, prompt in zip(ids, prompts, strict=False):
             row[-len(prompt) :] = prompt
-        length = doubled_to_hold(SHORTEST_CACHE, time + max_tokens)
+        length = grow_capacity(SHORTEST_CACHE, time + max_tokens)
         carry = _start(Decoder.of(self.model, self.cache), self.params, (len(ids),), length)
         for chunk in np.split(ids, time // PROMPT_CHUNK, 1):
             logits, carry = advance(arrays, carry, np.maximum(chunk, 0), chunk >= 0)

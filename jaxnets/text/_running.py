@@ -13,7 +13,7 @@ from jaxnets._devices import check_not_forked, choose_devices, is_forked
 from jaxnets._errors import InputError
 from jaxnets.layers._base import Layer, Params, State
 from jaxnets.layers._paths import first_layer
-from jaxnets.predictor._chunks import ahead
+from jaxnets.predictor._chunks import prefetch
 from jaxnets.text._batching import unpadded
 from jaxnets.text._batching.bags import Corpus
 from jaxnets.text._batching.buckets import Sequences
@@ -99,7 +99,7 @@ class Runner:
         self._arrays, tree = jax.tree.flatten(jax.device_put(fixed))
         self._outputs, self._width = _program(model, precision, tree), width
         self._on_cpu = devices[0].platform == "cpu"
-        self._is_unpadded = unpadded.suits(model, devices)
+        self._is_unpadded = unpadded.supports_sequence_packing(model, devices)
         self._vocabulary = getattr(first_layer(model), "vocabulary", 0)
 
     def __call__(
@@ -114,7 +114,7 @@ class Runner:
             (rows, self._outputs(self._arrays, x, mask, own | keywords))
             for rows, x, mask, own in self._batches(ids, many)
         )
-        for rows, outputs in ahead(calls, _IN_FLIGHT):
+        for rows, outputs in prefetch(calls, _IN_FLIGHT):
             yield rows, np.asarray(outputs)[: len(rows)]
 
     def _batches(self, ids: Corpus | Sequences, many: bool) -> Iterator[tuple[Any, ...]]:

@@ -9,10 +9,11 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxnets import _hub, _runs, checkpoint
+from jaxnets import _runs, checkpoint
 from jaxnets._errors import DAMAGE, InputError, notice
 from jaxnets._io import PathLike
 from jaxnets._io.checksums import is_intact
+from jaxnets._pretrained import hub
 from jaxnets._runs import CHECKPOINT, DESCRIPTION, MODEL
 from jaxnets.layers._base import Layer, Params, State
 from jaxnets.layers._hybrid import EncoderWithBag
@@ -95,7 +96,7 @@ def write(folder: Path, run: Trained) -> None:
 def read_any(folder: PathLike, revision: str | None) -> Trained:
     """Reads a run folder, or a Hugging Face classifier from a folder or from the hub."""
     if isinstance(folder, str) and folder.startswith(ON_THE_HUB):
-        return _read_pretrained(_hub.at_revision(folder.removeprefix(ON_THE_HUB), revision))
+        return _read_pretrained(hub.at_revision(folder.removeprefix(ON_THE_HUB), revision))
     if revision is not None:
         raise InputError(
             f"revision is for a model on the hub, {ON_THE_HUB}OWNER/NAME; leave it out"
@@ -107,8 +108,9 @@ def read_any(folder: PathLike, revision: str | None) -> Trained:
     )
 
 
-def _read_pretrained(source: _hub.Source) -> Trained:
-    from jaxnets.interop._pretrained import load
+def _read_pretrained(source: hub.Source) -> Trained:
+    from jaxnets._pretrained import load
+    from jaxnets._pretrained.tokenizer.truncation import truncating_tokenizer
 
     config = load.config_of(source, "Classifier")
     problem = config.given.get("problem_type") or "single_label_classification"
@@ -121,7 +123,7 @@ def _read_pretrained(source: _hub.Source) -> Trained:
         raise InputError(
             f"{source} gives separate scores, not classes; get them from jn.interop.load_pretrained"
         )
-    tokenizer = subwords.Subwords(load.truncating_tokenizer(source, config, None))
+    tokenizer = subwords.Subwords(truncating_tokenizer(source, config, None))
     model, params, state = load.load_with_head(source, config)
     made_by = {"given": {"pretrained": str(source)}, "validation_examples": 0}
     classes, task = tuple(config.labels), _TASKS[problem]

@@ -1,7 +1,7 @@
 """The published models that tests read. `python -m tests.interop.pretrained` downloads them."""
 
 import jaxnets as jn
-from jaxnets import _hub
+from jaxnets._pretrained import hub
 
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 SST2 = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
@@ -17,10 +17,10 @@ MODERNBERT = "answerdotai/ModernBERT-base"
 if __name__ == "__main__":
     for name in dict.fromkeys((*WORDPIECES, *WHOLE, *OTHER_TOKENIZERS, *DECODERS, MODERNBERT)):
         jn.interop.load_tokenizer(name)  # which also has the cache list the model's files
-        _hub.fetch_optional(name, "vocab.txt")
+        hub.fetch_optional(name, "vocab.txt")
         if name in (*ENCODERS, *WHOLE, *DECODERS, MODERNBERT):
-            _hub.fetch(name, "model.safetensors")
+            hub.fetch(name, "model.safetensors")
     for name in DECODERS:
-        _hub.fetch(name, "generation_config.json")
+        hub.fetch(name, "generation_config.json")
     jn.text.Encoder.load(MINILM)
-    _hub.fetch(RESNET, "model.safetensors")
+    hub.fetch(RESNET, "model.safetensors")

@@ -9,7 +9,7 @@ import safetensors.numpy
 
 import jaxnets as jn
 from jaxnets._errors import InputError
-from jaxnets.interop._pretrained.load import config_of, load_encoder
+from jaxnets._pretrained.load import config_of, load_encoder
 from jaxnets.layers._positions import TokenTypes
 from tests.interop.bert import CONFIGS, hidden_states, new_tensors, write
 from tests.support import run

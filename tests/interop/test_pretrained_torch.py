@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import jaxnets as jn
-from jaxnets import _hub
+from jaxnets._pretrained.tokenizer.build import read_tokenizer
 from tests.interop import pretrained
 from tests.support import SAMPLE, cached, peer, real_data
 
@@ -47,7 +47,7 @@ def test_ids(name, tmp_path):
     for file in ("vocab.txt", "tokenizer_config.json"):
         shutil.copy(folder / file, tmp_path)
     for source in (name, tmp_path):
-        assert [one.ids for one in _hub.load_tokenizer(source).encode_batch(texts)] == expected
+        assert [one.ids for one in read_tokenizer(source).encode_batch(texts)] == expected
 
 
 @pytest.mark.parametrize("name", [*pretrained.OTHER_TOKENIZERS, pretrained.SST2])
@@ -59,7 +59,7 @@ def test_the_ids_of_other_tokenizers(name):
         *(SAMPLE / "test.csv").read_text("utf-8").splitlines(),
     ]
     expected = peer("transformers").AutoTokenizer.from_pretrained(cached(name))(texts)["input_ids"]
-    assert [one.ids for one in _hub.load_tokenizer(name).encode_batch(texts)] == expected
+    assert [one.ids for one in read_tokenizer(name).encode_batch(texts)] == expected
 
 
 def difference(reference, loaded, ids, mask, types):

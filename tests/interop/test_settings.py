@@ -9,8 +9,8 @@ import pytest
 import safetensors.numpy
 
 import jaxnets as jn
-from jaxnets import _hub
 from jaxnets._errors import InputError
+from jaxnets._pretrained.tokenizer.build import read_tokenizer
 from tests.interop.bert import CONFIGS, write, write_classifier, write_modules
 from tests.interop.tiny import change
 
@@ -160,7 +160,7 @@ def test_too_many_labels(tmp_path, load):
 
 
 def test_a_token_with_a_huge_id(sentences):
-    spec = json.loads(_hub.load_tokenizer(sentences).to_str())
+    spec = json.loads(read_tokenizer(sentences).to_str())
     spec["model"]["vocab"]["far"] = HUGE
     change(sentences / "tokenizer.json", **spec)
     assert f"the id {HUGE}, and the limit is" in refusal(jn.interop.load_tokenizer, sentences)

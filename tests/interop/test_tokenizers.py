@@ -3,8 +3,8 @@
 import pytest
 from tokenizers import Tokenizer, models, normalizers, pre_tokenizers
 
-from jaxnets import _hub
 from jaxnets._errors import InputError
+from jaxnets._pretrained.tokenizer.build import read_tokenizer
 from tests.interop.tiny import SPACE, byte_tokenizer, change, llama_tokenizer
 from tests.support import peer
 
@@ -76,7 +76,7 @@ def test_ids_and_texts(tmp_path, model_type, kind, make):
     ]:
         (tmp_path / "tokenizer_config.json").unlink(missing_ok=True)
         change(tmp_path / "tokenizer_config.json", tokenizer_class=kind, **settings)
-        ours = _hub.load_tokenizer(tmp_path)
+        ours = read_tokenizer(tmp_path)
         theirs = peer("transformers").AutoTokenizer.from_pretrained(tmp_path)
         for text in TEXTS:
             expected = theirs(text, "a", return_token_type_ids=True)
@@ -89,9 +89,7 @@ def test_ids_and_texts(tmp_path, model_type, kind, make):
         theirs.save_pretrained(tmp_path / "again")
         change(tmp_path / "again" / "config.json", model_type=model_type)
         again = peer("transformers").AutoTokenizer.from_pretrained(tmp_path / "again")
-        assert _hub.load_tokenizer(tmp_path / "again").encode(TEXTS[2]).ids == again.encode(
-            TEXTS[2]
-        )
+        assert read_tokenizer(tmp_path / "again").encode(TEXTS[2]).ids == again.encode(TEXTS[2])
 
 
 def test_the_older_files_of_added_tokens_beside_a_tokenizer_json(tmp_path):
@@ -100,11 +98,11 @@ def test_the_older_files_of_added_tokens_beside_a_tokenizer_json(tmp_path):
     change(tmp_path / "added_tokens.json", **{"<think>": 269})
     change(tmp_path / "special_tokens_map.json", pad_token="<e>")
     expected = peer("transformers").AutoTokenizer.from_pretrained(tmp_path)(TEXTS).input_ids
-    assert [one.ids for one in _hub.load_tokenizer(tmp_path).encode_batch(TEXTS)] == expected
+    assert [one.ids for one in read_tokenizer(tmp_path).encode_batch(TEXTS)] == expected
 
 
 def test_a_class_that_is_not_known(tmp_path):
     unigram_tokenizer().save(str(tmp_path / "tokenizer.json"))
     change(tmp_path / "tokenizer_config.json", tokenizer_class="AlbertTokenizer")
     with pytest.raises(InputError, match=r"tokenizer_class 'AlbertTokenizer'.*'TokenizersBackend'"):
-        _hub.load_tokenizer(tmp_path)
+        read_tokenizer(tmp_path)

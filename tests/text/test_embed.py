@@ -9,7 +9,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from sklearn.linear_model import LogisticRegression
 
 import jaxnets as jn
-from jaxnets import _hub
+from jaxnets._pretrained import hub
 from jaxnets.cli import main
 from jaxnets.text import Classifier
 from jaxnets.text._examples import TrainingSet
@@ -52,7 +52,7 @@ def test_the_regression_is_scikit_learns(monkeypatch):
 def test_few_rows_are_enough_and_the_run_needs_no_hub(tmp_path, monkeypatch):
     fitted = Classifier.fit(TEXTS, LABELS, "embed", folder=tmp_path)
     assert accuracy(fitted) > max(0.9, accuracy(Classifier.fit(TEXTS, LABELS)) + 0.05)
-    monkeypatch.delattr(_hub, "fetch")
+    monkeypatch.delattr(hub, "fetch")
     loaded, texts = Classifier.load(tmp_path), ["", "東京", "word " * 999, *TEXTS[:2], ""]
     assert_array_equal(loaded.probabilities(texts), fitted.probabilities(texts))
     assert loaded.probabilities([]).shape == (0, 4)

@@ -68,10 +68,10 @@ def test_the_gradient_is_that_of_a_padded_batch():
 @needs_native
 def test_only_models_that_are_known_to_keep_texts_apart_suit_it():
     devices, pool = jax.devices()[:1], jn.GlobalAvgPool1D()
-    assert unpadded.suits(MODEL, devices)
-    assert unpadded.suits(jn.quantize(MODEL, MODEL.init(KEY)).model, devices)
+    assert unpadded.supports_sequence_packing(MODEL, devices)
+    assert unpadded.supports_sequence_packing(jn.quantize(MODEL, MODEL.init(KEY)).model, devices)
     for layers in ([], [jn.Conv1D(8, 8, 3), pool], [jn.LSTM(8, 8), pool], [jax.nn.relu, pool]):
-        assert not unpadded.suits(jn.Sequential(*FRONT, *layers), devices)
+        assert not unpadded.supports_sequence_packing(jn.Sequential(*FRONT, *layers), devices)
 
 
 @needs_native

@@ -18,7 +18,7 @@ _MOST_ROW_CHUNKS = 1 << 17  # limits the chunks in a batch times the number of c
 _ACCELERATOR_FACTOR = 8
 
 
-def doubled_to_hold(size: int, needed: int) -> int:
+def grow_capacity(size: int, needed: int) -> int:
     """Returns `size`, doubled until it is at least `needed`."""
     return size << (max(needed - 1, 0) // size).bit_length()
 
@@ -44,7 +44,7 @@ class Corpus:
         """
         sizes = self.sizes[rows]
         used = int(sizes.sum())
-        capacity = doubled_to_hold(capacity, used)
+        capacity = grow_capacity(capacity, used)
         ids, owners = np.empty((capacity, CHUNK), np.int32), np.zeros(capacity, np.int32)
         owners[:used], ids[used:] = np.arange(len(rows), dtype=np.int32).repeat(sizes), -1
         sources = (self.starts[rows + 1] - sizes.cumsum()).repeat(sizes) + np.arange(used)

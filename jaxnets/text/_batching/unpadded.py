@@ -41,7 +41,7 @@ _SAFE = {
 }
 
 
-def suits(model: Layer, devices: Sequence[Any]) -> bool:
+def supports_sequence_packing(model: Layer, devices: Sequence[Any]) -> bool:
     """Returns whether `model` can and should take unpadded rows on `devices`.
 
     Only the CPU's attention kernel skips the pairs of tokens that belong to different texts.

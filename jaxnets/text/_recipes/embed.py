@@ -5,8 +5,8 @@ from typing import Any
 import numpy as np
 
 from jaxnets import _runs
+from jaxnets._pretrained.sentences import load_sentence_model
 from jaxnets.checkpoint import Checkpoint
-from jaxnets.interop._pretrained.sentences import load_sentence_model
 from jaxnets.layers._containers import Sequential
 from jaxnets.layers._dense import Dense
 from jaxnets.layers._hybrid import EncoderWithBag, familiarity

@@ -124,7 +124,7 @@ def lstm(texts: Sequence[str], classes: int, options: Options) -> Recipe:
 
 
 def bert(texts: Sequence[str], classes: int, options: Options) -> Recipe:
-    from jaxnets.interop._pretrained.load import config_of, load_encoder
+    from jaxnets._pretrained.load import config_of, load_encoder
 
     name, dtype = options.pretrained or PRETRAINED, options.dtype
     loaded = load_encoder(
@@ -222,7 +222,7 @@ def train(data: TrainingSet, options: Options, settings: Any) -> Fitted:
     devices, shapes = choose_devices(None, local=False), 1 + steps // STEPS_A_SHAPE
 
     def examples(rows: np.ndarray, most_shapes: int) -> Examples:
-        if len(devices) == 1 and unpadded.suits(recipe.model, devices):
+        if len(devices) == 1 and unpadded.supports_sequence_packing(recipe.model, devices):
             return unpadded.LabelledRows(sequences, data.y, rows, size, weights=data.weights)
         lengths = choose_lengths(sequences.lengths[rows], size, min(shapes, most_shapes))
         return LabelledSequences(sequences, data.y, rows, lengths, weights=data.weights)

@@ -27,7 +27,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxnets.predictor._chunks import ahead
+from jaxnets.predictor._chunks import prefetch
 from jaxnets.text._batching.bags import CHUNK
 from jaxnets.text._tokenizers.cuts import Cuts
 from jaxnets.text._tokenizers.normalize import fold
@@ -227,7 +227,7 @@ class Featurizer:
             yield from (finish(run()) for run, finish in jobs)
             return
         with concurrent.futures.ThreadPoolExecutor(cores := usable_cores()) as pool:
-            running = ahead(((pool.submit(run), finish) for run, finish in jobs), 2 * cores)
+            running = prefetch(((pool.submit(run), finish) for run, finish in jobs), 2 * cores)
             yield from (finish(future.result()) for future, finish in running)
 
     def _in_python(self, data: bytes, offsets: Any) -> tuple[np.ndarray, np.ndarray]:

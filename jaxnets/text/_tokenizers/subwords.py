@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxnets import _hub
+from jaxnets._pretrained.tokenizer.build import read_tokenizer
 from jaxnets._runs import SUBWORDS
 from jaxnets.text._batching.buckets import Sequences
 from jaxnets.text._tokenizers.cuts import Cuts
@@ -78,7 +78,7 @@ class Subwords:
 
     @classmethod
     def pretrained(cls, name: Any, max_length: int) -> "Subwords":
-        tokenizer = _hub.load_tokenizer(name)
+        tokenizer = read_tokenizer(name)
         tokenizer.enable_truncation(max_length)
         return cls(tokenizer)
 

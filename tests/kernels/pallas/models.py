@@ -74,7 +74,7 @@ def _plan_of(name):
         raise Planned(plan)
 
     try:
-        as_on_a_card = mock.patch.object(unpadded, "suits", return_value=False)
+        as_on_a_card = mock.patch.object(unpadded, "supports_sequence_packing", return_value=False)
         no_fused_step = mock.patch.object(bag_step, "runs_native_kernels", return_value=False)
         no_head = mock.patch.object(
             networks, "_with_frozen_head", lambda _, first, *__: (first, None)

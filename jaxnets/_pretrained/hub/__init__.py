@@ -1,14 +1,20 @@
 """Fetches a pretrained model's files from the Hugging Face hub, its cache, or a folder."""
 
-from jaxnets._hub.files import NoSuchFile, Source, at_revision, fetch, fetch_optional, one_line
-from jaxnets._hub.settings import (
+from jaxnets._pretrained.hub.files import (
+    NoSuchFile,
+    Source,
+    at_revision,
+    fetch,
+    fetch_optional,
+    one_line,
+)
+from jaxnets._pretrained.hub.settings import (
     Known,
     damaged,
     read_json,
     read_optional,
     unsupported,
 )
-from jaxnets._hub.tokenizer import load_tokenizer, tokenizer_and_settings
 
 __all__ = [
     "Known",
@@ -18,10 +24,8 @@ __all__ = [
     "damaged",
     "fetch",
     "fetch_optional",
-    "load_tokenizer",
     "one_line",
     "read_json",
     "read_optional",
-    "tokenizer_and_settings",
     "unsupported",
 ]

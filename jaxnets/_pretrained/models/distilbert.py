@@ -1,7 +1,7 @@
 """DistilBERT is BERT with different config and tensor names, no token types and no pooler."""
 
-from jaxnets.interop._pretrained.bert import BERT, classifier, masked_words
-from jaxnets.interop._pretrained.config import Architecture, Config, Part
+from jaxnets._pretrained.config import Architecture, Config, Part
+from jaxnets._pretrained.models.bert import BERT, classifier, mlm_head
 from jaxnets.layers._activation import Activation
 from jaxnets.layers._dense import Dense
 from jaxnets.layers._pooling import FirstStep
@@ -42,7 +42,7 @@ DISTILBERT = Architecture(
     heads={
         "sequence": _sequence,
         "token": classifier,
-        "masked": lambda config: masked_words(
+        "masked": lambda config: mlm_head(
             config, config.activation, "vocab_transform", "vocab_layer_norm", "vocab_projector"
         ),
     },

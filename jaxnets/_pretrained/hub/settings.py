@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from jaxnets._errors import InputError
-from jaxnets._hub.files import Source, fetch_optional, one_line
+from jaxnets._pretrained.hub.files import Source, fetch_optional, one_line
 
 
 class Known:

@@ -4,7 +4,7 @@ Any other is refused. A setting that belongs to one architecture changes nothing
 transformers does not read it there.
 """
 
-from jaxnets import _hub
+from jaxnets._pretrained import hub
 
 # Settings that an architecture reads, besides those in its `Architecture.settings`.
 _READ = (
@@ -86,5 +86,5 @@ _PLAIN_DECODING = {
 }
 # Older models have the settings for generation in config.json.
 IN_CONFIG = _READ, _RECORDS, _RUNNING, _TRAINING, _LEFTOVERS, _DECODING, _LOOP, *_PLAIN_DECODING
-GENERATION = _hub.Known("*_token_id", _RECORDS, _RUNNING, _DECODING, _LOOP, assumed=_PLAIN_DECODING)
-GENERATION_IN_CONFIG = _hub.Known("*", assumed=_PLAIN_DECODING)
+GENERATION = hub.Known("*_token_id", _RECORDS, _RUNNING, _DECODING, _LOOP, assumed=_PLAIN_DECODING)
+GENERATION_IN_CONFIG = hub.Known("*", assumed=_PLAIN_DECODING)

@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from jaxnets.interop._pretrained.config import Architecture, Config, Part, Slice
-from jaxnets.layers._dense import Dense
+from jaxnets._pretrained.config import Architecture, Config, Part, Slice
+from jaxnets._pretrained.models.common import lm_head
 from jaxnets.layers._dropout import Dropout
 from jaxnets.layers._positions import LearnedPositions
 from jaxnets.layers._transformer import TransformerBlock, TransformerEncoder
@@ -18,10 +18,6 @@ def _body(config: Config) -> list[Part]:
         Part(Dropout(config.read("embd_pdrop", "dropout", 0.1))),
         config.stack(TransformerEncoder(block, config.layers), "ln_f"),
     ]
-
-
-def next_words(config: Config) -> list[Part]:
-    return [Part(Dense(config.features, config.vocabulary, bias=False), "lm_head")]
 
 
 GPT2 = Architecture(
@@ -50,7 +46,7 @@ GPT2 = Architecture(
         "4_mlp/0": "mlp.c_fc",
         "4_mlp/3": "mlp.c_proj",
     },
-    heads={"causal": next_words},
+    heads={"causal": lm_head},
     defaults={
         "activation_function": "gelu_new",
         "layer_norm_epsilon": 1e-5,

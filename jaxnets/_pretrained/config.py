@@ -6,9 +6,8 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from jaxnets import _hub
 from jaxnets._errors import InputError
-from jaxnets.interop._pretrained import known
+from jaxnets._pretrained import hub, known
 from jaxnets.layers._base import Layer
 from jaxnets.layers._composite import Composite
 
@@ -106,7 +105,7 @@ class Config:
     eps: float = 1e-12
 
     def unsupported(self, name: str, value: Any, supported: Any) -> InputError:
-        return _hub.unsupported(self.path, name, value, supported, self.reader)
+        return hub.unsupported(self.path, name, value, supported, self.reader)
 
     def read(self, name: str, kind: str, otherwise: Any = None, within: Any = None) -> Any:
         """Returns the setting `name` from the file, or from the dict `within` if one is given.
@@ -120,7 +119,7 @@ class Config:
                 raise self.unsupported(name, value, ACTIVATIONS)
             return ACTIVATIONS[value]
         if expected := _expected_instead(kind, value):
-            raise _hub.damaged(self.path, f"expected {name} to be {expected}, got {value!r:.60}")
+            raise hub.damaged(self.path, f"expected {name} to be {expected}, got {value!r:.60}")
         return value
 
     def stack(self, encoder: Composite, last_norm: str = "") -> Part:
@@ -163,20 +162,20 @@ class Config:
                 return [f"LABEL_{i}" for i in range(count)]
             return [str(names[str(i)]) for i in range(count)]
         except (LookupError, TypeError):
-            raise _hub.damaged(self.path, "expected id2label to name each class from 0") from None
+            raise hub.damaged(self.path, "expected id2label to name each class from 0") from None
 
 
 def read_config(path: Path, architectures: Mapping[str, Architecture], reader: str) -> Config:
     """Reads and validates a config. `reader` names the function that the user called."""
-    given = _hub.read_json(path)
+    given = hub.read_json(path)
     if "model_type" not in given:
         raise InputError(f'{path} has no model_type; if it is a BERT, add "model_type": "bert"')
     if given["model_type"] not in list(architectures):
-        raise _hub.unsupported(path, "model_type", given["model_type"], architectures, reader)
+        raise hub.unsupported(path, "model_type", given["model_type"], architectures, reader)
     architecture = architectures[given["model_type"]]
     assumed = {**known.ASSUMED, "is_causal": "causal" in architecture.heads, **architecture.assumed}
     names = (name for each in architectures.values() for name in each.settings.values())
-    _hub.Known(*known.IN_CONFIG, *names, assumed=assumed).check(path, given)
+    hub.Known(*known.IN_CONFIG, *names, assumed=assumed).check(path, given)
     for ours in ("positions", "features", "heads", "layers") if architecture.has_aliases else ():
         if SIZES[ours] in given:
             given[architecture.settings[ours]] = given[SIZES[ours]]
@@ -188,9 +187,9 @@ def read_config(path: Path, architectures: Mapping[str, Architecture], reader: s
     }
     config = dataclasses.replace(config, **settings)
     if config.features % config.heads and not config.given.get("head_dim"):
-        raise _hub.damaged(path, f"{config.heads} heads do not divide {config.features} features")
+        raise hub.damaged(path, f"{config.heads} heads do not divide {config.features} features")
     if config.max_length < 1:
-        raise _hub.damaged(path, f"none of its {config.positions} positions follows pad_token_id")
+        raise hub.damaged(path, f"none of its {config.positions} positions follows pad_token_id")
     architecture.body(config)  # which checks the other settings, before any weights are fetched
     return config
 

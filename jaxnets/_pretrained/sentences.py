@@ -5,13 +5,13 @@ import re
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from jaxnets import _hub
 from jaxnets._errors import DAMAGE, InputError
+from jaxnets._pretrained import hub
+from jaxnets._pretrained.config import Config, Part
+from jaxnets._pretrained.load import config_of, head_of, load_encoder
+from jaxnets._pretrained.tensors import Tensors
+from jaxnets._pretrained.tokenizer.truncation import transformer_settings, truncating_tokenizer
 from jaxnets.checkpoint import Checkpoint
-from jaxnets.interop._pretrained.config import Config, Part
-from jaxnets.interop._pretrained.load import config_of, head_of, load_encoder
-from jaxnets.interop._pretrained.tensors import Tensors
-from jaxnets.interop._pretrained.tokenizer import transformer_settings, truncating_tokenizer
 from jaxnets.layers._activation import Activation
 from jaxnets.layers._base import Layer
 from jaxnets.layers._containers import Sequential
@@ -36,23 +36,23 @@ _ACTIVATIONS = {
     "SiLU": "silu",
 }
 _MOST_MODULES = 32  # and as many modes of pooling
-_MODULE = _hub.Known("idx name path type", assumed={"kwargs": []})
-_GENERAL = _hub.Known(
+_MODULE = hub.Known("idx name path type", assumed={"kwargs": []})
+_GENERAL = hub.Known(
     "prompts default_prompt_name truncate_dim __version__ requirements similarity_fn_name",
     assumed={"model_type": "SentenceTransformer"},
 )
-_POOLING = _hub.Known(
+_POOLING = hub.Known(
     "pooling_mode include_prompt embedding_dimension word_embedding_dimension", *_POOLING_FLAGS
 )
 _ON_SENTENCES = dict.fromkeys(("module_input_name", "module_output_name"), "sentence_embedding")
-_DENSE = _hub.Known(
+_DENSE = hub.Known(
     "in_features out_features bias activation_function",
     assumed=_ON_SENTENCES | {"use_residual": False},
 )
-_NORMALIZE = _hub.Known("__version__", assumed=_ON_SENTENCES)
+_NORMALIZE = hub.Known("__version__", assumed=_ON_SENTENCES)
 # The Transformer must turn plain texts into the last hidden states.
 _PLAIN_TEXT = {"text": {"method": "forward", "method_output_name": "last_hidden_state"}}
-_TRANSFORMER = _hub.Known(
+_TRANSFORMER = hub.Known(
     "*",
     assumed={"transformer_task": "feature-extraction", "module_output_name": "token_embeddings"},
 )
@@ -68,7 +68,7 @@ class SentenceModel(NamedTuple):
     pools_prompt: bool  # whether the pooling includes the prompt's tokens
 
 
-def load_sentence_model(source: _hub.Source, max_length: int | None) -> SentenceModel:
+def load_sentence_model(source: hub.Source, max_length: int | None) -> SentenceModel:
     try:
         return _load(source, max_length)
     except InputError:
@@ -80,10 +80,10 @@ def load_sentence_model(source: _hub.Source, max_length: int | None) -> Sentence
         ) from error
 
 
-def _load(source: _hub.Source, max_length: int | None) -> SentenceModel:
+def _load(source: hub.Source, max_length: int | None) -> SentenceModel:
     config = config_of(source, "Encoder")
-    if path := _hub.fetch_optional(source, "modules.json"):
-        general = _hub.read_optional(source, "config_sentence_transformers.json", _GENERAL)
+    if path := hub.fetch_optional(source, "modules.json"):
+        general = hub.read_optional(source, "config_sentence_transformers.json", _GENERAL)
         (_, pooling_folder), *later = _modules(path)
         _check_transformer(source)
         pooling = _POOLING.check(*_settings(source, pooling_folder))
@@ -99,7 +99,7 @@ def _load(source: _hub.Source, max_length: int | None) -> SentenceModel:
     width = config.features * len(modes)
     for kind, folder in later:
         if kind == "Normalize":
-            _hub.read_optional(source, f"{folder}/config.json", _NORMALIZE, rare=True)
+            hub.read_optional(source, f"{folder}/config.json", _NORMALIZE, rare=True)
             head.append((UnitNorm(), {}))
         else:
             dense, activation = _dense(source, config, folder, width)
@@ -124,7 +124,7 @@ def _load(source: _hub.Source, max_length: int | None) -> SentenceModel:
     )
 
 
-def _usual_pooling(source: _hub.Source, config: Config) -> str:
+def _usual_pooling(source: hub.Source, config: Config) -> str:
     """Returns the pooling that sentence-transformers gives a model that has no `modules.json`."""
     marks = "sentence_transformers", "sbert_ce_default_activation_function"
     is_marked = any(config.given.get(mark) for mark in marks)
@@ -134,15 +134,15 @@ def _usual_pooling(source: _hub.Source, config: Config) -> str:
             "gives no embeddings; load it with jn.interop.load_pretrained, or choose a "
             "sentence-transformers model"
         )
-    template = _hub.read_optional(source, "tokenizer_config.json").get("chat_template")
-    if template or _hub.fetch_optional(source, "chat_template.jinja", rare=True):
+    template = hub.read_optional(source, "tokenizer_config.json").get("chat_template")
+    if template or hub.fetch_optional(source, "chat_template.jinja", rare=True):
         raise InputError(
             f"{source} has a chat_template and no modules.json, so sentence-transformers would "
             "put each text in a chat, and Encoder does not; to embed plain texts, delete the "
             "template from a copy of the folder"
         )
     # A mirror that lists no files may deny one that the model has.
-    if _hub.fetch_optional(source, "1_Pooling/config.json", rare=True):
+    if hub.fetch_optional(source, "1_Pooling/config.json", rare=True):
         raise InputError(
             f"{source} has a 1_Pooling/config.json, but no modules.json to say how it is used; "
             "copy the whole model, or if it comes from a mirror, try again or use another"
@@ -152,7 +152,7 @@ def _usual_pooling(source: _hub.Source, config: Config) -> str:
 
 def _modules(path: Path) -> list[tuple[str, str]]:
     """Returns the kind and the folder of each module after the Transformer."""
-    modules = _hub.read_json(path, list)
+    modules = hub.read_json(path, list)
     if len(modules) > _MOST_MODULES:
         raise ValueError(f"modules.json has {len(modules):,} modules; the limit is {_MOST_MODULES}")
     types, folders = [module["type"] for module in modules], [module["path"] for module in modules]
@@ -173,7 +173,7 @@ def _modules(path: Path) -> list[tuple[str, str]]:
     return list(zip(kinds, folders, strict=True))[1:]
 
 
-def _check_transformer(source: _hub.Source) -> None:
+def _check_transformer(source: hub.Source) -> None:
     path, settings = transformer_settings(source)
     _TRANSFORMER.check(path, settings)
     inputs = settings.get("modality_config") or _PLAIN_TEXT
@@ -183,14 +183,14 @@ def _check_transformer(source: _hub.Source) -> None:
             "template, and Encoder does not; choose another model"
         )
     if inputs != _PLAIN_TEXT:
-        raise _hub.unsupported(path, "modality_config", inputs, [_PLAIN_TEXT], "Encoder")
+        raise hub.unsupported(path, "modality_config", inputs, [_PLAIN_TEXT], "Encoder")
 
 
-def _dense(source: _hub.Source, config: Config, folder: str, inputs: int) -> tuple[Dense, Layer]:
+def _dense(source: hub.Source, config: Config, folder: str, inputs: int) -> tuple[Dense, Layer]:
     path, settings = _settings(source, folder)
     own = dataclasses.replace(config, path=path, given=_DENSE.check(path, settings))
     if own.read("in_features", "features", inputs) != inputs:
-        raise _hub.damaged(path, f"expected in_features to be {inputs}")
+        raise hub.damaged(path, f"expected in_features to be {inputs}")
     function = settings.get("activation_function", "torch.nn.Tanh")
     name = function.rpartition(".")[2]
     if name not in _ACTIVATIONS or not function.startswith("torch."):
@@ -200,5 +200,5 @@ def _dense(source: _hub.Source, config: Config, folder: str, inputs: int) -> tup
     return dense, Activation(_ACTIVATIONS[name])
 
 
-def _settings(source: _hub.Source, folder: str) -> tuple[Path, dict[str, Any]]:
-    return (path := _hub.fetch(source, f"{folder}/config.json")), _hub.read_json(path)
+def _settings(source: hub.Source, folder: str) -> tuple[Path, dict[str, Any]]:
+    return (path := hub.fetch(source, f"{folder}/config.json")), hub.read_json(path)

@@ -1,45 +1,22 @@
 """Builds a model with its head, and fills it with a checkpoint's tensors."""
 
 import dataclasses
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import jax
 import numpy as np
 
-from jaxnets import _hub
 from jaxnets._errors import InputError, notice
-from jaxnets._io import PathLike
+from jaxnets._pretrained import hub, known
+from jaxnets._pretrained.config import Config, Part, read_config
+from jaxnets._pretrained.models import ARCHITECTURES
+from jaxnets._pretrained.tensors import Tensors, listed
 from jaxnets.checkpoint import Checkpoint
-from jaxnets.interop._pretrained import known
-from jaxnets.interop._pretrained.bert import BERT
-from jaxnets.interop._pretrained.config import Config, Part, read_config
-from jaxnets.interop._pretrained.distilbert import DISTILBERT
-from jaxnets.interop._pretrained.gpt2 import GPT2
-from jaxnets.interop._pretrained.llama import LLAMA, MISTRAL, QWEN2, QWEN3
-from jaxnets.interop._pretrained.modernbert import MODERNBERT
-from jaxnets.interop._pretrained.roberta import ROBERTA
-from jaxnets.interop._pretrained.tensors import Tensors, listed
-from jaxnets.interop._pretrained.tokenizer import truncating_tokenizer
 from jaxnets.layers._containers import Sequential
 from jaxnets.layers._embedding import Embedding
 from jaxnets.layers._language import LanguageModel
 from jaxnets.layers._positions import TokenTypes
 
-if TYPE_CHECKING:
-    from tokenizers import Tokenizer
-
-ARCHITECTURES = {
-    "bert": BERT,
-    "distilbert": DISTILBERT,
-    "roberta": ROBERTA,
-    "xlm-roberta": ROBERTA,
-    "modernbert": MODERNBERT,
-    "gpt2": GPT2,
-    "llama": LLAMA,
-    "mistral": MISTRAL,
-    "qwen2": QWEN2,
-    "qwen3": QWEN3,
-}
 # The head for each suffix of a `transformers` class name.
 _HEADS = {
     "ForSequenceClassification": "sequence",
@@ -53,71 +30,15 @@ _HEADS = {
 _SPARE = "pooler.", "cls.seq_relationship."  # checkpoints carry these whether or not they use them
 
 
-def load_pretrained(
-    name_or_folder: PathLike,
-    *,
-    revision: str | None = None,
-    dtype: str | None = None,
-    head: str | None = None,
-) -> Checkpoint:
-    """Loads a pretrained transformer as a `Checkpoint`, with the head that it was saved with.
-
-    It reads the encoders BERT, DistilBERT, RoBERTa, XLM-RoBERTa and ModernBERT, and the decoders
-    GPT-2, Llama, Mistral, Qwen2 and Qwen3.
-
-    `name_or_folder` is a name on the Hugging Face hub, or a folder with `config.json` and
-    safetensors weights. `revision` is a branch, tag or commit on the hub. `dtype` is the dtype to
-    compute in, such as `"bfloat16"`; parameters are always float32. `head` overrides the head that
-    `config.json` names.
-
-    `model.apply(params, ids, mask=mask, types=types)` takes token ids, a mask and, for an encoder's
-    sentence pairs, token types, each `(..., time)`. The output depends on the head:
-
-    - `"sequence"`: logits, `(..., labels)`.
-    - `"token"`: logits, `(..., time, labels)`.
-    - `"masked"`: token logits, `(..., time, vocabulary)`.
-    - `"causal"`: next-token logits, `(..., time, vocabulary)`, from a `jn.LanguageModel`.
-    - `"pooler"`: the pooler's vector, `(..., features)`.
-    - `"none"`: the last hidden states, `(..., time, features)`, with zeros where masked.
-
-    The checkpoint's metadata has `architecture`, `features`, `max_length`, `vocabulary`, `head`,
-    `labels` (empty unless the head classifies) and `unused`, the names of the tensors that were not
-    read. A language model's also has `end`, the ids that end a text.
-    """
-    source = _hub.at_revision(name_or_folder, revision)
-    return load_with_head(source, config_of(source, "load_pretrained"), dtype, head)
-
-
-def load_tokenizer(
-    name_or_folder: PathLike, *, revision: str | None = None, max_length: int | None = None
-) -> "Tokenizer":
-    """Loads the `tokenizers.Tokenizer` of a model that `load_pretrained` reads.
-
-    `name_or_folder` and `revision` are as for `load_pretrained`, and the files come from the same
-    commit as the model.
-
-    The tokenizer truncates a text or a pair to `max_length` tokens, by default the model's limit,
-    which for a sentence-transformers model is that of `jn.text.Encoder`.
-    Its `encode_batch` pads to the longest text, so that `ids`, `attention_mask` and `type_ids` each
-    stack into an array `(texts, time)`.
-    """
-    source = _hub.at_revision(name_or_folder, revision)
-    config = config_of(source, "load_tokenizer")
-    tokenizer = truncating_tokenizer(source, config, max_length)
-    padding = token_id(config, "pad_token_id") or 0
-    tokenizer.enable_padding(pad_id=padding, pad_token=tokenizer.id_to_token(padding) or "")
-    return tokenizer
-
-
-def config_of(source: _hub.Source, reader: str) -> Config:
+def config_of(source: hub.Source, reader: str) -> Config:
     """Reads the settings of a whole model. `reader` names the function that the user called."""
-    if _hub.fetch_optional(source, "adapter_config.json", rare=True):
+    if hub.fetch_optional(source, "adapter_config.json", rare=True):
         raise InputError(
             f"{source} has an adapter_config.json, and {reader} applies no adapters; merge them "
             "into the weights with peft's merge_and_unload(), and save that model without the "
             "adapter's files"
         )
-    return read_config(_hub.fetch(source, "config.json"), ARCHITECTURES, reader)
+    return read_config(hub.fetch(source, "config.json"), ARCHITECTURES, reader)
 
 
 def token_id(config: Config, name: str) -> int | None:
@@ -133,7 +54,7 @@ def head_of(config: Config) -> str | None:
 
 
 def load_with_head(
-    source: _hub.Source, config: Config, dtype: str | None = None, head: str | None = None
+    source: hub.Source, config: Config, dtype: str | None = None, head: str | None = None
 ) -> Checkpoint:
     saved_head, heads = head_of(config), {"none": lambda _: [], **config.architecture.heads}
     if head is None and saved_head is None:
@@ -169,29 +90,29 @@ def load_with_head(
     return Checkpoint(model, params, {}, body.metadata)
 
 
-def generation_settings(source: _hub.Source, config: Config) -> Config:
+def generation_settings(source: hub.Source, config: Config) -> Config:
     """Returns the settings for generation, once it is known that `Generator` follows them."""
-    if not (path := _hub.fetch_optional(source, "generation_config.json")):
+    if not (path := hub.fetch_optional(source, "generation_config.json")):
         known.GENERATION_IN_CONFIG.check(config.path, config.given)
         return config
     start = {"bos_token_id": config.given.get("bos_token_id")}
-    given = known.GENERATION.check(path, _hub.read_json(path))
+    given = known.GENERATION.check(path, hub.read_json(path))
     return dataclasses.replace(config, path=path, given=start | given)
 
 
-def _end_tokens(source: _hub.Source, config: Config) -> list[int]:
-    path = _hub.fetch_optional(source, "generation_config.json")
-    given = (_hub.read_json(path) if path else {}).get("eos_token_id")
+def _end_tokens(source: hub.Source, config: Config) -> list[int]:
+    path = hub.fetch_optional(source, "generation_config.json")
+    given = (hub.read_json(path) if path else {}).get("eos_token_id")
     given = config.given.get("eos_token_id") if given is None else given
     ends = given if isinstance(given, list) else [] if given is None else [given]
     if not all(type(end) is int and abs(end) < 2**31 for end in ends):
-        raise _hub.damaged(
+        raise hub.damaged(
             path or config.path, f"expected eos_token_id to be ids, got {given!r:.60}"
         )
     return ends
 
 
-def load_encoder(source: _hub.Source, config: Config, dtype: str | None = None) -> Checkpoint:
+def load_encoder(source: hub.Source, config: Config, dtype: str | None = None) -> Checkpoint:
     """Loads the body alone, with the embedding of token type 0 folded into the position table."""
     tensors = Tensors(source, config)
     layers = _read_body(config, tensors, dtype)

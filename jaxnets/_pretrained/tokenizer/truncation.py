@@ -5,9 +5,10 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from jaxnets import _hub
 from jaxnets._errors import InputError
-from jaxnets.interop._pretrained.config import Config
+from jaxnets._pretrained import hub
+from jaxnets._pretrained.config import Config
+from jaxnets._pretrained.tokenizer.build import tokenizer_and_settings
 
 if TYPE_CHECKING:
     from tokenizers import Tokenizer
@@ -15,17 +16,17 @@ if TYPE_CHECKING:
 # sentence-transformers reads the first sentence_NAME_config.json that has any settings.
 _NAMES = "bert", "roberta", "distilbert", "camembert", "albert", "xlm-roberta", "xlnet"
 _LOADING = "trust_remote_code dtype torch_dtype attn_implementation use_cache add_pooling_layer"
-_FOR_TOKENIZER = _hub.Known(
+_FOR_TOKENIZER = hub.Known(
     "model_max_length truncation_side do_lower_case strip_accents tokenize_chinese_chars",
     "add_prefix_space legacy padding_side use_fast trust_remote_code",
 )
 # The Transformer module's arguments for transformers. Of two names, the older takes precedence.
 _ARGUMENTS = {
     **dict.fromkeys(("tokenizer_args", "processor_kwargs"), _FOR_TOKENIZER),
-    **dict.fromkeys(("model_args", "model_kwargs"), _hub.Known(_LOADING)),
-    **dict.fromkeys(("config_args", "config_kwargs"), _hub.Known(_LOADING)),
+    **dict.fromkeys(("model_args", "model_kwargs"), hub.Known(_LOADING)),
+    **dict.fromkeys(("config_args", "config_kwargs"), hub.Known(_LOADING)),
 }
-_TRANSFORMER = _hub.Known(
+_TRANSFORMER = hub.Known(
     "max_seq_length do_lower_case transformer_task modality_config module_output_name",
     "unpad_inputs backend",
     *_ARGUMENTS,
@@ -33,25 +34,25 @@ _TRANSFORMER = _hub.Known(
 )
 
 
-def transformer_settings(source: _hub.Source) -> tuple[Path, dict[str, Any]]:
+def transformer_settings(source: hub.Source) -> tuple[Path, dict[str, Any]]:
     """Returns the file and the settings of a sentence-transformers model's first module."""
     for name in _NAMES:
-        path = _hub.fetch_optional(source, f"sentence_{name}_config.json")
-        if path and (settings := _TRANSFORMER.check(path, _hub.read_json(path))):
+        path = hub.fetch_optional(source, f"sentence_{name}_config.json")
+        if path and (settings := _TRANSFORMER.check(path, hub.read_json(path))):
             for field, known in _ARGUMENTS.items():
                 known.check(path, settings.get(field) or {}, field)
             return path, settings
     return Path(), {}
 
 
-def truncating_tokenizer(source: _hub.Source, config: Config, max_length: Any) -> "Tokenizer":
+def truncating_tokenizer(source: hub.Source, config: Config, max_length: Any) -> "Tokenizer":
     """Loads a tokenizer that truncates at `max_length`, or by default at the model's limit."""
     # sentence-transformers usually saves a model without a head.
-    has_modules = _hub.fetch_optional(source, "modules.json", rare=config.has_head)
+    has_modules = hub.fetch_optional(source, "modules.json", rare=config.has_head)
     own = transformer_settings(source)[1] if has_modules else {}
     overrides = {"model_max_length": own["max_seq_length"]} if own.get("max_seq_length") else {}
     overrides |= own.get("tokenizer_args", own.get("processor_kwargs")) or {}
-    tokenizer, settings = _hub.tokenizer_and_settings(source, overrides)
+    tokenizer, settings = tokenizer_and_settings(source, overrides)
     if own.get("do_lower_case"):
         from tokenizers import normalizers
 

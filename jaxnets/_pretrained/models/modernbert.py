@@ -3,9 +3,9 @@
 import dataclasses
 from typing import Any
 
-from jaxnets import _hub
-from jaxnets.interop._pretrained.config import SIZES, Architecture, Config, Part, Slice
-from jaxnets.interop._pretrained.llama import FULL, SLIDING, layer_types, repeating, rotary
+from jaxnets._pretrained import hub
+from jaxnets._pretrained.config import SIZES, Architecture, Config, Part, Slice
+from jaxnets._pretrained.models.common import FULL, SLIDING, layer_types, repeating, rotary
 from jaxnets.layers._activation import Activation
 from jaxnets.layers._dense import Dense
 from jaxnets.layers._dropout import Dropout
@@ -28,7 +28,7 @@ def _rotary(config: Config, layer_type: str, base: Any) -> RotaryPositions:
     size, given = config.features // config.heads, config.given
     if config.read("head_dim", "head_features", size) != size:
         raise config.unsupported("head_dim", given["head_dim"], [size])
-    types = _hub.Known(FULL, SLIDING).check(config.path, given.get(_ROPE) or {}, _ROPE)
+    types = hub.Known(FULL, SLIDING).check(config.path, given.get(_ROPE) or {}, _ROPE)
     fields = {_ROPE: types.get(layer_type), "rope_scaling": given.get("rope_scaling")}
     return rotary(config, size, base, fields)
 

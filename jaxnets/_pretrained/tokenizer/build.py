@@ -6,9 +6,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from jaxnets._errors import InputError
-from jaxnets._hub.files import Source, fetch, one_line
-from jaxnets._hub.settings import Known, damaged, read_json, read_optional, unsupported
-from jaxnets._hub.tokenizer_classes import CLASSES, Spec, TokenizerClass, steps_of, text_of
+from jaxnets._pretrained.hub.files import Source, fetch, one_line
+from jaxnets._pretrained.hub.settings import Known, damaged, read_json, read_optional, unsupported
+from jaxnets._pretrained.tokenizer.classes import CLASSES, Spec, TokenizerClass, steps_of, text_of
 
 if TYPE_CHECKING:
     from tokenizers import Tokenizer
@@ -55,7 +55,7 @@ _SPEC = Known(
 )
 
 
-def load_tokenizer(source: Source) -> "Tokenizer":
+def read_tokenizer(source: Source) -> "Tokenizer":
     """Builds a tokenizer from `tokenizer.json` or `vocab.txt`, with no padding or truncation."""
     return tokenizer_and_settings(source, {})[0]
 

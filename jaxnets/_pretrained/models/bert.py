@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from jaxnets.interop._pretrained.config import SIZES, Architecture, Config, Part
+from jaxnets._pretrained.config import SIZES, Architecture, Config, Part
 from jaxnets.layers._activation import Activation
 from jaxnets.layers._dense import Dense
 from jaxnets.layers._dropout import Dropout
@@ -36,7 +36,7 @@ def classifier(config: Config, name: str = "classifier") -> list[Part]:
     return [Part(Dropout(rate)), Part(Dense(config.features, config.label_count), name)]
 
 
-def masked_words(config: Config, activation: str, dense: str, norm: str, words: str) -> list[Part]:
+def mlm_head(config: Config, activation: str, dense: str, norm: str, words: str) -> list[Part]:
     return [
         Part(Dense(config.features, config.features), dense),
         Part(Activation(activation)),
@@ -73,7 +73,7 @@ BERT = Architecture(
         "pooler": pooler,
         "sequence": lambda config: pooler(config) + classifier(config),
         "token": classifier,
-        "masked": lambda config: masked_words(
+        "masked": lambda config: mlm_head(
             config,
             config.activation,
             "cls.predictions.transform.dense",

@@ -1,66 +1,12 @@
-"""Llama, Mistral, Qwen2 and Qwen3. ModernBERT also uses the helpers for rotary positions."""
+"""Llama, Mistral, Qwen2 and Qwen3."""
 
 import dataclasses
-import functools
 from typing import Any
 
-import numpy as np
-
-from jaxnets import _hub
-from jaxnets.interop._pretrained.config import SIZES, Architecture, Config, Part
-from jaxnets.interop._pretrained.gpt2 import next_words
-from jaxnets.layers._positions import RotaryPositions
-from jaxnets.layers._transformer import TransformerBlock, TransformerEncoder
-
-FULL, SLIDING = "full_attention", "sliding_attention"
-_ROPE_TYPES = "default", "linear", "llama3"
-_ROPE_SETTINGS = _hub.Known(
-    "rope_type type rope_theta factor low_freq_factor high_freq_factor",
-    "original_max_position_embeddings",
-    assumed={"partial_rotary_factor": 1.0},
-)
-
-
-def rotary(config: Config, size: int, base: Any, fields: dict[str, Any]) -> RotaryPositions:
-    """Builds the rotary positions for heads of width `size`.
-
-    `base` is the top-level setting of older configs. `fields` has the config's dicts of rotary
-    settings by name. Each overrides `base` and those before it.
-    """
-    given: dict[str, Any] = {}
-    for field, settings in fields.items():
-        if isinstance(settings, dict):
-            kind = settings.get("rope_type", settings.get("type", "default"))
-            if kind not in _ROPE_TYPES:
-                raise config.unsupported(f"a {field} of rope_type", kind, _ROPE_TYPES)
-        given |= _ROPE_SETTINGS.check(config.path, settings or {}, field)
-    number = functools.partial(config.read, kind="factor", within=given)
-    base = config.read("rope_theta", "base", base, given)
-    kind, scales = given.get("rope_type", given.get("type")), None
-    if kind == "linear":
-        scales = np.full(size // 2, 1 / number("factor"))
-    elif kind == "llama3":  # low frequencies are divided by the factor, and high ones are kept
-        rates = base ** (-np.arange(0, size, 2) / size)
-        turns = number("original_max_position_embeddings") * rates / (2 * np.pi)
-        bounds = number("low_freq_factor"), number("high_freq_factor")
-        scales = np.interp(turns, bounds, (1 / number("factor"), 1))
-    return RotaryPositions(size, base=base, scales=None if scales is None else tuple(scales))
-
-
-def layer_types(config: Config, otherwise: list[str]) -> list[str]:
-    """Returns `FULL` or `SLIDING` for each block, from the config or else from `otherwise`."""
-    types = config.given.get("layer_types") or otherwise
-    if not isinstance(types, list) or len(types) != config.layers:
-        raise _hub.damaged(config.path, f"expected {config.layers} layer_types, got {types!r:.60}")
-    if others := [kind for kind in types if kind not in (FULL, SLIDING)]:
-        raise config.unsupported("layer_types", others[0], [FULL, SLIDING])
-    return types
-
-
-def repeating(blocks: list[TransformerBlock]) -> TransformerEncoder:
-    """Builds an encoder from the shortest pattern whose repetition gives these blocks."""
-    period = next(n for n in range(1, len(blocks) + 1) if blocks[n:] == blocks[:-n])
-    return TransformerEncoder(tuple(blocks[:period]) if period > 1 else blocks[0], len(blocks))
+from jaxnets._pretrained import hub
+from jaxnets._pretrained.config import SIZES, Architecture, Config, Part
+from jaxnets._pretrained.models.common import FULL, SLIDING, layer_types, lm_head, repeating, rotary
+from jaxnets.layers._transformer import TransformerBlock
 
 
 def _windows(config: Config) -> list[int | None]:
@@ -82,7 +28,7 @@ def _body(config: Config) -> list[Part]:
     size = config.read("head_dim", "head_features", config.features // config.heads)
     kv_heads = config.read("num_key_value_heads", "heads", config.heads)
     if config.heads % kv_heads or size % 2:
-        raise _hub.damaged(config.path, "num_key_value_heads or head_dim does not fit its heads")
+        raise hub.damaged(config.path, "num_key_value_heads or head_dim does not fit its heads")
     biased = ("qkv", "output") * bool(given.get("attention_bias") and kind != "mistral")
     biased += ("mlp",) * bool(given.get("mlp_bias") and kind == "llama")
     rope = "rope_scaling" if given.get("rope_scaling") else "rope_parameters"
@@ -131,7 +77,7 @@ LLAMA = Architecture(
         "4_mlp/2_up": "mlp.up_proj",
         "4_mlp/4_down": "mlp.down_proj",
     },
-    heads={"causal": next_words},
+    heads={"causal": lm_head},
     defaults={
         "hidden_act": "silu",
         "hidden_dropout": 0.0,

@@ -2,8 +2,8 @@
 
 import dataclasses
 
-from jaxnets.interop._pretrained.bert import BERT, classifier, masked_words, pooler
-from jaxnets.interop._pretrained.config import Config, Part
+from jaxnets._pretrained.config import Config, Part
+from jaxnets._pretrained.models.bert import BERT, classifier, mlm_head, pooler
 
 
 def _sequence(config: Config) -> list[Part]:
@@ -19,7 +19,7 @@ ROBERTA = dataclasses.replace(
     heads={
         **BERT.heads,
         "sequence": _sequence,
-        "masked": lambda config: masked_words(
+        "masked": lambda config: mlm_head(
             config, "gelu", "lm_head.dense", "lm_head.layer_norm", "lm_head.decoder"
         ),
     },

@@ -10,9 +10,9 @@ import jax
 import numpy as np
 import safetensors
 
-from jaxnets import _hub
 from jaxnets._errors import InputError
-from jaxnets.interop._pretrained.config import Config, Part, Slice
+from jaxnets._pretrained import hub
+from jaxnets._pretrained.config import Config, Part, Slice
 from jaxnets.layers._base import Layer, Params
 from jaxnets.layers._composite import Composite
 
@@ -25,20 +25,20 @@ _MOST_HEADER_BYTES = 8 * 10**6  # a file's list of tensors takes about 100 bytes
 class Tensors:
     """A checkpoint's tensors, by their names without a prefix. A shard is fetched when needed."""
 
-    def __init__(self, source: _hub.Source, config: Config, subfolder: str = "") -> None:
+    def __init__(self, source: hub.Source, config: Config, subfolder: str = "") -> None:
         self.source, self._subfolder = source, subfolder
         names = "model.safetensors", "model.safetensors.index.json"
         try:
-            path = _hub.fetch(source, *(subfolder + name for name in names))
-        except _hub.NoSuchFile:
+            path = hub.fetch(source, *(subfolder + name for name in names))
+        except hub.NoSuchFile:
             raise InputError(
                 f"{source} has no {subfolder}model.safetensors. A pytorch_model.bin is a pickle, "
                 f"which jaxnets never opens; convert one with {_conversion(source, config)}"
             ) from None
         if path.suffix == ".json":
-            files = _hub.read_json(path).get("weight_map")
+            files = hub.read_json(path).get("weight_map")
             if not isinstance(files, dict) or not all(map(_is_shard, files.values())):
-                raise _hub.damaged(path, "expected a weight_map to safetensors files beside it")
+                raise hub.damaged(path, "expected a weight_map to safetensors files beside it")
         else:
             with _open(path) as file:
                 files = dict.fromkeys(file.keys(), path.name)
@@ -98,9 +98,9 @@ class Tensors:
         """Reads a tensor as float32, after checking its dtype and shape."""
         self._unread.pop(name, None)
         name, filename = self.stored[name]
-        with _open(path := _hub.fetch(self.source, self._subfolder + filename)) as file:
+        with _open(path := hub.fetch(self.source, self._subfolder + filename)) as file:
             if name not in file.keys():  # noqa: SIM118 (the file is not a mapping)
-                raise _hub.damaged(path, f"its index lists {name}, which it lacks")
+                raise hub.damaged(path, f"its index lists {name}, which it lacks")
             entry = file.get_slice(name)
             if (kind := entry.get_dtype()) not in ("F16", "BF16", "F32", "F64"):
                 raise InputError(f"{path} holds {name} as {kind}; choose an unquantised model")
@@ -136,11 +136,11 @@ def listed(names: Sequence[str]) -> str:
     return f"{', '.join(names[:_MOST_LISTED])} and {len(names) - _MOST_LISTED} more, to {names[-1]}"
 
 
-def _conversion(source: _hub.Source, config: Config) -> str:
+def _conversion(source: hub.Source, config: Config) -> str:
     """Returns Python code that saves a whole model again, with its pooling or its head."""
     name, kind = str(source), config.class_name
     needs_head = config.has_head and config.reader != "Encoder"
-    if not needs_head and _hub.fetch_optional(source, "modules.json", rare=True):
+    if not needs_head and hub.fetch_optional(source, "modules.json", rare=True):
         return f"sentence_transformers.SentenceTransformer({name!r}).save(FOLDER)"
     return "; ".join(
         f"transformers.{loader}.from_pretrained({name!r}).save_pretrained(FOLDER)"
@@ -158,8 +158,8 @@ def _open(path: Path) -> Any:
     if start.startswith(b"version https://git-lfs"):
         raise InputError(f"{path} is a Git LFS pointer; run `git lfs pull`")
     if (size := int.from_bytes(start[:8], "little")) > _MOST_HEADER_BYTES:
-        raise _hub.damaged(path, f"its header has {size:,} bytes, and the limit is 8 MB")
+        raise hub.damaged(path, f"its header has {size:,} bytes, and the limit is 8 MB")
     try:
         return safetensors.safe_open(path, "numpy")
     except safetensors.SafetensorError as error:
-        raise _hub.damaged(path, _hub.one_line(error)) from None
+        raise hub.damaged(path, hub.one_line(error)) from None

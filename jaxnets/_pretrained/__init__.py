@@ -1,0 +1,1 @@
+"""Loads Hugging Face checkpoints as jaxnets layers. See docs/pretrained.md."""

@@ -1,0 +1,1 @@
+"""Builds a pretrained model's tokenizer from its files."""
