@@ -6,8 +6,8 @@ from collections.abc import Callable
 from typing import Any, ParamSpec, TypeVar
 
 import jax
+import jax.numpy as jnp
 import numpy as np
-from jax import lax
 from jax.extend import core
 
 P = ParamSpec("P")
@@ -27,7 +27,7 @@ def is_tracing() -> bool:
 
 def is_staging() -> bool:
     """Whether operations are being recorded in a program, as under `jit`, rather than run."""
-    return is_tracing() and isinstance(lax.iota(np.int32, 1), jax.core.Tracer)
+    return is_tracing() and isinstance(jnp.asarray(np.float32(0)), jax.core.Tracer)
 
 
 @jax.tree_util.register_static
