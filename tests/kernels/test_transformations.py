@@ -7,7 +7,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax.experimental.jet import jet
 
+import jaxnets as jn
 import jaxnets_kernels as kernels
 
 from .cases import (
@@ -147,3 +149,38 @@ def test_reverse_mode_runs_the_fused_backward_kernel(name, wrap):
     f = wrap(functools.partial(BY_NAME[name], backend=None))
     text = jax.jit(jax.grad(lambda x: (f(x) ** 2).sum())).lower(normal((2, 64, 256))).as_text()
     assert {name, f"{name}_backward"} <= set(re.findall(r"custom_call @jaxnets_(\w+)", text))
+
+
+@pytest.mark.parametrize("shape", ["b, 5, 8", "3, t, 8", "b, t, 8"])
+def test_export_with_symbolic_sizes(shape):
+    block = jn.TransformerBlock(8, 2, causal=True, rotary=True)
+    params, x = block.init(jax.random.key(0)), normal((3, 5, 8))
+
+    def function(x, attention=jn.kernels.attention, softmax=jn.kernels.softmax):
+        heads = block.apply(params, x).reshape(*x.shape[:2], 2, 4)
+        return softmax(attention(heads, heads, heads), axis=1)
+
+    like = jax.ShapeDtypeStruct(jax.export.symbolic_shape(shape), x.dtype)
+    exported = jax.export.export(jax.jit(function))(like)
+    expected = jax.jit(lambda x: function(x, jax.nn.dot_product_attention, jax.nn.softmax))(x)
+    np.testing.assert_allclose(exported.call(x), expected, atol=1e-5)
+
+
+@pytest.mark.parametrize("wrap", [lambda f: f, jax.jit], ids=["eager", "jit"])
+@jax.numpy_dtype_promotion("standard")
+def test_taylor_series_of_an_mlp(wrap):
+    model = jn.MLP([3, 5, 5, 2], "tanh")
+    params, x, v = model.init(jax.random.key(0)), normal((4, 3)), normal((4, 3), 1)
+
+    def by_hand(x):
+        for name in "024":
+            x = (x if name == "0" else jnp.tanh(x)) @ params[name]["weight"] + params[name]["bias"][
+                None
+            ]
+        return x
+
+    def series(function):
+        return wrap(lambda x, v: jet(function, (x,), ([v, 0 * v, v],)))(x, v)
+
+    found, expected = series(lambda x: model.apply(params, x)), series(by_hand)
+    np.testing.assert_allclose(jax.tree.leaves(found), jax.tree.leaves(expected), atol=1e-5)

@@ -24,7 +24,7 @@ def operations(function, *arguments):
 def in_float64(function, *arguments):
     """Runs `function` as it was written: in float64, and with no block traced only once."""
     wide = jax.tree.map(lambda a: np.asarray(a, float) if a.dtype.kind == "f" else a, arguments)
-    with jax.enable_x64(True), mock.patch.object(_pass, "is_staging", lambda: False):
+    with jax.enable_x64(True), mock.patch.object(_pass, "is_staging", return_value=False):
         return jax.device_get(jax.jit(lambda *a: function(*a))(*wide))
 
 

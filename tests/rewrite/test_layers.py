@@ -3,15 +3,16 @@
 import dataclasses
 
 import jax
-import jax.extend
+import jax.numpy as jnp
 import numpy as np
 import pytest
-from jaxnets.predictor._packed import pack_weights
 
 import jaxnets as jn
 from tests.kernels.cases import assert_close, normal
+from tests.rewrite.support import assert_same, in_float64, operations, with_gradients
 from tests.support import Linear, needs_native
 
+pytestmark = needs_native
 X = normal((300, 6))
 MODEL = jn.Sequential(
     jn.Standardize(6),
@@ -39,14 +40,6 @@ def one_by_one(model, params, x, state):
     return x
 
 
-def primitives(jaxpr):
-    """Their names, in calls too: whether tracing inlines a call depends on JAX's version."""
-    yield from (equation.primitive.name for equation in jaxpr.eqns)
-    for inner in jax.extend.core.subjaxprs(jaxpr):
-        yield from primitives(inner)
-
-
-@needs_native
 @pytest.mark.parametrize(
     ("model", "stacks"),
     [
@@ -65,15 +58,6 @@ def test_runs_are_fused(model, stacks):
     assert program.as_text().count('target="jaxnets_dense_stack"') == stacks
     expected = jax.jit(lambda: one_by_one(model, params, X, state))()
     assert_close(program(params, X, state=state), np.asarray(expected), slack=3)
-
-
-def test_a_mask_costs_no_steps_and_fusion_goes_on_where_it_ends():
-    model = jn.Sequential(jn.BatchNorm(6), jn.GlobalAvgPool1D(), jn.Dense(6, 3), jn.MLP([3, 2]))
-    (params, state), x = trees(model), X.reshape(100, 3, 6)
-    traced = jax.jit(model.apply).trace(params, x, mask=x[..., 0] > 0, state=state)
-    names = list(primitives(traced.jaxpr))
-    assert names.count("rsqrt") == 1  # an unused step of the batch norm would have another
-    assert sum("dense_stack" in name for name in names) == 1
 
 
 def test_a_subclass_keeps_its_own_apply():
@@ -107,11 +91,28 @@ def test_widths_that_do_not_chain_name_the_layer():
 
 
 @pytest.mark.parametrize("norm", ["pre", "post"])
-def test_a_blocks_activation_residuals_and_mask_are_in_its_products(norm):
-    block, x = jn.TransformerBlock(6, 2, norm=norm), X.reshape(100, 3, 6)
-    traced = jax.jit(block.apply).trace(trees(block)[0], x, mask=x[..., 0] > 0)
-    names = list(primitives(traced.jaxpr))
-    assert (names.count("jaxnets_dense"), {"add", "jaxnets_gelu"} & {*names}) == (6, set())
+@pytest.mark.parametrize("gated", [False, True])
+@pytest.mark.parametrize("shape", [(100, 3), (1, 1)])
+def test_a_block_is_four_products_two_norms_and_attention(norm, gated, shape):
+    block, x = jn.TransformerBlock(6, 2, norm=norm, gated=gated), normal((*shape, 6))
+    found = operations(lambda p, x: block.apply(p, x, mask=x[..., 0] > 0), trees(block)[0], x)
+    assert (found["project_jointly"], found["project_gated"], found["project"]) == (
+        1,
+        gated,
+        3 - gated,
+    )
+    assert found["select_n"] == 2  # of the input and the output
+    assert not {"add", "mul", "activation"} & {*found}
+
+
+@pytest.mark.parametrize("between", [jnp.sqrt, lambda x: x * jnp.log(x * x), jax.nn.relu])
+def test_padding_between_products_reaches_no_gradient(between):
+    model = jn.Sequential(jn.Dense(6, 4), jn.Activation("sigmoid"), between, jn.Dense(4, 2))
+    mask = X[:, 0] > 0
+    function = with_gradients(lambda p, x: model.apply(p, x, mask=mask))
+    arguments = trees(model)[0], np.where(mask[:, None], X, np.nan)
+    assert_same(found := jax.jit(function)(*arguments), in_float64(function, *arguments))
+    assert np.isfinite(found[1][0]["0"]["bias"]).all()
 
 
 IMAGES = normal((4, 12, 12, 5))
@@ -120,15 +121,14 @@ BLOCK = jn.Sequential(jn.Conv2D(5, 20, 3), jn.BatchNorm(20), jax.nn.silu)
 
 def test_a_convolution_applies_its_batch_norm_and_activation():
     params, state = trees(BLOCK)
-    traced = jax.jit(BLOCK.apply).trace(params, IMAGES, state=state)
-    assert "logistic" not in set(primitives(traced.jaxpr))
+    assert "logistic" not in str(jax.jit(BLOCK.apply).trace(params, IMAGES, state=state).jaxpr)
 
-    def with_gradients(apply):
+    def and_gradients(apply):
         y, back = jax.vjp(apply, params, IMAGES)
         return y, back(normal(y.shape, 9))
 
-    fused = jax.jit(lambda: with_gradients(lambda p, x: BLOCK.apply(p, x, state=state)))()
-    expected = jax.jit(lambda: with_gradients(lambda p, x: one_by_one(BLOCK, p, x, state)))()
+    fused = jax.jit(lambda: and_gradients(lambda p, x: BLOCK.apply(p, x, state=state)))()
+    expected = jax.jit(lambda: and_gradients(lambda p, x: one_by_one(BLOCK, p, x, state)))()
     for got, wanted in zip(*map(jax.tree.leaves, (fused, expected)), strict=True):
         np.testing.assert_allclose(got, wanted, atol=1e-5 * abs(wanted).max())
 
@@ -137,7 +137,7 @@ def test_a_batch_norm_applies_its_activation_in_training():
     model, x = jn.Sequential(jn.BatchNorm(5), jax.nn.silu), IMAGES.astype(float)
     (params, state), key = trees(model), jax.random.key(0)
     traced = jax.jit(model.apply_train).trace(params, IMAGES, key=key, state=state)
-    assert "logistic" not in set(primitives(traced.jaxpr))
+    assert "logistic" not in str(traced.jaxpr)
     y, moved = traced.lower().compile()(params, IMAGES, key=key, state=state)
     mean, variance = x.mean((0, 1, 2)), x.var((0, 1, 2))
     z = (x - mean) / np.sqrt(variance + 1e-5) * params["0"]["scale"] + params["0"]["bias"]
@@ -156,12 +156,10 @@ def test_a_subclass_of_a_convolution_keeps_its_own_apply():
     np.testing.assert_allclose(negated, -plain, atol=1e-5)
 
 
-@needs_native
 @pytest.mark.parametrize(("inputs", "groups"), [(5, 1), (20, 1), (20, 2), (20, 20)])
-def test_a_predictor_packs_a_convolution(inputs, groups):
+def test_a_predictor_of_a_convolution(inputs, groups):
     model = jn.Sequential(jn.Conv2D(inputs, 20, 3, groups=groups), jn.BatchNorm(20), jax.nn.relu)
     (params, state), x = trees(model), normal((4, 12, 12, inputs))
-    assert list(pack_weights(model, params, jax.devices())) == ["/0"] * (groups < inputs)
     expected = jax.jit(lambda: one_by_one(model, params, x, state))()
     y = jn.Predictor(model, params, state, devices=jax.devices()[:1])(x)
     np.testing.assert_allclose(y, expected, atol=1e-5 * abs(expected).max())

@@ -1,6 +1,7 @@
 """The rewritten and the prepared program equal the model as it was written, in float64."""
 
 import jax
+import numpy as np
 import pytest
 
 import jaxnets as jn
@@ -20,6 +21,8 @@ def test_a_random_model(seed):
         return model.apply(params, x, mask=mask, state=own)
 
     y, gradients = in_float64(with_gradients(apply), params, x)
+    assert np.isfinite(y).all()
+    assert np.ptp(y) > 0
     assert_same(jn.Predictor(model, params, state)(x, mask), y, 1e-4)
     fast = jn.accelerate(apply) if seed % 4 else apply
     assert_same(jax.jit(with_gradients(fast))(params, x), (y, gradients), 2e-4)

@@ -49,6 +49,29 @@ def test_equals_dense_training(model, optimizer, capsys):
     assert "whole table" not in capsys.readouterr().err
 
 
+class Shifting:
+    def apply(self, params, x, **options):
+        return super().apply(params, x - 1, **options)
+
+
+class ShiftedModel(Shifting, jn.Sequential):
+    pass
+
+
+class ShiftedBag(Shifting, jn.EmbeddingBag):
+    pass
+
+
+@pytest.mark.parametrize(
+    "model",
+    [ShiftedModel(jn.EmbeddingBag(8, 3)), jn.Sequential(ShiftedBag(8, 3))],
+    ids=["outer", "inner"],
+)
+def test_a_subclass_that_changes_the_ids_trains_the_rows_that_it_reads(model):
+    sparse, dense = (train(model, optax.sgd(0.5), sparse=sparse) for sparse in (True, False))
+    assert_allclose(sparse["0"]["table"], dense["0"]["table"], atol=1e-6)
+
+
 def test_rows_that_are_not_read_stay_put_under_adamw():
     params = MODEL.init(KEY)
     after = train(MODEL, optax.adamw(0.1, weight_decay=0.5), params=params, sparse=True)
