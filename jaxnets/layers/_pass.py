@@ -92,4 +92,5 @@ def traced_once(
 
 def _may_collect(keywords: dict[str, Any]) -> bool:
     """Whether a layer could store values in a keyword. They would not outlive an inner trace."""
-    return any(isinstance(value, list | dict) or callable(value) for value in keywords.values())
+    values = (value for name, value in keywords.items() if name not in ("state", "carry"))
+    return any(isinstance(value, list | dict) or callable(value) for value in values)

@@ -44,10 +44,17 @@ def test_each_block_trains_with_its_own_key_and_state():
     model = jn.Sequential(*[Block(jn.Sequential(jn.Dropout(0.2), jn.BatchNorm(2)))] * 3)
 
     def train(params, x):
+        state = model.init_state()
         return model.apply_train(params, jnp.tile(x, (9, 1)), key=KEY, state=state)
 
-    state = jax.tree.map(jnp.asarray, model.init_state())
-    assert traces_and_result(model, train) <= 3
+    assert traces_and_result(model, train) == 1
+
+
+def test_each_block_has_its_own_carry():
+    model = jn.Sequential(*[Block(jn.MultiHeadAttention(2, 1, causal=True))] * 3)
+    assert (
+        traces_and_result(model, lambda p, x: model.run(p, x, carry=model.init_carry((), 4))) == 1
+    )
 
 
 @pytest.mark.parametrize("offsets", [(np.ones((1, 2), "f"), np.zeros((1, 2), "f")), (1.0, 2.0)])
