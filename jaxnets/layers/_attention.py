@@ -4,7 +4,6 @@ import dataclasses
 import math
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
@@ -22,6 +21,7 @@ from jaxnets.layers._run import Run
 from jaxnets_kernels._arguments import aligned, is_traced, to_float, to_mask
 from jaxnets_kernels._maths import keep
 from jaxnets_kernels.ops.attention import attend, attention_weights
+from jaxnets_kernels.ops.attention_cache import append, next_positions
 from jaxnets_kernels.ops.attention_mask import Mask, all_of, narrow_segments
 
 
@@ -191,15 +191,14 @@ class MultiHeadAttention(Composite):
         if self.rotary:
             positions = check_indices(self, "positions", positions, x)
             if positions is None and cache:
-                positions = _next_positions(cache["count"], x.shape[-2])
+                positions = next_positions(cache["count"], x)
             rotary = RotaryPositions(self._head_size) if self.rotary is True else self.rotary
             query, key = (rotary.apply({}, a, positions=positions) for a in (query, key))
 
         kept = None if context_mask is None else jnp.asarray(context_mask)
         rules: Any = {"causal": bool(self.causal), "window": self.window}
         if cache:
-            rules |= {"offset": cache["count"]}
-            query, new = _append_to_cache(cache, query, key, value, kept)
+            query, rules["offset"], new = append(cache, query, key, value, kept)
             cache.update(new)
             key, value, kept = new["keys"], new["values"], new["kept"]
         else:
@@ -294,32 +293,3 @@ def _seen(pairs: Array | None, bias: Array | None) -> Array | None:
     """
     visible = all_of(pairs, None if bias is None else bias != -jnp.inf)
     return None if visible is None else visible.any((-3, -2))[..., None]
-
-
-def _next_positions(count: Array, time: int) -> Array:
-    """Returns the positions, `(..., time)`, of the steps that follow the first `count`, `(...)`."""
-    return count[..., None] + jnp.expand_dims(jnp.arange(time, dtype=jnp.int32), range(count.ndim))
-
-
-@jax.jit(inline=True)
-def _append_to_cache(
-    cache: Any, query: Array, key: Array, value: Array, mask: Any
-) -> tuple[Array, Any]:
-    """Returns the query in the cache's dtype, and the cache with the new steps appended.
-
-    The query is NaN in a row whose steps overflow the cache, since a compiled program cannot raise.
-    """
-    count, time = cache["count"], key.shape[-2]
-    steps = {"keys": key, "values": value}
-    steps["kept"] = jnp.ones(key.shape[:-1], bool) if mask is None else mask
-    new = {name: _write_steps(cache[name], own, count) for name, own in steps.items()}
-    fits = (count + time <= cache["kept"].shape[-1])[..., None, None]
-    return jnp.where(fits, query, jnp.nan).astype(new["keys"].dtype), new | {"count": count + time}
-
-
-def _write_steps(array: Array, steps: Array, count: Array) -> Array:
-    """Writes `steps` into `array`, `(..., length, ...)`, at each row's offset `count`, `(...)`."""
-    if count.size != 1:  # `vmap` makes a scatter, which costs several more calls than a slice
-        return jax.vmap(_write_steps)(array, steps, count)
-    start = count.reshape(())
-    return jax.lax.dynamic_update_slice_in_dim(array, steps.astype(array.dtype), start, count.ndim)

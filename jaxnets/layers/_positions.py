@@ -17,7 +17,7 @@ from jaxnets.layers._checks import check_input, check_number, check_sizes, is_co
 from jaxnets.layers._embedding import take
 from jaxnets.layers._registry import built_in
 from jaxnets_kernels._arguments import is_traced
-from jaxnets_kernels._maths import widen
+from jaxnets_kernels.ops.rotary import Rotation, rotate
 
 
 class _Positions(Layer):
@@ -283,23 +283,13 @@ class RotaryPositions(_Positions):
                 f"got {x.shape}"
             )
         unpack(self, params)
-        return _rotate(self, x, jnp.arange(x.shape[-2]) if positions is None else positions)
+        steps = jnp.arange(x.shape[-2], dtype=jnp.int32) if positions is None else positions
+        return rotate(x, steps, self._rotation(np.float32 if x.dtype.itemsize < 4 else x.dtype))
 
-
-@jax.jit(static_argnums=0, inline=True)
-def _rotate(layer: RotaryPositions, x: Array, positions: Array) -> Array:
-    wide, count = widen(x), (layer.rotated or layer.features) // 2
-    # The period and its reciprocal are each rounded, as in `transformers`, because a difference in
-    # a rate's last bit changes the angle noticeably at a late position.
-    periods = float(layer.base) ** (np.arange(count, dtype=wide.dtype) / count).astype(np.float64)
-    rates = 1 / periods.astype(wide.dtype) * np.array(layer.scales or 1, wide.dtype)
-    heads = wide.reshape(*x.shape[:-1], x.shape[-1] // layer.features, layer.features)
-    angles = as_row(positions.astype(wide.dtype)[..., None, None], heads)
-    angles = angles * as_row(jnp.asarray(rates, wide.dtype), heads)
-    # Without the barrier, XLA would compute the sines and cosines again for each head.
-    cos, sin = jax.lax.optimization_barrier((jnp.cos(angles), jnp.sin(angles)))
-    pair_shape, axis = ((count, 2), -1) if layer.interleaved else ((2, count), -2)
-    a, b = jnp.unstack(heads[..., : 2 * count].reshape(*heads.shape[:-1], *pair_shape), axis=axis)
-    turned = jnp.stack([a * cos - b * sin, b * cos + a * sin], axis)
-    parts = turned.reshape(*heads.shape[:-1], 2 * count), heads[..., 2 * count :]
-    return jnp.concatenate(parts, -1).reshape(x.shape).astype(x.dtype)
+    def _rotation(self, dtype: Any) -> Rotation:
+        count = (self.rotated or self.features) // 2
+        # The period and its reciprocal are each rounded, as in `transformers`, because a difference
+        # in a rate's last bit changes the angle noticeably at a late position.
+        periods = float(self.base) ** (np.arange(count, dtype=dtype) / count).astype(np.float64)
+        rates = 1 / periods.astype(dtype) * np.array(self.scales or 1, dtype)
+        return Rotation(self.features, tuple(rates.tolist()), bool(self.interleaved))

@@ -6,6 +6,7 @@
 #include "ops/attention.h"
 #include "ops/bag.h"
 #include "ops/batch_norm.h"
+#include "ops/cached_attention.h"
 #include "ops/convolution.h"
 #include "ops/cross_entropy.h"
 #include "ops/dense_stack.h"
@@ -15,6 +16,7 @@
 #include "ops/pooling.h"
 #include "ops/recurrence.h"
 #include "ops/reductions.h"
+#include "ops/rotary.h"
 #include "ops/softmax.h"
 #include "ops/weight_gradient.h"
 #endif
@@ -36,8 +38,12 @@ extern const Kernel kKernels[] = {
     {"logsumexp", logsumexp},
     {"layer_norm", layer_norm},
     {"layer_norm_backward", layer_norm_backward},
-    {"attention", attention},
-    {"attention_backward", attention_backward},
+    {"attention", attention<RuledHead>},
+    {"attention_backward", attention_backward<RuledHead>},
+    {"explicit_attention", attention<ExplicitHead>},
+    {"explicit_attention_backward", attention_backward<ExplicitHead>},
+    {"cached_attention", cached_attention},
+    {"rotate", rotate},
     {"gelu", gelu},
     {"gelu_backward", gelu_backward},
     {"pack", pack},

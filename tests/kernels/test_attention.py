@@ -178,7 +178,7 @@ def test_either_back_end_saves_what_gives_the_weights_back(quiet):
     logits = query.astype(float) @ key.mT / 3**0.5
     e = np.exp(logits) * visible
     for backend in "xla", "native":
-        _, top, total = attention.SAVING(
+        _, top, total = attention_op.OPS.saving(
             *(query, key, value, np.zeros((2, 1, 2), np.uint32), *arrays),
             **{"axes": (2,), "rules": rules, "heads": 1, "quiet": quiet, "rate": 0.0},
             scale=3**-0.5,

@@ -27,8 +27,8 @@ RULES += ["causal offset", "segments", "causal window"]
 
 def pretend_it_runs_on(monkeypatch, platform):
     backend = dataclasses.replace(cudnn.BACKEND, platform=platform, why_unavailable=lambda _: None)
-    ops = attention.FORWARD, attention.SAVING, attention.BACKWARD, lstm.FORWARD, lstm.BACKWARD
-    for op in ops:
+    ops = attention.OPS.forward, attention.OPS.saving, attention.OPS.backward
+    for op in *ops, lstm.FORWARD, lstm.BACKWARD:
         *others, last = op.implementations
         moved = dataclasses.replace(last, backend=backend)
         monkeypatch.setattr(op, "implementations", [*others, moved])

@@ -1,9 +1,4 @@
-"""Multi-head scaled dot-product attention, with dropout on the weights.
-
-For the backward pass, the op saves its output and two numbers for each query of each head: `top`,
-the largest logit, and `total`, the sum of `exp(logit - top)`. From those a kernel recomputes any
-weight as `exp(logit - top) / total`.
-"""
+"""Multi-head scaled dot-product attention, with dropout on the weights."""
 
 import dataclasses
 import math
@@ -17,11 +12,11 @@ from jax.typing import ArrayLike
 
 from jaxnets_kernels import _backends, native
 from jaxnets_kernels._arguments import aligned, compiled, to_float, to_integers, to_mask, to_number
-from jaxnets_kernels._backends import Implementation, Rule
-from jaxnets_kernels._maths import keep, peak, total, widen
+from jaxnets_kernels._backends import Rule
+from jaxnets_kernels._maths import keep, widen
 from jaxnets_kernels.ops import cudnn, dropout
 from jaxnets_kernels.ops.attention_mask import Mask, all_of, narrow_segments, positions_of
-from jaxnets_kernels.ops.op import Op
+from jaxnets_kernels.ops.attention_ops import AttentionOps, by_head, statistics
 from jaxnets_kernels.ops.softmax import softmax
 
 # The reference holds at most this many logits at once. Beyond that it takes the queries in chunks.
@@ -82,9 +77,18 @@ def attention(
 
 @compiled("causal", "window", "scale", "quiet")
 def _checked(
-    query: Any, key: Any, value: Any, offset: Any, mask: Any, segments: Any, bias: Any,
-    *, causal: bool, window: int | None, **settings: Any,
-) -> Array:  # fmt: skip
+    query: Any,
+    key: Any,
+    value: Any,
+    offset: Any,
+    mask: Any,
+    segments: Any,
+    bias: Any,
+    *,
+    causal: bool,
+    window: int | None,
+    **settings: Any,
+) -> Array:
     query, key, value = map(to_float, ("query", "key", "value"), (query, key, value))
     if query.ndim < 3 or 0 in query.shape[-2:]:
         raise ValueError(f"query: expected shape (..., time, heads, size), got {query.shape}")
@@ -161,32 +165,30 @@ def attend(
     settings: Any = {"heads": heads, "scale": scale, "quiet": quiet, "rate": rate}
     settings |= {"axes": (query.ndim - 1,), "rules": rules}
     if pairs is None and bias is None:
-        return FORWARD(query, key, value, seeds, *arrays, backend=backend, **settings)
+        return OPS.forward(query, key, value, seeds, *arrays, backend=backend, **settings)
     if _backends.check(backend) not in (None, "xla"):
         raise ValueError(
             f"backend={backend!r} cannot compute attention with a bias or a pairwise mask. "
             "Use backend=None to get one that can."
         )
-    return _forward(query, key, value, seeds, *arrays, pairs=pairs, bias=bias, **settings)
+    return _reference(query, key, value, seeds, *arrays, pairs=pairs, bias=bias, **settings)[0]
 
 
 def attention_weights(
-    query: Array, key: Array, mask: Mask,
-    *, heads: int, pairs: Array | None, bias: Array | None, scale: float, quiet: bool,
-) -> Array:  # fmt: skip
+    query: Array,
+    key: Array,
+    mask: Mask,
+    *,
+    heads: int,
+    pairs: Array | None,
+    bias: Array | None,
+    scale: float,
+    quiet: bool,
+) -> Array:
     """Returns the weights `(..., heads, time, length)` before dropout. `attend` stores none."""
     visible = mask.aligned(query.ndim).visible(positions_of(query), key)
     logits, where = _logits(query * scale, key, visible, heads, pairs, bias)
     return softmax(logits, where=where, quiet=quiet)
-
-
-def _by_head(x: Array, heads: int, size: int) -> Array:
-    """Reshapes to `(..., steps, heads, size)`, repeating key or value heads that are shared."""
-    own = x.reshape(*x.shape[:-1], x.shape[-1] // size, size)
-    if own.shape[-2] == heads:
-        return own
-    repeated = jnp.broadcast_to(own[..., None, :], (*own.shape[:-1], heads // own.shape[-2], size))
-    return repeated.reshape(*x.shape[:-1], heads, size)
 
 
 def _finite(x: Array) -> Array:
@@ -214,7 +216,7 @@ def _logits(
     query: Array, key: Array, visible: Any, heads: int, pairs: Any, bias: Any
 ) -> tuple[Array, Any]:
     """Returns the logits, `(..., heads, time, length)`, and the mask of the visible ones."""
-    q, k = (_by_head(x, heads, query.shape[-1] // heads) for x in (query, key))
+    q, k = (by_head(x, heads, query.shape[-1] // heads) for x in (query, key))
     logits = _pairwise_products(q, k)
     where = all_of(None if visible is None else visible[..., None, :, :], pairs)
     if bias is None:
@@ -222,11 +224,22 @@ def _logits(
     return logits + bias.astype(logits.dtype), all_of(where, bias != -jnp.inf)
 
 
-def _saving(
-    query: Array, key: Array, value: Array, seeds: Array, *mask_arrays: Array,
-    axes: Any, rules: Any, heads: int, scale: float, quiet: bool, rate: float,
-    saving: bool = True, pairs: Array | None = None, bias: Array | None = None,
-) -> list[Array]:  # fmt: skip
+def _reference(
+    query: Array,
+    key: Array,
+    value: Array,
+    seeds: Array,
+    *mask_arrays: Array,
+    axes: Any,
+    rules: Any,
+    heads: int,
+    scale: float,
+    quiet: bool,
+    rate: float,
+    saving: bool = False,
+    pairs: Array | None = None,
+    bias: Array | None = None,
+) -> list[Array]:
     """Returns the output and, with `saving`, also `top` and `total`, each `(..., heads, time)`."""
     mask = jax.tree.unflatten(rules, mask_arrays)
     time, length, kept = query.shape[-2], key.shape[-2], mask.kept(key)
@@ -234,7 +247,7 @@ def _saving(
     if mask.differs_among_queries or pairs is not None or bias is not None:
         # A weight of 0 would not hide a NaN or an infinity. Moved to the key, it is masked.
         k, v = keep(k, jnp.isfinite(v), jnp.nan), _finite(v)
-    v = _by_head(v, heads, query.shape[-1] // heads)
+    v = by_head(v, heads, query.shape[-1] // heads)
 
     def for_queries(query: Array, positions: Array, segments: Array | None) -> list[Array]:
         visible = dataclasses.replace(mask, segments=segments).visible(positions, key)
@@ -243,7 +256,8 @@ def _saving(
         if rate:
             weights = _dropped(weights, rate, seeds, positions, time)
         output = jnp.einsum("...hqk,...khd->...qhd", weights.astype(v.dtype), v)
-        return [output.reshape(query.shape), *(_statistics(logits, where, quiet) if saving else ())]
+        saved = statistics(logits, where, quiet) if saving else ()
+        return [output.reshape(query.shape), *(stat.mT for stat in saved)]
 
     per_query = math.prod(query.shape[:-2]) * heads * length
     sequences = query, positions_of(query), mask.segments
@@ -265,14 +279,6 @@ def _dropped(weights: Array, rate: float, seeds: Array, positions: Array, time: 
     return dropout.dropped(weights, rate, line * jnp.uint32(length) + key, first, second)
 
 
-def _statistics(logits: Array, where: Array | None, quiet: bool) -> list[Array]:
-    """Returns `top` and `total`, as `(..., time, heads)`. No derivative is taken through them."""
-    logits, axes = keep(lax.stop_gradient(logits), where, -jnp.inf), (logits.ndim - 1,)
-    top = jnp.maximum(peak(logits, axes), 0 if quiet else jnp.finfo(logits.dtype).min)
-    sums = total(jnp.exp(logits - top), axes) + (jnp.exp(-top) if quiet else 0)
-    return [top.squeeze(-1).mT, sums.squeeze(-1).mT]
-
-
 def _map_in_chunks(function: Rule, sequences: Any, count: int) -> list[Array]:
     """Maps `function` over chunks of `count` steps, and recomputes each in the backward pass."""
 
@@ -284,123 +290,53 @@ def _map_in_chunks(function: Rule, sequences: Any, count: int) -> list[Array]:
     return [jnp.moveaxis(y, 0, -2) for y in results]
 
 
-def _forward(*operands: Array, **settings: Any) -> Array:
-    return _saving(*operands, saving=False, **settings)[0]
-
-
-def _forward_of_qkv(operands: Any, settings: Any) -> Any:
-    """Returns the reference as a function of the query, the key and the value alone.
-
-    The reference's derivatives recompute the weights instead of using the saved statistics, so that
-    they can be differentiated again.
-    """
-    return lambda *three: _forward(*three, *operands[3:], **settings)
-
-
-def _tangent(
-    d_query: Array, d_key: Array, d_value: Array, _output: Array, _top: Array, _total: Array,
-    *operands: Array, **settings: Any,
-) -> Any:  # fmt: skip
-    return jax.jvp(_forward_of_qkv(operands, settings), operands[:3], (d_query, d_key, d_value))[1]
-
-
-def _backward(
-    g: Array, _output: Array, _top: Array, _total: Array, *operands: Array, **settings: Any
-) -> Any:
-    return jax.vjp(_forward_of_qkv(operands, settings), *operands[:3])[1](g)
-
-
-def _call_native(
-    name: str, results: list[Any], operands: Any, saved: Any = (),
-    *, axes: Any, rules: Any, rate: float, **settings: Any,
-) -> list[Array]:  # fmt: skip
-    """Calls a C++ kernel, with the arrays widened to float32 and their leading axes merged."""
-    query, key, value, seeds, *mask_arrays = operands
-    if not key.size:
-        return [jnp.zeros(result.shape, result.dtype) for result in results]
-    mask = jax.tree.unflatten(rules, mask_arrays)
-    batch, time, length = query.shape[:-2], query.shape[-2], key.shape[-2]
-
-    def spread(array: Any, otherwise: Any, *core: int) -> Array:
-        return jnp.broadcast_to(otherwise if array is None else array, (*batch, *core))
-
-    def as_int32(ids: Array | None, *core: int) -> Array | None:
-        return None if ids is None else spread(ids, None, *core).astype(jnp.int32)
-
-    arrays = [
-        *(query, key, value, spread(seeds, None, 1, 2)),
-        spread(mask.offset, jnp.int32(0), 1, 1),
-        spread(mask.kept(key), True, 1, length),
-        as_int32(mask.segments, time, 1),
-        as_int32(mask.key_segments, 1, length),
-        *saved,
-    ]
-    flat = [native.ABSENT if a is None else widen(a).reshape(-1, *a.shape[-2:]) for a in arrays]
+def rule_numbers(mask: Mask, rate: float = 0.0) -> dict[str, Any]:
+    """Returns the attributes of `RuledHead` in `attention_head.h`."""
     distance = min(mask.window or 2**32, 2**32) - 1
     threshold, gain = dropout.threshold_and_gain(rate)
-    found = native.call(
-        name,
-        flat,
-        [native.typed((len(flat[0]), *result.shape[-2:])) for result in results],
-        behind=distance,
-        ahead=0 if mask.causal else distance,
-        threshold=threshold,
-        gain=gain,
-        masks_queries=mask.masks_queries,
-        **settings,
-    )
-    return [y.reshape(r.shape).astype(r.dtype) for y, r in zip(found, results, strict=True)]
+    numbers = {"behind": distance, "ahead": 0 if mask.causal else distance}
+    return numbers | {"threshold": threshold, "gain": gain, "masks_queries": mask.masks_queries}
 
 
-def _native_saving(*operands: Array, **settings: Any) -> list[Array]:
-    query = operands[0]
-    stat = native.typed((*query.shape[:-2], settings["heads"], query.shape[-2]))
-    return _call_native("attention", [query, stat, stat], operands, **settings)
+def _for_kernel(
+    *operands: Array, axes: Any, rules: Any, rate: float, **settings: Any
+) -> tuple[Any, Any]:
+    query, key, _, seeds, *mask_arrays = operands
+    mask = jax.tree.unflatten(rules, mask_arrays)
+    time, length, kept = query.shape[-2], key.shape[-2], mask.kept(key)
 
+    def spread(array: Array | None, dtype: Any, *core: int) -> Array | None:
+        if array is None:
+            return None
+        return jnp.broadcast_to(array, (*array.shape[:-2], *core)).astype(dtype)
 
-def _native_forward(*operands: Array, **settings: Any) -> Array:
-    return _native_saving(*operands, **settings)[0]
-
-
-def _native_backward(*arrays: Array, **settings: Any) -> list[Array]:
-    saved, operands = arrays[:4], arrays[4:]
-    return _call_native("attention_backward", list(operands[:3]), operands, saved, **settings)
-
-
-def _op(name: str, reference: Rule, in_cpp: Rule, in_cudnn: Rule, first: int) -> Op:
-    """Builds an attention op whose operand number `first` is the query."""
-
-    def why_unsupported(*types: Any, **settings: Any) -> str | None:
-        wide = any(mask_array.dtype.itemsize > 4 for mask_array in types[first + 4 :])
-        return "it takes 32-bit segments" if wide else native.why_unsupported(*types)
-
-    def why_not_cudnn(*types: Any, **settings: Any) -> str | None:
-        return cudnn.why_no_attention(*types[first:], **settings)
-
-    implementations = [
-        Implementation(native.BACKEND, in_cpp, why_unsupported, _backends.always),
-        cudnn.implementation(in_cudnn, why_not_cudnn),
+    arrays = [
+        seeds if rate else None,
+        mask.offset,
+        spread(jnp.ones((1, 1), bool) if kept is None else kept, bool, 1, length),
+        spread(mask.segments, jnp.int32, time, 1),
+        spread(mask.key_segments, jnp.int32, 1, length),
     ]
-    return Op(name, reference, implementations, broadcasts=_broadcast_operands(first), core_ndim=2)
+    return arrays, settings | rule_numbers(mask, rate)
 
 
-def _broadcast_operands(first: int) -> range:
-    """Returns the positions of the seeds and the mask's arrays among the operands."""
-    return range(first + 3, first + 4 + len(dataclasses.fields(Mask)))
+def _why_unsupported(*types: Any, **settings: Any) -> str | None:
+    wide = any(mask_array.dtype.itemsize > 4 for mask_array in types[4:])
+    return "it takes 32-bit segments" if wide else native.why_unsupported(*types)
 
 
-FORWARD = _op("attention", _forward, _native_forward, cudnn.attention, first=0)
-SAVING = _op("attention_saving", _saving, _native_saving, cudnn.attention_saving, first=0)
-BACKWARD = _op("attention_backward", _backward, _native_backward, cudnn.attention_backward, first=4)
-TANGENT = Op("attention_tangent", _tangent, broadcasts=_broadcast_operands(first=6), core_ndim=2)
+def _why_no_cudnn_backward(*types: Any, **settings: Any) -> str | None:
+    return cudnn.why_no_attention(*types[4:], **settings)
 
 
-@FORWARD.define_jvp
-def _jvp(tangents: Any, *operands: Array, **params: Any) -> Any:
-    saved = SAVING(*operands, **params)
-    return saved[0], TANGENT(*tangents[:3], *saved, *operands, **params)
-
-
-@TANGENT.define_transpose
-def _transpose(g: Array, *operands: Any, **params: Any) -> Any:
-    return BACKWARD(g, *operands[3:], **params)
+OPS = AttentionOps(
+    "attention",
+    _reference,
+    _for_kernel,
+    _why_unsupported,
+    {
+        "forward": cudnn.implementation(cudnn.attention, cudnn.why_no_attention),
+        "saving": cudnn.implementation(cudnn.attention_saving, cudnn.why_no_attention),
+        "backward": cudnn.implementation(cudnn.attention_backward, _why_no_cudnn_backward),
+    },
+)

@@ -9,6 +9,7 @@ from jax.extend import core
 
 from jaxnets_kernels.rewrite import (  # noqa: F401 - each enters its patterns in the table
     activations,
+    attention_cache,
     convolution,
     dense,
     joins,

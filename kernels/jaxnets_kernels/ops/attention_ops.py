@@ -1,0 +1,146 @@
+"""Makes the ops of one kind of attention: forward, backward, and those that join the two.
+
+For the backward pass, the forward op saves its output and two numbers for each query of each head:
+`top`, the largest logit, and `total`, the sum of `exp(logit - top)`. From those a kernel recomputes
+any weight as `exp(logit - top) / total`.
+"""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.interpreters import ad
+
+from jaxnets_kernels import native
+from jaxnets_kernels._backends import Implementation, Rule, always
+from jaxnets_kernels._maths import keep, peak, total, widen
+from jaxnets_kernels.ops.op import Op
+
+
+class AttentionOps:
+    """Ops on `(query, key, value, *others)`, where the others say which keys each query sees.
+
+    Args:
+        name: That of the forward op and its C++ kernel.
+        reference: `(*operands, saving, **settings)` gives a list of the output and, with `saving`,
+            `top` and `total`, each `(..., heads, time)`.
+        for_kernel: `(*operands, **settings)` gives the kernel's operands after the value, with
+            None for any that is left out, and its attributes.
+        why_unsupported: Why the kernels cannot take `(*operands, **settings)`; None if they can.
+        on_cuda: Implementations of the ops `"forward"`, `"saving"` and `"backward"`.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        reference: Rule,
+        for_kernel: Rule,
+        why_unsupported: Rule = native.why_unsupported,
+        on_cuda: Mapping[str, Implementation] | None = None,
+    ) -> None:
+        self._name, self._reference, self._for_kernel = name, reference, for_kernel
+
+        def define(part: str, plain: Rule, in_cpp: Rule, first: int = 0) -> Op:
+            """The operand number `first` is the query."""
+
+            def why_not(*types: Any, **settings: Any) -> Any:
+                return why_unsupported(*types[first:], **settings)
+
+            kernels = [Implementation(native.BACKEND, in_cpp, why_not, always)]
+            kernels += [on_cuda[part]] if on_cuda else []
+            full_name = name if part == "forward" else f"{name}_{part}"
+            return Op(full_name, plain, kernels, broadcasts=range(first + 3, 2**31), core_ndim=2)
+
+        self.forward = define("forward", self._forward, self._native_forward)
+        self.saving = define("saving", self._saving, self._native_saving)
+        self.backward = define("backward", self._pull_back, self._native_backward, first=4)
+        self._tangent_op = Op(
+            f"{name}_tangent", self._tangent, broadcasts=range(9, 2**31), core_ndim=2
+        )
+        self.forward.define_jvp(self._jvp, symbolic_zeros=True)
+        self._tangent_op.define_transpose(self._transpose)
+
+    def _forward(self, *operands: Array, **settings: Any) -> Any:
+        return self._reference(*operands, saving=False, **settings)[0]
+
+    def _saving(self, *operands: Array, **settings: Any) -> Any:
+        return self._reference(*operands, saving=True, **settings)
+
+    def _of_three(self, operands: Any, settings: Any) -> Rule:
+        """Returns the reference as a function of the query, the key and the value alone.
+
+        The reference's derivatives recompute the weights instead of using the saved statistics, so
+        that they can be differentiated again.
+        """
+        return lambda *three: self._forward(*three, *operands[3:], **settings)
+
+    def _tangent(self, *arrays: Array, **settings: Any) -> Any:
+        """Takes three tangents, the three saved arrays, and the operands."""
+        return jax.jvp(self._of_three(arrays[6:], settings), arrays[6:9], arrays[:3])[1]
+
+    def _pull_back(self, g: Array, *arrays: Array, **settings: Any) -> Any:
+        """Takes the output's gradient, the three saved arrays, and the operands."""
+        return jax.vjp(self._of_three(arrays[3:], settings), *arrays[3:6])[1](g)
+
+    def _jvp(self, tangents: Any, *operands: Array, backend: Any, **settings: Any) -> Any:
+        if any(type(tangent) is not ad.Zero for tangent in tangents[3:]):  # such as a learned bias
+            whole = tuple(map(ad.instantiate_zeros, tangents))
+            return jax.jvp(lambda *arrays: self._forward(*arrays, **settings), operands, whole)
+        saved = self.saving(*operands, backend=backend, **settings)
+        three = map(ad.instantiate_zeros, tangents[:3])
+        return saved[0], self._tangent_op(*three, *saved, *operands, backend=backend, **settings)
+
+    def _transpose(self, g: Array, *operands: Any, **params: Any) -> Any:
+        return self.backward(g, *operands[3:], **params)
+
+    def _native_forward(self, *operands: Array, **settings: Any) -> Array:
+        return self._native_saving(*operands, **settings)[0]
+
+    def _native_saving(self, *operands: Array, **settings: Any) -> list[Array]:
+        query = operands[0]
+        stat = native.typed((*query.shape[:-2], settings["heads"], query.shape[-2]))
+        return self._call(self._name, [query, stat, stat], operands, (), settings)
+
+    def _native_backward(self, *arrays: Array, **settings: Any) -> list[Array]:
+        return self._call(f"{self._name}_backward", arrays[4:7], arrays[4:], arrays[:4], settings)
+
+    def _call(self, name: str, results: Any, operands: Any, saved: Any, settings: Any) -> Any:
+        if not operands[1].size:
+            return [jnp.zeros(result.shape, result.dtype) for result in results]
+        others, numbers = self._for_kernel(*operands, **settings)
+        arrays = [in_rows(a, operands[0]) for a in (*operands[:3], *others, *saved)]
+        types = [native.typed((len(arrays[0]), *result.shape[-2:])) for result in results]
+        found = native.call(name, arrays, types, **numbers)
+        return [y.reshape(r.shape).astype(r.dtype) for y, r in zip(found, results, strict=True)]
+
+
+def in_rows(array: Array | None, like: Array) -> Array:
+    """Returns a kernel's operand: widened, with one leading axis for all those of `like`.
+
+    That axis has size 1 if the array is the same for all rows.
+    """
+    if array is None:
+        return native.ABSENT  # type: ignore[no-any-return]
+    if math.prod(array.shape[:-2]) > 1:
+        array = jnp.broadcast_to(array, like.shape[:-2] + array.shape[-2:])
+    return widen(array).reshape(-1, *array.shape[-2:])
+
+
+def by_head(x: Array, heads: int, size: int) -> Array:
+    """Reshapes to `(..., steps, heads, size)`, repeating key or value heads that are shared."""
+    own = x.reshape(*x.shape[:-1], x.shape[-1] // size, size)
+    if own.shape[-2] == heads:
+        return own
+    repeated = jnp.broadcast_to(own[..., None, :], (*own.shape[:-1], heads // own.shape[-2], size))
+    return repeated.reshape(*x.shape[:-1], heads, size)
+
+
+def statistics(logits: Array, where: Array | None = None, quiet: bool = False) -> list[Array]:
+    """Returns `top` and `total`, each `(..., heads, time)`. No derivative is taken through them."""
+    logits, axes = keep(lax.stop_gradient(logits), where, -jnp.inf), (logits.ndim - 1,)
+    top = jnp.maximum(peak(logits, axes), 0 if quiet else jnp.finfo(logits.dtype).min)
+    sums = total(jnp.exp(logits - top), axes) + (jnp.exp(-top) if quiet else 0)
+    return [top.squeeze(-1), sums.squeeze(-1)]
