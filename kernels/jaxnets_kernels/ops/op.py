@@ -38,6 +38,8 @@ class Op:
         merge: `(result, axes=mesh_axes)` joins the results of shards that split a reduced axis.
             Without it, such shards run `reference`, with collectives over those mesh axes.
         results_like: Gives the results' types in place of a `reference` that is slow to trace.
+        result_shapes: `(*types, **settings) -> shapes`, for results of the first operand's dtype.
+            It spares tracing the reference for each new shape.
     """
 
     def __init__(
@@ -50,10 +52,11 @@ class Op:
         core_ndim: int | None = 0,
         merge: Rule | None = None,
         results_like: Rule | None = None,
+        result_shapes: Rule | None = None,
     ) -> None:
         self.name, self.reference, self.implementations = name, reference, implementations
         self.broadcasts, self.core_ndim, self.merge = broadcasts, core_ndim, merge
-        self._results_like = results_like
+        self._results_like, self._result_shapes = results_like, result_shapes
         self._jvp: Rule | None = None
         self._symbolic_zeros = False
         self._transpose: Rule | None = None
@@ -111,6 +114,10 @@ class Op:
             return self._jitted(**params)(*operands)
 
     def _result_types(self, *types: Any, **params: Any) -> Any:
+        if self._result_shapes and not any(any(a.sharding.spec) for a in types):
+            settings = {name: value for name, value in params.items() if name != "backend"}
+            shapes = self._result_shapes(*types, **settings)
+            return [types[0].update(shape=shape, weak_type=False) for shape in shapes]
         return jax.make_jaxpr(self._plain(params, self._results_like))(*types).out_avals
 
     def _differentiate(self, operands: Sequence[Array], tangents: Any, **params: Any) -> Any:

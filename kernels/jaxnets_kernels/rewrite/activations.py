@@ -31,6 +31,7 @@ _SPELLINGS: dict[str, list[str | tuple[str, Callable[[Any], Any]]]] = {
     "tanh": ["tanh"],
     "exp": ["gaussian"],
     "div": ["softsign"],
+    "result": ["softsign"],  # from JAX 0.12 on, it is one of two results of a `custom_jvp`
     "min": ["hard_sigmoid"],
     "select_n": ["leaky_relu", "elu", "step"],
     "mul": [
@@ -120,7 +121,10 @@ def _is_same_rule(wanted: Node, node: Node, in_derivative: bool) -> bool:
         if not (ours and theirs) or theirs.effects:
             return False
         inputs = dict(zip(ours.inputs, theirs.inputs, strict=True))
-        if _match(ours.outputs[0], theirs.outputs[0], inputs, True) is None:
+        if len(ours.outputs) != len(theirs.outputs) or any(
+            _match(a, b, inputs, True) is None
+            for a, b in zip(ours.outputs, theirs.outputs, strict=True)
+        ):
             return False
     return True
 

@@ -82,7 +82,9 @@ def _is_inlined(equation: Any) -> bool:
     if products := _count_products(jaxpr):
         return products < _PRODUCTS_IN_A_BLOCK
     dtypes = (getattr(var.aval, "dtype", None) for var in equation.outvars)
-    return len(jaxpr.eqns) <= _MOST_INLINED and any(dtype == np.float32 for dtype in dtypes)
+    return len(jaxpr.eqns) <= _MOST_INLINED and any(
+        dtype in (np.float32, np.bool_) for dtype in dtypes
+    )
 
 
 def _count_products(jaxpr: Any) -> int:
