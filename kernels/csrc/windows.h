@@ -10,17 +10,20 @@ namespace {
 // Rounds up, also below zero.
 constexpr Index ceil_signed(Index a, Index b) { return a > 0 ? ceil_div(a, b) : a / b; }
 
-// One axis of the windows, like `Window` in `_windows.py`. Either its stride or its spread is 1.
+// One axis of the windows, like `Window` in `ops/windows.py`. Either its stride or its spread is 1.
 //
 // A transposed convolution sets its inputs `spread` apart, with zeros between. To skip those, the
 // outputs are taken in phases: output `step * spread + phase` has only the taps of that phase, and
 // each of them reads input `step * stride + shift(tap)`.
+//
+// A convolution that is not transposed may pool each `pool` outputs into one result.
 struct Axis {
-  Index inputs, outputs, taps, stride, dilation, spread, before;
+  Index inputs, outputs, taps, stride, dilation, spread, before, pool;
 
   Index phase(Index tap) const { return shift(tap) * spread - (tap * dilation - before); }
-  Index shift(Index tap) const { return ceil_signed(tap * dilation - before, spread); }
-  Index steps(Index phase = 0) const { return ceil_signed(outputs - phase, spread); }
+  Index shift(Index tap) const { return in_steps(tap * dilation - before); }
+  Index steps(Index phase = 0) const { return in_steps(outputs - phase); }
+  Index in_steps(Index count) const { return spread == 1 ? count : ceil_signed(count, spread); }
   // The inputs that these steps read, padding included.
   Range reach(Range steps) const {
     return {steps.begin * stride + shift(0), (steps.end - 1) * stride + shift(taps - 1) + 1};
@@ -32,12 +35,13 @@ struct Axis {
 };
 
 struct Windows {
-  // `settings` is int32 (2, 5): for each axis, the last five fields of `Axis`.
+  // `settings` is int32 (2, 6): for each axis, the last six fields of `Axis`.
   Windows(const Array& x, const Array& y, const Array& settings)
       : images(x.dims[0]), inputs(x.dims[3]), outputs(y.dims[3]) {
     for (int d = 0; d < 2; ++d) {
-      const int32_t* s = static_cast<const int32_t*>(settings.data) + 5 * d;
-      (d ? across : down) = {x.dims[d + 1], y.dims[d + 1], s[0], s[1], s[2], s[3], s[4]};
+      const int32_t* s = static_cast<const int32_t*>(settings.data) + 6 * d;
+      (d ? across : down) = {x.dims[d + 1], y.dims[d + 1] * s[5], s[0], s[1], s[2], s[3], s[4],
+                             s[5]};
     }
   }
 
@@ -49,29 +53,41 @@ struct Windows {
   Index output_pixel(Index image, Index row, Index column) const {
     return (image * down.outputs + row) * across.outputs + column;
   }
+  // The index in the result of the pooling window whose first output this is.
+  Index result_pixel(Index image, Index row, Index column) const {
+    const Index result_row = (image * down.outputs + row) / down.pool;
+    return (result_row * across.outputs + column) / across.pool;
+  }
 
   Index images, inputs, outputs;  // the last two are channels
   Axis down, across;
 };
 
 // Cuts a batch into patches of about `pixels` steps: a few whole images, or a band of one image.
+// No pooling window is cut.
 class Patches {
  public:
   Patches(const Windows& windows, Index pixels)
-      : images_{0, windows.images}, steps_{0, windows.down.steps()} {
-    const Index rows = ceil_div(pixels, windows.across.steps());
-    bands_ = ceil_div(steps_.end, rows);
-    stacks_ = ceil_div(images_.end, greater<Index>(1, rows / steps_.end));
+      : pool_(windows.down.pool),
+        images_{0, windows.images},
+        rows_{0, windows.down.steps() / pool_} {
+    const Index rows = ceil_div(pixels, windows.across.steps() * pool_);
+    bands_ = ceil_div(rows_.end, rows);
+    stacks_ = ceil_div(images_.end, greater<Index>(1, rows / rows_.end));
   }
 
   Index count() const { return stacks_ * bands_; }
   Range images(Index patch) const { return images_.part(patch / bands_, stacks_); }
-  Range steps(Index patch) const { return steps_.part(patch % bands_, bands_); }
+  Range steps(Index patch) const {
+    const Range rows = rows_.part(patch % bands_, bands_);
+    return {rows.begin * pool_, rows.end * pool_};
+  }
   Index most_images() const { return ceil_div(images_.end, stacks_); }
-  Index most_steps() const { return ceil_div(steps_.end, bands_); }
+  Index most_steps() const { return ceil_div(rows_.end, bands_) * pool_; }
 
  private:
-  Range images_, steps_;
+  Index pool_;
+  Range images_, rows_;
   Index stacks_, bands_;
 };
 
@@ -104,10 +120,11 @@ class Patch {
   }
 
   // Tap t of pixel p begins at data[sources[p] + tap_offsets[t]]. taps[t] is that tap's index in
-  // the window, and targets[p] is the pixel's index in the output.
+  // the window. The pixels of a pooling window are listed together, and pooling window q, or else
+  // pixel q, has the index first_target + targets[q] in the result.
   const float* data;
   Index *sources, *targets, *taps, *tap_offsets;
-  Index pixel_count, tap_count;
+  Index first_target, pixel_count, tap_count;
 
  private:
   Index row_floats() const { return columns_.size() * w_.inputs; }
@@ -171,7 +188,7 @@ class Patch {
 
   // Fills the public tables for one phase. Returns false if it has no pixels in this patch.
   __attribute__((noinline)) bool list(Index down, Index across) {
-    tap_count = pixel_count = 0;
+    tap_count = 0;
     for (Index i = 0; i < w_.down.taps; ++i) {
       if (w_.down.phase(i) != down) continue;
       for (Index j = 0; j < w_.across.taps; ++j) {
@@ -181,22 +198,38 @@ class Patch {
             tap_rows_[i] * row_floats() + (w_.across.shift(j) - columns_.begin) * w_.inputs;
       }
     }
-    const Index rows = lesser(steps_.end, w_.down.steps(down)) - steps_.begin;
-    const Index width = w_.across.steps(across);
-    const Index source_step = w_.across.stride * w_.inputs, target_step = w_.across.spread;
-    const Index source_row = w_.down.stride * row_floats();
-    const Index target_row = w_.down.spread * w_.across.outputs;
+    first_target = w_.result_pixel(images_.begin, steps_.begin * w_.down.spread + down, across);
+    const Extent extent{images_.size(), height_,
+                        lesser(steps_.end, w_.down.steps(down)) - steps_.begin,
+                        w_.across.steps(across)};
+    if (std::memcmp(&extent, &listed_, sizeof extent)) list_pixels(listed_ = extent);
+    return pixel_count;
+  }
+
+  // All that the tables of pixels depend on. Most patches share them.
+  struct Extent {
+    Index images, height, rows, columns;
+  };
+
+  void list_pixels(Extent extent) {
+    const Axis down = w_.down, across = w_.across;
+    const Index source_step = across.stride * w_.inputs, source_row = down.stride * row_floats();
     Index *source = sources, *target = targets;
-    for (Index i = 0; i < images_.size(); ++i) {
-      Index from = i * height_ * row_floats();
-      Index to = w_.output_pixel(images_.begin + i, steps_.begin * w_.down.spread + down, across);
-      for (Index r = 0; r < rows; ++r, from += source_row, to += target_row) {
-        for (Index c = 0; c < width; ++c) {
-          *source++ = from + c * source_step, *target++ = to + c * target_step;
+    for (Index image = 0; image < extent.images; ++image) {
+      for (Index r = 0; r < extent.rows; r += down.pool) {
+        const Index from = image * extent.height * row_floats() + r * source_row;
+        Index to = w_.result_pixel(image, r * down.spread, 0);
+        for (Index c = 0; c < extent.columns; c += across.pool, to += across.spread) {
+          *target++ = to;
+          for (Index i = 0; i < down.pool; ++i) {
+            for (Index j = c; j < c + across.pool; ++j) {
+              *source++ = from + i * source_row + j * source_step;
+            }
+          }
         }
       }
     }
-    return (pixel_count = source - sources);
+    pixel_count = source - sources;
   }
 
   const Windows w_;
@@ -204,6 +237,7 @@ class Patch {
   const float* const x_;
   Range columns_, images_, steps_;
   Index patch_ = -1, height_;
+  Extent listed_{};
   Index* tap_rows_;  // where in an image of `data` each row of taps begins
   float* copy_;
 };

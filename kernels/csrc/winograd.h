@@ -170,62 +170,109 @@ __attribute__((noinline)) void transform_weights(Matrix weights, Range inputs, R
   }
 }
 
-__attribute__((noinline)) void transform_outputs(const Tiling& tiling, Range tiles,
-                                                 PointMatrices sums, Range channels,
-                                                 const Epilogue& epilogue, float* y, float* spare) {
-  for (Index r = 0; r < tiles.size(); ++r) {
-    float* pixels[kWindows];
-    tiling.outputs(tiles.begin + r, y + channels.begin, spare, pixels);
-    for_vectors(channels.size(), [&](auto at) JN_LAMBDA {
-      const float* from = opaque(sums.plain(0)[r] + at.offset);
-      const auto f = epilogue.begin(at, channels.begin);
-      transform<ToOutput>([&](int i) JN_LAMBDA { return load(from + i * sums.step); },
-                          [&](int i, Vec v) JN_LAMBDA { at.set(pixels[i], f(v)); });
-    });
-    for (float* pixel : pixels) epilogue.finish(pixel, channels.size());
-  }
-}
+// The last stages of a block of tiles in a band of output channels. Outputs that are to be pooled
+// first take the place of their tile's first 16 sums.
+struct Outputs {
+  const Tiling& tiling;
+  const Epilogue& epilogue;
+  Range tiles, channels;
+  PointMatrices sums;
+  float* y;
 
-// Computes these channels of the tiles' exceptions again, as direct sums. `windows` has room for
-// the windows of two tiles, which are gathered there so that they share a pass over the weights.
-__attribute__((noinline)) void correct_outputs(const Tiling& tiling, Range tiles,
-                                               const Exceptions* exceptions, const float* x,
-                                               const float* zeros, const Matrix& weights,
-                                               Range channels, const Epilogue& epilogue, float* y,
-                                               float* windows) {
-  const Windows& w = tiling.w;
-  Index sources[2 * kWindows], targets[2 * kWindows], blanks[kWindows], count = 0;
-  const ListedRows<const float> in{windows, weights.depth, sources};
-  const ListedRows<float> out{y, w.outputs, targets}, blank{y + channels.begin, w.outputs, blanks};
-  const auto multiply = [&] {
-    for (Index k = 0; k < weights.depth; k += w.inputs) {
-      weights.rows(k, w.inputs)
-          .multiply(in.from_column(k), count, out, channels.begin, channels.end, k > 0);
+  // `spare` takes the outputs that lie beyond the image.
+  __attribute__((noinline)) void transform_sums(float* spare) const {
+    const Index step = sums.step;
+    for (Index r = 0; r < tiles.size(); ++r) {
+      float* pixels[kWindows];
+      const float* residuals[kWindows];
+      const auto run = [&](const auto& finish) JN_LAMBDA {
+        for_vectors(channels.size(), [&](auto at) JN_LAMBDA {
+          const float* from = opaque(sums.plain(0)[r] + at.offset);
+          const auto f = epilogue.begin(at, channels.begin);
+          transform<ToOutput>([&](int i) JN_LAMBDA { return load(from + i * step); },
+                              [&](int i, Vec v)
+                                  JN_LAMBDA { at.set(pixels[i], finish(f, v, at, i)); });
+        });
+      };
+      if (epilogue.pooled > 1) {
+        repeat<kWindows>([&](int i) JN_LAMBDA { pixels[i] = sums.plain(i)[r]; });
+      } else {
+        tiling.outputs(tiles.begin + r, y + channels.begin, spare, pixels);
+      }
+      if (const float* const residual = epilogue.residual_of(y + channels.begin)) {
+        tiling.outputs<const float>(tiles.begin + r, residual, spare, residuals);
+        run([&](auto f, Vec v, auto at, int i) JN_LAMBDA { return f(v, at(residuals[i])); });
+      } else {
+        run([](auto f, Vec v, auto, int) JN_LAMBDA { return f(v); });
+      }
+      epilogue.finish(pixels, kWindows, channels.size());
     }
-    epilogue.apply(out.from_column(channels.begin), count, channels.begin, channels.size());
-    count = 0;
-  };
-  for (Index r = 0; r < tiles.size(); ++r) {
-    if (!exceptions[r].blank && !exceptions[r].swamped) continue;
-    const auto target = [&, first = tiling.first_output(tiles.begin + r)](int i) {
-      return first + i / kOutputs * w.across.outputs + i % kOutputs;
-    };
-    Index cleared = 0;
-    for (uint32_t rest = exceptions[r].blank; rest; rest &= rest - 1, ++cleared) {
-      blanks[cleared] = target(__builtin_ctz(rest));
-      fill(blank[cleared], channels.size(), 0);
-    }
-    epilogue.apply(blank, cleared, channels.begin, channels.size());
-    if (!exceptions[r].swamped) continue;
-    const Tile tile = tiling.inputs(tiles.begin + r, x, zeros);
-    for (uint32_t rest = exceptions[r].swamped; rest; rest &= rest - 1, ++count) {
-      sources[count] = count, targets[count] = target(__builtin_ctz(rest));
-      tile.copy_window(__builtin_ctz(rest), w.inputs, windows + count * weights.depth);
-    }
-    if (count > kWindows) multiply();
   }
-  if (count) multiply();
-}
+
+  // Computes the tiles' exceptions again, as direct sums. `windows` has room for the windows of two
+  // tiles, which are gathered there so that they share a pass over the weights.
+  __attribute__((noinline)) void correct(const Exceptions* exceptions, const float* x,
+                                         const float* zeros, const Matrix& weights,
+                                         float* windows) const {
+    const Windows& w = tiling.w;
+    Index sources[2 * kWindows], targets[2 * kWindows], blanks[kWindows], count = 0;
+    float* const data = epilogue.pooled > 1 ? sums.data - channels.begin : y;
+    const ListedRows<const float> in{windows, weights.depth, sources};
+    const ListedRows<float> out{data, 1, targets}, blank{data, 1, blanks};
+    const auto multiply = [&] {
+      for (Index k = 0; k < weights.depth; k += w.inputs) {
+        weights.rows(k, w.inputs)
+            .multiply(in.from_column(k), count, out, channels.begin, channels.end, k > 0);
+      }
+      epilogue.apply(out, count, channels);
+      count = 0;
+    };
+    for (Index r = 0; r < tiles.size(); ++r) {
+      if (!exceptions[r].blank && !exceptions[r].swamped) continue;
+      const auto target = [&, at = tiling.corner(tiles.begin + r)](int i) {
+        if (epilogue.pooled > 1) return sums.plain(i)[r] - sums.data;
+        return w.output_pixel(at.image, at.top + i / kOutputs, at.left + i % kOutputs) * w.outputs;
+      };
+      Index cleared = 0;
+      for (uint32_t rest = exceptions[r].blank; rest; rest &= rest - 1, ++cleared) {
+        blanks[cleared] = target(__builtin_ctz(rest));
+        fill(blank[cleared] + channels.begin, channels.size(), 0);
+      }
+      epilogue.apply(blank, cleared, channels);
+      if (!exceptions[r].swamped) continue;
+      const Tile tile = tiling.inputs(tiles.begin + r, x, zeros);
+      for (uint32_t rest = exceptions[r].swamped; rest; rest &= rest - 1, ++count) {
+        sources[count] = count, targets[count] = target(__builtin_ctz(rest));
+        tile.copy_window(__builtin_ctz(rest), w.inputs, windows + count * weights.depth);
+      }
+      if (count > kWindows) multiply();
+    }
+    if (count) multiply();
+  }
+
+  // The sides of a pooling window divide those of a tile.
+  __attribute__((noinline)) void pool() const {
+    const Windows w = tiling.w;
+    const Index step = sums.step, result_row = w.across.outputs / w.across.pool * w.outputs;
+    Index offsets[kWindows];
+    for (Index i = 0; i < epilogue.pooled; ++i) {
+      offsets[i] = (i / w.across.pool * kOutputs + i % w.across.pool) * step;
+    }
+    for (Index r = 0; r < tiles.size(); ++r) {
+      const Tiling::Corner at = tiling.corner(tiles.begin + r);
+      const Index height = lesser<Index>(kOutputs, w.down.outputs - at.top);
+      const Index width = lesser<Index>(kOutputs, w.across.outputs - at.left);
+      float* row = y + w.result_pixel(at.image, at.top, at.left) * w.outputs + channels.begin;
+      for (Index i = 0; i < height; i += w.down.pool, row += result_row) {
+        float* to = row;
+        for (Index j = 0; j < width; j += w.across.pool, to += w.outputs) {
+          const float* const first = sums.plain(i * kOutputs + j)[r];
+          epilogue.pool([&](Index k) JN_LAMBDA { return first + offsets[k]; }, to, channels.size());
+        }
+      }
+    }
+  }
+};
 
 // A piece of work is a block of tiles by some bands of output channels, and stays in cache from its
 // first transform to its last. Transformed weights are four times as large. So only small ones are
@@ -286,11 +333,12 @@ inline void convolve(const Call& call, const Windows& w, const float* x, const M
                         k > 0);
         }
       }
-      transform_outputs(tiling, tiles, m, channels(b), epilogue, y, m.data + m.floats());
+      const Outputs outputs{tiling, epilogue, tiles, channels(b), m, y};
+      outputs.transform_sums(m.data + m.floats());
+      outputs.correct(exceptions, x, zeros, weights,
+                      windows + worker * 2 * kWindows * weights.depth);
+      if (epilogue.pooled > 1) outputs.pool();
     }
-    correct_outputs(tiling, tiles, exceptions, x, zeros, weights,
-                    {channels(own.begin).begin, channels(own.end - 1).end}, epilogue, y,
-                    windows + worker * 2 * kWindows * weights.depth);
   });
 }
 

@@ -157,15 +157,6 @@ class Tiling {
     list<kOutputs>(corner(number), y, w.outputs, w.down.outputs, w.across.outputs, outside, pixels);
   }
 
-  // Returns the index in the result of a tile's first pixel.
-  Index first_output(Index number) const {
-    const Corner at = corner(number);
-    return w.output_pixel(at.image, at.top, at.left);
-  }
-
-  const Windows w;
-
- private:
   struct Corner {
     Index image, top, left;
   };
@@ -174,6 +165,9 @@ class Tiling {
     return {tile / across_ / down_, tile / across_ % down_ * kOutputs, tile % across_ * kOutputs};
   }
 
+  const Windows w;
+
+ private:
   template <int kSize, class T>
   static JN_INLINE void list(Corner at, T* data, Index channels, Index height, Index width,
                              T* outside, T** pixels) {

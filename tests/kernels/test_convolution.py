@@ -70,9 +70,9 @@ def check_convolution(backend, shape, outputs, windows, groups=1):
     @jax.jit
     def everything(x, weight, g, packed):
         y, pull = jax.vjp(f, x, weight)
-        return y, *pull(g), f(x, packed, Epilogue(scale, shift, "leaky_relu", 0.5))
+        return y, *pull(g), f(x, packed, Epilogue(scale, shift, "leaky_relu", 0.5, residual=g))
 
-    fused = y * scale + shift
+    fused = y * scale + shift + g
     expected = y, dx, d_weight, np.maximum(fused, fused / 2)
     packed = pack(weight, windows=windows, groups=groups) or weight
     for _ in in_every_instruction_set(backend):
@@ -120,6 +120,8 @@ THREE = functools.partial(Window, 3, 1)
         pytest.param((3, 30, 31, 33), 70, (Window(1, 1, (0, 0)),) * 2, 1, id="pointwise"),
         pytest.param((2, 3000, 5), 18, (Window(3, 1, (800, 0), 400),), 1, id="wide dilation"),
         pytest.param((3, 45, 41, 40), 40, (HALVING,) * 2, 40, id="depthwise"),
+        pytest.param((2, 1201, 33), 33, (Window(31, 1, (30, 0)),), 33, id="depthwise, long"),
+        pytest.param((2, 9, 19, 9), 9, (Window(5, 2, (2, 2)),) * 2, 9, id="depthwise, 5x5"),
         pytest.param((2, 33, 20, 70), 3, (SAME,) * 2, 1, id="few outputs"),
         pytest.param((5, 30, 27, 19), 70, (SAME,) * 2, 1, id="winograd"),
         pytest.param((9, 8, 9, 16), 16, (THREE((0, 2)), THREE((2, 0))), 1, id="winograd, padded"),
@@ -185,6 +187,21 @@ def test_gradients_of_each_example_and_of_each_weight(backend, in_axes):
         assert_close(together, value if axis == 0 else value.sum(0))
 
 
+@every_backend
+@pytest.mark.parametrize("in_axes", [(0, None, None), (None, 0, None), (None, None, 0)], ids=str)
+def test_a_residual_under_vmap(backend, in_axes):
+    stacks = normal((3, 2, 9, 4)), normal((3, 3, 4, 5), 1), normal((3, 2, 9, 5), 2)
+    arrays = [a if axis == 0 else a[0] for a, axis in zip(stacks, in_axes, strict=True)]
+
+    def f(x, weight, residual):
+        epilogue = Epilogue(activation="relu", residual=residual)
+        return convolve(x, weight, epilogue, windows=(SAME,), backend=backend)
+
+    each = zip(*map(np.broadcast_to, arrays, map(np.shape, stacks)), strict=True)
+    expected = [define_convolution(x, w, r, (SAME,), 1)[0] + r for x, w, r in each]
+    assert_close(jax.jit(jax.vmap(f, in_axes))(*arrays), np.maximum(expected, 0))
+
+
 @needs_native
 @every_mode
 def test_a_weights_gradient_is_summed_over_shards(mode):
@@ -217,13 +234,14 @@ def test_a_packed_weight_is_aligned_and_unpacks_exactly(shape, groups):
 @every_mode
 @pytest.mark.parametrize("precision", [None, "highest"])
 def test_a_packed_weight_on_shards(mode, precision):
-    x, weight = normal((8, 12, 12, 16)), normal((3, 3, 16, 20), 1)
+    x, weight = normal((8, 12, 12, 16)), normal((3, 3, 16, 16), 1)
     rows, windows = shard(x, mode, ("a", "b")), (SAME, SAME)
     with jax.set_mesh(rows.sharding.mesh), jax.default_matmul_precision(precision):
         f = functools.partial(convolve, windows=windows)
-        actual, text = run(f, rows, pack(weight, windows=windows))
+        actual, text = run(f, rows, pack(weight, windows=windows), Epilogue(residual=rows))
     assert "jaxnets_convolution" in text
-    assert_close(actual, define_convolution(x, weight, np.zeros(actual.shape), windows, 1)[0])
+    assert "all-gather" not in text
+    assert_close(actual, define_convolution(x, weight, x, windows, 1)[0] + x)
 
 
 def define_pool(x, g, windows, takes_max):
@@ -318,6 +336,43 @@ def test_a_long_window_on_shards(mode, takes_max):
     assert "jaxnets_pool_backward" in text
     for pair in zip(actual, define_pool(x, g, windows, takes_max), strict=True):
         assert_close(*pair)
+
+
+TWO, FOUR = Window(2, 2, (0, 0)), Window(4, 4, (0, 0))
+
+
+@needs_native
+@pytest.mark.parametrize(
+    ("shape", "outputs", "windows", "pooling", "is_fused"),
+    [
+        pytest.param((3, 61, 51, 3), 70, (SAME, SAME), (TWO, TWO), True, id="bands of rows"),
+        pytest.param((40, 9, 13, 50), 8, (HALVING, SAME), (TWO, FOUR), True, id="deep"),
+        pytest.param((2, 1001, 5), 21, (Window(5, 1, (2, 2), 2),), (TWO,), True, id="sequence"),
+        pytest.param((5, 15, 18, 19), 70, (SAME, SAME), (TWO, TWO), True, id="winograd"),
+        pytest.param(
+            (5, 17, 18, 16), 16, (SAME, SAME), (FOUR, Window(1, 1, (0, 0))), True, id="oblong"
+        ),
+        pytest.param((2, 10, 16), 16, (SAME,), (Window(2, 2, (0, 1)),), True, id="unread padding"),
+        pytest.param((2, 11, 16), 16, (SAME,), (Window(2, 2, (0, 1)),), False, id="padding"),
+        pytest.param((2, 11, 16), 16, (SAME,), (HALVING,), False, id="overlap"),
+        pytest.param((2, 11, 32), 3, (SAME,), (TWO,), False, id="few outputs"),
+        pytest.param((2, 9, 8), 8, (Window(4, 1, (2, 2), 1, 2),), (TWO,), False, id="transposed"),
+    ],
+)
+def test_pooling_after_a_convolution(shape, outputs, windows, pooling, is_fused):
+    x, shift = normal(shape), normal(outputs, 2)
+    x[0, :7], x[0, 8, 0], x[1, 3, 2] = 0, 1e4, np.nan
+    weight = normal((*(w.taps for w in windows), shape[-1], outputs), 1) / 8
+    y = define_convolution(x, weight, np.zeros(shape_after(x, windows, outputs)), windows, 1)[0]
+    y, g = y + shift, np.zeros(shape_after(y, pooling, outputs))
+    for name, z, takes_max in ("relu", np.maximum(y, 0), True), ("gaussian", np.exp(-y * y), False):
+        epilogue = Epilogue(None, shift, name, pooling=pooling, takes_max=takes_max)
+        f = jax.jit(functools.partial(convolve, windows=windows, backend="native"))
+        expected = define_pool(z, g, pooling, takes_max)[0]
+        for _ in in_every_instruction_set("native"):
+            np.testing.assert_allclose(f(x, weight, epilogue), expected, rtol=1e-3, atol=5e-5)
+        text = f.lower(x, weight, epilogue).as_text()
+        assert (f"x{'x'.join(map(str, y.shape[1:]))}x" not in text) == is_fused
 
 
 def define_batch_norm(x, scale, bias, mask, activation):

@@ -94,9 +94,9 @@ def test_what_is_summed_directly_gets_its_epilogue(activation):
     (x, weight, g), (scale, shift) = arrays(), normal((2, 17), 3)
     x[:, :, :5] = 0
     x = filled(x, np.nan)
-    y = define_convolution(x, weight, g, (SAME, SAME), 1)[0] * scale + shift
+    y = define_convolution(x, weight, g, (SAME, SAME), 1)[0] * scale + shift + g
     expected = np.tanh(y) if activation == "tanh" else np.maximum(y, 0)
-    given = x, pack(weight, windows=(SAME, SAME)), Epilogue(scale, shift, activation)
+    given = x, pack(weight, windows=(SAME, SAME)), Epilogue(scale, shift, activation, residual=g)
     for _ in in_every_instruction_set("native"):
         actual = convolve(*given, windows=(SAME, SAME), backend="native")
         np.testing.assert_allclose(actual, expected, atol=2e-5)

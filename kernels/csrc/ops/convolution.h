@@ -1,25 +1,30 @@
 // Convolution in float32, and its gradients. The input's gradient is a convolution too, with the
 // stride and the spread (the input dilation) exchanged, and the weights flipped and transposed.
 //
-// A convolution is an implicit matrix product of windows by weights: the tiles of `gemm.h` read the
+// A convolution is an implicit matrix product of windows by weights: a `WindowProduct` reads the
 // windows from a `Patch` through two tables of offsets, so no im2col matrix is written. A patch is
 // sized for L2, and is multiplied in blocks of 96 pixels by 64 outputs by up to 384 of the depth.
-// The weight's gradient is the same product with the two tables exchanged.
+// A block that is to be pooled stays in L1, and only the pooled result is written. The weight's
+// gradient is the same product with the two tables exchanged.
 //
-// Vectors run along a group's outputs. If those are too few they run along its inputs, and in a
-// depthwise layer along the groups. Most 3x3 layers go to `winograd.h`.
+// Vectors run along a group's outputs, or if those are too few, along its inputs. Depthwise layers
+// go to `depthwise.h`, and most 3x3 layers to `winograd.h`.
 //
-//   x        (batch, height, width, inputs)
-//   windows  int32 (2, 5), for `Windows`
-//   weight   (taps, inputs / groups, outputs); with the attribute "transposed", that of the layer
-//            whose gradient this is
-//   packed   from `pack`, for each group, in place of the weight; may be empty
-//   scale    (outputs), for `Epilogue`; may be empty
-//   shift    (outputs), for `Epilogue`; may be empty
+//   x         (batch, height, width, inputs)
+//   windows   int32 (2, 6), for `Windows`. A pooling window's sides are 1, 2 or 4, and it needs at
+//             least 8 outputs in a group.
+//   weight    (taps, inputs / groups, outputs); with the attribute "transposed", that of the layer
+//             whose gradient this is
+//   packed    a `Matrix` for each group, in place of the weight; may be empty
+//   scale     (outputs), for `Epilogue`; may be empty
+//   shift     (outputs), for `Epilogue`; may be empty
+//   residual  shaped like the result, for `Epilogue`; may be empty
 #pragma once
 
 #include <new>
 
+#include "../depthwise.h"
+#include "../window_product.h"
 #include "../winograd.h"
 
 namespace jaxnets {
@@ -40,11 +45,13 @@ class Convolution {
         by_winograd_(call.number("winograd") && winograd::is_faster(w_, groups_)),
         units_(is_depthwise_ ? 1 : groups_ * ceil_div(width_, kUnit)) {}
 
-  void forward(const Array& weight, const Array& packed, const Epilogue& epilogue) const {
+  void forward(const Array& weight, const Array& packed, const Array& scale, const Array& shift,
+               const Array& residual) const {
+    const Epilogue epilogue(call_, w_, scale, shift, residual, y_);
     const bool transposed = call_.number("transposed");
-    float* const storage = is_depthwise_     ? nullptr
-                           : packed.elements ? floats(packed)
-                                             : pack(floats(weight), transposed);
+    if (is_depthwise_)
+      return Depthwise(call_, w_, floats(weight), transposed).run(x_, epilogue, y_);
+    float* const storage = packed.elements ? floats(packed) : pack(floats(weight), transposed);
     if (by_winograd_) return winograd::convolve(call_, w_, x_, matrix(storage, 0), epilogue, y_);
     const float* const columns = is_narrow_ ? unpack_columns(storage) : nullptr;
     const Patches patches = cut(w_.pixels() / (4 * call_.threads()));
@@ -52,7 +59,6 @@ class Convolution {
     const Index parts = is_narrow_ ? 1 : lesser(units_, wanted);
     in_pieces(patches, patches.count() * parts, [&](Worker& worker, Index piece) {
       worker.patch.for_phases(piece / parts, [&] {
-        if (is_depthwise_) return depthwise(worker.patch, floats(weight), transposed, epilogue);
         if (is_narrow_) return dot_products(worker.patch, columns, epilogue);
         multiply(worker, Range{0, units_}.part(piece % parts, parts), storage, epilogue);
       });
@@ -93,7 +99,7 @@ class Convolution {
   struct Worker {
     Patch patch;
     Index *offsets, *rows;  // for each channel of each tap: in the patch, and in the weights
-    float* block;           // a packed block of the cotangent
+    float* block;  // partial sums and outputs to be pooled, or a packed block of the cotangent
   };
 
   // Up to `kUnit` columns of one group. `channel` is the output channel of the first.
@@ -124,10 +130,11 @@ class Convolution {
     const Index count = count_workers(call_, pieces, w_.pixels() * (rows + 16) * w_.outputs);
     auto* const workers = reinterpret_cast<Worker*>(call_.scratch(count * sizeof(Worker) / 4));
     for (Index i = 0; i < count; ++i) {
-      new (workers + i) Worker{{call_, w_, patches, x_},
-                               scratch_indices(call_, rows),
-                               scratch_indices(call_, rows),
-                               call_.scratch(Matrix::floats(kSummedPixels, kUnit))};
+      new (workers + i) Worker{
+          {call_, w_, patches, x_},
+          scratch_indices(call_, rows),
+          scratch_indices(call_, rows),
+          call_.scratch(greater(2 * kBlockPixels * kUnit, Matrix::floats(kSummedPixels, kUnit)))};
     }
     run_pieces(call_, count, pieces, [&](Index worker, Index piece) { f(workers[worker], piece); });
   }
@@ -165,32 +172,68 @@ class Convolution {
     return patch.tap_count * depth_;
   }
 
+  // The patch's pixels in the result, from this channel on.
+  ListedRows<float> results(const Patch& patch, Index channel = 0) const {
+    return {y_ + patch.first_target * w_.outputs + channel, w_.outputs, patch.targets};
+  }
+
   void multiply(Worker& worker, Range units, float* storage, const Epilogue& epilogue) const {
     const Patch& patch = worker.patch;
-    const Index depth = list_channels(worker), blocks = ceil_div(patch.pixel_count, kBlockPixels);
-    const Index step = depth ? ceil_div(depth, ceil_div(depth, kBlockDepth)) : 0;
+    const Index depth = list_channels(worker), pooled = epilogue.pooled;
+    const Index count = patch.pixel_count / pooled;
+    const Index blocks = ceil_div(count, kBlockPixels / pooled);
+    Index in_order[kBlockPixels];
+    for (Index p = 0; pooled > 1 && p < kBlockPixels; ++p) in_order[p] = p;
     for (Index number = units.begin; number < units.end; ++number) {
       const Unit u = unit(number);
+      const Matrix weights = matrix(storage, u.group);
+      const RowsOf<float> held{worker.block + kBlockPixels * kUnit, round_up(u.width, kStrip)};
       for (Index block = 0; block < blocks; ++block) {
-        const Range pixels = Range{0, patch.pixel_count}.part(block, blocks);
-        const ListedRows<float> out{y_ + u.group * width_, w_.outputs,
-                                    patch.targets + pixels.begin};
-        for (Index p = 0; !depth && p < pixels.size(); ++p) fill(out[p] + u.column, u.width, 0);
-        for (Index k = 0, count; k < depth; k += count) {
-          // The taps of a phase need not be neighbours among the weights.
-          count = lesser(step, depth - k);
-          while (worker.rows[k + count - 1] - worker.rows[k] >= count) {
-            count = (k + count - 1) / depth_ * depth_ - k;
-          }
-          const Gathered windows{patch.data + u.group * depth_, patch.sources + pixels.begin,
-                                 worker.offsets + k};
-          matrix(storage, u.group)
-              .rows(worker.rows[k], count)
-              .multiply(windows, pixels.size(), out, u.column, u.column + u.width, k > 0);
+        const Range own = Range{0, count}.part(block, blocks);
+        const ListedRows<float> y = results(patch, u.channel).from(own.begin);
+        const ListedRows<float> out =
+            pooled > 1 ? ListedRows<float>{held.data, held.stride, in_order} : y;
+        WindowProduct product;
+        product.windows = {patch.data + u.group * depth_, patch.sources + own.begin * pooled,
+                           nullptr};
+        product.pixels = own.size() * pooled, product.partial = worker.block;
+        for (Index j = 0; j < u.width; j += WindowProduct::kWidth) {
+          product.width = lesser(WindowProduct::kWidth, u.width - j);
+          product.y = out.from_column(j), product.channel = u.channel + j;
+          product.residual = epilogue.residual_of(y.data + j);
+          multiply_in_stages(product, worker, depth, weights, u.column + j, epilogue);
         }
-        epilogue.apply(out.from_column(u.column), pixels.size(), u.channel, u.width);
+        epilogue.finish(out, product.pixels, u.width);
+        for (Index q = 0; pooled > 1 && q < own.size(); ++q) {
+          const RowsOf<float> window = held.from(q * pooled);
+          epilogue.pool([&](Index i) JN_LAMBDA { return window[i]; }, y[q], u.width);
+        }
       }
     }
+  }
+
+  // Runs the product over the whole depth, at most `kBlockDepth` at a time.
+  void multiply_in_stages(WindowProduct& product, const Worker& worker, Index depth,
+                          const Matrix& weights, Index column, const Epilogue& epilogue) const {
+    const Index step = depth > kBlockDepth ? ceil_div(depth, ceil_div(depth, kBlockDepth)) : depth;
+    const auto top = [&](Index k, Index j) {
+      return weights.element(depth ? worker.rows[k] : 0, j);
+    };
+    product.strip_step = weights.element(0, kStrip) - weights.element(0, 0);
+    Index k = 0;
+    do {
+      // The taps of a phase need not be neighbours among the weights.
+      Index count = lesser(step, depth - k);
+      while (count && worker.rows[k + count - 1] - worker.rows[k] >= count) {
+        count = (k + count - 1) / depth_ * depth_ - k;
+      }
+      product.windows.columns = worker.offsets + k, product.depth = count;
+      product.weights = top(k, column), product.is_first = k == 0;
+      k += count;
+      product.is_last = k == depth;
+      product.next_weights = k < depth ? top(k, column) : top(0, column + WindowProduct::kWidth);
+      product.run(epilogue);
+    } while (k < depth);
   }
 
   void add_products(Worker& worker, Range units, float* sums) const {
@@ -201,8 +244,7 @@ class Convolution {
       for (Index block = 0; block < blocks; ++block) {
         const Range pixels = Range{0, patch.pixel_count}.part(block, blocks);
         const Matrix g = Matrix(pixels.size(), u.width, worker.block).unbiased();
-        g.pack(ListedRows<float>{y_ + u.channel, w_.outputs, patch.targets + pixels.begin},
-               nullptr);
+        g.pack(results(patch, u.channel).from(pixels.begin), nullptr);
         const Gathered windows{patch.data + u.group * depth_, worker.offsets,
                                patch.sources + pixels.begin};
         g.multiply(windows, rows, ListedRows<float>{sums + u.channel, w_.outputs, worker.rows}, 0,
@@ -219,7 +261,7 @@ class Convolution {
       const float* x[kCount];
       float* y[kCount];
       repeat<kCount>([&](int i) JN_LAMBDA {
-        x[i] = patch.data + patch.sources[p + i], y[i] = y_ + patch.targets[p + i] * w_.outputs;
+        x[i] = patch.data + patch.sources[p + i], y[i] = results(patch)[p + i];
       });
       f(std::integral_constant<int, kCount>(), x, y);
     }
@@ -257,27 +299,7 @@ class Convolution {
         repeat<kCount>([&](int i) JN_LAMBDA { y[i][c] = totals[i / 4][i % 4]; });
       });
     }
-    epilogue.apply({y_, w_.outputs, patch.targets}, patch.pixel_count, 0, w_.outputs);
-  }
-
-  __attribute__((noinline)) void depthwise(const Patch& patch, const float* weight, bool flipped,
-                                           const Epilogue& epilogue) const {
-    const Index channels = w_.outputs, tap_step = flipped ? -channels : channels;
-    if (flipped) weight += (w_.taps() - 1) * channels;
-    for_pixels<6>(patch, [&](auto count, const float** x, float** y) JN_LAMBDA {
-      constexpr int kCount = decltype(count)::value;
-      for_vectors(channels, [&](auto at) JN_LAMBDA {
-        Vec sums[kCount] = {};
-        for (Index t = 0; t < patch.tap_count; ++t) {
-          const Vec factor = at(weight + patch.taps[t] * tap_step);
-          const decltype(at) tap{at.offset + patch.tap_offsets[t], at.count};
-          repeat<kCount>([&](int i) JN_LAMBDA { sums[i] += factor * tap(x[i]); });
-        }
-        const auto f = epilogue.begin(at, 0);
-        repeat<kCount>([&](int i) JN_LAMBDA { at.set(y[i], f(sums[i])); });
-      });
-      repeat<kCount>([&](int i) JN_LAMBDA { epilogue.finish(y[i], channels); });
-    });
+    epilogue.apply(results(patch), patch.pixel_count, {0, w_.outputs});
   }
 
   __attribute__((noinline)) void add_depthwise(const Patch& patch, float* sums) const {
@@ -307,10 +329,10 @@ class Convolution {
   const Index units_;
 };
 
-// (x, windows, weight, packed, scale, shift) -> y
+// (x, windows, weight, packed, scale, shift, residual) -> y
 void convolution(const Call& call) {
   const Array *in = call.operands, &y = call.results[0];
-  Convolution(call, in[0], y, in[1]).forward(in[2], in[3], {call, in[4], in[5], y.dims[3]});
+  Convolution(call, in[0], y, in[1]).forward(in[2], in[3], in[4], in[5], in[6]);
 }
 
 // (x, windows, the cotangent of y) -> the cotangent of the weight

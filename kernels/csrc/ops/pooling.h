@@ -3,7 +3,7 @@
 // is ignored, and a window that holds only padding gives zeros.
 //
 //   x        (batch, height, width, channels)
-//   windows  int32 (2, 5), for `Windows`
+//   windows  int32 (2, 6), for `Windows`
 #pragma once
 
 #include "../windows.h"

@@ -1,4 +1,4 @@
-"""Convolution in one or two dimensions, with what follows it, for `jaxnets.layers`.
+"""Convolution in one or two dimensions, with what follows it.
 
 The ops take the weight as a matrix `(taps * inputs / groups, outputs)`, with the rank of `x`.
 """
@@ -43,7 +43,7 @@ class Epilogue:
     Attributes:
         scale: `(outputs,)`.
         shift: `(outputs,)`.
-        activation: A name from `_activations.py`.
+        activation: A name from `activations.py`.
         slope: The activation's slope.
         residual: Shaped like `y`.
         pooling: The windows of `pool`, or none.
@@ -134,20 +134,25 @@ def _pooled(y: Array, epilogue: Epilogue) -> Array:
     return pool(y, epilogue.pooling, takes_max=epilogue.takes_max) if epilogue.pooling else y
 
 
-def _with_each_weight(f: Rule, mapped: Rule, windows: Windows, x: Array, *shared: Array) -> Array:
-    """Applies `f(batch, *matrices)`, where `matrices` are the arrays in `shared`.
+def _with_each_weight(f: Rule, mapped: Rule, windows: Windows, images: Any, shared: Any) -> Array:
+    """Applies `f(images, shared)` to two trees, of batches of images and of matrices.
 
-    If `vmap` has batched one of those, `mapped(f)` runs each set of them on its own examples.
+    If `vmap` has batched a matrix, `mapped(f)` runs each set of them on its own examples.
     """
-    core_ndim = len(windows) + 1
-    leading, example = x.shape[:-core_ndim], x.shape[-core_ndim:]
+    core_ndim, x = len(windows) + 1, jax.tree.leaves(images)[0]
+    leading, matrices = x.shape[:-core_ndim], jax.tree.leaves(shared)
     matrices = [
-        a.reshape(len(a), *a.shape[-2:]) for a in in_groups(x, *shared, core_ndim=core_ndim)
+        a.reshape(len(a), *a.shape[-2:]) for a in in_groups(x, *matrices, core_ndim=core_ndim)
     ]
-    if (count := len(matrices[0])) == 1:
-        y = f(x.reshape(math.prod(leading), *example), *(matrix[0] for matrix in matrices))
-    else:
-        y = mapped(f)(x.reshape(count, math.prod(leading) // max(count, 1), *example), *matrices)
+    count = len(matrices[0])
+    sizes = (math.prod(leading),) if count == 1 else (count, math.prod(leading) // max(count, 1))
+    batches = [a.reshape(*sizes, *a.shape[-core_ndim:]) for a in jax.tree.leaves(images)]
+    form = jax.tree.structure((images, shared))
+
+    def run(*arrays: Array) -> Any:
+        return f(*jax.tree.unflatten(form, arrays))
+
+    y = run(*batches, *(a[0] for a in matrices)) if count == 1 else mapped(run)(*batches, *matrices)
     return y.reshape(*leading, *y.shape[-core_ndim:])
 
 
@@ -202,40 +207,66 @@ def _may_use_winograd() -> bool:
 
 
 def _call(
-    x: Array, weight: Array, epilogue: Epilogue, packed: Any, shape: tuple[int, ...],
-    *, windows: Windows, groups: int, transposed: bool = False,
-) -> Array:  # fmt: skip
+    x: Array,
+    weight: Array | Packed,
+    epilogue: Epilogue,
+    shape: tuple[int, ...],
+    *,
+    windows: Windows,
+    groups: int,
+    transposed: bool = False,
+) -> Array:
     """Calls the C++ convolution, whose result has shape `shape`."""
-    shared, places = jax.tree.flatten([weight, packed, epilogue.scale, epilogue.shift])
     example = shape[-len(windows) - 1 :]
 
-    def run(x: Array, *arrays: Array) -> Array:
-        given = jax.tree.unflatten(places, map(widen, arrays))
-        operands = [native.ABSENT if array is None else array for array in given]
+    def run(images: Any, shared: Any) -> Array:
+        x, residual = jax.tree.map(lambda a: as_images(a, windows), images)
+        arrays = *jax.tree.map(widen, shared), residual
         y = native.call(
             "convolution",
-            [as_images(x, windows), as_operand(windows), *operands],
+            [
+                x,
+                as_operand(windows, epilogue.pooling),
+                *(native.ABSENT if array is None else array for array in arrays),
+            ],
             native.typed(image_shape((len(x), *example), windows)),
             groups=groups,
             transposed=transposed,
             winograd=_may_use_winograd(),
             activation=code_of(epilogue.activation),
             slope=epilogue.slope,
+            takes_max=epilogue.takes_max,
         )
-        return y.reshape(len(x), *example).astype(x.dtype)
+        return y.reshape(len(x), *example).astype(images[0].dtype)
 
-    return _with_each_weight(run, native.sequential_vmap, windows, x, *shared)
+    weights = (None, weight.strips) if isinstance(weight, Packed) else (weight, None)
+    residual = None if epilogue.residual is None else jnp.broadcast_to(epilogue.residual, shape)
+    shared = *weights, epilogue.scale, epilogue.shift
+    return _with_each_weight(run, native.sequential_vmap, windows, (x, residual), shared)
+
+
+def _kernel_pools(y: Any, epilogue: Epilogue, windows: Windows, groups: int) -> bool:
+    """Whether the kernel can pool its result `y`: in whole windows that tile Winograd's 4x4."""
+    if not epilogue.pooling or epilogue.residual is not None or y.shape[-1] < 8 * groups:
+        return False
+    sizes = y.shape[-len(windows) - 1 : -1]
+    return all(
+        own.spread == 1
+        and w.taps == w.stride in (1, 2, 4)
+        and w.padding[0] == 0
+        and (size + w.padding[1]) // w.taps == size // w.taps
+        for own, w, size in zip(windows, epilogue.pooling, sizes, strict=True)
+    )
 
 
 def _native_forward(x: Array, *arrays: Array, axes: Any, form: Any, **settings: Any) -> Array:
     weight, epilogue = jax.tree.unflatten(form, arrays)
-    shape = output_shape(x, settings["windows"], weight.shape[-1])
-    weight, packed = (None, weight.strips) if isinstance(weight, Packed) else (weight, None)
-    if epilogue.residual is None:
-        return _pooled(_call(x, weight, epilogue, packed, shape, **settings), epilogue)
-    y = _call(x, weight, Epilogue(epilogue.scale, epilogue.shift), packed, shape, **settings)
-    y = activate_fastest(y + epilogue.residual, epilogue.activation, epilogue.slope)
-    return _pooled(y, epilogue)
+    y = native.typed(output_shape(x, settings["windows"], weight.shape[-1]))
+    if _kernel_pools(y, epilogue, **settings):
+        shape = output_shape(y, epilogue.pooling, y.shape[-1])
+        return _call(x, weight, epilogue, shape, **settings)
+    unpooled = dataclasses.replace(epilogue, pooling=())
+    return _pooled(_call(x, weight, unpooled, y.shape, **settings), epilogue)
 
 
 def _adjoint(windows: Windows) -> Windows:
@@ -253,7 +284,7 @@ def _native_input_gradient(
     g: Array, weight: Array, like: Array, *, axes: Any, windows: Windows, groups: int
 ) -> Array:
     settings: Any = {"windows": _adjoint(windows), "groups": groups, "transposed": True}
-    return _call(g, weight, Epilogue(), None, like.shape, **settings)
+    return _call(g, weight, Epilogue(), like.shape, **settings)
 
 
 def _native_weight_gradient(

@@ -59,7 +59,12 @@ def as_images(x: Array, windows: Windows) -> Array:
     return x.reshape(image_shape(x.shape, windows)).astype(np.float32)
 
 
-def as_operand(windows: Windows) -> Any:
-    """Encodes the windows for `csrc/windows.h`, which infers trailing padding from the shapes."""
-    both = (*windows, Window(1, 1, (0, 0)))[:2]
-    return np.array([(w.taps, w.stride, w.dilation, w.spread, w.padding[0]) for w in both], "int32")
+def as_operand(windows: Windows, pooling: Windows = ()) -> Any:
+    """Encodes the windows for `csrc/windows.h`, which infers trailing padding from the shapes.
+
+    `pooling` is what a convolution applies to its own result.
+    """
+    single = (Window(1, 1, (0, 0)),) * 2
+    pairs = zip((*windows, *single)[:2], (*pooling, *single), strict=False)
+    rows = [(w.taps, w.stride, w.dilation, w.spread, w.padding[0], p.taps) for w, p in pairs]
+    return np.array(rows, "int32")
