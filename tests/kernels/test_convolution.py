@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import re
 
 import jax
 import numpy as np
@@ -372,7 +373,8 @@ def test_pooling_after_a_convolution(shape, outputs, windows, pooling, is_fused)
         for _ in in_every_instruction_set("native"):
             np.testing.assert_allclose(f(x, weight, epilogue), expected, rtol=1e-3, atol=5e-5)
         text = f.lower(x, weight, epilogue).as_text()
-        assert (f"x{'x'.join(map(str, y.shape[1:]))}x" not in text) == is_fused
+        height = re.search(r"@jaxnets_convolution.*-> tensor<\d+x(\d+)", text)[1]
+        assert int(height) == (expected if is_fused else y).shape[1]
 
 
 def define_batch_norm(x, scale, bias, mask, activation):

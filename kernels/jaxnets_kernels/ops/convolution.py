@@ -160,8 +160,8 @@ def _plain(x: Array, weight: Array, *, windows: Windows, groups: int) -> Array:
     taps, strides, padding, dilations, spreads = zip(*windows, strict=True)
     # On CPU, XLA reads outside the input of a convolution whose leading padding is negative. The
     # gradient's is negative wherever this one's is a whole window or more. So such padding is
-    # applied beforehand, and negative padding is cropped afterwards.
-    if any(window.padding[0] >= window.span for window in windows):
+    # applied beforehand. Negative padding is cropped afterwards, unless there is a stride.
+    if any(w.padding[0] >= w.span or (w.padding[0] < 0 and w.stride > 1) for w in windows):
         edges = [(*pair, spread - 1) for pair, spread in zip(padding, spreads, strict=True)]
         x = lax.pad(x, jnp.zeros((), x.dtype), [(0, 0, 0), *edges, (0, 0, 0)])
         padding, spreads = ((0, 0),) * len(windows), (1,) * len(windows)
@@ -186,11 +186,15 @@ def _forward(x: Array, *arrays: Array, form: Any, **settings: Any) -> Array:
     weight, epilogue = jax.tree.unflatten(form, arrays)
     if isinstance(weight, Packed):
         weight = jnp.expand_dims(weight._as_matrix(weight.strips), range(x.ndim - 2))
-    y = widen(_linear(x, weight, **settings))
+    return _finished(_linear(x, weight, **settings), epilogue)
+
+
+def _finished(sums: Array, epilogue: Epilogue) -> Array:
+    y = widen(sums)
     y = y if epilogue.scale is None else y * epilogue.scale.astype(y.dtype)
     y = y if epilogue.shift is None else y + epilogue.shift.astype(y.dtype)
     y = y if epilogue.residual is None else y + epilogue.residual.astype(y.dtype)
-    y = activate_fastest(y, epilogue.activation, epilogue.slope).astype(x.dtype)
+    y = activate_fastest(y, epilogue.activation, epilogue.slope).astype(sums.dtype)
     return _pooled(y, epilogue)
 
 
@@ -325,18 +329,36 @@ def _weight_gradient_is_faster(g: Any, x: Any, like: Any, **settings: Any) -> bo
     return x.shape[-1] * g.shape[-1] > 4 and _is_faster(x, like, **settings)
 
 
+def _forward_shapes(x: Any, *arrays: Any, form: Any, windows: Windows, **settings: Any) -> Any:
+    weight, epilogue = jax.tree.unflatten(form, arrays)
+    y = native.typed(output_shape(x, windows, weight.shape[-1]))
+    return [output_shape(y, epilogue.pooling, y.shape[-1])]
+
+
+def _gradient_shapes(g: Any, other: Any, like: Any, **settings: Any) -> Any:
+    return [like.shape]
+
+
 def _op(name: str, reference: Rule, in_cpp: Rule, is_faster: Rule, **options: Any) -> Op:
     kernel = native.implementation(in_cpp, is_faster)
     return Op(name, reference, [kernel], core_ndim=None, **options)
 
 
-FORWARD = _op("convolution", _forward, _native_forward, _forward_is_faster, broadcasts=range(1, 5))
+FORWARD = _op(
+    "convolution",
+    _forward,
+    _native_forward,
+    _forward_is_faster,
+    broadcasts=range(1, 5),
+    result_shapes=_forward_shapes,
+)
 INPUT_GRADIENT = _op(
     "convolution_input_gradient",
     _input_gradient,
     _native_input_gradient,
     _is_faster,
     broadcasts=[1],
+    result_shapes=_gradient_shapes,
 )
 WEIGHT_GRADIENT = _op(
     "convolution_weight_gradient",
@@ -344,6 +366,7 @@ WEIGHT_GRADIENT = _op(
     _native_weight_gradient,
     _weight_gradient_is_faster,
     merge=total,
+    result_shapes=_gradient_shapes,
 )
 
 
@@ -357,13 +380,15 @@ def _jvp(tangents: Any, x: Array, *arrays: Array, form: Any, **params: Any) -> A
         raise TypeError("a convolution with a packed weight has no derivative")
     # ReLU's derivative can be read from its output, so it stays in the kernel.
     inside = "relu" if epilogue.activation == "relu" else "linear"
-    y = bind(x, weight, dataclasses.replace(epilogue, activation=inside, pooling=()))
+    first_steps = dataclasses.replace(epilogue, activation=inside, pooling=())
+    sums = None if d.scale is None else bind(x, weight, Epilogue())
+    y = bind(x, weight, first_steps) if sums is None else _finished(sums, first_steps)
     pairs = (dx, weight), (x, d_weight)
     terms = [bind(a, b, Epilogue()) for a, b in pairs if a is not None and b is not None]
     if epilogue.scale is not None:
         terms = [term * epilogue.scale.astype(y.dtype) for term in terms]
     if d.scale is not None:
-        terms.append(bind(x, weight, Epilogue()) * d.scale.astype(y.dtype))
+        terms.append(sums * d.scale.astype(y.dtype))
     if d.residual is not None:
         terms.append(jnp.broadcast_to(d.residual, y.shape).astype(y.dtype))
     dy = sum(terms[1:], terms[0]) if terms else jnp.zeros_like(y)

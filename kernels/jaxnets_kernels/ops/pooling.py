@@ -1,4 +1,4 @@
-"""Max and average pooling in one or two dimensions, for `jaxnets.layers`."""
+"""Max and average pooling in one or two dimensions."""
 
 import functools
 import math
@@ -23,7 +23,7 @@ from jaxnets_kernels.ops.windows import (
     output_shape,
 )
 
-_MOST_SLICES = 16  # a longer window is gathered, so that the program does not grow with it
+MOST_SLICES = 16  # a longer window is gathered, so that the program does not grow with it
 
 
 def pool(x: Array, windows: Windows, *, takes_max: bool, backend: str | None = None) -> Array:
@@ -77,7 +77,7 @@ def _by_slices(x: Array, windows: Windows, takes_max: bool) -> Array:
     for axis, window in zip(range(x.ndim - 2, -1, -1), windows[::-1], strict=False):
         x = _pad(x, axis, window.padding, takes_max)
         starts, taps = x.shape[axis] - window.taps + 1, range(window.taps)
-        if window.taps <= _MOST_SLICES:
+        if window.taps <= MOST_SLICES:
             slices = (lax.slice_in_dim(x, i, i + starts, window.stride, axis) for i in taps)
             x = functools.reduce(_larger if takes_max else jnp.add, slices)
             continue
@@ -133,20 +133,31 @@ def _native_backward(x: Array, g: Array, *, axes: Any, windows: Windows, takes_m
     return dx.reshape(x.shape).astype(x.dtype)
 
 
-def _is_faster(x: Any, *others: Any, windows: Windows, **settings: Any) -> bool:
+def kernel_is_faster(x: Any, *others: Any, windows: Windows, **settings: Any) -> bool:
     """The kernel needs enough channels to vectorise; more where XLA can reuse window overlaps."""
     overlap = any(window.taps > window.stride for window in windows)
     return x.shape[-1] >= (8 if overlap else 3) and x.size >= 1 << 12
 
 
 def _op(name: str, reference: Rule, in_cpp: Rule, **options: Any) -> Op:
-    kernel = native.implementation(in_cpp, _is_faster)
+    kernel = native.implementation(in_cpp, kernel_is_faster)
     return Op(name, reference, [kernel], core_ndim=None, **options)
 
 
-FORWARD = _op("pool", _forward, _native_forward, results_like=in_whole_windows)
+def _pooled_shape(x: Any, *, windows: Windows, **settings: Any) -> Any:
+    return [output_shape(x, windows, x.shape[-1])]
+
+
+FORWARD = _op(
+    "pool", _forward, _native_forward, results_like=in_whole_windows, result_shapes=_pooled_shape
+)
 BACKWARD = _op("pool_backward", _backward, _native_backward, results_like=lambda x, g, **_: x)
-TANGENT = Op("pool_tangent", _tangent, core_ndim=None)
+TANGENT = Op(
+    "pool_tangent",
+    _tangent,
+    core_ndim=None,
+    result_shapes=lambda dx, x, **settings: _pooled_shape(dx, **settings),
+)
 
 
 @FORWARD.define_jvp

@@ -2,18 +2,29 @@
 
 import dataclasses
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import jax
-from jax import lax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
 
 from jaxnets_kernels.ops.convolution import Epilogue, Packed, convolve
-from jaxnets_kernels.ops.pooling import pool
-from jaxnets_kernels.ops.windows import Window
+from jaxnets_kernels.ops.pooling import MOST_SLICES, kernel_is_faster, pool
+from jaxnets_kernels.ops.windows import Window, Windows
 from jaxnets_kernels.rewrite.dense import precision_of
 from jaxnets_kernels.rewrite.graph import Node, call, op, scalar, typed
-from jaxnets_kernels.rewrite.passes import FUSE, RECOGNISE
-from jaxnets_kernels.rewrite.views import Source, either_way, inverse, reshaped, transposed
+from jaxnets_kernels.rewrite.passes import FUSE, RECOGNISE, SIMPLIFY
+from jaxnets_kernels.rewrite.views import (
+    Source,
+    before_reshapes,
+    either_way,
+    inverse,
+    is_reshape,
+    reshaped,
+    transposed,
+)
 
 
 @RECOGNISE("conv_general_dilated")
@@ -82,35 +93,77 @@ def _max_pooling(node: Node) -> Node | None:
 @RECOGNISE("div")
 def _mean_pooling(node: Node) -> Node | None:
     sums, count = node.inputs
-    if sums.kind != "reduce_window_sum" or any(map(any, sums.params["padding"])):
+    source = Source.of(sums, "reduce_window_sum")
+    if not source or sums.shape != node.shape or any(map(any, source.op.params["padding"])):
         return None  # our mean leaves padding out of the count
-    is_mean = scalar(count) == math.prod(sums.params["window_dimensions"])
-    return _pooling(sums, takes_max=False) if is_mean and sums.shape == node.shape else None
+    is_mean = scalar(count) == math.prod(source.op.params["window_dimensions"])
+    if not (is_mean and (means := _pooling(source.op, takes_max=False))):
+        return None
+    source.op.replace_by(means)
+    return node.inputs[0]
+
+
+@RECOGNISE("reduce_window_sum")
+def _sum_pooling(node: Node) -> Node | None:
+    means = _pooling(node, takes_max=False)
+    sizes = node.inputs[0].shape
+    return means and call(_times_counts, means, sizes=sizes, windows=_windows(node), like=node)
+
+
+def _times_counts(means: Array, sizes: Sequence[int], windows: Windows) -> Array:
+    """Multiplies each mean by the number of elements of its window that are not padding."""
+    counts = jnp.ones((1,) * means.ndim, np.float32)
+    for d, (size, (taps, stride, (before, _), *_)) in enumerate(zip(sizes, windows, strict=True)):
+        if taps > 1:
+            shape = [length if i == d else 1 for i, length in enumerate(means.shape)]
+            starts = lax.broadcasted_iota(np.int32, shape, d) * stride - before
+            counts *= (jnp.minimum(starts + taps, size) - jnp.maximum(starts, 0)).astype(np.float32)
+    return means * counts
+
+
+def _windows(node: Node) -> Windows:
+    names = "window_dimensions", "window_strides", "padding", "window_dilation", "base_dilation"
+    return tuple(map(Window, *(node.params[name] for name in names)))
 
 
 def _pooling(node: Node, takes_max: bool) -> Node | None:
-    names = "window_dimensions", "window_strides", "padding", "window_dilation", "base_dilation"
-    windows = list(map(Window, *(node.params[name] for name in names)))
+    windows = _windows(node)
     moving = [d for d, window in enumerate(windows) if window != Window(1, 1, (0, 0))]
-    # Our op gives 0 for a window that holds only padding.
-    if any((w.dilation, w.spread) != (1, 1) or not _is_within(w) for w in windows):
-        return None
     still = [d for d in range(node.ndim) if d not in moving]
-    if len(moving) not in (1, 2) or not still:
+    if len(moving) not in (1, 2) or not still or not all(map(_is_plain, windows)):
         return None
     order = [*still[:-1], *moving, still[-1]]
-    y = op(
-        pool,
-        transposed(node.inputs[0], order),
-        windows=tuple(windows[d] for d in moving),
-        takes_max=takes_max,
-        like=typed(node.shape[d] for d in order),
-    )
-    return transposed(y, inverse(order)) if node.inputs[0].is_float32 else None
+    x, windows = transposed(node.inputs[0], order), tuple(windows[d] for d in moving)
+    # Without the kernel, our op gathers a long window, which takes more memory than XLA does.
+    is_small = all(window.taps <= MOST_SLICES for window in windows)
+    if not x.is_float32 or not (is_small or kernel_is_faster(x, windows=windows)):
+        return None
+    like = typed(node.shape[d] for d in order)
+    return transposed(op(pool, x, windows=windows, takes_max=takes_max, like=like), inverse(order))
 
 
-def _is_within(window: Window) -> bool:
-    return all(0 <= count < window.taps for count in window.padding)
+def _is_plain(window: Window) -> bool:
+    """Our pooling has no dilation, and gives 0 for a window that holds only padding."""
+    is_within = all(0 <= count < window.taps for count in window.padding)
+    return is_within and window.dilation == window.spread == 1
+
+
+@SIMPLIFY("transpose")
+@FUSE("transpose")
+def _transposes_around_unit_axes(node: Node) -> Node | None:
+    """Joins two transposes that have only axes of size 1 added or dropped between them.
+
+    Layers that take one example, as Equinox's do, put those around each convolution and pooling.
+    """
+    middle = node.inputs[0]
+    first = before_reshapes(middle)
+    own, theirs = ([d for d, size in enumerate(a.shape) if size != 1] for a in (middle, first))
+    is_alike = [middle.shape[d] for d in own] == [first.shape[d] for d in theirs]
+    if first is middle or first.kind != "transpose" or not is_alike:
+        return None
+    order = [theirs[own.index(d)] for d in node.params["permutation"] if d in own]
+    units = [d for d in range(first.ndim) if d not in theirs]
+    return reshaped(transposed(first, units + order), node.shape)
 
 
 def _unfinished(node: Node) -> Source | None:
@@ -158,10 +211,15 @@ def _activation(node: Node) -> Node | None:
 
 @FUSE("pool")
 def _pooled(node: Node) -> Node | None:
-    (y,), windows = node.inputs, node.params["windows"]
-    if y.kind != "convolve" or len(y.users) != 1 or len(windows) != len(y.params["windows"]):
+    source, windows = Source.of(node.inputs[0], "convolve"), node.params["windows"]
+    if not source or not all(map(is_reshape, source.views)):
         return None
-    if (epilogue := y.params["epilogue"]).pooling:
+    y, core_ndim = source.op, len(windows) + 1
+    is_same_image = y.shape[-core_ndim:] == source.end.shape[-core_ndim:]
+    epilogue = y.params["epilogue"]
+    if epilogue.pooling or len(y.params["windows"]) != len(windows) or not is_same_image:
         return None
     epilogue = dataclasses.replace(epilogue, pooling=windows, takes_max=node.params["takes_max"])
-    return op(convolve, *y.inputs, like=node, **(y.params | {"epilogue": epilogue}))
+    like = typed(y.shape[:-core_ndim] + node.shape[-core_ndim:])
+    fused = op(convolve, *y.inputs, like=like, **(y.params | {"epilogue": epilogue}))
+    return reshaped(fused, node.shape)
