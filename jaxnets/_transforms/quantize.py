@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-from typing import Any
 
 import jax
 import numpy as np
@@ -19,7 +18,7 @@ from jaxnets.layers._language import LanguageModel
 from jaxnets.layers._lora import LoRA
 from jaxnets.layers._lora_base import base_arrays, changed_arrays, remembered, remembering
 from jaxnets.layers._paths import Patterns, layers_of, walk
-from jaxnets_kernels.formats import MOST_INPUTS, quantize_columns, quantize_rows
+from jaxnets_kernels.formats import MOST_INPUTS, column_moments, quantize_columns, quantize_rows
 
 
 def quantize(
@@ -77,14 +76,14 @@ def _quantize_layer(
 ) -> tuple[Layer, Params, State]:
     """Quantizes a `Dense` or an `Embedding`. Subclasses are skipped: they may compute anything."""
 
-    def finite(array: Any) -> np.ndarray:
-        if not np.isfinite(array := np.asarray(array, np.float32)).all():
+    def checked(values: np.ndarray, scale: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        if not np.isfinite(scale).all():
             raise InputError(f"{layer!r} has weights that are not finite, which int8 cannot hold")
-        return array
+        return values, scale
 
     if type(layer) is Dense and layer.inputs <= MOST_INPUTS:
         weight, *bias = layer._unpack(params)
-        values, scale = quantize_columns(finite(weight))
+        values, scale = checked(*quantize_columns(weight))
         row = np.asarray(bias[0], np.float32) if bias else np.zeros_like(scale)
         arrays = {"int8_weight": values, "bias": row, "scale": scale}
         return (
@@ -94,13 +93,9 @@ def _quantize_layer(
         )
     if type(layer) is Embedding:
         (table,) = unpack(layer, params, table=(layer.vocabulary, layer.features))
-        table, arrays = finite(table), {}
-        if input_bits > 8:
-            table = table - (mean := table.mean(0))
-            spread = np.sqrt(np.einsum("ij,ij->j", table, table) / len(table))
-            table /= np.maximum(spread, np.finfo(np.float32).tiny)
-            arrays = {"spread": spread, "mean": mean}
-        arrays |= zip(["int8_table", "scale"], quantize_rows(table), strict=True)
+        moments = column_moments(table) if input_bits > 8 else None
+        arrays = {"spread": moments[1], "mean": moments[0]} if moments else {}
+        arrays |= zip(["int8_table", "scale"], checked(*quantize_rows(table, moments)), strict=True)
         int8_embedding = Int8Embedding(**dataclasses.asdict(layer), standardized=input_bits > 8)
         return int8_embedding, jax.device_put(arrays), state
     return layer, params, state

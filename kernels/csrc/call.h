@@ -10,7 +10,8 @@ namespace jaxnets {
 
 using Index = int64_t;
 
-enum class DType { kFloat32, kBfloat16, kInt32, kInt8 };  // kInt8 stands for booleans too
+// Every type but float32 is named by its size alone: kInt8 stands for booleans too.
+enum class DType { kFloat32, kBfloat16, kInt32, kInt8 };
 
 // A dense row-major buffer. An operand that was left out has null `data`.
 struct Array {
@@ -31,7 +32,7 @@ struct Task {
 
 class Call {
  public:
-  static constexpr int kMaxArrays = 12;
+  static constexpr int kMaxArrays = 24;
   Array operands[kMaxArrays] = {};
   Array results[kMaxArrays] = {};
 

@@ -12,7 +12,6 @@
 #include <xmmintrin.h>
 #endif
 
-#include "gemm_int8.h"
 #include "isa.h"
 #include "threaded_call.h"
 
@@ -71,12 +70,22 @@ class Pool {
   int threads_ = 0;
 };
 
+// `_Attribute` in `native/direct.py` mirrors it.
+struct Attribute {
+  const char* name;
+  double value;
+};
+
 class DirectCall final : public ThreadedCall {
  public:
-  // The kernels that are called directly have at most one attribute, so its name is ignored.
-  explicit DirectCall(double attribute = 0) : attribute_(attribute) {}
+  // The last attribute has a null name.
+  explicit DirectCall(const Attribute* attributes = nullptr) : attributes_(attributes) {}
 
-  double number(const char*) const override { return attribute_; }
+  double number(const char* name) const override {
+    const Attribute* attribute = attributes_;
+    while (attribute->name && std::string_view(name) != attribute->name) ++attribute;
+    return attribute->value;
+  }
   int threads() const override { return thread_limit; }
 
  private:
@@ -84,7 +93,7 @@ class DirectCall final : public ThreadedCall {
     Pool::instance().schedule(std::move(work), thread_limit - 1);
   }
 
-  const double attribute_;
+  const Attribute* const attributes_;
 };
 
 // Flushes denormals to zero within its scope, as XLA does. On x86 one can cost a hundred cycles.
@@ -99,7 +108,7 @@ class FlushDenormals {
 #endif
 };
 
-// The arguments that stay the same from call to call. `_Stack` in `_direct.py` mirrors it.
+// The arguments that stay the same from call to call. `_Stack` in `native/direct.py` mirrors it.
 struct Stack {
   int32_t* program;
   float* weights;
@@ -121,24 +130,13 @@ JAXNETS_EXPORT bool jaxnets_dense_stack(const Stack* stack, float* x, float* y, 
   return call.run(*find_kernel("dense_stack"));
 }
 
-// Returns the number of floats in a packed matrix.
-JAXNETS_EXPORT Index jaxnets_packed_size(Index depth, Index width, bool int8) {
-  return int8 ? Int8Matrix::floats(depth, width) : Matrix::floats(depth, width);
-}
-
-// Packs a weight. `bias` may be null, and `scale` is null unless the weight is int8. Returns false
-// if memory ran out.
-JAXNETS_EXPORT bool jaxnets_pack(void* weight, float* bias, float* scale, float* packed,
-                                 Index depth, Index width, bool transposed) {
-  const Index in[] = {1, transposed ? width : depth, transposed ? depth : width},
-              row[] = {1, 1, width};
-  const Index out[] = {1, 1, jaxnets_packed_size(depth, width, scale)};
-  DirectCall call(transposed);
-  call.operands[0] = {weight, scale ? DType::kInt8 : DType::kFloat32, in, 3, depth * width};
-  call.operands[1] = {bias, DType::kFloat32, row, 3, bias ? width : 0};
-  call.operands[2] = {scale, DType::kFloat32, row, 3, scale ? width : 0};
-  call.results[0] = {packed, DType::kFloat32, out, 3, out[2]};
-  return call.run(*find_kernel("pack"));
+// Runs any kernel, on `operands` arrays and then `results` more. Returns false if memory ran out.
+JAXNETS_EXPORT bool jaxnets_run(const char* kernel, const Array* arrays, int operands, int results,
+                                const Attribute* attributes) {
+  DirectCall call(attributes);
+  std::copy_n(arrays, operands, call.operands);
+  std::copy_n(arrays + operands, results, call.results);
+  return call.run(*find_kernel(kernel));
 }
 
 JAXNETS_EXPORT void jaxnets_limit_threads(int most) {

@@ -37,7 +37,7 @@ class XlaCall final : public ThreadedCall {
 Array view(const ffi::AnyBuffer& buffer) {
   const auto type = buffer.element_type();
   const DType dtype = type == ffi::F32            ? DType::kFloat32
-                      : type == ffi::BF16         ? DType::kBfloat16
+                      : ffi::ByteWidth(type) == 2 ? DType::kBfloat16
                       : ffi::ByteWidth(type) == 1 ? DType::kInt8
                                                   : DType::kInt32;
   const auto dims = buffer.dimensions();

@@ -1,21 +1,22 @@
-// Matrix products in float32: the packed layout of weights, the tiles that multiply by them, and
-// the driver that shares a large product among threads. `gemm_int8.h` adds int8 tiles.
+// Matrix products in float32, with weights in any of the formats of floats in `formats.h`.
+// `gemm_int8.h` adds int8 tiles, and `ops/dense.h` shares a large product among threads.
 //
 // A tile of a few rows and vectors of the result stays in registers while it walks down a strip of
 // packed weights. The strip stays in L1 for a block of rows, and that block stays in L2 for a band
 // of strips. Every result is the same chain of multiply-adds whatever tile it falls in, so it does
-// not depend on the other rows or on the number of threads.
+// not depend on the other rows, on the number of threads, or on the format that holds a weight.
 #pragma once
 
+#include <initializer_list>
 #include <type_traits>
 
+#include "formats.h"
 #include "spans.h"
 #include "threads.h"
 
 namespace jaxnets {
 namespace {
 
-constexpr int kStrip = 16;  // columns, whatever the instruction set: a cache line of floats
 constexpr int kTileRows = 6;
 #if defined(JN_AVX512) || defined(__aarch64__) || JAXNETS_LANES == 16
 constexpr int kTileVectors = 4;  // 32 registers
@@ -25,9 +26,9 @@ constexpr int kTileVectors = 2;
 constexpr int kMostVectors = 8;                                      // in a tile of a single row
 constexpr Index kTileWidth = greater(kStrip, kTileVectors* kLanes);  // in whole strips
 
-constexpr Index round_up(Index count, Index multiple) {
-  return ceil_div(count, multiple) * multiple;
-}
+// With at most this many rows, a product takes as long as its weights take to come from memory.
+// That is quickest with several strips at once, each prefetched a few cache lines ahead.
+constexpr Index kFewRows = 3, kLinesAhead = 16;
 
 // A row-major matrix view. Here and in the next three views, element (i, k) is v[i][v.offset(k)].
 template <class T>
@@ -157,30 +158,46 @@ JN_INLINE void transpose_rows(Rows rows, Index count, Index width, const F& plac
   }
 }
 
-// Packed weights, `depth` by `width`, stored as strips of `kStrip` columns. A strip has one cache
-// line for the bias, and then one for each row.
-class Matrix {
+// The weights to prefetch while a matrix is multiplied: a matrix with as many rows and columns.
+struct Upcoming {
+  const float* top;  // the header of its first strip
+  Index strip_floats;
+  bool is_halved;  // whether its weights have 16 bits
+};
+
+// Packed weights, `depth` by `width`. The bias is in the strips' headers, unless `with_bias` gives
+// another. Only a matrix of float32 can be written through these methods.
+template <class Format>
+class MatrixOf {
  public:
   using Left = ListedRows<const float>;
   static constexpr Index kBlockRows = 16 * kTileRows;
 
-  Matrix() = default;
-  Matrix(Index depth, Index width, float* storage)
-      : depth(depth), width(width), data_(storage), strip_floats_((depth + 1) * kStrip) {}
+  MatrixOf() = default;
+  MatrixOf(Index depth, Index width, float* storage)
+      : depth(depth),
+        width(width),
+        data_(storage),
+        strip_floats_(floats(depth, kStrip)),
+        bias_(storage),
+        bias_step_(strip_floats_) {}
 
-  static Index floats(Index depth, Index width) { return round_up(width, kStrip) * (depth + 1); }
+  static Index floats(Index depth, Index width) { return Format::words(depth, width); }
 
-  // A view of some rows. Only one that begins with the first row has the bias.
-  Matrix rows(Index first, Index count) const {
-    Matrix view = *this;
-    view.depth = count, view.data_ += first * kStrip, view.has_bias_ &= !first;
+  // A view of some rows, from the start of a word. Only one from the first row has the bias.
+  MatrixOf rows(Index first, Index count) const {
+    MatrixOf view = first ? unbiased() : *this;
+    view.depth = count, view.data_ += first / kPerWord * kStrip;
     return view;
   }
 
   // A view that neither reads nor writes the bias.
-  Matrix unbiased() const {
-    Matrix view = *this;
-    view.has_bias_ = false;
+  MatrixOf unbiased() const { return with_bias(nullptr); }
+
+  // A view whose bias is `row`, which is padded to whole vectors.
+  MatrixOf with_bias(const float* row) const {
+    MatrixOf view = *this;
+    view.bias_ = row, view.bias_step_ = kStrip;
     return view;
   }
 
@@ -193,7 +210,7 @@ class Matrix {
   // Packs `depth` rows of `width` floats. A null bias means zeros.
   template <class Rows>
   void pack(Rows weights, const float* bias) const {
-    for (Index k = -has_bias_; k < depth; ++k) {
+    for (Index k = bias_ ? -1 : 0; k < depth; ++k) {
       const float* row = k < 0 ? bias : weights[k];
       for_vectors(width,
                   [&](auto at) JN_LAMBDA { store(element(k, at.offset), row ? at(row) : Vec{}); });
@@ -202,7 +219,7 @@ class Matrix {
 
   // Packs the transpose of `width` rows of `depth` floats, with a bias of zeros.
   void pack_transposed(RowsOf<const float> weights) const {
-    if (has_bias_) clear_row(-1);
+    if (bias_) clear_row(-1);
     transpose_rows(weights, width, depth,
                    [local = *this](Index k, Index j) JN_LAMBDA { return local.element(k, j); });
   }
@@ -211,20 +228,29 @@ class Matrix {
   // `begin` must start a strip. If `out` has the space, an `end` in whole vectors is faster.
   template <class A, class Out>
   void multiply(A a, Index rows, Out out, Index begin, Index end, bool adding = false) const {
-    for_tiles<kTileRows>(rows, begin, end, [&](int height, const Tiles& group) JN_LAMBDA {
-      of_height<kTileRows>(height, a, out, group, adding);
-    });
+    multiply(a, rows, out, begin, end, adding, upcoming(0, kTileWidth));
   }
 
   // Computes out = a @ this + bias in every column, at most `kBlockDepth` of the depth at a time.
   void multiply_block(Left a, Index rows, ListedRows<float> out) const {
-    const Index step = ceil_div(depth, ceil_div(depth, kBlockDepth));
-    // With few rows no weight is reused, so a few strips at a time are read in memory order.
-    const Index across = rows <= kFewRows ? kMostVectors * kLanes : width;
+    const Index step = round_up(ceil_div(depth, ceil_div(depth, kBlockDepth)), 2);
+    // While all of `a` stays in cache, the weights are read in the order that they are stored.
+    const bool in_order = rows <= 4 * kTileRows;
+    const Index across = rows <= kFewRows ? kMostVectors * kLanes : in_order ? kTileWidth : width;
     for (Index begin = 0; begin < width; begin += across) {
+      const Index end = lesser(width, begin + across);
       for (Index k = 0; k < depth; k += step) {
-        this->rows(k, lesser(step, depth - k))
-            .multiply(a.from_column(k), rows, out, begin, lesser(width, begin + across), k > 0);
+        const Upcoming next = !in_order          ? upcoming(k, kTileWidth)
+                              : k + step < depth ? upcoming(k + step, 0)
+                                                 : upcoming(0, end - begin);
+        const MatrixOf block = this->rows(k, lesser(step, depth - k));
+        if constexpr (kPerWord > 1) {
+          if (rows > 2 * kMostRows) {
+            block.widen_and_multiply(a.from_column(k), rows, out, begin, end, k > 0, next);
+            continue;
+          }
+        }
+        block.multiply(a.from_column(k), rows, out, begin, end, k > 0, next);
       }
     }
   }
@@ -234,13 +260,54 @@ class Matrix {
   Index depth, width;
 
  private:
-  static constexpr Index kBlockDepth = 384;  // a strip of 24 KB
-  static constexpr Index kFewRows = 3;
+  template <class>
+  friend class MatrixOf;
+
+  static constexpr int kPerWord = Format::kPerWord;
+  static constexpr Index kBlockDepth = 384;                       // a strip of 24 KB in float32
+  static constexpr int kMostRows = kPerWord > 1 ? 4 : kTileRows;  // widening takes registers
 
   JN_INLINE Index offset(Index column) const {
     return column / kStrip * strip_floats_ + column % kStrip;
   }
   float* top(Index column) const { return data_ + offset(column); }
+
+  // The weights that lie `k` rows down and `columns` to the right.
+  Upcoming upcoming(Index k, Index columns) const {
+    return {top(columns) + k / kPerWord * kStrip, strip_floats_, kPerWord > 1};
+  }
+
+  template <class A, class Out>
+  JN_INLINE void multiply(A a, Index rows, Out out, Index begin, Index end, bool adding,
+                          const Upcoming& next) const {
+    for_tiles<kMostRows>(rows, begin, end, [&](int height, const Tiles& group) JN_LAMBDA {
+      of_height<kMostRows>(height, a, out, group, adding, next);
+    });
+  }
+
+  // With many rows, each strip is widened once, into L1, and not again by every tile.
+  __attribute__((noinline)) void widen_and_multiply(Left a, Index rows, ListedRows<float> out,
+                                                    Index begin, Index end, bool adding,
+                                                    const Upcoming& next) const {
+    alignas(64) float storage[format::Float32::words(kBlockDepth, kTileWidth)];
+    for (Index column = begin; column < end; column += kTileWidth) {
+      MatrixOf<format::Float32> wide(round_up(depth, 2), lesser(kTileWidth, end - column), storage);
+      for (Index j = 0; j < wide.width; j += kStrip) {
+        const float* from = top(column + j) + kStrip;
+        float *to = wide.element(0, j), *const last = wide.element(depth, j);
+        for (; to < last; from += kStrip, to += 2 * kStrip) {
+          repeat<2 * kStrip / kLanes>([&](int i) JN_LAMBDA {
+            const int half = i * kLanes / kStrip;
+            store(to + i * kLanes, Format::widen((Bits)load(from + i * kLanes % kStrip), half));
+          });
+        }
+      }
+      wide.depth = depth, wide.bias_step_ = bias_step_;
+      wide.bias_ = bias_ ? bias_ + column / kStrip * bias_step_ : nullptr;
+      wide.multiply(a, rows, out.from_column(column), 0, wide.width, adding,
+                    {next.top + offset(column), strip_floats_, true});
+    }
+  }
 
   // Only dense layers pass `ListedRows`, and only their weights are too large to stay in cache.
   template <class A>
@@ -256,57 +323,77 @@ class Matrix {
       if (height < kRows) return of_height<kRows - 1>(height, a, arguments...);
     }
     constexpr int kWidest = kRows > 1 ? 2 * kTileVectors : kMostVectors;
-    tiles<kRows, (kRows > kFewRows || !kHasFewRows<A>) ? kTileVectors : kWidest>(a, arguments...);
+    constexpr bool kIsWide = kHasFewRows<A> && kRows <= kFewRows - (kPerWord > 1);
+    tiles<kRows, kIsWide ? kWidest : kTileVectors>(a, arguments...);
   }
 
   template <int kRows, int kVectors, class A, class Out>
   __attribute__((noinline)) void tiles(const A& rows_in, const Out& rows_out, const Tiles& group,
-                                       bool adding) const {
+                                       bool adding, const Upcoming& upcoming) const {
     constexpr int kStrips = ceil_div(kVectors * kLanes, kStrip);
-    const Matrix local = *this;  // copies, which no store can change
+    const MatrixOf local = *this;  // copies, which no store can change
     const A a{rows_in};
     const Out out{rows_out};
-    const Index end = group.end, pace = group.pace;
-    const bool from_zero = adding || !has_bias_;
+    const Upcoming next = upcoming;
+    const Index end = group.end, pace = 2 * group.pace >> next.is_halved;
+    const bool from_zero = adding || !bias_;
     const Tiles rest = for_each_of<kRows, kVectors, true>(group, [&](Index row, Index begin,
                                                                      Index ahead) JN_LAMBDA {
       const float* left[kRows];
       repeat<kRows>([&](int r) JN_LAMBDA { left[r] = a[row + r]; });
       if constexpr (kPrefetches<A>) prefetch_results<kRows, kStrips>(out.from(row), begin);
       const float* b = local.top(begin);
-      const char* next =
-          reinterpret_cast<const char*>(b + kStrips * local.strip_floats_) + ahead * local.depth;
       Vec sums[kRows][kVectors];
       repeat<kRows * kVectors>([&](int i) JN_LAMBDA {
-        sums[i / kVectors][i % kVectors] =
-            from_zero ? Vec{} : load(b + local.offset(i % kVectors * kLanes));
+        const Index j = i % kVectors * kLanes;
+        const Index at = (begin / kStrip + j / kStrip) * local.bias_step_ + begin % kStrip;
+        sums[i / kVectors][i % kVectors] = from_zero ? Vec{} : load(local.bias_ + at + j % kStrip);
       });
-      const auto step = [&](Index k) JN_LAMBDA {
-        b += kStrip;
+      const auto step = [&](Index k, int parity) JN_LAMBDA {
+        if (parity % kPerWord == 0) b += kStrip;
         const Index at = a.offset(k);
         // Operands along the tile's shorter side stay in registers while the others are loaded.
         constexpr int kShorter = lesser(kRows, kVectors);
         repeat<kRows * kVectors>([&](int i) JN_LAMBDA {
           const int r = kRows < kVectors ? i % kShorter : i / kShorter;
           const int s = kRows < kVectors ? i / kShorter : i % kShorter;
-          multiply_add(sums[r][s], splat(left[r][at]), load(b + local.offset(s * kLanes)));
+          const Vec weights = Format::widen((Bits)load(b + local.offset(s * kLanes)), parity);
+          multiply_add(sums[r][s], splat(left[r][at]), weights);
         });
       };
+      const float* const next_top = next.top + begin / kStrip * next.strip_floats;
       Index k = 0;
-      for (; k + 2 <= local.depth; k += 2, next += 2 * pace) {
-        // A wide tile reads several strips at once, which the hardware prefetcher handles better.
-        if constexpr (kPrefetches<A> && kVectors <= kTileVectors) {
-          repeat<kStrips>([&](int s) JN_LAMBDA { prefetch(next + 4 * s * local.strip_floats_); });
+      if constexpr (kPrefetches<A> && kRows <= kFewRows) {
+        // The prefetches run to the end of these strips, and on into the upcoming ones.
+        const Index turn = local.depth - kLinesAhead * kPerWord;
+        const float* line = b + kLinesAhead * kStrip;
+        for (const Index last : {turn, local.depth - 1}) {
+          for (; k < last; k += 2, line += 2 / kPerWord * kStrip) {
+            repeat<kStrips * 2 / kPerWord>([&](int i) JN_LAMBDA {
+              __builtin_prefetch(line + i % kStrips * local.strip_floats_ + i / kStrips * kStrip);
+            });
+            step(k, 0), step(k + 1, 1);
+          }
+          line = next_top;
         }
-        step(k), step(k + 1);
+      } else {
+        auto* share = reinterpret_cast<const char*>(next_top);
+        share += ahead * local.depth >> next.is_halved;
+        for (; k + 2 <= local.depth; k += 2, share += pace) {
+          if constexpr (kPrefetches<A>) {
+            repeat<kStrips>([&](int s) JN_LAMBDA { prefetch(share + 4 * s * next.strip_floats); });
+          }
+          step(k, 0), step(k + 1, 1);
+        }
       }
-      if (k < local.depth) step(k);
+      if (k < local.depth) step(k, 0);
       const auto finish = [&](auto last) JN_LAMBDA {
         const auto for_sums = [&](const auto& f) JN_LAMBDA {
           repeat<kRows>([&](int r) JN_LAMBDA {
             float* const y = opaque(out[row + r] + begin);
-            repeat<kVectors - 1>(
-                [&](int s) JN_LAMBDA { f(sums[r][s], y, Place<false>{s * kLanes, kLanes}); });
+            repeat<kVectors - 1>([&](int s) JN_LAMBDA {
+              f(sums[r][s], y, Place<false>{s * kLanes, kLanes});
+            });
             f(sums[r][kVectors - 1], y, last);
           });
         };
@@ -320,60 +407,17 @@ class Matrix {
     if constexpr (kVectors > 1) {
       // Tall tiles are the most common, so they are compiled in one more width.
       constexpr int kNarrower = kRows > 4 && kVectors <= 4 ? kVectors - 1 : kVectors / 2;
-      if (rest.begin < end) tiles<kRows, kNarrower>(rows_in, rows_out, rest, adding);
+      if (rest.begin < end) tiles<kRows, kNarrower>(rows_in, rows_out, rest, adding, upcoming);
     }
   }
 
   float* data_;
   Index strip_floats_;
-  bool has_bias_ = true;
+  const float* bias_;  // null if there is none
+  Index bias_step_;    // from one strip's bias to the next
 };
 
-// The driver: `out = left @ weights`, for the `rows` that `left` and `out` list.
-//
-// A piece of work is a block of rows by a band of columns. The pieces are small, because XLA may
-// run another op beside this one and a thread may join late. If `packed` is null, each worker packs
-// the bands that it needs into its scratch space, with pack(band, column). finish(out, count,
-// column, width) is called on each piece of the result while it is in cache.
-template <class Packed, class Pack, class Finish>
-void gemm(const Call& call, typename Packed::Left left, Index rows, Index depth, Index width,
-          float* packed, ListedRows<float> out, const Pack& pack, const Finish& finish) {
-  constexpr Index kBandWidth = 512, kBandWeights = 1 << 19, kPiecesPerWorker = 4;
-  if (!rows) return;
-  const Index fewest_blocks = ceil_div(rows, Packed::kBlockRows);
-  const Index units = ceil_div(width, kTileWidth);
-  // Fetching a weight takes as long as multiplying some rows by it.
-  const Index workers = count_workers(call, fewest_blocks * units, (rows + 8) * depth * width);
-  // A worker keeps to its own rows where it can, since those are in its cache from the last op.
-  const bool by_rows = packed && fewest_blocks >= workers;
-  const Index blocks = by_rows ? round_up(fewest_blocks, workers) : fewest_blocks;
-  const Index dozens = ceil_div<Index>(rows, 12);  // every full tile's height divides 12
-  const Index widest = greater(kTileWidth, lesser(kBandWidth, kBandWeights / depth));
-  const Index wanted =
-      greater(ceil_div(width, widest), ceil_div(kPiecesPerWorker * workers, blocks));
-  const Index bands = lesser(units, packed ? wanted : round_up(wanted, lesser<Index>(workers, 2)));
-  const Index band_floats = packed ? 0 : Packed::floats(depth, ceil_div(units, bands) * kTileWidth);
-  float* const scratch = call.scratch(workers * band_floats);
-  // The band that each worker has packed.
-  Index* const packed_band = reinterpret_cast<Index*>(call.scratch(2 * workers));
-  std::memset(packed_band, -1, workers * sizeof(Index));
-
-  run_pieces(call, workers, bands * blocks, [&](Index worker, Index piece) {
-    const Index band = by_rows ? piece % bands : piece / blocks;
-    const Index block = by_rows ? piece / bands : piece % blocks;
-    const Index column = units * band / bands * kTileWidth;
-    const Index end = lesser(width, units * (band + 1) / bands * kTileWidth);
-    const Packed weights(
-        depth, end - column,
-        packed ? packed + Packed::floats(depth, column) : scratch + worker * band_floats);
-    if (!packed && packed_band[worker] != band) pack(weights, column), packed_band[worker] = band;
-    const Index row = dozens * block / blocks * 12;
-    const Index count = lesser(rows, dozens * (block + 1) / blocks * 12) - row;
-    const ListedRows<float> part = out.from(row).from_column(column);
-    weights.multiply_block(left.from(row), count, part);
-    finish(part, count, column, weights.width);
-  });
-}
+using Matrix = MatrixOf<format::Float32>;
 
 }  // namespace
 }  // namespace jaxnets

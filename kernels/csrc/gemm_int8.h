@@ -1,4 +1,4 @@
-// Int8 tiles for the driver in `gemm.h`. `_int8.py` defines the arithmetic.
+// Tiles that multiply by int8 weights. `int8_product` in `formats.py` defines the arithmetic.
 //
 // Each row of the input is rounded to bytes with its own step and zero point. A 32-bit lane then
 // multiplies four of its bytes by four weights of one column. The sums are exact integers, so every
@@ -54,7 +54,7 @@ JN_INLINE Ints dot(Ints sums, Ints a, Ints w) {
 constexpr bool kHasShortDot = true;
 
 // Does two `dot`s in half the time. It adds four products in 16 bits, so the weights must be
-// bounded as `quantize_columns` in `_int8.py` bounds them.
+// bounded as `quantize_columns` in `formats.py` bounds them.
 JN_INLINE Ints short_dot(Ints sums, const Ints* a, const Ints* w) {
   const Ints fours =
       JN_X86(add_epi16, JN_X86(maddubs_epi16, a[0], w[0]), JN_X86(maddubs_epi16, a[1], w[1]));
@@ -69,6 +69,18 @@ JN_INLINE Ints short_dot(Ints sums, const Ints*, const Ints*) { return sums; }
 
 JN_INLINE bool any(Ints lanes) {
   return combine_lanes<Sum>(__builtin_convertvector(lanes, Vec)) != 0.0f;
+}
+
+constexpr float kRound = 12582912.0f;  // adding this leaves the nearest integer in the low bits
+
+JN_INLINE Bytes low_bytes(Ints v) {
+#ifdef JN_AVX2
+  const __m256i firsts = _mm256_shuffle_epi8((__m256i)v, _mm256_set1_epi32(0x0c080400));
+  return (Bytes)_mm_cvtsi128_si64(
+      _mm_unpacklo_epi32(_mm256_castsi256_si128(firsts), _mm256_extracti128_si256(firsts, 1)));
+#else
+  return __builtin_convertvector(v, Bytes);
+#endif
 }
 
 // Rows of the input as bytes: x is about (byte - zero) * step. With `paired` (16-bit inputs), each
@@ -87,7 +99,6 @@ struct QuantizedRows {
   }
 
   void set(Index row, const float* x, Index depth) const {
-    constexpr float kRound = 12582912.0f;  // adding this leaves the nearest integer in the low bits
     Vec low{}, high{};
     Ints is_nan{};
     for_vectors(depth, [&](auto at) JN_LAMBDA {
@@ -114,79 +125,49 @@ struct QuantizedRows {
       if (rest) put(rest, (scaled - (rounded - kRound)) * 254 + kRound, 128 + kByteOffset);
     });
   }
-
- private:
-  static JN_INLINE Bytes low_bytes(Ints v) {
-#ifdef JN_AVX2
-    const __m256i firsts = _mm256_shuffle_epi8((__m256i)v, _mm256_set1_epi32(0x0c080400));
-    return (Bytes)_mm_cvtsi128_si64(
-        _mm_unpacklo_epi32(_mm256_castsi256_si128(firsts), _mm256_extracti128_si256(firsts, 1)));
-#else
-    return __builtin_convertvector(v, Bytes);
-#endif
-  }
 };
 
-// Packed int8 weights, `depth` by `width`. A strip has the cache lines of its header, and then one
-// for every four rows, in which each column's four weights are adjacent. The depth is padded with
-// zeros to a multiple of eight.
+// Packed int8 weights, `depth` by `width`. A column's word in the header is twice the sum of its
+// weights, plus one if they are too large for `short_dot`.
 class Int8Matrix {
  public:
   using Left = QuantizedRows;
-  static constexpr Index kBlockRows = 96;
 
-  Int8Matrix(Index depth, Index width, float* storage)
-      : depth(depth), width(width), data_(storage), strip_floats_(floats(depth, kStrip)) {}
+  // `bias` and `scale` are padded to whole vectors.
+  Int8Matrix(Index depth, Index width, float* storage, const float* bias, const float* scale)
+      : depth(depth),
+        width(width),
+        data_(storage),
+        strip_floats_(format::Int8::words(depth, kStrip)),
+        bias_(bias),
+        scale_(scale) {}
 
-  static Index floats(Index depth, Index width) {
-    return round_up(width, kStrip) * (kHeader + 2 * ceil_div<Index>(depth, 8));
-  }
-
-  // Packs `depth` rows of `width` weights. A null bias means zeros.
-  void pack(RowsOf<const int8_t> weights, const float* bias, const float* scale) const {
-    for (Index j = 0; j < round_up(width, kStrip); j += kLanes) {
-      const int count = greater<Index>(0, lesser<Index>(kLanes, width - j));
-      const auto floats_at = [=](const float* p) {
-        return count < kLanes ? load(p + j, count) : load(p + j);
-      };
-      const auto row = [=](Index k) JN_LAMBDA {
-        using Signed = int8_t __attribute__((vector_size(kLanes)));
-        if (k >= depth || !count) return Ints{};
-        const int8_t* p = weights[k] + j;
-        return __builtin_convertvector(
-            count < kLanes ? read_part<Signed>(p, count) : read<Signed>(p), Ints);
-      };
-      Ints total{}, unbounded{};
-      for (Index k = 0; k < depth; k += 8) {
-        Ints w[8];
-        repeat<8>([&](int i) JN_LAMBDA { total += w[i] = row(k + i); });
-        repeat<2>([&](int half) JN_LAMBDA {
-          // `short_dot` adds the products with these four weights, and a byte can be 255.
-          Ints above{}, below{};
-          Bits line{};
-          repeat<4>([&](int i) JN_LAMBDA {
-            const Ints v = w[2 * half + i % 2 + i / 2 * 4];
-            above += v & (v > 0), below -= v & (v < 0);
-            line |= ((Bits)w[4 * half + i] & 255) << 8 * i;
-          });
-          unbounded |= (above > 128) | (below > 128);
-          store(top(j) + (kHeader + k / 4 + half) * kStrip, (Vec)line);
-        });
-      }
-      store(top(j) + kBias * kStrip, bias && count ? floats_at(bias) : Vec{});
-      store(top(j) + kScale * kStrip, count ? floats_at(scale) : Vec{});
-      store(top(j) + kTotal * kStrip, (Vec)total);
-      store(top(j) + kUnbounded * kStrip, (Vec)unbounded);
+  // Returns the header of the vector of columns that has its header at `top`.
+  static Ints header(const float* top, Index depth) {
+    using Signed = int8_t __attribute__((vector_size(4 * kLanes)));
+    using Unsigned = uint8_t __attribute__((vector_size(4 * kLanes)));
+    using Pairs = uint16_t __attribute__((vector_size(4 * kLanes)));
+    Ints total{}, unbounded{};
+    for (Index k = 0; k < depth; k += 8) {
+      // A 16-bit lane sums the four weights that `short_dot` multiplies in it, by bytes up to 255.
+      Pairs above{}, below{};
+      repeat<2>([&](int) JN_LAMBDA {
+        const Signed w = (Signed)load(top += kStrip);
+        const Pairs positive = (Pairs)(w & (w > 0)), negative = (Pairs) - (Unsigned)(w & (w < 0));
+        above += (positive & 255) + (positive >> 8), below += (negative & 255) + (negative >> 8);
+      });
+      unbounded |= (Ints)((above > 128) | (below > 128));
+      const Bits sums = (Bits)(above - below);
+      total += ((Ints)(sums << 16) >> 16) + ((Ints)sums >> 16);
     }
+    return 2 * total - (unbounded != 0);
   }
 
-  // out = a @ this + bias
+  // out = a @ (this * scale) + bias
   void multiply_block(Left a, Index rows, ListedRows<float> out) const {
-    const bool bounded = kHasShortDot && is_bounded();
     const auto run = [&](int height, Tiles group) {
-      height <<= a.paired, group.row <<= a.paired;
-      bounded ? of_height<kRows, kHasShortDot>(height, a, out, group)
-              : of_height<kRows, false>(height, a, out, group);
+      group.row <<= a.paired;
+      of_height<kRows>(height << a.paired, a, out, group);
     };
     a.paired ? for_tiles<kRows / 2>(rows, 0, width, run) : for_tiles<kRows>(rows, 0, width, run);
   }
@@ -194,31 +175,72 @@ class Int8Matrix {
   const Index depth, width;
 
  private:
-  // The header's cache lines hold each column's bias and scale (floats), the sum of its weights,
-  // and whether they are too large for `short_dot`.
-  enum { kBias, kScale, kTotal, kUnbounded, kHeader };
   static constexpr int kRows = kHasShortDot || kLanes == 4 ? 4 : kTileRows;
 
   JN_INLINE Index offset(Index column) const {
     return column / kStrip * strip_floats_ + column % kStrip;
   }
-  float* top(Index column) const { return data_ + offset(column); }
 
-  bool is_bounded() const {
-    Ints unbounded{};
-    for (Index j = 0; j < width; j += kLanes) unbounded |= (Ints)load(top(j) + kUnbounded * kStrip);
-    return !any(unbounded);
-  }
-
-  template <int kHeight, bool kShort, class... Arguments>
+  template <int kHeight, class... Arguments>
   JN_INLINE void of_height(int height, const Arguments&... arguments) const {
     if constexpr (kHeight > 1) {
-      if (height < kHeight) return of_height<kHeight - 1, kShort>(height, arguments...);
+      if (height < kHeight) return of_height<kHeight - 1>(height, arguments...);
     }
-    tiles<kHeight, kTileVectors, kShort>(arguments...);
+    constexpr int kWidest = lesser(kMostVectors, 4 * kTileVectors / kHeight);
+    tiles<kHeight, kHeight <= 2 ? kWidest : kTileVectors>(arguments...);
   }
 
-  template <int kHeight, int kVectors, bool kShort>
+  // Adds the products of some rows of bytes with the strips from `top` on.
+  template <bool kShort, int kHeight, int kVectors>
+  JN_INLINE void accumulate(Ints (&sums)[kHeight][kVectors], RowsOf<uint8_t> bytes,
+                            const float* top, Index ahead, Index pace) const {
+    constexpr int kStrips = ceil_div(kVectors * kLanes, kStrip);
+    const float *b = top + kStrip, *const next_top = top + kStrips * strip_floats_;
+    const auto step = [&](Index k) JN_LAMBDA {
+      const auto four = [&](int r, int half)
+                            JN_LAMBDA { return broadcast(bytes[r] + k + 4 * half); };
+      const auto line = [&](int s, int half) JN_LAMBDA {
+        return (Ints)load(b + half * kStrip + offset(s * kLanes));
+      };
+      repeat<kShort ? 1 : 2>([&](int half) JN_LAMBDA {
+        repeat<kHeight * kVectors>([&](int i) JN_LAMBDA {
+          const bool by_columns = kVectors > kTileVectors;
+          const int r = by_columns ? i % kHeight : i / kVectors;
+          const int s = by_columns ? i / kHeight : i % kVectors;
+          if constexpr (kShort) {
+            const Ints inputs[] = {four(r, 0), four(r, 1)}, weights[] = {line(s, 0), line(s, 1)};
+            sums[r][s] = short_dot(sums[r][s], inputs, weights);
+          } else {
+            sums[r][s] = dot(sums[r][s], four(r, half), line(s, half));
+          }
+        });
+      });
+      b += 2 * kStrip;
+    };
+    if constexpr (kHeight <= 2) {
+      // The prefetches run to the end of these strips, and on into the next ones.
+      constexpr Index kAhead = kLinesAhead * (kStrips > 2 ? 1 : 2);
+      const float* line = b + kAhead * kStrip;
+      Index k = 0;
+      for (const Index last : {depth - 4 * kAhead, depth}) {
+        for (; k < last; k += 8, line += 2 * kStrip) {
+          repeat<2 * kStrips>([&](int i) JN_LAMBDA {
+            __builtin_prefetch(line + i / 2 * strip_floats_ + i % 2 * kStrip);
+          });
+          step(k);
+        }
+        line = next_top;
+      }
+    } else {
+      auto* share = reinterpret_cast<const char*>(next_top) + ahead * (strip_floats_ / kStrip);
+      for (Index k = 0; k < depth; k += 8, share += 2 * pace) {
+        repeat<kStrips>([&](int s) JN_LAMBDA { prefetch(share + 4 * s * strip_floats_); });
+        step(k);
+      }
+    }
+  }
+
+  template <int kHeight, int kVectors>
   __attribute__((noinline)) void tiles(const Left& rows_in, const ListedRows<float>& rows_out,
                                        const Tiles& group) const {
     constexpr int kStrips = ceil_div(kVectors * kLanes, kStrip);
@@ -226,53 +248,47 @@ class Int8Matrix {
     const Left all = rows_in;
     const ListedRows<float> all_out = rows_out;
     const Index end = group.end, pace = group.pace;
-    const Tiles rest =
-        for_each_of<kHeight, kVectors>(group, [&](Index row, Index begin, Index ahead) JN_LAMBDA {
-          const Left a = all.from(row >> all.paired);
-          const ListedRows<float> out = all_out.from(row >> a.paired);
-          if (!a.paired) prefetch_results<kHeight, kStrips>(out, begin);
-          const float* const header = local.top(begin);
-          const auto line = [&](const float* b, int number, int s) JN_LAMBDA {
-            return load(b + number * kStrip + local.offset(s * kLanes));
-          };
-          const float* b = header + kHeader * kStrip;
-          const char* next = reinterpret_cast<const char*>(header + kStrips * local.strip_floats_) +
-                             ahead * (local.strip_floats_ / kStrip);
-          Ints sums[kHeight][kVectors] = {};
-          for (Index k = 0; k < local.depth; k += 8, b += 2 * kStrip, next += 2 * pace) {
-            repeat<kStrips>([&](int s) JN_LAMBDA { prefetch(next + 4 * s * local.strip_floats_); });
-            const auto four = [&](int r, int half)
-                                  JN_LAMBDA { return broadcast(a.bytes[r] + k + 4 * half); };
-            repeat<kShort ? 1 : 2>([&](int half) JN_LAMBDA {
-              repeat<kHeight * kVectors>([&](int i) JN_LAMBDA {
-                const int r = i / kVectors, s = i % kVectors;
-                if constexpr (kShort) {
-                  const Ints bytes[] = {four(r, 0), four(r, 1)};
-                  const Ints weights[] = {(Ints)line(b, 0, s), (Ints)line(b, 1, s)};
-                  sums[r][s] = short_dot(sums[r][s], bytes, weights);
-                } else {
-                  sums[r][s] = dot(sums[r][s], four(r, half), (Ints)line(b, half, s));
-                }
-              });
-            });
-          }
-          Vec above[kVectors];
-          repeat<kHeight * kVectors>([&](int i) JN_LAMBDA {
-            const int r = i / kVectors, s = i % kVectors;
-            const auto [step, zero] = a.scalings[r];
-            const Ints exact = sums[r][s] - zero * (Ints)line(header, kTotal, s);
-            // Left to itself, the compiler fuses this in some rows of a tile and not in others.
-            Vec y = r % 2 && a.paired ? above[s] : line(header, kBias, s);
-            multiply_add(y, __builtin_convertvector(exact, Vec) * step, line(header, kScale, s));
-            above[s] = y;
-            float* const target = out[r >> a.paired] + begin + s * kLanes;
-            kVectors == 1 && begin + kLanes > end ? store(target, y, end - begin)
-                                                  : store(target, y);
-          });
-        });
+    const Tiles rest = for_each_of<kHeight, kVectors>(group, [&](Index row, Index begin,
+                                                                 Index ahead) JN_LAMBDA {
+      const Left a = all.from(row >> all.paired);
+      const ListedRows<float> out = all_out.from(row >> a.paired);
+      if (!a.paired) prefetch_results<kHeight, kStrips>(out, begin);
+      const float* const top = local.data_ + local.offset(begin);
+      const auto header = [&](int s)
+                              JN_LAMBDA { return (Ints)load(top + local.offset(s * kLanes)); };
+      Ints sums[kHeight][kVectors] = {}, flags{};
+      repeat<kVectors>([&](int s) JN_LAMBDA { flags |= header(s); });
+      if (can_use_short_dot(flags)) {
+        local.accumulate<kHasShortDot>(sums, a.bytes, top, ahead, pace);
+      } else {
+        local.accumulate<false>(sums, a.bytes, top, ahead, pace);
+      }
+      Vec above[kVectors];
+      repeat<kHeight * kVectors>([&](int i) JN_LAMBDA {
+        const int r = i / kVectors, s = i % kVectors;
+        const Index column = begin + s * kLanes;
+        const auto [step, zero] = a.scalings[r];
+        const Ints exact = sums[r][s] - zero * (header(s) >> 1);
+        // Left to itself, the compiler fuses this in some rows of a tile and not in others.
+        Vec y = r % 2 && a.paired ? above[s] : load(local.bias_ + column);
+        multiply_add(y, __builtin_convertvector(exact, Vec) * step, load(local.scale_ + column));
+        above[s] = y;
+        float* const target = out[r >> a.paired] + column;
+        kVectors == 1 && begin + kLanes > end ? store(target, y, end - begin) : store(target, y);
+      });
+    });
     if constexpr (kVectors > 1) {
-      if (rest.begin < end) tiles<kHeight, 1, kShort>(rows_in, rows_out, rest);
+      constexpr int kNarrower = kHeight <= 2 ? kVectors / 2 : 1;
+      if (rest.begin < end) tiles<kHeight, kNarrower>(rows_in, rows_out, rest);
     }
+  }
+
+  static JN_INLINE bool can_use_short_dot([[maybe_unused]] Ints headers) {
+#ifdef JN_AVX2
+    return kHasShortDot && _mm256_testz_si256((__m256i)headers, _mm256_set1_epi32(1));
+#else
+    return kHasShortDot && !any(headers & 1);
+#endif
   }
 
   static JN_INLINE Ints broadcast(const uint8_t* four) {
@@ -285,6 +301,7 @@ class Int8Matrix {
 
   float* const data_;
   const Index strip_floats_;
+  const float *const bias_, *const scale_;
 };
 
 }  // namespace

@@ -4,7 +4,7 @@
 #include <cstddef>
 #include <vector>
 
-#ifdef JAXNETS_avxvnni
+#ifdef JAXNETS_avx2
 #include <cpuid.h>
 #endif
 #ifdef JAXNETS_neondot
@@ -38,7 +38,9 @@ std::vector<Isa> detect() {
   std::vector<Isa> found;
 #ifdef JAXNETS_avx2
   __builtin_cpu_init();
-  if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) {
+  unsigned a, b, c, d;
+  const bool has_f16c = __get_cpuid(1, &a, &b, &c, &d) && c & bit_F16C;
+  if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") && has_f16c) {
 #ifdef JAXNETS_avx512
     if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
         __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl")) {
@@ -49,7 +51,7 @@ std::vector<Isa> detect() {
     }
 #endif
 #ifdef JAXNETS_avxvnni
-    if (unsigned a, b, c, d; __get_cpuid_count(7, 1, &a, &b, &c, &d) && a & bit_AVXVNNI) {
+    if (__get_cpuid_count(7, 1, &a, &b, &c, &d) && a & bit_AVXVNNI) {
       found.push_back({"avxvnni", avxvnni::kKernels, avx2::kKernels});
     }
 #endif

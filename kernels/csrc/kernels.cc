@@ -13,7 +13,9 @@
 #include "ops/gelu.h"
 #include "ops/layer_norm.h"
 #include "ops/linear_cross_entropy.h"
+#include "ops/pack.h"
 #include "ops/pooling.h"
+#include "ops/quantize.h"
 #include "ops/recurrence.h"
 #include "ops/reductions.h"
 #include "ops/rotary.h"
@@ -47,6 +49,9 @@ extern const Kernel kKernels[] = {
     {"gelu", gelu},
     {"gelu_backward", gelu_backward},
     {"pack", pack},
+    {"quantize_columns", quantize_columns},
+    {"quantize_rows", quantize_rows},
+    {"column_moments", column_moments},
     {"dense", dense},
     {"dense_stack", dense_stack},
     {"weight_gradient", weight_gradient},

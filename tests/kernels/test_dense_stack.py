@@ -13,7 +13,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from jaxnets_kernels.ops.activations import NAMES
-from jaxnets_kernels.ops.dense_stack import Step, dense_stack
+from jaxnets_kernels.ops.dense_stack import Step, dense_stack, pack_stack
 from jaxnets_kernels.ops.direct import DirectStack, empty
 
 from .cases import assert_close, every_backend, in_every_instruction_set, needs_native, normal
@@ -62,7 +62,7 @@ def stack(width, *plan):
 
 
 def directly(x, steps):
-    direct = DirectStack.of(steps)
+    direct = DirectStack(pack_stack(steps))
     direct(x, y := empty((*x.shape[:-1], direct.outputs)))
     return y
 
@@ -107,6 +107,22 @@ def test_through_xla(backend, shape):
     assert_close(dense_stack(x, steps, backend), expected(x, steps))
 
 
+@needs_native
+@every_backend
+@pytest.mark.parametrize("shape", [(9,), (0, 9), (3, 11, 9), (5, 1)])
+def test_a_packed_stack(backend, shape):
+    x, steps = normal(shape), stack(shape[-1], "scale", 30, "elu", 33, "scale", 5, "leaky_relu")
+    assert_close(dense_stack(x, pack_stack(steps), backend), expected(x, steps))
+
+
+@needs_native
+def test_widths_that_do_not_fit_never_reach_the_kernel():
+    with pytest.raises(TypeError, match="cannot take 3 inputs"):
+        pack_stack(stack(9, 3) + stack(4, 2))
+    with pytest.raises(TypeError, match="expected 9 inputs for this stack, got 8"):
+        dense_stack(normal((2, 8)), pack_stack(stack(9, 3)))
+
+
 @every_backend
 def test_vmap_over_rows_and_over_weights(backend):
     x, steps = normal((3, 2, 50, 9)), stack(9, 20, "tanh", "scale", 5)
@@ -146,9 +162,10 @@ def test_the_callers_precision_reaches_every_product():
 
 @needs_native
 @every_mode
-def test_rows_stay_sharded(mode):
+@pytest.mark.parametrize("form", [list, pack_stack])
+def test_rows_stay_sharded(mode, form):
     x, steps = normal((400, 9)), stack(9, 20, "relu", 5)
-    y, text = run(dense_stack, shard(x, mode, ("a", "b")), steps)
+    y, text = run(dense_stack, shard(x, mode, ("a", "b")), form(steps))
     assert "jaxnets_dense_stack" in text
     assert_close(y, expected(x, steps))
 

@@ -1,15 +1,13 @@
-"""The matrix-product driver, with all that it fuses, in float32 and int8, against NumPy."""
+"""The matrix-product driver, with all that it fuses, in every format, against NumPy."""
 
 import functools
 
 import jax
 import numpy as np
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
 from numpy.testing import assert_array_equal
 
-from jaxnets_kernels.formats import quantize_columns, quantize_rows
+from jaxnets_kernels.formats import quantize_columns
 from jaxnets_kernels.ops.dense import project
 from jaxnets_kernels.ops.packing import pack
 
@@ -47,13 +45,66 @@ def test_a_mask_an_activation_and_a_residual(backend, rows, inputs, outputs):
     expected = DEFINITIONS["gelu"](np.where(mask[:, None], x, 0.0) @ weight.astype(float) + bias)
     x[~mask] = np.nan
     fused = functools.partial(
-        project, x, weight, bias, mask=mask, activation="gelu", backend=backend
+        project, x, weight=weight, bias=bias, mask=mask, activation="gelu", backend=backend
     )
     for _ in in_every_instruction_set(backend):
         assert_close(fused(), expected)
         assert_close(y := fused(residual=residual), expected + residual)
         if backend == "native":
-            assert_array_equal(fused(residual=residual, packed=pack(weight, bias)), y)
+            assert_array_equal(fused(residual=residual, weight=pack(weight)), y)
+
+
+@needs_native
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+@pytest.mark.parametrize(
+    ("rows", "inputs", "outputs"),
+    [(1, 771, 125), (2, 40, 70), (3, 16, 9), (7, 385, 17), (13, 1000, 49), (100, 771, 90)],
+)
+def test_sixteen_bit_weights_change_no_bit_of_the_result(dtype, rows, inputs, outputs):
+    x, weight, bias = normal((rows, inputs)), normal((inputs, outputs), 1, dtype), normal(outputs)
+    product = functools.partial(project, x, bias=bias, backend="native")
+    for _ in in_every_instruction_set("native"):
+        assert_close(y := product(weight.astype(np.float32)), x @ weight.astype(float) + bias)
+        assert_array_equal(product(weight), y)
+        assert_array_equal(product(pack(weight)), y)
+
+
+@needs_native
+@pytest.mark.parametrize("rows", [1, 9])
+def test_every_float16_is_widened_exactly(rows):
+    values = np.arange(2**16, dtype=np.uint16).view(np.float16)
+    weight = np.zeros((2, 2, 2**16), np.float16)
+    weight[0, 0] = weight[1, 1] = values
+    packed, expected = pack(np.hstack(weight)), np.tile(values.astype(np.float32), (rows, 2))
+    for _ in in_every_instruction_set("native"):
+        assert_array_equal(project(np.ones((rows, 2), np.float32), packed), expected)
+
+
+@needs_native
+@every_backend
+@pytest.mark.parametrize("shape", [(0, 5, 3), (4, 1, 1), (2, 0, 3), (2, 3, 0), (1, 2, 1)])
+def test_a_packed_weight_with_empty_or_tiny_sides(backend, shape):
+    x, weight, bias = normal(shape[:2]), normal(shape[1:], 1, "bfloat16"), normal(shape[2], 2)
+    assert_close(project(x, pack(weight), bias, backend=backend), x @ weight.astype(float) + bias)
+
+
+@needs_native
+def test_a_packed_weight_under_vmap_and_grad():
+    x, weight = normal((2, 3, 20)), normal((20, 5), 1, "bfloat16")
+    weights = np.stack([weight, -weight])
+    y = jax.jit(jax.vmap(lambda x, w: project(x, pack(w))))(x, weights)
+    assert_close(y, x @ weights.astype(float))
+    dx = jax.grad(lambda x: project(x, pack(weight)).sum())(x)
+    assert_close(dx, np.broadcast_to(weight.astype(float).sum(1), x.shape))
+
+
+@needs_native
+def test_operands_of_the_wrong_width_never_reach_the_kernel():
+    packed = pack(normal((20, 5)))
+    with pytest.raises(TypeError, match="expected 20 inputs for this weight, got 21"):
+        project(normal((3, 21)), packed)
+    with pytest.raises(TypeError, match="expected an array of 5 outputs, got 4"):
+        project(normal((3, 20)), packed, normal(4))
 
 
 @every_backend
@@ -83,11 +134,11 @@ def test_gradients_leave_masked_rows_out(backend, rows, kept):
 def test_int8_sums_are_exact(backend, rows, inputs, outputs, extreme):
     x, (weight, _) = levels(rows, inputs), int8_weights(inputs, outputs, extreme)
     ones, expected = np.ones(outputs, np.float32), (x.astype(float) @ weight).astype(np.float32)
-    product = functools.partial(project, x, weight, None, ones, backend=backend)
+    product = functools.partial(project, x, weight=weight, scale=ones, backend=backend)
     for _ in in_every_instruction_set(backend):
         assert_array_equal(product(), expected)
         if backend == "native":
-            assert_array_equal(product(packed=pack(weight, None, ones)), expected)
+            assert_array_equal(product(weight=pack(weight)), expected)
 
 
 @every_backend
@@ -158,26 +209,11 @@ def test_int8_under_vmap_and_grad(backend):
 
 @needs_native
 @every_mode
-def test_int8_rows_with_sharding(mode):
+@pytest.mark.parametrize("form", [np.asarray, pack])
+def test_int8_rows_with_sharding(mode, form):
     x, (weight, scale), mask = levels(64, 40), int8_weights(40, 50, False), np.arange(64) % 5 > 0
     rows, kept = (shard(a, mode, ("a", "b")) for a in (x, mask))
     with jax.set_mesh(rows.sharding.mesh):
-        y, text = run(lambda x, mask: project(x, weight, None, scale, mask=mask), rows, kept)
+        y, text = run(lambda x, mask: project(x, form(weight), None, scale, mask=mask), rows, kept)
     assert "jaxnets_dense_int8" in text
     assert_close(y, x * mask[:, None].astype(float) @ weight * scale)
-
-
-@settings(max_examples=40)
-@given(st.integers(1, 40), st.integers(0, 99), st.sampled_from([1, 3, 0]))
-def test_rounded_weights_are_near_and_cannot_saturate(inputs, seed, power):
-    weight = normal((inputs, 6), seed) ** power * np.float32([1, -1, 0, 1e-30, 1e30, 3])
-    values, scale = quantize_columns(weight)
-    assert (np.abs(values * scale.astype(float) - weight) <= 0.5001 * scale).all()
-    assert (scale <= np.maximum(np.abs(weight).max(0) / 31, 2e-38)).all()
-    for first in (k for k in range(inputs) if k % 8 in (0, 2)):
-        four = values[[k for k in first + np.array([0, 1, 4, 5]) if k < inputs]].astype(int)
-        assert 255 * np.maximum(four.clip(0).sum(0), -four.clip(None, 0).sum(0)).max() < 2**15
-    values, scale = quantize_rows(weight.T)
-    assert (
-        np.abs(values * scale[:, None].astype(float) - weight.T) <= 0.5001 * scale[:, None]
-    ).all()

@@ -1,131 +1,274 @@
-// One dense layer, activation(x @ weight + bias) + residual, or the gradient of its input. The
-// tiling is that of `gemm`, and the activation and the residual are applied to each piece of the
-// result while it is in cache. Masked rows are neither read nor multiplied: they count as zeros.
+// Dense layers that read one input. Each gives activation(x @ weight + bias) + residual; or, with
+// the attribute "gated", two give activation(first) * second. With a transposed weight, this is
+// also the gradient of a layer's input. Masked rows are neither read nor multiplied: they count as
+// zeros.
+//
+// The layers' columns lie side by side, and a piece of work is a block of rows by a band of them,
+// in the tiles of `gemm.h` or `gemm_int8.h`. So a block of rows reads each weight from memory once,
+// and all that follows the product is done while the piece is in cache. A worker packs the bands of
+// a weight that is not packed as it needs them. The pieces are small, because XLA may run another
+// op beside this one and a thread may join late.
 //
 // Every array has a first axis of groups, of which `vmap` makes more than one. An operand with no
 // elements is left out.
 //
 //   x          (groups, rows, inputs)
-//   weight     (groups, inputs, outputs), or with the attribute "transposed" the other way round
-//   bias       (groups, 1, outputs)
-//   scale      (groups, 1, outputs), for int8 weights
-//   packed     (groups, 1, size): from `pack`, in place of the weight, the bias and the scale
 //   mask       bool (groups, rows, 1)
 //   residual   (groups, rows, outputs)
+//
+// Then layer i has the attributes "format<i>" and "order<i>", and three operands:
+//
+//   weight     (groups, inputs, outputs), (groups, outputs, inputs) or (groups, strips, words)
+//   bias       (groups, 1, outputs)
+//   scale      (groups, 1, outputs), for int8 weights
 #pragma once
 
 #include "../activations.h"
-#include "../gemm_int8.h"
+#include "../packing.h"
 
 namespace jaxnets {
 namespace {
 
+// The data of one group of an array, or null if the array is left out.
+template <class T>
+T* group_of(const Array& array, Index group) {
+  return array.elements ? static_cast<T*>(array.data) + group * array.size(1, 3) : nullptr;
+}
+
+// One layer, in one group.
+class Projection {
+ public:
+  static constexpr Index kBandWidth = 512;  // the most columns that are multiplied at once
+
+  Projection() = default;
+  Projection(const Call& call, int i, const Array& result, Index group)
+      : width(result.dims[2]),
+        y(group_of<float>(result, group)),
+        bias(group_of<float>(call.operands[4 + 3 * i], group)),
+        scale_(group_of<float>(call.operands[5 + 3 * i], group)),
+        weight_(&call.operands[3 + 3 * i]),
+        group_(group),
+        depth_(call.operands[0].dims[2]) {
+    char format[] = "format0", order[] = "order0";
+    format[6] += i, order[5] += i;
+    format_ = call.number(format), order_ = Order(int(call.number(order)));
+  }
+
+  bool is_packed() const { return order_ == Order::kStrips; }
+
+  // Where a worker keeps the band of a weight that is not packed.
+  struct Band {
+    float* storage;
+    bool is_filled;
+  };
+
+  // Computes out = left @ weight + bias, in these columns. `out` begins at the first of them.
+  void multiply(ListedRows<const float> left, Index rows, ListedRows<float> out, Range columns,
+                Band band) const {
+    Row padded_bias;
+    format::with_floats(format_, [&](auto as) {
+      using Format = decltype(as);
+      MatrixOf<Format>(depth_, columns.size(), strips<Format>(columns, band))
+          .with_bias(part(bias, columns, padded_bias))
+          .multiply_block(left, rows, out);
+    });
+  }
+
+  void multiply(QuantizedRows left, Index rows, ListedRows<float> out, Range columns,
+                Band band) const {
+    Row padded_bias, padded_scale;
+    Int8Matrix(depth_, columns.size(), strips<format::Int8>(columns, band),
+               part(bias, columns, padded_bias), part(scale_, columns, padded_scale))
+        .multiply_block(left, rows, out);
+  }
+
+  Index width;
+  float* y;
+  const float* bias;
+
+ private:
+  enum class Order { kRows, kColumns, kStrips };  // what is consecutive in the weight's memory
+  using Row = float[kBandWidth];
+
+  // Returns some columns of a row, or zeros for a null one, padded to whole vectors.
+  static const float* part(const float* row, Range columns, Row& buffer) {
+    alignas(64) static constexpr Row kZeros = {};
+    if (!row) return kZeros;
+    row += columns.begin;
+    for (Index j = 0; j < columns.size(); j += kStrip) __builtin_prefetch(row + j);
+    if (columns.size() % kLanes == 0) return row;
+    for_vectors(columns.size(), [&](auto at) JN_LAMBDA { store(buffer + at.offset, at(row)); });
+    return buffer;
+  }
+
+  template <class Format>
+  float* strips(Range columns, Band band) const {
+    using Element = typename Format::Element;
+    if (is_packed()) {
+      return group_of<float>(*weight_, group_) + Format::words(depth_, columns.begin);
+    }
+    const Strided<Element> whole{reinterpret_cast<char*>(group_of<Element>(*weight_, group_)),
+                                 depth_, width, weight_->dims[2], order_ == Order::kColumns};
+    if (!band.is_filled) {
+      pack_strips<Format>(whole.columns(columns.begin, columns.size()), band.storage);
+    }
+    return band.storage;
+  }
+
+  const float* scale_;
+  const Array* weight_;
+  Index group_, depth_;
+  int format_;
+  Order order_;
+};
+
+// The layers of a call, in one group.
 class DenseGroup {
  public:
   DenseGroup(const Call& call, Index group, Index* numbers)
-      : call_(call),
-        group_(group),
-        numbers_(numbers),
+      : depth(call.operands[0].dims[2]),
+        x{group_of<float>(call.operands[0], group), depth, numbers},
+        kept(list_rows(group_of<bool>(call.operands[1], group), 0, call.operands[0].dims[1],
+                       numbers)),
+        call_(call),
+        mask_(group_of<bool>(call.operands[1], group)),
+        residual_(group_of<float>(call.operands[2], group)),
         activation_(call.number("activation")),
         slope_(call.number("slope")),
-        depth(call.operands[0].dims[2]),
-        width(call.results[0].dims[2]),
-        kept(list_rows(operand<bool>(5), 0, call.operands[0].dims[1], numbers)) {}
-
-  template <class T>
-  T* operand(int index, Index column = 0) const {
-    const Array& array = call_.operands[index];
-    if (!array.elements) return nullptr;
-    return static_cast<T*>(array.data) + group_ * array.size(1, 3) + column;
-  }
-
-  ListedRows<const float> x() const { return {operand<float>(0), depth, numbers_}; }
-
-  template <class Packed, class Pack>
-  void run(typename Packed::Left left, const Pack& pack) const {
-    const Index rows = call_.results[0].dims[1];
-    float* const y = floats(call_.results[0]) + group_ * rows * width;
-    const auto finish_all = [&](ListedRows<float> out, Index count, Index column, Index columns) {
-      for (Index r = 0; r < count; ++r) finish(out[r], out.numbers[r] * width + column, columns);
-    };
-    gemm<Packed>(call_, left, kept, depth, width, operand<float>(4), {y, width, numbers_}, pack,
-                 finish_all);
-    const bool* const mask = operand<bool>(5);
-    // Without a residual all masked rows give the same result, so the later ones copy the first.
-    const float* first = nullptr;
-    for (Index row = 0; kept < rows && row < rows; ++row) {
-      if (mask[row]) continue;
-      float* const out = y + row * width;
-      const float* const source = first ? first : operand<float>(2);
-      source ? copy(source, out, width) : void(std::memset(out, 0, width * sizeof(float)));
-      if (!first) finish(out, row * width, width);
-      if (!operand<float>(6)) first = out;
+        is_gated_(call.number("gated")) {
+    while (results_ < kMostLayers && call.results[results_].rank) ++results_;
+    for (int i = 0; i < results_ + is_gated_; ++i) {
+      layers_[i] = Projection(call, i, call.results[is_gated_ ? 0 : i], group);
+      is_packed_ &= layers_[i].is_packed();
     }
   }
 
+  // `left` has the kept rows of x. `Largest` is the largest format that a weight may have.
+  template <class Largest, class Left>
+  void run(Left left) const {
+    const Plan plan = make_plan();
+    const Index unit_floats = is_packed_ ? 0 : Largest::words(depth, plan.unit);
+    const Index band_floats = plan.band_units * unit_floats;
+    const Index up_floats = is_gated_ * plan.block_rows * padded(plan.band_units * plan.unit);
+    const Index worker_floats = (1 + is_gated_) * band_floats + up_floats;
+    float* const scratch = worker_floats ? call_.scratch(plan.workers * worker_floats) : nullptr;
+    Index* const filled = is_packed_ ? nullptr : scratch_indices(call_, plan.workers);
+    if (filled) std::memset(filled, -1, plan.workers * sizeof(Index));
+
+    run_pieces(call_, plan.workers, plan.bands * plan.blocks, [&](Index worker, Index piece) {
+      const Index band = plan.by_rows ? piece % plan.bands : piece / plan.blocks;
+      const Index block = plan.by_rows ? piece / plan.bands : piece % plan.blocks;
+      const Range groups = Range{0, ceil_div(kept, kRowGroup)}.part(block, plan.blocks);
+      const Index row = groups.begin * kRowGroup, rows = lesser(kept, groups.end * kRowGroup) - row;
+      if (rows <= 0) return;
+      float* const own = scratch + worker * worker_floats;
+      const bool is_filled = filled && std::exchange(filled[worker], band) == band;
+      const Range units = Range{0, plan.units}.part(band, plan.bands);
+      for (Index i = 0, first = 0; i < results_; first += ceil_div(layers_[i++].width, plan.unit)) {
+        const Projection& layer = layers_[i];
+        const Range columns{greater<Index>(0, units.begin - first) * plan.unit,
+                            lesser(layer.width, (units.end - first) * plan.unit)};
+        if (columns.size() <= 0) continue;
+        float* const storage = own + greater<Index>(0, first - units.begin) * unit_floats;
+        const ListedRows<float> out{layer.y + columns.begin, layer.width, x.numbers + row};
+        layer.multiply(left.from(row), rows, out, columns, {storage, is_filled});
+        Index every[kBlockRows];
+        const ListedRows<float> up{own + 2 * band_floats, padded(columns.size()), every};
+        if (is_gated_) {
+          list_rows(nullptr, 0, rows, every);
+          layers_[1].multiply(left.from(row), rows, up, columns, {own + band_floats, is_filled});
+        }
+        for (Index r = 0; r < rows; ++r) {
+          finish(out[r], out[r] - layer.y, columns.size(), is_gated_ ? up[r] : nullptr);
+        }
+      }
+    });
+    for (int i = 0; i < results_ && mask_; ++i) fill_masked_rows(layers_[i]);
+  }
+
+  const Index depth;
+  const ListedRows<const float> x;
+  const Index kept;
+
  private:
-  // Applies the activation and the residual to `count` elements at this offset in the result.
-  __attribute__((noinline)) void finish(float* y, Index offset, Index count) const {
+  static constexpr int kMostLayers = (Call::kMaxArrays - 3) / 3;
+  static constexpr Index kBlockRows = Matrix::kBlockRows;
+  static constexpr Index kRowGroup = 12;  // every full tile's height divides it
+
+  // The columns are counted in `units` of `unit`, and each layer begins a new one.
+  struct Plan {
+    Index unit, units, bands, band_units, blocks, block_rows, workers;
+    bool by_rows;  // whether a worker's consecutive pieces share their rows, or their band
+  };
+
+  Plan make_plan() const {
+    constexpr Index kBandWeights = 1 << 19, kPiecesPerWorker = 4;
+    const Index unit = kept <= kFewRows ? 2 * kStrip : kTileWidth, sides = 1 + is_gated_;
+    Index units = 0;
+    for (int i = 0; i < results_; ++i) units += ceil_div(layers_[i].width, unit);
+    if (!units || !kept) return {unit, 0, 0, 0, 0, 0, 1, false};
+    const Index fewest_blocks = ceil_div(kept, kBlockRows);
+    // Fetching a weight takes as long as multiplying some rows by it.
+    const Index workers =
+        count_workers(call_, fewest_blocks * units, (kept + 8) * depth * units * unit * sides);
+    // A worker keeps to its own rows where it can, since those are in its cache from the last op.
+    const bool by_rows = is_packed_ && fewest_blocks >= workers;
+    const Index blocks = by_rows ? round_up(fewest_blocks, workers) : fewest_blocks;
+    const Index widest = lesser(Projection::kBandWidth, kBandWeights / depth) / sides;
+    const Index wanted = greater(ceil_div(units, greater<Index>(1, widest / unit)),
+                                 workers > 1 ? ceil_div(kPiecesPerWorker * workers, blocks) : 1);
+    const Index bands =
+        lesser(units, by_rows ? wanted : round_up(wanted, lesser<Index>(workers, 2)));
+    return {unit,    units,  bands, ceil_div(units, bands), blocks, lesser(kept, kBlockRows),
+            workers, by_rows};
+  }
+
+  // Applies what follows the product to `count` elements at this offset in the result.
+  __attribute__((noinline)) void finish(float* y, Index offset, Index count,
+                                        const float* up) const {
     if (activation_) activate(y, count, activation_, slope_);
-    if (const float* residual = operand<float>(6, offset)) add(residual, y, count);
+    if (up) for_vectors(count, [=](auto at) JN_LAMBDA { at.set(y, at(y) * at(up)); });
+    if (residual_) add(residual_ + offset, y, count);
+  }
+
+  void fill_masked_rows(const Projection& layer) const {
+    const Index rows = call_.operands[0].dims[1], width = layer.width;
+    const float* up = is_gated_ ? layers_[1].bias : nullptr;
+    if (is_gated_ && !up) up = fill(call_.scratch(width), width, 0);
+    // Without a residual all masked rows give the same result, so the later ones copy the first.
+    const float* first = nullptr;
+    for (Index row = 0; kept < rows && row < rows; ++row) {
+      if (mask_[row]) continue;
+      float* const out = layer.y + row * width;
+      const float* const source = first ? first : layer.bias;
+      source ? copy(source, out, width) : void(fill(out, width, 0));
+      if (!first) finish(out, row * width, width, up);
+      if (!residual_) first = out;
+    }
   }
 
   const Call& call_;
-  const Index group_;
-  const Index* const numbers_;
+  const bool* const mask_;
+  const float* const residual_;
   const int activation_;
   const float slope_;
-
- public:
-  const Index depth, width, kept;
+  const bool is_gated_;
+  bool is_packed_ = true;  // all the weights
+  int results_ = 0;
+  Projection layers_[kMostLayers];
 };
 
 template <class F>
 void for_groups(const Call& call, const F& f) {
-  Index* const numbers = reinterpret_cast<Index*>(call.scratch(2 * call.operands[0].dims[1]));
-  for (Index group = 0; group < call.operands[0].dims[0]; ++group)
+  Index* const numbers = scratch_indices(call, call.operands[0].dims[1]);
+  for (Index group = 0; group < call.operands[0].dims[0]; ++group) {
     f(DenseGroup(call, group, numbers));
+  }
 }
 
 #ifndef JAXNETS_INT8_ONLY
 void dense(const Call& call) {
-  const bool transposed = call.number("transposed");
-  for_groups(call, [&](const DenseGroup& g) {
-    g.run<Matrix>(g.x(), [&](const Matrix& band, Index column) {
-      transposed ? band.pack_transposed({g.operand<float>(1, column * g.depth), g.depth})
-                 : band.pack(RowsOf<float>{g.operand<float>(1, column), g.width},
-                             g.operand<float>(2, column));
-    });
-  });
-}
-
-// (weight, bias, scale) -> packed, with the shapes at the top of this file. Python knows nothing of
-// the layout but its size. A "transposed" weight is float32, and has no bias.
-void pack(const Call& call) {
-  const Array &weight = call.operands[0], &bias = call.operands[1], &scale = call.operands[2];
-  const bool transposed = call.number("transposed");
-  const Index groups = weight.dims[0], depth = weight.dims[1 + transposed];
-  const Index width = weight.dims[2 - transposed];
-  const Index band = 16 * kStrip, bands = ceil_div(width, band);
-  const Index workers = count_workers(call, groups * bands, weight.elements);
-  run_pieces(call, workers, groups * bands, [&](Index, Index piece) {
-    const Index group = piece / bands, column = piece % bands * band;
-    const Index columns = lesser(band, width - column), first = group * depth * width + column;
-    const auto part = [=](const Array& row) {
-      return row.elements ? floats(row) + group * width + column : nullptr;
-    };
-    float* const out = floats(call.results[0]) + group * call.results[0].dims[2];
-    if (scale.elements) {
-      Int8Matrix(depth, columns, out + Int8Matrix::floats(depth, column))
-          .pack({static_cast<int8_t*>(weight.data) + first, width}, part(bias), part(scale));
-    } else if (transposed) {
-      Matrix(depth, columns, out + Matrix::floats(depth, column))
-          .pack_transposed({floats(weight) + (group * width + column) * depth, depth});
-    } else {
-      Matrix(depth, columns, out + Matrix::floats(depth, column))
-          .pack(RowsOf<float>{floats(weight) + first, width}, part(bias));
-    }
-  });
+  for_groups(call, [&](const DenseGroup& g) { g.run<format::Float32>(g.x); });
 }
 #endif
 
@@ -141,13 +284,10 @@ void dense_int8(const Call& call) {
     const Index step = ceil_div(kTaskElements / 4, depth);
     parallel_for(call, ceil_div(g.kept, step), [&](Index task) {
       for (Index r = task * step; r < lesser(g.kept, (task + 1) * step); ++r) {
-        left.set(r, g.x()[r], depth);
+        left.set(r, g.x[r], depth);
       }
     });
-    g.run<Int8Matrix>(left, [&](const Int8Matrix& band, Index column) {
-      band.pack({g.operand<int8_t>(1, column), g.width}, g.operand<float>(2, column),
-                g.operand<float>(3, column));
-    });
+    g.run<format::Int8>(left);
   });
 }
 

@@ -9,14 +9,14 @@
 namespace jaxnets {
 namespace {
 
-// A step's weights follow those of the step before, in whole strips: a packed `Matrix` for kDense;
-// rows of offsets, factors and shifts for kScale; and its slope for an activation.
+// A step's weights follow those of the step before, in whole strips: a packed `Matrix` and then its
+// bias for kDense; rows of offsets, factors and shifts for kScale; and its slope for an activation.
 struct Step {
   enum : int32_t { kDense = -1, kScale = -2 };
   int32_t kind, width;
 
   Index floats(Index inputs) const {
-    if (kind == kDense) return Matrix::floats(inputs, width);
+    if (kind == kDense) return Matrix::floats(inputs, width) + round_up(width, kStrip);
     return kind == kScale ? 3 * ceil_div<Index>(width, kStrip) * kStrip : kStrip;
   }
 };
@@ -41,7 +41,8 @@ void run_block(const Step* step, const Step* end, float* weights, RowsOf<const f
     const Index whole = round_up(step->width, kLanes);
     RowsOf<float> to{buffer, padded(step->width)};
     if (step->kind == Step::kDense) {
-      const Matrix matrix(width, step->width, weights);
+      const float* const bias = weights + Matrix::floats(width, step->width);
+      const Matrix matrix = Matrix(width, step->width, weights).with_bias(bias);
       if (last && whole == step->width && width * whole <= kSmall) {
         // Writes whole rows in order, so that memory sees only a few streams of stores.
         for (Index r = 0; r < rows; r += kTileRows) {

@@ -38,10 +38,7 @@ def _load() -> ctypes.CDLL | str:
     except OSError as error:
         return f"its library does not load ({error}); {_REMEDY}"
     library.jaxnets_isa_name.restype = library.jaxnets_kernel_name.restype = ctypes.c_char_p
-    library.jaxnets_packed_size.restype, library.jaxnets_pack.restype = (
-        ctypes.c_int64,
-        ctypes.c_bool,
-    )
+    library.jaxnets_run.restype = ctypes.c_bool
     library.jaxnets_limit_threads(usable_cores())
     handler = jax.ffi.pycapsule(library.jaxnets_handler)
     for name in _names(library.jaxnets_kernel_name):

@@ -8,6 +8,7 @@ avoid each of those costs.
 import dataclasses
 import functools
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -18,7 +19,7 @@ from jax.interpreters import ad
 from jaxnets_kernels import native
 from jaxnets_kernels._backends import INTERNAL
 from jaxnets_kernels._maths import group_shape, in_groups, keep, product, sum_to, total, widen
-from jaxnets_kernels.formats import int8_product
+from jaxnets_kernels.formats import FORMATS, Layout, Packed, int8_product
 from jaxnets_kernels.ops.activations import code_of
 from jaxnets_kernels.ops.gelu import activate_fastest
 from jaxnets_kernels.ops.op import Op
@@ -32,40 +33,47 @@ class Fused:
 
     Attributes:
         bias: `(outputs,)`.
-        scale: `(outputs,)`, for an int8 weight. The arithmetic is then that of `_int8.py`.
-        packed: The weight, the bias and the scale from `_packing.pack`, for the kernel to read.
+        scale: `(outputs,)`, for an int8 weight. The arithmetic is then that of `formats.py`.
         mask: Booleans `(..., 1)`. Where it is False, the row of `x` counts as zeros.
         residual: `(..., outputs)`.
-        activation: A name from `_activations.py`.
+        activation: A name from `activations.py`.
         slope: The activation's slope.
         input_bits: The precision, 8 or 16 bits, that `x` is rounded to for an int8 weight.
+        layout: Given if the op's weight is the `data` of a `Packed`.
     """
 
     bias: Any = None
     scale: Any = None
-    packed: Any = None
     mask: Any = None
     residual: Any = None
     activation: str = dataclasses.field(default="linear", metadata={"static": True})
     slope: float = dataclasses.field(default=0.0, metadata={"static": True})
     input_bits: int = dataclasses.field(default=8, metadata={"static": True})
+    layout: Layout | None = dataclasses.field(default=None, metadata={"static": True})
 
 
 @jax.jit(static_argnames=("activation", "slope", "input_bits", "backend"), inline=True)
 def project(
-    x: Array, weight: Array, bias: Array | None = None, scale: Array | None = None,
-    *, mask: Array | None = None, backend: str | None = None, **others: Any,
-) -> Array:  # fmt: skip
-    """Returns `x @ weight + bias`, for `(..., inputs)` and `(inputs, outputs)` of one dtype.
+    x: Array,
+    weight: Array | Packed,
+    bias: Array | None = None,
+    scale: Array | None = None,
+    *,
+    mask: Array | None = None,
+    backend: str | None = None,
+    **others: Any,
+) -> Array:
+    """Returns `x @ weight + bias`, for `(..., inputs)` and `(inputs, outputs)`.
 
-    The other arguments are the fields of `Fused`, except that `mask` has shape `(...)`.
+    The weight has the dtype of `x` or a narrower one. The other arguments are the fields of
+    `Fused`, except that `mask` has shape `(...)`.
     """
     fused = Fused(bias, scale, mask=None if mask is None else mask[..., None], **others)
     return multiply(x, weight, fused, backend=backend)
 
 
 def multiply(
-    x: Array, weight: Array, fused: Fused | None = None, *, backend: str | None = None
+    x: Array, weight: Array | Packed, fused: Fused | None = None, *, backend: str | None = None
 ) -> Array:
     """Applies the `PRODUCT` op.
 
@@ -73,11 +81,29 @@ def multiply(
     weight may have leading axes, which broadcast.
     """
     rows = x[..., None, :]
-    others, form = jax.tree.flatten(fused or Fused())
-    arrays = [weight if weight.ndim == 2 else weight[..., None, :, :]]
-    arrays += [a[..., None, :] for a in others]
-    arrays = [jnp.expand_dims(a, range(rows.ndim - a.ndim)) for a in arrays]
-    return PRODUCT(rows, *arrays, axes=(x.ndim,), form=form, backend=backend).squeeze(-2)
+    weight = jax.tree.map(lambda a: a if a.ndim == 2 else a[..., None, :, :], weight)
+    arrays = weight, jax.tree.map(lambda a: a[..., None, :], fused or Fused())
+    arrays = jax.tree.map(lambda a: jnp.expand_dims(a, range(rows.ndim - a.ndim)), arrays)
+    return bind_product(rows, *arrays, backend).squeeze(-2)
+
+
+def bind_product(x: Array, weight: Any, fused: Fused, backend: str | None = None) -> Array:
+    """Like `multiply`, for `x` of shape `(..., 1, inputs)` and other arrays of the same rank."""
+    if isinstance(weight, Packed):
+        weight, fused = weight.data, dataclasses.replace(fused, layout=weight.layout)
+    others, form = jax.tree.flatten(fused)
+    return PRODUCT(x, weight, *others, axes=(x.ndim - 1,), form=form, backend=backend)
+
+
+def _operands(weight: Any, others: Sequence[Any], form: Any) -> tuple[Any, Fused]:
+    """Undoes what `bind_product` does to the weight and to `fused`."""
+    fused = jax.tree.unflatten(form, others)
+    weight = Packed(weight, fused.layout) if fused.layout else weight
+    return weight, dataclasses.replace(fused, layout=None)
+
+
+def _unpacked(weight: Array | Packed) -> Array:
+    return weight.layout.unpack(weight.data) if isinstance(weight, Packed) else weight
 
 
 def add_bias(x: Array, bias: Array) -> Array:
@@ -86,10 +112,10 @@ def add_bias(x: Array, bias: Array) -> Array:
 
 
 def _product(x: Array, weight: Array, *others: Array, axes: Any, form: Any) -> Array:
-    fused = jax.tree.unflatten(form, others)
-    x = keep(x, fused.mask)
+    given, fused = _operands(weight, others, form)
+    x, weight = keep(x, fused.mask), _unpacked(given)
     if fused.scale is None:
-        y = product(x, weight)
+        y = product(x, weight.astype(x.dtype))
     else:
         y = int8_product(x, weight, fused.scale, fused.input_bits)
     y = y if fused.bias is None else y + fused.bias.astype(y.dtype)
@@ -97,49 +123,80 @@ def _product(x: Array, weight: Array, *others: Array, axes: Any, form: Any) -> A
     return y if fused.residual is None else fused.residual + y
 
 
+def result_shape(x: Any, weight: Any, *others: Any) -> tuple[int, ...]:
+    """Returns the shape of a product. It raises for operands that a kernel must not be given."""
+    if x.shape[-1] != weight.shape[-2]:
+        raise TypeError(f"expected {weight.shape[-2]} inputs for this weight, got {x.shape[-1]}")
+    shape = (*x.shape[:-1], weight.shape[-1])
+    for other in jax.tree.leaves(others):
+        if other.shape[-1] not in (1, shape[-1]):
+            raise TypeError(f"expected an array of {shape[-1]} outputs, got {other.shape[-1]}")
+    return shape
+
+
+def _product_shapes(x: Any, weight: Any, *others: Any, axes: Any, form: Any) -> Any:
+    return [result_shape(x, *_operands(weight, others, form))]
+
+
 def _input_gradient(g: Array, weight: Array, like: Array, mask: Any = None, *, axes: Any) -> Array:
-    return keep(jax.vjp(lambda x: product(x, weight), like)[1](g)[0], mask)
+    return keep(jax.vjp(lambda x: product(x, weight.astype(x.dtype)), like)[1](g)[0], mask)
 
 
 def _weight_gradient(g: Array, x: Array, like: Array, mask: Any = None, *, axes: Any) -> Array:
-    return jax.vjp(lambda weight: product(keep(x, mask), weight), like)[1](g)[0]
+    return jax.vjp(lambda weight: product(keep(x, mask), weight.astype(x.dtype)), like)[1](g)[0]
 
 
 def _by_rows(array: Array, x: Array, groups: int) -> Array:
     """Broadcasts `array` to the rows of `x`, and reshapes it to `(groups, rows, width)`."""
-    width = array.shape[-1]
-    return widen(jnp.broadcast_to(array, (*x.shape[:-1], width))).reshape(groups, -1, width)
+    rows, width = x.shape[:-1], array.shape[-1]
+    spread = widen(jnp.broadcast_to(array, (*rows, width)))
+    return spread.reshape(groups, math.prod(rows) // groups, width)
 
 
-def _call_dense(x: Array, weight: Array, fused: Fused, transposed: bool = False) -> Array:
-    shared = [weight, fused.bias, fused.scale, fused.packed]
-    arrays, places = jax.tree.flatten(shared)
-    arrays = [widen(array) for array in in_groups(x, *arrays, core_ndim=2)]
-    groups, width = len(arrays[0]), weight.shape[-2 if transposed else -1]
-    own = jax.tree.map(lambda a: _by_rows(a, x, groups), [x, fused.mask, fused.residual])
-    operands = [own[0], *jax.tree.unflatten(places, arrays), *own[1:]]
-    if fused.packed is not None:  # then XLA need not compute the weight, if that is a transpose
-        operands[1] = None
-    y = native.call(
-        "dense" if fused.scale is None else "dense_int8",
-        [native.ABSENT if operand is None else operand for operand in operands],
-        native.typed((*own[0].shape[:2], width)),
-        transposed=transposed,
+def call_kernel(
+    x: Array, layers: Sequence[Any], fused: Fused, *, gated: bool = False, transposed: bool = False
+) -> list[Array]:
+    """Calls `csrc/ops/dense.h` for layers `(weight, bias, scale)` that share `fused`."""
+    operands, widths, numbers = [], [], {}
+    for i, (weight, *rows) in enumerate(layers):
+        widths.append(width := weight.shape[-2 if transposed else -1])
+        if weight.dtype.name not in FORMATS or (weight.dtype == jnp.int8) != (rows[1] is not None):
+            weight = _unpacked(weight).astype(jnp.float32 if rows[1] is None else jnp.int8)
+        numbers[f"format{i}"] = FORMATS[weight.dtype.name].number
+        numbers[f"order{i}"] = 2 if isinstance(weight, Packed) else transposed
+        operands += [*jax.tree.leaves(weight), *(_as_floats(row, width) for row in rows)]
+    arrays, places = jax.tree.flatten(operands)
+    arrays = in_groups(x, *arrays, core_ndim=2)
+    own = [x, fused.mask, _as_floats(fused.residual, widths[0])]
+    own = jax.tree.map(lambda a: _by_rows(a, x, len(arrays[0])), own)
+    results = native.call(
+        "dense" if layers[0][2] is None else "dense_int8",
+        [native.ABSENT if a is None else a for a in own + jax.tree.unflatten(places, arrays)],
+        [native.typed((*own[0].shape[:2], width)) for width in widths[: 1 if gated else None]],
         activation=code_of(fused.activation),
         slope=fused.slope,
         input_bits=fused.input_bits,
+        gated=gated,
+        **numbers,
     )
-    return y.reshape(*x.shape[:-1], width).astype(x.dtype)
+    return [y.reshape(*x.shape[:-1], y.shape[-1]).astype(x.dtype) for y in results]
+
+
+def _as_floats(row: Array | None, width: int) -> Array | None:
+    if row is None:
+        return None
+    return jnp.broadcast_to(row.astype(jnp.float32), (*row.shape[:-1], width))
 
 
 def _native_product(x: Array, weight: Array, *others: Array, axes: Any, form: Any) -> Array:
-    return _call_dense(x, weight, jax.tree.unflatten(form, others))
+    given, fused = _operands(weight, others, form)
+    return call_kernel(x, [(given, fused.bias, fused.scale)], fused)[0]
 
 
 def _native_input_gradient(
     g: Array, weight: Array, like: Array, mask: Any = None, *, axes: Any
 ) -> Array:
-    return _call_dense(g, weight, Fused(mask=mask), transposed=True)
+    return call_kernel(g, [(weight, None, None)], Fused(mask=mask), transposed=True)[0]
 
 
 def _native_weight_gradient(g: Array, x: Array, like: Array, mask: Any = None, *, axes: Any) -> Any:
@@ -149,7 +206,7 @@ def _native_weight_gradient(g: Array, x: Array, like: Array, mask: Any = None, *
     return sum_to(result, like.shape).astype(like.dtype)
 
 
-def _is_worth_packing(rows: Any, weight: Any, fewest: int) -> bool:
+def _is_large(rows: Any, weight: Any, fewest: int) -> bool:
     """Whether the product is large enough, with at least `fewest` rows for each weight matrix."""
     products = math.prod(rows.shape[:-1]) * math.prod(weight.shape[-2:])
     return products >= max(fewest * weight.size, 1 << 18)
@@ -157,25 +214,34 @@ def _is_worth_packing(rows: Any, weight: Any, fewest: int) -> bool:
 
 def _input_gradient_is_faster(x: Any, weight: Any, *others: Any, axes: Any) -> bool:
     """The kernel works on whole vectors of columns, so it is slow for a narrow weight."""
-    return min(weight.shape[-2:]) >= 16 and _is_worth_packing(x, weight, 64)
+    return min(weight.shape[-2:]) >= 16 and _is_large(x, weight, 64)
+
+
+def kernel_is_faster(x: Any, weight: Any, scale: Any) -> bool:
+    only_kernel_is_fast = isinstance(weight, Packed) or scale is not None
+    return only_kernel_is_fast or _input_gradient_is_faster(x, weight, axes=())
 
 
 def _product_is_faster(x: Any, weight: Any, *others: Any, axes: Any, form: Any) -> bool:
-    fused = jax.tree.unflatten(form, others)
-    only_kernel_is_fast = fused.packed is not None or fused.scale is not None
-    return only_kernel_is_fast or _input_gradient_is_faster(x, weight, axes=axes)
+    weight, fused = _operands(weight, others, form)
+    return kernel_is_faster(x, weight, fused.scale)
+
+
+def _shape_of_like(g: Any, other: Any, like: Any, *mask: Any, axes: Any) -> Any:
+    return [like.shape]
 
 
 def _weight_gradient_is_faster(g: Any, x: Any, like: Any, *mask: Any, axes: Any) -> bool:
-    return _is_worth_packing(g, like, 32)
+    return _is_large(g, like, 32)
 
 
 PRODUCT = Op(
     "dense",
     _product,
     [native.implementation(_native_product, _product_is_faster)],
-    broadcasts=range(1, 7),
+    broadcasts=range(1, 6),
     core_ndim=2,
+    result_shapes=_product_shapes,
 )
 INPUT_GRADIENT = Op(
     "input_gradient",
@@ -183,6 +249,7 @@ INPUT_GRADIENT = Op(
     [native.implementation(_native_input_gradient, _input_gradient_is_faster)],
     broadcasts=[1, 3],
     core_ndim=2,
+    result_shapes=_shape_of_like,
 )
 WEIGHT_GRADIENT = Op(
     "weight_gradient",
@@ -198,16 +265,12 @@ ADD = Op("add_bias", lambda x, bias, axes: x + bias, broadcasts=[1])
 @functools.partial(PRODUCT.define_jvp, symbolic_zeros=True)
 def _jvp(tangents: Any, x: Array, weight: Array, *others: Array, form: Any, **params: Any) -> Any:
     """Skips the products of the tangents that are zero."""
-
-    def bind(x: Array, weight: Array, fused: Fused) -> Array:
-        arrays, form = jax.tree.flatten(fused)
-        return PRODUCT(x, weight, *arrays, form=form, **params)
-
+    bind = functools.partial(bind_product, backend=params["backend"])
     dx, d_weight, *rest = (None if type(t) is ad.Zero else t for t in tangents)
-    fused, d = jax.tree.unflatten(form, others), jax.tree.unflatten(form, rest)
+    (weight, fused), d = _operands(weight, others, form), jax.tree.unflatten(form, rest)
     is_linear = fused.activation == "linear"
     bare = dataclasses.replace(fused, residual=None, activation="linear")
-    y = bind(x, weight, fused if is_linear else bare)
+    y, weight = bind(x, weight, fused if is_linear else bare), _unpacked(weight)
     if fused.scale is not None:  # derivatives pass straight through the rounding of `x`
         values = weight.astype(x.dtype)
         weight, d_weight = jax.tree.map(
@@ -228,7 +291,8 @@ def _jvp(tangents: Any, x: Array, weight: Array, *others: Array, form: Any, **pa
 @PRODUCT.define_transpose
 def _transpose(g: Array, x: Any, weight: Any, *mask: Array, form: Any, **params: Any) -> Any:
     """The operand `like` only gives the gradient op its result's type, sharding included."""
-    if len(mask) > (jax.tree.unflatten(form, mask).mask is not None):  # more is fused in
+    fused = jax.tree.unflatten(form, mask)
+    if fused.layout or len(mask) > (fused.mask is not None):  # more is fused in
         return None
     for_input = ad.is_undefined_primal(x)
     op, linear, other = (INPUT_GRADIENT, x, weight) if for_input else (WEIGHT_GRADIENT, weight, x)

@@ -3,7 +3,7 @@
 import dataclasses
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -13,12 +13,15 @@ from jax import Array
 from jaxnets_kernels import native
 from jaxnets_kernels._backends import Rule
 from jaxnets_kernels._maths import group_shape, in_groups
+from jaxnets_kernels.formats import STRIP, Layout
+from jaxnets_kernels.native.direct import aligned
 from jaxnets_kernels.ops.activations import activate, code_of
-from jaxnets_kernels.ops.dense import project
+from jaxnets_kernels.ops.dense import Fused, bind_product
 from jaxnets_kernels.ops.op import Op
-from jaxnets_kernels.ops.packing import LINE, pack_groups
+from jaxnets_kernels.ops.packing import pack, pack_groups
 
 _MOST_WEIGHTS = 1 << 19  # beyond this a block of rows gains nothing by staying in cache
+MOST_DIRECT_WEIGHTS = 1 << 21  # beyond this a layer at a time beats even a call that bypasses XLA
 _CODES = {"dense": -1, "scale": -2}
 
 
@@ -38,29 +41,54 @@ class Step:
     slope: float = dataclasses.field(default=0.0, metadata={"static": True})
 
 
-def is_float32(x: Any, steps: Sequence[Step]) -> bool:
-    """Whether `x` and all the steps' arrays are float32 arrays."""
-    arrays = [x, *(array for step in steps for array in step.arrays)]
-    return all(
-        isinstance(a, Array | np.ndarray) and a.ndim and jnp.result_type(a) == jnp.float32
-        for a in arrays
-    )
+class Program(NamedTuple):
+    """A stack without its arrays: its input's width, and `(name, width, slope)` for each step."""
+
+    inputs: int
+    steps: tuple[tuple[str, int, float], ...]
+
+    @classmethod
+    def of(cls, steps: Sequence[Step]) -> "Program":
+        """Raises unless each step takes the width that the one before gives."""
+        first = next(step for step in steps if step.arrays)
+        inputs = width = first.arrays[0].shape[-2 if first.name == "dense" else -1]
+        described = []
+        for step in steps:
+            takes, rows = width, step.arrays
+            if step.name == "dense":
+                (takes, width), rows = step.arrays[0].shape[-2:], step.arrays[1:]
+            before = described[-1][1] if described else inputs
+            if takes != before or any(row.shape[-1] != width for row in rows):
+                shapes = ", ".join(str(array.shape) for array in step.arrays)
+                raise TypeError(f"a step with the shapes {shapes} cannot take {before} inputs")
+            described.append((step.name, width, step.slope))
+        return cls(inputs, tuple(described))
+
+    @property
+    def outputs(self) -> int:
+        return self.steps[-1][1]
+
+    def codes(self) -> np.ndarray:
+        """Returns the `(code, width)` that the kernel reads for each step."""
+        pairs = [(_CODES.get(name) or code_of(name), width) for name, width, _ in self.steps]
+        return np.array(pairs, np.int32)
 
 
-def widths(steps: Sequence[Step], x: Any) -> list[int] | None:
-    """Returns the input's width and each step's output width.
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class PackedStack:
+    """A stack's arrays as the kernel reads them, in one row of float32."""
 
-    Returns None unless the arrays are float32, the shapes fit `x`, and some step is dense.
-    """
-    if not is_float32(x, steps):
-        return None
-    sizes = [x.shape[-1]]
-    for step in steps:
-        first = step.arrays[0].shape if step.arrays else sizes[-1:]
-        if first[0] != sizes[-1]:
-            return None
-        sizes.append(first[-1])
-    return sizes if any(step.name == "dense" for step in steps) else None
+    data: Any
+    program: Program = dataclasses.field(metadata={"static": True})
+
+
+def pack_stack(steps: Sequence[Step]) -> PackedStack:
+    """Packs steps whose arrays are known, on the host, with no call to JAX."""
+    grouped = jax.tree.map(lambda a: np.asarray(a, np.float32).reshape(1, -1, a.shape[-1]), steps)
+    parts = _lay_out(np, grouped, lambda weights: pack(weights[0]).data)
+    data = aligned((1, sum(part.size for part in parts)))
+    return PackedStack(np.concatenate(parts, 1, out=data), Program.of(steps))
 
 
 def is_stack(steps: Sequence[Step], most_weights: int = _MOST_WEIGHTS) -> bool:
@@ -69,16 +97,9 @@ def is_stack(steps: Sequence[Step], most_weights: int = _MOST_WEIGHTS) -> bool:
     return size <= most_weights
 
 
-def _elementwise(x: Array, step: Step) -> Array:
-    if step.name != "scale":
-        return activate(x, step.name, step.slope)
-    offset, factor, shift = (jnp.expand_dims(a, range(x.ndim - a.ndim)) for a in step.arrays)
-    return (x - offset) * factor + shift
-
-
 @jax.jit(static_argnames="backend", inline=True)
-def dense_stack(x: Array, steps: Sequence[Step], backend: str | None = None) -> Array:
-    """Applies the steps to `x`, `(..., inputs)`, as one op. `widths` must accept them."""
+def dense_stack(x: Array, steps: Sequence[Step] | PackedStack, backend: str | None = None) -> Array:
+    """Applies the steps to `x`, `(..., inputs)`, as one op. All the arrays are float32."""
     arrays, program = jax.tree.flatten(steps)
     x = x[..., None, :]
     arrays = [jnp.expand_dims(a, range(x.ndim - a.ndim)) for a in arrays]
@@ -86,52 +107,79 @@ def dense_stack(x: Array, steps: Sequence[Step], backend: str | None = None) -> 
 
 
 def _reference(x: Array, *arrays: Array, axes: Any, program: Any) -> Array:
-    x = x.squeeze(-2)
-    for step in jax.tree.unflatten(program, arrays):
-        if step.name != "dense":
-            x = _elementwise(x, Step(step.name, [a.squeeze(-2) for a in step.arrays], step.slope))
-            continue
-        weight, bias = step.arrays
-        if weight.size == math.prod(weight.shape[-2:]) and bias.size == bias.shape[-1]:
-            x = project(x, weight.reshape(weight.shape[-2:]), bias.ravel())
-        else:  # `vmap` has batched them
-            x = (x[..., None, :] @ weight + bias).squeeze(-2)
-    return x[..., None, :]
-
-
-def lay_out(xp: Any, steps: Sequence[Step], inputs: int, pack: Rule) -> tuple[np.ndarray, Any]:
-    """Returns the kernel's program, a `(code, width)` for each step, and its packed weights.
-
-    The steps' arrays are `(groups, rows, columns)`, and the weights `(groups, size)`. `xp` is
-    `numpy` or `jax.numpy`.
-    """
-    groups, width, program, parts = len(jax.tree.leaves(steps)[0]), inputs, [], []
-    for step in steps:
-        width = step.arrays[0].shape[-1] if step.arrays else width
+    steps = jax.tree.unflatten(program, arrays)
+    steps = _unpack(steps) if isinstance(steps, PackedStack) else list(steps)
+    while steps:
+        step = steps.pop(0)
         if step.name == "dense":
-            part = pack(*step.arrays)
-        elif step.arrays:
-            part = xp.pad(xp.concatenate(step.arrays, 1), [(0, 0), (0, 0), (0, -width % LINE)])
+            after = steps.pop(0) if steps and not steps[0].arrays else Step("linear")
+            fused = Fused(step.arrays[1], activation=after.name, slope=after.slope)
+            x = bind_product(x, step.arrays[0], fused)
+        elif step.name == "scale":
+            offset, factor, shift = step.arrays
+            x = (x - offset) * factor + shift
         else:
-            part = xp.full((groups, LINE), step.slope, np.float32)
-        program.append((_CODES.get(step.name) or code_of(step.name), width))
-        parts.append(part.reshape(groups, -1))
-    return np.array(program, np.int32), xp.concatenate(parts, 1)
+            x = activate(x, step.name, step.slope)
+    return x
+
+
+def _shapes(x: Any, *arrays: Any, axes: Any, program: Any) -> list[tuple[int, ...]]:
+    steps = jax.tree.unflatten(program, arrays)
+    program = steps.program if isinstance(steps, PackedStack) else Program.of(steps)
+    if x.shape[-1] != program.inputs:
+        raise TypeError(f"expected {program.inputs} inputs for this stack, got {x.shape[-1]}")
+    return [(*x.shape[:-1], program.outputs)]
+
+
+def _lay_out(xp: Any, steps: Sequence[Step], pack: Rule) -> list[Any]:
+    """Returns the parts `(groups, size)` of the weights that `csrc/ops/dense_stack.h` describes.
+
+    The steps' arrays are `(groups, rows, columns)`. `xp` is `numpy` or `jax.numpy`.
+    """
+    groups, parts = len(jax.tree.leaves(steps)[0]), []
+    for step in steps:
+        rows = step.arrays or [xp.full((groups, 1, 1), step.slope, np.float32)]
+        if step.name == "dense":
+            weights, *rows = rows
+            parts.append(pack(weights).view(np.float32))
+        parts += [xp.pad(row, [(0, 0), (0, 0), (0, -row.shape[-1] % STRIP)]) for row in rows]
+    return [part.reshape(groups, -1) for part in parts]
+
+
+def _unpack(stack: PackedStack) -> list[Step]:
+    """Undoes `_lay_out`, for data `(..., 1, size)`."""
+    steps, rest, inputs = [], stack.data, stack.program.inputs
+    for name, width, slope in stack.program.steps:
+        arrays = []
+        if name == "dense":
+            layout = Layout((inputs, width), "float32", "float32")
+            words, rest = jnp.split(rest, [math.prod(layout.packed_shape)], -1)
+            arrays.append(layout.unpack(words.reshape(*words.shape[:-2], *layout.packed_shape)))
+        for _ in range({"dense": 1, "scale": 3}.get(name, 0)):
+            row, rest = jnp.split(rest, [width + -width % STRIP], -1)
+            arrays.append(row[..., :width])
+        rest, inputs = rest if arrays else rest[..., STRIP:], width
+        steps.append(Step(name, arrays, slope))
+    return steps
 
 
 def _kernel(x: Array, *arrays: Array, axes: Any, program: Any) -> Array:
     steps = jax.tree.unflatten(program, in_groups(x, *arrays, core_ndim=2))
-    codes, weights = lay_out(jnp, steps, x.shape[-1], pack_groups)
-    operands = x.reshape(len(weights), -1, x.shape[-1]), jnp.asarray(codes), weights
-    shape = (*operands[0].shape[:2], int(codes[-1, 1]))
-    y = native.call("dense_stack", operands, native.typed(shape))
-    return y.reshape(*x.shape[:-1], shape[-1])
+    if not isinstance(steps, PackedStack):
+        steps = PackedStack(
+            jnp.concatenate(_lay_out(jnp, steps, pack_groups), 1), Program.of(steps)
+        )
+    rows = x.reshape(len(steps.data), -1, x.shape[-1])
+    result = native.typed((*rows.shape[:2], steps.program.outputs))
+    y = native.call("dense_stack", [rows, jnp.asarray(steps.program.codes()), steps.data], result)
+    return y.reshape(*x.shape[:-1], y.shape[-1])
 
 
-def _is_faster(x: Any, *arrays: Any, **settings: Any) -> bool:
-    """The weights are packed at every call, which costs as much as some tens of rows."""
+def _is_faster(x: Any, *arrays: Any, axes: Any, program: Any) -> bool:
+    """Packing the weights at every call costs as much as some tens of rows."""
+    is_packed = isinstance(jax.tree.unflatten(program, arrays), PackedStack)
     groups = math.prod(group_shape(x, *arrays, core_ndim=2))
-    return math.prod(x.shape[:-1]) >= 256 * groups
+    return is_packed or math.prod(x.shape[:-1]) >= 256 * groups
 
 
 STACK = Op(
@@ -140,4 +188,5 @@ STACK = Op(
     [native.implementation(_kernel, _is_faster)],
     broadcasts=range(1, 2**31),
     core_ndim=2,
+    result_shapes=_shapes,
 )

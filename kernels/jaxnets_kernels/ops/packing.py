@@ -1,7 +1,6 @@
-"""Weights in the layout that the C++ products read. Only `csrc/gemm*.h` know that layout."""
+"""Packs weights for the C++ products, in the layout of `formats.Layout`, and reads packed ones."""
 
-import ctypes
-from collections.abc import Iterator
+import math
 from typing import Any
 
 import jax
@@ -10,71 +9,81 @@ import numpy as np
 from jax import Array
 
 from jaxnets_kernels import native
-from jaxnets_kernels._arguments import is_traced
 from jaxnets_kernels._backends import Implementation, always
-from jaxnets_kernels.native import library
+from jaxnets_kernels._maths import widen
+from jaxnets_kernels.formats import FORMATS, STRIP, Layout, Packed
+from jaxnets_kernels.native.direct import aligned as aligned
+from jaxnets_kernels.native.direct import run_on_matrix
 from jaxnets_kernels.ops.op import Op
 
-LINE = 16  # floats in a cache line
 
+def pack(weight: Any, *, narrow: bool = False) -> Packed:
+    """Packs a weight `(inputs, outputs)` whose dtype is one of `FORMATS`.
 
-def aligned(size: int) -> np.ndarray:
-    """Returns an empty float32 array aligned to a cache line, which JAX takes without a copy."""
-    buffer = np.empty(size + LINE, np.float32)
-    return buffer[-buffer.ctypes.data // 4 % LINE :][:size]
+    A tracer is packed when its program runs. Any other array is packed at once, on the host, with
+    no call to JAX. It may be a transposed or sliced view of a file, which is read in place.
 
-
-def _shape(weight: Any, transposed: bool) -> Iterator[Any]:
-    return map(ctypes.c_int64, weight.shape[-2:][:: -1 if transposed else 1])
-
-
-def _size(weight: Any, transposed: bool) -> int:
-    is_int8 = bool(weight.dtype == np.int8)
-    return library.required().jaxnets_packed_size(*_shape(weight, transposed), is_int8)
-
-
-def pack(weight: Any, bias: Any = None, scale: Any = None, *, transposed: bool = False) -> Any:
-    """Packs a float32 weight `(inputs, outputs)`, or an int8 one and its scale, for the kernel.
-
-    A `transposed` weight is `(outputs, inputs)`, with no bias. Traced arrays are packed when their
-    program runs, and concrete ones immediately, on the host.
+    With `narrow`, a known float32 weight is stored in bfloat16 if that is exact, as it is for a
+    checkpoint that was widened. The result's type then depends on the values.
     """
-    traced = is_traced((weight, bias, scale))
-    weight = weight if traced else np.asarray(weight)
-    if transposed and scale is not None:
-        weight, transposed = weight.T, False
-    if traced:
-        rows, form = jax.tree.flatten([a if a is None else a[None] for a in (bias, scale)])
-        return PACK(weight, *rows, axes=(0, 1), form=form, transposed=transposed, backend=None)[0]
-    rows = [a if a is None else np.require(a, np.float32, ["C", "A"]) for a in (bias, scale)]
-    packed = aligned(_size(weight, transposed))
-    arrays = np.require(weight, requirements=["C", "A"]), *rows, packed
-    addresses = (ctypes.c_void_p(None if a is None else a.ctypes.data) for a in arrays)
-    if not library.required().jaxnets_pack(*addresses, *_shape(weight, transposed), transposed):
-        raise MemoryError("no memory to pack a weight")
-    return packed
+    if weight.dtype not in (row.dtype for row in FORMATS.values()):
+        raise TypeError(f"expected a weight in one of {', '.join(FORMATS)}, got {weight.dtype}")
+    name = weight.dtype.name
+    if isinstance(weight, jax.core.Tracer):
+        layout = Layout(weight.shape, name, name)
+        return Packed(PACK(weight, axes=(0, 1), layout=layout, backend=None), layout)
+    weight = np.asarray(weight)
+    layout = Layout(weight.shape, "bfloat16" if narrow and _is_widened(weight) else name, name)
+    data = aligned((1, *layout.packed_shape), np.uint32)
+    run_on_matrix("pack", weight, [], [data], format=FORMATS[layout.format].number)
+    return Packed(data[0], layout)
 
 
-def pack_groups(weight: Array, bias: Any, scale: Any = None, transposed: bool = False) -> Array:
-    """Packs weights `(groups, inputs, outputs)` and rows `(groups, 1, outputs)` in C++.
+def _is_widened(weight: np.ndarray) -> bool:
+    """Whether it is float32 with nothing in its low 16 bits. The first row nearly always tells."""
+    parts = (part.view(np.uint32) for part in (weight[:1], weight))
+    low_bits = (np.bitwise_or.reduce(part, None) & 0xFFFF for part in parts)
+    return weight.dtype == np.float32 and not any(low_bits)
 
-    The result is `(groups, size)`.
+
+def pack_groups(weights: Array) -> Array:
+    """Emits the kernel that packs `(groups, inputs, outputs)` into `(groups, strips, words)`."""
+    (groups, depth, width), name = weights.shape, weights.dtype.name
+    result = native.typed((groups, *Layout((depth, width), name, name).packed_shape), np.uint32)
+    matrix = {"depth": depth, "width": width, "stride": width, "transposed": False}
+    return native.call("pack", [weights], result, (0,), None, format=FORMATS[name].number, **matrix)
+
+
+def _native_pack(weight: Array, *, axes: Any, layout: Layout) -> Array:
+    leading = weight.shape[:-2]
+    words = pack_groups(weight.reshape(math.prod(leading), *layout.shape))
+    return words.reshape(*leading, *layout.packed_shape)
+
+
+PACK = Op(
+    "pack",
+    lambda weight, axes, layout: layout.pack(weight),
+    [Implementation(native.BACKEND, _native_pack, lambda *types, **settings: None, always)],
+    core_ndim=2,
+)
+
+
+@jax.jit(inline=True)
+def take_columns(packed: Packed, ids: Array) -> Array:
+    """Returns `weight.T[ids]`, `(*ids.shape, inputs)`, in float32 or int8. The ids are clipped.
+
+    So an embedding table that is tied to a model's head is needed only as the head's packed weight.
     """
-    rows = [native.ABSENT if row is None else row for row in (bias, scale)]
-    result = native.typed((len(weight), 1, _size(weight, transposed)))
-    return native.call("pack", [weight, *rows], result, transposed=transposed)[:, 0]
-
-
-def _placeholder(weight: Array, *rows: Array, axes: Any, form: Any, transposed: bool) -> Array:
-    """Returns NaNs: where the C++ kernels do not run, no product reads the packed weights."""
-    return jnp.full((*weight.shape[:-2], 1, _size(weight, transposed)), jnp.nan, jnp.float32)
-
-
-def _native_pack(weight: Array, *rows: Array, axes: Any, form: Any, transposed: bool) -> Array:
-    matrices, *flat = (a.reshape(-1, *a.shape[-2:]) for a in (weight, *rows))
-    bias, scale = jax.tree.unflatten(form, flat)
-    return pack_groups(matrices, bias, scale, transposed).reshape(*weight.shape[:-2], 1, -1)
-
-
-_KERNEL = Implementation(native.BACKEND, _native_pack, lambda *a, **k: None, always)
-PACK = Op("pack", _placeholder, [_KERNEL], core_ndim=2)
+    layout = packed.layout
+    last = min(layout.shape[1] - 1, jnp.iinfo(ids.dtype).max)
+    ids = jnp.clip(ids, 0, last).astype(jnp.int32)[..., None]
+    lines = jnp.expand_dims(jnp.arange(1, 1 + layout.lines, dtype=jnp.int32), range(ids.ndim - 1))
+    # With one index for each word, XLA reads the words where they are, and does not transpose them.
+    places = jnp.broadcast_arrays(ids // STRIP, lines * STRIP + ids % STRIP)
+    sharding = jax.typeof(places[1]).sharding
+    words = packed.data.at[*places].get(
+        mode="clip",
+        wrap_negative_indices=False,
+        out_sharding=sharding if any(sharding.spec) else None,
+    )
+    return widen(words.view(packed.dtype)[..., : layout.shape[0]])
