@@ -68,6 +68,12 @@ class Mask {
 // the next op reads it.
 constexpr Index kBypassElements = 3 << 20;
 
+// Whether to write these rows with non-temporal stores, which need every vector to be aligned.
+inline bool bypasses_cache(const Array& out, Index length) {
+  return out.elements >= kBypassElements && out.dtype == DType::kFloat32 && length % kLanes == 0 &&
+         uintptr_t(out.data) % sizeof(Vec) == 0;
+}
+
 template <bool kMasked = false>
 Block<Rows<kMasked>> row_block(const Call& call, RowTiling tiling, Index first, Index lines,
                                Index length, const Call* shared) {
@@ -76,11 +82,9 @@ Block<Rows<kMasked>> row_block(const Call& call, RowTiling tiling, Index first, 
   block.lines = lines;
   block.length = length;
   block.in_quarters = length >= tiling.long_row;
-  const Array& out = call.results[0];
   block.hints.next_tile = lines * length <= (1 << 20) ? lines * length : 0;
   block.hints.next_small_tile = lines * length <= (1 << 14) ? lines * length : 0;
-  block.hints.bypass_cache = out.elements >= kBypassElements && out.dtype == DType::kFloat32 &&
-                             length % kLanes == 0 && uintptr_t(out.data) % sizeof(Vec) == 0;
+  block.hints.bypass_cache = bypasses_cache(call.results[0], length);
   block.shared = shared;
   return block;
 }

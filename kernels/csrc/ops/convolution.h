@@ -284,6 +284,8 @@ class Convolution {
     const Index depth = depth_, rows = w_.taps() * depth;
     for (Index c = 0; c < w_.outputs; ++c) {
       const Index first = c / width_ * depth;
+      const auto this_channel = [c](const float* channels) { return splat(channels[c]); };
+      const auto f = epilogue.begin(this_channel, 0);
       for_pixels<8>(patch, [&](auto count, const float** x, float** y) JN_LAMBDA {
         constexpr int kCount = decltype(count)::value;
         Vec sums[8] = {};
@@ -296,10 +298,14 @@ class Convolution {
         }
         const Vec totals[] = {combine_lanes_of_four<Sum>(sums),
                               combine_lanes_of_four<Sum>(sums + 4)};
-        repeat<kCount>([&](int i) JN_LAMBDA { y[i][c] = totals[i / 4][i % 4]; });
+        repeat<kCount>([&](int i) JN_LAMBDA {
+          const Vec total = splat(totals[i / 4][i % 4]);
+          const float* const residual = epilogue.residual_of(y[i]);
+          y[i][c] = (residual ? f(total, this_channel(residual)) : f(total))[0];
+        });
       });
     }
-    epilogue.apply(results(patch), patch.pixel_count, {0, w_.outputs});
+    epilogue.finish(results(patch), patch.pixel_count, w_.outputs);
   }
 
   __attribute__((noinline)) void add_depthwise(const Patch& patch, float* sums) const {

@@ -1,7 +1,11 @@
 // Sum, maximum and log-sum-exp: (x, mask?) -> float32. They read x from memory once, in the tiles
-// of `lines.h`. Sum and maximum make a single pass, so they use the larger tiles of `kOnePass`.
+// of `lines.h`. Sum and maximum make a single pass, so they use the larger tiles of `kOnePass`, or
+// for short unmasked rows those of `short_rows.h`.
 #pragma once
 
+#include <type_traits>
+
+#include "../short_rows.h"
 #include "softmax.h"
 
 namespace jaxnets {
@@ -9,6 +13,13 @@ namespace {
 
 template <class Monoid>
 void reduce(const Call& call) {
+  const Shape shape(call);
+  if (!call.operands[1].data && shape.inner == 1 && shape.length <= kShortRow) {
+    return with_data(shape.x, [&](auto* x) {
+      using T = std::remove_pointer_t<decltype(x)>;
+      ShortRows<Monoid, T>{x, floats(call.results[0]), shape.outer, shape.length}.run(call);
+    });
+  }
   for_lines(
       call, call.operands[1],
       [&](const auto& block, const auto* x) {

@@ -1,8 +1,9 @@
 // Softmax, log-softmax and their backward passes, in the tiles of `lines.h`. Each input is read
-// from memory once and each output written once; the passes between stay in cache.
+// from memory once and each output written once; the passes between stay in cache. The backward
+// passes along plain rows go to `pipelined_rows.h`.
 #pragma once
 
-#include "../lines.h"
+#include "../pipelined_rows.h"
 
 namespace jaxnets {
 namespace {
@@ -71,18 +72,21 @@ void log_softmax(const Call& call) {
 
 // (g, y, mask?) -> dx
 void softmax_backward(const Call& call) {
+  const auto term = [](Vec g, Vec y) JN_LAMBDA { return y * g; };
+  const auto result = [](Vec g, Vec y, Vec dot) JN_LAMBDA { return y * (g - dot); };
+  if (in_pipelined_rows(call, call.operands[2], term, result)) return;
   for_lines(call, call.operands[2], [&](const auto& block, const auto* g) {
     const auto* y = data_like(g, call.operands[1]);
     auto* dx = data_like(g, call.results[0]);
     const Stat dot = block.reduce(Sum{}, [=](auto at) JN_LAMBDA {
       at.prepare(dx);
-      return at(y) * at(g);
+      return term(at(g), at(y));
     });
     block.map(
         [=](auto at, Vec dot) JN_LAMBDA {
           at.prefetch(g);
           at.prefetch(y);
-          at.emit(dx, at.unless_masked(at(y) * (at(g) - dot), 0.0f));
+          at.emit(dx, at.unless_masked(result(at(g), at(y), dot), 0.0f));
         },
         dot);
   });
@@ -90,6 +94,9 @@ void softmax_backward(const Call& call) {
 
 // (g, log_y, mask?) -> dx
 void log_softmax_backward(const Call& call) {
+  const auto term = [](Vec g, Vec) JN_LAMBDA { return g; };
+  const auto result = [](Vec g, Vec log_y, Vec total) JN_LAMBDA { return g - exp(log_y) * total; };
+  if (in_pipelined_rows(call, call.operands[2], term, result)) return;
   for_lines(call, call.operands[2], [&](const auto& block, const auto* g) {
     const auto* log_y = data_like(g, call.operands[1]);
     auto* dx = data_like(g, call.results[0]);
@@ -97,7 +104,7 @@ void log_softmax_backward(const Call& call) {
         [=](auto at, Vec total) JN_LAMBDA {
           at.prefetch(g);
           at.prefetch(log_y);
-          at.emit(dx, at.unless_masked(at(g) - exp(at(log_y)) * total, 0.0f));
+          at.emit(dx, at.unless_masked(result(at(g), at(log_y), total), 0.0f));
         },
         block.reduce(Sum{}, elements(g)));
   });

@@ -23,6 +23,7 @@ from jaxnets_kernels.ops.gelu import activate_fastest
 from jaxnets_kernels.ops.op import Op
 from jaxnets_kernels.ops.pooling import pool
 from jaxnets_kernels.ops.windows import (
+    Window,
     Windows,
     as_images,
     as_operand,
@@ -314,10 +315,17 @@ def _native_weight_gradient(
     return sum_to(result, like.shape).astype(like.dtype)
 
 
-def _is_faster(x: Any, weight: Any, *others: Any, windows: Windows, **settings: Any) -> bool:
-    """XLA is as fast for a tiny convolution, and for a 1-D one of one channel (one SIMD lane)."""
-    is_filter = len(windows) == x.shape[-1] == weight.shape[-1] == 1
-    return math.prod(x.shape[:-1]) * math.prod(weight.shape[-2:]) >= 1 << 12 and not is_filter
+def _is_faster(x: Any, weight: Any, *others: Any, windows: Windows, groups: int, **settings: Any) -> bool:
+    """XLA is as fast for a tiny convolution, and for a 1-D one of one channel (one SIMD lane).
+
+    So it is for a pointwise one, a plain matrix product, with very few rows or columns.
+    """
+    pixels, (depth, outputs) = math.prod(x.shape[:-1]), weight.shape[-2:]
+    is_filter = len(windows) == x.shape[-1] == outputs == 1
+    is_pointwise = all(w == Window(1, 1, (0, 0)) for w in windows)
+    is_product = is_pointwise and math.prod(weight.shape[:-1]) == x.shape[-1] and groups == 1
+    is_thin = is_product and min(pixels, outputs) <= 2
+    return pixels * depth * outputs >= 1 << 12 and not (is_filter or is_thin)
 
 
 def _forward_is_faster(x: Any, *arrays: Any, form: Any, **settings: Any) -> bool:

@@ -132,6 +132,8 @@ def _pooling(node: Node, takes_max: bool) -> Node | None:
     still = [d for d in range(node.ndim) if d not in moving]
     if len(moving) not in (1, 2) or not still or not all(map(_is_plain, windows)):
         return None
+    if moving == [node.ndim - 1]:  # XLA does that faster than it transposes the array for us
+        return None
     order = [*still[:-1], *moving, still[-1]]
     x, windows = transposed(node.inputs[0], order), tuple(windows[d] for d in moving)
     # Without the kernel, our op gathers a long window, which takes more memory than XLA does.
