@@ -116,7 +116,7 @@ def _is_same_rule(wanted: Node, node: Node, in_derivative: bool) -> bool:
 
     That tells `jax.nn.relu` from a user's function of the same name with another derivative.
     """
-    for trace in (_value,) if in_derivative else (_value, _derivative):
+    for trace in (_value,) if in_derivative else (_value, derivative_of):
         ours, theirs = _traced_once(trace, wanted), trace(node)
         if not (ours and theirs) or theirs.effects:
             return False
@@ -138,7 +138,7 @@ def _value(node: Node) -> Graph:
     return read(node.params["call_jaxpr"])
 
 
-def _derivative(node: Node) -> Graph | None:
+def derivative_of(node: Node) -> Graph | None:
     def tangent(x: Any, dx: Any) -> Any:
         def function(x: Any) -> Any:
             return node.function(x, *map(np.float32, map(scalar, node.inputs[1:])), **node.params)

@@ -95,6 +95,8 @@ def _side_of_weight(dot: Node, left_axes: int) -> int:
         return int(not left_axes)
     if left != right:
         return int(right)
+    if dot.inputs[0].ndim == 2 < dot.inputs[1].ndim:
+        return 0
     end, axes = dot, list(range(left_axes))
     if len(end.users) == 1 and end.users[0].kind == "transpose":
         end = end.users[0]
