@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+from collections.abc import Callable
 
 import jax
 import numpy as np
@@ -19,6 +20,8 @@ from jaxnets.layers._lora import LoRA
 from jaxnets.layers._lora_base import base_arrays, changed_arrays, remembered, remembering
 from jaxnets.layers._paths import Patterns, layers_of, walk
 from jaxnets_kernels.formats import MOST_INPUTS, column_moments, quantize_columns, quantize_rows
+
+Place = Callable[[dict[str, np.ndarray]], Params]
 
 
 def quantize(
@@ -50,12 +53,22 @@ def quantize(
     ('int8', (2,))
     """
     check_model(model)
-    old = Checkpoint(model, params, state or {})
+    return quantize_with(jax.device_put, Checkpoint(model, params, state or {}), at, input_bits)
+
+
+def quantize_with(
+    place: Place, old: Checkpoint, at: Patterns = "*", input_bits: int | None = None
+) -> Checkpoint:
+    """Like `quantize`. `place` turns each new layer's NumPy arrays into its parameters.
+
+    The old weights are read one at a time and in their own dtype, so they may be views of a file.
+    """
+    model, params, _ = old
     if input_bits is None:
         input_bits = 16 if isinstance(model, LanguageModel) else 8
     if any(isinstance(layer, LoRA) for layer in layers_of(model).values()):
         at = [*([at] if isinstance(at, str) else at), "!*lora_[ab]"]
-    change = functools.partial(_quantize_layer, input_bits=input_bits)
+    change = functools.partial(_quantize_layer, input_bits=input_bits, place=place)
     new = replace(*old, at=at, by=change) if any(walk(model)) else as_checkpoint(change(*old))
     layers = layers_of(new.model).values()
     if not any(isinstance(layer, Int8Dense | Int8Embedding) for layer in layers):
@@ -72,7 +85,7 @@ def quantize(
 
 
 def _quantize_layer(
-    layer: Layer, params: Params, state: State, input_bits: int
+    layer: Layer, params: Params, state: State, input_bits: int, place: Place
 ) -> tuple[Layer, Params, State]:
     """Quantizes a `Dense` or an `Embedding`. Subclasses are skipped: they may compute anything."""
 
@@ -84,18 +97,14 @@ def _quantize_layer(
     if type(layer) is Dense and layer.inputs <= MOST_INPUTS:
         weight, *bias = layer._unpack(params)
         values, scale = checked(*quantize_columns(weight))
-        row = np.asarray(bias[0], np.float32) if bias else np.zeros_like(scale)
+        row = np.array(bias[0], np.float32) if bias else np.zeros_like(scale)
         arrays = {"int8_weight": values, "bias": row, "scale": scale}
-        return (
-            Int8Dense(layer.inputs, layer.outputs, input_bits=input_bits),
-            jax.device_put(arrays),
-            state,
-        )
+        return Int8Dense(layer.inputs, layer.outputs, input_bits=input_bits), place(arrays), state
     if type(layer) is Embedding:
         (table,) = unpack(layer, params, table=(layer.vocabulary, layer.features))
         moments = column_moments(table) if input_bits > 8 else None
         arrays = {"spread": moments[1], "mean": moments[0]} if moments else {}
         arrays |= zip(["int8_table", "scale"], checked(*quantize_rows(table, moments)), strict=True)
         int8_embedding = Int8Embedding(**dataclasses.asdict(layer), standardized=input_bits > 8)
-        return int8_embedding, jax.device_put(arrays), state
+        return int8_embedding, place(arrays), state
     return layer, params, state
