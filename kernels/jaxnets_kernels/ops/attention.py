@@ -256,8 +256,9 @@ def _reference(
         if rate:
             weights = _dropped(weights, rate, seeds, positions, time)
         output = jnp.einsum("...hqk,...khd->...qhd", weights.astype(v.dtype), v)
+        output = output.reshape(query.shape).astype(query.dtype)
         saved = statistics(logits, where, quiet) if saving else ()
-        return [output.reshape(query.shape), *(stat.mT for stat in saved)]
+        return [output, *(stat.mT for stat in saved)]
 
     per_query = math.prod(query.shape[:-2]) * heads * length
     sequences = query, positions_of(query), mask.segments

@@ -43,7 +43,7 @@ class AttentionOps:
     ) -> None:
         self._name, self._reference, self._for_kernel = name, reference, for_kernel
 
-        def define(part: str, plain: Rule, in_cpp: Rule, first: int = 0) -> Op:
+        def define(part: str, plain: Rule, in_cpp: Rule, first: int = 0, **options: Any) -> Op:
             """The operand number `first` is the query."""
 
             def why_not(*types: Any, **settings: Any) -> Any:
@@ -52,13 +52,26 @@ class AttentionOps:
             kernels = [Implementation(native.BACKEND, in_cpp, why_not, always)]
             kernels += [on_cuda[part]] if on_cuda else []
             full_name = name if part == "forward" else f"{name}_{part}"
-            return Op(full_name, plain, kernels, broadcasts=range(first + 3, 2**31), core_ndim=2)
+            others = range(first + 3, 2**31)
+            return Op(full_name, plain, kernels, broadcasts=others, core_ndim=2, **options)
 
-        self.forward = define("forward", self._forward, self._native_forward)
+        self.forward = define(
+            "forward", self._forward, self._native_forward, result_shapes=_like_first
+        )
         self.saving = define("saving", self._saving, self._native_saving)
-        self.backward = define("backward", self._pull_back, self._native_backward, first=4)
+        self.backward = define(
+            "backward",
+            self._pull_back,
+            self._native_backward,
+            first=4,
+            results_like=lambda *arrays, **settings: arrays[4:7],
+        )
         self._tangent_op = Op(
-            f"{name}_tangent", self._tangent, broadcasts=range(9, 2**31), core_ndim=2
+            f"{name}_tangent",
+            self._tangent,
+            broadcasts=range(9, 2**31),
+            core_ndim=2,
+            result_shapes=_like_first,
         )
         self.forward.define_jvp(self._jvp, symbolic_zeros=True)
         self._tangent_op.define_transpose(self._transpose)
@@ -115,6 +128,10 @@ class AttentionOps:
         types = [native.typed((len(arrays[0]), *result.shape[-2:])) for result in results]
         found = native.call(name, arrays, types, **numbers)
         return [y.reshape(r.shape).astype(r.dtype) for y, r in zip(found, results, strict=True)]
+
+
+def _like_first(first: Any, *others: Any, **settings: Any) -> list[Any]:
+    return [first.shape]
 
 
 def in_rows(array: Array | None, like: Array) -> Array:

@@ -37,7 +37,7 @@ def layer_norm(
     Array([-1.,  1.], dtype=float32)
     """
     eps = to_number("eps", eps, 0, math.inf)
-    return _checked(x, scale, bias, eps=eps, centre=True, backend=backend)
+    return normalize(x, scale, bias, eps=eps, centre=True, backend=backend)
 
 
 def rms_norm(
@@ -49,11 +49,12 @@ def rms_norm(
     for ones. The back ends and the accuracy are those of `layer_norm`.
     """
     eps = to_number("eps", eps, 0, math.inf)
-    return _checked(x, scale, None, eps=eps, centre=False, backend=backend)
+    return normalize(x, scale, None, eps=eps, centre=False, backend=backend)
 
 
 @compiled("eps", "centre")
-def _checked(x: ArrayLike, scale: Any, bias: Any, **params: Any) -> Array:
+def normalize(x: ArrayLike, scale: Any, bias: Any, **params: Any) -> Array:
+    """Computes `layer_norm`, or without `centre`, `rms_norm` plus the bias."""
     x = to_float("x", x)
     if x.ndim == 0:
         raise ValueError("x: expected shape (..., width), got ()")
@@ -147,9 +148,22 @@ def _op(name: str, reference: Rule, in_cpp: Rule, vectors: int, **options: Any) 
     return Op(name, reference, implementations, core_ndim=1, **options)
 
 
-FORWARD = _op("layer_norm", _forward, _native_forward, vectors=2, broadcasts=[1, 2])
-BACKWARD = _op("layer_norm_backward", _backward, _native_backward, vectors=1, merge=total)
-TANGENT = Op("layer_norm_tangent", _tangent, core_ndim=1)
+def _like_first(x: Any, *others: Any, **settings: Any) -> list[Any]:
+    return [x.shape]
+
+
+FORWARD = _op(
+    "layer_norm", _forward, _native_forward, vectors=2, broadcasts=[1, 2], result_shapes=_like_first
+)
+BACKWARD = _op(
+    "layer_norm_backward",
+    _backward,
+    _native_backward,
+    vectors=1,
+    merge=total,
+    results_like=lambda x, scale, g, **settings: (x, scale, scale),
+)
+TANGENT = Op("layer_norm_tangent", _tangent, core_ndim=1, result_shapes=_like_first)
 
 
 @FORWARD.define_jvp

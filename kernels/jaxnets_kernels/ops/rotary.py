@@ -72,7 +72,7 @@ ROTATE = Op(
     [native.implementation(_native, always)],
     broadcasts=[1],
     core_ndim=1,
-    results_like=lambda x, positions, **settings: x,
+    result_shapes=lambda x, positions, **settings: [x.shape],
 )
 
 

@@ -9,10 +9,13 @@ from jax.extend import core
 
 from jaxnets_kernels.rewrite import (  # noqa: F401 - each enters its patterns in the table
     activations,
+    attention,
     attention_cache,
     convolution,
     dense,
     joins,
+    norms,
+    softmax,
 )
 from jaxnets_kernels.rewrite.passes import is_for_our_kernels, is_rewritten, rewrite
 from jaxnets_kernels.rewrite.tracing import HiddenResult, hide, show
