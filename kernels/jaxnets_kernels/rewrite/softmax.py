@@ -5,7 +5,7 @@ import math
 from jaxnets_kernels._backends import INTERNAL
 from jaxnets_kernels.ops.log_softmax import log_softmax
 from jaxnets_kernels.ops.softmax import softmax
-from jaxnets_kernels.rewrite.activations import _derivative
+from jaxnets_kernels.rewrite.activations import derivative_of
 from jaxnets_kernels.rewrite.arithmetic import Lines, number
 from jaxnets_kernels.rewrite.graph import Node, op
 from jaxnets_kernels.rewrite.passes import RECOGNISE
@@ -51,7 +51,7 @@ def _with_value_of_softmax(node: Node) -> Lines | None:
 
 def _has_usual_derivative(node: Node, lines: Lines | None) -> bool:
     """Whether its `custom_jvp` gives `y * (dx - sum(y * dx))`, as that of `jax.nn.softmax` does."""
-    graph = _derivative(node)
+    graph = derivative_of(node)
     if not (graph and lines) or graph.effects or graph.outputs[0].kind != "mul":
         return False
     x, dx = graph.inputs
