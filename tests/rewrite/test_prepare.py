@@ -117,6 +117,18 @@ def test_a_table_stays_in_its_stored_bits_and_is_held_once(dtype, store, is_tied
     assert_array_equal(weights.restore(), table.astype("f"), strict=True)
 
 
+def test_a_widened_weight_is_held_in_16_bits_even_beside_another():
+    arrays = W.astype(jnp.bfloat16).astype("f"), W
+
+    def function(arrays, x):
+        return jax.nn.silu(x @ arrays[0]) * (x @ arrays[1]), -x @ arrays[0] - -x @ arrays[1]
+
+    program = staged(weights := Weights(arrays), function, X)
+    assert size(program) < 1.6 * W.nbytes
+    assert_same(run(program, X), in_float64(function, arrays, X))
+    jax.tree.map(lambda a, b: assert_array_equal(a, b, strict=True), weights.restore(), arrays)
+
+
 def test_what_no_program_needs_is_let_go():
     weights = Weights(TABLE)
     for length in range(1, 20):

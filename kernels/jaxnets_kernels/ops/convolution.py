@@ -315,7 +315,9 @@ def _native_weight_gradient(
     return sum_to(result, like.shape).astype(like.dtype)
 
 
-def _is_faster(x: Any, weight: Any, *others: Any, windows: Windows, groups: int, **settings: Any) -> bool:
+def _is_faster(
+    x: Any, weight: Any, *others: Any, windows: Windows, groups: int, **settings: Any
+) -> bool:
     """XLA is as fast for a tiny convolution, and for a 1-D one of one channel (one SIMD lane).
 
     So it is for a pointwise one, a plain matrix product, with very few rows or columns.

@@ -42,7 +42,7 @@ def _packed(source: Node, packing: Packing, known: Known) -> Node:
             array, (windows, groups) = array.astype(np.float32, copy=False), packing.convolution
             packed = convolution.pack(array, windows=windows, groups=groups) if is_known else None
         else:
-            packed = pack(array)
+            packed = pack(array, narrow=True)
         if stored and is_known and packed is not None and stored.held[1] is None:
             stored.held = packed, packing
         return array if packed is None else packed

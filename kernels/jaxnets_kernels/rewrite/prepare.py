@@ -110,10 +110,10 @@ class Traced:
             for result, value in zip(new, values, strict=True):
                 result.placed[sharding] = value
 
-        results, inputs = [known[node] for node in ahead], list(map(placeholder, ahead))
-        for node, given in zip(ahead, inputs, strict=True):
-            node.replace_by(given)
-        graph.inputs[: len(self._weights.stored)] = inputs
+        inputs = {known[node]: placeholder(node) for node in ahead}
+        for node in ahead:
+            node.replace_by(inputs[known[node]])
+        graph.inputs[: len(self._weights.stored)], results = inputs.values(), list(inputs)
         arrays, parts = jax.tree.flatten([result.placed[sharding] for result in results])
         outputs = jax.tree.structure(self.types)
 
