@@ -53,7 +53,7 @@ def current_pass() -> Pass:
 def in_pass(**fields: Any) -> Iterator[None]:
     """Sets these fields of the pass in a block. What was meant for one layer is not inherited."""
     outer = _PASS.get()
-    token = _PASS.set(Pass(**({"traces": outer.traces, "is_stepwise": outer.is_stepwise} | fields)))
+    token = _PASS.set(Pass(outer.traces, outer.is_stepwise)._replace(**fields))
     try:
         yield
     finally:

@@ -175,7 +175,7 @@ def test_traced_weights_are_packed_before_a_loop():
     ("function", "is_stack"),
     [
         (lambda w, x: x @ w, True),
-        (lambda w, x: jax.nn.relu((x - w[:, 0]) / 2 @ w + 1) @ w.T, True),
+        (lambda w, x: jax.nn.relu((x - w.sum(1)) / 2 @ w + 1) @ w.T, True),
         (lambda w, x: x + x @ w @ w.T, False),
         (lambda w, x: x @ w @ w.T * x, False),
         (lambda w, x: jnp.sin(x) @ w, False),

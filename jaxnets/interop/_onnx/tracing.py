@@ -11,6 +11,7 @@ from jaxnets.interop._onnx.sizes import Condition, condition_in
 from jaxnets.interop._onnx.spec import ExportSpec
 from jaxnets.layers._base import Layer
 from jaxnets.layers._composite import Composite
+from jaxnets.layers._pass import one_program
 from jaxnets.layers._run import path_of
 
 
@@ -38,7 +39,10 @@ def jaxpr_at(spec: ExportSpec, sizes: Mapping[str, Any]) -> tuple[Any, list[str]
         jax.ShapeDtypeStruct(shape, jax.dtypes.canonicalize_dtype(spec.inputs[name].dtype))
         for name, shape in spec.shapes_at(sizes).items()
     ]
-    jaxpr, y = jax.make_jaxpr(lambda *a: spec.apply(*a), return_shape=True)(spec.weights, *types)
+    with one_program():  # and no rewrite: a runtime does its own fusing
+        jaxpr, y = jax.make_jaxpr(lambda *a: spec.apply(*a), return_shape=True)(
+            spec.weights, *types
+        )
     return jaxpr, list(y)
 
 

@@ -40,7 +40,9 @@ def _packed(source: Node, packing: Packing, known: Known) -> Node:
         is_known = isinstance(array, np.ndarray)
         if packing.convolution:
             array, (windows, groups) = array.astype(np.float32, copy=False), packing.convolution
-            packed = convolution.pack(array, windows=windows, groups=groups) if is_known else None
+            packed: Any = (
+                convolution.pack(array, windows=windows, groups=groups) if is_known else None
+            )
         else:
             packed = pack(array, narrow=True)
         if stored and is_known and packed is not None and stored.held[1] is None:

@@ -72,7 +72,8 @@ class Inner:
     """A rewritten inner program. Its jaxpr is traced when it is first needed."""
 
     def __init__(self, graph: Graph, original: Any) -> None:
-        self.graph, self._jaxpr = graph, None
+        self.graph = graph
+        self._jaxpr: Any = None
         self._types = [var.aval for var in without_constants(original).invars]
         self._is_closed = isinstance(original, core.ClosedJaxpr)
 

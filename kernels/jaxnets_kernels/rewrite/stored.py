@@ -1,14 +1,14 @@
 """One array of a prepared program's weights, held once: as it is, or packed for the kernels."""
 
 import dataclasses
-from collections.abc import Hashable
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxnets_kernels.ops.packing import aligned, pack
+from jaxnets_kernels.native.direct import aligned
+from jaxnets_kernels.ops.packing import pack
 
 
 class View(NamedTuple):
@@ -33,7 +33,7 @@ class Packing(NamedTuple):
     """How an array is packed: through some views, as a matrix or with a convolution's settings."""
 
     views: tuple[View, ...] = ()
-    convolution: Hashable = None
+    convolution: Any = None
 
     @classmethod
     def of_transpose(cls, shape: tuple[int, ...]) -> "Packing":
@@ -66,12 +66,11 @@ class Stored:
         """
         own = array.dtype.newbyteorder("=") if isinstance(array.dtype, np.dtype) else array.dtype
         if isinstance(array, jax.core.Tracer):
-            data = array
+            data: Any = array
         elif isinstance(array, jax.Array) and not _is_on_host(array):
             data = jnp.copy(array)
         else:
-            size = array.size * own.itemsize
-            data = aligned(-(-size // 4)).view(np.uint8)[:size].view(own).reshape(array.shape)
+            data = aligned(array.shape, own)
             data[...] = array
         is_weak = getattr(array, "weak_type", False)
         return cls(

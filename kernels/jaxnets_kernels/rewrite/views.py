@@ -66,8 +66,8 @@ def unbroadcast(node: Node, ndim: int) -> Node:
 
 
 def is_whole(node: Node, shape: Sequence[int]) -> bool:
-    """Whether a node is more likely another batch of vectors than one vector, in a batch of one."""
-    return node.shape == shape and not reshaped(node, [node.size]).users  # it never was flat
+    """Whether a node is another batch, and not a bias. In a batch of one, it could be either."""
+    return node.shape == shape and before_reshapes(node).ndim > 1
 
 
 def as_vector(node: Node, shape: Sequence[int], axes: Sequence[int]) -> Node | None:

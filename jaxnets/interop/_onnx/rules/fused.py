@@ -12,7 +12,6 @@ from jaxnets.interop._onnx.graph import Graph, Value, type_code
 from jaxnets.interop._onnx.rules.shapes import reshape
 from jaxnets.interop._onnx.translate import call, rule
 from jaxnets_kernels._maths import keep, lowest, peak
-from jaxnets_kernels.ops.dense_stack import STACK
 from jaxnets_kernels.ops.gelu import activate_fastest
 from jaxnets_kernels.ops.pooling import in_whole_windows
 
@@ -119,23 +118,6 @@ def _gelu(g: Graph, out: Any, x: Value, *, axes: Any) -> Any:
     root, one, half = (np.array(n, x.dtype) for n in (math.sqrt(2), 1, 0.5))
     share = g.op("Add", g.op("Erf", g.op("Div", x, root)), one)
     return g.op("Mul", g.op("Mul", x, share), half)
-
-
-@rule("jaxnets_dense_stack")
-def _dense_stack(g: Graph, out: Any, x: Value, *arrays: Value, axes: Any, program: Any) -> Any:
-    """Translates one step at a time, so that each GELU gets the fusable form of `_gelu`."""
-    for step in jax.tree.unflatten(program, arrays):
-        if step.name == "gelu":
-            x = x.like(_gelu(g, x, x, axes=axes))
-        else:
-            step_arrays, step_program = jax.tree.flatten([step])
-            (x,) = call(
-                g,
-                functools.partial(STACK.reference, axes=axes, program=step_program),
-                x,
-                *step_arrays,
-            )
-    return x
 
 
 @rule("jaxnets_pool")
