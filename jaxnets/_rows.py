@@ -102,8 +102,11 @@ def for_jax(array: Any) -> Any:
     return array if isinstance(array, jax.Array) else convert(array, jax_dtype(array))
 
 
-def convert(rows: np.ndarray, dtype: np.dtype, size: int | None = None) -> np.ndarray:
-    """Returns `rows` in `dtype`, padded to `size` with the last row, which is a valid input."""
+def convert(rows: np.ndarray, dtype: np.dtype, shape: tuple[int, ...] | None = None) -> np.ndarray:
+    """Returns `rows` in `dtype`, padded to `shape`.
+
+    Each row is lengthened with zeros, and then the last row is repeated, as it is a valid input.
+    """
     if dtype.kind in "iu" and rows.size and not np.can_cast(rows.dtype, dtype):
         low, high, limits = rows.min(), rows.max(), np.iinfo(dtype)
         if low < limits.min or high > limits.max:
@@ -111,10 +114,11 @@ def convert(rows: np.ndarray, dtype: np.dtype, size: int | None = None) -> np.nd
                 f"expected integers that fit {dtype}, got {low} to {high}; "
                 'call jax.config.update("jax_enable_x64", True) for more'
             )
-    if size is None or len(rows) == size:
+    if shape in (None, rows.shape):
         return np.asarray(rows, dtype, order="C")
-    filled = np.empty((size, *rows.shape[1:]), dtype)
-    filled[: len(rows)], filled[len(rows) :] = rows, rows[-1]
+    filled = np.zeros(shape, dtype)
+    filled[*map(slice, rows.shape)] = rows
+    filled[len(rows) :] = filled[len(rows) - 1]
     return filled
 
 

@@ -1,5 +1,6 @@
 """What several test modules share: a user's layers, small data, and ways to run the product."""
 
+import contextlib
 import dataclasses
 import importlib.util
 import os
@@ -96,6 +97,20 @@ def environment(home, **extra):
 def run(command, folder, **extra):
     env = environment(folder, **extra)
     return subprocess.run(command, cwd=folder, env=env, capture_output=True, text=True, timeout=300)
+
+
+@contextlib.contextmanager
+def compilations():
+    seen = []
+
+    def listen(event, seconds, **details):
+        seen.extend([event] * event.endswith("backend_compile_duration"))
+
+    jax.monitoring.register_event_duration_secs_listener(listen)
+    try:
+        yield seen
+    finally:
+        jax.monitoring.unregister_event_duration_listener(listen)
 
 
 def write_set(folder, marker="word", rows=8):

@@ -14,9 +14,10 @@ from tokenizers import ByteLevelBPETokenizer
 import jaxnets as jn
 from experiments import language_model
 from jaxnets._errors import InputError
-from tests.interop.tiny import llama_tokenizer
+from jaxnets.text._tokenizers import prompts
+from tests.interop.tiny import byte_tokenizer, llama_tokenizer
 from tests.layers.support import KEY, assert_trees_close, random_params
-from tests.support import SAMPLE
+from tests.support import SAMPLE, compilations
 
 BLOCK = jn.TransformerBlock(32, 4, 16, causal=True, rotary=True, kv_heads=2)
 BODY = jn.Sequential(jn.LearnedPositions(200, 32), BLOCK)
@@ -199,6 +200,54 @@ def test_a_prompt_that_has_the_start_token_gets_no_other(monkeypatch):
 def test_a_broken_character_spoils_no_other(monkeypatch, prompt, written):
     generator, expected = scripted(monkeypatch, written)[0], written.decode(errors="replace")
     assert generator.generate(prompt) == "".join(generator.stream(prompt)) == expected
+
+
+@pytest.mark.parametrize("tokenizer", [llama_tokenizer, byte_tokenizer])
+@pytest.mark.parametrize("written", ["random", "one broken byte", "special"])
+def test_a_stream_decodes_only_a_few_tokens_for_each(monkeypatch, tokenizer, written):
+    tokenizer = tokenizer()
+    broken = tokenizer.token_to_id("<0xFF>") or tokenizer.token_to_id("ÿ")
+    new = np.random.default_rng(0).integers(0, 280, 2000).tolist()  # a few are not in it
+    new = {"random": new, "one broken byte": [broken] * 300, "special": [1] * 300 + new[:9]}[
+        written
+    ]
+    monkeypatch.setattr(jn.text.Generator, "_steps", lambda *_: ([token] for token in new))
+    generator = jn.text.Generator(MODEL, params_of(MODEL), {}, tokenizer)
+    whole, sizes, decode = generator.generate("a Hi"), [], prompts.decode
+    monkeypatch.setattr(prompts, "decode", lambda t, ids: sizes.append(len(ids)) or decode(t, ids))
+    assert "".join(generator.stream("a Hi")) == whole
+    assert 0 < max(sizes) < 10
+
+
+def test_a_lone_surrogate_in_a_prompt_is_replaced(monkeypatch):
+    generator, prompts = scripted(monkeypatch, b"x")
+    assert generator.generate("a\ud800b") == "".join(generator.stream("a?b")) == "x"
+    assert prompts[0] == prompts[1]
+
+
+def test_the_penalty_falls_on_the_prompt_and_on_what_was_written(generator):
+    table = np.tile(np.float32(np.random.default_rng(0).normal(size=600)), (600, 1))
+    tokenizer, penalty = generator.tokenizer, {"repetition_penalty": 9}
+    table[:, 0], table[:, tokenizer.encode("Stocks fell").ids] = 5, 6  # padding has the id 0
+    prompts, expected = ["Stocks fell" + " x" * 40, "A"], []
+    for ids in (tokenizer.encode(prompt).ids for prompt in prompts):
+        for _ in range(8):
+            logits, seen = table[0].copy(), table[0, ids]
+            logits[ids] = np.where(seen < 0, seen * 9, seen / 9)
+            ids.append(int(logits.argmax()))
+        expected.append(tokenizer.decode(ids[-8:]))
+    fixed = jn.text.Generator(jn.Embedding(600, 600), {"table": table}, {}, tokenizer, **penalty)
+    assert fixed.generate(prompts, 8) == expected
+
+
+def test_a_generator_samples_as_generate_does_with_one_program_for_all_settings(generator):
+    ids = generator.tokenizer.encode("Stocks fell").ids
+    generator.generate("Stocks fell", 2, key=KEY)
+    for options in {"top_k": 5}, {"top_p": 0.5, "temperature": 3}:
+        tokens = jn.generate(MODEL, params_of(MODEL), [ids], max_tokens=9, key=KEY, **options)
+        with compilations() as seen:
+            text = generator.generate("Stocks fell", 9, key=KEY, **options)
+        assert (text, seen) == (generator.tokenizer.decode(tokens[0].tolist()), [])
 
 
 def test_a_huge_prompt_is_refused_before_it_is_all_encoded(generator):

@@ -1,5 +1,4 @@
 import concurrent.futures
-import contextlib
 import copy
 import dataclasses
 import multiprocessing
@@ -18,7 +17,7 @@ from numpy.testing import assert_array_equal
 import jaxnets as jn
 from jaxnets.predictor import _chunks
 from tests.kernels.cases import assert_close, normal
-from tests.support import needs_native, run
+from tests.support import compilations, needs_native, run
 
 MODEL = jn.MLP([5, 8, 3], "tanh")
 PARAMS = {
@@ -31,7 +30,7 @@ ONE = jax.devices()[:1]
 # The kernel on NumPy's memory; compiled chunks on one device; and on three.
 ROUTES = {
     "direct": (MODEL, PARAMS, ONE),
-    "chunks": (jn.Sequential(MODEL, jn.Flatten(1)), {"0": PARAMS, "1": {}}, ONE),
+    "chunks": (jn.Sequential(MODEL, jnp.flip, jnp.flip), {"0": PARAMS, "1": {}, "2": {}}, ONE),
     "devices": (MODEL, PARAMS, jax.devices("cpu")[:3]),
 }
 
@@ -45,20 +44,6 @@ def expected(x):
 def predict(request):
     model, params, devices = ROUTES[request.param]
     return jn.Predictor(model, params, devices=devices, chunk_size=48)
-
-
-@contextlib.contextmanager
-def compilations():
-    seen = []
-
-    def listen(event, seconds, **details):
-        seen.extend([event] * event.endswith("backend_compile_duration"))
-
-    jax.monitoring.register_event_duration_secs_listener(listen)
-    try:
-        yield seen
-    finally:
-        jax.monitoring.unregister_event_duration_listener(listen)
 
 
 @pytest.mark.parametrize("rows", [0, 1, 2, 47, 48, 49, 1000])
@@ -206,7 +191,7 @@ def test_chunks_cover_the_rows_with_little_padding(rows, largest, devices):
 def test_the_chunk_follows_the_largest_array():
     wide = jn.batched(lambda x: jnp.outer(x, x).max(), devices=jax.devices("cpu")[:1])
     assert_array_equal(wide(np.ones((3, 256))), [1, 1, 1])
-    (engine,) = wide._engines.values()
+    (engine,) = wide._engines._values.values()
     assert engine.sizes[-1] * 256 * 256 * 4 == _chunks.CPU_BYTES
 
 
@@ -214,8 +199,8 @@ def test_each_device_gets_its_share_of_the_rows():
     devices = jax.devices("cpu")
     predict = jn.Predictor(MODEL, PARAMS, devices=devices, chunk_size=1024)
     assert_close(predict(X), expected(X))
-    (engine,) = predict._batched._engines.values()
-    text = engine.program(1024).as_text()
+    (engine,) = predict._batched._engines._values.values()
+    text = engine.compiled(1024).executable.as_text()
     assert f"f32[{1024 // len(devices)},5]" in text
     assert "all-" not in text
 
@@ -418,6 +403,80 @@ def test_weights_are_packed_once_and_never_stand_in_for_others():
     predict = jn.Predictor(model, params, devices=ONE)
     assert_close(predict(x), 3 * (x.astype(float) @ weight + bias))
     assert_close(jax.grad(lambda x: predict(x).sum())(x), np.tile(3 * weight.sum(1, float), (3, 1)))
-    # So few rows go to the kernel only with packed weights.
-    [program] = next(iter(predict._batched._engines.values()))._programs.values()
-    assert program.as_text().count('target="jaxnets_dense"') == 1
+    [compiled] = predict._batched._program._compiled._values.values()
+    assert "jaxnets_pack" not in compiled.executable.as_text()
+    assert sum(a.size >= weight.size for a in compiled.staged.arrays) == 2  # one is doubled
+
+
+@dataclasses.dataclass(frozen=True)
+class TableAsWeight(jn.Composite):
+    """It uses a tied table once more, as the weight of a plain dense layer."""
+
+    inner: jn.LanguageModel
+
+    def forward(self, run, x, mask):
+        weight = run.params["inner"]["embedding"]["table"]
+        return jn.Dense(160, 160, bias=False).apply({"weight": weight}, run("inner", x))
+
+
+def test_a_tied_table_may_be_a_dense_layers_weight_too():
+    model = TableAsWeight(jn.LanguageModel(jn.Embedding(160, 160), jn.Activation("tanh")))
+    table, ids = normal((160, 160)) / 8, np.array([[0, 5, 159]])
+    predict = jn.Predictor(model, {"inner": {"embedding": {"table": table}, "body": {}}})
+    assert_close(predict(ids), np.tanh(table[ids].astype(float)) @ table.T @ table)
+
+
+def wrapping(base, change):
+    def apply(self, params, x, *, mask=None, state=None):
+        return base.apply(self, params, change(self, x), mask=mask, state=state)
+
+    return type(f"Wrapped{base.__name__}", (base,), {"apply": apply})
+
+
+@pytest.mark.parametrize("as_array", [np.array, jnp.array])
+def test_a_subclass_gets_its_integers_as_they_are(as_array):
+    dense = {"weight": np.ones((1, 1), np.float32), "bias": np.zeros(1, np.float32)}
+    for base, settings, params in (jn.Dense, (1, 1), dense), (jn.MLP, ([1, 1],), {"0": dense}):
+        predict = jn.Predictor(wrapping(base, lambda _, x: x % 2)(*settings), params, devices=ONE)
+        assert predict(as_array([[2**24 + 1]])).item() == 1
+    hashed = wrapping(jn.Embedding, lambda layer, x: x % layer.vocabulary)(5, 3)
+    for model, params in (hashed, {"table": X[:5, :3]}), (jn.Sequential(hashed), None):
+        predict = jn.Predictor(model, params or {"0": {"table": X[:5, :3]}})
+        assert_array_equal(predict(as_array([[7, 10]])), X[None, [2, 0], :3])
+
+
+def test_a_subclass_that_wraps_apply_takes_a_list_of_rows():
+    doubled = wrapping(jn.MLP, lambda _, x: 2 * jnp.asarray(x))([5, 8, 3], "tanh")
+    predict = jn.Predictor(doubled, PARAMS, devices=ONE)
+    for rows in list(X[:5]), tuple(X[:7]):  # five rows of five would fit as columns too
+        assert_close(predict(rows), expected(2 * np.array(rows)))
+    with pytest.raises(TypeError, match=r"expected an example of its input, as in warmup\(x"):
+        predict.warmup()
+    summed = wrapping(jn.Dense, lambda _, x: x[0] + x[1] if type(x) is tuple else x)(5, 8)
+    predict, exact = jn.Predictor(summed, PARAMS["0"]), jn.Dense(5, 8).apply(PARAMS["0"], X[:5])
+    assert_close(predict(list(X[:5])), np.asarray(exact))
+    assert_close(predict((X[:5] / 2, X[:5] / 2)), np.asarray(exact))
+
+
+@dataclasses.dataclass(frozen=True)
+class OwnNetwork(jn.Layer):
+    def init(self, key):
+        return PARAMS
+
+    def apply(self, params, x, *, mask=None, state=None):
+        with jax.numpy_rank_promotion("allow"), jax.numpy_dtype_promotion("standard"):
+            first, last = params["0"], params["2"]
+            y = jnp.tanh(x @ first["weight"] + first["bias"]) @ last["weight"] + last["bias"]
+        return y if x.ndim == 1 else y - y.mean(0, keepdims=True)
+
+
+@needs_native
+def test_a_users_own_dense_network_needs_no_compiling():
+    predict = jn.Predictor(OwnNetwork(), PARAMS, devices=ONE)
+    with compilations() as seen:
+        for x in X, X[:1].astype(float):
+            assert_close(predict(x), expected(x))
+    assert seen == []
+    assert_close(predict(whole := (3 * X).astype(int)), expected(whole))
+    y = expected(x := X[:12].reshape(3, 4, 5))  # for such rows it is no dense network
+    assert_close(predict(x), y - y.mean(1, keepdims=True))

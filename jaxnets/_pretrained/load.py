@@ -1,9 +1,8 @@
-"""Builds a model with its head, and fills it with a checkpoint's tensors."""
+"""Builds a model with its head. Its parameters are `Tensor`s, which `weights.py` then reads."""
 
 import dataclasses
 from typing import Any
 
-import jax
 import numpy as np
 
 from jaxnets._errors import InputError, notice
@@ -119,8 +118,8 @@ def load_encoder(source: hub.Source, config: Config, dtype: str | None = None) -
     _report_unused(config, tensors, include_head=False)
     if isinstance(layers[1][0], TokenTypes) and (types := layers.pop(1)[1]):
         positions, position_params = layers[1]
-        table = np.asarray(position_params["table"]) + np.asarray(types["table"])[0]
-        layers[1] = positions, {"table": jax.device_put(table)}
+        table, rows = (np.asarray(own["table"], np.float32) for own in (position_params, types))
+        layers[1] = positions, {"table": table + rows[0]}
     return _checkpoint(config, layers)
 
 
@@ -133,7 +132,7 @@ def _read_body(config: Config, tensors: Tensors, dtype: str | None) -> list[tupl
     layers: list[tuple[Any, Any]] = list(zip((part.layer for part in parts), arrays, strict=True))
     if config.max_length < config.positions:  # RoBERTa: drop the rows up to the padding id
         positions, position_params = layers[2]
-        table = jax.device_put(np.asarray(position_params["table"])[-config.max_length :])
+        table = np.asarray(position_params["table"])[-config.max_length :].copy()
         layers[2] = dataclasses.replace(positions, max_length=config.max_length), {"table": table}
     if config.attention_dropout != config.dropout:
         notice(

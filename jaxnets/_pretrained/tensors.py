@@ -1,12 +1,17 @@
 """Reads a checkpoint's weights from one safetensors file, or from shards."""
 
+import dataclasses
 import functools
+import json
+import math
+import mmap
 import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import safetensors
 
@@ -19,7 +24,41 @@ from jaxnets.layers._composite import Composite
 # Older checkpoints also hold these constant arrays.
 _CONSTANTS = "_ids", ".attn.bias", ".attn.masked_bias", ".inv_freq"
 _MOST_LISTED = 6
+_COMPARED_ROWS = 1024  # of two tables at a time
 _MOST_HEADER_BYTES = 8 * 10**6  # a file's list of tensors takes about 100 bytes for each
+_DTYPES = {"F16": np.float16, "BF16": jnp.bfloat16, "F32": np.float32, "F64": np.float64}
+
+
+@dataclasses.dataclass(frozen=True)
+class Tensor:
+    """An array that is still in its file: all or a part of a tensor, which may be transposed.
+
+    `np.asarray` maps it into memory for as long as the result lives, with no copy. Mapped pages
+    count as the process's memory, so a model's tensors are to be read one at a time.
+    """
+
+    path: Path
+    offset: int
+    dtype: np.dtype
+    stored_shape: tuple[int, ...]
+    is_transposed: bool = False
+    number: int = 0  # of the equal `parts` along the last axis
+    parts: int = 1
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        *leading, last = self.stored_shape[:: -1 if self.is_transposed else 1]
+        return *leading, last // self.parts
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+        size, skipped = math.prod(self.stored_shape), self.offset % mmap.ALLOCATIONGRANULARITY
+        with self.path.open("rb") as file:
+            length, start = skipped + size * self.dtype.itemsize, self.offset - skipped
+            pages = mmap.mmap(file.fileno(), length, access=mmap.ACCESS_READ, offset=start)
+        whole = np.frombuffer(pages, self.dtype, size, skipped).reshape(self.stored_shape)
+        whole = np.require(whole, requirements="A")  # older files do not align their tensors
+        part = np.split(whole.T if self.is_transposed else whole, self.parts, -1)[self.number]
+        return np.array(part, dtype, copy=copy)
 
 
 class Tensors:
@@ -27,6 +66,7 @@ class Tensors:
 
     def __init__(self, source: hub.Source, config: Config, subfolder: str = "") -> None:
         self.source, self._subfolder = source, subfolder
+        self._headers: dict[str, tuple[Path, dict[str, Any]]] = {}
         names = "model.safetensors", "model.safetensors.index.json"
         try:
             path = hub.fetch(source, *(subfolder + name for name in names))
@@ -40,8 +80,7 @@ class Tensors:
             if not isinstance(files, dict) or not all(map(_is_shard, files.values())):
                 raise hub.damaged(path, "expected a weight_map to safetensors files beside it")
         else:
-            with _open(path) as file:
-                files = dict.fromkeys(file.keys(), path.name)
+            files = dict.fromkeys(self._header(path.name)[1], path.name)
 
         def bare(name: str) -> str:
             name = name.removeprefix(f"{config.architecture.prefix}.")
@@ -70,46 +109,55 @@ class Tensors:
         """Returns whether the tensor `name` is absent or equal to the tensor `other`."""
         if name not in self.stored:
             return True
-        return np.array_equal(self._read(name, shape), self._read(other, shape))
+        one, two = (np.asarray(self._find(own, shape)) for own in (name, other))
+        return all(
+            np.array_equal(*(a[i : i + _COMPARED_ROWS].astype(np.float32) for a in (one, two)))
+            for i in range(0, len(one), _COMPARED_ROWS)
+        )
 
     def fill(self, parts: Sequence[Part], transposed: bool = False) -> list[Params]:
-        """Reads each part's parameters. Stored weights are `(out, in)`, unless `transposed`."""
+        """Returns each part's `Tensor`s. Stored weights are `(out, in)`, unless `transposed`."""
         names = dict.fromkeys(source.name for part in parts for source in _sources(part))
         if missing := [name for name in names if name not in self.stored]:
             raise InputError(
                 f"{self.source} has no tensor {listed(missing)}; give the config.json and the "
                 "weights of one whole model"
             )
-        read = functools.lru_cache(2)(self._read)  # reads a fused weight and its bias only once
 
         def params_of(part: Part) -> Params:
             template, arrays = _template(part.layer), []
             leaves = jax.tree.leaves_with_path(template)
             for (name, number, count), (path, like) in zip(_sources(part), leaves, strict=True):
                 order = -1 if path[-1].key == "weight" and not transposed else 1
-                tensor = read(name, (*like.shape[:-1], count * like.shape[-1])[::order])
-                array = np.split(tensor.T if order < 0 else tensor, count, -1)[number]
-                arrays.append(jax.device_put(array).block_until_ready())
+                tensor = self._find(name, (*like.shape[:-1], count * like.shape[-1])[::order])
+                part_of = {"is_transposed": order < 0, "number": number, "parts": count}
+                arrays.append(dataclasses.replace(tensor, **part_of))
             return jax.tree.unflatten(jax.tree.structure(template), arrays)
 
         return list(map(params_of, parts))
 
-    def _read(self, name: str, shape: tuple[int, ...]) -> np.ndarray:
-        """Reads a tensor as float32, after checking its dtype and shape."""
+    def _find(self, name: str, shape: tuple[int, ...]) -> Tensor:
+        """Returns a tensor, after checking its dtype and shape."""
         self._unread.pop(name, None)
         name, filename = self.stored[name]
-        with _open(path := hub.fetch(self.source, self._subfolder + filename)) as file:
-            if name not in file.keys():  # noqa: SIM118 (the file is not a mapping)
-                raise hub.damaged(path, f"its index lists {name}, which it lacks")
-            entry = file.get_slice(name)
-            if (kind := entry.get_dtype()) not in ("F16", "BF16", "F32", "F64"):
-                raise InputError(f"{path} holds {name} as {kind}; choose an unquantised model")
-            if (got := tuple(entry.get_shape())) != shape:
-                raise InputError(
-                    f"{path}: expected {name} of shape {shape}, got {got}; give the config.json "
-                    "that belongs to these weights"
-                )
-            return np.asarray(file.get_tensor(name), np.float32)
+        path, entries = self._header(filename)
+        if name not in entries:
+            raise hub.damaged(path, f"its index lists {name}, which it lacks")
+        kind, got, offset = entries[name]
+        if kind not in _DTYPES:
+            raise InputError(f"{path} holds {name} as {kind}; choose an unquantised model")
+        if got != shape:
+            raise InputError(
+                f"{path}: expected {name} of shape {shape}, got {got}; give the config.json "
+                "that belongs to these weights"
+            )
+        return Tensor(path, offset, np.dtype(_DTYPES[kind]), shape)
+
+    def _header(self, filename: str) -> tuple[Path, dict[str, Any]]:
+        if filename not in self._headers:
+            path = hub.fetch(self.source, self._subfolder + filename)
+            self._headers[filename] = path, _read_header(path)
+        return self._headers[filename]
 
 
 @functools.lru_cache(64)
@@ -152,14 +200,20 @@ def _is_shard(filename: Any) -> bool:
     return isinstance(filename, str) and bool(re.fullmatch(r"[\w.-]+\.safetensors", filename))
 
 
-def _open(path: Path) -> Any:
+def _read_header(path: Path) -> dict[str, tuple[str, tuple[int, ...], int]]:
+    """Returns each tensor's dtype, its shape and its offset in the file."""
     with path.open("rb") as file:
         start = file.read(64)
-    if start.startswith(b"version https://git-lfs"):
-        raise InputError(f"{path} is a Git LFS pointer; run `git lfs pull`")
-    if (size := int.from_bytes(start[:8], "little")) > _MOST_HEADER_BYTES:
-        raise hub.damaged(path, f"its header has {size:,} bytes, and the limit is 8 MB")
-    try:
-        return safetensors.safe_open(path, "numpy")
-    except safetensors.SafetensorError as error:
-        raise hub.damaged(path, hub.one_line(error)) from None
+        if start.startswith(b"version https://git-lfs"):
+            raise InputError(f"{path} is a Git LFS pointer; run `git lfs pull`")
+        if (size := int.from_bytes(start[:8], "little")) > _MOST_HEADER_BYTES:
+            raise hub.damaged(path, f"its header has {size:,} bytes, and the limit is 8 MB")
+        try:  # the library checks the header against the file, but does not tell the offsets
+            with safetensors.safe_open(path, "numpy") as checked:
+                names = checked.keys()
+        except safetensors.SafetensorError as error:
+            raise hub.damaged(path, hub.one_line(error)) from None
+        file.seek(8)
+        header = json.loads(file.read(size))
+    entries = ((name, header[name]) for name in names)
+    return {n: (a["dtype"], tuple(a["shape"]), 8 + size + a["data_offsets"][0]) for n, a in entries}

@@ -6,6 +6,7 @@ from jaxnets._io import PathLike
 from jaxnets._pretrained import hub
 from jaxnets._pretrained.load import config_of, load_with_head, token_id
 from jaxnets._pretrained.tokenizer.truncation import truncating_tokenizer
+from jaxnets._pretrained.weights import in_jax
 from jaxnets.checkpoint import Checkpoint
 
 if TYPE_CHECKING:
@@ -44,7 +45,7 @@ def load_pretrained(
     read. A language model's also has `end`, the ids that end a text.
     """
     source = hub.at_revision(name_or_folder, revision)
-    return load_with_head(source, config_of(source, "load_pretrained"), dtype, head)
+    return in_jax(load_with_head(source, config_of(source, "load_pretrained"), dtype, head))
 
 
 def load_tokenizer(

@@ -1,15 +1,13 @@
 """Runs a function of one row over any number of rows, in a few fixed sizes of chunk.
 
 `Batched` checks a call's arguments, and keeps one `Chunked` for each combination of row shapes,
-dtypes and devices. A `Chunked` compiles one program for each chunk size, and cuts the rows to fit.
+dtypes and devices. A `Chunked` chooses the chunk sizes to compile, and cuts the rows to fit.
 """
 
 import collections
-import contextlib
-import copy
+import dataclasses
 import itertools
 import numbers
-import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple, TypeVar
 
@@ -21,6 +19,8 @@ import numpy as np
 from jaxnets import _rows
 from jaxnets._devices import Shardings, check_not_forked, check_precision, choose_devices
 from jaxnets._interrupts import interruptible
+from jaxnets.predictor._program import MOST_PROGRAMS, Compiled, Program, Recent, own_context
+from jaxnets_kernels.rewrite.prepare import Traced, Weights
 from jaxnets_kernels.rewrite.tracing import is_tracing
 
 # The budget for a chunk's largest array: it fits a CPU's last-level cache, or keeps a GPU busy.
@@ -81,88 +81,23 @@ def prefetch(results: Iterable[T], depth: int) -> Iterator[T]:
     yield from running
 
 
-class Chunked:
-    """Maps `function(shared, row)` over rows of fixed types, with a program for each chunk size.
+@jax.tree_util.register_static
+@dataclasses.dataclass(frozen=True)
+class Layout:
+    """The pytree of a batched function's arguments, and which of its leaves have rows."""
 
-    `function` takes the pytree that all rows share, and the list of one row's arrays. `shared` and
-    `row` give their shapes and dtypes. The rows are divided among the devices of `shardings`.
-    `chunk_size` is the most rows in one call, or None to choose by the size of the largest array.
-    """
+    tree: Any
+    has_rows: tuple[bool, ...]
 
-    def __init__(
-        self,
-        function: Callable[[Any, list[Any]], Any],
-        shared: Any,
-        row: list[Any],
-        shardings: Shardings,
-        chunk_size: int | None,
-    ) -> None:
-        self.shardings, self._shared, self._row = shardings, shared, row
-        devices = list(shardings.rows.device_set)
-        self.types = jax.eval_shape(function, shared, row)  # of one row's results
-        self._mapped = jax.vmap(lambda *a: jax.tree.leaves(function(*a)), (None, 0))
-        if chunk_size is None:
-            probe = jax.make_jaxpr(self._mapped)(shared, self._rows(_PROBE_ROWS))
-            chunk_size = len(devices) * rows_that_fit(probe.jaxpr, devices[0].platform)
-        self.sizes = choose_sizes(chunk_size, len(devices))
-        self._programs: dict[int, Any] = {}
-        self._lock = threading.Lock()
-
-    def _rows(self, count: int) -> list[Any]:
-        return [jax.ShapeDtypeStruct((count, *a.shape), a.dtype) for a in self._row]
-
-    def program(self, size: int) -> Any:
-        """Returns the program for chunks of `size` rows, which is compiled on first use."""
-        if size not in self._programs:
-            with self._lock:  # so that two threads do not both compile it
-                if size not in self._programs:
-                    rows, whole = self.shardings.rows, self.shardings.replicated
-                    jitted = jax.jit(self._mapped, in_shardings=(whole, rows), out_shardings=rows)
-                    self._programs[size] = jitted.lower(self._shared, self._rows(size)).compile()
-        return self._programs[size]
-
-    def fill(self, shared: Any, arrays: list[np.ndarray], outs: list[np.ndarray]) -> None:
-        """Fills `outs` from NumPy `arrays`. One chunk is copied while the next is computed."""
-
-        def start(part: slice, size: int) -> tuple[slice, Any]:
-            pairs = zip(arrays, self._row, strict=True)
-            chunk = [_rows.convert(array[part], row.dtype, size) for array, row in pairs]
-            return part, self.program(size)(shared, chunk)
-
-        for part, results in prefetch(itertools.starmap(start, cut(len(arrays[0]), self.sizes)), 1):
-            for out, result in zip(outs, results, strict=True):
-                out[part] = np.asarray(result)[: part.stop - part.start]
-
-    def on_device(self, shared: Any, arrays: list[Any]) -> list[jax.Array]:
-        """Computes the results on the devices, where small programs cut and join the chunks."""
-        count, chunks = len(arrays[0]), []
-        if not count:
-            empty = (jnp.zeros((0, *row.shape), row.dtype) for row in jax.tree.leaves(self.types))
-            return jax.device_put(list(empty), self.shardings.replicated)
-        arrays = jax.device_put(list(map(_rows.for_jax, arrays)), self.shardings.fitting(count))
-        for part, size in cut(count, self.sizes):
-            rows = np.minimum(np.arange(part.start, part.start + size, dtype=np.int32), count - 1)
-            pairs = zip(arrays, self._row, strict=True)
-            chunk = [_take(array, rows, row.dtype) for array, row in pairs]
-            chunks.append(self.program(size)(shared, jax.device_put(chunk, self.shardings.rows)))
-        return [_join(parts, count) for parts in zip(*chunks, strict=True)]
-
-
-@jax.jit(static_argnums=2)
-def _take(array: jax.Array, rows: jax.Array, dtype: Any) -> jax.Array:
-    return array[rows] if array.dtype == dtype else array[rows].astype(dtype)
-
-
-@jax.jit(static_argnums=1)
-def _join(parts: Sequence[jax.Array], count: int) -> jax.Array:
-    return jnp.concatenate(parts)[:count]
+    def join(self, shared: Iterable[Any], mapped: Iterable[Any]) -> Any:
+        sources = iter(shared), iter(mapped)
+        return jax.tree.unflatten(self.tree, [next(sources[own]) for own in self.has_rows])
 
 
 class Call(NamedTuple):
     """The leaves of a batched function's arguments, split by whether they have rows."""
 
-    tree: Any
-    has_rows: tuple[bool, ...]  # for each leaf
+    layout: Layout
     shared: list[Any]
     mapped: list[Any]  # each with its rows moved to the first axis
     rows: int
@@ -171,6 +106,84 @@ class Call(NamedTuple):
         """Returns the devices of the first JAX array with rows, or none if all are NumPy arrays."""
         first = next((a for a in self.mapped if isinstance(a, jax.Array)), None)
         return () if first is None else tuple(sorted(first.devices(), key=lambda device: device.id))
+
+
+class Chunked:
+    """Runs `program(layout, shared, rows)` on any number of rows of the types `row`.
+
+    The rows are divided among the devices. `chunk_size` is the most rows in one call, or None to
+    choose by the size of the largest array. A row may be shorter than its type, and is then padded
+    with zeros; a result's row is likewise cut to the shape that is asked for.
+    """
+
+    def __init__(
+        self,
+        program: Program,
+        layout: Layout,
+        shared: list[Any],
+        row: list[Any],
+        devices: Sequence[Any],
+        chunk_size: int | None,
+    ) -> None:
+        self.shardings, self._program = Shardings.on(devices), program
+        self._layout, self._shared, self._row = layout, shared, row
+        probe = program.trace(layout, shared, _repeated(row, chunk_size or _PROBE_ROWS))
+        # The types of one row's results.
+        self.types = jax.tree.map(lambda a: jax.ShapeDtypeStruct(a.shape[1:], a.dtype), probe.types)
+        if chunk_size is None:
+            chunk_size = len(devices) * rows_that_fit(probe.jaxpr.jaxpr, devices[0].platform)
+        self.sizes = choose_sizes(chunk_size, len(devices))
+
+    def compiled(self, size: int, pin: bool = False) -> Compiled:
+        rows = _repeated(self._row, size)
+        return self._program.compiled(self.shardings, self._layout, self._shared, rows, pin=pin)
+
+    def fill(self, shared: Any, arrays: list[np.ndarray], outs: list[np.ndarray]) -> None:
+        """Fills `outs` from NumPy `arrays`. One chunk is copied while the next is computed."""
+
+        def start(part: slice, size: int) -> tuple[slice, Any]:
+            pairs = zip(arrays, self._row, strict=True)
+            chunk = [_rows.convert(a[part], row.dtype, (size, *row.shape)) for a, row in pairs]
+            return part, self._run(shared, chunk)
+
+        chunks = cut(len(arrays[0]), self.sizes)
+        for part, results in prefetch(itertools.starmap(start, chunks), 1):
+            for out, result in zip(outs, results, strict=True):
+                target = out[part]
+                target[...] = np.asarray(result)[*map(slice, target.shape)]
+
+    def on_device(self, shared: Any, arrays: list[Any], types: list[Any]) -> list[jax.Array]:
+        """Computes the results on the devices, where small programs cut and join the chunks."""
+        count, chunks = len(arrays[0]), []
+        if not count:
+            empty = [jnp.zeros((0, *row.shape), row.dtype) for row in types]
+            return jax.device_put(empty, self.shardings.replicated)
+        arrays = jax.device_put(list(map(_rows.for_jax, arrays)), self.shardings.fitting(count))
+        for part, size in cut(count, self.sizes):
+            rows = np.minimum(np.arange(part.start, part.start + size, dtype=np.int32), count - 1)
+            chunk = [_take(array, rows, row) for array, row in zip(arrays, self._row, strict=True)]
+            chunks.append(self._run(shared, jax.device_put(chunk, self.shardings.rows)))
+        pairs = zip(zip(*chunks, strict=True), types, strict=True)
+        return [_join(parts, (count, *row.shape)) for parts, row in pairs]
+
+    def _run(self, shared: Any, chunk: list[Any]) -> list[Any]:
+        return jax.tree.leaves(self._program(self.shardings, self._layout, shared, chunk))
+
+
+def _repeated(row: list[Any], count: int) -> list[Any]:
+    return [jax.ShapeDtypeStruct((count, *a.shape), a.dtype) for a in row]
+
+
+@jax.jit(static_argnums=2)
+def _take(array: jax.Array, rows: jax.Array, row: jax.ShapeDtypeStruct) -> jax.Array:
+    chunk = array[rows] if array.dtype == row.dtype else array[rows].astype(row.dtype)
+    padding = [(0, n - own) for n, own in zip(row.shape, array.shape[1:], strict=True)]
+    return chunk if row.shape == array.shape[1:] else jnp.pad(chunk, [(0, 0), *padding])
+
+
+@jax.jit(static_argnums=1)
+def _join(parts: Sequence[jax.Array], shape: tuple[int, ...]) -> jax.Array:
+    return jnp.concatenate(parts)[*map(slice, shape)]
 
 
 def split_arguments(arguments: Any, in_axes: Any, names: Sequence[str]) -> Call:
@@ -201,7 +214,8 @@ def split_arguments(arguments: Any, in_axes: Any, names: Sequence[str]) -> Call:
             )
     if not mapped:
         raise ValueError("expected at least one array with rows, got none")
-    return Call(tree, tuple(axis is not None for axis in axes), shared, mapped, len(mapped[0]))
+    layout = Layout(tree, tuple(axis is not None for axis in axes))
+    return Call(layout, shared, mapped, len(mapped[0]))
 
 
 def _name(arguments: Any, leaf: int, names: Sequence[str]) -> str:
@@ -232,30 +246,32 @@ class Batched:
     def __init__(
         self,
         function: Callable[..., Any],
+        weights: Weights,
         in_axes: Any,
         names: Sequence[str] = (),
-        fixed: Any = None,
         dtype: Any = None,
         *,
         devices: Sequence[Any] | None,
         chunk_size: int | None,
         precision: str,
+        is_built_in: bool = False,
     ) -> None:
-        # `function` is called as `function(fixed, *example)`, and `fixed` is copied to the devices
-        # only once. Floating-point rows are converted to `dtype`, if there is one.
+        # `function` is called as `function(weights, *example)`. Floating-point rows are converted
+        # to `dtype`, if there is one.
+        def of_rows(weights: Any, layout: Layout, shared: list[Any], mapped: list[Any]) -> Any:
+            return jax.vmap(lambda row: function(weights, *layout.join(shared, row)))(mapped)
+
         check_precision(precision)
         if chunk_size is not None and not (
             isinstance(chunk_size, numbers.Integral) and chunk_size > 0
         ):
             raise ValueError(f"chunk_size: expected a positive integer, got {chunk_size!r}")
-        self._devices = choose_devices(devices, local=True)
-        self._function, self._names, self._fixed, self._dtype = function, names, fixed, dtype
+        self._program = Program(of_rows, weights, precision, is_built_in=is_built_in)
+        self._devices, self._chunk_size = choose_devices(devices, local=True), chunk_size
         self._in_axes = tuple(in_axes) if isinstance(in_axes, list) else in_axes
-        self._chunk_size, self._precision = chunk_size, precision
-        self._engines: dict[Any, Chunked] = {}
-        self._placed: dict[Any, Any] = {}
+        self._names, self._dtype = names, dtype
+        self._engines = Recent[Chunked](MOST_PROGRAMS)
 
-    @interruptible
     def __call__(self, *arguments: Any, out: Any = None) -> Any:
         """Returns the results, each `(rows, ...)`, for arguments with rows where `in_axes` says.
 
@@ -263,6 +279,18 @@ class Batched:
         """
         if any(isinstance(argument, Iterator) for argument in arguments):
             return over_batches(self, arguments, out)
+        return self._map(arguments, out)
+
+    def warmup(self, *arguments: Any) -> None:
+        """Compiles every program that arguments of these shapes can need, whatever their rows."""
+        self._warm(arguments)
+
+    @interruptible
+    def _map(self, arguments: Any, out: Any = None, length: int | None = None) -> Any:
+        """With a `length`, the arguments are sequences, which are padded to it with zeros.
+
+        A result's row must then be a sequence of vectors, which is cut back, or have no such axis.
+        """
         call = split_arguments(arguments, self._in_axes, self._names)
         if is_tracing():
             if out is not None:
@@ -270,36 +298,38 @@ class Batched:
                     "out: expected None inside jit, grad or vmap, where rows have no values"
                 )
             rows = [jnp.asarray(_rows.for_jax(a), self._row_type(a).dtype) for a in call.mapped]
-            return jax.vmap(self._of_row(call), (None, 0))((self._fixed, call.shared), rows)
-        with _execution_context():
-            return self._run(call, out)
+            return self._program.inline(call.layout, call.shared, rows)
+        check_not_forked()
+        with own_context():
+            return self._run(call, out, length)
 
-    def warmup(self, *arguments: Any) -> None:
-        """Compiles every program that arguments of these shapes can need, whatever their rows."""
+    def _warm(self, arguments: Any, length: int | None = None) -> None:
         call = split_arguments(arguments, self._in_axes, self._names)
-        with _execution_context():
-            engine = self._engine(call, call.devices() or self._devices)
+        with own_context():
+            engine = self._engine(call, call.devices() or self._devices, length, pin=True)
             for size in engine.sizes:
-                engine.program(size)
+                engine.compiled(size, pin=True)
 
-    def _with_function(self, function: Callable[..., Any]) -> "Batched":
-        """Returns a copy that runs another function, and shares the devices' copies of `fixed`."""
-        other = copy.copy(self)
-        other._function, other._engines = function, {}
-        return other
+    def _trace(self, *arguments: Any) -> Traced:
+        """Traces the function over two rows like those of the arguments."""
+        call = split_arguments(arguments, self._in_axes, self._names)
+        rows = _repeated(list(map(self._row_type, call.mapped)), 2)
+        return self._program.trace(call.layout, call.shared, rows)
 
-    def _run(self, call: Call, out: Any) -> Any:
+    def _run(self, call: Call, out: Any, length: int | None) -> Any:
         input_devices = call.devices()
-        engine = self._engine(call, input_devices or self._devices)
+        engine = self._engine(call, input_devices or self._devices, length)
         shardings, (types, tree) = engine.shardings, jax.tree.flatten(engine.types)
-        shared = self._placed[shardings], shardings.put(call.shared)
+        if length:
+            types = [_with_length(a, call.mapped[0].shape[1]) if a.ndim > 1 else a for a in types]
+        shared = shardings.put(call.shared)
         has_keys = not all(isinstance(a.dtype, np.dtype) for a in (*call.mapped, *types))
         if out is None and (has_keys or (input_devices and not _is_host_memory(input_devices))):
-            return jax.tree.unflatten(tree, engine.on_device(shared, call.mapped))
+            return jax.tree.unflatten(tree, engine.on_device(shared, call.mapped, types))
         if out is None:
             outs = [np.empty((call.rows, *row.shape), row.dtype) for row in types]
         else:
-            outs = _rows.check_out(out, engine.types, call.rows)
+            outs = _rows.check_out(out, jax.tree.unflatten(tree, types), call.rows)
         engine.fill(
             shared, [_rows.copy_if_overlapping(np.asarray(a), outs) for a in call.mapped], outs
         )
@@ -313,45 +343,30 @@ class Batched:
             array.shape[1:], self._dtype if is_converted else _rows.jax_dtype(array)
         )
 
-    def _of_row(self, call: Call) -> Callable[..., Any]:
-        """Returns the function of one row, in the form that `Chunked` takes."""
-        tree, has_rows = call.tree, call.has_rows
-
-        def function(shared: Any, row: list[Any]) -> Any:
-            fixed, unmapped, mapped = shared[0], iter(shared[1]), iter(row)
-            leaves = [next(mapped if is_mapped else unmapped) for is_mapped in has_rows]
-            arguments = jax.tree.unflatten(tree, leaves)
-            with jax.default_matmul_precision(self._precision):
-                return self._function(fixed, *arguments)
-
-        return function
-
-    def _engine(self, call: Call, devices: tuple[Any, ...]) -> Chunked:
-        """Returns the cached `Chunked` for this call's shapes, dtypes and devices."""
+    def _engine(
+        self, call: Call, devices: tuple[Any, ...], length: int | None, pin: bool = False
+    ) -> Chunked:
+        """Returns the `Chunked` for this call's shapes, dtypes and devices."""
         shared = [
             jax.ShapeDtypeStruct(a.shape, a.dtype, weak_type=getattr(a, "weak_type", False))
             for a in call.shared
         ]
-        row = [self._row_type(a) for a in call.mapped]
-        key = call.tree, call.has_rows, devices, jax.enable_x64.value, *shared, *row
-        if key in self._engines:
-            return self._engines[key]
-        shardings = Shardings.on(devices)
-        if shardings not in self._placed:
-            self._placed[shardings] = shardings.put(self._fixed)
+        row = [_with_length(a, length) if length else a for a in map(self._row_type, call.mapped)]
+
+        def new() -> Chunked:
+            return Chunked(self._program, call.layout, shared, row, devices, self._chunk_size)
+
+        key = call.layout, devices, jax.enable_x64.value, *shared, *row
         try:
-            engine = Chunked(
-                self._of_row(call),
-                (self._placed[shardings], shared),
-                row,
-                shardings,
-                self._chunk_size,
-            )
+            return self._engines.get(key, new, pin)
         except (TypeError, ValueError) as error:
             shapes = ", ".join(f"{a.shape[1:]} of {a.shape}" for a in call.mapped)
             error.add_note(f"This was for one row: {shapes}.")
             raise
-        return self._engines.setdefault(key, engine)
+
+
+def _with_length(row: jax.ShapeDtypeStruct, length: int) -> jax.ShapeDtypeStruct:
+    return jax.ShapeDtypeStruct((length, *row.shape[1:]), row.dtype)
 
 
 def batched(
@@ -376,16 +391,7 @@ def batched(
     if not callable(fn):
         raise TypeError(f"fn: expected a function of one example, got {type(fn).__name__}")
     options: Any = {"devices": devices, "chunk_size": chunk_size, "precision": precision}
-    return Batched(lambda _, *example: fn(*example), in_axes, **options)
-
-
-@contextlib.contextmanager
-def _execution_context() -> Iterator[None]:
-    """Turns off the caller's `disable_jit`, and its mesh, which need not have the rows' devices."""
-    check_not_forked()
-    no_mesh = jax.sharding.get_abstract_mesh().empty
-    with jax.disable_jit(False), contextlib.nullcontext() if no_mesh else jax.set_mesh(None):
-        yield
+    return Batched(lambda _, *example: fn(*example), Weights(None), in_axes, **options)
 
 
 def _is_host_memory(devices: Sequence[Any]) -> bool:

@@ -1,9 +1,7 @@
-"""Generates tokens from a causal language model: decoding and sampling. See docs/generation.md."""
+"""Generates tokens from a causal language model, in one program. See docs/generation.md."""
 
-import dataclasses
-import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -13,18 +11,16 @@ from jax import Array, lax
 from jaxnets._errors import InputError
 from jaxnets.layers._base import Layer, Params, State
 from jaxnets.layers._checks import check_mask, check_model, is_count
-from jaxnets.layers._composite import Composite
 from jaxnets.layers._embedding import Embedding, check_ids
-from jaxnets.layers._language import LanguageModel, split_head
-from jaxnets.layers._paths import first_layer, has_users_code, layers_of
-from jaxnets.layers._positions import LearnedPositions, _Positions
-from jaxnets.layers._run import carries_for_children
-from jaxnets_kernels._arguments import is_traced, to_number
-from jaxnets_kernels._maths import widen
+from jaxnets.layers._pass import one_program
+from jaxnets.layers._paths import first_layer
+from jaxnets.predictor._decoding import Decoder, Rules
+from jaxnets.predictor._inputs import context_of
+from jaxnets.predictor._sampling import NO_TOKEN, Sampling
+from jaxnets_kernels._arguments import is_traced
+from jaxnets_kernels.rewrite.prepare import Staged, Weights
 
-NO_TOKEN = -1  # what `Sampling.choose` returns when the largest logit is NaN or infinite
 MOST_TOKENS = 2**24  # in a prompt and its continuation, if no layer limits the context
-_TRIAL_TOKENS = 32  # the length of the sequence on which `check_cache` tests a model
 
 
 def generate(
@@ -77,11 +73,11 @@ def generate(
     if not (max_tokens and ids.size):
         return jnp.zeros((*ids.shape[:-1], max_tokens), jnp.int32)
     decoder = Decoder.of(model, cache)
-    cache_agrees = decoder.check_cache(params, state)
+    cache_agrees = decoder.check_cache(lambda: (params, state))
     mask = np.ones(ids.shape, bool) if mask is None else mask
-    tokens = _generate(decoder, max_tokens, params, state, ids, mask, sampling, ends)
+    tokens = _generate(decoder, max_tokens, (params, state), Rules(sampling, ends), ids, mask)
     if not is_traced(tokens):
-        check_tokens(tokens)
+        check_tokens(np.asarray(tokens))
     return tokens if cache_agrees is True else jnp.where(cache_agrees, tokens, NO_TOKEN)
 
 
@@ -111,15 +107,8 @@ def _pad_prompts(model: Layer, ids: Any, mask: Any) -> tuple[Any, Any]:
 
 
 def check_vocabulary(model: Layer, ids: Any, mask: Any = None) -> None:
-    if isinstance(first := first_layer(model), Embedding):
+    if isinstance(first := first_layer(model), Embedding) and first._is_built_in:
         check_ids(first, ids, mask, first.vocabulary)
-
-
-def context_of(model: Layer) -> int | None:
-    """Returns the model's context length in tokens, or None if no layer limits it."""
-    layers = layers_of(model).values()
-    limits = (a.max_length for a in layers if isinstance(a, LanguageModel | LearnedPositions))
-    return min(filter(None, limits), default=None)
 
 
 def check_lengths(model: Layer, lengths: Any, max_tokens: int) -> None:
@@ -144,240 +133,44 @@ def check_lengths(model: Layer, lengths: Any, max_tokens: int) -> None:
 
 
 def check_tokens(tokens: Any) -> None:
-    if (np.asarray(tokens) == NO_TOKEN).any():
+    if NO_TOKEN in tokens:
         raise FloatingPointError(
             "the model gave logits that are not finite; check its weights for NaN, and that it "
             "has an embedding for each of its logits"
         )
 
 
-class Sampling(NamedTuple):
-    """The sampling settings. They are traced, so changing a value causes no recompilation."""
-
-    key: Any
-    temperature: Any
-    top_k: Any
-    top_p: Any
-
-    @classmethod
-    def checked(cls, key: Any, temperature: Any, top_k: Any, top_p: Any) -> "Sampling":
-        if not (key is None or hasattr(key, "dtype")):
-            raise TypeError(f"key: expected jax.random.key(...) or None, got {key!r}")
-        if temperature is not None and not is_traced(temperature):
-            temperature = to_number("temperature", np.asarray(temperature)[()], 0, math.inf)
-            if not temperature:
-                return cls(None, None, None, None)
-        if not (top_k is None or is_traced(top_k) or is_count(np.asarray(top_k)[()], 1)):
-            raise InputError(f"top_k: expected a positive integer or None, got {top_k!r}")
-        if top_p is not None and not is_traced(top_p):
-            top_p = to_number("top_p", np.asarray(top_p)[()], 0, 1)
-        if key is None and any(given is not None for given in (temperature, top_k, top_p)):
-            raise InputError(
-                "temperature, top_k and top_p are for sampling; also pass key=jax.random.key(0)"
-            )
-        return cls(key, temperature, top_k, top_p)
-
-    def choose(self, logits: Array, step: Any) -> Array:
-        """Picks int32 tokens `(...)` from logits `(..., vocabulary)`."""
-        logits = widen(logits)
-        tokens = jnp.argmax(logits, -1, keepdims=True)
-        top = jnp.take_along_axis(logits, tokens, -1)  # NaN if any logit is NaN
-        if self.key is not None:
-            temperature = jnp.asarray(
-                1 if self.temperature is None else self.temperature, top.dtype
-            )
-            weights = jnp.exp(jnp.where(logits == top, 0, (logits - top) / temperature))
-            weights = weights.astype(jnp.float32)
-            if self.top_k is not None:
-                weights = _keep_likeliest(weights, jnp.ones_like(weights), jnp.float32(self.top_k))
-            if self.top_p is not None:
-                share = jnp.float32(self.top_p) * weights.sum(-1, keepdims=True)
-                weights = _keep_likeliest(weights, weights, share)
-            tokens = jax.random.categorical(jax.random.fold_in(self.key, step), jnp.log(weights))
-        return jnp.where(
-            jnp.isfinite(top[..., 0]), tokens.reshape(top.shape[:-1]), NO_TOKEN
-        ).astype(jnp.int32)
-
-
-def _keep_likeliest(weights: Array, mass: Array, needed: Array) -> Array:
-    """Keeps the fewest largest weights whose `mass` sums to at least `needed`, and zeroes the rest.
-
-    Ties with the smallest kept weight are kept too. A `mass` of ones gives top-k, and a `mass`
-    equal to the weights gives top-p.
-
-    Floats from 0 to 1 sort like their bit patterns, so the threshold is found by a binary search,
-    one bit at a time. On a CPU that is several times faster than sorting.
-    """
-    bits = lax.bitcast_convert_type(weights, jnp.int32)
-
-    def refine(i: Array, threshold: Array) -> Array:
-        trial = threshold | (jnp.int32(1 << 29) >> i.astype(jnp.int32))
-        found = jnp.where(bits >= trial, mass, 0).sum(-1, keepdims=True)
-        return jnp.where((found >= needed) & (found > 0), trial, threshold)
-
-    threshold = lax.fori_loop(0, 30, refine, jnp.zeros_like(bits[..., :1]))
-    return jnp.where(bits >= threshold, weights, 0)
-
-
-@dataclasses.dataclass(frozen=True)
-class Decoder:
-    """Feeds a model some more tokens, and returns the logits after the last of them.
-
-    The carry has each row's count of tokens so far, as `"lengths"`. With `cache` it also has the
-    model's own carry, and without it the ids and mask of the whole sequence so far.
-    """
-
-    model: Any
-    cache: bool
-
-    @classmethod
-    def of(cls, model: Layer, cache: bool) -> "Decoder":
-        return cls(model, bool(cache) and isinstance(model, Composite))
-
-    def start(self, params: Params, batch_shape: tuple[int, ...], length: int) -> dict[str, Any]:
-        """Returns an empty carry with room for `length` steps, including padding."""
-        lengths = jnp.zeros(batch_shape, jnp.int32)
-        if not self.cache:
-            ids, mask = (jnp.zeros((*batch_shape, length), dtype) for dtype in (jnp.int32, bool))
-            return {"lengths": lengths, "ids": ids, "mask": mask}
-        is_float64 = any(jnp.result_type(leaf) == jnp.float64 for leaf in jax.tree.leaves(params))
-        dtype = jnp.float64 if is_float64 else jnp.float32
-        return {"lengths": lengths, "model": self.model.init_carry(batch_shape, length, dtype)}
-
-    def advance(
-        self, weights: tuple[Params, Any], carry: dict[str, Any], ids: Array, mask: Any = None
-    ) -> tuple[Array, dict[str, Any]]:
-        """Feeds `ids` to the model, and returns the last step's logits and the new carry.
-
-        `weights` is `(params, state)`. Any padding must be on the left.
-        """
-        params, state = weights
-        kept = jnp.ones(ids.shape, bool) if mask is None else mask
-        positions = carry["lengths"][..., None] + jnp.cumsum(kept, -1, jnp.int32) - 1
-        carry = carry | {"lengths": positions[..., -1] + 1}
-        body, head = split_head(self.model) or (self.model, None)
-        positions = jnp.maximum(positions, 0)
-        extra: Any = {"positions": positions} if "positions" in body._keywords else {}
-        if self.cache:
-            before = carry["model"] if mask is None else _uncounting(body, carry["model"], mask)
-            y, carry["model"] = body.run(params, ids, carry=before, mask=mask, state=state, **extra)
-            y = y[..., -1, :]
-        else:
-            y, carry = self._recompute(body, params, state, carry, ids, kept)
-        return y if head is None else head.apply(params, y, state=state), carry
-
-    def _recompute(
-        self, body: Layer, params: Params, state: Any, carry: Any, ids: Array, mask: Array
-    ) -> tuple[Array, Any]:
-        """Appends `ids` to the stored sequence, and runs the model on all of it.
-
-        Padding is moved to the end of each row, because the model may number positions from the
-        start of the array without regard to the mask.
-        """
-        joined = (
-            jnp.concatenate([carry["ids"], ids], -1),
-            jnp.concatenate([carry["mask"], mask], -1),
-        )
-        order = jnp.argsort(~joined[1], axis=-1, stable=True)[..., : carry["ids"].shape[-1]]
-        ids, mask = (jnp.take_along_axis(array, order, -1) for array in joined)
-        count = min(ids.shape[-1], context_of(body) or ids.shape[-1])
-        y = body.apply(params, ids[..., :count], mask=mask[..., :count], state=state)
-        last = jnp.take_along_axis(y, carry["lengths"][..., None, None] - 1, -2)[..., 0, :]
-        return last, carry | {"ids": ids, "mask": mask}
-
-    def check_cache(self, params: Params, state: Any) -> Any:
-        """Raises if a model with user code gives different logits with and without the cache.
-
-        That happens when a user's layer reads or counts earlier steps but has no carry. Under
-        `jit`, where it cannot raise, this returns whether they agree. Otherwise it returns True.
-        """
-        if not self.cache or not has_users_code(self.model):
-            return True
-        try:
-            cached, uncached = _cached_and_uncached_logits(self, params, state)
-        except (TypeError, ValueError) as error:
-            error.add_note("This was a trial of the model step by step; cache=False avoids that.")
-            raise
-        # With 8-bit or 16-bit numbers the two runs may round differently, so allow more error.
-        is_low_precision = any(a.dtype.itemsize < 4 for a in (uncached, *jax.tree.leaves(params)))
-        cached, uncached = widen(cached), widen(uncached)
-        tolerance = 0.05 if is_low_precision else 5e-4
-        differs = jnp.abs(cached - uncached).max() > tolerance * jnp.abs(uncached).max()
-        if is_traced(differs):
-            return ~differs
-        if differs:
-            raise InputError(
-                f"{self.model!r} gives other logits step by step than for a whole sequence. A "
-                "layer of yours reads or counts earlier steps without a carry, or does not pass "
-                "its mask on; mend that, or pass cache=False"
-            )
-        return True
-
-
-def _uncounting(layer: Any, carry: Any, mask: Array) -> Any:
-    """Returns the carry with each count of positions set back by the padding that comes first.
-
-    A user's composite need not pass `positions=` on, so they cannot be given that way alone.
-    """
-    if isinstance(layer, _Positions) and not layer._counts_kept:
-        return carry - (~mask).sum(-1, jnp.int32)
-    if not carries_for_children(layer):
-        return carry
-    children = layer._children
-    return {
-        n: _uncounting(children[n], own, mask) if n in children else own for n, own in carry.items()
-    }
-
-
-@jax.jit(static_argnums=0)
-def _cached_and_uncached_logits(
-    decoder: Decoder, params: Params, state: Any
-) -> tuple[Array, Array]:
-    """Returns the last logits of a left-padded test sequence, with the cache and without."""
-    padding, count = 3, min(_TRIAL_TOKENS, context_of(decoder.model) or _TRIAL_TOKENS)
-    steps = np.arange(padding + count, dtype=np.int32)[None]
-    ids, mask = jnp.asarray(steps**2 % 7 % 2), steps >= padding
-    weights: Any = params, state
-    with jax.default_matmul_precision("float32"):
-        start = decoder.start(params, (1,), steps.size)
-        _, carry = decoder.advance(weights, start, ids[:, :-1], mask[:, :-1])
-        uncached = decoder.model.apply(params, ids[:, padding:], state=state)[:, -1]
-        return decoder.advance(weights, carry, ids[:, -1:])[0], uncached
-
-
 @jax.jit(static_argnums=(0, 1))
 def _generate(
-    decoder: Decoder, max_tokens: int, params: Params, state: Any, ids: Array, mask: Array,
-    sampling: Sampling, ends: Array,
-) -> Array:  # fmt: skip
+    decoder: Decoder, max_tokens: int, arrays: Any, rules: Rules, ids: Array, mask: Array
+) -> Array:
     batch_shape, time = ids.shape[:-1], ids.shape[-1]
     ids, mask = ids.reshape(-1, time).astype(jnp.int32), mask.reshape(-1, time)
     order = jnp.argsort(mask, axis=-1, stable=True)  # padding first
     ids, mask = (jnp.take_along_axis(array, order, -1) for array in (ids, mask))
-    weights = params, state
-    stops = jnp.append(ends, jnp.int32(NO_TOKEN))[None]
+    weights, carry = Weights(arrays), decoder.start(arrays[0], len(ids), time + max_tokens - 1)
 
-    def has_ended(tokens: Array) -> Array:
-        return (tokens[:, None] == stops).any(-1)
+    def staged(*arguments: Any) -> Staged:
+        """Packs the weights here, outside the loop, and only once for both programs."""
+        with one_program():
+            traced = weights.trace(decoder.step, *arguments)
+        return traced.stage(None)
 
-    def should_continue(loop: Any) -> Array:
-        step, last, _, _ = loop
-        return (step < max_tokens) & ~has_ended(last).all()
-
-    def extend(loop: Any) -> Any:
-        step, last, tokens, carry = loop
-        logits, carry = decoder.advance(weights, carry, last[:, None])
-        last = jnp.where(has_ended(last), last, sampling.choose(logits, step))
-        return step + 1, last, tokens.at[:, step].set(last), carry
-
-    start = decoder.start(params, (len(ids),), time + max_tokens - 1)
-    logits, carry = decoder.advance(weights, start, ids, mask)
-    if logits.ndim != 2:
-        raise ValueError(f"{decoder.model!r}: expected it to give logits (..., time, vocabulary)")
-    first = sampling.choose(logits, 0)
-    loop = jnp.int32(1), first, jnp.repeat(first[:, None], max_tokens, 1), carry
+    prompt = staged(rules, ids, mask, carry)
+    last, carry = prompt.run(prompt.arrays, rules, ids, mask, carry)
+    tokens = jnp.repeat(last, max_tokens, 1)
     if max_tokens > 1:
-        loop = lax.while_loop(should_continue, extend, loop)
-    count, last, tokens, _ = loop
-    is_computed = jnp.arange(max_tokens, dtype=jnp.int32)[None] < count
-    return jnp.where(is_computed, tokens, last[:, None]).reshape(*batch_shape, max_tokens)
+        step = staged(rules, last, None, carry)
+
+        def should_continue(loop: Any) -> Array:
+            _, last, carry = loop
+            return (carry["count"] < max_tokens) & ~rules.has_ended(last).all()
+
+        def extend(loop: Any) -> Any:
+            tokens, last, carry = loop
+            last, new = step.run(step.arrays, rules, last, None, carry)
+            return tokens.at[:, carry["count"]].set(last[:, 0]), last, new
+
+        tokens, last, carry = lax.while_loop(should_continue, extend, (tokens, last, carry))
+    is_computed = jnp.arange(max_tokens, dtype=jnp.int32)[None] < carry["count"]
+    return jnp.where(is_computed, tokens, last).reshape(*batch_shape, max_tokens)

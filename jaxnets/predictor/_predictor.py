@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -10,15 +11,19 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxnets import _rows
+from jaxnets._devices import runs_native_kernels
 from jaxnets.layers._base import Layer, Params, State
-from jaxnets.layers._containers import takes_one_array
 from jaxnets.layers._embedding import InnerIds
-from jaxnets.layers._paths import first_layer
 from jaxnets.layers._run import check_keywords
+from jaxnets.predictor import _inputs
 from jaxnets.predictor._chunks import Batched, over_batches
+from jaxnets.predictor._program import Recent, own_context
+from jaxnets_kernels.ops.dense_stack import MOST_DIRECT_WEIGHTS
 from jaxnets_kernels.ops.direct import DirectStack, empty
+from jaxnets_kernels.rewrite.prepare import Weights
 from jaxnets_kernels.rewrite.tracing import is_tracing
 
+_MOST_STACKS = 8  # one for each shape and dtype of row
 # Ids are checked, and rows converted for the direct kernel, this many elements at a time.
 _BLOCK_SIZE = 1 << 22
 
@@ -63,41 +68,43 @@ class Predictor:
                 "in Predictor(*checkpoint); for a plain function, use jn.batched."
             )
 
-        params, state = jax.tree.map(_own_copy, (params, state))
-        dtype, first = _widest_float(params) or _widest_float(state), first_layer(model)
-        is_dense = (
-            first._is_built_in
-            and (hasattr(first, "inputs") or hasattr(first, "features"))
-            and not first._is_composite
-            and not hasattr(first, "vocabulary")
-        )
+        self._weights = weights = Weights((params, state))
+        params, state = weights.map(lambda stored: stored)
+        dtype = _widest_float(params) or _widest_float(state)
+        takes_features = _inputs.takes_features(model)
 
-        def apply(fixed: Any, x: Any, mask: Any, keywords: Any) -> Any:
-            if is_dense and isinstance(x, jax.Array) and x.dtype.kind in "iub" and dtype:
-                # These integers are features, and the layer would pick a float dtype by their size.
-                x = x.astype(dtype)
-            return model.apply(fixed[0], x, mask=mask, state=fixed[1], **keywords)
+        def apply(arrays: Any, x: Any, mask: Any, keywords: Any) -> Any:
+            if takes_features and isinstance(x, jax.Array) and x.dtype.kind in "iub" and dtype:
+                x = x.astype(dtype)  # the layer would pick a float dtype by the integers' size
+            return model.apply(arrays[0], x, mask=mask, state=arrays[1], **keywords)
 
         self._options: Any = {"devices": devices, "chunk_size": chunk_size, "precision": precision}
         self._input_names = tuple(model._input_names if input_names is None else input_names)
-        self._model, self._fixed, self._is_float64 = model, (params, state), dtype == np.float64
-        self._width = is_dense and getattr(first, "inputs", getattr(first, "features", None))
-        self._takes_one_array = takes_one_array(model)
-        names = "x", "mask", "keywords"
-        self._direct: DirectStack | None = None
-        self._batched = Batched(apply, 0, names, self._fixed, dtype, **self._options)
+        self._model, self._is_float64 = model, dtype == np.float64
+        self._width, self._lengths = _inputs.input_width(model), _inputs.Lengths(model)
+        self._sequences_of_rows = _inputs.sequences_of_rows(model)
+        self._is_built_in = _inputs.is_built_in(model)
+        settings = weights, 0, ("x", "mask", "keywords"), dtype
+        options = self._options | {"is_built_in": self._is_built_in}
+        self._batched = Batched(apply, *settings, **options)
         self._ids = ids = InnerIds(model)
-        self._find_ids = self._batched._with_function(
-            lambda fixed, *row: ids.find(*fixed[:2], *row)
-        )
+        self._find_ids = Batched(lambda arrays, *row: ids.find(*arrays, *row), *settings, **options)
+
+        chosen, size = self._batched._devices, sum(math.prod(a.shape) for a in weights.stored)
+        is_small = dtype == np.float32 and size <= MOST_DIRECT_WEIGHTS
+        self._may_be_stack = is_small and len(chosen) == 1 and runs_native_kernels(chosen)
+        self._stacks = Recent[DirectStack | None](_MOST_STACKS)
+        self._usual: DirectStack | None = None
+        if self._width:
+            self._usual = self._stack_for(np.zeros((1, self._width), np.float32), None)
 
     def __repr__(self) -> str:
         return f"Predictor({self._model!r})"
 
     def __reduce__(self) -> Any:
-        """Pickles the arrays as NumPy's, to keep float64. The copy compiles and packs afresh."""
+        """The copy compiles and packs afresh."""
         rebuild = functools.partial(type(self), **self._options, input_names=self._input_names)
-        return rebuild, (self._model, *jax.device_get(self._fixed))
+        return rebuild, (self._model, *self._weights.map(lambda stored: stored))
 
     def __call__(self, x: Any, mask: Any = None, out: Any = None, **keywords: Any) -> Any:
         """Returns the model's output, `(rows, ...)`, in NumPy for NumPy input and in JAX for JAX's.
@@ -113,14 +120,17 @@ class Predictor:
                 return over_batches(
                     self._with_keywords(*keywords), (x, mask, *keywords.values()), out
                 )
-            x = self._arrays(_rows.select_columns(x, self._input_names, self._width or None))
+            x = self._arrays(_rows.select_columns(x, self._input_names, self._width))
         if not keywords and (stack := self._stack_for(x, mask)):
             return self._run_directly(stack, x, out)
-        mask = self._arrays(mask)
         check_keywords(self._model, keywords)
+        given = x, self._arrays(mask), _rows.to_arrays(keywords)
+        length = self._lengths.padded(*given)
         with self._x64_mode():
-            self._check_ids(x, mask, keywords)
-            return self._batched(x, mask, keywords, out=out)
+            if self._ids and not is_tracing():
+                self._ids.check(self._find_ids._map(given, None, length))
+            self._check_ids(*given[:2])
+            return self._batched._map(given, out, length)
 
     def _with_keywords(self, *names: str) -> Callable[..., Any]:
         return lambda x, mask, *values: self(x, mask, **dict(zip(names, values, strict=True)))
@@ -132,10 +142,13 @@ class Predictor:
         calls will have a mask or other keywords, pass examples of those too.
         """
         if example is None and not self._width:
-            raise TypeError(f"{self!r}: expected an example of its input, as in warmup(x[:1])")
+            raise TypeError(
+                f"{self!r}: expected an example of its input, as in warmup(x[:1]), since the "
+                "model does not begin with a built-in dense layer that would give its shape"
+            )
         x = np.zeros((1, self._width or 0), np.float32) if example is None else example
         check_keywords(self._model, keywords)
-        x = _rows.select_columns(x, self._input_names, self._width or None)
+        x = _rows.select_columns(x, self._input_names, self._width)
         given = self._arrays(x), self._arrays(mask), _rows.to_arrays(keywords)
         with self._x64_mode():
             try:
@@ -147,17 +160,18 @@ class Predictor:
                 self._prepare(*jax.tree.map(lambda row: row[None], given))
 
     def _prepare(self, x: Any, mask: Any, keywords: Any) -> None:
+        given, length = (x, mask, keywords), self._lengths.padded(x, mask, keywords)
         if keywords or not self._stack_for(x, mask):
-            self._batched.warmup(x, mask, keywords)
+            self._batched._warm(given, length)
         if self._ids:
-            self._find_ids.warmup(x, mask, keywords)
+            self._find_ids._warm(given, length)
 
     def _arrays(self, given: Any) -> Any:
         """Converts input to arrays. For a model that takes one array, a list is that array's rows.
 
         Treated as a pytree, such a list would reach the model transposed.
         """
-        are_rows = self._takes_one_array and isinstance(given, list | tuple)
+        are_rows = isinstance(given, self._sequences_of_rows)
         return _rows.to_array(given) if are_rows else _rows.to_arrays(given)
 
     def _x64_mode(self) -> Any:
@@ -165,9 +179,22 @@ class Predictor:
 
     def _stack_for(self, x: Any, mask: Any) -> DirectStack | None:
         """Returns the kernel that runs the whole model on NumPy's memory, if the input fits it."""
-        stack = self._direct
-        plain = stack and mask is None and type(x) is np.ndarray and x.dtype.kind in "fiub"
-        return stack if stack and plain and x.ndim > 1 and x.shape[-1] == stack.inputs else None
+        if not (self._may_be_stack and mask is None and type(x) is np.ndarray and x.ndim > 1):
+            return None
+        if x.dtype.kind not in "fiub":
+            return None
+        # Our layers treat every vector alike. A user's may look at the shape and the dtype.
+        if (stack := self._usual) and self._is_built_in:
+            return stack if x.shape[-1] == stack.inputs else None
+        return self._stacks.get((x.shape[1:], x.dtype), lambda: self._find_stack(x))
+
+    def _find_stack(self, x: np.ndarray) -> DirectStack | None:
+        try:
+            with own_context():
+                packed = self._batched._trace(x, None, {}).as_stack()
+        except Exception:  # a call that has such input will raise it, and explain it
+            return None
+        return packed and DirectStack(packed)
 
     def _run_directly(self, stack: DirectStack, x: np.ndarray, out: Any) -> np.ndarray:
         shape = (*x.shape[:-1], stack.outputs)
@@ -184,10 +211,8 @@ class Predictor:
                 stack(x[part].copy() if overlaps else x[part], out[part])
         return out
 
-    def _check_ids(self, x: Any, mask: Any, keywords: Any) -> None:
-        """Raises for an id outside its embedding table, which a compiled program turns into NaN."""
-        if self._ids and not is_tracing():
-            self._ids.check(self._find_ids(x, mask, keywords))
+    def _check_ids(self, x: Any, mask: Any) -> None:
+        """Raises for an id outside the first layer's table, which a program turns into NaN."""
         is_ids = isinstance(x, np.ndarray) and x.dtype.kind in "iu" and x.ndim and x.size
         fits = is_ids and (mask is None or getattr(mask, "shape", None) == x.shape)
         if fits and not isinstance(mask, jax.core.Tracer):
@@ -195,11 +220,6 @@ class Predictor:
                 kept = None if mask is None else np.asarray(mask)[part]
                 if not self._model._lookups(x[part], kept):  # raises for an id out of range
                     return  # no table reads the input directly
-
-
-def _own_copy(leaf: Any) -> Any:
-    """Copies a NumPy array into native byte order, so that the caller cannot change it later."""
-    return leaf.astype(leaf.dtype.newbyteorder("=")) if isinstance(leaf, np.ndarray) else leaf
 
 
 def _row_blocks(rows: int, elements: int) -> Iterator[slice]:

@@ -16,18 +16,15 @@ from jaxnets._devices import check_not_forked, check_precision
 from jaxnets._errors import InputError, notice
 from jaxnets._interrupts import interruptible
 from jaxnets._io import PathLike
-from jaxnets._transforms.quantize import quantize
 from jaxnets.checkpoint import Checkpoint
 from jaxnets.text import _saving, _seen
 from jaxnets.text._examples import TrainingSet
 from jaxnets.text._labels import name_of
 from jaxnets.text._logits import Logits, logits_of
 from jaxnets.text._recipes.options import Fitted, Options
-from jaxnets.text._running import Runnable, as_texts, constructor
+from jaxnets.text._running import as_texts, constructor
 from jaxnets.text._tasks import OneLabel
 from jaxnets.text._tokenizers.cuts import Cuts
-from jaxnets.text._tokenizers.joined import Joined
-from jaxnets.text._tokenizers.subwords import Subwords
 from jaxnets.training._fingerprint import differences
 from jaxnets.training._run import check_counts
 from jaxnets.training.distributed import is_writer
@@ -43,7 +40,7 @@ def check_limits(top: Any, threshold: Any) -> None:
         raise InputError(f"threshold: expected a probability from 0 to 1, got {threshold!r}")
 
 
-class Classifier(_saving.Trained, Runnable):
+class Classifier(_saving.Trained):
     """A trained text classifier, which gives a text one class or several labels.
 
     Get one from `fit` or `load`.
@@ -126,10 +123,21 @@ class Classifier(_saving.Trained, Runnable):
         check_precision(precision)
         path = None if folder is None else Path(folder)
         options = Options(
-            model, preset, None if pretrained is None else str(pretrained), dtype, seed, epochs,
-            batch_size, max_steps, learning_rate, path, resume, progress, max_size,
+            model,
+            preset,
+            None if pretrained is None else str(pretrained),
+            dtype,
+            seed,
+            epochs,
+            batch_size,
+            max_steps,
+            learning_rate,
+            path,
+            resume,
+            progress,
+            max_size,
             _saving.defaults_for(path, resume),
-        )  # fmt: skip
+        )
         data = TrainingSet.of(texts, labels, classes, multi_label, weights, class_weights)
         given = options.chosen() | {"classes": list(map(name_of, data.classes))}
         if path is None:
@@ -170,9 +178,16 @@ class Classifier(_saving.Trained, Runnable):
             "seen": _seen.record(data.copies.keys[data.counted()], options.max_size),
         }
         return cls(
-            new.model.model, params, state, data.classes, new.tokenizer, new.history, made_by,
-            precision, new.task,
-        )  # fmt: skip
+            new.model.model,
+            params,
+            state,
+            precision,
+            classes=data.classes,
+            history=new.history,
+            _tokenizer=new.tokenizer,
+            _training=made_by,
+            _task=new.task,
+        )
 
     @property
     def multi_label(self) -> bool:
@@ -219,15 +234,14 @@ class Classifier(_saving.Trained, Runnable):
 
         A job of several calls passes its own `cuts`, to get one notice for them all.
         """
-        texts, run = as_texts(texts), self._cached(self._new_runner)
+        texts, run = as_texts(texts), self._prepared(self._new_runner, self._tokenizer)
         with nullcontext(cuts) if cuts else Cuts() as cuts:
             for start in range(0, len(texts), _TEXTS_AT_ONCE):
                 logits = run(some := texts[start : start + _TEXTS_AT_ONCE], cuts)
                 cuts.count(some)
                 yield logits
 
-    def _new_runner(self) -> Logits:
-        model = Checkpoint(self.model, self.params, self.state)
+    def _new_runner(self, model: Checkpoint) -> Logits:
         return logits_of(model, self._tokenizer, len(self.classes), self.precision)
 
     def encode(self, texts: Iterable[str]) -> tuple[np.ndarray, np.ndarray]:
@@ -270,14 +284,4 @@ class Classifier(_saving.Trained, Runnable):
         """
         check_precision(precision)
         check_not_forked()
-        found = _saving.read_any(folder, revision)
-        changes: dict[str, Any] = {"precision": precision}
-        if int8:
-            if not isinstance(found._tokenizer, Subwords | Joined):
-                raise InputError(
-                    "a bag model has no matrix products for int8 to speed up; leave it out"
-                )
-            layers = "encoder/*" if isinstance(found._tokenizer, Joined) else "*"
-            small = quantize(found.model, found.params, found.state, at=layers)
-            changes |= {"model": small.model, "params": small.params, "state": small.state}
-        return cls(**vars(found) | changes)
+        return cls(**vars(_saving.read_any(folder, revision, int8)) | {"precision": precision})

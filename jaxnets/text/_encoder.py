@@ -12,9 +12,8 @@ from jaxnets._errors import InputError
 from jaxnets._interrupts import interruptible
 from jaxnets._io import PathLike
 from jaxnets._pretrained import hub
-from jaxnets._transforms.quantize import quantize
-from jaxnets.layers._base import Layer, Params, State
-from jaxnets.text._running import Runnable, Runner, as_texts, constructor
+from jaxnets.text._holding import Holder
+from jaxnets.text._running import Runner, as_texts, constructor
 from jaxnets.text._tokenizers.cuts import Cuts
 from jaxnets.text._tokenizers.subwords import Subwords
 from jaxnets.training._progress import Display, show_progress
@@ -25,8 +24,8 @@ _LONGEST_PROMPT = 100_000  # in characters
 _SECONDS_A_REPORT = 0.25
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
-class Encoder(Runnable):
+@dataclasses.dataclass(frozen=True, eq=False, init=False)
+class Encoder(Holder):
     """A pretrained text encoder, which gives the same embeddings as sentence-transformers.
 
     Get one from `load`. It has these attributes:
@@ -38,12 +37,8 @@ class Encoder(Runnable):
     - `precision` is that of the float32 matrix products, as for `Predictor`.
     """
 
-    model: Layer = dataclasses.field(repr=False)
-    params: Params = dataclasses.field(repr=False)
-    state: State = dataclasses.field(repr=False)
     width: int
     prompts: Mapping[str, str]
-    precision: str = dataclasses.field(repr=False)
     _tokenizer: Subwords = dataclasses.field(repr=False)
     _default_prompt: str | None = dataclasses.field(repr=False)  # a key of `prompts`
     _pools_prompt: bool = dataclasses.field(repr=False)
@@ -69,13 +64,20 @@ class Encoder(Runnable):
           coarser `"tensorfloat32"` or `"bfloat16"`.
         """
         from jaxnets._pretrained.sentences import load_sentence_model
+        from jaxnets._pretrained.weights import stored
 
         check_precision(precision)
         check_not_forked()
         found = load_sentence_model(hub.at_revision(name, revision), max_length)
-        model, params, state = quantize(*found.checkpoint) if int8 else found.checkpoint
-        private = Subwords(found.tokenizer), found.default_prompt, found.pools_prompt
-        return cls(model, params, state, found.width, found.prompts, precision, *private)
+        return cls(
+            *stored(found.checkpoint, int8),
+            precision=precision,
+            width=found.width,
+            prompts=found.prompts,
+            _tokenizer=Subwords(found.tokenizer),
+            _default_prompt=found.default_prompt,
+            _pools_prompt=found.pools_prompt,
+        )
 
     @property
     def max_length(self) -> int:
@@ -117,8 +119,7 @@ class Encoder(Runnable):
         cuts: Cuts,
         many: bool = False,
     ) -> np.ndarray:
-        arrays, keywords = (self.model, self.params, self.state), {}
-        run = self._cached(lambda: Runner(*arrays, self.precision, self.width))
+        run, keywords = self._prepared(lambda model: Runner(model, self.precision, self.width)), {}
         if prompt and not self._pools_prompt:
             keywords["prompt_length"] = np.int32(self._tokenizer.count_opening(prompt))
         found = np.empty((len(texts), self.width), np.float32)

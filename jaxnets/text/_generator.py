@@ -7,38 +7,36 @@ from collections.abc import Iterable, Iterator
 from typing import Any, Self, overload
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
-from jaxnets._devices import check_not_forked, check_precision
+from jaxnets._devices import Shardings, check_not_forked, check_precision, choose_devices
 from jaxnets._errors import InputError
 from jaxnets._interrupts import interruptible
 from jaxnets._io import PathLike
 from jaxnets._pretrained import hub
 from jaxnets._pretrained.tokenizer.build import read_tokenizer
-from jaxnets._transforms.quantize import quantize
+from jaxnets.checkpoint import Checkpoint
 from jaxnets.layers._base import Layer, Params, State
-from jaxnets.predictor._generation import (
-    Decoder,
-    Sampling,
-    check_lengths,
-    check_tokens,
-    check_vocabulary,
-    context_of,
-    to_ends,
-)
+from jaxnets.predictor._chunks import prefetch
+from jaxnets.predictor._decoding import Decoder, Rules
+from jaxnets.predictor._generation import check_lengths, check_tokens, check_vocabulary, to_ends
+from jaxnets.predictor._inputs import context_of, is_built_in
+from jaxnets.predictor._program import Program
+from jaxnets.predictor._sampling import Sampling
 from jaxnets.text._batching.bags import grow_capacity
-from jaxnets.text._running import Runnable, as_texts, constructor
-from jaxnets.text._tokenizers.prompts import decode, encode_prompt
+from jaxnets.text._holding import Holder, replaceable
+from jaxnets.text._running import as_texts, constructor
+from jaxnets.text._tokenizers.prompts import decode, decode_stream, encode_prompt
 from jaxnets_kernels._arguments import to_number
+from jaxnets_kernels.rewrite.prepare import Weights
 
 # So that few programs are compiled, a prompt is read in chunks of one size, and the cache's length
 # and the number of rows are powers of two. A CPU spends nothing on the cache's empty part.
 PROMPT_CHUNK, SHORTEST_CACHE, MOST_ROWS = 64, 512, 16
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
-class Generator(Runnable):
+@dataclasses.dataclass(frozen=True, eq=False, init=False)
+class Generator(Holder):
     """A language model with its tokenizer, which continues texts.
 
     Get one from `load`, or construct one from your own model. The arguments are also attributes:
@@ -54,25 +52,42 @@ class Generator(Runnable):
     - `precision` is that of the float32 matrix products, as for `Predictor`.
     """
 
-    model: Layer = dataclasses.field(repr=False)
-    params: Params = dataclasses.field(repr=False)
-    state: State = dataclasses.field(repr=False)
     tokenizer: Any = dataclasses.field(repr=False)
-    _: dataclasses.KW_ONLY
-    end: tuple[int, ...] = ()
-    start: int | None = None
-    repetition_penalty: float = 1.0
-    cache: bool = dataclasses.field(default=True, repr=False)
-    precision: str = dataclasses.field(default="float32", repr=False)
+    end: tuple[int, ...]
+    start: int | None
+    repetition_penalty: float
+    cache: bool = dataclasses.field(repr=False)
 
-    def __post_init__(self) -> None:
-        check_precision(self.precision)
-        to_number("repetition_penalty", self.repetition_penalty, 1e-6, math.inf)
-        object.__setattr__(self, "end", tuple(to_ends(self.end).tolist()))
-        if self.tokenizer.padding or self.tokenizer.truncation:
+    @replaceable
+    def __init__(
+        self,
+        model: Layer,
+        params: Params,
+        state: State,
+        tokenizer: Any,
+        *,
+        end: tuple[int, ...] = (),
+        start: int | None = None,
+        repetition_penalty: float = 1.0,
+        cache: bool = True,
+        precision: str = "float32",
+    ) -> None:
+        to_number("repetition_penalty", repetition_penalty, 1e-6, math.inf)
+        if tokenizer.padding or tokenizer.truncation:
             raise InputError(
                 "tokenizer: it would pad or cut prompts; call its no_padding() and no_truncation()"
             )
+        super().__init__(
+            model,
+            params,
+            state,
+            precision,
+            tokenizer=tokenizer,
+            end=tuple(to_ends(end).tolist()),
+            start=start,
+            repetition_penalty=repetition_penalty,
+            cache=cache,
+        )
 
     @constructor
     def load(
@@ -97,6 +112,7 @@ class Generator(Runnable):
             load_with_head,
             token_id,
         )
+        from jaxnets._pretrained.weights import stored
 
         check_precision(precision)
         check_not_forked()
@@ -112,7 +128,7 @@ class Generator(Runnable):
         penalty = settings.read("repetition_penalty", "factor", 1.0)
         tokenizer = read_tokenizer(source)
         loaded = load_with_head(source, config, head="causal")
-        model, params, state = quantize(*loaded) if int8 else loaded
+        model, params, state = stored(loaded, int8)
         return cls(
             model,
             params,
@@ -159,19 +175,9 @@ class Generator(Runnable):
         The pieces are strings of whole characters. The arguments are those of `generate`.
         """
         (ids,), sampling = self._encoded([prompt], max_tokens), _sampling(**options)
-
-        def pieces() -> Iterator[str]:
-            new, shown = list[int](), 0
-            step = interruptible(functools.partial(next, self._steps([ids], max_tokens, sampling)))
-            for (token,) in iter(step, None):
-                new += [] if token is None else [token]
-                if piece := self._new_text(ids, new).rstrip("\N{REPLACEMENT CHARACTER}")[shown:]:
-                    shown += len(piece)
-                    yield piece
-            if rest := self._new_text(ids, new)[shown:]:
-                yield rest
-
-        return pieces()
+        steps = self._steps([ids], max_tokens, sampling)
+        step = interruptible(functools.partial(next, steps))
+        return decode_stream(self.tokenizer, ids, (token for (token,) in iter(step, None)))
 
     def _encoded(self, prompts: Iterable[str], max_tokens: int) -> list[list[int]]:
         empty = [] if self.start is None else [self.start]
@@ -188,40 +194,65 @@ class Generator(Runnable):
 
     def _steps(
         self, prompts: list[list[int]], max_tokens: int, sampling: Sampling
-    ) -> Iterator[list[int | None]]:
+    ) -> Iterator[list[Any]]:
         """Yields, at each step, the next token of each prompt, or None for one that has ended."""
         if not max_tokens:
             return
-        (arrays, advance), count = self._cached(self._prepare), len(prompts)
+        penalty = None if self.repetition_penalty == 1 else np.float32(self.repetition_penalty)
+        rules = Rules(sampling, np.array(self.end, np.int32), penalty)
+        loop = self._prepared(lambda model: _Loop(model, self.cache, self.precision), self.cache)
+        for chosen in loop(prompts, max_tokens, rules):
+            check_tokens(tokens := np.asarray(chosen)[: len(prompts), 0].tolist())
+            if all(token in self.end for token in tokens):
+                return
+            yield [None if token in self.end else token for token in tokens]
+
+
+class _Loop:
+    """Repeats the decoding step from Python, so that tokens come as soon as they are chosen."""
+
+    def __init__(self, checkpoint: Checkpoint, cache: bool, precision: str) -> None:
+        model, *arrays = checkpoint
+        decoder, weights = Decoder.of(model, cache), Weights(tuple(arrays))
+        check_not_forked()
+        decoder.check_cache(weights.restore)
+        program = functools.partial(
+            Program, weights=weights, precision=precision, is_built_in=is_built_in(model)
+        )
+        self._start = program(lambda arrays, size: decoder.start(arrays[0], *size))
+        self._step = program(decoder.step, donates=True)
+        self._shardings = Shardings.on(choose_devices(None, local=True)[:1])
+
+    def __call__(self, prompts: list[list[int]], count: int, rules: Rules) -> Iterator[jax.Array]:
+        """Yields `count` tokens for each prompt and for some rows of padding, each `(rows, 1)`."""
         time = -(-max(map(len, prompts)) // PROMPT_CHUNK) * PROMPT_CHUNK
-        ids = np.full((grow_capacity(1, count), time), -1, np.int32)
-        ids[count:, -1] = 0
+        ids = np.full((grow_capacity(1, len(prompts)), time), -1, np.int32)
+        ids[len(prompts) :, -1] = 0
         for row, prompt in zip(ids, prompts, strict=False):
             row[-len(prompt) :] = prompt
-        length = grow_capacity(SHORTEST_CACHE, time + max_tokens)
-        carry = _start(Decoder.of(self.model, self.cache), self.params, (len(ids),), length)
-        for chunk in np.split(ids, time // PROMPT_CHUNK, 1):
-            logits, carry = advance(arrays, carry, np.maximum(chunk, 0), chunk >= 0)
-        has_ended = np.zeros(count, bool)
-        chosen, seen = ids, np.zeros(logits.shape, bool)
-        for step in range(max_tokens):
-            if self.repetition_penalty != 1:
-                logits, seen = _penalize(logits, seen, chosen, self.repetition_penalty)
-            chosen = _choose(sampling, logits, step)
-            if step + 1 < max_tokens:  # the next step runs while the caller handles this token
-                logits, carry = advance(arrays, carry, chosen, None)
-            tokens = np.asarray(chosen)[:count, 0]
-            check_tokens(tokens[~has_ended])
-            has_ended |= np.isin(tokens, self.end)
-            if has_ended.all():
-                return
-            yield [None if over else int(t) for t, over in zip(tokens, has_ended, strict=True)]
+        length = grow_capacity(SHORTEST_CACHE, time + count)
+        carry = self._start(self._shardings, _Size((len(ids), length, rules.penalty is not None)))
+        rules = self._shardings.put(rules)
+        for part in np.split(ids, time // PROMPT_CHUNK, 1):
+            tokens, carry = self._step(
+                self._shardings, rules, np.maximum(part, 0), part >= 0, carry
+            )
+        yield tokens
+        # Each step runs while the caller handles the token before it.
+        yield from prefetch(self._continuation(count - 1, rules, tokens, carry), 1)
 
-    def _prepare(self) -> tuple[list[Any], Any]:
-        decoder = Decoder.of(self.model, self.cache)
-        decoder.check_cache(self.params, self.state)
-        arrays, tree = jax.tree.flatten(jax.device_put((self.params, self.state)))
-        return arrays, _advance(decoder, self.precision, tree)
+    def _continuation(self, count: int, rules: Rules, tokens: Any, carry: Any) -> Iterator[Any]:
+        step = None
+        for _ in range(count):
+            check_not_forked()
+            step = step or self._step.compiled(self._shardings, rules, tokens, None, carry)
+            tokens, carry = step(rules, tokens, None, carry)
+            yield tokens
+
+
+@jax.tree_util.register_static
+class _Size(tuple[int, int, bool]):
+    """The arguments of `Decoder.start`, each value of which has its own program."""
 
 
 def _sampling(
@@ -243,31 +274,3 @@ def _sampling(
     if key is None and any(given is not None for given in (temperature, top_k, top_p, seed)):
         key = jax.random.key(np.random.default_rng().integers(2**31) if seed is None else seed)
     return Sampling.checked(key, temperature, top_k, top_p)
-
-
-@functools.lru_cache(16)
-def _advance(decoder: Decoder, precision: str, tree: Any) -> Any:
-    """Returns the jitted decoding step, which takes a flat list as dicts dispatch slower."""
-
-    @jax.jit(donate_argnums=1)
-    def advance(arrays: list[Any], carry: Any, ids: jax.Array, mask: Any) -> Any:
-        with jax.default_matmul_precision(precision):
-            return decoder.advance(tree.unflatten(arrays), carry, ids, mask)
-
-    return advance
-
-
-@jax.jit
-def _penalize(logits: jax.Array, seen: Any, ids: Any, penalty: float) -> tuple[Any, Any]:
-    """Marks `ids` as seen, apart from the padding -1, and penalises the logits of all seen ids."""
-    rows = jnp.arange(len(ids))[:, None]
-    seen = seen.at[rows, ids].set(True, mode="drop", wrap_negative_indices=False)
-    return jnp.where(seen, jnp.where(logits < 0, logits * penalty, logits / penalty), logits), seen
-
-
-@jax.jit
-def _choose(sampling: Sampling, logits: jax.Array, step: Any) -> jax.Array:
-    return sampling.choose(logits, step)[:, None]
-
-
-_start = jax.jit(Decoder.start, static_argnums=(0, 2, 3))

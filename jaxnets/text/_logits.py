@@ -24,6 +24,7 @@ from jaxnets.text._tokenizers.cuts import Cuts
 from jaxnets.text._tokenizers.features import Features
 from jaxnets.text._tokenizers.joined import Joined
 from jaxnets_kernels.native import library
+from jaxnets_kernels.rewrite.stored import Stored
 
 _FEW_TEXTS = 16  # for so few, dividing the work among threads would take much of the time
 _REMEMBERED: ContextVar[dict[str, np.ndarray] | None] = ContextVar("embeddings", default=None)
@@ -46,14 +47,17 @@ def logits_of(model: Checkpoint, tokenizer: Any, classes: int, precision: str) -
 
 
 def outputs_of(
-    model: Checkpoint, tokenizer: Any, width: int, precision: str,
+    model: Checkpoint,
+    tokenizer: Any,
+    width: int,
+    precision: str,
     count: Callable[[int], None] = lambda texts: None,
-) -> Logits:  # fmt: skip
+) -> Logits:
     """Returns a function from texts to any model's outputs, which runs a compiled program.
 
     `count` is called with the number of texts in each finished batch.
     """
-    run = Runner(model.model, model.params, model.state, precision, width)
+    run = Runner(model, precision, width)
 
     def outputs(texts: list[str], cuts: Cuts | None = None) -> np.ndarray:
         found = np.empty((len(texts), width), np.float32)
@@ -131,6 +135,11 @@ def _is_usual_bag(bag: Checkpoint, tokenizer: Features, classes: int) -> bool:
     return is_as_trained and jax.tree.map(np.shape, (bag.params, bag.state)) == wanted
 
 
+def _in_numpy(array: Any) -> np.ndarray:
+    """Converts to float32, with no copy of a stored array that is held that way."""
+    return np.ascontiguousarray(array.read() if isinstance(array, Stored) else array, np.float32)
+
+
 class _Arrays(ctypes.Structure):
     _fields_ = (
         *((name, ctypes.c_void_p) for name in ("table", "weights", "bias")),
@@ -143,10 +152,10 @@ class _DirectBag:
     """Computes a bag model's logits in one C++ call, in less time than JAX takes to dispatch."""
 
     def __init__(self, bag: Checkpoint, featurizer: ngrams.Featurizer) -> None:
-        own = {name: np.asarray(a, np.float32) for name, a in bag.params["0"].items()}
+        own = {name: _in_numpy(array) for name, array in bag.params["0"].items()}
         table = own["table"] if "table" in own else own["int8_table"] * own["scale"][:, None]
         arrays = table, bag.state["0"]["idf"], bag.params["1"]["bias"]
-        self._kept_alive = [np.ascontiguousarray(a, np.float32) for a in arrays]
+        self._kept_alive = list(map(_in_numpy, arrays))
         self._featurizer, self._classes = featurizer, table.shape[1]
         model, addresses = bag.model, (a.ctypes.data for a in self._kept_alive)
         doubt = (model.unknown_weight, LEAST_FAMILIARITY) if type(model) is CautiousBag else (0, 1)

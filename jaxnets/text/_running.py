@@ -1,24 +1,24 @@
 """Runs a trained model on tokenised texts, for `Classifier` and `Encoder`."""
 
-import functools
-import operator
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import TYPE_CHECKING, Any, NoReturn, TypeVar
+from collections.abc import Iterable, Iterator, Mapping
+from typing import TYPE_CHECKING, Any, NoReturn
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxnets._devices import check_not_forked, choose_devices, is_forked
+from jaxnets._devices import Shardings, choose_devices
 from jaxnets._errors import InputError
-from jaxnets.layers._base import Layer, Params, State
+from jaxnets.checkpoint import Checkpoint
 from jaxnets.layers._paths import first_layer
 from jaxnets.predictor._chunks import prefetch
+from jaxnets.predictor._inputs import is_built_in
+from jaxnets.predictor._program import Program
 from jaxnets.text._batching import unpadded
 from jaxnets.text._batching.bags import Corpus
 from jaxnets.text._batching.buckets import Sequences
+from jaxnets_kernels.rewrite.prepare import Weights
 
-T = TypeVar("T")
 _IN_FLIGHT = 2  # batches that are computed while the next is laid out
 
 
@@ -74,30 +74,19 @@ def as_texts(texts: Iterable[str]) -> list[str]:
     return texts
 
 
-@functools.lru_cache(16)
-def _program(model: Layer, precision: str, tree: Any) -> Any:
-    """Returns the jitted forward pass. It takes a flat list, which dispatches faster than dicts."""
-
-    @jax.jit
-    def outputs(arrays: list[Any], x: Any, mask: Any, keywords: Any) -> jax.Array:
-        with jax.default_matmul_precision(precision):
-            params, state = tree.unflatten(arrays)
-            y = model.apply(params, x, mask=mask, state=state, **keywords)
-            return y.astype(jnp.float32)
-
-    return outputs
-
-
 class Runner:
     """Applies a model to tokenised texts in batches, giving `(width,)` outputs for each text."""
 
-    def __init__(
-        self, model: Layer, params: Params, state: State, precision: str, width: int
-    ) -> None:
-        devices = choose_devices(None, local=True)
-        fixed = params, state
-        self._arrays, tree = jax.tree.flatten(jax.device_put(fixed))
-        self._outputs, self._width = _program(model, precision, tree), width
+    def __init__(self, checkpoint: Checkpoint, precision: str, width: int) -> None:
+        model, *arrays = checkpoint
+
+        def outputs(arrays: Any, x: Any, mask: Any, keywords: Any) -> jax.Array:
+            y = model.apply(arrays[0], x, mask=mask, state=arrays[1], **keywords)
+            return y.astype(jnp.float32)
+
+        self._program = Program(outputs, Weights(arrays), precision, is_built_in=is_built_in(model))
+        devices = choose_devices(None, local=True)[:1]
+        self._shardings, self._width = Shardings.on(devices), width
         self._on_cpu = devices[0].platform == "cpu"
         self._is_unpadded = unpadded.supports_sequence_packing(model, devices)
         self._vocabulary = getattr(first_layer(model), "vocabulary", 0)
@@ -111,7 +100,7 @@ class Runner:
         shapes.
         """
         calls = (
-            (rows, self._outputs(self._arrays, x, mask, own | keywords))
+            (rows, self._program(self._shardings, x, mask, own | keywords))
             for rows, x, mask, own in self._batches(ids, many)
         )
         for rows, outputs in prefetch(calls, _IN_FLIGHT):
@@ -129,30 +118,3 @@ class Runner:
         if self._is_unpadded:
             return unpadded.batches(ids, many)
         return ((*batch, {}) for batch in ids.batches(self._on_cpu))
-
-
-class Runnable:
-    """A base for frozen dataclasses with these fields, which caches what runs their model."""
-
-    model: Layer
-    params: Params
-    state: State
-    precision: str
-
-    def _cached(self, make: Callable[[], T]) -> T:
-        """Returns `make()`, cached until the default device or any array is replaced."""
-        check_not_forked()
-        now = [jax.default_device.value, *jax.tree_util.tree_leaves((self.params, self.state))]
-        basis, runner = vars(self).get("_kept_runner", ((), None))
-        if len(now) != len(basis) or not all(map(operator.is_, now, basis)):
-            _, runner = vars(self)["_kept_runner"] = now, make()
-        return runner
-
-    def __getstate__(self) -> dict[str, Any]:
-        """Pickles the arrays as NumPy's, which even a forked process can unpickle."""
-        arrays = jax.device_get({"params": self.params, "state": self.state})
-        return {k: v for k, v in vars(self).items() if k != "_kept_runner"} | arrays
-
-    def __setstate__(self, saved: dict[str, Any]) -> None:
-        arrays = {name: saved[name] for name in ("params", "state")}
-        vars(self).update(saved | (arrays if is_forked() else jax.device_put(arrays)))

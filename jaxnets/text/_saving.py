@@ -15,8 +15,10 @@ from jaxnets._io import PathLike
 from jaxnets._io.checksums import is_intact
 from jaxnets._pretrained import hub
 from jaxnets._runs import CHECKPOINT, DESCRIPTION, MODEL
-from jaxnets.layers._base import Layer, Params, State
+from jaxnets._transforms.quantize import quantize
+from jaxnets.layers._base import Layer
 from jaxnets.layers._hybrid import EncoderWithBag
+from jaxnets.text._holding import Holder
 from jaxnets.text._labels import name_of
 from jaxnets.text._recipes.options import current_defaults
 from jaxnets.text._tasks import OneLabel, SeveralLabels, Task
@@ -33,19 +35,16 @@ _TASKS = {"single_label_classification": OneLabel(), "multi_label_classification
 Tokenizer = features.Features | features.Buckets | subwords.Subwords | joined.Joined
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
-class Trained:
+@dataclasses.dataclass(frozen=True, eq=False, init=False)
+class Trained(Holder):
     """Everything that a run folder holds. `_training` describes the options and the data."""
 
-    model: Layer
-    params: Params = dataclasses.field(repr=False)
-    state: State = dataclasses.field(repr=False)
+    model: Layer = dataclasses.field(repr=True)
     classes: tuple[Any, ...]
     _tokenizer: Tokenizer = dataclasses.field(repr=False)
     history: list[Record] = dataclasses.field(repr=False)
     _training: dict[str, Any] = dataclasses.field(repr=False)
-    precision: str = dataclasses.field(default="float32", repr=False)  # of predictions; not saved
-    _task: Task = dataclasses.field(default=OneLabel(), repr=False)
+    _task: Task = dataclasses.field(repr=False)
 
     @property
     def _names(self) -> tuple[str, ...]:
@@ -89,27 +88,26 @@ def write(folder: Path, run: Trained) -> None:
         )
     if rule := decision_rule(run):
         description |= {"format": 2, "multi_label": rule}
-    saved = checkpoint.Checkpoint(run.model, run.params, run.state, _runs.OF_TEXTS)
+    saved = checkpoint.Checkpoint(*run._checkpoint(), _runs.OF_TEXTS)
     _runs.write_model(folder, saved, loss_curve(run.history), run._tokenizer.files(), description)
 
 
-def read_any(folder: PathLike, revision: str | None) -> Trained:
+def read_any(folder: PathLike, revision: str | None, int8: bool) -> Trained:
     """Reads a run folder, or a Hugging Face classifier from a folder or from the hub."""
     if isinstance(folder, str) and folder.startswith(ON_THE_HUB):
-        return _read_pretrained(hub.at_revision(folder.removeprefix(ON_THE_HUB), revision))
+        return _read_pretrained(hub.at_revision(folder.removeprefix(ON_THE_HUB), revision), int8)
     if revision is not None:
         raise InputError(
             f"revision is for a model on the hub, {ON_THE_HUB}OWNER/NAME; leave it out"
         )
     path = Path(folder)
     is_ours = any((path / name).is_file() for name in (DESCRIPTION, CHECKPOINT))
-    return (
-        _read_pretrained(path) if not is_ours and (path / "config.json").is_file() else read(path)
-    )
+    is_pretrained = not is_ours and (path / "config.json").is_file()
+    return _read_pretrained(path, int8) if is_pretrained else read(path, int8)
 
 
-def _read_pretrained(source: hub.Source) -> Trained:
-    from jaxnets._pretrained import load
+def _read_pretrained(source: hub.Source, int8: bool) -> Trained:
+    from jaxnets._pretrained import load, weights
     from jaxnets._pretrained.tokenizer.truncation import truncating_tokenizer
 
     config = load.config_of(source, "Classifier")
@@ -124,13 +122,17 @@ def _read_pretrained(source: hub.Source) -> Trained:
             f"{source} gives separate scores, not classes; get them from jn.interop.load_pretrained"
         )
     tokenizer = subwords.Subwords(truncating_tokenizer(source, config, None))
-    model, params, state = load.load_with_head(source, config)
-    made_by = {"given": {"pretrained": str(source)}, "validation_examples": 0}
-    classes, task = tuple(config.labels), _TASKS[problem]
-    return Trained(model, params, state, classes, tokenizer, [], made_by, _task=task)
+    return Trained(
+        *weights.stored(load.load_with_head(source, config), int8),
+        classes=tuple(config.labels),
+        history=[],
+        _tokenizer=tokenizer,
+        _training={"given": {"pretrained": str(source)}, "validation_examples": 0},
+        _task=_TASKS[problem],
+    )
 
 
-def read(folder: Path) -> Trained:
+def read(folder: Path, int8: bool = False) -> Trained:
     path = folder / DESCRIPTION
     if not path.is_file():
         if (folder / CHECKPOINT).is_file():
@@ -168,11 +170,15 @@ def read(folder: Path) -> Trained:
     except DAMAGE as error:
         reason = f"{type(error).__name__}: {error}"
         raise InputError(f"cannot load {path}: it is damaged ({reason}); copy it again") from None
-    model, params, state = checkpoint.load(folder / MODEL)
-    run = Trained(model, params, state, classes, tokenizer, history, made_by, _task=task)
-    if not _fits_together(run):
+    model = checkpoint.load(folder / MODEL)
+    if not (_has_classes(model.params, len(classes)) and _accepts_ids(model.model, tokenizer)):
         raise InputError(f"{path} does not match the model beside it; copy the whole run again")
-    return run
+    if int8 and not isinstance(tokenizer, subwords.Subwords | joined.Joined):
+        raise InputError("a bag model has no matrix products for int8 to speed up; leave it out")
+    if int8:
+        model = quantize(*model, at="encoder/*" if isinstance(tokenizer, joined.Joined) else "*")
+    private: Any = {"_tokenizer": tokenizer, "_training": made_by, "_task": task}
+    return Trained(*model, classes=classes, history=history, **private)
 
 
 def defaults_for(folder: Path | None, resume: bool) -> Any:
@@ -212,7 +218,6 @@ def _accepts_ids(model: Layer, tokenizer: Tokenizer) -> bool:
     return spare >= 0 if isinstance(tokenizer, subwords.Subwords) else spare == 0
 
 
-def _fits_together(run: Trained) -> bool:
-    biases = [a for path, a in jax.tree.leaves_with_path(run.params) if "bias" in str(path[-1])]
-    has_classes = [np.shape(bias) for bias in biases[-1:]] == [(len(run.classes),)]
-    return has_classes and _accepts_ids(run.model, run._tokenizer)
+def _has_classes(params: Any, count: int) -> bool:
+    biases = [a for path, a in jax.tree.leaves_with_path(params) if "bias" in str(path[-1])]
+    return [np.shape(bias) for bias in biases[-1:]] == [(count,)]

@@ -10,6 +10,7 @@ import safetensors.numpy
 import jaxnets as jn
 from jaxnets._errors import InputError
 from jaxnets._pretrained.load import config_of, load_encoder
+from jaxnets._pretrained.weights import in_jax
 from jaxnets.layers._positions import TokenTypes
 from tests.interop.bert import CONFIGS, hidden_states, new_tensors, write
 from tests.support import run
@@ -67,7 +68,7 @@ def test_hidden_states(tmp_path, kind, capsys):
 
 @KINDS
 def test_the_encoder_of_a_classifier_needs_no_token_types(tmp_path, kind):
-    loaded = load_encoder(write(tmp_path, kind=kind), config_of(tmp_path, "a test"))
+    loaded = in_jax(load_encoder(write(tmp_path, kind=kind), config_of(tmp_path, "a test")))
     check(loaded, new_tensors(kind), kind=kind)
     assert loaded.model.layers[:2] == (jn.Embedding(23, 8), jn.LearnedPositions(9, 8))
 

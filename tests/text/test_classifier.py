@@ -11,6 +11,8 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import jaxnets as jn
+from jaxnets._devices import Shardings
+from jaxnets.predictor._program import Program
 from jaxnets.text import Classifier, _running
 from jaxnets.text import _classifier as module
 from tests.support import CLASSES, FIXTURES, SAMPLE
@@ -257,13 +259,13 @@ def test_runs_that_cannot_be_used(old, new, message, tmp_path):
 @pytest.fixture
 def calls(monkeypatch):
     """Each call of a program for prediction: the program, and its arguments."""
-    found, real = [], _running._program
+    found, real = [], Program.__call__
 
-    def spied(*settings):
-        program = real(*settings)
-        return lambda *arguments: found.append((program, *arguments)) or program(*arguments)
+    def spied(program, shardings, *arguments):
+        found.append((program.inline, *arguments))
+        return real(program, Shardings.on(jax.devices()[:1]), *arguments)
 
-    monkeypatch.setattr(_running, "_program", spied)
+    monkeypatch.setattr(Program, "__call__", spied)
     return found
 
 
@@ -272,7 +274,7 @@ def calls(monkeypatch):
 )
 def test_predictions_have_the_same_precision_as_a_predictors(options, word, calls):
     Classifier.load(FIXTURES / "lstm_run_v1", **options).probabilities(["oil"])
-    text = calls[0][0].trace(*calls[0][1:]).lower(lowering_platforms=("cuda",)).as_text()
+    text = jax.jit(calls[0][0]).trace(*calls[0][1:]).lower(lowering_platforms=("cuda",)).as_text()
     assert {word in line for line in text.splitlines() if "dot_general" in line} == {True}
 
 
@@ -290,5 +292,6 @@ def test_an_accelerator_gets_fewer_calls_and_the_same_answers(run, data, calls, 
     expected, on_cpu = classifier.probabilities(texts), len(calls)
     card = types.SimpleNamespace(platform="gpu")
     monkeypatch.setattr(_running, "choose_devices", lambda *a, **k: [card])
+    monkeypatch.setattr(_running, "Shardings", types.SimpleNamespace(on=lambda devices: None))
     assert_allclose(Classifier.load(FIXTURES / run).probabilities(texts), expected, atol=1e-5)
     assert len(calls) - on_cpu <= on_cpu / 3

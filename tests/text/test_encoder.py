@@ -169,7 +169,7 @@ def test_what_is_no_classifier(plain, tmp_path, capsys):
 
 @pytest.mark.skipif("fork" not in multiprocessing.get_all_start_methods(), reason="needs fork")
 def test_a_forked_process_is_told_to_spawn(plain):
-    functions = Classifier.load(FIXTURES / "run_v1").predict, Encoder.load(plain).embed
+    functions = Classifier.load(FIXTURES / "lstm_run_v1").predict, Encoder.load(plain).embed
     with (
         warnings.catch_warnings(action="ignore"),
         multiprocessing.get_context("fork").Pool(1) as pool,

@@ -6,6 +6,7 @@ import numpy as np
 
 from jaxnets import _runs
 from jaxnets._pretrained.sentences import load_sentence_model
+from jaxnets._pretrained.weights import in_jax
 from jaxnets.checkpoint import Checkpoint
 from jaxnets.layers._containers import Sequential
 from jaxnets.layers._dense import Dense
@@ -34,7 +35,7 @@ def _load(name: str) -> tuple[Checkpoint, Subwords, int]:
     if layers[-1] != UnitNorm():
         layers, params = [*layers, UnitNorm()], [*params, {}]
     model = Sequential(*layers)
-    encoder = Checkpoint(model, dict(zip(model._children, params, strict=True)))
+    encoder = in_jax(Checkpoint(model, dict(zip(model._children, params, strict=True))))
     return encoder, Subwords(found.tokenizer), found.whole_width
 
 

@@ -125,11 +125,11 @@ def lstm(texts: Sequence[str], classes: int, options: Options) -> Recipe:
 
 def bert(texts: Sequence[str], classes: int, options: Options) -> Recipe:
     from jaxnets._pretrained.load import config_of, load_encoder
+    from jaxnets._pretrained.weights import in_jax
 
     name, dtype = options.pretrained or PRETRAINED, options.dtype
-    loaded = load_encoder(
-        name, config_of(name, "model bert"), None if dtype == "float32" else dtype
-    )
+    config = config_of(name, "model bert")
+    loaded = in_jax(load_encoder(name, config, None if dtype == "float32" else dtype))
     assert isinstance(loaded.model, Sequential)
     width = loaded.metadata["features"]
     epochs = min(options.defaults.most_bert_epochs, -(-ROWS_TO_SEE // len(texts)))

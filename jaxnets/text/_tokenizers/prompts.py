@@ -2,6 +2,7 @@
 
 import itertools
 import re
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from jaxnets._errors import InputError
@@ -9,6 +10,7 @@ from jaxnets._errors import InputError
 MOST_CHARACTERS = 10_000_000  # a million tokens of English have about half as many
 _SLICE = 2**15  # the characters of a long prompt that are counted at a time
 _SLACK = 16  # more tokens than cutting a text in two adds
+_WINDOW = 8  # the tokens before a new one that can affect its text; a character has 4 at most
 _BYTE = re.compile("<0x[0-9A-F]{2}>")
 
 
@@ -19,6 +21,7 @@ def encode_prompt(tokenizer: Any, prompt: str, context: int | None) -> list[int]
             f"a prompt has {len(prompt):,} characters, and the limit is {MOST_CHARACTERS:,}; "
             "shorten it"
         )
+    prompt = prompt.encode(errors="replace").decode()  # `tokenizers` rejects lone surrogates
     if context and len(prompt) > _SLICE:
         slices = (prompt[start : start + _SLICE] for start in range(0, len(prompt), _SLICE))
         counts = itertools.accumulate(len(tokenizer.encode(part)) - _SLACK for part in slices)
@@ -40,7 +43,7 @@ def decode(tokenizer: Any, ids: list[int]) -> str:
         return tokenizer.decode(ids)
     # This tokenizer spells rare characters in bytes, and would replace a whole run of bytes if any
     # character in it were broken.
-    special = {i for i, token in tokenizer.get_added_tokens_decoder().items() if token.special}
+    special = _special_ids(tokenizer)
     tokens = filter(None, (tokenizer.id_to_token(i) for i in ids if i not in special))
     mended: list[str] = []
     for is_bytes, run in itertools.groupby(tokens, lambda token: bool(_BYTE.fullmatch(token))):
@@ -50,3 +53,30 @@ def decode(tokenizer: Any, ids: list[int]) -> str:
         else:
             mended += run
     return tokenizer.decoder.decode(mended)
+
+
+def decode_stream(tokenizer: Any, prompt: list[int], new: Iterable[int]) -> Iterator[str]:
+    """Yields the text of the ids `new`, which follow `prompt`, in pieces of whole characters.
+
+    Each id takes the same time, since it is decoded with only the few before it.
+    """
+    special = _special_ids(tokenizer)
+
+    def has_text(token: int) -> bool:
+        return token not in special and tokenizer.id_to_token(token) is not None
+
+    window = list(filter(has_text, prompt))[-_WINDOW:]
+    held = ""  # a last replacement character, which more bytes may turn into another
+    for token in filter(has_text, new):
+        shown = len(decode(tokenizer, window)) - len(held)
+        piece = decode(tokenizer, [*window, token])[shown:]
+        window = [*window, token][-_WINDOW:]
+        held = piece[-1] if piece.endswith("\N{REPLACEMENT CHARACTER}") else ""
+        if piece := piece.removesuffix(held):
+            yield piece
+    if held:
+        yield held
+
+
+def _special_ids(tokenizer: Any) -> set[int]:
+    return {i for i, token in tokenizer.get_added_tokens_decoder().items() if token.special}

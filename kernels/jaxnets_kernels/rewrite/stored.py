@@ -97,6 +97,10 @@ class Stored:
             array = view.undo(array)
         return array.astype(self.stored_dtype, copy=False)
 
+    def __reduce__(self) -> Any:
+        """Pickles the array unpacked, since another process may have other kernels."""
+        return Stored.copy_of, (jax.device_get(self.read()), self.dtype)
+
     def __array__(self, dtype: Any = None, copy: Any = None) -> np.ndarray:
         return np.array(self.read(), dtype or self.dtype, order="C")
 

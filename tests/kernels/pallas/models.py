@@ -20,7 +20,6 @@ from experiments.bench import cuda_compile
 from jaxnets.datasets._dataset import Images
 from jaxnets.text._batching import unpadded
 from jaxnets.text._recipes import bag_step, networks
-from jaxnets.text._running import _program
 from jaxnets.training import _loop
 from jaxnets.training._sparse import Selector
 from tests.support import SAMPLE, cached
@@ -95,8 +94,8 @@ def steps(name):
         return plan.trainer._step(shared[0], batch, *shared[1:])
 
     def predict(shared, batch):
-        arrays, tree = jax.tree.flatten((*shared, {}))
-        return _program(model, "float32", tree)(arrays, batch.x, batch.mask, {})
+        with jax.default_matmul_precision("float32"):
+            return model.apply(shared[0], batch.x, mask=batch.mask, state=shared[1])
 
     return {
         "train": (train, (state, Selector(model)(batch) if plan.sparse else [], plan.key), batch),

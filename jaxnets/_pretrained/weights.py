@@ -1,0 +1,53 @@
+"""Reads a loaded model's `Tensor`s from their files, one at a time, into the form that is kept."""
+
+import dataclasses
+import functools
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxnets._devices import choose_devices, runs_native_kernels
+from jaxnets._transforms.quantize import quantize_with
+from jaxnets.checkpoint import Checkpoint
+from jaxnets.layers._language import LanguageModel
+from jaxnets_kernels.formats import is_worth_packing
+from jaxnets_kernels.rewrite.stored import Stored
+
+
+def in_jax(loaded: Checkpoint) -> Checkpoint:
+    """Returns the checkpoint with float32 JAX arrays."""
+
+    def read(tensor: Any) -> jax.Array:
+        copy = np.array(np.asarray(tensor), np.float32, order="C")  # JAX must not keep the file
+        return jax.device_put(copy).block_until_ready()
+
+    return dataclasses.replace(loaded, params=jax.tree.map(read, loaded.params))
+
+
+def stored(loaded: Checkpoint, int8: bool) -> Checkpoint:
+    """Returns the checkpoint with `Stored` arrays, as a prepared program on this device reads them.
+
+    On a CPU, matrices are packed, and 16-bit floats stay in 16 bits, though the model sees float32.
+    """
+    is_native = runs_native_kernels(choose_devices(None, local=True))
+    model, tied = loaded.model, None  # the shape of the table that is also the head
+    if isinstance(model, LanguageModel) and model.head is None:
+        tied = model.embedding.vocabulary, model.embedding.features
+
+    def store(path: Any, tensor: Any) -> Stored:
+        if isinstance(tensor, Stored):
+            return tensor
+        array, name = np.asarray(tensor), path[-1].key
+        dtype = array.dtype if array.dtype == np.int8 else np.float32
+        if array.dtype == np.float64 or not is_native:
+            array = array.astype(dtype, copy=False)
+        is_head = name.endswith("table") and array.shape == tied
+        is_matrix = is_head or (name.endswith("weight") and array.ndim == 2)
+        if is_native and is_matrix and is_worth_packing((array.T if is_head else array).shape):
+            return Stored.packed(array, dtype, transposed=is_head)
+        return Stored.copy_of(array, dtype)
+
+    store_all = functools.partial(jax.tree.map_with_path, store)
+    new = quantize_with(store_all, loaded) if int8 else loaded
+    return dataclasses.replace(new, params=store_all(new.params))

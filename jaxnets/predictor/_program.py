@@ -1,0 +1,148 @@
+"""The prepared program that `Predictor`, `batched`, `Classifier`, `Encoder` and `Generator` run."""
+
+import collections
+import contextlib
+import threading
+from collections.abc import Callable, Hashable, Iterator
+from typing import Any, Generic, NamedTuple, TypeVar
+
+import jax
+import jax.numpy as jnp
+
+from jaxnets._devices import Shardings, check_not_forked
+from jaxnets.layers._pass import one_program
+from jaxnets.predictor import _cache
+from jaxnets_kernels.rewrite.prepare import Staged, Traced, Weights
+
+MOST_PROGRAMS = 48  # each takes from half a megabyte to a few
+T = TypeVar("T")
+
+
+class Recent(Generic[T]):
+    """The `most` values that were used last, and any that are pinned. Threads may share it."""
+
+    def __init__(self, most: int) -> None:
+        self._most, self._lock = most, threading.RLock()
+        self._values = collections.OrderedDict[Hashable, T]()
+        self._pinned = set[Hashable]()
+
+    def __len__(self) -> int:
+        return len(self._values)
+
+    def get(self, key: Hashable, make: Callable[[], T], pin: bool = False) -> T:
+        """Returns the value for `key`. If there is none, one thread calls `make`."""
+        if not pin:
+            try:
+                self._values.move_to_end(key)
+                return self._values[key]
+            except KeyError:
+                pass
+        with self._lock:
+            value = self._values[key] = self._values[key] if key in self._values else make()
+            self._pinned.update([key] * pin)
+            for old in [own for own in list(self._values) if own not in self._pinned][
+                : -self._most
+            ]:
+                del self._values[old]
+            return value
+
+
+class Compiled(NamedTuple):
+    """A program for one shape of arguments. Call it with such arguments, without the weights."""
+
+    executable: jax.stages.Compiled
+    staged: Staged
+
+    def __call__(self, *arguments: Any) -> Any:
+        return self.executable(self.staged.arrays, arguments[:-1], arguments[-1])
+
+
+class Program:
+    """Runs `function(weights, *arguments)`, where each is a pytree, and owns all that it needs.
+
+    What depends only on the weights is computed once, for all shapes of the arguments. Each shape
+    is compiled on first use, and the last `MOST_PROGRAMS` are kept.
+
+    Args:
+        function: A pure function.
+        weights: Its first argument.
+        precision: That of its float32 matrix products.
+        is_built_in: Whether it has no code of a user's, and so cannot close over their data.
+        donates: Whether it may overwrite its last argument.
+    """
+
+    def __init__(
+        self,
+        function: Callable[..., Any],
+        weights: Weights,
+        precision: str,
+        *,
+        is_built_in: bool = False,
+        donates: bool = False,
+    ) -> None:
+        self._function, self._weights, self._precision = function, weights, precision
+        self._is_built_in, self._donated = is_built_in, (2,) * donates
+        self._compiled = Recent[Compiled](MOST_PROGRAMS)
+
+    def __call__(self, shardings: Shardings, *arguments: Any) -> Any:
+        return self.compiled(shardings, *arguments)(*arguments)
+
+    def compiled(self, shardings: Shardings, *arguments: Any, pin: bool = False) -> Compiled:
+        """Returns the program for arguments like these, which may be `jax.ShapeDtypeStruct`s.
+
+        The last argument and the results are split by rows, and the rest is on every device. A
+        program that is asked for with `pin` is kept for good.
+        """
+        check_not_forked()
+        leaves, tree = jax.tree.flatten(arguments)
+        types = tuple([(a.shape, a.dtype, getattr(a, "weak_type", False)) for a in leaves])
+        key = tree, types, shardings, jax.enable_x64.value
+        return self._compiled.get(key, lambda: self._compile(shardings, arguments), pin)
+
+    def trace(self, *arguments: Any) -> Traced:
+        with jax.default_matmul_precision(self._precision), one_program():
+            return self._weights.trace(self._function, *jax.tree.map(_type_of, arguments))
+
+    def inline(self, *arguments: Any) -> Any:
+        """Calls the function as part of a caller's `jit`, `grad` or `vmap`."""
+        weights = self._weights.map(lambda a: jnp.asarray(a.read(), a.dtype))
+        with jax.default_matmul_precision(self._precision):
+            return self._function(weights, *arguments)
+
+    def _compile(self, shardings: Shardings, arguments: Any) -> Compiled:
+        whole, rows, types = shardings.replicated, shardings.rows, jax.tree.map(_type_of, arguments)
+        with own_context():
+            traced = self.trace(*types)
+            staged = traced.stage(whole)
+
+            def prepared(arrays: Any, shared: Any, last: Any) -> Any:
+                return staged.run(arrays, *shared, last)
+
+            # The cache goes by the lowered program, which must therefore name every argument.
+            lowered = jax.jit(
+                prepared,
+                in_shardings=(whole, whole, rows),
+                out_shardings=rows,
+                donate_argnums=self._donated,
+                keep_unused=True,
+            ).lower(staged.arrays, types[:-1], types[-1])
+            if self._is_built_in or not _cache.holds_arrays(traced.jaxpr):
+                return Compiled(_cache.load_or_compile(lowered, list(rows.device_set)), staged)
+            return Compiled(lowered.compile(), staged)
+
+
+def _type_of(array: Any) -> jax.ShapeDtypeStruct:
+    dtype = jax.dtypes.canonicalize_dtype(array.dtype, allow_extended_dtype=True)
+    return jax.ShapeDtypeStruct(array.shape, dtype, weak_type=getattr(array, "weak_type", False))
+
+
+@contextlib.contextmanager
+def own_context() -> Iterator[None]:
+    """Leaves the caller's trace, its `disable_jit`, and its mesh, which may have other devices."""
+    no_mesh = jax.sharding.get_abstract_mesh().empty
+    with (
+        jax.core.eval_context(),
+        jax.disable_jit(False),
+        contextlib.nullcontext() if no_mesh else jax.set_mesh(None),
+    ):
+        yield
