@@ -25,8 +25,11 @@ def let_ctrl_c_end_the_command() -> None:
 
 
 @contextlib.contextmanager
-def without_collecting() -> Iterator[None]:
-    """Pauses the garbage collector, whose scans add a tenth to importing JAX or reading a table."""
+def without_collecting(*, leaves_garbage: bool = False) -> Iterator[None]:
+    """Pauses the garbage collector, whose scans add a tenth to importing JAX or reading a table.
+
+    The objects that the block made then count as long-lived, unless it `leaves_garbage`.
+    """
     if not gc.isenabled() or gc.get_freeze_count():  # the program manages its own collector
         yield
         return
@@ -34,8 +37,9 @@ def without_collecting() -> Iterator[None]:
     try:
         yield
     finally:
-        gc.freeze()  # freezing and unfreezing moves them to the oldest generation, without a scan
-        gc.unfreeze()
+        if not leaves_garbage:
+            gc.freeze()  # freezing and unfreezing moves them to the oldest generation, with no scan
+            gc.unfreeze()
         gc.enable()
 
 

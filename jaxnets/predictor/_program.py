@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxnets._devices import Shardings, check_not_forked
+from jaxnets._lazy import without_collecting
 from jaxnets.layers._pass import one_program
 from jaxnets.predictor import _cache
 from jaxnets_kernels.rewrite.prepare import Staged, Traced, Weights
@@ -111,7 +112,7 @@ class Program:
 
     def _compile(self, shardings: Shardings, arguments: Any) -> Compiled:
         whole, rows, types = shardings.replicated, shardings.rows, jax.tree.map(_type_of, arguments)
-        with own_context():
+        with own_context(), without_collecting(leaves_garbage=True):
             traced = self.trace(*types)
             staged = traced.stage(whole)
 

@@ -11,6 +11,7 @@ from jaxnets._devices import check_not_forked, check_precision
 from jaxnets._errors import InputError
 from jaxnets._interrupts import interruptible
 from jaxnets._io import PathLike
+from jaxnets._lazy import without_collecting
 from jaxnets._pretrained import hub
 from jaxnets.text._holding import Holder
 from jaxnets.text._running import Runner, as_texts, constructor
@@ -44,6 +45,7 @@ class Encoder(Holder):
     _pools_prompt: bool = dataclasses.field(repr=False)
 
     @constructor
+    @without_collecting()
     def load(
         cls,
         name: PathLike,

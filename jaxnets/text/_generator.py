@@ -13,6 +13,7 @@ from jaxnets._devices import Shardings, check_not_forked, check_precision, choos
 from jaxnets._errors import InputError
 from jaxnets._interrupts import interruptible
 from jaxnets._io import PathLike
+from jaxnets._lazy import without_collecting
 from jaxnets._pretrained import hub
 from jaxnets._pretrained.tokenizer.build import read_tokenizer
 from jaxnets.checkpoint import Checkpoint
@@ -90,6 +91,7 @@ class Generator(Holder):
         )
 
     @constructor
+    @without_collecting()
     def load(
         cls,
         name: PathLike,

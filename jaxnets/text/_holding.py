@@ -101,11 +101,11 @@ class Holder:
 
     @replaceable
     def __init__(
-        self, model: Layer, params: Params, state: State, precision: str = "float32", **fields: Any
+        self, model: Layer, params: Params, state: State, precision: str = "float32", **_fields: Any
     ) -> None:
-        if unknown := fields.keys() - {field.name for field in dataclasses.fields(self)}:
+        if unknown := _fields.keys() - {field.name for field in dataclasses.fields(self)}:
             raise TypeError(f"{type(self).__name__} has no field {min(unknown)}")
-        vars(self).update(fields, model=model, precision=check_precision(precision))
+        vars(self).update(_fields, model=model, precision=check_precision(precision))
         vars(self)["_held"] = Held((params, state))
 
     @property
