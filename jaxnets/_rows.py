@@ -9,6 +9,9 @@ import jax
 import numpy as np
 
 from jaxnets._errors import InputError, notice
+from jaxnets_kernels.native.direct import aligned
+
+_MOST_UNALIGNED = 1 << 15  # bytes
 
 
 def is_table(node: Any) -> bool:
@@ -114,12 +117,20 @@ def convert(rows: np.ndarray, dtype: np.dtype, shape: tuple[int, ...] | None = N
                 f"expected integers that fit {dtype}, got {low} to {high}; "
                 'call jax.config.update("jax_enable_x64", True) for more'
             )
-    if shape in (None, rows.shape):
+    if shape is None or (shape == rows.shape and _is_ready(rows, dtype)):
         return np.asarray(rows, dtype, order="C")
-    filled = np.zeros(shape, dtype)
+    filled = aligned(shape, dtype) if rows.nbytes > _MOST_UNALIGNED else np.empty(shape, dtype)
+    if shape[1:] != rows.shape[1:]:
+        filled.fill(0)
     filled[*map(slice, rows.shape)] = rows
     filled[len(rows) :] = filled[len(rows) - 1]
     return filled
+
+
+def _is_ready(rows: np.ndarray, dtype: np.dtype) -> bool:
+    """Whether rows need no aligned copy. XLA would make one itself, several times as slowly."""
+    is_plain = rows.dtype == dtype and rows.flags.c_contiguous
+    return rows.nbytes <= _MOST_UNALIGNED or (is_plain and not rows.ctypes.data % 64)
 
 
 def check_out(out: Any, types: Any, rows: int) -> list[np.ndarray]:

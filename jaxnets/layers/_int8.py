@@ -106,7 +106,8 @@ def _as_int8(lookups: Lookups) -> Lookups:
 
 def _scaled_rows(table: Array, scale: Array, ids: Array, mask: Array | None) -> Array:
     scales = widen(look_up(scale, ids, mask))[..., None]  # 0 where masked, and NaN for a wrong id
-    return jnp.take(table, ids, 0, mode="clip").astype(scales.dtype) * scales
+    rows = jnp.asarray(table).at[ids].get(mode="clip", wrap_negative_indices=False)
+    return rows.astype(scales.dtype) * scales
 
 
 @built_in

@@ -11,7 +11,6 @@ from jax import Array, lax
 from jaxnets._errors import InputError
 from jaxnets.layers._base import Layer, Params, State
 from jaxnets.layers._checks import check_mask, check_model, is_count
-from jaxnets.layers._embedding import Embedding, check_ids
 from jaxnets.layers._pass import one_program
 from jaxnets.layers._paths import first_layer
 from jaxnets.predictor._decoding import Decoder, Rules
@@ -107,8 +106,8 @@ def _pad_prompts(model: Layer, ids: Any, mask: Any) -> tuple[Any, Any]:
 
 
 def check_vocabulary(model: Layer, ids: Any, mask: Any = None) -> None:
-    if isinstance(first := first_layer(model), Embedding) and first._is_built_in:
-        check_ids(first, ids, mask, first.vocabulary)
+    if not is_traced((ids, mask)):
+        first_layer(model)._lookups(ids, mask)  # raises for an id outside a built-in table
 
 
 def check_lengths(model: Layer, lengths: Any, max_tokens: int) -> None:

@@ -3,13 +3,19 @@
 from typing import TYPE_CHECKING
 
 from jaxnets import _lazy
-from jaxnets.text._classifier import Classifier
-from jaxnets.text._encoder import Encoder
-from jaxnets.text._generator import Generator
 
 if TYPE_CHECKING:
+    from jaxnets.text._classifier import Classifier
+    from jaxnets.text._encoder import Encoder
+    from jaxnets.text._generator import Generator
     from jaxnets.text._reading import read
 else:
-    __getattr__, __dir__ = _lazy.on_first_use(__name__, read="_reading")
+    __getattr__, __dir__ = _lazy.on_first_use(
+        __name__,
+        Classifier="_classifier",
+        Encoder="_encoder",
+        Generator="_generator",
+        read="_reading",
+    )
 
 __all__ = ["Classifier", "Encoder", "Generator", "read"]

@@ -2,7 +2,6 @@
 
 import fnmatch
 import json
-import re
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
@@ -20,7 +19,7 @@ class Known:
     """
 
     def __init__(self, *names: str, assumed: Mapping[str, Any] | None = None) -> None:
-        self._names = re.compile("|".join(map(fnmatch.translate, " ".join(names).split())))
+        self._names = set(" ".join(names).split())
         self._assumed = assumed or {}
 
     def check(self, path: Path, settings: Any, within: str = "") -> dict[str, Any]:
@@ -32,13 +31,17 @@ class Known:
             if (value := settings.get(name)) not in (None, assumed) and (value or assumed):
                 raise unsupported(path, prefix + name, value, [assumed])
         for name, value in settings.items():
-            if not (value is None or name in self._assumed or self._names.match(name)):
+            if not (value is None or name in self._assumed or self._has(name)):
                 raise InputError(
                     f"{path} has {prefix}{one_line(name):.60} {value!r:.60}, a setting that "
                     "jaxnets does not follow; if the model does not need it, delete it from a copy "
                     "of the folder, or else choose another model"
                 )
         return settings
+
+    def _has(self, name: str) -> bool:
+        patterns = (own for own in self._names if "*" in own)
+        return name in self._names or any(fnmatch.fnmatchcase(name, own) for own in patterns)
 
 
 def unsupported(
