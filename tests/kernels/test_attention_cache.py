@@ -85,6 +85,7 @@ def definition(arrays, *, mask, positions, rotation, window, heads, scale, quiet
 CASES = {
     "one token": problem(1, [700], 64, rotation=rotation_of(64, 32)),
     "rows of their own": problem(1, [0, 3, 97, 2100], 19, 1, quiet=True),
+    "groups of seven": problem(2, [5, 40], 24, 7),
     "masked steps": problem(
         3,
         [0, 130],

@@ -26,17 +26,6 @@ struct Arena {
   }
 };
 
-// out[i] = query . keys[i], for four keys.
-JN_INLINE void dot_four(const float* query, const float* const* keys, Index size, float* out) {
-  Vec sums[4] = {};
-  for_vectors(size, [&](auto at) JN_LAMBDA {
-    const Vec own = at(query);
-    repeat<4>([&](int i) JN_LAMBDA { sums[i] += own * at(keys[i]); });
-  });
-  const Vec four = combine_lanes_of_four<Sum>(sums);
-  std::memcpy(out, &four, 4 * sizeof(float));
-}
-
 class Head {
  public:
   static constexpr Index kBlock = 48;  // queries
@@ -98,9 +87,13 @@ class Head {
   __attribute__((noinline)) void dot_keys(const float* query, Span keys, float* out) const {
     const RowsOf<float> own = of(operands[1]).from(keys.first);
     for (Index k = 0; k < keys.count; k += 4) {
-      const float* four[4];
-      repeat<4>([&](int i) JN_LAMBDA { four[i] = own[lesser(k + i, keys.count - 1)]; });
-      dot_four(query, four, size, out + k);
+      Vec sums[4] = {};
+      for_vectors(size, [&](auto at) JN_LAMBDA {
+        repeat<4>([&](int i)
+                      JN_LAMBDA { sums[i] += at(query) * at(own[lesser(k + i, keys.count - 1)]); });
+      });
+      const Vec four = combine_lanes_of_four<Sum>(sums);
+      std::memcpy(out + k, &four, 4 * sizeof(float));
     }
   }
 

@@ -7,6 +7,8 @@
 // keys, so the result does not depend on the other rows or on the number of threads.
 #pragma once
 
+#include <type_traits>
+
 #include "attention.h"
 #include "rotary.h"
 
@@ -61,15 +63,17 @@ class Decoding {
     return {row * h_.length + greater<Index>(0, own - behind_), row * h_.length + own + 1};
   }
 
-  // Calls f(head, column of its key). Meanwhile it prefetches `count` rows from `ahead`.
+  // Calls f(count, first head, column of their key) for up to three heads that share a key, which
+  // is as many as the registers have sums for. `count` is an `integral_constant`.
   template <class F>
-  JN_INLINE void for_heads(const float* ahead, Index count, const F& f) const {
-    const Index share = ceil_div(count * width(), 16 * h_.heads) * 16;
+  JN_INLINE void for_heads(const F& f) const {
     for (Index head = 0, column = 0; head < h_.heads; column += h_.size) {
-      for (const Index end = head + h_.group; head < end; ++head) {
-        for (Index i = 0; i < share; i += 16) __builtin_prefetch(ahead + head * share + i);
-        f(head, column);
+      const Index end = head + h_.group;
+      for (; end - head > 4 || end - head == 3; head += 3) {
+        f(std::integral_constant<int, 3>(), head, column);
       }
+      for (; end - head > 1; head += 2) f(std::integral_constant<int, 2>(), head, column);
+      if (head < end) f(std::integral_constant<int, 1>(), head++, column);
     }
   }
 
@@ -87,11 +91,12 @@ class Decoding {
       const Index next = k + kRun;  // the first values follow the last keys
       const float* ahead =
           next < count ? key + places[next] : value + places[(next - count) % count];
-      for_heads(ahead, 4, [&](Index head, Index column) JN_LAMBDA {
+      for_heads([&](auto heads, Index head, Index column) JN_LAMBDA {
         const float* four[4];
         repeat<4>([&](int i)
                       JN_LAMBDA { four[i] = key + places[lesser(k + i, count - 1)] + column; });
-        dot_four(own + head * size, four, size, weights[head] + k);
+        multiply_keys<heads>(own + head * size, four, size, ahead + 4 * column,
+                             {weights[head] + k, weights.stride});
       });
     }
     for (Index head = 0; head < h_.heads; ++head) {
@@ -112,37 +117,70 @@ class Decoding {
     }
     fill(out, features, 0);
     for (Index k = 0; k < count; k += kRun) {
-      const Index run = lesser(kRun, count - k), next = lesser(kRun, count - k - run);
-      for_heads(value + places[k + run - 1] + width(), next,
-                [&](Index head, Index column) JN_LAMBDA {
-                  add_rows<8>(weights[head] + k, value + column, places + k, run, out + head * size,
-                              size);
-                });
+      const Index run = lesser(kRun, count - k);
+      const float* const ahead = value + places[lesser(k + kRun, count - 1)];
+      for_heads([&](auto heads, Index head, Index column) JN_LAMBDA {
+        add_rows<heads, heads == 1 ? 8 : 4>({weights[head] + k, weights.stride}, value + column,
+                                            places + k, run, ahead + column * run,
+                                            {out + head * size, size}, size);
+      });
     }
   }
 
-  // out += weights @ the rows at `places`, `kVectors` of the columns at a time.
-  template <int kVectors>
-  static JN_INLINE void add_rows(const float* weights, const float* rows, const Index* places,
-                                 Index count, float* out, Index size) {
+  // out[h][i] = queries[h] . keys[i], for four keys. It prefetches as many floats from `ahead`.
+  template <int kHeads>
+  static JN_INLINE void multiply_keys(const float* queries, const float* const* keys, Index size,
+                                      const float* ahead, RowsOf<float> out) {
+    Vec sums[kHeads][4] = {};
+    for_vectors(size, [&](auto at) JN_LAMBDA {
+      repeat<kLanes / 4>([&](int i)
+                             JN_LAMBDA { __builtin_prefetch(ahead + 4 * at.offset + 16 * i); });
+      Vec own[kHeads];
+      repeat<kHeads>([&](int h) JN_LAMBDA { own[h] = at(queries + h * size); });
+      repeat<4>([&](int i) JN_LAMBDA {
+        const Vec key = at(keys[i]);
+        repeat<kHeads>([&](int h) JN_LAMBDA { multiply_add(sums[h][i], own[h], key); });
+      });
+    });
+    repeat<kHeads>([&](int h) JN_LAMBDA {
+      const Vec four = combine_lanes_of_four<Sum>(sums[h]);
+      std::memcpy(out[h], &four, 4 * sizeof(float));
+    });
+  }
+
+  // out[h] += weights[h] @ the rows at `places`, `kVectors` of the columns at a time. It prefetches
+  // the rows that are `ahead` floats further on.
+  template <int kHeads, int kVectors>
+  static JN_INLINE void add_rows(RowsOf<float> weights, const float* rows, const Index* places,
+                                 Index count, const float* ahead, RowsOf<float> out, Index size) {
     const auto add = [&](auto at) JN_LAMBDA {
-      Vec sums[kVectors];
-      repeat<kVectors>([&](int i) JN_LAMBDA { sums[i] = at(out + i * kLanes); });
-      for (Index k = 0; k < count; ++k) {
-        const Vec weight = splat(weights[k]);
+      Vec sums[kVectors][kHeads];
+      const auto for_sums = [&](const auto& f) JN_LAMBDA {
+        repeat<kVectors * kHeads>([&](int i) JN_LAMBDA {
+          f(sums[i / kHeads][i % kHeads], out[i % kHeads] + i / kHeads * kLanes);
+        });
+      };
+      for_sums([&](Vec& sum, float* y) JN_LAMBDA { sum = at(y); });
+      for (Index k = 0; k < count; ++k, ahead += kVectors * kLanes) {
         const float* const row = opaque(rows + places[k]);
-        repeat<kVectors>([&](int i) JN_LAMBDA { sums[i] += weight * at(row + i * kLanes); });
+        Vec own[kHeads];
+        repeat<kHeads>([&](int h) JN_LAMBDA { own[h] = splat(weights[h][k]); });
+        repeat<kVectors>([&](int i) JN_LAMBDA {
+          if (i * kLanes % 16 == 0) __builtin_prefetch(ahead + i * kLanes);
+          const Vec value = at(row + i * kLanes);
+          repeat<kHeads>([&](int h) JN_LAMBDA { multiply_add(sums[i][h], own[h], value); });
+        });
       }
-      repeat<kVectors>([&](int i) JN_LAMBDA { at.set(out + i * kLanes, sums[i]); });
+      for_sums([&](Vec& sum, float* y) JN_LAMBDA { at.set(y, sum); });
     };
     if constexpr (kVectors == 1) {
       for_vectors(size, add);
     } else {
       constexpr Index kWidth = kVectors * kLanes;
-      for (; size >= kWidth; size -= kWidth, rows += kWidth, out += kWidth) {
+      for (; size >= kWidth; size -= kWidth, rows += kWidth, out.data += kWidth) {
         add(Place<false>{0, kLanes});
       }
-      if (size) add_rows<kVectors / 2>(weights, rows, places, count, out, size);
+      if (size) add_rows<kHeads, kVectors / 2>(weights, rows, places, count, ahead, out, size);
     }
   }
 
