@@ -16,6 +16,7 @@ BENCHMARKS = {
     "rnn": "LSTM and GRU, beside PyTorch and Flax",
     "convolution": "whole convolutional networks, beside PyTorch and ONNX Runtime",
     "inference": "Predictor on small dense networks, beside ONNX Runtime and others",
+    "accelerate": "plain jnp and Flax, with and without jn.accelerate, beside the built-in layers",
     "fortran": "an exported Fortran module, beside loops that go row by row",
     "training": "the steps of a transformer on AG News, beside PyTorch and Flax",
     "encoders": "texts to embeddings, beside PyTorch, ONNX Runtime, OpenVINO and CTranslate2",
