@@ -83,6 +83,28 @@ def test_every_activation_is_found(name):
 
 
 @pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: jax.nn.gelu(x, approximate=False),
+        lambda x: 0.5 * x * (1 + jax.scipy.special.erf(x / np.sqrt(2))),
+        lambda x: 0.5 * x * (1 + jnp.tanh(np.sqrt(2 / np.pi) * (x + 0.044715 * x**3))),
+        lambda x: x * jax.nn.sigmoid(x),
+        lambda x: jax.nn.leaky_relu(x, 0.2),
+    ],
+)
+def test_an_activation_is_found_in_its_usual_formula(function):
+    assert operations(lambda x, w: function(x @ w), X, W) == {"project": 1}
+    assert_unchanged(lambda x, w: function(x @ w), X, W)
+
+
+@pytest.mark.parametrize("dtype", [np.int32, bool, jnp.bfloat16])
+def test_a_product_of_two_dtypes(dtype):
+    x = (3 * X).astype(dtype)
+    assert operations(layer, x, W, B)["project"] == 1
+    assert_same(jax.jit(jn.accelerate(layer))(x, W, B), np.maximum(x.astype(float) @ W + B, 0))
+
+
+@pytest.mark.parametrize(
     ("function", "slope"),
     [(jax.nn.relu, 0), (lambda x: jnp.maximum(x, 0), 0.5), (jax.nn.leaky_relu, 1)],
 )

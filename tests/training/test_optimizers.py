@@ -125,9 +125,9 @@ def test_a_table_that_the_head_also_uses_trains():
 
     model, ids = Tied(jn.Embedding(5, 8, init_scale=0.1)), np.arange(5)
     options = {"loss": jn.kernels.cross_entropy, "optimizer": optax.adam(0.1), "progress": False}
-    assert jn.fit(model, (ids, ids), key=KEY, epochs=30, **options).history[-1]["loss"] < 0.01
-    with pytest.raises(AttributeError, match="sparse=False"):
-        jn.fit(model, (ids, ids), key=KEY, sparse=True, **options)
+    for sparse in False, True:
+        result = jn.fit(model, (ids, ids), key=KEY, epochs=30, sparse=sparse, **options)
+        assert result.history[-1]["loss"] < 0.01
 
 
 def plain_gradient(params, x, y):

@@ -15,6 +15,7 @@ from jaxnets_kernels.rewrite import (  # noqa: F401 - each enters its patterns i
     dense,
     joins,
     norms,
+    padding,
     softmax,
 )
 from jaxnets_kernels.rewrite.passes import is_for_our_kernels, is_rewritten, rewrite

@@ -7,12 +7,11 @@ import jax
 from jax import lax
 
 from jaxnets_kernels.ops.dense import project
-from jaxnets_kernels.rewrite.graph import Node, op, scalar, typed
-from jaxnets_kernels.rewrite.passes import FUSE, RECOGNISE, SIMPLIFY
+from jaxnets_kernels.rewrite.graph import Node, call, op, typed
+from jaxnets_kernels.rewrite.passes import FUSE, RECOGNISE
 from jaxnets_kernels.rewrite.views import (
     Source,
     as_vector,
-    before_reshapes,
     either_way,
     inverse,
     is_view,
@@ -51,11 +50,16 @@ def precision_of(node: Node) -> str | None:
 @RECOGNISE("dot_general")
 def _dot(node: Node) -> Node | None:
     summed, batched = node.params["dimension_numbers"]
-    if batched[0] or not summed[0] or not all(a.is_float32 for a in node.inputs):
+    if (
+        batched[0]
+        or not summed[0]
+        or not any(a.is_float32 for a in node.inputs)
+        or not all(a.size for a in node.inputs)
+    ):
         return None
     free = [[d for d in range(a.ndim) if d not in own] for a, own in zip(node.inputs, summed)]  # noqa: B905
     side = _side_of_weight(node, len(free[0]))
-    x, weight = node.inputs[1 - side], node.inputs[side]
+    x, weight = _as_float32(node.inputs[1 - side]), _as_float32(node.inputs[side])
     x_axes, weight_axes = zip(
         *sorted(zip(summed[1 - side], summed[side], strict=True)), strict=True
     )
@@ -77,6 +81,16 @@ def _dot(node: Node) -> Node | None:
     y = reshaped(y, rows + columns)
     return (
         y if side else transposed(y, inverse([*range(len(columns), y.ndim), *range(len(columns))]))
+    )
+
+
+def _as_float32(node: Node) -> Node:
+    """A product of two dtypes converts each operand to its result's."""
+    like = typed(node.shape)
+    return (
+        node
+        if node.is_float32
+        else call(lax.convert_element_type, node, new_dtype=like.dtype, like=like)
     )
 
 
@@ -128,43 +142,6 @@ def _dense(node: Node) -> Node | None:
         **{name: getattr(fused, name) for name in ("activation", "slope", "input_bits")},
     )
     return reshaped(y, node.shape)
-
-
-@SIMPLIFY("project")
-def _skip_zeroing(node: Node) -> None:
-    """Removes the zeroing of padding between two products that skip it.
-
-    Those rows are then unread. They must be finite too, or a gradient of 0 there could become NaN.
-    """
-    if not (mask := node.params["mask"]):
-        return
-    kept = before_reshapes(mask)
-
-    def is_zeroing(a: Node) -> bool:
-        if a.kind != "select_n" or len(a.inputs) != 3 or scalar(a.inputs[1]) != 0:
-            return False
-        where = unbroadcast(a.inputs[0], a.ndim)
-        return where.shape == (*mask.shape, 1) and before_reshapes(where) is kept
-
-    def needless(a: Node) -> list[Node] | None:
-        """Returns the zeroings that `a` has finite padding without, or None if it may not have."""
-        if (number := scalar(a)) is not None:
-            return [] if math.isfinite(number) else None
-        if a.kind == "project":
-            own = a.params["mask"]
-            is_masked = own and own.shape == mask.shape and before_reshapes(own) is kept
-            return [] if is_masked and not a.params["residual"] else None
-        is_private = len(a.users) == 1
-        if is_zeroing(a):
-            before = needless(a.inputs[2]) if is_private else None
-            return [] if before is None else [*before, a]
-        if not is_private or a.kind not in ("activation", "mul", "select_n"):
-            return None
-        found = list(map(needless, a.inputs[1:] if a.kind == "select_n" else a.inputs))
-        return None if None in found else [zeroing for some in found for zeroing in some or ()]
-
-    for zeroing in needless(node.inputs[0]) or ():
-        zeroing.replace_by(zeroing.inputs[2])
 
 
 @FUSE("add")

@@ -1,10 +1,44 @@
-"""Removes the zeroing of padding between a transformer's blocks, where nothing reads the zeros."""
+"""Removes the zeroing of padding where nothing reads the zeros."""
+
+import math
 
 from jaxnets_kernels.rewrite.graph import Graph, Node, scalar
+from jaxnets_kernels.rewrite.passes import SIMPLIFY
 from jaxnets_kernels.rewrite.views import before_reshapes, is_reshape, unbroadcast
 
 # These compute each vector of their result from the same vector of their first operand.
 _BY_VECTOR = "jaxnets_layer_norm", "normalize", "activation", "dense_stack", "project"
+
+
+@SIMPLIFY("project")
+def _skip_zeroing(node: Node) -> None:
+    """Removes the zeroing of padding between two products that skip it.
+
+    Those rows are then unread. They must be finite too, or a gradient of 0 there could become NaN.
+    """
+    if not (mask := node.params["mask"]):
+        return
+    kept = before_reshapes(mask)
+
+    def needless(a: Node) -> list[Node] | None:
+        """Returns the zeroings that `a` has finite padding without, or None if it may not have."""
+        if (number := scalar(a)) is not None:
+            return [] if math.isfinite(number) else None
+        if a.kind == "project":
+            own = a.params["mask"]
+            is_masked = own and own.shape == mask.shape and before_reshapes(own) is kept
+            return [] if is_masked and not a.params["residual"] else None
+        is_private = len(a.users) == 1
+        if _zeroed_by(a) is kept and a.shape[:-1] == mask.shape:
+            before = needless(a.inputs[2]) if is_private else None
+            return [] if before is None else [*before, a]
+        if not is_private or a.kind not in ("activation", "mul", "select_n"):
+            return None
+        found = list(map(needless, a.inputs[1:] if a.kind == "select_n" else a.inputs))
+        return None if None in found else [zeroing for some in found for zeroing in some or ()]
+
+    for zeroing in needless(node.inputs[0]) or ():
+        zeroing.replace_by(zeroing.inputs[2])
 
 
 def drop_unread_zeroing(graph: Graph) -> None:

@@ -20,6 +20,7 @@ from jaxnets_kernels.rewrite.graph import Graph, in_order, placeholder
 from jaxnets_kernels.rewrite.joins import steps_to
 from jaxnets_kernels.rewrite.known import Known, Result
 from jaxnets_kernels.rewrite.packing import pack_weights, packed_steps
+from jaxnets_kernels.rewrite.padding import drop_unread_zeroing
 from jaxnets_kernels.rewrite.passes import inline_calls, is_for_our_kernels, rewrite
 from jaxnets_kernels.rewrite.reading import read
 from jaxnets_kernels.rewrite.stored import Stored
@@ -148,4 +149,6 @@ class Traced:
     def _graph(self, is_native: bool) -> tuple[Graph, Known]:
         graph = rewrite(self.jaxpr) if is_native else read(self.jaxpr)
         inline_calls(graph)
+        if is_native:
+            drop_unread_zeroing(graph)
         return graph, Known(graph, self._weights.stored, self._weights.results)

@@ -56,6 +56,8 @@ def _read(closed: Any, inputs: Sequence[Node], outer_scope: Any, effects: list[N
         scope = scope if outer_scope is None else outer_scope + scope
         if name == "jit" and _is_inlined(equation):
             results = _read(equation.params["jaxpr"], operands, scope, effects)
+        elif name == "copy":  # within a program, an array is only its value
+            results = operands
         else:
             types = [var.aval for var in equation.outvars]
             like = types[0] if len(types) == 1 else None
