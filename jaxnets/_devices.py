@@ -1,9 +1,8 @@
 """Which devices share the rows of a batch, and how precisely they multiply matrices."""
 
-import dataclasses
 import os
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -71,8 +70,7 @@ def choose_devices(devices: Any, *, local: bool) -> tuple[Any, ...]:
     return given
 
 
-@dataclasses.dataclass(frozen=True)
-class Shardings:
+class Shardings(NamedTuple):
     """Where the arrays go: rows are split over the devices, and the rest is copied to each."""
 
     rows: Any

@@ -13,6 +13,7 @@ from jaxnets._interrupts import interruptible
 from jaxnets._io import PathLike
 from jaxnets._lazy import without_collecting
 from jaxnets._pretrained import hub
+from jaxnets.checkpoint import Checkpoint
 from jaxnets.text._holding import Holder
 from jaxnets.text._running import Runner, as_texts, constructor
 from jaxnets.text._tokenizers.cuts import Cuts
@@ -108,9 +109,11 @@ class Encoder(Holder):
         - `progress` shows progress on standard error, when there are many texts.
         """
         texts, prompt = as_texts(texts), self._prompt(prompt, prompt_name)
-        shown = progress and len(texts) >= FEWEST_SHOWN
-        with Cuts() as cuts, show_progress(len(texts), 0, shown, "Embedding") as display:
-            return self._embed(texts, prompt, normalize, counter(display), cuts)
+        with Cuts() as cuts:
+            if not progress or len(texts) < FEWEST_SHOWN:
+                return self._embed(texts, prompt, normalize, lambda texts: None, cuts)
+            with show_progress(len(texts), 0, True, "Embedding") as display:
+                return self._embed(texts, prompt, normalize, counter(display), cuts)
 
     def _embed(
         self,
@@ -121,7 +124,10 @@ class Encoder(Holder):
         cuts: Cuts,
         many: bool = False,
     ) -> np.ndarray:
-        run, keywords = self._prepared(lambda model: Runner(model, self.precision, self.width)), {}
+        def new_runner(model: Checkpoint) -> Runner:
+            return Runner(model, self.precision, self.width)
+
+        run, keywords = self._prepared(new_runner), {}
         if prompt and not self._pools_prompt:
             keywords["prompt_length"] = np.int32(self._tokenizer.count_opening(prompt))
         found = np.empty((len(texts), self.width), np.float32)
@@ -133,9 +139,9 @@ class Encoder(Holder):
                 # A model may be configured to truncate its embeddings.
                 embeddings = embeddings[:, : self.width]
                 if normalize:
-                    lengths = np.linalg.norm(embeddings, axis=-1, keepdims=True)
+                    lengths = np.sqrt(np.vecdot(embeddings, embeddings))[:, None]
                     embeddings = embeddings / np.maximum(lengths, 1e-12)
-                found[start + rows] = embeddings
+                found[start:][rows] = embeddings
                 count(len(rows))
         return found
 

@@ -81,7 +81,8 @@ class Runner:
         model, *arrays = checkpoint
 
         def outputs(arrays: Any, x: Any, mask: Any, keywords: Any) -> jax.Array:
-            y = model.apply(arrays[0], x, mask=mask, state=arrays[1], **keywords)
+            x, mask, own = x.arguments() if isinstance(x, unpadded.Row) else (x, mask, {})
+            y = model.apply(arrays[0], x, mask=mask, state=arrays[1], **own, **keywords)
             return y.astype(jnp.float32)
 
         self._program = Program(outputs, Weights(arrays), precision, is_built_in=is_built_in(model))
@@ -100,21 +101,21 @@ class Runner:
         shapes.
         """
         calls = (
-            (rows, self._program(self._shardings, x, mask, own | keywords))
-            for rows, x, mask, own in self._batches(ids, many)
+            (rows, self._program(self._shardings, x, mask, keywords))
+            for rows, x, mask in self._batches(ids, many)
         )
         for rows, outputs in prefetch(calls, _IN_FLIGHT):
             yield rows, np.asarray(outputs)[: len(rows)]
 
     def _batches(self, ids: Corpus | Sequences, many: bool) -> Iterator[tuple[Any, ...]]:
-        """Yields each batch's text indices, input, mask and keywords."""
+        """Yields each batch's text indices, input and mask."""
         if isinstance(ids, Corpus):
-            return ((*batch, {}) for batch in ids.batches(self._width, self._on_cpu))
+            return ids.batches(self._width, self._on_cpu)
         if self._vocabulary and (largest := ids.ids.max(initial=0)) >= self._vocabulary:
             raise InputError(
                 f"the tokenizer gave the id {largest}, and the model has only {self._vocabulary}; "
                 "give the tokenizer that belongs to it"
             )
         if self._is_unpadded:
-            return unpadded.batches(ids, many)
-        return ((*batch, {}) for batch in ids.batches(self._on_cpu))
+            return ((rows, row, None) for rows, row in unpadded.batches(ids, many))
+        return ids.batches(self._on_cpu)

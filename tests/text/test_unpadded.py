@@ -43,7 +43,8 @@ def test_there_is_little_padding_and_each_epoch_has_other_batches():
 
 @given(st.lists(st.integers(0, 1100), min_size=1, max_size=30) | st.just([1] * 300), st.booleans())
 def test_prediction_has_every_text_in_rows_of_one_size(lengths, many):
-    batches = list(unpadded.batches(given := sequences(lengths), many))
+    given = sequences(lengths)
+    batches = [(rows, *row.arguments()) for rows, row in unpadded.batches(given, many)]
     assert_array_equal(np.concatenate([rows for rows, *_ in batches]), range(len(lengths)))
     assert_array_equal(np.concatenate([x[mask] for _, x, mask, _ in batches]), given.ids)
     [size] = {len(x) for _, x, *_ in batches}

@@ -4,11 +4,14 @@ Attention stays within each text by `segments`, positions restart by `positions`
 a vector for each text by `starts`.
 """
 
+import bisect
 import dataclasses
 import functools
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 
 from jaxnets._devices import runs_native_kernels
@@ -25,6 +28,7 @@ from jaxnets.layers._paths import layers_of
 from jaxnets.layers._pooling import FirstStep, GlobalAvgPool1D, GlobalMaxPool1D, SentencePooling
 from jaxnets.layers._positions import LearnedPositions, TokenTypes
 from jaxnets.layers._transformer import TransformerBlock, TransformerEncoder
+from jaxnets.text._batching.bags import grow_capacity
 from jaxnets.text._batching.buckets import Labelled, Sequences, targets
 from jaxnets.training._data import Batch
 
@@ -52,37 +56,51 @@ def supports_sequence_packing(model: Layer, devices: Sequence[Any]) -> bool:
     return has_keywords and runs_native_kernels(devices)
 
 
-def end_to_end(ids: np.ndarray, lengths: np.ndarray, count: int, capacity: int) -> tuple[Any, ...]:
-    """Lays texts of these `lengths` in a row of `capacity` ids, and returns ids, mask and keywords.
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Row:
+    """`count` texts end to end, in one array, since each argument of a program takes time to pass.
 
-    Empty texts are added to make `count` in all.
+    `data` has the ids and their padding, and then where each text starts and the last one ends.
     """
-    used, spans = len(ids), np.zeros(count + 1, np.int32)
-    spans[: len(lengths)], spans[-1] = lengths, capacity - used  # the padding is a last segment
-    starts, segments = (
-        spans.cumsum(dtype=np.int32) - spans,
-        np.arange(count + 1, dtype=np.int32).repeat(spans),
-    )
-    row, positions = np.zeros((2, capacity), np.int32)
-    row[:used], positions[:used] = ids, np.arange(used) - starts[segments[:used]]
-    return (
-        row,
-        segments < count,
-        {"segments": segments, "positions": positions, "starts": starts[:-1]},
-    )
+
+    data: Any
+    count: int = dataclasses.field(metadata={"static": True})
+
+    @classmethod
+    def of(cls, ids: np.ndarray, starts: np.ndarray, count: int, capacity: int) -> "Row":
+        """Pads `ids` to `capacity`, and adds empty texts to those at `starts`, up to `count`."""
+        data = np.zeros(capacity + count + 1, np.int32)
+        data[: len(ids)], data[capacity:] = ids, len(ids)
+        data[capacity : capacity + len(starts)] = starts
+        return cls(data, count)
+
+    def arguments(self) -> tuple[Any, Any, dict[str, Any]]:
+        """Returns the model's ids, mask and keywords, in NumPy or within a program."""
+        ids, starts = self.data[: -self.count - 1], self.data[-self.count - 1 :]
+        places = np.arange(len(ids), dtype=np.int32)
+        if isinstance(ids, np.ndarray):
+            segments = starts[1:].searchsorted(places, "right").astype(np.int32)
+        else:
+            segments = jnp.searchsorted(starts[1:], places, "right", method="compare_all")
+        mask = segments < self.count  # the padding is a last segment
+        positions = (places - starts[segments]) * mask.astype(np.int32)
+        return ids, mask, {"segments": segments, "positions": positions, "starts": starts[:-1]}
 
 
-def batches(sequences: Sequences, many: bool) -> Iterator[tuple[Any, ...]]:
-    """Yields text indices, ids, mask and keywords for prediction. `many` forces long rows."""
-    needed = max(len(sequences.ids), _FEWEST_TOKENS_A_TEXT * len(sequences))
+def batches(sequences: Sequences, many: bool) -> Iterator[tuple[np.ndarray, Row]]:
+    """Yields text indices and their row, for prediction. `many` forces long rows."""
+    ids, starts, texts = sequences.ids, sequences.starts, len(sequences)
+    needed = max(len(ids), _FEWEST_TOKENS_A_TEXT * texts)
     capacity = next((c for c in CAPACITIES if c >= needed and not many), CAPACITIES[-1])
-    while capacity < sequences.lengths.max(initial=0):
-        capacity *= 2
-    first, starts, count = 0, sequences.starts, capacity // _FEWEST_TOKENS_A_TEXT
-    while first < len(sequences):
-        end = min(int(starts.searchsorted(starts[first] + capacity, "right")) - 1, first + count)
-        ids, lengths = sequences.ids[starts[first] : starts[end]], sequences.lengths[first:end]
-        yield np.arange(first, end), *end_to_end(ids, lengths, count, capacity)
+    if len(ids) > capacity:
+        capacity = grow_capacity(capacity, int(sequences.lengths.max()))
+    first, count = 0, capacity // _FEWEST_TOKENS_A_TEXT
+    while first < texts:
+        start = int(starts[first])
+        end = min(bisect.bisect(starts, start + capacity, first) - 1, first + count)
+        row = Row.of(ids[start : starts[end]], starts[first:end] - start, count, capacity)
+        yield np.arange(first, end), row
         first = end
 
 
@@ -120,6 +138,7 @@ class LabelledRows(Labelled):
         rows, size = self.rows[rows], min(size, len(self))
         starts, lengths = self.sequences.starts, self.sequences.lengths[rows]
         ids = np.concatenate([self.sequences.ids[starts[row] : starts[row + 1]] for row in rows])
-        x, mask, keywords = end_to_end(ids, lengths, size, max(1, self._assignment[1], len(ids)))
+        capacity = max(1, self._assignment[1], len(ids))
+        x, mask, keywords = Row.of(ids, lengths.cumsum() - lengths, size, capacity).arguments()
         labels, weights = targets(self.labels, self._scaled_weights, rows, size)
         return Batch(x, labels, mask, weights, keywords)
