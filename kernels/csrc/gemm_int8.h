@@ -55,16 +55,19 @@ constexpr bool kHasShortDot = true;
 
 // Does two `dot`s in half the time. It adds four products in 16 bits, so the weights must be
 // bounded as `quantize_columns` in `formats.py` bounds them.
-JN_INLINE Ints short_dot(Ints sums, const Ints* a, const Ints* w) {
-  const Ints fours =
-      JN_X86(add_epi16, JN_X86(maddubs_epi16, a[0], w[0]), JN_X86(maddubs_epi16, a[1], w[1]));
-  sums += JN_X86(madd_epi16, fours, Ints{} + 0x00010001);
-  pin_to_register(sums);
-  return sums;
+// In assembly, since GCC copies and spills the sums of a tile that uses intrinsics.
+JN_INLINE void add_short_dot(Ints& sums, const Ints* a, const Ints* w) {
+  static constexpr Ints kOnes = Ints{} + 0x00010001;
+  Ints first, second;
+  asm volatile(
+      "vpmaddubsw %5, %3, %1; vpmaddubsw %6, %4, %2; vpaddw %2, %1, %1;"
+      "vpmaddwd %7, %1, %1; vpaddd %1, %0, %0"
+      : "+v"(sums), "=&v"(first), "=&v"(second)
+      : "v"(a[0]), "v"(a[1]), "v"(w[0]), "v"(w[1]), "m"(kOnes));
 }
 #else
 constexpr bool kHasShortDot = false;
-JN_INLINE Ints short_dot(Ints sums, const Ints*, const Ints*) { return sums; }
+JN_INLINE void add_short_dot(Ints&, const Ints*, const Ints*) {}
 #endif
 
 JN_INLINE bool any(Ints lanes) {
@@ -128,7 +131,7 @@ struct QuantizedRows {
 };
 
 // Packed int8 weights, `depth` by `width`. A column's word in the header is twice the sum of its
-// weights, plus one if they are too large for `short_dot`.
+// weights, plus one if they are too large for `add_short_dot`.
 class Int8Matrix {
  public:
   using Left = QuantizedRows;
@@ -149,7 +152,7 @@ class Int8Matrix {
     using Pairs = uint16_t __attribute__((vector_size(4 * kLanes)));
     Ints total{}, unbounded{};
     for (Index k = 0; k < depth; k += 8) {
-      // A 16-bit lane sums the four weights that `short_dot` multiplies in it, by bytes up to 255.
+      // A 16-bit lane sums the four weights that `add_short_dot` multiplies in it, by bytes up to 255.
       Pairs above{}, below{};
       repeat<2>([&](int) JN_LAMBDA {
         const Signed w = (Signed)load(top += kStrip);
@@ -209,7 +212,7 @@ class Int8Matrix {
           const int s = by_columns ? i / kHeight : i % kVectors;
           if constexpr (kShort) {
             const Ints inputs[] = {four(r, 0), four(r, 1)}, weights[] = {line(s, 0), line(s, 1)};
-            sums[r][s] = short_dot(sums[r][s], inputs, weights);
+            add_short_dot(sums[r][s], inputs, weights);
           } else {
             sums[r][s] = dot(sums[r][s], four(r, half), line(s, half));
           }
