@@ -3,10 +3,16 @@
 import argparse
 import dataclasses
 import functools
+import importlib.util
+import json
 import math
+import os
+import statistics
+import subprocess
 import sys
 import tempfile
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Any
 
 import jax
@@ -17,10 +23,9 @@ import transformers
 from torch.nn import functional
 
 import jaxnets as jn
-from experiments.bench import charts, report
+from experiments.bench import charts, llama_cpp, report
 from experiments.bench.race import Contestant, in_jax, normal, race
 from experiments.bench.report import OURS
-from experiments.bench.text import run_process
 from jaxnets.predictor import usable_cores
 
 MODELS = {
@@ -30,11 +35,27 @@ MODELS = {
 # Each value is (vocabulary, features, heads, layers, batch). A sequence has 256 tokens.
 TRAINED = {"width 128": (256, 128, 4, 4, 12), "width 384": (50_257, 384, 6, 2, 4)}
 NEW_TOKENS, ROUNDS = 64, 5
-COLD_STARTS = {
-    OURS: "import jaxnets as jn; jn.text.Generator.load({name!r}).generate({prompt!r}, 64)",
-    "transformers": "import transformers; transformers.pipeline('text-generation', {name!r}, "
-    "dtype='float32')({prompt!r}, max_new_tokens=64, do_sample=False)",
-}
+KINDS = "float32", "int8"
+PROMPT = "The best way to learn a language is"
+_OUR_START = """import jaxnets as jn
+for text in jn.text.Generator.load({name!r}, int8={int8}).stream({prompt!r}, {tokens}):
+    print(text, end="", flush=True)"""
+_TRANSFORMERS_START = """import transformers
+write = transformers.pipeline("text-generation", {name!r}, dtype="float32")
+streamer = transformers.TextStreamer(write.tokenizer, skip_prompt=True)
+write({prompt!r}, max_new_tokens={tokens}, do_sample=False, streamer=streamer)"""
+# Starts a command from a small process, since a child's peak memory starts from its parent's.
+_LAUNCHER = """import os, subprocess, sys, time
+start = time.perf_counter()
+child = subprocess.Popen(sys.argv[1:], stdout=subprocess.PIPE)
+while child.stdout.read(1).isspace():
+    pass
+first = time.perf_counter() - start
+child.stdout.read()
+_, status, usage = os.wait4(child.pid, 0)
+memory = usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+print([first, time.perf_counter() - start, memory / 1e9])
+sys.exit(status != 0)"""
 Write = Callable[[list[str]], list[str]]  # maps prompts to continuations of `NEW_TOKENS` tokens
 
 
@@ -74,40 +95,60 @@ def _perplexity(generator: jn.text.Generator, rows: np.ndarray) -> float:
     return math.exp(np.mean([loss(generator.params, row) for row in rows]))
 
 
-def _generation(label: str, texts: Sequence[str], rounds: int) -> charts.Ratios:
-    import ctranslate2
+def _writers(name: str, text: str, scratch: Path) -> tuple[dict[str, Write], dict[str, float], Any]:
+    """Returns the contestants in this process, their perplexities on `text`, and our generator."""
+    writers, perplexities = dict[str, Write](), dict[str, float]()
+    if has_ctranslate2 := importlib.util.find_spec("ctranslate2"):
+        import ctranslate2
 
-    name, writers, perplexities = MODELS[label], dict[str, Any](), dict[str, float]()
-    with tempfile.TemporaryDirectory() as scratch:
         folder = ctranslate2.converters.TransformersConverter(name).convert(f"{scratch}/model")
-        for kind in "float32", "int8":
-            ours = dataclasses.replace(jn.text.Generator.load(name, int8=kind == "int8"), end=())
+    for kind in reversed(KINDS):
+        ours = dataclasses.replace(jn.text.Generator.load(name, int8=kind == "int8"), end=())
+        writers[f"{OURS}, {kind}"] = functools.partial(ours.generate, max_tokens=NEW_TOKENS)
+        scored = ours.tokenizer.encode(text)
+        rows, tokens = (np.reshape(a[:4096], (16, 256)) for a in (scored.ids, scored.tokens))
+        perplexities[f"{OURS}, {kind}"] = _perplexity(ours, rows)
+        if has_ctranslate2:
             peer = ctranslate2.Generator(folder, compute_type=kind, intra_threads=usable_cores())
-            writers[f"{OURS}, {kind}"] = functools.partial(ours.generate, max_tokens=NEW_TOKENS)
             writers[f"CTranslate2, {kind}"] = functools.partial(_ctranslate2, peer, ours.tokenizer)
-            scored = ours.tokenizer.encode("\n".join(texts[:200]))
-            rows, tokens = (np.reshape(a[:4096], (16, 256)) for a in (scored.ids, scored.tokens))
-            perplexities[f"{OURS}, {kind}"] = _perplexity(ours, rows)
             scores = [own.log_probs for own in peer.score_batch(tokens.tolist(), max_batch_size=1)]
             perplexities[f"CTranslate2, {kind}"] = math.exp(-np.mean(scores))
-    writers["transformers, float32"] = _transformers(name)
+    return writers | {"transformers, float32": _transformers(name)}, perplexities, ours
+
+
+def _generation(label: str, texts: Sequence[str], rounds: int, gguf: Path | None) -> charts.Ratios:
+    text = "\n".join(texts[:200])
+    with tempfile.TemporaryDirectory() as scratch:
+        writers, perplexities, ours = _writers(MODELS[label], text, Path(scratch))
+    if gguf:
+        built_for = llama_cpp.check(gguf, PROMPT, 12, ours.generate(PROMPT, 12))
+        print(f"\nllama.cpp is built with {built_for}.")
 
     openings = [" ".join(text.split()[: 6 + i]) for i, text in enumerate(texts[:8])]
-    article = ours.tokenizer.decode(scored.ids[:400])
+    article = ours.tokenizer.decode(ours.tokenizer.encode(text).ids[:400])
     jobs = {"one short prompt": openings[:1], "400 tokens": [article], "8 prompts": openings}
-    cells, ratios = {who: [who] for who in writers}, charts.Ratios()
+    cells, ratios = dict[str, list[str]](), charts.Ratios()
     for job, prompts in jobs.items():
         print(f"{label}: {job}", file=sys.stderr)
         written = {who: write(prompts) for who, write in writers.items()}
         if written[f"{OURS}, float32"] != written["transformers, float32"]:
             raise AssertionError(f"{label}'s greedy text is not that of transformers, for {job}")
-        times = race({who: Contestant(f, [(prompts,)]) for who, f in writers.items()}, rounds)
-        for who, seconds in times.items():
-            peer, kind = who.split(", ")
-            ratio, rate = seconds / times[f"{OURS}, {kind}"], len(prompts) * NEW_TOKENS / seconds
-            cells[who].append(f"{rate:.1f}" + f" ({ratio:.2f}x)" * (peer != OURS))
-            if peer != OURS:
-                ratios.setdefault(f"{job}, {kind}: {label}", {})[peer] = ratio
+        entries: dict[str, Any] = {who: Contestant(f, [(prompts,)]) for who, f in writers.items()}
+        lengths = [len(encoding.ids) for encoding in ours.tokenizer.encode_batch(prompts)]
+        for kind in KINDS:
+            if gguf:
+                form, peer = llama_cpp.in_best_form(gguf, kind, lengths, NEW_TOKENS)
+                entries[f"llama.cpp, {kind}"] = peer
+                print(f"llama.cpp's best form for {job}, beside {kind}: {form}")
+        times = race(entries, rounds)
+        for who in sorted(times, key=lambda who: (who.endswith("int8"), OURS not in who)):
+            (library, kind), rate = who.split(", "), len(prompts) * NEW_TOKENS / times[who]
+            ratio = times[who] / times[f"{OURS}, {kind}"]
+            cells.setdefault(who, [who]).append(
+                f"{rate:.1f}" + f" ({ratio:.2f}x)" * (library != OURS)
+            )
+            if library != OURS:
+                ratios.setdefault(f"{job}, {kind}: {label}", {})[library] = ratio
     for who, row in cells.items():
         exact, own = perplexities[f"{OURS}, float32"], perplexities.get(who)
         row.append("" if own is None else f"{own:.2f} ({own / exact - 1:+.1%})")
@@ -116,17 +157,56 @@ def _generation(label: str, texts: Sequence[str], rounds: int) -> charts.Ratios:
     return ratios
 
 
-def _cold_starts(prompt: str) -> None:
-    """Times fresh processes. Call it first: a child's peak memory starts from its parent's."""
-    rows = []
-    for label, name in MODELS.items():
-        run_process("-c", f"import jaxnets as jn; jn.text.Generator.load({name!r})")  # downloads it
-        for who, code in COLD_STARTS.items():
-            used = run_process("-c", code.format(name=name, prompt=prompt))[1]
-            rows.append(
-                [f"{label}, {who}", f"{used['seconds']:.1f}", f"{used['memory'] / 1e9:.2f}"]
-            )
-    report.print_table(["A whole process, for 64 tokens", "Seconds", "Peak memory, GB"], rows)
+def _whole_process(command: Sequence[str], cache: str = "0") -> list[float]:
+    """Returns the seconds until a command first prints and until it ends, and its peak GB."""
+    as_users_run = {k: v for k, v in os.environ.items() if not k.startswith("MALLOC_")}
+    done = subprocess.run(
+        [sys.executable, "-S", "-c", _LAUNCHER, *command],
+        env=as_users_run | {"JAXNETS_CACHE": cache},
+        stdin=subprocess.DEVNULL,
+        capture_output=True,
+        text=True,
+        check=False,
+    )
+    if done.returncode:
+        sys.exit(f"{command} failed:\n{done.stderr}")
+    return json.loads(done.stdout)
+
+
+def _starts(label: str, rounds: int, gguf: Path | None) -> None:
+    """Times fresh processes in turns. Ours run with an empty compile cache, and then again."""
+    settings = {"name": MODELS[label], "prompt": PROMPT, "tokens": NEW_TOKENS}
+    jn.text.Generator.load(MODELS[label])  # downloads it
+    peers = {"transformers": [sys.executable, "-c", _TRANSFORMERS_START.format(**settings)]}
+    if gguf:
+        for form in "F16", "Q8_0":
+            peers[f"llama.cpp, {form}"] = llama_cpp.completion(gguf, form, PROMPT, NEW_TOKENS)
+    runs: dict[str, list[list[float]]] = {}
+    for _ in range(rounds):
+        for kind in KINDS:
+            ours = [sys.executable, "-c", _OUR_START.format(int8=kind == "int8", **settings)]
+            with tempfile.TemporaryDirectory() as cache:
+                for when in "first time", "after that":
+                    runs.setdefault(f"{OURS}, {kind}, {when}", []).append(
+                        _whole_process(ours, cache)
+                    )
+        for who, command in peers.items():
+            runs.setdefault(who, []).append(_whole_process(command))
+    rows = [
+        [who, *(f"{statistics.median(column):.2f}" for column in zip(*own, strict=True))]
+        for who, own in runs.items()
+    ]
+    columns = "First token, s", f"{NEW_TOKENS} tokens, s", "Peak memory, GB"
+    report.print_table([f"{label}, a whole process", *columns], rows)
+
+
+def _converted(label: str, folder: Path) -> Path | None:
+    """Writes llama.cpp's files to `folder` and returns it, or says why that peer is left out."""
+    if reason := llama_cpp.why_unavailable(MODELS[label]):
+        print(f"{label} is not run in llama.cpp: {reason}.", file=sys.stderr)
+        return None
+    llama_cpp.convert(MODELS[label], folder)
+    return folder
 
 
 def _torch_loss(params: Any, heads: int, x: Any, y: Any) -> Any:
@@ -227,14 +307,19 @@ def _memory(rounds: int) -> None:
 
 def main(options: argparse.Namespace) -> None:
     report.print_setting("jax", "torch", "transformers", "ctranslate2")
-    parts = [part for part in ("cold", *MODELS, *TRAINED, "memory") if options.only in part]
+    of_models = [f"{label} {job}" for label in MODELS for job in ("start", "generation")]
+    parts = [part for part in (*of_models, *TRAINED, "memory") if options.only in part]
     if not parts:
         sys.exit(f"No part's name contains {options.only!r}.")
     rounds, ratios = options.rounds or ROUNDS, charts.Ratios()
-    if "cold" in parts:
-        _cold_starts("The best way to learn a language is")
-    for label in (part for part in parts if part in MODELS):
-        ratios |= _generation(label, jn.datasets.ag_news(options.data).test.texts, rounds)
+    for label in (label for label in MODELS if any(label in part for part in parts)):
+        with tempfile.TemporaryDirectory() as scratch:
+            gguf = _converted(label, Path(scratch))
+            if f"{label} start" in parts:
+                _starts(label, options.rounds or 3, gguf)
+            if f"{label} generation" in parts:
+                texts = jn.datasets.ag_news(options.data).test.texts
+                ratios |= _generation(label, texts, rounds, gguf)
     rows = []
     for label in (part for part in parts if part in TRAINED):
         ours, peer = _training(label, rounds).values()

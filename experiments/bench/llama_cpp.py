@@ -7,6 +7,7 @@ and sampling, which ours include.
 import dataclasses
 import importlib.util
 import json
+import re
 import shutil
 import subprocess
 from collections.abc import Sequence
@@ -14,6 +15,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import transformers
 
 from experiments.bench.race import Contestant
 from jaxnets.predictor import usable_cores
@@ -24,8 +26,6 @@ FORMS = {"float32": ("F16", "BF16"), "int8": ("Q8_0",)}
 
 def why_unavailable(name: str) -> str | None:
     """Returns why this Hugging Face model cannot be run, or None if it can."""
-    import transformers
-
     for program in "llama-quantize", "llama-batched-bench", "llama-completion":
         if not shutil.which(program):
             return f"{program} is not on PATH"
@@ -35,11 +35,11 @@ def why_unavailable(name: str) -> str | None:
     return None if is_llama else "the benchmark converts only the Llama architecture"
 
 
-def _run(*arguments: object) -> str:
+def _run(*arguments: object) -> subprocess.CompletedProcess[str]:
     done = subprocess.run(list(map(str, arguments)), capture_output=True, text=True, check=False)
     if done.returncode:
         raise RuntimeError(f"{arguments[0]} failed:\n{done.stderr[-2000:]}")
-    return done.stdout
+    return done
 
 
 def convert(name: str, folder: Path) -> None:
@@ -54,7 +54,6 @@ def convert(name: str, folder: Path) -> None:
 def _write_gguf(name: str, path: Path) -> None:
     """Does what llama.cpp's `convert_hf_to_gguf.py` does for SmolLM2, which few builds install."""
     import gguf
-    import transformers
 
     model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype="float32")
     tokenizer, config = transformers.AutoTokenizer.from_pretrained(name), model.config
@@ -101,10 +100,17 @@ def completion(folder: Path, form: str, prompt: str, tokens: int) -> list[str]:
     return ["llama-completion", "-m", model, "-p", prompt, *settings.split(), *plain.split()]
 
 
-def check(folder: Path, prompt: str, tokens: int, expected: str) -> None:
-    """Raises unless the converted model continues `prompt` as the original does."""
-    if (text := _run(*completion(folder, "F16", prompt, tokens)).strip()) != expected.strip():
-        raise AssertionError(f"llama.cpp wrote {text!r} in place of {expected!r}")
+def check(folder: Path, prompt: str, tokens: int, expected: str) -> str:
+    """Raises unless the converted model continues `prompt` as the original does.
+
+    Returns the instruction sets that llama.cpp was built for. A packaged build may lack this
+    processor's, and is then several times slower than one made with `GGML_NATIVE=ON`.
+    """
+    done = _run(*completion(folder, "F16", prompt, tokens))
+    if done.stdout.strip() != expected.strip():
+        raise AssertionError(f"llama.cpp wrote {done.stdout!r} in place of {expected!r}")
+    features = done.stderr.partition("CPU :")[2].partition("\n")[0]
+    return ", ".join(re.findall(r"(\w+) = 1", features))
 
 
 @dataclasses.dataclass
@@ -120,7 +126,7 @@ def _seconds(path: Path, flash: str, lengths: Sequence[int], tokens: int) -> flo
     sizes = {"-npp": round(np.mean(lengths)), "-ntg": tokens - 1, "-npl": len(lengths)}
     settings = sizes | {"-c": 512 * len(lengths), "-t": usable_cores(), "-fa": flash, "-m": path}
     words = (word for pair in settings.items() for word in pair)
-    output = _run("llama-batched-bench", *words, "--output-format", "jsonl")
+    output = _run("llama-batched-bench", *words, "--output-format", "jsonl").stdout
     return json.loads(next(line for line in output.splitlines() if line.startswith("{")))["t"]
 
 

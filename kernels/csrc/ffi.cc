@@ -70,8 +70,11 @@ ffi::Error dispatch(ffi::ThreadPool pool, ffi::RemainingArgs operands, ffi::Rema
   }
   for (size_t i = 0; i < results.size(); ++i) {
     const ffi::AnyBuffer buffer = **results.get<ffi::AnyBuffer>(i);
-    advise_huge_pages(buffer);
     call.results[i] = view(buffer);
+    const auto is_aliased = [&](const Array& a) { return a.data == call.results[i].data; };
+    if (std::none_of(call.operands, call.operands + operands.size(), is_aliased)) {
+      advise_huge_pages(buffer);
+    }
   }
   const Kernel* kernel = find_kernel(*name);
   if (!kernel)
