@@ -471,6 +471,24 @@ class OwnNetwork(jn.Layer):
 
 
 @needs_native
+def test_a_users_own_convolution_gets_the_kernel_that_ours_does():
+    @dataclasses.dataclass(frozen=True)
+    class Own(jn.Conv2D):
+        def apply(self, params, x, *, mask=None, state=None):
+            axes = {"dimension_numbers": ("NHWC", "HWIO", "NHWC")}
+            return jax.lax.conv_general_dilated(x[None], params["weight"], (1, 1), "SAME", **axes)[
+                0
+            ]
+
+    params, x = {"weight": normal((3, 3, 32, 32))}, normal((2, 16, 16, 32), 1)
+    own, ours = (
+        jn.Predictor(kind(32, 32, 3, padding="same", bias=False), params, devices=ONE)(x)
+        for kind in (Own, jn.Conv2D)
+    )
+    assert_array_equal(own, ours)  # Winograd's convolution rounds in its own way
+
+
+@needs_native
 def test_a_users_own_dense_network_needs_no_compiling():
     predict = jn.Predictor(OwnNetwork(), PARAMS, devices=ONE)
     with compilations() as seen:

@@ -110,10 +110,8 @@ class Tensors:
         if name not in self.stored:
             return True
         one, two = (np.asarray(self._find(own, shape)) for own in (name, other))
-        return all(
-            np.array_equal(*(a[i : i + _COMPARED_ROWS].astype(np.float32) for a in (one, two)))
-            for i in range(0, len(one), _COMPARED_ROWS)
-        )
+        blocks = (slice(i, i + _COMPARED_ROWS) for i in range(0, len(one), _COMPARED_ROWS))
+        return all(np.array_equal(np.float32(one[rows]), np.float32(two[rows])) for rows in blocks)
 
     def fill(self, parts: Sequence[Part], transposed: bool = False) -> list[Params]:
         """Returns each part's `Tensor`s. Stored weights are `(out, in)`, unless `transposed`."""
@@ -130,7 +128,7 @@ class Tensors:
             for (name, number, count), (path, like) in zip(_sources(part), leaves, strict=True):
                 order = -1 if path[-1].key == "weight" and not transposed else 1
                 tensor = self._find(name, (*like.shape[:-1], count * like.shape[-1])[::order])
-                part_of = {"is_transposed": order < 0, "number": number, "parts": count}
+                part_of: Any = {"is_transposed": order < 0, "number": number, "parts": count}
                 arrays.append(dataclasses.replace(tensor, **part_of))
             return jax.tree.unflatten(jax.tree.structure(template), arrays)
 

@@ -71,7 +71,7 @@ def holds_arrays(closed: Any) -> bool:
     """Whether a jaxpr has constant arrays, such as a user's data that a function closes over."""
     jaxpr = getattr(closed, "jaxpr", closed)
     operands = [*jaxpr.outvars, *(var for equation in jaxpr.eqns for var in equation.invars)]
-    literals = (var for var in operands if isinstance(var, core.Literal))
+    literals: Any = (var for var in operands if isinstance(var, core.Literal))
     has_own = any(var.aval.size > 1 for var in itertools.chain(jaxpr.constvars, literals))
     return has_own or any(map(holds_arrays, core.subjaxprs(jaxpr)))
 

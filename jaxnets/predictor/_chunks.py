@@ -20,7 +20,8 @@ from jaxnets import _rows
 from jaxnets._devices import Shardings, check_not_forked, check_precision, choose_devices
 from jaxnets._interrupts import interruptible
 from jaxnets.predictor._program import MOST_PROGRAMS, Compiled, Program, Recent, own_context
-from jaxnets_kernels.rewrite.prepare import Traced, Weights
+from jaxnets_kernels.ops.dense_stack import PackedStack
+from jaxnets_kernels.rewrite.prepare import Weights
 from jaxnets_kernels.rewrite.tracing import is_tracing
 
 # The budget for a chunk's largest array: it fits a CPU's last-level cache, or keeps a GPU busy.
@@ -310,11 +311,11 @@ class Batched:
             for size in engine.sizes:
                 engine.compiled(size, pin=True)
 
-    def _trace(self, *arguments: Any) -> Traced:
-        """Traces the function over two rows like those of the arguments."""
+    def _as_stack(self, *arguments: Any) -> PackedStack | None:
+        """Returns the function as a dense stack, if it is one for rows like these."""
         call = split_arguments(arguments, self._in_axes, self._names)
         rows = _repeated(list(map(self._row_type, call.mapped)), 2)
-        return self._program.trace(call.layout, call.shared, rows)
+        return self._program.as_stack(call.layout, call.shared, rows)
 
     def _run(self, call: Call, out: Any, length: int | None) -> Any:
         input_devices = call.devices()

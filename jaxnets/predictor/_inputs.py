@@ -113,7 +113,7 @@ class Lengths:
 
     def padded(self, x: Any, mask: Any, keywords: dict[str, Any]) -> int | None:
         """Returns the length for the second axis of all these arrays, or None to leave them."""
-        shape = getattr(x, "shape", ())
+        shape: Any = getattr(x, "shape", ())
         if not (self._may_pad and len(shape) == self._ndim and keywords.keys() <= _FOR_EACH_STEP):
             return None
         others = mask, *(value for value in keywords.values() if value is not None)

@@ -17,13 +17,12 @@ from jaxnets.layers._embedding import InnerIds
 from jaxnets.layers._run import check_keywords
 from jaxnets.predictor import _inputs
 from jaxnets.predictor._chunks import Batched, over_batches
-from jaxnets.predictor._program import Recent, own_context
-from jaxnets_kernels.ops.dense_stack import MOST_DIRECT_WEIGHTS
+from jaxnets.predictor._program import MOST_PROGRAMS, Recent
+from jaxnets_kernels.ops.dense_stack import MOST_DIRECT_WEIGHTS, PackedStack
 from jaxnets_kernels.ops.direct import DirectStack, empty
 from jaxnets_kernels.rewrite.prepare import Weights
 from jaxnets_kernels.rewrite.tracing import is_tracing
 
-_MOST_STACKS = 8  # one for each shape and dtype of row
 # Ids are checked, and rows converted for the direct kernel, this many elements at a time.
 _BLOCK_SIZE = 1 << 22
 
@@ -83,20 +82,25 @@ class Predictor:
         self._model, self._is_float64 = model, dtype == np.float64
         self._width, self._lengths = _inputs.input_width(model), _inputs.Lengths(model)
         self._sequences_of_rows = _inputs.sequences_of_rows(model)
-        self._is_built_in = _inputs.is_built_in(model)
-        settings = weights, 0, ("x", "mask", "keywords"), dtype
-        options = self._options | {"is_built_in": self._is_built_in}
-        self._batched = Batched(apply, *settings, **options)
-        self._ids = ids = InnerIds(model)
-        self._find_ids = Batched(lambda arrays, *row: ids.find(*arrays, *row), *settings, **options)
+        is_built_in = _inputs.is_built_in(model)
+        settings: Any = {"names": ("x", "mask", "keywords"), "is_built_in": is_built_in}
+        over_rows = functools.partial(
+            Batched, weights=weights, in_axes=0, dtype=dtype, **settings, **self._options
+        )
+        self._batched, self._ids = over_rows(apply), (ids := InnerIds(model))
+        self._find_ids = over_rows(lambda arrays, *row: ids.find(*arrays, *row))
 
         chosen, size = self._batched._devices, sum(math.prod(a.shape) for a in weights.stored)
         is_small = dtype == np.float32 and size <= MOST_DIRECT_WEIGHTS
-        self._may_be_stack = is_small and len(chosen) == 1 and runs_native_kernels(chosen)
-        self._stacks = Recent[DirectStack | None](_MOST_STACKS)
-        self._usual: DirectStack | None = None
-        if self._width:
-            self._usual = self._stack_for(np.zeros((1, self._width), np.float32), None)
+        is_direct = is_small and len(chosen) == 1 and runs_native_kernels(chosen)
+        self._last: tuple[PackedStack, DirectStack] | None = None
+        # Our layers treat every vector alike, so one stack serves all input. A user's may look at
+        # the shape and the dtype of a row, and so is traced for each.
+        self._stack, self._stacks = None, None
+        if is_direct and is_built_in and self._width:
+            self._stack = self._find_stack(np.zeros((1, self._width), np.float32))
+        elif is_direct and (takes_features or not is_built_in):
+            self._stacks = Recent[DirectStack | None](MOST_PROGRAMS)
 
     def __repr__(self) -> str:
         return f"Predictor({self._model!r})"
@@ -179,22 +183,28 @@ class Predictor:
 
     def _stack_for(self, x: Any, mask: Any) -> DirectStack | None:
         """Returns the kernel that runs the whole model on NumPy's memory, if the input fits it."""
-        if not (self._may_be_stack and mask is None and type(x) is np.ndarray and x.ndim > 1):
+        if (
+            mask is not None
+            or type(x) is not np.ndarray
+            or x.ndim < 2
+            or x.dtype.kind not in "fiub"
+        ):
             return None
-        if x.dtype.kind not in "fiub":
-            return None
-        # Our layers treat every vector alike. A user's may look at the shape and the dtype.
-        if (stack := self._usual) and self._is_built_in:
-            return stack if x.shape[-1] == stack.inputs else None
-        return self._stacks.get((x.shape[1:], x.dtype), lambda: self._find_stack(x))
+        if self._stacks is not None:
+            return self._stacks.get((x.shape[1:], x.dtype), lambda: self._find_stack(x))
+        return self._stack if self._stack and x.shape[-1] == self._stack.inputs else None
 
     def _find_stack(self, x: np.ndarray) -> DirectStack | None:
         try:
-            with own_context():
-                packed = self._batched._trace(x, None, {}).as_stack()
+            if not (packed := self._batched._as_stack(x, None, {})):
+                return None
         except Exception:  # a call that has such input will raise it, and explain it
             return None
-        return packed and DirectStack(packed)
+        last = self._last  # most shapes give the same stack, which is then held once
+        if last and last[0].program == packed.program and np.array_equal(last[0].data, packed.data):
+            return last[1]
+        self._last = packed, DirectStack(packed)
+        return self._last[1]
 
     def _run_directly(self, stack: DirectStack, x: np.ndarray, out: Any) -> np.ndarray:
         shape = (*x.shape[:-1], stack.outputs)

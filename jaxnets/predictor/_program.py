@@ -13,6 +13,7 @@ from jaxnets._devices import Shardings, check_not_forked
 from jaxnets._lazy import without_collecting
 from jaxnets.layers._pass import one_program
 from jaxnets.predictor import _cache
+from jaxnets_kernels.ops.dense_stack import PackedStack
 from jaxnets_kernels.rewrite.prepare import Staged, Traced, Weights
 
 MOST_PROGRAMS = 48  # each takes from half a megabyte to a few
@@ -104,6 +105,11 @@ class Program:
         with jax.default_matmul_precision(self._precision), one_program():
             return self._weights.trace(self._function, *jax.tree.map(_type_of, arguments))
 
+    def as_stack(self, *arguments: Any) -> PackedStack | None:
+        """Returns the whole function as one kernel's weights, if it is a small dense network."""
+        with own_context(), jax.default_matmul_precision(self._precision):
+            return self.trace(*arguments).as_stack()
+
     def inline(self, *arguments: Any) -> Any:
         """Calls the function as part of a caller's `jit`, `grad` or `vmap`."""
         weights = self._weights.map(lambda a: jnp.asarray(a.read(), a.dtype))
@@ -114,7 +120,8 @@ class Program:
         whole, rows, types = shardings.replicated, shardings.rows, jax.tree.map(_type_of, arguments)
         with own_context(), without_collecting(leaves_garbage=True):
             traced = self.trace(*types)
-            staged = traced.stage(whole)
+            with jax.default_matmul_precision(self._precision):  # the rewrite reads it too
+                staged = traced.stage(whole)
 
             def prepared(arrays: Any, shared: Any, last: Any) -> Any:
                 return staged.run(arrays, *shared, last)

@@ -284,4 +284,5 @@ class Classifier(_saving.Trained):
         """
         check_precision(precision)
         check_not_forked()
-        return cls(**vars(_saving.read_any(folder, revision, int8)) | {"precision": precision})
+        found: Any = vars(_saving.read_any(folder, revision, int8)) | {"precision": precision}
+        return cls(**found)

@@ -4,7 +4,6 @@ A grouping is an array that has, for each text, the index of the first text of i
 here defines the search, and runs where the C++ library is missing.
 """
 
-import ctypes
 import functools
 import itertools
 from collections.abc import Sequence
@@ -14,6 +13,7 @@ import numpy as np
 
 from jaxnets.text._tokenizers import ngrams
 from jaxnets_kernels.native import library
+from jaxnets_kernels.native import text as native
 
 _WORD_BITS = 23  # a word's id is a hash, and in its lowest bit whether the word is a number
 _SHORTEST_CODE = 6  # a word of this many bytes counts as a number if it has any digit
@@ -83,11 +83,9 @@ def _read(texts: Sequence[str]) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         ids = np.empty(len(data) // 2 + count, np.uint32)
         outputs = ids, sizes[1 + first :][:count], keys[first:][:count]
         run: Any = functools.partial(_read_in_python, data, offsets, *outputs)
-        if loaded := library.library():
+        if library.library():
             scratch = np.empty(6 * np.diff(offsets).max(initial=0) + 12, np.uint32)
-            arrays = (array.ctypes for array in (scratch, *outputs))
-            arguments = data, offsets.ctypes, ctypes.c_int64(count), *arrays
-            run = functools.partial(loaded.jaxnets_words, *arguments)
+            run = native.words_job(data, offsets, scratch, *outputs)
         return run, lambda _: ids[: outputs[1].sum()]
 
     ids = bytearray()
@@ -120,13 +118,9 @@ def _read_in_python(data: bytes, offsets: Any, ids: Any, sizes: Any, keys: Any) 
 def _merge_alike(ids: np.ndarray, starts: np.ndarray, groups: np.ndarray) -> np.ndarray:
     """Merges, in place, the groups of any two texts that are compared and found alike."""
     places = 1 << max(16, (16 * len(groups)).bit_length())
-    if not (loaded := library.library()):
+    if not library.library():
         return _merge_in_python(ids, starts, places, groups)
-    pointer, size = ctypes.c_void_p, ctypes.c_int64
-    prototype = ctypes.CFUNCTYPE(ctypes.c_bool, pointer, pointer, size, size, pointer)
-    in_cpp = prototype(("jaxnets_merge_alike", loaded))
-    if not in_cpp(ids.ctypes.data, starts.ctypes.data, len(groups), places, groups.ctypes.data):
-        raise MemoryError("no memory to search for near copies")
+    native.merge_alike(ids, starts, places, groups)
     return groups
 
 

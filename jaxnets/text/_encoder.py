@@ -72,9 +72,12 @@ class Encoder(Holder):
         check_precision(precision)
         check_not_forked()
         found = load_sentence_model(hub.at_revision(name, revision), max_length)
+        model, params, state = stored(found.checkpoint, int8)
         return cls(
-            *stored(found.checkpoint, int8),
-            precision=precision,
+            model,
+            params,
+            state,
+            precision,
             width=found.width,
             prompts=found.prompts,
             _tokenizer=Subwords(found.tokenizer),

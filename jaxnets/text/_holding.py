@@ -31,9 +31,6 @@ class Held:
         self._copied: tuple[list[Any], Any] = [], None  # its leaves and structure, when last seen
         self.prepared: tuple[tuple[Any, ...], Any] = (), None  # what `Holder._prepared` keeps
 
-    def __reduce__(self) -> Any:
-        return Held, (self.stored(),)
-
     def stored(self) -> tuple[Any, Any]:
         if self._copy is not None:
             (leaves, tree), (before, old) = jax.tree.flatten(self._copy), self._copied
@@ -107,6 +104,14 @@ class Holder:
             raise TypeError(f"{type(self).__name__} has no field {min(unknown)}")
         vars(self).update(_fields, model=model, precision=check_precision(precision))
         vars(self)["_held"] = Held((params, state))
+
+    def __getstate__(self) -> dict[str, Any]:
+        fields = {name: value for name, value in vars(self).items() if name != "_held"}
+        return fields | dict(zip(("params", "state"), self._held.stored(), strict=True))
+
+    def __setstate__(self, saved: dict[str, Any]) -> None:
+        vars(self).update(saved, _held=Held((saved["params"], saved["state"])))
+        del vars(self)["params"], vars(self)["state"]
 
     @property
     def params(self) -> Params:

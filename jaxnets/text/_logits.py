@@ -1,7 +1,6 @@
 """Computes a classifier's logits from texts, in the quickest way that its model allows."""
 
 import contextlib
-import ctypes
 import functools
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
@@ -23,7 +22,7 @@ from jaxnets.text._tokenizers import ngrams
 from jaxnets.text._tokenizers.cuts import Cuts
 from jaxnets.text._tokenizers.features import Features
 from jaxnets.text._tokenizers.joined import Joined
-from jaxnets_kernels.native import library
+from jaxnets_kernels.native import text as native
 from jaxnets_kernels.rewrite.stored import Stored
 
 _FEW_TEXTS = 16  # for so few, dividing the work among threads would take much of the time
@@ -140,14 +139,6 @@ def _in_numpy(array: Any) -> np.ndarray:
     return np.ascontiguousarray(array.read() if isinstance(array, Stored) else array, np.float32)
 
 
-class _Arrays(ctypes.Structure):
-    _fields_ = (
-        *((name, ctypes.c_void_p) for name in ("table", "weights", "bias")),
-        ("classes", ctypes.c_int64),
-        *((name, ctypes.c_double) for name in ("unknown_weight", "least_familiarity")),
-    )
-
-
 class _DirectBag:
     """Computes a bag model's logits in one C++ call, in less time than JAX takes to dispatch."""
 
@@ -155,31 +146,19 @@ class _DirectBag:
         own = {name: _in_numpy(array) for name, array in bag.params["0"].items()}
         table = own["table"] if "table" in own else own["int8_table"] * own["scale"][:, None]
         arrays = table, bag.state["0"]["idf"], bag.params["1"]["bias"]
-        self._kept_alive = list(map(_in_numpy, arrays))
-        self._featurizer, self._classes = featurizer, table.shape[1]
-        model, addresses = bag.model, (a.ctypes.data for a in self._kept_alive)
+        self._featurizer, self._classes, model = featurizer, table.shape[1], bag.model
         doubt = (model.unknown_weight, LEAST_FAMILIARITY) if type(model) is CautiousBag else (0, 1)
-        self._arrays = _Arrays(*addresses, self._classes, *doubt)
-        self._handles = ctypes.addressof(featurizer.in_cpp), ctypes.addressof(self._arrays)
-        pointer = ctypes.c_void_p
-        prototype = ctypes.CFUNCTYPE(ctypes.c_bool, *[pointer] * 4, ctypes.c_int64, pointer)
-        self._run = prototype(("jaxnets_bag_logits", library.required()))
+        self._fill = native.Bag(featurizer.in_cpp, list(map(_in_numpy, arrays)), *doubt).fill
 
     def __call__(self, texts: list[str], cuts: Cuts | None = None) -> np.ndarray:
         ngrams.find_cuts(texts, cuts)
         logits = np.empty((len(texts), self._classes), np.float32)
 
         def job(folded: ngrams.Folded, first: int) -> ngrams.Job:
-            return functools.partial(self._fill, folded, logits, first), lambda _: None
+            return functools.partial(self._fill, *folded, logits, first), lambda _: None
 
         if len(texts) > _FEW_TEXTS:
             list(self._featurizer.map(texts, job))
         elif texts:
-            self._fill(self._featurizer.fold(texts), logits, 0)
+            self._fill(*self._featurizer.fold(texts), logits, 0)
         return logits
-
-    def _fill(self, folded: ngrams.Folded, logits: Any, first: int) -> None:
-        data, (offsets, count) = folded[0], folded[1].buffer_info()
-        into = ctypes.addressof(ctypes.c_char.from_buffer(logits, 4 * first * self._classes))
-        if not self._run(*self._handles, data, offsets, count - 1, into):
-            raise MemoryError("no memory for a text's n-grams")

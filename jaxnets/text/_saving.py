@@ -88,7 +88,7 @@ def write(folder: Path, run: Trained) -> None:
         )
     if rule := decision_rule(run):
         description |= {"format": 2, "multi_label": rule}
-    saved = checkpoint.Checkpoint(*run._checkpoint(), _runs.OF_TEXTS)
+    saved = dataclasses.replace(run._checkpoint(), metadata=_runs.OF_TEXTS)
     _runs.write_model(folder, saved, loss_curve(run.history), run._tokenizer.files(), description)
 
 

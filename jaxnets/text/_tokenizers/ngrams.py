@@ -17,7 +17,6 @@ it.
 import array
 import collections
 import concurrent.futures
-import ctypes
 import dataclasses
 import functools
 import itertools
@@ -32,6 +31,7 @@ from jaxnets.text._batching.bags import CHUNK
 from jaxnets.text._tokenizers.cuts import Cuts
 from jaxnets.text._tokenizers.normalize import fold
 from jaxnets_kernels.native import library
+from jaxnets_kernels.native import text as native
 from jaxnets_kernels.native.threads import usable_cores
 
 VERSION = 3
@@ -111,28 +111,14 @@ def _tally(parts: Iterable[np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
     A hash table needs memory only for the distinct ids, unlike `np.unique`. It is faster too, most
     of all on AMD's Zen 4, where NumPy's sort is seven times slower with AVX-512 than with AVX2.
     """
-    pointer, size = ctypes.c_void_p, ctypes.c_int64
-    prototype = ctypes.CFUNCTYPE(size, pointer, size, pointer, size)
-    in_cpp = prototype(("jaxnets_tally", library.required()))
-
-    def add(entries: np.ndarray, table: np.ndarray) -> int:
-        return in_cpp(entries.ctypes.data, len(entries), table.ctypes.data, len(table))
-
     table, used = np.zeros(0, np.uint64), 0  # an entry is id << 32 | count
     for ids in parts:
         if 3 * (most := used + len(ids)) > 2 * len(table):
             entries, table = table[table != 0], np.zeros(3 * most, np.uint64)
-            add(entries, table)
-        used += add(ids.astype(np.uint64) << 32 | 1, table)
+            native.tally(entries, table)
+        used += native.tally(ids.astype(np.uint64) << 32 | 1, table)
     entries = np.sort(table[table != 0], kind="stable")  # quick, since they are nearly sorted
     return (entries >> 32).astype(np.uint32), entries.astype(np.uint32).astype(np.int64)
-
-
-class _InCpp(ctypes.Structure):
-    _fields_ = (
-        *((name, ctypes.c_void_p) for name in ("known", "index")),
-        *((name, ctypes.c_int64) for name in ("shift", "version", "letters", "unknown")),
-    )
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -250,16 +236,8 @@ class Featurizer:
         return np.concatenate([np.zeros(0, np.uint32), *rows]), sizes
 
     @functools.cached_property
-    def in_cpp(self) -> Any:
-        """The struct that C++ reads. Its index by high bits finds a known id in two reads."""
-        found = _InCpp(None, None, 0, self.version, self.letters, self._unknown)
-        if self.known is not None:
-            found.shift = 32 - len(self.known).bit_length()
-            counts = np.bincount(self.known >> found.shift, minlength=1 << 32 - found.shift)
-            index = (counts.cumsum() - counts).astype(np.int32)
-            found.kept_alive = np.append(self.known, np.uint32(NO_ID)), index
-            found.known, found.index = (a.ctypes.data for a in found.kept_alive)
-        return found
+    def in_cpp(self) -> native.Featurizer:
+        return native.Featurizer(self.version, self.letters, self.known, self._unknown)
 
     def __reduce__(self) -> tuple[Any, ...]:
         # Leaves out the pointers in `in_cpp`.
@@ -272,8 +250,5 @@ class Featurizer:
         a_byte, a_text = 6 if self.letters else self.version, 2 + LEAD_WORDS
         values = np.empty(a_byte * len(data) + len(sizes) * (a_text + CHUNK), np.uint32)
         scratch = np.empty(12 * (a_byte * longest + a_text), np.uint32)
-        arguments: Any = offsets, len(sizes), CHUNK, scratch, values, sizes
-        in_c = (ctypes.c_int64(a) if isinstance(a, int) else a.ctypes for a in arguments)
-        function = library.required().jaxnets_ngrams
-        run = functools.partial(function, ctypes.byref(self.in_cpp), data, *in_c)
+        run = native.ngrams_job(self.in_cpp, data, offsets, CHUNK, scratch, values, sizes)
         return run, lambda _: (values[: sizes.sum()], sizes)
