@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 from numpy.testing import assert_array_equal
 
 import jaxnets as jn
+from jaxnets_kernels.native import library
 from jaxnets_kernels.ops.batch_norm import batch_norm
 from jaxnets_kernels.ops.convolution import Epilogue, convolve, pack
 from jaxnets_kernels.ops.pooling import pool
@@ -75,7 +76,7 @@ def check_convolution(backend, shape, outputs, windows, groups=1):
 
     fused = y * scale + shift + g
     expected = y, dx, d_weight, np.maximum(fused, fused / 2)
-    packed = pack(weight, windows=windows, groups=groups) or weight
+    packed = (library.library() and pack(weight, windows=windows, groups=groups)) or weight
     for _ in in_every_instruction_set(backend):
         for pair in zip(everything(x, weight, g, packed), expected, strict=True):
             assert_close(*pair)
@@ -216,6 +217,7 @@ def test_a_weights_gradient_is_summed_over_shards(mode):
         assert_close(*pair)
 
 
+@needs_native
 @pytest.mark.parametrize(
     ("shape", "groups"),
     [((3, 3, 5, 35), 1), ((2, 7, 32), 1), ((1, 1, 1, 1), None), ((3, 2, 51), 3)],

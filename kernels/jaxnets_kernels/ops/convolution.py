@@ -14,9 +14,10 @@ import numpy as np
 from jax import Array, lax
 from jax.interpreters import ad
 
-from jaxnets_kernels import native
+from jaxnets_kernels import formats, native
 from jaxnets_kernels._backends import Rule
 from jaxnets_kernels._maths import group_shape, in_groups, sum_to, total, widen
+from jaxnets_kernels.ops import packing
 from jaxnets_kernels.ops.activations import code_of
 from jaxnets_kernels.ops.dense import add_bias
 from jaxnets_kernels.ops.gelu import activate_fastest
@@ -33,7 +34,6 @@ from jaxnets_kernels.ops.windows import (
 )
 
 _LAYOUTS = {1: ("NWC", "WIO", "NWC"), 2: ("NHWC", "HWIO", "NHWC")}
-_STRIP = 16  # columns in a strip of packed weights: a cache line of floats
 
 
 @jax.tree_util.register_dataclass
@@ -66,12 +66,12 @@ class Packed:
     """A float32 weight in the layout that the kernel reads, from `pack`.
 
     Attributes:
-        strips: A row for each strip of each group, as `Matrix` in `csrc/gemm.h` has them.
+        matrix: The groups' matrices side by side, each padded to whole strips.
         shape: That of the weight.
         groups: As for `convolve`.
     """
 
-    strips: Any
+    matrix: formats.Packed
     shape: tuple[int, ...] = dataclasses.field(metadata={"static": True})
     groups: int = dataclasses.field(metadata={"static": True})
 
@@ -81,13 +81,12 @@ class Packed:
 
     def unpack(self) -> np.ndarray:
         """Returns the weight that was packed."""
-        return self._as_matrix(np.asarray(self.strips)).reshape(self.shape)
+        return self.without_padding(self.matrix.unpack()).reshape(self.shape)
 
-    def _as_matrix(self, strips: Any) -> Any:
-        rows, outputs = math.prod(self.shape[:-1]), self.shape[-1]
-        lines = strips.reshape(self.groups, -1, rows + 1, _STRIP)[:, :, 1:].transpose(2, 0, 1, 3)
-        wide = lines.reshape(rows, self.groups, -1)
-        return wide[..., : outputs // self.groups].reshape(rows, outputs)
+    def without_padding(self, matrix: Any) -> Any:
+        """Returns the weight as a matrix, given the unpacked `matrix` in NumPy or JAX."""
+        by_group = matrix.reshape(*matrix.shape[:-1], self.groups, -1)
+        return by_group[..., : self.shape[-1] // self.groups].reshape(*matrix.shape[:-1], -1)
 
 
 @jax.jit(static_argnames=("windows", "groups", "backend"), inline=True)
@@ -116,14 +115,10 @@ def pack(weight: np.ndarray, *, windows: Windows, groups: int = 1) -> Packed | N
     """Packs a float32 weight on the host. A depthwise one needs no packing, and gives None."""
     if weight.shape[-2:] == (1, groups) or not weight.size:
         return None
-    width = weight.shape[-1] // groups
-    matrices = weight.reshape(-1, groups, width).swapaxes(0, 1)
-    shape = groups, -(-width // _STRIP), matrices.shape[1] + 1, _STRIP
-    buffer = np.zeros(math.prod(shape) + _STRIP, np.float32)
-    strips = buffer[-buffer.ctypes.data // 4 % _STRIP :][: math.prod(shape)].reshape(shape)
-    for i, column in enumerate(range(0, width, _STRIP)):
-        strips[:, i, 1:, : width - column] = matrices[..., column : column + _STRIP]
-    return Packed(strips.reshape(groups * shape[1], -1), weight.shape, groups)
+    by_group = weight.reshape(-1, groups, weight.shape[-1] // groups)
+    if groups > 1:
+        by_group = np.pad(by_group, [(0, 0), (0, 0), (0, -by_group.shape[-1] % formats.STRIP)])
+    return Packed(packing.pack(by_group.reshape(len(by_group), -1)), weight.shape, groups)
 
 
 def _bind(x: Array, weight: Array | Packed, epilogue: Epilogue, **params: Any) -> Array:
@@ -186,7 +181,7 @@ def _linear(x: Array, weight: Array, *, axes: Any, windows: Windows, groups: int
 def _forward(x: Array, *arrays: Array, form: Any, **settings: Any) -> Array:
     weight, epilogue = jax.tree.unflatten(form, arrays)
     if isinstance(weight, Packed):
-        weight = jnp.expand_dims(weight._as_matrix(weight.strips), range(x.ndim - 2))
+        weight = weight.without_padding(weight.matrix.layout.unpack(weight.matrix.data))
     return _finished(_linear(x, weight, **settings), epilogue)
 
 
@@ -244,7 +239,7 @@ def _call(
         )
         return y.reshape(len(x), *example).astype(images[0].dtype)
 
-    weights = (None, weight.strips) if isinstance(weight, Packed) else (weight, None)
+    weights = (None, weight.matrix.data) if isinstance(weight, Packed) else (weight, None)
     residual = None if epilogue.residual is None else jnp.broadcast_to(epilogue.residual, shape)
     shared = *weights, epilogue.scale, epilogue.shift
     return _with_each_weight(run, native.sequential_vmap, windows, (x, residual), shared)
