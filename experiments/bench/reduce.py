@@ -15,9 +15,9 @@ from experiments.bench.report import OURS
 from experiments.bench.table import Entry, Heat
 from jaxnets import kernels
 
-SHAPES = [(4096, 4096), (256, 3072), (80, 50000), (50000, 80), (4194304, 4)]
+SHAPES = [(4096, 4096), (256, 3072), (256, 1024), (80, 50000), (50000, 80), (4194304, 4)]
 SHAPES += [(16384, 8192)] * ON_GPU
-ODD_SHAPES = [(1021, 1531), (300007, 13)]
+ODD_SHAPES = [(1021, 1531), (300007, 13), (60013, 33)]
 
 
 def _logsumexp(x: np.ndarray, axis: int) -> Any:

@@ -63,21 +63,21 @@ class Depthwise {
 
   // Lists the taps of one phase of an output row that read a row of the image. Returns the end.
   Run* list_runs(const float* x, Index line, Index phase, Run* runs) const {
-    const Index image = line / down_.outputs, output = line % down_.outputs;
-    const Index most = across_.stride <= 2 && across_.dilation == 1 ? kMostTaps : 1;
-    for (Index i = 0; i < down_.taps; ++i) {
-      const Index input = output / down_.spread * down_.stride + down_.shift(i);
-      if (down_.phase(i) != output % down_.spread || input < 0 || input >= down_.inputs) continue;
-      const float* const row = x + (image * down_.inputs + input) * across_.inputs * channels_;
-      const Run* const first = runs;
-      for (Index j = 0; j < across_.taps; ++j) {
-        if (across_.phase(j) != phase) continue;
-        if (runs > first && runs[-1].taps < most) {
-          ++runs[-1].taps;
-        } else {
-          const float* const weight = weight_ + (i * across_.taps + j) * tap_step_;
-          *runs++ = {row, weight, across_.shift(j) * channels_, 1};
+    const Axis down = down_, across = across_;  // copies, which no store can change
+    const Index image = line / down.outputs, output = line % down.outputs;
+    const Index top = output / down.spread * down.stride, down_phase = output % down.spread;
+    const Index most = across.stride <= 2 && across.dilation == 1 ? kMostTaps : 1;
+    for (Index i = 0; i < down.taps; ++i) {
+      const Index input = top + down.shift(i);
+      if (down.phase(i) != down_phase || input < 0 || input >= down.inputs) continue;
+      const float* const row = x + (image * down.inputs + input) * across.inputs * channels_;
+      for (Index j = 0, length = most; j < across.taps; ++j) {
+        if (across.phase(j) != phase) continue;
+        if (length == most) {
+          const float* const weight = weight_ + (i * across.taps + j) * tap_step_;
+          *runs++ = {row, weight, across.shift(j) * channels_, length = 0};
         }
+        runs[-1].taps = ++length;
       }
     }
     return runs;

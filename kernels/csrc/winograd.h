@@ -279,11 +279,14 @@ struct Outputs {
 // transformed beforehand; large ones are transformed a block at a time, as each piece needs them.
 inline void convolve(const Call& call, const Windows& w, const float* x, const Matrix& weights,
                      const Epilogue& epilogue, float* y) {
-  constexpr Index kBand = 64, kDepth = 64;
+  // Processors with narrower tiles tend to have half the L2, so they get smaller blocks.
+  constexpr bool kWide = kTileWidth >= 64;
+  constexpr Index kBand = kWide ? 64 : 32, kDepth = 64, kFewestTiles = kWide ? 24 : 18;
   const Tiling tiling(w);
   const Guard guard = call.number("transposed") ? kForCotangents : kForInputs;
   const bool beforehand = w.inputs * w.outputs <= 128 * 128;
-  const Index most = beforehand ? clamp(3072 / (w.inputs + lesser(kBand, w.outputs)), 24, 96) : 72;
+  const Index most =
+      beforehand ? clamp(48 * kBand / (w.inputs + lesser(kBand, w.outputs)), kFewestTiles, 96) : 72;
   const Index bands = ceil_div(w.outputs, kBand), fewest = ceil_div(tiling.count(), most);
   const Index workers = count_workers(call, fewest * bands, w.pixels() * w.inputs * w.outputs * 3);
   const bool by_tiles = fewest >= (beforehand ? 1 : 2) * workers;

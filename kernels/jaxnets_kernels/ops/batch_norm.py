@@ -21,10 +21,17 @@ from jaxnets_kernels.ops.op import Op
 
 @jax.jit(static_argnames=("eps", "activation", "slope", "axis_names", "backend"), inline=True)
 def batch_norm(
-    x: Array, scale: Array, bias: Array, mask: Array | None = None,
-    *, eps: float, activation: str = "linear", slope: float = 0.0, axis_names: Axes = (),
+    x: Array,
+    scale: Array,
+    bias: Array,
+    mask: Array | None = None,
+    *,
+    eps: float,
+    activation: str = "linear",
+    slope: float = 0.0,
+    axis_names: Axes = (),
     backend: str | None = None,
-) -> tuple[Array, Array, Array]:  # fmt: skip
+) -> tuple[Array, Array, Array]:
     """Returns the result, and the mean and the variance of each channel over all other axes.
 
     Args:
@@ -68,11 +75,18 @@ def _normalized(x: Array, statistics: Array, mask: Array | None, eps: float) -> 
 
 
 def _forward(
-    x: Array, scale: Array, bias: Array, mask: Array | None = None,
-    *, axes: Axes, eps: float, activation: str, slope: float,
-) -> tuple[Array, Array]:  # fmt: skip
+    x: Array,
+    scale: Array,
+    bias: Array,
+    mask: Array | None = None,
+    *,
+    axes: Axes,
+    eps: float,
+    activation: str,
+    slope: float,
+) -> tuple[Array, Array]:
     mean_hi = _average(lax.stop_gradient(widen(x)), mask, axes)
-    # The `where` forces the mean to be rounded, as in `_layer_norm.py`.
+    # The `where` forces the mean to be rounded, as in `layer_norm.py`.
     mean_hi = jnp.where(jnp.isnan(mean_hi), 0, mean_hi)
     centred = keep(widen(x) - mean_hi, mask)
     mean_lo = _average(centred, mask, axes)
@@ -84,9 +98,17 @@ def _forward(
 
 
 def _linearized(
-    x: Array, scale: Array, bias: Array, statistics: Array, mask: Array | None = None,
-    *, axes: Axes, eps: float, activation: str, slope: float,
-) -> tuple[Array, Rule, Rule]:  # fmt: skip
+    x: Array,
+    scale: Array,
+    bias: Array,
+    statistics: Array,
+    mask: Array | None = None,
+    *,
+    axes: Axes,
+    eps: float,
+    activation: str,
+    slope: float,
+) -> tuple[Array, Rule, Rule]:
     """Returns the normalised `x` and two linear maps.
 
     The first map is the derivative of `normalised * scale` with respect to `x`, and the second is
@@ -157,7 +179,9 @@ def _op(name: str, reference: Rule, in_cpp: Rule, **options: Any) -> Op:
 
 FORWARD = _op("batch_norm", _forward, _native_forward)
 BACKWARD = _op("batch_norm_backward", _backward, _native_backward)
-TANGENT = Op("batch_norm_tangent", _tangent, core_ndim=1)
+TANGENT = Op(
+    "batch_norm_tangent", _tangent, core_ndim=1, result_shapes=lambda dx, *a, **k: [dx.shape]
+)
 
 
 @FORWARD.define_jvp

@@ -10,6 +10,7 @@ from jaxnets_kernels import native, pallas
 from jaxnets_kernels._arguments import Axis, compiled, to_axes, to_float, to_float_pair, to_mask
 from jaxnets_kernels._maths import Axes, keep, shifted, total, widen
 from jaxnets_kernels.ops.op import Op
+from jaxnets_kernels.ops.softmax import same_shape
 
 
 @compiled("axis")
@@ -64,6 +65,7 @@ LOG_SOFTMAX = Op(
     _forward,
     [native.implementation(native.linewise("log_softmax")), pallas.implementation("log_softmax")],
     broadcasts=[1],
+    result_shapes=same_shape,
 )
 BACKWARD = Op(
     "log_softmax_backward",
@@ -73,8 +75,9 @@ BACKWARD = Op(
         pallas.implementation("log_softmax_backward"),
     ],
     broadcasts=[2],
+    result_shapes=same_shape,
 )
-TANGENT = Op("log_softmax_tangent", _tangent, broadcasts=[2])
+TANGENT = Op("log_softmax_tangent", _tangent, broadcasts=[2], result_shapes=same_shape)
 
 
 @LOG_SOFTMAX.define_jvp

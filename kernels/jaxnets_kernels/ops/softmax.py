@@ -69,11 +69,16 @@ def _backward(g: Array, y: Array, mask: Array | None = None, *, axes: Axes) -> A
     return keep(weights * (g - total(weights * g, axes)), mask).astype(y.dtype)
 
 
+def same_shape(x: Any, *others: Any, **settings: Any) -> Any:
+    return [x.shape]
+
+
 SOFTMAX = Op(
     "softmax",
     _forward,
     [native.implementation(native.linewise("softmax")), pallas.implementation("softmax")],
     broadcasts=[1],
+    result_shapes=same_shape,
 )
 BACKWARD = Op(
     "softmax_backward",
@@ -83,6 +88,7 @@ BACKWARD = Op(
         pallas.implementation("softmax_backward"),
     ],
     broadcasts=[2],
+    result_shapes=same_shape,
 )
 
 
