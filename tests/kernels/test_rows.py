@@ -1,4 +1,4 @@
-"""The kernels for short rows and for pipelined rows, at the edges of their tiles."""
+"""The kernels for short lines and for pipelined rows, at the edges of their tiles."""
 
 import numpy as np
 import pytest
@@ -15,12 +15,14 @@ pytestmark = needs_native
     ("shape", "dtype"),
     [
         *((shape, "float32") for shape in [(70_001, 2), (83, 3), (17, 8), (9001, 13), (99, 32)]),
+        *((shape, "float32") for shape in [(9001, 2, 9), (50, 32, 64), (70, 7, 3)]),
+        ((31, 5, 19), "bfloat16"),
         ((131, 5), "bfloat16"),
         ((67, 49), "bfloat16"),
     ],
     ids=str,
 )
-def test_a_short_row_reads_nothing_of_the_next(shape, dtype):
+def test_a_short_line_reads_nothing_of_the_next(shape, dtype):
     x = normal(shape, dtype=dtype) - np.array(3, dtype)
     x[1::7, 0], x[2::7, -1], x[4::7, 1] = np.nan, np.inf, -np.inf
     for _ in in_every_instruction_set("native"):

@@ -1,11 +1,11 @@
 // Sum, maximum and log-sum-exp: (x, mask?) -> float32. They read x from memory once, in the tiles
 // of `lines.h`. Sum and maximum make a single pass, so they use the larger tiles of `kOnePass`, or
-// for short unmasked rows those of `short_rows.h`.
+// for short unmasked lines those of `short_lines.h`.
 #pragma once
 
 #include <type_traits>
 
-#include "../short_rows.h"
+#include "../short_lines.h"
 #include "softmax.h"
 
 namespace jaxnets {
@@ -14,10 +14,14 @@ namespace {
 template <class Monoid>
 void reduce(const Call& call) {
   const Shape shape(call);
-  if (!call.operands[1].data && shape.inner == 1 && shape.length <= kShortRow) {
+  const Index length = shape.length, inner = shape.inner;
+  const bool is_short =
+      inner == 1 ? length <= kShortRow : length <= kShortColumn && length * inner <= kSmallBlock;
+  if (is_short && !call.operands[1].data) {
     return with_data(shape.x, [&](auto* x) {
-      using T = std::remove_pointer_t<decltype(x)>;
-      ShortRows<Monoid, T>{x, floats(call.results[0]), shape.outer, shape.length}.run(call);
+      float* const y = floats(call.results[0]);
+      if (inner > 1) return reduce_short_columns<Monoid>(call, x, y, shape.outer, length, inner);
+      ShortRows<Monoid, std::remove_pointer_t<decltype(x)>>{x, y, shape.outer, length}.run(call);
     });
   }
   for_lines(

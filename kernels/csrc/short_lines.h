@@ -1,8 +1,5 @@
-// Sums or maxima of short rows, where a row's own work is less than that of combining its lanes.
-//
-// A tile is as many rows as a vector has lanes. Each row is reduced to one vector, and those are
-// combined in a tree that ends in one vector of results, so a row costs one shuffle and no scalar
-// store. The input is read once, in four streams, which one core reads faster than a single one.
+// Sums or maxima of short lines, where the tiles of `lines.h` would cost more than the arithmetic.
+// The input is read once.
 #pragma once
 
 #include "threads.h"
@@ -10,8 +7,12 @@
 namespace jaxnets {
 namespace {
 
-constexpr Index kShortRow = 4 * kLanes;  // the longest
+// The longest such lines, and the most elements in one (length, inner) block of columns.
+constexpr Index kShortRow = 4 * kLanes, kShortColumn = 32, kSmallBlock = 2048;
 
+// A tile is as many rows as a vector has lanes. Each row is reduced to one vector, and those are
+// combined in a tree that ends in one vector of results, so a row costs one shuffle and no scalar
+// store. The tiles come from four streams in turn, which one core reads faster than a single one.
 template <class Monoid, class T>
 struct ShortRows {
   const T* x;
@@ -75,6 +76,27 @@ struct ShortRows {
 
   static constexpr Index kAhead = 1536;  // bytes
 };
+
+// Reduces the middle axis of (outer, length, inner), with each vector of results in a register.
+template <class Monoid, class T>
+void reduce_short_columns(const Call& call, const T* x, float* y, Index outer, Index length,
+                          Index inner) {
+  const Index pieces = ceil_div(outer * length * inner, 2 * kTaskElements);
+  parallel_for(call, pieces, [&](Index piece) {
+    const Range own = Range{0, outer}.part(piece, pieces);
+    for (Index i = own.begin, step = inner, size = length * step; i < own.end; ++i) {
+      const T* const block = x + i * size;
+      for_vectors(step, [&](auto at) JN_LAMBDA {
+        Vec total = splat(Monoid::kIdentity);
+        for (Index k = 0; k < size; k += step) {
+          __builtin_prefetch(block + k + at.offset + kSmallBlock);
+          total = Monoid::combine(total, at(block + k));
+        }
+        at.set(y + i * step, total);
+      });
+    }
+  });
+}
 
 }  // namespace
 }  // namespace jaxnets
