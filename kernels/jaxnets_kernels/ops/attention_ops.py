@@ -140,7 +140,7 @@ def in_rows(array: Array | None, like: Array) -> Array:
     That axis has size 1 if the array is the same for all rows.
     """
     if array is None:
-        return native.ABSENT  # type: ignore[no-any-return]
+        return native.ABSENT
     if math.prod(array.shape[:-2]) > 1:
         array = jnp.broadcast_to(array, like.shape[:-2] + array.shape[-2:])
     return widen(array).reshape(-1, *array.shape[-2:])
