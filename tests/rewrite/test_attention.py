@@ -64,7 +64,7 @@ WAYS = {
     "matmul": by_matmul,
     "keys first": keys_first,
     "one key for all heads": lambda q, k, v: by_matmul(q, k[:, :, :1], v[:, :, :1]),
-    "one query": lambda q, k, v: by_einsum(q[:1, :1], k[:1], v[:1]),
+    "one query": lambda q, k, v: by_einsum(q[:1, :1], *(a.reshape(1, 12, 4, 6) for a in (k, v))),
     "vmap": jax.vmap(by_einsum),
     "jax.nn": grouped,
     "two masks": changing(

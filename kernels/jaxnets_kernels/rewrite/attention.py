@@ -29,6 +29,7 @@ from jaxnets_kernels.rewrite.views import (
 
 _FEATURE = "feature"  # the label of the axis within a head
 _MOST_NODES = 64  # between the two products
+_FEWEST_PRODUCTS = 64  # in one head's logits; with fewer, XLA's gradient is faster
 Groups = Sequence[Sequence[Hashable]]
 
 
@@ -109,10 +110,12 @@ def _with_weights_on(side: int, node: Node) -> Node | None:
     (query, query_scale), (key, key_scale) = _unscaled(query), _unscaled(key)
     # Any choice of roles gives the same values. This one needs no transposes in the usual layouts.
     in_memory = [label for label in key.named if label != _FEATURE]
-    place, sizes = in_memory.index(steps[0]), query.sizes
+    place, sizes = in_memory.index(steps[0]), query.sizes | key.sizes
     rows, heads = [[label] for label in in_memory[:place]], in_memory[place + 1 :]
     free = [label for label in query.named if label not in key.labels]
     time = sorted(free, key=sizes.__getitem__)[-1:]
+    if math.prod(sizes[label] for label in (*time, *steps, _FEATURE)) < _FEWEST_PRODUCTS:
+        return None
     all_heads = heads + [label for label in free if label not in time]
     like_query, like_key = [*rows, time, [*all_heads, _FEATURE]], [*rows, steps, [*heads, _FEATURE]]
     flat = query.arranged(like_query)
@@ -120,7 +123,7 @@ def _with_weights_on(side: int, node: Node) -> Node | None:
         attend_explicitly,
         *(flat, key.arranged(like_key), value.arranged(like_key)),
         like=flat,
-        pairs=_pairs(weights, [*rows, all_heads, time, steps], sizes | key.sizes),
+        pairs=_pairs(weights, [*rows, all_heads, time, steps], sizes),
         heads=math.prod(sizes[label] for label in all_heads),
         scale=weights.scale * query_scale * key_scale,
         precision=precisions.pop() if len(precisions) == 1 else "highest",
