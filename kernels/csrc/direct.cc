@@ -70,22 +70,11 @@ class Pool {
   int threads_ = 0;
 };
 
-// `_Attribute` in `native/direct.py` mirrors it.
-struct Attribute {
-  const char* name;
-  double value;
-};
-
 class DirectCall final : public ThreadedCall {
  public:
-  // The last attribute has a null name.
-  explicit DirectCall(const Attribute* attributes = nullptr) : attributes_(attributes) {}
+  explicit DirectCall(Attributes attributes = {}) : attributes_(attributes) {}
 
-  double number(const char* name) const override {
-    const Attribute* attribute = attributes_;
-    while (attribute->name && std::string_view(name) != attribute->name) ++attribute;
-    return attribute->value;
-  }
+  double number(const char* attribute) const override { return attributes_[attribute]; }
   int threads() const override { return thread_limit; }
 
  private:
@@ -93,7 +82,7 @@ class DirectCall final : public ThreadedCall {
     Pool::instance().schedule(std::move(work), thread_limit - 1);
   }
 
-  const Attribute* const attributes_;
+  const Attributes attributes_;
 };
 
 // Flushes denormals to zero within its scope, as XLA does. On x86 one can cost a hundred cycles.
@@ -132,8 +121,8 @@ JAXNETS_EXPORT bool jaxnets_dense_stack(const Stack* stack, float* x, float* y, 
 
 // Runs any kernel, on `operands` arrays and then `results` more. Returns false if memory ran out.
 JAXNETS_EXPORT bool jaxnets_run(const char* kernel, const Array* arrays, int operands, int results,
-                                const Attribute* attributes) {
-  DirectCall call(attributes);
+                                const char* names, const double* values) {
+  DirectCall call({names, values});
   std::copy_n(arrays, operands, call.operands);
   std::copy_n(arrays + operands, results, call.results);
   return call.run(*find_kernel(kernel));

@@ -18,12 +18,9 @@ namespace {
 
 class XlaCall final : public ThreadedCall {
  public:
-  XlaCall(ffi::ThreadPool& pool, const ffi::Dictionary& attributes)
-      : pool_(pool), attributes_(attributes) {}
+  XlaCall(ffi::ThreadPool& pool, Attributes attributes) : pool_(pool), attributes_(attributes) {}
 
-  double number(const char* attribute) const override {
-    return attributes_.get<double>(attribute).value();
-  }
+  double number(const char* attribute) const override { return attributes_[attribute]; }
 
   int threads() const override { return std::clamp<int>(pool_.num_threads(), 1, thread_limit); }
 
@@ -31,7 +28,7 @@ class XlaCall final : public ThreadedCall {
   void schedule(std::function<void()> work) const override { pool_.Schedule(std::move(work)); }
 
   ffi::ThreadPool& pool_;
-  const ffi::Dictionary& attributes_;
+  const Attributes attributes_;
 };
 
 Array view(const ffi::AnyBuffer& buffer) {
@@ -58,13 +55,11 @@ void advise_huge_pages([[maybe_unused]] const ffi::AnyBuffer& buffer) {
 }
 
 ffi::Error dispatch(ffi::ThreadPool pool, ffi::RemainingArgs operands, ffi::RemainingRets results,
-                    ffi::Dictionary attributes) {
-  const auto name = attributes.get<std::string_view>("kernel");
-  if (name.has_error()) return name.error();
+                    std::string_view name, std::string_view names, ffi::Span<const double> values) {
   if (std::max(operands.size(), results.size()) > Call::kMaxArrays) {
     return ffi::Error::InvalidArgument("too many arrays for a jaxnets kernel");
   }
-  XlaCall call(pool, attributes);
+  XlaCall call(pool, {names, values.begin()});
   for (size_t i = 0; i < operands.size(); ++i) {
     call.operands[i] = view(*operands.get<ffi::AnyBuffer>(i));
   }
@@ -76,16 +71,21 @@ ffi::Error dispatch(ffi::ThreadPool pool, ffi::RemainingArgs operands, ffi::Rema
       advise_huge_pages(buffer);
     }
   }
-  const Kernel* kernel = find_kernel(*name);
+  const Kernel* kernel = find_kernel(name);
   if (!kernel)
-    return ffi::Error::InvalidArgument("no jaxnets kernel is named " + std::string(*name));
+    return ffi::Error::InvalidArgument("no jaxnets kernel is named " + std::string(name));
   if (call.run(*kernel)) return ffi::Error::Success();
-  return {ffi::ErrorCode::kResourceExhausted, "out of memory in " + std::string(*name)};
+  return {ffi::ErrorCode::kResourceExhausted, "out of memory in " + std::string(name)};
 }
 
-XLA_FFI_DEFINE_HANDLER(
-    handler, dispatch,
-    ffi::Ffi::Bind().Ctx<ffi::ThreadPool>().RemainingArgs().RemainingRets().Attrs());
+XLA_FFI_DEFINE_HANDLER(handler, dispatch,
+                       ffi::Ffi::Bind()
+                           .Ctx<ffi::ThreadPool>()
+                           .RemainingArgs()
+                           .RemainingRets()
+                           .Attr<std::string_view>("kernel")
+                           .Attr<std::string_view>("names")
+                           .Attr<ffi::Span<const double>>("values"));
 
 }  // namespace
 }  // namespace jaxnets

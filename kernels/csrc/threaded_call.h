@@ -7,7 +7,9 @@
 #include <cfenv>
 #include <chrono>
 #include <functional>
+#include <limits>
 #include <memory>
+#include <string_view>
 #include <thread>
 #include <vector>
 
@@ -103,6 +105,23 @@ class alignas(64) Standby {
 
   std::atomic<State> state_{kVacant};
   std::shared_ptr<Job> job_;
+};
+
+// A call's attributes: their names, each followed by a space, and their values in that order. They
+// lie in two or three cache lines, which matters once a large model's weights have passed through.
+struct Attributes {
+  std::string_view names;
+  const double* values;
+
+  // Returns NaN if there is no such attribute.
+  double operator[](std::string_view name) const {
+    const double* value = values;
+    for (size_t begin = 0, end; (end = names.find(' ', begin)) != names.npos; begin = end + 1) {
+      if (names.substr(begin, end - begin) == name) return *value;
+      ++value;
+    }
+    return std::numeric_limits<double>::quiet_NaN();
+  }
 };
 
 class ThreadedCall : public Call {

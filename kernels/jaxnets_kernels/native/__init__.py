@@ -39,18 +39,21 @@ def implementation(run: Rule, is_faster: Rule = _is_worth_a_call) -> Implementat
 
 
 def call(
-    name: str, operands: Sequence[Array | None], results: Any, axes: Axes = (0,),
-    aliases: Any = None, **numbers: float,
-) -> Any:  # fmt: skip
+    name: str,
+    operands: Sequence[Array | None],
+    results: Any,
+    axes: Axes = (0,),
+    aliases: Any = None,
+    **numbers: float,
+) -> Any:
     """Calls a kernel along neighbouring `axes`. The kernel trusts the shapes and dtypes.
 
     `aliases` maps the index of each operand that is updated in place to that of its result.
     """
-    numbers |= {"begin": axes[0], "end": axes[-1] + 1}
-    attributes: dict[str, Any] = {key: np.float64(value) for key, value in numbers.items()}
+    names, values = library.attributes(numbers | {"begin": axes[0], "end": axes[-1] + 1})
     arrays = [operand for operand in operands if operand is not None]
     function = jax.ffi.ffi_call(f"jaxnets_{name}", results, input_output_aliases=aliases)
-    return function(*arrays, kernel=name, **attributes)
+    return function(*arrays, kernel=name, names=names, values=values)
 
 
 def typed(shape: Sequence[int], dtype: Any = jnp.float32) -> jax.ShapeDtypeStruct:

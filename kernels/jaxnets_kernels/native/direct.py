@@ -34,10 +34,6 @@ class _Array(ctypes.Structure):
     )
 
 
-class _Attribute(ctypes.Structure):
-    _fields_ = (("name", ctypes.c_char_p), ("value", ctypes.c_double))
-
-
 def _describe(array: np.ndarray) -> _Array:
     dtype = 0 if array.dtype == _FLOAT32 else {2: 1, 4: 2, 1: 3}[array.itemsize]
     last = sum((size - 1) * step for size, step in zip(array.shape, array.strides, strict=True))
@@ -52,10 +48,9 @@ def run(
     """Calls a kernel, which fills `results`. It trusts the arrays' shapes, dtypes and strides."""
     described = [_describe(array) for array in (*operands, *results)]
     arrays = (_Array * len(described))(*described)
-    named = (_Attribute(name.encode(), value) for name, value in numbers.items())
-    attributes = (_Attribute * (len(numbers) + 1))(*named)
-    counts = len(operands), len(results)
-    if not library.required().jaxnets_run(kernel.encode(), arrays, *counts, attributes):
+    names, values = library.attributes(numbers)
+    arguments = arrays, len(operands), len(results), names.encode(), values.ctypes
+    if not library.required().jaxnets_run(kernel.encode(), *arguments):
         raise MemoryError(f"no memory for the buffers of the kernel {kernel}")
 
 

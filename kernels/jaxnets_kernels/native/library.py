@@ -9,6 +9,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 import jax
+import numpy as np
 
 from jaxnets_kernels.native.threads import usable_cores
 
@@ -63,6 +64,11 @@ def why_missing() -> str | None:
     """Returns why there is no library, with the remedy, or None if there is one."""
     loaded = _load()
     return loaded if isinstance(loaded, str) else None
+
+
+def attributes(numbers: dict[str, float]) -> tuple[str, np.ndarray]:
+    """Returns the names and the values, as `Attributes` in `csrc/threaded_call.h` has them."""
+    return "".join(f"{name} " for name in numbers), np.array([*numbers.values()], np.float64)
 
 
 def instruction_sets() -> list[str]:
