@@ -1,4 +1,4 @@
-"""The one step of decoding, which `jn.generate` repeats in a program and `Generator` in Python."""
+"""The step of decoding and the loop over it, which `jn.generate` and `Generator` both run."""
 
 import dataclasses
 from collections.abc import Callable
@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 
 from jaxnets._errors import InputError
 from jaxnets.layers._base import Layer, Params
@@ -25,10 +25,18 @@ _TRIAL_TOKENS = 32  # the length of the sequence on which `check_cache` tests a 
 
 
 class Rules(NamedTuple):
-    """How tokens are chosen. `ends` is int32 `(count,)`, and `penalty` is None for none."""
+    """How tokens are chosen, and when `repeat` stops. All the numbers may be traced.
+
+    Attributes:
+        sampling: How a token is drawn.
+        ends: The end tokens, int32 `(count,)`.
+        steps: The most steps in one call of `repeat`, an int32.
+        penalty: The repetition penalty, or None.
+    """
 
     sampling: Sampling
     ends: Any
+    steps: Any
     penalty: Any = None
 
     def has_ended(self, tokens: Array) -> Array:
@@ -153,6 +161,28 @@ class Decoder:
                 "its mask on; mend that, or pass cache=False"
             )
         return True
+
+
+def repeat(
+    size: int, step: Callable[..., Any], rules: Rules, last: Array, mask: None, carry: Any
+) -> tuple[Array, Any]:
+    """Repeats `Decoder.step`, which has its weights, until `rules.steps` or until all rows end.
+
+    Returns the tokens and the carry. The tokens are `(rows, size)`, filled up with each row's last.
+    """
+
+    def should_continue(loop: Any) -> Array:
+        done, _, last, _ = loop
+        return (done < rules.steps) & ~rules.has_ended(last).all()
+
+    def extend(loop: Any) -> Any:
+        done, tokens, last, carry = loop
+        last, carry = step(rules, last, mask, carry)
+        return done + 1, lax.dynamic_update_slice_in_dim(tokens, last, done, 1), last, carry
+
+    start = jnp.int32(0), jnp.zeros((len(last), size), jnp.int32), last, carry
+    done, tokens, last, carry = lax.while_loop(should_continue, extend, start)
+    return jnp.where(jnp.arange(size, dtype=jnp.int32)[None] < done, tokens, last), carry
 
 
 def _uncounting(layer: Any, carry: Any, mask: Array) -> Any:

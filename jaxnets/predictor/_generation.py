@@ -1,19 +1,20 @@
 """Generates tokens from a causal language model, in one program. See docs/generation.md."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array
 
 from jaxnets._errors import InputError
 from jaxnets.layers._base import Layer, Params, State
 from jaxnets.layers._checks import check_mask, check_model, is_count
 from jaxnets.layers._pass import one_program
 from jaxnets.layers._paths import first_layer
-from jaxnets.predictor._decoding import Decoder, Rules
+from jaxnets.predictor._decoding import Decoder, Rules, repeat
 from jaxnets.predictor._inputs import context_of
 from jaxnets.predictor._sampling import NO_TOKEN, Sampling
 from jaxnets_kernels._arguments import is_traced
@@ -74,7 +75,8 @@ def generate(
     decoder = Decoder.of(model, cache)
     cache_agrees = decoder.check_cache(lambda: (params, state))
     mask = np.ones(ids.shape, bool) if mask is None else mask
-    tokens = _generate(decoder, max_tokens, (params, state), Rules(sampling, ends), ids, mask)
+    rules = Rules(sampling, ends, np.int32(max_tokens - 1))
+    tokens = _generate(decoder, max_tokens, (params, state), rules, ids, mask)
     if not is_traced(tokens):
         check_tokens(np.asarray(tokens))
     return tokens if cache_agrees is True else jnp.where(cache_agrees, tokens, NO_TOKEN)
@@ -156,20 +158,10 @@ def _generate(
         return traced.stage(None)
 
     prompt = staged(rules, ids, mask, carry)
-    last, carry = prompt.run(prompt.arrays, rules, ids, mask, carry)
-    tokens = jnp.repeat(last, max_tokens, 1)
+    tokens, carry = prompt.run(prompt.arrays, rules, ids, mask, carry)
     if max_tokens > 1:
-        step = staged(rules, last, None, carry)
-
-        def should_continue(loop: Any) -> Array:
-            _, last, carry = loop
-            return (carry["count"] < max_tokens) & ~rules.has_ended(last).all()
-
-        def extend(loop: Any) -> Any:
-            tokens, last, carry = loop
-            last, new = step.run(step.arrays, rules, last, None, carry)
-            return tokens.at[:, carry["count"]].set(last[:, 0]), last, new
-
-        tokens, last, carry = lax.while_loop(should_continue, extend, (tokens, last, carry))
-    is_computed = jnp.arange(max_tokens, dtype=jnp.int32)[None] < carry["count"]
-    return jnp.where(is_computed, tokens, last).reshape(*batch_shape, max_tokens)
+        later = staged(rules, tokens, None, carry)
+        step = functools.partial(later.run, later.arrays)
+        rest, _ = repeat(max_tokens - 1, step, rules, tokens, None, carry)
+        tokens = jnp.concatenate([tokens, rest], -1)
+    return tokens.reshape(*batch_shape, max_tokens)

@@ -2,6 +2,8 @@
 
 import collections
 import contextlib
+import functools
+import operator
 import threading
 from collections.abc import Callable, Hashable, Iterator
 from typing import Any, Generic, NamedTuple, TypeVar
@@ -71,6 +73,8 @@ class Program:
         precision: That of its float32 matrix products.
         is_built_in: Whether it has no code of a user's, and so cannot close over their data.
         donates: Whether it may overwrite its last argument.
+        around: Is compiled as `around(prepared function, *arguments)`. A loop over the function
+            goes here, since nothing is computed ahead for the inside of a loop.
     """
 
     def __init__(
@@ -81,9 +85,10 @@ class Program:
         *,
         is_built_in: bool = False,
         donates: bool = False,
+        around: Callable[..., Any] = operator.call,
     ) -> None:
         self._function, self._weights, self._precision = function, weights, precision
-        self._is_built_in, self._donated = is_built_in, (2,) * donates
+        self._is_built_in, self._donated, self._around = is_built_in, (2,) * donates, around
         self._compiled = Recent[Compiled](MOST_PROGRAMS)
 
     def __call__(self, shardings: Shardings, *arguments: Any) -> Any:
@@ -118,13 +123,14 @@ class Program:
 
     def _compile(self, shardings: Shardings, arguments: Any) -> Compiled:
         whole, rows, types = shardings.replicated, shardings.rows, jax.tree.map(_type_of, arguments)
+        around = self._around  # the compiled program must not keep `self` alive
         with own_context(), without_collecting(leaves_garbage=True):
             traced = self.trace(*types)
             with jax.default_matmul_precision(self._precision):  # the rewrite reads it too
                 staged = traced.stage(whole)
 
             def prepared(arrays: Any, shared: Any, last: Any) -> Any:
-                return staged.run(arrays, *shared, last)
+                return around(functools.partial(staged.run, arrays), *shared, last)
 
             # The cache goes by the lowered program, which must therefore name every argument.
             lowered = jax.jit(

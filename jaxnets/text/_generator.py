@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import math
+import time
 from collections.abc import Iterable, Iterator
 from typing import Any, Self, overload
 
@@ -18,8 +19,7 @@ from jaxnets._pretrained import hub
 from jaxnets._pretrained.tokenizer.build import read_tokenizer
 from jaxnets.checkpoint import Checkpoint
 from jaxnets.layers._base import Layer, Params, State
-from jaxnets.predictor._chunks import prefetch
-from jaxnets.predictor._decoding import Decoder, Rules
+from jaxnets.predictor._decoding import Decoder, Rules, repeat
 from jaxnets.predictor._generation import check_lengths, check_tokens, check_vocabulary, to_ends
 from jaxnets.predictor._inputs import context_of, is_built_in
 from jaxnets.predictor._program import Program
@@ -34,6 +34,9 @@ from jaxnets_kernels.rewrite.prepare import Weights
 # So that few programs are compiled, a prompt is read in chunks of one size, and the cache's length
 # and the number of rows are powers of two. A CPU spends nothing on the cache's empty part.
 PROMPT_CHUNK, SHORTEST_CACHE, MOST_ROWS = 64, 512, 16
+# Passing a model's arrays to a program takes milliseconds, so one call takes many steps. It takes
+# about as long as a reader of a stream, or someone who has pressed Ctrl-C, can wait.
+_MOST_STEPS, _STREAM_SECONDS, _CALL_SECONDS = 64, 0.05, 0.5
 
 
 @dataclasses.dataclass(frozen=True, eq=False, init=False)
@@ -165,7 +168,8 @@ class Generator(Holder):
             rows = order[first : first + MOST_ROWS]
             if first and sampling.key is not None:
                 sampling = sampling._replace(key=jax.random.fold_in(sampling.key, max_tokens))
-            steps = list(self._steps([prompts[row] for row in rows], max_tokens, sampling))
+            some = [prompts[row] for row in rows]
+            steps = list(self._steps(some, max_tokens, sampling, _CALL_SECONDS))
             for i, row in enumerate(rows):
                 new = [token for step in steps if (token := step[i]) is not None]
                 texts[row] = self._new_text(prompts[row], new)
@@ -177,7 +181,7 @@ class Generator(Holder):
         The pieces are strings of whole characters. The arguments are those of `generate`.
         """
         (ids,), sampling = self._encoded([prompt], max_tokens), _sampling(**options)
-        steps = self._steps([ids], max_tokens, sampling)
+        steps = self._steps([ids], max_tokens, sampling, _STREAM_SECONDS)
         step = interruptible(functools.partial(next, steps))
         return decode_stream(self.tokenizer, ids, (token for (token,) in iter(step, None)))
 
@@ -195,23 +199,23 @@ class Generator(Holder):
         return decode(self.tokenizer, prompt + new)[len(decode(self.tokenizer, prompt)) :]
 
     def _steps(
-        self, prompts: list[list[int]], max_tokens: int, sampling: Sampling
+        self, prompts: list[list[int]], max_tokens: int, sampling: Sampling, seconds: float
     ) -> Iterator[list[Any]]:
         """Yields, at each step, the next token of each prompt, or None for one that has ended."""
         if not max_tokens:
             return
         penalty = None if self.repetition_penalty == 1 else np.float32(self.repetition_penalty)
-        rules = Rules(sampling, np.array(self.end, np.int32), penalty)
+        rules = Rules(sampling, np.array(self.end, np.int32), np.int32(0), penalty)
         loop = self._prepared(lambda model: _Loop(model, self.cache, self.precision), self.cache)
-        for chosen in loop(prompts, max_tokens, rules):
-            check_tokens(tokens := np.asarray(chosen)[: len(prompts), 0].tolist())
+        for tokens in loop(prompts, max_tokens, rules, seconds):
+            check_tokens(tokens)
             if all(token in self.end for token in tokens):
                 return
             yield [None if token in self.end else token for token in tokens]
 
 
 class _Loop:
-    """Repeats the decoding step from Python, so that tokens come as soon as they are chosen."""
+    """A model's programs: for an empty carry, for a part of a prompt, and for some more tokens."""
 
     def __init__(self, checkpoint: Checkpoint, cache: bool, precision: str) -> None:
         model, *arrays = checkpoint
@@ -222,34 +226,40 @@ class _Loop:
             Program, weights=weights, precision=precision, is_built_in=is_built_in(model)
         )
         self._start = program(lambda arrays, size: decoder.start(arrays[0], *size))
-        self._step = program(decoder.step, donates=True)
+        self._read = program(decoder.step, donates=True)
+        self._write = program(
+            decoder.step, donates=True, around=functools.partial(repeat, _MOST_STEPS)
+        )
         self._shardings = Shardings.on(choose_devices(None, local=True)[:1])
 
-    def __call__(self, prompts: list[list[int]], count: int, rules: Rules) -> Iterator[jax.Array]:
-        """Yields `count` tokens for each prompt and for some rows of padding, each `(rows, 1)`."""
-        time = -(-max(map(len, prompts)) // PROMPT_CHUNK) * PROMPT_CHUNK
-        ids = np.full((grow_capacity(1, len(prompts)), time), -1, np.int32)
-        ids[len(prompts) :, -1] = 0
+    def __call__(
+        self, prompts: list[list[int]], count: int, rules: Rules, seconds: float
+    ) -> Iterator[list[int]]:
+        """Yields each prompt's next token, `count` times. A program runs for about `seconds`."""
+        rows, place = len(prompts), self._shardings
+        width = -(-max(map(len, prompts)) // PROMPT_CHUNK) * PROMPT_CHUNK
+        ids = np.full((grow_capacity(1, rows), width), -1, np.int32)
+        ids[rows:, -1] = 0
         for row, prompt in zip(ids, prompts, strict=False):
             row[-len(prompt) :] = prompt
-        length = grow_capacity(SHORTEST_CACHE, time + count)
-        carry = self._start(self._shardings, _Size((len(ids), length, rules.penalty is not None)))
-        rules = self._shardings.put(rules)
-        for part in np.split(ids, time // PROMPT_CHUNK, 1):
-            tokens, carry = self._step(
-                self._shardings, rules, np.maximum(part, 0), part >= 0, carry
-            )
-        yield tokens
-        # Each step runs while the caller handles the token before it.
-        yield from prefetch(self._continuation(count - 1, rules, tokens, carry), 1)
-
-    def _continuation(self, count: int, rules: Rules, tokens: Any, carry: Any) -> Iterator[Any]:
-        step = None
-        for _ in range(count):
-            check_not_forked()
-            step = step or self._step.compiled(self._shardings, rules, tokens, None, carry)
-            tokens, carry = step(rules, tokens, None, carry)
-            yield tokens
+        length = grow_capacity(SHORTEST_CACHE, width + count)
+        carry = self._start(place, _Size((len(ids), length, rules.penalty is not None)))
+        for part in np.split(ids, width // PROMPT_CHUNK, 1):
+            first, carry = self._read(place, rules, np.maximum(part, 0), part >= 0, carry)
+        tokens, left, steps = np.array(first), count - 1, 2
+        yield tokens[:rows, 0].tolist()
+        if len(rules.ends):
+            tokens[rows:] = rules.ends[0]  # so that the rows of padding keep no loop going
+        while left:
+            steps = min(steps, left)
+            arguments = rules._replace(steps=np.int32(steps)), tokens[:, -1:], None, carry
+            write = self._write.compiled(place, *arguments)
+            start = time.perf_counter()
+            new, carry = write(*arguments)
+            tokens = np.asarray(new)[:, :steps]
+            fitting = steps * seconds / (time.perf_counter() - start)
+            yield from tokens[:rows].T.tolist()
+            left, steps = left - steps, min(max(1, round(fitting)), _MOST_STEPS)
 
 
 @jax.tree_util.register_static
