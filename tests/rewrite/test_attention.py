@@ -62,7 +62,7 @@ def grouped(q, k, v):
 WAYS = {
     "einsum": by_einsum,
     "matmul": by_matmul,
-    "keys first": keys_first,
+    "keys first": lambda *three: keys_first(*(a.swapaxes(0, 1) for a in three)),
     "one key for all heads": lambda q, k, v: by_matmul(q, k[:, :, :1], v[:, :, :1]),
     "one query": lambda q, k, v: by_einsum(q[:1, :1], *(a.reshape(1, 12, 4, 6) for a in (k, v))),
     "vmap": jax.vmap(by_einsum),
