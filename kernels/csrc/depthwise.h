@@ -19,8 +19,8 @@ class Depthwise {
         images_(w.images),
         channels_(w.outputs),
         // A sequence is turned on its side, so that the tiles lie along it.
-        down_(is_sequence(w) ? w.across : w.down),
-        across_(is_sequence(w) ? w.down : w.across),
+        down_(w.is_sequence() ? w.across : w.down),
+        across_(w.is_sequence() ? w.down : w.across),
         tap_step_(flipped ? -channels_ : channels_),
         weight_(flipped ? weight + (w.taps() - 1) * channels_ : weight) {}
 
@@ -56,10 +56,6 @@ class Depthwise {
     const float *row, *weight;
     Index start, taps;
   };
-
-  static bool is_sequence(const Windows& w) {
-    return w.across.inputs == 1 && w.across.outputs == 1 && w.across.taps == 1;
-  }
 
   // Lists the taps of one phase of an output row that read a row of the image. Returns the end.
   Run* list_runs(const float* x, Index line, Index phase, Run* runs) const {

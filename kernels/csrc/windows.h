@@ -45,6 +45,10 @@ struct Windows {
     }
   }
 
+  bool is_sequence() const {
+    return across.inputs * across.outputs * across.taps == 1 && across.before == 0 &&
+           across.spread == 1;
+  }
   Index taps() const { return down.taps * across.taps; }
   Index pixels() const { return images * down.outputs * across.outputs; }
   Index input_pixel(Index image, Index row, Index column) const {

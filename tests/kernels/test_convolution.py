@@ -128,6 +128,9 @@ THREE = functools.partial(Window, 3, 1)
         pytest.param((5, 30, 27, 19), 70, (SAME,) * 2, 1, id="winograd"),
         pytest.param((9, 8, 9, 16), 16, (THREE((0, 2)), THREE((2, 0))), 1, id="winograd, padded"),
         pytest.param((9, 8, 9, 16), 16, (THREE((0, 4)), THREE((3, 0))), 1, id="only padding"),
+        pytest.param((2, 301, 35), 70, (SAME,), 1, id="winograd, 3 taps"),
+        pytest.param((2, 401, 32), 33, (Window(4, 1, (-2, 9), 3),), 1, id="winograd, 4 taps"),
+        pytest.param((1, 790, 250), 32, (Window(5, 1, (16, 16), 8),), 1, id="winograd, 5 taps"),
         pytest.param((2, 14, 14, 150), 131, (SAME,) * 2, 1, id="winograd, large weights"),
         pytest.param((20, 15, 13, 130), 135, (SAME,) * 2, 1, id="winograd, all large"),
     ],
@@ -355,6 +358,7 @@ TWO, FOUR = Window(2, 2, (0, 0)), Window(4, 4, (0, 0))
         pytest.param(
             (5, 17, 18, 16), 16, (SAME, SAME), (FOUR, Window(1, 1, (0, 0))), True, id="oblong"
         ),
+        pytest.param((2, 303, 32), 35, (Window(4, 1, (2, 1)),), (FOUR,), True, id="long winograd"),
         pytest.param((2, 10, 16), 16, (SAME,), (Window(2, 2, (0, 1)),), True, id="unread padding"),
         pytest.param((2, 11, 16), 16, (SAME,), (Window(2, 2, (0, 1)),), False, id="padding"),
         pytest.param((2, 11, 16), 16, (SAME,), (HALVING,), False, id="overlap"),

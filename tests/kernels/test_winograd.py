@@ -1,4 +1,4 @@
-"""Outliers in 3x3 convolutions: they reach only the results that read them."""
+"""Outliers in Winograd's convolutions: they reach only the results that read them."""
 
 import functools
 
@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 from jaxnets_kernels.ops.convolution import Epilogue, convolve, pack
+from jaxnets_kernels.ops.windows import Window
 
 from .cases import in_every_instruction_set, needs_native, normal
 from .test_convolution import SAME, THREE, define_convolution, shape_after
@@ -119,3 +120,22 @@ def test_ordinary_data_is_left_to_winograd(background):
     assert is_blank.any() == (background == 0)
     assert not ours[is_blank].any()
     assert (ours != direct).any(-1)[~is_blank].all()
+
+
+@pytest.mark.parametrize("window", [SAME, Window(4, 1, (0, 3), 2), Window(5, 1, (2, 2))], ids=str)
+def test_outliers_in_a_sequence(window):
+    x, weight = normal((2, 300, 33)), normal((window.taps, 33, 35), 1) / np.float32(30)
+    g = normal(shape_after(x, (window,), 35), 2)
+    x[1, 100:150] = 0
+    for fill in FILLS:
+        x[0, ::13, 32] = g[1, ::13] = fill
+        check(x, weight, g, (window,))
+
+
+@pytest.mark.parametrize(("padding", "is_exact"), [((2, 0), True), ((1, 1), False)])
+def test_a_causal_convolution_is_summed_directly(padding, is_exact):
+    x, weight = normal((2, 300, 32)), normal((3, 32, 32), 1)
+    a = convolve(x, weight, windows=(THREE(padding),), backend="native")
+    with jax.default_matmul_precision("highest"):
+        direct = convolve(x, weight, windows=(THREE(padding),), backend="native")
+    assert np.array_equal(a, direct) == is_exact

@@ -8,7 +8,8 @@
 // gradient is the same product with the two tables exchanged.
 //
 // Vectors run along a group's outputs, or if those are too few, along its inputs. Depthwise layers
-// go to `depthwise.h`, and most 3x3 layers to `winograd.h`.
+// go to `depthwise.h`, most 3x3 layers to `winograd.h`, and long sequences to
+// `winograd_sequences.h`.
 //
 //   x         (batch, height, width, inputs)
 //   windows   int32 (2, 6), for `Windows`. A pooling window's sides are 1, 2 or 4, and it needs at
@@ -25,7 +26,7 @@
 
 #include "../depthwise.h"
 #include "../window_product.h"
-#include "../winograd.h"
+#include "../winograd_sequences.h"
 
 namespace jaxnets {
 namespace {
@@ -53,6 +54,9 @@ class Convolution {
       return Depthwise(call_, w_, floats(weight), transposed).run(x_, epilogue, y_);
     float* const storage = packed.elements ? floats(packed) : pack(floats(weight), transposed);
     if (by_winograd_) return winograd::convolve(call_, w_, x_, matrix(storage, 0), epilogue, y_);
+    if (call_.number("winograd") && winograd::Sequences::is_faster(w_, groups_)) {
+      return winograd::Sequences(call_, w_, x_, matrix(storage, 0), epilogue, y_).run();
+    }
     const float* const columns = is_narrow_ ? unpack_columns(storage) : nullptr;
     const Patches patches = cut(w_.pixels() / (4 * call_.threads()));
     const Index wanted = ceil_div<Index>(8 * call_.threads(), patches.count());
