@@ -15,6 +15,7 @@ from jaxnets._devices import Shardings, check_not_forked
 from jaxnets._lazy import without_collecting
 from jaxnets.layers._pass import one_program
 from jaxnets.predictor import _cache
+from jaxnets_kernels.native.memory import trim_heap
 from jaxnets_kernels.ops.dense_stack import PackedStack
 from jaxnets_kernels.rewrite.prepare import Staged, Traced, Weights
 
@@ -140,6 +141,7 @@ class Program:
                 donate_argnums=self._donated,
                 keep_unused=True,
             ).lower(staged.arrays, types[:-1], types[-1])
+            trim_heap()  # compiling is the peak of a process's memory
             if self._is_built_in or not _cache.holds_arrays(traced.jaxpr):
                 return Compiled(_cache.load_or_compile(lowered, list(rows.device_set)), staged)
             return Compiled(lowered.compile(), staged)
