@@ -235,7 +235,7 @@ class MatrixOf {
   void multiply_block(Left a, Index rows, ListedRows<float> out) const {
     const Index step = round_up(ceil_div(depth, ceil_div(depth, kBlockDepth)), 2);
     // While all of `a` stays in cache, the weights are read in the order that they are stored.
-    const bool in_order = rows <= 4 * kTileRows;
+    const bool in_order = rows <= kFewRows || (rows <= 4 * kTileRows && rows * depth <= 1 << 16);
     const Index across = rows <= kFewRows ? kMostVectors * kLanes : in_order ? kTileWidth : width;
     for (Index begin = 0; begin < width; begin += across) {
       const Index end = lesser(width, begin + across);

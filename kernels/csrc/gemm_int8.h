@@ -60,8 +60,11 @@ JN_INLINE void add_short_dot(Ints& sums, const Ints* a, const Ints* w) {
   static constexpr Ints kOnes = Ints{} + 0x00010001;
   Ints first, second;
   asm volatile(
-      "vpmaddubsw %5, %3, %1; vpmaddubsw %6, %4, %2; vpaddw %2, %1, %1;"
-      "vpmaddwd %7, %1, %1; vpaddd %1, %0, %0"
+      "vpmaddubsw %5, %3, %1\n"
+      "vpmaddubsw %6, %4, %2\n"
+      "vpaddw %2, %1, %1\n"
+      "vpmaddwd %7, %1, %1\n"
+      "vpaddd %1, %0, %0"
       : "+v"(sums), "=&v"(first), "=&v"(second)
       : "v"(a[0]), "v"(a[1]), "v"(w[0]), "v"(w[1]), "m"(kOnes));
 }
@@ -157,7 +160,7 @@ class Int8Matrix {
       Pairs above{}, below{};
       repeat<2>([&](int) JN_LAMBDA {
         const Signed w = (Signed)load(top += kStrip);
-        const Pairs positive = (Pairs)(w & (w > 0)), negative = (Pairs) - (Unsigned)(w & (w < 0));
+        const Pairs positive = (Pairs)(w & (w > 0)), negative = (Pairs)(-(Unsigned)(w & (w < 0)));
         above += (positive & 255) + (positive >> 8), below += (negative & 255) + (negative >> 8);
       });
       unbounded |= (Ints)((above > 128) | (below > 128));

@@ -55,6 +55,15 @@ def test_a_mask_an_activation_and_a_residual(backend, rows, inputs, outputs):
 
 
 @needs_native
+@pytest.mark.parametrize("kept", [[], [0], [299], [*range(40, 136), *range(170, 270)]])
+def test_masked_rows_before_between_and_after_the_blocks_of_kept_ones(kept):
+    x, weight, bias = normal((300, 40)), normal((40, 600), 1), normal(600, 2)
+    mask = np.isin(np.arange(300), kept)
+    y = project(x, pack(weight), bias, mask=mask, activation="tanh")
+    assert_close(y, np.tanh(x * mask[:, None] @ weight.astype(float) + bias), slack=3)
+
+
+@needs_native
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
 @pytest.mark.parametrize(
     ("rows", "inputs", "outputs"),

@@ -44,7 +44,7 @@ class Projection {
   Projection(const Call& call, int i, const Array& result, Index group)
       : width(result.dims[2]),
         y(group_of<float>(result, group)),
-        bias(group_of<float>(call.operands[4 + 3 * i], group)),
+        bias_(group_of<float>(call.operands[4 + 3 * i], group)),
         scale_(group_of<float>(call.operands[5 + 3 * i], group)),
         weight_(&call.operands[3 + 3 * i]),
         group_(group),
@@ -55,6 +55,11 @@ class Projection {
   }
 
   bool is_packed() const { return order_ == Order::kStrips; }
+
+  const float* bias(Range columns) const {
+    alignas(64) static constexpr Row kZeros = {};
+    return bias_ ? bias_ + columns.begin : kZeros;
+  }
 
   // Where a worker keeps the band of a weight that is not packed.
   struct Band {
@@ -69,7 +74,7 @@ class Projection {
     format::with_floats(format_, [&](auto as) {
       using Format = decltype(as);
       MatrixOf<Format>(depth_, columns.size(), strips<Format>(columns, band))
-          .with_bias(part(bias, columns, padded_bias))
+          .with_bias(whole_vectors(bias(columns), columns.size(), padded_bias))
           .multiply_block(left, rows, out);
     });
   }
@@ -78,26 +83,23 @@ class Projection {
                 Band band) const {
     Row padded_bias, padded_scale;
     Int8Matrix(depth_, columns.size(), strips<format::Int8>(columns, band),
-               part(bias, columns, padded_bias), part(scale_, columns, padded_scale))
+               whole_vectors(bias(columns), columns.size(), padded_bias),
+               whole_vectors(scale_ + columns.begin, columns.size(), padded_scale))
         .multiply_block(left, rows, out);
   }
 
   Index width;
   float* y;
-  const float* bias;
 
  private:
   enum class Order { kRows, kColumns, kStrips };  // what is consecutive in the weight's memory
   using Row = float[kBandWidth];
 
-  // Returns some columns of a row, or zeros for a null one, padded to whole vectors.
-  static const float* part(const float* row, Range columns, Row& buffer) {
-    alignas(64) static constexpr Row kZeros = {};
-    if (!row) return kZeros;
-    row += columns.begin;
-    for (Index j = 0; j < columns.size(); j += kStrip) __builtin_prefetch(row + j);
-    if (columns.size() % kLanes == 0) return row;
-    for_vectors(columns.size(), [&](auto at) JN_LAMBDA { store(buffer + at.offset, at(row)); });
+  // Returns `row`, or a copy in `buffer` if it must be padded, and starts to fetch it.
+  static const float* whole_vectors(const float* row, Index length, Row& buffer) {
+    for (Index j = 0; j < length; j += kStrip) __builtin_prefetch(row + j);
+    if (length % kLanes == 0) return row;
+    for_vectors(length, [&](auto at) JN_LAMBDA { store(buffer + at.offset, at(row)); });
     return buffer;
   }
 
@@ -115,7 +117,7 @@ class Projection {
     return band.storage;
   }
 
-  const float* scale_;
+  const float *bias_, *scale_;
   const Array* weight_;
   Index group_, depth_;
   int format_;
@@ -131,6 +133,7 @@ class DenseGroup {
         kept(list_rows(group_of<bool>(call.operands[1], group), 0, call.operands[0].dims[1],
                        numbers)),
         call_(call),
+        rows_(call.operands[0].dims[1]),
         mask_(group_of<bool>(call.operands[1], group)),
         residual_(group_of<float>(call.operands[2], group)),
         activation_(call.number("activation")),
@@ -160,7 +163,6 @@ class DenseGroup {
       const Index block = plan.by_rows ? piece / plan.bands : piece % plan.blocks;
       const Range groups = Range{0, ceil_div(kept, kRowGroup)}.part(block, plan.blocks);
       const Index row = groups.begin * kRowGroup, rows = lesser(kept, groups.end * kRowGroup) - row;
-      if (rows <= 0) return;
       float* const own = scratch + worker * worker_floats;
       const bool is_filled = filled && std::exchange(filled[worker], band) == band;
       const Range units = Range{0, plan.units}.part(band, plan.bands);
@@ -169,6 +171,8 @@ class DenseGroup {
         const Range columns{greater<Index>(0, units.begin - first) * plan.unit,
                             lesser(layer.width, (units.end - first) * plan.unit)};
         if (columns.size() <= 0) continue;
+        if (kept < rows_) fill_masked_rows(layer, {row, row + rows}, columns);
+        if (!kept) continue;
         float* const storage = own + greater<Index>(0, first - units.begin) * unit_floats;
         const ListedRows<float> out{layer.y + columns.begin, layer.width, x.numbers + row};
         layer.multiply(left.from(row), rows, out, columns, {storage, is_filled});
@@ -183,7 +187,6 @@ class DenseGroup {
         }
       }
     });
-    for (int i = 0; i < results_ && mask_; ++i) fill_masked_rows(layers_[i]);
   }
 
   const Index depth;
@@ -206,8 +209,8 @@ class DenseGroup {
     const Index unit = kept <= kFewRows ? 2 * kStrip : kTileWidth, sides = 1 + is_gated_;
     Index units = 0;
     for (int i = 0; i < results_; ++i) units += ceil_div(layers_[i].width, unit);
-    if (!units || !kept) return {unit, 0, 0, 0, 0, 0, 1, false};
-    const Index fewest_blocks = ceil_div(kept, kBlockRows);
+    if (!units) return {unit, 0, 0, 0, 0, 0, 1, false};
+    const Index fewest_blocks = greater<Index>(1, ceil_div(kept, kBlockRows));
     // Fetching a weight takes as long as multiplying some rows by it.
     const Index workers =
         count_workers(call_, fewest_blocks * units, (kept + 8) * depth * units * unit * sides);
@@ -231,23 +234,24 @@ class DenseGroup {
     if (residual_) add(residual_ + offset, y, count);
   }
 
-  void fill_masked_rows(const Projection& layer) const {
-    const Index rows = call_.operands[0].dims[1], width = layer.width;
-    const float* up = is_gated_ ? layers_[1].bias : nullptr;
-    if (is_gated_ && !up) up = fill(call_.scratch(width), width, 0);
-    // Without a residual all masked rows give the same result, so the later ones copy the first.
+  // Writes the masked rows that follow a block of the kept ones, and those before the first block.
+  void fill_masked_rows(const Projection& layer, Range block, Range columns) const {
+    const Index begin = block.begin ? x.numbers[block.begin] : 0;
+    const Index end = block.end < kept ? x.numbers[block.end] : rows_;
+    // Without a residual they all give the same result, so the later ones copy the first.
     const float* first = nullptr;
-    for (Index row = 0; kept < rows && row < rows; ++row) {
+    for (Index row = begin; row < end; ++row) {
       if (mask_[row]) continue;
-      float* const out = layer.y + row * width;
-      const float* const source = first ? first : layer.bias;
-      source ? copy(source, out, width) : void(fill(out, width, 0));
-      if (!first) finish(out, row * width, width, up);
+      float* const out = layer.y + row * layer.width + columns.begin;
+      copy(first ? first : layer.bias(columns), out, columns.size());
+      const float* const up = is_gated_ ? layers_[1].bias(columns) : nullptr;
+      if (!first) finish(out, out - layer.y, columns.size(), up);
       if (!residual_) first = out;
     }
   }
 
   const Call& call_;
+  const Index rows_;
   const bool* const mask_;
   const float* const residual_;
   const int activation_;
