@@ -193,7 +193,7 @@ class Int8Matrix {
     if constexpr (kHeight > 1) {
       if (height < kHeight) return of_height<kHeight - 1>(height, arguments...);
     }
-    constexpr int kWidest = lesser(kMostVectors, 4 * kTileVectors / kHeight);
+    constexpr int kWidest = lesser(4 * kStrip / kLanes, 4 * kTileVectors / kHeight);
     tiles<kHeight, kHeight <= 2 ? kWidest : kTileVectors>(arguments...);
   }
 
