@@ -127,7 +127,9 @@ IMAGES = normal((4, 12, 12, 16))
     ],
 )
 def test_the_pooling_of_flax_and_equinox(pool):
-    assert operations(pool, IMAGES)["pool"] == 1
+    found = operations(pool, IMAGES)
+    assert found["pool"]
+    assert not found.keys() & {"reduce_window_max", "reduce_window_sum"}
     assert_unchanged(pool, IMAGES)
 
 

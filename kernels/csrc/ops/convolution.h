@@ -26,6 +26,7 @@
 
 #include "../depthwise.h"
 #include "../window_product.h"
+#include "../winograd_gradient.h"
 #include "../winograd_sequences.h"
 
 namespace jaxnets {

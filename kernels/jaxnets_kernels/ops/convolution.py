@@ -105,10 +105,11 @@ def convolve(
     `(*taps, inputs / groups, outputs)`, of the dtype of `x`.
     """
     matrix = weight if isinstance(weight, Packed) else weight.reshape(-1, weight.shape[-1])
-    arrays = matrix, epilogue or Epilogue()
-    arrays = jax.tree.map(lambda a: jnp.expand_dims(a, range(x.ndim - a.ndim)), arrays)
+    matrix, steps = jax.tree.map(
+        lambda a: jnp.expand_dims(a, range(x.ndim - a.ndim)), (matrix, epilogue or Epilogue())
+    )
     settings = {"windows": windows, "groups": groups, "backend": backend}
-    return _bind(x, *arrays, axes=last_axes(x, windows), **settings)
+    return _bind(x, matrix, steps, axes=last_axes(x, windows), **settings)
 
 
 def pack(weight: np.ndarray, *, windows: Windows, groups: int = 1) -> Packed | None:
@@ -378,7 +379,7 @@ WEIGHT_GRADIENT = _op(
 @functools.partial(FORWARD.define_jvp, symbolic_zeros=True)
 def _jvp(tangents: Any, x: Array, *arrays: Array, form: Any, **params: Any) -> Any:
     """Skips the work for the tangents that are zero."""
-    bind = functools.partial(_bind, **params)
+    bind: Rule = functools.partial(_bind, **params)
     dx, *rest = (None if type(t) is ad.Zero else t for t in tangents)
     (weight, epilogue), (d_weight, d) = (jax.tree.unflatten(form, a) for a in (arrays, rest))
     if isinstance(weight, Packed):
