@@ -15,13 +15,14 @@ import secrets
 import stat
 import tempfile
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
 import jax
 import jaxlib
 from jax.extend import core
+from jax.interpreters import partial_eval
 
 from jaxnets._errors import notice
 from jaxnets._io.downloads import cache_folder
@@ -38,11 +39,17 @@ _TUNING_FEATURE = b"+prefer-no-"
 _STDERR_LOCK = threading.Lock()
 
 
-def load_or_compile(lowered: jax.stages.Lowered, devices: Sequence[Any]) -> jax.stages.Compiled:
-    """Returns `lowered.compile()`, from the cache if it is there, and otherwise puts it there."""
+def load_or_compile(
+    closed: Any, lowered: jax.stages.Lowered, devices: Iterable[Any]
+) -> jax.stages.Compiled:
+    """Returns `lowered.compile()`, from the cache if it is there, and otherwise puts it there.
+
+    `closed` is the jaxpr that was lowered.
+    """
+    devices = list(devices)
     is_plain = [device.platform for device in devices] == ["cpu"] and jax.process_count() == 1
     with _private_folder() if is_plain else contextlib.nullcontext() as folder:
-        if folder is None or not (name := _entry_name(lowered, devices[0])):
+        if folder is None or not (name := _entry_name(closed, lowered, devices[0])):
             return lowered.compile()
         from jax.experimental.serialize_executable import deserialize_and_load, serialize
 
@@ -76,15 +83,18 @@ def holds_arrays(closed: Any) -> bool:
     return has_own or any(map(holds_arrays, core.subjaxprs(jaxpr)))
 
 
-def _entry_name(lowered: jax.stages.Lowered, device: Any) -> str | None:
+def _entry_name(closed: Any, lowered: jax.stages.Lowered, device: Any) -> str | None:
     """Hashes all that the compiled code depends on. None is for a program that cannot be kept."""
     text, platform = lowered.as_text(), _platform()
     if not platform or re.search(r"custom_call @\S*callback", text):
         return None
-    # The text does not say which arrays are weakly typed, or hold PRNG keys.
+    # The text does not say which arguments were dropped as unused, nor which arrays are weakly
+    # typed or hold PRNG keys.
+    _, are_used = partial_eval.dce_jaxpr(closed.jaxpr, [True] * len(closed.out_avals))
     types = jax.tree.leaves((lowered.in_avals, lowered.out_info))
     parts = (
         text,
+        are_used,
         [(str(a.dtype), a.weak_type) for a in types],
         sorted(jax.config.values.items()),  # they include the compiler's options
         os.environ.get("XLA_FLAGS"),

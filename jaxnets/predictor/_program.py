@@ -133,18 +133,14 @@ class Program:
             def prepared(arrays: Any, shared: Any, last: Any) -> Any:
                 return around(functools.partial(staged.run, arrays), *shared, last)
 
-            # The cache goes by the lowered program, which must therefore name every argument.
-            lowered = jax.jit(
-                prepared,
-                in_shardings=(whole, whole, rows),
-                out_shardings=rows,
-                donate_argnums=self._donated,
-                keep_unused=True,
-            ).lower(staged.arrays, types[:-1], types[-1])
+            placement: Any = {"in_shardings": (whole, whole, rows), "out_shardings": rows}
+            jitted = jax.jit(prepared, donate_argnums=self._donated, **placement)
+            program = jitted.trace(staged.arrays, types[:-1], types[-1])
+            lowered = program.lower()
             trim_heap()  # compiling is the peak of a process's memory
-            if self._is_built_in or not _cache.holds_arrays(traced.jaxpr):
-                return Compiled(_cache.load_or_compile(lowered, list(rows.device_set)), staged)
-            return Compiled(lowered.compile(), staged)
+            if not self._is_built_in and _cache.holds_arrays(traced.jaxpr):
+                return Compiled(lowered.compile(), staged)
+            return Compiled(_cache.load_or_compile(program.jaxpr, lowered, rows.device_set), staged)
 
 
 def _type_of(array: Any) -> jax.ShapeDtypeStruct:

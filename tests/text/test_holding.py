@@ -12,13 +12,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+import safetensors.numpy
 from numpy.testing import assert_allclose, assert_array_equal
 
 import jaxnets as jn
 from jaxnets.text import Classifier, Encoder, Generator
 from jaxnets_kernels.rewrite.stored import Stored
 from tests.interop.bert import new_tensors, write, write_tokenizer
-from tests.interop.tiny import byte_tokenizer
+from tests.interop.tiny import byte_tokenizer, change
 from tests.layers.support import random_params
 from tests.support import FIXTURES, needs_native
 
@@ -93,6 +94,44 @@ def test_a_checkpoint_in_16_bits_stays_so_and_gives_the_same(tmp_path, dtype):
     for encoder in small, changed, pickle.loads(pickle.dumps(small)), copy.deepcopy(small):
         assert_allclose(encoder.embed(TEXTS), large.embed(TEXTS), atol=1e-6)
         assert encoder._held.stored()[0]["0"]["table"].stored_dtype == dtype
+
+
+def write_gpt2(folder):
+    """Writes a GPT-2 in bfloat16 whose matrices are large enough to pack."""
+    shapes = {"wte.weight": (264, 256), "wpe.weight": (40, 256)}
+    dense = {"attn.c_attn": 768, "attn.c_proj": 256, "mlp.c_fc": 1040, "mlp.c_proj": 256}
+    for name, width in dense.items():
+        shapes |= {f"h.0.{name}.weight": (256, width), f"h.0.{name}.bias": (width,)}
+    shapes["h.0.mlp.c_proj.weight"] = 1040, 256
+    for name in "h.0.ln_1", "h.0.ln_2", "ln_f":
+        shapes |= {f"{name}.weight": (256,), f"{name}.bias": (256,)}
+    random = np.random.default_rng(0)
+    tensors = {n: random.normal(0, 0.3, shape).astype(jnp.bfloat16) for n, shape in shapes.items()}
+    safetensors.numpy.save_file(tensors, folder / "model.safetensors")
+    sizes = {"vocab_size": 264, "n_positions": 40, "n_embd": 256, "n_inner": 1040, "n_head": 2}
+    change(folder / "config.json", model_type="gpt2", n_layer=1, **sizes)
+    byte_tokenizer().save(str(folder / "tokenizer.json"))
+
+
+@needs_native
+@pytest.mark.slow
+@pytest.mark.parametrize("int8", [False, True])
+def test_a_generator_packs_from_the_file_and_holds_each_matrix_once(tmp_path, int8):
+    write_gpt2(tmp_path)
+    generator = Generator.load(tmp_path, int8=int8)
+    plain = jn.interop.load_pretrained(tmp_path, head="causal")
+    model, params, _ = jn.quantize(*plain) if int8 else plain
+    tokens = jn.generate(model, params, generator.tokenizer.encode("Hi").ids, max_tokens=9)
+    assert generator.generate("Hi", 9) == generator.tokenizer.decode(tokens.tolist())
+
+    loop = generator._held.prepared[1]
+    programs = [*loop._read._compiled._values.values(), *loop._write._compiled._values.values()]
+    arrays = {a.unsafe_buffer_pointer(): a.nbytes for own in programs for a in own.staged.arrays}
+    stored = (jax.tree.leaves(a.held[0])[0] for a in jax.tree.leaves(generator._held.stored()))
+    arrays |= {a.ctypes.data: a.nbytes for a in stored}
+    count = sum(a.size for a in jax.tree.leaves(plain.params))
+    assert sum(arrays.values()) < count * (1.2 if int8 else 2.1)
+    jax.tree.map(lambda a, b: assert_array_equal(a, b, strict=True), generator.params, params)
 
 
 def _predict_in_child(classifier, expected):
