@@ -321,7 +321,7 @@ def _is_faster(
     pixels, (depth, outputs) = math.prod(x.shape[:-1]), weight.shape[-2:]
     is_filter = len(windows) == x.shape[-1] == outputs == 1
     is_pointwise = all(w == Window(1, 1, (0, 0)) for w in windows)
-    is_product = is_pointwise and math.prod(weight.shape[:-1]) == x.shape[-1] and groups == 1
+    is_product = is_pointwise and math.prod(weight.shape[:-2]) == groups == 1
     is_thin = is_product and min(pixels, outputs) <= 2
     return pixels * depth * outputs >= 1 << 12 and not (is_filter or is_thin)
 
