@@ -405,7 +405,7 @@ def test_weights_are_packed_once_and_never_stand_in_for_others():
     assert_close(jax.grad(lambda x: predict(x).sum())(x), np.tile(3 * weight.sum(1, float), (3, 1)))
     [compiled] = predict._batched._program._compiled._values.values()
     assert "jaxnets_pack" not in compiled.executable.as_text()
-    assert sum(a.size >= weight.size for a in compiled.staged.arrays) == 2  # one is doubled
+    assert sum(a.size >= weight.size for a in compiled.arrays) == 2  # one is doubled
 
 
 @dataclasses.dataclass(frozen=True)

@@ -83,12 +83,10 @@ class Predictor:
         self._width, self._lengths = _inputs.input_width(model), _inputs.Lengths(model)
         self._sequences_of_rows = _inputs.sequences_of_rows(model)
         is_built_in = _inputs.is_built_in(model)
-        settings: Any = {"names": ("x", "mask", "keywords"), "is_built_in": is_built_in}
-        over_rows = functools.partial(
-            Batched, weights=weights, in_axes=0, dtype=dtype, **settings, **self._options
-        )
-        self._batched, self._ids = over_rows(apply), (ids := InnerIds(model))
-        self._find_ids = over_rows(lambda arrays, *row: ids.find(*arrays, *row))
+        settings: Any = weights, 0, ("x", "mask", "keywords"), dtype
+        options: Any = self._options | {"is_built_in": is_built_in}
+        self._batched, self._ids = Batched(apply, *settings, **options), (ids := InnerIds(model))
+        self._find_ids = Batched(lambda arrays, *row: ids.find(*arrays, *row), *settings, **options)
 
         chosen, size = self._batched._devices, sum(math.prod(a.shape) for a in weights.stored)
         is_small = dtype == np.float32 and size <= MOST_DIRECT_WEIGHTS

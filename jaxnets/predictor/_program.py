@@ -17,7 +17,7 @@ from jaxnets.layers._pass import one_program
 from jaxnets.predictor import _cache
 from jaxnets_kernels.native.memory import trim_heap
 from jaxnets_kernels.ops.dense_stack import PackedStack
-from jaxnets_kernels.rewrite.prepare import Staged, Traced, Weights
+from jaxnets_kernels.rewrite.prepare import Traced, Weights
 
 MOST_PROGRAMS = 48  # each takes from half a megabyte to a few
 T = TypeVar("T")
@@ -56,10 +56,11 @@ class Compiled(NamedTuple):
     """A program for one shape of arguments. Call it with such arguments, without the weights."""
 
     executable: jax.stages.Compiled
-    staged: Staged
+    arrays: list[Any]
+    results: list[Any]  # as in `Staged`, so that other programs share the arrays
 
     def __call__(self, *arguments: Any) -> Any:
-        return self.executable(self.staged.arrays, arguments[:-1], arguments[-1])
+        return self.executable(self.arrays, arguments[:-1], arguments[-1])
 
 
 class Program:
@@ -123,24 +124,30 @@ class Program:
             return self._function(weights, *arguments)
 
     def _compile(self, shardings: Shardings, arguments: Any) -> Compiled:
-        whole, rows, types = shardings.replicated, shardings.rows, jax.tree.map(_type_of, arguments)
-        around = self._around  # the compiled program must not keep `self` alive
-        with own_context(), without_collecting(leaves_garbage=True):
-            traced = self.trace(*types)
-            with jax.default_matmul_precision(self._precision):  # the rewrite reads it too
-                staged = traced.stage(whole)
-
-            def prepared(arrays: Any, shared: Any, last: Any) -> Any:
-                return around(functools.partial(staged.run, arrays), *shared, last)
-
-            placement: Any = {"in_shardings": (whole, whole, rows), "out_shardings": rows}
-            jitted = jax.jit(prepared, donate_argnums=self._donated, **placement)
-            program = jitted.trace(staged.arrays, types[:-1], types[-1])
-            lowered = program.lower()
+        with own_context():
+            with without_collecting(leaves_garbage=True):
+                program, ahead, may_be_kept = self._prepare(shardings, arguments)
+                lowered = program.lower()
             trim_heap()  # compiling is the peak of a process's memory
-            if not self._is_built_in and _cache.holds_arrays(traced.jaxpr):
-                return Compiled(lowered.compile(), staged)
-            return Compiled(_cache.load_or_compile(program.jaxpr, lowered, rows.device_set), staged)
+            if not may_be_kept:
+                return Compiled(lowered.compile(), *ahead)
+            devices = shardings.rows.device_set
+            return Compiled(_cache.load_or_compile(program.jaxpr, lowered, devices), *ahead)
+
+    def _prepare(self, shardings: Shardings, arguments: Any) -> tuple[Any, Any, bool]:
+        """Returns the rewritten program, what it needs ahead, and whether it may go on disk."""
+        whole, rows, types = shardings.replicated, shardings.rows, jax.tree.map(_type_of, arguments)
+        traced = self.trace(*types)
+        with jax.default_matmul_precision(self._precision):  # the rewrite reads it too
+            run, *ahead = traced.stage(whole)
+
+        def prepared(arrays: Any, shared: Any, last: Any) -> Any:
+            return self._around(functools.partial(run, arrays), *shared, last)
+
+        placement: Any = {"in_shardings": (whole, whole, rows), "out_shardings": rows}
+        jitted = jax.jit(prepared, donate_argnums=self._donated, **placement)
+        may_be_kept = self._is_built_in or not _cache.holds_arrays(traced.jaxpr)
+        return jitted.trace(ahead[0], types[:-1], types[-1]), ahead, may_be_kept
 
 
 def _type_of(array: Any) -> jax.ShapeDtypeStruct:

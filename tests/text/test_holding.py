@@ -126,7 +126,7 @@ def test_a_generator_packs_from_the_file_and_holds_each_matrix_once(tmp_path, in
 
     loop = generator._held.prepared[1]
     programs = [*loop._read._compiled._values.values(), *loop._write._compiled._values.values()]
-    arrays = {a.unsafe_buffer_pointer(): a.nbytes for own in programs for a in own.staged.arrays}
+    arrays = {a.unsafe_buffer_pointer(): a.nbytes for own in programs for a in own.arrays}
     stored = (jax.tree.leaves(a.held[0])[0] for a in jax.tree.leaves(generator._held.stored()))
     arrays |= {a.ctypes.data: a.nbytes for a in stored}
     count = sum(a.size for a in jax.tree.leaves(plain.params))
