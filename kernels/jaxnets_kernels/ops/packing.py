@@ -12,8 +12,7 @@ from jaxnets_kernels import native
 from jaxnets_kernels._backends import Implementation, always
 from jaxnets_kernels._maths import widen
 from jaxnets_kernels.formats import FORMATS, STRIP, Layout, Packed
-from jaxnets_kernels.native.direct import aligned as aligned
-from jaxnets_kernels.native.direct import run_on_matrix
+from jaxnets_kernels.native.direct import aligned, run_on_matrix
 from jaxnets_kernels.ops.op import Op
 
 
