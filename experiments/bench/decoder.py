@@ -97,7 +97,7 @@ def _perplexity(generator: jn.text.Generator, rows: np.ndarray) -> float:
 
 def _writers(name: str, text: str, scratch: Path) -> tuple[dict[str, Write], dict[str, float], Any]:
     """Returns the contestants in this process, their perplexities on `text`, and our generator."""
-    writers, perplexities = dict[str, Write](), dict[str, float]()
+    writers, perplexities = dict[str, Any](), dict[str, float]()
     if has_ctranslate2 := importlib.util.find_spec("ctranslate2"):
         import ctranslate2
 

@@ -85,7 +85,7 @@ def _write_gguf(name: str, path: Path) -> None:
         if key.endswith(("q_proj.weight", "k_proj.weight")):  # it rotates neighbouring features
             halves = array.reshape(-1, 2, config.head_dim // 2, array.shape[1])
             array = halves.swapaxes(1, 2).reshape(array.shape)
-        writer.add_tensor(names.get_name(key, try_suffixes=[".weight", ".bias"]), array)
+        writer.add_tensor(f"{names[key.removesuffix('.weight')]}.weight", array)
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()

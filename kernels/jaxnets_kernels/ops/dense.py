@@ -83,8 +83,8 @@ def multiply(
     rows = x[..., None, :]
     weight = jax.tree.map(lambda a: a if a.ndim == 2 else a[..., None, :, :], weight)
     arrays = weight, jax.tree.map(lambda a: a[..., None, :], fused or Fused())
-    arrays = jax.tree.map(lambda a: jnp.expand_dims(a, range(rows.ndim - a.ndim)), arrays)
-    return bind_product(rows, *arrays, backend).squeeze(-2)
+    weight, fused = jax.tree.map(lambda a: jnp.expand_dims(a, range(rows.ndim - a.ndim)), arrays)
+    return bind_product(rows, weight, fused, backend).squeeze(-2)
 
 
 def bind_product(x: Array, weight: Any, fused: Fused, backend: str | None = None) -> Array:
@@ -157,7 +157,7 @@ def call_kernel(
     x: Array, layers: Sequence[Any], fused: Fused, *, gated: bool = False, transposed: bool = False
 ) -> list[Array]:
     """Calls `csrc/ops/dense.h` for layers `(weight, bias, scale)` that share `fused`."""
-    operands, widths, numbers = [], [], {}
+    operands, widths, numbers = [], [], dict[str, Any]()
     for i, (weight, *rows) in enumerate(layers):
         widths.append(width := weight.shape[-2 if transposed else -1])
         if weight.dtype.name not in FORMATS or (weight.dtype == jnp.int8) != (rows[1] is not None):

@@ -52,7 +52,7 @@ class Program(NamedTuple):
         """Raises unless each step takes the width that the one before gives."""
         first = next(step for step in steps if step.arrays)
         inputs = width = first.arrays[0].shape[-2 if first.name == "dense" else -1]
-        described = []
+        described: list[tuple[str, int, float]] = []
         for step in steps:
             takes, rows = width, step.arrays
             if step.name == "dense":

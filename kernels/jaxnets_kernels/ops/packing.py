@@ -49,8 +49,8 @@ def pack_groups(weights: Array) -> Array:
     """Emits the kernel that packs `(groups, inputs, outputs)` into `(groups, strips, words)`."""
     (groups, depth, width), name = weights.shape, weights.dtype.name
     result = native.typed((groups, *Layout((depth, width), name, name).packed_shape), np.uint32)
-    matrix = {"depth": depth, "width": width, "stride": width, "transposed": False}
-    return native.call("pack", [weights], result, (0,), None, format=FORMATS[name].number, **matrix)
+    matrix: Any = {"depth": depth, "width": width, "stride": width, "transposed": False}
+    return native.call("pack", [weights], result, format=FORMATS[name].number, **matrix)
 
 
 def _native_pack(weight: Array, *, axes: Any, layout: Layout) -> Array:
