@@ -45,6 +45,14 @@ def test_a_cross_encoder_needs_few_programs_for_all_lengths():
         predict(*batch(41))
 
 
+def test_sequences_with_no_mask_are_padded_too():
+    model = jn.Sequential(WORDS, BLOCK, jn.Parallel(jn.GlobalAvgPool1D(), jn.GlobalMaxPool1D()))
+    predict = jn.Predictor(model, params := random_params(model))
+    found = [predict(batch(length)[0]) for length in range(1, 17)]
+    assert len(predict._batched._program._compiled) == 3  # 1, 16, and the others padded to 16
+    assert_allclose(found[4], jax.jit(model.apply)(params, batch(5)[0]), atol=2e-5)
+
+
 @pytest.mark.parametrize("is_host_memory", [True, False], ids=["as on CPU", "as on a GPU"])
 def test_only_the_results_that_have_a_length_are_cut_back(is_host_memory, monkeypatch):
     monkeypatch.setattr(_chunks, "_is_host_memory", lambda devices: is_host_memory)

@@ -2,6 +2,8 @@
 
 from typing import Any
 
+import numpy as np
+
 from jaxnets.layers._activation import Activation
 from jaxnets.layers._attention import MultiHeadAttention
 from jaxnets.layers._base import BUILT_IN, Layer
@@ -111,12 +113,20 @@ class Lengths:
         self._ndim = 2 if isinstance(first_layer(model), Embedding | EmbeddingBag) else 3
         self._first: int | None = None
 
-    def padded(self, x: Any, mask: Any, keywords: dict[str, Any]) -> int | None:
-        """Returns the length for the second axis of all these arrays, or None to leave them."""
+    def padded(self, x: Any, mask: Any, keywords: dict[str, Any]) -> tuple[Any, int | None]:
+        """Returns the arguments, and the length to pad their second axis to, or None to leave them.
+
+        Sequences that are to be padded get a mask if they have none.
+        """
+        if length := self._length(x, mask, keywords):
+            mask = np.ones(x.shape[:2], bool) if mask is None else mask
+        return (x, mask, keywords), length
+
+    def _length(self, x: Any, mask: Any, keywords: dict[str, Any]) -> int | None:
         shape: Any = getattr(x, "shape", ())
         if not (self._may_pad and len(shape) == self._ndim and keywords.keys() <= _FOR_EACH_STEP):
             return None
-        others = mask, *(value for value in keywords.values() if value is not None)
+        others = (value for value in (mask, *keywords.values()) if value is not None)
         if not (shape[1] and all(getattr(a, "shape", None) == shape[:2] for a in others)):
             return None
         self._first = self._first or shape[1]

@@ -126,8 +126,7 @@ class Predictor:
         if not keywords and (stack := self._stack_for(x, mask)):
             return self._run_directly(stack, x, out)
         check_keywords(self._model, keywords)
-        given = x, self._arrays(mask), _rows.to_arrays(keywords)
-        length = self._lengths.padded(*given)
+        given, length = self._lengths.padded(x, self._arrays(mask), _rows.to_arrays(keywords))
         with self._x64_mode():
             if self._ids and not is_tracing():
                 self._ids.check(self._find_ids._map(given, None, length))
@@ -162,7 +161,7 @@ class Predictor:
                 self._prepare(*jax.tree.map(lambda row: row[None], given))
 
     def _prepare(self, x: Any, mask: Any, keywords: Any) -> None:
-        given, length = (x, mask, keywords), self._lengths.padded(x, mask, keywords)
+        given, length = self._lengths.padded(x, mask, keywords)
         if keywords or not self._stack_for(x, mask):
             self._batched._warm(given, length)
         if self._ids:

@@ -255,6 +255,21 @@ def test_transformations_of_every_kind_of_join(transform):
     assert_same(jax.jit(transform(jn.accelerate(function)))(X, W, B), expected)
 
 
+@pytest.mark.parametrize("rows", [3, 70])
+def test_a_weight_that_is_stored_transposed_is_read_in_place(rows):
+    x, w, mask = normal((rows, 130)), normal((2, 140, 130), 1) / 11, np.arange(rows) % 3 > 0
+
+    def function(x, w):
+        dense = jn.Dense(130, 140, bias=False)
+        masked = dense.apply({"weight": w[0].T}, jnp.where(mask[:, None], x, jnp.nan), mask=mask)
+        return masked + jax.nn.silu(x @ w[0].T) * (x @ w[1].T)
+
+    assert operations(function, x, w)["Transposed"] == 3
+    assert_unchanged(function, x, w)
+    mapped = jax.vmap(jn.accelerate(function), (None, 0))
+    assert_unchanged(mapped, x, np.stack([w, -w]))
+
+
 def test_a_linear_function_can_be_transposed():
     fast = jn.accelerate(lambda x: x @ W + x)
     (y,) = jax.jit(lambda g: jax.linear_transpose(fast, X)(g))(X)

@@ -40,6 +40,7 @@ class Fused:
         slope: The activation's slope.
         input_bits: The precision, 8 or 16 bits, that `x` is rounded to for an int8 weight.
         layout: Given if the op's weight is the `data` of a `Packed`.
+        is_transposed: Whether it is the `array` of a `Transposed`.
     """
 
     bias: Any = None
@@ -50,12 +51,32 @@ class Fused:
     slope: float = dataclasses.field(default=0.0, metadata={"static": True})
     input_bits: int = dataclasses.field(default=8, metadata={"static": True})
     layout: Layout | None = dataclasses.field(default=None, metadata={"static": True})
+    is_transposed: bool = dataclasses.field(default=False, metadata={"static": True})
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Transposed:
+    """A float weight that is stored as `(outputs, inputs)`. The kernel reads it in place."""
+
+    array: Any
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return *self.array.shape[:-2], self.array.shape[-1], self.array.shape[-2]
+
+    @property
+    def dtype(self) -> Any:
+        return self.array.dtype
+
+
+Weight = Array | Packed | Transposed
 
 
 @jax.jit(static_argnames=("activation", "slope", "input_bits", "backend"), inline=True)
 def project(
     x: Array,
-    weight: Array | Packed,
+    weight: Weight,
     bias: Array | None = None,
     scale: Array | None = None,
     *,
@@ -73,7 +94,7 @@ def project(
 
 
 def multiply(
-    x: Array, weight: Array | Packed, fused: Fused | None = None, *, backend: str | None = None
+    x: Array, weight: Weight, fused: Fused | None = None, *, backend: str | None = None
 ) -> Array:
     """Applies the `PRODUCT` op.
 
@@ -91,6 +112,8 @@ def bind_product(x: Array, weight: Any, fused: Fused, backend: str | None = None
     """Like `multiply`, for `x` of shape `(..., 1, inputs)` and other arrays of the same rank."""
     if isinstance(weight, Packed):
         weight, fused = weight.data, dataclasses.replace(fused, layout=weight.layout)
+    elif isinstance(weight, Transposed):
+        weight, fused = weight.array, dataclasses.replace(fused, is_transposed=True)
     others, form = jax.tree.flatten(fused)
     return PRODUCT(x, weight, *others, axes=(x.ndim - 1,), form=form, backend=backend)
 
@@ -99,11 +122,14 @@ def _operands(weight: Any, others: Sequence[Any], form: Any) -> tuple[Any, Fused
     """Undoes what `bind_product` does to the weight and to `fused`."""
     fused = jax.tree.unflatten(form, others)
     weight = Packed(weight, fused.layout) if fused.layout else weight
-    return weight, dataclasses.replace(fused, layout=None)
+    weight = Transposed(weight) if fused.is_transposed else weight
+    return weight, dataclasses.replace(fused, layout=None, is_transposed=False)
 
 
-def _unpacked(weight: Array | Packed) -> Array:
-    return weight.layout.unpack(weight.data) if isinstance(weight, Packed) else weight
+def _unpacked(weight: Weight) -> Array:
+    if isinstance(weight, Packed):
+        return weight.layout.unpack(weight.data)
+    return weight.array.mT if isinstance(weight, Transposed) else weight
 
 
 def add_bias(x: Array, bias: Array) -> Array:
@@ -154,16 +180,16 @@ def _by_rows(array: Array, x: Array, groups: int) -> Array:
 
 
 def call_kernel(
-    x: Array, layers: Sequence[Any], fused: Fused, *, gated: bool = False, transposed: bool = False
+    x: Array, layers: Sequence[Any], fused: Fused, *, gated: bool = False
 ) -> list[Array]:
     """Calls `csrc/ops/dense.h` for layers `(weight, bias, scale)` that share `fused`."""
     operands, widths, numbers = [], [], dict[str, Any]()
     for i, (weight, *rows) in enumerate(layers):
-        widths.append(width := weight.shape[-2 if transposed else -1])
+        widths.append(width := weight.shape[-1])
         if weight.dtype.name not in FORMATS or (weight.dtype == jnp.int8) != (rows[1] is not None):
             weight = _unpacked(weight).astype(jnp.float32 if rows[1] is None else jnp.int8)
         numbers[f"format{i}"] = FORMATS[weight.dtype.name].number
-        numbers[f"order{i}"] = 2 if isinstance(weight, Packed) else transposed
+        numbers[f"order{i}"] = 2 if isinstance(weight, Packed) else isinstance(weight, Transposed)
         operands += [*jax.tree.leaves(weight), *(_as_floats(row, width) for row in rows)]
     arrays, places = jax.tree.flatten(operands)
     arrays = in_groups(x, *arrays, core_ndim=2)
@@ -196,7 +222,7 @@ def _native_product(x: Array, weight: Array, *others: Array, axes: Any, form: An
 def _native_input_gradient(
     g: Array, weight: Array, like: Array, mask: Any = None, *, axes: Any
 ) -> Array:
-    return call_kernel(g, [(weight, None, None)], Fused(mask=mask), transposed=True)[0]
+    return call_kernel(g, [(Transposed(weight), None, None)], Fused(mask=mask))[0]
 
 
 def _native_weight_gradient(g: Array, x: Array, like: Array, mask: Any = None, *, axes: Any) -> Any:
@@ -209,7 +235,7 @@ def _native_weight_gradient(g: Array, x: Array, like: Array, mask: Any = None, *
 def _is_large(rows: Any, weight: Any, fewest: int) -> bool:
     """Whether the product is large enough, with at least `fewest` rows for each weight matrix."""
     products = math.prod(rows.shape[:-1]) * math.prod(weight.shape[-2:])
-    return products >= max(fewest * weight.size, 1 << 18)
+    return products >= max(fewest * math.prod(weight.shape), 1 << 18)
 
 
 def _input_gradient_is_faster(x: Any, weight: Any, *others: Any, axes: Any) -> bool:
@@ -270,7 +296,11 @@ def _jvp(tangents: Any, x: Array, weight: Array, *others: Array, form: Any, **pa
     (weight, fused), d = _operands(weight, others, form), jax.tree.unflatten(form, rest)
     is_linear = fused.activation == "linear"
     bare = dataclasses.replace(fused, residual=None, activation="linear")
-    y, weight = bind(x, weight, fused if is_linear else bare), _unpacked(weight)
+    y = bind(x, weight, fused if is_linear else bare)
+    if isinstance(weight, Transposed):
+        d_weight = None if d_weight is None else Transposed(d_weight)
+    else:
+        weight = _unpacked(weight)
     if fused.scale is not None:  # derivatives pass straight through the rounding of `x`
         values = weight.astype(x.dtype)
         weight, d_weight = jax.tree.map(
@@ -295,9 +325,14 @@ def _transpose(g: Array, x: Any, weight: Any, *mask: Array, form: Any, **params:
     if fused.layout or len(mask) > (fused.mask is not None):  # more is fused in
         return None
     for_input = ad.is_undefined_primal(x)
-    op, linear, other = (INPUT_GRADIENT, x, weight) if for_input else (WEIGHT_GRADIENT, weight, x)
-    like = ad.instantiate_zeros(ad.Zero(linear.aval))
-    cotangent = op(g, other, like, *mask, **params)
+    like = ad.instantiate_zeros(ad.Zero((x if for_input else weight).aval))
+    if not fused.is_transposed:
+        op, other = (INPUT_GRADIENT, weight) if for_input else (WEIGHT_GRADIENT, x)
+        cotangent = op(g, other, like, *mask, **params)
+    elif for_input:
+        cotangent = bind_product(g, weight, Fused(mask=fused.mask), params["backend"])
+    else:
+        cotangent = WEIGHT_GRADIENT(keep(x, fused.mask), g, like, *mask, **params)
     return [cotangent, cotangent]  # JAX uses only the cotangent of the linear operand
 
 

@@ -1,17 +1,21 @@
 """Finds matrix products, and fuses each with its bias, activation and residual sum."""
 
+import dataclasses
 import math
+from collections.abc import Callable
 from typing import Any
 
 import jax
 from jax import lax
 
-from jaxnets_kernels.ops.dense import project
+from jaxnets_kernels.formats import is_worth_packing
+from jaxnets_kernels.ops.dense import Transposed, project
 from jaxnets_kernels.rewrite.graph import Node, call, op, typed
-from jaxnets_kernels.rewrite.passes import FUSE, RECOGNISE
+from jaxnets_kernels.rewrite.passes import FINISH, FUSE, RECOGNISE
 from jaxnets_kernels.rewrite.views import (
     Source,
     as_vector,
+    before_reshapes,
     either_way,
     inverse,
     is_view,
@@ -21,6 +25,7 @@ from jaxnets_kernels.rewrite.views import (
     unbroadcast,
 )
 
+PRODUCTS = "project", "project_jointly", "project_gated"
 _BARE: dict[str, Any] = dict.fromkeys(["bias", "scale", "mask", "residual"])
 _BARE |= {"activation": "linear", "slope": 0.0, "input_bits": 8}
 
@@ -130,7 +135,7 @@ def _dense(node: Node) -> Node | None:
     is_mapped = any(math.prod(a.shape[:-2]) != 1 for a in (weight, *vectors.values()))
     by_rows = {name: a for name in ("mask", "residual") if (a := getattr(fused, name))}
     is_ragged = any(a.shape[:-1] != x.shape[:-1] for a in by_rows.values())
-    if is_mapped or is_ragged or node.params["backend"] or getattr(fused, "layout", None):
+    if is_mapped or is_ragged or node.params["backend"] or fused.layout or fused.is_transposed:
         return None
     rows, width = x.shape[:-2], node.shape[-1]
     shapes = {"bias": [width], "scale": [width], "mask": rows, "residual": [*rows, width]}
@@ -167,3 +172,31 @@ def _activation(node: Node) -> Node | None:
         return None
     source.op.update(activation=node.params["name"], slope=node.params["slope"])
     return source.end
+
+
+def map_weights(node: Node, function: Callable[[Node], Node]) -> None:
+    """Gives a node of one or several products `function(weight)` in place of each weight."""
+    if node.kind == "project":
+        node.update([node.inputs[0], function(node.inputs[1])])
+    else:
+        layers = node.params["projections"]
+        node.update(projections=[dataclasses.replace(a, weight=function(a.weight)) for a in layers])
+
+
+@FINISH(*PRODUCTS)
+def _read_in_place(node: Node) -> None:
+    """Spares XLA the copy that would transpose a large weight for the kernel."""
+
+    def in_place(weight: Node) -> Node:
+        view = before_reshapes(weight)
+        if view.kind != "transpose" or not (weight.is_float32 and is_worth_packing(weight.shape)):
+            return weight
+        (stored,), (inputs, outputs) = view.inputs, weight.shape
+        axes = [axis for axis in view.params["permutation"] if stored.shape[axis] > 1]
+        first = axes.index(min(axes))  # the axes before it are the inputs, and come last in memory
+        is_swap = axes[first:] + axes[:first] == sorted(axes)
+        if not is_swap or math.prod(stored.shape[axis] for axis in axes[:first]) != inputs:
+            return weight
+        return call(Transposed, reshaped(stored, [outputs, inputs]), like=weight)
+
+    map_weights(node, in_place)

@@ -83,7 +83,11 @@ class Known:
         """Whether the node is known, and is more than another copy of an array."""
         if node.shape is None:  # of an operation with several values, it is those that count
             return node.kind == "packed"
-        is_copy = is_view(node) or (is_widening(node) and node.size > MOST_WIDENED)
+        is_copy = (
+            is_view(node)
+            or node.kind == "Transposed"
+            or (is_widening(node) and node.size > MOST_WIDENED)
+        )
         return self.has_weights(node) and not is_copy
 
     def packed(self, function: Callable[[], Any], description: Hashable) -> Node:

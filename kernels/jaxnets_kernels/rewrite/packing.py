@@ -1,6 +1,5 @@
 """Gives a program's ops their weights in packed form, wherever those are known beforehand."""
 
-import dataclasses
 from collections.abc import Callable
 from typing import Any
 
@@ -13,6 +12,7 @@ from jaxnets_kernels import formats
 from jaxnets_kernels.ops import convolution
 from jaxnets_kernels.ops.dense_stack import pack_stack
 from jaxnets_kernels.ops.packing import pack, take_columns
+from jaxnets_kernels.rewrite.dense import PRODUCTS, map_weights
 from jaxnets_kernels.rewrite.graph import Graph, Node, call, in_order
 from jaxnets_kernels.rewrite.known import MOST_WIDENED, Known, is_widening, widened
 from jaxnets_kernels.rewrite.stored import Packing, View
@@ -55,6 +55,9 @@ def _packed(source: Node, packing: Packing, known: Known) -> Node:
 def _weight(node: Node, known: Known, settings: Any = None) -> Node:
     """Packs a weight, straight from the array that it is a view of, and in that array's dtype."""
     views: list[View] = []
+    if node.kind == "Transposed":
+        node = node.inputs[0]
+        views += Packing.of_transpose(node.shape).views
     while is_view(node) or is_widening(node):
         if is_view(node):
             permutation = node.params["permutation"] if node.kind == "transpose" else None
@@ -63,23 +66,12 @@ def _weight(node: Node, known: Known, settings: Any = None) -> Node:
     return _packed(node, Packing(tuple(views), settings), known)
 
 
-def _matrix(x: Node, weight: Node, known: Known) -> Node:
-    is_packable = x.is_float32 and known.has_weights(weight)
-    return (
-        _weight(weight, known) if is_packable and formats.is_worth_packing(weight.shape) else weight
-    )
+def _products(node: Node, known: Known) -> None:
+    def packed(weight: Node) -> Node:
+        is_large = known.has_weights(weight) and formats.is_worth_packing(weight.shape)
+        return _weight(weight, known) if is_large else weight
 
-
-def _product(node: Node, known: Known) -> None:
-    x, weight = node.inputs
-    node.update([x, _matrix(x, weight, known)])
-
-
-def _projections(node: Node, known: Known) -> None:
-    layers = node.params["projections"]
-    weights = (_matrix(node.inputs[0], layer.weight, known) for layer in layers)
-    pairs = zip(layers, weights, strict=True)
-    node.update(projections=[dataclasses.replace(layer, weight=weight) for layer, weight in pairs])
+    map_weights(node, packed)
 
 
 def _convolution(node: Node, known: Known) -> None:
@@ -139,9 +131,7 @@ def _rows(packed: Any, ids: Array, *, fill: Any, dtype: Any) -> Array:
 
 _Packer = Callable[[Node, Known], None]
 _OF_PRODUCTS: dict[str, _Packer] = {
-    "project": _product,
-    "project_jointly": _projections,
-    "project_gated": _projections,
+    **dict.fromkeys(PRODUCTS, _products),
     "convolve": _convolution,
     "dense_stack": _stack,
 }

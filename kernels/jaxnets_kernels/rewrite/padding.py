@@ -2,6 +2,7 @@
 
 import math
 
+from jaxnets_kernels.rewrite.dense import PRODUCTS
 from jaxnets_kernels.rewrite.graph import Graph, Node, scalar
 from jaxnets_kernels.rewrite.passes import SIMPLIFY
 from jaxnets_kernels.rewrite.views import before_reshapes, is_reshape, unbroadcast
@@ -71,7 +72,7 @@ def _has_padding_read(first: Node, mask: Node) -> bool:
 
 
 def _skips_padding(user: Node, node: Node, mask: Node) -> bool:
-    if user.kind not in ("project", "project_jointly", "project_gated"):
+    if user.kind not in PRODUCTS:
         return _zeroed_by(user) is mask
     own = user.params["mask"]
     return own is not None and before_reshapes(own) is mask and node not in user.operands[1:]

@@ -41,12 +41,8 @@ class Pass:
     def run(self, graph: Graph) -> None:
         for node in graph.nodes()[:: -1 if self._backwards else 1]:
             # The kernels' results are float32, and never weakly typed.
-            if (
-                node.kind in self._patterns
-                and node.users
-                and node.is_float32
-                and not node.weak_type
-            ):
+            is_ours = node.is_rewritten or (node.is_float32 and not node.weak_type)
+            if node.kind in self._patterns and node.users and is_ours:
                 found = (pattern(node) for pattern in self._patterns[node.kind])
                 if (new := next(filter(None, found), node)) is not node:
                     node.replace_by(new)
@@ -56,6 +52,7 @@ RECOGNISE = Pass(backwards=True)  # finds our ops, however they were written
 SIMPLIFY = Pass(backwards=False)  # removes what stands between them
 FUSE = Pass(backwards=False)  # moves what follows an op into it
 JOIN = Pass(backwards=True)  # makes one op of several
+FINISH = Pass(backwards=False)  # settles how the ops read their operands
 
 # The settings that hold the programs inside a node. Those with a derivative of their own, such as a
 # `custom_vjp`, are not listed, and so stay as they are.
@@ -114,7 +111,7 @@ def rewrite(closed: Any) -> Graph:
         for node in nodes:
             for name in _INNER.get(node.kind, ()):
                 _rewrite_inner(node, name)
-        for each in RECOGNISE, SIMPLIFY, FUSE, JOIN:
+        for each in RECOGNISE, SIMPLIFY, FUSE, JOIN, FINISH:
             each.run(graph)
     return graph
 
