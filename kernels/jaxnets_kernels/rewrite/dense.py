@@ -1,6 +1,7 @@
 """Finds matrix products, and fuses each with its bias, activation and residual sum."""
 
 import dataclasses
+import itertools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -12,13 +13,13 @@ from jaxnets_kernels.formats import is_worth_packing
 from jaxnets_kernels.ops.dense import Transposed, project
 from jaxnets_kernels.rewrite.graph import Node, call, op, typed
 from jaxnets_kernels.rewrite.passes import FINISH, FUSE, RECOGNISE
+from jaxnets_kernels.rewrite.reading import PRODUCT_PRIMITIVES
 from jaxnets_kernels.rewrite.views import (
     Source,
     as_vector,
     before_reshapes,
     either_way,
     inverse,
-    is_view,
     is_whole,
     reshaped,
     transposed,
@@ -26,6 +27,7 @@ from jaxnets_kernels.rewrite.views import (
 )
 
 PRODUCTS = "project", "project_jointly", "project_gated"
+_NEAR = 40  # nodes: enough to see past a norm
 _BARE: dict[str, Any] = dict.fromkeys(["bias", "scale", "mask", "residual"])
 _BARE |= {"activation": "linear", "slope": 0.0, "input_bits": 8}
 
@@ -105,16 +107,14 @@ def _side_of_weight(dot: Node, left_axes: int) -> int:
     It is on the left in `weight @ x + bias`, as Equinox writes it. `left_axes` is the number of the
     result's axes that come from the left operand.
     """
-
-    def is_given(node: Node) -> bool:
-        return is_given(node.inputs[0]) if is_view(node) else node.kind in ("input", "constant")
-
-    left, right = map(is_given, dot.inputs)
+    left, right = dot.inputs
     if left_axes in (0, dot.ndim):  # one is a vector
         return int(not left_axes)
-    if left != right:
-        return int(right)
-    if dot.inputs[0].ndim == 2 < dot.inputs[1].ndim:
+    if left.ndim != 2 or _follows_a_product(left):
+        return 1
+    (summed_left, summed_right), _ = dot.params["dimension_numbers"]
+    is_batch = right.ndim > 2 and (*summed_left, *summed_right) == (1, right.ndim - 1)
+    if is_batch or _follows_a_product(right):
         return 0
     end, axes = dot, list(range(left_axes))
     if len(end.users) == 1 and end.users[0].kind == "transpose":
@@ -125,6 +125,14 @@ def _side_of_weight(dot: Node, left_axes: int) -> int:
         unbroadcast(a, end.ndim).size > 1 and as_vector(a, end.shape, axes) for a in added
     )
     return int(not has_bias)
+
+
+def _follows_a_product(node: Node) -> bool:
+    """Whether a product is among the nearest nodes that it depends on. A weight has none."""
+    near = [node]
+    for each in itertools.islice(near, _NEAR):
+        near += [operand for operand in each.operands if operand not in near]
+    return any(each.kind in PRODUCT_PRIMITIVES for each in near)
 
 
 @RECOGNISE("jaxnets_dense")

@@ -11,7 +11,7 @@ from jax.extend import core
 
 from jaxnets_kernels.rewrite.graph import Graph, Node, constant, placeholder, result
 
-_PRODUCTS = "dot_general", "conv_general_dilated", "jaxnets_dense", "jaxnets_convolution"
+PRODUCT_PRIMITIVES = "dot_general", "conv_general_dilated", "jaxnets_dense", "jaxnets_convolution"
 # A call with this many products, such as a transformer's block, has little to fuse with what is
 # around it. It is kept as a call, so that its repetitions are rewritten and differentiated once.
 _PRODUCTS_IN_A_BLOCK = 4
@@ -91,6 +91,6 @@ def _is_inlined(equation: Any) -> bool:
 
 def _count_products(jaxpr: Any) -> int:
     if jaxpr not in _product_counts:
-        own = sum(equation.primitive.name in _PRODUCTS for equation in jaxpr.eqns)
+        own = sum(equation.primitive.name in PRODUCT_PRIMITIVES for equation in jaxpr.eqns)
         _product_counts[jaxpr] = own + sum(map(_count_products, core.subjaxprs(jaxpr)))
     return _product_counts[jaxpr]
