@@ -13,9 +13,17 @@ from jaxnets import cli
 
 VOCABULARY, FEATURES, CONTEXT, BATCH_SIZE = 4096, 128, 64, 32
 BLOCK = jn.TransformerBlock(
-    FEATURES, 4, 384, causal=True, rotary=True, kv_heads=2,
-    rms_norm=True, gated=True, activation="silu", bias=False,
-)  # fmt: skip
+    FEATURES,
+    4,
+    384,
+    causal=True,
+    rotary=True,
+    kv_heads=2,
+    rms_norm=True,
+    gated=True,
+    activation="silu",
+    bias=False,
+)
 EMBEDDING = jn.Embedding(VOCABULARY, FEATURES, init_scale=0.05)
 MODEL = jn.LanguageModel(EMBEDDING, jn.TransformerEncoder(BLOCK, 2), max_length=CONTEXT)
 

@@ -15,7 +15,6 @@ from jaxnets._transforms.quantize import quantize
 from jaxnets._transforms.replace import replace
 from jaxnets._trees import astype
 from jaxnets.checkpoint import Checkpoint, load, save
-from jaxnets.layers import _hybrid  # noqa: F401 - registers a layer that model files may name
 from jaxnets.layers._activation import Activation
 from jaxnets.layers._attention import MultiHeadAttention
 from jaxnets.layers._base import Layer
@@ -49,6 +48,7 @@ from jaxnets.layers._summary import summary
 from jaxnets.layers._transformer import TransformerBlock, TransformerEncoder
 from jaxnets.predictor import Predictor, batched
 from jaxnets.predictor._generation import generate
+from jaxnets.text import _hybrid  # noqa: F401 - registers layers that model files may name
 
 if TYPE_CHECKING:
     from jaxnets import datasets, interop, text, training

@@ -6,10 +6,9 @@ from typing import Any, NamedTuple
 
 import jax
 import numpy as np
-from jax._src.xla_bridge import backends_are_initialized  # JAX has no public way to ask
 
 from jaxnets._errors import InputError
-from jaxnets_kernels import native
+from jaxnets_kernels import has_jax_started, native
 
 PRECISIONS = "highest", "float32", "tensorfloat32", "bfloat16"
 
@@ -18,7 +17,7 @@ _forked_from: set[int] = set()  # the processes that forked while JAX was runnin
 
 
 def _note_fork() -> None:
-    if backends_are_initialized():
+    if has_jax_started():
         _forked_from.add(os.getpid())
 
 

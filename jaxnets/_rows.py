@@ -9,7 +9,7 @@ import jax
 import numpy as np
 
 from jaxnets._errors import InputError, notice
-from jaxnets_kernels.native.direct import aligned
+from jaxnets_kernels import aligned_empty
 
 _MOST_UNALIGNED = 1 << 15  # bytes
 
@@ -119,7 +119,9 @@ def convert(rows: np.ndarray, dtype: np.dtype, shape: tuple[int, ...] | None = N
             )
     if shape is None or (shape == rows.shape and _is_ready(rows, dtype)):
         return np.asarray(rows, dtype, order="C")
-    filled = aligned(shape, dtype) if rows.nbytes > _MOST_UNALIGNED else np.empty(shape, dtype)
+    filled = (
+        aligned_empty(shape, dtype) if rows.nbytes > _MOST_UNALIGNED else np.empty(shape, dtype)
+    )
     if shape[1:] != rows.shape[1:]:
         filled.fill(0)
     filled[*map(slice, rows.shape)] = rows

@@ -48,7 +48,8 @@ def fresh(code, folder, *arguments):
 
 def test_it_imports_only_layers_prediction_and_files(tmp_path):
     added = fresh(ADDED, tmp_path)
-    assert {f"jaxnets.{name}" for name in LAZY}.isdisjoint(added)
+    assert {f"jaxnets.{name}" for name in LAZY} & {*added} == {"jaxnets.text"}  # for two layers
+    assert len([name for name in added if name.startswith("jaxnets.text.")]) == 2
     assert [name for name in added if "experimental.pallas" in name or "mosaic.gpu" in name] == []
     packages = {name.partition(".")[0] for name in added} - sys.stdlib_module_names
     assert packages <= {"jax", "jaxlib", "numpy", "jaxnets", "jaxnets_kernels", "safetensors"}

@@ -37,9 +37,17 @@ KEEP_MEMORY = {
 }
 # These time whole jobs, where allocation is part of the cost, so they keep malloc's defaults.
 AS_USERS_RUN = (
-    "convolution", "inference", "encoders", "decoder", "short_runs", "text", "classifiers",
-    "defaults", "scale", "fortran",
-)  # fmt: skip
+    "convolution",
+    "inference",
+    "encoders",
+    "decoder",
+    "short_runs",
+    "text",
+    "classifiers",
+    "defaults",
+    "scale",
+    "fortran",
+)
 
 
 def main() -> None:

@@ -111,15 +111,17 @@ def inspect(function: Callable[..., Any], *arrays: jax.ShapeDtypeStruct) -> list
     for ptx in re.split(r"^\.version ", dump, flags=re.M)[1:]:
         [name], [target] = re.findall(r"\.entry (\w+)", ptx), re.findall(r"\.target (\w+)", ptx)
         loads = re.findall(r"\bld\.(?!param|shared|local)\S*?(?:v(\d)\.)?[bfsu](\d+)\s", ptx)
-        found.append({
-            "kernel": name,
-            "target": target,
-            "registers": int(assembled[name][1]),
-            "spilled": int(assembled[name][0]),
-            "load_bits": max(int(count or 1) * int(bits) for count, bits in loads),
-            "atomics": len(re.findall(r"\b(?:atom|red)\.", ptx)),
-            "loses_nan": len(re.findall(r"\bmax\.(?!NaN)\S*f32", ptx)),
-        })  # fmt: skip
+        found.append(
+            {
+                "kernel": name,
+                "target": target,
+                "registers": int(assembled[name][1]),
+                "spilled": int(assembled[name][0]),
+                "load_bits": max(int(count or 1) * int(bits) for count, bits in loads),
+                "atomics": len(re.findall(r"\b(?:atom|red)\.", ptx)),
+                "loses_nan": len(re.findall(r"\bmax\.(?!NaN)\S*f32", ptx)),
+            }
+        )
     return found
 
 

@@ -281,8 +281,12 @@ def lstm() -> None:
 
 
 def layers() -> None:
-    _print([
-        _row("float32 causal attention + gradient", _SEQUENCES, _attention, "causal", jnp.float32),
-        _row("LSTM + gradient", _STEPS, _lstm),
-        _row("Predictor of an MLP", (1 << 20, 18), _predictor),
-    ])  # fmt: skip
+    _print(
+        [
+            _row(
+                "float32 causal attention + gradient", _SEQUENCES, _attention, "causal", jnp.float32
+            ),
+            _row("LSTM + gradient", _STEPS, _lstm),
+            _row("Predictor of an MLP", (1 << 20, 18), _predictor),
+        ]
+    )

@@ -11,8 +11,7 @@ from jaxnets._devices import choose_devices, runs_native_kernels
 from jaxnets._transforms.quantize import quantize_with
 from jaxnets.checkpoint import Checkpoint
 from jaxnets.layers._language import LanguageModel
-from jaxnets_kernels.formats import is_worth_packing
-from jaxnets_kernels.rewrite.stored import Stored
+from jaxnets_kernels import Stored, is_worth_packing
 
 
 def in_jax(loaded: Checkpoint) -> Checkpoint:

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any, ParamSpec, TypeVar
 
 from jaxnets.layers._pass import call_rewritten
-from jaxnets_kernels.rewrite.tracing import is_staging
+from jaxnets_kernels import is_staging
 
 P = ParamSpec("P")
 T = TypeVar("T")

@@ -12,6 +12,14 @@ from jax import Array
 
 from jaxnets._errors import InputError, notice
 from jaxnets._io import PathLike
+from jaxnets._transforms.lora_base import (
+    base_arrays,
+    changed_arrays,
+    first_mismatch,
+    remembered,
+    remembering,
+    samples,
+)
 from jaxnets._transforms.quantize import quantize
 from jaxnets._transforms.replace import replace
 from jaxnets._trees import by_path, name_of
@@ -22,14 +30,6 @@ from jaxnets.layers._containers import Sequential
 from jaxnets.layers._dense import Dense
 from jaxnets.layers._int8 import Int8Dense
 from jaxnets.layers._lora import LoRA
-from jaxnets.layers._lora_base import (
-    base_arrays,
-    changed_arrays,
-    first_mismatch,
-    remembered,
-    remembering,
-    samples,
-)
 from jaxnets.layers._paths import (
     Globs,
     Patterns,

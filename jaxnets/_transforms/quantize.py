@@ -8,6 +8,7 @@ import jax
 import numpy as np
 
 from jaxnets._errors import InputError
+from jaxnets._transforms.lora_base import base_arrays, changed_arrays, remembered, remembering
 from jaxnets._transforms.replace import as_checkpoint, replace
 from jaxnets.checkpoint import Checkpoint
 from jaxnets.layers._base import Layer, Params, State
@@ -17,9 +18,8 @@ from jaxnets.layers._embedding import Embedding
 from jaxnets.layers._int8 import Int8Dense, Int8Embedding
 from jaxnets.layers._language import LanguageModel
 from jaxnets.layers._lora import LoRA
-from jaxnets.layers._lora_base import base_arrays, changed_arrays, remembered, remembering
 from jaxnets.layers._paths import Patterns, layers_of, walk
-from jaxnets_kernels.formats import MOST_INPUTS, column_moments, quantize_columns, quantize_rows
+from jaxnets_kernels import MOST_INPUTS, column_moments, quantize_columns, quantize_rows
 
 Place = Callable[[dict[str, np.ndarray]], Params]
 

@@ -8,7 +8,7 @@ import sys
 
 import jax
 
-from jaxnets_kernels import _diagnosis
+from jaxnets_kernels import diagnosis
 
 
 def _version(package: str) -> str:
@@ -27,11 +27,11 @@ def info(options: argparse.Namespace) -> None:
         print(f"JAXNETS_BACKEND={preferred}")
     print("\nBack ends")
     failed = False
-    for name, device, detail in _diagnosis.survey():
+    for name, device, detail in diagnosis.survey():
         print(f"  {name:7} {'live' if device else 'not live'}: {detail}")
         if device and options.check:
-            for op, error in _diagnosis.errors(name, device):
-                passed = error <= _diagnosis.TOLERANCE
+            for op, error in diagnosis.errors(name, device):
+                passed = error <= diagnosis.TOLERANCE
                 failed |= not passed
                 print(
                     f"    {op:21} {'ok' if passed else 'FAILED'}, off by {error:.0e} from float64"

@@ -20,7 +20,7 @@ import numpy as np
 from jaxnets import kernels
 from jaxnets._errors import InputError, notice, printable
 from jaxnets._interrupts import interruptible, raising_keyboard_interrupt
-from jaxnets_kernels.ops.attention import attend
+from jaxnets_kernels import attend
 
 P = ParamSpec("P")
 _HELD: ContextVar[contextlib.ExitStack | None] = ContextVar("held", default=None)

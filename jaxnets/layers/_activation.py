@@ -10,8 +10,7 @@ from jaxnets import kernels
 from jaxnets.layers._base import Layer, Params, State
 from jaxnets.layers._checks import check_choice, check_input, check_number, unpack
 from jaxnets.layers._registry import built_in
-from jaxnets_kernels.ops.activations import NAMES, SLOPED
-from jaxnets_kernels.ops.gelu import activate_fastest
+from jaxnets_kernels import NAMES, SLOPED, activate_fastest
 
 _ALONG_LAST_AXIS: dict[str, Any] = {"softmax": kernels.softmax, "log_softmax": kernels.log_softmax}
 

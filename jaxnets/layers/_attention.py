@@ -18,11 +18,20 @@ from jaxnets.layers._pass import current_pass
 from jaxnets.layers._positions import RotaryPositions, check_indices
 from jaxnets.layers._registry import built_in
 from jaxnets.layers._run import Run
-from jaxnets_kernels._arguments import aligned, is_traced, to_float, to_mask
-from jaxnets_kernels._maths import keep
-from jaxnets_kernels.ops.attention import attend, attention_weights
-from jaxnets_kernels.ops.attention_cache import append, next_positions
-from jaxnets_kernels.ops.attention_mask import Mask, all_of, narrow_segments
+from jaxnets_kernels import (
+    Mask,
+    aligned,
+    all_of,
+    append,
+    attend,
+    attention_weights,
+    is_traced,
+    keep,
+    narrow_segments,
+    next_positions,
+    to_float,
+    to_mask,
+)
 
 
 def check_heads(layer: Any) -> None:

@@ -162,6 +162,15 @@ class Layer(abc.ABC):
         return {}
 
     @property
+    def _input_rule(self) -> str | None:
+        """What an exported file must demand of its input beyond its type, as a message."""
+        return None
+
+    def _obeys_input_rule(self, x: Any, mask: Any) -> Any:
+        """Returns whether each row does. Only a layer that has such a rule is asked."""
+        raise NotImplementedError
+
+    @property
     def _keywords(self) -> frozenset[str]:
         """The keywords that `apply` takes besides `mask` and `state`."""
         return keywords_of(type(self).apply, 3) - {"mask", "state"}

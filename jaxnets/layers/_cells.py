@@ -14,10 +14,7 @@ from jaxnets.layers._arrays import lecun_uniform, to_common_dtype
 from jaxnets.layers._base import Layer, Params, State
 from jaxnets.layers._checks import check_input, check_sizes, unpack
 from jaxnets.layers._registry import built_in
-from jaxnets_kernels._maths import widen
-from jaxnets_kernels.ops import lstm
-from jaxnets_kernels.ops.dense import add_bias, project
-from jaxnets_kernels.ops.recurrence import CELLS, recur
+from jaxnets_kernels import CELLS, add_bias, lstm, project, recur, widen
 
 Shape = tuple[int, ...]
 

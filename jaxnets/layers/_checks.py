@@ -9,7 +9,7 @@ from jax import Array
 
 from jaxnets._errors import InputError
 from jaxnets.layers._base import Layer
-from jaxnets_kernels._arguments import to_float, to_number
+from jaxnets_kernels import to_float, to_number
 
 # The limits on settings, far above any real model's. A few bytes of a model file could otherwise
 # ask for gigabytes. docs/formats.md states them.

@@ -11,8 +11,7 @@ from jaxnets.layers._base import OPTIONAL, Params, State
 from jaxnets.layers._checks import check_choice, check_sizes, unpack
 from jaxnets.layers._registry import built_in
 from jaxnets.layers._windows import Padding, Sizes, Windowed, strided, transposed
-from jaxnets_kernels.ops.convolution import Epilogue, convolve
-from jaxnets_kernels.ops.windows import Windows
+from jaxnets_kernels import Epilogue, Windows, convolve
 
 # For each padding mode, the index that position `i` copies from, along an axis of length `n`.
 _MODES: dict[str, Any] = {

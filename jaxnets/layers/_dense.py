@@ -24,7 +24,7 @@ from jaxnets.layers._composite import Composite, numbered
 from jaxnets.layers._dropout import Dropout
 from jaxnets.layers._registry import built_in
 from jaxnets.layers._run import Run
-from jaxnets_kernels.ops.dense import add_bias, project
+from jaxnets_kernels import add_bias, project
 
 
 @built_in

@@ -10,7 +10,7 @@ from jax import Array, lax
 from jaxnets.layers._base import Layer, Params, State, warn_if_training
 from jaxnets.layers._checks import check_input, check_key, check_number, unpack
 from jaxnets.layers._registry import built_in
-from jaxnets_kernels.ops.dropout import dropped
+from jaxnets_kernels import dropped
 
 
 def drop(x: Array, rate: float, key: Array) -> Array:

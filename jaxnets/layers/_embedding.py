@@ -14,9 +14,7 @@ from jaxnets.layers._checks import check_choice, check_mask, check_number, check
 from jaxnets.layers._containers import Sequential
 from jaxnets.layers._paths import apply_watched, walk
 from jaxnets.layers._registry import built_in
-from jaxnets_kernels._arguments import is_traced
-from jaxnets_kernels._maths import widen
-from jaxnets_kernels.ops.reductions import internal_sum
+from jaxnets_kernels import internal_sum, is_traced, widen
 
 
 @jax.tree_util.register_dataclass

@@ -18,9 +18,7 @@ from jaxnets.layers._base import OPTIONAL, Layer, Lookups, Params, State
 from jaxnets.layers._checks import check_choice, check_input, check_mask, check_sizes, unpack
 from jaxnets.layers._embedding import Embedding, EmbeddingBag, check_ids, look_up
 from jaxnets.layers._registry import built_in
-from jaxnets_kernels._maths import keep, widen
-from jaxnets_kernels.formats import MOST_INPUTS
-from jaxnets_kernels.ops.dense import project
+from jaxnets_kernels import MOST_INPUTS, keep, project, widen
 
 _LEVELS = 32  # `init` draws integers from -_LEVELS to _LEVELS
 

@@ -17,7 +17,7 @@ from jaxnets.layers._int8 import Int8Dense, Int8Embedding
 from jaxnets.layers._lora import LoRA
 from jaxnets.layers._registry import built_in
 from jaxnets.layers._run import Run
-from jaxnets_kernels.ops.dense import project
+from jaxnets_kernels import project
 
 
 @built_in

@@ -36,7 +36,7 @@ class LoRA(Composite):
     alpha: float
     dropout: float = dataclasses.field(default=0.0, kw_only=True)
     # On a model's first adapter: what the base's arrays were, so that `jn.save_lora` can tell
-    # which have changed. See `_lora_base.py`.
+    # which have changed. See `_transforms/lora_base.py`.
     _base_arrays: tuple[str, ...] = dataclasses.field(
         default=(), init=False, repr=False, compare=False, metadata=OPTIONAL | {"of_arrays": True}
     )

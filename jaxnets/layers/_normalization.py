@@ -14,8 +14,7 @@ from jaxnets.layers._arrays import as_row, to_common_dtype
 from jaxnets.layers._base import OPTIONAL, FrozenState, Layer, Params, State, warn_if_training
 from jaxnets.layers._checks import check_input, check_number, check_sizes, unpack
 from jaxnets.layers._registry import built_in
-from jaxnets_kernels._maths import keep, widen
-from jaxnets_kernels.ops.batch_norm import batch_norm
+from jaxnets_kernels import batch_norm, keep, widen
 
 # Masked vectors are zeros. With a smaller eps their gradient overflows, and 0 * inf is NaN.
 _LEAST_EPS = 1e-24

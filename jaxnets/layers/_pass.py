@@ -9,8 +9,7 @@ from collections.abc import Callable, Hashable, Iterator
 from contextvars import ContextVar
 from typing import Any, NamedTuple, TypeVar
 
-from jaxnets_kernels.rewrite import run_rewritten
-from jaxnets_kernels.rewrite.tracing import is_staging, shared_trace
+from jaxnets_kernels import is_staging, run_rewritten, shared_trace
 
 # A callback that observes a pass. It gets a path, a function that returns the value at that path,
 # and the layer's (input, mask), or None for an inner value from `Run.offer`.

@@ -13,10 +13,16 @@ from jaxnets.layers._base import Layer, Params, State
 from jaxnets.layers._checks import check_input, unpack
 from jaxnets.layers._registry import built_in
 from jaxnets.layers._windows import AXES, Padding, Sizes, Windowed, strided
-from jaxnets_kernels._maths import keep, widen
-from jaxnets_kernels.ops.pooling import masked_max_pool, pool
-from jaxnets_kernels.ops.reductions import internal_max, internal_mean, internal_sum
-from jaxnets_kernels.ops.windows import Windows
+from jaxnets_kernels import (
+    Windows,
+    internal_max,
+    internal_mean,
+    internal_sum,
+    keep,
+    masked_max_pool,
+    pool,
+    widen,
+)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -16,8 +16,7 @@ from jaxnets.layers._cells import check_carry
 from jaxnets.layers._checks import check_input, check_number, check_sizes, is_count, unpack
 from jaxnets.layers._embedding import take
 from jaxnets.layers._registry import built_in
-from jaxnets_kernels._arguments import is_traced
-from jaxnets_kernels.ops.rotary import Rotation, rotate
+from jaxnets_kernels import Rotation, is_traced, rotate
 
 
 class _Positions(Layer):

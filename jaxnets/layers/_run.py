@@ -12,7 +12,7 @@ from jax import Array
 
 from jaxnets.layers._base import ANY_KEYWORD, FrozenState, Layer, Params, State
 from jaxnets.layers._pass import Watch, current_pass, in_pass, traced_once
-from jaxnets_kernels.rewrite.tracing import Opaque
+from jaxnets_kernels import Opaque
 
 
 class Run:

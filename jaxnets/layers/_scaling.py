@@ -10,7 +10,7 @@ from jaxnets.layers._arrays import as_row, to_common_dtype
 from jaxnets.layers._base import Layer, Params, State
 from jaxnets.layers._checks import check_choice, check_input, check_sizes, unpack
 from jaxnets.layers._registry import built_in
-from jaxnets_kernels._maths import widen
+from jaxnets_kernels import widen
 
 
 @built_in

@@ -11,8 +11,7 @@ from jaxnets.layers._base import Layer, Params, State
 from jaxnets.layers._checks import check_choice, check_input, check_sizes, is_count, unpack
 from jaxnets.layers._registry import built_in
 from jaxnets.layers._windows import Sizes, Windowed, transposed
-from jaxnets_kernels._maths import widen
-from jaxnets_kernels.ops.windows import Windows
+from jaxnets_kernels import Windows, widen
 
 
 @built_in

@@ -18,7 +18,7 @@ from jaxnets.layers._checks import (
     check_mask,
     is_count,
 )
-from jaxnets_kernels.ops.windows import Window, Windows
+from jaxnets_kernels import Window, Windows
 
 Sizes = int | tuple[int, ...]
 Padding = str | int | tuple[int | tuple[int, int], ...]

@@ -2,6 +2,6 @@
 
 from jaxnets.predictor._chunks import batched
 from jaxnets.predictor._predictor import Predictor
-from jaxnets_kernels.native.threads import usable_cores
+from jaxnets_kernels import usable_cores
 
 __all__ = ["Predictor", "batched", "usable_cores"]

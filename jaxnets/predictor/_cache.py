@@ -26,8 +26,7 @@ from jax.interpreters import partial_eval
 
 from jaxnets._errors import notice
 from jaxnets._io.downloads import cache_folder
-from jaxnets_kernels.native import library
-from jaxnets_kernels.native.threads import usable_cores
+from jaxnets_kernels import library, usable_cores
 
 MOST_BYTES, MOST_ENTRIES = 256 << 20, 1000
 _CHECKSUM_BYTES = 32

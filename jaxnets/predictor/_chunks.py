@@ -20,9 +20,7 @@ from jaxnets import _rows
 from jaxnets._devices import Shardings, check_not_forked, check_precision, choose_devices
 from jaxnets._interrupts import interruptible
 from jaxnets.predictor._program import MOST_PROGRAMS, Compiled, Program, Recent, own_context
-from jaxnets_kernels.ops.dense_stack import PackedStack
-from jaxnets_kernels.rewrite.prepare import Weights
-from jaxnets_kernels.rewrite.tracing import is_tracing
+from jaxnets_kernels import PackedStack, Weights, is_tracing
 
 # The budget for a chunk's largest array: it fits a CPU's last-level cache, or keeps a GPU busy.
 CPU_BYTES, ACCELERATOR_BYTES = 4 << 20, 256 << 20

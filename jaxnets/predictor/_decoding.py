@@ -18,8 +18,7 @@ from jaxnets.layers._positions import _Positions
 from jaxnets.layers._run import carries_for_children
 from jaxnets.predictor._inputs import context_of
 from jaxnets.predictor._sampling import NO_TOKEN, Sampling, penalize
-from jaxnets_kernels._arguments import is_traced
-from jaxnets_kernels._maths import widen
+from jaxnets_kernels import is_traced, widen
 
 _TRIAL_TOKENS = 32  # the length of the sequence on which `check_cache` tests a model
 

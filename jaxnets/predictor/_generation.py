@@ -17,8 +17,7 @@ from jaxnets.layers._paths import first_layer
 from jaxnets.predictor._decoding import Decoder, Rules, repeat
 from jaxnets.predictor._inputs import context_of
 from jaxnets.predictor._sampling import NO_TOKEN, Sampling
-from jaxnets_kernels._arguments import is_traced
-from jaxnets_kernels.rewrite.prepare import Staged, Weights
+from jaxnets_kernels import Staged, Weights, is_traced
 
 MOST_TOKENS = 2**24  # in a prompt and its continuation, if no layer limits the context
 

@@ -18,10 +18,14 @@ from jaxnets.layers._run import check_keywords
 from jaxnets.predictor import _inputs
 from jaxnets.predictor._chunks import Batched, over_batches
 from jaxnets.predictor._program import MOST_PROGRAMS, Recent
-from jaxnets_kernels.ops.dense_stack import MOST_DIRECT_WEIGHTS, PackedStack
-from jaxnets_kernels.ops.direct import DirectStack, empty
-from jaxnets_kernels.rewrite.prepare import Weights
-from jaxnets_kernels.rewrite.tracing import is_tracing
+from jaxnets_kernels import (
+    MOST_DIRECT_WEIGHTS,
+    DirectStack,
+    PackedStack,
+    Weights,
+    empty,
+    is_tracing,
+)
 
 # Ids are checked, and rows converted for the direct kernel, this many elements at a time.
 _BLOCK_SIZE = 1 << 22

@@ -15,9 +15,7 @@ from jaxnets._devices import Shardings, check_not_forked
 from jaxnets._lazy import without_collecting
 from jaxnets.layers._pass import one_program
 from jaxnets.predictor import _cache
-from jaxnets_kernels.native.memory import trim_heap
-from jaxnets_kernels.ops.dense_stack import PackedStack
-from jaxnets_kernels.rewrite.prepare import Traced, Weights
+from jaxnets_kernels import PackedStack, Traced, Weights, trim_heap
 
 MOST_PROGRAMS = 48  # each takes from half a megabyte to a few
 T = TypeVar("T")

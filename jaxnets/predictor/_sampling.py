@@ -10,8 +10,7 @@ from jax import Array, lax
 
 from jaxnets._errors import InputError
 from jaxnets.layers._checks import is_count
-from jaxnets_kernels._arguments import is_traced, to_number
-from jaxnets_kernels._maths import widen
+from jaxnets_kernels import is_traced, to_number, widen
 
 NO_TOKEN = -1  # what `Sampling.choose` returns when the largest logit is NaN or infinite
 

@@ -12,8 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jaxnets.text._tokenizers import ngrams
-from jaxnets_kernels.native import library
-from jaxnets_kernels.native import text as native
+from jaxnets_kernels import library, native_text
 
 _WORD_BITS = 23  # a word's id is a hash, and in its lowest bit whether the word is a number
 _SHORTEST_CODE = 6  # a word of this many bytes counts as a number if it has any digit
@@ -85,7 +84,7 @@ def _read(texts: Sequence[str]) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         run: Any = functools.partial(_read_in_python, data, offsets, *outputs)
         if library.library():
             scratch = np.empty(6 * np.diff(offsets).max(initial=0) + 12, np.uint32)
-            run = native.words_job(data, offsets, scratch, *outputs)
+            run = native_text.words_job(data, offsets, scratch, *outputs)
         return run, lambda _: ids[: outputs[1].sum()]
 
     ids = bytearray()
@@ -120,7 +119,7 @@ def _merge_alike(ids: np.ndarray, starts: np.ndarray, groups: np.ndarray) -> np.
     places = 1 << max(16, (16 * len(groups)).bit_length())
     if not library.library():
         return _merge_in_python(ids, starts, places, groups)
-    native.merge_alike(ids, starts, places, groups)
+    native_text.merge_alike(ids, starts, places, groups)
     return groups
 
 

@@ -41,9 +41,14 @@ class TrainingSet:
 
     @classmethod
     def of(
-        cls, texts: Any, labels: Any, classes: Any, multi_label: bool | None, weights: Any,
+        cls,
+        texts: Any,
+        labels: Any,
+        classes: Any,
+        multi_label: bool | None,
+        weights: Any,
         class_weights: Any,
-    ) -> Self:  # fmt: skip
+    ) -> Self:
         """Checks and converts the arguments of `Classifier.fit` that have these names."""
         texts, checks_labels = as_texts(texts), classes is None and multi_label is None
         task, labels, classes = _task_of(labels, classes, multi_label)

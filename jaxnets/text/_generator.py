@@ -28,8 +28,7 @@ from jaxnets.text._batching.bags import grow_capacity
 from jaxnets.text._holding import Holder, replaceable
 from jaxnets.text._running import as_texts, constructor
 from jaxnets.text._tokenizers.prompts import decode, decode_stream, encode_prompt
-from jaxnets_kernels._arguments import to_number
-from jaxnets_kernels.rewrite.prepare import Weights
+from jaxnets_kernels import Weights, to_number
 
 # So that few programs are compiled, a prompt is read in chunks of one size, and the cache's length
 # and the number of rows are powers of two. A CPU spends nothing on the cache's empty part.

@@ -12,7 +12,7 @@ import numpy as np
 from jaxnets._devices import check_precision, is_forked
 from jaxnets.checkpoint import Checkpoint
 from jaxnets.layers._base import Layer, Params, State
-from jaxnets_kernels.rewrite.prepare import Weights
+from jaxnets_kernels import Weights
 
 T = TypeVar("T")
 Init = TypeVar("Init", bound=Callable[..., None])

@@ -11,19 +11,18 @@ import numpy as np
 
 from jaxnets._devices import choose_devices, runs_native_kernels
 from jaxnets.checkpoint import Checkpoint
-from jaxnets.layers._cautious_bag import LEAST_FAMILIARITY, CautiousBag
 from jaxnets.layers._containers import Sequential
 from jaxnets.layers._dense import Bias, Dense
 from jaxnets.layers._embedding import EmbeddingBag
-from jaxnets.layers._hybrid import EncoderWithBag, familiarity
 from jaxnets.layers._int8 import Int8EmbeddingBag
+from jaxnets.text._cautious_bag import LEAST_FAMILIARITY, CautiousBag
+from jaxnets.text._hybrid import EncoderWithBag, familiarity
 from jaxnets.text._running import Runner
 from jaxnets.text._tokenizers import ngrams
 from jaxnets.text._tokenizers.cuts import Cuts
 from jaxnets.text._tokenizers.features import Features
 from jaxnets.text._tokenizers.joined import Joined
-from jaxnets_kernels.native import text as native
-from jaxnets_kernels.rewrite.stored import Stored
+from jaxnets_kernels import Stored, native_text
 
 _FEW_TEXTS = 16  # for so few, dividing the work among threads would take much of the time
 _REMEMBERED: ContextVar[dict[str, np.ndarray] | None] = ContextVar("embeddings", default=None)
@@ -148,7 +147,7 @@ class _DirectBag:
         arrays = table, bag.state["0"]["idf"], bag.params["1"]["bias"]
         self._featurizer, self._classes, model = featurizer, table.shape[1], bag.model
         doubt = (model.unknown_weight, LEAST_FAMILIARITY) if type(model) is CautiousBag else (0, 1)
-        self._fill = native.Bag(featurizer.in_cpp, list(map(_in_numpy, arrays)), *doubt).fill
+        self._fill = native_text.Bag(featurizer.in_cpp, list(map(_in_numpy, arrays)), *doubt).fill
 
     def __call__(self, texts: list[str], cuts: Cuts | None = None) -> np.ndarray:
         ngrams.find_cuts(texts, cuts)

@@ -17,7 +17,7 @@ from jaxnets.predictor._program import Program
 from jaxnets.text._batching import unpadded
 from jaxnets.text._batching.bags import Corpus
 from jaxnets.text._batching.buckets import Sequences
-from jaxnets_kernels.rewrite.prepare import Weights
+from jaxnets_kernels import Weights
 
 _IN_FLIGHT = 2  # batches that are computed while the next is laid out
 

@@ -17,8 +17,8 @@ from jaxnets._pretrained import hub
 from jaxnets._runs import CHECKPOINT, DESCRIPTION, MODEL
 from jaxnets._transforms.quantize import quantize
 from jaxnets.layers._base import Layer
-from jaxnets.layers._hybrid import EncoderWithBag
 from jaxnets.text._holding import Holder
+from jaxnets.text._hybrid import EncoderWithBag
 from jaxnets.text._labels import name_of
 from jaxnets.text._recipes.options import current_defaults
 from jaxnets.text._tasks import OneLabel, SeveralLabels, Task

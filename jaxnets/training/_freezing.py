@@ -6,11 +6,11 @@ from typing import Any
 import jax
 
 from jaxnets._errors import InputError, notice
+from jaxnets._transforms.lora_base import base_arrays, changed_arrays, remembered
 from jaxnets._trees import by_path, is_float, name_of
 from jaxnets.layers._base import FrozenState, Layer, Params, State
 from jaxnets.layers._int8 import scale_paths
 from jaxnets.layers._lora import factor_paths
-from jaxnets.layers._lora_base import base_arrays, changed_arrays, remembered
 from jaxnets.layers._paths import (
     Globs,
     Patterns,

@@ -31,8 +31,7 @@ from jaxnets.training._targets import (
     succeeds,
     without_gaps,
 )
-from jaxnets_kernels._maths import widen
-from jaxnets_kernels.ops.reductions import internal_sum
+from jaxnets_kernels import internal_sum, widen
 
 Measure = Callable[..., Array]
 _RESERVED_NAMES = "step", "epoch", "loss", "learning_rate", "seconds", "examples_per_second"

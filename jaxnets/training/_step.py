@@ -24,7 +24,7 @@ from jaxnets.training._metrics import Scores
 from jaxnets.training._scorer import Measure, Measured, Scorer
 from jaxnets.training._sparse import Selection, Selector
 from jaxnets.training._weighing import RunningWeight, divisor_for
-from jaxnets_kernels._maths import widen
+from jaxnets_kernels import widen
 
 _LOSS_KEY = np.uint32(2**32 - 1)  # folded into a step's key; no layer folds in this number
 

@@ -1,34 +1,142 @@
-"""Fused array kernels, public as `jaxnets.kernels`.
+"""All that `jaxnets` may import of the ops, the rewrite and the C++ library.
 
-Each function agrees with the one of the same name in `jax.nn`, `jax.numpy` or optax, and works
-under every JAX transformation. Each takes `backend`: `"xla"` (plain `jax.numpy`), `"native"` (C++,
-on CPU) or, where its docstring lists one, a CUDA back end. With `None`, the fastest back end that
-supports the call is picked when the function is lowered.
-
-Each function computes in float32 or better, and the error bounds given are for float32. A bfloat16
-or float16 result is the float32 result, rounded once more.
+None of it is public here. `jaxnets.kernels` has the functions that are.
 """
 
-from jaxnets_kernels.ops.attention import attention
+from jaxnets_kernels import diagnosis, native
+from jaxnets_kernels._arguments import aligned, is_traced, to_float, to_mask, to_number
+from jaxnets_kernels._compat import has_jax_started
+from jaxnets_kernels._maths import keep, lowest, peak, widen
+from jaxnets_kernels.formats import (
+    MOST_INPUTS,
+    column_moments,
+    is_worth_packing,
+    quantize_columns,
+    quantize_rows,
+)
+from jaxnets_kernels.native import library
+from jaxnets_kernels.native import text as native_text
+from jaxnets_kernels.native.direct import aligned as aligned_empty
+from jaxnets_kernels.native.memory import trim_heap
+from jaxnets_kernels.native.threads import usable_cores
+from jaxnets_kernels.ops import lstm
+from jaxnets_kernels.ops.activations import NAMES, PLAIN, SLOPED, slope_of
+from jaxnets_kernels.ops.attention import attend, attention, attention_weights
+from jaxnets_kernels.ops.attention_cache import append, next_positions
+from jaxnets_kernels.ops.attention_mask import Mask, all_of, narrow_segments
+from jaxnets_kernels.ops.bag import Bags, Learnt, Settings, bag_step
+from jaxnets_kernels.ops.batch_norm import batch_norm
+from jaxnets_kernels.ops.convolution import Epilogue, convolve
 from jaxnets_kernels.ops.cross_entropy import cross_entropy
+from jaxnets_kernels.ops.dense import add_bias, project
+from jaxnets_kernels.ops.dense_stack import MOST_DIRECT_WEIGHTS, PackedStack
+from jaxnets_kernels.ops.direct import DirectStack, empty
+from jaxnets_kernels.ops.dropout import dropped
+from jaxnets_kernels.ops.gelu import activate_fastest
 from jaxnets_kernels.ops.layer_norm import layer_norm, rms_norm
 from jaxnets_kernels.ops.linear_cross_entropy import linear_cross_entropy
 from jaxnets_kernels.ops.log_softmax import log_softmax, log_softmax_backward
-from jaxnets_kernels.ops.reductions import logsumexp, max, mean, sum
+from jaxnets_kernels.ops.pooling import in_whole_windows, masked_max_pool, pool
+from jaxnets_kernels.ops.recurrence import CELLS, recur
+from jaxnets_kernels.ops.reductions import (
+    internal_max,
+    internal_mean,
+    internal_sum,
+    logsumexp,
+    max,
+    mean,
+    sum,
+)
+from jaxnets_kernels.ops.rotary import Rotation, rotate
 from jaxnets_kernels.ops.softmax import softmax, softmax_backward
+from jaxnets_kernels.ops.windows import Window, Windows
+from jaxnets_kernels.rewrite import run_rewritten
+from jaxnets_kernels.rewrite.prepare import Staged, Traced, Weights
+from jaxnets_kernels.rewrite.stored import Stored
+from jaxnets_kernels.rewrite.tracing import Opaque, is_staging, is_tracing, shared_trace
 
 __all__ = [
+    "CELLS",
+    "MOST_DIRECT_WEIGHTS",
+    "MOST_INPUTS",
+    "NAMES",
+    "PLAIN",
+    "SLOPED",
+    "Bags",
+    "DirectStack",
+    "Epilogue",
+    "Learnt",
+    "Mask",
+    "Opaque",
+    "PackedStack",
+    "Rotation",
+    "Settings",
+    "Staged",
+    "Stored",
+    "Traced",
+    "Weights",
+    "Window",
+    "Windows",
+    "activate_fastest",
+    "add_bias",
+    "aligned",
+    "aligned_empty",
+    "all_of",
+    "append",
+    "attend",
     "attention",
+    "attention_weights",
+    "bag_step",
+    "batch_norm",
+    "column_moments",
+    "convolve",
     "cross_entropy",
+    "diagnosis",
+    "dropped",
+    "empty",
+    "has_jax_started",
+    "in_whole_windows",
+    "internal_max",
+    "internal_mean",
+    "internal_sum",
+    "is_staging",
+    "is_traced",
+    "is_tracing",
+    "is_worth_packing",
+    "keep",
     "layer_norm",
+    "library",
     "linear_cross_entropy",
     "log_softmax",
     "log_softmax_backward",
     "logsumexp",
+    "lowest",
+    "lstm",
+    "masked_max_pool",
     "max",
     "mean",
+    "narrow_segments",
+    "native",
+    "native_text",
+    "next_positions",
+    "peak",
+    "pool",
+    "project",
+    "quantize_columns",
+    "quantize_rows",
+    "recur",
     "rms_norm",
+    "rotate",
+    "run_rewritten",
+    "shared_trace",
+    "slope_of",
     "softmax",
     "softmax_backward",
     "sum",
+    "to_float",
+    "to_mask",
+    "to_number",
+    "trim_heap",
+    "usable_cores",
+    "widen",
 ]

@@ -6,13 +6,13 @@ import jax
 import numpy as np
 
 import jaxnets as jn
-from jaxnets.layers._cautious_bag import CautiousBag
-from jaxnets.layers._hybrid import EncoderWithBag
 from jaxnets.layers._int8 import Int8Dense, Int8Embedding, Int8EmbeddingBag
 from jaxnets.layers._lora import LoRA
 from jaxnets.layers._normalization import UnitNorm
 from jaxnets.layers._pooling import SentencePooling
 from jaxnets.layers._positions import TokenTypes
+from jaxnets.text._cautious_bag import CautiousBag
+from jaxnets.text._hybrid import EncoderWithBag
 
 _random = np.random.default_rng(0)
 VECTORS = _random.standard_normal((2, 3, 4), np.float32)

@@ -12,6 +12,7 @@ from numpy.testing import assert_array_equal
 
 import jaxnets as jn
 from jaxnets.layers import _registry as registry
+from jaxnets.layers._base import BUILT_IN
 from tests.layers.cases import CASES
 from tests.layers.support import KEY, assert_trees_close, random_params
 
@@ -86,7 +87,9 @@ def refuses(layer, params, state, x, mask, error, message):
 
 
 def test_every_built_in_layer_has_a_case():
-    ours = {cls for cls in registry._CLASSES.values() if "jaxnets.layers." in cls.__module__}
+    ours = {
+        cls for cls in registry._CLASSES.values() if cls in BUILT_IN and cls.__name__ != "FromFlax"
+    }
     assert ours - {type(case.layer) for case in CASES} == set()
 
 

@@ -22,7 +22,7 @@ from jaxnets.layers._dense import Bias, Dense
 from jaxnets.layers._dropout import Dropout
 from jaxnets.layers._normalization import BatchNorm, LayerNorm, RMSNorm
 from jaxnets.layers._scaling import Standardize
-from jaxnets_kernels.ops.activations import PLAIN, slope_of
+from jaxnets_kernels import PLAIN, slope_of
 
 SUFFIXES = ".f90", ".f95", ".f03", ".f08"  # compilers treat these as free-form source
 # For each Fortran real kind, its BLAS prefix and its NumPy dtype.
@@ -323,9 +323,14 @@ def _source(path: Path, model: Layer, program: Program, result: str, weights: st
     names = textwrap.wrap(f"The inputs are, in order: {listed}." * bool(listed), _COLUMNS)
     rows = np.clip(_BLOCK_NUMBERS // sum(program.widths.values()), _LEAST_ROWS, _MOST_ROWS)
     return _MODULE.format(
-        name=name, file=f"{name}{path.suffix}", names="".join(f"! {line}\n" for line in names),
-        rows=rows // 16 * 16, weights=weights, procedures=procedures, **sizes,
-    )  # fmt: skip
+        name=name,
+        file=f"{name}{path.suffix}",
+        names="".join(f"! {line}\n" for line in names),
+        rows=rows // 16 * 16,
+        weights=weights,
+        procedures=procedures,
+        **sizes,
+    )
 
 
 def _wrap_statement(statement: str) -> str:

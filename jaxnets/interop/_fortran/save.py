@@ -21,7 +21,7 @@ from jaxnets.layers._dense import Bias, Dense
 from jaxnets.layers._dropout import Dropout
 from jaxnets.layers._normalization import BatchNorm
 from jaxnets.layers._scaling import Standardize
-from jaxnets_kernels.ops.activations import slope_of
+from jaxnets_kernels import slope_of
 
 # Only a fork of FKB has `gelu`. FKB itself would read that name as a sigmoid.
 _NAMES = {activation.name: name for name, activation in FKB.items() if name != "gelu"}

@@ -10,7 +10,6 @@ from jaxnets.interop._onnx.graph import Graph, Value, type_code
 from jaxnets.interop._onnx.sizes import Condition
 from jaxnets.interop._onnx.spec import ExportSpec
 from jaxnets.interop._onnx.translate import call
-from jaxnets.layers._hybrid import EncoderWithBag
 
 
 def guarded(
@@ -63,12 +62,10 @@ def _assumptions(
                 same = g.op("Equal", g.op("Shape", name, start=axis, end=axis + 1), g.size(size))
                 yield same, f"{name} and {source[0]} need the same {size}"
 
-    if isinstance(model := spec.model, EncoderWithBag) and model.reads_ngrams:
+    if message := spec.model._input_rule:
 
-        def all_have_ngrams(*arrays: Any) -> Any:
-            ids, mask, _ = spec.arguments(arrays)
-            is_padding = False if mask is None else ~mask.any(-1)
-            return (model.is_ngram(ids, mask).any(-1) | is_padding).all().reshape(1)
+        def is_obeyed(*arrays: Any) -> Any:
+            x, mask, _ = spec.arguments(arrays)
+            return spec.model._obeys_input_rule(x, mask).all().reshape(1)
 
-        message = "this model needs the ids of n-grams after the subwords; use Classifier.encode"
-        yield call(g, all_have_ngrams, *inputs)[0], message
+        yield call(g, is_obeyed, *inputs)[0], message

@@ -13,12 +13,12 @@ import numpy as np
 
 from jaxnets._errors import InputError, notice
 from jaxnets.checkpoint import Checkpoint
-from jaxnets.layers._cautious_bag import CautiousBag
 from jaxnets.layers._containers import Sequential
 from jaxnets.layers._dense import Bias
 from jaxnets.layers._embedding import EmbeddingBag
 from jaxnets.layers._int8 import Int8EmbeddingBag
 from jaxnets.text._batching.bags import LabelledCorpus
+from jaxnets.text._cautious_bag import CautiousBag
 from jaxnets.text._examples import TrainingSet, rows_of
 from jaxnets.text._logits import logits_of
 from jaxnets.text._recipes.bag_step import ABOVE, BELOW, RowAdagrad, new_trainer
@@ -31,7 +31,7 @@ from jaxnets.text._tokenizers.ngrams import Featurizer, find_cuts
 from jaxnets.training._data import Shuffled, count_steps
 from jaxnets.training._loop import Result, run_loop
 from jaxnets.training._run import MAX_STEPS_PER_RECORD, RECORDS, FitConfig, Start
-from jaxnets_kernels.formats import quantize_rows
+from jaxnets_kernels import quantize_rows
 
 # The table usually has at most USUAL_NUMBERS entries. With many classes it may grow so as to keep
 # ENOUGH_ROWS features, but never beyond MOST_NUMBERS entries.

@@ -15,7 +15,7 @@ from jaxnets.text._tasks import OneLabel, SeveralLabels, Task
 from jaxnets.training._data import Batch
 from jaxnets.training._metrics import Scores
 from jaxnets.training._step import Trainer, TrainState
-from jaxnets_kernels.ops.bag import Bags, Learnt, Settings, bag_step
+from jaxnets_kernels import Bags, Learnt, Settings, bag_step
 
 # The hinge loss pushes the logits of a text's classes above ABOVE, and all others below BELOW.
 # HINGES is the weight of that loss.
@@ -97,9 +97,13 @@ class FusedTrainer(Trainer):
         learnt = (bias, sums["1"]["bias"], clock.count)
         class_weights = self._class_weights and np.array([self._class_weights], np.float32)
         bags = Bags(
-            _column(idf), batch.x.ids, _column(batch.x.owners), _column(batch.y),
-            _column(batch.weights), class_weights,
-        )  # fmt: skip
+            _column(idf),
+            batch.x.ids,
+            _column(batch.x.owners),
+            _column(batch.y),
+            _column(batch.weights),
+            class_weights,
+        )
         rows = (array.reshape(1, -1) for array in learnt)
         new, scores = bag_step(
             Learnt(params["0"]["table"], sums["0"]["table"], *rows), bags, self._settings

@@ -10,9 +10,9 @@ from jaxnets._pretrained.weights import in_jax
 from jaxnets.checkpoint import Checkpoint
 from jaxnets.layers._containers import Sequential
 from jaxnets.layers._dense import Dense
-from jaxnets.layers._hybrid import EncoderWithBag, familiarity
 from jaxnets.layers._normalization import UnitNorm
 from jaxnets.text._examples import TrainingSet, rows_of
+from jaxnets.text._hybrid import EncoderWithBag, familiarity
 from jaxnets.text._recipes import bag
 from jaxnets.text._recipes.options import PRETRAINED, Fitted, Options
 from jaxnets.text._recipes.regression import Regression, encode

@@ -30,9 +30,7 @@ from jaxnets.predictor._chunks import prefetch
 from jaxnets.text._batching.bags import CHUNK
 from jaxnets.text._tokenizers.cuts import Cuts
 from jaxnets.text._tokenizers.normalize import fold
-from jaxnets_kernels.native import library
-from jaxnets_kernels.native import text as native
-from jaxnets_kernels.native.threads import usable_cores
+from jaxnets_kernels import library, native_text, usable_cores
 
 VERSION = 3
 WORD, PIECE, LEAD, PAIR, SIGN, LETTERS = range(6)  # an id's lowest bits: its kind
@@ -115,8 +113,8 @@ def _tally(parts: Iterable[np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
     for ids in parts:
         if 3 * (most := used + len(ids)) > 2 * len(table):
             entries, table = table[table != 0], np.zeros(3 * most, np.uint64)
-            native.tally(entries, table)
-        used += native.tally(ids.astype(np.uint64) << 32 | 1, table)
+            native_text.tally(entries, table)
+        used += native_text.tally(ids.astype(np.uint64) << 32 | 1, table)
     entries = np.sort(table[table != 0], kind="stable")  # quick, since they are nearly sorted
     return (entries >> 32).astype(np.uint32), entries.astype(np.uint32).astype(np.int64)
 
@@ -236,8 +234,8 @@ class Featurizer:
         return np.concatenate([np.zeros(0, np.uint32), *rows]), sizes
 
     @functools.cached_property
-    def in_cpp(self) -> native.Featurizer:
-        return native.Featurizer(self.version, self.letters, self.known, self._unknown)
+    def in_cpp(self) -> native_text.Featurizer:
+        return native_text.Featurizer(self.version, self.letters, self.known, self._unknown)
 
     def __reduce__(self) -> tuple[Any, ...]:
         # Leaves out the pointers in `in_cpp`.
@@ -250,5 +248,5 @@ class Featurizer:
         a_byte, a_text = 6 if self.letters else self.version, 2 + LEAD_WORDS
         values = np.empty(a_byte * len(data) + len(sizes) * (a_text + CHUNK), np.uint32)
         scratch = np.empty(12 * (a_byte * longest + a_text), np.uint32)
-        run = native.ngrams_job(self.in_cpp, data, offsets, CHUNK, scratch, values, sizes)
+        run = native_text.ngrams_job(self.in_cpp, data, offsets, CHUNK, scratch, values, sizes)
         return run, lambda _: (values[: sizes.sum()], sizes)

@@ -12,7 +12,7 @@ from jaxnets._pretrained.tokenizer.build import read_tokenizer
 from jaxnets._runs import SUBWORDS
 from jaxnets.text._batching.buckets import Sequences
 from jaxnets.text._tokenizers.cuts import Cuts
-from jaxnets_kernels.native.threads import usable_cores
+from jaxnets_kernels import usable_cores
 
 DESCRIPTION = {"kind": "subwords", "version": 1}
 _START = "[CLS]"  # so that no text is empty

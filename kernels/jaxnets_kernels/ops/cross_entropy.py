@@ -131,18 +131,32 @@ def _logit_gradient(
 
 
 def _backward(
-    logits: Array, labels: Array, _top: Array, _scale: Array, g: Array, mask: Array | None = None,
-    *, axes: Axes, smoothing: float,
-) -> Array:  # fmt: skip
+    logits: Array,
+    labels: Array,
+    _top: Array,
+    _scale: Array,
+    g: Array,
+    mask: Array | None = None,
+    *,
+    axes: Axes,
+    smoothing: float,
+) -> Array:
     return keep(_logit_gradient(logits, labels, mask, axes, smoothing) * widen(g), mask).astype(
         logits.dtype
     )
 
 
 def _tangent(
-    dx: Array, logits: Array, labels: Array, _top: Array, _scale: Array, mask: Array | None = None,
-    *, axes: Axes, smoothing: float,
-) -> Array:  # fmt: skip
+    dx: Array,
+    logits: Array,
+    labels: Array,
+    _top: Array,
+    _scale: Array,
+    mask: Array | None = None,
+    *,
+    axes: Axes,
+    smoothing: float,
+) -> Array:
     change = total(_logit_gradient(logits, labels, mask, axes, smoothing) * widen(dx), axes)
     return keep(change, mask).astype(logits.dtype)
 

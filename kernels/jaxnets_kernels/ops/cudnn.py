@@ -48,9 +48,18 @@ def _needs_dense_mask(mask: Mask) -> bool:
 
 
 def why_no_attention(
-    query: Any, key: Any, value: Any, seeds: Any, *mask_arrays: Any,
-    axes: Any, rules: Any, heads: int, scale: float, quiet: bool, rate: float,
-) -> str | None:  # fmt: skip
+    query: Any,
+    key: Any,
+    value: Any,
+    seeds: Any,
+    *mask_arrays: Any,
+    axes: Any,
+    rules: Any,
+    heads: int,
+    scale: float,
+    quiet: bool,
+    rate: float,
+) -> str | None:
     size, lengths = query.shape[-1] // heads, (query.shape[-2], key.shape[-2])
     mask = jax.tree.unflatten(rules, mask_arrays)
     if query.dtype not in (jnp.bfloat16, jnp.float16):
@@ -132,9 +141,15 @@ def attention_saving(*operands: Array, rules: Any, heads: int, **settings: Any) 
 
 
 def attention_backward(
-    g: Array, output: Array, top: Array, total: Array, *operands: Array,
-    rules: Any, heads: int, **settings: Any,
-) -> Any:  # fmt: skip
+    g: Array,
+    output: Array,
+    top: Array,
+    total: Array,
+    *operands: Array,
+    rules: Any,
+    heads: int,
+    **settings: Any,
+) -> Any:
     """Runs cuDNN's backward pass on the saved output and statistics.
 
     `jax.vjp` traces a second forward call. Its residuals are replaced by the saved arrays, so the
@@ -170,9 +185,16 @@ def _fused_lstm(x: Array, h: Array, c: Array, weights: Array, lengths: Array) ->
 
 
 def lstm(
-    x: Array, carry: Array, mask: Array, input_weight: Array, hidden_weight: Array, bias: Array,
-    *, axes: Any, reverse: bool,
-) -> list[Array]:  # fmt: skip
+    x: Array,
+    carry: Array,
+    mask: Array,
+    input_weight: Array,
+    hidden_weight: Array,
+    bias: Array,
+    *,
+    axes: Any,
+    reverse: bool,
+) -> list[Array]:
     """cuDNN takes only row lengths and runs forwards, so unmasked steps are moved to the front."""
     rows, initial, live = (array.reshape(-1, *array.shape[-2:]) for array in (x, carry, mask))
     # cuDNN orders the gates as we do, but takes transposed weights and a bias for each product.

@@ -104,9 +104,17 @@ class _Tiles:
     """
 
     def __init__(
-        self, x: Array, weight: Array, bias: Array, labels: Array, mask: Array,
-        *, axes: Any, transposed: bool, smoothing: float,
-    ) -> None:  # fmt: skip
+        self,
+        x: Array,
+        weight: Array,
+        bias: Array,
+        labels: Array,
+        mask: Array,
+        *,
+        axes: Any,
+        transposed: bool,
+        smoothing: float,
+    ) -> None:
         self.x, self.labels, self.classes = keep(x, mask), labels, bias.shape[-1]
         self._arrays, self._axes = (weight, bias), (-2 if transposed else -1, -1)
         self._transposed, self._smoothing = transposed, smoothing
@@ -158,9 +166,16 @@ class _Tiles:
 
 
 def _saving(
-    x: Array, weight: Array, bias: Array, labels: Array, mask: Array, like: Array | None = None,
-    *, with_dx: bool = True, **settings: Any,
-) -> list[Array]:  # fmt: skip
+    x: Array,
+    weight: Array,
+    bias: Array,
+    labels: Array,
+    mask: Array,
+    like: Array | None = None,
+    *,
+    with_dx: bool = True,
+    **settings: Any,
+) -> list[Array]:
     """Returns the loss, the log-sum-exp and each loss's gradient with respect to `x`.
 
     The log-sum-exp is two numbers, the largest logit and the rest, which a sum could round away.
@@ -215,9 +230,16 @@ def _zeros(like: Array, *arrays: Array) -> list[Array]:
 
 
 def _weight_gradient(
-    x: Array, weight: Array, bias: Array, labels: Array, mask: Array, log_sum: Array, g: Array,
-    like: Array, **settings: Any,
-) -> list[Array]:  # fmt: skip
+    x: Array,
+    weight: Array,
+    bias: Array,
+    labels: Array,
+    mask: Array,
+    log_sum: Array,
+    g: Array,
+    like: Array,
+    **settings: Any,
+) -> list[Array]:
     """Returns the gradients of the weight and the bias, given the losses' cotangent `g`."""
     mask &= (g != 0) | jnp.isfinite(log_sum).all(-1, keepdims=True)  # as 0 times NaN is NaN
     tiles = _Tiles(x, weight, bias, labels, mask, **settings)
@@ -241,9 +263,17 @@ def _tangent(*operands: Array, **settings: Any) -> Array:
 
 
 def _call(
-    x: Array, weight: Array, bias: Array, labels: Array, g: Array, like: Array | None = None,
-    *, with_dx: bool, axes: Any, **settings: Any,
-) -> list[Array]:  # fmt: skip
+    x: Array,
+    weight: Array,
+    bias: Array,
+    labels: Array,
+    g: Array,
+    like: Array | None = None,
+    *,
+    with_dx: bool,
+    axes: Any,
+    **settings: Any,
+) -> list[Array]:
     """Returns the loss and the log-sum-exp, and then the gradients that are asked for.
 
     `with_dx` asks for that of `x`, and `like` for those of the weight and the bias.

@@ -43,9 +43,14 @@ def lstm(
 
 
 def _forward(
-    x: Array, carry: Array, mask: Array, input_weight: Array, hidden_weight: Array, bias: Array,
+    x: Array,
+    carry: Array,
+    mask: Array,
+    input_weight: Array,
+    hidden_weight: Array,
+    bias: Array,
     **settings: Any,
-) -> list[Array]:  # fmt: skip
+) -> list[Array]:
     operands = product(keep(x, mask), input_weight), carry, hidden_weight, mask, bias
     return recurrence.FORWARD(*operands, cell="lstm", backend=None, **settings)
 

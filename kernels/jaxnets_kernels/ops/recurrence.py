@@ -107,9 +107,17 @@ def _scan(step: Any, carry: Array, mask: Array, sequences: Any, reverse: bool) -
 
 
 def _forward(
-    projected: Array, carry: Array, weight: Array, mask: Array, bias: Array,
-    *, axes: Any, cell: str, reverse: bool, saving: bool = False,
-) -> list[Array]:  # fmt: skip
+    projected: Array,
+    carry: Array,
+    weight: Array,
+    mask: Array,
+    bias: Array,
+    *,
+    axes: Any,
+    cell: str,
+    reverse: bool,
+    saving: bool = False,
+) -> list[Array]:
     """With `saving`, also returns each step's sums and each part of the state before that step."""
 
     def step(old: list[Array], projected: Array) -> Any:
@@ -121,9 +129,16 @@ def _forward(
 
 
 def _tangent(
-    d_projected: Array, d_carry: Array, d_hidden: Array, weight: Array, mask: Array, *saved: Array,
-    axes: Any, cell: str, reverse: bool,
-) -> list[Array]:  # fmt: skip
+    d_projected: Array,
+    d_carry: Array,
+    d_hidden: Array,
+    weight: Array,
+    mask: Array,
+    *saved: Array,
+    axes: Any,
+    cell: str,
+    reverse: bool,
+) -> list[Array]:
     """`d_hidden` is the part of the hidden product's tangent that comes from the weights."""
     merge, gates = CELLS[cell]
 
@@ -136,9 +151,15 @@ def _tangent(
 
 
 def _backward(
-    d_outputs: Array, d_carry: Array, weight: Array, mask: Array, *saved: Array,
-    axes: Any, cell: str, reverse: bool,
-) -> list[Array]:  # fmt: skip
+    d_outputs: Array,
+    d_carry: Array,
+    weight: Array,
+    mask: Array,
+    *saved: Array,
+    axes: Any,
+    cell: str,
+    reverse: bool,
+) -> list[Array]:
     """The transpose of `_tangent`. An LSTM omits `d_hidden`, which equals its `d_projected`."""
     merge, gates = CELLS[cell]
 

@@ -17,6 +17,7 @@ from jax.experimental.custom_partitioning import ArrayMapping, SdyShardingRule, 
 from jax.interpreters import mlir
 
 from jaxnets_kernels._backends import OpSpec
+from jaxnets_kernels._compat import tiling_of
 
 Names = tuple[str, ...]
 
@@ -48,7 +49,7 @@ def can_partition(ctx: Any) -> bool:
 def _recover_mesh(x: Any, devices: Sequence[Any]) -> tuple[jax.sharding.Mesh, list[Names]]:
     """Returns a mesh that expresses the tiling of `x`, and the mesh axes that split each axis."""
     unsplit: Any = jax.sharding.Mesh(np.array(devices), ("all",)), [()] * x.ndim
-    tiling = x.sharding._to_xla_hlo_sharding(x.ndim)
+    tiling = tiling_of(x)
     if not tiling.is_tiled():
         return unsplit
     tiles = np.reshape(tiling.tile_assignment_devices(), tiling.tile_assignment_dimensions())

@@ -124,9 +124,16 @@ def cross_entropy(
 
 
 def cross_entropy_backward(
-    logits: Array, labels: Array, top: Array, total: Array, g: Array, mask: Array | None = None,
-    *, axes: Axes, smoothing: float,
-) -> Array:  # fmt: skip
+    logits: Array,
+    labels: Array,
+    top: Array,
+    total: Array,
+    g: Array,
+    mask: Array | None = None,
+    *,
+    axes: Axes,
+    smoothing: float,
+) -> Array:
     """Reads the logits and writes their gradient once, using the forward kernel's statistics."""
     classes = logits.shape[-1]
     valid = (labels >= 0) & (labels < classes)

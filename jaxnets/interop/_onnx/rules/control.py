@@ -67,9 +67,14 @@ def _scan(
 
 @rule("while", fold=False)
 def _while(
-    g: Graph, out: Any, *values: Value,
-    cond_jaxpr: Any, cond_nconsts: int, body_jaxpr: Any, body_nconsts: int,
-) -> list[str]:  # fmt: skip
+    g: Graph,
+    out: Any,
+    *values: Value,
+    cond_jaxpr: Any,
+    cond_nconsts: int,
+    body_jaxpr: Any,
+    body_nconsts: int,
+) -> list[str]:
     fixed = cond_nconsts + body_nconsts
     for_test, for_body, carry = values[:cond_nconsts], values[cond_nconsts:fixed], values[fixed:]
     (begins,) = run(g, cond_jaxpr, *for_test, *carry)

@@ -11,9 +11,7 @@ import numpy as np
 from jaxnets.interop._onnx.graph import Graph, Value, type_code
 from jaxnets.interop._onnx.rules.shapes import reshape
 from jaxnets.interop._onnx.translate import call, rule
-from jaxnets_kernels._maths import keep, lowest, peak
-from jaxnets_kernels.ops.gelu import activate_fastest
-from jaxnets_kernels.ops.pooling import in_whole_windows
+from jaxnets_kernels import activate_fastest, in_whole_windows, keep, lowest, peak
 
 
 @rule("jaxnets_dense")

@@ -35,9 +35,17 @@ def _dynamic_slice(g: Graph, out: Any, x: Value, *starts: Value, slice_sizes: An
 
 @rule("gather")
 def _gather(
-    g: Graph, out: Any, x: Value, indices: Value,
-    *, dimension_numbers: Any, slice_sizes: Any, mode: Any, fill_value: Any, **_: Any,
-) -> Any:  # fmt: skip
+    g: Graph,
+    out: Any,
+    x: Value,
+    indices: Value,
+    *,
+    dimension_numbers: Any,
+    slice_sizes: Any,
+    mode: Any,
+    fill_value: Any,
+    **_: Any,
+) -> Any:
     """Flattens the indexed axes into the rows of one table, and the indices into row numbers."""
     numbers, batch, shape = dimension_numbers, indices.shape[:-1], x.shape
     if not batch and mode != _FILL:
@@ -115,9 +123,17 @@ def _update(g: Graph, out: Any, x: Value, new: Value, *starts: Value) -> Value:
 
 
 def _scatter(
-    reduction: str, g: Graph, out: Any, x: Value, indices: Value, new: Value,
-    *, dimension_numbers: Any, mode: Any, **_: Any,
-) -> Value:  # fmt: skip
+    reduction: str,
+    g: Graph,
+    out: Any,
+    x: Value,
+    indices: Value,
+    new: Value,
+    *,
+    dimension_numbers: Any,
+    mode: Any,
+    **_: Any,
+) -> Value:
     numbers = lax.GatherDimensionNumbers(*dimension_numbers)  # the same fields, by other names
     single = {*numbers.collapsed_slice_dims, *numbers.operand_batching_dims}
     window = (new.shape[i] for i in numbers.offset_dims)

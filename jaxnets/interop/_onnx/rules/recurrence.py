@@ -66,9 +66,18 @@ def _not_empty(g: Graph, x: Value) -> str:
 
 @rule("jaxnets_recur")
 def _recur(
-    g: Graph, out: Any, projected: Value, carry: Value, weight: Value, mask: Value, bias: Value,
-    *, axes: Any, cell: str, reverse: bool,
-) -> Any:  # fmt: skip
+    g: Graph,
+    out: Any,
+    projected: Value,
+    carry: Value,
+    weight: Value,
+    mask: Value,
+    bias: Value,
+    *,
+    axes: Any,
+    cell: str,
+    reverse: bool,
+) -> Any:
     """Applies only if `projected` is a known matrix product, and in float32.
 
     ONNX's operators do the input projection themselves, and ONNX Runtime has no float64 version.

@@ -21,10 +21,20 @@ def _split_padding(edges: Any) -> tuple[list[int], list[Any]]:
 
 @rule("conv_general_dilated")
 def _convolve(
-    g: Graph, out: Any, x: Value, weight: Value,
-    *, window_strides: Any, padding: Any, lhs_dilation: Any, rhs_dilation: Any,
-    dimension_numbers: Any, feature_group_count: int, batch_group_count: int, **_: Any,
-) -> Value:  # fmt: skip
+    g: Graph,
+    out: Any,
+    x: Value,
+    weight: Value,
+    *,
+    window_strides: Any,
+    padding: Any,
+    lhs_dilation: Any,
+    rhs_dilation: Any,
+    dimension_numbers: Any,
+    feature_group_count: int,
+    batch_group_count: int,
+    **_: Any,
+) -> Value:
     if batch_group_count != 1:
         raise Unsupported("it convolves groups of the batch, which has no translation to ONNX")
     x_order, weight_order, y_order = dimension_numbers
@@ -59,10 +69,18 @@ def _flipped(weight: Any, groups: int) -> Any:
 
 
 def _pool(
-    g: Graph, out: Any, x: Value, kind: str, fill: float,
-    *, window_dimensions: Any, window_strides: Any, padding: Any, base_dilation: Any,
+    g: Graph,
+    out: Any,
+    x: Value,
+    kind: str,
+    fill: float,
+    *,
+    window_dimensions: Any,
+    window_strides: Any,
+    padding: Any,
+    base_dilation: Any,
     window_dilation: Any,
-) -> Value:  # fmt: skip
+) -> Value:
     if {*base_dilation, *window_dilation} != {1} or not is_static(window_dimensions):
         raise Unsupported("it pools dilated or varying windows, which has no translation to ONNX")
     if x.dtype.kind != "f":

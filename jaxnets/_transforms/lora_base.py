@@ -17,7 +17,7 @@ from jaxnets.layers._base import Layer, Params, State
 from jaxnets.layers._int8 import scale_paths
 from jaxnets.layers._lora import LoRA, factor_paths
 from jaxnets.layers._paths import layers_of
-from jaxnets_kernels._arguments import is_traced
+from jaxnets_kernels import is_traced
 
 _SAMPLED = 8  # values of each array
 _ROUNDING = 0.01  # relative; it allows for bfloat16

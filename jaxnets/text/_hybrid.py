@@ -7,12 +7,12 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxnets.layers._base import OPTIONAL, Layer
-from jaxnets.layers._cautious_bag import LEAST_FAMILIARITY
 from jaxnets.layers._checks import check_mask
 from jaxnets.layers._composite import Composite
 from jaxnets.layers._paths import first_layer
 from jaxnets.layers._registry import built_in
 from jaxnets.layers._run import Run
+from jaxnets.text._cautious_bag import LEAST_FAMILIARITY
 
 
 def familiarity(similarities: Any) -> Any:
@@ -52,6 +52,15 @@ class EncoderWithBag(Composite):
 
     def is_ngram(self, ids: Array, mask: Array | None) -> Array:
         return (ids >= self.first_ngram) & (True if mask is None else mask)
+
+    @property
+    def _input_rule(self) -> str | None:
+        message = "this model needs the ids of n-grams after the subwords; use Classifier.encode"
+        return message if self.reads_ngrams else None
+
+    def _obeys_input_rule(self, x: Any, mask: Any) -> Array:
+        is_padding = False if mask is None else ~mask.any(-1)
+        return self.is_ngram(x, mask).any(-1) | is_padding
 
     def forward(self, run: Run, x: Any, mask: Any) -> Array:
         mask = check_mask(self, mask, (ids := jnp.asarray(x)).shape)
