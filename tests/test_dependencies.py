@@ -48,7 +48,7 @@ def test_the_product_imports_its_dependencies_and_no_others():
     # IPython is imported only where it is already running.
     assert used - declared("fortran", "onnx", "parquet", "xlsx") == {"IPython"}
     # These are declared for JAX's sake.
-    assert declared() - used == {"absl", "jaxlib", "ml_dtypes"}
+    assert declared() - used == {"absl", "ml_dtypes"}
 
 
 def test_the_benchmarks_need_only_their_extra():
