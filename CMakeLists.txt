@@ -45,8 +45,9 @@ execute_process(
           "import importlib.util as u; print(u.find_spec('jaxlib').submodule_search_locations[0])"
   OUTPUT_VARIABLE jaxlib OUTPUT_STRIP_TRAILING_WHITESPACE)
 
-add_library(native MODULE kernels/csrc/call.cc kernels/csrc/direct.cc kernels/csrc/ffi.cc
-                          kernels/csrc/isa.cc kernels/csrc/ngrams.cc)
+add_library(native MODULE kernels/csrc/call.cc kernels/csrc/convolution_chain.cc
+                          kernels/csrc/direct.cc kernels/csrc/ffi.cc kernels/csrc/isa.cc
+                          kernels/csrc/ngrams.cc)
 find_package(Threads REQUIRED)
 target_link_libraries(native PRIVATE Threads::Threads)
 target_include_directories(native SYSTEM PRIVATE "${jaxlib}/include")

@@ -56,6 +56,7 @@ extern const Kernel kKernels[] = {
     {"dense_stack", dense_stack},
     {"weight_gradient", weight_gradient},
     {"convolution", convolution},
+    {"convolution_chain", convolution_chain},
     {"convolution_weight_gradient", convolution_weight_gradient},
     {"pool", pool},
     {"pool_backward", pool_backward},

@@ -24,6 +24,7 @@
 
 #include <new>
 
+#include "../convolution_chain.h"
 #include "../depthwise.h"
 #include "../window_product.h"
 #include "../winograd_gradient.h"
@@ -345,6 +346,9 @@ void convolution(const Call& call) {
   const Array *in = call.operands, &y = call.results[0];
   Convolution(call, in[0], y, in[1]).forward(in[2], in[3], in[4], in[5], in[6]);
 }
+
+// (x, layers, then a weight, a scale and a shift for each layer) -> y
+void convolution_chain(const Call& call) { run_convolution_chain(call, convolution); }
 
 // (x, windows, the cotangent of y) -> the cotangent of the weight
 void convolution_weight_gradient(const Call& call) {

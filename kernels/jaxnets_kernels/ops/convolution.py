@@ -246,7 +246,7 @@ def _call(
     return _with_each_weight(run, native.sequential_vmap, windows, (x, residual), shared)
 
 
-def _kernel_pools(y: Any, epilogue: Epilogue, windows: Windows, groups: int) -> bool:
+def kernel_pools(y: Any, epilogue: Epilogue, windows: Windows, groups: int) -> bool:
     """Whether the kernel can pool its result `y`: in whole windows that tile Winograd's 4x4."""
     if not epilogue.pooling or epilogue.residual is not None or y.shape[-1] < 8 * groups:
         return False
@@ -263,7 +263,7 @@ def _kernel_pools(y: Any, epilogue: Epilogue, windows: Windows, groups: int) -> 
 def _native_forward(x: Array, *arrays: Array, axes: Any, form: Any, **settings: Any) -> Array:
     weight, epilogue = jax.tree.unflatten(form, arrays)
     y = native.typed(output_shape(x, settings["windows"], weight.shape[-1]))
-    if _kernel_pools(y, epilogue, **settings):
+    if kernel_pools(y, epilogue, **settings):
         shape = output_shape(y, epilogue.pooling, y.shape[-1])
         return _call(x, weight, epilogue, shape, **settings)
     unpooled = dataclasses.replace(epilogue, pooling=())

@@ -1,0 +1,46 @@
+"""Joins convolutions that follow one another, once their weights are packed."""
+
+import dataclasses
+import math
+
+from jaxnets_kernels.ops.convolution_chain import MOST_LAYERS, Layer, convolve_chain
+from jaxnets_kernels.rewrite.graph import Node, op, typed
+
+_FEWEST_VALUES = 1 << 16  # in a batch between two layers; fewer are in cache anyway
+_MOST_VALUES = 1 << 20  # in one image between two layers; more would leave the cache anyway
+
+
+def join_to_chain(node: Node) -> None:
+    """Joins a convolution to the one, or to the chain, whose result it alone reads."""
+    before, precision = node.inputs[0], node.params["precision"]
+    if before.kind not in ("convolve", "convolve_chain") or len(before.users) != 1:
+        return
+    layers = [*(before.params.get("layers") or [_layer(before)]), _layer(node)]
+    if len(layers) > MOST_LAYERS or before.params["precision"] != precision:
+        return
+    if not all(layer and len(layer.windows) == len(node.params["windows"]) for layer in layers):
+        return
+    if _FEWEST_VALUES <= before.size <= _MOST_VALUES * _images(node):
+        x = before.inputs[0]
+        node.replace_by(op(convolve_chain, x, layers=layers, like=node, precision=precision))
+
+
+def _images(node: Node) -> int:
+    return math.prod(node.shape[: -len(node.params["windows"]) - 1])
+
+
+def _layer(node: Node) -> Layer | None:
+    """Returns a convolution as a layer, if a chain could take its batch in several pieces."""
+    x, weight = node.inputs
+    layer = Layer(weight, *(node.params[name] for name in ("epilogue", "windows", "groups")))
+    # A packed node has no shape, and only the number of outputs matters here.
+    shaped = dataclasses.replace(layer, weight=typed(node.shape[-1:]))
+    is_worth_it = shaped.fits_kernel(x) and _images(node) >= 4 * shaped.fewest_images(x)
+    is_packed = weight.kind == "packed"
+    return layer if is_packed and is_worth_it and not _may_suit_winograd(x, layer) else None
+
+
+def _may_suit_winograd(x: Node, layer: Layer) -> bool:
+    """Such a layer is faster alone, where its weights are transformed once for the batch."""
+    is_dense = all(w.stride == w.spread == 1 for w in layer.windows) and layer.groups == 1
+    return is_dense and layer.windows[0].taps >= 3 and x.shape[-1] >= 16
