@@ -3,6 +3,8 @@
 // another between layers. The images that do not divide among the threads are shared by them all,
 // layer by layer, as is a batch that is too small to give each thread two pieces.
 //
+// With the attribute "sums", the result is the sum over each image's pixels, for global pooling.
+//
 // Every layer is summed directly. Winograd's algorithm is chosen by the size of the batch, and
 // would make the rounding depend on the number of threads.
 //
@@ -88,14 +90,26 @@ class LayerCall final : public Call {
   mutable size_t used_ = 0;
 };
 
+// Calls f(i, worker) for each i below `count`. `threads.h` is only for code that does arithmetic.
+template <class F>
+void for_each(const Call& call, Index count, const F& f) {
+  const auto run = [](const void* f, Index i, Index worker) {
+    (*static_cast<const F*>(f))(i, worker);
+  };
+  const Index workers = std::min<Index>(call.threads(), count);
+  if (workers > 1) return call.parallel_for(count, workers, {run, &f});
+  for (Index i = 0; i < count; ++i) f(i, 0);
+}
+
 class Chain {
  public:
-  Chain(const Call& call, void (*convolution)(const Call&))
+  Chain(const Call& call, ChainSteps steps)
       : call_(call),
-        convolution_(convolution),
+        steps_(steps),
+        sums_(call.number("sums")),
         layers_(static_cast<const Layer*>(call.operands[1].data)),
         count_(call.operands[1].dims[0]) {
-    const auto held = [&](Index i) { return i >= 0 && i + 1 < count_ ? layers_[i].floats() : 0; };
+    const auto held = [&](Index i) { return i >= 0 && is_held(i) ? layers_[i].floats() : 0; };
     for (Index i = 0; i < count_; ++i) {
       room_ = std::max(room_, held(i - 1) + held(i));
       fewest_images_ = std::max<Index>(fewest_images_, layers_[i].fewest_images);
@@ -122,20 +136,18 @@ class Chain {
     calls.reserve(threads);
     for (Index t = 0; t < threads; ++t) calls.emplace_back(call_, 1);
     std::atomic<bool> is_out_of_memory{false};
-    const auto task = [&](Index piece, Index worker) {
+    for_each(call_, pieces, [&](Index piece, Index worker) {
       const Index first = images * piece / pieces, end = images * (piece + 1) / pieces;
       try {
         carry(calls[worker], first, end - first, buffers + worker * buffer_floats(most));
       } catch (const std::bad_alloc&) {
         is_out_of_memory = true;
       }
-    };
-    const auto run = [](const void* f, Index piece, Index worker) {
-      (*static_cast<decltype(&task)>(f))(piece, worker);
-    };
-    call_.parallel_for(pieces, threads, {run, &task});
+    });
     if (is_out_of_memory) throw std::bad_alloc();
   }
+
+  bool is_held(Index layer) const { return layer + 1 < count_ || sums_; }
 
   // Whole cache lines, with one to spare, so that a result at the end can begin on a line.
   Index buffer_floats(Index images) const { return (images * room_ + 31) / 16 * 16; }
@@ -152,18 +164,33 @@ class Chain {
       const Index elements = images * layer.floats();
       Index* const own = dims[i % 2];
       own[0] = images, own[1] = layer.height, own[2] = layer.width, own[3] = layer.channels;
-      float* const data = i + 1 == count_
-                              ? static_cast<float*>(output.data) + first * layer.floats()
-                              : buffer + i % 2 * (buffer_floats(images) - elements) / 16 * 16;
+      float* const data = is_held(i) ? buffer + i % 2 * (buffer_floats(images) - elements) / 16 * 16
+                                     : static_cast<float*>(output.data) + first * layer.floats();
       const Array y{data, DType::kFloat32, own, 4, elements};
       call.begin(i, x, y);
-      convolution_(call);
+      steps_.convolution(call);
       x = y;
     }
+    if (!sums_) return;
+    const Layer& last = layers_[count_ - 1];
+    for_each(call, images, [&](Index image, Index) {
+      sum_pixels(static_cast<float*>(x.data) + image * last.floats(), last,
+                 static_cast<float*>(output.data) + (first + image) * last.channels);
+    });
+  }
+
+  // A pairwise sum, which folds the image in half until one pixel is left.
+  void sum_pixels(float* image, const Layer& layer, float* sum) const {
+    for (Index pixels = Index(layer.height) * layer.width; pixels > 1; pixels -= pixels / 2) {
+      steps_.add(image + (pixels - pixels / 2) * layer.channels, image,
+                 pixels / 2 * layer.channels);
+    }
+    std::copy_n(image, layer.channels, sum);
   }
 
   const Call& call_;
-  void (*const convolution_)(const Call&);
+  const ChainSteps steps_;
+  const bool sums_;
   const Layer* const layers_;
   const Index count_;
   Index room_ = 1;  // the most floats of one image that are in a buffer at once
@@ -172,8 +199,6 @@ class Chain {
 
 }  // namespace
 
-void run_convolution_chain(const Call& call, void (*convolution)(const Call&)) {
-  Chain(call, convolution).run();
-}
+void run_convolution_chain(const Call& call, ChainSteps steps) { Chain(call, steps).run(); }
 
 }  // namespace jaxnets

@@ -5,7 +5,13 @@
 
 namespace jaxnets {
 
-// `convolution` is the kernel for one layer. `convolution_chain.cc` describes the call.
-void run_convolution_chain(const Call& call, void (*convolution)(const Call&));
+// The arithmetic, for one instruction set.
+struct ChainSteps {
+  void (*convolution)(const Call&);
+  void (*add)(const float* from, float* to, Index length);
+};
+
+// `convolution_chain.cc` describes the call.
+void run_convolution_chain(const Call& call, ChainSteps steps);
 
 }  // namespace jaxnets

@@ -65,6 +65,8 @@ def test_a_chain_of_any_layers(backend, shape, count):
     layers, expected = chain_for(x := normal(shape), count)
     for _ in in_every_instruction_set(backend):
         assert_close(convolve_chain(x, layers, backend=backend), expected)
+        sums = convolve_chain(x, layers, sums=True, backend=backend)
+        assert_close(sums, expected.sum(tuple(range(1, x.ndim - 1)), keepdims=True))
 
 
 def test_an_image_s_result_depends_on_neither_the_threads_nor_the_other_images():
@@ -97,6 +99,7 @@ def separable(width):
     [
         (separable(16), 16, 1, 0),
         (separable(16), 1, 0, 2),
+        (jn.Sequential(separable(16), jn.GlobalAvgPool2D()), 17, 1, 0),
         (jn.Sequential(*[separable(16)] * 5), 16, 2, 0),
         (jn.Sequential(separable(16), jn.Conv2D(16, 16, 3)), 16, 1, 1),
         (jn.Sequential(separable(16), jn.Residual(separable(16))), 16, 1, 2),
@@ -109,4 +112,5 @@ def test_which_convolutions_a_prepared_program_chains(model, batch, chains, sing
     names = [eqn.primitive.name for eqn in jax.make_jaxpr(program.run)(program.arrays, x).eqns]
     assert names.count("jaxnets_convolution_chain") == chains
     assert names.count("jaxnets_convolution") == singles
+    assert "jaxnets_sum" not in names
     assert_same(run(program, x), in_float64(model.apply, params, x))

@@ -348,7 +348,10 @@ void convolution(const Call& call) {
 }
 
 // (x, layers, then a weight, a scale and a shift for each layer) -> y
-void convolution_chain(const Call& call) { run_convolution_chain(call, convolution); }
+void convolution_chain(const Call& call) {
+  const auto add_to = [](const float* from, float* to, Index length) { add(from, to, length); };
+  run_convolution_chain(call, {convolution, add_to});
+}
 
 // (x, windows, the cotangent of y) -> the cotangent of the weight
 void convolution_weight_gradient(const Call& call) {

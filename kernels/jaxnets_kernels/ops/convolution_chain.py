@@ -38,30 +38,35 @@ class Layer:
     windows: Windows = dataclasses.field(metadata={"static": True})
     groups: int = dataclasses.field(metadata={"static": True})
 
-    def sums(self, x: Any) -> Any:
+    def unpooled(self, x: Any) -> Any:
         """Returns the type of the result before any pooling."""
         return native.typed(output_shape(x, self.windows, self.weight.shape[-1]))
 
     def result(self, x: Any) -> Any:
-        y, pooling = self.sums(x), self.epilogue.pooling
+        y, pooling = self.unpooled(x), self.epilogue.pooling
         return native.typed(output_shape(y, pooling, y.shape[-1])) if pooling else y
 
     def fewest_images(self, x: Any) -> int:
         """Returns how many images have enough pixels to be worth a pass over the weights."""
-        pixels = math.prod(self.sums(x).shape[-len(self.windows) - 1 : -1])
+        pixels = math.prod(self.unpooled(x).shape[-len(self.windows) - 1 : -1])
         phases = math.prod(window.spread for window in self.windows)
         return 1 if self.groups == x.shape[-1] else -(-_FEWEST_PIXELS * phases // pixels)
 
     def fits_kernel(self, x: Any) -> bool:
         """Whether one call of the C++ convolution does the whole epilogue."""
         if self.epilogue.pooling:
-            return kernel_pools(self.sums(x), self.epilogue, self.windows, self.groups)
+            return kernel_pools(self.unpooled(x), self.epilogue, self.windows, self.groups)
         return self.epilogue.residual is None
 
 
-@jax.jit(static_argnames="backend", inline=True)
-def convolve_chain(x: Array, layers: Sequence[Layer], *, backend: str | None = None) -> Array:
-    """Applies up to `MOST_LAYERS` layers to float32 `x`, each with as many windows as the first."""
+@jax.jit(static_argnames=("sums", "backend"), inline=True)
+def convolve_chain(
+    x: Array, layers: Sequence[Layer], *, sums: bool = False, backend: str | None = None
+) -> Array:
+    """Applies up to `MOST_LAYERS` layers to float32 `x`, each with as many windows as the first.
+
+    With `sums`, the result is then summed over its spatial axes, which are kept with size 1.
+    """
 
     def with_matrix(layer: Layer) -> Layer:
         if isinstance(weight := layer.weight, Packed):
@@ -70,15 +75,16 @@ def convolve_chain(x: Array, layers: Sequence[Layer], *, backend: str | None = N
 
     arrays, form = jax.tree.flatten(tuple(map(with_matrix, layers)))
     arrays = [jnp.expand_dims(a, range(x.ndim - a.ndim)) for a in arrays]
-    return CHAIN(x, *arrays, form=form, axes=last_axes(x, layers[0].windows), backend=backend)
+    axes = last_axes(x, layers[0].windows)
+    return CHAIN(x, *arrays, form=form, axes=axes, sums=sums, backend=backend)
 
 
-def _reference(x: Array, *arrays: Array, form: Any, axes: Any) -> Array:
+def _reference(x: Array, *arrays: Array, form: Any, axes: Any, sums: bool) -> Array:
     for layer in jax.tree.unflatten(form, arrays):
         own, parts = jax.tree.flatten((layer.weight, layer.epilogue))
         settings = {"windows": layer.windows, "groups": layer.groups}
         x = FORWARD.reference(x, *own, form=parts, axes=axes, **settings)
-    return x
+    return x.sum(axes[:-1], keepdims=True) if sums else x
 
 
 def _types(x: Any, layers: Sequence[Layer]) -> list[Any]:
@@ -104,7 +110,7 @@ def _row(layer: Layer, x: Any) -> list[int]:
     ]
 
 
-def _native(x: Array, *arrays: Array, form: Any, axes: Any) -> Array:
+def _native(x: Array, *arrays: Array, form: Any, axes: Any, sums: bool) -> Array:
     layers = jax.tree.unflatten(form, arrays)
     windows, types = layers[0].windows, _types(x, layers)
     operands: list[Any] = [
@@ -115,20 +121,22 @@ def _native(x: Array, *arrays: Array, form: Any, axes: Any) -> Array:
         weight = layer.weight.matrix.data if isinstance(layer.weight, Packed) else layer.weight
         own = weight, layer.epilogue.scale, layer.epilogue.shift
         operands += [native.ABSENT if a is None else widen(a) for a in own]
-    shape = types[-1].shape
-    y = native.call("convolution_chain", operands, native.typed(image_shape(shape, windows)))
+    (shape,) = _shapes(x, *arrays, form=form, axes=axes, sums=sums)
+    like = native.typed(image_shape(shape, windows))
+    y = native.call("convolution_chain", operands, like, sums=sums)
     return y.reshape(shape).astype(x.dtype)
 
 
-def _has_kernel(x: Any, *arrays: Any, form: Any, axes: Any) -> bool:
+def _has_kernel(x: Any, *arrays: Any, form: Any, axes: Any, sums: bool) -> bool:
     """The kernel takes one set of weights, and not a batch of them from `vmap`."""
     layers = jax.tree.unflatten(form, arrays)
     is_shared = all(math.prod(a.shape[: -len(axes)]) == 1 for a in arrays)
     return is_shared and all(map(Layer.fits_kernel, layers, _types(x, layers)))
 
 
-def _shapes(x: Any, *arrays: Any, form: Any, axes: Any) -> Any:
-    return [_types(x, jax.tree.unflatten(form, arrays))[-1].shape]
+def _shapes(x: Any, *arrays: Any, form: Any, axes: Any, sums: bool) -> Any:
+    shape = _types(x, jax.tree.unflatten(form, arrays))[-1].shape
+    return [tuple(1 if sums and d in axes[:-1] else size for d, size in enumerate(shape))]
 
 
 CHAIN = Op(

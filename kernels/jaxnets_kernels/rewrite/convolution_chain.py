@@ -3,6 +3,7 @@
 import dataclasses
 import math
 
+from jaxnets_kernels._backends import INTERNAL
 from jaxnets_kernels.ops.convolution_chain import MOST_LAYERS, Layer, convolve_chain
 from jaxnets_kernels.rewrite.graph import Node, op, typed
 
@@ -15,6 +16,8 @@ def join_to_chain(node: Node) -> None:
     before, precision = node.inputs[0], node.params["precision"]
     if before.kind not in ("convolve", "convolve_chain") or len(before.users) != 1:
         return
+    if before.params.get("sums"):
+        return
     layers = [*(before.params.get("layers") or [_layer(before)]), _layer(node)]
     if len(layers) > MOST_LAYERS or before.params["precision"] != precision:
         return
@@ -23,6 +26,19 @@ def join_to_chain(node: Node) -> None:
     if _FEWEST_VALUES <= before.size <= _MOST_VALUES * _images(node):
         x = before.inputs[0]
         node.replace_by(op(convolve_chain, x, layers=layers, like=node, precision=precision))
+
+
+def join_sum_to_chain(node: Node) -> None:
+    """Lets a chain sum over each image's pixels, for global average pooling."""
+    chain = node.inputs[0]
+    if chain.kind != "convolve_chain" or len(chain.users) != 1 or len(node.inputs) != 1:
+        return
+    first = chain.ndim - 1 - len(chain.params["layers"][0].windows)
+    is_global = node.params["axes"] == tuple(range(first, chain.ndim - 1))
+    is_small = math.prod(chain.shape[first:]) <= _MOST_VALUES
+    if is_global and is_small and node.params["backend"] in (None, INTERNAL):
+        settings = chain.params | {"sums": True}
+        node.replace_by(op(convolve_chain, *chain.inputs, like=node, **settings))
 
 
 def _images(node: Node) -> int:

@@ -12,7 +12,7 @@ from jaxnets_kernels import formats
 from jaxnets_kernels.ops import convolution
 from jaxnets_kernels.ops.dense_stack import pack_stack
 from jaxnets_kernels.ops.packing import pack, take_columns
-from jaxnets_kernels.rewrite.convolution_chain import join_to_chain
+from jaxnets_kernels.rewrite.convolution_chain import join_sum_to_chain, join_to_chain
 from jaxnets_kernels.rewrite.dense import PRODUCTS, map_weights
 from jaxnets_kernels.rewrite.graph import Graph, Node, call, in_order
 from jaxnets_kernels.rewrite.known import MOST_WIDENED, Known, is_widening, widened
@@ -139,6 +139,7 @@ _Packer = Callable[[Node, Known], None]
 _OF_PRODUCTS: dict[str, _Packer] = {
     **dict.fromkeys(PRODUCTS, _products),
     "convolve": _convolution,
+    "jaxnets_sum": lambda node, _: join_sum_to_chain(node),
     "dense_stack": _stack,
 }
 _OF_TABLES: dict[str, _Packer] = {"gather": _table, "slice": _table}
