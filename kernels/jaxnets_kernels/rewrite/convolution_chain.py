@@ -8,7 +8,7 @@ from jaxnets_kernels.ops.convolution_chain import MOST_LAYERS, Layer, convolve_c
 from jaxnets_kernels.rewrite.graph import Node, op, typed
 
 _FEWEST_VALUES = 1 << 16  # in a batch between two layers; fewer are in cache anyway
-_MOST_VALUES = 1 << 20  # in one image between two layers; more would leave the cache anyway
+_MOST_VALUES = 1 << 18  # in one image between two layers; more would leave the cache anyway
 
 
 def join_to_chain(node: Node) -> None:
