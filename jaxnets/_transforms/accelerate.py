@@ -20,7 +20,7 @@ def accelerate(function: Callable[P, T]) -> Callable[P, T]:
     result as usual, with any of `grad` and `vmap`. Outside `jit`, on other devices, and in dtypes
     other than float32, it runs as it is.
 
-    >>> import jax.numpy as jnp
+    >>> import jax, jax.numpy as jnp
     >>> layer = accelerate(lambda weight, x: jax.nn.relu(x @ weight - 1))
     >>> jax.jit(layer)(jnp.eye(2), jnp.array([[3.0, 0.5]]))
     Array([[2., 0.]], dtype=float32)

@@ -46,7 +46,7 @@ def quantize(
     very large features would leave too little precision for the rest. With 16, an embedding's
     features are also standardised before they are rounded.
 
-    >>> import jaxnets as jn
+    >>> import jax.numpy as jnp, jaxnets as jn
     >>> model = jn.MLP([3, 8, 2])
     >>> model, params, _ = quantize(model, model.init(jax.random.key(0)))
     >>> params["0"]["int8_weight"].dtype.name, model.apply(params, jnp.ones(3)).shape

@@ -39,7 +39,7 @@ def replace(
     triple. A new layer draws its parameters from `key`. Without a key it reuses the old layer's
     parameters and state, which must have the right shapes.
 
-    >>> import jaxnets as jn
+    >>> import jax.numpy as jnp, jaxnets as jn
     >>> model, key = jn.MLP([3, 8, 2]), jax.random.key(0)
     >>> model, params, _ = replace(model, model.init(key), at="2", by=jn.Dense(8, 5), key=key)
     >>> model.apply(params, jnp.ones(3)).shape
