@@ -39,6 +39,7 @@ def test_burns_model_has_no_unfused_softmax(monkeypatch, backend, unfused):
     monkeypatch.setenv("JAXNETS_BACKEND", backend)
     # Unlike StableHLO, HLO has lost its dead code.
     text = "".join(s.lower(lowering_platforms=("cuda",)).as_text("hlo") for s in traced("burn"))
-    ranks = {shape.count(",") + 1 for shape in re.findall(r"\[([\d,]+)\]\S* exponential\(", text)}
+    shapes = re.findall(r"\[([\d,]+)\]\S* exponential\(", text)
+    ranks = {sum(size != "1" for size in shape.split(",")) for shape in shapes}
     over = {2: "classes", 4: "keys"}  # the arrays with three axes are GELU's
     assert {over[rank] for rank in ranks - {3}} == unfused
