@@ -5,6 +5,8 @@ import re
 import jax
 import pytest
 
+from jaxnets.layers import _run
+
 from .models import TRAININGS, steps
 from .test_lowering import kernels_in
 
@@ -37,9 +39,10 @@ def test_the_kernels_that_each_step_calls(name):
 def test_burns_model_has_no_unfused_softmax(monkeypatch, backend, unfused):
     """By default, only the line of four classes is left to XLA, as too short."""
     monkeypatch.setenv("JAXNETS_BACKEND", backend)
-    # Unlike StableHLO, HLO has lost its dead code.
+    # Unlike StableHLO, HLO has lost its dead code, except across calls, which XLA inlines later.
+    monkeypatch.setattr(_run, "traced_once", lambda key, function, /, *a, **k: function(*a, **k))
     text = "".join(s.lower(lowering_platforms=("cuda",)).as_text("hlo") for s in traced("burn"))
     shapes = re.findall(r"\[([\d,]+)\]\S* exponential\(", text)
-    ranks = {sum(size != "1" for size in shape.split(",")) for shape in shapes}
+    ranks = {shape.replace(",1,", ",").count(",") + 1 for shape in shapes}
     over = {2: "classes", 4: "keys"}  # the arrays with three axes are GELU's
     assert {over[rank] for rank in ranks - {3}} == unfused
