@@ -43,6 +43,7 @@ def test_burns_model_has_no_unfused_softmax(monkeypatch, backend, unfused):
     monkeypatch.setattr(_run, "traced_once", lambda key, function, /, *a, **k: function(*a, **k))
     text = "".join(s.lower(lowering_platforms=("cuda",)).as_text("hlo") for s in traced("burn"))
     shapes = re.findall(r"\[([\d,]+)\]\S* exponential\(", text)
-    ranks = {shape.replace(",1,", ",").count(",") + 1 for shape in shapes}
-    over = {2: "classes", 4: "keys"}  # the arrays with three axes are GELU's
+    others = (shape for shape in shapes if not shape.endswith(",1,1024"))  # GELU's, in a product
+    ranks = {shape.count(",") + 1 for shape in others}
+    over = {2: "classes", 4: "keys"}
     assert {over[rank] for rank in ranks - {3}} == unfused
