@@ -1,5 +1,6 @@
 // Runs the calls that `proxy.cc` sends to its standard input.
 #include <cstring>
+#include <map>
 
 #include "../../kernels/csrc/threaded_call.h"
 #include "wire.h"
@@ -36,9 +37,16 @@ class ReceivedCall final : public ThreadedCall {
     proxy.read(dims, array.rank * sizeof(Index));
     array.dims = dims;
     if (!array.data) return;
-    array.data = scratch(bytes_of(array) / 4 + 1);
-    std::memset(array.data, 0xff, bytes_of(array));  // NaN, where a kernel writes nothing
+    // A result that updates an operand in place has that operand's address, here as in the proxy.
+    void*& own = copies_[{array.data, bytes_of(array)}];
+    if (!own) {
+      own = scratch(bytes_of(array) / 4 + 1);
+      std::memset(own, 0xff, bytes_of(array));  // NaN, where a kernel writes nothing
+    }
+    array.data = own;
   }
+
+  std::map<std::pair<void*, size_t>, void*> copies_;
 };
 
 void serve(Message message) {
