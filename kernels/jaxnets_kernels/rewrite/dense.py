@@ -7,11 +7,13 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
+import numpy as np
 from jax import lax
 
 from jaxnets_kernels.formats import is_worth_packing
 from jaxnets_kernels.ops.dense import Transposed, project
 from jaxnets_kernels.rewrite.graph import Node, call, op, typed
+from jaxnets_kernels.rewrite.known import widened
 from jaxnets_kernels.rewrite.passes import FINISH, FUSE, RECOGNISE
 from jaxnets_kernels.rewrite.reading import PRODUCT_PRIMITIVES
 from jaxnets_kernels.rewrite.views import (
@@ -93,12 +95,7 @@ def _dot(node: Node) -> Node | None:
 
 def _as_float32(node: Node) -> Node:
     """A product of two dtypes converts each operand to its result's."""
-    like = typed(node.shape)
-    return (
-        node
-        if node.is_float32
-        else call(lax.convert_element_type, node, new_dtype=like.dtype, like=like)
-    )
+    return node if node.is_float32 else widened(node, np.dtype(np.float32))
 
 
 def _side_of_weight(dot: Node, left_axes: int) -> int:

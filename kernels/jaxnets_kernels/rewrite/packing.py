@@ -131,7 +131,7 @@ def _takes_rows(gather: Node) -> bool:
 def _rows(packed: Any, ids: Array, *, fill: Any, dtype: Any) -> Array:
     count = packed.shape[1]
     ids = ids if ids.dtype.itemsize >= 4 else ids.astype(jnp.int32)
-    rows = take_columns(packed, jnp.clip(ids[..., 0], 0, count - 1).astype(jnp.int32)).astype(dtype)
+    rows = take_columns(packed, ids[..., 0]).astype(dtype)
     return rows if fill is None else jnp.where((ids >= 0) & (ids < count), rows, dtype.type(fill))
 
 
