@@ -7,6 +7,7 @@ but the user may be able to write the file or its folder. Any fault only means c
 import collections
 import contextlib
 import functools
+import gc
 import hashlib
 import itertools
 import os
@@ -26,7 +27,7 @@ from jax.interpreters import partial_eval
 
 from jaxnets._errors import notice
 from jaxnets._io.downloads import cache_folder
-from jaxnets_kernels import library, usable_cores
+from jaxnets_kernels import library, trim_heap, usable_cores
 
 MOST_BYTES, MOST_ENTRIES = 256 << 20, 1000
 _CHECKSUM_BYTES = 32
@@ -49,7 +50,7 @@ def load_or_compile(
     is_plain = [device.platform for device in devices] == ["cpu"] and jax.process_count() == 1
     with _private_folder() if is_plain else contextlib.nullcontext() as folder:
         if folder is None or not (name := _entry_name(closed, lowered, devices[0])):
-            return lowered.compile()
+            return compile_anew(lowered)
         from jax.experimental.serialize_executable import deserialize_and_load, serialize
 
         with contextlib.suppress(Exception):  # XLA and pickle raise nothing narrower
@@ -57,12 +58,19 @@ def load_or_compile(
                 trees = lowered.in_tree, lowered.out_tree
                 with _no_false_alarm() if _TUNING_FEATURE in data else contextlib.nullcontext():
                     return deserialize_and_load(data, *trees, devices[0].client, devices)
-        before, compiled = _events_in_jax()[_HIT], lowered.compile()
+        before, compiled = _events_in_jax()[_HIT], compile_anew(lowered)
         # A program that came from JAX's own cache would be serialised without its machine code.
         if _events_in_jax()[_HIT] == before:
             with contextlib.suppress(Exception):
                 _write(folder, name, serialize(compiled)[0])
         return compiled
+
+
+def compile_anew(lowered: jax.stages.Lowered) -> jax.stages.Compiled:
+    """Compiling is the peak of a process's memory, so this first frees what tracing has left."""
+    gc.collect(1)
+    trim_heap()
+    return lowered.compile()
 
 
 @functools.cache

@@ -15,7 +15,7 @@ from jaxnets._devices import Shardings, check_not_forked
 from jaxnets._lazy import without_collecting
 from jaxnets.layers._pass import one_program
 from jaxnets.predictor import _cache
-from jaxnets_kernels import PackedStack, Traced, Weights, trim_heap
+from jaxnets_kernels import PackedStack, Traced, Weights
 
 MOST_PROGRAMS = 48  # each takes from half a megabyte to a few
 T = TypeVar("T")
@@ -126,9 +126,8 @@ class Program:
             with without_collecting(leaves_garbage=True):
                 program, ahead, may_be_kept = self._prepare(shardings, arguments)
                 lowered = program.lower()
-            trim_heap()  # compiling is the peak of a process's memory
             if not may_be_kept:
-                return Compiled(lowered.compile(), *ahead)
+                return Compiled(_cache.compile_anew(lowered), *ahead)
             devices = shardings.rows.device_set
             return Compiled(_cache.load_or_compile(program.jaxpr, lowered, devices), *ahead)
 
