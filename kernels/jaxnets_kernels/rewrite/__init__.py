@@ -12,6 +12,7 @@ from jaxnets_kernels.rewrite import (  # noqa: F401 - each enters its patterns i
     attention,
     attention_cache,
     convolution,
+    convolution_chain,
     dense,
     joins,
     norms,

@@ -102,10 +102,6 @@ def _with_weights_on(side: int, node: Node) -> Node | None:
         a.node.is_float32 and a.labels.count(_FEATURE) == 1 for a in (key, value)
     ):
         return None
-    try:
-        precisions = {precision_of(node), precision_of(weights.product.node)}
-    except LookupError:
-        return None
 
     (query, query_scale), (key, key_scale) = _unscaled(query), _unscaled(key)
     # Any choice of roles gives the same values. This one needs no transposes in the usual layouts.
@@ -119,6 +115,7 @@ def _with_weights_on(side: int, node: Node) -> Node | None:
     all_heads = heads + [label for label in free if label not in time]
     like_query, like_key = [*rows, time, [*all_heads, _FEATURE]], [*rows, steps, [*heads, _FEATURE]]
     flat = query.arranged(like_query)
+    precisions = {precision_of(node), precision_of(weights.product.node)}
     y = op(
         attend_explicitly,
         *(flat, key.arranged(like_key), value.arranged(like_key)),
@@ -251,11 +248,7 @@ def _compact(node: Node, ndim: int) -> Node:
         return _both(*(_compact(a, ndim) for a in node.inputs))
     if node.kind == "transpose":
         return transposed(_compact(node.inputs[0], ndim), node.params["permutation"])
-    if node.kind == "broadcast_in_dim":
-        own = _compact(node.inputs[0], node.inputs[0].ndim)
-        sizes = dict(zip(node.params["broadcast_dimensions"], own.shape, strict=True))
-        return reshaped(own, [sizes.get(d, 1) for d in range(ndim)])
-    return unbroadcast(node, ndim)
+    return unbroadcast(node, ndim, _compact)
 
 
 def _both(a: Node, b: Node) -> Node:

@@ -40,10 +40,6 @@ def _convolution(node: Node) -> Node | None:
         min(w.stride, w.spread) > 1 for w in windows
     ):
         return None
-    try:
-        precision = precision_of(node)
-    except LookupError:
-        return None
     order = [y_axes[0], *y_axes[2:], y_axes[1]]
     y = op(
         convolve,
@@ -53,7 +49,7 @@ def _convolution(node: Node) -> Node | None:
         windows=windows,
         groups=params["feature_group_count"],
         like=typed(node.shape[d] for d in order),
-        precision=precision,
+        precision=precision_of(node),
     )
     return transposed(y, inverse(order))
 

@@ -6,12 +6,14 @@ import math
 from jaxnets_kernels._backends import INTERNAL
 from jaxnets_kernels.ops.convolution_chain import MOST_LAYERS, Layer, convolve_chain
 from jaxnets_kernels.rewrite.graph import Node, op, typed
+from jaxnets_kernels.rewrite.passes import CHAIN
 
 _FEWEST_VALUES = 1 << 16  # in a batch between two layers; fewer are in cache anyway
 _MOST_VALUES = 1 << 18  # in one image between two layers; more would leave the cache anyway
 
 
-def join_to_chain(node: Node) -> None:
+@CHAIN("convolve")
+def _join(node: Node) -> None:
     """Joins a convolution to the one, or to the chain, whose result it alone reads."""
     before, precision = node.inputs[0], node.params["precision"]
     if before.kind not in ("convolve", "convolve_chain") or len(before.users) != 1:
@@ -28,7 +30,8 @@ def join_to_chain(node: Node) -> None:
         node.replace_by(op(convolve_chain, x, layers=layers, like=node, precision=precision))
 
 
-def join_sum_to_chain(node: Node) -> None:
+@CHAIN("jaxnets_sum")
+def _join_sum(node: Node) -> None:
     """Lets a chain sum over each image's pixels, for global average pooling."""
     chain = node.inputs[0]
     if chain.kind != "convolve_chain" or len(chain.users) != 1 or len(node.inputs) != 1:

@@ -41,16 +41,10 @@ def product(x: Node, weight: Node, **params: Any) -> Node:
 
 
 def precision_of(node: Node) -> str | None:
-    """Returns the `jax.default_matmul_precision` that gives at least an equation's precision.
-
-    Raises:
-        LookupError: If it names an algorithm, which only XLA can follow.
-    """
+    """Returns the `jax.default_matmul_precision` that gives at least an equation's precision."""
     given, default = node.params["precision"], jax.default_matmul_precision.value
     if given is None:
         return None
-    if not isinstance(given, tuple):
-        raise LookupError(given)
     highest = max(given, key=lambda precision: precision.value)
     is_default = default in ("bfloat16", "tensorfloat32", "float32")
     return default if is_default and lax.Precision(default) == highest else highest.name.lower()
@@ -76,16 +70,12 @@ def _dot(node: Node) -> Node | None:
     # one layer and the next cancel.
     if not free[side] or (side and x_axes[0] != x.ndim - len(x_axes)):
         return None
-    try:
-        precision = precision_of(node)
-    except LookupError:
-        return None
     rows, columns = [x.shape[d] for d in free[1 - side]], [weight.shape[d] for d in free[side]]
     depth = math.prod(x.shape[d] for d in x_axes)
     y = product(
         reshaped(transposed(x, [*free[1 - side], *x_axes]), [*rows, depth]),
         reshaped(transposed(weight, [*weight_axes, *free[side]]), [depth, math.prod(columns)]),
-        precision=precision,
+        precision=precision_of(node),
     )
     y = reshaped(y, rows + columns)
     return (

@@ -53,6 +53,7 @@ class Known:
         self, graph: Graph, weights: Sequence[Stored], results: MutableMapping[Hashable, Result]
     ) -> None:
         self.results, self.stored = results, dict[Node, Stored]()
+        self.is_traced = any(isinstance(a.held[0], jax.core.Tracer) for a in weights)
         self._found: dict[Node, Result] = {}
         for node, stored in zip(graph.inputs, weights, strict=False):
             own = node

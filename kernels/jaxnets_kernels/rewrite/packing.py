@@ -12,7 +12,6 @@ from jaxnets_kernels import formats
 from jaxnets_kernels.ops import convolution
 from jaxnets_kernels.ops.dense_stack import pack_stack
 from jaxnets_kernels.ops.packing import pack, take_columns
-from jaxnets_kernels.rewrite.convolution_chain import join_sum_to_chain, join_to_chain
 from jaxnets_kernels.rewrite.dense import PRODUCTS, map_weights
 from jaxnets_kernels.rewrite.graph import Graph, Node, call, in_order
 from jaxnets_kernels.rewrite.known import MOST_WIDENED, Known, is_widening, widened
@@ -79,19 +78,13 @@ def _convolution(node: Node, known: Known) -> None:
     x, weight = node.inputs
     if known.has_weights(weight):
         node.update([x, _weight(weight, known, (node.params["windows"], node.params["groups"]))])
-        if not _is_traced(known):
-            join_to_chain(node)
-
-
-def _is_traced(known: Known) -> bool:
-    return any(isinstance(a.held[0], jax.core.Tracer) for a in known.stored.values())
 
 
 def packed_steps(steps: Any, known: Known) -> Node | None:
     """Returns a node for the `PackedStack` of these steps, if their arrays are all known."""
     arrays, structure = jax.tree.flatten(steps)
     known.learn(in_order(arrays))
-    if _is_traced(known) or not all(array in known for array in arrays):
+    if known.is_traced or not all(array in known for array in arrays):
         return None
     description = structure, *(known[array] for array in arrays)
     return known.packed(lambda: pack_stack(jax.tree.map(known.value, steps)), description)
@@ -139,7 +132,6 @@ _Packer = Callable[[Node, Known], None]
 _OF_PRODUCTS: dict[str, _Packer] = {
     **dict.fromkeys(PRODUCTS, _products),
     "convolve": _convolution,
-    "jaxnets_sum": lambda node, _: join_sum_to_chain(node),
     "dense_stack": _stack,
 }
 _OF_TABLES: dict[str, _Packer] = {"gather": _table, "slice": _table}

@@ -53,6 +53,7 @@ SIMPLIFY = Pass(backwards=False)  # removes what stands between them
 FUSE = Pass(backwards=False)  # moves what follows an op into it
 JOIN = Pass(backwards=True)  # makes one op of several
 FINISH = Pass(backwards=False)  # settles how the ops read their operands
+CHAIN = Pass(backwards=False)  # in a prepared program, joins ops whose weights have been packed
 
 # The settings that hold the programs inside a node. Those with a derivative of their own, such as a
 # `custom_vjp`, are not listed, and so stay as they are.

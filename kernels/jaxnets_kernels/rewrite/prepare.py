@@ -21,7 +21,7 @@ from jaxnets_kernels.rewrite.joins import steps_to
 from jaxnets_kernels.rewrite.known import Known, Result
 from jaxnets_kernels.rewrite.packing import pack_weights, packed_steps
 from jaxnets_kernels.rewrite.padding import drop_unread_zeroing
-from jaxnets_kernels.rewrite.passes import inline_calls, is_for_our_kernels, rewrite
+from jaxnets_kernels.rewrite.passes import CHAIN, inline_calls, is_for_our_kernels, rewrite
 from jaxnets_kernels.rewrite.reading import read
 from jaxnets_kernels.rewrite.stored import Stored
 
@@ -98,6 +98,8 @@ class Traced:
             graph, known = self._graph(is_native)
             if is_native:
                 pack_weights(graph, known)
+                if not known.is_traced:
+                    CHAIN.run(graph)
             ends = *graph.effects, *graph.outputs
             later = in_order(ends, known.is_computed_ahead)
             operands = dict.fromkeys([*(a for node in later for a in node.operands), *ends])

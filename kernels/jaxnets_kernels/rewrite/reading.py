@@ -16,6 +16,7 @@ PRODUCT_PRIMITIVES = "dot_general", "conv_general_dilated", "jaxnets_dense", "ja
 # around it. It is kept as a call, so that its repetitions are rewritten and differentiated once.
 _PRODUCTS_IN_A_BLOCK = 4
 _MOST_INLINED = 40  # equations, in a call that has no product
+_ALGORITHMS = jax.lax.DotAlgorithm, jax.lax.DotAlgorithmPreset
 _product_counts: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
 
 
@@ -62,12 +63,18 @@ def _read(closed: Any, inputs: Sequence[Node], outer_scope: Any, effects: list[N
             types = [var.aval for var in equation.outvars]
             like = types[0] if len(types) == 1 else None
             bind = functools.partial(_bind, equation)
-            node = Node(name, bind, operands, equation.params, like, equation)
+            node = Node(_kind(equation), bind, operands, equation.params, like, equation)
             node.scope = scope
             effects += [node] if equation.effects else []
             results = [node] if like else [result(node, i, a) for i, a in enumerate(types)]
         nodes.update(zip(equation.outvars, results, strict=True))
     return list(map(node_of, jaxpr.outvars))
+
+
+def _kind(equation: Any) -> str:
+    """A product that names an algorithm, which only XLA can follow, matches no pattern."""
+    names_one = isinstance(equation.params.get("precision"), _ALGORITHMS)
+    return f"{equation.primitive.name}_by_algorithm" if names_one else equation.primitive.name
 
 
 def _bind(equation: Any, /, *values: Any, **params: Any) -> Any:

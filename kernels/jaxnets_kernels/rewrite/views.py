@@ -1,7 +1,7 @@
 """Reshapes and transposes, which patterns look through, and which cancel where they meet."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -56,11 +56,14 @@ def inverse(permutation: Sequence[int]) -> list[int]:
     return np.argsort(permutation).tolist()
 
 
-def unbroadcast(node: Node, ndim: int) -> Node:
-    """Returns the node with `ndim` axes, of size 1 wherever it is known only to repeat itself."""
+def unbroadcast(node: Node, ndim: int, inner: Callable[[Node, int], Node] | None = None) -> Node:
+    """Returns the node with `ndim` axes, of size 1 wherever it is known only to repeat itself.
+
+    `inner` does the same for the array that is broadcast, in place of this function.
+    """
     if node.kind != "broadcast_in_dim":
         return node if node.shape else reshaped(node, (1,) * ndim)
-    own = unbroadcast(node.inputs[0], node.inputs[0].ndim)
+    own = (inner or unbroadcast)(node.inputs[0], node.inputs[0].ndim)
     sizes = dict(zip(node.params["broadcast_dimensions"], own.shape, strict=True))
     return reshaped(own, [sizes.get(d, 1) for d in range(ndim)])
 
