@@ -52,4 +52,7 @@ struct Kernel {
   void (*run)(const Call&);
 };
 
+// For a kernel that has the dot product of bfloat16: hands the call to the one that lacks it.
+void run_without_pairs(const char* kernel, const Call& call);
+
 }  // namespace jaxnets

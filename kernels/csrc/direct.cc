@@ -101,7 +101,7 @@ class FlushDenormals {
 struct Stack {
   int32_t* program;
   float* weights;
-  Index floats, steps, inputs, outputs;
+  Index floats, steps, inputs, outputs, rounds;
 };
 
 }  // namespace
@@ -116,7 +116,7 @@ JAXNETS_EXPORT bool jaxnets_dense_stack(const Stack* stack, float* x, float* y, 
   call.operands[2] = {stack->weights, DType::kFloat32, &stack->floats, 1, stack->floats};
   call.results[0] = {y, DType::kFloat32, out, 3, rows * stack->outputs};
   [[maybe_unused]] const FlushDenormals flush;
-  return call.run(*find_kernel("dense_stack"));
+  return call.run(*find_kernel(stack->rounds ? "dense_stack_bfloat16" : "dense_stack"));
 }
 
 // Runs any kernel, on `operands` arrays and then `results` more. Returns false if memory ran out.

@@ -29,6 +29,11 @@ struct Words {
   static constexpr Index words(Index depth, Index width) {
     return round_up(width, kStrip) * (1 + lines(depth));
   }
+
+  // One step of a tile: sum += the left operand's word, in every lane, times the weights.
+  static JN_INLINE void accumulate(Vec& sum, const float* left, Vec weights) {
+    multiply_add(sum, splat(*left), weights);
+  }
 };
 
 // In each format of floats, widen(words, i) gives the exact values of the words' i-th weights.
@@ -40,6 +45,14 @@ struct Float32 : Words<uint32_t, 1> {
 struct Bfloat16 : Words<uint16_t, 2> {
   static JN_INLINE Vec widen(Bits words, int i) {
     return (Vec)(i ? words & 0xffff0000 : words << 16);
+  }
+};
+
+// `Bfloat16` as its dot product reads it: a row is a line of words, and the left operand has pairs
+// too.
+struct Pairs : Float32 {
+  static JN_INLINE void accumulate(Vec& sum, const float* left, Vec weights) {
+    multiply_add_pairs(sum, Bits{} + read<uint32_t>(left), (Bits)weights);
   }
 };
 

@@ -1,5 +1,6 @@
 // Matrix products in float32, with weights in any of the formats of floats in `formats.h`.
-// `gemm_int8.h` adds int8 tiles, and `ops/dense.h` shares a large product among threads.
+// `gemm_int8.h` adds int8 tiles, `gemm_bfloat16.h` rounds both operands to 16 bits, and
+// `ops/dense.h` shares a large product among threads.
 //
 // A tile of a few rows and vectors of the result stays in registers while it walks down a strip of
 // packed weights. The strip stays in L1 for a block of rows, and that block stays in L2 for a band
@@ -166,7 +167,7 @@ struct Upcoming {
 };
 
 // Packed weights, `depth` by `width`. The bias is in the strips' headers, unless `with_bias` gives
-// another. Only a matrix of float32 can be written through these methods.
+// another. Only a matrix with one row to a word can be written through these methods.
 template <class Format>
 class MatrixOf {
  public:
@@ -358,7 +359,7 @@ class MatrixOf {
           const int r = kRows < kVectors ? i % kShorter : i / kShorter;
           const int s = kRows < kVectors ? i / kShorter : i % kShorter;
           const Vec weights = Format::widen((Bits)load(b + local.offset(s * kLanes)), parity);
-          multiply_add(sums[r][s], splat(left[r][at]), weights);
+          Format::accumulate(sums[r][s], left[r] + at, weights);
         });
       };
       const float* const next_top = next.top + begin / kStrip * next.strip_floats;
@@ -418,6 +419,14 @@ class MatrixOf {
 };
 
 using Matrix = MatrixOf<format::Float32>;
+
+// The numbers of a block's rows, for `ListedRows` that skip none.
+constexpr struct InOrder {
+  Index numbers[Matrix::kBlockRows] = {};
+  constexpr InOrder() {
+    for (Index i = 0; i < Matrix::kBlockRows; ++i) numbers[i] = i;
+  }
+} kInOrder;
 
 }  // namespace
 }  // namespace jaxnets

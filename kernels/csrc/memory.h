@@ -85,15 +85,31 @@ JN_INLINE Ints widen(Bytes b) {
 #endif
 }
 
-// Rounds to nearest, ties to even.
-JN_INLINE Halves narrow(Vec v) {
+// The upper half of each lane is the nearest bfloat16, with ties to even. A NaN stays one.
+JN_INLINE Bits in_upper_half(Vec v) {
   const Bits bits = (Bits)v;
-  const Bits rounded = v == v ? (bits + 0x7fff + (bits >> 16 & 1)) >> 16 : Bits{} + 0x7fc0;
-#ifdef JN_AVX2
-  return (Halves)_mm_packus_epi32(_mm256_castsi256_si128((__m256i)rounded),
-                                  _mm256_extracti128_si256((__m256i)rounded, 1));
+  return (bits + 0x7fff + (bits >> 16 & 1)) | (Bits)(v != v);
+}
+
+JN_INLINE Halves narrow(Vec v) {
+#if defined(JN_AVX512_BF16)
+  return (Halves)_mm512_cvtneps_pbh(v);
+#elif defined(JN_NEON_BF16)
+  return (Halves)vcvt_bf16_f32((float32x4_t)v);
+#elif defined(JN_AVX2)
+  const __m256i rounded = (__m256i)(in_upper_half(v) >> 16);
+  return (Halves)_mm_packus_epi32(_mm256_castsi256_si128(rounded),
+                                  _mm256_extracti128_si256(rounded, 1));
 #else
-  return __builtin_convertvector(rounded, Halves);
+  return __builtin_convertvector(in_upper_half(v) >> 16, Halves);
+#endif
+}
+
+JN_INLINE Vec round_to_bfloat16(Vec v) {
+#if defined(JN_AVX512_BF16) || defined(JN_NEON_BF16)
+  return widen(narrow(v));
+#else
+  return (Vec)(in_upper_half(v) & 0xffff0000);
 #endif
 }
 
@@ -143,6 +159,9 @@ JN_INLINE Vec load(const Bfloat16* p, int count) {
 JN_INLINE void store(float* p, Vec v, int count) {
   _mm512_mask_storeu_ps(p, first_lanes(count), v);
 }
+JN_INLINE void store(Bfloat16* p, Vec v, int count) {
+  _mm256_mask_storeu_epi16(p, first_lanes(count), (__m256i)narrow(v));
+}
 
 #else
 
@@ -155,11 +174,11 @@ JN_INLINE Vec load(const float* p, int count) {
 }
 JN_INLINE Vec load(const Bfloat16* p, int count) { return widen(read_part<Halves>(p, 2 * count)); }
 JN_INLINE void store(float* p, Vec v, int count) { write_part(p, v, count); }
+JN_INLINE void store(Bfloat16* p, Vec v, int count) { write_part(p, narrow(v), count); }
 
 #endif
 
 JN_INLINE Ints load(const bool* p, int count) { return widen(read_part<Bytes>(p, count)); }
-JN_INLINE void store(Bfloat16* p, Vec v, int count) { write_part(p, narrow(v), count); }
 
 // Calls f with the array's data, as a pointer to its element type.
 template <class F>

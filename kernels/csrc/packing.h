@@ -100,8 +100,8 @@ Strided<Element> strided_operand(const Call& call) {
           call.number("transposed") != 0};
 }
 
-// Packs `source` into `storage`. Of elements that are wider than the format's, it keeps the high
-// bits, which makes bfloat16 of float32.
+// Packs `source` into `storage`. Elements that are wider than the format's are float32, and
+// are rounded to bfloat16.
 template <class Format, class Element>
 __attribute__((noinline)) void pack_strips(const Strided<Element>& source, float* storage) {
   constexpr int kPerWord = Format::kPerWord, kBits = 32 / kPerWord;
@@ -112,7 +112,9 @@ __attribute__((noinline)) void pack_strips(const Strided<Element>& source, float
     repeat<Strided<Element>::kBlockRows / kPerWord>([&](int line) JN_LAMBDA {
       Bits words{};
       repeat<kPerWord>([&](int i) JN_LAMBDA {
-        words |= block[line * kPerWord + i] >> (8 * sizeof(Element) - kBits) << kBits * i;
+        Bits bits = block[line * kPerWord + i];
+        if constexpr (8 * sizeof(Element) > kBits) bits = in_upper_half((Vec)bits) >> 16;
+        words |= bits << kBits * i;
       });
       if (k / kPerWord + line < lines) store(out + line * kStrip, (Vec)words);
     });

@@ -31,6 +31,18 @@ constexpr int kLanes = 8;
 constexpr int kLanes = 4;
 #endif
 
+// Whether products use the dot product of bfloat16, which multiplies pairs of values in each lane.
+#ifdef JAXNETS_BFLOAT16_ONLY
+constexpr bool kPairs = true;
+#if defined(JN_AVX512)
+#define JN_AVX512_BF16
+#elif defined(__aarch64__) && !defined(JAXNETS_LANES)
+#define JN_NEON_BF16
+#endif
+#else
+constexpr bool kPairs = false;
+#endif
+
 using Vec = float __attribute__((vector_size(4 * kLanes)));
 using Ints = int32_t __attribute__((vector_size(4 * kLanes)));  // also comparisons: 0 or -1
 using Bits = uint32_t __attribute__((vector_size(4 * kLanes)));
@@ -84,6 +96,18 @@ JN_INLINE void multiply_add(Vec& sum, Vec a, Vec b) {
   for (int i = 0; i < kLanes; ++i) sum[i] = __builtin_fmaf(a[i], b[i], sum[i]);
 #else
   sum += a * b;
+#endif
+}
+
+// The same for lanes that each hold two bfloat16: both of their products are added.
+JN_INLINE void multiply_add_pairs(Vec& sum, Bits a, Bits b) {
+#if defined(JN_AVX512_BF16)
+  asm volatile("vdpbf16ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+#elif defined(JN_NEON_BF16)
+  sum = (Vec)vbfdotq_f32((float32x4_t)sum, (bfloat16x8_t)a, (bfloat16x8_t)b);
+#else
+  sum += (Vec)(a & 0xffff0000) * (Vec)(b & 0xffff0000);
+  sum += (Vec)(a << 16) * (Vec)(b << 16);
 #endif
 }
 

@@ -18,7 +18,8 @@ struct Place {
     return kRagged ? load(p + offset, count) : load(p + offset);
   }
   JN_INLINE Vec streaming(const float* p) const { return prefetch_ahead(p + offset), (*this)(p); }
-  JN_INLINE void set(float* p, Vec v) const {
+  template <class T>
+  JN_INLINE void set(T* p, Vec v) const {
     kRagged ? store(p + offset, v, count) : store(p + offset, v);
   }
 };
@@ -31,7 +32,8 @@ JN_INLINE void for_vectors(Index length, const F& f) {
   if (i < length) f(Place<true>{i, int(length - i)});
 }
 
-JN_INLINE void copy(const float* from, float* to, Index length) {
+template <class T>
+JN_INLINE void copy(const T* from, float* to, Index length) {
   for_vectors(length, [=](auto at) JN_LAMBDA { at.set(to, at(from)); });
 }
 

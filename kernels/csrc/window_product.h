@@ -3,6 +3,7 @@
 // A tile of up to 6 pixels by `kTileVectors` vectors stays in registers while it walks down the
 // strips, and goes through the epilogue before it is stored, so the result is written once and
 // never read. The strips stay in L1 for all the tiles of a block, which meanwhile fetch the next.
+// With `kPairs`, both operands are words that hold two bfloat16.
 #pragma once
 
 #include "epilogue.h"
@@ -35,6 +36,7 @@ struct WindowProduct {
 
  private:
   static constexpr uint32_t kUnrolled = 4;
+  using Format = std::conditional_t<kPairs, format::Pairs, format::Float32>;
 
   // Where in `next_weights` the prefetching is, and how far it moves in a turn of the loop: bytes.
   struct Ahead {
@@ -88,7 +90,7 @@ struct WindowProduct {
     repeat<kRows * kVectors>([&](int i) JN_LAMBDA {
       const int r = i / kVectors, column = i % kVectors * kLanes;
       const Vec factor = load(row + column / kStrip * strip_step + column % kStrip);
-      multiply_add(sums[r][i % kVectors], splat(left[r][at]), factor);
+      Format::accumulate(sums[r][i % kVectors], left[r] + at, factor);
     });
   }
 

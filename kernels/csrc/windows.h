@@ -2,7 +2,7 @@
 // and a sequence is an image one pixel wide.
 #pragma once
 
-#include "gemm.h"
+#include "gemm_bfloat16.h"
 
 namespace jaxnets {
 namespace {
@@ -96,15 +96,27 @@ class Patches {
 };
 
 // One worker's view of a patch, in which every tap of every pixel can be read without a check. It
-// is the input itself unless the patch touches the padding; then it is a padded copy.
+// is the input itself unless the patch touches the padding or is rounded; then it is a padded copy.
 class Patch {
  public:
-  Patch(const Call& call, const Windows& windows, const Patches& patches, const float* x)
-      : w_(windows), patches_(patches), x_(x), columns_(w_.across.reach({0, w_.across.steps()})) {
+  // What `data` holds: float32, values that are rounded to bfloat16, or each group's pairs of them.
+  enum Form { kExact, kRounded, kPaired };
+
+  Patch(const Call& call, const Windows& windows, const Patches& patches, Floats x, Form form,
+        Index groups)
+      : group_floats(form == kPaired ? count_words<true>(windows.inputs / groups)
+                                     : windows.inputs / groups),
+        w_(windows),
+        patches_(patches),
+        x_(x),
+        form_(form),
+        groups_(groups),
+        pixel_floats_(groups * group_floats),
+        columns_(w_.across.reach({0, w_.across.steps()})) {
     if (w_.across.holds(columns_)) columns_ = {0, w_.across.inputs};
     const Index images = patches.most_images(), steps = patches.most_steps();
     tap_rows_ = scratch_indices(call, w_.down.taps);
-    const bool copies = !is_unpadded({0, w_.down.steps()});
+    const bool copies = !is_in_place({0, w_.down.steps()});
     copy_ = call.scratch(copies ? images * lay_out_rows(steps) * row_floats() : 0);
     sources = scratch_indices(call, images * steps * w_.across.steps());
     targets = scratch_indices(call, images * steps * w_.across.steps());
@@ -129,13 +141,14 @@ class Patch {
   const float* data;
   Index *sources, *targets, *taps, *tap_offsets;
   Index first_target, pixel_count, tap_count;
+  const Index group_floats;  // in a pixel of `data`
 
  private:
-  Index row_floats() const { return columns_.size() * w_.inputs; }
+  Index row_floats() const { return columns_.size() * pixel_floats_; }
   Index rows_of_a_tap(Index steps) const { return (steps - 1) * w_.down.stride + 1; }
 
-  bool is_unpadded(Range steps) const {
-    return w_.across.holds(columns_) && w_.down.holds(w_.down.reach(steps));
+  bool is_in_place(Range steps) const {
+    return form_ == kExact && w_.across.holds(columns_) && w_.down.holds(w_.down.reach(steps));
   }
 
   // Sets `tap_rows_`, and returns the height of an image's copy. The copy omits the rows that a
@@ -152,8 +165,9 @@ class Patch {
   __attribute__((noinline)) void open(Index patch) {
     patch_ = patch, images_ = patches_.images(patch), steps_ = patches_.steps(patch);
     const Index top = steps_.begin * w_.down.stride;
-    if (is_unpadded(steps_)) {
-      data = x_ + w_.input_pixel(images_.begin, 0, 0) * w_.inputs, height_ = w_.down.inputs;
+    if (is_in_place(steps_)) {
+      data = x_.in_float32() + w_.input_pixel(images_.begin, 0, 0) * w_.inputs,
+      height_ = w_.down.inputs;
       for (Index t = 0; t < w_.down.taps; ++t) tap_rows_[t] = top + w_.down.shift(t);
       return;
     }
@@ -171,23 +185,35 @@ class Patch {
   // Copies these rows to `to`, with zeros for the padding. Returns the end of the copy.
   float* copy_rows(Index image, Range rows, float* to) const {
     const Range down = w_.down.inside(rows), across = w_.across.inside(columns_);
-    const Index pitch = row_floats(), length = across.size() * w_.inputs;
-    float *const end = to + rows.size() * pitch, *const first =
-                                                     to + (down.begin - rows.begin) * pitch +
-                                                     (across.begin - columns_.begin) * w_.inputs;
+    const Index pitch = row_floats(), length = across.size() * pixel_floats_;
+    float *const end = to + rows.size() * pitch, *const first = to +
+                                                                (down.begin - rows.begin) * pitch +
+                                                                (across.begin - columns_.begin) *
+                                                                    pixel_floats_;
     const bool is_one_run = length == pitch && across.size() == w_.across.inputs;
     const Index runs = length && down.size() ? is_one_run ? 1 : down.size() : 0;
     for (Index r = 0; r < runs; ++r) {
-      const Index count = is_one_run ? down.size() * length : length;
+      const Index pixels = (is_one_run ? down.size() : 1) * across.size();
       fill(to, first + r * pitch - to, 0);
       to = first + r * pitch;
-      const float* const from =
-          x_ + w_.input_pixel(image, down.begin + r, across.begin) * w_.inputs;
-      for_vectors(count, [=](auto at) JN_LAMBDA { at.set(to, at.streaming(from)); });
-      to += count;
+      copy_pixels(x_ + w_.input_pixel(image, down.begin + r, across.begin) * w_.inputs, pixels, to);
+      to += pixels * pixel_floats_;
     }
     fill(to, end - to, 0);
     return end;
+  }
+
+  JN_INLINE void copy_pixels(Floats from, Index pixels, float* to) const {
+    const Index count = pixels * w_.inputs;
+    if (form_ == kExact) {
+      for_vectors(count, [=](auto at) JN_LAMBDA { at.set(to, at.streaming(from.in_float32())); });
+    } else if (!kPairs || form_ == kRounded) {
+      round_along<false>(from, count, to);
+    } else {
+      // A group with an odd number of channels ends in half a pair.
+      const Index run = 2 * pixel_floats_ == w_.inputs ? count : w_.inputs / groups_;
+      for (Index i = 0; i < count; i += run, to += group_floats) round_along(from + i, run, to);
+    }
   }
 
   // Fills the public tables for one phase. Returns false if it has no pixels in this patch.
@@ -199,7 +225,7 @@ class Patch {
         if (w_.across.phase(j) != across) continue;
         taps[tap_count] = i * w_.across.taps + j;
         tap_offsets[tap_count++] =
-            tap_rows_[i] * row_floats() + (w_.across.shift(j) - columns_.begin) * w_.inputs;
+            tap_rows_[i] * row_floats() + (w_.across.shift(j) - columns_.begin) * pixel_floats_;
       }
     }
     first_target = w_.result_pixel(images_.begin, steps_.begin * w_.down.spread + down, across);
@@ -217,7 +243,8 @@ class Patch {
 
   void list_pixels(Extent extent) {
     const Axis down = w_.down, across = w_.across;
-    const Index source_step = across.stride * w_.inputs, source_row = down.stride * row_floats();
+    const Index source_step = across.stride * pixel_floats_,
+                source_row = down.stride * row_floats();
     Index *source = sources, *target = targets;
     for (Index image = 0; image < extent.images; ++image) {
       for (Index r = 0; r < extent.rows; r += down.pool) {
@@ -238,7 +265,9 @@ class Patch {
 
   const Windows w_;
   const Patches patches_;
-  const float* const x_;
+  const Floats x_;
+  const Form form_;
+  const Index groups_, pixel_floats_;
   Range columns_, images_, steps_;
   Index patch_ = -1, height_;
   Extent listed_{};

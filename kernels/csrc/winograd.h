@@ -109,15 +109,14 @@ inline bool is_faster(const Windows& w, Index groups) {
          (Tiling(w).count() + 6) * kPoints * 3 < w.pixels() * w.taps() * 2;
 }
 
-// Row r of `out` gets these channels of tile `tiles.begin + r`, and exceptions[r] describes them.
-__attribute__((noinline)) void transform_inputs(const Tiling& tiling, Range tiles, const float* x,
-                                                const float* zeros, Range channels,
+// Row r of `out` gets the channels of tile `tiles.begin + r`, and exceptions[r] describes them.
+__attribute__((noinline)) void transform_inputs(const Tiling& tiling, Range tiles, Pixels& x,
                                                 PointMatrices out, Guard guard,
                                                 Exceptions* exceptions) {
   for (Index r = 0; r < tiles.size(); ++r) {
-    const Tile tile = tiling.inputs(tiles.begin + r, x + channels.begin, zeros);
+    const Tile tile = tiling.inputs(tiles.begin + r, x);
     Vec peak{};
-    for_vectors(channels.size(), [&](auto at) JN_LAMBDA {
+    for_vectors(x.channels, [&](auto at) JN_LAMBDA {
       float* to = opaque(out.plain(0)[r] + at.offset);
       // A column's first and last values together draw on all its pixels, so their peak is about
       // the tile's, at a third of the cost.
@@ -128,7 +127,7 @@ __attribute__((noinline)) void transform_inputs(const Tiling& tiling, Range tile
                              pin_to_register(peak);
                            });
     });
-    exceptions[r] = tile.exceptions(guard, combine_lanes<Peak>(peak), channels.size());
+    exceptions[r] = tile.exceptions(guard, combine_lanes<Peak>(peak), x.channels);
   }
 }
 
@@ -189,9 +188,8 @@ struct Outputs {
 
   // Computes the tiles' exceptions again, as direct sums. `windows` has room for the windows of two
   // tiles, which are gathered there so that they share a pass over the weights.
-  __attribute__((noinline)) void correct(const Exceptions* exceptions, const float* x,
-                                         const float* zeros, const Matrix& weights,
-                                         float* windows) const {
+  __attribute__((noinline)) void correct(const Exceptions* exceptions, Pixels& x,
+                                         const Matrix& weights, float* windows) const {
     const Windows& w = tiling.w;
     Index sources[2 * kWindows], targets[2 * kWindows], blanks[kWindows], count = 0;
     float* const data = epilogue.pooled > 1 ? sums.data - channels.begin : y;
@@ -218,7 +216,7 @@ struct Outputs {
       }
       epilogue.apply(blank, cleared, channels);
       if (!exceptions[r].swamped) continue;
-      const Tile tile = tiling.inputs(tiles.begin + r, x, zeros);
+      const Tile tile = tiling.inputs(tiles.begin + r, x);
       for (uint32_t rest = exceptions[r].swamped; rest; rest &= rest - 1, ++count) {
         sources[count] = count, targets[count] = target(__builtin_ctz(rest));
         tile.copy_window(__builtin_ctz(rest), w.inputs, windows + count * weights.depth);
@@ -255,8 +253,8 @@ struct Outputs {
 // A piece of work is a block of tiles by some bands of output channels, and stays in cache from its
 // first transform to its last. Transformed weights are four times as large. So only small ones are
 // transformed beforehand; large ones are transformed a block at a time, as each piece needs them.
-inline void convolve(const Call& call, const Windows& w, const float* x, const Matrix& weights,
-                     const Epilogue& epilogue, float* y) {
+inline void convolve(const Call& call, const Windows& w, Floats x, bool rounds,
+                     const Matrix& weights, const Epilogue& epilogue, float* y) {
   // Processors with narrower tiles tend to have half the L2, so they get smaller blocks.
   constexpr bool kWide = kTileWidth >= 64;
   constexpr Index kBand = kWide ? 64 : 32, kDepth = 64, kFewestTiles = kWide ? 24 : 18;
@@ -274,7 +272,8 @@ inline void convolve(const Call& call, const Windows& w, const float* x, const M
   const auto channels = [&](Index b) { return Range{b * band, lesser(w.outputs, (b + 1) * band)}; };
 
   const PointMatrices left(height, w.inputs), right(depth, band), sums(height, band);
-  const Index worker_floats = left.floats() + sums.floats() + padded(band);
+  const Index worker_floats =
+      left.floats() + sums.floats() + padded(band) + Pixels::copy_floats(w.inputs, rounds);
   float* const scratch = call.scratch(workers * worker_floats);
   float* const transformed = call.scratch((beforehand ? bands : workers) * right.floats());
   const float* const zeros = fill(call.scratch(w.inputs), w.inputs, 0);
@@ -297,8 +296,9 @@ inline void convolve(const Call& call, const Windows& w, const float* x, const M
     const PointMatrices v = left.at(scratch + worker * worker_floats),
                         m = sums.at(v.data + v.floats());
     Exceptions* const exceptions = all_exceptions + worker * padded(height);
-    if (held[worker] != block)
-      transform_inputs(tiling, tiles, x, zeros, {0, w.inputs}, v, guard, exceptions);
+    float* const spare = m.data + m.floats();
+    Pixels pixels{x, w.inputs, zeros, rounds ? spare + padded(band) : nullptr};
+    if (held[worker] != block) transform_inputs(tiling, tiles, pixels, v, guard, exceptions);
     held[worker] = block;
     const Range own = Range{0, bands}.part(piece % parts, parts);
     for (Index b = own.begin; b < own.end; ++b) {
@@ -315,9 +315,8 @@ inline void convolve(const Call& call, const Windows& w, const float* x, const M
         }
       }
       const Outputs outputs{tiling, epilogue, tiles, channels(b), m, y};
-      outputs.transform_sums(m.data + m.floats());
-      outputs.correct(exceptions, x, zeros, weights,
-                      windows + worker * 2 * kWindows * weights.depth);
+      outputs.transform_sums(spare);
+      outputs.correct(exceptions, pixels, weights, windows + worker * 2 * kWindows * weights.depth);
       if (epilogue.pooled > 1) outputs.pool();
     }
   });

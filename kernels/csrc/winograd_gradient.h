@@ -79,7 +79,7 @@ class DirectGradient {
   bool is_used_ = false;
 };
 
-inline void weight_gradient(const Call& call, const Windows& w, const float* x, const float* g,
+inline void weight_gradient(const Call& call, const Windows& w, Floats x, Floats g, bool rounds,
                             float* result) {
   constexpr Index kSquare = 64, kBlock = 36;
   const Tiling tiling(w);
@@ -93,8 +93,9 @@ inline void weight_gradient(const Call& call, const Windows& w, const float* x, 
 
   const Index depth = lesser(kBlock, tiling.count());
   const PointMatrices left(depth, height), right(depth, band), sums(height, band);
-  const Index worker_floats =
-      left.floats() + right.floats() + sums.floats() + DirectGradient::floats(height, band);
+  const Index copy_floats = Pixels::copy_floats(kSquare, rounds);
+  const Index worker_floats = 2 * copy_floats + left.floats() + right.floats() + sums.floats() +
+                              DirectGradient::floats(height, band);
   float* const scratch = call.scratch(workers * worker_floats);
   const float* const zeros = fill(call.scratch(kSquare), kSquare, 0);
 
@@ -103,8 +104,10 @@ inline void weight_gradient(const Call& call, const Windows& w, const float* x, 
     const Index column = piece % bands * band;
     const Range inputs{top, lesser(w.inputs, top + height)};
     const Index width = lesser(band, w.outputs - column);
-    const PointMatrices v = left.at(scratch + worker * worker_floats),
-                        u = right.at(v.data + v.floats());
+    float* const copies = scratch + worker * worker_floats;
+    Pixels own_x{x + top, inputs.size(), zeros, rounds ? copies : nullptr};
+    Pixels own_g{g + column, width, zeros, rounds ? copies + copy_floats : nullptr};
+    const PointMatrices v = left.at(copies + 2 * copy_floats), u = right.at(v.data + v.floats());
     const PointMatrices m = sums.at(u.data + u.floats());
     DirectGradient direct(inputs.size(), width, m.data + m.floats());
     const Range all = Range{0, tiling.count()}.part(run, runs.count);
@@ -112,10 +115,10 @@ inline void weight_gradient(const Call& call, const Windows& w, const float* x, 
     for (Index block = 0; block < blocks; ++block) {
       const Range tiles = all.part(block, blocks);
       Exceptions exceptions[kBlock];
-      transform_inputs(tiling, tiles, x, zeros, inputs, v, kForInputs, exceptions);
+      transform_inputs(tiling, tiles, own_x, v, kForInputs, exceptions);
       for (Index r = 0; r < tiles.size(); ++r) {
         const float* pixels[kWindows];
-        tiling.outputs(tiles.begin + r, g + column, zeros, pixels);
+        tiling.outputs(tiles.begin + r, own_g, pixels);
         for_vectors(width, [&](auto at) JN_LAMBDA {
           float* to = opaque(u.packed(0).element(r, at.offset));
           transform<FromCotangent>([&](int i) JN_LAMBDA { return at(pixels[i]); },
@@ -123,7 +126,7 @@ inline void weight_gradient(const Call& call, const Windows& w, const float* x, 
                                        JN_LAMBDA { store(to, value), to += u.step; });
         });
         if (!spoils_gradient(exceptions[r], pixels, width)) continue;
-        direct.include(tiling.inputs(tiles.begin + r, x + top, zeros), pixels);
+        direct.include(tiling.inputs(tiles.begin + r, own_x), pixels);
         for (int point = 0; point < kPoints; ++point) {
           fill(v.plain(point)[r], inputs.size(), 0);
           u.packed(point).clear_row(r);

@@ -24,11 +24,12 @@ class Sequences {
            a.outputs >= 96 * a.dilation && w.pixels() >= 512;
   }
 
-  Sequences(const Call& call, const Windows& w, const float* x, const Matrix& weights,
+  Sequences(const Call& call, const Windows& w, Floats x, bool rounds, const Matrix& weights,
             const Epilogue& epilogue, float* y)
       : call_(call),
         w_(w),
         x_(x),
+        rounds_(rounds),
         y_(y),
         weights_(weights),
         epilogue_(epilogue),
@@ -45,7 +46,10 @@ class Sequences {
     const Index workers = count_workers(call_, pieces, w_.pixels() * w_.inputs * w_.outputs);
     const Index rows = kSide * kMostTiles, held = kOutputs * kMostTiles * w_.outputs;
     const Index floats = rows * (padded(w_.inputs) + padded(w_.outputs)) + held;
-    const Index room = padded(floats + kGathered * weights_.depth);
+    const Index reach =
+        (w_.down.taps - 1) * w_.down.dilation;  // of a window, beyond its first step
+    const Index rounded = rounds_ * (most_units * unit + reach) * w_.inputs;
+    const Index room = padded(floats + kGathered * weights_.depth + rounded);
     float* const scratch = call_.scratch(workers * room);
     run_pieces(call_, workers, kSide, [&](Index, Index point) { transform_weights(point); });
     run_pieces(call_, workers, pieces, [&](Index worker, Index piece) {
@@ -58,6 +62,11 @@ class Sequences {
       float* const result = y_ + w_.result_pixel(b.image, b.steps.begin, 0) * w_.outputs;
       b.outputs = {epilogue_.pooled > 1 ? b.sums[rows] : result, w_.outputs};
       b.windows = b.sums[rows] + held;
+      b.read = w_.down.inside(w_.down.reach({own.begin * unit, own.end * unit}));
+      const Floats x = x_ + (b.image * w_.down.inputs + b.read.begin) * w_.inputs;
+      float* const copy = b.windows + kGathered * weights_.depth;
+      if (rounds_) round_along<false>(x, b.read.size() * w_.inputs, copy);
+      b.x = rounds_ ? copy : x.in_float32();
       convolve(b);
       for (Index i = 0; epilogue_.pooled > 1 && i < b.steps.size() / epilogue_.pooled; ++i) {
         const RowsOf<float> window = b.outputs.from(i * epilogue_.pooled);
@@ -73,7 +82,8 @@ class Sequences {
   // Row point * kMostTiles + tile of `inputs` and `sums` is that point of that tile.
   struct Block {
     Index image, tiles;
-    Range steps;
+    Range steps, read;  // of the output, and of the input
+    const float* x;     // the steps that are read
     RowsOf<float> inputs, sums, outputs;
     float* windows;  // room for `kGathered` windows that are summed directly
   };
@@ -109,7 +119,7 @@ class Sequences {
   const float* input(const Block& b, Index step, Index tap) const {
     const Index at = b.steps.begin + step + tap * w_.down.dilation - w_.down.before;
     const bool is_inside = at >= 0 && at < w_.down.inputs;
-    return is_inside ? x_ + (b.image * w_.down.inputs + at) * w_.inputs : zeros_;
+    return is_inside ? b.x + (at - b.read.begin) * w_.inputs : zeros_;
   }
 
   void convolve(const Block& b) const {
@@ -184,10 +194,8 @@ class Sequences {
   }
 
   void sum_directly(const Block& b, const Index* steps, Index count) const {
-    Index in_order[kGathered];
-    const ListedRows<const float> in{b.windows, weights_.depth, in_order};
+    const ListedRows<const float> in{b.windows, weights_.depth, kInOrder.numbers};
     const ListedRows<float> out{b.outputs.data, w_.outputs, steps};
-    for (Index i = 0; i < count; ++i) in_order[i] = i;
     for (Index tap = 0, k = 0; tap < w_.down.taps; ++tap, k += w_.inputs) {
       for (Index i = 0; i < count; ++i) {
         copy(input(b, steps[i], tap), b.windows + i * weights_.depth + k, w_.inputs);
@@ -199,7 +207,8 @@ class Sequences {
 
   const Call& call_;
   const Windows w_;
-  const float* const x_;
+  const Floats x_;
+  const bool rounds_;
   float* const y_;
   const Matrix weights_;
   const Epilogue& epilogue_;

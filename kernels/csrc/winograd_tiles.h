@@ -128,6 +128,19 @@ JN_INLINE bool spoils_gradient(Exceptions inputs, const float* const* g, Index c
   return true;
 }
 
+// Some channels of a batch of images, for one worker to read tiles from.
+struct Pixels {
+  static Index copy_floats(Index channels, bool rounds) {
+    return rounds * kPoints * padded(channels);
+  }
+
+  Floats data;  // the first of those channels
+  Index channels;
+  const float* zeros;  // stands for the pixels that are outside an image
+  float* copies;       // room for a tile that is rounded to bfloat16; null to read float32 in place
+  Index copied = -2;   // the number of that tile
+};
+
 // The tiles of a batch, numbered in row-major order.
 class Tiling {
  public:
@@ -138,12 +151,12 @@ class Tiling {
 
   Index count() const { return w.images * down_ * across_; }
 
-  // Returns what a tile reads, with `outside` for the pixels in the padding.
-  JN_INLINE Tile inputs(Index number, const float* x, const float* outside) const {
+  // Returns what a tile reads. A rounded copy lasts until the next tile is read from `x`.
+  JN_INLINE Tile inputs(Index number, Pixels& x) const {
     const Corner at = corner(number),
                  from{at.image, at.top - w.down.before, at.left - w.across.before};
     Tile tile;
-    list<kSide>(from, x, w.inputs, w.down.inputs, w.across.inputs, outside, tile.pixels);
+    read<kSide>(number, from, x, w.inputs, w.down.inputs, w.across.inputs, tile.pixels);
     tile.rows = {-from.top, w.down.inputs - from.top};
     tile.columns = {-from.left, w.across.inputs - from.left};
     tile.height = lesser<Index>(kOutputs, w.down.outputs - at.top);
@@ -157,6 +170,11 @@ class Tiling {
     list<kOutputs>(corner(number), y, w.outputs, w.down.outputs, w.across.outputs, outside, pixels);
   }
 
+  // The same, for reading a cotangent.
+  void outputs(Index number, Pixels& g, const float** pixels) const {
+    read<kOutputs>(number, corner(number), g, w.outputs, w.down.outputs, w.across.outputs, pixels);
+  }
+
   struct Corner {
     Index image, top, left;
   };
@@ -168,6 +186,40 @@ class Tiling {
   const Windows w;
 
  private:
+  template <int kSize>
+  JN_INLINE void read(Index number, Corner at, Pixels& from, Index channels, Index height,
+                      Index width, const float** pixels) const {
+    if (from.copies) return read_rounded<kSize>(number, at, from, channels, height, width, pixels);
+    list<kSize>(at, from.data.in_float32(), channels, height, width, from.zeros, pixels);
+  }
+
+  // The copy's columns are a ring, so that a tile keeps those that it shares with the one before.
+  template <int kSize>
+  __attribute__((noinline)) void read_rounded(Index number, Corner at, Pixels& from, Index channels,
+                                              Index height, Index width,
+                                              const float** pixels) const {
+    const Index place = uint32_t(number) % across_;
+    const int kept =
+        std::exchange(from.copied, number) + 1 == number && place ? kSize - kOutputs : 0;
+    const Pixels local = from;
+    const Index stride = padded(local.channels), turn = place * kOutputs % kSize;
+    local.data.visit([&](const auto* data) JN_LAMBDA {
+      for (Index i = 0, row = at.top; i < kSize; ++i, ++row) {
+        const auto* pixel = data + ((at.image * height + row) * width + at.left) * channels;
+        const uint64_t limit = row >= 0 && row < height ? width : 0;
+        for (Index j = 0, slot = turn; j < kSize;
+             ++j, pixel += channels, slot = slot + 1 < kSize ? slot + 1 : 0) {
+          float* const copy = local.copies + (i * kSize + slot) * stride;
+          const bool is_inside = uint64_t(at.left + j) < limit;
+          *pixels++ = is_inside ? copy : local.zeros;
+          if (!is_inside || j < kept) continue;
+          for_vectors(local.channels,
+                      [=](auto at) JN_LAMBDA { store(copy + at.offset, load_rounded(at, pixel)); });
+        }
+      }
+    });
+  }
+
   template <int kSize, class T>
   static JN_INLINE void list(Corner at, T* data, Index channels, Index height, Index width,
                              T* outside, T** pixels) {

@@ -50,10 +50,11 @@ from jaxnets_kernels.ops.reductions import (
 from jaxnets_kernels.ops.rotary import Rotation, rotate
 from jaxnets_kernels.ops.softmax import softmax, softmax_backward
 from jaxnets_kernels.ops.windows import Window, Windows
+from jaxnets_kernels.precision import with_precision
 from jaxnets_kernels.rewrite import run_rewritten
 from jaxnets_kernels.rewrite.prepare import Staged, Traced, Weights
 from jaxnets_kernels.rewrite.stored import Stored
-from jaxnets_kernels.rewrite.tracing import Opaque, is_staging, is_tracing, shared_trace
+from jaxnets_kernels.tracing import Opaque, is_staging, is_tracing, shared_trace
 
 __all__ = [
     "CELLS",
@@ -139,4 +140,5 @@ __all__ = [
     "trim_heap",
     "usable_cores",
     "widen",
+    "with_precision",
 ]

@@ -1,5 +1,6 @@
 """Which back ends work on this machine, and whether they give right answers."""
 
+import timeit
 from collections.abc import Iterator
 from typing import Any
 
@@ -7,11 +8,13 @@ import jax
 import numpy as np
 
 import jaxnets_kernels as kernels
-from jaxnets_kernels import pallas
+from jaxnets_kernels import native, pallas
 from jaxnets_kernels.native import library
 from jaxnets_kernels.pallas import cards
+from jaxnets_kernels.precision import with_precision
 
 TOLERANCE = 1e-5
+_LEAST_GAIN = 1.2  # in speed, for which bfloat16 is worth its error
 
 
 def _device(platform: str) -> Any:
@@ -35,6 +38,25 @@ def survey() -> Iterator[tuple[str, Any, str]]:
     else:
         use = "the default" if pallas.is_default(card) else 'only with backend="pallas"'
         yield "pallas", gpu, f"Mosaic GPU on {gpu.device_kind}, {use}"
+
+
+def bfloat16_verdict() -> str:
+    """Says whether bfloat16 is faster than float32 on the default device, by timing a product."""
+    is_cpu, sets = jax.default_backend() == "cpu", library.instruction_sets()
+    if is_cpu and not native.is_in_use():
+        return "does not pay here: on a CPU it needs the native back end"
+    if is_cpu and not sets[0].endswith("bf16"):
+        return "does not pay here: this processor has no fast dot product of bfloat16"
+    size = 768 if is_cpu else 8192
+    x = jax.numpy.ones((size, size), np.float32)
+
+    def seconds(precision: str) -> float:
+        run = jax.jit(lambda x: with_precision(precision, lambda: kernels.project(x, x)))
+        return min(timeit.repeat(lambda: run(x).block_until_ready(), number=1, repeat=10))
+
+    gain = seconds("float32") / seconds("bfloat16")
+    verdict = "pays" if gain >= _LEAST_GAIN else "does not pay"
+    return f"{verdict} here: a large product has {gain:.1f} times the speed of float32"
 
 
 def errors(backend: str, device: Any) -> Iterator[tuple[str, float]]:
@@ -71,4 +93,14 @@ def errors(backend: str, device: Any) -> Iterator[tuple[str, float]]:
         args = [a.astype(np.float32) if np.result_type(a) == np.float64 else a for a in args]
         with jax.default_device(device), jax.default_matmul_precision("float32"):
             actual = np.asarray(getattr(kernels, name)(*args, backend=backend))
-        yield name, float(np.abs(actual - expected).max() / np.abs(expected).max())
+        yield name, _error(actual, expected)
+    if backend != "pallas":
+        a, b = x.astype(np.float32), g.T.astype(np.float32)
+        with jax.default_device(device):
+            product = with_precision("bfloat16", lambda: kernels.project(a, b, backend=backend))
+        a, b = (array.astype(jax.numpy.bfloat16).astype(np.float64) for array in (a, b))
+        yield "bfloat16 product", _error(np.asarray(product), a @ b)
+
+
+def _error(actual: np.ndarray, expected: np.ndarray) -> float:
+    return float(np.abs(actual - expected).max() / np.abs(expected).max())

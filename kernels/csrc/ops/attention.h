@@ -1,4 +1,4 @@
-// Multi-head attention in float32, one head of one sequence at a time. `attention_head.h` describes
+// Multi-head attention, one head of one sequence at a time. `attention_head.h` describes
 // the operands.
 //
 // A head's keys and values are packed once, in tiles of up to 256, and each tile is multiplied by
@@ -41,8 +41,9 @@ void for_heads(const Call& call, const H& first, bool by_group, Index keys, cons
 // Packs rows of the query, the key or the value. If the head hides NaN, each row that holds a NaN
 // or an infinity becomes zeros, as a weight of 0 would not hide it, and left_out(row) is called.
 template <class H, class F>
-Matrix pack_finite(const H& h, const Array& array, Span span, float* memory, const F& left_out) {
-  const Matrix matrix = h.pack(array, span, memory);
+RoundingMatrix pack_finite(const H& h, const Array& array, Span span, float* memory,
+                           const F& left_out) {
+  const RoundingMatrix matrix = h.pack(array, span, memory);
   if (!H::kHidesNan || h.is_finite(array, span)) return matrix;
   for (Index r = 0; r < span.count; ++r) {
     if (!h.is_finite(array, {span.first + r, 1})) matrix.clear_row(r), left_out(span.first + r);
@@ -53,12 +54,15 @@ Matrix pack_finite(const H& h, const Array& array, Span span, float* memory, con
 // out += weights @ value, with no packing, over those of the keys that the query sees.
 template <class H>
 void add_values(const H& h, Index query, const float* weights, Span keys, float* out) {
-  const RowsOf<float> rows = h.of(h.operands[2]).from(keys.first);
-  for (Index k = 0; k < keys.count; ++k) {
-    const float weight = weights[k], *const row = rows[k];
-    if (weight == 0 && h.hides(query, keys.first + k)) continue;
-    for_vectors(h.size, [=](auto at) JN_LAMBDA { at.set(out, at(out) + weight * at(row)); });
-  }
+  const AnyRows rows = h.read(h.operands[2]).from(keys.first);
+  rows.data.visit([&](const auto* row) JN_LAMBDA {
+    for (Index k = 0; k < keys.count; ++k, row += rows.stride) {
+      if (weights[k] == 0 && h.hides(query, keys.first + k)) continue;
+      const Vec weight = h.operand_of(splat(weights[k]));
+      for_vectors(h.size, [&](auto at)
+                              JN_LAMBDA { at.set(out, at(out) + weight * h.operand_of(at(row))); });
+    }
+  });
 }
 
 // One step of the online softmax, for a block of queries and a tile of keys. The constructor turns
@@ -115,14 +119,14 @@ void attend(const Call& call, const H& first, Index most_keys, const Array* resu
     RowsOf<float> weights, sums;
   };
   for_heads<Buffers>(call, first, false, most_keys, [&](const H& h, const Buffers& b) {
-    const RowsOf<const float> query = h.of(h.operands[0]);
+    const AnyRows query = h.read(h.operands[0]);
     const RowsOf<float> output = h.of(results[0]);
     float* const tops = fill(h.line_of(results[1]), h.time, h.quiet ? 0.0f : -__FLT_MAX__);
     float* const totals = fill(h.line_of(results[2]), h.time, h.quiet);
     h.clear(results[0]);
 
     const bool packs = h.packs_keys();
-    Matrix keys_transposed, values;
+    RoundingMatrix keys_transposed, values;
     Index left_out[Head::kTile], left_out_count = 0;  // the keys whose values are not in `values`
     const auto pack = [&](Span keys) {
       if (!packs) return;
@@ -135,13 +139,12 @@ void attend(const Call& call, const H& first, Index most_keys, const Array* resu
       const Index q = queries.first, columns = round_up(keys.count, kLanes);
       if (packs) keys_transposed.multiply(query.from(q), queries.count, b.weights, 0, columns);
       for (Index i = 0; !packs && i < queries.count; ++i) {
-        h.dot_keys(query[q + i], keys, b.weights[i]);
+        h.dot_keys(q + i, keys, b.weights[i]);
       }
       const SoftmaxStep step(h, queries, keys, b.weights, tops + q, totals + q);
       if (packs) {
-        values.rows(0, keys.count)
-            .multiply(RowsOf<const float>(b.weights), queries.count, b.sums, 0,
-                      values.whole_width());
+        values.first_rows(keys.count)
+            .multiply(b.weights, queries.count, b.sums, 0, values.whole_width());
       }
       for (Index i = 0; i < queries.count; ++i) {
         float *out = output[q + i], *sums = b.sums[i];
@@ -163,15 +166,15 @@ void attend(const Call& call, const H& first, Index most_keys, const Array* resu
 
 // (the operands of `H`) -> the results of `attend`
 template <class H>
-void attention(const Call& call) {
-  const H first(call, call.operands);
+void attention(const Call& call, bool rounds) {
+  const H first(call, call.operands, rounds);
   attend(call, first, first.length, call.results);
 }
 
 // (the operands of `H`, the output's gradient, the three results of `attention`) -> the gradients
 // of the query, the key and the value
 template <class H>
-void attention_backward(const Call& call) {
+void attention_backward(const Call& call, bool rounds) {
   struct Buffers {
     Buffers(const Head& h, Arena& arena)
         : keys_transposed(arena.matrix(h.size, h.tile)),
@@ -183,18 +186,18 @@ void attention_backward(const Call& call) {
     float *keys_transposed, *values_transposed, *keys, *block;
     RowsOf<float> weights, d_logits;
   };
-  const H first(call, call.operands);
+  const H first(call, call.operands, rounds);
   const Array* const saved = call.operands + H::kOperands;
   for_heads<Buffers>(call, first, true, first.length, [&](const H& h, const Buffers& b) {
-    const RowsOf<const float> query = h.of(h.operands[0]);
-    const RowsOf<const float> g = h.of(saved[0]), output = h.of(saved[1]);
+    const AnyRows query = h.read(h.operands[0]);
+    const AnyRows g = h.read(saved[0]), output = h.read(saved[1]);
     const float *tops = h.line_of(saved[2]), *totals = h.line_of(saved[3]);
     for (int i = 0; i < (h.begins_group() ? 3 : 1); ++i) h.clear(call.results[i]);
 
     // A query or a key that is not finite reaches the gradients through the logits that it is in.
     const auto ignore = [](Index) {};
     const bool packs = h.packs_keys();
-    Matrix keys_transposed, values_transposed, keys_packed;
+    RoundingMatrix keys_transposed, values_transposed, keys_packed;
     const auto pack = [&](Span keys) {
       if (packs) keys_transposed = h.pack_transposed(h.operands[1], keys, b.keys_transposed);
       values_transposed = h.pack_transposed(h.operands[2], keys, b.values_transposed);
@@ -208,11 +211,15 @@ void attention_backward(const Call& call) {
       for (Index i = 0, q = queries.first; i < queries.count; ++i, ++q) {
         // Softmax's backward pass needs sum(weights * their gradients), which is g . output.
         Vec products{};
-        for_vectors(h.size, [&](auto at) JN_LAMBDA { products += at(g[q]) * at(output[q]); });
+        g[q].visit([&](const auto* own) JN_LAMBDA {
+          const auto* const y = static_cast<decltype(own)>(output[q].data);
+          for_vectors(h.size,
+                      [&](auto at) JN_LAMBDA { products += h.operand_of(at(own)) * at(y); });
+        });
         const float dot = combine_lanes<Sum>(products), scale = h.scale, top = tops[q];
         const float share = H::kHidesNan && totals[q] == 0 ? 0.0f : 1.0f / totals[q];
         float *weights = b.weights[i], *d_logits = b.d_logits[i];
-        if (!packs) h.dot_keys(query[q], keys, weights);
+        if (!packs) h.dot_keys(q, keys, weights);
         const auto factors = h.dropout(q, keys);
         h.along(q, keys, weights, [&](Index k, Vec logits, Ints sees) JN_LAMBDA {
           const Vec weight = exp_bounded(logits - top) * share, kept = factors(k);
@@ -220,12 +227,12 @@ void attention_backward(const Call& call) {
           store(d_logits + k, sees ? (load(d_logits + k) * kept - dot) * weight * scale : Vec{});
         });
       }
-      keys_packed.rows(0, keys.count)
-          .multiply(RowsOf<const float>(b.d_logits), queries.count,
-                    h.of(call.results[0]).from(queries.first), 0, h.size, true);
-      const auto add_transposed = [&](const Array& result, RowsOf<float> left, Matrix right) {
-        right.multiply(ColumnsOf{left.data, left.stride}, keys.count, h.of(result).from(keys.first),
-                       0, h.size, true);
+      keys_packed.first_rows(keys.count)
+          .multiply(b.d_logits, queries.count, h.of(call.results[0]).from(queries.first), 0, h.size,
+                    true);
+      const auto add_transposed = [&](const Array& result, AnyRows left,
+                                      const RoundingMatrix& right) {
+        right.multiply_transposed(left, keys.count, h.of(result).from(keys.first), 0, h.size, true);
       };
       add_transposed(call.results[1], b.d_logits,
                      pack_finite(h, h.operands[0], queries, b.block, ignore));

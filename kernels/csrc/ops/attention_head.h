@@ -3,9 +3,12 @@
 //
 //   query               (rows, time, features)
 //   key, value          (rows, length, features / group): neighbouring heads share them
+//
+// If the products round, these three may all be bfloat16, and the output and its gradient with
+// them.
 #pragma once
 
-#include "../gemm.h"
+#include "../gemm_bfloat16.h"
 
 namespace jaxnets {
 namespace {
@@ -20,7 +23,7 @@ struct Arena {
   Index used = 0;
 
   float* take(Index floats) { return used += floats, data ? data + used - floats : nullptr; }
-  float* matrix(Index depth, Index width) { return take(Matrix::floats(depth, width)); }
+  float* matrix(Index depth, Index width) { return take(RoundingMatrix::floats(depth, width)); }
   RowsOf<float> rows(Index count, Index width) {
     return {take(count * padded(width)), padded(width)};
   }
@@ -31,7 +34,7 @@ class Head {
   static constexpr Index kBlock = 48;  // queries
   static constexpr Index kTile = 256;  // keys
 
-  Head(const Call& call, const Array* operands, Index most_keys)
+  Head(const Call& call, const Array* operands, Index most_keys, bool rounds)
       : operands(operands),
         rows(operands[0].dims[0]),
         time(operands[0].dims[1]),
@@ -41,17 +44,18 @@ class Head {
         group(operands[0].dims[2] / operands[1].dims[2]),
         block(lesser(kBlock, time)),
         tile(lesser(most_keys, length)),
-        scale(call.number("scale")) {}
+        scale(call.number("scale")),
+        rounds(rounds) {}
 
   void select(Index number) { row_ = number / heads, head_ = number % heads; }
 
   bool packs_keys() const { return time >= 4; }
   bool begins_group() const { return head_ % group == 0; }
 
-  // This head's columns of an array like the query or the key.
+  // This head's columns of an operand like the query or the key, and of such a result.
+  AnyRows read(const Array& array) const { return {Floats(array) + start(array), array.dims[2]}; }
   RowsOf<float> of(const Array& array) const {
-    const Index width = array.dims[2], own = width == heads * size ? head_ : head_ / group;
-    return {floats(array) + row_ * array.dims[1] * width + own * size, width};
+    return {floats(array) + start(array), array.dims[2]};
   }
   // This head's line of an array (rows, heads, time).
   float* line_of(const Array& array) const { return floats(array) + (row_ * heads + head_) * time; }
@@ -61,45 +65,64 @@ class Head {
     for (Index r = 0; r < array.dims[1]; ++r) fill(own[r], size, 0);
   }
 
+  // Calls f(vector) for all of these rows of an operand.
+  template <class F>
+  JN_INLINE void for_values(const Array& array, Span span, const F& f) const {
+    const AnyRows own = read(array);
+    own[span.first].visit([&](const auto* row) JN_LAMBDA {
+      for (Index r = 0; r < span.count; ++r, row += own.stride) {
+        for_vectors(size, [&](auto at) JN_LAMBDA { f(at(row)); });
+      }
+    });
+  }
+
+  // A value that may round to infinity does not count as finite.
   bool is_finite(const Array& array, Span span) const {
-    const RowsOf<float> own = of(array).from(span.first);
+    const float gain = rounds ? 1 + 0x1p-8f : 1;
     Ints found{};
-    for (Index r = 0; r < span.count; ++r) {
-      for_vectors(size, [&](auto at) JN_LAMBDA { found |= (Ints)(at(own[r]) * 0.0f); });
-    }
+    for_values(array, span, [&](Vec v) JN_LAMBDA { found |= (Ints)(v * gain * 0.0f); });
     return combine_lanes<Sum>((Vec)found) == 0;
   }
 
-  Matrix pack(const Array& array, Span span, float* memory) const {
-    const Matrix matrix(span.count, size, memory);
-    matrix.pack(of(array).from(span.first), nullptr);
+  // Returns a vector as a product reads it.
+  JN_INLINE Vec operand_of(Vec v) const { return rounds ? round_to_bfloat16(v) : v; }
+
+  RoundingMatrix pack(const Array& array, Span span, float* memory) const {
+    const RoundingMatrix matrix(span.count, size, memory, rounds);
+    matrix.pack(read(array).from(span.first));
     return matrix;
   }
 
-  Matrix pack_transposed(const Array& array, Span keys, float* memory) const {
-    const Matrix matrix(size, keys.count, memory);
-    matrix.pack_transposed(of(array).from(keys.first));
+  RoundingMatrix pack_transposed(const Array& array, Span keys, float* memory) const {
+    const RoundingMatrix matrix(size, keys.count, memory, rounds);
+    matrix.pack_transposed(read(array).from(keys.first));
     return matrix;
   }
 
   // out[k] = query . key[k], with no packing. `out` has room for whole vectors. Both kernels must
   // round a logit alike, since the last bit of a large one changes its exponential entirely.
-  __attribute__((noinline)) void dot_keys(const float* query, Span keys, float* out) const {
-    const RowsOf<float> own = of(operands[1]).from(keys.first);
-    for (Index k = 0; k < keys.count; k += 4) {
-      Vec sums[4] = {};
-      for_vectors(size, [&](auto at) JN_LAMBDA {
-        repeat<4>([&](int i)
-                      JN_LAMBDA { sums[i] += at(query) * at(own[lesser(k + i, keys.count - 1)]); });
-      });
-      const Vec four = combine_lanes_of_four<Sum>(sums);
-      std::memcpy(out + k, &four, 4 * sizeof(float));
-    }
+  __attribute__((noinline)) void dot_keys(Index query, Span keys, float* out) const {
+    const AnyRows own = read(operands[1]).from(keys.first);
+    read(operands[0])[query].visit([&](const auto* left) JN_LAMBDA {
+      const auto* const first = static_cast<decltype(left)>(own.data.data);
+      for (Index k = 0; k < keys.count; k += 4) {
+        Vec sums[4] = {};
+        for_vectors(size, [&](auto at) JN_LAMBDA {
+          const Vec factor = operand_of(at(left));
+          repeat<4>([&](int i) JN_LAMBDA {
+            sums[i] += factor * operand_of(at(first + lesser(k + i, keys.count - 1) * own.stride));
+          });
+        });
+        const Vec four = combine_lanes_of_four<Sum>(sums);
+        std::memcpy(out + k, &four, 4 * sizeof(float));
+      }
+    });
   }
 
   const Array* const operands;
   const Index rows, time, length, heads, size, group, block, tile;
   const float scale;
+  const bool rounds;  // whether the products round their operands to bfloat16
 
  protected:
   // Calls pack(keys) for each tile of keys that some query sees, and then visit(queries, keys) for
@@ -116,6 +139,11 @@ class Head {
       if (!packed) pack(keys), packed = true;
       visit(queries, Span{keys.first, seen});
     }
+  }
+
+  Index start(const Array& array) const {
+    const Index width = array.dims[2], own = width == heads * size ? head_ : head_ / group;
+    return row_ * array.dims[1] * width + own * size;
   }
 
   Index row_ = 0, head_ = 0;
@@ -144,8 +172,8 @@ class RuledHead : public Head {
   static constexpr int kOperands = 8;
   static constexpr bool kHidesNan = true;
 
-  RuledHead(const Call& call, const Array* operands)
-      : Head(call, operands, call.number("behind") < kTile ? kTile / 4 : kTile),
+  RuledHead(const Call& call, const Array* operands, bool rounds)
+      : Head(call, operands, call.number("behind") < kTile ? kTile / 4 : kTile, rounds),
         quiet(call.number("quiet")),
         behind_(call.number("behind")),
         ahead_(call.number("ahead")),
@@ -288,8 +316,8 @@ class ExplicitHead : public Head {
   static constexpr bool kHidesNan = false;
   static constexpr bool quiet = false;
 
-  ExplicitHead(const Call& call, const Array* operands)
-      : Head(call, operands, kTile), fill_(call.number("fill")) {}
+  ExplicitHead(const Call& call, const Array* operands, bool rounds)
+      : Head(call, operands, kTile, rounds), fill_(call.number("fill")) {}
 
   void select(Index number) {
     Head::select(number);
@@ -350,14 +378,11 @@ class ExplicitHead : public Head {
   // A bound on the logits' magnitude, before the bias. It is not finite if an operand is not.
   float largest_logit() const {
     const auto largest = [&](const Array& array) {
-      const RowsOf<float> own = of(array);
       Ints top{};  // as integers, magnitudes keep their order, and NaN comes last
-      for (Index r = 0; r < array.dims[1]; ++r) {
-        for_vectors(size, [&](auto at) JN_LAMBDA {
-          const Ints bits = (Ints)at(own[r]) & INT32_MAX;
-          top = bits > top ? bits : top;
-        });
-      }
+      for_values(array, {0, array.dims[1]}, [&](Vec v) JN_LAMBDA {
+        const Ints bits = (Ints)v & INT32_MAX;
+        top = bits > top ? bits : top;
+      });
       return combine_lanes<Max>((Vec)top);
     };
     // The backward kernel also has the output's gradient and the output.

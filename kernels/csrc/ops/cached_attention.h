@@ -5,6 +5,8 @@
 // of its own, which reads each visible key and value once, in memory order, for all the heads.
 // A query's keys are cut into parts for the threads. The cuts depend only on the number of its
 // keys, so the result does not depend on the other rows or on the number of threads.
+//
+// If the products round, the keys and values are rounded as they enter the cache.
 #pragma once
 
 #include <type_traits>
@@ -110,7 +112,7 @@ class Decoding {
       const float top = combine_lanes<QuickMax>(peak);
       for (Index k = 0; k < count; k += kLanes) {
         const Vec e = exp_bounded(load(line + k) - top);
-        store(line + k, e);
+        store(line + k, h_.operand_of(e));
         total += e;
       }
       out[features + head] = top, out[features + h_.heads + head] = combine_lanes<Sum>(total);
@@ -224,7 +226,7 @@ class Decoding {
 //
 // The results are the output, and `keys`, `values`, `kept` and `count`, updated in place. A row
 // whose steps do not fit overwrites its last ones, and its queries are NaN.
-void cached_attention(const Call& call) {
+void cached_attention(const Call& call, bool rounds) {
   const Array *in = call.operands, *out = call.results;
   const Index rows = in[0].dims[0], time = in[0].dims[1], features = in[0].dims[2];
   const Index length = in[5].elements / rows, width = in[1].dims[2];
@@ -242,11 +244,17 @@ void cached_attention(const Call& call) {
   for_steps(call, rotation, rows * time, features + 2 * width, [&](Index step, float* table) {
     const Index row = step / time, t = step % time, place = row * length + starts[row] + t;
     rotation.tabulate(in[8].elements ? rotation.position(step) : counts[row] + t, table);
-    rotation.apply(table, floats(in[0]) + step * features, query + step * features, features);
-    rotation.apply(table, floats(in[1]) + step * width, floats(out[1]) + place * width, width);
-    copy(floats(in[2]) + step * width, floats(out[2]) + place * width, width);
+    float *const own = query + step * features, *const key = floats(out[1]) + place * width,
+                 *const value = floats(out[2]) + place * width;
+    rotation.apply(table, floats(in[0]) + step * features, own, features);
+    rotation.apply(table, floats(in[1]) + step * width, key, width);
+    copy(floats(in[2]) + step * width, value, width);
+    if (rounds) {
+      round_along<false>(own, features, own);
+      for (float* const cached : {key, value}) round_along<false>(cached, width, cached);
+    }
     static_cast<bool*>(out[3].data)[place] = !mask || mask[step];
-    if (starts[row] != counts[row]) fill(query + step * features, features, kNan);
+    if (starts[row] != counts[row]) fill(own, features, kNan);
   });
   for (Index row = 0; row < rows; ++row) counts[row] += uint32_t(time);
 
@@ -261,7 +269,7 @@ void cached_attention(const Call& call) {
                                                 {},
                                                 in_rows(starts, DType::kInt32, start_dims),
                                                 in_rows(out[3].data, DType::kInt8, kept_dims)};
-  const RuledHead head(call, operands);
+  const RuledHead head(call, operands, rounds);
   if (!head.packs_keys()) return Decoding(call, head, starts).run(floats(out[0]));
   Array results[3] = {out[0]};
   for (int i = 1; i < 3; ++i) results[i].data = call.scratch(rows * head.heads * time);

@@ -4,15 +4,15 @@
 // zeros.
 //
 // The layers' columns lie side by side, and a piece of work is a block of rows by a band of them,
-// in the tiles of `gemm.h` or `gemm_int8.h`. So a block of rows reads each weight from memory once,
-// and all that follows the product is done while the piece is in cache. A worker packs the bands of
-// a weight that is not packed as it needs them. The pieces are small, because XLA may run another
-// op beside this one and a thread may join late.
+// in the tiles of `gemm.h`, `gemm_bfloat16.h` or `gemm_int8.h`. So a block of rows reads each
+// weight from memory once, and all that follows the product is done while the piece is in cache. A
+// worker packs the bands of a weight that is not packed as it needs them. The pieces are small,
+// because XLA may run another op beside this one and a thread may join late.
 //
 // Every array has a first axis of groups, of which `vmap` makes more than one. An operand with no
 // elements is left out.
 //
-//   x          (groups, rows, inputs)
+//   x          (groups, rows, inputs); it may be bfloat16 if the products round
 //   mask       bool (groups, rows, 1)
 //   residual   (groups, rows, outputs)
 //
@@ -24,6 +24,7 @@
 #pragma once
 
 #include "../activations.h"
+#include "../gemm_bfloat16.h"
 #include "../packing.h"
 
 namespace jaxnets {
@@ -34,6 +35,12 @@ template <class T>
 T* group_of(const Array& array, Index group) {
   return array.elements ? static_cast<T*>(array.data) + group * array.size(1, 3) : nullptr;
 }
+
+// Where a worker keeps the band of a weight that is not packed, or a block of rounded rows.
+struct Buffer {
+  float* storage;
+  bool is_filled;
+};
 
 // One layer, in one group.
 class Projection {
@@ -61,15 +68,9 @@ class Projection {
     return bias_ ? bias_ + columns.begin : kZeros;
   }
 
-  // Where a worker keeps the band of a weight that is not packed.
-  struct Band {
-    float* storage;
-    bool is_filled;
-  };
-
   // Computes out = left @ weight + bias, in these columns. `out` begins at the first of them.
   void multiply(ListedRows<const float> left, Index rows, ListedRows<float> out, Range columns,
-                Band band) const {
+                Buffer band) const {
     Row padded_bias;
     format::with_floats(format_, [&](auto as) {
       using Format = decltype(as);
@@ -79,8 +80,20 @@ class Projection {
     });
   }
 
+  // The weight is bfloat16, or else float32 that is not packed.
+  void multiply(RoundedRows left, Index rows, ListedRows<float> out, Range columns,
+                Buffer band) const {
+    Row padded_bias;
+    float* const packed = format_ == format::kFloat32
+                              ? strips<format::Bfloat16, uint32_t>(columns, band)
+                              : strips<format::Bfloat16>(columns, band);
+    Bfloat16Matrix(depth_, columns.size(), packed,
+                   whole_vectors(bias(columns), columns.size(), padded_bias))
+        .multiply_block(left, rows, out);
+  }
+
   void multiply(QuantizedRows left, Index rows, ListedRows<float> out, Range columns,
-                Band band) const {
+                Buffer band) const {
     Row padded_bias, padded_scale;
     Int8Matrix(depth_, columns.size(), strips<format::Int8>(columns, band),
                whole_vectors(bias(columns), columns.size(), padded_bias),
@@ -103,9 +116,8 @@ class Projection {
     return buffer;
   }
 
-  template <class Format>
-  float* strips(Range columns, Band band) const {
-    using Element = typename Format::Element;
+  template <class Format, class Element = typename Format::Element>
+  float* strips(Range columns, Buffer band) const {
     if (is_packed()) {
       return group_of<float>(*weight_, group_) + Format::words(depth_, columns.begin);
     }
@@ -129,7 +141,7 @@ class DenseGroup {
  public:
   DenseGroup(const Call& call, Index group, Index* numbers)
       : depth(call.operands[0].dims[2]),
-        x{group_of<float>(call.operands[0], group), depth, numbers},
+        x{Floats(call.operands[0]) + group * call.operands[0].size(1, 3), depth, numbers},
         kept(list_rows(group_of<bool>(call.operands[1], group), 0, call.operands[0].dims[1],
                        numbers)),
         call_(call),
@@ -146,17 +158,20 @@ class DenseGroup {
     }
   }
 
-  // `left` has the kept rows of x. `Largest` is the largest format that a weight may have.
-  template <class Largest, class Left>
-  void run(Left left) const {
+  // left_of(rows, buffer) returns a range of the kept rows of x as the left operand. Each row has
+  // `row_floats` in the buffer. `Largest` is the largest format that a weight may have.
+  template <class Largest, class F>
+  void run(Index row_floats, const F& left_of) const {
     const Plan plan = make_plan();
     const Index unit_floats = is_packed_ ? 0 : Largest::words(depth, plan.unit);
     const Index band_floats = plan.band_units * unit_floats;
     const Index up_floats = is_gated_ * plan.block_rows * padded(plan.band_units * plan.unit);
-    const Index worker_floats = (1 + is_gated_) * band_floats + up_floats;
+    const Index left_floats = plan.block_rows * row_floats;
+    const Index worker_floats = (1 + is_gated_) * band_floats + up_floats + left_floats;
     float* const scratch = worker_floats ? call_.scratch(plan.workers * worker_floats) : nullptr;
-    Index* const filled = is_packed_ ? nullptr : scratch_indices(call_, plan.workers);
-    if (filled) std::memset(filled, -1, plan.workers * sizeof(Index));
+    // The band and the block that each worker holds. Each pair has a cache line.
+    const RowsOf<Index> held{worker_floats ? scratch_indices(call_, 8 * plan.workers) : nullptr, 8};
+    if (held.data) std::memset(held.data, -1, 8 * plan.workers * sizeof(Index));
 
     run_pieces(call_, plan.workers, plan.bands * plan.blocks, [&](Index worker, Index piece) {
       const Index band = plan.by_rows ? piece % plan.bands : piece / plan.blocks;
@@ -164,7 +179,9 @@ class DenseGroup {
       const Range groups = Range{0, ceil_div(kept, kRowGroup)}.part(block, plan.blocks);
       const Index row = groups.begin * kRowGroup, rows = lesser(kept, groups.end * kRowGroup) - row;
       float* const own = scratch + worker * worker_floats;
-      const bool is_filled = filled && std::exchange(filled[worker], band) == band;
+      const bool is_filled = held.data && std::exchange(held[worker][0], band) == band;
+      const bool has_rows = held.data && std::exchange(held[worker][1], block) == block;
+      const auto left = left_of({row, row + rows}, {own + worker_floats - left_floats, has_rows});
       const Range units = Range{0, plan.units}.part(band, plan.bands);
       for (Index i = 0, first = 0; i < results_; first += ceil_div(layers_[i++].width, plan.unit)) {
         const Projection& layer = layers_[i];
@@ -175,12 +192,10 @@ class DenseGroup {
         if (!kept) continue;
         float* const storage = own + greater<Index>(0, first - units.begin) * unit_floats;
         const ListedRows<float> out{layer.y + columns.begin, layer.width, x.numbers + row};
-        layer.multiply(left.from(row), rows, out, columns, {storage, is_filled});
-        Index every[kBlockRows];
-        const ListedRows<float> up{own + 2 * band_floats, padded(columns.size()), every};
+        layer.multiply(left, rows, out, columns, {storage, is_filled});
+        const ListedRows<float> up{own + 2 * band_floats, padded(columns.size()), kInOrder.numbers};
         if (is_gated_) {
-          list_rows(nullptr, 0, rows, every);
-          layers_[1].multiply(left.from(row), rows, up, columns, {own + band_floats, is_filled});
+          layers_[1].multiply(left, rows, up, columns, {own + band_floats, is_filled});
         }
         for (Index r = 0; r < rows; ++r) {
           finish(out[r], out[r] - layer.y, columns.size(), is_gated_ ? up[r] : nullptr);
@@ -190,7 +205,7 @@ class DenseGroup {
   }
 
   const Index depth;
-  const ListedRows<const float> x;
+  const AnyRows x;
   const Index kept;
 
  private:
@@ -271,11 +286,23 @@ void for_groups(const Call& call, const F& f) {
 }
 
 #ifndef JAXNETS_INT8_ONLY
-void dense(const Call& call) {
-  for_groups(call, [&](const DenseGroup& g) { g.run<format::Float32>(g.x); });
+void dense(const Call& call, bool rounds) {
+  for_groups(call, [&](const DenseGroup& g) {
+    if (!kPairs && !rounds) {
+      return g.run<format::Float32>(0, [&](Range rows, Buffer) {
+        return Matrix::Left{g.x.data.in_float32(), g.depth, g.x.numbers + rows.begin};
+      });
+    }
+    g.run<format::Bfloat16>(RoundedRows::stride(g.depth), [&](Range rows, Buffer buffer) {
+      const RoundedRows left(g.depth, buffer.storage);
+      if (!buffer.is_filled) left.fill(g.x.from(rows.begin), rows.size());
+      return left;
+    });
+  });
 }
 #endif
 
+#ifndef JAXNETS_BFLOAT16_ONLY
 void dense_int8(const Call& call) {
   const Index rows = call.operands[0].dims[1], depth = call.operands[0].dims[2];
   const Index stride = (ceil_div<Index>(depth, 64) | 1) * 64;
@@ -288,12 +315,13 @@ void dense_int8(const Call& call) {
     const Index step = ceil_div(kTaskElements / 4, depth);
     parallel_for(call, ceil_div(g.kept, step), [&](Index task) {
       for (Index r = task * step; r < lesser(g.kept, (task + 1) * step); ++r) {
-        left.set(r, g.x[r], depth);
+        left.set(r, g.x[r].in_float32(), depth);
       }
     });
-    g.run<format::Int8>(left);
+    g.run<format::Int8>(0, [&](Range rows, Buffer) { return left.from(rows.begin); });
   });
 }
+#endif
 
 }  // namespace
 }  // namespace jaxnets

@@ -1,22 +1,26 @@
-// A sequence of dense layers, scalings and activations, in float32. A block of up to 48 rows goes
+// A sequence of dense layers, scalings and activations. A block of up to 48 rows goes
 // through all of them in two small buffers, so only the first input and the last output leave the
 // cache.
 #pragma once
 
 #include "../activations.h"
-#include "../gemm.h"
+#include "../gemm_bfloat16.h"
 
 namespace jaxnets {
 namespace {
 
-// A step's weights follow those of the step before, in whole strips: a packed `Matrix` and then its
-// bias for kDense; rows of offsets, factors and shifts for kScale; and its slope for an activation.
+// A step's weights follow those of the step before, in whole strips: a packed matrix, in bfloat16
+// if the products round, and then its bias for kDense; rows of offsets, factors and shifts for
+// kScale; and its slope for an activation.
 struct Step {
   enum : int32_t { kDense = -1, kScale = -2 };
   int32_t kind, width;
 
-  Index floats(Index inputs) const {
-    if (kind == kDense) return Matrix::floats(inputs, width) + round_up(width, kStrip);
+  Index matrix_floats(Index inputs, bool rounds) const {
+    return rounds ? format::Bfloat16::words(inputs, width) : Matrix::floats(inputs, width);
+  }
+  Index floats(Index inputs, bool rounds) const {
+    if (kind == kDense) return matrix_floats(inputs, rounds) + round_up(width, kStrip);
     return kind == kScale ? 3 * ceil_div<Index>(width, kStrip) * kStrip : kStrip;
   }
 };
@@ -33,17 +37,26 @@ JN_INLINE void map_rows(RowsOf<const float> from, RowsOf<float> to, Index rows, 
   }
 }
 
+// `rounded` has room for a block of `RoundedRows`, or is null if the products do not round.
 void run_block(const Step* step, const Step* end, float* weights, RowsOf<const float> x,
-               RowsOf<float> y, Index rows, float* buffer, float* other) {
-  for (Index width = x.stride; step < end; weights += step->floats(width), width = step++->width) {
+               RowsOf<float> y, Index rows, float* buffer, float* other, float* rounded) {
+  const bool rounds = kPairs || rounded;
+  for (Index width = x.stride; step < end;
+       weights += step->floats(width, rounds), width = step++->width) {
     // The buffers are padded to whole vectors; only `y` is not.
     const bool last = step + 1 == end;
     const Index whole = round_up(step->width, kLanes);
     RowsOf<float> to{buffer, padded(step->width)};
     if (step->kind == Step::kDense) {
-      const float* const bias = weights + Matrix::floats(width, step->width);
+      const float* const bias = weights + step->matrix_floats(width, rounds);
       const Matrix matrix = Matrix(width, step->width, weights).with_bias(bias);
-      if (last && whole == step->width && width * whole <= kSmall) {
+      if (rounds) {
+        const RoundedRows left(width, rounded);
+        left.fill(x, rows);
+        to = last ? y : to;
+        Bfloat16Matrix(width, last ? step->width : whole, weights, bias)
+            .multiply_block(left, rows, {to.data, to.stride, kInOrder.numbers});
+      } else if (last && whole == step->width && width * whole <= kSmall) {
         // Writes whole rows in order, so that memory sees only a few streams of stores.
         for (Index r = 0; r < rows; r += kTileRows) {
           matrix.multiply(x.from(r), lesser<Index>(kTileRows, rows - r), y.from(r), 0, whole);
@@ -56,7 +69,7 @@ void run_block(const Step* step, const Step* end, float* weights, RowsOf<const f
       const Index span = last || x.stride < whole ? width : whole;
       to = last ? y : to;
       if (step->kind == Step::kScale) {
-        const RowsOf<float> row{weights, step->floats(width) / 3};
+        const RowsOf<float> row{weights, step->floats(width, rounds) / 3};
         map_rows(x, to, rows, span, [=](auto at, Vec v) JN_LAMBDA {
           return (v - at(row[0])) * at(row[1]) + at(row[2]);
         });
@@ -73,13 +86,13 @@ void run_block(const Step* step, const Step* end, float* weights, RowsOf<const f
 }
 
 // (x, program, weights) -> y. x is (groups, rows, inputs), and each group has its own weights.
-void dense_stack(const Call& call) {
+void dense_stack(const Call& call, bool rounds) {
   const Array &x = call.operands[0], &y = call.results[0];
   const auto* steps = static_cast<const Step*>(call.operands[1].data);
   const Step* end = steps + call.operands[1].dims[0];
   Index size = 0, widest = 0, width = x.dims[2];
   for (const Step* step = steps; step < end; width = step++->width) {
-    size += step->floats(width);
+    size += step->floats(width, rounds);
     widest = greater<Index>(widest, step->width);
   }
   // Large weights come from a slower cache, so a block has more rows to amortise each read.
@@ -88,14 +101,16 @@ void dense_stack(const Call& call) {
   const Index height =
       lesser(most, ceil_div(groups * rows, ceil_div(groups * rows, most * workers) * workers));
   const Index blocks = ceil_div(rows, height), buffer_floats = height * padded(widest);
-  float* const scratch = call.scratch(2 * workers * buffer_floats);
+  const Index rounded_floats = rounds * height * RoundedRows::stride(greater(widest, x.dims[2]));
+  const Index worker_floats = 2 * buffer_floats + rounded_floats;
+  float* const scratch = call.scratch(workers * worker_floats);
   run_pieces(call, workers, groups * blocks, [&](Index worker, Index piece) {
     const Index group = piece / blocks, row = piece % blocks * height, first = group * rows + row;
-    float* buffer = scratch + 2 * worker * buffer_floats;
+    float* buffer = scratch + worker * worker_floats;
     run_block(steps, end, floats(call.operands[2]) + group * size,
               RowsOf<const float>{floats(x), x.dims[2]}.from(first),
               RowsOf<float>{floats(y), y.dims[2]}.from(first), lesser(height, rows - row), buffer,
-              buffer + buffer_floats);
+              buffer + buffer_floats, rounds ? buffer + 2 * buffer_floats : nullptr);
   });
 }
 

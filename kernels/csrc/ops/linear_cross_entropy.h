@@ -11,20 +11,23 @@
 //   labels   int32 (rows); one outside the classes makes its row NaN
 //   g        (rows), the gradient at each loss. A row where it is 0 is not read, and gives zeros.
 //
+// If the products round, x and the weight may be bfloat16.
+//
 // The results are the loss (rows), the log-sum-exp (rows, 2) as the largest logit and the rest, and
 // the gradients of x, the weight and the bias. The first gradient, or the other two, may be empty,
 // and are then not computed.
 #pragma once
 
-#include "../gemm.h"
+#include "../gemm_bfloat16.h"
 
 namespace jaxnets {
 namespace {
 
 class LinearCrossEntropy {
  public:
-  explicit LinearCrossEntropy(const Call& call)
+  LinearCrossEntropy(const Call& call, bool rounds)
       : call_(call),
+        rounds_(rounds),
         transposed_(call.number("transposed")),
         smoothing_(call.number("smoothing")),
         depth_(call.operands[0].dims[1]),
@@ -50,8 +53,10 @@ class LinearCrossEntropy {
     for (Index block = 0; block < blocks; ++block) {
       const Range own = Range{0, kept}.part(block, blocks);
       numbers_ = numbers + own.begin, rows_ = own.size();
-      const ListedRows<float> x{floats(call_.operands[0]), depth_, numbers_};
-      for (Index r = 0; r < rows_; ++r) copy(x[r], x_[r], depth_);
+      const AnyRows x{call_.operands[0], depth_, numbers_};
+      for (Index r = 0; r < rows_; ++r) {
+        x[r].visit([&](const auto* row) { copy(row, x_[r], depth_); });
+      }
       run_pieces(call_, workers_, bands_, [&](Index worker, Index b) { exponentiate(worker, b); });
       normalize();
       if (dx_ || d_weight_) pull_back(dx);
@@ -59,7 +64,7 @@ class LinearCrossEntropy {
   }
 
  private:
-  static constexpr Index kBand = 192, kSlab = 256, kExponentials = 14 << 20;
+  static constexpr Index kBand = 192, kSlab = 256 << kPairs, kExponentials = 14 << 20;
   static constexpr Index kStride = padded(kBand);
   // Each band stores three statistics for each row: the largest logit, the sum of the exponentials
   // of the logits minus that, and the sum of the logits.
@@ -80,11 +85,11 @@ class LinearCrossEntropy {
   void allocate(Index rows) {
     most_rows_ = rows, workers_ = count_workers(call_, bands_, rows * depth_ * classes_);
     x_ = {call_.scratch(rows * padded(depth_)), padded(depth_)};
-    packed_x_ = call_.scratch(Matrix::floats(rows, depth_));
+    packed_x_ = call_.scratch(RoundingMatrix::floats(rows, depth_));
     statistics_ = {call_.scratch(bands_ * kStatistics * padded(rows)), padded(rows)};
     picked_ = call_.scratch(rows), g_ = call_.scratch(rows);
     exponentials_ = call_.scratch((dx_ || d_weight_ ? bands_ : workers_) * rows * kStride);
-    packed_floats_ = Matrix::floats(greater(kSlab, rows), kSlab);
+    packed_floats_ = RoundingMatrix::floats(greater(kSlab, rows), kSlab);
     packed_ = call_.scratch(workers_ * packed_floats_);
   }
 
@@ -95,27 +100,30 @@ class LinearCrossEntropy {
     return {exponentials_ + (dx_ || d_weight_ ? band : worker) * most_rows_ * kStride, kStride};
   }
 
-  // A view of an array laid out like the weight, starting at this input and this class.
-  RowsOf<float> corner(float* data, Index input, Index column) const {
-    if (transposed_) return {data + column * depth_ + input, depth_};
-    return {data + input * classes_ + column, classes_};
+  // The distance between rows, and the place of an element, in an array laid out like the weight.
+  Index stride() const { return transposed_ ? depth_ : classes_; }
+  Index place(Index input, Index column) const {
+    return transposed_ ? column * depth_ + input : input * classes_ + column;
   }
 
   // Packs these inputs by these classes of the weight, or with `across`, their transpose.
-  Matrix pack(Index worker, Range inputs, Range classes, bool across) const {
+  RoundingMatrix pack(Index worker, Range inputs, Range classes, bool across) const {
     const Range down = across ? classes : inputs, along = across ? inputs : classes;
-    const Matrix matrix =
-        Matrix(down.size(), along.size(), packed_ + worker * packed_floats_).unbiased();
-    const RowsOf<const float> from = corner(floats(call_.operands[1]), inputs.begin, classes.begin);
-    across != transposed_ ? matrix.pack_transposed(from) : matrix.pack(from, nullptr);
+    const RoundingMatrix matrix(down.size(), along.size(), packed_ + worker * packed_floats_,
+                                rounds_);
+    const AnyRows from{Floats(call_.operands[1]) + place(inputs.begin, classes.begin), stride()};
+    across != transposed_ ? matrix.pack_transposed(from) : matrix.pack(from);
     return matrix;
   }
 
-  template <class Left>
-  static void multiply(Left left, Index rows, Matrix right, RowsOf<float> out, bool adding) {
+  // out = left @ right, where `left` has `rows` rows, or is given as its transpose.
+  static void multiply(AnyRows left, bool is_transposed, Index rows, const RoundingMatrix& right,
+                       RowsOf<float> out, bool adding) {
     for (Index row = 0; row < rows; row += Matrix::kBlockRows) {
-      right.multiply(left.from(row), lesser(Matrix::kBlockRows, rows - row), out.from(row), 0,
-                     right.width, adding);
+      const Index count = lesser(Matrix::kBlockRows, rows - row);
+      is_transposed ? right.multiply_transposed(left.from_column(row), count, out.from(row), 0,
+                                                right.width, adding)
+                    : right.multiply(left.from(row), count, out.from(row), 0, right.width, adding);
     }
   }
 
@@ -129,8 +137,8 @@ class LinearCrossEntropy {
     const Range own = columns(band);
     const RowsOf<float> logits = lines(worker, band);
     for_slabs([&](Range inputs) {
-      multiply(RowsOf<const float>{x_.data + inputs.begin, x_.stride}, rows_,
-               pack(worker, inputs, own, false), logits, inputs.begin > 0);
+      multiply({x_.data + inputs.begin, x_.stride}, false, rows_, pack(worker, inputs, own, false),
+               logits, inputs.begin > 0);
     });
     const float* const bias = floats(call_.operands[2]) + own.begin;
     for (Index r = 0; r < rows_; ++r) {
@@ -177,8 +185,8 @@ class LinearCrossEntropy {
   }
 
   void pull_back(const PartialSums& dx) const {
-    const Matrix x = Matrix(rows_, depth_, packed_x_).unbiased();
-    if (d_weight_ && transposed_) x.pack(RowsOf<const float>(x_), nullptr);
+    const RoundingMatrix x(rows_, depth_, packed_x_, rounds_);
+    if (d_weight_ && transposed_) x.pack(x_);
     run_pieces(call_, lesser(workers_, dx.count), dx.count, [&](Index worker, Index run) {
       const Range bands = Range{0, bands_}.part(run, dx.count);
       if (dx_) fill(dx.sums(run), most_rows_ * depth_, 0);
@@ -187,18 +195,17 @@ class LinearCrossEntropy {
         const RowsOf<const float> d_logits = differentiate(band);
         for_slabs([&](Range inputs) {
           if (!dx_) return;
-          multiply(d_logits, rows_, pack(worker, inputs, own, true),
+          multiply(d_logits, false, rows_, pack(worker, inputs, own, true),
                    {dx.sums(run) + inputs.begin, depth_}, true);
         });
         if (!d_weight_) continue;
-        const RowsOf<float> out = corner(d_weight_, 0, own.begin);
+        const RowsOf<float> out{d_weight_ + place(0, own.begin), stride()};
         if (transposed_) {
-          multiply(ColumnsOf{d_logits.data, d_logits.stride}, own.size(), x, out, true);
+          multiply(d_logits, true, own.size(), x, out, true);
         } else {
-          const Matrix right =
-              Matrix(rows_, own.size(), packed_ + worker * packed_floats_).unbiased();
-          right.pack(d_logits, nullptr);
-          multiply(ColumnsOf{x_.data, x_.stride}, depth_, right, out, true);
+          const RoundingMatrix right(rows_, own.size(), packed_ + worker * packed_floats_, rounds_);
+          right.pack(d_logits);
+          multiply(x_, true, depth_, right, out, true);
         }
       }
     });
@@ -227,7 +234,7 @@ class LinearCrossEntropy {
   }
 
   const Call& call_;
-  const bool transposed_;
+  const bool rounds_, transposed_;
   const float smoothing_;
   const Index depth_, classes_, bands_;
   float *const dx_, *const d_weight_, *const d_bias_;
@@ -241,7 +248,7 @@ class LinearCrossEntropy {
   float *picked_, *g_;  // each row's logit at its label, and the gradient at its loss
 };
 
-void linear_cross_entropy(const Call& call) { LinearCrossEntropy(call).run(); }
+void linear_cross_entropy(const Call& call, bool rounds) { LinearCrossEntropy(call, rounds).run(); }
 
 }  // namespace
 }  // namespace jaxnets

@@ -8,7 +8,7 @@
 #pragma once
 
 #include "../activations.h"
-#include "../gemm.h"
+#include "../gemm_bfloat16.h"
 
 namespace jaxnets {
 namespace {
@@ -64,13 +64,14 @@ struct Gru {
 template <class Cell>
 class Loop {
  public:
-  Loop(const Call& call, bool backward)
+  Loop(const Call& call, bool backward, bool rounds)
       : width(call.operands[2].dims[1]),
         call_(call),
         groups_(call.operands[2].dims[0]),
         steps_(call.operands[0].dims[1]),
         rows_(call.operands[0].dims[0] / groups_),
         backward_(backward),
+        rounds_(rounds),
         descending_(bool(call.number("reverse")) != backward) {
     std::memcpy(floats(call.results[1]), floats(call.operands[1]),
                 call.operands[1].elements * sizeof(float));
@@ -87,7 +88,8 @@ class Loop {
         count_workers(call_, share_steps ? 1 : rows_, rows_ * steps_ * depth * across);
     const Index pieces = ceil_div(ceil_div(rows_, workers), kMostRows) * workers;
     const Index capacity = ceil_div(rows_, pieces);
-    const Matrix weights(depth, across, call_.scratch(Matrix::floats(depth, across)));
+    const RoundingMatrix weights(depth, across,
+                                 call_.scratch(RoundingMatrix::floats(depth, across)), rounds_);
     const RowsOf<float> lefts{call_.scratch(workers * capacity * padded(depth)), padded(depth)};
     const RowsOf<float> products{call_.scratch(workers * capacity * padded(across)),
                                  padded(across)};
@@ -95,8 +97,7 @@ class Loop {
 
     for (Index group = 0; group < groups_; ++group) {
       const float* source = floats(call_.operands[2]) + group * depth * across;
-      backward_ ? weights.pack_transposed({source, depth})
-                : weights.pack(RowsOf<const float>{source, across}, nullptr);
+      backward_ ? weights.pack_transposed({source, depth}) : weights.pack({source, across});
       run_pieces(call_, workers, pieces, [&](Index worker, Index piece) {
         const RowsOf<float> left = lefts.from(worker * capacity),
                             product = products.from(worker * capacity);
@@ -138,8 +139,8 @@ class Loop {
     }
   }
 
-  void multiply(const Matrix& weights, RowsOf<const float> left, Index rows, RowsOf<float> product,
-                Index threads) const {
+  void multiply(const RoundingMatrix& weights, RowsOf<const float> left, Index rows,
+                RowsOf<float> product, Index threads) const {
     const Index run = kMostVectors * kLanes, runs = ceil_div(weights.width, run);
     const Index parts = lesser(threads, runs), span = ceil_div(runs, parts) * run;
     run_pieces(call_, parts, parts, [&](Index, Index i) {
@@ -150,14 +151,14 @@ class Loop {
 
   const Call& call_;
   const Index groups_, steps_, rows_;
-  const bool backward_, descending_;
+  const bool backward_, rounds_, descending_;
 };
 
 // (projected, carry, weight, mask, bias) -> outputs, carry, and if asked for, each step's sums and
 // each part of the state before it.
 template <class Cell>
-void recur(const Call& call) {
-  const Loop<Cell> loop(call, false);
+void recur(const Call& call, bool rounds) {
+  const Loop<Cell> loop(call, false, rounds);
   const Index n = loop.width;
   float *outputs = floats(call.results[0]), *saved_sums = floats(call.results[2]);
   loop.run(
@@ -191,8 +192,8 @@ void recur(const Call& call) {
 // (the gradients of the outputs and of the last carry, weight, mask, what `recur` saved) -> the
 // gradients of `projected`, of the first carry and, for a GRU, of the hidden product.
 template <class Cell>
-void recur_backward(const Call& call) {
-  const Loop<Cell> loop(call, true);
+void recur_backward(const Call& call, bool rounds) {
+  const Loop<Cell> loop(call, true, rounds);
   const Index n = loop.width;
   float *d_projected = floats(call.results[0]), *d_hidden = floats(call.results[2]);
   loop.run(

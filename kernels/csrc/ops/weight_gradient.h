@@ -1,4 +1,4 @@
-// The gradient of a dense layer's weights, x^T g, in float32. XLA would first transpose g.
+// The gradient of a dense layer's weights, x^T g. XLA would first transpose g.
 //
 // A piece of work is a rectangle of the result, up to 256 columns wide. It packs 256 rows of g at a
 // time, which stay in cache while transposed blocks of 96 columns of x are multiplied by them. For
@@ -6,15 +6,15 @@
 // depend only on the shape and the mask, so the rounding does too.
 #pragma once
 
-#include "../gemm.h"
+#include "../gemm_bfloat16.h"
 
 namespace jaxnets {
 namespace {
 
 // (g, x, mask?) -> (groups, inputs, outputs), from (groups, rows, outputs), (groups, rows, inputs)
-// and booleans (groups, rows, 1)
-void weight_gradient(const Call& call) {
-  constexpr Index kDepth = 256, kBand = 256, kHeight = 96, kLarge = 1 << 16;
+// and booleans (groups, rows, 1). If the products round, g and x may be bfloat16.
+void weight_gradient(const Call& call, bool rounds) {
+  constexpr Index kDepth = 256 << kPairs, kBand = 256, kHeight = 96, kLarge = 1 << 16;
   const Array &g = call.operands[0], &x = call.operands[1];
   const Index groups = g.dims[0], rows = g.dims[1], outputs = g.dims[2], inputs = x.dims[2];
   const Index bands = ceil_div(outputs, kBand), size = inputs * outputs;
@@ -28,11 +28,9 @@ void weight_gradient(const Call& call) {
   const PartialSums totals(call, floats(call.results[0]), groups * size, runs);
   const auto* const mask = static_cast<const bool*>(call.operands[2].data);
 
-  const Index packed = Matrix::floats(lesser(rows, kDepth), band),
+  const Index packed = RoundingMatrix::floats(lesser(rows, kDepth), band),
               worker_floats = packed + kHeight * padded(kDepth);
   float* const scratch = call.scratch(workers * worker_floats);
-  Index every[kHeight];
-  list_rows(nullptr, 0, kHeight, every);
   run_pieces(call, workers, pieces, [&](Index worker, Index piece) {
     const Index slab = piece % slabs, part = piece / slabs;
     const Index group = part / runs / bands, run = part / bands % runs;
@@ -45,15 +43,20 @@ void weight_gradient(const Call& call) {
       Index depth = 0;
       for (; row < last && depth < kDepth; ++row)
         depth += list_rows(mask, row, row + 1, numbers + depth);
-      const Matrix block(depth, width, scratch + worker * worker_floats);
-      block.pack(ListedRows<float>{floats(g) + column, outputs, numbers}, nullptr);
+      const RoundingMatrix block(depth, width, scratch + worker * worker_floats, rounds);
+      block.pack({Floats(g) + column, outputs, numbers});
       for (Index top = inputs * slab / slabs; top < bottom; top += kHeight) {
         const Index height = lesser(kHeight, bottom - top);
+        float* const sums = totals.sums(run) + group * size + top * outputs + column;
+        if (kPairs || rounds) {
+          block.multiply_transposed({Floats(x) + top, inputs, numbers}, height, {sums, outputs}, 0,
+                                    width, adding);
+          continue;
+        }
         transpose_rows(ListedRows<float>{floats(x) + top, inputs, numbers}, depth, height,
                        [=](Index i, Index k) JN_LAMBDA { return left[i] + k; });
-        const ListedRows<float> sums{totals.sums(run) + group * size + top * outputs + column,
-                                     outputs, every};
-        block.multiply(Matrix::Left{left.data, left.stride, every}, height, sums, 0, width, adding);
+        block.words.multiply(Matrix::Left{left.data, left.stride, kInOrder.numbers}, height,
+                             ListedRows<float>{sums, outputs, kInOrder.numbers}, 0, width, adding);
       }
     }
   });

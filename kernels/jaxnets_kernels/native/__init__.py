@@ -44,12 +44,15 @@ def call(
     results: Any,
     axes: Axes = (0,),
     aliases: Any = None,
+    rounds: bool = False,
     **numbers: float,
 ) -> Any:
     """Calls a kernel along neighbouring `axes`. The kernel trusts the shapes and dtypes.
 
-    `aliases` maps the index of each operand that is updated in place to that of its result.
+    `aliases` maps the index of each operand that is updated in place to that of its result. With
+    `rounds`, it calls the form of a kernel that rounds the operands of its products to bfloat16.
     """
+    name += "_bfloat16" * rounds
     names, values = library.attributes(numbers | {"begin": axes[0], "end": axes[-1] + 1})
     arrays = [operand for operand in operands if operand is not None]
     function = jax.ffi.ffi_call(f"jaxnets_{name}", results, input_output_aliases=aliases)

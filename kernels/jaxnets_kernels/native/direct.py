@@ -84,18 +84,20 @@ def _address(array: Any) -> int:
 class _Stack(ctypes.Structure):
     _fields_ = (
         *((name, ctypes.c_void_p) for name in ("program", "weights")),
-        *((name, ctypes.c_int64) for name in ("floats", "steps", "inputs", "outputs")),
+        *((name, ctypes.c_int64) for name in ("floats", "steps", "inputs", "outputs", "rounds")),
     )
 
 
 class StackKernel:
     """The kernel `dense_stack` with a program and weights. A call costs less than one of `run`."""
 
-    def __init__(self, program: np.ndarray, weights: np.ndarray, inputs: int) -> None:
+    def __init__(self, program: np.ndarray, weights: np.ndarray, inputs: int, rounds: bool) -> None:
         self.inputs, self.outputs = inputs, int(program[-1, 1])
         self._arrays = program, weights  # keeps them alive
         addresses = map(_address, self._arrays)
-        self._stack = _Stack(*addresses, weights.size, len(program), self.inputs, self.outputs)
+        self._stack = _Stack(
+            *addresses, weights.size, len(program), self.inputs, self.outputs, rounds
+        )
         self._handle = ctypes.addressof(self._stack)
         prototype = ctypes.CFUNCTYPE(ctypes.c_bool, *[ctypes.c_void_p] * 3, ctypes.c_int64)
         self._run = prototype(("jaxnets_dense_stack", library.required()))

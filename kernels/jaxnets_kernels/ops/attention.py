@@ -18,6 +18,7 @@ from jaxnets_kernels.ops import cudnn, dropout
 from jaxnets_kernels.ops.attention_mask import Mask, all_of, narrow_segments, positions_of
 from jaxnets_kernels.ops.attention_ops import AttentionOps, by_head, statistics
 from jaxnets_kernels.ops.softmax import softmax
+from jaxnets_kernels.precision import is_marked, round_to_bfloat16
 
 # The reference holds at most this many logits at once. Beyond that it takes the queries in chunks.
 MOST_LOGITS = 1 << 28
@@ -191,8 +192,13 @@ def attention_weights(
     return softmax(logits, where=where, quiet=quiet)
 
 
+def _is_finite(x: Array) -> Array:
+    """A value that a product would round to infinity does not count."""
+    return jnp.isfinite(round_to_bfloat16(x) if is_marked() and x.dtype == jnp.float32 else x)
+
+
 def _finite(x: Array) -> Array:
-    return keep(x, jnp.isfinite(x))
+    return keep(x, _is_finite(x))
 
 
 def _multiply_pairs(query: Array, key: Array) -> Array:
@@ -246,7 +252,7 @@ def _reference(
     k, v = (keep(x, None if kept is None else kept.mT) for x in (key, value))
     if mask.differs_among_queries or pairs is not None or bias is not None:
         # A weight of 0 would not hide a NaN or an infinity. Moved to the key, it is masked.
-        k, v = keep(k, jnp.isfinite(v), jnp.nan), _finite(v)
+        k, v = keep(k, _is_finite(v), jnp.nan), _finite(v)
     v = by_head(v, heads, query.shape[-1] // heads)
 
     def for_queries(query: Array, positions: Array, segments: Array | None) -> list[Array]:

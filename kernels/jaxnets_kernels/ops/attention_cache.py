@@ -12,11 +12,13 @@ from jax import Array, lax
 
 from jaxnets_kernels import native
 from jaxnets_kernels._backends import Implementation, always
+from jaxnets_kernels._maths import widen
 from jaxnets_kernels.ops.attention import attend, rule_numbers
 from jaxnets_kernels.ops.attention_mask import Mask, positions_of
 from jaxnets_kernels.ops.attention_ops import in_rows
 from jaxnets_kernels.ops.op import Op
 from jaxnets_kernels.ops.rotary import Rotation, rotate
+from jaxnets_kernels.precision import is_marked
 
 
 @jax.jit(inline=True)
@@ -147,7 +149,7 @@ def _native(
         mask = jnp.broadcast_to(mask, (*query.shape[:-2], *mask.shape[-2:]))
     rotation = rotation or Rotation(query.shape[-1] // settings["heads"])
     angles, numbers = rotation.for_kernel(positions, query)
-    steps = [in_rows(a, query) for a in arrays[:3]]
+    steps = [in_rows(widen(a), query) for a in arrays[:3]]
     # XLA would copy an array that is reshaped and then updated, so these have the carry's shapes.
     cache = [*arrays[3:5], arrays[5].squeeze(-2), arrays[6].squeeze((-2, -1))]
     found = native.call(
@@ -155,6 +157,7 @@ def _native(
         [*steps, *cache, in_rows(mask, query), *angles],
         [native.typed(a.shape, a.dtype) for a in (steps[0], *cache)],
         aliases={3: 1, 4: 2, 5: 3, 6: 4},
+        rounds=is_marked(),
         **numbers | settings | rule_numbers(Mask(causal=True, window=window)),
     )
     return [y.reshape(a.shape) for y, a in zip(found, (query, *arrays[3:7]), strict=True)]

@@ -18,6 +18,7 @@ from jaxnets_kernels import native
 from jaxnets_kernels._backends import Implementation, Rule, always
 from jaxnets_kernels._maths import keep, peak, total, widen
 from jaxnets_kernels.ops.op import Op
+from jaxnets_kernels.precision import rounds
 
 
 class AttentionOps:
@@ -124,9 +125,12 @@ class AttentionOps:
         if not operands[1].size:
             return [jnp.zeros(result.shape, result.dtype) for result in results]
         others, numbers = self._for_kernel(*operands, **settings)
-        arrays = [in_rows(a, operands[0]) for a in (*operands[:3], *others, *saved)]
+        three, others = operands[:3], jax.tree.map(widen, others)
+        if any(a.dtype != jnp.bfloat16 for a in three):  # the kernel takes one dtype for them all
+            three, saved = jax.tree.map(widen, (three, saved))
+        arrays = [in_rows(a, operands[0]) for a in (*three, *others, *saved)]
         types = [native.typed((len(arrays[0]), *result.shape[-2:])) for result in results]
-        found = native.call(name, arrays, types, **numbers)
+        found = native.call(name, arrays, types, rounds=rounds(three[0]), **numbers)
         return [y.reshape(r.shape).astype(r.dtype) for y, r in zip(found, results, strict=True)]
 
 
@@ -135,7 +139,7 @@ def _like_first(first: Any, *others: Any, **settings: Any) -> list[Any]:
 
 
 def in_rows(array: Array | None, like: Array) -> Array:
-    """Returns a kernel's operand: widened, with one leading axis for all those of `like`.
+    """Returns a kernel's operand, with one leading axis for all those of `like`.
 
     That axis has size 1 if the array is the same for all rows.
     """
@@ -143,7 +147,7 @@ def in_rows(array: Array | None, like: Array) -> Array:
         return native.ABSENT
     if math.prod(array.shape[:-2]) > 1:
         array = jnp.broadcast_to(array, like.shape[:-2] + array.shape[-2:])
-    return widen(array).reshape(-1, *array.shape[-2:])
+    return array.reshape(-1, *array.shape[-2:])
 
 
 def by_head(x: Array, heads: int, size: int) -> Array:

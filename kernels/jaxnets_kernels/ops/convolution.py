@@ -14,7 +14,7 @@ import numpy as np
 from jax import Array, lax
 from jax.interpreters import ad
 
-from jaxnets_kernels import formats, native
+from jaxnets_kernels import formats, native, precision
 from jaxnets_kernels._backends import Rule
 from jaxnets_kernels._maths import group_shape, in_groups, sum_to, total, widen
 from jaxnets_kernels.ops import packing
@@ -112,10 +112,16 @@ def convolve(
     return _bind(x, matrix, steps, axes=last_axes(x, windows), **settings)
 
 
-def pack(weight: np.ndarray, *, windows: Windows, groups: int = 1) -> Packed | None:
-    """Packs a float32 weight on the host. A depthwise one needs no packing, and gives None."""
+def pack(
+    weight: np.ndarray, *, windows: Windows, groups: int = 1, rounds: bool = False
+) -> Packed | None:
+    """Packs a float32 weight on the host. A depthwise one needs no packing, and gives None.
+
+    For a convolution in bfloat16, it must be packed with `rounds`.
+    """
     if weight.shape[-2:] == (1, groups) or not weight.size:
         return None
+    weight = weight.astype(jnp.bfloat16).astype(np.float32) if rounds else weight
     by_group = weight.reshape(-1, groups, weight.shape[-1] // groups)
     if groups > 1:
         by_group = np.pad(by_group, [(0, 0), (0, 0), (0, -by_group.shape[-1] % formats.STRIP)])
@@ -162,6 +168,7 @@ def _plain(x: Array, weight: Array, *, windows: Windows, groups: int) -> Array:
         edges = [(*pair, spread - 1) for pair, spread in zip(padding, spreads, strict=True)]
         x = lax.pad(x, jnp.zeros((), x.dtype), [(0, 0, 0), *edges, (0, 0, 0)])
         padding, spreads = ((0, 0),) * len(windows), (1,) * len(windows)
+    stays_exact = precision.is_marked() and not _rounds(x, weight.shape[-1], groups)
     return lax.conv_general_dilated(
         x,
         weight.reshape(*taps, -1, weight.shape[-1]),
@@ -171,6 +178,7 @@ def _plain(x: Array, weight: Array, *, windows: Windows, groups: int) -> Array:
         rhs_dilation=dilations,
         dimension_numbers=_LAYOUTS[len(windows)],
         feature_group_count=groups,
+        precision="highest" if stays_exact else None,
     )[:, *(slice(max(-before, 0), None) for before, _ in padding)]
 
 
@@ -183,7 +191,7 @@ def _forward(x: Array, *arrays: Array, form: Any, **settings: Any) -> Array:
     weight, epilogue = jax.tree.unflatten(form, arrays)
     if isinstance(weight, Packed):
         weight = weight.without_padding(weight.matrix.layout.unpack(weight.matrix.data))
-    return _finished(_linear(x, weight, **settings), epilogue)
+    return _finished(_linear(x, weight.astype(x.dtype), **settings), epilogue)
 
 
 def _finished(sums: Array, epilogue: Epilogue) -> Array:
@@ -207,6 +215,11 @@ def _may_use_winograd() -> bool:
     return jax.default_matmul_precision.value != "highest"
 
 
+def _rounds(x: Any, outputs: int, groups: int) -> bool:
+    """Whether the kernel multiplies in bfloat16, and takes that dtype. A depthwise one does not."""
+    return precision.rounds(x) and not x.shape[-1] == outputs == groups
+
+
 def _call(
     x: Array,
     weight: Array | Packed,
@@ -218,19 +231,22 @@ def _call(
     transposed: bool = False,
 ) -> Array:
     """Calls the C++ convolution, whose result has shape `shape`."""
-    example = shape[-len(windows) - 1 :]
+    example, rounds = shape[-len(windows) - 1 :], _rounds(x, shape[-1], groups)
 
     def run(images: Any, shared: Any) -> Array:
-        x, residual = jax.tree.map(lambda a: as_images(a, windows), images)
-        arrays = *jax.tree.map(widen, shared), residual
+        x = as_images(images[0], windows, keeps_dtype=rounds)
+        residual = None if images[1] is None else as_images(images[1], windows)
+        plain, *others = shared
+        arrays = plain if rounds else jax.tree.map(widen, plain), *jax.tree.map(widen, others)
         y = native.call(
             "convolution",
             [
                 x,
                 as_operand(windows, epilogue.pooling),
-                *(native.ABSENT if array is None else array for array in arrays),
+                *(native.ABSENT if array is None else array for array in (*arrays, residual)),
             ],
             native.typed(image_shape((len(x), *example), windows)),
+            rounds=rounds,
             groups=groups,
             transposed=transposed,
             winograd=_may_use_winograd(),
@@ -292,11 +308,13 @@ def _native_weight_gradient(
     g: Array, x: Array, like: Array, *, axes: Any, windows: Windows, groups: int
 ) -> Array:
     def call(g: Array, x: Array, windows: Windows) -> Array:
-        operands = as_images(x, windows), as_operand(windows), as_images(g, windows)
+        rounds = _rounds(x, g.shape[-1], groups)
+        images = [as_images(a, windows, keeps_dtype=rounds) for a in (x, g)]
+        operands = images[0], as_operand(windows), images[1]
         taps = math.prod(window.taps for window in windows)
         name, shape = "convolution_weight_gradient", (taps, x.shape[-1] // groups, g.shape[-1])
         settings: Any = {"groups": groups, "winograd": _may_use_winograd()}
-        return native.call(name, operands, native.typed(shape), **settings)
+        return native.call(name, operands, native.typed(shape), rounds=rounds, **settings)
 
     def run(g: Array, x: Array) -> Array:
         # The kernel is vectorised along the outputs. With few of those, it is faster to take the

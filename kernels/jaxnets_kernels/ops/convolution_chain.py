@@ -23,6 +23,7 @@ from jaxnets_kernels.ops.windows import (
     last_axes,
     output_shape,
 )
+from jaxnets_kernels.precision import is_marked
 
 MOST_LAYERS = 7  # a call has up to 24 operands
 _FEWEST_PIXELS = 192  # two of the kernel's blocks
@@ -123,7 +124,7 @@ def _native(x: Array, *arrays: Array, form: Any, axes: Any, sums: bool) -> Array
         operands += [native.ABSENT if a is None else widen(a) for a in own]
     (shape,) = _shapes(x, *arrays, form=form, axes=axes, sums=sums)
     like = native.typed(image_shape(shape, windows))
-    y = native.call("convolution_chain", operands, like, sums=sums)
+    y = native.call("convolution_chain", operands, like, rounds=is_marked(), sums=sums)
     return y.reshape(shape).astype(x.dtype)
 
 

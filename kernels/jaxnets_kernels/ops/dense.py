@@ -19,11 +19,12 @@ from jax.interpreters import ad
 from jaxnets_kernels import native
 from jaxnets_kernels._backends import INTERNAL
 from jaxnets_kernels._maths import group_shape, in_groups, keep, product, sum_to, total, widen
-from jaxnets_kernels.formats import FORMATS, Layout, Packed, int8_product
+from jaxnets_kernels.formats import FORMATS, Layout, Packed, int8_product, is_worth_packing
 from jaxnets_kernels.ops.activations import code_of
 from jaxnets_kernels.ops.gelu import activate_fastest
 from jaxnets_kernels.ops.op import Op
 from jaxnets_kernels.ops.reductions import SUM
+from jaxnets_kernels.precision import rounds
 
 
 @jax.tree_util.register_dataclass
@@ -175,7 +176,7 @@ def _weight_gradient(g: Array, x: Array, like: Array, mask: Any = None, *, axes:
 def _by_rows(array: Array, x: Array, groups: int) -> Array:
     """Broadcasts `array` to the rows of `x`, and reshapes it to `(groups, rows, width)`."""
     rows, width = x.shape[:-1], array.shape[-1]
-    spread = widen(jnp.broadcast_to(array, (*rows, width)))
+    spread = jnp.broadcast_to(array, (*rows, width))
     return spread.reshape(groups, math.prod(rows) // groups, width)
 
 
@@ -184,21 +185,23 @@ def call_kernel(
 ) -> list[Array]:
     """Calls `csrc/ops/dense.h` for layers `(weight, bias, scale)` that share `fused`."""
     operands, widths, numbers = [], [], dict[str, Any]()
+    is_int8 = layers[0][2] is not None
+    is_rounded = rounds(x) and not is_int8
     for i, (weight, *rows) in enumerate(layers):
         widths.append(width := weight.shape[-1])
-        if weight.dtype.name not in FORMATS or (weight.dtype == jnp.int8) != (rows[1] is not None):
-            weight = _unpacked(weight).astype(jnp.float32 if rows[1] is None else jnp.int8)
+        weight = _readable(weight, is_int8, is_rounded)
         numbers[f"format{i}"] = FORMATS[weight.dtype.name].number
         numbers[f"order{i}"] = 2 if isinstance(weight, Packed) else isinstance(weight, Transposed)
         operands += [*jax.tree.leaves(weight), *(_as_floats(row, width) for row in rows)]
     arrays, places = jax.tree.flatten(operands)
     arrays = in_groups(x, *arrays, core_ndim=2)
-    own = [x, fused.mask, _as_floats(fused.residual, widths[0])]
+    own = [x if is_rounded else widen(x), fused.mask, _as_floats(fused.residual, widths[0])]
     own = jax.tree.map(lambda a: _by_rows(a, x, len(arrays[0])), own)
     results = native.call(
-        "dense" if layers[0][2] is None else "dense_int8",
+        "dense_int8" if is_int8 else "dense",
         [native.ABSENT if a is None else a for a in own + jax.tree.unflatten(places, arrays)],
         [native.typed((*own[0].shape[:2], width)) for width in widths[: 1 if gated else None]],
+        rounds=is_rounded,
         activation=code_of(fused.activation),
         slope=fused.slope,
         input_bits=fused.input_bits,
@@ -206,6 +209,17 @@ def call_kernel(
         **numbers,
     )
     return [y.reshape(*x.shape[:-1], y.shape[-1]).astype(x.dtype) for y in results]
+
+
+def _readable(weight: Weight, is_int8: bool, is_rounded: bool) -> Weight:
+    """Returns the weight as it is if the kernel reads that form, and otherwise converts it."""
+    if is_int8:
+        names = ["int8"]
+    elif is_rounded:
+        names = ["bfloat16"] + ["float32"] * (not isinstance(weight, Packed))
+    else:
+        names = ["float32", "bfloat16", "float16"]
+    return weight if weight.dtype.name in names else _unpacked(weight).astype(names[0])
 
 
 def _as_floats(row: Array | None, width: int) -> Array | None:
@@ -228,7 +242,8 @@ def _native_input_gradient(
 def _native_weight_gradient(g: Array, x: Array, like: Array, mask: Any = None, *, axes: Any) -> Any:
     leading = group_shape(g, like, core_ndim=2)
     grouped = jax.tree.map(lambda a: _by_rows(a, g, math.prod(leading)), [g, x, mask])
-    result = native.call("weight_gradient", grouped, native.typed(leading + like.shape[-2:]))
+    types = native.typed(leading + like.shape[-2:])
+    result = native.call("weight_gradient", grouped, types, rounds=rounds(g))
     return sum_to(result, like.shape).astype(like.dtype)
 
 
@@ -239,7 +254,12 @@ def _is_large(rows: Any, weight: Any, fewest: int) -> bool:
 
 
 def _input_gradient_is_faster(x: Any, weight: Any, *others: Any, axes: Any) -> bool:
-    """The kernel works on whole vectors of columns, so it is slow for a narrow weight."""
+    """The kernel works on whole vectors of columns, so it is slow for a narrow weight.
+
+    In bfloat16, XLA would first convert the whole weight, however few the rows.
+    """
+    if rounds(x) and is_worth_packing(weight.shape[-2:]):
+        return True
     return min(weight.shape[-2:]) >= 16 and _is_large(x, weight, 64)
 
 

@@ -19,6 +19,7 @@ from jaxnets_kernels.ops.activations import activate, code_of
 from jaxnets_kernels.ops.dense import Fused, bind_product
 from jaxnets_kernels.ops.op import Op
 from jaxnets_kernels.ops.packing import pack, pack_groups
+from jaxnets_kernels.precision import BFLOAT16
 
 _MOST_WEIGHTS = 1 << 19  # beyond this a block of rows gains nothing by staying in cache
 MOST_DIRECT_WEIGHTS = 1 << 21  # beyond this a layer at a time beats even a call that bypasses XLA
@@ -34,18 +35,24 @@ class Step:
         name: `"dense"`; `"scale"`, for `(x - a) * b + c`; or an activation's name.
         arrays: The weight and the bias; or `a`, `b` and `c`.
         slope: The activation's slope.
+        precision: A dense layer's, as `jax.default_matmul_precision` names it.
     """
 
     name: str = dataclasses.field(metadata={"static": True})
     arrays: Sequence[Any] = ()
     slope: float = dataclasses.field(default=0.0, metadata={"static": True})
+    precision: str | None = dataclasses.field(default=None, metadata={"static": True})
 
 
 class Program(NamedTuple):
-    """A stack without its arrays: its input's width, and `(name, width, slope)` for each step."""
+    """A stack without its arrays: its input's width, and `(name, width, slope)` for each step.
+
+    If it `rounds`, its products are in bfloat16.
+    """
 
     inputs: int
     steps: tuple[tuple[str, int, float], ...]
+    rounds: bool
 
     @classmethod
     def of(cls, steps: Sequence[Step]) -> "Program":
@@ -62,7 +69,7 @@ class Program(NamedTuple):
                 shapes = ", ".join(str(array.shape) for array in step.arrays)
                 raise TypeError(f"a step with the shapes {shapes} cannot take {before} inputs")
             described.append((step.name, width, step.slope))
-        return cls(inputs, tuple(described))
+        return cls(inputs, tuple(described), _rounds(steps))
 
     @property
     def outputs(self) -> int:
@@ -86,7 +93,7 @@ class PackedStack:
 def pack_stack(steps: Sequence[Step]) -> PackedStack:
     """Packs steps whose arrays are known, on the host, with no call to JAX."""
     grouped = jax.tree.map(lambda a: np.asarray(a, np.float32).reshape(1, -1, a.shape[-1]), steps)
-    parts = _lay_out(np, grouped, lambda weights: pack(weights[0]).data)
+    parts = _lay_out(np, grouped, lambda weights: pack(weights[0], rounds=_rounds(steps)).data)
     data = aligned((1, sum(part.size for part in parts)))
     return PackedStack(np.concatenate(parts, 1, out=data), Program.of(steps))
 
@@ -94,7 +101,15 @@ def pack_stack(steps: Sequence[Step]) -> PackedStack:
 def is_stack(steps: Sequence[Step], most_weights: int = _MOST_WEIGHTS) -> bool:
     """Whether the steps suit the kernel that takes a block of rows through all of them."""
     size = sum(array.size for step in steps for array in step.arrays)
-    return size <= most_weights
+    return size <= most_weights and len(precisions(steps)) < 2
+
+
+def precisions(steps: Sequence[Step]) -> set[str | None]:
+    return {step.precision for step in steps if step.name == "dense"}
+
+
+def _rounds(steps: Sequence[Step]) -> bool:
+    return BFLOAT16 in precisions(steps)
 
 
 @jax.jit(static_argnames="backend", inline=True)
@@ -152,7 +167,9 @@ def _unpack(stack: PackedStack) -> list[Step]:
     for name, width, slope in stack.program.steps:
         arrays = []
         if name == "dense":
-            layout = Layout((inputs, width), "float32", "float32")
+            layout = Layout(
+                (inputs, width), *["bfloat16" if stack.program.rounds else "float32"] * 2
+            )
             words, rest = jnp.split(rest, [math.prod(layout.packed_shape)], -1)
             arrays.append(layout.unpack(words.reshape(*words.shape[:-2], *layout.packed_shape)))
         for _ in range({"dense": 1, "scale": 3}.get(name, 0)):
@@ -166,12 +183,13 @@ def _unpack(stack: PackedStack) -> list[Step]:
 def _kernel(x: Array, *arrays: Array, axes: Any, program: Any) -> Array:
     steps = jax.tree.unflatten(program, in_groups(x, *arrays, core_ndim=2))
     if not isinstance(steps, PackedStack):
-        steps = PackedStack(
-            jnp.concatenate(_lay_out(jnp, steps, pack_groups), 1), Program.of(steps)
-        )
+        dtype = jnp.bfloat16 if _rounds(steps) else jnp.float32
+        parts = _lay_out(jnp, steps, lambda weights: pack_groups(weights.astype(dtype)))
+        steps = PackedStack(jnp.concatenate(parts, 1), Program.of(steps))
     rows = x.reshape(len(steps.data), -1, x.shape[-1])
     result = native.typed((*rows.shape[:2], steps.program.outputs))
-    y = native.call("dense_stack", [rows, jnp.asarray(steps.program.codes()), steps.data], result)
+    operands = rows, jnp.asarray(steps.program.codes()), steps.data
+    y = native.call("dense_stack", operands, result, rounds=steps.program.rounds)
     return y.reshape(*x.shape[:-1], y.shape[-1])
 
 

@@ -38,4 +38,5 @@ class DirectStack(StackKernel):
     """Runs a packed stack: `stack(x, y)` fills `y`, `(..., outputs)`, from `x`, `(..., inputs)`."""
 
     def __init__(self, stack: PackedStack) -> None:
-        super().__init__(stack.program.codes(), np.asarray(stack.data), stack.program.inputs)
+        program = stack.program
+        super().__init__(program.codes(), np.asarray(stack.data), program.inputs, program.rounds)

@@ -1,5 +1,6 @@
 """Chooses an op's implementation when it is lowered, where platform and shapes are known."""
 
+import functools
 from typing import Any
 
 import jax
@@ -8,6 +9,7 @@ from jax.interpreters import mlir
 from jaxnets_kernels import _backends
 from jaxnets_kernels._backends import INTERNAL, Implementation, OpSpec
 from jaxnets_kernels.ops import sharding
+from jaxnets_kernels.precision import as_marked
 
 PLATFORMS = "cpu", "cuda"  # those that have kernels
 
@@ -85,9 +87,10 @@ def lower(
         # Empty arrays and lines of one element need no kernel. These may be a shard's arrays.
         x, axes = arrays[0], settings["axes"]
         has_work = kernel and x.size and any(x.shape[axis] > 1 for axis in axes)
-        run = kernel.run if kernel and has_work else op.reference
         with jax.default_matmul_precision(precision):
-            return jax.tree.leaves(run(*arrays, **settings))
+            if kernel and has_work:
+                return jax.tree.leaves(kernel.run(*arrays, **settings))
+            return jax.tree.leaves(as_marked(functools.partial(op.reference, **settings), *arrays))
 
     ctx, local = sharding.per_shard(op, ctx, function, settings) if kernel else (ctx, function)
     return mlir.lower_fun(local)(ctx, *operands)

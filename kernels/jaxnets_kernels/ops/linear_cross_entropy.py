@@ -23,6 +23,7 @@ from jaxnets_kernels._maths import group_shape, in_groups, keep, peak, sum_to, t
 from jaxnets_kernels.ops.cross_entropy import check_labels, cross_entropy, to_labels
 from jaxnets_kernels.ops.dense import project
 from jaxnets_kernels.ops.op import Op
+from jaxnets_kernels.precision import round_to_bfloat16, rounds
 
 # The reference holds about `TILE_LOGITS` logits at once, but at least `TILE_CLASSES` for each row.
 TILE_LOGITS = 1 << 22
@@ -203,7 +204,10 @@ def _saving(
     loss = keep((top - picked + jnp.log(sums)) * tiles.valid, mask)
     if not with_dx:
         return [loss]
-    x_gradient = mean_weight / sums - _target_weight(weight, labels, **settings).astype(loss.dtype)
+    target = _target_weight(weight, labels, **settings).astype(loss.dtype)
+    if rounds(x) and loss.dtype == jnp.float32:  # so that it cancels the mean where that is right
+        target = round_to_bfloat16(target)
+    x_gradient = mean_weight / sums - target
     log_sum = jnp.concatenate([top, jnp.log(sums)], -1)
     saved = [loss, keep(log_sum, mask), keep(x_gradient * tiles.valid, mask)]
     return saved + ([] if like is None else _zeros(like, weight, bias, like))
@@ -281,16 +285,15 @@ def _call(
     shared = [weight, bias] + ([] if like is None else [like])
     leading = group_shape(x, *shared, core_ndim=2)
     weights, biases, *_ = in_groups(x, *shared, core_ndim=2)
-    own = [
-        a.reshape(len(weights), -1, a.shape[-1]) for a in (widen(x), labels, g.astype(bias.dtype))
-    ]
+    own = [a.reshape(len(weights), -1, a.shape[-1]) for a in (x, labels, g.astype(bias.dtype))]
 
     def of_group(x: Array, labels: Array, g: Array, weight: Array, bias: Array) -> Any:
         learnt = [(0,), (0,)] if like is None else [weight.shape, bias.shape]
         shapes = g.shape, (len(g), 2), x.shape if with_dx else (0,), *learnt
-        operands = x, weight.astype(jnp.float32), bias, labels, g
+        is_read_as_it_is = rounds(x) and weight.dtype == jnp.bfloat16
+        operands = x, weight if is_read_as_it_is else weight.astype(jnp.float32), bias, labels, g
         results = list(map(native.typed, shapes))
-        return native.call("linear_cross_entropy", operands, results, **settings)
+        return native.call("linear_cross_entropy", operands, results, rounds=rounds(x), **settings)
 
     loss, log_sum, x_gradient, *sums = native.sequential_vmap(of_group)(*own, weights, biases)
     results = [loss.reshape(labels.shape), log_sum.reshape(*labels.shape[:-1], 2)]

@@ -17,6 +17,7 @@ from jax.interpreters import ad, batching, mlir
 from jaxnets_kernels import _backends
 from jaxnets_kernels._backends import Implementation, Rule
 from jaxnets_kernels.ops import dispatch
+from jaxnets_kernels.precision import as_marked
 
 
 class Op:
@@ -103,7 +104,8 @@ class Op:
         self, params: dict[str, Any], rule: Rule | None = None
     ) -> Callable[..., list[Array]]:
         settings = {name: value for name, value in params.items() if name != "backend"}
-        return lambda *operands: jax.tree.leaves((rule or self.reference)(*operands, **settings))
+        function = functools.partial(rule or self.reference, **settings)
+        return lambda *operands: jax.tree.leaves(as_marked(function, *operands))
 
     @functools.cache  # noqa: B019 - ops live as long as the process
     def _jitted(self, **params: Any) -> Rule:

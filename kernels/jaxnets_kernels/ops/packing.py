@@ -16,7 +16,7 @@ from jaxnets_kernels.native.direct import aligned, run_on_matrix
 from jaxnets_kernels.ops.op import Op
 
 
-def pack(weight: Any, *, narrow: bool = False) -> Packed:
+def pack(weight: Any, *, narrow: bool = False, rounds: bool = False) -> Packed:
     """Packs a weight `(inputs, outputs)` whose dtype is one of `FORMATS`.
 
     A tracer is packed when its program runs. Any other array is packed at once, on the host, with
@@ -24,15 +24,24 @@ def pack(weight: Any, *, narrow: bool = False) -> Packed:
 
     With `narrow`, a known float32 weight is stored in bfloat16 if that is exact, as it is for a
     checkpoint that was widened. The result's type then depends on the values.
+
+    With `rounds`, a weight of floats is always stored in bfloat16. If that may have changed it, the
+    layout's dtype is bfloat16 too.
     """
     if weight.dtype not in (row.dtype for row in FORMATS.values()):
         raise TypeError(f"expected a weight in one of {', '.join(FORMATS)}, got {weight.dtype}")
+    is_traced, rounds = isinstance(weight, jax.core.Tracer), rounds and weight.dtype != np.int8
+    if rounds and (is_traced or weight.dtype == np.float16):  # the kernel rounds only float32
+        weight = weight.astype(jnp.bfloat16)
     name = weight.dtype.name
-    if isinstance(weight, jax.core.Tracer):
+    if is_traced:
         layout = Layout(weight.shape, name, name)
         return Packed(PACK(weight, axes=(0, 1), layout=layout, backend=None), layout)
     weight = np.asarray(weight)
-    layout = Layout(weight.shape, "bfloat16" if narrow and _is_widened(weight) else name, name)
+    if narrow and _is_widened(weight):
+        layout = Layout(weight.shape, "bfloat16", name)
+    else:
+        layout = Layout(weight.shape, *["bfloat16" if rounds else name] * 2)
     data = aligned((1, *layout.packed_shape), np.uint32)
     run_on_matrix("pack", weight, [], [data], format=FORMATS[layout.format].number)
     return Packed(data[0], layout)

@@ -35,7 +35,10 @@ class Rotation:
         if positions is not None and positions.dtype != np.int32:
             positions = positions.astype(np.float32)
         rates = np.stack([-rates, rates], 1).ravel() if self.interleaved else rates
-        return [in_rows(positions, x), rates], {"size": self.size, "interleaved": self.interleaved}
+        return [in_rows(jax.tree.map(widen, positions), x), rates], {
+            "size": self.size,
+            "interleaved": self.interleaved,
+        }
 
 
 @jax.jit(static_argnames=("rotation", "backend"), inline=True)
@@ -61,7 +64,7 @@ def _reference(x: Array, positions: Array, *, axes: Any, rotation: Rotation) -> 
 
 def _native(x: Array, positions: Array, *, axes: Any, rotation: Rotation) -> Array:
     positions = jnp.broadcast_to(positions, (*positions.shape[:-2], x.shape[-2], 1))
-    rows, (others, numbers) = in_rows(x, x), rotation.for_kernel(positions, x)
+    rows, (others, numbers) = in_rows(widen(x), x), rotation.for_kernel(positions, x)
     y: Array = native.call("rotate", [rows, *others], native.typed(rows.shape), **numbers)
     return y.reshape(x.shape).astype(x.dtype)
 

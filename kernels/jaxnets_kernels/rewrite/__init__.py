@@ -1,10 +1,8 @@
 """Rewrites a traced program to use our ops, and fuses them. See docs/architecture.md."""
 
 from collections.abc import Callable
-from typing import TypeVar
+from typing import Any, TypeVar
 
-import jax
-import jax.numpy as jnp
 from jax.extend import core
 
 from jaxnets_kernels.rewrite import (  # noqa: F401 - each enters its patterns in the table
@@ -20,22 +18,16 @@ from jaxnets_kernels.rewrite import (  # noqa: F401 - each enters its patterns i
     softmax,
 )
 from jaxnets_kernels.rewrite.passes import is_for_our_kernels, is_rewritten, rewrite
-from jaxnets_kernels.rewrite.tracing import HiddenResult, hide, show
+from jaxnets_kernels.tracing import through_jaxpr
 
 T = TypeVar("T")
 
 
 def run_rewritten(function: Callable[[], T]) -> T:
     """Records `function()` in the program that is being traced, as the patterns rewrite it."""
-    if not is_for_our_kernels():
-        return function()
-    try:
-        closed, types = jax.make_jaxpr(
-            lambda: hide(function(), is_result=True), return_shape=True
-        )()
-    except HiddenResult:
-        return function()
-    graph = rewrite(closed)
-    results = graph.evaluate() if is_rewritten(graph) else core.jaxpr_as_fun(closed)()
-    arrays = (a if isinstance(a, jax.core.Tracer) else jnp.asarray(a) for a in results)
-    return show(jax.tree.unflatten(jax.tree.structure(types), arrays))
+
+    def evaluate(closed: Any) -> Any:
+        graph = rewrite(closed)
+        return graph.evaluate() if is_rewritten(graph) else core.jaxpr_as_fun(closed)()
+
+    return through_jaxpr(function, evaluate, function) if is_for_our_kernels() else function()

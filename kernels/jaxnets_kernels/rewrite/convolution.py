@@ -36,9 +36,8 @@ def _convolution(node: Node) -> Node | None:
     weight = transposed(weight, [*weight_axes[2:], weight_axes[1], weight_axes[0]])
     names = "window_strides", "padding", "rhs_dilation", "lhs_dilation"
     windows = tuple(map(Window, weight.shape[:-2], *(params[name] for name in names)))
-    if not (x.is_float32 and weight.is_float32) or any(
-        min(w.stride, w.spread) > 1 for w in windows
-    ):
+    fits = x.dtype == weight.dtype == node.dtype and x.size and weight.size
+    if not fits or any(min(w.stride, w.spread) > 1 for w in windows):
         return None
     order = [y_axes[0], *y_axes[2:], y_axes[1]]
     y = op(
@@ -48,7 +47,7 @@ def _convolution(node: Node) -> Node | None:
         epilogue=Epilogue(),
         windows=windows,
         groups=params["feature_group_count"],
-        like=typed(node.shape[d] for d in order),
+        like=typed((node.shape[d] for d in order), node.dtype),
         precision=precision_of(node),
     )
     return transposed(y, inverse(order))

@@ -18,7 +18,7 @@ def _join(node: Node) -> None:
     before, precision = node.inputs[0], node.params["precision"]
     if before.kind not in ("convolve", "convolve_chain") or len(before.users) != 1:
         return
-    if before.params.get("sums"):
+    if before.params.get("sums") or not node.is_float32:
         return
     layers = [*(before.params.get("layers") or [_layer(before)]), _layer(node)]
     if len(layers) > MOST_LAYERS or before.params["precision"] != precision:

@@ -7,11 +7,11 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
-import numpy as np
 from jax import lax
 
 from jaxnets_kernels.formats import is_worth_packing
 from jaxnets_kernels.ops.dense import Transposed, project
+from jaxnets_kernels.precision import BFLOAT16
 from jaxnets_kernels.rewrite.graph import Node, call, op, typed
 from jaxnets_kernels.rewrite.known import widened
 from jaxnets_kernels.rewrite.passes import FINISH, FUSE, RECOGNISE
@@ -36,7 +36,7 @@ _BARE |= {"activation": "linear", "slope": 0.0, "input_bits": 8}
 
 def product(x: Node, weight: Node, **params: Any) -> Node:
     """Returns a node for `project`, with all its settings by name."""
-    like = typed((*x.shape[:-1], weight.shape[1]))
+    like = typed((*x.shape[:-1], weight.shape[1]), x.dtype)
     return op(project, x, weight, like=like, **(_BARE | params))
 
 
@@ -45,6 +45,8 @@ def precision_of(node: Node) -> str | None:
     given, default = node.params["precision"], jax.default_matmul_precision.value
     if given is None:
         return None
+    if not isinstance(given, tuple):
+        return BFLOAT16
     highest = max(given, key=lambda precision: precision.value)
     is_default = default in ("bfloat16", "tensorfloat32", "float32")
     return default if is_default and lax.Precision(default) == highest else highest.name.lower()
@@ -53,16 +55,14 @@ def precision_of(node: Node) -> str | None:
 @RECOGNISE("dot_general")
 def _dot(node: Node) -> Node | None:
     summed, batched = node.params["dimension_numbers"]
-    if (
-        batched[0]
-        or not summed[0]
-        or not any(a.is_float32 for a in node.inputs)
-        or not all(a.size for a in node.inputs)
-    ):
+    is_narrow = all(a.is_bfloat16 for a in node.inputs)
+    fits = is_narrow or (node.is_float32 and any(a.is_float32 for a in node.inputs))
+    if batched[0] or not summed[0] or not fits or not all(a.size for a in node.inputs):
         return None
     free = [[d for d in range(a.ndim) if d not in own] for a, own in zip(node.inputs, summed)]  # noqa: B905
     side = _side_of_weight(node, len(free[0]))
-    x, weight = _as_float32(node.inputs[1 - side]), _as_float32(node.inputs[side])
+    x, weight = _in_dtype_of(node, node.inputs[1 - side]), node.inputs[side]
+    weight = weight if is_narrow else _in_dtype_of(node, weight)
     x_axes, weight_axes = zip(
         *sorted(zip(summed[1 - side], summed[side], strict=True)), strict=True
     )
@@ -75,7 +75,7 @@ def _dot(node: Node) -> Node | None:
     y = product(
         reshaped(transposed(x, [*free[1 - side], *x_axes]), [*rows, depth]),
         reshaped(transposed(weight, [*weight_axes, *free[side]]), [depth, math.prod(columns)]),
-        precision=precision_of(node),
+        precision=BFLOAT16 if is_narrow else precision_of(node),
     )
     y = reshaped(y, rows + columns)
     return (
@@ -83,9 +83,9 @@ def _dot(node: Node) -> Node | None:
     )
 
 
-def _as_float32(node: Node) -> Node:
+def _in_dtype_of(dot: Node, node: Node) -> Node:
     """A product of two dtypes converts each operand to its result's."""
-    return node if node.is_float32 else widened(node, np.dtype(np.float32))
+    return node if node.dtype == dot.dtype else widened(node, dot.dtype)
 
 
 def _side_of_weight(dot: Node, left_axes: int) -> int:
@@ -184,7 +184,8 @@ def _read_in_place(node: Node) -> None:
 
     def in_place(weight: Node) -> Node:
         view = before_reshapes(weight)
-        if view.kind != "transpose" or not (weight.is_float32 and is_worth_packing(weight.shape)):
+        is_float = weight.is_float32 or weight.is_bfloat16
+        if view.kind != "transpose" or not (is_float and is_worth_packing(weight.shape)):
             return weight
         (stored,), (inputs, outputs) = view.inputs, weight.shape
         axes = [axis for axis in view.params["permutation"] if stored.shape[axis] > 1]

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.extend import source_info_util
 
@@ -59,6 +60,11 @@ class Node:
     def is_float32(self) -> bool:
         """Whether it is an array that our kernels could compute."""
         return self.shape is not None and self.dtype == np.float32 and 0 not in self.shape
+
+    @property
+    def is_bfloat16(self) -> bool:
+        """Whether it is an array that only our products could compute."""
+        return self.shape is not None and self.dtype == jnp.bfloat16 and 0 not in self.shape
 
     def update(self, inputs: Sequence["Node"] | None = None, **params: Any) -> None:
         """Changes this live node's inputs or some of its settings."""

@@ -2,11 +2,10 @@
 
 from typing import Any
 
-import jax
 import numpy as np
 from jax import lax
 
-from jaxnets_kernels.ops.dense_stack import Step, dense_stack, is_stack
+from jaxnets_kernels.ops.dense_stack import Step, dense_stack, is_stack, precisions
 from jaxnets_kernels.ops.joint import Projection, project_gated, project_jointly
 from jaxnets_kernels.rewrite.graph import Node, call, constant, in_order, op, result, typed
 from jaxnets_kernels.rewrite.passes import JOIN
@@ -68,7 +67,10 @@ def steps_to(node: Node) -> list[tuple[Node, list[Step]]]:
         if node.kind == "project":
             if params["mask"] or params["scale"] or (links and params["residual"]):
                 break
-            steps = [Step("dense", (node.inputs[1], params["bias"] or _filled(node, 0)))]
+            if not node.inputs[1].is_float32:
+                break
+            arrays = node.inputs[1], params["bias"] or _filled(node, 0)
+            steps = [Step("dense", arrays, precision=params["precision"])]
             if params["activation"] != "linear":
                 steps.append(Step(params["activation"], (), params["slope"]))
         elif node.kind == "dense_stack":
@@ -121,7 +123,7 @@ def _stack(node: Node) -> Node | None:
         found = (x, steps) if sum(step.name == "dense" for step in steps) > 1 else None
     if not found:
         return None
-    precision = jax.default_matmul_precision.value
+    (precision,) = precisions(found[1])
     y = op(dense_stack, found[0], steps=found[1], like=node, precision=precision)
     residual = node.params["residual"] if node.kind == "project" else None
     return call(lax.add, residual, y, like=node) if residual else y

@@ -12,6 +12,7 @@ from jaxnets_kernels import formats
 from jaxnets_kernels.ops import convolution
 from jaxnets_kernels.ops.dense_stack import pack_stack
 from jaxnets_kernels.ops.packing import pack, take_columns
+from jaxnets_kernels.precision import BFLOAT16
 from jaxnets_kernels.rewrite.dense import PRODUCTS, map_weights
 from jaxnets_kernels.rewrite.graph import Graph, Node, call, in_order
 from jaxnets_kernels.rewrite.known import MOST_WIDENED, Known, is_widening, widened
@@ -27,32 +28,50 @@ def pack_weights(graph: Graph, known: Known) -> None:
                 packers[node.kind](node, known)
 
 
-def _packed(source: Node, packing: Packing, known: Known) -> Node:
-    """Returns a node for a known array in packed form. A weight is then held only in that form."""
-    stored = known.stored.get(source)
+def _packed(source: Node, packing: Packing, known: Known, rounds: bool = False) -> Node:
+    """Returns a node for a known array in packed form, and if it `rounds`, in bfloat16.
+
+    A weight is then held only in that form, unless the rounding has changed it.
+    """
+    stored, rounds = (
+        known.stored.get(source),
+        rounds and source.dtype not in (jnp.bfloat16, np.int8),
+    )
 
     def compute() -> Any:
-        if stored and stored.held[1] == packing:
+        if (
+            stored
+            and stored.held[1] == packing
+            and not (rounds and stored.held[0].dtype != jnp.bfloat16)
+        ):
             return stored.held[0]
         array = known.value(source)
         for view in packing.views:
             array = view.apply(array)
         is_known = isinstance(array, np.ndarray)
-        if packing.convolution:
-            array, (windows, groups) = array.astype(np.float32, copy=False), packing.convolution
-            packed: Any = (
-                convolution.pack(array, windows=windows, groups=groups) if is_known else None
-            )
-        else:
-            packed = pack(array, narrow=True)
-        if stored and is_known and packed is not None and stored.held[1] is None:
+        packed: Any = None
+        if not packing.convolution:
+            packed = pack(array, narrow=True, rounds=rounds)
+            is_exact = packed.layout.dtype == array.dtype.name
+        elif is_known:
+            (windows, groups), wide = packing.convolution, array.astype(np.float32, copy=False)
+            packed = convolution.pack(wide, windows=windows, groups=groups, rounds=rounds)
+            is_exact = not rounds
+        if packed is None:
+            return array
+        if stored and is_known and is_exact and stored.held[1] is None:
             stored.held = packed, packing
-        return array if packed is None else packed
+        return packed
 
-    return known.packed(compute, (packing, known[source]))
+    return known.packed(compute, (packing, known[source], rounds))
 
 
-def _weight(node: Node, known: Known, settings: Any = None) -> Node:
+def _rounds(node: Node) -> bool:
+    """Whether an op multiplies in bfloat16."""
+    return node.params["precision"] == BFLOAT16 or node.inputs[0].is_bfloat16
+
+
+def _weight(node: Node, known: Known, rounds: bool, settings: Any = None) -> Node:
     """Packs a weight, straight from the array that it is a view of, and in that array's dtype."""
     views: list[View] = []
     if node.kind == "Transposed":
@@ -63,13 +82,13 @@ def _weight(node: Node, known: Known, settings: Any = None) -> Node:
             permutation = node.params["permutation"] if node.kind == "transpose" else None
             views.insert(0, View(node.inputs[0].shape, node.shape, permutation))
         node = node.inputs[0]
-    return _packed(node, Packing(tuple(views), settings), known)
+    return _packed(node, Packing(tuple(views), settings), known, rounds)
 
 
 def _products(node: Node, known: Known) -> None:
     def packed(weight: Node) -> Node:
         is_large = known.has_weights(weight) and formats.is_worth_packing(weight.shape)
-        return _weight(weight, known) if is_large else weight
+        return _weight(weight, known, _rounds(node)) if is_large else weight
 
     map_weights(node, packed)
 
@@ -77,7 +96,8 @@ def _products(node: Node, known: Known) -> None:
 def _convolution(node: Node, known: Known) -> None:
     x, weight = node.inputs
     if known.has_weights(weight):
-        node.update([x, _weight(weight, known, (node.params["windows"], node.params["groups"]))])
+        settings = node.params["windows"], node.params["groups"]
+        node.update([x, _weight(weight, known, _rounds(node), settings)])
 
 
 def packed_steps(steps: Any, known: Known) -> Node | None:
@@ -102,7 +122,7 @@ def _table(node: Node, known: Known) -> None:
     if source not in known.stored or source.size <= MOST_WIDENED:
         return
     tied = Packing.of_transpose(source.shape)
-    is_tied = known.stored[source].held[1] == tied or (tied, known[source]) in known.results
+    is_tied = known.stored[source].held[1] == tied or (tied, known[source], False) in known.results
     if is_tied and node.kind == "gather" and _takes_rows(node):
         is_filled = node.params["mode"] == lax.GatherScatterMode.FILL_OR_DROP
         settings = {"fill": node.params["fill_value"] if is_filled else None, "dtype": node.dtype}

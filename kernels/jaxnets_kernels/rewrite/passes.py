@@ -13,7 +13,12 @@ from jax.extend import core
 
 from jaxnets_kernels import native
 from jaxnets_kernels.rewrite.graph import Graph, Node
-from jaxnets_kernels.rewrite.reading import is_plain_call, read, without_constants
+from jaxnets_kernels.rewrite.reading import (
+    PRODUCT_PRIMITIVES,
+    is_plain_call,
+    read,
+    without_constants,
+)
 
 Pattern = Callable[[Node], Node | None]
 
@@ -40,8 +45,9 @@ class Pass:
 
     def run(self, graph: Graph) -> None:
         for node in graph.nodes()[:: -1 if self._backwards else 1]:
-            # The kernels' results are float32, and never weakly typed.
-            is_ours = node.is_rewritten or (node.is_float32 and not node.weak_type)
+            # The kernels' results are never weakly typed, and only products' may be bfloat16.
+            fits = node.is_float32 or (node.is_bfloat16 and node.kind in PRODUCT_PRIMITIVES)
+            is_ours = node.is_rewritten or (fits and not node.weak_type)
             if node.kind in self._patterns and node.users and is_ours:
                 found = (pattern(node) for pattern in self._patterns[node.kind])
                 if (new := next(filter(None, found), node)) is not node:

@@ -9,6 +9,7 @@ import jax
 import numpy as np
 from jax.extend import core
 
+from jaxnets_kernels.precision import PREFIX
 from jaxnets_kernels.rewrite.graph import Graph, Node, constant, placeholder, result
 
 PRODUCT_PRIMITIVES = "dot_general", "conv_general_dilated", "jaxnets_dense", "jaxnets_convolution"
@@ -72,9 +73,12 @@ def _read(closed: Any, inputs: Sequence[Node], outer_scope: Any, effects: list[N
 
 
 def _kind(equation: Any) -> str:
-    """A product that names an algorithm, which only XLA can follow, matches no pattern."""
+    """A product that names an algorithm matches no pattern, unless it is ours, which rounds."""
+    name = equation.primitive.name
+    if name.startswith(PREFIX):
+        return name.removeprefix(PREFIX)
     names_one = isinstance(equation.params.get("precision"), _ALGORITHMS)
-    return f"{equation.primitive.name}_by_algorithm" if names_one else equation.primitive.name
+    return f"{name}_by_algorithm" if names_one else name
 
 
 def _bind(equation: Any, /, *values: Any, **params: Any) -> Any:
@@ -98,6 +102,6 @@ def _is_inlined(equation: Any) -> bool:
 
 def _count_products(jaxpr: Any) -> int:
     if jaxpr not in _product_counts:
-        own = sum(equation.primitive.name in PRODUCT_PRIMITIVES for equation in jaxpr.eqns)
+        own = sum(_kind(equation) in PRODUCT_PRIMITIVES for equation in jaxpr.eqns)
         _product_counts[jaxpr] = own + sum(map(_count_products, core.subjaxprs(jaxpr)))
     return _product_counts[jaxpr]

@@ -81,6 +81,23 @@ def show(tree: Any) -> Any:
     return jax.tree.map(shown, tree, is_leaf=lambda leaf: type(leaf) in (_InOrder, Opaque))
 
 
+def through_jaxpr(
+    function: Callable[[], T], evaluate: Callable[[Any], Any], otherwise: Callable[[], T]
+) -> T:
+    """Returns `function()`, with its arrays computed by `evaluate(its jaxpr)`.
+
+    If its result cannot leave a trace, it returns `otherwise()`.
+    """
+    try:
+        closed, types = jax.make_jaxpr(
+            lambda: hide(function(), is_result=True), return_shape=True
+        )()
+    except HiddenResult:
+        return otherwise()
+    arrays = (a if isinstance(a, jax.core.Tracer) else jnp.asarray(a) for a in evaluate(closed))
+    return show(jax.tree.unflatten(jax.tree.structure(types), arrays))
+
+
 def shared_trace(function: Callable[P, T]) -> Callable[P, T]:
     """Like `jax.jit` within a traced program, except that what is not a tracer stays as it is."""
 
