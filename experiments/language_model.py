@@ -33,6 +33,7 @@ def main(arguments: list[str] | None = None) -> None:
     parser = cli.Parser("python -m experiments.language_model", description=__doc__)
     parser.add_argument("--steps", type=int, default=1000, help="of training (default: 1000)")
     parser.add_argument("--data", help="a folder with train.csv and test.csv")
+    parser.add_argument("--precision", choices=["float32", "bfloat16"], help="of the products")
     options = parser.parse_args(arguments)
     texts, tokenizer = jn.datasets.ag_news(options.data).train.texts, ByteLevelBPETokenizer()
     tokenizer.train_from_iterator(texts, VOCABULARY, 1, False, special_tokens=["<end>"])  # id 0
@@ -50,6 +51,7 @@ def main(arguments: list[str] | None = None) -> None:
         key=jax.random.key(0),
         max_steps=options.steps,
         batch_size=BATCH_SIZE,
+        precision=options.precision,
     )
     generator = jn.text.Generator(MODEL, result.params, {}, tokenizer, end=(0,))
     prompts = ["Stocks fell", "The champion", "Scientists"]

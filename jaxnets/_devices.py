@@ -43,7 +43,7 @@ def runs_native_kernels(devices: Sequence[Any]) -> bool:
 
 
 def check_precision(precision: str) -> str:
-    """Checks the precision at which prediction runs float32 matrix products and convolutions."""
+    """Checks the precision of a model's matrix products and convolutions."""
     if precision not in PRECISIONS:
         raise InputError(f"precision: expected one of {PRECISIONS}, got {precision!r}")
     return precision

@@ -62,7 +62,7 @@ def _add_file_options(parser: Parser, labelled: bool) -> None:
 
 def _add_speed_options(parser: Parser) -> None:
     parser.add_argument("--int8", action="store_true", help=_INT8)
-    about = "of float32 products, from the finest to the fastest (default: float32)"
+    about = "of products; `jaxnets info` says whether bfloat16 pays here (default: float32)"
     parser.add_argument("--precision", choices=PRECISIONS, default="float32", help=about)
 
 
@@ -86,7 +86,7 @@ def _eval(parser: Parser) -> None:
     add("run", metavar="RUN", help=f"the run folder that training wrote, or {_CLASSIFIER}")
     add("file", metavar="FILE", help=_FILE)
     add("--json", action="store_true", help="print the scores as JSON")
-    add("--int8", action="store_true", help=_INT8)
+    _add_speed_options(parser)
     _add_file_options(parser, labelled=True)
 
 

@@ -36,5 +36,6 @@ def info(options: argparse.Namespace) -> None:
                 print(
                     f"    {op:21} {'ok' if passed else 'FAILED'}, off by {error:.0e} from float64"
                 )
+    print(f'\nprecision="bfloat16" {diagnosis.bfloat16_verdict()}')
     if failed:
         sys.exit(1)

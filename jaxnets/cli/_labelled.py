@@ -199,7 +199,7 @@ def train(options: argparse.Namespace) -> None:
 
 
 def evaluate(options: argparse.Namespace) -> None:
-    classifier = Classifier.load(options.run, int8=options.int8)
+    classifier = Classifier.load(options.run, int8=options.int8, precision=options.precision)
     if options.label_separator and not classifier.multi_label:
         raise InputError(f"{options.run} gives a text one label; leave out --label-separator")
     how, earlier = reading(options, classifier.multi_label), columns_of_run(Path(options.run))

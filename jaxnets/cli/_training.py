@@ -75,7 +75,7 @@ def add_training_options(parser: argparse.ArgumentParser) -> None:
     )
     add("--pretrained", metavar="NAME", help=about)
     add("--learning-rate", type=float, metavar="X", help="the peak rate (default: the model's)")
-    about = "the precision to compute in; bfloat16 is for a network on a GPU (default: float32)"
+    about = "of all a network's activations, for a GPU; see also --precision (default: float32)"
     add("--dtype", choices=DTYPES, default="float32", help=about)
     about = "balanced, for all classes to count alike; or LABEL=2,LABEL=0.5 (default: 1 a row)"
     add("--class-weights", type=_class_weights, dest="_class_weights", metavar="W", help=about)
@@ -99,6 +99,8 @@ def add_run_options(
     add_count("--epochs", "passes over the training rows", epochs, "the model's")
     add_count("--batch-size", "examples in a step", batch_size, "the model's")
     add_count("--max-steps", "stop after this many steps", None, "no limit")
+    about = "bfloat16 multiplies in 16 bits; `jaxnets info` says if that pays (default: float32)"
+    add("--precision", choices=DTYPES, dest="_precision", help=about)
     about = "go on with the run in --out, or the latest in runs/; give the same options again"
     add("--resume", action="store_true", help=about)
 
@@ -121,7 +123,10 @@ def run_options(given: argparse.Namespace, name: str, keep_memory: bool) -> dict
         keep_freed_memory()
     distributed.initialize()
     same = "seed", "epochs", "batch_size", "max_steps", "resume"
-    return {**{key: vars(given)[key] for key in same}, "folder": _run_folder(given, name)}
+    options = {key: vars(given)[key] for key in same}
+    if vars(given).get("_precision") == "bfloat16":
+        options["precision"] = "bfloat16"
+    return options | {"folder": _run_folder(given, name)}
 
 
 def fit_options(

@@ -45,7 +45,8 @@ def parser(prog: str, about: str | None, epochs: int, batch_size: int) -> argpar
 def options(given: argparse.Namespace, name: str, *, keep_memory: bool = False) -> dict[str, Any]:
     """Returns the run's `seed`, `epochs`, `batch_size`, `max_steps`, `resume` and `folder`.
 
-    Call it before any other use of JAX. The arguments are those of `jaxnets.cli.fit_options`.
+    With `--precision bfloat16` it has `precision` too. Call it before any other use of JAX. The
+    arguments are those of `jaxnets.cli.fit_options`.
     """
     return run_options(given, name, keep_memory)
 

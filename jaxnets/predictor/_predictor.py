@@ -38,9 +38,9 @@ class Predictor:
     - `devices` are the devices among which the rows of NumPy input are divided, by default all the
       local ones.
     - `chunk_size` is the most rows in one compiled call, by default as many as fit the cache.
-    - `precision` is that of float32 matrix products on a GPU: `"float32"`, or the faster and
-      coarser `"tensorfloat32"` or `"bfloat16"`. `"highest"` is `"float32"` without Winograd's
-      convolution on a CPU.
+    - `precision` is that of matrix products and convolutions. `"bfloat16"` rounds their operands to
+      16 bits and sums in float32, on any device. `"tensorfloat32"` is coarser than `"float32"` on a
+      GPU, and `"highest"` leaves out Winograd's convolution on a CPU.
     - `input_names` names the model's inputs in order, and a data frame's columns are matched to
       them. By default they come from the metadata of the `Checkpoint` that the model came in.
 

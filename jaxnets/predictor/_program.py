@@ -15,7 +15,7 @@ from jaxnets._devices import Shardings, check_not_forked
 from jaxnets._lazy import without_collecting
 from jaxnets.layers._pass import one_program
 from jaxnets.predictor import _cache
-from jaxnets_kernels import PackedStack, Traced, Weights
+from jaxnets_kernels import PackedStack, Traced, Weights, with_precision
 
 MOST_PROGRAMS = 48  # each takes from half a megabyte to a few
 T = TypeVar("T")
@@ -70,7 +70,7 @@ class Program:
     Args:
         function: A pure function.
         weights: Its first argument.
-        precision: That of its float32 matrix products.
+        precision: That of its matrix products and convolutions.
         is_built_in: Whether it has no code of a user's, and so cannot close over their data.
         donates: Whether it may overwrite its last argument.
         around: Is compiled as `around(prepared function, *arguments)`. A loop over the function
@@ -87,7 +87,9 @@ class Program:
         donates: bool = False,
         around: Callable[..., Any] = operator.call,
     ) -> None:
-        self._function, self._weights, self._precision = function, weights, precision
+        self._function = lambda *given: with_precision(precision, lambda: function(*given))
+        # The rewrite reads the default precision too, to tell "float32" from "highest".
+        self._weights, self._default = weights, None if precision == "bfloat16" else precision
         self._is_built_in, self._donated, self._around = is_built_in, (2,) * donates, around
         self._compiled = Recent[Compiled](MOST_PROGRAMS)
 
@@ -107,19 +109,18 @@ class Program:
         return self._compiled.get(key, lambda: self._compile(shardings, arguments), pin)
 
     def trace(self, *arguments: Any) -> Traced:
-        with jax.default_matmul_precision(self._precision), one_program():
+        with one_program():
             return self._weights.trace(self._function, *jax.tree.map(_type_of, arguments))
 
     def as_stack(self, *arguments: Any) -> PackedStack | None:
         """Returns the whole function as one kernel's weights, if it is a small dense network."""
-        with own_context(), jax.default_matmul_precision(self._precision):
+        with own_context(), jax.default_matmul_precision(self._default):
             return self.trace(*arguments).as_stack()
 
     def inline(self, *arguments: Any) -> Any:
         """Calls the function as part of a caller's `jit`, `grad` or `vmap`."""
         weights = self._weights.map(lambda a: jnp.asarray(a.read(), a.dtype))
-        with jax.default_matmul_precision(self._precision):
-            return self._function(weights, *arguments)
+        return self._function(weights, *arguments)
 
     def _compile(self, shardings: Shardings, arguments: Any) -> Compiled:
         with own_context():
@@ -135,7 +136,7 @@ class Program:
         """Returns the rewritten program, what it needs ahead, and whether it may go on disk."""
         whole, rows, types = shardings.replicated, shardings.rows, jax.tree.map(_type_of, arguments)
         traced = self.trace(*types)
-        with jax.default_matmul_precision(self._precision):  # the rewrite reads it too
+        with jax.default_matmul_precision(self._default):
             run, *ahead = traced.stage(whole)
 
         def prepared(arrays: Any, shared: Any, last: Any) -> Any:

@@ -56,7 +56,7 @@ class Classifier(_saving.Trained):
     - `params` and `state` are the model's parameters and fixed arrays, as nested dicts.
     - `classes` is a tuple of the labels, in their own type and in the order of the logits.
     - `history` has the records of training, a list of dicts like that from `jn.fit`.
-    - `precision` is that of the float32 matrix products in predictions, as for `Predictor`.
+    - `precision` is that of the matrix products in predictions, as for `Predictor`.
     """
 
     @constructor
@@ -107,8 +107,8 @@ class Classifier(_saving.Trained):
           a folder.
         - `dtype` is the type to compute in, `"float32"` or `"bfloat16"`. Parameters stay float32.
         - `max_size` limits the bytes that `save` writes, for `"bag"` only.
-        - `precision` applies to predictions, as in `load`. Training follows
-          `jax.default_matmul_precision`.
+        - `precision` applies to predictions, as in `load`. `"bfloat16"` applies to training too,
+          which otherwise follows `jax.default_matmul_precision`.
 
         These control training:
 
@@ -136,6 +136,9 @@ class Classifier(_saving.Trained):
             resume,
             progress,
             max_size,
+            precision
+            if precision == "bfloat16" and model != "bag"
+            else None,  # a bag has no products
             _saving.defaults_for(path, resume),
         )
         data = TrainingSet.of(texts, labels, classes, multi_label, weights, class_weights)
@@ -279,8 +282,7 @@ class Classifier(_saving.Trained):
         - `int8` rounds the weights as `jn.quantize` does, which is about twice as fast on a CPU. A
           `"bag"` model refuses it.
         - `revision` is a branch, tag or commit on the hub.
-        - `precision` is that of float32 matrix products when predicting on a GPU: `"float32"`, or
-          the faster and coarser `"tensorfloat32"` or `"bfloat16"`.
+        - `precision` is that of the matrix products, as for `Predictor`.
         """
         check_precision(precision)
         check_not_forked()

@@ -36,7 +36,7 @@ class Encoder(Holder):
     - `params` and `state` are the model's parameters and fixed arrays, as nested dicts.
     - `width` is the length of an embedding.
     - `prompts` has the model's own prompts by name, such as `{"query": "query: "}`.
-    - `precision` is that of the float32 matrix products, as for `Predictor`.
+    - `precision` is that of the matrix products, as for `Predictor`.
     """
 
     width: int
@@ -63,8 +63,7 @@ class Encoder(Holder):
         - `revision` is a branch, tag or commit on the hub.
         - `max_length` is the number of tokens at which a text is cut. By default it is the model's
           own limit.
-        - `precision` is that of float32 matrix products on a GPU: `"float32"`, or the faster and
-          coarser `"tensorfloat32"` or `"bfloat16"`.
+        - `precision` is that of the matrix products, as for `Predictor`.
         """
         from jaxnets._pretrained.sentences import load_sentence_model
         from jaxnets._pretrained.weights import stored

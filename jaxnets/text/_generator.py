@@ -52,7 +52,7 @@ class Generator(Holder):
     - `repetition_penalty` divides the positive logits of the tokens that a text already has, and
       multiplies their negative ones. `load` takes it from the model's `generation_config.json`.
     - `cache` says whether to decode with a cache, as for `jn.generate`.
-    - `precision` is that of the float32 matrix products, as for `Predictor`.
+    - `precision` is that of the matrix products, as for `Predictor`.
     """
 
     tokenizer: Any = dataclasses.field(repr=False)
@@ -108,7 +108,7 @@ class Generator(Holder):
         - `int8` rounds the weights as `jn.quantize` does, which is two or three times as fast on a
           CPU.
         - `revision` is a branch, tag or commit on the hub.
-        - `precision` is that of the float32 matrix products, as for `Predictor`.
+        - `precision` is that of the matrix products, as for `Predictor`.
         """
         from jaxnets._pretrained.load import (
             config_of,

@@ -52,6 +52,7 @@ def fingerprint(config: FitConfig) -> dict[str, Any]:
         "start": start.step or None,
         "frozen": sorted(by_path(training.params).keys() - by_path(trained).keys()),
         "ema": trainer._ema,
+        "precision": trainer._precision,
         "full_batches": config.full_batches,
         "float64": config.float64,
     }

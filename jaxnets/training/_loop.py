@@ -89,6 +89,7 @@ def fit(
     weights: Any = None,
     ema: float | None = None,
     sparse: bool | None = None,
+    precision: str | None = None,
     callbacks: Sequence[Callable[..., Any]] = (),
     progress: bool = True,
     validation: Any = None,
@@ -134,6 +135,8 @@ def fit(
         ema: The decay of a moving average of the arrays, which is then validated and returned.
         sparse: Where the model begins with an embedding, update only the rows that a batch reads.
             The others then get no momentum or weight decay in that step. Off by default.
+        precision: That of the model's matrix products and convolutions, forward and backward, as
+            for `Predictor`. With `"bfloat16"`, all else stays float32. By default it is JAX's.
         callbacks: Functions that get each record of the history, and `params` and `state` if they
             name them. One that returns True stops the run.
         progress: Show progress on standard error, or in the notebook.
@@ -167,7 +170,7 @@ def fit(
         origin = origin._replace(state=astype(origin.state or model.init_state(), np.float64))
 
     array = None if callable(weights) or callable(data) else weights
-    options: Any = {"metrics": metrics, "trainable": trainable, "ema": ema}
+    options: Any = {"metrics": metrics, "trainable": trainable, "ema": ema, "precision": precision}
     options["weights"] = weights if array is None else None
     config = FitConfig(
         trainer=Trainer(model, loss=loss, optimizer=optimizer, **options),

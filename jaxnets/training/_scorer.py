@@ -31,7 +31,7 @@ from jaxnets.training._targets import (
     succeeds,
     without_gaps,
 )
-from jaxnets_kernels import internal_sum, widen
+from jaxnets_kernels import internal_sum, widen, with_precision
 
 Measure = Callable[..., Array]
 _RESERVED_NAMES = "step", "epoch", "loss", "learning_rate", "seconds", "examples_per_second"
@@ -126,6 +126,7 @@ class Scorer:
         loss: Measure,
         metrics: Mapping[str, Measure] | None,  # None for accuracy, where that makes sense
         weights: Callable[[Any], Any] | None,
+        precision: str | None,  # that of a head which the loss computes
     ) -> None:
         if not isinstance(metrics, Mapping | None):
             raise TypeError(f"metrics: expected {{name: f(outputs, y)}}, got {metrics!r}")
@@ -143,7 +144,7 @@ class Scorer:
             )
         self.front, self._head = _front_and_head(model, loss)
         metrics = {} if metrics is None and self._head else metrics  # accuracy needs the logits
-        self.metrics, self.weigh = metrics, weights
+        self.metrics, self.weigh, self._precision = metrics, weights, precision
         self._functions: Any = {"loss": loss, "accuracy": _accuracy, **(metrics or {})}
         for name, function in self._functions.items():
             _check_library(name, function)
@@ -175,8 +176,10 @@ class Scorer:
         examples, dtype = _count(batch), loss.values.dtype
         flat = [loss.mean(), examples if loss.weights is None else loss.weights.sum()]
         if self._head:  # only a metric needs the logits themselves
-            head = functools.partial(self._head.apply, context["params"], state=context["state"])
-            outputs = head(outputs) if names else jax.eval_shape(head, outputs)
+            head = functools.partial(
+                self._head.apply, context["params"], outputs, state=context["state"]
+            )
+            outputs = with_precision(self._precision, head) if names else jax.eval_shape(head)
         for name in names:
             values, weights = self._measure(name, outputs, batch, loss.positions, context)
             self._check_metric(name, values, outputs, batch, context)
@@ -226,8 +229,9 @@ class Scorer:
         y, function = batch.y, self._functions[name]
         if self._head and name == "loss":
             used = None if weights is None else spread(name, weights.astype(bool), y.astype(bool))
-            return function(
-                outputs, labels=y, mask=used, **head_arrays(self._head, context["params"])
+            arrays = head_arrays(self._head, context["params"])
+            return with_precision(
+                self._precision, lambda: function(outputs, labels=y, mask=used, **arrays)
             )
         if weights is not None:
             y = jax.tree.map(lambda target: without_gaps(target, weights, outputs), y)

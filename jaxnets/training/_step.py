@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jaxnets._devices import check_precision
 from jaxnets._errors import InputError
 from jaxnets._trees import by_path, is_float, name_of
 from jaxnets.layers._base import Layer, Params, State
@@ -24,7 +25,7 @@ from jaxnets.training._metrics import Scores
 from jaxnets.training._scorer import Measure, Measured, Scorer
 from jaxnets.training._sparse import Selection, Selector
 from jaxnets.training._weighing import RunningWeight, divisor_for
-from jaxnets_kernels import widen
+from jaxnets_kernels import widen, with_precision
 
 _LOSS_KEY = np.uint32(2**32 - 1)  # folded into a step's key; no layer folds in this number
 
@@ -74,12 +75,14 @@ class Trainer:
         weights: Callable[[Any], Any] | None = None,
         trainable: Patterns | None = None,
         ema: float | None = None,
+        precision: str | None = None,
     ) -> None:
         if ema is not None and not (isinstance(ema, numbers.Real) and 0 < ema < 1):
             raise InputError(f"ema: expected a decay between 0 and 1, such as 0.999, got {ema!r}")
         self._model, self._ema = model, None if ema is None else float(ema)
         self._optimizer = _optimizers.on_plain_params(optimizer)
-        self._scorer = Scorer(model, loss, metrics, weights)
+        self._precision = None if precision is None else check_precision(precision)
+        self._scorer = Scorer(model, loss, metrics, weights, self._precision)
         self._freezer = Freezer(model, trainable)
 
     def init(
@@ -216,7 +219,7 @@ class Trainer:
         """Returns the batch's scores and the model's outputs."""
         params, state = self.for_inference(train_state)
         apply = functools.partial(self._scorer.front.apply, mask=batch.mask, state=state)
-        outputs = rewritten(lambda: apply(params, batch.x, **self._extra(batch)))
+        outputs = self._pass(lambda: apply(params, batch.x, **self._extra(batch)))
         context = self._context(params, state, train_state.step, key)
         loss = self._scorer.loss(outputs, batch, context)
         return self._scorer.scores(loss, outputs, batch, context), outputs
@@ -226,10 +229,14 @@ class Trainer:
     ) -> tuple[Measured, Any, State]:
         """A pass in training mode. Returns the losses, the outputs and the new state."""
         apply = functools.partial(self._scorer.front.apply_train, mask=batch.mask, state=state)
-        outputs, new = rewritten(lambda: apply(params, batch.x, key=key, **self._extra(batch)))
+        outputs, new = self._pass(lambda: apply(params, batch.x, key=key, **self._extra(batch)))
         new = restore_frozen(state, new)
         loss = self._scorer.loss(outputs, batch, self._context(params, new, step, key))
         return loss, outputs, new
+
+    def _pass(self, apply: Callable[[], Any]) -> Any:
+        """Runs the model in the trainer's precision, which the loss and optimiser do not share."""
+        return rewritten(lambda: with_precision(self._precision, apply))
 
     def _extra(self, batch: Batch) -> Mapping[str, Any]:
         if batch.keywords:

@@ -76,7 +76,7 @@ def train(data: TrainingSet, options: Options, settings: Any) -> Fitted:
             cuts.count(data.texts)
         return ids
 
-    vectors = encode(encoder, tokenizer, width, data.texts, options.progress)
+    vectors = encode(encoder, tokenizer, width, data.texts, options)
     regression = Regression(vectors, data)
     task, classes, folds = data.task, len(data.classes), data.folds()
     (head, losses), logits = regression.fit(), regression.cross_validate(folds)

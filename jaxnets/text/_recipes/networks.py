@@ -182,7 +182,7 @@ def _first_params(recipe: Recipe, key: jax.Array) -> Params | None:
 
 
 def _with_frozen_head(
-    recipe: Recipe, params: Any, data: TrainingSet, progress: bool
+    recipe: Recipe, params: Any, data: TrainingSet, options: Options
 ) -> tuple[Params, Task]:
     """Fits the head to the frozen encoder. Returns the parameters and the calibrated task.
 
@@ -197,7 +197,7 @@ def _with_frozen_head(
     arrays = dict(zip(encoder._children, (params[name] for name, _ in body), strict=True))
     assert isinstance(head, Dense)
     vectors = encode(
-        Checkpoint(encoder, arrays), recipe.tokenizer, head.inputs, some.texts, progress
+        Checkpoint(encoder, arrays), recipe.tokenizer, head.inputs, some.texts, options
     )
     regression, folds = Regression(vectors, some), some.folds()
     logits = regression.cross_validate(folds)
@@ -230,7 +230,7 @@ def train(data: TrainingSet, options: Options, settings: Any) -> Fitted:
     start, task = Start(_first_params(recipe, key)), type(data.task)()
     is_short = steps * size < ENOUGH_FOR_A_HEAD * classes or not held.any()
     if start.params and is_short and options.defaults.fits_bert_head:
-        params, task = _with_frozen_head(recipe, start.params, data.part(rows), options.progress)
+        params, task = _with_frozen_head(recipe, start.params, data.part(rows), options)
         start = Start(params, known_as=start.params)
     result = fit(
         recipe.model,
@@ -244,6 +244,7 @@ def train(data: TrainingSet, options: Options, settings: Any) -> Fitted:
         max_steps=options.max_steps,
         start=start,  # type: ignore[arg-type]
         sparse=True,
+        precision=options.precision,
         validation=examples(held_rows, 3) if held.any() else None,
         patience=PATIENCE if held.any() else None,
         settings=settings,
@@ -257,7 +258,7 @@ def train(data: TrainingSet, options: Options, settings: Any) -> Fitted:
         if result._best_outputs and len(unseen) == len(held_rows):
             logits, y, weights = map(np.concatenate, zip(*result._best_outputs, strict=True))
         else:  # the run was resumed after its best epoch, or on an earlier release's split
-            run = outputs_of(model, recipe.tokenizer, classes, "float32")
+            run = outputs_of(model, recipe.tokenizer, classes, options.precision or "float32")
             logits, (y, weights) = run(data.texts_at(unseen)), data.targets_at(unseen)
         logits, weights, real = logits.astype(np.float32), weights.astype(np.float32), weights > 0
         calibration = data.task.calibrate(logits[real], y[real], weights[real])

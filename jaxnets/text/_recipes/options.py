@@ -86,6 +86,7 @@ class Options:
     resume: bool = False
     progress: bool = True
     max_size: int | None = None
+    precision: str | None = None  # that of training: "bfloat16", or None for the usual one
     # As the run saves them. A resumed run has those that it began with.
     saved_defaults: Any = dataclasses.field(default_factory=current_defaults)
 
@@ -118,7 +119,8 @@ class Options:
 
     def chosen(self) -> dict[str, Any]:
         """Returns the options that affect the trained model, as JSON values."""
-        others = "folder", "resume", "progress", "saved_defaults"
+        others = ["folder", "resume", "progress", "saved_defaults"]
+        others += ["precision"] * (self.precision is None)
         values = {n: v for n, v in vars(self).items() if n not in others}
         values["defaults"] = self.saved_defaults
         return {n: v.item() if isinstance(v, np.generic) else v for n, v in values.items()}

@@ -14,6 +14,7 @@ from jaxnets.text._convex import minimize
 from jaxnets.text._encoder import FEWEST_SHOWN, counter
 from jaxnets.text._examples import TrainingSet
 from jaxnets.text._logits import embeddings, outputs_of
+from jaxnets.text._recipes.options import Options
 from jaxnets.text._tasks import Task
 from jaxnets.training._progress import show_progress
 
@@ -24,14 +25,17 @@ _CURVATURE = 0.01
 
 
 def encode(
-    encoder: Checkpoint, tokenizer: Any, width: int, texts: list[str], progress: bool
+    encoder: Checkpoint, tokenizer: Any, width: int, texts: list[str], options: Options
 ) -> np.ndarray:
     """Returns the encoder's vectors, `(texts, width)`, encoding each distinct text once."""
 
     def new_ones(texts: list[str]) -> np.ndarray:
-        is_shown = progress and len(texts) >= FEWEST_SHOWN
+        is_shown, precision = (
+            options.progress and len(texts) >= FEWEST_SHOWN,
+            options.precision or "float32",
+        )
         with show_progress(len(texts), 0, is_shown, "Embedding") as display:
-            return outputs_of(encoder, tokenizer, width, "float32", counter(display))(texts)
+            return outputs_of(encoder, tokenizer, width, precision, counter(display))(texts)
 
     return embeddings(new_ones, texts)
 
