@@ -141,16 +141,21 @@ JN_INLINE void transpose(Vec* square) {
   }
 }
 
+template <class At>
+JN_INLINE Vec vector_of(const float* row, At at) {
+  return at(row);
+}
+
 // Transposes `count` rows of `width` floats, and stores whole vectors: the one that begins with
 // element (row, column) goes to the address place(column, row).
 template <class Rows, class F>
 JN_INLINE void transpose_rows(Rows rows, Index count, Index width, const F& place) {
   for (Index row = 0; row < count; row += kLanes) {
-    const float* from[kLanes];
+    decltype(rows[0]) from[kLanes];
     repeat<kLanes>([&](int i) JN_LAMBDA { from[i] = rows[lesser(row + i, count - 1)]; });
     for_vectors(width, [&](auto at) JN_LAMBDA {
       Vec square[kLanes];
-      repeat<kLanes>([&](int i) JN_LAMBDA { square[i] = at(from[i]); });
+      repeat<kLanes>([&](int i) JN_LAMBDA { square[i] = vector_of(from[i], at); });
       transpose(square);
       repeat<kLanes>([&](int i) JN_LAMBDA {
         if (i < at.count) store(place(at.offset + i, row), square[i]);
@@ -246,7 +251,7 @@ class MatrixOf {
                                                  : upcoming(0, end - begin);
         const MatrixOf block = this->rows(k, lesser(step, depth - k));
         if constexpr (kPerWord > 1) {
-          if (rows > 2 * kMostRows) {
+          if (rows > kMostRowsThatWiden) {
             block.widen_and_multiply(a.from_column(k), rows, out, begin, end, k > 0, next);
             continue;
           }
@@ -265,8 +270,12 @@ class MatrixOf {
   friend class MatrixOf;
 
   static constexpr int kPerWord = Format::kPerWord;
-  static constexpr Index kBlockDepth = 384;                       // a strip of 24 KB in float32
-  static constexpr int kMostRows = kPerWord > 1 ? 4 : kTileRows;  // widening takes registers
+  static constexpr Index kBlockDepth = 384;  // a strip of 24 KB in float32
+  // Widening float16 takes registers. Widening bfloat16 is one instruction, which with AVX2 mostly
+  // runs beside the multiply-adds. Beyond `kMostRowsThatWiden`, the tiles share a widened strip.
+  static constexpr bool kIsFloat16 = std::is_same_v<Format, format::Float16>;
+  static constexpr int kMostRows = kIsFloat16 ? 4 : kTileRows;
+  static constexpr Index kMostRowsThatWiden = kIsFloat16 ? 8 : kLanes == 8 ? 48 : 24;
 
   JN_INLINE Index offset(Index column) const {
     return column / kStrip * strip_floats_ + column % kStrip;
@@ -351,7 +360,11 @@ class MatrixOf {
         sums[i / kVectors][i % kVectors] = from_zero ? Vec{} : load(local.bias_ + at + j % kStrip);
       });
       const auto step = [&](Index k, int parity) JN_LAMBDA {
-        if (parity % kPerWord == 0) b += kStrip;
+        if (parity % kPerWord == 0) {
+          b += kStrip;
+        } else if (kRows > 4) {
+          b = opaque(b);  // no register is free to keep the words, so they are loaded again
+        }
         const Index at = a.offset(k);
         // Operands along the tile's shorter side stay in registers while the others are loaded.
         constexpr int kShorter = lesser(kRows, kVectors);

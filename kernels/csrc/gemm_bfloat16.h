@@ -85,6 +85,38 @@ JN_INLINE void round_along(Floats values, Index count, float* words) {
   });
 }
 
+// Rows that follow each other along the depth, seen as lines of words: one row to a line, or two.
+template <bool kPaired, class T>
+struct RoundedLines {
+  struct Line {
+    const T *first, *second;  // a last row that is alone has no second
+
+    template <class At>
+    friend JN_INLINE Vec vector_of(Line line, At at) {
+      const Vec word = load_rounded(at, line.first);
+      return kPaired ? paired(word, line.second ? load_rounded(at, line.second) : Vec{}) : word;
+    }
+  };
+
+  JN_INLINE Line operator[](Index line) const {
+    const T* const data = static_cast<const T*>(rows.data.data);
+    const Index k = line << kPaired;
+    return {data + rows.start(k), kPaired && k + 1 < count ? data + rows.start(k + 1) : nullptr};
+  }
+
+  AnyRows rows;
+  Index count;
+};
+
+// Calls f(lines, their count) with the `RoundedLines` of the first `count` rows.
+template <bool kPaired = kPairs, class F>
+JN_INLINE void with_lines(AnyRows rows, Index count, const F& f) {
+  rows.data.visit([&](const auto* data) JN_LAMBDA {
+    using T = std::decay_t<decltype(*data)>;
+    f(RoundedLines<kPaired, T>{rows, count}, count_words<kPaired>(count));
+  });
+}
+
 // Up to `Matrix::kBlockRows` rounded rows, as the left operand of a `Bfloat16Matrix`.
 struct RoundedRows {
   static Index stride(Index depth) { return padded(count_words(depth)); }
@@ -239,15 +271,11 @@ class RoundingMatrixOf {
   // the one that begins with this column of this line goes to the address place(line, column).
   template <class F>
   static JN_INLINE void round_across(const AnyRows rows, Index count, Index width, const F& place) {
-    rows.data.visit([&](const auto* data) JN_LAMBDA {
-      for (Index k = 0; k < count; k += kPerWord) {
-        const bool has_second = kPaired && k + 1 < count;
-        const auto *first = data + rows.start(k), *second = data + rows.start(k + has_second);
-        for_vectors(width, [&](auto at) JN_LAMBDA {
-          Vec word = load_rounded(at, first);
-          if constexpr (kPaired) word = paired(word, has_second ? load_rounded(at, second) : Vec{});
-          store(place(k / kPerWord, at.offset), word);
-        });
+    with_lines<kPaired>(rows, count, [&](auto lines, Index line_count) JN_LAMBDA {
+      for (Index k = 0; k < line_count; ++k) {
+        const auto line = lines[k];
+        for_vectors(width,
+                    [&](auto at) JN_LAMBDA { store(place(k, at.offset), vector_of(line, at)); });
       }
     });
   }

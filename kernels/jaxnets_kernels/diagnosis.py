@@ -42,10 +42,10 @@ def survey() -> Iterator[tuple[str, Any, str]]:
 
 def bfloat16_verdict() -> str:
     """Says whether bfloat16 is faster than float32 on the default device, by timing a product."""
-    is_cpu, sets = jax.default_backend() == "cpu", library.instruction_sets()
+    is_cpu = jax.default_backend() == "cpu"
     if is_cpu and not native.is_in_use():
         return "does not pay here: on a CPU it needs the native back end"
-    if is_cpu and not sets[0].endswith("bf16"):
+    if is_cpu and not library.has_bfloat16_dot():
         return "does not pay here: this processor has no fast dot product of bfloat16"
     size = 768 if is_cpu else 8192
     x = jax.numpy.ones((size, size), np.float32)

@@ -10,12 +10,13 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import jaxnets as jn
-from jaxnets_kernels import with_precision
+from jaxnets_kernels import library, with_precision
 from jaxnets_kernels.ops.convolution import Epilogue, convolve
 from jaxnets_kernels.ops.convolution import pack as pack_convolution
 from jaxnets_kernels.ops.convolution_chain import Layer, convolve_chain
 from jaxnets_kernels.ops.dense import Transposed, project
 from jaxnets_kernels.ops.dense_stack import Step, dense_stack, pack_stack
+from jaxnets_kernels.ops.direct import DirectStack
 from jaxnets_kernels.ops.explicit_attention import Pairs, attend_explicitly
 from jaxnets_kernels.ops.joint import Projection, project_gated, project_jointly
 from jaxnets_kernels.ops.packing import pack
@@ -122,9 +123,11 @@ def test_several_layers_of_one_input(backend):
 
 
 @every_backend
-def test_a_dense_stack(backend):
+@pytest.mark.parametrize("has_dot", [False, True])
+def test_a_dense_stack(backend, has_dot, monkeypatch):
+    monkeypatch.setattr(library, "has_bfloat16_dot", lambda: has_dot)
     # The first layer's sums are exact, so the second one's input rounds as in float64.
-    x, first = normal((77, 19)) / 16 + 1, np.sign(normal((19, 35), 1)) * np.float32(1.001)
+    x, first = normal((77 + has_dot, 19)) / 16 + 1, np.sign(normal((19, 35), 1)) * np.float32(1.001)
     last, biases = normal((35, 3), 2), (np.ones(35, np.float32), normal(3, 3))
     steps = [Step("dense", a, precision=BFLOAT16) for a in zip((first, last), biases, strict=True)]
     steps.insert(1, Step("relu"))
@@ -133,6 +136,9 @@ def test_a_dense_stack(backend):
     for _ in in_every_instruction_set(backend):
         for form in [steps, pack_stack(steps)] if backend == "native" else [steps]:
             assert_close(f(x, form), rounded(hidden) @ rounded(last) + biases[1])
+        if backend == "native":
+            DirectStack(form)(x, y := np.empty((len(x), 3), np.float32))
+            assert_array_equal(y, f(x, form))
 
 
 SAME, POINT = Window(3, 1, (1, 1)), Window(1, 1, (0, 0))

@@ -9,11 +9,11 @@
 namespace jaxnets {
 namespace {
 
-// A step's weights follow those of the step before, in whole strips: a packed matrix, in bfloat16
-// if the products round, and then its bias for kDense; rows of offsets, factors and shifts for
-// kScale; and its slope for an activation.
+// A step's weights follow those of the step before, in whole strips. kDense has a packed matrix, of
+// bfloat16 in the kernel that rounds, and then its bias. kScale has rows of offsets, factors and
+// shifts, and an activation has its slope. kRound, which rounds to bfloat16, has none.
 struct Step {
-  enum : int32_t { kDense = -1, kScale = -2 };
+  enum : int32_t { kDense = -1, kScale = -2, kRound = -3 };
   int32_t kind, width;
 
   Index matrix_floats(Index inputs, bool rounds) const {
@@ -21,7 +21,9 @@ struct Step {
   }
   Index floats(Index inputs, bool rounds) const {
     if (kind == kDense) return matrix_floats(inputs, rounds) + round_up(width, kStrip);
-    return kind == kScale ? 3 * ceil_div<Index>(width, kStrip) * kStrip : kStrip;
+    return kind == kScale   ? 3 * ceil_div<Index>(width, kStrip) * kStrip
+           : kind == kRound ? 0
+                            : kStrip;
   }
 };
 
@@ -73,6 +75,8 @@ void run_block(const Step* step, const Step* end, float* weights, RowsOf<const f
         map_rows(x, to, rows, span, [=](auto at, Vec v) JN_LAMBDA {
           return (v - at(row[0])) * at(row[1]) + at(row[2]);
         });
+      } else if (step->kind == Step::kRound) {
+        map_rows(x, to, rows, span, [](auto, Vec v) JN_LAMBDA { return round_to_bfloat16(v); });
       } else {
         with_activation(step->kind, weights[0], [&](auto f) JN_LAMBDA {
           map_rows(x, to, rows, span, [=](auto, Vec v) JN_LAMBDA { return f(v); });

@@ -29,14 +29,15 @@ void weight_gradient(const Call& call, bool rounds) {
   const auto* const mask = static_cast<const bool*>(call.operands[2].data);
 
   const Index packed = RoundingMatrix::floats(lesser(rows, kDepth), band),
-              worker_floats = packed + kHeight * padded(kDepth);
+              worker_floats = packed + kHeight * RoundedRows::stride(kDepth);
   float* const scratch = call.scratch(workers * worker_floats);
   run_pieces(call, workers, pieces, [&](Index worker, Index piece) {
     const Index slab = piece % slabs, part = piece / slabs;
     const Index group = part / runs / bands, run = part / bands % runs;
     const Index column = part % bands * band, width = lesser(band, outputs - column);
     const Index bottom = inputs * (slab + 1) / slabs;
-    const RowsOf<float> left{scratch + worker * worker_floats + packed, padded(kDepth)};
+    const RowsOf<float> left{scratch + worker * worker_floats + packed,
+                             RoundedRows::stride(kDepth)};
     const Index last = group * rows + rows * (run + 1) / runs;
     Index row = group * rows + rows * run / runs, numbers[kDepth];
     for (bool adding = false; row < last && width > 0; adding = true) {
@@ -48,13 +49,15 @@ void weight_gradient(const Call& call, bool rounds) {
       for (Index top = inputs * slab / slabs; top < bottom; top += kHeight) {
         const Index height = lesser(kHeight, bottom - top);
         float* const sums = totals.sums(run) + group * size + top * outputs + column;
+        const auto transpose_block = [&](auto lines, Index count) JN_LAMBDA {
+          transpose_rows(lines, count, height,
+                         [=](Index i, Index k) JN_LAMBDA { return left[i] + k; });
+        };
         if (kPairs || rounds) {
-          block.multiply_transposed({Floats(x) + top, inputs, numbers}, height, {sums, outputs}, 0,
-                                    width, adding);
-          continue;
+          with_lines({Floats(x) + top, inputs, numbers}, depth, transpose_block);
+        } else {
+          transpose_block(ListedRows<float>{floats(x) + top, inputs, numbers}, depth);
         }
-        transpose_rows(ListedRows<float>{floats(x) + top, inputs, numbers}, depth, height,
-                       [=](Index i, Index k) JN_LAMBDA { return left[i] + k; });
         block.words.multiply(Matrix::Left{left.data, left.stride, kInOrder.numbers}, height,
                              ListedRows<float>{sums, outputs, kInOrder.numbers}, 0, width, adding);
       }

@@ -77,6 +77,11 @@ def instruction_sets() -> list[str]:
     return _names(loaded.jaxnets_isa_name) if loaded else []
 
 
+def has_bfloat16_dot() -> bool:
+    """Whether the default instruction set multiplies bfloat16 without widening it."""
+    return any(name.endswith("bf16") for name in instruction_sets()[:1])
+
+
 def use_instruction_set(name: str) -> None:
     """Switches all kernels, even in compiled programs, from the default: the fastest set."""
     required().jaxnets_use_isa(ctypes.c_size_t(instruction_sets().index(name)))

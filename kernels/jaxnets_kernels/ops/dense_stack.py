@@ -14,16 +14,17 @@ from jaxnets_kernels import native
 from jaxnets_kernels._backends import Rule
 from jaxnets_kernels._maths import group_shape, in_groups
 from jaxnets_kernels.formats import STRIP, Layout
+from jaxnets_kernels.native import library
 from jaxnets_kernels.native.direct import aligned
 from jaxnets_kernels.ops.activations import activate, code_of
 from jaxnets_kernels.ops.dense import Fused, bind_product
 from jaxnets_kernels.ops.op import Op
 from jaxnets_kernels.ops.packing import pack, pack_groups
-from jaxnets_kernels.precision import BFLOAT16
+from jaxnets_kernels.precision import BFLOAT16, round_to_bfloat16
 
 _MOST_WEIGHTS = 1 << 19  # beyond this a block of rows gains nothing by staying in cache
 MOST_DIRECT_WEIGHTS = 1 << 21  # beyond this a layer at a time beats even a call that bypasses XLA
-_CODES = {"dense": -1, "scale": -2}
+_CODES = {"dense": -1, "scale": -2, "round": -3}
 
 
 @jax.tree_util.register_dataclass
@@ -47,12 +48,14 @@ class Step:
 class Program(NamedTuple):
     """A stack without its arrays: its input's width, and `(name, width, slope)` for each step.
 
-    If it `rounds`, its products are in bfloat16.
+    If it `rounds`, its products are in bfloat16. Its weights have that `format` only where the
+    processor multiplies it. Elsewhere they are rounded float32, which is quicker for so few.
     """
 
     inputs: int
     steps: tuple[tuple[str, int, float], ...]
     rounds: bool
+    format: str
 
     @classmethod
     def of(cls, steps: Sequence[Step]) -> "Program":
@@ -69,7 +72,9 @@ class Program(NamedTuple):
                 shapes = ", ".join(str(array.shape) for array in step.arrays)
                 raise TypeError(f"a step with the shapes {shapes} cannot take {before} inputs")
             described.append((step.name, width, step.slope))
-        return cls(inputs, tuple(described), _rounds(steps))
+        rounds = BFLOAT16 in precisions(steps)
+        name = "bfloat16" if rounds and library.has_bfloat16_dot() else "float32"
+        return cls(inputs, tuple(described), rounds, name)
 
     @property
     def outputs(self) -> int:
@@ -77,8 +82,18 @@ class Program(NamedTuple):
 
     def codes(self) -> np.ndarray:
         """Returns the `(code, width)` that the kernel reads for each step."""
-        pairs = [(_CODES.get(name) or code_of(name), width) for name, width, _ in self.steps]
+        pairs, before = [], self.inputs
+        for name, width, _ in self.steps:
+            if name == "dense" and self.rounds and self.format == "float32":
+                pairs.append((_CODES["round"], before))
+            pairs.append((_CODES.get(name) or code_of(name), before := width))
         return np.array(pairs, np.int32)
+
+    def stored(self, weights: Any) -> Any:
+        """Returns float32 weights, in NumPy or JAX, as the stack holds them."""
+        if self.rounds and isinstance(weights, jax.Array):
+            return round_to_bfloat16(weights).astype(self.format)
+        return weights.astype(jnp.bfloat16).astype(self.format) if self.rounds else weights
 
 
 @jax.tree_util.register_dataclass
@@ -93,9 +108,10 @@ class PackedStack:
 def pack_stack(steps: Sequence[Step]) -> PackedStack:
     """Packs steps whose arrays are known, on the host, with no call to JAX."""
     grouped = jax.tree.map(lambda a: np.asarray(a, np.float32).reshape(1, -1, a.shape[-1]), steps)
-    parts = _lay_out(np, grouped, lambda weights: pack(weights[0], rounds=_rounds(steps)).data)
+    program = Program.of(steps)
+    parts = _lay_out(np, grouped, lambda weights: pack(program.stored(weights[0])).data)
     data = aligned((1, sum(part.size for part in parts)))
-    return PackedStack(np.concatenate(parts, 1, out=data), Program.of(steps))
+    return PackedStack(np.concatenate(parts, 1, out=data), program)
 
 
 def is_stack(steps: Sequence[Step], most_weights: int = _MOST_WEIGHTS) -> bool:
@@ -106,10 +122,6 @@ def is_stack(steps: Sequence[Step], most_weights: int = _MOST_WEIGHTS) -> bool:
 
 def precisions(steps: Sequence[Step]) -> set[str | None]:
     return {step.precision for step in steps if step.name == "dense"}
-
-
-def _rounds(steps: Sequence[Step]) -> bool:
-    return BFLOAT16 in precisions(steps)
 
 
 @jax.jit(static_argnames="backend", inline=True)
@@ -167,9 +179,7 @@ def _unpack(stack: PackedStack) -> list[Step]:
     for name, width, slope in stack.program.steps:
         arrays = []
         if name == "dense":
-            layout = Layout(
-                (inputs, width), *["bfloat16" if stack.program.rounds else "float32"] * 2
-            )
+            layout = Layout((inputs, width), stack.program.format, stack.program.format)
             words, rest = jnp.split(rest, [math.prod(layout.packed_shape)], -1)
             arrays.append(layout.unpack(words.reshape(*words.shape[:-2], *layout.packed_shape)))
         for _ in range({"dense": 1, "scale": 3}.get(name, 0)):
@@ -183,13 +193,13 @@ def _unpack(stack: PackedStack) -> list[Step]:
 def _kernel(x: Array, *arrays: Array, axes: Any, program: Any) -> Array:
     steps = jax.tree.unflatten(program, in_groups(x, *arrays, core_ndim=2))
     if not isinstance(steps, PackedStack):
-        dtype = jnp.bfloat16 if _rounds(steps) else jnp.float32
-        parts = _lay_out(jnp, steps, lambda weights: pack_groups(weights.astype(dtype)))
-        steps = PackedStack(jnp.concatenate(parts, 1), Program.of(steps))
+        program = Program.of(steps)
+        parts = _lay_out(jnp, steps, lambda weights: pack_groups(program.stored(weights)))
+        steps = PackedStack(jnp.concatenate(parts, 1), program)
     rows = x.reshape(len(steps.data), -1, x.shape[-1])
     result = native.typed((*rows.shape[:2], steps.program.outputs))
     operands = rows, jnp.asarray(steps.program.codes()), steps.data
-    y = native.call("dense_stack", operands, result, rounds=steps.program.rounds)
+    y = native.call("dense_stack", operands, result, rounds=steps.program.format == "bfloat16")
     return y.reshape(*x.shape[:-1], y.shape[-1])
 
 

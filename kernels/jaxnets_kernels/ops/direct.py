@@ -38,5 +38,5 @@ class DirectStack(StackKernel):
     """Runs a packed stack: `stack(x, y)` fills `y`, `(..., outputs)`, from `x`, `(..., inputs)`."""
 
     def __init__(self, stack: PackedStack) -> None:
-        program = stack.program
-        super().__init__(program.codes(), np.asarray(stack.data), program.inputs, program.rounds)
+        program, rounds = stack.program, stack.program.format == "bfloat16"
+        super().__init__(program.codes(), np.asarray(stack.data), program.inputs, rounds)
