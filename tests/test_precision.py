@@ -172,7 +172,8 @@ def test_on_a_gpu_every_product_of_a_step_has_16_bit_operands(kind):
 
 
 @pytest.mark.parametrize("sizes", [[18, 40, 3], [1500, 1500, 3]])
-def test_a_predictor_keeps_its_unrounded_weights(sizes, _one_device):
+@pytest.mark.usefixtures("_one_device")
+def test_a_predictor_keeps_its_unrounded_weights(sizes):
     model, x = jn.MLP(sizes), normal((9, sizes[0]))
     predict = jn.Predictor(model, params := model.init(KEY), precision="bfloat16")
     y, exact = predict(x), in_float64(model.apply, params, x)
@@ -218,7 +219,8 @@ def test_a_users_bfloat16_product_gets_the_kernel(result):
 
 
 @needs_native
-def test_a_model_in_bfloat16_has_its_weights_packed_in_16_bits(_one_device):
+@pytest.mark.usefixtures("_one_device")
+def test_a_model_in_bfloat16_has_its_weights_packed_in_16_bits():
     model = jn.Sequential(jn.Conv1D(9, 160, 3), jn.Dense(160, 130))
     params, x = jn.astype(model.init(KEY), "bfloat16"), normal((4, 20, 9), 0, "bfloat16")
     predict = jn.Predictor(model, params)
@@ -252,7 +254,8 @@ def test_the_commands_take_it(tmp_path, capsys):
         train = ["train", str(file), "--test", str(file), "--model", "lstm", "--max-steps", "3"]
         cli.main([*train, "--out", run, *flag])
         cli.main(["eval", run, str(file), *flag])
-        assert (loaded := jn.text.Classifier.load(run)).precision == "float32"
+        loaded = jn.text.Classifier.load(run)
+        assert loaded.precision == "float32"
         tables.append(np.concatenate([a.ravel() for a in jax.tree.leaves(loaded.params)]))
     assert 0 < np.abs(tables[0] - tables[1]).mean() < 1e-3
 

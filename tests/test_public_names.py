@@ -235,7 +235,7 @@ def test_a_public_module_defines_no_stray_name(name):
 
 
 # These time or compile private parts: the CUDA kernels' tiles, and a recipe's step on its own.
-BENCHMARKS_OF_PRIVATE_PARTS = {"bench/cuda_compile.py", "bench/training.py"}
+BENCHMARKS_OF_PRIVATE_PARTS = {"bench/convolution.py", "bench/cuda_compile.py", "bench/training.py"}
 
 
 def private_uses(source):

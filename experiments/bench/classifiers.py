@@ -37,11 +37,11 @@ def _files(task: str, folder: Path, scratch: Path) -> tuple[Path, Path]:
     return train, test
 
 
-def _run(name: str, train: Path, test: Path) -> Figures:
+def run(name: str, train: Path, test: Path, *flags: str) -> Figures:
     if name not in OURS:
         return run_peer(name, train, test, 0)
     with tempfile.TemporaryDirectory() as out:
-        arguments = "train", train, "--test", test, "--allow-new-labels", "--out", out
+        arguments = "train", train, "--test", test, "--allow-new-labels", "--out", out, *flags
         return run_process("-m", "jaxnets", *arguments, "--model", name)[1] | scores_of(Path(out))
 
 
@@ -105,7 +105,7 @@ def main(options: argparse.Namespace) -> None:
         for task in tasks:
             files = _files(task, folder, Path(scratch))
             for name in (name for name in TASKS[task] if name in OURS or installed(name)):
-                results[task][name] = figures = _run(name, *files)
+                results[task][name] = figures = run(name, *files)
                 print(f"{task}, {name}: {figures['seconds']:.1f} s", file=sys.stderr)
     _print(results, "accuracy")
     _print(results, "precision_at_1", "micro_f1")

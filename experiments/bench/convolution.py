@@ -24,6 +24,7 @@ from experiments.bench.table import Entry, Heat
 from experiments.bench.torch_twin import channels_first, channels_last, folded, to_torch
 from experiments.resnet import resnet18
 from jaxnets.predictor import usable_cores
+from jaxnets_kernels import with_precision
 
 DEVICE = "cuda" if ON_GPU and HAS_TORCH else "cpu"
 # Tolerances, relative to an array's norm. The loss and the running means use the tight one.
@@ -100,8 +101,11 @@ class _Learner(Contestant):
 
     named: Callable[[Any], dict[str, Any]] = dict
 
+    def results(self) -> dict[str, Any]:
+        return self.named(self.function(*self.inputs[0]))
+
     def check(self, name: str, expected: Any) -> None:
-        for key, actual in self.named(self.function(*self.inputs[0])).items():
+        for key, actual in self.results().items():
             limit = CLOSE if key.endswith(("loss", "running_mean")) else ROUGHLY
             error = (actual.detach().cpu() - expected[key]).norm()
             # A bias before a batch norm has zero gradient, so allow for pure rounding error.
@@ -109,20 +113,25 @@ class _Learner(Contestant):
                 raise AssertionError(f"{name} disagrees with float64 in {key}")
 
 
-def _torch_step(module: Any) -> Callable[[Any, Any], dict[str, Any]]:
+def _torch_step(module: Any, autocast: bool = False) -> Callable[[Any, Any], dict[str, Any]]:
     """The loss and its gradients. The module updates its own running statistics."""
     names, parameters = zip(*module.named_parameters(), strict=True)
 
     def step(x: Any, target: Any) -> dict[str, Any]:
-        loss = torch.nn.functional.mse_loss(module(channels_first(x)), channels_first(target))
+        with torch.autocast(DEVICE, torch.bfloat16, autocast):
+            loss = torch.nn.functional.mse_loss(module(channels_first(x)), channels_first(target))
         return dict(zip(names, torch.autograd.grad(loss, parameters), strict=True), loss=loss)
 
     return step
 
 
-def _gradient(model: jn.Layer, params: Any, state: Any, x: Any, target: Any) -> Heat:
+def learners(model: jn.Layer, arrays: Any, x: Any, precision: str | None = None) -> dict[str, Any]:
+    """Returns our gradient and PyTorch's, of the squared distance to a random target."""
+    (params, state), target = arrays, _target(model, arrays, x)
+
     def loss(params: Any, state: Any, x: Any, target: Any) -> Any:
-        y, state = model.apply_train(params, x, key=jax.random.key(0), state=state)
+        apply = functools.partial(model.apply_train, params, x, key=jax.random.key(0), state=state)
+        y, state = with_precision(precision, apply)  # as `jn.Trainer` does
         return ((y - target) ** 2).mean(), state
 
     def named(result: Any) -> dict[str, Any]:
@@ -131,17 +140,21 @@ def _gradient(model: jn.Layer, params: Any, state: Any, x: Any, target: Any) -> 
         floats = {key: tensor for key, tensor in tensors.items() if tensor.is_floating_point()}
         return floats | {"loss": torch.tensor(float(value))}
 
-    exact = to_torch(model, params, state).double()
-    expected = _torch_step(exact)(torch.tensor(x).double(), torch.tensor(target).double())
-    expected |= dict(exact.named_buffers(), loss=expected["loss"].detach())
     module = to_torch(model, params, state).to(DEVICE, memory_format=torch.channels_last)
     ours = in_jax(jax.value_and_grad(loss, has_aux=True), params, state, x, target)
-    peer = in_torch(_torch_step(module), x, target)
-    contestants: dict[str, Contestant | None] = {
-        OURS: _Learner(**vars(ours), named=named),
-        "PyTorch": _Learner(**vars(peer)) if peer else None,
-    }
-    return Heat(contestants, expected)
+    peer = in_torch(_torch_step(module, precision == "bfloat16"), x, target)
+    return {OURS: _Learner(**vars(ours), named=named), "PyTorch": peer and _Learner(**vars(peer))}
+
+
+def _target(model: jn.Layer, arrays: Any, x: Any) -> np.ndarray:
+    return normal(jax.eval_shape(model.apply, arrays[0], x, state=arrays[1]).shape, 1)
+
+
+def _gradient(model: jn.Layer, arrays: Any, x: Any) -> Heat:
+    exact, given = to_torch(model, *arrays).double(), (x, _target(model, arrays, x))
+    expected = _torch_step(exact)(*(torch.tensor(array).double() for array in given))
+    expected |= dict(exact.named_buffers(), loss=expected["loss"].detach())
+    return Heat(learners(model, arrays, x), expected)
 
 
 def _pytorch(module: Any, x: np.ndarray, ndim: int) -> Contestant | None:
@@ -180,9 +193,8 @@ def heat(model: jn.Layer, input_shape: Sequence[int], gradient: bool) -> Heat:
         y = exact(channels_first(torch.tensor(x[:1] if gradient else x).double()))
     flops = counter.get_total_flops() * len(x) // len(y)
     if gradient:
-        target = normal(shape, 1)
         # The backward pass is about twice the work of the forward one.
-        return dataclasses.replace(_gradient(model, params, state, x, target), flops=3 * flops)
+        return dataclasses.replace(_gradient(model, (params, state), x), flops=3 * flops)
     contestants = {
         OURS: Contestant(jn.Predictor(model, params, state), [[x]]),
         "PyTorch": _pytorch(module, x, len(shape)),

@@ -35,7 +35,7 @@ MODELS = {
 # Each value is (vocabulary, features, heads, layers, batch). A sequence has 256 tokens.
 TRAINED = {"width 128": (256, 128, 4, 4, 12), "width 384": (50_257, 384, 6, 2, 4)}
 NEW_TOKENS, ROUNDS = 64, 5
-KINDS = "float32", "int8"
+KINDS, DEFAULTS = ("float32", "int8"), "its defaults"
 PROMPT = "The best way to learn a language is"
 _OUR_START = """import jaxnets as jn
 for text in jn.text.Generator.load({name!r}, int8={int8}).stream({prompt!r}, {tokens}):
@@ -59,10 +59,10 @@ sys.exit(status != 0)"""
 Write = Callable[[list[str]], list[str]]  # maps prompts to continuations of `NEW_TOKENS` tokens
 
 
-def _transformers(name: str) -> Write:
+def _transformers(name: str, dtype: str) -> Write:
     tokenizer = transformers.AutoTokenizer.from_pretrained(name, padding_side="left")
     tokenizer.pad_token = tokenizer.eos_token
-    model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+    model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=dtype)
     model.generation_config.eos_token_id = None
 
     def write(prompts: list[str]) -> list[str]:
@@ -113,7 +113,9 @@ def _writers(name: str, text: str, scratch: Path) -> tuple[dict[str, Write], dic
             writers[f"CTranslate2, {kind}"] = functools.partial(_ctranslate2, peer, ours.tokenizer)
             scores = [own.log_probs for own in peer.score_batch(tokens.tolist(), max_batch_size=1)]
             perplexities[f"CTranslate2, {kind}"] = math.exp(-np.mean(scores))
-    return writers | {"transformers, float32": _transformers(name)}, perplexities, ours
+    writers["transformers, float32"] = _transformers(name, "float32")
+    writers[f"transformers, {DEFAULTS}"] = _transformers(name, "auto")  # as the model is stored
+    return writers, perplexities, ours
 
 
 def _generation(label: str, texts: Sequence[str], rounds: int, gguf: Path | None) -> charts.Ratios:
@@ -143,12 +145,15 @@ def _generation(label: str, texts: Sequence[str], rounds: int, gguf: Path | None
         times = race(entries, rounds)
         for who in sorted(times, key=lambda who: (who.endswith("int8"), OURS not in who)):
             (library, kind), rate = who.split(", "), len(prompts) * NEW_TOKENS / times[who]
+            kind = "float32" if kind == DEFAULTS else kind
             ratio = times[who] / times[f"{OURS}, {kind}"]
             cells.setdefault(who, [who]).append(
                 f"{rate:.1f}" + f" ({ratio:.2f}x)" * (library != OURS)
             )
             if library != OURS:
-                ratios.setdefault(f"{job}, {kind}: {label}", {})[library] = ratio
+                ratios.setdefault(f"{job}, {kind}: {label}", {})[who.removesuffix(f", {kind}")] = (
+                    ratio
+                )
     for who, row in cells.items():
         exact, own = perplexities[f"{OURS}, float32"], perplexities.get(who)
         row.append("" if own is None else f"{own:.2f} ({own / exact - 1:+.1%})")
@@ -200,7 +205,7 @@ def _starts(label: str, rounds: int, gguf: Path | None) -> None:
     report.print_table([f"{label}, a whole process", *columns], rows)
 
 
-def _converted(label: str, folder: Path) -> Path | None:
+def converted(label: str, folder: Path) -> Path | None:
     """Writes llama.cpp's files to `folder` and returns it, or says why that peer is left out."""
     if reason := llama_cpp.why_unavailable(MODELS[label]):
         print(f"{label} is not run in llama.cpp: {reason}.", file=sys.stderr)
@@ -231,7 +236,7 @@ def _torch_loss(params: Any, heads: int, x: Any, y: Any) -> Any:
     return functional.cross_entropy(logits.flatten(0, 1), y.flatten())
 
 
-def _torch_step(params: Any, heads: int) -> Callable[[Any, Any], float]:
+def _torch_step(params: Any, heads: int, autocast: bool) -> Callable[[Any, Any], float]:
     """Builds PyTorch's training step, with one query-key-value matmul and a fused optimiser."""
     params = jax.tree.map(np.asarray, params)
     *blocks, last = params["body"]["1"].values()
@@ -247,7 +252,9 @@ def _torch_step(params: Any, heads: int) -> Callable[[Any, Any], float]:
     optimizer = torch.optim.AdamW(jax.tree.leaves(own), 1e-3, weight_decay=1e-4, fused=True)
 
     def step(x: Any, y: Any) -> float:
-        (loss := _torch_loss(own, heads, torch.from_numpy(x), torch.from_numpy(y))).backward()
+        with torch.autocast("cpu", torch.bfloat16, autocast):
+            loss = _torch_loss(own, heads, torch.from_numpy(x), torch.from_numpy(y))
+        loss.backward()
         optimizer.step()
         optimizer.zero_grad()
         return loss.item()
@@ -255,12 +262,14 @@ def _torch_step(params: Any, heads: int) -> Callable[[Any, Any], float]:
     return step
 
 
-def _training(label: str, rounds: int) -> dict[str, float]:
+def training_steps(label: str, precision: str) -> dict[str, Contestant]:
+    """Returns our step and PyTorch's, from the same parameters and on the same batch."""
     vocabulary, features, heads, layers, batch = TRAINED[label]
     blocks = jn.TransformerEncoder(jn.TransformerBlock(features, heads, causal=True), layers)
     body = jn.Sequential(jn.LearnedPositions(256, features, init_scale=0.02), blocks)
     model = jn.LanguageModel(jn.Embedding(vocabulary, features, init_scale=0.02), body)
-    trainer = jn.Trainer(model, loss=jn.kernels.linear_cross_entropy, optimizer=optax.adamw(1e-3))
+    options: Any = {"optimizer": optax.adamw(1e-3), "precision": precision}
+    trainer = jn.Trainer(model, loss=jn.kernels.linear_cross_entropy, **options)
     key, advance = jax.random.key(0), jax.jit(trainer.step, donate_argnums=0)
     train_state = jax.jit(trainer.init)(key)
 
@@ -269,12 +278,15 @@ def _training(label: str, rounds: int) -> dict[str, float]:
         train_state, scores = advance(train_state, (x, y), key)
         return float(scores["loss"])
 
-    steps = {OURS: ours, "PyTorch": _torch_step(train_state.params, heads)}
+    steps = {OURS: ours, "PyTorch": _torch_step(train_state.params, heads, precision == "bfloat16")}
     x, y = np.random.default_rng(0).integers(0, vocabulary, (2, batch, 256))
-    losses = [[step(x, y) for _ in range(3)] for step in steps.values()]
-    if not np.allclose(losses[0], losses[1], rtol=1e-3):
+    return {who: Contestant(step, [(x, y)]) for who, step in steps.items()}
+
+
+def check_losses(steps: dict[str, Any], tolerance: float) -> None:
+    losses = [[step.function(*step.inputs[0]) for _ in range(3)] for step in steps.values()]
+    if not np.allclose(losses, losses[0], rtol=tolerance):
         raise AssertionError(f"the losses of the first steps differ: {losses}")
-    return race({who: Contestant(step, [(x, y)]) for who, step in steps.items()}, 2 * rounds)
 
 
 def _temporaries(function: Any, *arrays: Any) -> str:
@@ -314,7 +326,7 @@ def main(options: argparse.Namespace) -> None:
     rounds, ratios = options.rounds or ROUNDS, charts.Ratios()
     for label in (label for label in MODELS if any(label in part for part in parts)):
         with tempfile.TemporaryDirectory() as scratch:
-            gguf = _converted(label, Path(scratch))
+            gguf = converted(label, Path(scratch))
             if f"{label} start" in parts:
                 _starts(label, options.rounds or 3, gguf)
             if f"{label} generation" in parts:
@@ -322,7 +334,9 @@ def main(options: argparse.Namespace) -> None:
                 ratios |= _generation(label, texts, rounds, gguf)
     rows = []
     for label in (part for part in parts if part in TRAINED):
-        ours, peer = _training(label, rounds).values()
+        steps: Any = training_steps(label, "float32")
+        check_losses(steps, 1e-3)
+        ours, peer = race(steps, 2 * rounds).values()
         ratios[f"training: {label}"] = {"PyTorch": peer / ours}
         rows.append([label, f"{ours * 1e3:.0f}", f"{peer * 1e3:.0f} ({peer / ours:.2f}x)"])
     if rows:

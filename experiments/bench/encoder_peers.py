@@ -13,8 +13,11 @@ from typing import Any
 
 import numpy as np
 
+from jaxnets.predictor import usable_cores
+
 Forward = Callable[[np.ndarray, np.ndarray], np.ndarray]  # ids and mask -> hidden states
-Maker = Callable[[int, int], Forward]  # takes threads per call and number of concurrent calls
+# Takes the threads per call, or None for all the peer's defaults, and the concurrent calls.
+Maker = Callable[[int | None, int], Forward]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -65,7 +68,7 @@ def makers(name: str, scratch: Path) -> Iterator[tuple[str, bool, Maker]]:
         yield "ONNX Runtime, fused", False, functools.partial(_onnx_runtime, fused)
         yield "ONNX Runtime, int8", True, functools.partial(_onnx_runtime, int8)
         if _has("openvino"):
-            yield "OpenVINO", False, functools.partial(_openvino, plain)
+            yield "OpenVINO", False, functools.partial(_openvino, plain, "f32")
     if _has("ctranslate2"):
         from ctranslate2.converters import TransformersConverter
 
@@ -74,17 +77,29 @@ def makers(name: str, scratch: Path) -> Iterator[tuple[str, bool, Maker]]:
         yield "CTranslate2, int8", True, functools.partial(_ctranslate2, folder, "int8")
 
 
+def in_bfloat16(name: str, scratch: Path) -> Iterator[tuple[str, Maker]]:
+    """Like `makers`, for the peers that multiply in bfloat16."""
+    import transformers
+
+    model = transformers.AutoModel.from_pretrained(name, dtype="bfloat16").eval()
+    yield "PyTorch", functools.partial(_pytorch, model)
+    if _has("onnx", "onnxruntime", "openvino"):
+        with contextlib.redirect_stdout(sys.stderr), warnings.catch_warnings(action="ignore"):
+            plain, *_ = _onnx_files(name, scratch)
+        yield "OpenVINO", functools.partial(_openvino, plain, "bf16")
+
+
 def _has(*packages: str) -> bool:
     return all(map(importlib.util.find_spec, packages))
 
 
-def _pytorch(model: Any, threads: int, workers: int) -> Forward:
+def _pytorch(model: Any, threads: int | None, workers: int) -> Forward:
     import torch
 
     def forward(ids: np.ndarray, mask: np.ndarray) -> np.ndarray:
-        torch.set_num_threads(threads)
+        torch.set_num_threads(threads or usable_cores())
         with torch.inference_mode():
-            return model(torch.from_numpy(ids), torch.from_numpy(mask))[0].numpy()
+            return model(torch.from_numpy(ids), torch.from_numpy(mask))[0].float().numpy()
 
     return forward
 
@@ -120,22 +135,25 @@ def _onnx_files(name: str, scratch: Path) -> list[str]:
     return paths
 
 
-def _onnx_runtime(path: str, threads: int, workers: int) -> Forward:
+def _onnx_runtime(path: str, threads: int | None, workers: int) -> Forward:
     import onnxruntime
 
     options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads = threads
+    options.intra_op_num_threads = threads or 0
     session = onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
     return lambda ids, mask: session.run(None, {"ids": ids, "mask": mask})[0]
 
 
-def _openvino(path: str, threads: int, workers: int) -> Forward:
+def _openvino(path: str, precision: str, threads: int | None, workers: int) -> Forward:
     import threading
 
     import openvino
 
-    settings = {"NUM_STREAMS": workers, "INFERENCE_NUM_THREADS": threads * workers}
-    model = openvino.compile_model(path, "CPU", settings | {"INFERENCE_PRECISION_HINT": "f32"})
+    settings: dict[str, Any] = {}
+    if threads:
+        settings = {"NUM_STREAMS": workers, "INFERENCE_NUM_THREADS": threads * workers}
+        settings["INFERENCE_PRECISION_HINT"] = precision
+    model = openvino.compile_model(path, "CPU", settings)
     own = threading.local()
 
     def forward(ids: np.ndarray, mask: np.ndarray) -> np.ndarray:
@@ -145,12 +163,11 @@ def _openvino(path: str, threads: int, workers: int) -> Forward:
     return forward
 
 
-def _ctranslate2(folder: str, precision: str, threads: int, workers: int) -> Forward:
+def _ctranslate2(folder: str, precision: str, threads: int | None, workers: int) -> Forward:
     import ctranslate2
 
-    encoder = ctranslate2.Encoder(
-        folder, compute_type=precision, intra_threads=threads, inter_threads=workers
-    )
+    settings = {"compute_type": precision, "intra_threads": threads, "inter_threads": workers}
+    encoder = ctranslate2.Encoder(folder, **settings if threads else {})
 
     def forward(ids: np.ndarray, mask: np.ndarray) -> np.ndarray:
         rows = [row[:length] for row, length in zip(ids.tolist(), mask.sum(1), strict=True)]

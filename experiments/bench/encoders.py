@@ -28,6 +28,7 @@ MODELS = {
 }
 ONE_TEXT = "The striker scored twice to win the cup final on a rainy night."  # 16 tokens
 BATCH_SIZES, ROUNDS = (4, 12, 32), 3
+DEFAULTS = Form(32, usable_cores(), 1)  # the batches of sentence-transformers
 _OUR_START = "import jaxnets as jn; jn.text.Encoder.load({name!r}, int8=%s).embed({texts})"
 COLD_STARTS = {
     OURS: _OUR_START % False,
@@ -44,6 +45,21 @@ def _mixed(splits: Sequence[Any], count: int) -> list[str]:
     return [text for pair in zip(*halves, strict=False) for text in pair][:count]
 
 
+def data_sets(options: argparse.Namespace) -> Any:
+    return jn.datasets.ag_news(options.data), jn.datasets.db_pedia()
+
+
+def texts_for(sets: Any, count: int) -> tuple[list[str], list[str]]:
+    """Returns the test texts to time, and training texts on which to find a peer's best form."""
+    return _mixed([a.test for a in sets], count), _mixed([a.train for a in sets], count // 2)
+
+
+def tokenizer_for(name: str, encoder: jn.text.Encoder) -> Any:
+    tokenizer = jn.interop.load_tokenizer(name, max_length=encoder.max_length)
+    tokenizer.no_padding()
+    return tokenizer
+
+
 def _seconds(embed: Embed, texts: Sequence[str]) -> float:
     wait_until_idle()
     start = time.perf_counter()
@@ -51,7 +67,7 @@ def _seconds(embed: Embed, texts: Sequence[str]) -> float:
     return time.perf_counter() - start
 
 
-def _in_best_form(make: Any, tokenizer: Any, texts: Sequence[str]) -> tuple[str, Embed, Embed]:
+def in_best_form(make: Any, tokenizer: Any, texts: Sequence[str]) -> tuple[str, Embed, Embed]:
     """Finds the batch size and thread layout at which the peer is fastest on these texts.
 
     Returns a description of them, a function that embeds with them, and one for a single text.
@@ -74,25 +90,26 @@ def _in_best_form(make: Any, tokenizer: Any, texts: Sequence[str]) -> tuple[str,
 
 def _race(label: str, options: argparse.Namespace, sets: Any) -> charts.Ratios:
     name, count = MODELS[label]
-    texts = _mixed([data.test for data in sets], count)
-    trial = _mixed([data.train for data in sets], count // 2)
+    texts, trial = texts_for(sets, count)
     entries: dict[str, tuple[bool, Any, Embed, Embed]] = {}
     for int8 in False, True:
         encoder = jn.text.Encoder.load(name, int8=int8)
         embed = functools.partial(encoder.embed, normalize=True, progress=False)
         entries[OURS + ", int8" * int8] = int8, "", embed, embed
-    tokenizer = jn.interop.load_tokenizer(name, max_length=encoder.max_length)
-    tokenizer.no_padding()
+    tokenizer = tokenizer_for(name, encoder)
     with tempfile.TemporaryDirectory() as scratch:
         for peer, int8, make in encoder_peers.makers(name, Path(scratch)):
             print(f"{label}: finding the best form of {peer}", file=sys.stderr)
-            entries[peer] = int8, *_in_best_form(make, tokenizer, trial)
+            entries[peer] = int8, *in_best_form(make, tokenizer, trial)
+            if not int8:  # in the precision and on the threads that it chooses for itself
+                plain = functools.partial(encoder_peers.embed, make(None, 1), tokenizer, DEFAULTS)
+                entries[f"{peer.partition(',')[0]}, its defaults"] = False, "", plain, plain
 
     exact, cosines = entries[OURS][2](texts), {}
     for who, (int8, _, many, one) in entries.items():
         cosines[who] = (many(texts) * exact).sum(-1).mean()
         one([ONE_TEXT])
-        if not cosines[who] > (0.9 if int8 else 0.9999):
+        if not cosines[who] > (0.9 if int8 else 0.999 if who.endswith("defaults") else 0.9999):
             raise AssertionError(f"{who} disagrees with jaxnets: cosine {cosines[who]:.4f}")
     rounds = options.rounds or ROUNDS
     turns = [{who: _seconds(e[2], texts) for who, e in entries.items()} for _ in range(rounds)]
@@ -145,7 +162,7 @@ def _cold_starts(labels: list[str], texts: list[str]) -> None:
 def main(options: argparse.Namespace) -> None:
     peers = "torch", "transformers", "onnxruntime", "openvino", "ctranslate2"
     report.print_setting("jax", *peers, "sentence-transformers")
-    sets = jn.datasets.ag_news(options.data), jn.datasets.db_pedia()
+    sets = data_sets(options)
     if not (labels := [label for label in MODELS if options.only in label]):
         sys.exit(f"No model's name contains {options.only!r}.")
     _cold_starts(labels, _mixed([data.test for data in sets], 256))

@@ -21,7 +21,7 @@ from experiments.bench.race import Contestant
 from jaxnets.predictor import usable_cores
 
 # For each of our precisions, the forms of which it takes the fastest.
-FORMS = {"float32": ("F16", "BF16"), "int8": ("Q8_0",)}
+FORMS = {"float32": ("F16", "BF16"), "bfloat16": ("BF16",), "int8": ("Q8_0",)}
 
 
 def why_unavailable(name: str) -> str | None:
@@ -46,7 +46,7 @@ def convert(name: str, folder: Path) -> None:
     """Writes the model to `folder`, as a file for each form."""
     exact = folder / "F32.gguf"
     _write_gguf(name, exact)
-    for form in (form for forms in FORMS.values() for form in forms):
+    for form in {form for forms in FORMS.values() for form in forms}:
         _run("llama-quantize", exact, folder / f"{form}.gguf", form)
     exact.unlink()
 

@@ -29,10 +29,10 @@ SIZE, BATCHES, A_TURN = 32, 24, 4
 MEMORY_STEPS = 3
 
 
-def _ours(recipe: networks.Recipe) -> Step:
+def our_step(recipe: networks.Recipe, precision: str | None = None) -> Step:
     """Builds the training step that `jn.fit` runs for each batch."""
     optimizer, key = networks.optimizer(recipe, training_peers.RATE), jax.random.key(0)
-    trainer = Trainer(recipe.model, loss=OneLabel().loss, optimizer=optimizer)
+    trainer = Trainer(recipe.model, loss=OneLabel().loss, optimizer=optimizer, precision=precision)
     advance, select = jax.jit(trainer._step, donate_argnums=0), Selector(recipe.model)
     training = jax.jit(trainer.init)(key)
 
@@ -44,11 +44,15 @@ def _ours(recipe: networks.Recipe) -> Step:
     return run
 
 
-def _seconds(run: Step, batches: Sequence[Batch]) -> float:
+def run_steps(step: Step, batches: Sequence[Batch]) -> None:
+    if not np.isfinite([step(batch) for batch in batches][-1].tolist()).all():
+        raise AssertionError("the loss is not finite")
+
+
+def _seconds(step: Step, batches: Sequence[Batch]) -> float:
     wait_until_idle()
     start = time.perf_counter()
-    if not np.isfinite([run(batch) for batch in batches][-1].tolist()).all():
-        raise AssertionError("the loss is not finite")
+    run_steps(step, batches)
     return time.perf_counter() - start
 
 
@@ -62,37 +66,49 @@ def _peak_memory(texts: Sequence[str]) -> float:
         return run_process(*command, "--data", scratch, "--out", Path(scratch, "run"))[1]["memory"]
 
 
+class Work:
+    """The texts that all contestants get: evenly spaced batches of the set, sorted by length."""
+
+    def __init__(self, options: argparse.Namespace) -> None:
+        data, self._random = jn.datasets.ag_news(options.data), np.random.default_rng(0)
+        self.recipe = networks.burn((), len(data.classes), Options("transformer", "burn"))
+        self._sequences = self.recipe.tokenizer(data.train.texts)
+        self._labels = np.array([data.classes.index(label) for label in data.train.labels], "int32")
+        by_length = np.argsort(self._sequences.lengths, kind="stable")
+        starts = ((np.arange(BATCHES) + 0.5) / BATCHES * (len(by_length) - SIZE)).astype(int)
+        self.rows = by_length[starts[:, None] + np.arange(SIZE)].ravel()
+        self.tokens = self._sequences.lengths[self.rows].sum()
+        self.longest = [data.train.texts[row] for row in by_length[-SIZE:]]
+
+    def our_batches(self) -> list[Batch]:
+        if not supports_sequence_packing(self.recipe.model, jax.devices()):
+            return self.in_buckets()
+        unpadded = LabelledRows(self._sequences, self._labels, self.rows, SIZE)
+        return [unpadded.batch(own, SIZE) for own in unpadded.order(self._random, SIZE)]
+
+    def in_buckets(self) -> list[Batch]:
+        return self._batches(choose_lengths(self._sequences.lengths, SIZE), shuffled=False)
+
+    def padded_to_longest(self, shuffled: bool = False) -> list[Batch]:
+        return self._batches(range(self._sequences.max_length + 1), shuffled)
+
+    def _batches(self, lengths: Sequence[int], shuffled: bool) -> list[Batch]:
+        examples = LabelledSequences(self._sequences, self._labels, self.rows, lengths)
+        order = self._random.permutation(len(self.rows)) if shuffled else np.arange(len(self.rows))
+        groups = self._random.permutation(order.reshape(-1, SIZE))
+        return [examples.batch(own, SIZE) for own in groups]
+
+
 def main(options: argparse.Namespace) -> None:
     report.print_setting("jax", "flax", "torch")
-    data, random = jn.datasets.ag_news(options.data), np.random.default_rng(0)
-    recipe = networks.burn((), len(data.classes), Options(model="transformer", preset="burn"))
-    sequences, vocabulary = recipe.tokenizer(data.train.texts), recipe.tokenizer.vocabulary
-    labels = np.array([data.classes.index(label) for label in data.train.labels], np.int32)
-    # All contestants get the same texts: evenly spaced batches of the set, sorted by length.
-    by_length = np.argsort(sequences.lengths, kind="stable")
-    starts = ((np.arange(BATCHES) + 0.5) / BATCHES * (len(labels) - SIZE)).astype(int)
-    rows = by_length[starts[:, None] + np.arange(SIZE)].ravel()
-    memory = _peak_memory([data.train.texts[row] for row in by_length[-SIZE:]])
-
-    def batches(lengths: Sequence[int], order: Any) -> list[Batch]:
-        examples = LabelledSequences(sequences, labels, rows, lengths)
-        return [examples.batch(own, SIZE) for own in random.permutation(order.reshape(-1, SIZE))]
-
-    in_turn, exact = np.arange(len(rows)), range(sequences.max_length + 1)
-    bucketed = batches(choose_lengths(sequences.lengths, SIZE), in_turn)
-    unpadded = LabelledRows(sequences, labels, rows, SIZE)
-    end_to_end = [unpadded.batch(own, SIZE) for own in unpadded.order(random, SIZE)]
-    entries = {
-        OURS: (
-            _ours(recipe),
-            end_to_end if supports_sequence_packing(recipe.model, jax.devices()) else bucketed,
-        )
-    }
+    work = Work(options)
+    memory, vocabulary = _peak_memory(work.longest), work.recipe.tokenizer.vocabulary
+    entries = {OURS: (our_step(work.recipe), work.our_batches())}
     if HAS_TORCH:
         pytorch = training_peers.pytorch(vocabulary)
-        entries["PyTorch, sorted by length"] = pytorch, batches(exact, in_turn)
-        entries["PyTorch, random batches"] = pytorch, batches(exact, random.permutation(in_turn))
-    entries["Flax, in buckets"] = training_peers.flax(vocabulary), bucketed
+        entries["PyTorch, sorted by length"] = pytorch, work.padded_to_longest()
+        entries["PyTorch, random batches"] = pytorch, work.padded_to_longest(shuffled=True)
+    entries["Flax, in buckets"] = training_peers.flax(vocabulary), work.in_buckets()
 
     for name, (run, own) in entries.items():
         print(f"{name}: warming up", file=sys.stderr)
@@ -106,8 +122,8 @@ def main(options: argparse.Namespace) -> None:
     table = [
         [
             name,
-            f"{len(rows) / seconds[name]:.1f}",
-            f"{1 - sequences.lengths[rows].sum() / sum(batch.x.size for batch in own):.1%}",
+            f"{len(work.rows) / seconds[name]:.1f}",
+            f"{1 - work.tokens / sum(batch.x.size for batch in own):.1%}",
             f"{seconds[name] / seconds[OURS]:.2f}x",
         ]
         for name, (_, own) in entries.items()

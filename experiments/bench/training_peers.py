@@ -17,7 +17,7 @@ DROPOUT, RATE, DECAY, CLIP = 0.1, 1e-4, 5e-5, 1.0
 Step = Callable[[Batch], Any]  # trains on the batch, and gives an array with its loss
 
 
-def pytorch(vocabulary: int) -> Step:
+def pytorch(vocabulary: int, autocast: bool = False) -> Step:
     nn, device = torch.nn, "cuda" if ON_GPU else "cpu"
     model = burn(vocabulary, CLASSES).to(device)
     weights = list(model.parameters())
@@ -25,7 +25,8 @@ def pytorch(vocabulary: int) -> Step:
 
     def step(batch: Batch) -> Any:
         ids, labels, mask = (torch.from_numpy(array).to(device) for array in batch[:3])
-        loss = nn.functional.cross_entropy(model(ids, mask), labels.long())
+        with torch.autocast(device, torch.bfloat16, autocast):
+            loss = nn.functional.cross_entropy(model(ids, mask), labels.long())
         optimizer.zero_grad()
         loss.backward()
         nn.utils.clip_grad_norm_(weights, CLIP, foreach=True)

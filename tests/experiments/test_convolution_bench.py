@@ -42,3 +42,14 @@ def test_all_agree_with_float64(model, shape, gradient):
     for name, contestant in heat.contestants.items():
         with pytest.raises(AssertionError, match="disagrees with float64"):
             contestant.check(name, wrong)
+
+
+def test_both_libraries_learn_in_bfloat16():
+    peer("torch")
+    from experiments.bench import convolution
+
+    given = IMAGES, convolution.random_arrays(IMAGES), convolution.normal((4, 12, 9, 3))
+    exact, rounded = (convolution.learners(*given, own) for own in (None, "bfloat16"))
+    for name in exact:
+        before, after = (own[name].results()["loss"].item() for own in (exact, rounded))
+        assert 1e-7 < abs(after / before - 1) < 2e-2

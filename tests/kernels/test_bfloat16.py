@@ -50,12 +50,13 @@ def in_bfloat16(function):
 def with_gradients(function, dtype="float32"):
     """Maps `(g, *arguments)` to the result and the gradients: by precision, or by their dtype."""
 
+    @jax.jit
     def both(g, *given):
         narrow = function if dtype == "bfloat16" else in_bfloat16(function)
         y, pull_back = jax.vjp(narrow, *given)
         return y, *pull_back(g.astype(y.dtype))
 
-    return lambda g, *given, both=jax.jit(both): both(g, *(a.astype(dtype) for a in given))
+    return lambda g, *given: both(g, *(a.astype(dtype) for a in given))
 
 
 def assert_within(actual, expected, bound=FUSED_BOUND):

@@ -95,7 +95,7 @@ def _fit_mask(mask: Array, shape: tuple[int, ...], axes: Axes) -> Array:
 def linewise(name: str) -> Rule:
     """Wraps a kernel `(*arrays, mask?) -> array` whose arrays share one shape and dtype."""
 
-    def kernel(*operands: Array, axes: Axes, **numbers: float) -> Array:
+    def kernel(*operands: Array, axes: Axes, **numbers: Any) -> Array:
         x, last = operands[0], operands[-1]
         if len(_runs(axes)) > 1:
             ends = tuple(range(x.ndim - len(axes), x.ndim))
