@@ -127,7 +127,8 @@ def _seconds(path: Path, flash: str, lengths: Sequence[int], tokens: int) -> flo
     settings = sizes | {"-c": 512 * len(lengths), "-t": usable_cores(), "-fa": flash, "-m": path}
     words = (word for pair in settings.items() for word in pair)
     output = _run("llama-batched-bench", *words, "--output-format", "jsonl").stdout
-    return json.loads(next(line for line in output.splitlines() if line.startswith("{")))["t"]
+    # With no steps after the prompt, their speed is NaN, which is not JSON.
+    return float(re.findall(r'"t": ([\d.]+)', output)[0])
 
 
 def in_best_form(

@@ -42,6 +42,9 @@ struct Float32 : Words<uint32_t, 1> {
   static JN_INLINE Vec widen(Bits words, int) { return (Vec)words; }
 };
 
+// Float32 that is packed from bfloat16, or rounded to it on the way.
+struct Rounded : Float32 {};
+
 struct Bfloat16 : Words<uint16_t, 2> {
   static JN_INLINE Vec widen(Bits words, int i) {
     return (Vec)(i ? words & 0xffff0000 : words << 16);

@@ -127,6 +127,8 @@ struct RoundedRows {
     for (Index r = 0; r < rows; ++r) round_along(from[r], depth, storage + r * stride(depth));
   }
 
+  ListedRows<const float> words() const { return {storage, stride(depth), kInOrder.numbers}; }
+
   float* const storage;
   const Index depth;
 };
@@ -140,7 +142,7 @@ class Bfloat16Matrix {
 
   // out = a @ this + bias
   void multiply_block(RoundedRows a, Index rows, ListedRows<float> out) const {
-    matrix_.multiply_block({a.storage, a.stride(a.depth), kInOrder.numbers}, rows, out);
+    matrix_.multiply_block(a.words(), rows, out);
   }
 
  private:
@@ -188,6 +190,13 @@ class RoundingMatrixOf {
   // Packs the transpose of `width` consecutive rows.
   __attribute__((noinline)) void pack_transposed(AnyRows rows) const {
     if (!rounds()) return words.pack_transposed({rows.data.in_float32(), rows.stride});
+    if constexpr (!kPaired) {
+      return with_lines<false>(rows, width, [local = words](auto lines, Index count) JN_LAMBDA {
+        transpose_rows(lines, count, local.depth,
+                       [=](Index k, Index j) JN_LAMBDA { return local.element(k, j); });
+      });
+    }
+    // Pairs are made first, which leaves half as much to transpose.
     alignas(64) float storage[kLanes * padded(kBlockWords)];
     for_depths([&](Index k, Index count, const Words local) {
       const RowsOf<float> held{storage, padded(local.depth)};

@@ -114,6 +114,9 @@ __attribute__((noinline)) void pack_strips(const Strided<Element>& source, float
       repeat<kPerWord>([&](int i) JN_LAMBDA {
         Bits bits = block[line * kPerWord + i];
         if constexpr (8 * sizeof(Element) > kBits) bits = in_upper_half((Vec)bits) >> 16;
+        if constexpr (std::is_same_v<Format, format::Rounded>) {
+          bits = sizeof(Element) == 2 ? bits << 16 : (Bits)round_to_bfloat16((Vec)bits);
+        }
         words |= bits << kBits * i;
       });
       if (k / kPerWord + line < lines) store(out + line * kStrip, (Vec)words);

@@ -42,6 +42,9 @@ struct Buffer {
   bool is_filled;
 };
 
+// The format of a band that a worker packs for products that round: it is read as it is.
+using RoundedBand = std::conditional_t<kPairs, format::Bfloat16, format::Rounded>;
+
 // One layer, in one group.
 class Projection {
  public:
@@ -84,12 +87,18 @@ class Projection {
   void multiply(RoundedRows left, Index rows, ListedRows<float> out, Range columns,
                 Buffer band) const {
     Row padded_bias;
+    const float* const own_bias = whole_vectors(bias(columns), columns.size(), padded_bias);
+    if (is_packed()) {
+      return Bfloat16Matrix(depth_, columns.size(), strips<format::Bfloat16>(columns, band),
+                            own_bias)
+          .multiply_block(left, rows, out);
+    }
     float* const packed = format_ == format::kFloat32
-                              ? strips<format::Bfloat16, uint32_t>(columns, band)
-                              : strips<format::Bfloat16>(columns, band);
-    Bfloat16Matrix(depth_, columns.size(), packed,
-                   whole_vectors(bias(columns), columns.size(), padded_bias))
-        .multiply_block(left, rows, out);
+                              ? strips<RoundedBand, uint32_t>(columns, band)
+                              : strips<RoundedBand, uint16_t>(columns, band);
+    RoundingMatrix::Words(count_words(depth_), columns.size(), packed)
+        .with_bias(own_bias)
+        .multiply_block(left.words(), rows, out);
   }
 
   void multiply(QuantizedRows left, Index rows, ListedRows<float> out, Range columns,
@@ -293,7 +302,7 @@ void dense(const Call& call, bool rounds) {
         return Matrix::Left{g.x.data.in_float32(), g.depth, g.x.numbers + rows.begin};
       });
     }
-    g.run<format::Bfloat16>(RoundedRows::stride(g.depth), [&](Range rows, Buffer buffer) {
+    g.run<RoundedBand>(RoundedRows::stride(g.depth), [&](Range rows, Buffer buffer) {
       const RoundedRows left(g.depth, buffer.storage);
       if (!buffer.is_filled) left.fill(g.x.from(rows.begin), rows.size());
       return left;
