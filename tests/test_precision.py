@@ -15,9 +15,10 @@ from numpy.testing import assert_array_equal
 
 import jaxnets as jn
 from jaxnets import cli
-from jaxnets_kernels import diagnosis, library, with_precision
+from jaxnets_kernels import diagnosis, library, project, with_precision
 from tests.kernels.cases import assert_close, normal
-from tests.kernels.test_bfloat16 import assert_within, in_bfloat16, rounded
+from tests.kernels.test_bfloat16 import assert_within, in_bfloat16, rounded, with_gradients
+from tests.kernels.test_sharding import every_mode, shard
 from tests.rewrite.support import in_float64, operations
 from tests.support import needs_native
 
@@ -99,6 +100,19 @@ def test_every_transformation_of_a_rounded_product(name):
     square = jax.grad(lambda x: (f(x, weight) ** 2).sum() / 2)
     second = jax.grad(lambda x: (square(x) * dx).sum())(x)
     assert_within(second, np.asarray(jax.grad(lambda x: (function(x, weight) ** 2).sum() / 2)(dx)))
+
+
+@every_mode
+@pytest.mark.parametrize("multiply", [jnp.matmul, project])
+def test_sharded_rows_are_rounded_too(mode, multiply):
+    x, weight, g = normal((128, 160)), normal((160, 130), 1), normal((128, 130), 2)
+    rows, f = shard(x, mode, "a"), with_gradients(multiply)
+    by_shards = jax.shard_map(multiply, in_specs=(jax.P("a"), jax.P()), out_specs=jax.P("a"))
+    a, b, c = map(rounded, (x, weight, g))
+    with jax.set_mesh(rows.sharding.mesh):
+        for each in f, with_gradients(by_shards):
+            found = each(shard(g, mode, "a"), rows, shard(weight, mode))
+            jax.tree.map(assert_close, found, (a @ b, c @ b.T, a.T @ c))
 
 
 @pytest.mark.parametrize(

@@ -75,12 +75,14 @@ JN_INLINE Vec paired(Vec first, Vec second) { return (Vec)((Bits)first >> 16 | (
 template <bool kPaired = kPairs>
 JN_INLINE void round_along(Floats values, Index count, float* words) {
   values.visit([=](const auto* from) JN_LAMBDA {
+    const auto ahead = [=](auto at) JN_LAMBDA { __builtin_prefetch(from + at.offset + 512); };
     if constexpr (kPaired) {
       auto* const to = reinterpret_cast<Bfloat16*>(words);
-      for_vectors(count, [=](auto at) JN_LAMBDA { at.set(to, at(from)); });
+      for_vectors(count, [=](auto at) JN_LAMBDA { ahead(at), at.set(to, at(from)); });
       if (count % 2) std::memset(to + count, 0, sizeof *to);
     } else {
-      for_vectors(count, [=](auto at) JN_LAMBDA { at.set(words, load_rounded(at, from)); });
+      for_vectors(count,
+                  [=](auto at) JN_LAMBDA { ahead(at), at.set(words, load_rounded(at, from)); });
     }
   });
 }

@@ -17,6 +17,7 @@ from jaxnets_kernels.ops.batch_norm import batch_norm
 from jaxnets_kernels.ops.convolution import Epilogue, convolve, pack
 from jaxnets_kernels.ops.pooling import pool
 from jaxnets_kernels.ops.windows import Window
+from jaxnets_kernels.precision import BFLOAT16
 
 from .cases import assert_close, every_backend, in_every_instruction_set, needs_native, normal
 from .test_dense_stack import DEFINITIONS
@@ -62,14 +63,18 @@ def define_convolution(x, weight, g, windows, groups):
     return y, dx, d_weight
 
 
-def check_convolution(backend, shape, outputs, windows, groups=1):
+def check_convolution(backend, shape, outputs, windows, groups=1, rounds=False):
+    """If it `rounds`, the products are in bfloat16, of operands that lose nothing by that."""
     x = normal(shape)
     weight = normal((*(w.taps for w in windows), shape[-1] // groups, outputs), 1)
     g, scale, shift = normal(shape_after(x, windows, outputs), 2), *normal((2, outputs), 3)
+    if rounds:
+        x, weight, g = (a.astype("bfloat16").astype(np.float32) for a in (x, weight, g))
     y, dx, d_weight = define_convolution(x, weight, g, windows, groups)
     f = functools.partial(convolve, windows=windows, groups=groups, backend=backend)
 
     @jax.jit
+    @jax.default_matmul_precision(BFLOAT16 if rounds else None)
     def everything(x, weight, g, packed):
         y, pull = jax.vjp(f, x, weight)
         return y, *pull(g), f(x, packed, Epilogue(scale, shift, "leaky_relu", 0.5, residual=g))
@@ -102,10 +107,13 @@ def axes(draw, pooling=False):
     st.sampled_from([1, 2, 5]),
     st.sampled_from([(1, 1, 19), (1, 1, 3), (2, 1, 4), (1, 2, 4), (3, 5, 2), (5, 67, 2)])
     | st.tuples(st.sampled_from([1, 3, 17]), st.sampled_from([1, 5, 16, 35]), st.just(1)),
+    st.booleans(),
 )
-def test_convolution_with_any_window(backend, drawn, batch, channels):
+def test_convolution_with_any_window(backend, drawn, batch, channels, rounds):
     (sizes, windows), (inputs, outputs, groups) = zip(*drawn, strict=True), channels
-    check_convolution(backend, (batch, *sizes, inputs * groups), outputs * groups, windows, groups)
+    check_convolution(
+        backend, (batch, *sizes, inputs * groups), outputs * groups, windows, groups, rounds
+    )
 
 
 SAME, HALVING = Window(3, 1, (1, 1)), Window(3, 2, (1, 1))
@@ -136,7 +144,8 @@ THREE = functools.partial(Window, 3, 1)
     ],
 )
 def test_convolution_in_many_pieces(shape, outputs, windows, groups):
-    check_convolution("native", shape, outputs, windows, groups)
+    for rounds in False, True:
+        check_convolution("native", shape, outputs, windows, groups, rounds)
 
 
 @every_backend

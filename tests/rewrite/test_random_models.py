@@ -26,3 +26,11 @@ def test_a_random_model(seed):
     assert_same(jn.Predictor(model, params, state)(x, mask), y, 1e-4)
     fast = jn.accelerate(apply) if seed % 4 else apply
     assert_same(jax.jit(with_gradients(fast))(params, x), (y, gradients), 2e-4)
+
+
+@pytest.mark.parametrize("seed", SEEDS[:2] + SEEDS[6:14])
+@jax.numpy_rank_promotion("allow")
+def test_a_random_model_in_bfloat16(seed):
+    model, params, state, x, mask = random_case(seed)
+    y = jn.Predictor(model, params, state)(x, mask)
+    assert_same(jn.Predictor(model, params, state, precision="bfloat16")(x, mask), y, 5e-2)
