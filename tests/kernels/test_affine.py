@@ -58,7 +58,8 @@ def test_the_kernel(leading, inputs, outputs, dtype):
 def test_the_kernels_for_the_product_and_the_inputs_gradient(leading, inputs, outputs, dtype):
     x, weight, bias, _ = arrays = problem(leading, inputs, outputs, dtype)
     program = jax.jit(lambda *a: (dense(*a[:3]), gradients(*a))).lower(*arrays).compile()
-    assert program.as_text().count('target="jaxnets_dense"') == 2
+    name = "jaxnets_dense" + "_bfloat16" * (dtype == "bfloat16")
+    assert program.as_text().count(f'target="{name}"') == 2
     for _ in in_every_instruction_set("native"):
         y, pulled = program(*arrays)
         assert_close(y, x.astype(float) @ weight.astype(float) + bias.astype(float))

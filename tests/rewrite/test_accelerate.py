@@ -181,7 +181,7 @@ def test_effects_keep_their_order():
     ("function", "x"),
     [
         (lambda x: jax.nn.relu(jnp.where(x > 0, jnp.tanh(x), x.T.T)).sum(0), X),
-        (lambda x: jax.nn.relu(x @ x.T), X.astype(jnp.bfloat16)),
+        (lambda x: jax.nn.relu(x @ x.T), X.astype(jnp.float16)),
         (lambda x: x @ x.T, X.astype(np.int32)),
         (lambda x: jnp.dot(x, x.T, precision="BF16_BF16_F32"), X),
         (lambda x: x[:0] @ x.T, X),
