@@ -25,6 +25,7 @@ BFLOAT16 = "BF16_BF16_F32"  # the mark, as a value of `jax.default_matmul_precis
 PREFIX = "jaxnets_rounded_"  # of the names of the primitives that round
 _MARK = lax.DotAlgorithmPreset[BFLOAT16]
 _EXACT = lax.Precision.HIGHEST, lax.Precision.HIGHEST
+_DTYPES = jnp.float32, jnp.bfloat16
 T = TypeVar("T")
 
 
@@ -35,8 +36,7 @@ def with_precision(precision: str | None, function: Callable[[], T]) -> T:
     if precision != "bfloat16":
         with jax.default_matmul_precision(precision):
             return function()
-    marked = jax.default_matmul_precision(BFLOAT16)(function)
-    return through_jaxpr(marked, _OF_MODELS.evaluate, otherwise=function)
+    return through_jaxpr(_marked(function), _OF_MODELS.evaluate, otherwise=function)
 
 
 def is_marked() -> bool:
@@ -49,9 +49,12 @@ def rounds(x: Any) -> bool:
 
 
 def as_marked(function: Callable[..., T], *arguments: Any) -> T:
-    """Calls the plain JAX form of an op, so that its products round if the op is marked."""
+    """Calls the plain JAX form of an op, so that its products round if the op `rounds`.
+
+    Arrays of bfloat16 need that too, since XLA on a CPU may sum their products in 16 bits.
+    """
     bound = functools.partial(function, *arguments)
-    return _rounding(bound) if is_marked() else bound()
+    return _rounding(_marked(bound)) if rounds(arguments[0]) else bound()
 
 
 def round_to_bfloat16(x: Array) -> Array:
@@ -59,12 +62,16 @@ def round_to_bfloat16(x: Array) -> Array:
     return lax.reduce_precision(x, exponent_bits=8, mantissa_bits=7)
 
 
+def _marked(function: Callable[[], T]) -> Callable[[], T]:
+    return jax.default_matmul_precision(BFLOAT16)(function)
+
+
 def _rounding(function: Callable[[], T]) -> T:
     return through_jaxpr(function, _OF_RULES.evaluate, otherwise=function)
 
 
 class _Editor:
-    """Makes marked products round if their result is float32 and `is_chosen(equation)`."""
+    """Makes marked products round if their result is float32 or bfloat16, and `is_chosen(equation)`."""
 
     def __init__(self, is_chosen: Callable[[Any], bool]) -> None:
         self._is_chosen = is_chosen
@@ -94,7 +101,7 @@ class _Editor:
     def _equation(self, equation: Any) -> Any:
         params = equation.params
         if equation.primitive in _ROUNDED and params["precision"] is _MARK:
-            if equation.outvars[0].aval.dtype == jnp.float32 and self._is_chosen(equation):
+            if equation.outvars[0].aval.dtype in _DTYPES and self._is_chosen(equation):
                 return equation.replace(primitive=_ROUNDED[equation.primitive])
             return equation.replace(params=params | {"precision": _EXACT})
         edited = {name: self._edited(value) for name, value in params.items()}
@@ -118,14 +125,18 @@ def _rounded_form(plain: core.Primitive) -> core.Primitive:
     """Returns a product like `plain` that rounds its operands, as all its derivatives do."""
     primitive = core.Primitive(PREFIX + plain.name)
 
+    def dtype_of(operands: Any, params: Any) -> Any:
+        return plain.abstract_eval(*map(jax.typeof, operands), **params)[0].dtype
+
     def in_16_bits(*operands: Array, **params: Any) -> Array:
-        settings = params | {"precision": None, "preferred_element_type": jnp.dtype("float32")}
-        return plain.bind(*(a.astype(jnp.bfloat16) for a in operands), **settings)
+        settings = {"precision": None, "preferred_element_type": dtype_of(operands, params)}
+        return plain.bind(*(a.astype(jnp.bfloat16) for a in operands), **params | settings)
 
     def in_32_bits(*operands: Array, **params: Any) -> Array:
         """For a CPU, where XLA would widen bfloat16 again."""
         wide = (round_to_bfloat16(a.astype(jnp.float32)) for a in operands)
-        return plain.bind(*wide, **params | {"precision": None})
+        settings = {"precision": None, "preferred_element_type": None}
+        return plain.bind(*wide, **params | settings).astype(dtype_of(operands, params))
 
     def differentiate(operands: Any, tangents: Any, **params: Any) -> tuple[Array, Any]:
         pairs = (tangents[0], operands[1]), (operands[0], tangents[1])

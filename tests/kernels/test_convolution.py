@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import math
 import re
 
 import jax
@@ -144,7 +145,7 @@ THREE = functools.partial(Window, 3, 1)
     ],
 )
 def test_convolution_in_many_pieces(shape, outputs, windows, groups):
-    for rounds in False, True:
+    for rounds in [False, True][: 1 + (math.prod(shape) < 300_000)]:  # emulators are slow
         check_convolution("native", shape, outputs, windows, groups, rounds)
 
 

@@ -18,7 +18,7 @@ from jaxnets_kernels.ops.attention_mask import Mask, positions_of
 from jaxnets_kernels.ops.attention_ops import in_rows
 from jaxnets_kernels.ops.op import Op
 from jaxnets_kernels.ops.rotary import Rotation, rotate
-from jaxnets_kernels.precision import is_marked
+from jaxnets_kernels.precision import rounds
 
 
 @jax.jit(inline=True)
@@ -157,7 +157,7 @@ def _native(
         [*steps, *cache, in_rows(mask, query), *angles],
         [native.typed(a.shape, a.dtype) for a in (steps[0], *cache)],
         aliases={3: 1, 4: 2, 5: 3, 6: 4},
-        rounds=is_marked(),
+        rounds=rounds(query),
         **numbers | settings | rule_numbers(Mask(causal=True, window=window)),
     )
     return [y.reshape(a.shape) for y, a in zip(found, (query, *arrays[3:7]), strict=True)]
