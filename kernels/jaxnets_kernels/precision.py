@@ -71,7 +71,7 @@ def _rounding(function: Callable[[], T]) -> T:
 
 
 class _Editor:
-    """Makes marked products round if their result is float32 or bfloat16, and `is_chosen(equation)`."""
+    """Makes each marked product of `_DTYPES` round, if `is_chosen(equation)`."""
 
     def __init__(self, is_chosen: Callable[[Any], bool]) -> None:
         self._is_chosen = is_chosen

@@ -43,10 +43,10 @@ def _dense():
     jn.fit(jn.MLP([18, 64, 1024]), data, loss=jn.kernels.cross_entropy, **options)
 
 
-def _language():
+def _language(**precision):
     ids, loss = np.zeros((32, 64), np.int32), jn.kernels.linear_cross_entropy
     options = {"optimizer": optax.adam(1e-3), "key": jax.random.key(0)}
-    jn.fit(language_model.MODEL, (ids, ids), loss=loss, **options)
+    jn.fit(language_model.MODEL, (ids, ids), loss=loss, **options, **precision)
 
 
 TRAININGS = {
@@ -59,6 +59,7 @@ TRAININGS = {
     "mnist": _digits,
     "dense": _dense,
     "language": _language,
+    "language-bfloat16": functools.partial(_language, precision="bfloat16"),
 }
 
 
