@@ -67,10 +67,12 @@ def load_or_compile(
 
 
 def compile_anew(lowered: jax.stages.Lowered) -> jax.stages.Compiled:
-    """Compiling is the peak of a process's memory, so this first frees what tracing has left."""
+    """Compiling is the peak of a process's memory, so this frees all that it can on both sides."""
     gc.collect(1)
     trim_heap()
-    return lowered.compile()
+    compiled = lowered.compile()
+    trim_heap()
+    return compiled
 
 
 @functools.cache
