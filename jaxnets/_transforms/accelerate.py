@@ -18,7 +18,7 @@ def accelerate(function: Callable[P, T]) -> Callable[P, T]:
     `function` is any function that JAX can trace, such as the `apply` of a Flax model, or an
     Equinox or NNX module. Its arguments and results may have any shapes and structure. Jit the
     result as usual, with any of `grad` and `vmap`. Outside `jit`, on other devices, and in dtypes
-    other than float32, it runs as it is.
+    other than float32 and bfloat16, it runs as it is.
 
     >>> import jax, jax.numpy as jnp
     >>> layer = accelerate(lambda weight, x: jax.nn.relu(x @ weight - 1))
