@@ -33,18 +33,13 @@ def _packed(source: Node, packing: Packing, known: Known, rounds: bool = False) 
 
     A weight is then held only in that form, unless the rounding has changed it.
     """
-    stored, rounds = (
-        known.stored.get(source),
-        rounds and source.dtype not in (jnp.bfloat16, np.int8),
-    )
+    stored = known.stored.get(source)
+    rounds &= source.dtype not in (jnp.bfloat16, np.int8)
 
     def compute() -> Any:
-        if (
-            stored
-            and stored.held[1] == packing
-            and not (rounds and stored.held[0].dtype != jnp.bfloat16)
-        ):
-            return stored.held[0]
+        held, how = stored.held if stored else (None, None)
+        if held is not None and how == packing and (not rounds or held.dtype == jnp.bfloat16):
+            return held
         array = known.value(source)
         for view in packing.views:
             array = view.apply(array)
