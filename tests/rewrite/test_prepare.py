@@ -39,9 +39,14 @@ def run(program, *arguments):
 
 
 def primitives(program, *arguments):
-    return {
-        eqn.primitive.name for eqn in jax.make_jaxpr(program.run)(program.arrays, *arguments).eqns
-    }
+    """Looks inside `jit`, which newer versions of JAX inline only when they lower it."""
+
+    def names(jaxpr):
+        for eqn in jaxpr.eqns:
+            name = eqn.primitive.name
+            yield from names(eqn.params["jaxpr"]) if name == "jit" else [name]
+
+    return set(names(jax.make_jaxpr(program.run)(program.arrays, *arguments)))
 
 
 def size(program):
