@@ -5,7 +5,7 @@ None of it is public here. `jaxnets.kernels` has the functions that are.
 
 from jaxnets_kernels import diagnosis, native
 from jaxnets_kernels._arguments import aligned, is_traced, to_float, to_mask, to_number
-from jaxnets_kernels._compat import has_jax_started
+from jaxnets_kernels._compat import has_jax_started, is_used, repeating_transformation
 from jaxnets_kernels._maths import keep, lowest, peak, widen
 from jaxnets_kernels.formats import (
     MOST_INPUTS,
@@ -13,6 +13,13 @@ from jaxnets_kernels.formats import (
     is_worth_packing,
     quantize_columns,
     quantize_rows,
+)
+from jaxnets_kernels.meshes import (
+    is_on_mesh,
+    is_split_explicitly,
+    like_rows_of,
+    partitioned_automatically,
+    spec_of,
 )
 from jaxnets_kernels.native import library
 from jaxnets_kernels.native import text as native_text
@@ -54,7 +61,7 @@ from jaxnets_kernels.precision import with_precision
 from jaxnets_kernels.rewrite import run_rewritten
 from jaxnets_kernels.rewrite.prepare import Staged, Traced, Weights
 from jaxnets_kernels.rewrite.stored import Stored
-from jaxnets_kernels.tracing import Opaque, is_staging, is_tracing, shared_trace
+from jaxnets_kernels.tracing import Opaque, is_staging, is_tracing, on_tracers
 
 __all__ = [
     "CELLS",
@@ -100,13 +107,17 @@ __all__ = [
     "internal_max",
     "internal_mean",
     "internal_sum",
+    "is_on_mesh",
+    "is_split_explicitly",
     "is_staging",
     "is_traced",
     "is_tracing",
+    "is_used",
     "is_worth_packing",
     "keep",
     "layer_norm",
     "library",
+    "like_rows_of",
     "linear_cross_entropy",
     "log_softmax",
     "log_softmax_backward",
@@ -120,19 +131,22 @@ __all__ = [
     "native",
     "native_text",
     "next_positions",
+    "on_tracers",
+    "partitioned_automatically",
     "peak",
     "pool",
     "project",
     "quantize_columns",
     "quantize_rows",
     "recur",
+    "repeating_transformation",
     "rms_norm",
     "rotate",
     "run_rewritten",
-    "shared_trace",
     "slope_of",
     "softmax",
     "softmax_backward",
+    "spec_of",
     "sum",
     "to_float",
     "to_mask",

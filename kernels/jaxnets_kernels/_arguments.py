@@ -11,16 +11,28 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
+from jaxnets_kernels.meshes import like_rows_of, partitioned_automatically
+
 Axis = int | Sequence[int] | None
 P = ParamSpec("P")
 T = TypeVar("T")
 
 
-def compiled(*static: str) -> Callable[[Callable[P, T]], Callable[P, T]]:
-    """Jits a public function, so that an eager call repeats neither its checks nor its tracing."""
+def compiled(*static: str, by_rows: bool = False) -> Callable[[Callable[P, T]], Callable[P, T]]:
+    """Jits a public function, so that an eager call repeats neither its checks nor its tracing.
+
+    With `by_rows`, its arguments may be split in any way over an explicit mesh. Its result is then
+    split like the leading axes of the first.
+    """
 
     def decorate(function: Callable[P, T]) -> Callable[P, T]:
-        jitted = jax.jit(function, static_argnames=(*static, "backend"), inline=True)
+        @functools.wraps(function)
+        def on_any_mesh(*arrays: Any, **settings: Any) -> Any:
+            bound = functools.partial(function, **settings)
+            return partitioned_automatically(bound, arrays, lambda y: like_rows_of(arrays[0], y))
+
+        traced = on_any_mesh if by_rows else function
+        jitted = jax.jit(traced, static_argnames=(*static, "backend"), inline=True)
 
         @functools.wraps(function)
         def wrapper(*args: Any, **kwargs: Any) -> Any:

@@ -57,6 +57,10 @@ class OpSpec(Protocol):
     reference: Rule
     implementations: Sequence[Implementation]
     merge: Rule | None
+    factors: Rule
+    on_shard: Rule
+    like: int | None
+    is_always_per_shard: bool
 
     def count_core_axes(self, settings: dict[str, Any]) -> int: ...
 

@@ -30,9 +30,20 @@ def _split(axes: Axes) -> tuple[tuple[int, ...], Axes]:
     return positions, tuple(a for a in axes if a not in positions)
 
 
+def count(x: Array, axes: Axes) -> int:
+    """Returns how many elements a reduction takes in, on all the shards together."""
+    return math.prod(x.shape[a] if isinstance(a, int) else lax.axis_size(a) for a in axes)
+
+
+def first_index(x: Array, axes: Axes) -> Array | int:
+    """Returns where this shard of `x` begins along its last axis, which `axes` may split."""
+    names = _split(axes)[1]
+    return lax.axis_index(names) * x.shape[-1] if names else 0
+
+
 def total(x: Array, axes: Axes) -> Array:
     positions, names = _split(axes)
-    x = jnp.sum(x, positions, keepdims=True)
+    x = jnp.sum(x, positions, keepdims=True) if positions else x
     return lax.psum(x, names) if names else x
 
 

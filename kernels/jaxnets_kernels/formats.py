@@ -16,9 +16,9 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 
-from jaxnets_kernels._maths import product, widen
+from jaxnets_kernels._maths import Axes, keep, product, total, widen
 from jaxnets_kernels.native import direct, library
 from jaxnets_kernels.native.direct import aligned
 
@@ -212,10 +212,19 @@ def _rounded(array: np.ndarray, scale: np.ndarray) -> tuple[np.ndarray, np.ndarr
     return np.rint(values, out=values).astype(np.int8), scale
 
 
-def int8_product(x: Array, weight: Array, scale: Array, input_bits: int) -> Array:
-    """Approximates `x @ (weight * scale)`, all of one rank. A non-finite row of `x` gives NaN."""
+def int8_product(
+    x: Array, weight: Array, scale: Array, input_bits: int, across: Axes = ()
+) -> Array:
+    """Approximates `x @ (weight * scale)`, all of one rank. A non-finite row of `x` gives NaN.
+
+    `across` names the mesh axes that split the inputs, if these are shards.
+    """
     wide = widen(x)
     below, above = (jnp.max(a, -1, keepdims=True, initial=0) for a in (-wide, wide))
+    is_finite = jnp.isfinite(wide).all(-1, keepdims=True)
+    if across:
+        below, above = lax.pmax(jnp.stack([below, keep(above, is_finite, jnp.inf)]), across)
+        is_finite = jnp.isfinite(above)
     gain = 127.5 / jnp.maximum(0.5 * below + 0.5 * above, 1e-30)
     zero = jnp.rint(below * gain)
     levels = jnp.rint(jnp.clip(wide * gain, -zero, 255 - zero)) + zero
@@ -224,9 +233,10 @@ def int8_product(x: Array, weight: Array, scale: Array, input_bits: int) -> Arra
         return product(values.astype(jnp.int8), weight, jnp.int32)
 
     offsets = (zero - 128).astype(jnp.int32) * weight.sum(-2, jnp.int32, keepdims=True)
-    sums = (multiply(levels - 128) - offsets).astype(wide.dtype)
+    sums = total(multiply(levels - 128) - offsets, across).astype(wide.dtype)
     if input_bits > 8:
-        sums += multiply(jnp.rint((wide * gain - (levels - zero)) * 254)).astype(wide.dtype) / 254
+        rest = multiply(jnp.rint((wide * gain - (levels - zero)) * 254))
+        sums += total(rest, across).astype(wide.dtype) / 254
 
-    step = jnp.where(jnp.isfinite(wide).all(-1, keepdims=True), 1 / gain, jnp.nan)
+    step = jnp.where(is_finite, 1 / gain, jnp.nan)
     return sums * step * scale.astype(wide.dtype)

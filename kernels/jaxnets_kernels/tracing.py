@@ -98,10 +98,10 @@ def through_jaxpr(
     return show(jax.tree.unflatten(jax.tree.structure(types), arrays))
 
 
-def shared_trace(function: Callable[P, T]) -> Callable[P, T]:
-    """Like `jax.jit` within a traced program, except that what is not a tracer stays as it is."""
+def on_tracers(transform: Callable[..., Any], function: Callable[P, T]) -> Callable[P, T]:
+    """Like `transform(function)`, as for `jax.jit`, except that only tracers are its arguments."""
 
-    @jax.jit
+    @transform
     def block(arguments: Any) -> Any:
         positional, keywords = show(arguments)
         return hide(function(*positional, **keywords), is_result=True)

@@ -10,7 +10,7 @@ from jaxnets_kernels.ops.attention_cache import attend_with_cache
 from jaxnets_kernels.ops.rotary import Rotation, rotate
 
 from .cases import assert_close, every_backend, in_every_instruction_set, needs_native, normal
-from .test_sharding import every_mode, run, shard
+from .test_sharding import by_rows, every_mode, run
 
 
 def rotation_of(size, pairs, interleaved=False):
@@ -138,7 +138,7 @@ def test_a_row_decodes_to_the_same_bits_alone_and_in_a_batch():
 @every_mode
 def test_rows_stay_sharded(mode):
     arrays, settings = problem(1, [0, 3, 9, 5], rotation=rotation_of(8, 4))
-    sharded = [shard(array, mode, ("a", "b")) for array in arrays]
+    sharded = [by_rows(array, mode) for array in arrays]
     with jax.set_mesh(sharded[0].sharding.mesh):
         found, text = run(functools.partial(attend_with_cache, **settings), *sharded)
     assert "jaxnets_cached_attention" in text

@@ -22,7 +22,7 @@ from jaxnets_kernels.precision import BFLOAT16
 
 from .cases import assert_close, every_backend, in_every_instruction_set, needs_native, normal
 from .test_dense_stack import DEFINITIONS
-from .test_sharding import every_mode, run, shard
+from .test_sharding import by_rows, every_mode, run
 
 
 def places(size, window):
@@ -221,7 +221,7 @@ def test_a_residual_under_vmap(backend, in_axes):
 @every_mode
 def test_a_weights_gradient_is_summed_over_shards(mode):
     x, weight, g = normal((8, 6, 6, 4)), normal((3, 3, 4, 5), 1), normal((8, 6, 6, 5), 2)
-    rows, cotangent = (shard(a, mode, ("a", "b")) for a in (x, g))
+    rows, cotangent = (by_rows(a, mode) for a in (x, g))
     f = functools.partial(convolve, windows=(SAME, SAME), backend="native")
     with jax.set_mesh(rows.sharding.mesh):
         actual, text = run(lambda x, w, g: jax.vjp(f, x, w)[1](g), rows, weight, cotangent)
@@ -251,7 +251,7 @@ def test_a_packed_weight_is_aligned_and_unpacks_exactly(shape, groups):
 @pytest.mark.parametrize("precision", [None, "highest"])
 def test_a_packed_weight_on_shards(mode, precision):
     x, weight = normal((8, 12, 12, 16)), normal((3, 3, 16, 16), 1)
-    rows, windows = shard(x, mode, ("a", "b")), (SAME, SAME)
+    rows, windows = by_rows(x, mode), (SAME, SAME)
     with jax.set_mesh(rows.sharding.mesh), jax.default_matmul_precision(precision):
         f = functools.partial(convolve, windows=windows)
         actual, text = run(f, rows, pack(weight, windows=windows), Epilogue(residual=rows))
@@ -346,7 +346,7 @@ def test_a_long_window_on_shards(mode, takes_max):
         y, pull = jax.vjp(functools.partial(pool, windows=windows, takes_max=takes_max), x)
         return y, *pull(g)
 
-    shards = [shard(a, mode, ("a", "b")) for a in (x, g)]
+    shards = [by_rows(a, mode) for a in (x, g)]
     with jax.set_mesh(shards[0].sharding.mesh):
         actual, text = run(both, *shards)
     assert "jaxnets_pool_backward" in text

@@ -19,7 +19,7 @@ from jaxnets_kernels.ops.attention import attend
 from .cases import assert_close, normal
 from .test_attention import mask_and_square, problem
 from .test_recurrence import TRANSFORMATIONS, assert_all_close, in_float64, with_gradients
-from .test_sharding import every_mode, run, shard
+from .test_sharding import by_rows, every_mode, run
 
 RULES = ["", "causal", "lengths", "causal lengths", "keys", "keys lengths", "causal keys"]
 RULES += ["causal offset", "segments", "causal window"]
@@ -194,7 +194,7 @@ def test_the_lstm_under_transformations(calls, name):
 @every_mode
 def test_the_lstms_rows_stay_sharded(calls, mode):
     ours, scanned, arrays = lstm_problem(mask=None)
-    sharded = [shard(array, mode, ("a", "b")) for array in arrays[:2]]
+    sharded = [by_rows(array, mode) for array in arrays[:2]]
     with jax.set_mesh(sharded[0].sharding.mesh):
         actual, _ = run(with_gradients(ours), *sharded, *arrays[2:])
     assert calls

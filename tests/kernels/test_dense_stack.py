@@ -17,7 +17,7 @@ from jaxnets_kernels.ops.dense_stack import Step, dense_stack, pack_stack
 from jaxnets_kernels.ops.direct import DirectStack, empty
 
 from .cases import assert_close, every_backend, in_every_instruction_set, needs_native, normal
-from .test_sharding import every_mode, run, shard
+from .test_sharding import by_rows, every_mode, run
 
 SLOPE = 0.3
 DEFINITIONS = {
@@ -165,7 +165,7 @@ def test_the_callers_precision_reaches_every_product():
 @pytest.mark.parametrize("form", [list, pack_stack])
 def test_rows_stay_sharded(mode, form):
     x, steps = normal((400, 9)), stack(9, 20, "relu", 5)
-    y, text = run(dense_stack, shard(x, mode, ("a", "b")), form(steps))
+    y, text = run(dense_stack, by_rows(x, mode), form(steps))
     assert "jaxnets_dense_stack" in text
     assert_close(y, expected(x, steps))
 

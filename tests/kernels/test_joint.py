@@ -14,7 +14,7 @@ from jaxnets_kernels.ops.packing import pack
 
 from .cases import assert_close, every_backend, in_every_instruction_set, needs_native, normal
 from .test_dense_stack import DEFINITIONS
-from .test_sharding import every_mode, run, shard
+from .test_sharding import by_rows, every_mode, run
 
 
 def layers(inputs, widths, dtypes=("float32",), packed=(False,)):
@@ -101,7 +101,7 @@ def test_vmap_over_the_weights_and_a_gradient(backend):
 @every_mode
 def test_rows_stay_sharded(mode):
     x, plain = normal((64, 40)), layers(40, (50, 17))
-    rows = shard(x, mode, ("a", "b"))
+    rows = by_rows(x, mode)
     with jax.set_mesh(rows.sharding.mesh):
         results, text = run(project_jointly, rows, layers(40, (50, 17), packed=(True,)))
     assert text.count('target="jaxnets_dense"') == 1

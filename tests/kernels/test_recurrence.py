@@ -10,7 +10,7 @@ import pytest
 from jaxnets_kernels.ops.recurrence import recur
 
 from .cases import assert_close, every_backend, in_every_instruction_set, needs_native, normal
-from .test_sharding import every_mode, run, shard
+from .test_sharding import by_rows, every_mode, run
 
 every_cell = pytest.mark.parametrize("cell", ["lstm", "gru"])
 
@@ -146,8 +146,8 @@ def test_rows_stay_sharded(mode):
     _, _, (x, *rest) = problem("gru", rows=16)
     ours = with_gradients(functools.partial(fused, mask=None, cell="gru"))
     oracle = functools.partial(textbook, mask=np.ones((16, 4), bool), cell="gru")
-    sharded = shard(x, mode, ("a", "b"))
+    sharded = by_rows(x, mode)
     with jax.set_mesh(sharded.sharding.mesh):
-        actual, text = run(ours, sharded, shard(rest[0], mode, ("a", "b")), *rest[1:])
+        actual, text = run(ours, sharded, by_rows(rest[0], mode), *rest[1:])
     assert "jaxnets_gru_backward" in text
     assert_all_close(actual, in_float64(with_gradients(oracle), x, *rest))

@@ -19,6 +19,11 @@ def shard(x, mode, *spec):
     return jax.device_put(x, jax.NamedSharding(mesh, jax.P(*spec)))
 
 
+def by_rows(x, mode):
+    mesh = jax.make_mesh((4,), ("data",), axis_types=(mode,))
+    return jax.device_put(x, jax.NamedSharding(mesh, jax.P("data")))
+
+
 def run(f, *args):
     """The result and the compiled program, which must gather nothing."""
     program = jax.jit(f).lower(*args).compile()

@@ -76,7 +76,7 @@ def attention(
     return _checked(*arrays, scale=scale, backend=backend, **settings)
 
 
-@compiled("causal", "window", "scale", "quiet")
+@compiled("causal", "window", "scale", "quiet", by_rows=True)
 def _checked(
     query: Any,
     key: Any,
@@ -327,6 +327,13 @@ def _for_kernel(
     return arrays, settings | rule_numbers(mask, rate)
 
 
+def _of_heads(others: Any, first: Array, query: Array, key: Array) -> Any:
+    """Moves dropout's first seed, so that a shard's heads draw what they would on one device."""
+    seeds, *mask_arrays = others
+    skipped = first.astype(jnp.uint32) * jnp.uint32(query.shape[-2] * key.shape[-2] % 2**32)
+    return seeds.at[..., 0].add(skipped), *mask_arrays
+
+
 def _why_unsupported(*types: Any, **settings: Any) -> str | None:
     wide = any(mask_array.dtype.itemsize > 4 for mask_array in types[4:])
     return "it takes 32-bit segments" if wide else native.why_unsupported(*types)
@@ -340,6 +347,7 @@ OPS = AttentionOps(
     "attention",
     _reference,
     _for_kernel,
+    _of_heads,
     _why_unsupported,
     {
         "forward": cudnn.implementation(cudnn.attention, cudnn.why_no_attention),

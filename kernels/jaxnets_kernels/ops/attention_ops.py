@@ -5,6 +5,7 @@ For the backward pass, the forward op saves its output and two numbers for each 
 any weight as `exp(logit - top) / total`.
 """
 
+import functools
 import math
 from collections.abc import Mapping
 from typing import Any
@@ -17,7 +18,9 @@ from jax.interpreters import ad
 from jaxnets_kernels import native
 from jaxnets_kernels._backends import Implementation, Rule, always
 from jaxnets_kernels._maths import keep, peak, total, widen
+from jaxnets_kernels.ops.factors import Factors
 from jaxnets_kernels.ops.op import Op
+from jaxnets_kernels.ops.sharding import Shard
 from jaxnets_kernels.precision import rounds
 
 
@@ -30,6 +33,8 @@ class AttentionOps:
             `top` and `total`, each `(..., heads, time)`.
         for_kernel: `(*operands, **settings)` gives the kernel's operands after the value, with
             None for any that is left out, and its attributes.
+        of_heads: `(others, first, query, key)` gives the operands after the value as a shard needs
+            them, if its heads begin at number `first`.
         why_unsupported: Why the kernels cannot take `(*operands, **settings)`; None if they can.
         on_cuda: Implementations of the ops `"forward"`, `"saving"` and `"backward"`.
     """
@@ -39,6 +44,7 @@ class AttentionOps:
         name: str,
         reference: Rule,
         for_kernel: Rule,
+        of_heads: Rule = lambda others, *given: others,
         why_unsupported: Rule = native.why_unsupported,
         on_cuda: Mapping[str, Implementation] | None = None,
     ) -> None:
@@ -50,6 +56,15 @@ class AttentionOps:
             def why_not(*types: Any, **settings: Any) -> Any:
                 return why_unsupported(*types[first:], **settings)
 
+            def on_shard(shard: Shard, *arrays: Array, heads: int, **settings: Any) -> Any:
+                names = shard.split.get("k", ()) + shard.split.get("g", ())
+                ahead, others = arrays[: first + 3], arrays[first + 3 :]
+                if names:
+                    heads //= lax.axis_size(names)
+                    others = of_heads(others, lax.axis_index(names) * heads, *ahead[-3:-1])
+                return shard.kernel(*ahead, *others, heads=heads, **settings)
+
+            options |= {"factors": functools.partial(_factors, part, first), "on_shard": on_shard}
             kernels = [Implementation(native.BACKEND, in_cpp, why_not, always)]
             kernels += [on_cuda[part]] if on_cuda else []
             full_name = name if part == "forward" else f"{name}_{part}"
@@ -65,6 +80,7 @@ class AttentionOps:
             self._pull_back,
             self._native_backward,
             first=4,
+            merge=total,
             results_like=lambda *arrays, **settings: arrays[4:7],
         )
         self._tangent_op = Op(
@@ -132,6 +148,18 @@ class AttentionOps:
         types = [native.typed((len(arrays[0]), *result.shape[-2:])) for result in results]
         found = native.call(name, arrays, types, rounds=rounds(three[0]), **numbers)
         return [y.reshape(r.shape).astype(r.dtype) for y, r in zip(found, results, strict=True)]
+
+
+def _factors(part: str, first: int, *types: Any, heads: int, **settings: Any) -> Factors:
+    """Each of `k` heads of keys and values serves a group of `g` heads of queries."""
+    (query, key, _, *others), of_query, of_key, of_head = types[first:], "_ kg_", "_ k_", "kg _"
+    three, saved = [of_query, of_key, of_key], [of_query, of_head, of_head]
+    # Only an explicit attention has a `form`. Its mask and its bias are `(heads, pairs)`.
+    rest = [of_head if "form" in settings else "_ _"] * len(others)
+    results = {"forward": [of_query], "saving": saved, "backward": three}[part]
+    shared = key.shape[-1] * heads // query.shape[-1]
+    sizes = {"k": shared, "g": heads // shared}
+    return Factors([of_query, *saved][:first] + three + rest, results, sizes)
 
 
 def _like_first(first: Any, *others: Any, **settings: Any) -> list[Any]:

@@ -20,6 +20,7 @@ from jaxnets_kernels._maths import group_shape, in_groups, sum_to, total, widen
 from jaxnets_kernels.ops import packing
 from jaxnets_kernels.ops.activations import code_of
 from jaxnets_kernels.ops.dense import add_bias
+from jaxnets_kernels.ops.factors import Factors
 from jaxnets_kernels.ops.gelu import activate_fastest
 from jaxnets_kernels.ops.op import Op
 from jaxnets_kernels.ops.pooling import pool
@@ -363,9 +364,22 @@ def _gradient_shapes(g: Any, other: Any, like: Any, **settings: Any) -> Any:
     return [like.shape]
 
 
-def _op(name: str, reference: Rule, in_cpp: Rule, is_faster: Rule, **options: Any) -> Op:
+def _op(
+    name: str, reference: Rule, in_cpp: Rule, is_faster: Rule, *, of: str, **options: Any
+) -> Op:
+    """`of` has a letter for the channels of the first two operands, the others, and the result.
+
+    Only the outputs, `o`, can be split among devices. Before JAX 0.12, XLA's own convolution is
+    wrong where an image is split by height or width and the weight is split too.
+    """
+
+    def factors(*types: Any, windows: Windows, groups: int, form: Any = None, axes: Any) -> Factors:
+        is_packed = form and isinstance(jax.tree.unflatten(form, types[1:])[0], Packed)
+        words = ["_ " * len(windows) + ("_" if groups > 1 or is_packed else own) for own in of]
+        return Factors([*words[:2], *words[2:3] * (len(types) - 2)], words[3:])
+
     kernel = native.implementation(in_cpp, is_faster)
-    return Op(name, reference, [kernel], core_ndim=None, **options)
+    return Op(name, reference, [kernel], core_ndim=None, factors=factors, merge=total, **options)
 
 
 FORWARD = _op(
@@ -373,6 +387,7 @@ FORWARD = _op(
     _forward,
     _native_forward,
     _forward_is_faster,
+    of="_ooo",
     broadcasts=range(1, 5),
     result_shapes=_forward_shapes,
 )
@@ -381,7 +396,9 @@ INPUT_GRADIENT = _op(
     _input_gradient,
     _native_input_gradient,
     _is_faster,
+    of="oo__",
     broadcasts=[1],
+    like=2,
     result_shapes=_gradient_shapes,
 )
 WEIGHT_GRADIENT = _op(
@@ -389,7 +406,8 @@ WEIGHT_GRADIENT = _op(
     _weight_gradient,
     _native_weight_gradient,
     _weight_gradient_is_faster,
-    merge=total,
+    of="o_oo",
+    like=2,
     result_shapes=_gradient_shapes,
 )
 

@@ -9,7 +9,8 @@ from jax.typing import ArrayLike
 
 from jaxnets_kernels import native, pallas
 from jaxnets_kernels._arguments import compiled, is_traced, to_float, to_mask, to_number
-from jaxnets_kernels._maths import Axes, keep, peak, total, widen
+from jaxnets_kernels._maths import Axes, count, first_index, keep, peak, total, widen
+from jaxnets_kernels.ops.factors import along_last_axis
 from jaxnets_kernels.ops.op import Op
 
 
@@ -77,7 +78,7 @@ def to_labels(labels: ArrayLike, shape: tuple[int, ...]) -> Array:
     return labels.astype(jnp.int32)
 
 
-@compiled("smoothing")
+@compiled("smoothing", by_rows=True)
 def _checked(
     logits: ArrayLike, labels: ArrayLike, mask: Any, *, smoothing: float, backend: str | None
 ) -> Array:
@@ -101,11 +102,10 @@ def _parts(logits: Array, labels: Array, mask: Array | None, axes: Axes) -> tupl
 
     The factor is NaN for an unmasked row whose label is out of range, and 1 otherwise.
     """
-    x, classes = keep(widen(logits), mask), logits.shape[-1]
+    x, classes = keep(widen(logits), mask), count(logits, axes)
     top = peak(x, axes)
-    one_hot = (
-        lax.broadcasted_iota(jnp.int32, (1,) * (x.ndim - 1) + (classes,), x.ndim - 1) == labels
-    )
+    numbers = lax.broadcasted_iota(jnp.int32, (1,) * (x.ndim - 1) + x.shape[-1:], x.ndim - 1)
+    one_hot = numbers == labels - first_index(x, axes)
     valid = jnp.where((labels >= 0) & (labels < classes), jnp.ones_like(top), jnp.nan)
     return top, x - top, one_hot, keep(valid, mask, 1)
 
@@ -117,7 +117,7 @@ def _forward(
     scale = total(jnp.exp(x), axes)
     loss = jnp.log(scale) - (1 - smoothing) * total(keep(x, one_hot), axes)
     if smoothing:
-        loss -= smoothing / x.shape[-1] * total(x, axes)
+        loss -= smoothing / count(x, axes) * total(x, axes)
     return keep(loss * valid, mask).astype(logits.dtype), top, scale
 
 
@@ -126,7 +126,7 @@ def _logit_gradient(
 ) -> Array:
     """Returns each loss's gradient. It recomputes the statistics, so it is differentiable."""
     _, x, one_hot, valid = _parts(logits, labels, mask, axes)
-    target = (1 - smoothing) * one_hot.astype(x.dtype) + smoothing / x.shape[-1]
+    target = (1 - smoothing) * one_hot.astype(x.dtype) + smoothing / count(x, axes)
     return (jnp.exp(x) / total(jnp.exp(x), axes) - target) * valid
 
 
@@ -177,12 +177,14 @@ FORWARD = Op(
     _forward,
     [native.implementation(_native_forward), pallas.implementation("cross_entropy")],
     core_ndim=1,
+    factors=along_last_axis(results=3),
 )
 BACKWARD = Op(
     "cross_entropy_backward",
     _backward,
     [native.implementation(_native_backward), pallas.implementation("cross_entropy_backward")],
     core_ndim=1,
+    factors=along_last_axis(results=1),
 )
 TANGENT = Op("cross_entropy_tangent", _tangent, core_ndim=1)
 

@@ -21,9 +21,11 @@ from jaxnets_kernels._backends import INTERNAL
 from jaxnets_kernels._maths import group_shape, in_groups, keep, product, sum_to, total, widen
 from jaxnets_kernels.formats import FORMATS, Layout, Packed, int8_product, is_worth_packing
 from jaxnets_kernels.ops.activations import code_of
+from jaxnets_kernels.ops.factors import Factors
 from jaxnets_kernels.ops.gelu import activate_fastest
 from jaxnets_kernels.ops.op import Op
 from jaxnets_kernels.ops.reductions import SUM
+from jaxnets_kernels.ops.sharding import Shard, by_name
 from jaxnets_kernels.precision import rounds
 
 
@@ -139,15 +141,41 @@ def add_bias(x: Array, bias: Array) -> Array:
 
 
 def _product(x: Array, weight: Array, *others: Array, axes: Any, form: Any) -> Array:
+    """`axes` may go on with the names of the mesh axes that split the inputs."""
     given, fused = _operands(weight, others, form)
     x, weight = keep(x, fused.mask), _unpacked(given)
     if fused.scale is None:
         y = product(x, weight.astype(x.dtype))
     else:
-        y = int8_product(x, weight, fused.scale, fused.input_bits)
-    y = y if fused.bias is None else y + fused.bias.astype(y.dtype)
-    y = activate_fastest(y.astype(x.dtype), fused.activation, fused.slope)
+        y = int8_product(x, weight, fused.scale, fused.input_bits, axes[1:])
+    return _finished(y, fused, x.dtype)
+
+
+def _finished(sums: Array, fused: Fused, dtype: Any) -> Array:
+    y = sums if fused.bias is None else sums + fused.bias.astype(sums.dtype)
+    y = activate_fastest(y.astype(dtype), fused.activation, fused.slope)
     return y if fused.residual is None else fused.residual + y
+
+
+def _product_factors(x: Any, weight: Any, *others: Any, axes: Any, form: Any) -> Factors:
+    weight, _ = _operands(weight, others, form)
+    k, n = "__" if isinstance(weight, Packed) else "kn"
+    matrix = f"{n} {k}" if isinstance(weight, Transposed) else f"{k} {n}"
+    return Factors([f"_ {k}", matrix, *[f"_ {n}"] * len(others)], [f"_ {n}"], reduced="k")
+
+
+def _product_on_shard(
+    shard: Shard, x: Array, weight: Array, *others: Array, **settings: Any
+) -> Any:
+    """Where the inputs are split, the shards' sums are added up before anything follows them."""
+    given, fused = _operands(weight, others, settings["form"])
+    if not shard.across or fused.scale is not None:
+        return by_name(shard, x, weight, *others, **settings)
+    mask, form = jax.tree.flatten(
+        Fused(mask=fused.mask, is_transposed=isinstance(given, Transposed))
+    )
+    (sums,) = shard.kernel(x, weight, *mask, axes=settings["axes"], form=form)
+    return _finished(total(sums, shard.across), fused, x.dtype)
 
 
 def result_shape(x: Any, weight: Any, *others: Any) -> tuple[int, ...]:
@@ -287,6 +315,8 @@ PRODUCT = Op(
     [native.implementation(_native_product, _product_is_faster)],
     broadcasts=range(1, 6),
     core_ndim=2,
+    factors=_product_factors,
+    on_shard=_product_on_shard,
     result_shapes=_product_shapes,
 )
 INPUT_GRADIENT = Op(
@@ -295,6 +325,9 @@ INPUT_GRADIENT = Op(
     [native.implementation(_native_input_gradient, _input_gradient_is_faster)],
     broadcasts=[1, 3],
     core_ndim=2,
+    factors=lambda *types, axes: Factors(["_ n", "k n", "_ k", "_ _"][: len(types)], ["_ k"]),
+    merge=total,
+    like=2,
     result_shapes=_shape_of_like,
 )
 WEIGHT_GRADIENT = Op(
@@ -303,7 +336,9 @@ WEIGHT_GRADIENT = Op(
     [native.implementation(_native_weight_gradient, _weight_gradient_is_faster)],
     broadcasts=[3],
     core_ndim=2,
+    factors=lambda *types, axes: Factors(["_ n", "_ k", "k n", "_ _"][: len(types)], ["k n"]),
     merge=total,
+    like=2,
 )
 ADD = Op("add_bias", lambda x, bias, axes: x + bias, broadcasts=[1])
 

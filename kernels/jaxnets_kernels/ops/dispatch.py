@@ -51,7 +51,7 @@ def _fastest(op: OpSpec, platform: str | None, ctx: Any, settings: Any) -> Imple
         and not kernel.why_unsupported(*ctx.avals_in, **settings)
         and kernel.is_faster(*ctx.avals_in, **settings)
     )
-    return next(suitable, None) if sharding.can_partition(ctx) else None
+    return next(suitable, None) if sharding.can_partition(op, ctx, settings) else None
 
 
 def _choose(
@@ -81,16 +81,22 @@ def lower(
 ) -> Any:
     """The lowering rule of every op."""
     kernel = _choose(op, backend, platform, ctx, settings)
-    precision = jax.default_matmul_precision.value  # XLA's partitioner calls `function` later
+    precision = jax.default_matmul_precision.value  # XLA's partitioner calls these functions later
 
-    def function(*arrays: Any) -> Any:
-        # Empty arrays and lines of one element need no kernel. These may be a shard's arrays.
-        x, axes = arrays[0], settings["axes"]
-        has_work = kernel and x.size and any(x.shape[axis] > 1 for axis in axes)
+    def plain(*arrays: Any, **settings: Any) -> Any:
         with jax.default_matmul_precision(precision):
-            if kernel and has_work:
-                return jax.tree.leaves(kernel.run(*arrays, **settings))
             return jax.tree.leaves(as_marked(functools.partial(op.reference, **settings), *arrays))
 
-    ctx, local = sharding.per_shard(op, ctx, function, settings) if kernel else (ctx, function)
+    def chosen(*arrays: Any, **settings: Any) -> Any:
+        # Empty arrays and lines of one element need no kernel. These may be a shard's arrays.
+        x = arrays[0]
+        if not (kernel and x.size and any(x.shape[axis] > 1 for axis in settings["axes"])):
+            return plain(*arrays, **settings)
+        with jax.default_matmul_precision(precision):
+            return jax.tree.leaves(kernel.run(*arrays, **settings))
+
+    is_exported = ctx.module_context.lowering_parameters.for_export
+    if not kernel and (is_exported or not op.is_always_per_shard):
+        return mlir.lower_fun(functools.partial(plain, **settings))(ctx, *operands)
+    ctx, local = sharding.per_shard(op, ctx, chosen, plain, settings)
     return mlir.lower_fun(local)(ctx, *operands)

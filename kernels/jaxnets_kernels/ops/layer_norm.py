@@ -12,7 +12,8 @@ from jax.typing import ArrayLike
 from jaxnets_kernels import native, pallas
 from jaxnets_kernels._arguments import compiled, to_float, to_number
 from jaxnets_kernels._backends import Rule, never
-from jaxnets_kernels._maths import Axes, group_shape, sum_to, total, widen
+from jaxnets_kernels._maths import Axes, count, group_shape, sum_to, total, widen
+from jaxnets_kernels.ops.factors import along_last_axis
 from jaxnets_kernels.ops.op import Op
 
 
@@ -52,7 +53,7 @@ def rms_norm(
     return normalize(x, scale, None, eps=eps, centre=False, backend=backend)
 
 
-@compiled("eps", "centre")
+@compiled("eps", "centre", by_rows=True)
 def normalize(x: ArrayLike, scale: Any, bias: Any, **params: Any) -> Array:
     """Computes `layer_norm`, or without `centre`, `rms_norm` plus the bias."""
     x = to_float("x", x)
@@ -72,7 +73,7 @@ def normalize(x: ArrayLike, scale: Any, bias: Any, **params: Any) -> Array:
 
 def _forward(x: Array, scale: Array, bias: Array, *, axes: Axes, eps: float, centre: bool) -> Array:
     def average(values: Array) -> Array:
-        return total(values, axes) / x.shape[-1]
+        return total(values, axes) / count(x, axes)
 
     wide = widen(x)
     if centre:
@@ -95,16 +96,16 @@ def _tangent(
     return jax.jvp(lambda *args: _forward(*args, **settings), operands, (dx, dscale, dbias))[1]
 
 
-def _in_groups(kernel: Rule, count: int) -> Rule:
-    """Wraps a kernel that takes `x` as `(groups, rows, width)`, then `count` parameter vectors.
+def _in_groups(kernel: Rule, rows: int) -> Rule:
+    """Wraps a kernel that takes `x` as `(groups, rows, width)`, then `rows` parameter vectors.
 
     Each vector is `(groups, 1, width)`. There is one group unless `vmap` has batched a vector.
     """
 
     def run(x: Array, *others: Array, axes: Axes, **settings: Any) -> Any:
-        vectors, width = others[:count], x.shape[-1]
+        vectors, width = others[:rows], x.shape[-1]
         shape = (*group_shape(x, *vectors, core_ndim=1), width)
-        arrays = [x, *(jnp.broadcast_to(vector, shape) for vector in vectors), *others[count:]]
+        arrays = [x, *(jnp.broadcast_to(vector, shape) for vector in vectors), *others[rows:]]
         grouped = (array.reshape(math.prod(shape[:-1]), -1, width) for array in arrays)
         first, *sums = jax.tree.leaves(kernel(*grouped, **settings))
         return first.reshape(x.shape), *(sum_to(s.reshape(shape), vectors[0].shape) for s in sums)
@@ -153,13 +154,20 @@ def _like_first(x: Any, *others: Any, **settings: Any) -> list[Any]:
 
 
 FORWARD = _op(
-    "layer_norm", _forward, _native_forward, vectors=2, broadcasts=[1, 2], result_shapes=_like_first
+    "layer_norm",
+    _forward,
+    _native_forward,
+    vectors=2,
+    broadcasts=[1, 2],
+    factors=along_last_axis(results=1),
+    result_shapes=_like_first,
 )
 BACKWARD = _op(
     "layer_norm_backward",
     _backward,
     _native_backward,
     vectors=1,
+    factors=along_last_axis(results=3),
     merge=total,
     results_like=lambda x, scale, g, **settings: (x, scale, scale),
 )

@@ -19,9 +19,20 @@ from jax.typing import ArrayLike
 from jaxnets_kernels import native
 from jaxnets_kernels._arguments import compiled, to_float, to_mask, to_number
 from jaxnets_kernels._backends import Rule, always
-from jaxnets_kernels._maths import group_shape, in_groups, keep, peak, sum_to, total, widen
+from jaxnets_kernels._maths import (
+    count,
+    first_index,
+    group_shape,
+    in_groups,
+    keep,
+    peak,
+    sum_to,
+    total,
+    widen,
+)
 from jaxnets_kernels.ops.cross_entropy import check_labels, cross_entropy, to_labels
 from jaxnets_kernels.ops.dense import project
+from jaxnets_kernels.ops.factors import Factors
 from jaxnets_kernels.ops.op import Op
 from jaxnets_kernels.precision import round_to_bfloat16, rounds
 
@@ -64,7 +75,7 @@ def linear_cross_entropy(
     return loss
 
 
-@compiled("transposed", "smoothing")
+@compiled("transposed", "smoothing", by_rows=True)
 def _checked(x: Any, weight: Any, bias: Any, labels: Any, mask: Any, **params: Any) -> Array:
     x, weight, transposed = to_float("x", x), to_float("weight", weight), params["transposed"]
     if x.ndim == 0:
@@ -102,6 +113,7 @@ class _Tiles:
     """Cuts the classes into tiles of one width. The last tile overlaps the one before it.
 
     `x` is `(..., 1, features)`, the labels and the mask `(..., 1, 1)`, and all have one rank.
+    `axes` may go on with the names of mesh axes, if these are the classes of one shard.
     """
 
     def __init__(
@@ -116,13 +128,18 @@ class _Tiles:
         transposed: bool,
         smoothing: float,
     ) -> None:
-        self.x, self.labels, self.classes = keep(x, mask), labels, bias.shape[-1]
+        self.x, self.labels, self.classes = (
+            keep(x, mask),
+            labels - first_index(bias, axes),
+            bias.shape[-1],
+        )
+        self._all_classes = count(bias, axes)
         self._arrays, self._axes = (weight, bias), (-2 if transposed else -1, -1)
         self._transposed, self._smoothing = transposed, smoothing
         rows = math.prod(x.shape[:-1])
         wanted = TILE_LOGITS // max(rows, 1) if isinstance(rows, int) else 0
         self._width = min(self.classes, max(TILE_CLASSES, wanted // 128 * 128))
-        is_class = (labels >= 0) & (labels < self.classes)
+        is_class = (labels >= 0) & (labels < self._all_classes)
         self.valid = keep(jnp.where(is_class, jnp.ones((), bias.dtype), jnp.nan), mask, 1)
 
     def fold(self, step: Rule, carry: Any) -> Any:
@@ -156,7 +173,7 @@ class _Tiles:
         shape, dtype = (1,) * (self.x.ndim - 1) + (self._width,), self.valid.dtype
         numbers = self._start(first) + lax.broadcasted_iota(jnp.int32, shape, self.x.ndim - 1)
         hits = (1 - self._smoothing) * (numbers == self.labels).astype(dtype)
-        return numbers >= first, keep(hits + self._smoothing / self.classes, numbers >= first)
+        return numbers >= first, keep(hits + self._smoothing / self._all_classes, numbers >= first)
 
     def logit_gradients(self, first: Array, log_sum: Array) -> Array:
         """Returns the gradient of each loss with respect to the tile's logits."""
@@ -201,6 +218,10 @@ def _saving(
     zeros = jnp.zeros_like(tiles.valid)
     start = zeros + jnp.finfo(zeros.dtype).min, zeros, zeros, jnp.zeros_like(x, zeros.dtype)
     top, sums, picked, mean_weight = tiles.fold(step, start)
+    if across := settings["axes"][1:]:
+        own_top, top = top, peak(top, across)
+        shrink = jnp.exp(own_top - top)
+        sums, picked, mean_weight = lax.psum((sums * shrink, picked, mean_weight * shrink), across)
     loss = keep((top - picked + jnp.log(sums)) * tiles.valid, mask)
     if not with_dx:
         return [loss]
@@ -218,6 +239,7 @@ def _target_weight(
 ) -> Array:
     """Returns the target-weighted mean of the classes' weight vectors, `(..., 1, features)`."""
     table = widen(weight if transposed else weight.mT)
+    labels -= first_index(table.mT, axes)
     if math.prod(table.shape[:-2]) > 1:  # `vmap` has batched it
         own = jnp.take_along_axis(table, labels, -2, mode="clip")
     else:
@@ -225,7 +247,12 @@ def _target_weight(
         own = rows.at[labels[..., 0]].get(
             mode="clip", out_sharding=sharding if any(sharding.spec) else None
         )
-    return (1 - smoothing) * own + smoothing * table.mean(-2, keepdims=True) if smoothing else own
+    own = keep(own, (labels >= 0) & (labels < table.shape[-2]))
+    if smoothing:
+        own = (1 - smoothing) * own + smoothing / count(table.mT, axes) * table.sum(
+            -2, keepdims=True
+        )
+    return total(own, axes[1:])
 
 
 def _zeros(like: Array, *arrays: Array) -> list[Array]:
@@ -318,15 +345,27 @@ def _native_weight_gradient(*operands: Array, **settings: Any) -> list[Array]:
     return _call(x, weight, bias, labels, keep(g, mask), like, with_dx=False, **settings)[2:]
 
 
-def _op(name: str, reference: Rule, in_cpp: Rule) -> Op:
+def _op(name: str, reference: Rule, in_cpp: Rule, results: str) -> Op:
+    """A letter of `results` says that one is for each row, or like the weight or the bias."""
+
+    def factors(*types: Any, transposed: bool, **settings: Any) -> Factors:
+        of = {"r": "_ _", "w": "c _" if transposed else "_ c", "b": "_ c"}
+        own = results[:3] if len(types) == 5 else results  # without `like`, there is no guess
+        return Factors(
+            [of[a] for a in "rwb".ljust(len(types), "r")], [of[a] for a in own], reduced="c"
+        )
+
     kernel = native.implementation(in_cpp, always)
     options: Any = {"broadcasts": [1, 2], "core_ndim": 2, "merge": total}
+    options |= {"factors": factors, "is_always_per_shard": True}
     return Op(f"linear_cross_entropy{name}", reference, [kernel], **options)
 
 
-FORWARD = _op("", lambda *a, **settings: _saving(*a, with_dx=False, **settings), _native_forward)
-SAVING = _op("_saving", _saving, _native_saving)
-WEIGHT_GRADIENT = _op("_weight_gradient", _weight_gradient, _native_weight_gradient)
+FORWARD = _op(
+    "", lambda *a, **settings: _saving(*a, with_dx=False, **settings), _native_forward, "r"
+)
+SAVING = _op("_saving", _saving, _native_saving, "rrrwbr")
+WEIGHT_GRADIENT = _op("_weight_gradient", _weight_gradient, _native_weight_gradient, "wb")
 TANGENT = Op("linear_cross_entropy_tangent", _tangent, broadcasts=[1, 2, 9, 10], core_ndim=2)
 
 

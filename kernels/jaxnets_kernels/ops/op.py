@@ -16,7 +16,7 @@ from jax.interpreters import ad, batching, mlir
 
 from jaxnets_kernels import _backends
 from jaxnets_kernels._backends import Implementation, Rule
-from jaxnets_kernels.ops import dispatch
+from jaxnets_kernels.ops import dispatch, sharding
 from jaxnets_kernels.precision import as_marked
 
 
@@ -34,10 +34,15 @@ class Op:
         implementations: In order of preference. `backend=None` takes the first that supports the
             call and is faster, and otherwise `reference`.
         broadcasts: The operands that may have size 1 where the first has more.
-        core_ndim: How many trailing axes the op needs whole. Sharding never splits them.
-            None stands for as many as `axes` has.
-        merge: `(result, axes=mesh_axes)` joins the results of shards that split a reduced axis.
-            Without it, such shards run `reference`, with collectives over those mesh axes.
+        core_ndim: How many trailing axes have sizes of their own. None stands for as many as
+            `axes` has.
+        factors: `(*types, **settings) -> Factors` says how the core axes may be split among
+            devices. Where it gives None, they stay whole.
+        merge: `(result, axes=mesh_axes)` joins the partial results of shards. Without it or
+            `factors`, shards that split `axes` run `reference`, with those mesh axes added to them.
+        on_shard: `(Shard, *operands, **settings) -> results` computes one shard.
+        like: The operand, if any, that only gives the result its type.
+        is_always_per_shard: Whether `reference` too runs on shards, since XLA would split it badly.
         results_like: Gives the results' types in place of a `reference` that is slow to trace.
         result_shapes: `(*types, **settings) -> shapes`, for results of the first operand's dtype.
             It spares tracing the reference for each new shape.
@@ -51,12 +56,18 @@ class Op:
         *,
         broadcasts: Sequence[int] = (),
         core_ndim: int | None = 0,
+        factors: Rule = lambda *types, **settings: None,
         merge: Rule | None = None,
+        on_shard: Rule = sharding.by_name,
+        like: int | None = None,
+        is_always_per_shard: bool = False,
         results_like: Rule | None = None,
         result_shapes: Rule | None = None,
     ) -> None:
         self.name, self.reference, self.implementations = name, reference, implementations
         self.broadcasts, self.core_ndim, self.merge = broadcasts, core_ndim, merge
+        self.factors, self.like, self.is_always_per_shard = factors, like, is_always_per_shard
+        self.on_shard = on_shard
         self._results_like, self._result_shapes = results_like, result_shapes
         self._jvp: Rule | None = None
         self._symbolic_zeros = False

@@ -12,6 +12,7 @@ from jaxnets_kernels import native
 from jaxnets_kernels._backends import always
 from jaxnets_kernels._maths import widen
 from jaxnets_kernels.ops.attention_ops import in_rows
+from jaxnets_kernels.ops.factors import Factors
 from jaxnets_kernels.ops.op import Op
 
 
@@ -69,12 +70,17 @@ def _native(x: Array, positions: Array, *, axes: Any, rotation: Rotation) -> Arr
     return y.reshape(x.shape).astype(x.dtype)
 
 
+def _factors(x: Any, positions: Any, *, axes: Any, rotation: Rotation) -> Factors:
+    return Factors(["h_", "_"], ["h_"], {"h": x.shape[-1] // rotation.size})
+
+
 ROTATE = Op(
     "rotate",
     _reference,
     [native.implementation(_native, always)],
     broadcasts=[1],
     core_ndim=1,
+    factors=_factors,
     result_shapes=lambda x, positions, **settings: [x.shape],
 )
 

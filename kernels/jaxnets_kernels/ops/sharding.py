@@ -1,25 +1,48 @@
-"""Runs a kernel on each device's shard. By default XLA would gather a custom call's operands.
-
-JAX passes the user's mesh only to primitives that do not support abstract meshes or programs with
-two meshes. So this module works from the tiling that XLA reports, and builds its own mesh for it.
-"""
+"""Runs an op on each device's shard. By default XLA would gather a custom call's operands."""
 
 import dataclasses
 import functools
-import math
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import jax
-import numpy as np
+import jax.numpy as jnp
 from jax import Array
-from jax.experimental.custom_partitioning import ArrayMapping, SdyShardingRule, custom_partitioning
-from jax.interpreters import mlir
+from jax.experimental.custom_partitioning import (
+    ArrayMapping,
+    CompoundFactor,
+    SdyShardingRule,
+    custom_partitioning,
+)
+from jax.interpreters import ad, mlir
 
-from jaxnets_kernels._backends import OpSpec
-from jaxnets_kernels._compat import tiling_of
+from jaxnets_kernels._backends import OpSpec, Rule
+from jaxnets_kernels.ops import factors
+from jaxnets_kernels.ops.factors import WHOLE, Axis, Names
 
-Names = tuple[str, ...]
+_AXES_OF_ROWS = {"data", "batch"}  # what people call a mesh axis that splits examples
+
+
+class Shard(NamedTuple):
+    """What an op's `on_shard` gets. Both functions are called like the op's reference.
+
+    Attributes:
+        kernel: The chosen implementation.
+        plain: The reference.
+        split: The mesh axes of each factor that is split.
+        across: The mesh axes that the op must reduce over by itself.
+    """
+
+    kernel: Rule
+    plain: Rule
+    split: Mapping[str, Names] = {}
+    across: Names = ()
+
+
+def by_name(shard: Shard, *arrays: Array, axes: Any, **settings: Any) -> Any:
+    """The usual `on_shard`. Where shards depend on each other, the reference runs collectives."""
+    run = shard.plain if shard.across else shard.kernel
+    return run(*arrays, axes=axes + shard.across, **settings)
 
 
 def _is_local(ctx: Any) -> bool:
@@ -41,93 +64,108 @@ def _stand_in_devices(ctx: Any) -> tuple[Any, ...] | None:
     return devices if len(devices) == context.num_devices else None
 
 
-def can_partition(ctx: Any) -> bool:
-    """Whether a kernel can run here without its operands being gathered."""
-    return _is_local(ctx) or _stand_in_devices(ctx) is not None
+def can_partition(op: OpSpec, ctx: Any, settings: dict[str, Any]) -> bool:
+    """Whether a kernel can run here without gathering what plain JAX would leave split.
+
+    One that needs its core axes whole can where only rows are split. The types show that for an
+    explicit mesh, and for an automatic one only the names of its axes do.
+    """
+    if _is_local(ctx) or _stand_in_devices(ctx) is None:
+        return _is_local(ctx)
+    if not (core_ndim := op.count_core_axes(settings)) or op.factors(*ctx.avals_in, **settings):
+        return True
+    shardings = [a.sharding for a in ctx.avals_in if not a.sharding.mesh.empty]
+    automatic = {name for a in shardings for name in a.mesh.auto_axes if a.mesh.shape[name] > 1}
+    is_split = any(any(a.spec[-core_ndim:]) for a in shardings)
+    return bool(shardings) and automatic <= _AXES_OF_ROWS and not is_split
 
 
-def _recover_mesh(x: Any, devices: Sequence[Any]) -> tuple[jax.sharding.Mesh, list[Names]]:
-    """Returns a mesh that expresses the tiling of `x`, and the mesh axes that split each axis."""
-    unsplit: Any = jax.sharding.Mesh(np.array(devices), ("all",)), [()] * x.ndim
-    tiling = tiling_of(x)
-    if not tiling.is_tiled():
-        return unsplit
-    tiles = np.reshape(tiling.tile_assignment_devices(), tiling.tile_assignment_dimensions())
-    sizes, split = {}, []  # a mesh axis is a run of device numbers with one stride
-    for d in range(tiles.ndim):
-        line, names = np.moveaxis(tiles, d, -1).reshape(-1, tiles.shape[d])[0], []
-        while len(line) > 1:
-            stride = int(line[1])
-            sizes[stride] = max(2, int(np.cumprod(line == stride * np.arange(len(line))).sum()))
-            line = line[:: sizes[stride]]
-            names.append(f"stride{stride}")
-        split.append(tuple(reversed(names)))
-    if math.prod(sizes.values()) != len(devices):
-        return unsplit
-    strides = sorted(sizes, reverse=True)
-    grid = np.reshape(devices, [sizes[stride] for stride in strides])
-    return jax.sharding.Mesh(grid, [f"stride{stride}" for stride in strides]), split[: x.ndim]
+def _rule(arrays: list[list[Axis]], operands: int) -> SdyShardingRule:
+    def mapping(axes: list[Axis]) -> ArrayMapping:
+        names = ([name.replace(WHOLE, "whole") for name in axis] for axis in axes)
+        return ArrayMapping(*(own[0] if len(own) == 1 else CompoundFactor(*own) for own in names))
 
-
-def _rule(core_ndim: int, operands: Sequence[Any], results: Sequence[Any]) -> SdyShardingRule:
-    """Tells the partitioner that axes of equal position and size are split alike."""
-    shape, count = operands[0].shape, len(operands)
-    factors = [
-        [f"d{d}" if n == shape[d] else f"d{d}_{i}" for d, n in enumerate(a.shape)]
-        for i, a in enumerate([*operands, *results])
-    ]
-    core = dict.fromkeys(name for names in factors for name in names[len(shape) - core_ndim :])
-    mappings = tuple(ArrayMapping(*names) for names in factors)
-    return SdyShardingRule(mappings[:count], mappings[count:], need_replication_factors=(*core,))
+    every = [axis for axes in arrays for axis in axes]
+    alone = {name for axis in every if len(axis) == 1 for name in axis}
+    sizes = {name: size for axis in every for name, size in axis.items()}
+    whole = [name.replace(WHOLE, "whole") for name in sizes if name.startswith(WHOLE)]
+    mappings = tuple(map(mapping, arrays))
+    stated: Any = {name.replace(WHOLE, "whole"): sizes[name] for name in sizes.keys() - alone}
+    return SdyShardingRule(
+        mappings[:operands], mappings[operands:], need_replication_factors=(*whole,), **stated
+    )
 
 
 def _partition(
-    op: OpSpec, kernel: Any, settings: Any, devices: Any, _: Any, operands: Any, results: Any
+    op: OpSpec,
+    shard: Shard,
+    settings: Any,
+    arrays: list[list[Axis]],
+    reduced: Sequence[str],
+    devices: Any,
+    _: Any,
+    operands: Any,
+    results: Any,
 ) -> tuple[Any, ...]:
-    x = operands[0]
-    mesh, split = _recover_mesh(x, devices)
-    for d, names in enumerate(split):
-        padded = x.shape[d] % math.prod(mesh.shape[name] for name in names)
-        if padded or d >= x.ndim - op.count_core_axes(settings):
-            split[d] = ()
+    mesh, tilings = factors.recover_mesh([*operands, *results], devices)
+    split = factors.choose_split(arrays, tilings, len(operands), mesh.shape)
 
-    def like_x(a: Any) -> jax.NamedSharding:
-        spec = (split[d] or None if n == x.shape[d] else None for d, n in enumerate(a.shape))
-        return jax.NamedSharding(mesh, jax.P(*spec))
+    def names(*axes: Axis) -> Names:
+        return tuple(name for axis in axes for factor in axis for name in split.get(factor, ()))
 
-    def merge(part: Array, whole: Any) -> Array:
-        lost = sum((split[d] for d, n in enumerate(whole.shape) if n < x.shape[d]), ())
-        return op.merge(part, axes=lost) if lost and op.merge else part
+    across = tuple(name for factor in reduced for name in split.get(factor, ()))
+    shardings = [jax.NamedSharding(mesh, jax.P(*(names(a) or None for a in own))) for own in arrays]
 
     def on_shard(*shards: Array) -> list[Array]:
-        across = sum((split[axis] for axis in settings["axes"]), ())
+        given = list(shards)
+        if op.like is not None:
+            shape = shardings[len(operands)].shard_shape(results[0].shape)
+            given.insert(op.like, jnp.zeros(shape, results[0].dtype))
+
+        def merged(part: Array, axes: list[Axis]) -> Array:
+            done = names(*axes) + across
+            lost = tuple(name for own in split.values() for name in own if name not in done)
+            return op.merge(part, axes=lost) if lost and op.merge else part
+
         # XLA calls this while compiling, when the caller's `jax.set_mesh` is still in force.
         with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())):
-            if across and not op.merge:
-                together = settings | {"axes": settings["axes"] + across}
-                return jax.tree.leaves(op.reference(*shards, **together))
-            return list(map(merge, jax.tree.leaves(kernel(*shards)), results))
+            parts = op.on_shard(shard._replace(split=split, across=across), *given, **settings)
+            return list(map(merged, jax.tree.leaves(parts), arrays[len(operands) :]))
 
-    return mesh, on_shard, list(map(like_x, results)), tuple(map(like_x, operands))
+    return mesh, on_shard, shardings[len(operands) :], tuple(shardings[: len(operands)])
 
 
 def per_shard(
-    op: OpSpec, ctx: Any, kernel: Callable[..., Any], settings: dict[str, Any]
+    op: OpSpec, ctx: Any, kernel: Rule, plain: Rule, settings: dict[str, Any]
 ) -> tuple[Any, Callable[..., Any]]:
     """Returns the context and the function to lower, so that `kernel` sees one shard at a time."""
+    whole = functools.partial(kernel, **settings)
     if _is_local(ctx):  # cuDNN's attention uses `custom_partitioning`, which needs the devices
-        return _with_devices(ctx, tuple(jax.local_devices()[:1])), kernel
+        return _with_devices(ctx, tuple(jax.local_devices()[:1])), whole
     if (devices := _stand_in_devices(ctx)) is None:
-        return ctx, kernel
-    # `custom_partitioning` refuses a function that holds constant arrays, unless `jit` wraps it.
-    reference = jax.jit(functools.partial(op.reference, **settings))
-    function: Any = custom_partitioning(lambda *a: jax.tree.leaves(reference(*a)))
+        return ctx, whole
+
+    def without_like(arrays: Sequence[Any]) -> list[Any]:
+        return [array for i, array in enumerate(arrays) if i != op.like]
+
+    @jax.jit  # `custom_partitioning` refuses a function that holds constant arrays
+    def unsplit(*arrays: Array) -> Any:
+        given = list(arrays)
+        if op.like is not None:
+            given.insert(op.like, ad.instantiate_zeros(ad.Zero(ctx.avals_in[op.like])))
+        return plain(*given, **settings)
+
+    stated = op.factors(*ctx.avals_in, **settings)
+    arrays = factors.of_arrays(stated, op.count_core_axes(settings), ctx.avals_in, ctx.avals_out)
+    along = [] if op.merge else [factor for axis in settings["axes"] for factor in arrays[0][axis]]
+    arrays, reduced = without_like(arrays), list(stated.reduced) if stated else along
+    function: Any = custom_partitioning(lambda *arrays: unsplit(*arrays))
     function.def_partition(
-        functools.partial(_partition, op, kernel, settings, devices),
+        functools.partial(_partition, op, Shard(kernel, plain), settings, arrays, reduced, devices),
         decode_shardings=False,
-        sharding_rule=_rule(op.count_core_axes(settings), ctx.avals_in, ctx.avals_out),
+        sharding_rule=_rule(arrays, len(without_like(ctx.avals_in))),
     )
-    return _with_devices(ctx, devices), function
+    return _with_devices(ctx, devices), lambda *given: function(*without_like(given))
 
 
 def _with_devices(ctx: Any, devices: tuple[Any, ...]) -> Any:

@@ -15,6 +15,7 @@ import numpy as np
 from jax import Array
 
 from jaxnets_kernels import native
+from jaxnets_kernels.meshes import is_on_mesh
 from jaxnets_kernels.ops.dense_stack import MOST_DIRECT_WEIGHTS, is_stack
 from jaxnets_kernels.rewrite.graph import Graph, in_order, placeholder
 from jaxnets_kernels.rewrite.joins import steps_to
@@ -41,6 +42,8 @@ class Weights:
         self.stored: list[Stored] = [leaf for leaf in self._leaves if isinstance(leaf, Stored)]
         self.results = weakref.WeakValueDictionary[Hashable, Result]()
         self.lock = threading.RLock()
+        # A packed weight cannot be split among devices. Tracers do not say whether they are.
+        self.may_be_split = is_on_mesh([stored.held[0] for stored in self.stored])
 
     def map(self, function: Callable[[Stored], Any]) -> Any:
         """Returns the pytree, with `function(stored)` for each of its arrays."""
@@ -91,9 +94,11 @@ class Traced:
     def stage(self, sharding: Any = None) -> Staged:
         """Computes the part that depends only on the weights, and places it by `sharding`.
 
-        None is for weights that are tracers, within a program for the default device.
+        An array that is already on its devices stays as it is split. None is for weights that are
+        tracers, within a program for the default device.
         """
         is_native = is_for_our_kernels(sharding and next(iter(sharding.device_set)))
+        is_native &= not self._weights.may_be_split
         with self._weights.lock:
             graph, known = self._graph(is_native)
             if is_native:
@@ -109,7 +114,12 @@ class Traced:
             )
             new = {known[node]: node for node in ahead if sharding not in known[node].placed}
             values = list(map(known.value, new.values()))
-            values = values if sharding is None else jax.device_put(values, sharding)
+            if sharding is not None:
+                kept = self._weights.may_be_split
+                places = jax.tree.map(
+                    lambda a: a.sharding if kept and is_on_mesh(a) else sharding, values
+                )
+                values = jax.device_put(values, places)
             for result, value in zip(new, values, strict=True):
                 result.placed[sharding] = value
 

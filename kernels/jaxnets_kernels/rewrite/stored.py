@@ -62,7 +62,7 @@ class Stored:
     def copy_of(cls, array: Any, dtype: Any = None) -> "Stored":
         """Copies a JAX or NumPy array, which stands for one of `dtype` if that is given.
 
-        The copy of an array on a CPU is in NumPy, where a forked process can read it too.
+        The copy of a whole array on a CPU is in NumPy, where a forked process can read it too.
         """
         own = array.dtype.newbyteorder("=") if isinstance(array.dtype, np.dtype) else array.dtype
         if isinstance(array, jax.core.Tracer):
@@ -106,5 +106,6 @@ class Stored:
 
 
 def _is_on_host(array: jax.Array) -> bool:
-    is_plain = isinstance(array.dtype, np.dtype) and array.is_fully_addressable
+    is_whole = array.is_fully_addressable and array.is_fully_replicated
+    is_plain = isinstance(array.dtype, np.dtype) and is_whole
     return is_plain and all(device.platform == "cpu" for device in array.devices())
