@@ -12,6 +12,7 @@ from jaxnets._errors import InputError
 from jaxnets._transforms.accelerate import accelerate
 from jaxnets._transforms.lora import load_lora, lora, merge_lora, save_lora
 from jaxnets._transforms.quantize import quantize
+from jaxnets._transforms.remat import remat
 from jaxnets._transforms.replace import replace
 from jaxnets._trees import astype
 from jaxnets.checkpoint import Checkpoint, load, save
@@ -27,6 +28,7 @@ from jaxnets.layers._dropout import Dropout
 from jaxnets.layers._embedding import Embedding, EmbeddingBag
 from jaxnets.layers._language import LanguageModel
 from jaxnets.layers._normalization import BatchNorm, GroupNorm, LayerNorm, RMSNorm
+from jaxnets.layers._pass import collect_losses
 from jaxnets.layers._paths import capture
 from jaxnets.layers._pooling import (
     AvgPool1D,
@@ -43,6 +45,7 @@ from jaxnets.layers._positions import LearnedPositions, RotaryPositions, Sinusoi
 from jaxnets.layers._recurrent import GRU, LSTM, RNN
 from jaxnets.layers._registry import register
 from jaxnets.layers._scaling import Standardize
+from jaxnets.layers._scan import Scan
 from jaxnets.layers._shapes import Flatten, Reshape, Upsample1D, Upsample2D
 from jaxnets.layers._summary import summary
 from jaxnets.layers._transformer import TransformerBlock, TransformerEncoder
@@ -116,6 +119,7 @@ __all__ = [
     "Reshape",
     "Residual",
     "RotaryPositions",
+    "Scan",
     "Sequential",
     "SinusoidalPositions",
     "Standardize",
@@ -128,6 +132,7 @@ __all__ = [
     "astype",
     "batched",
     "capture",
+    "collect_losses",
     "datasets",
     "fit",
     "generate",
@@ -139,6 +144,7 @@ __all__ = [
     "merge_lora",
     "quantize",
     "register",
+    "remat",
     "replace",
     "save",
     "save_lora",

@@ -1,17 +1,21 @@
 """Which devices share the rows of a batch, and how precisely they multiply matrices."""
 
+import contextlib
+import math
 import os
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
+from jax.sharding import AxisType, Mesh
 
 from jaxnets._errors import InputError
+from jaxnets._trees import is_key, whole
 from jaxnets_kernels import has_jax_started, native
 
 PRECISIONS = "highest", "float32", "tensorfloat32", "bfloat16"
-
+DATA = "data"  # the mesh axis that splits the rows of a batch
 
 _forked_from: set[int] = set()  # the processes that forked while JAX was running
 
@@ -69,22 +73,56 @@ def choose_devices(devices: Any, *, local: bool) -> tuple[Any, ...]:
     return given
 
 
+def automatic(mesh: Mesh) -> Mesh:
+    """Returns the mesh with axes along which XLA decides how a program's values are split."""
+    return Mesh(mesh.devices, mesh.axis_names, (AxisType.Auto,) * len(mesh.axis_names))
+
+
+def without_mesh() -> contextlib.AbstractContextManager[Any]:
+    """Leaves the caller's `jax.set_mesh`, which may have other devices or explicit axes."""
+    return (
+        contextlib.nullcontext() if jax.sharding.get_abstract_mesh().empty else jax.set_mesh(None)
+    )
+
+
+def put(array: Any, sharding: Any) -> jax.Array:
+    """Like `jax.device_put`, for an array on the host that every process has, or any on a mesh.
+
+    `device_put` would first compare the former between all the processes.
+    """
+    if is_key(array):
+        data = put(jax.random.key_data(array), sharding)
+        return jax.random.wrap_key_data(data, impl=jax.random.key_impl(array))
+    if isinstance(array, jax.Array) and array.sharding.device_set == sharding.device_set:
+        return jax.device_put(array, sharding)
+    array = whole(array)
+    return jax.make_array_from_callback(array.shape, sharding, lambda part: array[part])
+
+
 class Shardings(NamedTuple):
-    """Where the arrays go: rows are split over the devices, and the rest is copied to each."""
+    """Where the arrays go: rows are split into `parts`, and the rest is copied to each device."""
 
     rows: Any
     replicated: Any
+    parts: int
 
     @classmethod
     def on(cls, devices: Sequence[Any]) -> "Shardings":
         if len(devices) == 1:
-            return cls(*[jax.sharding.make_single_device_sharding(devices[0])] * 2)
-        mesh = jax.sharding.Mesh(np.array(devices), ("rows",), (jax.sharding.AxisType.Auto,))
-        return cls(jax.NamedSharding(mesh, jax.P("rows")), jax.NamedSharding(mesh, jax.P()))
+            alone = jax.sharding.make_single_device_sharding(devices[0])
+            return cls(alone, alone, 1)
+        return cls.on_mesh(Mesh(np.array(devices), (DATA,), (AxisType.Auto,)), (DATA,))
+
+    @classmethod
+    def on_mesh(cls, mesh: Mesh, axes: tuple[str, ...]) -> "Shardings":
+        rows, replicated = (
+            jax.NamedSharding(mesh, spec) for spec in (jax.P(axes or None), jax.P())
+        )
+        return cls(rows, replicated, math.prod(mesh.shape[name] for name in axes))
 
     def put(self, tree: Any) -> Any:
         return tree and jax.device_put(tree, self.replicated)
 
     def fitting(self, count: int) -> Any:
         """The sharding for an array of `count` rows: split if they divide evenly, else copied."""
-        return self.replicated if count % self.rows.num_devices else self.rows
+        return self.replicated if count % self.parts else self.rows

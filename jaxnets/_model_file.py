@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import json
+import shutil
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -12,12 +13,16 @@ import numpy as np
 import safetensors
 import safetensors.numpy
 
+from jaxnets._devices import put
 from jaxnets._errors import DAMAGE, InputError
+from jaxnets._io import shards
 from jaxnets._io.checksums import checksum, is_intact, mismatch, sealed
 from jaxnets._io.writing import write_atomically
-from jaxnets._trees import is_key
+from jaxnets._processes import Processes
+from jaxnets._trees import is_key, is_split
 
-FORMAT_VERSION, CHECKPOINT_VERSION = 1, 1
+WHOLE, SHARDED = 1, 2  # the versions of the format; the second is written only where it is needed
+CHECKPOINT_VERSION = 1
 # safetensors writes a few more dtypes, such as float8, but cannot read those back into NumPy.
 _DTYPES = (
     *("bool", "bfloat16", "float16", "float32", "float64", "complex64"),
@@ -30,12 +35,78 @@ def write(path: Path, model: Any, trees: Mapping[str, Any], **entries: Any) -> N
 
     Each of `trees` is stored as a header entry with its structure, and a tensor for each array.
     """
-    tensors: dict[str, np.ndarray] = {}
+    tensors: dict[str, Any] = {}
     packed = {name: _pack(tree, name, tensors) for name, tree in trees.items()}
-    header = {"format": FORMAT_VERSION, "model": model, **packed, **entries}
-    header = sealed(header | {"tensors": {name: _checksum(a) for name, a in tensors.items()}})
+    if name := next((name for name, a in tensors.items() if _is_elsewhere(a)), None):
+        raise InputError(
+            f"cannot save {name}: other processes hold parts of it; in every process, first call "
+            "jax.experimental.multihost_utils.process_allgather(params, tiled=True)"
+        )
+    _write_file(path, {"format": WHOLE, "model": model, **packed, **entries}, tensors)
+
+
+def _is_elsewhere(array: Any) -> bool:
+    return is_split(array) and not array.is_fully_addressable
+
+
+def _write_file(path: Path, header: dict[str, Any], tensors: Mapping[str, Any]) -> None:
+    arrays = {name: np.asarray(array, order="C") for name, array in tensors.items()}
+    header = sealed(header | {"tensors": {name: _checksum(a) for name, a in arrays.items()}})
     # The header is a single metadata entry, because safetensors writes several in a random order.
-    write_atomically(path, safetensors.numpy.save(tensors, {"jaxnets": json.dumps(header)}))
+    write_atomically(path, safetensors.numpy.save(arrays, {"jaxnets": json.dumps(header)}))
+
+
+def write_together(
+    processes: Processes, path: Path, model: Any, trees: Mapping[str, Any], **entries: Any
+) -> None:
+    """Like `write`, called by every process. Arrays that are split go to a folder beside the file.
+
+    There are two names for that folder. The one that the old file does not use is filled first, so
+    that replacing the file replaces everything at once.
+    """
+    tensors: dict[str, Any] = {}
+    packed = {name: _pack(tree, name, tensors) for name, tree in trees.items()}
+    header = {"format": WHOLE, "model": model, **packed, **entries}
+    split = {name: tensors.pop(name) for name in list(tensors) if is_split(tensors[name])}
+    try:
+        if split:
+            (number,) = processes.all_max(processes.writes and _shards_in_use(path) == 0)
+            folder, sums = _shards_folder(path, number), shards.checksums([*split.values()])
+            listed = dict(zip(split, sums, strict=True))
+            header |= {"format": SHARDED, "shards": {"folder": int(number), "tensors": listed}}
+            with processes.together():
+                if processes.writes:
+                    remove_unused_shards(path)
+                    folder.mkdir(parents=True)
+            with processes.together():
+                shards.write_own_part(folder, [*split.values()])
+        with processes.together():
+            if processes.writes:
+                if split:
+                    shards.finish(folder)
+                _write_file(path, header, tensors)
+    finally:
+        if processes.writes:
+            remove_unused_shards(path)
+
+
+def _shards_folder(path: Path, number: int) -> Path:
+    return path.with_name(f"{path.stem}.shards.{int(number)}")
+
+
+def _shards_in_use(path: Path) -> int | None:
+    if not path.exists():
+        return None
+    with reading(path) as (header, _):
+        return header.get("shards", {}).get("folder")
+
+
+def remove_unused_shards(path: Path) -> None:
+    """Deletes the folders of shards that the file at `path` does not name."""
+    for number in 0, 1:
+        if (folder := _shards_folder(path, number)).exists() and number != _shards_in_use(path):
+            shards.sync(path.parent)  # or a power cut could bring back the file that named it
+            shutil.rmtree(folder, ignore_errors=True)
 
 
 def _checksum(array: np.ndarray) -> str:
@@ -50,11 +121,11 @@ def _check_format(found: int, known: int) -> None:
 
 
 @contextlib.contextmanager
-def reading(path: Path) -> Iterator[tuple[dict[str, Any], Callable[[str], Any]]]:
-    """Yields the header, and a function that reads a tree by name.
+def reading(path: Path) -> Iterator[tuple[dict[str, Any], Callable[..., Any]]]:
+    """Yields the header, and a function that reads a tree by name, and into a tree of shardings.
 
     Errors in the block name the file. If the block reads any tensor, the checksums of all the
-    tensors are verified.
+    tensors in the file are verified.
     """
     if path.is_dir():
         raise InputError(f"{path} is a folder; give the .safetensors file in it")
@@ -64,26 +135,36 @@ def reading(path: Path) -> Iterator[tuple[dict[str, Any], Callable[[str], Any]]]
             if "jaxnets" not in (file.metadata() or {}):
                 raise InputError("it is a safetensors file, but jn.save did not write it")
             header = json.loads(file.metadata()["jaxnets"])
-            _check_format(header["format"], FORMAT_VERSION)
+            _check_format(header["format"], SHARDED)
             _check_format(header.get("training", {}).get("format", 0), CHECKPOINT_VERSION)
             if not is_intact(header):
                 raise mismatch("its header")
             checksums, seen = header.get("tensors", {}), set()
 
-            def tensor(in_tree: set[str], name: str) -> np.ndarray:
-                if name in in_tree:  # each mention would take the tensor's memory again
-                    raise ValueError(f"it names the tensor {name} twice")
-                in_tree.add(name)
+            def tensor(name: str) -> np.ndarray:
                 seen.add(name)
                 array = file.get_tensor(name)
                 if checksums and _checksum(array) != checksums[name]:
                     raise mismatch(name)
                 return array
 
-            yield header, lambda name: _unpack(header[name], functools.partial(tensor, set()))
+            def tree(name: str, shardings: Any = None) -> Any:
+                wanted: dict[str, Any] = {}
+                _unpack(header[name], shardings, functools.partial(_note, wanted))
+                split = _read_shards(path, header["shards"], wanted) if "shards" in header else {}
+
+                def array(node: dict[str, Any], sharding: Any) -> Any:
+                    name = node["array"]
+                    return _placed(
+                        split.pop(name) if name in split else tensor(name), node, sharding
+                    )
+
+                return _unpack(header[name], shardings, array)
+
+            yield header, tree
             if seen:
                 for name in checksums.keys() - seen:
-                    tensor(set(), name)
+                    tensor(name)
     except InputError as error:
         raise InputError(f"cannot load {path}: {error}") from None
     except (safetensors.SafetensorError, *DAMAGE) as error:
@@ -93,7 +174,33 @@ def reading(path: Path) -> Iterator[tuple[dict[str, Any], Callable[[str], Any]]]
         ) from error
 
 
-def _pack(tree: Any, name: str, tensors: dict[str, np.ndarray]) -> dict[str, Any]:
+def _note(wanted: dict[str, Any], node: dict[str, Any], sharding: Any) -> None:
+    if node["array"] in wanted:  # each mention would take the tensor's memory again
+        raise ValueError(f"it names the tensor {node['array']} twice")
+    wanted[node["array"]] = sharding
+
+
+def _read_shards(path: Path, listed: dict[str, Any], wanted: dict[str, Any]) -> dict[str, Any]:
+    numbers = {name: number for number, name in enumerate(listed["tensors"]) if name in wanted}
+    if not numbers:
+        return {}
+    if not (folder := _shards_folder(path, listed["folder"])).is_dir():
+        raise InputError(f"its arrays are in {folder}, which is missing; copy the two together")
+    found = shards.read(folder, {number: wanted[name] for name, number in numbers.items()})
+    for name, checksum_found in zip(numbers, shards.checksums([*found.values()]), strict=True):
+        if checksum_found != listed["tensors"][name]:
+            raise mismatch(name)
+    return {name: found[number] for name, number in numbers.items()}
+
+
+def _placed(array: Any, node: dict[str, Any], sharding: Any) -> Any:
+    fits = jax.dtypes.canonicalize_dtype(array.dtype) == array.dtype
+    if fits:
+        array = jax.device_put(array) if sharding is None else put(array, sharding)
+    return jax.random.wrap_key_data(array, impl=node["key"]) if "key" in node else array
+
+
+def _pack(tree: Any, name: str, tensors: dict[str, Any]) -> dict[str, Any]:
     """Returns the structure of `tree` as JSON, and puts its arrays into `tensors`."""
     if isinstance(tree, Mapping):
         if not all(isinstance(key, str) for key in tree):
@@ -115,23 +222,25 @@ def _pack(tree: Any, name: str, tensors: dict[str, np.ndarray]) -> dict[str, Any
             f"cannot save {name}: expected one of {', '.join(_DTYPES)}, got {tree.dtype}; "
             "convert it with astype"
         )
-    tensors[name] = np.asarray(tree, order="C")
+    tensors[name] = tree
     return {"array": name}
 
 
-def _unpack(node: dict[str, Any], tensor: Callable[[str], Any]) -> Any:
-    """Rebuilds a tree from the JSON of `_pack`. `tensor(name)` reads one array."""
+def _unpack(node: dict[str, Any], shardings: Any, array: Callable[..., Any]) -> Any:
+    """Rebuilds a tree from the JSON of `_pack`. `array(node, sharding)` gives each array.
+
+    `shardings` is a tree like it, in which a sharding or None may stand for a whole subtree.
+    """
     match node:
         case {"dict": children}:
-            return {key: _unpack(child, tensor) for key, child in children.items()}
-        case {"list": items}:
-            return [_unpack(item, tensor) for item in items]
-        case {"tuple": items}:
-            return tuple(_unpack(item, tensor) for item in items)
-        case {"array": name, "key": implementation}:
-            return jax.random.wrap_key_data(tensor(name), impl=implementation)
-        case {"array": name}:
-            array = tensor(name)
-            fits = jax.dtypes.canonicalize_dtype(array.dtype) == array.dtype
-            return jax.device_put(array) if fits else array
+            own = (
+                shardings if isinstance(shardings, Mapping) else dict.fromkeys(children, shardings)
+            )
+            return {key: _unpack(child, own.get(key), array) for key, child in children.items()}
+        case {"list": items} | {"tuple": items}:
+            each = shardings if isinstance(shardings, list | tuple) else [shardings] * len(items)
+            found = [_unpack(*pair, array) for pair in zip(items, each, strict=True)]
+            return found if "list" in node else tuple(found)
+        case {"array": _}:
+            return array(node, shardings)
     return node["value"]

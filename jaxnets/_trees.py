@@ -34,11 +34,35 @@ def is_float(leaf: Any) -> bool:
     return jax.dtypes.issubdtype(dtype, np.inexact)
 
 
+def is_split(leaf: Any) -> bool:
+    """Whether this is a JAX array of which no device holds the whole."""
+    is_array = isinstance(leaf, jax.Array) and not isinstance(leaf, jax.core.Tracer)
+    return is_array and not leaf.sharding.is_fully_replicated
+
+
+def whole(leaf: Any) -> np.ndarray:
+    """Returns an array or a key's data in NumPy. If processes share it, all of them must ask."""
+    leaf = jax.random.key_data(leaf) if is_key(leaf) else leaf
+    if is_split(leaf) and not leaf.is_fully_addressable:
+        leaf = jax.device_put(leaf, jax.NamedSharding(leaf.sharding.mesh, jax.P()))
+    return np.asarray(leaf, order="C")
+
+
+def types_of(tree: Any) -> Any:
+    """Describes each array by its shape and dtype alone, whichever devices it is on."""
+
+    def type_of(leaf: Any) -> jax.ShapeDtypeStruct:
+        own = jax.typeof(leaf)
+        return jax.ShapeDtypeStruct(own.shape, own.dtype, weak_type=own.weak_type)
+
+    return jax.tree.map(type_of, tree)
+
+
 def digest(tree: Any) -> str:
     """A hash of the arrays in `tree`, with their dtypes and shapes."""
     hashed = hashlib.sha256()
     for leaf in jax.tree.leaves(tree):
-        array = np.asarray(jax.random.key_data(leaf) if is_key(leaf) else leaf, order="C")
+        array = whole(leaf)
         hashed.update(f"{array.dtype.name}{array.shape}".encode())
         hashed.update(array.reshape(-1).view(np.uint8).data)
     return hashed.hexdigest()[:16]
@@ -51,9 +75,14 @@ def to_host(tree: Any) -> Any:
         if is_key(leaf):
             data = copy(jax.random.key_data(leaf))
             return jax.random.wrap_key_data(data, impl=jax.random.key_impl(leaf))
-        return np.array(leaf) if isinstance(leaf, jax.Array) else leaf
+        return np.array(whole(leaf)) if isinstance(leaf, jax.Array) else leaf
 
     return jax.tree.map(copy, tree)
+
+
+def kept_copy(tree: Any) -> Any:
+    """Like `to_host`, except that an array which is split is copied on its own devices."""
+    return jax.tree.map(lambda leaf: jnp.copy(leaf) if is_split(leaf) else to_host(leaf), tree)
 
 
 def astype(tree: Any, dtype: Any) -> Any:

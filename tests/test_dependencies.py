@@ -16,6 +16,7 @@ PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text(encoding="utf-8"))["
 MODULES = {
     "absl-py": "absl",
     "markdown-it-py": "markdown_it",
+    "orbax-checkpoint": "orbax",
     "scikit-learn": "sklearn",
     "sentence-transformers": "sentence_transformers",
 }

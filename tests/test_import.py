@@ -69,7 +69,7 @@ def test_any_package_can_be_the_first_imported(tmp_path):
 
 
 def test_lazy_names_are_listed_and_found():
-    from jaxnets.training._loop import fit
+    from jaxnets.training._fit import fit
 
     assert {"fit", "text", "Dense"} <= set(dir(jn))
     assert (jn.fit, jn.text) == (fit, sys.modules["jaxnets.text"])

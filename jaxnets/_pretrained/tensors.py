@@ -60,6 +60,9 @@ class Tensor:
         part = np.split(whole.T if self.is_transposed else whole, self.parts, -1)[self.number]
         return np.array(part, dtype, copy=copy)
 
+    def __getitem__(self, part: Any) -> np.ndarray:
+        return np.asarray(self)[part]
+
 
 class Tensors:
     """A checkpoint's tensors, by their names without a prefix. A shard is fetched when needed."""

@@ -8,20 +8,26 @@ import jax
 import numpy as np
 
 from jaxnets._devices import choose_devices, runs_native_kernels
+from jaxnets._transforms.layout import Layout
 from jaxnets._transforms.quantize import quantize_with
 from jaxnets.checkpoint import Checkpoint
 from jaxnets.layers._language import LanguageModel
 from jaxnets_kernels import Stored, is_worth_packing
 
 
-def in_jax(loaded: Checkpoint) -> Checkpoint:
-    """Returns the checkpoint with float32 JAX arrays."""
+def in_jax(loaded: Checkpoint, layout: Layout | None = None) -> Checkpoint:
+    """Returns the checkpoint with float32 JAX arrays. A device reads only its own part."""
 
-    def read(tensor: Any) -> jax.Array:
-        copy = np.array(np.asarray(tensor), np.float32, order="C")  # JAX must not keep the file
-        return jax.device_put(copy).block_until_ready()
+    def read(tensor: Any, sharding: Any = None) -> jax.Array:
+        def copy(part: Any) -> np.ndarray:  # JAX must not keep the file
+            return np.array(tensor[part], np.float32, order="C")
 
-    return dataclasses.replace(loaded, params=jax.tree.map(read, loaded.params))
+        if sharding is None:
+            return jax.device_put(copy((slice(None),))).block_until_ready()
+        return jax.make_array_from_callback(tensor.shape, sharding, copy).block_until_ready()
+
+    shardings = [layout.shardings(layout.specs(loaded.params), layout.mesh)] if layout else []
+    return dataclasses.replace(loaded, params=jax.tree.map(read, loaded.params, *shardings))
 
 
 def stored(loaded: Checkpoint, int8: bool) -> Checkpoint:

@@ -2,7 +2,7 @@
 
 import contextlib
 import dataclasses
-import glob
+import functools
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -21,7 +21,7 @@ from jaxnets._transforms.lora_base import (
     samples,
 )
 from jaxnets._transforms.quantize import quantize
-from jaxnets._transforms.replace import replace
+from jaxnets._transforms.replace import for_each_layer, transform
 from jaxnets._trees import by_path, name_of
 from jaxnets.checkpoint import Checkpoint, load, save
 from jaxnets.layers._base import Layer, Params, State
@@ -36,9 +36,11 @@ from jaxnets.layers._paths import (
     layers_of,
     layers_with_statistics,
     lineage,
+    stack_sizes,
     subtree,
     walk,
 )
+from jaxnets.layers._scan import layer_of
 
 _FACTORS = "lora_a", "lora_b"
 
@@ -79,9 +81,11 @@ def lora(
     if not paths:
         raise InputError(f"targets: {targets!r} leaves no Dense layer of {model!r} to adapt")
 
-    def adapt(path: str, base: Any, params: Params) -> tuple[Layer, Params]:
+    def adapt(path: str, base: Any, params: Params, *numbers: int) -> tuple[Layer, Params]:
         layer = LoRA(base, rank, rank if alpha is None else alpha, dropout=dropout)
-        keys = jax.random.split(jax.random.fold_in(key, list(dense).index(path)))
+        keys = jax.random.split(
+            functools.reduce(jax.random.fold_in, (list(dense).index(path), *numbers), key)
+        )
         factors = [layer._children[n].init(k) for n, k in zip(_FACTORS, keys, strict=True)]
         return layer, _with_factors(params, factors)
 
@@ -97,7 +101,7 @@ def merge_lora(model: Layer, params: Params, state: State | None = None) -> Chec
     load the adapters into the float model, merge them there, and then quantize.
     """
 
-    def merge(path: str, layer: Any, params: Params) -> tuple[Layer, Params]:
+    def merge(path: str, layer: Any, params: Params, *numbers: int) -> tuple[Layer, Params]:
         base, (weight, bias) = layer.base, layer._affine(params)
         if not isinstance(base, Int8Dense):
             return base, params["base"] | {"weight": weight}
@@ -179,7 +183,7 @@ def load_lora(
             "the model that the adapters were trained on"
         )
 
-    def adapt(layer_path: str, base: Any, params: Params) -> tuple[Layer, Params]:
+    def adapt(layer_path: str, base: Any, params: Params, *numbers: int) -> tuple[Layer, Params]:
         index = layer_paths.index(layer_path)
         (a, b), settings = saved.model[index].layers, saved.metadata["lora"][index]
         if (a.inputs, b.outputs) != (base.inputs, base.outputs):
@@ -188,6 +192,12 @@ def load_lora(
                 f"which is {base!r}; give the model that the adapters were trained on"
             )
         factors = saved.params[saved.model._listed[index]]
+        if (stack := factors["0"]["weight"].shape[:-2]) != stack_sizes(model, layer_path):
+            raise InputError(
+                f"{path} has adapters for a Scan of {stack} layers at {layer_path}; give the model "
+                "that the adapters were trained on"
+            )
+        factors = functools.reduce(layer_of, numbers, factors)
         layer = LoRA(base, a.outputs, settings["alpha"], dropout=settings["dropout"])
         return layer, _with_factors(params, [factors["0"], factors["1"]])
 
@@ -245,13 +255,14 @@ def _adapters_of(model: Layer) -> dict[str, LoRA]:
 def _replace_at(
     checkpoint: Checkpoint, paths: Iterable[str], change: Callable[..., Any]
 ) -> Checkpoint:
-    """Applies `change(path, layer, params)` at each path. No path may lie inside another."""
+    """Applies `change(path, layer, params, *its numbers in any Scans)` at each path."""
     chosen = set(paths)
-    if "" in chosen:
-        return Checkpoint(*change("", checkpoint.model, checkpoint.params))
-    in_order = (path for path, _ in walk(checkpoint.model) if path in chosen)  # `replace`'s order
 
-    def by(layer: Layer, params: Params, state: State) -> Any:
-        return *change(next(in_order), layer, params), state
+    def at_path(path: str, old: Checkpoint, sizes: tuple[int, ...]) -> Checkpoint:
+        def of_one(own: Checkpoint, numbers: tuple[int, ...]) -> Checkpoint:
+            layer, params = change(path, own.model, own.params, *numbers)
+            return Checkpoint(layer, params, own.state)
 
-    return replace(*checkpoint, at=map(glob.escape, chosen), by=by)
+        return for_each_layer(of_one, old, sizes) if path in chosen else old
+
+    return transform(checkpoint, at_path, in_blocks=True)

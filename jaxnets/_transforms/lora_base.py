@@ -8,15 +8,15 @@ import collections
 from collections.abc import Collection
 from typing import Any
 
-import jax
 import numpy as np
 
 from jaxnets._io.checksums import checksum
-from jaxnets._trees import by_path, is_float, is_key
+from jaxnets._trees import by_path, is_float, whole
 from jaxnets.layers._base import Layer, Params, State
 from jaxnets.layers._int8 import scale_paths
 from jaxnets.layers._lora import LoRA, factor_paths
 from jaxnets.layers._paths import layers_of
+from jaxnets.layers._scan import Scan
 from jaxnets_kernels import is_traced
 
 _SAMPLED = 8  # values of each array
@@ -31,7 +31,7 @@ def base_arrays(params: Params, state: State | None) -> dict[str, Any]:
 
 
 def _checksum(leaf: Any) -> str:
-    array = np.asarray(jax.random.key_data(leaf) if is_key(leaf) else leaf, order="C")
+    array = whole(leaf)
     return checksum(array.reshape(-1).view(np.uint8))
 
 
@@ -48,6 +48,8 @@ def remembering(model: Layer, arrays: dict[str, Any]) -> Layer:
     entries = tuple(f"{_checksum(array)} {path}" for path, array in arrays.items())
 
     def visit(layer: Any, names: list[str]) -> Layer:
+        if isinstance(layer, Scan):
+            return layer._with(block=visit(layer.block, names))
         if not names:
             return layer._with(_base_arrays=tuple(dict.fromkeys(layer._base_arrays + entries)))
         return layer._with_child(names[0], visit(layer._children[names[0]], names[1:]))
@@ -79,10 +81,11 @@ def samples(arrays: dict[str, Any], left_out: Collection[str] = ()) -> dict[str,
         if path in skipped or not np.size(array) or not (is_int8 or is_float(array)):
             continue
         places = np.linspace(0, np.size(array) - 1, _SAMPLED).astype(int)
-        values, step = np.asarray(array).flat[places].real.astype(float), 0.0
+        values, step = whole(array).flat[places].real.astype(float), 0.0
         if is_int8:
             layer = path.removesuffix("int8_weight")
-            scales = np.asarray(arrays[f"{layer}scale"], float)[places % array.shape[1]]
+            scales = whole(arrays[f"{layer}scale"]).astype(float)[..., None, :]
+            scales = np.broadcast_to(scales, array.shape).flat[places]
             path, values, step = f"{layer}weight", values * scales, abs(scales).max()
         found[path] = [float(f"{value:.4g}") for value in (*values, step)]
     return found

@@ -1,7 +1,6 @@
 """Gives a model int8 weights. See docs/prediction.md."""
 
 import dataclasses
-import functools
 from collections.abc import Callable
 
 import jax
@@ -9,7 +8,7 @@ import numpy as np
 
 from jaxnets._errors import InputError
 from jaxnets._transforms.lora_base import base_arrays, changed_arrays, remembered, remembering
-from jaxnets._transforms.replace import as_checkpoint, replace
+from jaxnets._transforms.replace import for_each_layer, transform
 from jaxnets.checkpoint import Checkpoint
 from jaxnets.layers._base import Layer, Params, State
 from jaxnets.layers._checks import check_model, unpack
@@ -18,7 +17,7 @@ from jaxnets.layers._embedding import Embedding
 from jaxnets.layers._int8 import Int8Dense, Int8Embedding
 from jaxnets.layers._language import LanguageModel
 from jaxnets.layers._lora import LoRA
-from jaxnets.layers._paths import Patterns, layers_of, walk
+from jaxnets.layers._paths import Globs, Patterns, layers_of, walk
 from jaxnets_kernels import MOST_INPUTS, column_moments, quantize_columns, quantize_rows
 
 Place = Callable[[dict[str, np.ndarray]], Params]
@@ -68,8 +67,17 @@ def quantize_with(
         input_bits = 16 if isinstance(model, LanguageModel) else 8
     if any(isinstance(layer, LoRA) for layer in layers_of(model).values()):
         at = [*([at] if isinstance(at, str) else at), "!*lora_[ab]"]
-    change = functools.partial(_quantize_layer, input_bits=input_bits, place=place)
-    new = replace(*old, at=at, by=change) if any(walk(model)) else as_checkpoint(change(*old))
+    globs, paths = Globs("at", at), [path for path, _ in walk(model)]
+    if paths:
+        globs.check(paths)
+
+    def change(path: str, own: Checkpoint, sizes: tuple[int, ...]) -> Checkpoint:
+        # A subclass is skipped, since it may compute anything.
+        if type(own.model) not in (Dense, Embedding) or (paths and not globs.match(path)):
+            return own
+        return for_each_layer(lambda one, _: _quantize_layer(one, input_bits, place), own, sizes)
+
+    new = transform(old, change, in_blocks=True)
     layers = layers_of(new.model).values()
     if not any(isinstance(layer, Int8Dense | Int8Embedding) for layer in layers):
         raise InputError(
@@ -84,10 +92,8 @@ def quantize_with(
     return new
 
 
-def _quantize_layer(
-    layer: Layer, params: Params, state: State, input_bits: int, place: Place
-) -> tuple[Layer, Params, State]:
-    """Quantizes a `Dense` or an `Embedding`. Subclasses are skipped: they may compute anything."""
+def _quantize_layer(old: Checkpoint, input_bits: int, place: Place) -> Checkpoint:
+    layer, params = old.model, old.params
 
     def checked(values: np.ndarray, scale: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         if not np.isfinite(scale).all():
@@ -99,12 +105,14 @@ def _quantize_layer(
         values, scale = checked(*quantize_columns(weight))
         row = np.array(bias[0], np.float32) if bias else np.zeros_like(scale)
         arrays = {"int8_weight": values, "bias": row, "scale": scale}
-        return Int8Dense(layer.inputs, layer.outputs, input_bits=input_bits), place(arrays), state
+        return Checkpoint(
+            Int8Dense(layer.inputs, layer.outputs, input_bits=input_bits), place(arrays)
+        )
     if type(layer) is Embedding:
         (table,) = unpack(layer, params, table=(layer.vocabulary, layer.features))
         moments = column_moments(table) if input_bits > 8 else None
         arrays = {"spread": moments[1], "mean": moments[0]} if moments else {}
         arrays |= zip(["int8_table", "scale"], checked(*quantize_rows(table, moments)), strict=True)
         int8_embedding = Int8Embedding(**dataclasses.asdict(layer), standardized=input_bits > 8)
-        return int8_embedding, place(arrays), state
-    return layer, params, state
+        return Checkpoint(int8_embedding, place(arrays))
+    return old

@@ -2,11 +2,15 @@
 
 from typing import TYPE_CHECKING
 
+import jax
+
 from jaxnets._io import PathLike
 from jaxnets._pretrained import hub
 from jaxnets._pretrained.load import config_of, load_with_head, token_id
+from jaxnets._pretrained.scanned import scanned
 from jaxnets._pretrained.tokenizer.truncation import truncating_tokenizer
 from jaxnets._pretrained.weights import in_jax
+from jaxnets._transforms.layout import Layout, Sharding
 from jaxnets.checkpoint import Checkpoint
 
 if TYPE_CHECKING:
@@ -19,6 +23,9 @@ def load_pretrained(
     revision: str | None = None,
     dtype: str | None = None,
     head: str | None = None,
+    scan: bool = False,
+    mesh: jax.sharding.Mesh | None = None,
+    sharding: Sharding | None = None,
 ) -> Checkpoint:
     """Loads a pretrained transformer as a `Checkpoint`, with the head that it was saved with.
 
@@ -29,6 +36,9 @@ def load_pretrained(
     safetensors weights. `revision` is a branch, tag or commit on the hub. `dtype` is the dtype to
     compute in, such as `"bfloat16"`; parameters are always float32. `head` overrides the head that
     `config.json` names.
+
+    With `scan`, the equal blocks are in a `jn.Scan` named `"blocks"`. `mesh` and `sharding` are as
+    for `jn.fit`; each device then reads only its own part of the files.
 
     `model.apply(params, ids, mask=mask, types=types)` takes token ids, a mask and, for an encoder's
     sentence pairs, token types, each `(..., time)`. The output depends on the head:
@@ -45,7 +55,9 @@ def load_pretrained(
     read. A language model's also has `end`, the ids that end a text.
     """
     source = hub.at_revision(name_or_folder, revision)
-    return in_jax(load_with_head(source, config_of(source, "load_pretrained"), dtype, head))
+    loaded = load_with_head(source, config_of(source, "load_pretrained"), dtype, head)
+    loaded = scanned(loaded) if scan else loaded
+    return in_jax(loaded, Layout.of(loaded.model, mesh, sharding))
 
 
 def load_tokenizer(

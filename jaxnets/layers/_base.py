@@ -21,6 +21,8 @@ TablePath = tuple[str, ...]
 Lookups = dict[TablePath, tuple[np.ndarray, int]]
 # A dataclass field with this metadata is saved only where it differs from its default.
 OPTIONAL = {"optional": True}
+# One with this metadata changes no result, so a resumed run need not match it.
+NO_EFFECT = {"no_effect": True}
 ANY_KEYWORD = "**"  # in a set of keyword names, this stands for a `**keywords` parameter
 BUILT_IN: set[type] = set()  # the layer classes of jaxnets itself
 _COMPUTING = "apply", "forward"
@@ -88,6 +90,11 @@ class Layer(abc.ABC):
         base = next((base for base in kind.__mro__ if base in BUILT_IN), None)
         same = (getattr(kind, name, None) is getattr(base, name, None) for name in _COMPUTING)
         return base is not None and all(same)
+
+    @property
+    def _is_all_built_in(self) -> bool:
+        """Whether the layers inside it are built in too, and none wraps a user's function."""
+        return self._is_built_in and not hasattr(self, "function")
 
     @property
     def _guesses_mask(self) -> bool:

@@ -12,6 +12,7 @@ from jax import Array
 from jaxnets.layers._base import (
     ANY_KEYWORD,
     BUILT_IN,
+    NO_EFFECT,
     OPTIONAL,
     Layer,
     Params,
@@ -21,8 +22,9 @@ from jaxnets.layers._base import (
     warn_if_training,
 )
 from jaxnets.layers._checks import check_key
+from jaxnets.layers._meshes import on_any_mesh
 from jaxnets.layers._pass import current_pass, in_pass, rewritten
-from jaxnets.layers._run import Run, carries_for_children, check_keywords
+from jaxnets.layers._run import CACHED, Run, carries_for_children, check_keywords
 
 
 def numbered(layers: Sequence[Layer]) -> dict[str, Layer]:
@@ -53,6 +55,11 @@ class Composite(Layer):
     # The (name, layer) pairs by which `jn.replace` overrides what a custom `children()` returns.
     _replaced: tuple[Any, ...] = dataclasses.field(default=(), init=False, metadata=OPTIONAL)
 
+    # The names of the children that `jn.remat` has marked. They change no result.
+    _recomputed: tuple[str, ...] = dataclasses.field(
+        default=(), init=False, repr=False, metadata=OPTIONAL | NO_EFFECT
+    )
+
     _is_composite = True
 
     def children(self) -> dict[str, Layer]:
@@ -79,6 +86,7 @@ class Composite(Layer):
         states = {name: layer.init_state() for name, layer in self._children.items()}
         return {name: state for name, state in states.items() if state}
 
+    @on_any_mesh
     def apply(
         self,
         params: Params,
@@ -98,6 +106,7 @@ class Composite(Layer):
         run._watch, run._prefix, run.carry = context.watch, context.prefix, context.carry
         return self._run_forward(run, x, mask, extra)
 
+    @on_any_mesh
     def apply_train(
         self,
         params: Params,
@@ -139,6 +148,7 @@ class Composite(Layer):
                 carry[name] = child.init_carry(batch_shape)
         return {name: own for name, own in carry.items() if jax.tree.leaves(own)}
 
+    @on_any_mesh
     def run(
         self,
         params: Params,
@@ -253,7 +263,8 @@ class Composite(Layer):
 
     def __getstate__(self) -> Any:
         """Drops the cached children, because a copy may be given other settings."""
-        vars(self).pop("_children", None)
+        for name in CACHED:
+            vars(self).pop(name, None)
         return super().__getstate__()
 
     @property
@@ -266,6 +277,10 @@ class Composite(Layer):
     def _has_training_mode(self) -> bool:
         inner = (child._has_training_mode for child in self._children.values())
         return self._overrides("apply_train") or any(inner)
+
+    @property
+    def _is_all_built_in(self) -> bool:
+        return self._is_built_in and all(a._is_all_built_in for a in self._children.values())
 
     @property
     def _shares_input_type(self) -> bool:

@@ -164,7 +164,8 @@ class Sequential(_Container):
             return self.layers[which]
         part, kept = Sequential(), self._listed[which]
         part._set_layers({name: self._children[name] for name in kept})
-        return part._with(_cut=(*self._cut, *(n for n in self._listed if n not in kept)))
+        cut = *self._cut, *(name for name in self._listed if name not in kept)
+        return part._with(_cut=cut, _recomputed=tuple(n for n in self._recomputed if n in kept))
 
     def _allows_extra_params(self, names: set[str]) -> bool:
         return names <= set(self._cut) or super()._allows_extra_params(names)

@@ -8,7 +8,7 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array
 
-from jaxnets.layers._base import OPTIONAL, Layer, Params
+from jaxnets.layers._base import NO_EFFECT, OPTIONAL, Layer, Params
 from jaxnets.layers._checks import check_number, check_sizes
 from jaxnets.layers._composite import Composite
 from jaxnets.layers._dense import Dense
@@ -38,7 +38,7 @@ class LoRA(Composite):
     # On a model's first adapter: what the base's arrays were, so that `jn.save_lora` can tell
     # which have changed. See `_transforms/lora_base.py`.
     _base_arrays: tuple[str, ...] = dataclasses.field(
-        default=(), init=False, repr=False, compare=False, metadata=OPTIONAL | {"of_arrays": True}
+        default=(), init=False, repr=False, compare=False, metadata=OPTIONAL | NO_EFFECT
     )
 
     def __post_init__(self) -> None:

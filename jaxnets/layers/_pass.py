@@ -5,11 +5,15 @@ call of `apply` must know reaches it through the one context variable here.
 """
 
 import contextlib
+import functools
 from collections.abc import Callable, Hashable, Iterator
 from contextvars import ContextVar
 from typing import Any, NamedTuple, TypeVar
 
-from jaxnets_kernels import is_staging, run_rewritten, shared_trace
+import jax
+import jax.extend
+
+from jaxnets_kernels import is_staging, is_tracing, on_tracers, run_rewritten
 
 # A callback that observes a pass. It gets a path, a function that returns the value at that path,
 # and the layer's (input, mask), or None for an inner value from `Run.offer`.
@@ -17,12 +21,23 @@ Watch = Callable[[str, Callable[[], Any], tuple[Any, Any] | None], None]
 T = TypeVar("T")
 
 
+class Losses(NamedTuple):
+    """What layers have added to the loss, and the state of the trace that the values belong to."""
+
+    values: list[jax.Array]
+    trace: Any
+
+
 class Pass(NamedTuple):
-    """A pass through a model. The fields from `layer` on are meant for that one layer.
+    """A pass through a model. Inner layers inherit the fields up to `trains`.
 
     Attributes:
         traces: The jitted form of each repeated block. It is None outside `one_program`.
         is_stepwise: Whether this is within `Composite.run`.
+        unrolls: Whether a `Scan` is to be unrolled, so that its weights can be packed.
+        losses: Where `Run.add_loss` puts its values, if anything collects them.
+        place: Is applied to each layer's output, to say how it is split among devices.
+        trains: Says which layers run as in training, if not all do.
         trained_by_apply: The layer whose `apply` is standing in for its `apply_train`.
         layer: The layer whose `apply` is being called.
         watch: Gets the output of each of its inner layers.
@@ -33,6 +48,10 @@ class Pass(NamedTuple):
 
     traces: dict[Hashable, Any] | None = None
     is_stepwise: bool = False
+    unrolls: bool = False
+    losses: Losses | None = None
+    place: Callable[[Any], Any] | None = None
+    trains: Callable[[Any], bool] | None = None
     trained_by_apply: Any = None
     layer: Any = None
     watch: Watch | None = None
@@ -48,20 +67,68 @@ def current_pass() -> Pass:
     return _PASS.get()
 
 
+_INHERITED = Pass._fields.index("trains") + 1
+
+
 @contextlib.contextmanager
-def in_pass(**fields: Any) -> Iterator[None]:
-    """Sets these fields of the pass in a block. What was meant for one layer is not inherited."""
-    outer = _PASS.get()
-    token = _PASS.set(Pass(outer.traces, outer.is_stepwise)._replace(**fields))
+def _setting(context: Pass) -> Iterator[None]:
+    token = _PASS.set(context)
     try:
         yield
     finally:
         _PASS.reset(token)
 
 
-def one_program() -> contextlib.AbstractContextManager[None]:
+def in_pass(**fields: Any) -> contextlib.AbstractContextManager[None]:
+    """Sets these fields of the pass in a block. What was meant for one layer is not inherited."""
+    inherited: Any = _PASS.get()[:_INHERITED]
+    return _setting(Pass(*inherited)._replace(**fields))
+
+
+def one_program(unrolls: bool = False) -> contextlib.AbstractContextManager[None]:
     """Returns a context for tracing a whole program, whose rewriting is left to the caller."""
-    return in_pass(traces={})
+    return in_pass(traces={}, unrolls=unrolls)
+
+
+def collect_losses(function: Callable[..., T]) -> Callable[..., tuple[T, list[jax.Array]]]:
+    """Returns a function that gives the result of `function`, and the losses that layers added.
+
+    `function` is one such as `model.apply_train`. The losses are a list of the scalars that were
+    given to `run.add_loss`. `fit` and `Trainer` collect them by themselves.
+
+    >>> import jaxnets as jn
+    >>> collect_losses(jn.Dropout(0.5).apply)({}, jnp.ones(2))
+    (Array([1., 1.], dtype=float32), [])
+    """
+
+    def collecting(*arguments: Any, **keywords: Any) -> tuple[T, list[jax.Array]]:
+        losses = Losses([], jax.extend.core.get_opaque_trace_state())
+        with _setting(_PASS.get()._replace(losses=losses)):
+            return function(*arguments, **keywords), losses.values
+
+    return collecting
+
+
+def add_losses(values: list[jax.Array]) -> None:
+    if values and (losses := _PASS.get().losses):
+        if losses.trace != jax.extend.core.get_opaque_trace_state():
+            raise ValueError(
+                "add_loss: its value cannot leave the JAX transformation that forward has entered. "
+                "Add it outside that, or use jn.remat or jn.Scan."
+            )
+        losses.values.extend(values)
+
+
+def _transformed(transform: Callable[..., Any], function: Callable[..., T]) -> Callable[..., T]:
+    """Returns `transform(function)`, with the losses that it adds brought out of its trace."""
+    inner = transform(collect_losses(function))
+
+    def outer(*arguments: Any, **keywords: Any) -> T:
+        result, losses = inner(*arguments, **keywords)
+        add_losses(losses)
+        return result
+
+    return outer
 
 
 def rewritten(function: Callable[[], T], keywords: dict[str, Any] | None = None) -> T:
@@ -74,7 +141,7 @@ def rewritten(function: Callable[[], T], keywords: dict[str, Any] | None = None)
 def call_rewritten(function: Callable[[], T]) -> T:
     """Returns `function()`, through the rewrite. It is for use under `jit`."""
     with one_program():
-        return run_rewritten(function)
+        return _transformed(lambda own: lambda: run_rewritten(own), function)()
 
 
 def traced_once(
@@ -85,8 +152,16 @@ def traced_once(
     if traces is None or _may_collect(keywords):
         return function(*arguments, **keywords)
     if key not in traces:
-        traces[key] = shared_trace(function)
+        traces[key] = _transformed(functools.partial(on_tracers, jax.jit), function)
     return traces[key](*arguments, **keywords)
+
+
+def recomputed(function: Callable[..., T], /, *arguments: Any, **keywords: Any) -> T:
+    """Calls `function`, whose inner values a gradient then computes again instead of keeping."""
+    if not is_tracing() or _may_collect(keywords):
+        return function(*arguments, **keywords)
+    checkpoint = functools.partial(on_tracers, jax.checkpoint)
+    return _transformed(checkpoint, function)(*arguments, **keywords)
 
 
 def _may_collect(keywords: dict[str, Any]) -> bool:

@@ -2,6 +2,8 @@
 
 import collections
 import fnmatch
+import functools
+import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
@@ -14,21 +16,38 @@ from jaxnets.layers._checks import check_model
 from jaxnets.layers._composite import Composite
 from jaxnets.layers._pass import Watch, in_pass
 from jaxnets.layers._run import check_keywords, own_state
+from jaxnets.layers._scan import Scan, block_of, stacked
+from jaxnets_kernels import like_rows_of, partitioned_automatically
 
 Patterns = str | Iterable[str]
 _MOST_LISTED = 60
 
 
 def walk(model: Layer, prefix: str = "") -> Iterator[tuple[str, Layer]]:
-    """Yields the path and the layer of everything inside `model`, parents before their children."""
+    """Yields the path and the layer of everything inside `model`, parents before their children.
+
+    A `Scan` has the paths of its block, which is yielded in its place.
+    """
     for name, child in (model._children if isinstance(model, Composite) else {}).items():
-        yield prefix + name, child
+        yield prefix + name, block_of(child)
         yield from walk(child, f"{prefix}{name}/")
 
 
 def layers_of(model: Layer) -> dict[str, Layer]:
     """Returns `model`, under the empty path, and then every layer inside it by path."""
-    return {"": model, **dict(walk(model))}
+    return {"": block_of(model), **dict(walk(model))}
+
+
+def stack_sizes(model: Layer, path: str) -> tuple[int, ...]:
+    """Returns the leading axes that `Scan`s give to the layer or the array at `path`."""
+    layer: Any = model
+    sizes = []
+    for name in [*filter(None, path.split("/")), None]:
+        while isinstance(layer, Scan):
+            sizes.append(layer.layers)
+            layer = layer.block
+        layer = getattr(layer, "_children", {}).get(name)
+    return tuple(sizes)
 
 
 def lineage(path: str) -> list[str]:
@@ -140,7 +159,8 @@ def capture(
     and a pattern that begins with "!" excludes. The other arguments go to `model.apply`.
 
     The function is pure, so it works under `jit`, `vmap` and `grad`. A layer that is called several
-    times gives a list of outputs. An attention layer's weights, `(..., heads, time, length)`, are
+    times gives a list of outputs, and one in a `Scan` gives them along a leading axis. An
+    attention layer's weights, `(..., heads, time, length)`, are
     at its path followed by `/weights`.
 
     >>> import jaxnets as jn
@@ -156,7 +176,21 @@ def capture(
     def watch(path: str, value: Callable[[], Any], inputs: Any) -> None:
         seen[path] += [value()] if globs.match(path) else []
 
-    y = apply_watched(model, watch, params, x, mask=mask, state=state, **keywords)
-    globs.check(sorted(seen))
-    matched = {path: outputs for path, outputs in seen.items() if outputs}
-    return y, {path: found[0] if len(found) == 1 else found for path, found in matched.items()}
+    def captured(params: Params, x: Any, mask: Any, state: Any, keywords: Any) -> Any:
+        y = apply_watched(model, watch, params, x, mask=mask, state=state, **keywords)
+        globs.check(sorted(seen))
+        return y, {path: _joined(model, path, found) for path, found in seen.items() if found}
+
+    def specs_of(results: Any) -> Any:
+        return jax.tree.map(functools.partial(like_rows_of, x), results)
+
+    return partitioned_automatically(captured, (params, x, mask, state, keywords), specs_of)
+
+
+def _joined(model: Layer, path: str, outputs: list[Any]) -> Any:
+    """Returns the outputs that were found at a path, as `capture` gives them."""
+    sizes = stack_sizes(model, path.rpartition("/")[0])
+    if len(outputs) == math.prod(sizes):
+        for size in reversed(sizes):
+            outputs = [stacked(outputs[i : i + size]) for i in range(0, len(outputs), size)]
+    return outputs[0] if len(outputs) == 1 else outputs

@@ -14,6 +14,7 @@ import numpy as np
 from jaxnets._errors import InputError
 from jaxnets.layers._base import BUILT_IN, Layer
 from jaxnets.layers._checks import MOST_DEPTH, MOST_LAYERS
+from jaxnets.layers._meshes import on_any_mesh
 
 L = TypeVar("L", bound=Callable[..., Any])
 _CLASSES: dict[str, Any] = {}
@@ -53,6 +54,10 @@ def register(cls: L) -> L:
 def built_in(cls: L) -> L:
     """Registers a layer class of jaxnets itself."""
     BUILT_IN.add(cls)  # type: ignore[arg-type]
+    for name in "apply", "apply_train", "run":
+        method = getattr(cls, name, None)
+        if method not in (None, Layer.apply_train) and not hasattr(method, "takes_any_mesh"):
+            setattr(cls, name, on_any_mesh(method))
     return register(cls)
 
 
@@ -133,8 +138,12 @@ def from_json(saved: Any) -> Any:
     # stands for many.
     _check_extent(saved, _described_layers)
     model = _built(saved)
-    _check_extent(model, lambda layer: getattr(layer, "_children", {}).values())
+    _check_extent(model, _layers_that_run)
     return model
+
+
+def _layers_that_run(layer: Any) -> Iterable[Layer]:
+    return getattr(getattr(layer, "_unrolled", layer), "_children", {}).values()
 
 
 def _check_extent(root: Any, children: Callable[[Any], Iterable[Any]]) -> None:

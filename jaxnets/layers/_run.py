@@ -4,15 +4,28 @@ import collections
 import contextlib
 import dataclasses
 import functools
+import operator
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from typing import Any
 
 import jax
+import jax.extend
+import jax.numpy as jnp
 from jax import Array
 
 from jaxnets.layers._base import ANY_KEYWORD, FrozenState, Layer, Params, State
-from jaxnets.layers._pass import Watch, current_pass, in_pass, traced_once
-from jaxnets_kernels import Opaque
+from jaxnets.layers._pass import (
+    Watch,
+    add_losses,
+    collect_losses,
+    current_pass,
+    in_pass,
+    recomputed,
+    traced_once,
+)
+from jaxnets_kernels import Opaque, is_used, repeating_transformation, widen
+
+CACHED = "_children", "_unrolled"  # what a composite keeps beside its settings
 
 
 class Run:
@@ -37,31 +50,29 @@ class Run:
         self._forwarded_keywords: Iterable[str] = ()
         self._watch: Watch | None = None
         self._prefix = ""
+        self._trace = jax.extend.core.get_opaque_trace_state()
 
     def __call__(self, name: str, x: Any, /, mask: Any = None, **keywords: Any) -> Any:
         """Applies a child, with its parameters and state and a fresh key, and returns its output.
 
         Of the keywords that `forward` got through `**keywords`, the child gets those it takes.
         """
-        layer, params = self._child(name), self.params[name]
         given = {"mask": mask, "state": self.state.get(name)}
+        layer = self._child(name)
         given |= self._keywords_for(layer, keywords) if keywords else {}
         with _child_scope(name):
             if self._trains(name):
-                # The inherited `apply_train` ignores its key, and a fresh one takes time to trace.
-                key = self._key if type(layer).apply_train is Layer.apply_train else self.key(name)
-                y, state = self._method(name, "apply_train")(params, x, key=key, **given)
-                self.state |= {name: state} if state else {}
-                return y
-            if self.carry is not None and (name in self.carry or carries_for_children(layer)):
-                return self._call_with_carry(self.carry, name, x, given)
-            if not self._watch:
-                return self._method(name, "apply")(params, x, **given)
-            path = self._prefix + name
-            with in_pass(layer=layer, watch=self._watch, prefix=f"{path}/"):
-                y = layer.apply(params, x, **given)
-        self._watch(path, lambda: y, (x, mask))
-        return y
+                y = self._call_in_training(name, x, given)
+            elif self.carry is not None and (name in self.carry or carries_for_children(layer)):
+                y = self._call_with_carry(self.carry, name, x, given)
+            elif self._watch:
+                path = self._prefix + name
+                with in_pass(layer=layer, watch=self._watch, prefix=f"{path}/"):
+                    y = layer.apply(self.params[name], x, **given)
+                self._watch(path, lambda: y, (x, mask))
+            else:
+                y = self._method(name, "apply")(self.params[name], x, **given)
+        return place(y) if (place := current_pass().place) else y
 
     def chain(self, names: Iterable[str], x: Any, /, mask: Any = None, **keywords: Any) -> Any:
         """Applies these children in turn, each with the output and the mask of the one before."""
@@ -75,6 +86,32 @@ class Run:
         """Returns a fresh PRNG key, or None at inference. A name gives that child's next key."""
         if self._key is None:
             return None
+        if loop := self._enclosing_loop():
+            raise ValueError(
+                f"{self._layer!r}: run.key() would give the same key throughout {loop}. Call it "
+                "before that, and split the key."
+            )
+        return self._next_key(name)
+
+    def add_loss(self, value: Any) -> None:
+        """Adds a number to the batch's mean loss, in training and in validation.
+
+        It should be a mean over the examples, such as a router's penalty or a VAE's divergence.
+        """
+        if jnp.shape(value) or not jnp.issubdtype(jnp.result_type(value), jnp.floating):
+            raise ValueError(
+                f"{self._layer!r}: expected add_loss to get one real number, got "
+                f"{jnp.result_type(value)}{list(jnp.shape(value))}. Pass its mean."
+            )
+        add_losses([widen(jnp.asarray(value))])
+
+    def offer(self, name: str, value: Callable[[], Any]) -> None:
+        """Gives an inner value a path for `capture`. `value()` is called only if it is captured."""
+        if self._watch:
+            self._watch(self._prefix + name, value, None)
+
+    def _next_key(self, name: str | None) -> Array:
+        assert self._key is not None
         before = self._key_counts[name]
         self._key_counts[name] += 1
         if name is None:  # count down from the largest int32, clear of the children's numbers
@@ -82,10 +119,37 @@ class Run:
         place = list(self.children).index(name)
         return jax.random.fold_in(self._key, place + before * len(self.children))
 
-    def offer(self, name: str, value: Callable[[], Any]) -> None:
-        """Gives an inner value a path for `capture`. `value()` is called only if it is captured."""
-        if self._watch:
-            self._watch(self._prefix + name, value, None)
+    def _call_in_training(self, name: str, x: Any, given: dict[str, Any]) -> Any:
+        layer = self.children[name]
+        train = functools.partial(self._method(name, "apply_train"), self.params[name], x, **given)
+        # The inherited `apply_train` ignores its key, and a fresh one takes time to trace.
+        key = self._key if type(layer).apply_train is Layer.apply_train else self._next_key(name)
+        if (loop := self._enclosing_loop()) and is_used(
+            lambda key: collect_losses(train)(key=key), key
+        ):
+            raise ValueError(
+                f"{self._layer!r}: {name} would draw the same random numbers throughout {loop}. "
+                "Use jn.Scan or a Python loop, or give its apply_train a key for each step."
+            )
+        y, state = train(key=key)
+        if state and (self._is_at_home() or not _is_same(state, given["state"])):
+            self._check_at_home(name, "state")
+            self.state[name] = state
+        return y
+
+    def _is_at_home(self) -> bool:
+        """Whether `forward` is outside any JAX transformation of its own."""
+        return self._trace == jax.extend.core.get_opaque_trace_state()
+
+    def _enclosing_loop(self) -> str | None:
+        return None if self._is_at_home() else repeating_transformation(self._trace)
+
+    def _check_at_home(self, name: str, what: str) -> None:
+        if not self._is_at_home():
+            raise ValueError(
+                f"{self._layer!r}: the new {what} of {name} cannot leave the JAX transformation "
+                "that forward has entered. Use jn.remat for jax.checkpoint, and jn.Scan for a loop."
+            )
 
     def _call_with_carry(
         self, carry: dict[str, Any], name: str, x: Any, given: dict[str, Any]
@@ -100,6 +164,7 @@ class Run:
             del given["state"]
         y, new = self._method(name, "run")(self.params[name], x, carry=carry.get(name, {}), **given)
         if name in carry:
+            self._check_at_home(name, "carry")
             carry[name] = new
             self._advanced.add(name)
         return y
@@ -107,14 +172,16 @@ class Run:
     def _method(self, name: str, method: str) -> Callable[..., Any]:
         """Returns a child's method. A composite that repeats among its siblings is traced once."""
         function = getattr(self.children[name], method)
+        if is_recomputed := name in self._layer._recomputed and method != "run":
+            function = functools.partial(recomputed, function)
         if current_pass().traces is None or name not in self._repeated:
             return function
-        key = self._repeated[name], method, current_pass().is_stepwise
+        key = self._repeated[name], method, is_recomputed, current_pass().is_stepwise
         return functools.partial(traced_once, key, function)
 
     @functools.cached_property
     def _repeated(self) -> dict[str, Hashable]:
-        keys = {n: _settings_of(layer) for n, layer in self.children.items() if layer._is_composite}
+        keys = {n: settings_of(layer) for n, layer in self.children.items() if layer._is_composite}
         counts = collections.Counter(keys.values())
         return {name: key for name, key in keys.items() if counts[key] > 1}
 
@@ -122,7 +189,8 @@ class Run:
         """Whether a child runs as in training. One with frozen state of its own does not."""
         state = self.state.get(name)
         is_frozen = isinstance(state, FrozenState) and own_state(self._child(name), state)
-        return self.training and not is_frozen
+        trains = current_pass().trains
+        return self.training and not is_frozen and (not trains or trains(self.children[name]))
 
     def _child(self, name: str) -> Layer:
         if name not in self.children:
@@ -147,16 +215,21 @@ class Run:
         return taken
 
 
-def _settings_of(value: Any) -> Hashable:
+def _is_same(new: State, old: State | None) -> bool:
+    leaves = jax.tree.leaves(new), jax.tree.leaves(old)
+    return len(leaves[0]) == len(leaves[1]) and all(map(operator.is_, *leaves))
+
+
+def settings_of(value: Any) -> Hashable:
     """Returns a key that is equal only for layers which compute the same.
 
     A layer's own `==` may leave fields out, such as an array, which cannot be hashed.
     """
     if isinstance(value, Layer) and dataclasses.is_dataclass(value):
         names = dict.fromkeys([*(field.name for field in dataclasses.fields(value)), *vars(value)])
-        value = type(value), *((n, getattr(value, n, None)) for n in names if n != "_children")
+        value = type(value), *((n, getattr(value, n, None)) for n in names if n not in CACHED)
     if type(value) is tuple:
-        return tuple(map(_settings_of, value))
+        return tuple(map(settings_of, value))
     return repr(value) if type(value) in (int, float, bool, str) else Opaque(value)
 
 

@@ -106,6 +106,11 @@ class Call(NamedTuple):
         first = next((a for a in self.mapped if isinstance(a, jax.Array)), None)
         return () if first is None else tuple(sorted(first.devices(), key=lambda device: device.id))
 
+    def sharding_of_rows(self) -> jax.NamedSharding | None:
+        """Returns how the first JAX array's rows are split, if it is on a mesh."""
+        own = next((a.sharding for a in self.mapped if isinstance(a, jax.Array)), None)
+        return own.update(spec=jax.P(*own.spec[:1])) if isinstance(own, jax.NamedSharding) else None
+
 
 class Chunked:
     """Runs `program(layout, shared, rows)` on any number of rows of the types `row`.
@@ -121,17 +126,18 @@ class Chunked:
         layout: Layout,
         shared: list[Any],
         row: list[Any],
-        devices: Sequence[Any],
+        shardings: Shardings,
         chunk_size: int | None,
     ) -> None:
-        self.shardings, self._program = Shardings.on(devices), program
+        self.shardings, self._program = shardings, program
         self._layout, self._shared, self._row = layout, shared, row
         probe = program.trace(layout, shared, _repeated(row, chunk_size or _PROBE_ROWS))
         # The types of one row's results.
         self.types = jax.tree.map(lambda a: jax.ShapeDtypeStruct(a.shape[1:], a.dtype), probe.types)
         if chunk_size is None:
-            chunk_size = len(devices) * rows_that_fit(probe.jaxpr.jaxpr, devices[0].platform)
-        self.sizes = choose_sizes(chunk_size, len(devices))
+            platform = next(iter(shardings.rows.device_set)).platform
+            chunk_size = shardings.parts * rows_that_fit(probe.jaxpr.jaxpr, platform)
+        self.sizes = choose_sizes(chunk_size, shardings.parts)
 
     def compiled(self, size: int, pin: bool = False) -> Compiled:
         rows = _repeated(self._row, size)
@@ -254,9 +260,10 @@ class Batched:
         chunk_size: int | None,
         precision: str,
         is_built_in: bool = False,
+        shardings: Shardings | None = None,
     ) -> None:
         # `function` is called as `function(weights, *example)`. Floating-point rows are converted
-        # to `dtype`, if there is one.
+        # to `dtype`, if there is one. `shardings` are for weights that are split over a mesh.
         def of_rows(weights: Any, layout: Layout, shared: list[Any], mapped: list[Any]) -> Any:
             return jax.vmap(lambda row: function(weights, *layout.join(shared, row)))(mapped)
 
@@ -268,7 +275,7 @@ class Batched:
         self._program = Program(of_rows, weights, precision, is_built_in=is_built_in)
         self._devices, self._chunk_size = choose_devices(devices, local=True), chunk_size
         self._in_axes = tuple(in_axes) if isinstance(in_axes, list) else in_axes
-        self._names, self._dtype = names, dtype
+        self._names, self._dtype, self._shardings = names, dtype, shardings
         self._engines = Recent[Chunked](MOST_PROGRAMS)
 
     def __call__(self, *arguments: Any, out: Any = None) -> Any:
@@ -324,7 +331,8 @@ class Batched:
         shared = shardings.put(call.shared)
         has_keys = not all(isinstance(a.dtype, np.dtype) for a in (*call.mapped, *types))
         if out is None and (has_keys or (input_devices and not _is_host_memory(input_devices))):
-            return jax.tree.unflatten(tree, engine.on_device(shared, call.mapped, types))
+            results = engine.on_device(shared, call.mapped, types)
+            return jax.tree.unflatten(tree, jax.device_put(results, call.sharding_of_rows()))
         if out is None:
             outs = [np.empty((call.rows, *row.shape), row.dtype) for row in types]
         else:
@@ -333,7 +341,7 @@ class Batched:
             shared, [_rows.copy_if_overlapping(np.asarray(a), outs) for a in call.mapped], outs
         )
         if input_devices and out is None:
-            outs = jax.device_put(outs, shardings.fitting(call.rows))
+            outs = jax.device_put(outs, call.sharding_of_rows() or shardings.fitting(call.rows))
         return jax.tree.unflatten(tree, outs) if out is None else out
 
     def _row_type(self, array: Any) -> jax.ShapeDtypeStruct:
@@ -353,7 +361,8 @@ class Batched:
         row = [_with_length(a, length) if length else a for a in map(self._row_type, call.mapped)]
 
         def new() -> Chunked:
-            return Chunked(self._program, call.layout, shared, row, devices, self._chunk_size)
+            shardings = self._shardings or Shardings.on(devices)
+            return Chunked(self._program, call.layout, shared, row, shardings, self._chunk_size)
 
         key = call.layout, devices, jax.enable_x64.value, *shared, *row
         try:

@@ -1,6 +1,7 @@
 """The step of decoding and the loop over it, which `jn.generate` and `Generator` both run."""
 
 import dataclasses
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -18,7 +19,7 @@ from jaxnets.layers._positions import _Positions
 from jaxnets.layers._run import carries_for_children
 from jaxnets.predictor._inputs import context_of
 from jaxnets.predictor._sampling import NO_TOKEN, Sampling, penalize
-from jaxnets_kernels import is_traced, widen
+from jaxnets_kernels import is_traced, partitioned_automatically, widen
 
 _TRIAL_TOKENS = 32  # the length of the sequence on which `check_cache` tests a model
 
@@ -142,7 +143,10 @@ class Decoder:
             return True
         params, state = arrays()
         try:
-            cached, uncached = _cached_and_uncached_logits(self, params, state)
+            trial = functools.partial(_cached_and_uncached_logits, self)
+            cached, uncached = partitioned_automatically(
+                trial, (params, state), lambda _: (jax.P(), jax.P()), every_axis=True
+            )
         except (TypeError, ValueError) as error:
             error.add_note("This was a trial of the model step by step; cache=False avoids that.")
             raise
@@ -193,7 +197,7 @@ def _uncounting(layer: Any, carry: Any, mask: Array) -> Any:
         return carry - (~mask).sum(-1, jnp.int32)
     if not carries_for_children(layer):
         return carry
-    children = layer._children
+    children = getattr(layer, "_unrolled", layer)._children
     return {
         n: _uncounting(children[n], own, mask) if n in children else own for n, own in carry.items()
     }

@@ -10,6 +10,7 @@ import numpy as np
 from jax import Array
 
 from jaxnets._errors import InputError
+from jaxnets._trees import whole
 from jaxnets.layers._base import Layer, Params, State
 from jaxnets.layers._checks import check_mask, check_model, is_count
 from jaxnets.layers._pass import one_program
@@ -17,7 +18,7 @@ from jaxnets.layers._paths import first_layer
 from jaxnets.predictor._decoding import Decoder, Rules, repeat
 from jaxnets.predictor._inputs import context_of
 from jaxnets.predictor._sampling import NO_TOKEN, Sampling
-from jaxnets_kernels import Staged, Weights, is_traced
+from jaxnets_kernels import Staged, Weights, is_traced, like_rows_of, partitioned_automatically
 
 MOST_TOKENS = 2**24  # in a prompt and its continuation, if no layer limits the context
 
@@ -65,7 +66,7 @@ def generate(
     """
     check_model(model)
     sampling = Sampling.checked(key, temperature, top_k, top_p)
-    ids, mask = _pad_prompts(model, ids, mask)
+    given, (ids, mask) = ids, _pad_prompts(model, ids, mask)
     lengths = np.full(1, ids.shape[-1]) if mask is None or is_traced(mask) else np.sum(mask, -1)
     check_lengths(model, lengths, max_tokens)
     ends = to_ends(end)
@@ -75,9 +76,14 @@ def generate(
     cache_agrees = decoder.check_cache(lambda: (params, state))
     mask = np.ones(ids.shape, bool) if mask is None else mask
     rules = Rules(sampling, ends, np.int32(max_tokens - 1))
-    tokens = _generate(decoder, max_tokens, (params, state), rules, ids, mask)
+    tokens = partitioned_automatically(
+        functools.partial(_generate, decoder, max_tokens),
+        ((params, state), rules, ids, mask),
+        lambda tokens: jax.P(*like_rows_of(given, tokens)[:-1]),
+        every_axis=True,
+    )
     if not is_traced(tokens):
-        check_tokens(np.asarray(tokens))
+        check_tokens(whole(tokens))
     return tokens if cache_agrees is True else jnp.where(cache_agrees, tokens, NO_TOKEN)
 
 

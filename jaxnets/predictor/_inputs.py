@@ -26,6 +26,7 @@ from jaxnets.layers._positions import (
 )
 from jaxnets.layers._recurrent import GRU, LSTM, RNN
 from jaxnets.layers._scaling import Standardize
+from jaxnets.layers._scan import block_of
 from jaxnets.layers._transformer import TransformerBlock, TransformerEncoder
 
 _ON_FEATURES = Activation, BatchNorm, Bias, Dense, Dropout, Int8Dense, Standardize
@@ -67,7 +68,7 @@ def sequences_of_rows(model: Layer) -> tuple[type, ...]:
     A subclass that wraps `apply` may change the values of its input. It is taken to accept the
     same kind of input as its base, except that a single layer may unpack a tuple.
     """
-    layer: Any = first_layer(model)
+    layer: Any = block_of(first_layer(model))
     if layer._is_composite and layer._children:
         is_wrapper = next(a for a in type(layer).__mro__ if "forward" in vars(a)) in BUILT_IN
         branches = isinstance(layer, Parallel) or getattr(layer, "shortcut", None) is not None
@@ -87,7 +88,7 @@ def context_of(model: Layer) -> int | None:
 
 def ignores_padding(layer: Any, has_mask: bool = True) -> bool:
     """Whether more masked steps at the end of a sequence are certain to change no output."""
-    kind = type(layer)
+    kind = type(layer := block_of(layer))
     if kind in _CELLS or not (kind in _STEPWISE or (has_mask and kind in _MASKED)):
         return kind in _CELLS
     if kind is RNN:

@@ -11,7 +11,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxnets import _rows
-from jaxnets._devices import runs_native_kernels
+from jaxnets._devices import Shardings, put, runs_native_kernels
+from jaxnets._transforms.layout import Layout, as_given
+from jaxnets._trees import to_host
 from jaxnets.layers._base import Layer, Params, State
 from jaxnets.layers._embedding import InnerIds
 from jaxnets.layers._run import check_keywords
@@ -24,6 +26,7 @@ from jaxnets_kernels import (
     PackedStack,
     Weights,
     empty,
+    is_on_mesh,
     is_tracing,
 )
 
@@ -36,7 +39,7 @@ class Predictor:
 
     - `model` is any layer, `params` are its parameters, and `state` is its state, if it has any.
     - `devices` are the devices among which the rows of NumPy input are divided, by default all the
-      local ones.
+      local ones. Parameters that are split over a mesh stay so, and its axis `"data"` splits rows.
     - `chunk_size` is the most rows in one compiled call, by default as many as fit the cache.
     - `precision` is that of matrix products and convolutions. `"bfloat16"` rounds their operands to
       16 bits and sums in float32, on any device. `"tensorfloat32"` is coarser than `"float32"` on a
@@ -71,6 +74,7 @@ class Predictor:
                 "in Predictor(*checkpoint); for a plain function, use jn.batched."
             )
 
+        (params, state), shardings = _on_automatic_mesh(model, (params, state), devices)
         self._weights = weights = Weights((params, state))
         params, state = weights.map(lambda stored: stored)
         dtype = _widest_float(params) or _widest_float(state)
@@ -88,13 +92,13 @@ class Predictor:
         self._sequences_of_rows = _inputs.sequences_of_rows(model)
         is_built_in = _inputs.is_built_in(model)
         settings: Any = weights, 0, ("x", "mask", "keywords"), dtype
-        options: Any = self._options | {"is_built_in": is_built_in}
+        options: Any = self._options | {"is_built_in": is_built_in, "shardings": shardings}
         self._batched, self._ids = Batched(apply, *settings, **options), (ids := InnerIds(model))
         self._find_ids = Batched(lambda arrays, *row: ids.find(*arrays, *row), *settings, **options)
 
         chosen, size = self._batched._devices, sum(math.prod(a.shape) for a in weights.stored)
         is_small = dtype == np.float32 and size <= MOST_DIRECT_WEIGHTS
-        is_direct = is_small and len(chosen) == 1 and runs_native_kernels(chosen)
+        is_direct = is_small and not shardings and len(chosen) == 1 and runs_native_kernels(chosen)
         self._last: tuple[PackedStack, DirectStack] | None = None
         # Our layers treat every vector alike, so one stack serves all input. A user's may look at
         # the shape and the dtype of a row, and so is traced for each.
@@ -231,6 +235,22 @@ class Predictor:
                 kept = None if mask is None else np.asarray(mask)[part]
                 if not self._model._lookups(x[part], kept):  # raises for an id out of range
                     return  # no table reads the input directly
+
+
+def _on_automatic_mesh(model: Layer, arrays: Any, devices: Any) -> tuple[Any, Shardings | None]:
+    """Returns the arrays, and if they are to stay split over a mesh, the shardings for rows."""
+    mesh, sharding = as_given(arrays[0], devices)
+    if not (layout := Layout.of(model, mesh, sharding)):
+        return jax.tree.map(lambda a: to_host(a) if is_on_mesh(a) else a, arrays), None
+
+    def moved(array: Any) -> Any:
+        if not is_on_mesh(array):
+            return array
+        return put(array, jax.NamedSharding(layout.automatic, array.sharding.spec))
+
+    # Where processes share the mesh, each is given all the rows and needs all the results.
+    axes = () if mesh and mesh.is_multi_process else layout.batch_axes
+    return jax.tree.map(moved, arrays), Shardings.on_mesh(layout.automatic, axes)
 
 
 def _row_blocks(rows: int, elements: int) -> Iterator[slice]:

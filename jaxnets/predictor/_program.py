@@ -11,7 +11,13 @@ from typing import Any, Generic, NamedTuple, TypeVar
 import jax
 import jax.numpy as jnp
 
-from jaxnets._devices import Shardings, check_not_forked
+from jaxnets._devices import (
+    Shardings,
+    check_not_forked,
+    choose_devices,
+    runs_native_kernels,
+    without_mesh,
+)
 from jaxnets._lazy import without_collecting
 from jaxnets.layers._pass import one_program
 from jaxnets.predictor import _cache
@@ -109,7 +115,8 @@ class Program:
         return self._compiled.get(key, lambda: self._compile(shardings, arguments), pin)
 
     def trace(self, *arguments: Any) -> Traced:
-        with one_program():
+        is_packed = runs_native_kernels(choose_devices(None, local=True))
+        with one_program(unrolls=is_packed and not self._weights.may_be_split):
             return self._weights.trace(self._function, *jax.tree.map(_type_of, arguments))
 
     def as_stack(self, *arguments: Any) -> PackedStack | None:
@@ -142,10 +149,11 @@ class Program:
         def prepared(arrays: Any, shared: Any, last: Any) -> Any:
             return self._around(functools.partial(run, arrays), *shared, last)
 
-        placement: Any = {"in_shardings": (whole, whole, rows), "out_shardings": rows}
+        placement: Any = {"in_shardings": (None, whole, rows), "out_shardings": rows}
         jitted = jax.jit(prepared, donate_argnums=self._donated, **placement)
         may_be_kept = self._is_built_in or not _cache.holds_arrays(traced.jaxpr)
-        return jitted.trace(ahead[0], types[:-1], types[-1]), ahead, may_be_kept
+        on_mesh = jax.tree.map(lambda a: a.update(sharding=rows), types[-1])  # ops look at its axes
+        return jitted.trace(ahead[0], types[:-1], on_mesh), ahead, may_be_kept
 
 
 def _type_of(array: Any) -> jax.ShapeDtypeStruct:
@@ -156,10 +164,5 @@ def _type_of(array: Any) -> jax.ShapeDtypeStruct:
 @contextlib.contextmanager
 def own_context() -> Iterator[None]:
     """Leaves the caller's trace, its `disable_jit`, and its mesh, which may have other devices."""
-    no_mesh = jax.sharding.get_abstract_mesh().empty
-    with (
-        jax.core.eval_context(),
-        jax.disable_jit(False),
-        contextlib.nullcontext() if no_mesh else jax.set_mesh(None),
-    ):
+    with jax.core.eval_context(), jax.disable_jit(False), without_mesh():
         yield

@@ -18,48 +18,38 @@ import numpy as np
 from jaxnets._errors import InputError, notice
 from jaxnets._io import PathLike
 from jaxnets._io.writing import remove_drafts
-from jaxnets._model_file import CHECKPOINT_VERSION, reading, write
+from jaxnets._model_file import CHECKPOINT_VERSION, reading, remove_unused_shards, write_together
+from jaxnets._processes import Processes
 from jaxnets._runs import CHECKPOINT, LOG, Holder, locked
-from jaxnets._trees import name_of
-from jaxnets.layers._registry import describe
 from jaxnets.training._data import Shuffled
 from jaxnets.training._earlier import Corrections, compare_with_earlier, filled_in
 from jaxnets.training._fingerprint import differences, fingerprint, only_longer
 from jaxnets.training._metrics import Tally
 from jaxnets.training._placement import Placement
 from jaxnets.training._run import Best, FitConfig, Run
-from jaxnets.training._step import TrainState
-from jaxnets.training._weighing import RunningWeight
+from jaxnets.training._state import as_trees, described, from_trees
 
 _MOST_DIFFERENCES = 6
 _PLAIN_FIELDS = "step", "history", "timings", "stale"  # of a `Run`, saved as JSON
 
 
-def _save(path: Path, run: Run, config: FitConfig, settings: dict[str, Any]) -> None:
-    try:
-        model = describe(config.trainer._model)
-    except (InputError, TypeError):  # resuming is given the model, so it need not be saved
-        model = None
-    params, state, optimizer, count, average, weighing = run.training
-    trees = {
-        "params": params,
-        "state": state,
-        "optimizer": {name_of(keys): leaf for keys, leaf in jax.tree.leaves_with_path(optimizer)},
-        "count": count,
-        "best": run.best and run.best._asdict(),
-        "average": average,
-        "running_weight": weighing._asdict() if isinstance(weighing, RunningWeight) else None,
-    }
+def _save(
+    path: Path, run: Run, config: FitConfig, settings: dict[str, Any], processes: Processes
+) -> None:
+    trees = as_trees(run.training) | {"best": run.best and run.best._asdict()}
     progress = {name: getattr(run, name) for name in _PLAIN_FIELDS}
     progress |= {"rooms": run.capacities, "tally": run.tally.rows(), "position": run.position}
     training = {"format": CHECKPOINT_VERSION, "settings": settings, **progress}
-    write(path, model, trees, metadata={"step": run.step}, training=training)
+    entries = {"metadata": {"step": run.step}, "training": training}
+    write_together(processes, path, described(config.trainer._model), trees, **entries)
 
 
-def _load(path: Path, config: FitConfig, settings: dict[str, Any]) -> tuple[Run, Corrections]:
+def _load(
+    path: Path, config: FitConfig, settings: dict[str, Any], shardings: Any
+) -> tuple[Run, Corrections]:
     with reading(path) as (header, _):
         if "training" not in header:
-            raise InputError("it is a model file, not a checkpoint of training")
+            raise InputError("it is a model file or a Trainer's state, not a checkpoint of fit")
         saved = header["training"]
         began = filled_in(saved["settings"])
     # This runs a user's functions, whose errors are not the file's.
@@ -67,15 +57,8 @@ def _load(path: Path, config: FitConfig, settings: dict[str, Any]) -> tuple[Run,
     with reading(path) as (header, tree):
         if not only_longer(began, settings, config):
             _refuse(list(differences(began, settings)))
-        arrays, best = tree("optimizer"), tree("best")
-        wanted, structure = jax.tree.flatten_with_path(config.shapes.opt_state)
-        names = {name_of(keys) for keys, _ in wanted}
-        odd = names - arrays.keys() if corrections.newly_frozen else names ^ arrays.keys()
-        _refuse([f"optimizer.{name} is in only one of them" for name in sorted(odd)])
-        optimizer = jax.tree.unflatten(structure, [arrays[name_of(keys)] for keys, _ in wanted])
-        average, weight = (tree(n) if n in header else None for n in ("average", "running_weight"))
-        average = average and {name: average[name] for name in config.shapes.average or ()}
-        training = TrainState(tree("params"), tree("state"), optimizer, tree("count"), average)
+        training = from_trees(tree, header, config.shapes, shardings, corrections.newly_frozen)
+        best = tree("best", shardings and {"params": shardings.params, "state": shardings.state})
         if best and corrections.masks_loss:
             best["merit"] = math.nan  # the loop validates it again
         epoch, taken = saved.get("position") or (0, saved["step"])
@@ -83,7 +66,7 @@ def _load(path: Path, config: FitConfig, settings: dict[str, Any]) -> tuple[Run,
             epoch = (taken - 1) // config.data.length
             taken -= epoch * config.data.length
         run = Run(
-            training._replace(weighing=weight and RunningWeight(**weight)),
+            training,
             position=(epoch, taken),
             tally=Tally(saved["tally"]),
             capacities=saved["rooms"],
@@ -121,11 +104,12 @@ def saved_settings(folder: PathLike) -> dict[str, Any] | None:
 
 
 class Folder:
-    """A run's checkpoint and log. Every process reads them, and the one with `writes` writes."""
+    """A run's checkpoint and log. Every process reads them, and writes its own shards."""
 
-    def __init__(self, path: Path, config: FitConfig, writes: bool) -> None:
+    def __init__(self, path: Path, config: FitConfig, placement: Placement) -> None:
         self.checkpoint = path / CHECKPOINT
-        self._path, self._config, self._writes = path, config, writes
+        self._path, self._config, self._placement = path, config, placement
+        self._processes, self._writes = placement.processes, placement.processes.writes
         self.saved: tuple[int, int] | None = None  # the checkpoint's step and number of records
         self._log: Any = None
         self._held = contextlib.ExitStack()
@@ -135,22 +119,26 @@ class Folder:
     def _settings(self) -> dict[str, Any]:
         return fingerprint(self._config)  # hashing the data is slow, and a short run never needs it
 
-    def open(self, resume: bool) -> Run | None:
-        """Locks the folder, and returns the run in its checkpoint if there is one."""
+    def lock(self) -> None:
         if self._writes:
             self._held.enter_context(locked(self._path, Holder.LOOP))
             self._path.mkdir(parents=True, exist_ok=True)
             self._log = self._held.enter_context((self._path / LOG).open("ab", buffering=0))
+
+    def open(self, resume: bool) -> Run | None:
+        """Returns the run in the checkpoint, if there is one."""
         run, corrections = None, Corrections()
         if self.checkpoint.exists():
             if not resume:
                 raise InputError(
                     f"{self.checkpoint} already exists; resume that run, or choose another folder"
                 )
-            run, corrections = _load(self.checkpoint, self._config, self._settings)
+            shardings = self._placement.shardings_of(self._config.shapes)
+            run, corrections = _load(self.checkpoint, self._config, self._settings, shardings)
             self.saved = run.step, len(run.history)
         if self._writes:
             remove_drafts(self.checkpoint)
+            remove_unused_shards(self.checkpoint)
             self._log.truncate(0)  # it may be ahead of the checkpoint, so it is rewritten from that
             if run:
                 self.log(run)
@@ -178,9 +166,10 @@ class Folder:
     def save(self, run: Run) -> None:
         if (position := (run.step, len(run.history))) != self.saved and run.step:
             run.check_finite()
-            if self._writes:
-                with self._naming(self.checkpoint):
-                    _save(self.checkpoint, run, self._config, self._settings)
+            with self._processes.together():  # hashing sharded arrays takes every process
+                settings = self._settings if self._writes or self._config.trainer._layout else {}
+            with self._naming(self.checkpoint):
+                _save(self.checkpoint, run, self._config, settings, self._processes)
             self.saved = position
 
     def kept(self) -> str:
@@ -208,8 +197,8 @@ class Checkpointer:
     ) -> None:
         if not (isinstance(seconds, int | float | np.number) and seconds >= 0):
             raise InputError(f"checkpoint_seconds: expected 0 or more, got {seconds!r}")
-        self._folder = None if folder is None else Folder(Path(folder), config, placement.writes)
-        self._seconds, self._config, self._placement = seconds, config, placement
+        self._folder = None if folder is None else Folder(Path(folder), config, placement)
+        self._seconds, self._config, self._processes = seconds, config, placement.processes
         self._last_save = self._last_sync = time.monotonic()
         self._gap = self._countdown = 1  # calls of `maybe_save` between synchronisations
         self._signals: list[int] = []
@@ -223,7 +212,12 @@ class Checkpointer:
             yield self._agreed(None)
             return
         with contextlib.closing(self._folder):
-            with self._placement.together():
+            with self._processes.together():
+                self._folder.lock()
+            self._check_alike(
+                int(self._folder.checkpoint.exists())
+            )  # reading shards takes them all
+            with self._processes.together():
                 run = self._folder.open(resume)
             try:
                 with self._deferring_signals():
@@ -238,41 +232,43 @@ class Checkpointer:
         if self._folder is None or (self._countdown and not last):
             return
         due = time.monotonic() - self._last_save >= self._seconds
-        stop, save, self._gap = self._placement.all_max(bool(self._signals), due, self._next_gap())
+        stop, save, self._gap = self._processes.all_max(bool(self._signals), due, self._next_gap())
         # A run that ends before its first checkpoint is due writes none: it is quick to repeat.
         save = stop or save or (last and self._folder.saved is not None)
-        with self._placement.together():
+        with self._processes.together():
             self._folder.log(run)
-            if save:
-                self._folder.save(run)
-                self._last_save = time.monotonic()
+        if save:
+            self._folder.save(run)
+            self._last_save = time.monotonic()
         self._countdown, self._last_sync = self._gap, time.monotonic()
         if stop:
-            if self._placement.writes and run.step:
+            if self._processes.writes and run.step:
                 notice(f"Saved step {run.step:,} in {self._folder.checkpoint}; resume to go on.")
             raise KeyboardInterrupt
 
     def _next_gap(self) -> int:
-        if not self._placement.shared:
+        if not self._processes.are_several:
             return 1
         each = max(time.monotonic() - self._last_sync, 1e-9) / self._gap
         return max(1, min(int(min(_SYNC_SECONDS, self._seconds) / each), 2 * self._gap))
 
     def _agreed(self, run: Run | None) -> Run | None:
         """Checks that all processes start alike. Otherwise they would train nonsense, or hang."""
-        if self._placement.shared:
+        if self._processes.are_several:
             config = self._config
             sources = config.data, config.validation
             sizes = [len(data.examples) if isinstance(data, Shuffled) else 0 for data in sources]
             sizes += config.batch_size, config.epochs or 0, config.steps or 0
             start = [*sizes, *np.asarray(jax.random.key_data(config.key)), run.step if run else 0]
-            mark = zlib.crc32(np.array(start, np.int64).tobytes()) >> 1
-            if sum(self._placement.all_max(mark, -mark)):
-                raise InputError(
-                    "the processes differ in their data, settings, key or checkpoint; give all the "
-                    "same arguments, and a folder on a file system that they share"
-                )
+            self._check_alike(zlib.crc32(np.array(start, np.int64).tobytes()) >> 1)
         return run
+
+    def _check_alike(self, mark: int) -> None:
+        if sum(self._processes.all_max(mark, -mark)):
+            raise InputError(
+                "the processes differ in their data, settings, key or checkpoint; give all the "
+                "same arguments, and a folder on a file system that they share"
+            )
 
     @contextlib.contextmanager
     def _deferring_signals(self) -> Iterator[None]:

@@ -43,6 +43,10 @@ def as_batch(name: str, given: Any) -> Batch:
     return batch
 
 
+def count_rows(batch: Batch) -> int:
+    return len(jax.tree.leaves(batch)[0])
+
+
 def _checked(name: str, batch: Batch) -> Batch:
     shapes = [leaf.shape for leaf in jax.tree.leaves(batch)]
     if len({shape[:1] for shape in shapes}) != 1 or not shapes[0]:
@@ -102,7 +106,7 @@ class Arrays:
         return cls(_checked(name, jax.tree.map(np.asarray, parts, is_leaf=_is_list)))
 
     def __len__(self) -> int:
-        return len(jax.tree.leaves(self.arrays)[0])
+        return count_rows(self.arrays)
 
     def batch(self, rows: np.ndarray, size: int) -> Batch:
         leaves, structure = self._flat
@@ -151,13 +155,17 @@ class Shuffled:
         return self.examples.batch(np.arange(min(self._size, len(self.examples))), self._size)
 
     def epoch(self, number: int, skipped: int = 0) -> Iterator[Batch]:
+        return (self.examples.batch(rows, self._size) for rows in self.order(number)[skipped:])
+
+    def order(self, number: int) -> list[np.ndarray]:
+        """The rows of each batch of an epoch."""
         random = np.random.default_rng([*self._seed, number + 1] if self._seed else 0)
         order = self.examples.order(random, self._size)
         if len(order) != self.length:
             raise ValueError(f"data: expected {self.length} batches from order(), got {len(order)}")
         if self._full_batches and len(order) > 1:
             order[-1] = np.concatenate([order[-1], order[0]])[: self._size]
-        return (self.examples.batch(rows, self._size) for rows in order[skipped:])
+        return order
 
 
 class EmptyEpochError(InputError):
@@ -219,9 +227,9 @@ def _with_full_last(batches: Iterator[Batch]) -> Iterator[Batch]:
         return jax.tree.map(lambda array: array.shape[1:], batch)
 
     yield (first := next(batches))
-    size, batch = len(jax.tree.leaves(first)[0]), next(batches, None)
+    size, batch = count_rows(first), next(batches, None)
     while batch is not None:
-        is_short = len(jax.tree.leaves(batch)[0]) < size and form(batch) == form(first)
+        is_short = count_rows(batch) < size and form(batch) == form(first)
         later = next(batches, None) if is_short else None  # only a short batch needs a look ahead
         if is_short and later is None:
             batch = jax.tree.map(lambda *arrays: np.concatenate(arrays)[:size], batch, first)
@@ -268,8 +276,11 @@ class Cursor:
         self._ahead = self._ahead or list(itertools.islice(self._rest, 1))
         return not self._ahead
 
-    def take(self) -> Batch:
+    def take(self, count: int) -> list[Batch]:
+        """Returns the next `count` batches, or as many as their epoch has left."""
         if self.ends_epoch():
             self.epoch, self.taken, self._rest = self.epoch + 1, 0, self._data.epoch(self.epoch + 1)
-        self.taken += 1
-        return self._ahead.pop() if self._ahead else next(self._rest)
+        batches, self._ahead = self._ahead, []
+        batches += itertools.islice(self._rest, count - len(batches))
+        self.taken += len(batches)
+        return batches

@@ -12,7 +12,7 @@ from jaxnets.training import _optimizers
 from jaxnets.training._data import Batch, Stream
 from jaxnets.training._fingerprint import REVISION, probe_optimizer
 from jaxnets.training._run import FitConfig
-from jaxnets.training._step import TrainState
+from jaxnets.training._state import TrainState
 
 # What a run had, where its checkpoint does not say.
 _UNSTATED = {"revision": 1, "sparse": False, "full_batches": False, "float64": False, "frozen": []}
@@ -71,6 +71,9 @@ def compare_with_earlier(
         ),
         "a stream's short last batch is filled up, for batch norm": (
             config.full_batches and isinstance(config.data, Stream)
+        ),
+        "MultiSteps gives the step of one batch of all its batches, a last few included": (
+            _optimizers.multi_steps(trainer._optimizer)
         ),
         "it takes all of max_steps, not one epoch": config.epochs is None,
         "the optimiser's evaluation parameters are validated and returned": (

@@ -32,7 +32,7 @@ def fingerprint(config: FitConfig) -> dict[str, Any]:
     shapes = jax.tree.leaves_with_path({"params": training.params, "state": training.state})
     trained = trainer._freezer.trained(training.params)
     metrics = trainer._scorer.metrics
-    counts = "epochs", "batch_size", "max_steps", "patience", "monitor", "sparse"
+    counts = "epochs", "batch_size", "max_steps", "patience", "monitor", "sparse", "validate_every"
     described = {
         "revision": REVISION,
         "settings": config.settings,
@@ -41,6 +41,8 @@ def fingerprint(config: FitConfig) -> dict[str, Any]:
         "data": _examples(config.data),
         "validation": _examples(config.validation),
         "metrics": None if metrics is None else sorted(metrics),
+        "validation_metrics": sorted(config.validation_metrics) or None,
+        "accumulate": trainer._accumulate if trainer._accumulate > 1 else None,
         "learning_rate": _rates(config),
         "optimizer": {"probe": probe_optimizer(trainer._optimizer, trained)},
         "loss": {"probe": _probe_loss(config)},
@@ -101,7 +103,7 @@ def _plain(value: Any) -> Any:
     """Describes any layer, registered or not, as JSON. Other objects are given by their name."""
     if isinstance(value, Layer):
         fields: Any = dataclasses.fields(value) if dataclasses.is_dataclass(value) else ()
-        names = (field.name for field in fields if not field.metadata.get("of_arrays"))
+        names = (field.name for field in fields if not field.metadata.get("no_effect"))
         own = {name: _plain(getattr(value, name)) for name in names}
         return own | {"layer": type(value).__name__}
     if isinstance(value, tuple | list):

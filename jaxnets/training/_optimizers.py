@@ -45,6 +45,47 @@ def needs_each_gradient(opt_state: Any) -> bool:
     return bool(find_states(opt_state, "DifferentiallyPrivateAggregateState"))
 
 
+def needs_whole_batch(opt_state: Any) -> bool:
+    """Whether the optimiser needs more of a batch than its loss and gradient."""
+    searches = "ScaleByZoomLinesearchState", "ScaleByBacktrackingLinesearchState"
+    return needs_each_gradient(opt_state) or bool(find_states(opt_state, *searches, "SophiaState"))
+
+
+def multi_steps(optimizer: Any) -> Any:
+    """The optimiser as an `optax.MultiSteps`, if it is one or was made from one; otherwise None."""
+    optax, owner = sys.modules.get("optax"), getattr(optimizer.update, "__self__", None)
+    return owner if optax and isinstance(owner, optax.MultiSteps) else None
+
+
+def with_one_divisor(
+    gradients: Params, opt_state: Any, own: Array, earlier: Array | None, is_running: Any
+) -> tuple[Params, Any, Array]:
+    """Makes the mean gradient that `MultiSteps` takes equal that of one batch of them all.
+
+    `gradients` have been divided by `own`, and the optimiser's by `earlier`. Both are rescaled to
+    the mean divisor of the batches so far, which is returned too.
+    """
+    earlier = own if earlier is None else jnp.where(earlier > 0, earlier.astype(own.dtype), own)
+    count = (opt_state.mini_step + 1).astype(own.dtype)
+    mean = jnp.where(is_running | (count == 1), own, earlier + (own - earlier) / count)
+
+    def scaled(tree: Any, factor: Array) -> Any:
+        return jax.tree.map(lambda array: array * factor.astype(array.dtype), tree)
+
+    so_far = scaled(opt_state.acc_grads, earlier / mean)
+    return scaled(gradients, own / mean), opt_state._replace(acc_grads=so_far), mean
+
+
+def after_pending_step(optimizer: Any, opt_state: Any, params: Params) -> Params:
+    """The parameters once `MultiSteps` has applied the gradients that it is still holding."""
+    import optax
+
+    inner, extras = optimizer.inner_opt, {"value": jnp.full((), jnp.inf)}
+    updates, _ = update(inner, opt_state.acc_grads, opt_state.inner_opt_state, params, extras)
+    after, is_pending = optax.apply_updates(params, updates), opt_state.mini_step > 0
+    return jax.tree.map(lambda new, old: jnp.where(is_pending, new, old), after, params)
+
+
 def has_evaluation_params(opt_state: Any) -> bool:
     """Whether gradients are taken at other parameters than those to predict with."""
     return bool(find_states(opt_state, "ScheduleFreeState", "SAMState"))

@@ -1,26 +1,24 @@
-"""Data parallelism: each device has all the parameters and a share of each batch's rows.
+"""Where `fit` puts its arrays. Each device has a share of a batch's rows.
 
 The step is written for the whole batch and XLA partitions it. So batch norm, dropout and the mean
 loss are those of one device, and no filler is ever added.
 """
 
-import contextlib
 import dataclasses
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import jax
-import jax.numpy as jnp
-import numpy as np
 
-from jaxnets._devices import Shardings, choose_devices
-from jaxnets._errors import InputError, notice
+from jaxnets._devices import Shardings, choose_devices, put
+from jaxnets._errors import notice
+from jaxnets._processes import Processes
+from jaxnets._transforms.layout import Layout
 from jaxnets._trees import to_host
 from jaxnets.layers._embedding import PackedBags
 from jaxnets.training._data import Batch, Shuffled, Stream
 from jaxnets.training._sparse import Selection
-
-_MOST_VALUES = 3  # how many integers the processes can exchange at once
+from jaxnets.training._state import TrainState, specs_of
 
 
 def _rows(batch: Batch) -> int:
@@ -31,36 +29,41 @@ def _rows(batch: Batch) -> int:
 
 
 class Placement:
-    """Where the arrays go, and how the processes that hold them stay in step."""
+    """The model's arrays are split as `layout` says. With none, every device has them all."""
 
     def __init__(
-        self, devices: Any, data: Shuffled | Stream, batch_size: int, verbose: bool
+        self,
+        devices: Any,
+        data: Shuffled | Stream,
+        batch_size: int,
+        verbose: bool,
+        layout: Layout | None = None,
     ) -> None:
-        chosen = choose_devices(devices, local=False)
-        processes, offered = {device.process_index for device in chosen}, len(chosen)
-        self.shared, self.writes = len(processes) > 1, jax.process_index() == min(processes)
+        chosen = choose_devices(layout.mesh.devices.ravel() if layout else devices, local=False)
+        self.processes, self._layout = Processes(chosen), layout
+        offered = layout.size(layout.batch_axes) if layout else len(chosen)
         if offered > 1:
             rows = _rows(data.first())
-            if not self.shared:  # use only as many devices as divide the rows
+            if not (self.processes.are_several or layout):  # use as many devices as divide the rows
                 chosen = chosen[: max(n for n in range(1, offered + 1) if rows % n == 0)]
             is_usual = rows == batch_size or isinstance(data, Stream)
-            if is_usual and rows % offered and verbose and self.writes:
+            if is_usual and rows % offered and verbose and self.processes.writes:
                 notice(
                     f"Batches of {rows} do not divide among {offered} devices; "
                     f"a multiple of {offered} would be faster."
                 )
-        self._shardings = Shardings.on(chosen)
+        self._shardings = layout.of_rows if layout else Shardings.on(chosen)
         # None leaves the choice to JAX, which is the quickest to call.
-        is_placed = len(chosen) > 1 or devices is not None
+        is_placed = len(chosen) > 1 or devices is not None or layout
         self._replicated = self._shardings.replicated if is_placed else None
-        self._largest = self.jit(lambda values: jnp.max(values, 0))
-        # Gloo hangs unless all processes traced a program from the same lines of Python. So one
-        # program serves every call, and is traced here and not where one process handles an error.
-        self.all_max(0)
 
-    def jit(self, function: Callable[..., Any], **options: Any) -> Any:
-        """`jax.jit`, with the results replicated on every device."""
-        return jax.jit(function, out_shardings=self._replicated, **options)
+    def jit(self, function: Callable[..., Any], results: Any = None, **options: Any) -> Any:
+        """`jax.jit`, with these shardings of the results, or else with them on every device."""
+        return jax.jit(function, out_shardings=results or self._replicated, **options)
+
+    def shardings_of(self, train_state: TrainState) -> Any:
+        """The sharding of each array. It is None where the devices all have all of them."""
+        return self._layout and self._layout.shardings(specs_of(self._layout, train_state))
 
     def given(self, tree: Any) -> Any:
         """A user's arrays, which may be tied to other devices, as arguments for `jit`."""
@@ -72,22 +75,29 @@ class Placement:
             return jax.device_put(tree)
         return self.jit(lambda same: same)(to_host(tree))
 
-    def release(self, tree: Any) -> Any:
-        """Turns replicated arrays into ordinary ones, on this process's default device."""
-        return jax.device_put(self.given(tree))
+    def place(self, train_state: TrainState) -> TrainState:
+        """Puts a state on the devices, where a step may overwrite it."""
+        if shardings := self.shardings_of(train_state):
+            return jax.tree.map(put, train_state, shardings)
+        return self.replicate(train_state)
+
+    def release(self, train_state: TrainState) -> TrainState:
+        """Gives the arrays back on the user's mesh, or else on this process's default device."""
+        if layout := self._layout:
+            specs = specs_of(layout, train_state)
+            return jax.tree.map(put, train_state, layout.shardings(specs, layout.mesh))
+        return jax.device_put(self.given(train_state))
 
     def split(self, batch: Batch) -> Batch:
         """Every process has the whole batch, and hands its devices their rows."""
-        return batch if self._replicated is None else self._put(batch, self._sharding(batch))
+        return batch if self._replicated is None else _put_all(batch, self._sharding(batch))
 
     def split_selections(self, selections: list[Selection], batch: Batch) -> list[Selection]:
         if self._replicated is None:
             return selections
         return [
             dataclasses.replace(
-                s,
-                ids=self._put(s.ids, self._replicated),
-                places=self._put(s.places, self._sharding(batch)),
+                s, ids=put(s.ids, self._replicated), places=put(s.places, self._sharding(batch))
             )
             for s in selections
         ]
@@ -95,30 +105,6 @@ class Placement:
     def _sharding(self, batch: Batch) -> Any:
         return self._shardings.fitting(_rows(batch))
 
-    def _put(self, tree: Any, sharding: Any) -> Any:
-        def put(leaf: Any) -> jax.Array:
-            # `device_put` would first compare the array between all processes.
-            array = np.asarray(leaf)
-            return jax.make_array_from_callback(array.shape, sharding, lambda part: array[part])
 
-        return jax.tree.map(put, tree)
-
-    def all_max(self, *values: int) -> Sequence[int]:
-        """The largest of each value among the processes. All of them must call this."""
-        if not self.shared:
-            return values
-        rows = self._shardings.rows
-        own = np.zeros((rows.num_devices, _MOST_VALUES), np.int32)
-        own[:, : len(values)] = values
-        return np.asarray(self._largest(self._put(own, rows))).tolist()[: len(values)]
-
-    @contextlib.contextmanager
-    def together(self) -> Iterator[None]:
-        """If the block fails in one process it fails in all, which would otherwise wait for it."""
-        try:
-            yield
-        except Exception:
-            self.all_max(True)
-            raise
-        if self.all_max(False)[0]:
-            raise InputError("another process of this run has failed; see its message")
+def _put_all(tree: Any, sharding: Any) -> Any:
+    return jax.tree.map(lambda leaf: put(leaf, sharding), tree)

@@ -15,12 +15,14 @@ import numpy as np
 from jax import Array
 
 from jaxnets._errors import InputError
-from jaxnets._trees import is_key, to_host
+from jaxnets._trees import is_key, is_split, kept_copy, types_of, whole
 from jaxnets.layers._base import Params, State
 from jaxnets.training._data import Arrays, Batch, Shuffled, Stream
 from jaxnets.training._metrics import Tally
 from jaxnets.training._progress import Record
-from jaxnets.training._step import Trainer, TrainState
+from jaxnets.training._scorer import check_names
+from jaxnets.training._state import TrainState
+from jaxnets.training._step import Trainer
 from jaxnets.training._weighing import Weighing
 
 RECORDS = 100  # the most in a short run's history, since making a record stalls the device
@@ -49,6 +51,7 @@ class Start(NamedTuple):
     # What a checkpoint hashes in place of `params`, if those may round differently next time.
     known_as: Params | None = None
     weighing: Weighing = None
+    divisor: Array | None = None
 
     @property
     def step(self) -> int:
@@ -76,14 +79,17 @@ class FitConfig:
     learning_rate: float | Callable[[Any], Any] | None = None
     patience: int | None = None
     monitor: str | None = None
+    validate_every: int | None = None
+    validation_metrics: Mapping[str, Callable[..., Any]] = dataclasses.field(default_factory=dict)
     full_batches: bool = False
     float64: bool = False
 
     def __post_init__(self) -> None:
         if self.sparse and self.trainer._scorer.asks_for("params", ["loss"]):
             raise InputError("a loss that takes params needs whole tables; pass sparse=False")
-        for name in ("patience", "monitor"):
-            if getattr(self, name) is not None and self.validation is None:
+        check_names("validation_metrics", self.validation_metrics)
+        for name in ("patience", "monitor", "validate_every", "validation_metrics"):
+            if getattr(self, name) not in (None, {}) and self.validation is None:
                 raise InputError(f"{name} needs validation data; pass validation=(x, y)")
         rate = self.learning_rate
         if not (rate is None or callable(rate) or np.ndim(rate) == 0):
@@ -99,18 +105,23 @@ class FitConfig:
         """The state before the first step, from the arrays of `start`."""
         first = self.trainer.init(key, params, state, opt_state)
         if average and first.average and average.keys() == first.average.keys():
-            first = first._replace(average=average)
+            first = first._replace(average=kept_copy(average) if self.trainer._layout else average)
+        if first.divisor is not None and self.start.divisor is not None:
+            first = first._replace(divisor=jnp.asarray(whole(self.start.divisor)))
         return first._replace(step=first.step + self.start.step)
 
     @functools.cached_property
     def shapes(self) -> TrainState:
         """The shapes and dtypes of the state before the first step."""
 
-        def begin(params: Any, *others: Any) -> TrainState:
+        def begin(params: Any, state: Any, opt_state: Any) -> TrainState:
             params = self.trainer._model.init(self.key) if params is None else params
-            return self.begin(self.key, params, *others)
+            return self.trainer._first_state(self.key, params, state, opt_state)
 
-        return jax.eval_shape(begin, *self.start[:4])
+        return jax.eval_shape(begin, *types_of(self.start[:3]))
+
+    def count_steps(self, batches: int) -> int:
+        return -(-batches // self.trainer._accumulate)
 
     @functools.cached_property
     def first_batch(self) -> Batch:
@@ -124,7 +135,8 @@ class FitConfig:
     @functools.cached_property
     def steps(self) -> int | None:
         """The step at which the run ends. A stream may end sooner, and gives None for no limit."""
-        total = self.epochs and isinstance(self.data, Shuffled) and self.epochs * self.data.length
+        length = isinstance(self.data, Shuffled) and self.count_steps(self.data.length)
+        total = self.epochs and self.epochs * length
         limits = [int(limit) for limit in (total, self.max_steps) if limit]
         return self.start.step + min(limits) if limits else None
 
@@ -149,7 +161,7 @@ class FitConfig:
 
 
 class Best(NamedTuple):
-    """The best epoch so far. Its arrays are on the host."""
+    """The best validation so far. Its arrays are on the host, apart from those that are split."""
 
     step: int
     merit: float  # higher is better
@@ -176,6 +188,7 @@ class Run:
 
     def __post_init__(self) -> None:
         self._since, self._inherited = time.perf_counter(), self.tally.examples()
+        self._paused = self._since
 
     def scores(self) -> Record:
         """The training scores since the last record."""
@@ -195,7 +208,7 @@ class Run:
     def keep_if_best(self, merit: float, trainer: Trainer) -> None:
         """Keeps the present arrays if they validate better than all before."""
         if merit > (self.best.merit if self.best else -math.inf):
-            arrays = to_host(trainer.for_inference(self.training))
+            arrays = kept_copy(trainer.for_inference(self.training))
             self.best, self.stale = Best(self.step, merit, *arrays), 0
         else:
             self.stale += 1
@@ -224,5 +237,6 @@ class Run:
 def _is_non_finite(leaf: Any, may_be_infinite: bool) -> bool:
     if is_key(leaf) or not jnp.issubdtype(leaf.dtype, jnp.inexact):
         return False
-    array = np.asarray(leaf)
-    return bool(np.isnan(array).any() if may_be_infinite else not np.isfinite(array).all())
+    xp: Any = jnp if is_split(leaf) else np
+    array = xp.asarray(leaf)
+    return bool(xp.isnan(array).any() if may_be_infinite else not xp.isfinite(array).all())

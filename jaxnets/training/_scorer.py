@@ -18,7 +18,7 @@ from jaxnets._trees import is_float
 from jaxnets.layers._base import Layer, parameters_of
 from jaxnets.layers._language import head_arrays, split_head
 from jaxnets.layers._lora import LoRA
-from jaxnets.training._data import Batch
+from jaxnets.training._data import Batch, count_rows
 from jaxnets.training._metrics import Scores
 from jaxnets.training._targets import (
     Positions,
@@ -34,7 +34,7 @@ from jaxnets.training._targets import (
 from jaxnets_kernels import internal_sum, widen, with_precision
 
 Measure = Callable[..., Array]
-_RESERVED_NAMES = "step", "epoch", "loss", "learning_rate", "seconds", "examples_per_second"
+RESERVED_NAMES = "step", "epoch", "loss", "learning_rate", "seconds", "examples_per_second"
 _CONTEXT = "x", "mask", "params", "state", "step", "key"
 _NEEDS_NUMBERS = (
     jax.errors.ConcretizationTypeError,
@@ -42,10 +42,7 @@ _NEEDS_NUMBERS = (
     jax.errors.TracerArrayConversionError,
     jax.errors.TracerIntegerConversionError,
 )
-_FOR_A_WHOLE_SET = (
-    "For a score of a whole set, such as F1 or AUC, pass callbacks=[lambda record, params, state: "
-    "...] and compute it there from jn.Predictor(model, params, state)."
-)
+_FOR_A_WHOLE_SET = "A score of a whole set, such as F1 or AUC, belongs in fit's validation_metrics."
 
 
 class Measured(NamedTuple):
@@ -54,6 +51,12 @@ class Measured(NamedTuple):
     values: Array
     weights: Array | None  # shaped like the values
     positions: Positions | None = None
+    added: Array | None = None  # the sum of what layers gave to `run.add_loss`
+
+    def objective(self, divisor: Array, share: Any = 1) -> Array:
+        """A batch's part in its step's objective, if it has this `share` of the step's rows."""
+        own = self.total() / divisor if self.values.ndim else self.total() * share
+        return own if self.added is None else own + self.added.astype(own.dtype) * share
 
     def total(self) -> Array:
         """The weighted sum. Values of weight 0 are ignored, even if NaN."""
@@ -62,10 +65,17 @@ class Measured(NamedTuple):
         return internal_sum(jnp.where(self.weights != 0, self.values, 0) * self.weights)
 
     def mean(self) -> Array:
-        if self.weights is None:
-            return self.total() / self.values.size
-        weight = self.weights.sum()
-        return self.total() / jnp.where(weight != 0, weight, 1)
+        weight = self.values.size if self.weights is None else self.weights.sum()
+        return self.objective(jnp.where(weight != 0, weight, 1).astype(self.values.dtype))
+
+
+def check_names(argument: str, metrics: Any) -> None:
+    if not isinstance(metrics, Mapping | None):
+        raise TypeError(f"{argument}: expected {{name: f(outputs, y)}}, got {metrics!r}")
+    for name in metrics or ():
+        is_taken = not isinstance(name, str) or name in RESERVED_NAMES
+        if is_taken or name.startswith(("validation_", "-")):
+            raise InputError(f"{argument}: {name!r} cannot name a metric; choose another name")
 
 
 def asked_for(name: str, function: Any, skipped: int, offered: Sequence[str]) -> list[str]:
@@ -128,15 +138,7 @@ class Scorer:
         weights: Callable[[Any], Any] | None,
         precision: str | None,  # that of a head which the loss computes
     ) -> None:
-        if not isinstance(metrics, Mapping | None):
-            raise TypeError(f"metrics: expected {{name: f(outputs, y)}}, got {metrics!r}")
-        for name in metrics or ():
-            if (
-                not isinstance(name, str)
-                or name in _RESERVED_NAMES
-                or name.startswith(("validation_", "-"))
-            ):
-                raise InputError(f"metrics: {name!r} cannot name a metric; choose another name")
+        check_names("metrics", metrics)
         if not (weights is None or callable(weights)):
             raise TypeError(
                 f"weights: expected a function of y, got {type(weights).__name__}. Where you make "
@@ -156,7 +158,9 @@ class Scorer:
     def asks_for(self, argument: str, names: Sequence[str] = ()) -> bool:
         return any(argument in self._asked[name] for name in names or self._asked)
 
-    def loss(self, outputs: Any, batch: Batch, context: Any) -> Measured:
+    def loss(
+        self, outputs: Any, batch: Batch, context: Any, added: Sequence[Array] = ()
+    ) -> Measured:
         """Returns the losses with their weights, which are 0 at masked positions."""
         positions = positions_of(self.front, outputs, batch, context["params"], context["state"])
         if positions and not self._head:
@@ -168,7 +172,8 @@ class Scorer:
             is_negative = (batch.y < 0) & (values.shape == batch.y.shape)
             values = jnp.where(is_negative, jnp.nan, values)
         weights = None if weights is None else spread("loss", weights, values)
-        return Measured(values, weights, positions)
+        own = jnp.stack([a.astype(values.dtype) for a in added]).sum() if added else None
+        return Measured(values, weights, positions, own)
 
     def scores(self, loss: Measured, outputs: Any, batch: Batch, context: Any) -> Scores:
         usual = ["accuracy"] if are_classes(outputs, batch.y) else []
@@ -176,10 +181,8 @@ class Scorer:
         examples, dtype = _count(batch), loss.values.dtype
         flat = [loss.mean(), examples if loss.weights is None else loss.weights.sum()]
         if self._head:  # only a metric needs the logits themselves
-            head = functools.partial(
-                self._head.apply, context["params"], outputs, state=context["state"]
-            )
-            outputs = with_precision(self._precision, head) if names else jax.eval_shape(head)
+            head = functools.partial(self.of_model, outputs, context)
+            outputs = head() if names else jax.eval_shape(head)
         for name in names:
             values, weights = self._measure(name, outputs, batch, loss.positions, context)
             self._check_metric(name, values, outputs, batch, context)
@@ -195,6 +198,20 @@ class Scorer:
             flat.append(_wrong_label(loss, batch.y, classes))
         packed = jnp.stack([jnp.asarray(a, dtype) for a in (*flat, examples)])
         return Scores(packed, ("loss", *names), classes)
+
+    def of_model(self, outputs: Any, context: Any) -> Any:
+        """The whole model's outputs, given those of `front`."""
+        if not (head := self._head):
+            return outputs
+        params, state = context["params"], context["state"]
+        return with_precision(self._precision, lambda: head.apply(params, outputs, state=state))
+
+    def weights_of_outputs(self, batch: Batch, positions: Positions | None) -> Array:
+        """How much each example counts, or each position if the outputs have a mask."""
+        weights, mask = self.weights(batch), positions and positions.mask
+        if mask is not None and (weights is None or leads(weights, mask) or leads(mask, weights)):
+            weights = product(weights, mask)
+        return jnp.ones(count_rows(batch)) if weights is None else weights.astype(float)
 
     def weights(self, batch: Batch) -> Array | None:
         """The batch's own weights, times those of the function."""
@@ -308,4 +325,4 @@ def _count(batch: Batch) -> Any:
     """The number of examples, less those that a weight of False leaves out."""
     weights = batch.weights
     are_flags = weights is not None and weights.ndim == 1 and weights.dtype == bool
-    return weights.sum() if are_flags else len(jax.tree.leaves(batch)[0])
+    return weights.sum() if are_flags else count_rows(batch)

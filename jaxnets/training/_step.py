@@ -1,10 +1,12 @@
 """One step of training, as a pure function."""
 
+import contextlib
 import functools
 import math
 import numbers
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple
+from pathlib import Path
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -13,47 +15,33 @@ from jax import Array
 
 from jaxnets._devices import check_precision
 from jaxnets._errors import InputError
+from jaxnets._io import PathLike
+from jaxnets._transforms.layout import Layout, Sharding
 from jaxnets._trees import by_path, is_float, name_of
 from jaxnets.layers._base import Layer, Params, State
-from jaxnets.layers._pass import rewritten
+from jaxnets.layers._checks import is_count
+from jaxnets.layers._pass import collect_losses, in_pass, rewritten
 from jaxnets.layers._paths import Patterns
 from jaxnets.layers._run import check_keywords
-from jaxnets.training import _optimizers
-from jaxnets.training._data import Batch, as_batch
+from jaxnets.training import _optimizers, _saving, _sharded
+from jaxnets.training._accumulation import Sums, in_one_program
+from jaxnets.training._data import Batch, as_batch, count_rows
 from jaxnets.training._freezing import Freezer, restore_frozen
 from jaxnets.training._metrics import Scores
 from jaxnets.training._scorer import Measure, Measured, Scorer
 from jaxnets.training._sparse import Selection, Selector
-from jaxnets.training._weighing import RunningWeight, divisor_for
+from jaxnets.training._state import TrainState
+from jaxnets.training._weighing import RunningWeight, Size
 from jaxnets_kernels import widen, with_precision
 
 _LOSS_KEY = np.uint32(2**32 - 1)  # folded into a step's key; no layer folds in this number
 
 
-class TrainState(NamedTuple):
-    """Everything that a step changes.
-
-    Attributes:
-        params: The parameters, shaped like those of `model.init`.
-        state: The running statistics, shaped like `model.init_state()`.
-        opt_state: The optimiser's state, which has None in place of each frozen array.
-        step: The number of steps taken.
-        average: With `ema`, the moving average of each trained array and statistic, by its path.
-        weighing: The mean weight of a batch or an example, by which a weighted loss is divided.
-    """
-
-    params: Params
-    state: State
-    opt_state: Any
-    step: Array
-    average: dict[str, Array] | None = None
-    weighing: Any = None
-
-
 class Trainer:
     """The training step that `fit` uses, for a loop of your own. Its arguments are as in `fit`.
 
-    Its methods are pure, so wrap them in `jax.jit`, and in `jax.vmap` for an ensemble.
+    Its methods are pure, so wrap them in `jax.jit`, and in `jax.vmap` for an ensemble. With
+    `accumulate`, `step` takes a step's batches joined into one, and cuts that into so many.
 
     >>> import jaxnets as jn, optax
     >>> trainer = Trainer(jn.Dense(3, 1), loss=optax.squared_error, optimizer=optax.sgd(0.1))
@@ -76,7 +64,12 @@ class Trainer:
         trainable: Patterns | None = None,
         ema: float | None = None,
         precision: str | None = None,
+        accumulate: int = 1,
+        mesh: jax.sharding.Mesh | None = None,
+        sharding: Sharding | None = None,
     ) -> None:
+        if not is_count(accumulate, 1):
+            raise InputError(f"accumulate: expected a positive integer, got {accumulate!r}")
         if ema is not None and not (isinstance(ema, numbers.Real) and 0 < ema < 1):
             raise InputError(f"ema: expected a decay between 0 and 1, such as 0.999, got {ema!r}")
         self._model, self._ema = model, None if ema is None else float(ema)
@@ -84,6 +77,7 @@ class Trainer:
         self._precision = None if precision is None else check_precision(precision)
         self._scorer = Scorer(model, loss, metrics, weights, self._precision)
         self._freezer = Freezer(model, trainable)
+        self._accumulate, self._layout = int(accumulate), Layout.of(model, mesh, sharding)
 
     def init(
         self,
@@ -92,23 +86,16 @@ class Trainer:
         state: State | None = None,
         opt_state: Any = None,
     ) -> TrainState:
-        """Returns the state before the first step, with new arrays for those that are not given."""
+        """Returns the state before the first step, with new arrays for those that are not given.
+
+        With `sharding`, each device makes or is given only its own part of each array.
+        """
         check_arrays(params=params, state=state, opt_state=opt_state)
-        is_random = params is None
-        params = self._model.init(jax.random.fold_in(key, 0)) if params is None else params
-        state = self._model.init_state() if state is None else state
-        self._freezer.check(params, state, is_random)
-        trained = self._freezer.trained(params)
-        fresh = self._optimizer.init(trained)
-        if opt_state is not None and _shapes(opt_state) != _shapes(fresh):
-            raise InputError(
-                "opt_state: it is of another optimiser, model or choice of trainable arrays; "
-                "to change those, pass only params and state"
+        if self._layout:
+            return _sharded.first_state(
+                self._layout, self._first_state, key, params, state, opt_state
             )
-        average = jax.tree.map(widen, _floats(trained, state)) if self._ema else None
-        opt_state = fresh if opt_state is None else opt_state
-        step, weighing = jnp.zeros((), jnp.int32), jax.tree.map(jnp.asarray, RunningWeight.new())
-        return TrainState(params, state, opt_state, step, average, weighing)
+        return self._first_state(key, params, state, opt_state)
 
     def step(
         self, train_state: TrainState, batch: Any, key: Array
@@ -123,16 +110,19 @@ class Trainer:
         # Without weights the state keeps its structure, as `lax.scan` needs.
         if self._scorer.weigh or batch.weights is not None or batch.mask is not None:
             train_state = train_state._replace(weighing=train_state.weighing or RunningWeight.new())
-        after, scores = self._step(train_state, batch, [], key)
-        return after, scores.means()
+        return _sharded.step(self._layout, self._same_whole_step, train_state, batch, key)
 
     def evaluate(self, train_state: TrainState, batch: Any, key: Array) -> dict[str, Array]:
         """Returns the batch's mean `loss` and metrics at inference. `key` is for the loss alone."""
-        return self._evaluate(train_state, as_batch("batch", batch), key)[0].means()
+        batch = as_batch("batch", batch)
+        return _sharded.evaluate(self._layout, self._same_means, train_state, batch, key)
 
     def for_inference(self, train_state: TrainState) -> tuple[Params, State]:
         """Returns the parameters and state to predict with. With `ema`, these are the averages."""
-        params, state, opt_state, _, average, _ = train_state
+        params, state, opt_state, _, average, *_ = train_state
+        if (pending := _optimizers.multi_steps(self._optimizer)) and opt_state:
+            trained = self._freezer.trained(params)
+            params = _filled(_optimizers.after_pending_step(pending, opt_state, trained), params)
         params = _optimizers.evaluation_params(opt_state, params)
         if isinstance(opt_state, _optimizers.WithSlowWeights):
             params = _filled(opt_state.slow, params)
@@ -144,28 +134,66 @@ class Trainer:
         arrays = jax.tree.map_with_path(averaged, {"params": params, "state": state})
         return arrays["params"], arrays["state"]
 
+    def save(self, folder: PathLike, train_state: TrainState) -> None:
+        """Writes the state to `folder`, in place of an earlier one, whole or not at all.
+
+        If it is sharded, every process must call this, and each writes its own part.
+        """
+        _saving.save(Path(folder), self._model, train_state)
+
+    def restore(self, folder: PathLike) -> TrainState:
+        """Returns the state that `save` or `fit` wrote to `folder`, split as this trainer's is."""
+        return _saving.restore(Path(folder), self._model, self._layout, self._first_state)
+
+    def _first_state(self, key: Array, params: Any, state: Any, opt_state: Any) -> TrainState:
+        is_random = params is None
+        params = self._model.init(jax.random.fold_in(key, 0)) if params is None else params
+        state = self._model.init_state() if state is None else state
+        self._freezer.check(params, state, is_random)
+        trained = self._freezer.trained(params)
+        fresh = self._optimizer.init(trained)
+        if opt_state is not None and _shapes(opt_state) != _shapes(fresh):
+            raise InputError(
+                "opt_state: it is of another optimiser, model or choice of trainable arrays; "
+                "to change those, pass only params and state"
+            )
+        if self._accumulate > 1 and _optimizers.needs_whole_batch(fresh):
+            raise InputError(
+                "accumulate: this optimiser runs the model on the batch again, or on each example; "
+                "use a larger batch_size instead"
+            )
+        average = jax.tree.map(widen, _floats(trained, state)) if self._ema else None
+        opt_state = fresh if opt_state is None else opt_state
+        step, weighing = jnp.zeros((), jnp.int32), jax.tree.map(jnp.asarray, RunningWeight.new())
+        divisor = jnp.zeros(()) if _optimizers.multi_steps(self._optimizer) else None
+        return TrainState(params, state, opt_state, step, average, weighing, divisor)
+
     def _selector(self, capacities: dict[str, int]) -> Callable[[Batch], list[Selection]]:
         return Selector(self._model, capacities)
 
-    @functools.cached_property
-    def _same_step(self) -> Callable[..., Any]:
-        """`_step` as one bound method, so that `jit`'s cache finds it again in a later run."""
-        return self._step
+    # As one bound method each, these are found again in `jit`'s cache.
+    _same_step = functools.cached_property(lambda self: self._step)
+    _same_whole_step = functools.cached_property(lambda self: self._whole_step)
+    _same_means = functools.cached_property(lambda self: self._means)
+
+    def _whole_step(self, before: TrainState, batch: Batch, key: Array) -> tuple[TrainState, Any]:
+        if self._accumulate > 1:
+            return in_one_program(self, before, batch, key, self._accumulate)
+        after, scores = self._step(before, batch, [], key)
+        return after, scores.means()
+
+    def _means(self, train_state: TrainState, batch: Batch, key: Array) -> dict[str, Array]:
+        return self._evaluate(train_state, batch, key)[0].means()
 
     def _step(
         self, before: TrainState, batch: Batch, selections: Sequence[Selection], key: Array
     ) -> tuple[TrainState, Scores]:
         """With `selections`, it differentiates and updates only those rows of their tables."""
-        import optax
-
-        key = jax.random.fold_in(key, before.step + 1)
+        key, rows = jax.random.fold_in(key, before.step + 1), count_rows(batch)
         full = part = self._freezer.trained(before.params), before.opt_state
         selections = [selection for selection in selections if selection.is_in(full[0])]
         for selection in selections:
             part = selection.gather(part)
-
-        marked = self._freezer.mark(before.params, before.state)
-        rows = len(jax.tree.leaves(batch)[0])
 
         def forward(trained: Params, batch: Batch, key: Array) -> tuple[Measured, Any, State]:
             params = _filled(trained, before.params)
@@ -175,68 +203,148 @@ class Trainer:
 
         def objective(trained: Params) -> tuple[Array, Any]:
             losses, outputs, state = forward(trained, batch, key)
-            divisor: Any = losses.values.size
-            weighing = before.weighing
-            if losses.weights is not None:
-                divisor, weighing = divisor_for(losses.weights, rows, weighing)
-            return losses.total() / divisor, (losses, outputs, state, divisor, weighing)
+            size = Size.of(losses.values, losses.weights, rows, before.weighing)
+            divisor, weighing = size.divisor(before.weighing)
+            return losses.objective(divisor), (losses, outputs, state, divisor, weighing)
 
-        trained, opt_state = part
+        marked = self._freezer.mark(before.params, before.state)
         try:
-            (loss, found), gradients = jax.value_and_grad(objective, has_aux=True)(trained)
+            (loss, found), gradients = jax.value_and_grad(objective, has_aux=True)(part[0])
             losses, outputs, state, divisor, weighing = found
-            if _optimizers.needs_each_gradient(opt_state):
-                share = rows / divisor if losses.values.ndim else 1  # the optimiser takes the mean
+            if _optimizers.needs_each_gradient(before.opt_state):  # the optimiser takes the mean
                 singles = jax.tree.map(lambda array: array[:, None], batch)
-                each = jax.vmap(
-                    jax.grad(lambda *one: forward(*one)[0].total() * share), (None, 0, 0)
-                )
-                gradients = each(trained, singles, jax.random.split(key, rows))
-            gradients = jax.tree.map(jnp.conj, gradients)  # optax's convention for complex ones
-            extras = _extras(lambda params: objective(params)[0], loss, gradients)
-            updates, opt_state = _optimizers.update(
-                self._optimizer, gradients, opt_state, trained, extras
-            )
+                of_one = jax.grad(lambda *one: forward(*one)[0].objective(divisor / rows))
+                each = jax.vmap(of_one, (None, 0, 0))
+                gradients = each(part[0], singles, jax.random.split(key, rows))
+            sums = Sums(gradients, loss, state, 1, divisor, rows, weighing)
+            part, divisor = self._updated(part, before, sums, lambda own: objective(own)[0])
         except (AttributeError, TypeError, ValueError) as error:
             if selections:
                 error.add_note("If this needs the whole embedding table, pass sparse=False.")
             raise
-        part = optax.apply_updates(trained, updates), opt_state
         for selection in selections:
             part = selection.scatter(part, full)
+        context = self._context(before.params, state, before.step, key)
+        scores = self._scorer.scores(losses, outputs, batch, context)
+        return self._next_state(before, part, sums, divisor), scores
 
+    def _measure(self, before: TrainState, batch: Batch, key: Array, size: Size | None) -> Size:
+        """Adds the batch's size to `size`. Under `jit`, the model is dropped from the program."""
+        losses, *_ = self._forward(before.params, before.state, before.step, batch, key)
+        own = Size.of(losses.values, losses.weights, count_rows(batch), before.weighing)
+        return own if size is None else size + own
+
+    def _begin_sums(self, before: TrainState, size: Size) -> Sums:
+        zeros = self._like_params(
+            jax.tree.map(jnp.zeros_like, self._freezer.trained(before.params))
+        )
+        divisor, weighing = size.divisor(before.weighing)
+        loss, rows = jnp.zeros_like(divisor), jnp.asarray(size.rows).astype(divisor.dtype)
+        return Sums(zeros, loss, before.state, jnp.zeros((), jnp.int32), divisor, rows, weighing)
+
+    def _add(self, sums: Sums, before: TrainState, batch: Batch, key: Array) -> tuple[Sums, Scores]:
+        key = jax.random.fold_in(jax.random.fold_in(key, before.step + 1), sums.batches)
+        marked = self._freezer.mark(before.params, sums.state)
+
+        def objective(trained: Params) -> tuple[Array, Any]:
+            found = self._forward(_filled(trained, before.params), marked, before.step, batch, key)
+            return found[0].objective(sums.divisor, count_rows(batch) / sums.rows), found
+
+        trained = self._freezer.trained(before.params)
+        (loss, (losses, outputs, state)), own = jax.value_and_grad(objective, has_aux=True)(trained)
+        gradients = self._like_params(jax.tree.map(jnp.add, sums.gradients, own))
+        context = self._context(before.params, state, before.step, key)
+        sums = Sums(gradients, sums.loss + loss, state, sums.batches + 1, *sums[4:])
+        return sums, self._scorer.scores(losses, outputs, batch, context)
+
+    def _apply_sums(self, before: TrainState, sums: Sums) -> TrainState:
+        part = self._freezer.trained(before.params), before.opt_state
+        part, divisor = self._updated(part, before, sums, _refuse_another_pass)
+        return self._next_state(before, part, sums, divisor)
+
+    def _like_params(self, trained: Params) -> Params:
+        layout = self._layout
+        return layout.constrain(trained, layout.specs(trained, checks=False)) if layout else trained
+
+    def _updated(
+        self, part: tuple[Params, Any], before: TrainState, sums: Sums, loss_of: Any
+    ) -> tuple[tuple[Params, Any], Array | None]:
+        """Returns the trained arrays and the optimiser's state after it, and the next `divisor`."""
+        import optax
+
+        (trained, opt_state), divisor = part, None
+        gradients = jax.tree.map(jnp.conj, sums.gradients)  # optax's convention for complex ones
+        if _optimizers.multi_steps(self._optimizer):
+            # A running mean that has taken this batch in is already that of the batches so far.
+            is_running = isinstance(sums.weighing, RunningWeight) and (
+                sums.weighing.batches != before.weighing.batches
+            )
+            gradients, opt_state, divisor = _optimizers.with_one_divisor(
+                gradients, opt_state, sums.divisor, before.divisor, is_running
+            )
+            divisor = divisor.astype(float)
+        extras = _extras(loss_of, sums.loss, gradients)
+        updates, opt_state = _optimizers.update(
+            self._optimizer, gradients, opt_state, trained, extras
+        )
+        return (optax.apply_updates(trained, updates), opt_state), divisor
+
+    def _next_state(
+        self, before: TrainState, part: tuple[Params, Any], sums: Sums, divisor: Array | None
+    ) -> TrainState:
         (trained, opt_state), step, average = part, before.step + 1, before.average
         if average:
-            latest = _floats(_optimizers.evaluation_params(opt_state, trained), state)
+            latest = _floats(_optimizers.evaluation_params(opt_state, trained), sums.state)
             average = self._averaged(average, latest, step)
-        after = TrainState(
-            _filled(trained, before.params), state, opt_state, step, average, weighing
-        )
-        context = self._context(before.params, state, before.step, key)
-        return after, self._scorer.scores(losses, outputs, batch, context)
+        params = _filled(trained, before.params)
+        return TrainState(params, sums.state, opt_state, step, average, sums.weighing, divisor)
 
-    def _evaluate(self, train_state: TrainState, batch: Batch, key: Array) -> tuple[Scores, Any]:
-        """Returns the batch's scores and the model's outputs."""
+    def _evaluate(
+        self, train_state: TrainState, batch: Batch, key: Array
+    ) -> tuple[Scores, Any, Array]:
+        """Returns the batch's scores, the model's outputs, and how much each of those counts."""
         params, state = self.for_inference(train_state)
         apply = functools.partial(self._scorer.front.apply, mask=batch.mask, state=state)
-        outputs = self._pass(lambda: apply(params, batch.x, **self._extra(batch)))
+        outputs, added = self._pass(lambda: apply(params, batch.x, **self._extra(batch)), batch)
+        if self._scorer.asks_for("state"):
+            state = self._state_left_by(params, state, batch, key)
         context = self._context(params, state, train_state.step, key)
-        loss = self._scorer.loss(outputs, batch, context)
-        return self._scorer.scores(loss, outputs, batch, context), outputs
+        loss = self._scorer.loss(outputs, batch, context, added)
+        scores = self._scorer.scores(loss, outputs, batch, context)
+        weights = self._scorer.weights_of_outputs(batch, loss.positions)
+        return scores, self._scorer.of_model(outputs, context), weights
+
+    def _state_left_by(self, params: Params, state: State, batch: Batch, key: Array) -> State:
+        """The state with what a user's layers leave in it for this batch, such as a loss.
+
+        Only `apply_train` gives it. The built-in layers run as at inference, and learn nothing.
+        """
+        if not state or self._model._is_all_built_in:
+            return state
+        with in_pass(trains=lambda layer: not layer._is_all_built_in):
+            marked = self._freezer.mark(params, state)
+            return self._forward(params, marked, jnp.zeros((), jnp.int32), batch, key)[2]
 
     def _forward(
         self, params: Params, state: State, step: Array, batch: Batch, key: Array
     ) -> tuple[Measured, Any, State]:
         """A pass in training mode. Returns the losses, the outputs and the new state."""
         apply = functools.partial(self._scorer.front.apply_train, mask=batch.mask, state=state)
-        outputs, new = self._pass(lambda: apply(params, batch.x, key=key, **self._extra(batch)))
+        (outputs, new), added = self._pass(
+            lambda: apply(params, batch.x, key=key, **self._extra(batch)), batch
+        )
         new = restore_frozen(state, new)
-        loss = self._scorer.loss(outputs, batch, self._context(params, new, step, key))
+        loss = self._scorer.loss(outputs, batch, self._context(params, new, step, key), added)
         return loss, outputs, new
 
-    def _pass(self, apply: Callable[[], Any]) -> Any:
-        """Runs the model in the trainer's precision, which the loss and optimiser do not share."""
-        return rewritten(lambda: with_precision(self._precision, apply))
+    def _pass(self, apply: Callable[[], Any], batch: Batch) -> tuple[Any, list[Array]]:
+        """Runs the model in the trainer's precision, which the loss and optimiser do not share.
+
+        Returns its result, and the losses that its layers added.
+        """
+        layout = self._layout
+        with layout.tracing(count_rows(batch)) if layout else contextlib.nullcontext():
+            return rewritten(lambda: with_precision(self._precision, collect_losses(apply)))
 
     def _extra(self, batch: Batch) -> Mapping[str, Any]:
         if batch.keywords:
@@ -267,6 +375,12 @@ def _extras(loss_of: Callable[[Params], Array], loss: Array, gradients: Params) 
         "obj_fn": loss_of,
         "grad_fn": lambda params, _: jax.grad(loss_of)(params),
     }
+
+
+def _refuse_another_pass(params: Params) -> Array:
+    raise InputError(
+        "accumulate: this optimiser runs the model again; use a larger batch_size instead"
+    )
 
 
 def check_arrays(**trees: Any) -> None:

@@ -4,6 +4,7 @@ The objective is the weighted mean over all the data, so the divisor is the weig
 on average. The batch's own weight would cancel the weights: at a batch size of 1, wholly.
 """
 
+import dataclasses
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -39,17 +40,40 @@ class RunningWeight(NamedTuple):
 Weighing = MeanWeight | RunningWeight | None
 
 
-def divisor_for(weights: Array, examples: int, weighing: Weighing) -> tuple[Array, Weighing]:
-    """Returns the divisor for a batch whose losses have these weights, and the next `weighing`."""
-    if weighing is None:
-        usual = (weights != 0).sum()
-    elif isinstance(weighing, MeanWeight):
-        usual = weighing.of_example * examples
-    else:
-        mean, count = jnp.asarray(weighing.of_batch), jnp.asarray(weighing.batches) + 1
-        usual = mean + (weights.sum().astype(mean.dtype) - mean) / count.astype(mean.dtype)
-        weighing = RunningWeight(usual, count)
-    return jnp.where(usual > 0, usual, 1).astype(weights.dtype), weighing
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Size:
+    """How much some batches count for. That of several is the sum of theirs."""
+
+    weight: Any
+    rows: Any
+    has_weights: bool = dataclasses.field(metadata={"static": True})
+
+    @classmethod
+    def of(cls, values: Array, weights: Array | None, rows: int, weighing: Weighing) -> "Size":
+        """The size of a batch with these losses. One number is taken for the mean of its rows."""
+        if weights is None:
+            return cls(jnp.asarray(values.size if values.ndim else rows, values.dtype), rows, False)
+        if weighing is None:
+            weight = (weights != 0).sum()
+        else:
+            weight = (
+                weighing.of_example * rows if isinstance(weighing, MeanWeight) else weights.sum()
+            )
+        return cls(jnp.asarray(weight).astype(values.dtype), rows, True)
+
+    def __add__(self, other: "Size") -> "Size":
+        has_weights = self.has_weights or other.has_weights
+        return Size(self.weight + other.weight, self.rows + other.rows, has_weights)
+
+    def divisor(self, weighing: Weighing) -> tuple[Array, Weighing]:
+        """Returns the divisor for a step of this size, and the next `weighing`."""
+        usual = self.weight
+        if self.has_weights and isinstance(weighing, RunningWeight):
+            mean, count = jnp.asarray(weighing.of_batch), jnp.asarray(weighing.batches) + 1
+            usual = mean + (usual.astype(mean.dtype) - mean) / count.astype(mean.dtype)
+            weighing = RunningWeight(usual, count)
+        return jnp.where(usual > 0, usual, 1).astype(self.weight.dtype), weighing
 
 
 def sum_by_example(weights: Array, examples: int) -> Array:

@@ -1,11 +1,15 @@
 """GPT-2, the Llama family and ModernBERT, tiny and published, against transformers in float64."""
 
+import re
+
 import jax
 import numpy as np
 import pytest
 
 import jaxnets as jn
 from jaxnets._errors import InputError
+from jaxnets._trees import by_path
+from jaxnets.layers._paths import layers_of
 from tests.interop import pretrained
 from tests.interop.tiny import change, llama_tokenizer, tiny
 from tests.support import SAMPLE, cached, peer
@@ -47,6 +51,30 @@ def test_tiny_models(kind, settings, tmp_path, capsys):
     jn.save(tmp_path / "ours", *jn.interop.load_pretrained(tmp_path))
     assert "does not use" not in capsys.readouterr().err
     assert relative_error(jn.load(tmp_path / "ours"), reference, IDS, MASK) < 1e-5
+
+
+@pytest.mark.parametrize(
+    ("kind", "settings", "names"),
+    [
+        ("GPT2LMHeadModel", {}, ["blocks", "norm"]),
+        ("Qwen2ForCausalLM", GROUPED | SLIDING | {"num_hidden_layers": 4}, ["0", "blocks", "norm"]),
+        ("ModernBertModel", LOCAL | {"num_hidden_layers": 8}, ["0", "blocks", "7", "norm"]),
+        ("BertModel", {"num_hidden_layers": 3}, ["blocks"]),
+    ],
+)
+def test_a_scan_read_into_shards(kind, settings, names, tmp_path):
+    reference, mesh = tiny(tmp_path, kind, settings), jax.make_mesh((2, 2), ("data", "model"))
+    options = {"scan": True, "mesh": mesh, "sharding": ["fsdp", "tensor"]}
+    loaded = jn.interop.load_pretrained(tmp_path, **options)
+    assert relative_error(loaded, reference, IDS, MASK) < 1e-5
+    stacks = (
+        a for a in layers_of(loaded.model).values() if "blocks" in getattr(a, "_children", ())
+    )
+    assert list(next(stacks)._children) == names
+    [query, *_] = (
+        a for path, a in by_path(loaded.params).items() if re.search("blocks.*query/w", path)
+    )
+    assert query.sharding == jax.NamedSharding(mesh, jax.P(None, "data", "model"))
 
 
 @pytest.mark.parametrize(

@@ -95,6 +95,8 @@ CASES = [
     Case(jn.TransformerEncoder(jn.TransformerBlock(4, 2, 5), 1), SEQUENCES),
     Case(jn.RotaryPositions(4, interleaved=True, rotated=2, scales=(0.5,)), SEQUENCES),
     Case(jn.MultiHeadAttention(4, 2, kv_heads=1, rotary=True, window=2, qk_norm=True), SEQUENCES),
+    Case(jn.Scan(jn.Residual(jn.Dense(4, 4), jn.BatchNorm(4), jn.Dropout(0.5)), 2), VECTORS),
+    Case(jn.Scan(jn.TransformerBlock(4, 2, 5, dropout=0.5), 2), SEQUENCES),
     Case(jn.GatedMLP(4, 5, dropout=0.5), VECTORS),
     Case(jn.LanguageModel(jn.Embedding(7, 4), jn.LayerNorm(4, bias=False)), IDS),
     Case(Int8Embedding(7, 4, standardized=True), IDS),

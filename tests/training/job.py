@@ -3,9 +3,11 @@
 python -m tests.training.job FOLDER [FAULT NUMBER]
 """
 
+import contextlib
 import dataclasses
 import json
 import os
+import resource
 import signal
 import sys
 from pathlib import Path
@@ -16,6 +18,7 @@ import optax
 from numpy.testing import assert_allclose, assert_array_equal
 
 import jaxnets as jn
+from jaxnets._trees import whole
 from jaxnets.training import distributed, schedules
 from jaxnets.training._data import Arrays
 
@@ -108,7 +111,8 @@ def _die_while_saving(number):
     def fsync(file):
         calls.append(file)
         if len(calls) == number:
-            os.ftruncate(file, os.fstat(file).st_size // 2)
+            with contextlib.suppress(OSError):  # a shard is open only for reading
+                os.ftruncate(file, os.fstat(file).st_size // 2)
             os.kill(os.getpid(), signal.SIGKILL)
         sync(file)
 
@@ -120,12 +124,21 @@ def main(folder, fault="", number="0"):
     data = TRAIN
     if fault == "saving":
         _die_while_saving(int(number))
+    elif fault == "no room":  # in a file, as on a full disk
+        signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
+        limit = lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (16, 16))  # noqa: E731
+        data = Watched(TRAIN, lambda n: n == int(number) and limit())
     elif fault:
         data = signalling(TRAIN, int(number), signal.Signals[fault])
-    result = fit(data, folder=folder, resume=True, checkpoint_seconds=0, progress=True)
+    options = {"folder": folder, "resume": True, "checkpoint_seconds": 0, "progress": True}
+    if sharding := os.environ.get("SHARDING"):
+        mesh = jax.make_mesh((2, jax.device_count() // 2), ("data", "model"))
+        options |= {"mesh": mesh, "sharding": sharding.split(), "checkpoint_seconds": 0.3}
+    result = fit(data, **options)
+    arrays = jax.tree.map(whole, (result.params, result.state))
     path = Path(f"{folder}.{jax.process_index()}.safetensors")
     extra = {"history": result.history, "step": result.step}
-    jn.save(path, MODEL, result.params, result.state, metadata=extra)
+    jn.save(path, MODEL, *arrays, metadata=extra)
     print(f"devices={jax.device_count()} writer={distributed.is_writer()}")
 
 

@@ -41,13 +41,14 @@ def finish(process):
     return process.returncode, out, err
 
 
-def pair(folders, faults=((), ())):
+def pair(folders, faults=((), ()), **variables):
     """The exit status, output and errors of two processes that train together."""
     with socket.socket() as free:
         free.bind(("127.0.0.1", 0))
         shared = {
             "JAXNETS_COORDINATOR": f"127.0.0.1:{free.getsockname()[1]}",
             "JAXNETS_PROCESSES": "2",
+            **variables,
             "JAX_ENABLE_COMPILATION_CACHE": "false",  # it can hang Gloo; see docs/training.md
         }
     with (
@@ -99,6 +100,27 @@ def test_two_processes_stop_together_and_resume_to_the_result_of_one_device(tmp_
     assert_same(result_of(folder, 1), result_of(folder, 0))
     assert_same(result_of(folder), unbroken[0], 1e-4)
     assert logged(folder) == result_of(folder).history
+
+
+def test_two_processes_write_their_own_shards_and_others_resume_from_them(tmp_path, unbroken):
+    folder, two_each = tmp_path / "run", {"JAX_NUM_CPU_DEVICES": "2"}
+    first, second = pair([folder] * 2, [(), ("no room", "40")], SHARDING="fsdp tensor", **two_each)
+    assert "another process of this run has failed" in first[2], first
+    assert "OSError" in second[2], second
+    assert "is kept" in second[2]
+    [shards] = folder.glob("checkpoint.shards.*")
+    assert len(list(shards.glob("ocdbt.process_*"))) == 2
+
+    with started(folder, "saving", "5", SHARDING="fsdp", **two_each) as process:
+        assert finish(process)[0] == -signal.SIGKILL
+    assert len(list(folder.glob("checkpoint.shards.*"))) == 2
+
+    first, second = pair([folder] * 2, SHARDING="fsdp")
+    assert (first[0], second[0]) == (0, 0), (first, second)
+    assert "Resuming" in first[2]
+    assert_same(result_of(folder, 1), result_of(folder, 0))
+    assert_same(result_of(folder), unbroken[0], 1e-4)
+    assert len(list(folder.glob("checkpoint.shards.*"))) == 1
 
 
 def test_a_failure_of_the_writer_ends_the_other_process(tmp_path):

@@ -143,7 +143,7 @@ def f1(logits, y):
     ],
 )
 def test_a_score_of_a_whole_set_is_refused_in_one_line(metric, message):
-    with pytest.raises(InputError, match=f"^.*{message}.* pass callbacks="):
+    with pytest.raises(InputError, match=f"^.*{message}.* validation_metrics"):
         fit(metrics={"f1": metric})
 
 

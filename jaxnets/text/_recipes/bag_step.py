@@ -14,7 +14,8 @@ from jaxnets.layers._base import Layer
 from jaxnets.text._tasks import OneLabel, SeveralLabels, Task
 from jaxnets.training._data import Batch
 from jaxnets.training._metrics import Scores
-from jaxnets.training._step import Trainer, TrainState
+from jaxnets.training._state import TrainState
+from jaxnets.training._step import Trainer
 from jaxnets_kernels import Bags, Learnt, Settings, bag_step
 
 # The hinge loss pushes the logits of a text's classes above ABOVE, and all others below BELOW.
@@ -82,7 +83,7 @@ class FusedTrainer(Trainer):
         exclusive, self._class_weights = isinstance(task, OneLabel), task.class_weights
         self._settings = Settings(ABOVE, BELOW, HINGES, exclusive, optimizer.peak, optimizer.steps)
 
-    def init(self, key: Array, params: Any = None, state: Any = None, _: Any = None) -> TrainState:
+    def _first_state(self, key: Array, params: Any, state: Any, opt_state: Any) -> TrainState:
         step: Any = np.zeros((), np.int32)
         return TrainState(params, state, self._optimizer.init(params), step)
 

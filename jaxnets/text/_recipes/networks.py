@@ -35,7 +35,7 @@ from jaxnets.text._tokenizers.cuts import Cuts
 from jaxnets.text._tokenizers.subwords import Subwords
 from jaxnets.training import schedules
 from jaxnets.training._data import Examples, count_steps
-from jaxnets.training._loop import fit
+from jaxnets.training._fit import fit
 from jaxnets.training._run import Start
 
 BURN_TOKENS = "google-bert/bert-base-cased"
