@@ -27,6 +27,8 @@ BENCHMARKS = {
     "classifiers": "bag, embed and bert on real tasks, beside fastText, an SVM and others",
     "defaults": "the bag classifier on made-up tasks of shapes that those lack, beside an SVM",
     "scale": "training on a file and predicting from it, at 60,000 and 600,000 rows",
+    "sharding": "FSDP and tensor parallelism on 8 host devices, beside plain JAX",
+    "depth": "the compiling, the step and the memory of Scan and remat, beside unrolled blocks",
     "charts": "times nothing: makes the summary table and chart of the results in --out",
 }
 # glibc hands a large freed block back to the system, and the next call then pays milliseconds of
@@ -48,6 +50,8 @@ AS_USERS_RUN = (
     "classifiers",
     "defaults",
     "scale",
+    "sharding",
+    "depth",
     "fortran",
 )
 

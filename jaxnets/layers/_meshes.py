@@ -6,8 +6,13 @@ from typing import Any, TypeVar, cast
 
 import jax
 
-from jaxnets._trees import by_path, name_of
-from jaxnets_kernels import is_split_explicitly, like_rows_of, partitioned_automatically, spec_of
+from jaxnets_kernels import (
+    is_split_explicitly,
+    like_rows_of,
+    partitioned_automatically,
+    spec_of,
+    specs_like,
+)
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -29,11 +34,8 @@ def on_any_mesh(method: F) -> F:
             of_output = functools.partial(_output_spec, *arguments)
             if method.__name__ == "apply":
                 return jax.tree.map(of_output, results)
-            old = by_path(keywords.get("carry", keywords.get("state")))
-            kept = jax.tree.map_with_path(
-                lambda path, _: jax.P(*spec_of(old.get(name_of(path, "/")))), results[1]
-            )
-            return jax.tree.map(of_output, results[0]), kept
+            old = keywords.get("carry", keywords.get("state"))
+            return jax.tree.map(of_output, results[0]), specs_like(old, results[1])
 
         def call(arguments: Any, keywords: Any) -> Any:
             return method(self, *arguments, **keywords)

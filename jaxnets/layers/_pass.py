@@ -156,12 +156,13 @@ def traced_once(
     return traces[key](*arguments, **keywords)
 
 
-def recomputed(function: Callable[..., T], /, *arguments: Any, **keywords: Any) -> T:
-    """Calls `function`, whose inner values a gradient then computes again instead of keeping."""
+def recomputed(
+    checkpoint: Callable[..., Any], function: Callable[..., T], /, *arguments: Any, **keywords: Any
+) -> T:
+    """Calls `function` under `checkpoint`, which is `jax.checkpoint` with any settings."""
     if not is_tracing() or _may_collect(keywords):
         return function(*arguments, **keywords)
-    checkpoint = functools.partial(on_tracers, jax.checkpoint)
-    return _transformed(checkpoint, function)(*arguments, **keywords)
+    return _transformed(functools.partial(on_tracers, checkpoint), function)(*arguments, **keywords)
 
 
 def _may_collect(keywords: dict[str, Any]) -> bool:

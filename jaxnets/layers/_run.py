@@ -172,12 +172,16 @@ class Run:
     def _method(self, name: str, method: str) -> Callable[..., Any]:
         """Returns a child's method. A composite that repeats among its siblings is traced once."""
         function = getattr(self.children[name], method)
-        if is_recomputed := name in self._layer._recomputed and method != "run":
-            function = functools.partial(recomputed, function)
+        if checkpoint := method != "run" and self._checkpoint(name):
+            function = functools.partial(recomputed, checkpoint, function)
         if current_pass().traces is None or name not in self._repeated:
             return function
-        key = self._repeated[name], method, is_recomputed, current_pass().is_stepwise
+        key = self._repeated[name], method, checkpoint, current_pass().is_stepwise
         return functools.partial(traced_once, key, function)
+
+    def _checkpoint(self, name: str) -> Any:
+        """Returns the form of `jax.checkpoint` that a child runs under, if any."""
+        return jax.checkpoint if name in self._layer._recomputed else None
 
     @functools.cached_property
     def _repeated(self) -> dict[str, Hashable]:

@@ -18,6 +18,15 @@ from jaxnets.layers._registry import built_in
 from jaxnets.layers._run import Run, settings_of
 
 BLOCK = "block"  # the name under which a step calls the block, and `jn.remat` marks it
+# A loop stacks a copy of each value that its gradient needs. These cost less to compute again.
+_CHEAP = {
+    *("broadcast_in_dim", "convert_element_type", "reshape", "squeeze", "transpose"),
+    *("jaxnets_gelu", "jaxnets_layer_norm", "logistic", "max", "mul", "select_n", "sub"),
+}
+_KEEPING_NOTHING = functools.partial(jax.checkpoint, prevent_cse=False)
+_KEEPING_THE_COSTLY = functools.partial(
+    _KEEPING_NOTHING, policy=lambda primitive, *types, **params: primitive.name not in _CHEAP
+)
 
 
 @built_in
@@ -138,6 +147,9 @@ class _Step(Run):
     def return_carry(self) -> None:
         if self.carry and self._outer.carry:
             self._outer.carry[self._name] = self.carry[BLOCK]
+
+    def _checkpoint(self, name: str) -> Any:
+        return _KEEPING_NOTHING if name in self._layer._recomputed else _KEEPING_THE_COSTLY
 
     def _report(self, path: str, value: Any, inputs: Any) -> None:
         if self._outer._watch and path != BLOCK:

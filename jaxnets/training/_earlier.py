@@ -92,7 +92,7 @@ def _what_weighs(config: FitConfig) -> tuple[bool, bool]:
         return batch.weights is not None and not np.isin(batch.weights, (0, 1)).all(), False
 
     def mask_of(training: TrainState, batch: Batch) -> Any:
-        return trainer._forward(*training[:2], training.step, batch, config.key)[0].positions
+        return trainer._passes.train(*training[:2], training.step, batch, config.key)[0].positions
 
     is_masked = batch.mask is not None and jax.eval_shape(mask_of, config.shapes, batch) is not None
     return batch.weights is not None or trainer._scorer.weigh is not None, is_masked

@@ -139,7 +139,12 @@ def _probe_loss(config: FitConfig) -> float | None:
     trainer, training, batch = config.trainer, config.shapes, config.first_batch
 
     def forward(params: Params, state: Any, batch: Any) -> Any:
-        given = {"key": config.key, "mask": batch.mask, "state": state, **trainer._extra(batch)}
+        given = {
+            "key": config.key,
+            "mask": batch.mask,
+            "state": state,
+            **trainer._passes.keywords(batch),
+        }
         return params, *trainer._scorer.front.apply_train(params, batch.x, **given)
 
     def fixed(like: Any) -> Any:
@@ -152,7 +157,7 @@ def _probe_loss(config: FitConfig) -> float | None:
     def probe(batch: Any) -> Array:
         shapes = jax.eval_shape(forward, training.params, training.state, batch)
         params, outputs, state = jax.tree.map(fixed, shapes)
-        context = trainer._context(params, state, jnp.ones((), jnp.int32), config.key)
+        context = trainer._passes.context(params, state, jnp.ones((), jnp.int32), config.key)
         return trainer._scorer.loss(outputs, batch, context).mean()
 
     return _rounded(jax.jit(probe)(batch))

@@ -244,7 +244,7 @@ class Loop:
         def weigh(training: TrainState, first: Batch, key: jax.Array, block: Batch) -> Any:
             def of_batch(part: Batch) -> Any:
                 batch = in_dtype([b if a is None else a for a, b in zip(part, first, strict=True)])
-                losses, *_ = trainer._forward(*training[:2], training.step, Batch(*batch), key)
+                losses, *_ = trainer._passes.train(*training[:2], training.step, Batch(*batch), key)
                 rows = len(jax.tree.leaves(part)[0])
                 return None if losses.weights is None else sum_by_example(losses.weights, rows)
 
@@ -309,7 +309,7 @@ class _Placer:
         check_integers(batch)
         batch, training = self._placement.split(batch), self._run.training
         if self._ids:
-            inputs = batch.x, batch.mask, self._trainer._extra(batch)
+            inputs = batch.x, batch.mask, self._trainer._passes.keywords(batch)
             self._ids.check(self._find_ids(training.params, training.state, *inputs))
         return batch
 

@@ -1,18 +1,18 @@
 """Runs `Trainer`'s functions on an automatic or explicit mesh, and keeps the state split."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
 import jax
 from jax import Array
-from jax.experimental.shard_alike import shard_alike
 
 from jaxnets._devices import put, without_mesh
 from jaxnets._transforms.layout import Layout
-from jaxnets._trees import by_path, name_of, types_of
+from jaxnets._trees import types_of
 from jaxnets.training._data import Batch, count_rows
 from jaxnets.training._state import TrainState, specs_of
-from jaxnets_kernels import is_on_mesh, is_tracing, partitioned_automatically, spec_of
+from jaxnets_kernels import is_on_mesh, is_tracing, partitioned_automatically, specs_like
 
 
 def first_state(layout: Layout, make: Callable[..., TrainState], *arguments: Any) -> TrainState:
@@ -58,14 +58,9 @@ def evaluate(
 def _step_on_mesh(layout: Layout | None, function: Any, *arguments: Any) -> Any:
     def constrained(before: TrainState, batch: Batch, key: Array) -> Any:
         after, scores = function(before, _by_rows(layout, batch), key)
-        if layout:
-            return layout.constrain(after, specs_of(layout, after)), scores
-        return _beside(after, before, lambda new, old: shard_alike(new, old)[0]), scores
+        return layout.constrain(after, specs_of(layout, after)) if layout else after, scores
 
-    def specs(results: Any) -> Any:
-        whole = jax.tree.map(lambda _: jax.P(), results)
-        return _beside(whole[0], arguments[0], lambda _, old: jax.P(*spec_of(old))), whole[1]
-
+    specs = functools.partial(specs_like, (arguments[0], None))
     return partitioned_automatically(constrained, arguments, specs, every_axis=True)
 
 
@@ -74,10 +69,9 @@ def _evaluate_on_mesh(layout: Layout | None, function: Any, *arguments: Any) -> 
     def scores(train_state: TrainState, batch: Batch, key: Array) -> Any:
         return function(train_state, _by_rows(layout, batch), key)
 
-    def specs(results: Any) -> Any:
-        return jax.tree.map(lambda _: jax.P(), results)
-
-    return partitioned_automatically(scores, arguments, specs, every_axis=True)
+    return partitioned_automatically(
+        scores, arguments, functools.partial(specs_like, None), every_axis=True
+    )
 
 
 def _by_rows(layout: Layout | None, batch: Batch) -> Batch:
@@ -85,13 +79,3 @@ def _by_rows(layout: Layout | None, batch: Batch) -> Batch:
         return batch
     spec = layout.of_rows.fitting(count_rows(batch)).spec
     return layout.constrain(batch, jax.tree.map(lambda _: spec, batch))
-
-
-def _beside(new: Any, old: TrainState, join: Callable[[Any, Any], Any]) -> Any:
-    """Maps `join` over the leaves that both trees have, and keeps the other leaves of `new`."""
-    found = by_path(old)
-
-    def leaf(keys: Any, own: Any) -> Any:
-        return join(own, found[path]) if (path := name_of(keys, "/")) in found else own
-
-    return jax.tree.map_with_path(leaf, new)

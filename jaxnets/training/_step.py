@@ -1,6 +1,5 @@
 """One step of training, as a pure function."""
 
-import contextlib
 import functools
 import math
 import numbers
@@ -10,7 +9,6 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array
 
 from jaxnets._devices import check_precision
@@ -20,21 +18,18 @@ from jaxnets._transforms.layout import Layout, Sharding
 from jaxnets._trees import by_path, is_float, name_of
 from jaxnets.layers._base import Layer, Params, State
 from jaxnets.layers._checks import is_count
-from jaxnets.layers._pass import collect_losses, in_pass, rewritten
 from jaxnets.layers._paths import Patterns
-from jaxnets.layers._run import check_keywords
 from jaxnets.training import _optimizers, _saving, _sharded
 from jaxnets.training._accumulation import Sums, in_one_program
 from jaxnets.training._data import Batch, as_batch, count_rows
-from jaxnets.training._freezing import Freezer, restore_frozen
+from jaxnets.training._freezing import Freezer
 from jaxnets.training._metrics import Scores
+from jaxnets.training._passes import Evaluation, Passes
 from jaxnets.training._scorer import Measure, Measured, Scorer
 from jaxnets.training._sparse import Selection, Selector
 from jaxnets.training._state import TrainState
 from jaxnets.training._weighing import RunningWeight, Size
-from jaxnets_kernels import widen, with_precision
-
-_LOSS_KEY = np.uint32(2**32 - 1)  # folded into a step's key; no layer folds in this number
+from jaxnets_kernels import widen
 
 
 class Trainer:
@@ -78,6 +73,7 @@ class Trainer:
         self._scorer = Scorer(model, loss, metrics, weights, self._precision)
         self._freezer = Freezer(model, trainable)
         self._accumulate, self._layout = int(accumulate), Layout.of(model, mesh, sharding)
+        self._passes = Passes(model, self._scorer, self._freezer, self._precision, self._layout)
 
     def init(
         self,
@@ -199,7 +195,7 @@ class Trainer:
             params = _filled(trained, before.params)
             for selection in selections:
                 params = selection.as_table(params)
-            return self._forward(params, marked, before.step, batch, key)
+            return self._passes.train(params, marked, before.step, batch, key)
 
         def objective(trained: Params) -> tuple[Array, Any]:
             losses, outputs, state = forward(trained, batch, key)
@@ -224,13 +220,13 @@ class Trainer:
             raise
         for selection in selections:
             part = selection.scatter(part, full)
-        context = self._context(before.params, state, before.step, key)
+        context = self._passes.context(before.params, state, before.step, key)
         scores = self._scorer.scores(losses, outputs, batch, context)
         return self._next_state(before, part, sums, divisor), scores
 
     def _measure(self, before: TrainState, batch: Batch, key: Array, size: Size | None) -> Size:
         """Adds the batch's size to `size`. Under `jit`, the model is dropped from the program."""
-        losses, *_ = self._forward(before.params, before.state, before.step, batch, key)
+        losses, *_ = self._passes.train(before.params, before.state, before.step, batch, key)
         own = Size.of(losses.values, losses.weights, count_rows(batch), before.weighing)
         return own if size is None else size + own
 
@@ -247,13 +243,15 @@ class Trainer:
         marked = self._freezer.mark(before.params, sums.state)
 
         def objective(trained: Params) -> tuple[Array, Any]:
-            found = self._forward(_filled(trained, before.params), marked, before.step, batch, key)
+            found = self._passes.train(
+                _filled(trained, before.params), marked, before.step, batch, key
+            )
             return found[0].objective(sums.divisor, count_rows(batch) / sums.rows), found
 
         trained = self._freezer.trained(before.params)
         (loss, (losses, outputs, state)), own = jax.value_and_grad(objective, has_aux=True)(trained)
         gradients = self._like_params(jax.tree.map(jnp.add, sums.gradients, own))
-        context = self._context(before.params, state, before.step, key)
+        context = self._passes.context(before.params, state, before.step, key)
         sums = Sums(gradients, sums.loss + loss, state, sums.batches + 1, *sums[4:])
         return sums, self._scorer.scores(losses, outputs, batch, context)
 
@@ -299,61 +297,8 @@ class Trainer:
         params = _filled(trained, before.params)
         return TrainState(params, sums.state, opt_state, step, average, sums.weighing, divisor)
 
-    def _evaluate(
-        self, train_state: TrainState, batch: Batch, key: Array
-    ) -> tuple[Scores, Any, Array]:
-        """Returns the batch's scores, the model's outputs, and how much each of those counts."""
-        params, state = self.for_inference(train_state)
-        apply = functools.partial(self._scorer.front.apply, mask=batch.mask, state=state)
-        outputs, added = self._pass(lambda: apply(params, batch.x, **self._extra(batch)), batch)
-        if self._scorer.asks_for("state"):
-            state = self._state_left_by(params, state, batch, key)
-        context = self._context(params, state, train_state.step, key)
-        loss = self._scorer.loss(outputs, batch, context, added)
-        scores = self._scorer.scores(loss, outputs, batch, context)
-        weights = self._scorer.weights_of_outputs(batch, loss.positions)
-        return scores, self._scorer.of_model(outputs, context), weights
-
-    def _state_left_by(self, params: Params, state: State, batch: Batch, key: Array) -> State:
-        """The state with what a user's layers leave in it for this batch, such as a loss.
-
-        Only `apply_train` gives it. The built-in layers run as at inference, and learn nothing.
-        """
-        if not state or self._model._is_all_built_in:
-            return state
-        with in_pass(trains=lambda layer: not layer._is_all_built_in):
-            marked = self._freezer.mark(params, state)
-            return self._forward(params, marked, jnp.zeros((), jnp.int32), batch, key)[2]
-
-    def _forward(
-        self, params: Params, state: State, step: Array, batch: Batch, key: Array
-    ) -> tuple[Measured, Any, State]:
-        """A pass in training mode. Returns the losses, the outputs and the new state."""
-        apply = functools.partial(self._scorer.front.apply_train, mask=batch.mask, state=state)
-        (outputs, new), added = self._pass(
-            lambda: apply(params, batch.x, key=key, **self._extra(batch)), batch
-        )
-        new = restore_frozen(state, new)
-        loss = self._scorer.loss(outputs, batch, self._context(params, new, step, key), added)
-        return loss, outputs, new
-
-    def _pass(self, apply: Callable[[], Any], batch: Batch) -> tuple[Any, list[Array]]:
-        """Runs the model in the trainer's precision, which the loss and optimiser do not share.
-
-        Returns its result, and the losses that its layers added.
-        """
-        layout = self._layout
-        with layout.tracing(count_rows(batch)) if layout else contextlib.nullcontext():
-            return rewritten(lambda: with_precision(self._precision, collect_losses(apply)))
-
-    def _extra(self, batch: Batch) -> Mapping[str, Any]:
-        if batch.keywords:
-            check_keywords(self._model, batch.keywords)
-        return batch.keywords or {}
-
-    def _context(self, params: Params, state: State, step: Array, key: Array) -> dict[str, Any]:
-        own = jax.random.fold_in(key, _LOSS_KEY) if self._scorer.asks_for("key") else None
-        return {"params": params, "state": state, "step": step, "key": own}
+    def _evaluate(self, train_state: TrainState, batch: Batch, key: Array) -> Evaluation:
+        return self._passes.evaluate(*self.for_inference(train_state), train_state.step, batch, key)
 
     def _averaged(self, average: Any, arrays: Any, step: Array) -> dict[str, Array]:
         """Updates the moving averages, debiased as in `optax.ema` to forget the initial arrays."""

@@ -20,6 +20,7 @@ from jaxnets_kernels.meshes import (
     like_rows_of,
     partitioned_automatically,
     spec_of,
+    specs_like,
 )
 from jaxnets_kernels.native import library
 from jaxnets_kernels.native import text as native_text
@@ -147,6 +148,7 @@ __all__ = [
     "softmax",
     "softmax_backward",
     "spec_of",
+    "specs_like",
     "sum",
     "to_float",
     "to_mask",

@@ -36,6 +36,12 @@ def is_split_explicitly(tree: Any) -> bool:
     return any(any(own.spec) for own in map(_sharding_of, jax.tree.leaves(tree)) if own)
 
 
+def specs_like(old: Any, new: Any) -> Any:
+    """Returns a spec for each array of `new`: that of the array at its path in `old`, if any."""
+    found = dict(jax.tree.leaves_with_path(old))
+    return jax.tree.map_with_path(lambda path, _: jax.P(*spec_of(found.get(path))), new)
+
+
 def like_rows_of(x: Any, result: Any) -> jax.P:
     """Returns the spec of `x` for as many leading axes as `result` shares with it."""
     spec = []

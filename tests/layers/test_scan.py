@@ -83,6 +83,17 @@ def test_remat_of_each_block_keeps_one_array_for_each(at, scanned):
     assert 12 <= kept(jn.remat(model[:1], at)) <= 16 < 120 < kept(model)
 
 
+@pytest.mark.slow
+def test_the_compiler_keeps_a_third_of_the_temporaries_of_12_unrolled_blocks():
+    def temporaries(model):
+        types = jax.eval_shape(model.init, KEY), jax.ShapeDtypeStruct((8, 64, 32), "float32")
+        gradient = jax.jit(jax.grad(lambda *given: (model.apply(*given) ** 2).sum()))
+        return gradient.lower(*types).compile().memory_analysis().temp_size_in_bytes
+
+    model = jn.TransformerEncoder(jn.TransformerBlock(32, 2), 12)
+    assert temporaries(jn.remat(model)) < temporaries(model) / 3
+
+
 def test_new_arrays_are_those_of_the_blocks():
     block = jn.MLP([3, 4, 3])
     assert_trees_close(jn.Scan(block, 3).init(KEY), stack(jn.Sequential(*[block] * 3).init(KEY)))

@@ -17,6 +17,7 @@ from jaxnets._io import shards
 from jaxnets._transforms.layout import Layout
 from jaxnets._trees import by_path
 from tests.layers.support import KEY, assert_trees_close, normal, random_params
+from tests.support import FIXTURES
 
 IDS = np.random.default_rng(0).integers(0, 24, (22, 7))
 DATA = IDS[:, :-1], IDS[:, 1:], np.arange(6) < IDS[:, :1] % 6 + 1
@@ -203,6 +204,13 @@ def test_damaged_or_missing_shards_are_refused(tmp_path):
     shutil.rmtree(tmp_path / "checkpoint.shards.0")
     with pytest.raises(jn.InputError, match=r"checkpoint\.shards\.0, which is missing"):
         jn.load(tmp_path / "checkpoint.safetensors")
+
+
+def test_saved_shards_of_format_2_still_open():
+    trainer = jn.Trainer(jn.Dense(4, 2), loss=optax.squared_error, optimizer=optax.sgd(1.0, 0.5))
+    params, _, (momentum, _), step, *_ = trainer.restore(FIXTURES / "sharded_v2")
+    assert (params["weight"].ravel().tolist(), params["bias"].tolist()) == ([*range(8)], [8, 9])
+    assert (momentum.trace["bias"].tolist(), step) == ([0, 0], 0)
 
 
 def test_a_checksum_depends_on_the_order_of_values_and_not_on_the_split():

@@ -4,11 +4,14 @@ A pattern is a function of a node. It returns a node of the same value, or None 
 """
 
 import collections
+import functools
 import weakref
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
+from jax import lax
 from jax.extend import core
 
 from jaxnets_kernels import native
@@ -72,6 +75,10 @@ _INNER = {
 }
 
 
+# On a CPU, this version schedules every checkpoint's recomputation at once, which saves no memory.
+_IGNORES_BARRIERS = jax.__version_info__ < (0, 11)
+
+
 class Inner:
     """A rewritten inner program. Its jaxpr is traced when it is first needed."""
 
@@ -118,9 +125,23 @@ def rewrite(closed: Any) -> Graph:
         for node in nodes:
             for name in _INNER.get(node.kind, ()):
                 _rewrite_inner(node, name)
+            if node.kind == "remat2" and node.params["prevent_cse"] and _IGNORES_BARRIERS:
+                node.function, node.is_rewritten = _behind_condition(node.function), True
         for each in RECOGNISE, SIMPLIFY, FUSE, JOIN, FINISH:
             each.run(graph)
     return graph
+
+
+def _behind_condition(bind: Callable[..., Any]) -> Callable[..., Any]:
+    """Puts a `jax.checkpoint` into a branch that is always taken, which XLA cannot start early."""
+
+    def call(*values: Any, **params: Any) -> Any:
+        taken = jax.jit(functools.partial(bind, **params))
+        types = jax.eval_shape(taken, *values)
+        always = lax.optimization_barrier(jnp.asarray(True))
+        return lax.cond(always, taken, lambda *_: jax.tree.map(jnp.zeros_like, types), *values)
+
+    return call
 
 
 def inline_calls(graph: Graph) -> None:

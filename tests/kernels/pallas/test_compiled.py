@@ -77,6 +77,12 @@ def test_two_cards_run_the_kernels_on_their_own_rows():
     }
 
 
+def test_a_llama_of_8_billion_parameters_trains_on_8_cards():
+    [found] = run("-m", "experiments.bench.cuda_memory", "--json", "--only", "Scan").values()
+    assert found["kept"] < 1.01 * 12 * 8.03e9 / 8  # the weights and Adam's two moments
+    assert found["temporaries"] < 20e9
+
+
 @pytest.mark.once
 @pytest.mark.parametrize("name", TRAININGS)
 def test_every_model_compiles(name):
