@@ -131,7 +131,7 @@ def test_foreign_files_are_refused(data, message, path):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"format": 2}, "format 2.*upgrade jaxnets"),
+        ({"format": 3}, "format 3.*upgrade jaxnets"),
         ({"model": {"layer": "jaxnets.Future", "settings": {}}}, "no layer jaxnets.Future"),
         ({"model": {"layer": "Theirs", "settings": {}}}, "Theirs is not registered"),
         ({"model": {"layer": "jaxnets.Bias", "settings": {"features": 1, "new": 1}}}, r"\(new\)"),

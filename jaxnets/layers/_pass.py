@@ -97,7 +97,7 @@ def collect_losses(function: Callable[..., T]) -> Callable[..., tuple[T, list[ja
     given to `run.add_loss`. `fit` and `Trainer` collect them by themselves.
 
     >>> import jaxnets as jn
-    >>> collect_losses(jn.Dropout(0.5).apply)({}, jnp.ones(2))
+    >>> collect_losses(jn.Dropout(0.5).apply)({}, jax.numpy.ones(2))
     (Array([1., 1.], dtype=float32), [])
     """
 

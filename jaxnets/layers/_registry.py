@@ -17,6 +17,7 @@ from jaxnets.layers._checks import MOST_DEPTH, MOST_LAYERS
 from jaxnets.layers._meshes import on_any_mesh
 
 L = TypeVar("L", bound=Callable[..., Any])
+T = TypeVar("T")
 _CLASSES: dict[str, Any] = {}
 _FUNCTIONS: dict[str, Any] = {
     f"jax.nn.{name}": value
@@ -51,13 +52,13 @@ def register(cls: L) -> L:
     return cls
 
 
-def built_in(cls: L) -> L:
+def built_in(cls: type[T]) -> type[T]:
     """Registers a layer class of jaxnets itself."""
-    BUILT_IN.add(cls)  # type: ignore[arg-type]
+    BUILT_IN.add(cls)
     for name in "apply", "apply_train", "run":
-        method = getattr(cls, name, None)
-        if method not in (None, Layer.apply_train) and not hasattr(method, "takes_any_mesh"):
-            setattr(cls, name, on_any_mesh(method))
+        owner = next((base for base in cls.__mro__ if name in vars(base)), Layer)
+        if owner is not Layer and not hasattr(method := vars(owner)[name], "takes_any_mesh"):
+            setattr(owner, name, on_any_mesh(method))
     return register(cls)
 
 
