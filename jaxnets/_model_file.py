@@ -186,6 +186,9 @@ def _read_shards(path: Path, listed: dict[str, Any], wanted: dict[str, Any]) -> 
         return {}
     if not (folder := _shards_folder(path, listed["folder"])).is_dir():
         raise InputError(f"its arrays are in {folder}, which is missing; copy the two together")
+    shapes = shards.shapes(folder)
+    for name, number in numbers.items():
+        _check_split(name, shapes[number], wanted[name])
     found = shards.read(folder, {number: wanted[name] for name, number in numbers.items()})
     for name, checksum_found in zip(numbers, shards.checksums([*found.values()]), strict=True):
         if checksum_found != listed["tensors"][name]:
@@ -193,9 +196,22 @@ def _read_shards(path: Path, listed: dict[str, Any], wanted: dict[str, Any]) -> 
     return {name: found[number] for name, number in numbers.items()}
 
 
+def _check_split(name: str, shape: tuple[int, ...], sharding: Any) -> None:
+    try:
+        if sharding is not None:
+            sharding.check_compatible_aval(shape)
+            sharding.shard_shape(shape)
+    except ValueError:
+        raise InputError(
+            f"its {name} is {shape}, which cannot be split by {sharding.spec}; use the model and "
+            "settings that saved it"
+        ) from None
+
+
 def _placed(array: Any, node: dict[str, Any], sharding: Any) -> Any:
     fits = jax.dtypes.canonicalize_dtype(array.dtype) == array.dtype
     if fits:
+        _check_split(node["array"], array.shape, sharding)
         array = jax.device_put(array) if sharding is None else put(array, sharding)
     return jax.random.wrap_key_data(array, impl=node["key"]) if "key" in node else array
 

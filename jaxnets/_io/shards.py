@@ -55,6 +55,11 @@ def sync(path: Path) -> None:
         os.close(descriptor)
 
 
+def shapes(folder: Path) -> dict[int, tuple[int, ...]]:
+    """Returns each array's shape by its number."""
+    return {int(name): own.shape for name, own in _handler().metadata(_location(folder)).items()}
+
+
 def read(folder: Path, shardings: Mapping[int, Any]) -> dict[int, Any]:
     """Reads arrays by their numbers, each into its sharding, or for None into NumPy."""
     import orbax.checkpoint as ocp

@@ -179,6 +179,11 @@ def _rules(sharding: Sharding | None) -> tuple[dict[str, jax.P], bool, bool]:
                 'sharding: expected "fsdp", "tensor", a dict from patterns to jax.P(...), or a '
                 f"list of those, got {rule!r:.80}"
             )
+    if excluding := [pattern for pattern in patterns if str(pattern).startswith("!")]:
+        raise InputError(
+            f"sharding: {excluding[0]!r} cannot exclude here; to keep arrays whole, end with "
+            f"{excluding[0][1:]!r}: jax.P()"
+        )
     return patterns, "fsdp" in rules, "tensor" in rules
 
 

@@ -6,9 +6,11 @@ from collections.abc import Callable
 import jax
 import numpy as np
 
+from jaxnets._devices import put, without_mesh
 from jaxnets._errors import InputError
 from jaxnets._transforms.lora_base import base_arrays, changed_arrays, remembered, remembering
 from jaxnets._transforms.replace import for_each_layer, transform
+from jaxnets._trees import is_split, whole
 from jaxnets.checkpoint import Checkpoint
 from jaxnets.layers._base import Layer, Params, State
 from jaxnets.layers._checks import check_model, unpack
@@ -75,7 +77,18 @@ def quantize_with(
         # A subclass is skipped, since it may compute anything.
         if type(own.model) not in (Dense, Embedding) or (paths and not globs.match(path)):
             return own
-        return for_each_layer(lambda one, _: _quantize_layer(one, input_bits, place), own, sizes)
+        split = {a.shape: a.sharding for a in jax.tree.leaves(own.params) if is_split(a)}
+        if not split:
+            return for_each_layer(
+                lambda one, _: _quantize_layer(one, input_bits, place), own, sizes
+            )
+        copied = jax.NamedSharding(next(iter(split.values())).mesh, jax.P())
+        with without_mesh():
+            new = change(
+                path, dataclasses.replace(own, params=jax.tree.map(whole, own.params)), sizes
+            )
+            arrays = jax.tree.map(lambda a: put(a, split.get(a.shape, copied)), new.params)
+        return dataclasses.replace(new, params=arrays)
 
     new = transform(old, change, in_blocks=True)
     layers = layers_of(new.model).values()

@@ -14,7 +14,7 @@ from jax import Array, lax
 
 from jaxnets.layers._base import Params, State
 from jaxnets.training._data import Batch, count_rows
-from jaxnets.training._metrics import Scores
+from jaxnets.training._metrics import Scores, with_added
 from jaxnets.training._state import TrainState
 from jaxnets.training._weighing import Size, Weighing
 
@@ -23,7 +23,7 @@ class Sums(NamedTuple):
     """A step that has taken in some of its batches.
 
     Attributes:
-        gradients: Those of the trained arrays so far.
+        gradients: Those of the trained arrays so far, in at least float32.
         loss: The objective so far.
         state: The model's state after the last batch.
         batches: How many batches there were.
@@ -97,4 +97,4 @@ def in_one_program(
         n: (means[:, i] @ weights[:, i], weights[:, i].sum()) for i, n in enumerate(scores.names)
     }
     joined = {name: total / jnp.where(own != 0, own, 1) for name, (total, own) in totals.items()}
-    return trainer._apply_sums(before, sums), joined
+    return trainer._apply_sums(before, sums), with_added(joined)

@@ -15,6 +15,8 @@ from jaxnets._errors import InputError
 # For each name, a batch's mean and its weight among batches. The loss's list also has, as its
 # last item, the number of examples.
 Row = dict[str, list[float]]
+# The score for what layers gave to `run.add_loss`. It is part of the loss, but counts by examples.
+ADDED = "-added"
 _MOST_QUEUED = 4  # steps; with fewer, the host and the device wait for each other in quick runs
 
 
@@ -34,13 +36,20 @@ class Scores:
     classes: int = dataclasses.field(default=0, metadata={"static": True})
 
     def means(self) -> dict[str, Array]:
-        return {name: self.values[2 * i] for i, name in enumerate(self.names)}
+        return with_added({name: self.values[2 * i] for i, name in enumerate(self.names)})
 
     def row(self) -> Row:
         values = np.asarray(self.values).tolist()
         row = {name: values[2 * i : 2 * i + 2] for i, name in enumerate(self.names)}
         row["loss"].append(values[-1])
         return row
+
+
+def with_added(means: dict[str, Any]) -> dict[str, Any]:
+    """Returns the means with any added loss as a part of `loss`."""
+    if ADDED in means:
+        means["loss"] += means.pop(ADDED)
+    return means
 
 
 class Tally:
@@ -72,14 +81,15 @@ class Tally:
 
     def means(self) -> dict[str, float]:
         """The weighted mean of each score, over all examples or positions."""
-        return {name: self._mean(name, math.nan) for name in self.rows()[0]}
+        means = {name: self._mean(name, math.nan) for name in self.rows()[0]}
+        return with_added(means | {ADDED: self._mean(ADDED, 0.0)})
 
     def loss(self) -> float:
         """The weighted mean loss, which is 0 if nothing had weight."""
-        return self._mean("loss", 0.0)
+        return self._mean("loss", 0.0) + self._mean(ADDED, 0.0)
 
     def _mean(self, name: str, without_weight: float) -> float:
-        scores = [row[name] for row in self.rows()]
+        scores = [row[name] for row in self.rows() if name in row]
         weight = sum(score[1] for score in scores)
         return sum(score[0] * score[1] for score in scores) / weight if weight else without_weight
 

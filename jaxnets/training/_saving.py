@@ -59,7 +59,8 @@ def restore(
         if "optimizer" not in header:
             raise InputError("it is a model file, not a state of training; open it with jn.load")
         like = jax.eval_shape(first)
-        specs = layout and specs_of(layout, like)
+        ensemble = [None] * np.ndim(tree("count"))  # the axes that `vmap` put before all others
+        specs = layout and jax.tree.map(lambda a: jax.P(*ensemble, *a), specs_of(layout, like))
         found = from_trees(tree, header, like, layout.shardings(specs) if layout else None)
         found = found._replace(weighing=found.weighing or RunningWeight.new())
         if like.divisor is not None and found.divisor is None:

@@ -19,7 +19,7 @@ from jaxnets.layers._base import Layer, parameters_of
 from jaxnets.layers._language import head_arrays, split_head
 from jaxnets.layers._lora import LoRA
 from jaxnets.training._data import Batch, count_rows
-from jaxnets.training._metrics import Scores
+from jaxnets.training._metrics import ADDED, Scores
 from jaxnets.training._targets import (
     Positions,
     are_classes,
@@ -65,8 +65,9 @@ class Measured(NamedTuple):
         return internal_sum(jnp.where(self.weights != 0, self.values, 0) * self.weights)
 
     def mean(self) -> Array:
+        """The weighted mean of the values, without what was added."""
         weight = self.values.size if self.weights is None else self.weights.sum()
-        return self.objective(jnp.where(weight != 0, weight, 1).astype(self.values.dtype))
+        return self.total() / jnp.where(weight != 0, weight, 1).astype(self.values.dtype)
 
 
 def check_names(argument: str, metrics: Any) -> None:
@@ -194,6 +195,8 @@ class Scorer:
             if self._functions[name] is _accuracy:  # the loss may skip labels such as -100 itself
                 own = jnp.where(batch.y < 0, 0, own)
             flat += [Measured(values, own).mean(), own.sum() if values.ndim else examples]
+        if loss.added is not None:
+            names, flat = [*names, ADDED], [*flat, loss.added, examples]
         if classes := outputs.shape[-1] if are_classes(outputs, batch.y) else 0:
             flat.append(_wrong_label(loss, batch.y, classes))
         packed = jnp.stack([jnp.asarray(a, dtype) for a in (*flat, examples)])

@@ -29,7 +29,7 @@ from jaxnets.training._scorer import Measure, Measured, Scorer
 from jaxnets.training._sparse import Selection, Selector
 from jaxnets.training._state import TrainState
 from jaxnets.training._weighing import RunningWeight, Size
-from jaxnets_kernels import widen
+from jaxnets_kernels import partitioned_automatically, specs_like, widen
 
 
 class Trainer:
@@ -115,20 +115,8 @@ class Trainer:
 
     def for_inference(self, train_state: TrainState) -> tuple[Params, State]:
         """Returns the parameters and state to predict with. With `ema`, these are the averages."""
-        params, state, opt_state, _, average, *_ = train_state
-        if (pending := _optimizers.multi_steps(self._optimizer)) and opt_state:
-            trained = self._freezer.trained(params)
-            params = _filled(_optimizers.after_pending_step(pending, opt_state, trained), params)
-        params = _optimizers.evaluation_params(opt_state, params)
-        if isinstance(opt_state, _optimizers.WithSlowWeights):
-            params = _filled(opt_state.slow, params)
-
-        def averaged(path: Any, leaf: Array) -> Array:
-            name = name_of(path, "/")
-            return average[name].astype(leaf.dtype) if average and name in average else leaf
-
-        arrays = jax.tree.map_with_path(averaged, {"params": params, "state": state})
-        return arrays["params"], arrays["state"]
+        specs = functools.partial(specs_like, (train_state.params, train_state.state))
+        return partitioned_automatically(self._for_inference, (train_state,), specs)
 
     def save(self, folder: PathLike, train_state: TrainState) -> None:
         """Writes the state to `folder`, in place of an earlier one, whole or not at all.
@@ -201,7 +189,9 @@ class Trainer:
             losses, outputs, state = forward(trained, batch, key)
             size = Size.of(losses.values, losses.weights, rows, before.weighing)
             divisor, weighing = size.divisor(before.weighing)
-            return losses.objective(divisor), (losses, outputs, state, divisor, weighing)
+            # `MultiSteps` has one sum, so there an added loss counts as the batch's weight does.
+            share = size.weight / divisor if _optimizers.multi_steps(self._optimizer) else 1
+            return losses.objective(divisor, share), (losses, outputs, state, divisor, weighing)
 
         marked = self._freezer.mark(before.params, before.state)
         try:
@@ -231,9 +221,8 @@ class Trainer:
         return own if size is None else size + own
 
     def _begin_sums(self, before: TrainState, size: Size) -> Sums:
-        zeros = self._like_params(
-            jax.tree.map(jnp.zeros_like, self._freezer.trained(before.params))
-        )
+        trained = self._freezer.trained(before.params)
+        zeros = self._like_params(jax.tree.map(lambda a: widen(jnp.zeros_like(a)), trained))
         divisor, weighing = size.divisor(before.weighing)
         loss, rows = jnp.zeros_like(divisor), jnp.asarray(size.rows).astype(divisor.dtype)
         return Sums(zeros, loss, before.state, jnp.zeros((), jnp.int32), divisor, rows, weighing)
@@ -250,13 +239,15 @@ class Trainer:
 
         trained = self._freezer.trained(before.params)
         (loss, (losses, outputs, state)), own = jax.value_and_grad(objective, has_aux=True)(trained)
-        gradients = self._like_params(jax.tree.map(jnp.add, sums.gradients, own))
+        gradients = self._like_params(jax.tree.map(lambda a, b: a + widen(b), sums.gradients, own))
         context = self._passes.context(before.params, state, before.step, key)
         sums = Sums(gradients, sums.loss + loss, state, sums.batches + 1, *sums[4:])
         return sums, self._scorer.scores(losses, outputs, batch, context)
 
     def _apply_sums(self, before: TrainState, sums: Sums) -> TrainState:
         part = self._freezer.trained(before.params), before.opt_state
+        narrow = jax.tree.map(lambda a, b: a.astype(jnp.result_type(b)), sums.gradients, part[0])
+        sums = sums._replace(gradients=narrow)
         part, divisor = self._updated(part, before, sums, _refuse_another_pass)
         return self._next_state(before, part, sums, divisor)
 
@@ -296,6 +287,22 @@ class Trainer:
             average = self._averaged(average, latest, step)
         params = _filled(trained, before.params)
         return TrainState(params, sums.state, opt_state, step, average, sums.weighing, divisor)
+
+    def _for_inference(self, train_state: TrainState) -> tuple[Params, State]:
+        params, state, opt_state, _, average, *_ = train_state
+        if (pending := _optimizers.multi_steps(self._optimizer)) and opt_state:
+            trained = self._freezer.trained(params)
+            params = _filled(_optimizers.after_pending_step(pending, opt_state, trained), params)
+        params = _optimizers.evaluation_params(opt_state, params)
+        if isinstance(opt_state, _optimizers.WithSlowWeights):
+            params = _filled(opt_state.slow, params)
+
+        def averaged(path: Any, leaf: Array) -> Array:
+            name = name_of(path, "/")
+            return average[name].astype(leaf.dtype) if average and name in average else leaf
+
+        arrays = jax.tree.map_with_path(averaged, {"params": params, "state": state})
+        return arrays["params"], arrays["state"]
 
     def _evaluate(self, train_state: TrainState, batch: Batch, key: Array) -> Evaluation:
         return self._passes.evaluate(*self.for_inference(train_state), train_state.step, batch, key)

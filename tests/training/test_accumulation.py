@@ -51,8 +51,35 @@ def test_uneven_weights_and_a_short_last_window(name):
     whole = fit(data(9), batch_size=9, epochs=2, ema=0.5, **options)
     assert parts.step == whole.step == 6
     assert_trees_close((parts.params, parts.opt_state), (whole.params, whole.opt_state))
-    if name != "stream":  # whose added loss is shown with the weight of each batch
-        assert_trees_close(parts.history, whole.history)
+    assert_trees_close(parts.history, whole.history)
+
+
+@pytest.mark.parametrize("size", [1, 4, 22])
+def test_an_added_loss_is_reported_by_rows_whatever_the_weights(size):
+    model, data = Penalised(jn.Dense(3, 2)), jn.Batch(X, Y, weights=np.arange(22.0) ** 2)
+    options = {"batch_size": size, "optimizer": optax.sgd(0.0)}
+    result = fit(data, model, validation=data, **options)
+    outputs = np.asarray(model.apply(result.params, X))
+    expected = np.average(((outputs - Y) ** 2).mean((1, 2)), 0, data.weights) + abs(outputs).mean()
+    assert (record := result.history[-1])["validation_loss"] == pytest.approx(expected, 1e-5)
+    assert not [name for name in record if "added" in name]
+
+
+def test_multi_steps_with_an_added_loss_and_even_weights():
+    def after(optimizer, *parts):
+        batches = [jn.Batch(X[a], Y[a], weights=np.full(22, 2.0)[a]) for a in parts]
+        return fit(lambda epoch: batches, Penalised(jn.Dense(3, 2)), optimizer=optimizer).params
+
+    found = after(optax.MultiSteps(optax.sgd(0.1), 2), slice(3), slice(3, 22))
+    assert_trees_close(found, after(optax.sgd(0.1), slice(22)))
+
+
+def test_gradients_of_bfloat16_parameters_are_summed_in_float32():
+    params, x = {"weight": jnp.zeros((1, 1), jnp.bfloat16)}, jnp.ones((1024, 1), jnp.bfloat16)
+    options = {"loss": optax.squared_error, "optimizer": optax.sgd(0.5), "accumulate": 1024}
+    trainer = jn.Trainer(Linear(1, 1), **options)
+    weight = trainer.step(trainer.init(KEY, params), (x, 0.75 * x), KEY)[0].params["weight"]
+    assert (weight.dtype, weight.item()) == (jnp.bfloat16, 0.75)
 
 
 @pytest.mark.parametrize("masks", [False, True])
@@ -82,7 +109,7 @@ def test_a_trainer_cuts_its_batch(rows):
         trainer = jn.Trainer(Penalised(jn.Dense(3, 2)), **options)
         return jax.jit(trainer.step)(trainer.init(KEY), (X[:rows], Y[:rows], MASK[:rows]), KEY)
 
-    assert_trees_close(step(4)[0], step(1)[0])
+    assert_trees_close(step(4), step(1))
 
 
 def test_each_batch_has_its_own_dropout_and_updates_the_statistics():

@@ -278,3 +278,51 @@ def test_a_layout_that_does_not_fit_is_one_line(options, message):
 def test_heads_are_not_cut():
     with pytest.raises(jn.InputError, match=r"0_query/bias .* of 2 heads, among the 4 devices"):
         jn.Trainer(jn.MultiHeadAttention(16, 2), sharding="tensor", **OPTIONS).init(KEY)
+
+
+def split_trainer(model=SMALL, **options):
+    return jn.Trainer(model, **OPTIONS | options, sharding=["fsdp", "tensor"], mesh=mesh(2, 2))
+
+
+def test_an_ensemble_is_restored_as_it_was_split(tmp_path):
+    saved = jax.vmap(split_trainer().init)(jax.random.split(KEY, 2))
+    split_trainer().save(tmp_path, saved)
+    found = split_trainer().restore(tmp_path)
+    assert_trees_close(*jax.device_get([found.params, saved.params]))
+    assert found.params["0"]["weight"].sharding.spec == P(None, "data", "model")
+
+
+@pytest.mark.parametrize("sharding", [None, "fsdp"])
+def test_the_file_of_another_model_is_not_called_damaged(tmp_path, sharding):
+    other = jn.Trainer(jn.MLP([8, 5, 4]), **OPTIONS, sharding=sharding)
+    other.save(tmp_path, other.init(KEY))
+    with pytest.raises(jn.InputError, match="cannot be split by"):
+        split_trainer().restore(tmp_path)
+
+
+def test_pending_gradients_are_applied_on_an_explicit_mesh():
+    optimizer = optax.MultiSteps(optax.adafactor(0.1, min_dim_size_to_factor=4), 2)
+
+    def after(trainer):
+        return trainer.for_inference(trainer.step(trainer.init(KEY), ROWS, KEY)[0])[0]
+
+    found = after(split_trainer(optimizer=optimizer, ema=None))
+    expected = after(jn.Trainer(SMALL, loss=OPTIONS["loss"], optimizer=optimizer))
+    assert_trees_close(jax.device_get(found), expected, 1e-4)
+    assert found["0"]["weight"].sharding.spec == P("data", "model")
+
+
+def test_quantizing_keeps_the_shards():
+    params = split_trainer(MODEL).init(KEY).params
+    model, found, _ = jn.quantize(MODEL, params)
+    expected = jn.quantize(MODEL, jax.device_get(params)).params
+    assert_trees_close(jax.device_get(found), expected)
+    weight = by_path(found)[QUERY.replace("weight", "int8_weight")]
+    assert weight.sharding == by_path(params)[QUERY].sharding
+    logits = (np.asarray(jn.Predictor(model, own)(DATA[0])) for own in (found, expected))
+    assert_trees_close(*logits, 1e-3)
+
+
+def test_a_pattern_cannot_exclude():
+    with pytest.raises(jn.InputError, match="end with '0/weight'"):
+        small(sharding={"*/weight": P("data"), "!0/weight": P()})
