@@ -5,6 +5,7 @@ None of it is public here. `jaxnets.kernels` has the functions that are.
 
 from jaxnets_kernels import diagnosis, native
 from jaxnets_kernels._arguments import aligned, is_traced, to_float, to_mask, to_number
+from jaxnets_kernels._backends import memory_of
 from jaxnets_kernels._compat import has_jax_started, is_used, repeating_transformation
 from jaxnets_kernels._maths import keep, lowest, peak, widen
 from jaxnets_kernels.formats import (
@@ -58,8 +59,9 @@ from jaxnets_kernels.ops.reductions import (
 from jaxnets_kernels.ops.rotary import Rotation, rotate
 from jaxnets_kernels.ops.softmax import softmax, softmax_backward
 from jaxnets_kernels.ops.windows import Window, Windows
-from jaxnets_kernels.precision import with_precision
+from jaxnets_kernels.precision import is_marked, with_precision
 from jaxnets_kernels.rewrite import run_rewritten
+from jaxnets_kernels.rewrite.passes import is_for_our_kernels
 from jaxnets_kernels.rewrite.prepare import Staged, Traced, Weights
 from jaxnets_kernels.rewrite.stored import Stored
 from jaxnets_kernels.tracing import Opaque, is_staging, is_tracing, on_tracers
@@ -108,6 +110,8 @@ __all__ = [
     "internal_max",
     "internal_mean",
     "internal_sum",
+    "is_for_our_kernels",
+    "is_marked",
     "is_on_mesh",
     "is_split_explicitly",
     "is_staging",
@@ -128,6 +132,7 @@ __all__ = [
     "masked_max_pool",
     "max",
     "mean",
+    "memory_of",
     "narrow_segments",
     "native",
     "native_text",

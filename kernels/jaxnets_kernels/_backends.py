@@ -11,6 +11,8 @@ NAMES = ("cudnn", "xla", "native", "pallas")
 # A layer passes this as `backend` for a reduction inside it. It acts like None, except that on a
 # GPU the reduction is left to XLA, which fuses it with the operations around it.
 INTERNAL = "internal"
+CPU_ROOM = 1 << 24  # bytes, for one block of the work of an op in plain JAX
+_H100_BYTES = 80 << 30
 
 
 @dataclasses.dataclass(frozen=True)
@@ -60,6 +62,7 @@ class OpSpec(Protocol):
     factors: Rule
     on_shard: Rule
     like: int | None
+    in_blocks: Rule | None
     is_always_per_shard: bool
 
     def count_core_axes(self, settings: dict[str, Any]) -> int: ...
@@ -72,6 +75,11 @@ def never(*arguments: Any, **settings: Any) -> bool:
 
 def always(*arguments: Any, **settings: Any) -> bool:
     return True
+
+
+def memory_of(device: Any) -> int:
+    """Returns the bytes that JAX may use on an accelerator. If none says, an H100 is assumed."""
+    return ((device and device.memory_stats()) or {}).get("bytes_limit", _H100_BYTES)
 
 
 def check(backend: str | None, source: str = "backend") -> str | None:

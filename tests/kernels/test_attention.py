@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 import jaxnets as jn
 from jaxnets_kernels import attention
 from jaxnets_kernels.ops import attention as attention_op
+from jaxnets_kernels.ops import attention_reference
 from jaxnets_kernels.ops.attention import attend
 from jaxnets_kernels.ops.attention_mask import Mask
 from jaxnets_kernels.ops.gelu import gelu
@@ -155,15 +156,15 @@ def test_the_public_function_refuses_what_does_not_fit():
         attention(query, query, query, bias=0.0, backend="native")
 
 
-def test_the_reference_takes_many_queries_in_turns(monkeypatch):
+def test_forward_mode_takes_many_queries_in_turns(monkeypatch):
     def program():
         ours, _, arrays = problem(2, 500, 64, 2, 3, "causal segments", rate=0.3, backend="xla")
-        compiled = jax.jit(with_gradients(ours)).lower(*arrays).compile()
+        compiled = jax.jit(lambda *a: jax.jvp(ours, a, a)).lower(*arrays).compile()
         jax.clear_caches()
         return compiled(*arrays), compiled.memory_analysis().temp_size_in_bytes
 
     expected, at_once = program()
-    monkeypatch.setattr(attention_op, "MOST_LOGITS", 2 * 2 * 64 * 30)
+    monkeypatch.setattr(attention_reference, "MOST_LOGITS", 2 * 2 * 64 * 30)
     actual, in_turns = program()
     assert_all_close(actual, jax.device_get(expected))
     assert in_turns < at_once / 3
@@ -243,14 +244,14 @@ def test_rows_stay_sharded_with_the_same_dropout(mode):
     assert_all_close(actual, expected)
 
 
-@needs_native
+@every_backend
 @pytest.mark.parametrize("rules", ["", "causal", "causal keys segments"])
-def test_memory_is_linear_in_the_length(rules):
+def test_memory_is_linear_in_the_length(rules, backend):
     def loss(x):
         keys = x[..., 0] > 0 if "keys" in rules else None
         segments = x[..., 1].astype(int) if "segments" in rules else None
         mask = Mask("causal" in rules, keys=keys, segments=segments)
-        return attend(x, x, x, mask, KEY, heads=2, rate=0.1).sum()
+        return attend(x, x, x, mask, KEY, heads=2, rate=0.1, backend=backend).sum()
 
     x = jax.ShapeDtypeStruct((8, 16_384, 16), "float32")
     program = jax.jit(jax.grad(loss)).lower(x).compile()

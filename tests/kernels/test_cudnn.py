@@ -105,11 +105,11 @@ def test_masks_are_translated(calls, rules):
     arrays[1][~kept] = arrays[2][~kept] = np.nan
     both = jax.jit(lambda *arrays: (ours(*arrays), with_gradients(ours)(*arrays)))
     assert_all_close(both(*arrays), (expected[0], expected))
-    needs_square = rules in ("causal keys", "causal offset", "segments", "causal window")
+    needs_square = rules in ("causal keys", "causal offset", "segments")
     assert ["mask" in options for options in calls] == [needs_square] * 3
 
 
-@pytest.mark.parametrize("rules", ["", "causal lengths", "keys", "segments"])
+@pytest.mark.parametrize("rules", ["", "causal lengths", "keys", "segments", "causal window"])
 def test_cudnns_backward_call_takes_what_its_one_forward_call_saved(monkeypatch, rules):
     pretend_it_runs_on(monkeypatch, "cuda")
     monkeypatch.setattr(fused_attention_stablehlo, "check_cudnn_version", lambda: 91_200)
@@ -130,6 +130,8 @@ def test_cudnns_backward_call_takes_what_its_one_forward_call_saved(monkeypatch,
         ((2, 4, 4, 2, 8), "float16", {"rate": 0.1}, "dropout"),
         ((2, 4, 4, 2, 12), "float16", {}, "multiples of 8"),
         ((2, 4, 5, 2, 8, "segments"), "float16", {}, "even lengths"),
+        ((2, 4, 4, 2, 8, "window"), "float16", {}, "a window only with a causal mask"),
+        ((2, 4, 4, 2, 8, "causal window keys"), "float16", {}, "a window only with a causal mask"),
     ],
 )
 def test_what_it_cannot_do_goes_elsewhere_unless_it_is_named(calls, shape, dtype, settings, reason):

@@ -9,7 +9,7 @@ import optax
 import pytest
 
 from jaxnets_kernels import linear_cross_entropy
-from jaxnets_kernels.ops import linear_cross_entropy as op
+from jaxnets_kernels.ops import chunked_loss
 
 from .cases import assert_close, every_backend, in_every_instruction_set, needs_native, normal
 from .test_recurrence import assert_all_close, in_float64
@@ -17,8 +17,8 @@ from .test_sharding import every_mode, run, shard
 
 
 @pytest.fixture(autouse=True)
-def narrow_tiles(monkeypatch):
-    monkeypatch.setattr(op, "TILE_LOGITS", 0)
+def small_chunks(monkeypatch):
+    monkeypatch.setattr(chunked_loss, "_chunk_rows", lambda rows, *_: min(rows // 3 + 2, rows))
 
 
 def problem(backend, rows=6, features=5, classes=600, transposed=False, smoothing=0.1):

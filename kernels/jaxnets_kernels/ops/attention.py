@@ -1,27 +1,23 @@
 """Multi-head scaled dot-product attention, with dropout on the weights."""
 
-import dataclasses
 import math
 import numbers
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 from jax.typing import ArrayLike
 
 from jaxnets_kernels import _backends, native
 from jaxnets_kernels._arguments import aligned, compiled, to_float, to_integers, to_mask, to_number
 from jaxnets_kernels._backends import Rule
-from jaxnets_kernels._maths import keep, widen
 from jaxnets_kernels.ops import cudnn, dropout
-from jaxnets_kernels.ops.attention_mask import Mask, all_of, narrow_segments, positions_of
-from jaxnets_kernels.ops.attention_ops import AttentionOps, by_head, statistics
+from jaxnets_kernels.ops.attention_blocks import Blocks, is_long
+from jaxnets_kernels.ops.attention_mask import Mask, narrow_segments, positions_of
+from jaxnets_kernels.ops.attention_ops import AttentionOps
+from jaxnets_kernels.ops.attention_reference import masked_logits, reference
 from jaxnets_kernels.ops.softmax import softmax
-from jaxnets_kernels.precision import is_marked, round_to_bfloat16
-
-# The reference holds at most this many logits at once. Beyond that it takes the queries in chunks.
-MOST_LOGITS = 1 << 28
 
 
 def attention(
@@ -61,8 +57,8 @@ def attention(
     `quiet`, 1 is added to the softmax's denominator, as in `softmax`. `backend` is `"xla"`,
     `"native"`, `"cudnn"`, or None for the fastest.
 
-    The C++ kernel takes memory linear in the length. A call with a `bias`, or with a `mask` that
-    differs among queries or heads, is computed in plain JAX instead.
+    Memory is linear in the length. A call with a `bias`, or with a `mask` that differs among
+    queries or heads, is computed in plain JAX.
 
     >>> query, key = jnp.ones((5, 4, 8)), jnp.ones((5, 2, 8))
     >>> attention(query, key, key, is_causal=True).shape
@@ -172,7 +168,18 @@ def attend(
             f"backend={backend!r} cannot compute attention with a bias or a pairwise mask. "
             "Use backend=None to get one that can."
         )
-    return _reference(query, key, value, seeds, *arrays, pairs=pairs, bias=bias, **settings)[0]
+    if not is_long(query, key):
+        return reference(query, key, value, seeds, *arrays, pairs=pairs, bias=bias, **settings)[0]
+    ones = (1,) * (query.ndim + 1)
+    both = (
+        jnp.zeros(ones, query.dtype) if bias is None else bias,
+        jnp.ones(ones, bool) if pairs is None else pairs,
+    )
+    bias, pairs = (a.reshape(*a.shape[:-2], -1) for a in both)
+    settings["sides"] = tuple(a.shape[-2:] for a in both)
+    return WITH_PAIRS.forward(
+        query, key, value, bias, seeds, pairs, *arrays, backend=None, **settings
+    )
 
 
 def attention_weights(
@@ -187,114 +194,9 @@ def attention_weights(
     quiet: bool,
 ) -> Array:
     """Returns the weights `(..., heads, time, length)` before dropout. `attend` stores none."""
-    visible = mask.aligned(query.ndim).visible(positions_of(query), key)
-    logits, where = _logits(query * scale, key, visible, heads, pairs, bias)
+    visible = mask.aligned(query.ndim).visible(positions_of(query), positions_of(key).mT)
+    logits, where = masked_logits(query * scale, key, visible, heads, pairs, bias)
     return softmax(logits, where=where, quiet=quiet)
-
-
-def _is_finite(x: Array) -> Array:
-    """A value that a product would round to infinity does not count."""
-    return jnp.isfinite(round_to_bfloat16(x) if is_marked() and x.dtype == jnp.float32 else x)
-
-
-def _finite(x: Array) -> Array:
-    return keep(x, _is_finite(x))
-
-
-def _multiply_pairs(query: Array, key: Array) -> Array:
-    # Logits overflow float16, and in bfloat16 they would lose the differences that matter.
-    dtype = widen(query).dtype
-    return jnp.einsum("...qhd,...khd->...hqk", query, key, preferred_element_type=dtype)
-
-
-_pairwise_products = jax.custom_jvp(_multiply_pairs)
-
-
-@_pairwise_products.defjvp
-def _pairwise_products_jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
-    """Keeps a NaN out of the gradients of hidden pairs, whose cotangent of 0 would not hide it."""
-    (query, key), (d_query, d_key) = primals, tangents
-    change = _multiply_pairs(d_query, _finite(key)) + _multiply_pairs(_finite(query), d_key)
-    return _pairwise_products(query, key), change
-
-
-def _logits(
-    query: Array, key: Array, visible: Any, heads: int, pairs: Any, bias: Any
-) -> tuple[Array, Any]:
-    """Returns the logits, `(..., heads, time, length)`, and the mask of the visible ones."""
-    q, k = (by_head(x, heads, query.shape[-1] // heads) for x in (query, key))
-    logits = _pairwise_products(q, k)
-    where = all_of(None if visible is None else visible[..., None, :, :], pairs)
-    if bias is None:
-        return logits, where
-    return logits + bias.astype(logits.dtype), all_of(where, bias != -jnp.inf)
-
-
-def _reference(
-    query: Array,
-    key: Array,
-    value: Array,
-    seeds: Array,
-    *mask_arrays: Array,
-    axes: Any,
-    rules: Any,
-    heads: int,
-    scale: float,
-    quiet: bool,
-    rate: float,
-    saving: bool = False,
-    pairs: Array | None = None,
-    bias: Array | None = None,
-) -> list[Array]:
-    """Returns the output and, with `saving`, also `top` and `total`, each `(..., heads, time)`."""
-    mask = jax.tree.unflatten(rules, mask_arrays)
-    time, length, kept = query.shape[-2], key.shape[-2], mask.kept(key)
-    k, v = (keep(x, None if kept is None else kept.mT) for x in (key, value))
-    if mask.differs_among_queries or pairs is not None or bias is not None:
-        # A weight of 0 would not hide a NaN or an infinity. Moved to the key, it is masked.
-        k, v = keep(k, _is_finite(v), jnp.nan), _finite(v)
-    v = by_head(v, heads, query.shape[-1] // heads)
-
-    def for_queries(query: Array, positions: Array, segments: Array | None) -> list[Array]:
-        visible = dataclasses.replace(mask, segments=segments).visible(positions, key)
-        logits, where = _logits(query * scale, k, visible, heads, pairs, bias)
-        weights = softmax(logits, where=where, quiet=quiet)
-        if rate:
-            weights = _dropped(weights, rate, seeds, positions, time)
-        output = jnp.einsum("...hqk,...khd->...qhd", weights.astype(v.dtype), v)
-        output = output.reshape(query.shape).astype(query.dtype)
-        saved = statistics(logits, where, quiet) if saving else ()
-        return [output, *(stat.mT for stat in saved)]
-
-    per_query = math.prod(query.shape[:-2]) * heads * length
-    sequences = query, positions_of(query), mask.segments
-    is_large = isinstance(per_query * time, int) and per_query * time > MOST_LOGITS
-    if is_large and pairs is None and bias is None:
-        output, *saved = _map_in_chunks(for_queries, sequences, max(1, MOST_LOGITS // per_query))
-    else:
-        output, *saved = for_queries(*sequences)
-    return [output, *(stat.mT for stat in saved)]
-
-
-def _dropped(weights: Array, rate: float, seeds: Array, positions: Array, time: int) -> Array:
-    """Applies dropout. A weight's draw is a hash of its position in `(heads, time, length)`."""
-    heads, _, length = weights.shape[-3:]
-    shape = (1,) * (weights.ndim - 3) + (heads, 1, length)
-    head, key = (lax.broadcasted_iota(jnp.uint32, shape, weights.ndim + d) for d in (-3, -1))
-    line = head * jnp.uint32(time) + positions[..., None, :, :].astype(jnp.uint32)
-    first, second = jnp.split(seeds[..., None, :], 2, -1)
-    return dropout.dropped(weights, rate, line * jnp.uint32(length) + key, first, second)
-
-
-def _map_in_chunks(function: Rule, sequences: Any, count: int) -> list[Array]:
-    """Maps `function` over chunks of `count` steps, and recomputes each in the backward pass."""
-
-    def of_one(step: Any) -> list[Array]:
-        return [y.squeeze(-2) for y in function(*jax.tree.map(lambda x: x[..., None, :], step))]
-
-    by_time = jax.tree.map(lambda x: jnp.moveaxis(x, -2, 0), sequences)
-    results = lax.map(jax.checkpoint(of_one), by_time, batch_size=count)
-    return [jnp.moveaxis(y, 0, -2) for y in results]
 
 
 def rule_numbers(mask: Mask, rate: float = 0.0) -> dict[str, Any]:
@@ -310,7 +212,7 @@ def _for_kernel(
 ) -> tuple[Any, Any]:
     query, key, _, seeds, *mask_arrays = operands
     mask = jax.tree.unflatten(rules, mask_arrays)
-    time, length, kept = query.shape[-2], key.shape[-2], mask.kept(key)
+    time, length, kept = query.shape[-2], key.shape[-2], mask.kept(positions_of(key).mT)
 
     def spread(array: Array | None, dtype: Any, *core: int) -> Array | None:
         if array is None:
@@ -343,9 +245,31 @@ def _why_no_cudnn_backward(*types: Any, **settings: Any) -> str | None:
     return cudnn.why_no_attention(*types[4:], **settings)
 
 
+def _blocks(*operands: Array, axes: Any, rules: Any, **settings: Any) -> Blocks | None:
+    """Returns the call in blocks, or None if it is short enough for the reference."""
+    mask = jax.tree.unflatten(rules, operands[4:])
+    return Blocks(operands[:3], operands[3], mask, **settings) if is_long(*operands[:2]) else None
+
+
+def _with_pairs(function: Rule) -> Rule:
+    """Wraps `function(query, key, value, seeds, *mask arrays, pairs=, bias=)` for `WITH_PAIRS`.
+
+    An op's operands all have one rank, so there the bias and the pairs are `(..., heads, pairs)`.
+    """
+
+    def wrapped(*operands: Array, sides: Any, **settings: Any) -> Any:
+        both = zip((operands[3], operands[5]), sides, strict=True)
+        bias, pairs = (a.reshape(*a.shape[:-1], *own) for a, own in both)
+        return function(
+            *operands[:3], operands[4], *operands[6:], pairs=pairs, bias=bias, **settings
+        )
+
+    return wrapped
+
+
 OPS = AttentionOps(
     "attention",
-    _reference,
+    reference,
     _for_kernel,
     _of_heads,
     _why_unsupported,
@@ -354,4 +278,8 @@ OPS = AttentionOps(
         "saving": cudnn.implementation(cudnn.attention_saving, cudnn.why_no_attention),
         "backward": cudnn.implementation(cudnn.attention_backward, _why_no_cudnn_backward),
     },
+    blocks=_blocks,
+)
+WITH_PAIRS = AttentionOps(
+    "attention_with_pairs", _with_pairs(reference), None, floats=4, blocks=_with_pairs(_blocks)
 )

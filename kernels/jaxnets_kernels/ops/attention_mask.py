@@ -64,21 +64,21 @@ class Mask:
         kept = align(self.keys, -2), count(self.lengths)
         return Mask(self.causal, offset, *kept, *ids, self.masks_queries, self.window)
 
-    def kept(self, key: Array) -> Array | None:
-        """Returns which keys `keys` and `lengths` keep, as `(..., 1, length)`; None for all."""
-        within = None if self.lengths is None else _key_positions(key) < self.lengths
+    def kept(self, keys: Array) -> Array | None:
+        """Returns which keys are kept, given their positions `(..., 1, length)`; None for all."""
+        within = None if self.lengths is None else keys < self.lengths
         return all_of(self.keys, within)
 
-    def visible(self, positions: Array, key: Array) -> Array | None:
-        """Returns which keys are visible to the queries at `positions`, `(..., time, 1)`.
+    def visible(self, positions: Array, keys: Array) -> Array | None:
+        """Returns which of the `keys` the queries at `positions`, `(..., time, 1)`, can see.
 
         The result broadcasts to `(..., time, length)`. It is None if no rule applies.
         """
         own = positions if self.offset is None else positions + self.offset
-        earlier = _key_positions(key) <= own if self.causal else None
-        near = abs(_key_positions(key) - own) < min(self.window, 2**31 - 1) if self.window else None
+        earlier = keys <= own if self.causal else None
+        near = abs(keys - own) < min(self.window, 2**31 - 1) if self.window else None
         together = None if self.segments is None else self.segments == self.key_segments
-        return all_of(self.kept(key), earlier, near, together)
+        return all_of(self.kept(keys), earlier, near, together)
 
 
 def narrow_segments(segments: Any) -> Any:
@@ -94,10 +94,6 @@ def narrow_segments(segments: Any) -> Any:
 def positions_of(x: Array) -> Array:
     """Returns the step numbers of `x`, `(..., time, features)`, as `(..., time, 1)`."""
     return lax.broadcasted_iota(jnp.int32, (1,) * (x.ndim - 2) + (x.shape[-2], 1), x.ndim - 2)
-
-
-def _key_positions(key: Array) -> Array:
-    return positions_of(key).mT
 
 
 def all_of(*rules: Array | None) -> Array | None:

@@ -32,22 +32,27 @@ class AttentionOps:
         reference: `(*operands, saving, **settings)` gives a list of the output and, with `saving`,
             `top` and `total`, each `(..., heads, time)`.
         for_kernel: `(*operands, **settings)` gives the kernel's operands after the value, with
-            None for any that is left out, and its attributes.
+            None for any that is left out, and its attributes. It is None if there is no kernel.
         of_heads: `(others, first, query, key)` gives the operands after the value as a shard needs
             them, if its heads begin at number `first`.
         why_unsupported: Why the kernels cannot take `(*operands, **settings)`; None if they can.
         on_cuda: Implementations of the ops `"forward"`, `"saving"` and `"backward"`.
+        floats: How many operands have derivatives: 3, or 4 if a bias follows the value.
+        blocks: `(*operands, room, **settings)` gives the call as `Blocks`, or None to leave it.
     """
 
     def __init__(
         self,
         name: str,
         reference: Rule,
-        for_kernel: Rule,
+        for_kernel: Rule | None,
         of_heads: Rule = lambda others, *given: others,
         why_unsupported: Rule = native.why_unsupported,
         on_cuda: Mapping[str, Implementation] | None = None,
+        floats: int = 3,
+        blocks: Rule = lambda *operands, **settings: None,
     ) -> None:
+        self._floats = floats
         self._name, self._reference, self._for_kernel = name, reference, for_kernel
 
         def define(part: str, plain: Rule, in_cpp: Rule, first: int = 0, **options: Any) -> Op:
@@ -58,17 +63,26 @@ class AttentionOps:
 
             def on_shard(shard: Shard, *arrays: Array, heads: int, **settings: Any) -> Any:
                 names = shard.split.get("k", ()) + shard.split.get("g", ())
-                ahead, others = arrays[: first + 3], arrays[first + 3 :]
+                ahead, others = arrays[: first + floats], arrays[first + floats :]
                 if names:
                     heads //= lax.axis_size(names)
-                    others = of_heads(others, lax.axis_index(names) * heads, *ahead[-3:-1])
+                    others = of_heads(others, lax.axis_index(names) * heads, *ahead[first:][:2])
                 return shard.kernel(*ahead, *others, heads=heads, **settings)
 
+            def in_blocks(*arrays: Array, room: int, **settings: Any) -> Any:
+                if not (call := blocks(*arrays[first:], room=room, **settings)):
+                    return plain(*arrays, **settings)
+                if part != "backward":
+                    return call.forward()[: 1 if part == "forward" else 3]
+                pairs = zip(call.backward(*arrays[:first]), arrays[first:], strict=False)
+                return [gradient.reshape(operand.shape) for gradient, operand in pairs]
+
             options |= {"factors": functools.partial(_factors, part, first), "on_shard": on_shard}
-            kernels = [Implementation(native.BACKEND, in_cpp, why_not, always)]
+            options |= {"in_blocks": in_blocks}
+            kernels = [Implementation(native.BACKEND, in_cpp, why_not, always)] * bool(for_kernel)
             kernels += [on_cuda[part]] if on_cuda else []
             full_name = name if part == "forward" else f"{name}_{part}"
-            others = range(first + 3, 2**31)
+            others = range(first + (floats if first else 3), 2**31)  # a gradient is never shared
             return Op(full_name, plain, kernels, broadcasts=others, core_ndim=2, **options)
 
         self.forward = define(
@@ -81,12 +95,12 @@ class AttentionOps:
             self._native_backward,
             first=4,
             merge=total,
-            results_like=lambda *arrays, **settings: arrays[4:7],
+            results_like=lambda *arrays, **settings: arrays[4 : 4 + floats],
         )
         self._tangent_op = Op(
             f"{name}_tangent",
             self._tangent,
-            broadcasts=range(9, 2**31),
+            broadcasts=range(2 * floats + 3, 2**31),
             core_ndim=2,
             result_shapes=_like_first,
         )
@@ -99,32 +113,35 @@ class AttentionOps:
     def _saving(self, *operands: Array, **settings: Any) -> Any:
         return self._reference(*operands, saving=True, **settings)
 
-    def _of_three(self, operands: Any, settings: Any) -> Rule:
-        """Returns the reference as a function of the query, the key and the value alone.
+    def _of_floats(self, operands: Any, settings: Any) -> tuple[Rule, Any]:
+        """Returns the reference as a function of the operands that have derivatives, and those.
 
         The reference's derivatives recompute the weights instead of using the saved statistics, so
         that they can be differentiated again.
         """
-        return lambda *three: self._forward(*three, *operands[3:], **settings)
+        floats, others = operands[: self._floats], operands[self._floats :]
+        return lambda *own: self._forward(*own, *others, **settings), floats
 
     def _tangent(self, *arrays: Array, **settings: Any) -> Any:
-        """Takes three tangents, the three saved arrays, and the operands."""
-        return jax.jvp(self._of_three(arrays[6:], settings), arrays[6:9], arrays[:3])[1]
+        """Takes the tangents, the three saved arrays, and the operands."""
+        tangents, operands = arrays[: self._floats], arrays[self._floats + 3 :]
+        return jax.jvp(*self._of_floats(operands, settings), tangents)[1]
 
     def _pull_back(self, g: Array, *arrays: Array, **settings: Any) -> Any:
         """Takes the output's gradient, the three saved arrays, and the operands."""
-        return jax.vjp(self._of_three(arrays[3:], settings), *arrays[3:6])[1](g)
+        function, floats = self._of_floats(arrays[3:], settings)
+        return jax.vjp(function, *floats)[1](g)
 
     def _jvp(self, tangents: Any, *operands: Array, backend: Any, **settings: Any) -> Any:
-        if any(type(tangent) is not ad.Zero for tangent in tangents[3:]):  # such as a learned bias
+        if any(type(t) is not ad.Zero for t in tangents[self._floats :]):  # such as a learned bias
             whole = tuple(map(ad.instantiate_zeros, tangents))
             return jax.jvp(lambda *arrays: self._forward(*arrays, **settings), operands, whole)
         saved = self.saving(*operands, backend=backend, **settings)
-        three = map(ad.instantiate_zeros, tangents[:3])
-        return saved[0], self._tangent_op(*three, *saved, *operands, backend=backend, **settings)
+        own = map(ad.instantiate_zeros, tangents[: self._floats])
+        return saved[0], self._tangent_op(*own, *saved, *operands, backend=backend, **settings)
 
     def _transpose(self, g: Array, *operands: Any, **params: Any) -> Any:
-        return self.backward(g, *operands[3:], **params)
+        return self.backward(g, *operands[self._floats :], **params)
 
     def _native_forward(self, *operands: Array, **settings: Any) -> Array:
         return self._native_saving(*operands, **settings)[0]
@@ -140,6 +157,7 @@ class AttentionOps:
     def _call(self, name: str, results: Any, operands: Any, saved: Any, settings: Any) -> Any:
         if not operands[1].size:
             return [jnp.zeros(result.shape, result.dtype) for result in results]
+        assert self._for_kernel
         others, numbers = self._for_kernel(*operands, **settings)
         three, others = operands[:3], jax.tree.map(widen, others)
         if any(a.dtype != jnp.bfloat16 for a in three):  # the kernel takes one dtype for them all

@@ -44,7 +44,7 @@ def _take_steps(x: Array, order: Array) -> Array:
 def _needs_dense_mask(mask: Mask) -> bool:
     """cuDNN takes lengths, and causal masks with no offset. Other masks need a full matrix."""
     has_holes = mask.causal and mask.keys is not None
-    return has_holes or any(rule is not None for rule in (mask.offset, mask.segments, mask.window))
+    return has_holes or any(rule is not None for rule in (mask.offset, mask.segments))
 
 
 def why_no_attention(
@@ -68,6 +68,9 @@ def why_no_attention(
         return "it has no quiet softmax, and cannot repeat our dropout"
     if size % 8 or size > 128:  # only Hopper goes on to 256
         return "it takes heads of up to 128 features, in multiples of 8"
+    # With padding, or more queries than keys, a window could leave a query nothing to see.
+    if mask.window and (mask_arrays or not mask.causal or lengths[0] > lengths[1]):
+        return "it takes a window only with a causal mask and no other"
     if min(lengths) < 2:
         return "it takes at least two queries and two keys"
     if _needs_dense_mask(mask) and any(length % 2 for length in lengths):
@@ -94,12 +97,15 @@ class _Attention:
         def flat(array: Array, *core: int) -> Array:
             return jnp.broadcast_to(array, (*batch, *core)).reshape(-1, *core)
 
-        kept = mask.kept(key)
+        keys = positions_of(key).mT
+        kept = mask.kept(keys)
         self._kept = None if kept is None else flat(kept, 1, length).mT
         self._order = self._sees = None
         options: dict[str, Any] = {"is_causal": mask.causal}
+        if mask.window and mask.window < length:
+            options["local_window_size"] = mask.window - 1, 0
         if _needs_dense_mask(mask):
-            visible = flat(mask.visible(positions_of(query), key), time, length)
+            visible = flat(mask.visible(positions_of(query), keys), time, length)
             self._sees, self._kept = visible.any(-1, keepdims=True), visible.any(-2)[..., None]
             options = {"mask": (visible | ~self._sees)[:, None]}
         elif self._kept is not None:

@@ -7,7 +7,7 @@ import jax
 from jax.interpreters import mlir
 
 from jaxnets_kernels import _backends
-from jaxnets_kernels._backends import INTERNAL, Implementation, OpSpec
+from jaxnets_kernels._backends import CPU_ROOM, INTERNAL, Implementation, OpSpec, memory_of
 from jaxnets_kernels.ops import sharding
 from jaxnets_kernels.precision import as_marked
 
@@ -76,16 +76,27 @@ def _choose(
     return _fastest(op, platform, ctx, settings)
 
 
+def _room(platform: str | None, client: Any) -> int:
+    """The bytes for one block of an op's work: part of a CPU's cache, or enough to fill a card."""
+    if platform == "cpu":
+        return CPU_ROOM
+    devices = client.local_devices() if client and client.platform != "cpu" else []
+    return min(memory_of(devices[0] if devices else None) // 256, 1 << 28)
+
+
 def lower(
     op: OpSpec, platform: str | None, ctx: Any, *operands: Any, backend: str | None, **settings: Any
 ) -> Any:
     """The lowering rule of every op."""
     kernel = _choose(op, backend, platform, ctx, settings)
     precision = jax.default_matmul_precision.value  # XLA's partitioner calls these functions later
+    is_exported, rule = ctx.module_context.lowering_parameters.for_export, op.reference
+    if op.in_blocks:
+        rule = functools.partial(op.in_blocks, room=_room(platform, ctx.module_context.backend))
 
     def plain(*arrays: Any, **settings: Any) -> Any:
         with jax.default_matmul_precision(precision):
-            return jax.tree.leaves(as_marked(functools.partial(op.reference, **settings), *arrays))
+            return jax.tree.leaves(as_marked(functools.partial(rule, **settings), *arrays))
 
     def chosen(*arrays: Any, **settings: Any) -> Any:
         # Empty arrays and lines of one element need no kernel. These may be a shard's arrays.
@@ -95,7 +106,6 @@ def lower(
         with jax.default_matmul_precision(precision):
             return jax.tree.leaves(kernel.run(*arrays, **settings))
 
-    is_exported = ctx.module_context.lowering_parameters.for_export
     if not kernel and (is_exported or not op.is_always_per_shard):
         return mlir.lower_fun(functools.partial(plain, **settings))(ctx, *operands)
     ctx, local = sharding.per_shard(op, ctx, chosen, plain, settings)

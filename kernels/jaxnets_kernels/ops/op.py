@@ -42,6 +42,8 @@ class Op:
             `factors`, shards that split `axes` run `reference`, with those mesh axes added to them.
         on_shard: `(Shard, *operands, **settings) -> results` computes one shard.
         like: The operand, if any, that only gives the result its type.
+        in_blocks: Computes what `reference` does, given also `room=`, the bytes that a block of its
+            work may take. A program runs it in place of `reference`. It needs no derivatives.
         is_always_per_shard: Whether `reference` too runs on shards, since XLA would split it badly.
         results_like: Gives the results' types in place of a `reference` that is slow to trace.
         result_shapes: `(*types, **settings) -> shapes`, for results of the first operand's dtype.
@@ -60,6 +62,7 @@ class Op:
         merge: Rule | None = None,
         on_shard: Rule = sharding.by_name,
         like: int | None = None,
+        in_blocks: Rule | None = None,
         is_always_per_shard: bool = False,
         results_like: Rule | None = None,
         result_shapes: Rule | None = None,
@@ -67,7 +70,7 @@ class Op:
         self.name, self.reference, self.implementations = name, reference, implementations
         self.broadcasts, self.core_ndim, self.merge = broadcasts, core_ndim, merge
         self.factors, self.like, self.is_always_per_shard = factors, like, is_always_per_shard
-        self.on_shard = on_shard
+        self.on_shard, self.in_blocks = on_shard, in_blocks
         self._results_like, self._result_shapes = results_like, result_shapes
         self._jvp: Rule | None = None
         self._symbolic_zeros = False

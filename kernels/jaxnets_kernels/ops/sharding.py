@@ -148,18 +148,15 @@ def per_shard(
     def without_like(arrays: Sequence[Any]) -> list[Any]:
         return [array for i, array in enumerate(arrays) if i != op.like]
 
-    @jax.jit  # `custom_partitioning` refuses a function that holds constant arrays
-    def unsplit(*arrays: Array) -> Any:
-        given = list(arrays)
-        if op.like is not None:
-            given.insert(op.like, ad.instantiate_zeros(ad.Zero(ctx.avals_in[op.like])))
-        return plain(*given, **settings)
+    def result_types(*arrays: Array) -> list[Array]:
+        """JAX reads only their types, since there are several devices and none is manual."""
+        return [ad.instantiate_zeros(ad.Zero(result)) for result in ctx.avals_out]
 
     stated = op.factors(*ctx.avals_in, **settings)
     arrays = factors.of_arrays(stated, op.count_core_axes(settings), ctx.avals_in, ctx.avals_out)
     along = [] if op.merge else [factor for axis in settings["axes"] for factor in arrays[0][axis]]
     arrays, reduced = without_like(arrays), list(stated.reduced) if stated else along
-    function: Any = custom_partitioning(lambda *arrays: unsplit(*arrays))
+    function: Any = custom_partitioning(result_types)
     function.def_partition(
         functools.partial(_partition, op, Shard(kernel, plain), settings, arrays, reduced, devices),
         decode_shardings=False,
