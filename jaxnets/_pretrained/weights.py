@@ -33,7 +33,7 @@ def in_jax(loaded: Checkpoint, layout: Layout | None = None) -> Checkpoint:
 def stored(loaded: Checkpoint, int8: bool) -> Checkpoint:
     """Returns the checkpoint with `Stored` arrays, as a prepared program on this device reads them.
 
-    On a CPU, matrices are packed, and 16-bit floats stay in 16 bits, though the model sees float32.
+    16-bit floats stay in 16 bits, though the model sees float32. On a CPU, matrices are packed.
     """
     is_native = runs_native_kernels(choose_devices(None, local=True))
     model, tied = loaded.model, None  # the shape of the table that is also the head
@@ -45,7 +45,7 @@ def stored(loaded: Checkpoint, int8: bool) -> Checkpoint:
             return tensor
         array, name = np.asarray(tensor), path[-1].key
         dtype = array.dtype if array.dtype == np.int8 else np.float32
-        if array.dtype == np.float64 or not is_native:
+        if array.dtype == np.float64:
             array = array.astype(dtype, copy=False)
         is_head = name.endswith("table") and array.shape == tied
         is_matrix = is_head or (name.endswith("weight") and array.ndim == 2)

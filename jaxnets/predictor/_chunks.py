@@ -17,15 +17,22 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxnets import _rows
-from jaxnets._devices import Shardings, check_not_forked, check_precision, choose_devices
+from jaxnets._devices import (
+    Shardings,
+    check_not_forked,
+    check_precision,
+    choose_devices,
+    runs_native_kernels,
+)
 from jaxnets._interrupts import interruptible
 from jaxnets.predictor._program import MOST_PROGRAMS, Compiled, Program, Recent, own_context
-from jaxnets_kernels import PackedStack, Weights, is_tracing
+from jaxnets_kernels import PackedStack, Weights, is_tracing, memory_of
 
 # The budget for a chunk's largest array: it fits a CPU's last-level cache, or keeps a GPU busy.
 CPU_BYTES, ACCELERATOR_BYTES = 4 << 20, 256 << 20
 CPU_ROWS, ACCELERATOR_ROWS = 1 << 16, 1 << 21  # the most in a chunk, however narrow they are
 MOST_SIZES = 12  # each chunk size costs one compilation
+CPU_ROOM = 256 << 20  # for all that a chunk's program needs, where that is plain JAX
 _PROBE_ROWS = 1 << 16  # the function is traced on this many rows to measure its arrays
 
 T = TypeVar("T")
@@ -116,8 +123,8 @@ class Chunked:
     """Runs `program(layout, shared, rows)` on any number of rows of the types `row`.
 
     The rows are divided among the devices. `chunk_size` is the most rows in one call, or None to
-    choose by the size of the largest array. A row may be shorter than its type, and is then padded
-    with zeros; a result's row is likewise cut to the shape that is asked for.
+    choose by the memory that the program needs. A row may be shorter than its type, and is then
+    padded with zeros; a result's row is likewise cut to the shape that is asked for.
     """
 
     def __init__(
@@ -134,14 +141,29 @@ class Chunked:
         probe = program.trace(layout, shared, _repeated(row, chunk_size or _PROBE_ROWS))
         # The types of one row's results.
         self.types = jax.tree.map(lambda a: jax.ShapeDtypeStruct(a.shape[1:], a.dtype), probe.types)
+        self._room, device = None, min(shardings.rows.addressable_devices, key=lambda a: a.id)
         if chunk_size is None:
-            platform = next(iter(shardings.rows.device_set)).platform
-            chunk_size = shardings.parts * rows_that_fit(probe.jaxpr.jaxpr, platform)
+            chunk_size = shardings.parts * rows_that_fit(probe.jaxpr.jaxpr, device.platform)
+            if not runs_native_kernels([device]):  # which need no memory that the jaxpr hides
+                self._room = CPU_ROOM if device.platform == "cpu" else memory_of(device) // 16
         self.sizes = choose_sizes(chunk_size, shardings.parts)
 
     def compiled(self, size: int, pin: bool = False) -> Compiled:
         rows = _repeated(self._row, size)
         return self._program.compiled(self.shardings, self._layout, self._shared, rows, pin=pin)
+
+    def sizes_for(self, rows: int) -> list[int]:
+        """Returns the chunk sizes, less any that this many rows would use and that do not fit.
+
+        Only the compiler knows what a program needs, inside its ops too.
+        """
+        while self._room and rows and len(sizes := self.sizes) > 1:
+            _, size = next(cut(min(rows, sizes[-1]), sizes))
+            needed = self.compiled(size).bytes_needed()
+            if needed <= self._room or size == sizes[0]:
+                break
+            self.sizes = [n for n in sizes if n * needed <= size * self._room] or sizes[:1]
+        return self.sizes
 
     def fill(self, shared: Any, arrays: list[np.ndarray], outs: list[np.ndarray]) -> None:
         """Fills `outs` from NumPy `arrays`. One chunk is copied while the next is computed."""
@@ -151,7 +173,7 @@ class Chunked:
             chunk = [_rows.convert(a[part], row.dtype, (size, *row.shape)) for a, row in pairs]
             return part, self._run(shared, chunk)
 
-        chunks = cut(len(arrays[0]), self.sizes)
+        chunks = cut(len(arrays[0]), self.sizes_for(len(arrays[0])))
         for part, results in prefetch(itertools.starmap(start, chunks), 1):
             for out, result in zip(outs, results, strict=True):
                 target = out[part]
@@ -164,7 +186,7 @@ class Chunked:
             empty = [jnp.zeros((0, *row.shape), row.dtype) for row in types]
             return jax.device_put(empty, self.shardings.replicated)
         arrays = jax.device_put(list(map(_rows.for_jax, arrays)), self.shardings.fitting(count))
-        for part, size in cut(count, self.sizes):
+        for part, size in cut(count, self.sizes_for(count)):
             rows = np.minimum(np.arange(part.start, part.start + size, dtype=np.int32), count - 1)
             chunk = [_take(array, rows, row) for array, row in zip(arrays, self._row, strict=True)]
             chunks.append(self._run(shared, jax.device_put(chunk, self.shardings.rows)))
@@ -313,7 +335,7 @@ class Batched:
         call = split_arguments(arguments, self._in_axes, self._names)
         with own_context():
             engine = self._engine(call, call.devices() or self._devices, length, pin=True)
-            for size in engine.sizes:
+            for size in engine.sizes_for(engine.sizes[-1]):
                 engine.compiled(size, pin=True)
 
     def _as_stack(self, *arguments: Any) -> PackedStack | None:

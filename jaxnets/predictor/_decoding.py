@@ -19,7 +19,13 @@ from jaxnets.layers._positions import _Positions
 from jaxnets.layers._run import carries_for_children
 from jaxnets.predictor._inputs import context_of
 from jaxnets.predictor._sampling import NO_TOKEN, Sampling, penalize
-from jaxnets_kernels import is_traced, partitioned_automatically, widen
+from jaxnets_kernels import (
+    is_for_our_kernels,
+    is_marked,
+    is_traced,
+    partitioned_automatically,
+    widen,
+)
 
 _TRIAL_TOKENS = 32  # the length of the sequence on which `check_cache` tests a model
 
@@ -60,16 +66,28 @@ class Decoder:
     def of(cls, model: Layer, cache: bool) -> "Decoder":
         return cls(model, bool(cache) and isinstance(model, Composite))
 
-    def start(self, params: Params, rows: int, length: int, has_penalty: bool = False) -> Any:
+    def start(
+        self, weights: tuple[Params, Any], rows: int, length: int, has_penalty: bool = False
+    ) -> Any:
         """Returns an empty carry with room for `length` steps, including padding."""
         carry = {"lengths": jnp.zeros(rows, jnp.int32), "count": jnp.zeros((), jnp.int32)}
         carry |= {"seen": jnp.full((rows, length), -1, jnp.int32)} if has_penalty else {}
         if not self.cache:
             ids, mask = (jnp.zeros((rows, length), dtype) for dtype in (jnp.int32, bool))
             return carry | {"ids": ids, "mask": mask}
-        is_float64 = any(jnp.result_type(leaf) == jnp.float64 for leaf in jax.tree.leaves(params))
-        dtype = jnp.float64 if is_float64 else jnp.float32
-        return carry | {"model": self.model.init_carry((rows,), length, dtype)}
+        return carry | {"model": self.model.init_carry((rows,), length, self._dtype(*weights))}
+
+    def _dtype(self, params: Params, state: Any) -> Any:
+        """That of the cache: the model's own, except that the CPU's kernel takes float32."""
+        if any(jnp.result_type(leaf) == jnp.float64 for leaf in jax.tree.leaves(params)):
+            return jnp.float64
+        if is_for_our_kernels():
+            return jnp.float32
+        if is_marked():  # the products would round the keys and the values anyway
+            return jnp.bfloat16
+        body, _ = split_head(self.model) or (self.model, None)
+        ids = jnp.zeros((1, 1), jnp.int32)
+        return jax.eval_shape(lambda: body.apply(params, ids, state=state)).dtype
 
     def step(
         self, weights: tuple[Params, Any], rules: Rules, ids: Array, mask: Any, carry: Any
@@ -213,7 +231,7 @@ def _cached_and_uncached_logits(
     ids, mask = jnp.asarray(steps**2 % 7 % 2), steps >= padding
     weights: Any = params, state
     with jax.default_matmul_precision("float32"):
-        start = decoder.start(params, 1, steps.size)
+        start = decoder.start(weights, 1, steps.size)
         _, carry = decoder.advance(weights, start, ids[:, :-1], mask[:, :-1])
         uncached = decoder.model.apply(params, ids[:, padding:], state=state)[:, -1]
         return decoder.advance(weights, carry, ids[:, -1:])[0], uncached

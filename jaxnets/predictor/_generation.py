@@ -154,7 +154,7 @@ def _generate(
     ids, mask = ids.reshape(-1, time).astype(jnp.int32), mask.reshape(-1, time)
     order = jnp.argsort(mask, axis=-1, stable=True)  # padding first
     ids, mask = (jnp.take_along_axis(array, order, -1) for array in (ids, mask))
-    weights, carry = Weights(arrays), decoder.start(arrays[0], len(ids), time + max_tokens - 1)
+    weights, carry = Weights(arrays), decoder.start(arrays, len(ids), time + max_tokens - 1)
 
     def staged(*arguments: Any) -> Staged:
         """Packs the weights here, outside the loop, and only once for both programs."""

@@ -14,14 +14,12 @@ import jax.numpy as jnp
 from jaxnets._devices import (
     Shardings,
     check_not_forked,
-    choose_devices,
-    runs_native_kernels,
     without_mesh,
 )
 from jaxnets._lazy import without_collecting
 from jaxnets.layers._pass import one_program
 from jaxnets.predictor import _cache
-from jaxnets_kernels import PackedStack, Traced, Weights, with_precision
+from jaxnets_kernels import PackedStack, Traced, Weights, is_for_our_kernels, with_precision
 
 MOST_PROGRAMS = 48  # each takes from half a megabyte to a few
 T = TypeVar("T")
@@ -65,6 +63,11 @@ class Compiled(NamedTuple):
 
     def __call__(self, *arguments: Any) -> Any:
         return self.executable(self.arrays, arguments[:-1], arguments[-1])
+
+    def bytes_needed(self) -> int:
+        """The compiler's count of a device's memory for one call, apart from its arguments."""
+        memory = self.executable.memory_analysis()
+        return memory.temp_size_in_bytes + memory.output_size_in_bytes if memory else 0
 
 
 class Program:
@@ -115,8 +118,7 @@ class Program:
         return self._compiled.get(key, lambda: self._compile(shardings, arguments), pin)
 
     def trace(self, *arguments: Any) -> Traced:
-        is_packed = runs_native_kernels(choose_devices(None, local=True))
-        with one_program(unrolls=is_packed and not self._weights.may_be_split):
+        with one_program(unrolls=is_for_our_kernels() and not self._weights.may_be_split):
             return self._weights.trace(self._function, *jax.tree.map(_type_of, arguments))
 
     def as_stack(self, *arguments: Any) -> PackedStack | None:

@@ -31,7 +31,7 @@ from jaxnets.text._tokenizers.prompts import decode, decode_stream, encode_promp
 from jaxnets_kernels import Weights, to_number
 
 # So that few programs are compiled, a prompt is read in chunks of one size, and the cache's length
-# and the number of rows are powers of two. A CPU spends nothing on the cache's empty part.
+# and the number of rows are powers of two. The cache's empty part is not read.
 PROMPT_CHUNK, SHORTEST_CACHE, MOST_ROWS = 64, 512, 16
 # Passing a model's arrays to a program takes milliseconds, so one call takes many steps. It takes
 # about as long as a reader of a stream, or someone who has pressed Ctrl-C, can wait.
@@ -224,7 +224,7 @@ class _Loop:
         program = functools.partial(
             Program, weights=weights, precision=precision, is_built_in=is_built_in(model)
         )
-        self._start = program(lambda arrays, size: decoder.start(arrays[0], *size))
+        self._start = program(lambda arrays, size: decoder.start(arrays, *size))
         self._read = program(decoder.step, donates=True)
         self._write = program(
             decoder.step, donates=True, around=functools.partial(repeat, _MOST_STEPS)

@@ -1,5 +1,6 @@
 """Runs a trained model on tokenised texts, for `Classifier` and `Encoder`."""
 
+import os
 from collections.abc import Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any, NoReturn
 
@@ -17,9 +18,11 @@ from jaxnets.predictor._program import Program
 from jaxnets.text._batching import unpadded
 from jaxnets.text._batching.bags import Corpus
 from jaxnets.text._batching.buckets import Sequences
-from jaxnets_kernels import Weights
+from jaxnets_kernels import Weights, memory_of
 
 _IN_FLIGHT = 2  # batches that are computed while the next is laid out
+_CPU_TOKENS, _CPU_ROWS, _ACCELERATOR_ROWS = 1 << 14, 32, 256  # in a padded batch
+_BYTES_A_TOKEN = 2 << 20  # of a card's memory. A token of an encoder takes a tenth of that or less
 
 
 if TYPE_CHECKING:
@@ -88,7 +91,7 @@ class Runner:
         self._program = Program(outputs, Weights(arrays), precision, is_built_in=is_built_in(model))
         devices = choose_devices(None, local=True)[:1]
         self._shardings, self._width = Shardings.on(devices), width
-        self._on_cpu = devices[0].platform == "cpu"
+        self._device = devices[0]
         self._is_unpadded = unpadded.supports_sequence_packing(model, devices)
         self._vocabulary = getattr(first_layer(model), "vocabulary", 0)
 
@@ -110,7 +113,7 @@ class Runner:
     def _batches(self, ids: Corpus | Sequences, many: bool) -> Iterator[tuple[Any, ...]]:
         """Yields each batch's text indices, input and mask."""
         if isinstance(ids, Corpus):
-            return ids.batches(self._width, self._on_cpu)
+            return ids.batches(self._width, self._device.platform == "cpu")
         if self._vocabulary and (largest := ids.ids.max(initial=0)) >= self._vocabulary:
             raise InputError(
                 f"the tokenizer gave the id {largest}, and the model has only {self._vocabulary}; "
@@ -118,4 +121,16 @@ class Runner:
             )
         if self._is_unpadded:
             return ((rows, row, None) for rows, row in unpadded.batches(ids, many))
-        return ids.batches(self._on_cpu)
+        return ids.batches(*budget(self._device), many)
+
+
+def budget(device: Any) -> tuple[int, int]:
+    """Returns the most tokens, and the most rows, of a padded batch on a device."""
+    if getattr(device, "platform", None) == "cpu":
+        tokens, rows = _CPU_TOKENS, _CPU_ROWS
+    else:
+        tokens, rows = memory_of(device) // _BYTES_A_TOKEN, _ACCELERATOR_ROWS
+    given = os.environ.get("JAXNETS_BATCH_TOKENS") or str(tokens)
+    if not (given.isdecimal() and int(given)):
+        raise InputError(f"JAXNETS_BATCH_TOKENS: expected a positive integer, got {given!r}")
+    return int(given), rows

@@ -24,6 +24,7 @@ from jaxnets_kernels.native.direct import aligned
 
 STRIP = 16  # the columns of a strip: a cache line of 32-bit words
 MOST_INPUTS = 1 << 16  # of an int8 weight; more could overflow the sums
+_FEW_ROWS = 32
 _TINY = np.finfo(np.float32).tiny
 
 
@@ -229,14 +230,20 @@ def int8_product(
     zero = jnp.rint(below * gain)
     levels = jnp.rint(jnp.clip(wide * gain, -zero, 255 - zero)) + zero
 
-    def multiply(values: Array) -> Array:
-        return product(values.astype(jnp.int8), weight, jnp.int32)
-
-    offsets = (zero - 128).astype(jnp.int32) * weight.sum(-2, jnp.int32, keepdims=True)
-    sums = total(multiply(levels - 128) - offsets, across).astype(wide.dtype)
+    parts = [levels - 128]
     if input_bits > 8:
-        rest = multiply(jnp.rint((wide * gain - (levels - zero)) * 254))
-        sums += total(rest, across).astype(wide.dtype) / 254
+        parts.append(jnp.rint((wide * gain - (levels - zero)) * 254))
+    rows = math.prod(x.shape[:-1])
+    if isinstance(rows, int) and rows <= _FEW_ROWS and x.shape[-2] == 1:
+        # Reading the weight is all the cost, so one product takes every part. Ones give its sums.
+        stacked = jnp.concatenate([*parts, jnp.ones_like(levels)], -2).astype(jnp.int8)
+        *found, columns = jnp.split(product(stacked, weight, jnp.int32), len(parts) + 1, -2)
+    else:
+        found = [product(part.astype(jnp.int8), weight, jnp.int32) for part in parts]
+        columns = weight.sum(-2, jnp.int32, keepdims=True)
+    sums = total(found[0] - (zero - 128).astype(jnp.int32) * columns, across).astype(wide.dtype)
+    if input_bits > 8:
+        sums += total(found[1], across).astype(wide.dtype) / 254
 
     step = jnp.where(is_finite, 1 / gain, jnp.nan)
     return sums * step * scale.astype(wide.dtype)

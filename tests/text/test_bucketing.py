@@ -1,6 +1,8 @@
+import dataclasses
 import itertools
 
 import numpy as np
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from numpy.testing import assert_array_equal
@@ -62,12 +64,27 @@ def test_news_like_lengths_leave_under_a_tenth_of_padding_in_shuffled_batches():
 
 @given(some_lengths)
 def test_batches_for_prediction(lengths):
-    batches = list(sequences(lengths).batches())
+    batches = list(sequences(lengths).batches(1000, 32))
     assert sorted(row for rows, _, _ in batches for row in rows) == [*range(len(lengths))]
     for rows, ids, mask in batches:
         assert ids.shape[1] in (32, 48, 64, 70)
+        assert ids.size <= 1000
         assert_array_equal(ids[: len(rows)], mask[: len(rows)] * (rows[:, None] + 1))
         assert mask.sum() == lengths[rows].sum()
+
+
+@pytest.mark.parametrize(
+    ("lengths", "shapes"),
+    [
+        ([8192] + [20] * 255, [(1, 8192), (256, 32)]),
+        ([20] * 5, [(8, 32)]),
+        ([500] * 70, [(64, 512), (16, 512)]),
+        ([40_000, 9000], [(1, 40_000), (1, 12_288)]),
+    ],
+)
+def test_a_batch_for_prediction_keeps_to_its_budget(lengths, shapes):
+    given = dataclasses.replace(sequences(np.array(lengths)), max_length=40_000)
+    assert [ids.shape for _, ids, _ in given.batches(1 << 15, 256)] == shapes
 
 
 def test_the_held_out_rows_follow_the_classes_even_in_a_sorted_file():

@@ -290,8 +290,19 @@ def test_an_accelerator_gets_fewer_calls_and_the_same_answers(run, data, calls, 
     classifier = Classifier.load(FIXTURES / run)
     texts = (data.train.texts * 9)[: 8000 if run == "run_v1" else 512]
     expected, on_cpu = classifier.probabilities(texts), len(calls)
-    card = types.SimpleNamespace(platform="gpu")
+    card = types.SimpleNamespace(platform="gpu", memory_stats=lambda: {"bytes_limit": 60 << 30})
     monkeypatch.setattr(_running, "choose_devices", lambda *a, **k: [card])
     monkeypatch.setattr(_running, "Shardings", types.SimpleNamespace(on=lambda devices: None))
     assert_allclose(Classifier.load(FIXTURES / run).probabilities(texts), expected, atol=1e-5)
     assert len(calls) - on_cpu <= on_cpu / 3
+
+
+def test_the_budget_of_tokens_can_be_set(data, calls, monkeypatch):
+    classifier, texts = Classifier.load(FIXTURES / "lstm_run_v1"), data.train.texts[:8]
+    expected, at_once = classifier.probabilities(texts), len(calls)
+    monkeypatch.setenv("JAXNETS_BATCH_TOKENS", "1")
+    assert_allclose(classifier.probabilities(texts), expected, atol=1e-5)
+    assert (at_once, len(calls)) == (1, 9)
+    monkeypatch.setenv("JAXNETS_BATCH_TOKENS", "8k")
+    with pytest.raises(jn.InputError, match="JAXNETS_BATCH_TOKENS: expected a positive integer"):
+        classifier.probabilities(texts)

@@ -12,7 +12,6 @@ from jaxnets.training._data import Batch
 
 MOST_SHAPES = 8
 TOLERATED_PADDING = 0.09  # removing this share of padding is not worth another compilation
-_PREDICTED_AT_ONCE, _ON_AN_ACCELERATOR = 32, 256  # texts
 
 
 @dataclasses.dataclass(frozen=True)
@@ -40,15 +39,26 @@ class Sequences:
     def padded(self) -> tuple[np.ndarray, np.ndarray]:
         return self.pad(np.arange(len(self)), len(self), self.lengths.max(initial=1))
 
-    def batches(self, on_cpu: bool = True) -> Iterator[tuple[np.ndarray, np.ndarray, np.ndarray]]:
-        """Yields text indices, ids and a mask for prediction, of length 32, 48, 64, 96, etc."""
-        count = 1 if len(self) <= 4 else _PREDICTED_AT_ONCE
-        if not on_cpu and len(self) >= _ON_AN_ACCELERATOR:
-            count = _ON_AN_ACCELERATOR
-        for rows in _split_batches(np.argsort(self.lengths, kind="stable"), count):
-            longest = max(32, int(self.lengths[rows[-1]]))
+    def batches(
+        self, tokens: int, most_rows: int, many: bool = False
+    ) -> Iterator[tuple[np.ndarray, np.ndarray, np.ndarray]]:
+        """Yields text indices, ids and a mask for prediction, from the longest texts down.
+
+        A batch has up to `tokens` with its padding, or else one text. Its rows are a power of two,
+        and its length 32, 48, 64, 96, etc. With `many`, a few texts get the shapes that many would.
+        """
+        order = np.argsort(-self.lengths, kind="stable")
+        most_rows = most_rows if many else min(most_rows, 1 << (len(self) - 1).bit_length())
+        while len(order):
+            longest = max(32, int(self.lengths[order[0]]))
             step = 1 << (longest - 1).bit_length() - 2
-            yield rows, *self.pad(rows, count, min(self.max_length, -(-longest // step) * step))
+            length = min(self.max_length, -(-longest // step) * step)
+            count = min(most_rows, 1 << max(1, tokens // length).bit_length() - 1)
+            alike = int((self.lengths[order[:count]] > length // 4).sum())
+            while count >= 2 * max(alike, 1) and count * length > tokens // 4:
+                count //= 2  # a smaller shape is worth compiling only where it saves this much
+            rows, order = order[:count], order[count:]
+            yield rows, *self.pad(rows, count, length)
 
 
 def _split_batches(rows: np.ndarray, size: int) -> list[np.ndarray]:

@@ -1,6 +1,7 @@
 """The nodes of a program that depend only on its weights, and their values."""
 
 import dataclasses
+import functools
 from collections.abc import Callable, Hashable, Iterable, MutableMapping, Sequence
 from typing import Any
 
@@ -53,7 +54,6 @@ class Known:
         self, graph: Graph, weights: Sequence[Stored], results: MutableMapping[Hashable, Result]
     ) -> None:
         self.results, self.stored = results, dict[Node, Stored]()
-        self.is_traced = any(isinstance(a.held[0], jax.core.Tracer) for a in weights)
         self._found: dict[Node, Result] = {}
         for node, stored in zip(graph.inputs, weights, strict=False):
             own = node
@@ -62,6 +62,10 @@ class Known:
                 node.replace_by(widened(own, node.dtype))
             self.stored[own] = stored
         self.learn(graph.nodes())
+
+    @functools.cached_property
+    def is_traced(self) -> bool:
+        return any(isinstance(a.held[0], jax.core.Tracer) for a in self.stored.values())
 
     def __contains__(self, node: Node) -> bool:
         return node in self._found
@@ -97,7 +101,7 @@ class Known:
         return node
 
     def value(self, last: Node) -> Any:
-        """Computes a known node's value: in NumPy, unless a weight is a tracer or on a GPU."""
+        """Computes a known node's value: in NumPy, unless a weight is a tracer or is split."""
         values: dict[Node, Any] = {}
         for node in in_order([last]):
             stored = self.stored.get(node)
@@ -146,6 +150,8 @@ def _compute(node: Node, values: dict[Node, Any]) -> Any:
         return np.full(node.shape, inputs[0], node.dtype)
     if node.kind == "slice" and not params["strides"]:
         return inputs[0][*map(slice, params["start_indices"], params["limit_indices"])].copy()
+    if node.kind == "convert_element_type" and node.is_bfloat16 and node.inputs[0].is_float32:
+        return np.asarray(inputs[0]).astype(node.dtype)
     if node.kind in _ARITHMETIC and node.dtype in (np.float32, np.float64):
         with np.errstate(all="ignore"):
             arrays = (np.asarray(a, node.dtype) for a in inputs)

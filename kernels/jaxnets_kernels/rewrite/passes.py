@@ -114,6 +114,9 @@ _inner_programs: weakref.WeakKeyDictionary[Any, Inner | None] = weakref.WeakKeyD
 
 def is_for_our_kernels(device: Any = None) -> bool:
     """Whether a program for this device, or else for the default one, would run the C++ kernels."""
+    named = jax.sharding.get_abstract_mesh().abstract_device  # as when compiling for absent cards
+    if device is None and named is not None and named.device_kind != "cpu":
+        return False
     device = device or jax.default_device.value or jax.default_backend()
     return getattr(device, "platform", device) == "cpu" and native.is_in_use()
 

@@ -23,6 +23,7 @@ from jaxnets_kernels.rewrite.known import Known, Result
 from jaxnets_kernels.rewrite.packing import pack_weights, packed_steps
 from jaxnets_kernels.rewrite.padding import drop_unread_zeroing
 from jaxnets_kernels.rewrite.passes import CHAIN, inline_calls, is_for_our_kernels, rewrite
+from jaxnets_kernels.rewrite.plain import lay_out_weights
 from jaxnets_kernels.rewrite.reading import read
 from jaxnets_kernels.rewrite.stored import Stored
 
@@ -51,7 +52,7 @@ class Weights:
         return jax.tree.unflatten(self._structure, leaves)
 
     def restore(self) -> Any:
-        """Returns a copy of the pytree as it was given. Arrays on a CPU come back in NumPy."""
+        """Returns a copy of the pytree as it was given. Whole arrays come back in NumPy."""
 
         def copy(stored: Stored) -> Any:
             is_in_jax = isinstance(stored.held[0], jax.Array)
@@ -105,6 +106,8 @@ class Traced:
                 pack_weights(graph, known)
                 if not known.is_traced:
                     CHAIN.run(graph)
+            else:
+                lay_out_weights(graph, known)
             ends = *graph.effects, *graph.outputs
             later = in_order(ends, known.is_computed_ahead)
             operands = dict.fromkeys([*(a for node in later for a in node.operands), *ends])
@@ -112,16 +115,9 @@ class Traced:
             ahead = sorted(
                 filter(known.is_computed_ahead, operands), key=lambda a: a.kind == "packed"
             )
-            new = {known[node]: node for node in ahead if sharding not in known[node].placed}
-            values = list(map(known.value, new.values()))
-            if sharding is not None:
-                kept = self._weights.may_be_split
-                places = jax.tree.map(
-                    lambda a: a.sharding if kept and is_on_mesh(a) else sharding, values
-                )
-                values = jax.device_put(values, places)
-            for result, value in zip(new, values, strict=True):
-                result.placed[sharding] = value
+            for node in ahead:  # one at a time, so that the host holds no second copy of them all
+                if sharding not in known[node].placed:
+                    known[node].placed[sharding] = self._placed(known.value(node), sharding)
 
         inputs = {known[node]: placeholder(node) for node in ahead}
         for node in ahead:
@@ -158,8 +154,13 @@ class Traced:
             )
             return known.value(packed) if packed else None
 
+    def _placed(self, value: Any, sharding: Any) -> Any:
+        if sharding is None or (self._weights.may_be_split and is_on_mesh(value)):
+            return value
+        return jax.device_put(value, sharding)
+
     def _graph(self, is_native: bool) -> tuple[Graph, Known]:
-        graph = rewrite(self.jaxpr) if is_native else read(self.jaxpr)
+        graph = rewrite(self.jaxpr) if is_native else read(self.jaxpr, inlines_blocks=True)
         inline_calls(graph)
         if is_native:
             drop_unread_zeroing(graph)

@@ -21,11 +21,11 @@ _ALGORITHMS = jax.lax.DotAlgorithm, jax.lax.DotAlgorithmPreset
 _product_counts: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
 
 
-def read(closed: Any) -> Graph:
+def read(closed: Any, inlines_blocks: bool = False) -> Graph:
     """Returns the graph of a jaxpr, with or without constants."""
     inputs = [placeholder(var.aval) for var in without_constants(closed).invars]
     effects: list[Node] = []
-    outputs = _read(closed, inputs, None, effects)
+    outputs = _read(closed, inputs, None, effects, inlines_blocks)
     return Graph(inputs, outputs, effects)
 
 
@@ -43,7 +43,9 @@ def is_plain_call(node_or_equation: Any) -> bool:
     )
 
 
-def _read(closed: Any, inputs: Sequence[Node], outer_scope: Any, effects: list[Node]) -> list[Node]:
+def _read(
+    closed: Any, inputs: Sequence[Node], outer_scope: Any, effects: list[Node], inlines_blocks: bool
+) -> list[Node]:
     jaxpr = without_constants(closed)
     nodes = dict(zip(jaxpr.invars, inputs, strict=True))
     for var, value in zip(jaxpr.constvars, getattr(closed, "consts", ()), strict=True):
@@ -56,8 +58,8 @@ def _read(closed: Any, inputs: Sequence[Node], outer_scope: Any, effects: list[N
         name, operands = equation.primitive.name, list(map(node_of, equation.invars))
         scope = equation.source_info.name_stack
         scope = scope if outer_scope is None else outer_scope + scope
-        if name == "jit" and _is_inlined(equation):
-            results = _read(equation.params["jaxpr"], operands, scope, effects)
+        if name == "jit" and _is_inlined(equation, inlines_blocks):
+            results = _read(equation.params["jaxpr"], operands, scope, effects, inlines_blocks)
         elif name == "copy":  # within a program, an array is only its value
             results = operands
         else:
@@ -88,12 +90,12 @@ def _bind(equation: Any, /, *values: Any, **params: Any) -> Any:
     return results[0] if primitive.multiple_results and len(results) == 1 else results
 
 
-def _is_inlined(equation: Any) -> bool:
+def _is_inlined(equation: Any, inlines_blocks: bool) -> bool:
     if equation.effects or not is_plain_call(equation):
         return False
     jaxpr = without_constants(equation.params["jaxpr"])
     if products := _count_products(jaxpr):
-        return products < _PRODUCTS_IN_A_BLOCK
+        return inlines_blocks or products < _PRODUCTS_IN_A_BLOCK
     dtypes = (getattr(var.aval, "dtype", None) for var in equation.outvars)
     return len(jaxpr.eqns) <= _MOST_INLINED and any(
         dtype in (np.float32, np.bool_) for dtype in dtypes

@@ -62,12 +62,13 @@ class Stored:
     def copy_of(cls, array: Any, dtype: Any = None) -> "Stored":
         """Copies a JAX or NumPy array, which stands for one of `dtype` if that is given.
 
-        The copy of a whole array on a CPU is in NumPy, where a forked process can read it too.
+        Unless the array is split among devices, its copy is in NumPy. A forked process can read
+        it there, and a card holds only the forms that programs read.
         """
         own = array.dtype.newbyteorder("=") if isinstance(array.dtype, np.dtype) else array.dtype
         if isinstance(array, jax.core.Tracer):
             data: Any = array
-        elif isinstance(array, jax.Array) and not _is_on_host(array):
+        elif isinstance(array, jax.Array) and not _is_whole(array):
             data = jnp.copy(array)
         else:
             data = aligned(array.shape, own)
@@ -105,7 +106,6 @@ class Stored:
         return np.array(self.read(), dtype or self.dtype, order="C")
 
 
-def _is_on_host(array: jax.Array) -> bool:
-    is_whole = array.is_fully_addressable and array.is_fully_replicated
-    is_plain = isinstance(array.dtype, np.dtype) and is_whole
-    return is_plain and all(device.platform == "cpu" for device in array.devices())
+def _is_whole(array: jax.Array) -> bool:
+    is_plain = isinstance(array.dtype, np.dtype) and array.is_fully_addressable
+    return is_plain and array.is_fully_replicated
