@@ -24,6 +24,12 @@ job = "softmax_backward", kernels.softmax_backward, 2, (64, 1 << 15), 1
 with cuda_compile.compiling_for("sm_90") as sharding:
     print(json.dumps(cuda_compile.measure(job, "float32", sharding)))
 """
+DECODING = """
+import json
+from experiments.bench.cuda_memory import decoding
+forms = ("bfloat16", "bfloat16"), ("bfloat16", "float32"), ("int8", "float32")
+print(json.dumps([decoding(*form, layers=2) for form in forms]))
+"""
 
 
 def run(*arguments):
@@ -77,8 +83,36 @@ def test_two_cards_run_the_kernels_on_their_own_rows():
     }
 
 
+def memory(name):
+    return run("-m", "experiments.bench.cuda_memory", "--json", "--only", name).values()
+
+
+def test_attention_is_linear_in_memory_and_skips_what_a_window_hides():
+    short, long, windowed = memory("Attention")
+    assert short["temporaries"] < 400e6
+    assert long["temporaries"] <= 2 * short["temporaries"]
+    assert windowed["arithmetic"] < 0.1 * short["arithmetic"]
+
+
+def test_one_long_text_does_not_lengthen_the_short_ones():
+    [found] = memory("ModernBERT")
+    assert found["kept"] + found["temporaries"] < 3e9
+
+
+def test_the_fused_loss_takes_three_products_in_bfloat16():
+    [found] = memory("gradients, bfloat16")
+    assert found["kept"] + found["temporaries"] < 2e9
+    assert found["arithmetic"] <= 1.1
+
+
+def test_decoding_reads_each_weight_in_place():
+    found = run("-c", DECODING)
+    assert [own["copies"] for own in found] == [0, 0, 0]
+    assert max(own["over weights and cache"] for own in found) < 1.2
+
+
 def test_a_llama_of_8_billion_parameters_trains_on_8_cards():
-    [found] = run("-m", "experiments.bench.cuda_memory", "--json", "--only", "Scan").values()
+    [found] = memory("Scan")
     assert found["kept"] < 1.01 * 12 * 8.03e9 / 8  # the weights and Adam's two moments
     assert found["temporaries"] < 20e9
 
