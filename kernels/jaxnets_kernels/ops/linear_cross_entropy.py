@@ -173,13 +173,6 @@ def _weight_gradient(run: Rule, *operands: Array, **settings: Any) -> list[Array
     return run([*arrays, mask], g, like, False, **settings)[2:]
 
 
-def _unless_guessed(*operands: Array, **settings: Any) -> list[Array]:
-    """Skips the products where every cotangent is 0, as the C++ kernel does."""
-    mask, _, g, _ = operands[4:]
-    compute = functools.partial(_weight_gradient, _in_jax, *operands, **settings)
-    return lax.cond((mask & (g != 0)).any(), compute, lambda: _gradient_types(*operands))
-
-
 def _gradient_types(*operands: Array, **settings: Any) -> list[Array]:
     """Returns zeros like the weight and the bias, with the dtype and the leading axes of `like`."""
     return [
@@ -204,7 +197,7 @@ def _tangent(*operands: Array, **settings: Any) -> Array:
     return jax.jvp(loss, primals, tangents)[1]
 
 
-def _op(name: str, function: Rule, results: str, types: Rule, in_blocks: Rule | None = None) -> Op:
+def _op(name: str, function: Rule, results: str, types: Rule) -> Op:
     """A letter of `results` says that one is for each row, or like the weight or the bias."""
 
     def factors(*types: Any, transposed: bool, **settings: Any) -> Factors:
@@ -223,7 +216,7 @@ def _op(name: str, function: Rule, results: str, types: Rule, in_blocks: Rule | 
         core_ndim=2,
         factors=factors,
         merge=total,
-        in_blocks=in_blocks or reference,
+        in_blocks=reference,
         is_always_per_shard=True,
         results_like=types,
     )
@@ -231,7 +224,7 @@ def _op(name: str, function: Rule, results: str, types: Rule, in_blocks: Rule | 
 
 FORWARD = _op("", _forward, "r", lambda *arrays, **settings: _saved_types(*arrays)[0])
 SAVING = _op("_saving", _saving, "rrrwb", _saved_types)
-WEIGHT_GRADIENT = _op("_weight_gradient", _weight_gradient, "wb", _gradient_types, _unless_guessed)
+WEIGHT_GRADIENT = _op("_weight_gradient", _weight_gradient, "wb", _gradient_types)
 TANGENT = Op(
     "linear_cross_entropy_tangent",
     _tangent,
@@ -278,9 +271,17 @@ def _transpose(g: Array, *operands: Any, **params: Any) -> Any:
     common = keep(common, uses_guess)
     types = [t.aval if ad.is_undefined_primal(t) else jax.typeof(t) for t in operands[8:]]
     like = _like(*(ad.instantiate_zeros(ad.Zero(t)) for t in types))
-    rest = WEIGHT_GRADIENT(*inputs, log_sum, g - common, like, **params)
-    each = zip((weight_guess, bias_guess), rest, types, strict=True)
-    return [g] * 8 + [  # JAX uses only the cotangents of the linear operands
-        (sum_to(keep(common * guess, uses_guess), t.shape) + sum_to(own, t.shape)).astype(t.dtype)
-        for guess, own, t in each
-    ]
+
+    def gradients(has_rest: bool) -> list[Array]:
+        guesses = zip((weight_guess, bias_guess), types, strict=True)
+        found = [sum_to(keep(common * guess, uses_guess), t.shape) for guess, t in guesses]
+        if has_rest:
+            rest = WEIGHT_GRADIENT(*inputs, log_sum, g - common, like, **params)
+            found = [a + sum_to(own, a.shape) for a, own in zip(found, rest, strict=True)]
+        return [a.astype(t.dtype) for a, t in zip(found, types, strict=True)]
+
+    # The usual case needs no second gradient, and no sum of one across devices.
+    found = lax.cond(
+        (mask & (g != common)).any(), lambda: gradients(True), lambda: gradients(False)
+    )
+    return [g] * 8 + found  # JAX uses only the cotangents of the linear operands
