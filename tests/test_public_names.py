@@ -234,8 +234,15 @@ def test_a_public_module_defines_no_stray_name(name):
     assert {n for n in defined if not n.startswith("_")} <= set(module.__all__)
 
 
-# These time or compile private parts: the CUDA kernels' tiles, and a recipe's step on its own.
-BENCHMARKS_OF_PRIVATE_PARTS = {"bench/convolution.py", "bench/cuda_compile.py", "bench/training.py"}
+# These time or compile private parts: the CUDA kernels' tiles, a recipe's step on its own, and the
+# programs of `Encoder` and `Generator` for a model that has no files.
+BENCHMARKS_OF_PRIVATE_PARTS = {
+    "bench/convolution.py",
+    "bench/cuda_compile.py",
+    "bench/cuda_memory.py",
+    "bench/training.py",
+    "gpu_report/large.py",
+}
 
 
 def private_uses(source):
