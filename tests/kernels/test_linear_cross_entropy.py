@@ -199,3 +199,27 @@ def test_few_classes_no_rows_and_wrong_shapes():
         linear_cross_entropy(x, weight, labels, transposed=True)
     with pytest.raises(ValueError, match=r"bias: expected shape \(600,\)"):
         linear_cross_entropy(x, weight, labels, bias=np.zeros(3))
+
+
+@every_backend
+@pytest.mark.parametrize("weights", [(0, 0, 0, 0), (1, 1, 1, 1), (1, 2, 3, 4)])
+def test_the_gradient_has_a_derivative_in_the_weights_of_the_losses(weights, backend):
+    random, labels = np.random.default_rng(0), np.arange(4)
+    x, weight = random.standard_normal((4, 8), "f"), random.standard_normal((8, 600), "f")
+
+    def influence(losses):
+        gradient = jax.grad(lambda weight, own: losses(weight) @ own)
+        return jax.jit(jax.grad(lambda own: (gradient(weight, own) * weight).sum()))(own)
+
+    own = np.float32(weights)
+    found = influence(lambda w: linear_cross_entropy(x, w, labels, backend=backend))
+    expected = influence(lambda w: -jax.nn.log_softmax(x @ w)[labels, labels])
+    np.testing.assert_allclose(found, expected, atol=1e-4)
+
+
+def test_small_slopes_do_not_underflow_in_float16():
+    random, labels = np.random.default_rng(0), np.arange(8)
+    x, own = random.standard_normal((8, 4)).astype(np.float16), random.random(8, "f") / 8192
+    weight = np.zeros((4, 30000), "f")
+    found = jax.grad(lambda w: linear_cross_entropy(x, w, labels, backend="xla") @ own)
+    np.testing.assert_allclose(found(weight)[:, -1], own @ x.astype("f") / 30000, 1e-4)

@@ -49,6 +49,7 @@ def in_chunks(
     """
     wide, narrow = bias.dtype, jnp.bfloat16 if rounds(x) and x.dtype == jnp.float32 else x.dtype
     matrix, classes = weight.astype(narrow), "cf" if transposed else "fc"
+    back = wide if narrow == jnp.float16 else narrow  # small slopes would underflow in float16
     multiply = functools.partial(jnp.einsum, preferred_element_type=wide)
 
     def run(op: Any, *arrays: Array) -> Any:
@@ -65,9 +66,9 @@ def in_chunks(
         if with_dx or with_dw:
             slopes = run(cross_entropy.BACKWARD, logits, labels, top, scale, g, mask)
         if with_dx:
-            dx = multiply(f"rc,{classes}->rf", slopes.astype(narrow), matrix)
+            dx = multiply(f"rc,{classes}->rf", slopes.astype(back), matrix.astype(back))
         if with_dw:
-            own = multiply(f"rf,rc->{classes}", x, slopes.astype(narrow))
+            own = multiply(f"rf,rc->{classes}", x.astype(back), slopes.astype(back))
             sums = sums[0] + own, sums[1] + slopes.sum(0, keepdims=True)
         return sums, (loss, log_sum, dx)
 

@@ -272,16 +272,20 @@ def _transpose(g: Array, *operands: Any, **params: Any) -> Any:
     types = [t.aval if ad.is_undefined_primal(t) else jax.typeof(t) for t in operands[8:]]
     like = _like(*(ad.instantiate_zeros(ad.Zero(t)) for t in types))
 
-    def gradients(has_rest: bool) -> list[Array]:
-        guesses = zip((weight_guess, bias_guess), types, strict=True)
-        found = [sum_to(keep(common * guess, uses_guess), t.shape) for guess, t in guesses]
+    def gradients(has_rest: bool, common: Array, others: Array, *arrays: Any) -> list[Array]:
+        inputs, log_sum, guesses, uses_guess, like = arrays
+        each = zip(guesses, types, strict=True)
+        found = [sum_to(keep(common * guess, uses_guess), t.shape) for guess, t in each]
         if has_rest:
-            rest = WEIGHT_GRADIENT(*inputs, log_sum, g - common, like, **params)
+            rest = WEIGHT_GRADIENT(*inputs, log_sum, others, like, **params)
             found = [a + sum_to(own, a.shape) for a, own in zip(found, rest, strict=True)]
         return [a.astype(t.dtype) for a, t in zip(found, types, strict=True)]
 
-    # The usual case needs no second gradient, and no sum of one across devices.
-    found = lax.cond(
-        (mask & (g != common)).any(), lambda: gradients(True), lambda: gradients(False)
-    )
-    return [g] * 8 + found  # JAX uses only the cotangents of the linear operands
+    # The usual case needs no second gradient, and no sum of one across devices. Its derivative
+    # does, since the rest is 0 only at this `g`.
+    short, full = functools.partial(gradients, False), functools.partial(gradients, True)
+    either = jax.custom_jvp(lambda is_needed, *arrays: lax.cond(is_needed, full, short, *arrays))
+    either.defjvp(lambda primals, tangents: jax.jvp(full, primals[1:], tangents[1:]))
+    arrays = common, g - common, inputs, log_sum, (weight_guess, bias_guess), uses_guess, like
+    # JAX uses only the cotangents of the linear operands.
+    return [g] * 8 + either((mask & (g != common)).any(), *arrays)
