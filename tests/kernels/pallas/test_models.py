@@ -15,11 +15,13 @@ pytestmark = pytest.mark.slow
 # Only attention's softmax, and a loss over many classes, are large enough for a kernel.
 # A prediction step ends at the logits.
 ATTENTION = {"softmax", "softmax_backward"}, {"softmax"}
+LOSS = {"cross_entropy_reduce", "cross_entropy_backward"}
 KERNELS = {
     "bag": (set(), set()),
     "lstm": (set(), set()),
     "mnist": (set(), set()),
-    "dense": ({"cross_entropy_reduce", "cross_entropy_backward"}, set()),
+    "dense": (LOSS, set()),
+    **dict.fromkeys(["language", "language-bfloat16"], (ATTENTION[0] | LOSS, ATTENTION[1])),
 }
 
 
