@@ -26,13 +26,15 @@ test: $(VENV)/.extra-test
 test-all: $(VENV)/.extra-test
 	$(PYTEST) -m "not cubin" $(ARGS)
 
+NATIVE_ONLY := not xla and not pallas and not test_attention_blocks and not test_cudnn
+
 # Linux and GCC only. Python is not built with the sanitizer, so its runtime is preloaded.
 test-sanitized: $(VENV)/.extra-test
 	$(INSTALL) --no-deps --upgrade --target build/sanitized . -Ccmake.define.JAXNETS_SANITIZE=ON
 	JAXNETS_LIBRARY=$(CURDIR)/build/sanitized/jaxnets_kernels/libjaxnets_native.so \
 		JAXNETS_REQUIRE_NATIVE=1 ASAN_OPTIONS=detect_leaks=0 \
 		LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
-		$(PYTEST) -m "not slow" -k "not xla and not pallas" tests/kernels tests/text/test_ngrams.py $(ARGS)
+		$(PYTEST) -m "not slow" -k "$(NATIVE_ONLY)" tests/kernels tests/text/test_ngrams.py $(ARGS)
 
 # Needs CMake, and Debian's qemu-user and g++-aarch64-linux-gnu.
 EMULATED := cmake -S tests/emulated -DCMAKE_BUILD_TYPE=Release -DPython_EXECUTABLE=$(abspath $(BIN))/python
@@ -43,7 +45,7 @@ test-aarch64: $(VENV)/.extra-test
 	cmake --build build/proxy -j 2 && cmake --build build/aarch64 -j 2
 	JAXNETS_LIBRARY=$(CURDIR)/build/proxy/libproxy.so JAXNETS_REQUIRE_NATIVE=1 \
 		JAXNETS_TEST_SERVER="qemu-aarch64 -cpu max $(CURDIR)/build/aarch64/server" \
-		$(PYTEST) -m "not slow" -k "not xla and not pallas and not sharding" tests/kernels $(ARGS)
+		$(PYTEST) -m "not slow" -k "$(NATIVE_ONLY) and not sharding" tests/kernels $(ARGS)
 
 test-cuda-compile: $(VENV)/.extra-test $(VENV)/.cuda-plugin
 	JAXNETS_TEST_CUDA_PLUGIN=$(abspath $(VENV)/cuda-plugin) \
