@@ -19,7 +19,7 @@ from jaxnets._io import shards
 from jaxnets._io.checksums import checksum, is_intact, mismatch, sealed
 from jaxnets._io.writing import write_atomically
 from jaxnets._processes import Processes
-from jaxnets._trees import is_key, is_split
+from jaxnets._trees import is_among_processes, is_key, is_split
 
 WHOLE, SHARDED = 1, 2  # the versions of the format; the second is written only where it is needed
 CHECKPOINT_VERSION = 1
@@ -37,16 +37,12 @@ def write(path: Path, model: Any, trees: Mapping[str, Any], **entries: Any) -> N
     """
     tensors: dict[str, Any] = {}
     packed = {name: _pack(tree, name, tensors) for name, tree in trees.items()}
-    if name := next((name for name, a in tensors.items() if _is_elsewhere(a)), None):
+    if name := next((name for name, a in tensors.items() if is_among_processes(a)), None):
         raise InputError(
             f"cannot save {name}: other processes hold parts of it; in every process, first call "
             "jax.experimental.multihost_utils.process_allgather(params, tiled=True)"
         )
     _write_file(path, {"format": WHOLE, "model": model, **packed, **entries}, tensors)
-
-
-def _is_elsewhere(array: Any) -> bool:
-    return is_split(array) and not array.is_fully_addressable
 
 
 def _write_file(path: Path, header: dict[str, Any], tensors: Mapping[str, Any]) -> None:

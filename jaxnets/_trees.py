@@ -40,10 +40,15 @@ def is_split(leaf: Any) -> bool:
     return is_array and not leaf.sharding.is_fully_replicated
 
 
+def is_among_processes(leaf: Any) -> bool:
+    """Whether this is a split array, of which other processes hold parts."""
+    return is_split(leaf) and not leaf.is_fully_addressable
+
+
 def whole(leaf: Any) -> np.ndarray:
     """Returns an array or a key's data in NumPy. If processes share it, all of them must ask."""
     leaf = jax.random.key_data(leaf) if is_key(leaf) else leaf
-    if is_split(leaf) and not leaf.is_fully_addressable:
+    if is_among_processes(leaf):
         leaf = jax.device_put(leaf, jax.NamedSharding(leaf.sharding.mesh, jax.P()))
     return np.asarray(leaf, order="C")
 

@@ -24,7 +24,7 @@ from jaxnets.predictor._generation import check_lengths, check_tokens, check_voc
 from jaxnets.predictor._inputs import context_of, is_built_in
 from jaxnets.predictor._program import Program
 from jaxnets.predictor._sampling import Sampling
-from jaxnets.text._batching.bags import grow_capacity
+from jaxnets.text._batching.buckets import grow_capacity
 from jaxnets.text._holding import Holder, replaceable
 from jaxnets.text._running import as_texts, constructor
 from jaxnets.text._tokenizers.prompts import decode, decode_stream, encode_prompt

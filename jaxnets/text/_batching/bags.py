@@ -8,7 +8,7 @@ import numpy as np
 
 from jaxnets._trees import digest
 from jaxnets.layers._embedding import PackedBags
-from jaxnets.text._batching.buckets import targets, with_mean_one
+from jaxnets.text._batching.buckets import grow_capacity, targets, with_mean_one
 from jaxnets.training._data import Batch, random_batches
 
 CHUNK = 16
@@ -16,11 +16,6 @@ _SMALL, _LARGE = 64, 8192  # chunks in a batch for prediction; the large one sta
 _MOST_ROW_CHUNKS = 1 << 17  # limits the chunks in a batch times the number of classes
 # An accelerator's batches are larger: there is no cache to fit, and each call costs more.
 _ACCELERATOR_FACTOR = 8
-
-
-def grow_capacity(size: int, needed: int) -> int:
-    """Returns `size`, doubled until it is at least `needed`."""
-    return size << (max(needed - 1, 0) // size).bit_length()
 
 
 @dataclasses.dataclass(frozen=True)

@@ -48,7 +48,7 @@ class Sequences:
         and its length 32, 48, 64, 96, etc. With `many`, a few texts get the shapes that many would.
         """
         order = np.argsort(-self.lengths, kind="stable")
-        most_rows = most_rows if many else min(most_rows, 1 << (len(self) - 1).bit_length())
+        most_rows = most_rows if many else min(most_rows, grow_capacity(1, len(self)))
         while len(order):
             longest = max(32, int(self.lengths[order[0]]))
             step = 1 << (longest - 1).bit_length() - 2
@@ -59,6 +59,11 @@ class Sequences:
                 count //= 2  # a smaller shape is worth compiling only where it saves this much
             rows, order = order[:count], order[count:]
             yield rows, *self.pad(rows, count, length)
+
+
+def grow_capacity(size: int, needed: int) -> int:
+    """Returns `size`, doubled until it is at least `needed`."""
+    return size << (max(needed - 1, 0) // size).bit_length()
 
 
 def _split_batches(rows: np.ndarray, size: int) -> list[np.ndarray]:

@@ -28,8 +28,7 @@ from jaxnets.layers._paths import layers_of
 from jaxnets.layers._pooling import FirstStep, GlobalAvgPool1D, GlobalMaxPool1D, SentencePooling
 from jaxnets.layers._positions import LearnedPositions, TokenTypes
 from jaxnets.layers._transformer import TransformerBlock, TransformerEncoder
-from jaxnets.text._batching.bags import grow_capacity
-from jaxnets.text._batching.buckets import Labelled, Sequences, targets
+from jaxnets.text._batching.buckets import Labelled, Sequences, grow_capacity, targets
 from jaxnets.training._data import Batch
 
 # The lengths of a row for prediction, in tokens. Each is compiled separately, and a longer row
