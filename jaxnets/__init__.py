@@ -29,6 +29,7 @@ from jaxnets.layers._embedding import Embedding, EmbeddingBag
 from jaxnets.layers._language import LanguageModel
 from jaxnets.layers._normalization import BatchNorm, GroupNorm, LayerNorm, RMSNorm
 from jaxnets.layers._pass import collect_losses
+from jaxnets.layers._patches import ClassToken, Patches
 from jaxnets.layers._paths import capture
 from jaxnets.layers._pooling import (
     AvgPool1D,
@@ -41,10 +42,16 @@ from jaxnets.layers._pooling import (
     MaxPool1D,
     MaxPool2D,
 )
-from jaxnets.layers._positions import LearnedPositions, RotaryPositions, SinusoidalPositions
+from jaxnets.layers._positions import (
+    LearnedPositions,
+    RotaryPositions,
+    SinusoidalPositions,
+    TokenTypes,
+)
 from jaxnets.layers._recurrent import GRU, LSTM, RNN
 from jaxnets.layers._registry import register
-from jaxnets.layers._scaling import Standardize
+from jaxnets.layers._relative import RelativePositionBias
+from jaxnets.layers._scaling import LayerScale, Standardize
 from jaxnets.layers._scan import Scan
 from jaxnets.layers._shapes import Flatten, Reshape, Upsample1D, Upsample2D
 from jaxnets.layers._summary import summary
@@ -84,6 +91,7 @@ __all__ = [
     "Bias",
     "Cell",
     "Checkpoint",
+    "ClassToken",
     "Composite",
     "Conv1D",
     "Conv2D",
@@ -108,14 +116,17 @@ __all__ = [
     "LanguageModel",
     "Layer",
     "LayerNorm",
+    "LayerScale",
     "LearnedPositions",
     "MaxPool1D",
     "MaxPool2D",
     "MultiHeadAttention",
     "Parallel",
+    "Patches",
     "Predictor",
     "RMSNorm",
     "RNNCell",
+    "RelativePositionBias",
     "Reshape",
     "Residual",
     "RotaryPositions",
@@ -123,6 +134,7 @@ __all__ = [
     "Sequential",
     "SinusoidalPositions",
     "Standardize",
+    "TokenTypes",
     "Trainer",
     "TransformerBlock",
     "TransformerEncoder",

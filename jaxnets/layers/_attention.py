@@ -19,6 +19,7 @@ from jaxnets.layers._positions import RotaryPositions, check_indices
 from jaxnets.layers._registry import built_in
 from jaxnets.layers._run import Run
 from jaxnets_kernels import (
+    AttentionBias,
     Mask,
     aligned,
     all_of,
@@ -29,9 +30,12 @@ from jaxnets_kernels import (
     keep,
     narrow_segments,
     next_positions,
+    to_distance_bias,
     to_float,
     to_mask,
 )
+
+_CACHED = "keys", "values", "kept"
 
 
 def check_heads(layer: Any) -> None:
@@ -81,6 +85,7 @@ class MultiHeadAttention(Composite):
     - `qk_norm` applies an `RMSNorm`, with `eps`, to each head's query and key before any rotation.
     - `scale` multiplies the logits, and is `head_features ** -0.5` by default.
     - `output_bias` overrides `bias` for the output projection.
+    - `cross` makes it cross attention only, whose carry keeps the context's keys and values.
 
     `apply` and `apply_train` also take these keywords:
 
@@ -89,10 +94,12 @@ class MultiHeadAttention(Composite):
       and `context_mask`, `(..., length)`, is its mask.
     - `pair_mask` says which keys each query may see, and `pair_bias` is added to the logits. Each
       is `(time, length)` or `(..., heads, time, length)`.
+    - `distance_bias`, `(heads, 2 * reach + 1)`, is added to the logits by the key's distance from
+      the query, as in `jn.kernels.attention`.
     - `positions`, as for `LearnedPositions`, are the positions that `rotary` uses.
 
     A causal layer can decode step by step with `init_carry` and `run`, which cache the keys and the
-    values.
+    values. With `cross`, only the first call of `run` needs the context.
 
     >>> import jax
     >>> layer = MultiHeadAttention(8, 2, context_features=3)
@@ -117,6 +124,7 @@ class MultiHeadAttention(Composite):
     eps: float = dataclasses.field(default=1e-5, metadata=OPTIONAL)
     scale: float | None = dataclasses.field(default=None, metadata=OPTIONAL)
     output_bias: bool | None = dataclasses.field(default=None, metadata=OPTIONAL)
+    cross: bool = dataclasses.field(default=False, metadata=OPTIONAL)
 
     def __post_init__(self) -> None:
         check_heads(self)
@@ -126,6 +134,8 @@ class MultiHeadAttention(Composite):
             check_sizes(self, "context_features")
         if self.scale is not None:
             check_number(self, "scale", -math.inf, math.inf)
+        if self.cross:
+            self._check_is_unordered(None)
 
     @property
     def _head_size(self) -> int:
@@ -155,18 +165,22 @@ class MultiHeadAttention(Composite):
         return children | {name: RMSNorm(self._head_size, eps=self.eps) for name in norms}
 
     def init_carry(self, batch_shape: tuple[int, ...], length: int, dtype: Any = "float32") -> Any:
-        """Returns an empty cache for `length` steps, or `{}` if the layer is not causal.
+        """Returns an empty cache for `length` steps, or `{}` if the layer needs none.
 
         Its `keys` and `values` are `(*batch_shape, length, kv_heads * head_features)`, in `dtype`.
         `kept` is the mask of the steps so far, and `count` is their number, masked ones included.
+
+        With `cross`, it has no steps and no `count`. It takes the length of the context that `run`
+        is given.
         """
-        if not self.causal:
+        if not (self.causal or self.cross):
             return {}
-        steps = (*batch_shape, length)
-        arrays = {
+        steps = (*batch_shape, 0 if self.cross else length)
+        cache = {
             name: jnp.zeros((*steps, self._key_features), dtype) for name in ("keys", "values")
         }
-        return arrays | {"kept": jnp.zeros(steps, bool), "count": jnp.zeros(batch_shape, jnp.int32)}
+        cache["kept"] = jnp.zeros(steps, bool)
+        return cache if self.cross else cache | {"count": jnp.zeros(batch_shape, jnp.int32)}
 
     def forward(
         self,
@@ -179,24 +193,22 @@ class MultiHeadAttention(Composite):
         positions: Any = None,
         pair_mask: Any = None,
         pair_bias: Any = None,
+        distance_bias: Any = None,
     ) -> Array:
         # The projections leave the padding out, so it need not be zeroed here.
         x = check_input(self, x, None, self.features, ("time",))
-        mask, is_self = check_mask(self, mask, x.shape[:-1]), context is None
-        if context is not None:
-            context = self._check_context(x, context, context_mask, segments)
-            context = keep(context, _seen(**self._check_pairs(x, context, pair_mask, pair_bias)))
-        elif context_mask is not None or self.context_features not in (None, self.features):
-            raise ValueError(f"{self!r}: expected context= for cross attention, got None")
-        else:
-            context, context_mask = x, mask
-        cache = (
-            self._check_cache(run, x, segments) if is_self and current_pass().is_stepwise else None
-        )
-
+        mask, is_self = check_mask(self, mask, x.shape[:-1]), context is None and not self.cross
+        biases, cache = (pair_mask, pair_bias, distance_bias), None
         query = self._normalized(run, "5_query_norm", run("0_query", x, mask))
-        key = self._normalized(run, "6_key_norm", run("1_key", context, context_mask))
-        value = run("2_value", context, context_mask)
+        if not is_self:
+            self._check_is_unordered(segments)
+            key, value, kept = self._of_context(run, x, context, context_mask, biases)
+            query = query.astype(key.dtype)
+        elif context_mask is not None or self.context_features not in (None, self.features):
+            raise self._no_context()
+        else:
+            cache = self._check_cache(run, x, segments) if current_pass().is_stepwise else None
+            key, value, kept = self._keys_and_values(run, x, mask)
         if self.rotary:
             positions = check_indices(self, "positions", positions, x)
             if positions is None and cache:
@@ -204,7 +216,6 @@ class MultiHeadAttention(Composite):
             rotary = RotaryPositions(self._head_size) if self.rotary is True else self.rotary
             query, key = (rotary.apply({}, a, positions=positions) for a in (query, key))
 
-        kept = None if context_mask is None else jnp.asarray(context_mask)
         rules: Any = {"causal": bool(self.causal), "window": self.window}
         if cache:
             query, rules["offset"], new = append(cache, query, key, value, kept)
@@ -213,14 +224,38 @@ class MultiHeadAttention(Composite):
         else:
             rules |= {"segments": self._check_segments(x, segments), "masks_queries": is_self}
         visible = Mask(keys=kept, **rules)
-        settings = self._check_pairs(query, key, pair_mask, pair_bias)
-        settings |= {"heads": self.heads, "quiet": self.quiet}
+        settings: Any = {"heads": self.heads, "quiet": self.quiet}
+        settings["bias"] = self._check_biases(query, key, *biases)
         settings["scale"] = self._head_size**-0.5 if self.scale is None else float(self.scale)
         run.offer("weights", lambda: attention_weights(query, key, visible, **settings))
         y = attend(
             query, key, value, visible, run.key("3_dropout"), rate=self._rate(run), **settings
         )
-        return run("4_output", y.astype(x.dtype) if cache else y, mask)
+        return run("4_output", y.astype(x.dtype) if run.carry else y, mask)
+
+    def _keys_and_values(self, run: Run, x: Array, mask: Any) -> tuple[Any, ...]:
+        """Returns the keys, the values, and their mask."""
+        key = self._normalized(run, "6_key_norm", run("1_key", x, mask))
+        return key, run("2_value", x, mask), None if mask is None else jnp.asarray(mask)
+
+    def _of_context(
+        self, run: Run, x: Array, context: Any, mask: Any, biases: Any
+    ) -> tuple[Any, ...]:
+        """Is `_keys_and_values` for a context. A carry keeps them for the calls that have none."""
+        if context is not None:
+            context = self._check_context(x, context, mask)
+            if not run.carry:
+                context = keep(context, _seen(self._check_biases(x, context, *biases)))
+                return self._keys_and_values(run, context, mask)
+            mask = jnp.ones(context.shape[:-1], bool) if mask is None else mask
+            new = zip(_CACHED, self._keys_and_values(run, context, mask), strict=True)
+            run.carry |= {name: array.astype(run.carry[name].dtype) for name, array in new}
+        elif mask is not None or not (run.carry and run.carry["kept"].shape[-1]):
+            raise self._no_context()
+        return tuple(run.carry[name] for name in _CACHED)
+
+    def _no_context(self) -> ValueError:
+        return ValueError(f"{self!r}: expected context= for cross attention, got None")
 
     def _normalized(self, run: Run, name: str, x: Array) -> Array:
         if name not in run.children:
@@ -253,7 +288,9 @@ class MultiHeadAttention(Composite):
             )
         return run.carry
 
-    def _check_pairs(self, query: Array, key: Array, mask: Any, bias: Any) -> dict[str, Any]:
+    def _check_biases(
+        self, query: Array, key: Array, mask: Any, bias: Any, by_distance: Any
+    ) -> AttentionBias:
         square = (*query.shape[:-2], self.heads, query.shape[-2], key.shape[-2])
         for name, given in ("pair_mask", mask), ("pair_bias", bias):
             # With some axes left out, a batch could be taken for the heads.
@@ -263,7 +300,8 @@ class MultiHeadAttention(Composite):
                     f"may be 1, got {jnp.shape(given)}"
                 )
         bias = None if bias is None else aligned("pair_bias", to_float("pair_bias", bias), square)
-        return {"pairs": to_mask("pair_mask", mask, square), "bias": bias}
+        by_distance = to_distance_bias(by_distance, self.heads, query.ndim)
+        return AttentionBias(to_mask("pair_mask", mask, square), bias, by_distance)
 
     def _rate(self, run: Run) -> float:
         """Returns the rate of the `Dropout` child, which the attention op applies in its place."""
@@ -271,12 +309,14 @@ class MultiHeadAttention(Composite):
             raise TypeError(f"{self!r}: expected 3_dropout to be a Dropout, got {dropout!r}")
         return float(dropout.rate)
 
-    def _check_context(self, x: Array, context: Any, mask: Any, segments: Any) -> Array:
+    def _check_is_unordered(self, segments: Any) -> None:
         if self.causal or segments is not None or self.rotary or self.window:
             raise ValueError(
                 f"{self!r}: expected no context with causal=True, rotary, window or segments=, "
                 "which relate the positions of one sequence"
             )
+
+    def _check_context(self, x: Array, context: Any, mask: Any) -> Array:
         batch, width = x.shape[:-2], self.context_features or self.features
         got = jnp.shape(context)
         if len(got) != x.ndim or (*got[:-2], got[-1]) != (*batch, width):
@@ -295,10 +335,10 @@ class MultiHeadAttention(Composite):
         return ids
 
 
-def _seen(pairs: Array | None, bias: Array | None) -> Array | None:
+def _seen(bias: AttentionBias) -> Array | None:
     """Returns which keys any query sees, `(..., length, 1)`; None for all.
 
     A NaN in another step of the context would reach the gradients of its projections.
     """
-    visible = all_of(pairs, None if bias is None else bias != -jnp.inf)
+    visible = all_of(bias.pairs, None if bias.dense is None else bias.dense != -jnp.inf)
     return None if visible is None else visible.any((-3, -2))[..., None]

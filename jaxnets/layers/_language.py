@@ -1,20 +1,23 @@
 """A language model, and the splitting of any model into its body and its head."""
 
+import copy
 import dataclasses
+import math
 from typing import Any
 
 import jax.numpy as jnp
 from jax import Array
 
 from jaxnets.layers._arrays import to_common_dtype
-from jaxnets.layers._base import OPTIONAL, Layer, Params
-from jaxnets.layers._checks import check_sizes, unpack
+from jaxnets.layers._base import ANY_KEYWORD, OPTIONAL, Layer, Params
+from jaxnets.layers._checks import check_number, check_sizes, is_count, unpack
 from jaxnets.layers._composite import Composite
 from jaxnets.layers._containers import Sequential
 from jaxnets.layers._dense import Dense
 from jaxnets.layers._embedding import Embedding
 from jaxnets.layers._int8 import Int8Dense, Int8Embedding
 from jaxnets.layers._lora import LoRA
+from jaxnets.layers._pass import in_pass
 from jaxnets.layers._registry import built_in
 from jaxnets.layers._run import Run
 from jaxnets_kernels import project
@@ -31,6 +34,11 @@ class LanguageModel(Composite):
     - `head` is a layer, or None for a head that is tied to the embedding: `x @ table.T`.
     - `max_length` is the context length, beyond which `jn.generate` refuses to go. None means no
       limit.
+    - `logit_scale` multiplies the head's input.
+    - `encoder` makes it an encoder-decoder. `apply` then takes the ids of a second sequence as
+      `source=`, with `source_mask=`. They go through the same embedding and the encoder, and reach
+      the body as `context=`. With a carry, only the first call of `run` needs them.
+    - `start` is the id with which `jn.generate` begins an encoder-decoder's output.
 
     >>> import jax, jaxnets as jn
     >>> body = jn.TransformerEncoder(jn.TransformerBlock(8, 2, causal=True, rotary=True), 2)
@@ -42,7 +50,11 @@ class LanguageModel(Composite):
     embedding: Embedding
     body: Layer
     head: Layer | None = None
-    max_length: int | None = dataclasses.field(default=None, kw_only=True)
+    _: dataclasses.KW_ONLY
+    max_length: int | None = None
+    logit_scale: float = dataclasses.field(default=1.0, metadata=OPTIONAL)
+    encoder: Layer | None = dataclasses.field(default=None, metadata=OPTIONAL)
+    start: int = dataclasses.field(default=0, metadata=OPTIONAL)
     # Set by `split_head`: "front" runs everything before the head, and "head" runs only the head.
     _part: str | None = dataclasses.field(default=None, init=False, metadata=OPTIONAL)
 
@@ -55,11 +67,36 @@ class LanguageModel(Composite):
             )
         if self.max_length is not None:
             check_sizes(self, "max_length")
+        check_number(self, "logit_scale", -math.inf, math.inf)
+        takes_context = self.body._keywords & {"context", ANY_KEYWORD}
+        if self.encoder is not None and not (isinstance(self.encoder, Layer) and takes_context):
+            raise TypeError(
+                "LanguageModel: expected a layer as its encoder, and a body that takes context=, "
+                f"such as blocks with cross_attention=True, got {self.encoder!r} and {self.body!r}"
+            )
+        if not is_count(self.start, 0) or self.start >= self.embedding.vocabulary:
+            raise ValueError(f"LanguageModel: expected start to be an id, got {self.start!r}")
 
-    def forward(self, run: Run, x: Any, mask: Array | None, **keywords: Any) -> Array:
+    def init_carry(self, batch_shape: tuple[int, ...], length: int, dtype: Any = "float32") -> Any:
+        """Returns the carry that `run` starts from. An encoder has no part in it."""
+        return Composite.init_carry(self._with(encoder=None), batch_shape, length, dtype)
+
+    def forward(
+        self,
+        run: Run,
+        x: Any,
+        mask: Array | None,
+        source: Any = None,
+        source_mask: Any = None,
+        **keywords: Any,
+    ) -> Array:
         if self._part != "head":
-            x = run.chain(["embedding", "body"], x, mask, **keywords)
-            mask = self.body.output_mask(mask)
+            x = run("embedding", x, mask, **keywords)
+            x = run("body", x, mask, **keywords, **self._encoded(run, source, source_mask))
+            x, mask = (
+                x * self.logit_scale if self.logit_scale != 1 else x,
+                self.body.output_mask(mask),
+            )
         if self._part == "front":
             return x
         if self.head is not None:
@@ -68,6 +105,27 @@ class LanguageModel(Composite):
             return self.embedding._score(run.params["embedding"], x, mask)
         x, table = to_common_dtype(x, *self._tied(run.params))
         return project(x, table.T, mask=mask)
+
+    def _encoded(self, run: Run, source: Any, mask: Any) -> dict[str, Any]:
+        """Returns the keywords with which the body attends to the source, if there is one."""
+        if self.encoder is None or (source is None and run.carry):
+            return {}
+        if source is None:
+            raise ValueError(f"{self!r}: expected source=, the ids for its encoder, got None")
+        whole = copy.copy(run)  # the encoder reads all its steps at once, even when decoding
+        whole.carry = None
+        with in_pass(is_stepwise=False):
+            context = whole.chain(["embedding", "encoder"], source, mask)
+        return {"context": context, "context_mask": self.encoder.output_mask(mask)}
+
+    def output_mask(self, mask: Array | None) -> Array | None:
+        return Composite.output_mask(self._with(encoder=None), mask)
+
+    @property
+    def _keywords(self) -> frozenset[str]:
+        if self.encoder is not None:
+            return super()._keywords - {"context", "context_mask"}
+        return super()._keywords - {"source", "source_mask"}
 
     def _tied(self, params: Params) -> list[Array]:
         """Returns the embedding's table, and its scale if it is int8."""

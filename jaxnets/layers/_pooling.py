@@ -9,8 +9,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxnets.layers._base import Layer, Params, State
-from jaxnets.layers._checks import check_input, unpack
+from jaxnets.layers._base import OPTIONAL, Layer, Params, State
+from jaxnets.layers._checks import check_input, is_count, unpack
 from jaxnets.layers._registry import built_in
 from jaxnets.layers._windows import AXES, Padding, Sizes, Windowed, strided
 from jaxnets_kernels import (
@@ -142,7 +142,7 @@ class _SequencePool(_GlobalPool):
     sequences. The output is then `(..., n, features)`.
     """
 
-    _rank = 1
+    _rank, skip = 1, 0
     _mode: ClassVar[str]
 
     def apply(
@@ -154,10 +154,14 @@ class _SequencePool(_GlobalPool):
         state: State | None = None,
         starts: Any = None,
     ) -> Array:
-        if starts is None:
-            return super().apply(params, x, mask=mask)
-        unpack(self, params)
-        return _pool_packed(self, [self._mode], x, mask, starts)
+        if starts is not None:
+            unpack(self, params)
+            return _pool_packed(self, [self._mode], x, mask, starts, self.skip)
+        if self.skip:
+            x = check_input(self, x, mask, axes=AXES[1])
+            mask = jnp.ones(x.shape[:-1], bool) if mask is None else mask
+            mask = mask & (jnp.cumsum(mask, -1, jnp.int32) > self.skip)
+        return super().apply(params, x, mask=mask)
 
 
 def _pool_packed(
@@ -248,10 +252,16 @@ class GlobalMaxPool2D(_GlobalPool):
 class GlobalAvgPool1D(_SequencePool):
     """Takes the mean over the unmasked steps: `(..., time, features) -> (..., features)`.
 
-    A fully masked sequence gives zeros. `apply` takes `starts=` as in `GlobalMaxPool1D`.
+    A fully masked sequence gives zeros. `apply` takes `starts=` as in `GlobalMaxPool1D`. `skip`
+    leaves out that many of a sequence's first steps, such as a `ClassToken`.
     """
 
+    skip: int = dataclasses.field(default=0, kw_only=True, metadata=OPTIONAL)
     _mode, _reduce = "mean", staticmethod(internal_mean)
+
+    def __post_init__(self) -> None:
+        if not is_count(self.skip, 0):
+            raise ValueError(f"GlobalAvgPool1D: expected skip to be 0 or more, got {self.skip!r}")
 
 
 @built_in

@@ -1,6 +1,7 @@
-"""Fixed scaling of a model's inputs and outputs."""
+"""Layers that scale each feature, by fixed numbers or by learned ones."""
 
 import dataclasses
+import math
 from typing import Any
 
 import jax.numpy as jnp
@@ -8,7 +9,7 @@ from jax import Array
 
 from jaxnets.layers._arrays import as_row, to_common_dtype
 from jaxnets.layers._base import Layer, Params, State
-from jaxnets.layers._checks import check_choice, check_input, check_sizes, unpack
+from jaxnets.layers._checks import check_choice, check_input, check_number, check_sizes, unpack
 from jaxnets.layers._registry import built_in
 from jaxnets_kernels import widen
 
@@ -51,3 +52,30 @@ class Standardize(Layer):
     def _unpack(self, params: Params, state: State | None) -> list[Array]:
         unpack(self, params)
         return unpack(self, state, "state", offset=(self.features,), scale=(self.features,))
+
+
+@built_in
+@dataclasses.dataclass(frozen=True)
+class LayerScale(Layer):
+    """Multiplies each feature by a learned number: `(..., features) -> (..., features)`.
+
+    The numbers start as `init_scale`. Small ones at the end of each residual branch let a deep
+    network begin close to the identity.
+    """
+
+    features: int
+    init_scale: float = 1e-5
+
+    def __post_init__(self) -> None:
+        check_sizes(self, "features")
+        check_number(self, "init_scale", -math.inf, math.inf)
+
+    def init(self, key: Array) -> Params:
+        return {"scale": jnp.full(self.features, self.init_scale, jnp.float32)}
+
+    def apply(
+        self, params: Params, x: Any, *, mask: Array | None = None, state: State | None = None
+    ) -> Array:
+        x = check_input(self, x, mask, self.features)
+        x, scale = to_common_dtype(x, *unpack(self, params, scale=(self.features,)))
+        return x * as_row(scale, x)

@@ -20,12 +20,19 @@ from jaxnets.layers._normalization import LayerNorm, RMSNorm
 from jaxnets.layers._positions import RotaryPositions
 from jaxnets.layers._registry import built_in
 from jaxnets.layers._run import Run
+from jaxnets.layers._scaling import LayerScale
 
 _BIAS_PARTS = "qkv", "output", "mlp", "norm"
 _ATTENTION_SETTINGS = (
     *("causal", "quiet", "dropout", "kv_heads", "head_features"),
     *("rotary", "window", "qk_norm", "scale"),
 )
+# A block's branches in the order that they run, each with its pre-norm, dropout and post-norm.
+_BRANCHES = {
+    "1_attention": ("0_norm", "2_dropout", "3_norm"),
+    "8_cross_attention": ("7_norm", "9_dropout", "7_norm"),
+    "4_mlp": ("3_norm", "5_dropout", "6_norm"),
+}
 
 
 @built_in
@@ -34,7 +41,7 @@ class TransformerBlock(Composite):
     """Applies self attention and then an MLP, each with a residual connection and a norm.
 
     The shapes are `(..., time, features) -> (..., time, features)`, with zeros at masked positions.
-    It takes `segments=`, `positions=`, `pair_mask=` and `pair_bias=` as `MultiHeadAttention` does.
+    It takes the keywords of `MultiHeadAttention`, and gives them to its self attention.
 
     - `heads` is the number of attention heads.
     - `hidden` is the MLP's inner width, by default `4 * features`.
@@ -49,6 +56,10 @@ class TransformerBlock(Composite):
       `"mlp"` and `"norm"`.
     - `causal`, `quiet`, `kv_heads`, `head_features`, `rotary`, `window`, `qk_norm` and `scale` are
       passed to `MultiHeadAttention`, which describes them.
+    - `cross_attention` adds a branch after self attention that attends to `context=`, whose mask is
+      `context_mask=` and whose width is `context_features`, by default `features`. In `run`, its
+      keys and values are kept in the carry.
+    - `layer_scale` ends each branch with a `LayerScale` that starts at this number.
     """
 
     features: int
@@ -71,6 +82,9 @@ class TransformerBlock(Composite):
     window: int | None = dataclasses.field(default=None, metadata=OPTIONAL)
     qk_norm: bool = dataclasses.field(default=False, metadata=OPTIONAL)
     scale: float | None = dataclasses.field(default=None, metadata=OPTIONAL)
+    cross_attention: bool = dataclasses.field(default=False, metadata=OPTIONAL)
+    context_features: int | None = dataclasses.field(default=None, metadata=OPTIONAL)
+    layer_scale: float | None = dataclasses.field(default=None, metadata=OPTIONAL)
 
     def __post_init__(self) -> None:
         check_heads(self)
@@ -86,7 +100,9 @@ class TransformerBlock(Composite):
         check_number(self, "dropout", 0, 1)
         check_number(self, "hidden_dropout", 0, 1)
         check_number(self, "eps", 1e-30, math.inf)  # not 0, since padding has zero variance
-        _ = self._children  # building the children checks the activation
+        if self.context_features is not None and not self.cross_attention:
+            raise ValueError("TransformerBlock: context_features needs cross_attention=True")
+        _ = self._children  # building the children checks the other settings
 
     def _has_bias(self, part: str) -> bool:
         return part in self.bias if isinstance(self.bias, tuple) else bool(self.bias)
@@ -96,12 +112,12 @@ class TransformerBlock(Composite):
             return RMSNorm(self.features, eps=self.eps)
         return LayerNorm(self.features, eps=self.eps, bias=self._has_bias("norm"))
 
-    def _attention(self) -> Layer:
+    def _attention(self, **changes: Any) -> Layer:
         settings = {name: getattr(self, name) for name in _ATTENTION_SETTINGS}
         first, last = self._has_bias("qkv"), self._has_bias("output")
         settings |= {"bias": first, "output_bias": None if last == first else last}
         settings |= {"eps": self.eps} if self.qk_norm else {}
-        return MultiHeadAttention(self.features, self.heads, **settings)
+        return MultiHeadAttention(self.features, self.heads, **settings | changes)
 
     def _mlp(self) -> Layer:
         width, hidden, bias = self.features, self.hidden or 4 * self.features, self._has_bias("mlp")
@@ -114,7 +130,9 @@ class TransformerBlock(Composite):
 
     @property
     def _keywords(self) -> frozenset[str]:
-        return super()._keywords - ({"positions"} - self._children["1_attention"]._keywords)
+        unused = {"positions"} - self._children["1_attention"]._keywords
+        unused |= set() if self.cross_attention else {"context", "context_mask"}
+        return super()._keywords - unused
 
     def children(self) -> dict[str, Layer]:
         children: dict[str, Layer] = {
@@ -127,6 +145,15 @@ class TransformerBlock(Composite):
             "6_norm": self._norm(),
         }
         del children["6_norm" if self.norm == "pre" else "0_norm"]
+        if self.cross_attention:
+            cross: Any = {"cross": True, "context_features": self.context_features}
+            cross |= {"causal": False, "rotary": False, "window": None}
+            children["7_norm"] = self._norm()
+            children["8_cross_attention"] = self._attention(**cross)
+            children["9_dropout"] = Dropout(self.dropout)
+        if self.layer_scale is not None:
+            scale = LayerScale(self.features, self.layer_scale)
+            children |= {f"{name}_scale": scale for name in _BRANCHES if name in children}
         return children
 
     def forward(
@@ -138,27 +165,23 @@ class TransformerBlock(Composite):
         positions: Any = None,
         pair_mask: Any = None,
         pair_bias: Any = None,
+        distance_bias: Any = None,
+        context: Any = None,
+        context_mask: Any = None,
     ) -> Array:
-        given = {"segments": segments, "positions": positions}
-        given |= {"pair_mask": pair_mask, "pair_bias": pair_bias}
+        given = {"segments": segments, "positions": positions, "distance_bias": distance_bias}
+        keywords = {
+            "1_attention": given | {"pair_mask": pair_mask, "pair_bias": pair_bias},
+            "8_cross_attention": {"context": context, "context_mask": context_mask},
+        }
         # Padding is finite from here on, so only the children that can skip it get the mask.
-        x = check_input(self, x, mask, self.features, ("time",))
-
-        def attend(x: Array) -> Array:
-            return run("2_dropout", run("1_attention", x, mask, **given))
-
-        def transform(x: Array) -> Array:
-            return run("5_dropout", run("4_mlp", x, mask))
-
-        def add(x: Array, branch: Array) -> Array:
-            return x.astype(branch.dtype) + branch
-
-        if self.norm == "pre":
-            x = add(x, attend(run("0_norm", x)))
-            x = add(x, transform(run("3_norm", x)))
-        else:
-            x = run("3_norm", add(x, attend(x)))
-            x = run("6_norm", add(x, transform(x)))
+        x, is_pre = check_input(self, x, mask, self.features, ("time",)), self.norm == "pre"
+        for name in filter(run.children.__contains__, _BRANCHES):
+            before, dropout, after = _BRANCHES[name]
+            y = run(name, run(before, x) if is_pre else x, mask, **keywords.get(name, {}))
+            y = run(dropout, y if self.layer_scale is None else run(f"{name}_scale", y))
+            x = x.astype(y.dtype) + y
+            x = x if is_pre else run(after, x)
         # A gradient that came in through the padding would grow by 1 / sqrt(eps) at each norm.
         return x if mask is None else jnp.where(jnp.asarray(mask)[..., None], x, 0)
 

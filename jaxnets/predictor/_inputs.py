@@ -25,13 +25,15 @@ from jaxnets.layers._positions import (
     TokenTypes,
 )
 from jaxnets.layers._recurrent import GRU, LSTM, RNN
-from jaxnets.layers._scaling import Standardize
+from jaxnets.layers._relative import RelativePositionBias
+from jaxnets.layers._scaling import LayerScale, Standardize
 from jaxnets.layers._scan import block_of
 from jaxnets.layers._transformer import TransformerBlock, TransformerEncoder
 
-_ON_FEATURES = Activation, BatchNorm, Bias, Dense, Dropout, Int8Dense, Standardize
+_ON_FEATURES = Activation, BatchNorm, Bias, Dense, Dropout, Int8Dense, LayerScale, Standardize
 _CELLS = GRUCell, LSTMCell, RNNCell
-_CONTAINERS = LanguageModel, Parallel, Residual, Sequential  # they give each child its mask
+# These give each child its mask.
+_CONTAINERS = LanguageModel, Parallel, RelativePositionBias, Residual, Sequential
 # A step's output depends on no other step.
 _STEPWISE = {
     *(*_ON_FEATURES, *_CONTAINERS, Embedding, GatedMLP, Int8Embedding, LayerNorm, LoRA, MLP),
@@ -79,9 +81,22 @@ def sequences_of_rows(model: Layer) -> tuple[type, ...]:
     return (list, tuple) if layer._is_built_in else () if layer._is_composite else (list,)
 
 
+def encoder_of(model: Layer) -> Layer | None:
+    return model.encoder if isinstance(model, LanguageModel) else None
+
+
+def prompt_context_of(model: Layer) -> int | None:
+    """Returns the context of the part of a model that reads a prompt."""
+    encoder = encoder_of(model)
+    return context_of(model if encoder is None else encoder)
+
+
 def context_of(model: Layer) -> int | None:
-    """Returns the model's context length in tokens, or None if no layer limits it."""
-    layers = layers_of(model).values()
+    """Returns the model's context length in tokens, or None if no layer limits it.
+
+    That of an encoder-decoder is its decoder's.
+    """
+    layers = layers_of(model._with(encoder=None) if encoder_of(model) else model).values()  # type: ignore[attr-defined]
     limits = (a.max_length for a in layers if isinstance(a, LanguageModel | LearnedPositions))
     return min(filter(None, limits), default=None)
 

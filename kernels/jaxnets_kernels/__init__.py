@@ -30,7 +30,8 @@ from jaxnets_kernels.native.memory import trim_heap
 from jaxnets_kernels.native.threads import usable_cores
 from jaxnets_kernels.ops import lstm
 from jaxnets_kernels.ops.activations import NAMES, PLAIN, SLOPED, slope_of
-from jaxnets_kernels.ops.attention import attend, attention, attention_weights
+from jaxnets_kernels.ops.attention import attend, attention, attention_weights, to_distance_bias
+from jaxnets_kernels.ops.attention_bias import Bias as AttentionBias
 from jaxnets_kernels.ops.attention_cache import append, next_positions
 from jaxnets_kernels.ops.attention_mask import Mask, all_of, narrow_segments
 from jaxnets_kernels.ops.bag import Bags, Learnt, Settings, bag_step
@@ -73,6 +74,7 @@ __all__ = [
     "NAMES",
     "PLAIN",
     "SLOPED",
+    "AttentionBias",
     "Bags",
     "DirectStack",
     "Epilogue",
@@ -155,6 +157,7 @@ __all__ = [
     "spec_of",
     "specs_like",
     "sum",
+    "to_distance_bias",
     "to_float",
     "to_mask",
     "to_number",

@@ -152,8 +152,8 @@ def test_the_public_function_refuses_what_does_not_fit():
         attention(query, key, key)
     with pytest.raises(ValueError, match="mask: expected a shape that broadcasts to"):
         attention(query, query, query, mask=np.ones((6, 5), bool))
-    with pytest.raises(ValueError, match="cannot compute attention with a bias"):
-        attention(query, query, query, bias=0.0, backend="native")
+    with pytest.raises(ValueError, match=r"distance_bias: expected shape \(\d, 2 \* reach"):
+        attention(query, query, query, distance_bias=np.ones((1, 4)))
 
 
 def test_forward_mode_takes_many_queries_in_turns(monkeypatch):

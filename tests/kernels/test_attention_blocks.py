@@ -10,8 +10,10 @@ from jax.sharding import AxisType
 
 from jaxnets_kernels import attention
 from jaxnets_kernels.ops import attention_blocks
+from jaxnets_kernels.ops.attention_bias import Bias
 
 from . import test_attention as others
+from . import test_attention_bias
 from .cases import normal
 from .test_recurrence import assert_all_close, examples, in_float64, total, with_gradients
 from .test_sharding import run, shard
@@ -88,6 +90,12 @@ def test_a_learned_bias_and_a_mask_of_pairs(shape, transform):
     assert_all_close(jax.jit(transform(ours))(*arrays), in_float64(transform(oracle), *arrays))
 
 
+@pytest.mark.parametrize("causal", [False, True])
+def test_a_learned_distance_bias(causal):
+    case = 11, 20, 4, (2, 1, 11, 20), True, causal
+    test_attention_bias.test_values_and_gradients(case, "xla")
+
+
 def test_rows_and_heads_stay_split():
     ours, oracle, arrays = biased((1, 4, 11, 13))
     specs = *[("a", None, "b")] * 3, (None, "b")
@@ -119,6 +127,6 @@ def test_hidden_blocks_are_skipped(rules, most, monkeypatch):
     mask = others.Mask(
         rules.get("is_causal", False), rules.get("offset"), window=rules.get("window")
     )
-    jax.block_until_ready(blocks((x[:, 0],) * 3, None, mask.aligned(2)).forward())
+    jax.block_until_ready(blocks((x[:, 0],) * 3, None, mask.aligned(2), Bias(), []).forward())
     jax.effects_barrier()
     assert len(visited) == most

@@ -10,7 +10,6 @@ from jaxnets.layers._int8 import Int8Dense, Int8Embedding, Int8EmbeddingBag
 from jaxnets.layers._lora import LoRA
 from jaxnets.layers._normalization import UnitNorm
 from jaxnets.layers._pooling import SentencePooling
-from jaxnets.layers._positions import TokenTypes
 from jaxnets.text._cautious_bag import CautiousBag
 from jaxnets.text._hybrid import EncoderWithBag
 
@@ -82,7 +81,7 @@ CASES = [
     Case(jn.MultiHeadAttention(4, 2, causal=True, quiet=True, dropout=0.5), SEQUENCES),
     Case(jn.LearnedPositions(8, 4), SEQUENCES),
     Case(jn.LearnedPositions(8, 4, count_kept=True), SEQUENCES),
-    Case(TokenTypes(2, 4), SEQUENCES),
+    Case(jn.TokenTypes(2, 4), SEQUENCES),
     Case(SentencePooling(("lasttoken", "max")), SEQUENCES),
     Case(UnitNorm(), VECTORS),
     Case(Int8Dense(4, 2), VECTORS),
@@ -100,5 +99,13 @@ CASES = [
     Case(jn.GatedMLP(4, 5, dropout=0.5), VECTORS),
     Case(jn.LanguageModel(jn.Embedding(7, 4), jn.LayerNorm(4, bias=False)), IDS),
     Case(Int8Embedding(7, 4, standardized=True), IDS),
+    Case(jn.Patches(4, 3, 2, grid=2), IMAGES, any_length=False),
+    Case(jn.ClassToken(4, position=True), SEQUENCES),
+    Case(jn.LayerScale(4, 0.5), VECTORS),
+    Case(jn.GlobalAvgPool1D(skip=1), SEQUENCES),
+    Case(
+        jn.RelativePositionBias(jn.MultiHeadAttention(4, 2), 2, buckets=4, max_distance=3),
+        SEQUENCES,
+    ),
     Case(LoRA(jn.Dense(4, 3), 2, 4.0, dropout=0.5), VECTORS),
 ]

@@ -51,6 +51,15 @@ def test_it_is_one_op_that_gives_what_the_whole_sequence_does(batch, settings, k
     assert_same(jax.jit(function)(*arguments), whole)
 
 
+def test_the_kernel_takes_a_distance_bias():
+    layer = jn.RelativePositionBias(ATTENTION, ATTENTION.heads, buckets=4, max_distance=3, causal=True)
+    mask, arguments = np.arange(10).reshape(2, 5) % 4 > 0, (random_params(layer), normal(2, 5, 16))
+    function = stepping(layer, mask=mask)
+    assert operations(function, *arguments)["attend_with_cache"] == 3
+    whole = in_float64(lambda params, x: layer.apply(params, x, mask=mask), *arguments)
+    assert_same(jax.jit(function)(*arguments), whole)
+
+
 def test_positions_that_only_look_like_the_next_ones_are_kept():
     def function(params, x, carry):
         positions = carry["count"][None, :] + jax.numpy.arange(2, dtype="int32")[:, None]

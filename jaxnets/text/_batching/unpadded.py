@@ -27,6 +27,7 @@ from jaxnets.layers._normalization import LayerNorm, RMSNorm, UnitNorm
 from jaxnets.layers._paths import layers_of
 from jaxnets.layers._pooling import FirstStep, GlobalAvgPool1D, GlobalMaxPool1D, SentencePooling
 from jaxnets.layers._positions import LearnedPositions, TokenTypes
+from jaxnets.layers._relative import RelativePositionBias
 from jaxnets.layers._transformer import TransformerBlock, TransformerEncoder
 from jaxnets.text._batching.buckets import Labelled, Sequences, grow_capacity, targets
 from jaxnets.training._data import Batch
@@ -40,7 +41,7 @@ _POOLS = FirstStep, GlobalAvgPool1D, GlobalMaxPool1D, SentencePooling
 _SAFE = {
     *(Activation, Dense, Dropout, Embedding, Int8Dense, Int8Embedding, LayerNorm, LearnedPositions),
     *(MultiHeadAttention, Sequential, TokenTypes, TransformerBlock, TransformerEncoder, UnitNorm),
-    *(GatedMLP, RMSNorm, *_POOLS),
+    *(GatedMLP, RelativePositionBias, RMSNorm, *_POOLS),
 }
 
 

@@ -172,7 +172,7 @@ void attention(const Call& call, bool rounds) {
 }
 
 // (the operands of `H`, the output's gradient, the three results of `attention`) -> the gradients
-// of the query, the key and the value
+// of the query, the key and the value, and then those of `add_bias_gradients`
 template <class H>
 void attention_backward(const Call& call, bool rounds) {
   struct Buffers {
@@ -193,6 +193,9 @@ void attention_backward(const Call& call, bool rounds) {
     const AnyRows g = h.read(saved[0]), output = h.read(saved[1]);
     const float *tops = h.line_of(saved[2]), *totals = h.line_of(saved[3]);
     for (int i = 0; i < (h.begins_group() ? 3 : 1); ++i) h.clear(call.results[i]);
+    const Array* const of_biases = call.results + 3;
+    const bool learns_bias = of_biases[0].elements || of_biases[1].elements;
+    h.clear_bias_gradients(of_biases);
 
     // A query or a key that is not finite reaches the gradients through the logits that it is in.
     const auto ignore = [](Index) {};
@@ -218,14 +221,17 @@ void attention_backward(const Call& call, bool rounds) {
         });
         const float dot = combine_lanes<Sum>(products), scale = h.scale, top = tops[q];
         const float share = H::kHidesNan && totals[q] == 0 ? 0.0f : 1.0f / totals[q];
-        float *weights = b.weights[i], *d_logits = b.d_logits[i];
+        float *weights = b.weights[i], *d_logits = b.d_logits[i], slopes[Head::kTile];
         if (!packs) h.dot_keys(q, keys, weights);
         const auto factors = h.dropout(q, keys);
         h.along(q, keys, weights, [&](Index k, Vec logits, Ints sees) JN_LAMBDA {
           const Vec weight = exp_bounded(logits - top) * share, kept = factors(k);
           store(weights + k, H::kHidesNan ? (sees ? weight * kept : Vec{}) : weight * kept);
-          store(d_logits + k, sees ? (load(d_logits + k) * kept - dot) * weight * scale : Vec{});
+          const Vec slope = sees ? (load(d_logits + k) * kept - dot) * weight : Vec{};
+          store(d_logits + k, slope * scale);
+          if (learns_bias) store(slopes + k, slope);
         });
+        if (learns_bias) h.add_bias_gradients(of_biases, q, keys, slopes);
       }
       keys_packed.first_rows(keys.count)
           .multiply(b.d_logits, queries.count, h.of(call.results[0]).from(queries.first), 0, h.size,

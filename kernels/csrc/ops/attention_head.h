@@ -146,6 +146,20 @@ class Head {
     return row_ * array.dims[1] * width + own * size;
   }
 
+  // This head's line of an array (rows or 1, heads or 1, any), or null if the array is empty.
+  template <class T>
+  T* of_head(const Array& array) const {
+    if (!array.elements) return nullptr;
+    const Index row = array.dims[0] > 1 ? row_ : 0, head = array.dims[1] > 1 ? head_ : 0;
+    return static_cast<T*>(array.data) + (row * array.dims[1] + head) * array.dims[2];
+  }
+
+  // The same for a line of (time or 1) * length entries, as a row for each query.
+  template <class T>
+  RowsOf<T> of_pairs(const Array& array) const {
+    return {of_head<T>(array), array.elements && array.dims[2] > length ? length : 0};
+  }
+
   Index row_ = 0, head_ = 0;
 };
 
@@ -165,11 +179,15 @@ JN_INLINE Bits mix(Bits bits) {
 //   kept                bool (rows, 1, length)
 //   segments            int32 (rows, time, 1); may be empty
 //   key segments        int32 (rows, 1, length); may be empty
+//   pairs               bool (rows, heads, (time or 1) * length); may be empty
+//   bias                like `pairs`, added to the logits; may be empty
+//   distance bias       (rows, heads, 2 * reach + 1), added to the logits by the key's position
+//                       less the query's, which is clipped to the reach; may be empty
 //
-// Any of these may have one row for all.
+// Any of these may have one row, or one head, for all. A bias of -inf hides its key.
 class RuledHead : public Head {
  public:
-  static constexpr int kOperands = 8;
+  static constexpr int kOperands = 11, kDistanceBias = 10;
   static constexpr bool kHidesNan = true;
 
   RuledHead(const Call& call, const Array* operands, bool rounds)
@@ -186,6 +204,8 @@ class RuledHead : public Head {
     const int32_t* offset = operand<int32_t>(4);
     seeds_ = operand<uint32_t>(3), offset_ = offset ? *offset : 0, kept_ = operand<bool>(5);
     ids_ = operand<int32_t>(6), key_ids_ = operand<int32_t>(7);
+    pairs_ = of_pairs<bool>(operands[8]), bias_ = of_pairs<float>(operands[9]);
+    by_distance_ = of_head<float>(operands[kDistanceBias]);
   }
 
   // See `for_blocks`. Sequences that are packed end to end in the row are taken one at a time.
@@ -212,13 +232,45 @@ class RuledHead : public Head {
     const float* ids = ids_ ? reinterpret_cast<const float*>(key_ids_) + keys.first : nullptr;
     const int32_t id = ids ? ids_[query] : 0;
     const int32_t begin = visible_begin(query, keys), end = visible_end(query, keys);
-    const float factor = scale;
+    const Vec factor = splat(scale);
+    float room[kTile];
+    const float* const bias = has_bias() ? bias_of(query, keys, room) : nullptr;
     for_vectors(keys.count, [&](auto at) JN_LAMBDA {
       const Ints places = lane_numbers() + int32_t(at.offset);
       Ints sees = at(kept) & (places >= begin) & (places < end);
       if (ids) sees &= (Ints)at(ids) == id;  // the ids are loaded as bits
-      f(at.offset, sees ? load(products + at.offset) * factor : splat(-kInf), sees);
+      Vec logits{};
+      if (bias) logits = at(bias), sees &= logits != -kInf;
+      multiply_add(logits, load(products + at.offset), factor);
+      f(at.offset, sees ? logits : splat(-kInf), sees);
     });
+  }
+
+  // `results` are the gradients of the bias and of the distance bias. Each is empty if it is not
+  // wanted, and otherwise has every row and head.
+  void clear_bias_gradients(const Array* results) const {
+    for (int i = 0; i < 2; ++i) {
+      if (float* const own = of_head<float>(results[i])) fill(own, results[i].dims[2], 0);
+    }
+  }
+
+  // Adds the gradients of a query's logits to those `results`.
+  __attribute__((noinline)) void add_bias_gradients(const Array* results, Index query, Span keys,
+                                                    const float* slopes) const {
+    const auto sum = [](const float* from, Index count) {
+      Vec sums{};
+      for_vectors(count, [&](auto at) JN_LAMBDA { sums += at(from); });
+      return combine_lanes<Sum>(sums);
+    };
+    if (results[0].elements) {
+      add(slopes, of_pairs<float>(results[0])[query] + keys.first, keys.count);
+    }
+    if (float* const table = of_head<float>(results[1])) {
+      const Distances d = distances(query, keys);
+      table[0] += sum(slopes, d.begin);
+      add(slopes + d.begin, table + d.entry, d.end - d.begin);
+      table[d.last] += sum(slopes + d.end, keys.count - d.end);
+    }
   }
 
   // Returns a function from an offset in the query's weights to that vector's dropout factors.
@@ -232,6 +284,7 @@ class RuledHead : public Head {
   }
 
   bool hides(Index query, Index key) const {
+    if (float room; has_bias() && *bias_of(query, {key, 1}, &room) == -kInf) return true;
     return !kept_[key] || visible_begin(query, {key, 1}) >= visible_end(query, {key, 1}) ||
            (ids_ && ids_[query] != key_ids_[key]);
   }
@@ -250,6 +303,46 @@ class RuledHead : public Head {
     bool overlaps(const Ids& other) const { return low <= other.high && other.low <= high; }
     int32_t low = INT32_MAX, high = INT32_MIN;
   };
+
+  // The keys from `begin` to `end` of a span read the distance bias from `entry` on. Those before
+  // them read its first entry, and those after them its `last`.
+  struct Distances {
+    Index begin, end, entry, last;
+  };
+
+  Distances distances(Index query, Span keys) const {
+    const Index last = operands[kDistanceBias].dims[2] - 1;
+    const Index first = keys.first - query - offset_ + last / 2;
+    return {clamp(-first, 0, keys.count), clamp(last + 1 - first, 0, keys.count),
+            clamp(first, 0, last), last};
+  }
+
+  bool has_bias() const { return pairs_.data || bias_.data || by_distance_; }
+
+  // Returns all that is added to a query's logits, with -inf where `pairs` hides a key. It is
+  // written to `room`, unless an operand holds it as it is.
+  __attribute__((noinline)) const float* bias_of(Index query, Span keys, float* room) const {
+    const float* const bias = bias_.data ? bias_[query] + keys.first : nullptr;
+    const bool* const pairs = pairs_.data ? pairs_[query] + keys.first : nullptr;
+    const float* line = bias;
+    if (by_distance_) {
+      const Distances d = distances(query, keys);
+      line = by_distance_ + d.entry;
+      if (d.end - d.begin < keys.count) {
+        fill(room, d.begin, by_distance_[0]);
+        copy(line, room + d.begin, d.end - d.begin);
+        fill(room + d.end, keys.count - d.end, by_distance_[d.last]);
+        line = room;
+      }
+    }
+    const bool has_both = bias && by_distance_;
+    if (!pairs && !has_both) return line;
+    for_vectors(keys.count, [&](auto at) JN_LAMBDA {
+      const Vec sum = has_both ? at(line) + at(bias) : line ? at(line) : Vec{};
+      at.set(room, pairs ? (at(pairs) ? sum : splat(-kInf)) : sum);
+    });
+    return room;
+  }
 
   static bool is_sorted(const int32_t* ids, Index count) {
     for (Index i = 1; i < count; ++i) {
@@ -302,6 +395,9 @@ class RuledHead : public Head {
   const uint32_t* seeds_;
   const bool* kept_;
   const int32_t *ids_, *key_ids_;
+  RowsOf<bool> pairs_;
+  RowsOf<float> bias_;
+  const float* by_distance_;
 };
 
 // A head that computes `softmax(where(mask, logits + bias, fill)) * factors @ value` to the letter:
@@ -321,7 +417,8 @@ class ExplicitHead : public Head {
 
   void select(Index number) {
     Head::select(number);
-    mask_ = operand<bool>(3), bias_ = operand<float>(4), factors_ = operand<float>(5);
+    mask_ = of_pairs<bool>(operands[3]), bias_ = of_pairs<float>(operands[4]);
+    factors_ = of_pairs<float>(operands[5]);
   }
 
   template <class Pack, class Visit>
@@ -364,17 +461,10 @@ class ExplicitHead : public Head {
   }
 
   static bool hides(Index, Index) { return false; }
+  static void clear_bias_gradients(const Array*) {}
+  static void add_bias_gradients(const Array*, Index, Span, const float*) {}
 
  private:
-  template <class T>
-  RowsOf<const T> operand(int index) const {
-    const Array& array = operands[index];
-    if (!array.elements) return {nullptr, 0};
-    const Index row = array.dims[0] > 1 ? row_ : 0, head = array.dims[1] > 1 ? head_ : 0;
-    return {static_cast<const T*>(array.data) + (row * array.dims[1] + head) * array.dims[2],
-            array.dims[2] > length ? length : 0};
-  }
-
   // A bound on the logits' magnitude, before the bias. It is not finite if an operand is not.
   float largest_logit() const {
     const auto largest = [&](const Array& array) {
@@ -438,8 +528,8 @@ class ExplicitHead : public Head {
   }
 
   const float fill_;
-  RowsOf<const bool> mask_;
-  RowsOf<const float> bias_, factors_;
+  RowsOf<bool> mask_;
+  RowsOf<float> bias_, factors_;
 };
 
 }  // namespace

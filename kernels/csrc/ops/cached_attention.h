@@ -103,9 +103,10 @@ class Decoding {
     }
     for (Index head = 0; head < h_.heads; ++head) {
       float* const line = weights[head];
+      const float scale = add_distance_bias(query, head, places, count, line);
       Vec peak = splat(-__FLT_MAX__), total{};
       for_vectors(count, [&](auto at) JN_LAMBDA {
-        const Vec logits = lane_numbers() < at.count ? at(line) * h_.scale : splat(-kInf);
+        const Vec logits = lane_numbers() < at.count ? at(line) * scale : splat(-kInf);
         store(line + at.offset, logits);
         peak = larger(logits, peak);
       });
@@ -127,6 +128,21 @@ class Decoding {
                                             {out + head * size, size}, size);
       });
     }
+  }
+
+  // If there is a distance bias, turns a head's products into logits. Returns the factor that is
+  // still to be applied to them.
+  float add_distance_bias(Index query, Index head, const Index* places, Index count,
+                          float* line) const {
+    const Array& bias = h_.operands[RuledHead::kDistanceBias];
+    if (!bias.elements) return h_.scale;
+    const Index row = query / h_.time % bias.dims[0], last = bias.dims[2] - 1;
+    const float* table = floats(bias) + (row * bias.dims[1] + head % bias.dims[1]) * bias.dims[2];
+    const Index first = visible(query).end - 1 - last / 2;  // the step that reads entry 0
+    for (Index k = 0; k < count; ++k) {
+      line[k] = line[k] * h_.scale + table[clamp(places[k] / width() - first, 0, last)];
+    }
+    return 1;
   }
 
   // out[h][i] = queries[h] . keys[i], for four keys. It prefetches as many floats from `ahead`.
@@ -223,6 +239,7 @@ class Decoding {
 //   count               int32 (...)
 //   mask                bool (rows, 1, time); may be empty
 //   positions, rates    as for `Rotation`. Empty positions follow on from `count`
+//   distance bias       as for `RuledHead`
 //
 // The results are the output, and `keys`, `values`, `kept` and `count`, updated in place. A row
 // whose steps do not fit overwrites its last ones, and its queries are NaN.
@@ -263,12 +280,13 @@ void cached_attention(const Call& call, bool rounds) {
   };
   const Index cache_dims[] = {rows, length, width}, kept_dims[] = {rows, 1, length};
   const Index start_dims[] = {rows, 1, 1};
-  const Array operands[RuledHead::kOperands] = {in_rows(query, DType::kFloat32, in[0].dims),
-                                                in_rows(out[1].data, DType::kFloat32, cache_dims),
-                                                in_rows(out[2].data, DType::kFloat32, cache_dims),
-                                                {},
-                                                in_rows(starts, DType::kInt32, start_dims),
-                                                in_rows(out[3].data, DType::kInt8, kept_dims)};
+  Array operands[RuledHead::kOperands] = {in_rows(query, DType::kFloat32, in[0].dims),
+                                          in_rows(out[1].data, DType::kFloat32, cache_dims),
+                                          in_rows(out[2].data, DType::kFloat32, cache_dims),
+                                          {},
+                                          in_rows(starts, DType::kInt32, start_dims),
+                                          in_rows(out[3].data, DType::kInt8, kept_dims)};
+  operands[RuledHead::kDistanceBias] = in[10];
   const RuledHead head(call, operands, rounds);
   if (!head.packs_keys()) return Decoding(call, head, starts).run(floats(out[0]));
   Array results[3] = {out[0]};

@@ -2,6 +2,7 @@
 
 import math
 import numbers
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -9,10 +10,11 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
-from jaxnets_kernels import _backends, native
+from jaxnets_kernels import native
 from jaxnets_kernels._arguments import aligned, compiled, to_float, to_integers, to_mask, to_number
-from jaxnets_kernels._backends import Rule
+from jaxnets_kernels._maths import widen
 from jaxnets_kernels.ops import cudnn, dropout
+from jaxnets_kernels.ops.attention_bias import Bias, from_operands
 from jaxnets_kernels.ops.attention_blocks import Blocks, is_long
 from jaxnets_kernels.ops.attention_mask import Mask, narrow_segments, positions_of
 from jaxnets_kernels.ops.attention_ops import AttentionOps
@@ -31,6 +33,7 @@ def attention(
     mask: ArrayLike | None = None,
     segments: ArrayLike | None = None,
     bias: ArrayLike | None = None,
+    distance_bias: ArrayLike | None = None,
     scale: float | None = None,
     quiet: bool = False,
     backend: str | None = None,
@@ -53,12 +56,13 @@ def attention(
 
     A key or a value has no effect on the queries that it is hidden from, even if it is NaN.
 
-    `bias` broadcasts to `(..., heads, time, length)`. `scale` defaults to `size ** -0.5`. With
-    `quiet`, 1 is added to the softmax's denominator, as in `softmax`. `backend` is `"xla"`,
-    `"native"`, `"cudnn"`, or None for the fastest.
+    `bias` broadcasts to `(..., heads, time, length)`. `distance_bias`, `(heads, 2 * reach + 1)`,
+    adds its entry `reach + d` where the key is `d` steps after the query, and its two end entries
+    at all greater distances. `scale` defaults to `size ** -0.5`. With `quiet`, 1 is added to the
+    softmax's denominator, as in `softmax`. `backend` is `"xla"`, `"native"`, `"cudnn"`, or None for
+    the fastest.
 
-    Memory is linear in the length. A call with a `bias`, or with a `mask` that differs among
-    queries or heads, is computed in plain JAX.
+    Apart from the arguments, memory is linear in the length.
 
     >>> query, key = jnp.ones((5, 4, 8)), jnp.ones((5, 2, 8))
     >>> attention(query, key, key, is_causal=True).shape
@@ -68,7 +72,7 @@ def attention(
         raise ValueError(f"window: expected a positive integer or None, got {window!r}")
     scale = None if scale is None else to_number("scale", scale, -math.inf, math.inf)
     settings: Any = {"causal": bool(is_causal), "window": window, "quiet": bool(quiet)}
-    arrays = query, key, value, offset, mask, narrow_segments(segments), bias
+    arrays = query, key, value, offset, mask, narrow_segments(segments), bias, distance_bias
     return _checked(*arrays, scale=scale, backend=backend, **settings)
 
 
@@ -81,6 +85,7 @@ def _checked(
     mask: Any,
     segments: Any,
     bias: Any,
+    distance_bias: Any,
     *,
     causal: bool,
     window: int | None,
@@ -115,9 +120,20 @@ def _checked(
         x.reshape(*x.shape[:-2], x.shape[-2] * size).astype(query.dtype)
         for x in (query, key, value)
     )
-    return attend(*flat, rules, heads=heads, pairs=pairs, bias=bias, **settings).reshape(
-        query.shape
-    )
+    added = Bias(pairs, bias, to_distance_bias(distance_bias, heads, query.ndim - 1))
+    return attend(*flat, rules, heads=heads, bias=added, **settings).reshape(query.shape)
+
+
+def to_distance_bias(given: Any, heads: int, ndim: int) -> Array | None:
+    """Checks a user's `distance_bias`, and gives it `ndim` axes."""
+    if given is None:
+        return None
+    table = to_float("distance_bias", given)
+    if table.ndim != 2 or len(table) not in (1, heads) or not table.shape[1] % 2:
+        raise ValueError(
+            f"distance_bias: expected shape ({heads}, 2 * reach + 1), got {table.shape}"
+        )
+    return jnp.expand_dims(table, range(ndim - 2))
 
 
 @jax.jit(static_argnames=("heads", "scale", "quiet", "rate", "backend"), inline=True)
@@ -129,8 +145,7 @@ def attend(
     random_key: Array | None = None,
     *,
     heads: int,
-    pairs: Array | None = None,
-    bias: Array | None = None,
+    bias: Bias | None = None,
     scale: float | None = None,
     quiet: bool = False,
     rate: float = 0.0,
@@ -145,8 +160,7 @@ def attend(
         mask: Which keys each query sees; None for all.
         random_key: The key for dropout on the weights; None for no dropout.
         heads: The number of query heads.
-        pairs: A further mask: booleans `(..., heads, time, length)`, of which any axis may be 1.
-        bias: Added to the logits, and shaped like `pairs`.
+        bias: What is added to the logits, with a further mask; None for nothing.
         scale: Multiplies the logits; None for `size ** -0.5`.
         quiet: Use quiet softmax.
         rate: The dropout rate.
@@ -157,29 +171,16 @@ def attend(
         seeds, rate = jnp.zeros(shape, jnp.uint32), 0.0
     else:
         seeds = jax.random.bits(random_key, shape, jnp.uint32)
-    arrays, rules = jax.tree.flatten((mask or Mask()).aligned(query.ndim))
+    bias = bias if bias and key.shape[-2] != 0 else Bias()
+    mask = (mask or Mask()).aligned(query.ndim, bias.by_distance is not None)
+    arrays, rules = jax.tree.flatten(mask)
     scale = (query.shape[-1] // heads) ** -0.5 if scale is None else scale
     settings: Any = {"heads": heads, "scale": scale, "quiet": quiet, "rate": rate}
     settings |= {"axes": (query.ndim - 1,), "rules": rules}
-    if pairs is None and bias is None:
-        return OPS.forward(query, key, value, seeds, *arrays, backend=backend, **settings)
-    if _backends.check(backend) not in (None, "xla"):
-        raise ValueError(
-            f"backend={backend!r} cannot compute attention with a bias or a pairwise mask. "
-            "Use backend=None to get one that can."
-        )
-    if not is_long(query, key):
-        return reference(query, key, value, seeds, *arrays, pairs=pairs, bias=bias, **settings)[0]
-    ones = (1,) * (query.ndim + 1)
-    both = (
-        jnp.zeros(ones, query.dtype) if bias is None else bias,
-        jnp.ones(ones, bool) if pairs is None else pairs,
-    )
-    bias, pairs = (a.reshape(*a.shape[:-2], -1) for a in both)
-    settings["sides"] = tuple(a.shape[-2:] for a in both)
-    return WITH_PAIRS.forward(
-        query, key, value, bias, seeds, pairs, *arrays, backend=None, **settings
-    )
+    by_head, form = jax.tree.flatten(bias.for_op(key.shape[-2]))
+    arrays += (a if a.dtype == jnp.bool else a.astype(widen(query).dtype) for a in by_head)
+    settings |= {"form": form} if by_head else {}
+    return OPS.forward(query, key, value, seeds, *arrays, backend=backend, **settings)
 
 
 def attention_weights(
@@ -188,14 +189,14 @@ def attention_weights(
     mask: Mask,
     *,
     heads: int,
-    pairs: Array | None,
-    bias: Array | None,
+    bias: Bias,
     scale: float,
     quiet: bool,
 ) -> Array:
     """Returns the weights `(..., heads, time, length)` before dropout. `attend` stores none."""
-    visible = mask.aligned(query.ndim).visible(positions_of(query), positions_of(key).mT)
-    logits, where = masked_logits(query * scale, key, visible, heads, pairs, bias)
+    mask = mask.aligned(query.ndim, needs_offset=True)
+    visible = mask.visible(positions_of(query), positions_of(key).mT)
+    logits, where = masked_logits(query * scale, key, visible, heads, bias, mask.offset)
     return softmax(logits, where=where, quiet=quiet)
 
 
@@ -208,10 +209,10 @@ def rule_numbers(mask: Mask, rate: float = 0.0) -> dict[str, Any]:
 
 
 def _for_kernel(
-    *operands: Array, axes: Any, rules: Any, rate: float, **settings: Any
+    *operands: Array, axes: Any, rules: Any, rate: float, form: Any = None, **settings: Any
 ) -> tuple[Any, Any]:
-    query, key, _, seeds, *mask_arrays = operands
-    mask = jax.tree.unflatten(rules, mask_arrays)
+    query, key, _, seeds, *others = operands
+    mask, bias = jax.tree.unflatten(rules, others[: rules.num_leaves]), _bias_of(operands, form)
     time, length, kept = query.shape[-2], key.shape[-2], mask.kept(positions_of(key).mT)
 
     def spread(array: Array | None, dtype: Any, *core: int) -> Array | None:
@@ -225,8 +226,28 @@ def _for_kernel(
         spread(jnp.ones((1, 1), bool) if kept is None else kept, bool, 1, length),
         spread(mask.segments, jnp.int32, time, 1),
         spread(mask.key_segments, jnp.int32, 1, length),
+        *(bias.pairs, bias.dense, bias.by_distance),
     ]
     return arrays, settings | rule_numbers(mask, rate)
+
+
+def _bias_of(operands: Sequence[Any], form: Any) -> Bias:
+    """Returns the last of an op's operands, or of any values that stand for them, by name."""
+    return jax.tree.unflatten(form, operands[-form.num_leaves :]) if form else Bias()
+
+
+def _biases(*operands: Any, form: Any = None, **settings: Any) -> tuple[int | None, ...]:
+    numbers = _bias_of(range(len(operands)), form)
+    return numbers.dense, numbers.by_distance
+
+
+def _is_backward_faster(*types: Any, heads: int, learned: Any = (), **settings: Any) -> bool:
+    """The kernel writes a dense bias's gradient for each row and head, even if they share it."""
+    (query, key), (dense, _) = types[:2], _biases(*types, **settings)
+    if dense not in learned or not is_long(query, key):
+        return True
+    *shared, width = types[dense or 0].shape
+    return width == key.shape[-2] or shared == [*query.shape[:-2], heads]
 
 
 def _of_heads(others: Any, first: Array, query: Array, key: Array) -> Any:
@@ -245,26 +266,16 @@ def _why_no_cudnn_backward(*types: Any, **settings: Any) -> str | None:
     return cudnn.why_no_attention(*types[4:], **settings)
 
 
-def _blocks(*operands: Array, axes: Any, rules: Any, **settings: Any) -> Blocks | None:
+def _blocks(
+    *operands: Array, axes: Any, rules: Any, form: Any = None, learned: Any = (), **settings: Any
+) -> Blocks | None:
     """Returns the call in blocks, or None if it is short enough for the reference."""
-    mask = jax.tree.unflatten(rules, operands[4:])
-    return Blocks(operands[:3], operands[3], mask, **settings) if is_long(*operands[:2]) else None
-
-
-def _with_pairs(function: Rule) -> Rule:
-    """Wraps `function(query, key, value, seeds, *mask arrays, pairs=, bias=)` for `WITH_PAIRS`.
-
-    An op's operands all have one rank, so there the bias and the pairs are `(..., heads, pairs)`.
-    """
-
-    def wrapped(*operands: Array, sides: Any, **settings: Any) -> Any:
-        both = zip((operands[3], operands[5]), sides, strict=True)
-        bias, pairs = (a.reshape(*a.shape[:-1], *own) for a, own in both)
-        return function(
-            *operands[:3], operands[4], *operands[6:], pairs=pairs, bias=bias, **settings
-        )
-
-    return wrapped
+    if not is_long(*operands[:2]):
+        return None
+    mask, bias = from_operands(operands[4:], rules, form, operands[1].shape[-2])
+    numbers = vars(_bias_of(range(len(operands)), form))
+    names = [name for name, number in numbers.items() if number in learned]
+    return Blocks(operands[:3], operands[3], mask, bias, names, **settings)
 
 
 OPS = AttentionOps(
@@ -278,8 +289,7 @@ OPS = AttentionOps(
         "saving": cudnn.implementation(cudnn.attention_saving, cudnn.why_no_attention),
         "backward": cudnn.implementation(cudnn.attention_backward, _why_no_cudnn_backward),
     },
-    blocks=_blocks,
-)
-WITH_PAIRS = AttentionOps(
-    "attention_with_pairs", _with_pairs(reference), None, floats=4, blocks=_with_pairs(_blocks)
+    _biases,
+    _is_backward_faster,
+    _blocks,
 )

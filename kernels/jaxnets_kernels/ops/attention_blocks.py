@@ -6,7 +6,7 @@ hides are skipped, and so is the empty part of a cache. The products take the dt
 
 import dataclasses
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import jax
@@ -15,6 +15,7 @@ import numpy as np
 from jax import Array, lax
 
 from jaxnets_kernels._maths import keep, sum_to, widen
+from jaxnets_kernels.ops.attention_bias import Bias
 from jaxnets_kernels.ops.attention_mask import Mask, all_of
 from jaxnets_kernels.ops.attention_reference import dropped, finite, is_finite
 
@@ -34,7 +35,8 @@ class Blocks:
     """One call's arrays, as `attend` takes them, and the blocks of it that have work.
 
     The last block along either axis is moved back to fit, and what it repeats is masked. `room` is
-    the number of bytes that a block may take.
+    the number of bytes that a block may take. `learned` names the arrays of `bias` that need a
+    gradient.
     """
 
     def __init__(
@@ -42,8 +44,8 @@ class Blocks:
         three: tuple[Array, ...],
         seeds: Array,
         mask: Mask,
-        pairs: Array | None = None,
-        bias: Array | None = None,
+        bias: Bias,
+        learned: Sequence[str],
         *,
         room: int,
         heads: int,
@@ -51,13 +53,8 @@ class Blocks:
         quiet: bool,
         rate: float,
     ) -> None:
-        self._three, self._seeds, self._mask, self._pairs, self._bias = (
-            three,
-            seeds,
-            mask,
-            pairs,
-            bias,
-        )
+        self._three, self._seeds, self._mask = three, seeds, mask
+        self._bias, self._learned = bias, learned
         self._heads, self._scale, self._quiet, self._rate = heads, scale, quiet, rate
         query, key, _ = three
         self._time, self._length, self._dtype = query.shape[-2], key.shape[-2], widen(query).dtype
@@ -98,7 +95,7 @@ class Blocks:
         return [output.reshape(query.shape), top.reshape(shape), total.reshape(shape)]
 
     def backward(self, g: Array, output: Array, top: Array, total: Array) -> list[Array]:
-        """Returns the gradients of the query, the key, the value and any bias."""
+        """Returns the gradients of the query, the key, the value and the learned biases."""
         by_head = self._by_head(widen(g)) * self._by_head(widen(output))
         dots = jnp.moveaxis(by_head.sum(-1, keepdims=True), -4, -2)
         saved = top.reshape(dots.shape), keep(total, total != 0, 1).reshape(dots.shape), dots
@@ -120,14 +117,23 @@ class Blocks:
                 _add(array, part.reshape(*array.shape[:-2], -1, array.shape[-1]), {-2: start})
                 for array, part, start in zip(carry, parts, (row, column, column), strict=False)
             ]
-            if self._bias is None:
-                return new
-            part = sum_to(self._join_heads(slopes), self._of_pairs(carry[3], row, column).shape)
-            return [*new, _add(carry[3], part, {-2: row, -1: column})]
+            of_logits = self._join_heads(slopes)
+            for name, sums in zip(self._learned, carry[3:], strict=True):
+                new.append(self._add_bias_gradient(name, sums, of_logits, row, column))
+            return new
 
-        arrays = jax.tree.leaves((self._three, self._bias))
+        arrays = [*self._three, *(getattr(self._bias, name) for name in self._learned)]
         found = self._each(visit, [jnp.zeros_like(a, self._dtype) for a in arrays])
         return [gradient.astype(a.dtype) for gradient, a in zip(found, arrays, strict=True)]
+
+    def _add_bias_gradient(
+        self, name: str, sums: Array, slopes: Array, row: Array, column: Array
+    ) -> Array:
+        if name == "dense":
+            part = sum_to(slopes, self._of_pairs(sums, row, column).shape)
+            return _add(sums, part, {-2: row, -1: column})
+        spread, pull = jax.vjp(lambda a: self._added(Bias(by_distance=a), row, column), sums)
+        return sums + pull(sum_to(slopes, spread.shape))[0]
 
     def _each(self, visit: Callable[[T, Array, Array], T], carry: T) -> T:
         """Repeats `carry = visit(carry, first query, first key)` for each block that has work."""
@@ -166,11 +172,10 @@ class Blocks:
         )
         is_new = (queries >= row) & (keys >= column)
         visible = all_of(is_new, own.visible(queries, keys))[..., None, :, :]  # type: ignore[index]
-        bias = self._of_pairs(self._bias, row, column)
+        bias = self._added(self._bias, row, column)
         by_bias = None if bias is None else bias != -jnp.inf
-        visible = self._split_heads(
-            all_of(visible, self._of_pairs(self._pairs, row, column), by_bias)
-        )
+        pairs = self._of_pairs(self._bias.pairs, row, column)
+        visible = self._split_heads(all_of(visible, pairs, by_bias))
 
         # A weight of 0 would not hide a NaN or an infinity. Moved to the key, it is masked.
         key, value = keep(key, is_finite(value), jnp.nan), finite(value)
@@ -188,6 +193,14 @@ class Blocks:
         return jnp.expand_dims(queries, (*range(ndim - 2), -1)), jnp.expand_dims(
             keys, range(ndim - 1)
         )
+
+    def _added(self, bias: Bias, row: Array, column: Array) -> Any:
+        """Returns what a bias adds to a block's logits, or None."""
+        queries, keys = self._positions(row, column, self._three[0].ndim)
+        first = keys[..., :1] - queries[..., :1, :]
+        first = first if self._mask.offset is None else first - self._mask.offset
+        own = dataclasses.replace(bias, dense=self._of_pairs(bias.dense, row, column))
+        return own.added(first, self._rows, self._columns)
 
     def _of_pairs(self, array: Any, row: Array, column: Array) -> Any:
         return _cut(_cut(array, row, self._rows, -2), column, self._columns, -1)

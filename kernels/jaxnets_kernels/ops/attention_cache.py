@@ -14,6 +14,7 @@ from jaxnets_kernels import native
 from jaxnets_kernels._backends import Implementation, always
 from jaxnets_kernels._maths import widen
 from jaxnets_kernels.ops.attention import attend, rule_numbers
+from jaxnets_kernels.ops.attention_bias import Bias
 from jaxnets_kernels.ops.attention_mask import Mask, positions_of
 from jaxnets_kernels.ops.attention_ops import in_rows
 from jaxnets_kernels.ops.op import Op
@@ -98,6 +99,7 @@ def attend_with_cache(
     *arrays: Array,
     mask: Array | None,
     positions: Array | None,
+    distance_bias: Array | None = None,
     backend: str | None = None,
     **settings: Any,
 ) -> list[Array]:
@@ -107,10 +109,11 @@ def attend_with_cache(
         *arrays: The query, the key, the value and the cache, as `APPEND` takes them.
         mask: That of the new steps, `(..., 1, time)`.
         positions: `(..., time, 1)`; None for `next_positions`.
+        distance_bias: As `Bias.by_distance`.
         backend: As for every op.
         **settings: `rotation`, which may be None; `window`; and `heads`, `scale` and `quiet`.
     """
-    others, form = jax.tree.flatten((mask, positions))
+    others, form = jax.tree.flatten((mask, positions, distance_bias))
     axes = (arrays[0].ndim - 1,)
     return list(CACHED(*arrays, *others, axes=axes, form=form, backend=backend, **settings))
 
@@ -125,7 +128,7 @@ def _separately(
     window: int | None,
     **settings: Any,
 ) -> list[Array]:
-    mask, positions = jax.tree.unflatten(form, arrays[5:])
+    mask, positions, distance_bias = jax.tree.unflatten(form, arrays[5:])
     if rotation:
         count = arrays[4].squeeze((-2, -1))
         steps = next_positions(count, query) if positions is None else positions.squeeze(-1)
@@ -133,7 +136,10 @@ def _separately(
     mask = None if mask is None else jnp.broadcast_to(mask, (*key.shape[:-2], 1, key.shape[-2]))
     query, *cache, start = APPEND(query, key, *arrays[:5], mask, axes=axes, backend=None)
     rules = Mask(True, start.squeeze((-2, -1)), cache[2].squeeze(-2), window=window)
-    return [attend(query, *cache[:2], rules, **settings), *cache]
+    return [
+        attend(query, *cache[:2], rules, bias=Bias(by_distance=distance_bias), **settings),
+        *cache,
+    ]
 
 
 def _native(
@@ -144,7 +150,7 @@ def _native(
     window: int | None,
     **settings: Any,
 ) -> list[Array]:
-    query, (mask, positions) = arrays[0], jax.tree.unflatten(form, arrays[7:])
+    query, (mask, positions, distance_bias) = arrays[0], jax.tree.unflatten(form, arrays[7:])
     if mask is not None:
         mask = jnp.broadcast_to(mask, (*query.shape[:-2], *mask.shape[-2:]))
     rotation = rotation or Rotation(query.shape[-1] // settings["heads"])
@@ -154,7 +160,7 @@ def _native(
     cache = [*arrays[3:5], arrays[5].squeeze(-2), arrays[6].squeeze((-2, -1))]
     found = native.call(
         "cached_attention",
-        [*steps, *cache, in_rows(mask, query), *angles],
+        [*steps, *cache, in_rows(mask, query), *angles, in_rows(distance_bias, query)],
         [native.typed(a.shape, a.dtype) for a in (steps[0], *cache)],
         aliases={3: 1, 4: 2, 5: 3, 6: 4},
         rounds=rounds(query),
@@ -175,7 +181,7 @@ CACHED = Op(
     "cached_attention",
     _separately,
     [Implementation(native.BACKEND, _native, _why_unsupported, always)],
-    broadcasts=[7, 8],
+    broadcasts=[7, 8, 9],
     core_ndim=2,
     results_like=_types,
 )

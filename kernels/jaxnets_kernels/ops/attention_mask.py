@@ -43,10 +43,11 @@ class Mask:
     def differs_among_queries(self) -> bool:
         return self.causal or self.window is not None or self.segments is not None
 
-    def aligned(self, ndim: int) -> "Mask":
+    def aligned(self, ndim: int, needs_offset: bool = False) -> "Mask":
         """Returns this mask as the ops take it, and as `kept` and `visible` require.
 
-        Its arrays have rank `ndim`, and broadcast to `(..., time, length)`.
+        Its arrays have rank `ndim`, and broadcast to `(..., time, length)`. The offset is dropped
+        if no rule reads it, unless something else `needs_offset`.
         """
 
         def align(array: Any, *new_axes: int) -> Array | None:
@@ -59,7 +60,7 @@ class Mask:
             return None if array is None else align(jnp.asarray(array, jnp.int32), -2, -1)
 
         key_segments = self.segments if self.key_segments is None else self.key_segments
-        offset = count(self.offset) if self.causal or self.window else None
+        offset = count(self.offset) if self.causal or self.window or needs_offset else None
         ids = align(self.segments, -1), align(key_segments, -2)
         kept = align(self.keys, -2), count(self.lengths)
         return Mask(self.causal, offset, *kept, *ids, self.masks_queries, self.window)

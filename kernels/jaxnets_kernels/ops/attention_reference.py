@@ -11,6 +11,7 @@ from jax import Array, lax
 from jaxnets_kernels._backends import Rule
 from jaxnets_kernels._maths import keep, widen
 from jaxnets_kernels.ops import dropout
+from jaxnets_kernels.ops.attention_bias import Bias, from_operands
 from jaxnets_kernels.ops.attention_mask import all_of, positions_of
 from jaxnets_kernels.ops.attention_ops import by_head, statistics
 from jaxnets_kernels.ops.softmax import softmax
@@ -48,15 +49,15 @@ def _pairwise_products_jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
 
 
 def masked_logits(
-    query: Array, key: Array, visible: Any, heads: int, pairs: Any, bias: Any
+    query: Array, key: Array, visible: Any, heads: int, bias: Bias, offset: Any
 ) -> tuple[Array, Any]:
     """Returns the logits, `(..., heads, time, length)`, and the mask of the visible ones."""
     q, k = (by_head(x, heads, query.shape[-1] // heads) for x in (query, key))
     logits = _pairwise_products(q, k)
-    where = all_of(None if visible is None else visible[..., None, :, :], pairs)
-    if bias is None:
+    where = all_of(None if visible is None else visible[..., None, :, :], bias.pairs)
+    if (added := bias.added(0 if offset is None else -offset, *logits.shape[-2:])) is None:
         return logits, where
-    return logits + bias.astype(logits.dtype), all_of(where, bias != -jnp.inf)
+    return logits + added.astype(logits.dtype), all_of(where, added != -jnp.inf)
 
 
 def reference(
@@ -64,7 +65,7 @@ def reference(
     key: Array,
     value: Array,
     seeds: Array,
-    *mask_arrays: Array,
+    *arrays: Array,
     axes: Any,
     rules: Any,
     heads: int,
@@ -72,22 +73,21 @@ def reference(
     quiet: bool,
     rate: float,
     saving: bool = False,
-    pairs: Array | None = None,
-    bias: Array | None = None,
+    form: Any = None,
 ) -> list[Array]:
     """Returns the output and, with `saving`, also `top` and `total`, each `(..., heads, time)`."""
-    mask = jax.tree.unflatten(rules, mask_arrays)
     time, length, keys = query.shape[-2], key.shape[-2], positions_of(key).mT
+    mask, bias = from_operands(arrays, rules, form, length)
     kept = mask.kept(keys)
     k, v = (keep(x, None if kept is None else kept.mT) for x in (key, value))
-    if mask.differs_among_queries or pairs is not None or bias is not None:
+    if mask.differs_among_queries or form:
         # A weight of 0 would not hide a NaN or an infinity. Moved to the key, it is masked.
         k, v = keep(k, is_finite(v), jnp.nan), finite(v)
     v = by_head(v, heads, query.shape[-1] // heads)
 
     def for_queries(query: Array, positions: Array, segments: Array | None) -> list[Array]:
         visible = dataclasses.replace(mask, segments=segments).visible(positions, keys)
-        logits, where = masked_logits(query * scale, k, visible, heads, pairs, bias)
+        logits, where = masked_logits(query * scale, k, visible, heads, bias, mask.offset)
         weights = softmax(logits, where=where, quiet=quiet)
         if rate:
             weights = dropped(weights, rate, seeds, (positions, keys), (time, length))
@@ -99,7 +99,7 @@ def reference(
     per_query = math.prod(query.shape[:-2]) * heads * length
     sequences = query, positions_of(query), mask.segments
     is_large = isinstance(per_query * time, int) and per_query * time > MOST_LOGITS
-    if is_large and pairs is None and bias is None:
+    if is_large and not form:
         output, *saved = _map_in_chunks(for_queries, sequences, max(1, MOST_LOGITS // per_query))
     else:
         output, *saved = for_queries(*sequences)

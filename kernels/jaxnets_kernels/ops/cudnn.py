@@ -59,7 +59,11 @@ def why_no_attention(
     scale: float,
     quiet: bool,
     rate: float,
+    form: Any = None,
+    learned: Any = (),
 ) -> str | None:
+    if form:
+        return "it takes no bias, and no mask that differs among queries or heads"
     size, lengths = query.shape[-1] // heads, (query.shape[-2], key.shape[-2])
     mask = jax.tree.unflatten(rules, mask_arrays)
     if query.dtype not in (jnp.bfloat16, jnp.float16):

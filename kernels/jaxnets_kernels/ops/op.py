@@ -4,7 +4,7 @@ Kernels appear only in lowering rules, so no transformation ever meets one.
 """
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from typing import Any
 
 import jax
@@ -33,7 +33,8 @@ class Op:
             types, the `"xla"` back end, and every derivative for which no rule is defined.
         implementations: In order of preference. `backend=None` takes the first that supports the
             call and is faster, and otherwise `reference`.
-        broadcasts: The operands that may have size 1 where the first has more.
+        broadcasts: The operands that may have size 1 where the first has more, or a function of
+            the settings that gives them.
         core_ndim: How many trailing axes have sizes of their own. None stands for as many as
             `axes` has.
         factors: `(*types, **settings) -> Factors` says how the core axes may be split among
@@ -56,7 +57,7 @@ class Op:
         reference: Rule,
         implementations: Sequence[Implementation] = (),
         *,
-        broadcasts: Sequence[int] = (),
+        broadcasts: Container[int] | Rule = (),
         core_ndim: int | None = 0,
         factors: Rule = lambda *types, **settings: None,
         merge: Rule | None = None,
@@ -145,13 +146,13 @@ class Op:
                 ]
             return tuple(map(jax.tree.leaves, self._jvp(tangents, *operands, **params)))
         nonzero = [i for i, tangent in enumerate(tangents) if type(tangent) is not ad.Zero]
-        function = _with_others_fixed(self._plain(params), operands, nonzero)
+        function = with_others_fixed(self._plain(params), operands, nonzero)
         return jax.jvp(function, [operands[i] for i in nonzero], [tangents[i] for i in nonzero])
 
     def _expand(self, operands: Any, series: Any, **params: Any) -> Any:
         """Gives `jet` the reference's Taylor series."""
         floats = [i for i, a in enumerate(operands) if jnp.issubdtype(a.dtype, jnp.inexact)]
-        function = _with_others_fixed(self._plain(params), operands, floats)
+        function = with_others_fixed(self._plain(params), operands, floats)
         given = [operands[i] for i in floats], [series[i] for i in floats]
         return jet.jet(function, *given, factorial_scaled=False)
 
@@ -162,7 +163,7 @@ class Op:
         if by_rule is not None:
             pulled = dict(enumerate(jax.tree.leaves(by_rule)))
         else:
-            function = _with_others_fixed(self._plain(params), operands, linear)
+            function = with_others_fixed(self._plain(params), operands, linear)
             transpose = jax.linear_transpose(function, *(operands[i].aval for i in linear))
             pulled = dict(zip(linear, transpose(cotangents), strict=True))
         return [pulled[i] if i in linear else None for i in range(len(operands))]
@@ -173,11 +174,12 @@ class Op:
             return results, [None] * len(results)
         # Leaving the batch axis where it is saves two transposes.
         to = 0 if dims[0] is None or self.core_ndim != 0 else dims[0]
+        broadcasts = self.broadcasts(**params) if callable(self.broadcasts) else self.broadcasts
 
         def align(i: int, operand: Array, dim: int | None) -> Array:
             if dim is not None:
                 return jnp.moveaxis(operand, dim, to)
-            if i in self.broadcasts:
+            if i in broadcasts:
                 return jnp.expand_dims(operand, to)
             return batching.broadcast(operand, mapped.size, to, mapped.explicit_mesh_axis)
 
@@ -200,7 +202,7 @@ def _with_bound_precision(rule: Rule) -> Rule:
     return restored
 
 
-def _with_others_fixed(function: Rule, operands: Sequence[Any], chosen: list[int]) -> Rule:
+def with_others_fixed(function: Rule, operands: Sequence[Any], chosen: list[int]) -> Rule:
     """Returns `function` as a function of the `chosen` operands, with the others fixed."""
 
     def restricted(*values: Array) -> Any:

@@ -2,6 +2,7 @@
 
 import jax
 
+from jaxnets_kernels.ops.attention_bias import Bias
 from jaxnets_kernels.ops.attention_cache import attend_with_cache
 from jaxnets_kernels.ops.attention_mask import Mask
 from jaxnets_kernels.rewrite.graph import Node, op, result
@@ -16,7 +17,11 @@ def _with_cache(node: Node) -> Node | None:
     if append.kind != "jaxnets_append_to_cache" or node.params["rate"] or node.params["backend"]:
         return None
     results = {user.params["index"]: user for user in append.users}
-    rules = jax.tree.unflatten(node.params["rules"], map(_earliest, arrays))
+    count, form = node.params["rules"].num_leaves, node.params.get("form")
+    rules = jax.tree.unflatten(node.params["rules"], map(_earliest, arrays[:count]))
+    bias = jax.tree.unflatten(form, arrays[count:]) if form else Bias()
+    if bias.pairs or bias.dense:
+        return None
     expected = Mask(True, results.get(5), results.get(3), window=rules.window)
     is_whole = rules.offset and rules.keys and rules == expected
     if not is_whole or [query, keys, values] != [results.get(i) for i in range(3)]:
@@ -34,6 +39,7 @@ def _with_cache(node: Node) -> Node | None:
         like=None,
         mask=append.inputs[7] if len(append.inputs) > 7 else None,
         positions=None if not positions or _follow_on(positions, cache[3]) else positions,
+        distance_bias=bias.by_distance,
         rotation=rotation,
         window=rules.window,
         **{name: node.params[name] for name in ("heads", "scale", "quiet", "precision")},
