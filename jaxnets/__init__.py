@@ -10,7 +10,7 @@ with _lazy.without_collecting():
 
 from jaxnets._errors import InputError
 from jaxnets._transforms.accelerate import accelerate
-from jaxnets._transforms.lora import load_lora, lora, merge_lora, save_lora
+from jaxnets._transforms.lora import lora, merge_lora, save_lora
 from jaxnets._transforms.quantize import quantize
 from jaxnets._transforms.remat import remat
 from jaxnets._transforms.replace import replace
@@ -62,6 +62,7 @@ from jaxnets.text import _hybrid  # noqa: F401 - registers layers that model fil
 
 if TYPE_CHECKING:
     from jaxnets import datasets, interop, text, training
+    from jaxnets._pretrained.peft import load_lora
     from jaxnets.training import Batch, Trainer, fit
 else:
     # Every layer that a model file can name is imported above, so `load` needs none of these.
@@ -72,6 +73,7 @@ else:
         datasets="datasets",
         fit="training",
         interop="interop",
+        load_lora="_pretrained.peft",
         text="text",
         training="training",
     )

@@ -23,12 +23,12 @@ class MissingExtra(ImportError, InputError):
     """An ImportError that the command line reports as it does a mistake."""
 
 
-def import_extra(module: str, extra: str, subject: str) -> Any:
+def import_extra(module: str, extra: str, subject: str, package: str = "") -> Any:
     """Imports an optional dependency, or raises an error that names the extra that has it."""
     try:
         return importlib.import_module(module)
     except ImportError:
-        package = module.partition(".")[0]
+        package = package or module.partition(".")[0]
         raise MissingExtra(
             f"{subject} needs {package}, from the extra `{extra}`: pip install {package}"
         ) from None

@@ -15,7 +15,7 @@ import numpy as np
 
 from jaxnets.predictor import usable_cores
 
-Forward = Callable[[np.ndarray, np.ndarray], np.ndarray]  # ids and mask -> hidden states
+Forward = Callable[..., Any]  # for an encoder, ids and mask -> hidden states
 # Takes the threads per call, or None for all the peer's defaults, and the concurrent calls.
 Maker = Callable[[int | None, int], Forward]
 
@@ -65,11 +65,11 @@ def makers(name: str, scratch: Path) -> Iterator[tuple[str, bool, Maker]]:
     if _has("onnx", "onnxruntime"):
         with contextlib.redirect_stdout(sys.stderr), warnings.catch_warnings(action="ignore"):
             plain, fused, int8 = _onnx_files(name, scratch)
-        yield "ONNX Runtime, fused", False, functools.partial(_onnx_runtime, fused)
-        yield "ONNX Runtime, int8", True, functools.partial(_onnx_runtime, int8)
+        yield "ONNX Runtime, fused", False, functools.partial(in_onnx_runtime, fused)
+        yield "ONNX Runtime, int8", True, functools.partial(in_onnx_runtime, int8)
         if _has("openvino"):
-            yield "OpenVINO", False, functools.partial(_openvino, plain, "f32")
-    if _has("ctranslate2"):
+            yield "OpenVINO", False, functools.partial(in_openvino, plain, "f32")
+    if _has("ctranslate2") and model.config.model_type != "mpnet":  # which it does not convert
         from ctranslate2.converters import TransformersConverter
 
         folder = TransformersConverter(name).convert(str(scratch / "ctranslate2"))
@@ -86,7 +86,7 @@ def in_bfloat16(name: str, scratch: Path) -> Iterator[tuple[str, Maker]]:
     if _has("onnx", "onnxruntime", "openvino"):
         with contextlib.redirect_stdout(sys.stderr), warnings.catch_warnings(action="ignore"):
             plain, *_ = _onnx_files(name, scratch)
-        yield "OpenVINO", functools.partial(_openvino, plain, "bf16")
+        yield "OpenVINO", functools.partial(in_openvino, plain, "bf16")
 
 
 def _has(*packages: str) -> bool:
@@ -135,16 +135,21 @@ def _onnx_files(name: str, scratch: Path) -> list[str]:
     return paths
 
 
-def _onnx_runtime(path: str, threads: int | None, workers: int) -> Forward:
+def in_onnx_runtime(
+    path: str, threads: int | None, workers: int, every_output: bool = False
+) -> Forward:
     import onnxruntime
 
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = threads or 0
     session = onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
-    return lambda ids, mask: session.run(None, {"ids": ids, "mask": mask})[0]
+    names, wanted = [own.name for own in session.get_inputs()], slice(None) if every_output else 0
+    return lambda *arrays: session.run(None, dict(zip(names, arrays, strict=True)))[wanted]
 
 
-def _openvino(path: str, precision: str, threads: int | None, workers: int) -> Forward:
+def in_openvino(
+    path: str, precision: str, threads: int | None, workers: int, every_output: bool = False
+) -> Forward:
     import threading
 
     import openvino
@@ -156,9 +161,11 @@ def _openvino(path: str, precision: str, threads: int | None, workers: int) -> F
     model = openvino.compile_model(path, "CPU", settings)
     own = threading.local()
 
-    def forward(ids: np.ndarray, mask: np.ndarray) -> np.ndarray:
+    def forward(*arrays: np.ndarray) -> Any:
         own.request = getattr(own, "request", None) or model.create_infer_request()
-        return own.request.infer([ids, mask], share_inputs=True, share_outputs=True)[0]
+        # The next call overwrites shared outputs, so a cache that it reads must be a copy.
+        found = own.request.infer(list(arrays), share_inputs=True, share_outputs=not every_output)
+        return found.to_tuple() if every_output else found[0]
 
     return forward
 

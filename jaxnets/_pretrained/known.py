@@ -1,19 +1,15 @@
 """The settings that a model's `config.json` and `generation_config.json` may have.
 
-Any other is refused. A setting that belongs to one architecture changes nothing in another, since
-transformers does not read it there.
+Each architecture lists those that only it reads. Any other is refused.
 """
 
 from jaxnets._pretrained import hub
 
-# Settings that an architecture reads, besides those in its `Architecture.settings`.
+# Settings that most architectures read.
 _READ = (
     "model_type architectures id2label num_labels problem_type tie_word_embeddings *_token_id "
-    "tokenizer_class head_dim num_key_value_heads attention_bias mlp_bias norm_bias decoder_bias "
-    "rope_theta rope_scaling rope_parameters global_rope_theta local_rope_theta layer_types "
-    "sliding_window use_sliding_window max_window_layers local_attention "
-    "global_attn_every_n_layers n_inner embd_pdrop mlp_dropout embedding_dropout classifier_bias "
-    "classifier_activation classifier_pooling is_decoder position_embedding_type"
+    "tokenizer_class is_decoder is_encoder_decoder vocab_size hidden_size intermediate_size "
+    "max_position_embeddings num_attention_heads num_hidden_layers"
 )
 _RECORDS = (
     "_* *_version name name_or_path model_name language finetuning_task task_specific_params "
@@ -32,7 +28,8 @@ _RUNNING = (
 _TRAINING = (
     "initializer_* sinusoidal_pos_embds gradient_checkpointing tf_legacy_loss loss_type "
     "sparse_prediction sparse_pred_ignore_index repad_logits_with_grad qa_dropout summary_* "
-    "*_dropout *_dropout_prob"
+    "*_dropout *_dropout_prob drop_path_rate out_features out_indices stage_names "
+    "apply_layernorm reshape_hidden_states"
 )
 # Written by the code that first trained a model, or by an older transformers. None is read.
 _LEFTOVERS = (
@@ -44,7 +41,6 @@ _LEFTOVERS = (
 # Settings that change what the same tensors compute, each with the only supported value.
 ASSUMED = {
     "add_cross_attention": False,
-    "is_encoder_decoder": False,
     "pruned_heads": {},
     "quantization_config": None,
     "auto_map": None,  # the model brings its own code

@@ -1,102 +1,140 @@
-"""Builds a model with its head. Its parameters are `Tensor`s, which `weights.py` then reads."""
+"""Builds a model with its head. Its arrays are `Tensor`s, which `weights.py` then reads."""
 
 import dataclasses
+import json
 from typing import Any
 
 import numpy as np
 
 from jaxnets._errors import InputError, notice
 from jaxnets._pretrained import hub, known
-from jaxnets._pretrained.config import Config, Part, read_config
+from jaxnets._pretrained.config import CLASSIFYING, GENERATING, WAS_TIED, Config, checked_config
 from jaxnets._pretrained.models import ARCHITECTURES
+from jaxnets._pretrained.names import entries_of
+from jaxnets._pretrained.settings import Settings
 from jaxnets._pretrained.tensors import Tensors, listed
 from jaxnets.checkpoint import Checkpoint
 from jaxnets.layers._containers import Sequential
-from jaxnets.layers._embedding import Embedding
-from jaxnets.layers._language import LanguageModel
 from jaxnets.layers._positions import TokenTypes
-
-# The head for each suffix of a `transformers` class name.
-_HEADS = {
-    "ForSequenceClassification": "sequence",
-    "ForTokenClassification": "token",
-    "ForMaskedLM": "masked",
-    "ForPreTraining": "masked",
-    "ForCausalLM": "causal",
-    "LMHeadModel": "causal",
-    "Model": "none",
-}
-_SPARE = "pooler.", "cls.seq_relationship."  # checkpoints carry these whether or not they use them
 
 
 def config_of(source: hub.Source, reader: str) -> Config:
     """Reads the settings of a whole model. `reader` names the function that the user called."""
     if hub.fetch_optional(source, "adapter_config.json", rare=True):
         raise InputError(
-            f"{source} has an adapter_config.json, and {reader} applies no adapters; merge them "
-            "into the weights with peft's merge_and_unload(), and save that model without the "
-            "adapter's files"
+            f"{source} has an adapter_config.json, and {reader} reads a whole model; load the base "
+            "model from a folder without that file, and give this one to jn.load_lora, or to "
+            "Generator.load as adapters="
         )
-    return read_config(hub.fetch(source, "config.json"), ARCHITECTURES, reader)
+    path = hub.fetch(source, "config.json")
+    return checked_config(path, hub.read_json(path), ARCHITECTURES, reader)
 
 
-def token_id(config: Config, name: str) -> int | None:
-    """Returns the id in a setting, or None if there is none. Some configs make it negative."""
-    value = config.given.get(name)
-    return None if value is None or (type(value) is int and value < 0) else config.read(name, "id")
+def text_config_of(source: hub.Source, reader: str) -> Config:
+    config = config_of(source, reader)
+    if config.vocabulary is None:
+        raise InputError(
+            f"{source} is a {config.given['model_type']}, which reads images and not text; use "
+            "jn.interop.load_pretrained and jn.interop.load_image_processor"
+        )
+    return config
 
 
-def head_of(config: Config) -> str | None:
-    """Returns the head that the model was saved with, or None if that head is not supported."""
-    head = next((head for end, head in _HEADS.items() if config.class_name.endswith(end)), None)
-    return head if head in ("none", *config.architecture.heads) else None
+def with_true_ties(config: Config, tensors: Tensors) -> Config:
+    """Unties a head that differs from the embeddings, as `transformers` does."""
+    if not (config.read_flag("tie_word_embeddings") and "lm_head.weight" in tensors):
+        return config
+    if tensors.are_equal("lm_head.weight", f"{config.body.parts[0].names[''].name}.weight"):
+        return config
+    return config.changed(**{"tie_word_embeddings": False, WAS_TIED: True})
+
+
+def saved_head(source: hub.Source, config: Config, tensors: Tensors) -> str | None:
+    """A sentence-transformers model has no head, though its config may name its ancestor's."""
+    is_bare = config.has_head and all(map(config.is_in_base, tensors.stored))
+    is_sentence_model = is_bare and config.head not in GENERATING
+    if is_sentence_model and hub.fetch_optional(source, "modules.json", rare=True):
+        return "none"
+    return config.head
 
 
 def load_with_head(
     source: hub.Source, config: Config, dtype: str | None = None, head: str | None = None
 ) -> Checkpoint:
-    saved_head, heads = head_of(config), {"none": lambda _: [], **config.architecture.heads}
-    if head is None and saved_head is None:
+    heads = config.architecture.heads
+    if head is not None and head not in list(heads):
+        raise InputError(f"head: expected one of {', '.join(heads)}, got {head!r}")
+    if head is None and config.head is None:
         raise InputError(
             f"{source} is a {config.class_name}, whose head is not modelled; "
             'for its encoder alone, pass head="none"'
         )
-    if (head := head or saved_head) not in list(heads):
-        raise InputError(f"head: expected one of {', '.join(heads)}, got {head!r}")
-    labels = config.labels if head in ("sequence", "token") else []
-    parts, tensors = heads[str(head)](config), Tensors(source, config)
-    words = config.architecture.words if config.given.get("tie_word_embeddings", True) else None
-    for part in parts:
-        if part.may_be_tied:
-            tensors.tie(str(part.stored), words)
-    layers = _read_body(config, tensors, dtype)
-    if head == "causal":
-        shape = config.vocabulary, config.features
-        is_tied = words and tensors.repeats(f"{parts[0].stored}.weight", f"{words}.weight", shape)
-        parts = [] if is_tied else parts
-    head_layers = list(zip((part.layer for part in parts), tensors.fill(parts), strict=True))
-    _report_unused(config, tensors, include_head=head == saved_head)
-    metadata = {"head": head, "labels": labels, "unused": tensors.unused()}
-    if head != "causal":
-        return _checkpoint(config, layers + head_layers, **metadata)
-    (embedding, table), *body_layers = layers
-    body = _checkpoint(config, body_layers, **metadata, end=_end_tokens(source, config))
-    head_layer, head_params = head_layers[0] if head_layers else (None, None)
-    model = LanguageModel(embedding, body.model, head_layer, max_length=config.max_length)
-    params = {"embedding": table, "body": body.params} | (
-        {"head": head_params} if head_layers else {}
-    )
-    return Checkpoint(model, params, {}, body.metadata)
+    config = dataclasses.replace(config, dtype=dtype) if dtype else config
+    _ = config.body  # which checks the dtype
+    tensors = Tensors(source, config)
+    own_head = saved_head(source, config, tensors) if head in (None, config.head) else config.head
+    head = str(head or own_head)
+    config = with_true_ties(config, tensors) if head in GENERATING else config
+    labels = config.labels if head in CLASSIFYING else []
+    loaded = _load(config, tensors, head, reports_head=head == own_head)
+    loaded.metadata.update(head=head, labels=labels, unused=tensors.unused())
+    if head in GENERATING:
+        loaded.metadata["end"] = _end_tokens(source, config)
+    return loaded
 
 
-def generation_settings(source: hub.Source, config: Config) -> Config:
+def load_encoder(source: hub.Source, config: Config, dtype: str | None = None) -> Checkpoint:
+    """Loads the body alone, with the embedding of token type 0 folded into the position table."""
+    config = dataclasses.replace(config, dtype=dtype) if dtype else config
+    loaded: Any = _load(config, Tensors(source, config), "none", reports_head=False)
+    layers, params = list(loaded.model.layers), list(loaded.params.values())
+    if isinstance(layers[1], TokenTypes):
+        del layers[1]
+        if types := params.pop(1):
+            table, rows = (np.asarray(own["table"], np.float32) for own in (params[1], types))
+            params[1] = {"table": table + rows[0]}
+    return sequential(layers, params, config, loaded.metadata)
+
+
+def sequential(layers: Any, params: Any, config: Config, metadata: Any = None) -> Checkpoint:
+    model = _remembering(Sequential(*layers), config)
+    return Checkpoint(model, dict(zip(model._listed, params, strict=True)), {}, metadata or {})
+
+
+def _load(config: Config, tensors: Tensors, head: str, reports_head: bool) -> Checkpoint:
+    """Prints a notice about unread tensors, of which those of a head count if `reports_head`."""
+    architecture, body = config.architecture, config.body
+    part = architecture.heads[head].build(config)
+    params, state = tensors.fill(entries_of(part))
+    unused = (name for name in tensors.unused() if reports_head or config.is_in_base(name))
+    if names := [name for name in unused if not name.startswith(architecture.spare)]:
+        notice(
+            f"{tensors.source} has tensors that the model in its config.json does not use: "
+            f"{listed(names)}. Check that the config belongs to these weights."
+        )
+    if len(set(rates := list(map(config.read_rate, architecture.dropouts or ())))) > 1:
+        notice(
+            f"{tensors.source} drops attention weights at a rate of {rates[1]}; "
+            f"in training here they share its other rate, {rates[0]}"
+        )
+    metadata = {"architecture": config.given["model_type"], "features": body.features}
+    metadata |= {"max_length": body.max_length, "vocabulary": config.vocabulary}
+    return Checkpoint(_remembering(part.layer, config), params, state, metadata)
+
+
+def _remembering(model: Any, config: Config) -> Any:
+    """Lets `load_lora` find the names of the model's tensors, wherever its files have gone."""
+    return model._with(_config=json.dumps(config.given))
+
+
+def generation_settings(source: hub.Source, config: Config) -> Settings:
     """Returns the settings for generation, once it is known that `Generator` follows them."""
     if not (path := hub.fetch_optional(source, "generation_config.json")):
         known.GENERATION_IN_CONFIG.check(config.path, config.given)
         return config
     start = {"bos_token_id": config.given.get("bos_token_id")}
     given = known.GENERATION.check(path, hub.read_json(path))
-    return dataclasses.replace(config, path=path, given=start | given)
+    return Settings(path, start | given, config.reader)
 
 
 def _end_tokens(source: hub.Source, config: Config) -> list[int]:
@@ -109,54 +147,3 @@ def _end_tokens(source: hub.Source, config: Config) -> list[int]:
             path or config.path, f"expected eos_token_id to be ids, got {given!r:.60}"
         )
     return ends
-
-
-def load_encoder(source: hub.Source, config: Config, dtype: str | None = None) -> Checkpoint:
-    """Loads the body alone, with the embedding of token type 0 folded into the position table."""
-    tensors = Tensors(source, config)
-    layers = _read_body(config, tensors, dtype)
-    _report_unused(config, tensors, include_head=False)
-    if isinstance(layers[1][0], TokenTypes) and (types := layers.pop(1)[1]):
-        positions, position_params = layers[1]
-        table, rows = (np.asarray(own["table"], np.float32) for own in (position_params, types))
-        layers[1] = positions, {"table": table + rows[0]}
-    return _checkpoint(config, layers)
-
-
-def _read_body(config: Config, tensors: Tensors, dtype: str | None) -> list[tuple[Any, Any]]:
-    """Returns each layer up to the last hidden states, paired with its parameters."""
-    architecture = config.architecture
-    words = Part(Embedding(config.vocabulary, config.features, dtype=dtype), architecture.words)
-    parts = [words, *architecture.body(config)]
-    arrays = tensors.fill(parts, architecture.is_transposed)
-    layers: list[tuple[Any, Any]] = list(zip((part.layer for part in parts), arrays, strict=True))
-    if config.max_length < config.positions:  # RoBERTa: drop the rows up to the padding id
-        positions, position_params = layers[2]
-        table = np.asarray(position_params["table"])[-config.max_length :].copy()
-        layers[2] = dataclasses.replace(positions, max_length=config.max_length), {"table": table}
-    if config.attention_dropout != config.dropout:
-        notice(
-            f"{tensors.source} drops attention weights at a rate of {config.attention_dropout}; "
-            f"in training here they share its other rate, {config.dropout}"
-        )
-    return layers
-
-
-def _report_unused(config: Config, tensors: Tensors, include_head: bool) -> None:
-    """Prints a notice about unread tensors. A head's tensors count only if `include_head`."""
-    body = "embeddings.", f"{config.architecture.blocks.partition('.')[0]}."
-    names = [name for name in tensors.unused() if include_head or name.startswith(body)]
-    if names := [name for name in names if not name.startswith(_SPARE)]:
-        notice(
-            f"{tensors.source} has tensors that the model in its config.json does not use: "
-            f"{listed(names)}. Check that the config belongs to these weights."
-        )
-
-
-def _checkpoint(config: Config, layers: list[tuple[Any, Any]], **more: Any) -> Checkpoint:
-    model = Sequential(*(layer for layer, _ in layers))
-    params = dict(zip(model._listed, (params for _, params in layers), strict=True))
-    facts = {fact: getattr(config, fact) for fact in ("features", "max_length", "vocabulary")}
-    return Checkpoint(
-        model, params, {}, {"architecture": config.given["model_type"], **facts, **more}
-    )

@@ -1,26 +1,26 @@
 """Loads a sentence-transformers model: an encoder, its pooling, and the layers after that."""
 
-import dataclasses
 import re
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from jaxnets._errors import DAMAGE, InputError
 from jaxnets._pretrained import hub
-from jaxnets._pretrained.config import Config, Part
-from jaxnets._pretrained.load import config_of, head_of, load_encoder
+from jaxnets._pretrained.config import Config
+from jaxnets._pretrained.load import load_encoder, sequential, text_config_of
+from jaxnets._pretrained.names import Part, entries_of
+from jaxnets._pretrained.settings import MOST_FEATURES, Settings
 from jaxnets._pretrained.tensors import Tensors
 from jaxnets._pretrained.tokenizer.truncation import transformer_settings, truncating_tokenizer
 from jaxnets.checkpoint import Checkpoint
 from jaxnets.layers._activation import Activation
 from jaxnets.layers._base import Layer
-from jaxnets.layers._containers import Sequential
 from jaxnets.layers._dense import Dense
 from jaxnets.layers._normalization import UnitNorm
 from jaxnets.layers._pooling import SentencePooling
 
 # The older flags, in the order in which their vectors are joined, and the modes that they mean.
-_POOLING_FLAGS = {
+POOLING_FLAGS = {
     "pooling_mode_cls_token": "cls",
     "pooling_mode_max_tokens": "max",
     "pooling_mode_mean_tokens": "mean",
@@ -28,7 +28,7 @@ _POOLING_FLAGS = {
     "pooling_mode_weightedmean_tokens": "weightedmean",
     "pooling_mode_lasttoken": "lasttoken",
 }
-_ACTIVATIONS = {
+ACTIVATIONS = {
     "Identity": "linear",
     "Tanh": "tanh",
     "ReLU": "relu",
@@ -42,7 +42,7 @@ _GENERAL = hub.Known(
     assumed={"model_type": "SentenceTransformer"},
 )
 _POOLING = hub.Known(
-    "pooling_mode include_prompt embedding_dimension word_embedding_dimension", *_POOLING_FLAGS
+    "pooling_mode include_prompt embedding_dimension word_embedding_dimension", *POOLING_FLAGS
 )
 _ON_SENTENCES = dict.fromkeys(("module_input_name", "module_output_name"), "sentence_embedding")
 _DENSE = hub.Known(
@@ -81,29 +81,31 @@ def load_sentence_model(source: hub.Source, max_length: int | None) -> SentenceM
 
 
 def _load(source: hub.Source, max_length: int | None) -> SentenceModel:
-    config = config_of(source, "Encoder")
+    config = text_config_of(source, "Encoder")
     if path := hub.fetch_optional(source, "modules.json"):
         general = hub.read_optional(source, "config_sentence_transformers.json", _GENERAL)
-        (_, pooling_folder), *later = _modules(path)
+        (_, pooling_folder), *later = modules_in(path)
         _check_transformer(source)
         pooling = _POOLING.check(*_settings(source, pooling_folder))
     else:
         general, later, pooling = {}, [], {"pooling_mode": _usual_pooling(source, config)}
     tokenizer = truncating_tokenizer(source, config, max_length)
 
-    modes = pooling.get("pooling_mode") or [m for f, m in _POOLING_FLAGS.items() if pooling.get(f)]
+    modes = pooling.get("pooling_mode") or [m for f, m in POOLING_FLAGS.items() if pooling.get(f)]
     modes = (modes,) if isinstance(modes, str) else tuple(modes or ["mean"])
     if len(modes) > _MOST_MODULES:
         raise ValueError(f"pooling_mode has {len(modes):,} modes, and the limit is {_MOST_MODULES}")
     head: list[tuple[Layer, Any]] = [(SentencePooling(modes), {})]
-    width = config.features * len(modes)
+    width = config.body.features * len(modes)
     for kind, folder in later:
         if kind == "Normalize":
             hub.read_optional(source, f"{folder}/config.json", _NORMALIZE, rare=True)
             head.append((UnitNorm(), {}))
         else:
             dense, activation = _dense(source, config, folder, width)
-            (weights,) = Tensors(source, config, f"{folder}/").fill([Part(dense, "linear")])
+            weights, _ = Tensors(source, config, f"{folder}/").fill(
+                entries_of(Part(dense, "linear"))
+            )
             head += [(dense, weights), (activation, {})]
             width = dense.outputs
 
@@ -111,10 +113,10 @@ def _load(source: hub.Source, max_length: int | None) -> SentenceModel:
     if type(kept) is not int or kept < 1:
         raise ValueError(f"expected truncate_dim to be a positive integer, got {kept!r:.60}")
     encoder: Any = load_encoder(source, config)
-    model = Sequential(*encoder.model.layers, *(layer for layer, _ in head))
+    layers = *encoder.model.layers, *(layer for layer, _ in head)
     params = [*encoder.params.values(), *(params for _, params in head)]
     return SentenceModel(
-        Checkpoint(model, dict(zip(model._listed, params, strict=True))),
+        sequential(layers, params, config),
         tokenizer,
         min(width, kept),
         width,
@@ -128,7 +130,7 @@ def _usual_pooling(source: hub.Source, config: Config) -> str:
     """Returns the pooling that sentence-transformers gives a model that has no `modules.json`."""
     marks = "sentence_transformers", "sbert_ce_default_activation_function"
     is_marked = any(config.given.get(mark) for mark in marks)
-    if head_of(config) == "sequence" and (is_marked or config.label_count == 1):
+    if config.head == "sequence" and (is_marked or config.label_count == 1):
         raise InputError(
             f"{source} is a cross-encoder ({config.class_name}), which scores pairs of texts and "
             "gives no embeddings; load it with jn.interop.load_pretrained, or choose a "
@@ -150,7 +152,7 @@ def _usual_pooling(source: hub.Source, config: Config) -> str:
     return "lasttoken" if config.class_name.endswith("ForCausalLM") else "mean"
 
 
-def _modules(path: Path) -> list[tuple[str, str]]:
+def modules_in(path: Path) -> list[tuple[str, str]]:
     """Returns the kind and the folder of each module after the Transformer."""
     modules = hub.read_json(path, list)
     if len(modules) > _MOST_MODULES:
@@ -188,16 +190,18 @@ def _check_transformer(source: hub.Source) -> None:
 
 def _dense(source: hub.Source, config: Config, folder: str, inputs: int) -> tuple[Dense, Layer]:
     path, settings = _settings(source, folder)
-    own = dataclasses.replace(config, path=path, given=_DENSE.check(path, settings))
-    if own.read("in_features", "features", inputs) != inputs:
+    own = Settings(path, _DENSE.check(path, settings), config.reader)
+    if own.read_int("in_features", MOST_FEATURES, inputs) != inputs:
         raise hub.damaged(path, f"expected in_features to be {inputs}")
     function = settings.get("activation_function", "torch.nn.Tanh")
     name = function.rpartition(".")[2]
-    if name not in _ACTIVATIONS or not function.startswith("torch."):
-        supported = [f"torch.nn.{name}" for name in _ACTIVATIONS]
+    if name not in ACTIVATIONS or not function.startswith("torch."):
+        supported = [f"torch.nn.{name}" for name in ACTIVATIONS]
         raise own.unsupported("activation_function", function, supported)
-    dense = Dense(inputs, own.read("out_features", "features"), bias=settings.get("bias", True))
-    return dense, Activation(_ACTIVATIONS[name])
+    dense = Dense(
+        inputs, own.read_int("out_features", MOST_FEATURES), bias=settings.get("bias", True)
+    )
+    return dense, Activation(ACTIVATIONS[name])
 
 
 def _settings(source: hub.Source, folder: str) -> tuple[Path, dict[str, Any]]:

@@ -1,37 +1,36 @@
-"""Reads a checkpoint's weights from one safetensors file, or from shards."""
+"""Reads a checkpoint's weights from one safetensors file or from shards, and writes such a file."""
 
 import dataclasses
-import functools
 import json
 import math
 import mmap
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-import safetensors
+import safetensors.numpy
 
 from jaxnets._errors import InputError
 from jaxnets._pretrained import hub
-from jaxnets._pretrained.config import Config, Part, Slice
-from jaxnets.layers._base import Layer, Params
-from jaxnets.layers._composite import Composite
+from jaxnets._pretrained.config import Config
+from jaxnets._pretrained.names import Entry
 
 # Older checkpoints also hold these constant arrays.
-_CONSTANTS = "_ids", ".attn.bias", ".attn.masked_bias", ".inv_freq"
+_CONSTANTS = "_ids", ".attn.bias", ".attn.masked_bias", ".inv_freq", ".num_batches_tracked"
 _MOST_LISTED = 6
 _COMPARED_ROWS = 1024  # of two tables at a time
 _MOST_HEADER_BYTES = 8 * 10**6  # a file's list of tensors takes about 100 bytes for each
-_DTYPES = {"F16": np.float16, "BF16": jnp.bfloat16, "F32": np.float32, "F64": np.float64}
+_FLOATS = {"F16": np.float16, "BF16": jnp.bfloat16, "F32": np.float32, "F64": np.float64}
+_DTYPES = _FLOATS | {"I64": np.int64, "I32": np.int32, "U8": np.uint8, "BOOL": np.bool}
 
 
 @dataclasses.dataclass(frozen=True)
 class Tensor:
-    """An array that is still in its file: all or a part of a tensor, which may be transposed.
+    """An array that is still in its file: a whole tensor, or the part that `entry` describes.
 
     `np.asarray` maps it into memory for as long as the result lives, with no copy. Mapped pages
     count as the process's memory, so a model's tensors are to be read one at a time.
@@ -41,14 +40,11 @@ class Tensor:
     offset: int
     dtype: np.dtype
     stored_shape: tuple[int, ...]
-    is_transposed: bool = False
-    number: int = 0  # of the equal `parts` along the last axis
-    parts: int = 1
+    entry: Entry | None = None
 
     @property
     def shape(self) -> tuple[int, ...]:
-        *leading, last = self.stored_shape[:: -1 if self.is_transposed else 1]
-        return *leading, last // self.parts
+        return self.entry.shape if self.entry else self.stored_shape
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
         size, skipped = math.prod(self.stored_shape), self.offset % mmap.ALLOCATIONGRANULARITY
@@ -57,8 +53,7 @@ class Tensor:
             pages = mmap.mmap(file.fileno(), length, access=mmap.ACCESS_READ, offset=start)
         whole = np.frombuffer(pages, self.dtype, size, skipped).reshape(self.stored_shape)
         whole = np.require(whole, requirements="A")  # older files do not align their tensors
-        part = np.split(whole.T if self.is_transposed else whole, self.parts, -1)[self.number]
-        return np.array(part, dtype, copy=copy)
+        return np.array(self.entry.read(whole) if self.entry else whole, dtype, copy=copy)
 
     def __getitem__(self, part: Any) -> np.ndarray:
         return np.asarray(self)[part]
@@ -69,7 +64,7 @@ class Tensors:
 
     def __init__(self, source: hub.Source, config: Config, subfolder: str = "") -> None:
         self.source, self._subfolder = source, subfolder
-        self._headers: dict[str, tuple[Path, dict[str, Any]]] = {}
+        self._files: dict[str, tuple[Path, dict[str, Any]]] = {}
         names = "model.safetensors", "model.safetensors.index.json"
         try:
             path = hub.fetch(source, *(subfolder + name for name in names))
@@ -83,7 +78,7 @@ class Tensors:
             if not isinstance(files, dict) or not all(map(_is_shard, files.values())):
                 raise hub.damaged(path, "expected a weight_map to safetensors files beside it")
         else:
-            files = dict.fromkeys(self._header(path.name)[1], path.name)
+            files = dict.fromkeys(self._file(path.name)[1], path.name)
 
         def bare(name: str) -> str:
             name = name.removeprefix(f"{config.architecture.prefix}.")
@@ -96,86 +91,78 @@ class Tensors:
         """Returns the names of the weights that have not been read."""
         return [name for name in self._unread if not name.endswith(_CONSTANTS)]
 
-    def tie(self, name: str, words: str | None) -> None:
-        """Supplies the tensors that the vocabulary head `name` does not store under its own name.
+    def __contains__(self, name: str) -> bool:
+        return name in self.stored
 
-        Its bias may be stored one level up, and its weight may be the embeddings `words`.
-        """
-        others = {"bias": f"{name.rpartition('.')[0]}.bias"}
-        others |= {"weight": f"{words}.weight"} if words else {}
-        for leaf, other in others.items():
-            if other in self.stored:
-                self.stored.setdefault(f"{name}.{leaf}", self.stored[other])
-                self._unread.pop(other, None)
+    def __getitem__(self, name: str) -> Tensor:
+        name, filename = self.stored[name]
+        path, header = self._file(filename)
+        if name not in header:
+            raise hub.damaged(path, f"its index lists {name}, which it lacks")
+        return tensor_in(path, header, name)
 
-    def repeats(self, name: str, other: str, shape: tuple[int, ...]) -> bool:
-        """Returns whether the tensor `name` is absent or equal to the tensor `other`."""
-        if name not in self.stored:
+    def are_equal(self, first: str, second: str) -> bool:
+        """Returns whether two tables are equal, or the second is absent."""
+        if second not in self:
             return True
-        one, two = (np.asarray(self._find(own, shape)) for own in (name, other))
+        one, two = np.asarray(self[first]), np.asarray(self[second])
         blocks = (slice(i, i + _COMPARED_ROWS) for i in range(0, len(one), _COMPARED_ROWS))
         return all(np.array_equal(np.float32(one[rows]), np.float32(two[rows])) for rows in blocks)
 
-    def fill(self, parts: Sequence[Part], transposed: bool = False) -> list[Params]:
-        """Returns each part's `Tensor`s. Stored weights are `(out, in)`, unless `transposed`."""
-        names = dict.fromkeys(source.name for part in parts for source in _sources(part))
-        if missing := [name for name in names if name not in self.stored]:
+    def name_for(self, entry: Entry) -> str | None:
+        return next(filter(self.__contains__, (*entry.names, entry.stand_in)), None)
+
+    def fill(self, entries: Any) -> Any:
+        """Returns a pytree of `Entry`s with a `Tensor` in place of each."""
+        missing = (entry.names[0] for entry in jax.tree.leaves(entries) if not self.name_for(entry))
+        if names := list(dict.fromkeys(missing)):
             raise InputError(
-                f"{self.source} has no tensor {listed(missing)}; give the config.json and the "
+                f"{self.source} has no tensor {listed(names)}; give the config.json and the "
                 "weights of one whole model"
             )
+        return jax.tree.map(self._find, entries)
 
-        def params_of(part: Part) -> Params:
-            template, arrays = _template(part.layer), []
-            leaves = jax.tree.leaves_with_path(template)
-            for (name, number, count), (path, like) in zip(_sources(part), leaves, strict=True):
-                order = -1 if path[-1].key == "weight" and not transposed else 1
-                tensor = self._find(name, (*like.shape[:-1], count * like.shape[-1])[::order])
-                part_of: Any = {"is_transposed": order < 0, "number": number, "parts": count}
-                arrays.append(dataclasses.replace(tensor, **part_of))
-            return jax.tree.unflatten(jax.tree.structure(template), arrays)
-
-        return list(map(params_of, parts))
-
-    def _find(self, name: str, shape: tuple[int, ...]) -> Tensor:
-        """Returns a tensor, after checking its dtype and shape."""
-        self._unread.pop(name, None)
-        name, filename = self.stored[name]
-        path, entries = self._header(filename)
-        if name not in entries:
-            raise hub.damaged(path, f"its index lists {name}, which it lacks")
-        kind, got, offset = entries[name]
-        if kind not in _DTYPES:
-            raise InputError(f"{path} holds {name} as {kind}; choose an unquantised model")
-        if got != shape:
+    def _find(self, entry: Entry) -> Tensor:
+        """Returns an entry's part of its tensor, after checking the dtype and the shape."""
+        for name in entry.names:
+            self._unread.pop(name, None)
+        tensor = self[name := str(self.name_for(entry))]
+        if tensor.dtype not in _FLOATS.values():
+            raise _quantised(tensor.path, self.stored[name][0], tensor.dtype)
+        if tensor.shape != entry.stored_shape:
             raise InputError(
-                f"{path}: expected {name} of shape {shape}, got {got}; give the config.json "
-                "that belongs to these weights"
+                f"{tensor.path}: expected {self.stored[name][0]} of shape {entry.stored_shape}, "
+                f"got {tensor.shape}; give the config.json that belongs to these weights"
             )
-        return Tensor(path, offset, np.dtype(_DTYPES[kind]), shape)
+        return dataclasses.replace(tensor, entry=entry)
 
-    def _header(self, filename: str) -> tuple[Path, dict[str, Any]]:
-        if filename not in self._headers:
+    def _file(self, filename: str) -> tuple[Path, dict[str, Any]]:
+        if filename not in self._files:
             path = hub.fetch(self.source, self._subfolder + filename)
-            self._headers[filename] = path, _read_header(path)
-        return self._headers[filename]
+            self._files[filename] = path, read_header(path)
+        return self._files[filename]
 
 
-@functools.lru_cache(64)
-def _template(layer: Layer) -> Any:
-    """Returns the shapes and dtypes of a layer's parameters. Equal layers are traced only once."""
-    if isinstance(layer, Composite):
-        return {name: _template(child) for name, child in layer._children.items()}
-    return jax.eval_shape(lambda: layer.init(jax.random.key(0)))
+def tensor_in(path: Path, header: dict[str, Any], name: str) -> Tensor:
+    kind, shape, offset = header[name]
+    if kind not in _DTYPES:
+        raise _quantised(path, name, kind)
+    return Tensor(path, offset, np.dtype(_DTYPES[kind]), shape)
 
 
-def _sources(part: Part) -> Iterator[Slice]:
-    """Yields where each of the layer's arrays is stored, in the order of `jax.tree.leaves`."""
-    for path, _ in jax.tree.leaves_with_path(_template(part.layer)):
-        *child, leaf = (entry.key for entry in path)
-        stored = part.stored if isinstance(part.stored, str) else part.stored["/".join(child)]
-        own = stored if isinstance(stored, Slice) else Slice(stored)
-        yield own._replace(name=f"{own.name}.{'bias' if leaf == 'bias' else 'weight'}")
+def write_tensors(path: Path, arrays: Mapping[str, Any], metadata: Mapping[str, str] = {}) -> None:
+    path.touch()
+    mode = path.stat().st_mode  # the library would let only its owner read the file
+    contiguous = {name: np.asarray(array, order="C") for name, array in arrays.items()}
+    try:
+        safetensors.numpy.save_file(contiguous, path, {"format": "pt", **metadata})
+    except safetensors.SafetensorError as error:
+        raise InputError(f"cannot write {path.name} ({error}); choose a disk with room") from None
+    path.chmod(mode)
+
+
+def _quantised(path: Path, name: str, kind: Any) -> InputError:
+    return InputError(f"{path} holds {name} as {kind}; choose an unquantised model")
 
 
 def listed(names: Sequence[str]) -> str:
@@ -201,7 +188,7 @@ def _is_shard(filename: Any) -> bool:
     return isinstance(filename, str) and bool(re.fullmatch(r"[\w.-]+\.safetensors", filename))
 
 
-def _read_header(path: Path) -> dict[str, tuple[str, tuple[int, ...], int]]:
+def read_header(path: Path) -> dict[str, tuple[str, tuple[int, ...], int]]:
     """Returns each tensor's dtype, its shape and its offset in the file."""
     with path.open("rb") as file:
         start = file.read(64)

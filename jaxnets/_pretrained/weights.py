@@ -8,7 +8,9 @@ import jax
 import numpy as np
 
 from jaxnets._devices import choose_devices, runs_native_kernels
+from jaxnets._io import PathLike
 from jaxnets._transforms.layout import Layout
+from jaxnets._transforms.lora import merge_lora
 from jaxnets._transforms.quantize import quantize_with
 from jaxnets.checkpoint import Checkpoint
 from jaxnets.layers._language import LanguageModel
@@ -27,7 +29,18 @@ def in_jax(loaded: Checkpoint, layout: Layout | None = None) -> Checkpoint:
         return jax.make_array_from_callback(tensor.shape, sharding, copy).block_until_ready()
 
     shardings = [layout.shardings(layout.specs(loaded.params), layout.mesh)] if layout else []
-    return dataclasses.replace(loaded, params=jax.tree.map(read, loaded.params, *shardings))
+    everywhere = jax.NamedSharding(layout.mesh, jax.P()) if layout else None
+    state = jax.tree.map(functools.partial(read, sharding=everywhere), loaded.state)
+    params = jax.tree.map(read, loaded.params, *shardings)
+    return dataclasses.replace(loaded, params=params, state=state)
+
+
+def with_adapters(loaded: Checkpoint, path: PathLike) -> Checkpoint:
+    """Returns the checkpoint with the adapters at `path` merged into its weights."""
+    from jaxnets._pretrained.peft import load_lora
+
+    merged = merge_lora(*load_lora(path, *in_jax(loaded)))
+    return dataclasses.replace(merged, metadata=loaded.metadata)
 
 
 def stored(loaded: Checkpoint, int8: bool) -> Checkpoint:

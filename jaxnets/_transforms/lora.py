@@ -87,9 +87,9 @@ def lora(
             functools.reduce(jax.random.fold_in, (list(dense).index(path), *numbers), key)
         )
         factors = [layer._children[n].init(k) for n, k in zip(_FACTORS, keys, strict=True)]
-        return layer, _with_factors(params, factors)
+        return layer, with_factors(params, factors)
 
-    return _adapted(Checkpoint(model, params, state or {}), paths, adapt)
+    return adapted(Checkpoint(model, params, state or {}), paths, adapt)
 
 
 def merge_lora(model: Layer, params: Params, state: State | None = None) -> Checkpoint:
@@ -156,22 +156,9 @@ def _check_statistics(model: Layer, params: Params, trained: Iterable[str]) -> N
             )
 
 
-def load_lora(
-    path: PathLike,
-    model: Layer,
-    params: Params,
-    state: State | None = None,
-    *,
-    check_base: bool = True,
-) -> Checkpoint:
-    """Returns a `Checkpoint` of the model with the adapters that `save_lora` wrote to `path`.
-
-    `model` is the base model that was passed to `lora`, with either float or int8 weights. The new
-    model takes and returns the same shapes. Other trained arrays in the file replace the base's.
-
-    It raises if the base's arrays differ by more than rounding from those that the adapters were
-    trained with. Pass `check_base=False` to put the adapters on another base.
-    """
+def load_own_lora(path: PathLike, base: Checkpoint, check_base: bool) -> Checkpoint:
+    """Is `jn.load_lora` for a file that `save_lora` wrote."""
+    model = base.model
     saved: Any = load(path)
     if "lora" not in saved.metadata:
         raise InputError(f"{path} holds a whole model, not adapters; open it with jn.load")
@@ -199,10 +186,10 @@ def load_lora(
             )
         factors = functools.reduce(layer_of, numbers, factors)
         layer = LoRA(base, a.outputs, settings["alpha"], dropout=settings["dropout"])
-        return layer, _with_factors(params, [factors["0"], factors["1"]])
+        return layer, with_factors(params, [factors["0"], factors["1"]])
 
-    new = _adapted(Checkpoint(model, params, state or {}), layer_paths, adapt)
-    trained = _with_arrays(new.params, saved.state.get("params", {}), path)
+    new = adapted(base, layer_paths, adapt)
+    trained = with_arrays(new.params, saved.state.get("params", {}), path)
     new = dataclasses.replace(new, params=trained, state=saved.state.get("state") or new.state)
     given = samples(base_arrays(new.params, new.state))
     if check_base and (odd := first_mismatch(saved.metadata.get("base", {}), given)):
@@ -213,7 +200,7 @@ def load_lora(
     return new
 
 
-def _with_arrays(params: Params, arrays: dict[str, Any], file: PathLike) -> Params:
+def with_arrays(params: Params, arrays: dict[str, Any], file: PathLike) -> Params:
     """Returns `params` with `arrays` at their paths."""
     shapes = {path: np.shape(array) for path, array in by_path(params).items()}
     for path, array in arrays.items():
@@ -225,11 +212,11 @@ def _with_arrays(params: Params, arrays: dict[str, Any], file: PathLike) -> Para
     return jax.tree.map_with_path(lambda keys, old: arrays.get(name_of(keys, "/"), old), params)
 
 
-def _with_factors(base: Params, factors: list[Params]) -> Params:
+def with_factors(base: Params, factors: list[Params]) -> Params:
     return {"base": base, "dropout": {}, **dict(zip(_FACTORS, factors, strict=True))}
 
 
-def _adapted(base: Checkpoint, paths: Iterable[str], adapt: Callable[..., Any]) -> Checkpoint:
+def adapted(base: Checkpoint, paths: Iterable[str], adapt: Callable[..., Any]) -> Checkpoint:
     new = _replace_at(base, paths, adapt)
     arrays = base_arrays(new.params, new.state)
     return dataclasses.replace(new, model=remembering(new.model, arrays))

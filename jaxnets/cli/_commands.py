@@ -25,12 +25,13 @@ A text classifier, from your own file:
 
 Fast prediction, with a pretrained model or a saved one:
   jaxnets embed sentence-transformers/all-MiniLM-L6-v2 --input a.txt --output a.npy
+  jaxnets generate HuggingFaceTB/SmolLM2-135M-Instruct "What is a prime?" --chat
   jaxnets predict model.safetensors --input rows.csv
   jaxnets export model.safetensors --onnx model.onnx
 
 A model of your own is built and trained in Python, with `import jaxnets as jn`,
-and jn.save writes the file for predict and export. jn.text.Generator writes
-text. In a clone, `make notebook` opens a tour and `make docs` builds the manual.
+and jn.save writes the file for predict and export. In a clone, `make notebook`
+opens a tour and `make docs` builds the manual.
 
 Limits: the fused kernels need a C++ compiler when jaxnets is installed, and
 the CUDA path has not yet run on a GPU. `jaxnets info` says what is live here.
@@ -132,6 +133,39 @@ def _embed(parser: Parser) -> None:
     _add_file_options(parser, labelled=False)
 
 
+def _generate(parser: Parser) -> None:
+    add = parser.add_argument
+    about = (
+        "a Hugging Face language model, such as HuggingFaceTB/SmolLM2-135M-Instruct, or its folder"
+    )
+    add("name", metavar="NAME", help=about)
+    add(
+        "text",
+        metavar="TEXT",
+        help="the prompt, or with --chat, the user's message; - is standard input",
+    )
+    add("--chat", action="store_true", help="answer the text, using the model's chat template")
+    add("--system", metavar="TEXT", help="with --chat, the system's message")
+    add(
+        "--max-tokens",
+        type=int,
+        metavar="N",
+        help="write at most so many (default: 40, or 256 with --chat)",
+    )
+    add("--stop", action="append", metavar="TEXT", help="end before this text; may be repeated")
+    about = "above 1, makes repeated tokens less likely (default: the model's own)"
+    add("--repetition-penalty", type=float, metavar="X", help=about)
+    add("--adapters", metavar="FOLDER", help="LoRA adapters, from PEFT or jaxnets")
+    add("--revision", metavar="NAME", help="a branch, tag or commit on the hub")
+    _add_speed_options(parser)
+    about = "With none of these, it takes the likeliest token at each step."
+    add = parser.add_argument_group("sampling", about).add_argument
+    add("--temperature", type=float, metavar="T", help="divides the logits")
+    add("--top-k", type=int, metavar="K", help="draw from the K likeliest tokens")
+    add("--top-p", type=float, metavar="P", help="draw from the fewest that have probability P")
+    add("--seed", type=int, metavar="N", help="makes the text repeatable")
+
+
 def _export(parser: Parser) -> None:
     parser.add_argument("run", metavar="RUN_OR_MODEL_FILE", help=_MODEL)
     add = parser.add_mutually_exclusive_group(required=True).add_argument
@@ -165,6 +199,9 @@ def _parser() -> Parser:
     about = "print the class of each text, or a model's output for each row of numbers"
     _predict(add("predict", "_predict:predict", about))
     _embed(add("embed", "_embed:embed", "turn a file of texts into a pretrained encoder's vectors"))
+    _generate(
+        add("generate", "_generate:generate", "print a language model's text as it writes it")
+    )
     _export(add("export", "_export:export", "write a model as ONNX, or as a Fortran module"))
     _info(add("info", "_info:info", "show versions, devices and back ends"))
     return parser

@@ -11,7 +11,12 @@ if TYPE_CHECKING:
     from jaxnets.interop._flax import from_flax, to_flax
     from jaxnets.interop._fortran import export_fortran, load_fortran, save_fortran
     from jaxnets.interop._onnx import export_onnx
-    from jaxnets.interop._pretrained import load_pretrained, load_tokenizer
+    from jaxnets.interop._pretrained import (
+        load_image_processor,
+        load_pretrained,
+        load_tokenizer,
+        save_pretrained,
+    )
 else:
     __getattr__, __dir__ = _lazy.on_first_use(
         __name__,
@@ -19,9 +24,11 @@ else:
         export_onnx="_onnx",
         from_flax="_flax",
         load_fortran="_fortran",
+        load_image_processor="_pretrained",
         load_pretrained="_pretrained",
         load_tokenizer="_pretrained",
         save_fortran="_fortran",
+        save_pretrained="_pretrained",
         to_flax="_flax",
     )
 
@@ -30,8 +37,10 @@ __all__ = [
     "export_onnx",
     "from_flax",
     "load_fortran",
+    "load_image_processor",
     "load_pretrained",
     "load_tokenizer",
     "save_fortran",
+    "save_pretrained",
     "to_flax",
 ]

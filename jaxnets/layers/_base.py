@@ -73,6 +73,7 @@ class Layer(abc.ABC):
     """
 
     _input_names: tuple[str, ...] = ()  # set by a `Checkpoint` whose metadata has them
+    _config = ""  # the config.json of a model that the pretrained loader returned
     _is_composite = False  # replaces `isinstance` in the modules that `_composite` imports
 
     def __init_subclass__(cls, **options: Any) -> None:

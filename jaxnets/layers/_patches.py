@@ -81,7 +81,7 @@ class Patches(Layer):
         x = check_input(self, x, mask, self.inputs, ("height", "width"))
         if x.shape[-3] < self.size[0] or x.shape[-2] < self.size[1]:
             raise ValueError(f"{self!r}: expected an image of at least a patch, got {x.shape}")
-        weight, bias, *positions = unpack(self, params, **self._shapes)
+        weight, bias, *positions = unpack(self, params, "params", **self._shapes)
         x, weight, bias = to_common_dtype(x.astype(self.dtype or x.dtype), weight, bias)
         y = project(self._cut(x), weight.reshape(-1, self.features), bias)
         if positions:
@@ -154,7 +154,8 @@ class ClassToken(Layer):
         self, params: Params, x: Any, *, mask: Array | None = None, state: State | None = None
     ) -> Array:
         x = check_input(self, x, mask, self.features, ("time",))
-        x, token = to_common_dtype(x, sum(unpack(self, params, **self._shapes)))
+        token, *position = unpack(self, params, "params", **self._shapes)
+        x, token = to_common_dtype(x, sum(position, token))
         return jnp.concatenate([jnp.broadcast_to(token, (*x.shape[:-2], 1, self.features)), x], -2)
 
     def output_mask(self, mask: Array | None) -> Array | None:

@@ -17,7 +17,7 @@ from jaxnets.layers._language import split_head
 from jaxnets.layers._paths import has_users_code
 from jaxnets.layers._positions import _Positions
 from jaxnets.layers._run import carries_for_children
-from jaxnets.predictor._inputs import context_of
+from jaxnets.predictor._inputs import context_of, encoder_of
 from jaxnets.predictor._sampling import NO_TOKEN, Sampling, penalize
 from jaxnets_kernels import (
     is_for_our_kernels,
@@ -57,6 +57,8 @@ class Decoder:
     The carry has each row's count of tokens so far, as `"lengths"`, and the number of tokens that
     have been chosen, as `"count"`. With `cache` it also has the model's own carry, and without it
     the ids and mask of the whole sequence so far. For a penalty, it has those ids as `"seen"`.
+
+    For an encoder-decoder, the prompt is the source, and the sequence begins with its start token.
     """
 
     model: Any
@@ -87,7 +89,8 @@ class Decoder:
             return jnp.bfloat16
         body, _ = split_head(self.model) or (self.model, None)
         ids = jnp.zeros((1, 1), jnp.int32)
-        return jax.eval_shape(lambda: body.apply(params, ids, state=state)).dtype
+        source: Any = {"source": ids} if encoder_of(self.model) else {}
+        return jax.eval_shape(lambda: body.apply(params, ids, state=state, **source)).dtype
 
     def step(
         self, weights: tuple[Params, Any], rules: Rules, ids: Array, mask: Any, carry: Any
@@ -96,8 +99,14 @@ class Decoder:
 
         With a `mask`, `ids` is a prompt or its next part, `(rows, time)`, with any padding on the
         left. Without one, it is the last step's tokens, and a row that has ended repeats its token.
+        A source must come whole, and changes the shapes of the carry.
         """
-        logits, carry = self.advance(weights, carry, ids, mask)
+        source = {}
+        if mask is not None and encoder_of(self.model):
+            source["source"], source["source_mask"] = _padding_last(ids, mask)
+            ids = jnp.full((len(ids), 1), self.model.start, jnp.int32)
+            mask = jnp.ones(ids.shape, bool)
+        logits, carry = self.advance(weights, carry, ids, mask, **source)
         if logits.ndim != 2:
             raise ValueError(f"{self.model!r}: expected it to give logits (..., time, vocabulary)")
         if rules.penalty is not None:
@@ -110,7 +119,12 @@ class Decoder:
         return tokens, carry | {"count": count + 1}
 
     def advance(
-        self, weights: tuple[Params, Any], carry: dict[str, Any], ids: Array, mask: Any = None
+        self,
+        weights: tuple[Params, Any],
+        carry: dict[str, Any],
+        ids: Array,
+        mask: Any = None,
+        **source: Any,
     ) -> tuple[Array, dict[str, Any]]:
         """Feeds `ids` to the model, and returns the last step's logits and the new carry.
 
@@ -125,28 +139,29 @@ class Decoder:
         extra: Any = {"positions": positions} if "positions" in body._keywords else {}
         if self.cache:
             before = carry["model"] if mask is None else _uncounting(body, carry["model"], mask)
-            y, carry["model"] = body.run(params, ids, carry=before, mask=mask, state=state, **extra)
+            y, carry["model"] = body.run(
+                params, ids, carry=before, mask=mask, state=state, **extra, **source
+            )
             y = y[..., -1, :]
         else:
+            carry |= {"source": source} if source else {}
             y, carry = self._recompute(body, params, state, carry, ids, kept)
         return y if head is None else head.apply(params, y, state=state), carry
 
     def _recompute(
         self, body: Layer, params: Params, state: Any, carry: Any, ids: Array, mask: Array
     ) -> tuple[Array, Any]:
-        """Appends `ids` to the stored sequence, and runs the model on all of it.
-
-        Padding is moved to the end of each row, because the model may number positions from the
-        start of the array without regard to the mask.
-        """
+        """Appends `ids` to the stored sequence, and runs the model on all of it."""
         joined = (
             jnp.concatenate([carry["ids"], ids], -1),
             jnp.concatenate([carry["mask"], mask], -1),
         )
-        order = jnp.argsort(~joined[1], axis=-1, stable=True)[..., : carry["ids"].shape[-1]]
-        ids, mask = (jnp.take_along_axis(array, order, -1) for array in joined)
-        count = min(ids.shape[-1], context_of(body) or ids.shape[-1])
-        y = body.apply(params, ids[..., :count], mask=mask[..., :count], state=state)
+        ids, mask = (array[..., : carry["ids"].shape[-1]] for array in _padding_last(*joined))
+        count, source = (
+            min(ids.shape[-1], context_of(body) or ids.shape[-1]),
+            carry.get("source", {}),
+        )
+        y = body.apply(params, ids[..., :count], mask=mask[..., :count], state=state, **source)
         last = jnp.take_along_axis(y, carry["lengths"][..., None, None] - 1, -2)[..., 0, :]
         return last, carry | {"ids": ids, "mask": mask}
 
@@ -206,6 +221,12 @@ def repeat(
     return jnp.where(jnp.arange(size, dtype=jnp.int32)[None] < done, tokens, last), carry
 
 
+def _padding_last(ids: Array, mask: Array) -> tuple[Array, Array]:
+    """A model may number positions from the start of a row, without regard to the mask."""
+    order = jnp.argsort(~mask, axis=-1, stable=True)
+    return jnp.take_along_axis(ids, order, -1), jnp.take_along_axis(mask, order, -1)
+
+
 def _uncounting(layer: Any, carry: Any, mask: Array) -> Any:
     """Returns the carry with each count of positions set back by the padding that comes first.
 
@@ -230,8 +251,9 @@ def _cached_and_uncached_logits(
     steps = np.arange(padding + count, dtype=np.int32)[None]
     ids, mask = jnp.asarray(steps**2 % 7 % 2), steps >= padding
     weights: Any = params, state
+    source: Any = {"source": ids[:, 1:2]} if encoder_of(decoder.model) else {}
     with jax.default_matmul_precision("float32"):
         start = decoder.start(weights, 1, steps.size)
-        _, carry = decoder.advance(weights, start, ids[:, :-1], mask[:, :-1])
-        uncached = decoder.model.apply(params, ids[:, padding:], state=state)[:, -1]
+        _, carry = decoder.advance(weights, start, ids[:, :-1], mask[:, :-1], **source)
+        uncached = decoder.model.apply(params, ids[:, padding:], state=state, **source)[:, -1]
         return decoder.advance(weights, carry, ids[:, -1:])[0], uncached

@@ -1,6 +1,7 @@
-"""Generates tokens from a causal language model, in one program. See docs/generation.md."""
+"""Generates tokens from a language model, in one program. See docs/generation.md."""
 
 import functools
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -16,9 +17,16 @@ from jaxnets.layers._checks import check_mask, check_model, is_count
 from jaxnets.layers._pass import one_program
 from jaxnets.layers._paths import first_layer
 from jaxnets.predictor._decoding import Decoder, Rules, repeat
-from jaxnets.predictor._inputs import context_of
+from jaxnets.predictor._inputs import context_of, encoder_of, prompt_context_of
 from jaxnets.predictor._sampling import NO_TOKEN, Sampling
-from jaxnets_kernels import Staged, Weights, is_traced, like_rows_of, partitioned_automatically
+from jaxnets_kernels import (
+    Staged,
+    Weights,
+    is_traced,
+    like_rows_of,
+    partitioned_automatically,
+    to_number,
+)
 
 MOST_TOKENS = 2**24  # in a prompt and its continuation, if no layer limits the context
 
@@ -33,6 +41,7 @@ def generate(
     temperature: Any = None,
     top_k: Any = None,
     top_p: Any = None,
+    repetition_penalty: float = 1.0,
     end: int | Sequence[int] | None = None,
     mask: Any = None,
     state: State | None = None,
@@ -45,13 +54,17 @@ def generate(
 
     `model` maps ids `(..., time)` to next-token logits `(..., time, vocabulary)`. `ids` holds the
     prompts, as integers `(..., time)` or as a list of lists of different lengths. `mask` has the
-    shape of `ids` and is False for padding, which may be on either side.
+    shape of `ids` and is False for padding, which may be on either side. For a `LanguageModel`
+    with an encoder, the prompts are its sources.
 
     Without a `key`, decoding is greedy. With one, tokens are sampled, and these arguments apply:
 
     - `temperature` divides the logits. None means 1, and 0 means greedy decoding.
     - `top_k` keeps only that many of the likeliest tokens.
     - `top_p` then keeps the fewest likeliest tokens whose probabilities sum to at least `top_p`.
+
+    `repetition_penalty` divides the positive logits of the tokens that a row already has, and
+    multiplies their negative ones.
 
     `end` is the id of an end token, or several. A row that produces one repeats it from then on,
     and computation stops once every row has ended.
@@ -75,7 +88,7 @@ def generate(
     decoder = Decoder.of(model, cache)
     cache_agrees = decoder.check_cache(lambda: (params, state))
     mask = np.ones(ids.shape, bool) if mask is None else mask
-    rules = Rules(sampling, ends, np.int32(max_tokens - 1))
+    rules = Rules(sampling, ends, np.int32(max_tokens - 1), to_penalty(repetition_penalty))
     tokens = partitioned_automatically(
         functools.partial(_generate, decoder, max_tokens),
         ((params, state), rules, ids, mask),
@@ -93,6 +106,14 @@ def to_ends(end: Any) -> Any:
     if ends.size and ends.dtype.kind not in "iu":
         raise TypeError(f"end: expected an id or a list of ids, got {end!r}")
     return ends.astype(np.int32)
+
+
+def to_penalty(given: Any) -> Any:
+    """Converts a repetition penalty to a float32, or to None if it changes nothing."""
+    if is_traced(given):
+        return jnp.float32(given)
+    number = to_number("repetition_penalty", given, 1e-6, math.inf)
+    return None if number == 1 else np.float32(number)
 
 
 def _pad_prompts(model: Layer, ids: Any, mask: Any) -> tuple[Any, Any]:
@@ -118,24 +139,31 @@ def check_vocabulary(model: Layer, ids: Any, mask: Any = None) -> None:
 
 
 def check_lengths(model: Layer, lengths: Any, max_tokens: int) -> None:
-    """Checks that prompts of these lengths and `max_tokens` new tokens fit in the context.
-
-    The last new token is never fed back to the model, so it does not count.
-    """
+    """Checks that prompts of these lengths and `max_tokens` new tokens fit in the context."""
     if not is_count(max_tokens, 0):
         raise InputError(f"max_tokens: expected a whole number, at least 0, got {max_tokens!r}")
     if not np.all(lengths):
         raise InputError("a prompt has no tokens; begin it with the model's start token")
-    longest, context = int(np.max(lengths, initial=0)), context_of(model) or MOST_TOKENS
+    longest, context = int(np.max(lengths, initial=0)), prompt_context_of(model) or MOST_TOKENS
     if longest > context:
         raise InputError(
             f"a prompt has {longest} tokens, and the model's context is {context}; shorten it"
         )
-    if longest + max_tokens - 1 > context:
+    if max_tokens > (room := room_after(model, longest)):
         raise InputError(
             f"a prompt of {longest} tokens and max_tokens={max_tokens} go beyond the model's "
-            f"context of {context}; shorten it, or ask for at most {context - longest + 1}"
+            f"context of {context_of(model) or MOST_TOKENS}; shorten it, or ask for at most {room}"
         )
+
+
+def steps_of_prompt(model: Layer, length: int) -> int:
+    """The steps that a prompt takes in a carry. Of an encoder-decoder's, only its start does."""
+    return 1 if encoder_of(model) else length
+
+
+def room_after(model: Layer, length: int) -> int:
+    """The most tokens that can follow a prompt. The last is never fed back, so it takes no room."""
+    return (context_of(model) or MOST_TOKENS) - steps_of_prompt(model, length) + 1
 
 
 def check_tokens(tokens: Any) -> None:
@@ -154,7 +182,8 @@ def _generate(
     ids, mask = ids.reshape(-1, time).astype(jnp.int32), mask.reshape(-1, time)
     order = jnp.argsort(mask, axis=-1, stable=True)  # padding first
     ids, mask = (jnp.take_along_axis(array, order, -1) for array in (ids, mask))
-    weights, carry = Weights(arrays), decoder.start(arrays, len(ids), time + max_tokens - 1)
+    weights, length = Weights(arrays), steps_of_prompt(decoder.model, time) + max_tokens - 1
+    carry = decoder.start(arrays, len(ids), length, rules.penalty is not None)
 
     def staged(*arguments: Any) -> Staged:
         """Packs the weights here, outside the loop, and only once for both programs."""

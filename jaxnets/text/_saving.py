@@ -110,9 +110,9 @@ def _read_pretrained(source: hub.Source, int8: bool) -> Trained:
     from jaxnets._pretrained import load, weights
     from jaxnets._pretrained.tokenizer.truncation import truncating_tokenizer
 
-    config = load.config_of(source, "Classifier")
+    config = load.text_config_of(source, "Classifier")
     problem = config.given.get("problem_type") or "single_label_classification"
-    if load.head_of(config) != "sequence":
+    if config.head != "sequence":
         raise InputError(
             f"{source} is a {config.class_name}, which names no class of a text; train a "
             f"classifier on it with `jaxnets train FILE --model bert --pretrained {source}`"

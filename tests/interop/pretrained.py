@@ -13,14 +13,22 @@ OTHER_TOKENIZERS = "FacebookAI/roberta-base", "FacebookAI/xlm-roberta-base"
 RESNET = "timm/resnet18.a1_in1k"
 DECODERS = "distilbert/distilgpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"
 MODERNBERT = "answerdotai/ModernBERT-base"
+MPNET, T5 = "sentence-transformers/all-mpnet-base-v2", "google/flan-t5-small"
+VISION = "google/vit-base-patch16-224", "facebook/dinov2-small", "microsoft/resnet-50"
 
 if __name__ == "__main__":
-    for name in dict.fromkeys((*WORDPIECES, *WHOLE, *OTHER_TOKENIZERS, *DECODERS, MODERNBERT)):
+    for name in dict.fromkeys(
+        (*WORDPIECES, *WHOLE, *OTHER_TOKENIZERS, *DECODERS, MODERNBERT, MPNET, T5)
+    ):
         jn.interop.load_tokenizer(name)  # which also has the cache list the model's files
         hub.fetch_optional(name, "vocab.txt")
-        if name in (*ENCODERS, *WHOLE, *DECODERS, MODERNBERT):
+        if name in (*ENCODERS, *WHOLE, *DECODERS, MODERNBERT, MPNET, T5):
             hub.fetch(name, "model.safetensors")
-    for name in DECODERS:
+    for name in (*DECODERS, T5):
         hub.fetch(name, "generation_config.json")
-    jn.text.Encoder.load(MINILM)
+    for name in VISION:
+        jn.interop.load_image_processor(name)
+        hub.fetch(name, "model.safetensors")
+    for name in MINILM, MPNET:
+        jn.text.Encoder.load(name)
     hub.fetch(RESNET, "model.safetensors")

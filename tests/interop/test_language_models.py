@@ -11,13 +11,11 @@ from jaxnets._errors import InputError
 from jaxnets._trees import by_path
 from jaxnets.layers._paths import layers_of
 from tests.interop import pretrained
-from tests.interop.tiny import change, llama_tokenizer, tiny
+from tests.interop.tiny import IDS, MASK, change, llama_tokenizer, tiny
 from tests.support import SAMPLE, cached, peer
 
 pytestmark = pytest.mark.once
 
-IDS = np.random.default_rng(0).integers(3, 50, (2, 20))
-MASK = np.arange(20) < np.array([[20], [13]])
 GROUPED = {"num_key_value_heads": 2}
 LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
 LLAMA3 |= {"original_max_position_embeddings": 64, "rope_theta": 100.0}

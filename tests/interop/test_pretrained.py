@@ -70,7 +70,7 @@ def test_a_head_that_the_config_does_not_name_is_named(tmp_path, capsys):
             "classifier.bias, classifier.weight",
         ),
         ({"architectures": ["BertForQuestionAnswering"]}, {}, 'pass head="none"'),
-        ({"model_type": "t5"}, {}, "load_pretrained reads only 'bert' or"),
+        ({"model_type": "bart"}, {}, "load_pretrained reads only 'bert' or"),
         ({"id2label": {"1": "a"}}, {"head": "token"}, "id2label to name each class"),
         ({}, {"head": "answer"}, "head: expected one of none, pooler"),
         ({}, {"revision": "main"}, "is a folder, which has no revisions"),

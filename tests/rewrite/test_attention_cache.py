@@ -52,7 +52,9 @@ def test_it_is_one_op_that_gives_what_the_whole_sequence_does(batch, settings, k
 
 
 def test_the_kernel_takes_a_distance_bias():
-    layer = jn.RelativePositionBias(ATTENTION, ATTENTION.heads, buckets=4, max_distance=3, causal=True)
+    layer = jn.RelativePositionBias(
+        ATTENTION, ATTENTION.heads, buckets=4, max_distance=3, causal=True
+    )
     mask, arguments = np.arange(10).reshape(2, 5) % 4 > 0, (random_params(layer), normal(2, 5, 16))
     function = stepping(layer, mask=mask)
     assert operations(function, *arguments)["attend_with_cache"] == 3

@@ -4,8 +4,10 @@ from jaxnets._pretrained.hub.files import (
     NoSuchFile,
     Source,
     at_revision,
+    copy,
     fetch,
     fetch_optional,
+    name_and_revision,
     one_line,
 )
 from jaxnets._pretrained.hub.settings import (
@@ -14,6 +16,7 @@ from jaxnets._pretrained.hub.settings import (
     read_json,
     read_optional,
     unsupported,
+    write_json,
 )
 
 __all__ = [
@@ -21,11 +24,14 @@ __all__ = [
     "NoSuchFile",
     "Source",
     "at_revision",
+    "copy",
     "damaged",
     "fetch",
     "fetch_optional",
+    "name_and_revision",
     "one_line",
     "read_json",
     "read_optional",
     "unsupported",
+    "write_json",
 ]

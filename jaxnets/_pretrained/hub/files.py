@@ -9,6 +9,7 @@ import dataclasses
 import functools
 import os
 import queue
+import shutil
 import threading
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -86,6 +87,21 @@ def fetch_optional(source: Source, filename: str, *, rare: bool = False) -> Path
             raise
         notice(f"Assuming that {source} has no {filename}. Load it once online to check.")
         return None
+
+
+def copy(source: Source, filename: str, folder: Path) -> Path | None:
+    """Copies a file into `folder` and returns the copy, if the model has that file."""
+    if not (path := fetch_optional(source, filename, rare=True)):
+        return None
+    (folder / filename).parent.mkdir(exist_ok=True)
+    return shutil.copyfile(path, folder / filename)
+
+
+def name_and_revision(source: Source) -> tuple[str, str | None]:
+    """Returns what finds the model again from any working directory."""
+    if isinstance(place := _locate(source), _OnHub):
+        return place.name, None if place.revision == "main" else place.revision
+    return str(place.absolute()), None
 
 
 def _check_size(source: Source, filename: str, size: int) -> None:

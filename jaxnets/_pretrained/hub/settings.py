@@ -68,6 +68,10 @@ def read_json(path: Path, kind: type = dict) -> Any:
     return content
 
 
+def write_json(path: Path, content: Any) -> None:
+    path.write_text(json.dumps(content, indent=2) + "\n", "utf-8")
+
+
 def read_optional(
     source: Source, filename: str, known: Known | None = None, *, rare: bool = False
 ) -> dict[str, Any]:

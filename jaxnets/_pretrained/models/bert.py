@@ -1,85 +1,121 @@
-"""Maps BERT's config keys, checkpoint tensor names and task heads to jaxnets layers."""
+"""BERT, and RoBERTa, which has other heads and counts its positions from the padding id."""
 
-from typing import Any
+import dataclasses
 
-from jaxnets._pretrained.config import SIZES, Architecture, Config, Part
-from jaxnets.layers._activation import Activation
-from jaxnets.layers._dense import Dense
+from jaxnets._pretrained.config import Architecture, Body, Config, Head
+from jaxnets._pretrained.models import common
+from jaxnets._pretrained.names import Part
+from jaxnets._pretrained.settings import MOST_FEATURES, MOST_HEADS, MOST_LAYERS, MOST_TOKENS
 from jaxnets.layers._dropout import Dropout
 from jaxnets.layers._normalization import LayerNorm
-from jaxnets.layers._pooling import FirstStep
-from jaxnets.layers._positions import LearnedPositions, TokenTypes
-from jaxnets.layers._transformer import TransformerBlock, TransformerEncoder
+from jaxnets.layers._positions import TokenTypes
+from jaxnets.layers._transformer import TransformerBlock
+
+_BLOCK = {
+    "1_attention/0_query": "attention.self.query",
+    "1_attention/1_key": "attention.self.key",
+    "1_attention/2_value": "attention.self.value",
+    "1_attention/4_output": "attention.output.dense",
+    "3_norm": "attention.output.LayerNorm",
+    "4_mlp/0": "intermediate.dense",
+    "4_mlp/3": "output.dense",
+    "6_norm": "output.LayerNorm",
+}
 
 
-def body(config: Config) -> list[Part]:
-    width, types = config.features, config.types if config.has("types") else 0
-    positions = LearnedPositions(config.positions, width, count_kept=config.has("padding"))
-    settings: Any = {"activation": config.activation, "dropout": config.dropout, "eps": config.eps}
-    block = TransformerBlock(width, config.heads, config.hidden, norm="post", **settings)
-    return [
-        Part(TokenTypes(types, width), "embeddings.token_type_embeddings"),
-        Part(positions, "embeddings.position_embeddings"),
-        Part(LayerNorm(width, eps=config.eps), "embeddings.LayerNorm"),
-        Part(Dropout(config.dropout)),
-        config.stack(TransformerEncoder(block, config.layers)),
+def _body(config: Config, padding: int | None = None) -> Body:
+    features = config.read_int("hidden_size", MOST_FEATURES)
+    block = TransformerBlock(
+        features,
+        config.read_heads("num_attention_heads", features),
+        config.read_int("intermediate_size", MOST_FEATURES),
+        norm="post",
+        activation=config.read_activation("hidden_act"),
+        dropout=config.read_rate("hidden_dropout_prob"),
+        eps=config.read_number("layer_norm_eps"),
+    )
+    types = TokenTypes(config.read_int("type_vocab_size", MOST_HEADS), features)
+    positions, max_length = common.positions(config, features, padding)
+    layers = config.read_int("num_hidden_layers", MOST_LAYERS)
+    parts = [
+        common.words(config, features, "embeddings.word_embeddings"),
+        Part(types, "embeddings.token_type_embeddings"),
+        positions,
+        Part(LayerNorm(features, eps=block.eps), "embeddings.LayerNorm"),
+        Part(Dropout(block.dropout)),
+        common.stack([block] * layers, "encoder.layer", _BLOCK),
     ]
+    return Body(parts, features, max_length)
 
 
-def pooler(config: Config, name: str = "pooler.dense") -> list[Part]:
-    dense = Dense(config.features, config.features)
-    return [Part(FirstStep()), Part(dense, name), Part(Activation("tanh"))]
+def _head_dropout(config: Config) -> float:
+    return config.read_rate("classifier_dropout", config.read_rate("hidden_dropout_prob"))
 
 
-def classifier(config: Config, name: str = "classifier") -> list[Part]:
-    rate = config.dropout if config.head_dropout is None else config.head_dropout
-    return [Part(Dropout(rate)), Part(Dense(config.features, config.label_count), name)]
+def _pooler(config: Config) -> Part:
+    return config.body.then(*common.pooler(config))
 
 
-def mlm_head(config: Config, activation: str, dense: str, norm: str, words: str) -> list[Part]:
-    return [
-        Part(Dense(config.features, config.features), dense),
-        Part(Activation(activation)),
-        Part(LayerNorm(config.features, eps=config.eps), norm),
-        Part(Dense(config.features, config.vocabulary), words, may_be_tied=True),
-    ]
+def _sequence(config: Config) -> Part:
+    scores = common.classifier(config, _head_dropout(config))
+    return config.body.then(*common.pooler(config), *scores)
+
+
+def _token(config: Config) -> Part:
+    return config.body.then(*common.classifier(config, _head_dropout(config)))
+
+
+def _masked(config: Config) -> Part:
+    names = (f"cls.predictions.{n}" for n in ("transform.dense", "transform.LayerNorm", "decoder"))
+    activation, eps = config.read_activation("hidden_act"), config.read_number("layer_norm_eps")
+    return common.mlm_head(config, activation, eps, *names)
 
 
 BERT = Architecture(
     prefix="bert",
-    settings={
-        **SIZES,
-        "types": "type_vocab_size",
-        "activation": "hidden_act",
-        "dropout": "hidden_dropout_prob",
-        "attention_dropout": "attention_probs_dropout_prob",
-        "head_dropout": "classifier_dropout",
-        "eps": "layer_norm_eps",
-    },
-    words="embeddings.word_embeddings",
-    body=body,
-    blocks="encoder.layer",
-    block={
-        "1_attention/0_query": "attention.self.query",
-        "1_attention/1_key": "attention.self.key",
-        "1_attention/2_value": "attention.self.value",
-        "1_attention/4_output": "attention.output.dense",
-        "3_norm": "attention.output.LayerNorm",
-        "4_mlp/0": "intermediate.dense",
-        "4_mlp/3": "output.dense",
-        "6_norm": "output.LayerNorm",
-    },
+    body=_body,
     heads={
-        "pooler": pooler,
-        "sequence": lambda config: pooler(config) + classifier(config),
-        "token": classifier,
-        "masked": lambda config: mlm_head(
-            config,
-            config.activation,
-            "cls.predictions.transform.dense",
-            "cls.predictions.transform.LayerNorm",
-            "cls.predictions.decoder",
-        ),
+        "none": Head("BertModel"),
+        "pooler": Head("BertModel", _pooler),
+        "sequence": Head("BertForSequenceClassification", _sequence),
+        "token": Head("BertForTokenClassification", _token),
+        "masked": Head("BertForMaskedLM", _masked),
+    },
+    settings="classifier_dropout position_embedding_type",
+    defaults={
+        "type_vocab_size": 2,
+        "hidden_act": "gelu",
+        "hidden_dropout_prob": 0.1,
+        "attention_probs_dropout_prob": 0.1,
+        "layer_norm_eps": 1e-12,
     },
     assumed={"position_embedding_type": "absolute", "is_decoder": False},
+    dropouts=("hidden_dropout_prob", "attention_probs_dropout_prob"),
+    spare=("pooler.", "cls.seq_relationship."),
 )
+
+
+def _roberta(name: str) -> Architecture:
+    def sequence(config: Config) -> Part:
+        return common.roberta_classifier(config, _head_dropout(config))
+
+    def masked(config: Config) -> Part:
+        names = "lm_head.dense", "lm_head.layer_norm", "lm_head.decoder"
+        return common.mlm_head(config, "gelu", config.read_number("layer_norm_eps"), *names)
+
+    return dataclasses.replace(
+        BERT,
+        prefix="roberta",
+        body=lambda config: _body(config, config.read_int("pad_token_id", MOST_TOKENS, minimum=0)),
+        heads={
+            "none": Head(f"{name}Model"),
+            "pooler": Head(f"{name}Model", _pooler),
+            "sequence": Head(f"{name}ForSequenceClassification", sequence),
+            "token": Head(f"{name}ForTokenClassification", _token),
+            "masked": Head(f"{name}ForMaskedLM", masked),
+        },
+        defaults={**BERT.defaults, "pad_token_id": 1},
+    )
+
+
+ROBERTA, XLM_ROBERTA = _roberta("Roberta"), _roberta("XLMRoberta")

@@ -5,8 +5,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from jaxnets._errors import InputError
-from jaxnets._pretrained.hub.files import Source, fetch, one_line
+from jaxnets._errors import InputError, notice
+from jaxnets._pretrained.hub.files import Source, fetch, fetch_optional, one_line
 from jaxnets._pretrained.hub.settings import Known, damaged, read_json, read_optional, unsupported
 from jaxnets._pretrained.tokenizer.classes import CLASSES, Spec, TokenizerClass, steps_of, text_of
 
@@ -22,6 +22,8 @@ _USUAL_CLASSES = {
     "roberta": "RobertaTokenizer",
     "xlm-roberta": "XLMRobertaTokenizer",
     "gpt2": "GPT2Tokenizer",
+    "mpnet": "MPNetTokenizer",
+    "t5": "T5Tokenizer",
 }
 _ALWAYS_USUAL = "mistral", "modernbert", "qwen2"  # transformers ignores the class that these name
 _ROLES = "bos", "eos", "unk", "sep", "pad", "cls", "mask"  # in the order that new ones get ids
@@ -30,6 +32,7 @@ _SETTINGS = Known(
     _SPECIAL_TOKENS,
     "tokenizer_class added_tokens_decoder model_max_length max_len truncation_side do_lower_case",
     "strip_accents tokenize_chinese_chars add_prefix_space legacy model_input_names",
+    "extra_ids",
     # Where the files came from.
     "_* *_file name_or_path is_local local_files_only backend processor_class vocab_size use_fast",
     "from_slow trust_remote_code revision cache_dir subfolder files_loaded unsloth_* device_map",
@@ -74,6 +77,8 @@ def tokenizer_and_settings(
         if spec.get("truncation"):
             settings.setdefault("truncation_side", spec["truncation"].get("direction", "").lower())
         kind = _class_of(path, spec, settings, read_optional(source, "config.json"))
+        if kind:
+            settings = {f"{role}_token": text for role, text in kind.tokens.items()} | settings
         return _build(path, spec, settings, kind), settings
     except (InputError, OSError):
         raise
@@ -82,6 +87,22 @@ def tokenizer_and_settings(
             f"{path} or the tokenizer_config.json beside it is damaged ({one_line(error):.200}); "
             "delete them, and download or copy them again"
         ) from error
+
+
+def chat_settings(source: Source, settings: Mapping[str, Any]) -> tuple[str | None, dict[str, str]]:
+    """Returns a tokenizer's chat template or None, and the special tokens that it may name."""
+    try:
+        path = fetch_optional(source, "chat_template.jinja", rare=True)
+    except InputError as error:  # without it, the model can still continue texts
+        notice(f"There will be no chats: {error}.")
+        return None, {}
+    template = path.read_text("utf-8-sig", "replace") if path else settings.get("chat_template")
+    if isinstance(template, list):
+        named = (own for own in template if isinstance(own, dict) and own.get("name") == "default")
+        template = next(named, {}).get("template")
+    tokens = {name: own for name, own in settings.items() if name.endswith("_token")}
+    texts = {name: text_of(own) for name, own in tokens.items() if isinstance(own, str | dict)}
+    return template if isinstance(template, str) else None, texts
 
 
 def _wordpieces(path: Path) -> Spec:
@@ -149,7 +170,6 @@ def _build(path: Path, spec: Spec, settings: Any, kind: TokenizerClass | None) -
     if (largest := max(ids, default=0)) >= MOST_TOKENS:
         raise damaged(path, f"a token has the id {largest}, and the limit is {MOST_TOKENS:,}")
     if kind:
-        settings = {f"{role}_token": text for role, text in kind.tokens.items()} | settings
         if kind.model == "WordPiece":
             _check_wordpieces(path, spec, settings, listed)
         spec = spec | kind.steps(spec, settings) | {"added_tokens": []}

@@ -106,7 +106,7 @@ def _code_llama(spec: Spec, settings: Mapping[str, Any]) -> Spec:
     return _llama(spec, {**settings, "legacy": False}) | {"decoder": _llama(spec, {})["decoder"]}
 
 
-def _xlm_roberta(spec: Spec, settings: Mapping[str, Any]) -> Spec:
+def _xlm_roberta(spec: Spec, settings: Mapping[str, Any], unknown: int = 3) -> Spec:
     scheme = "always" if _setting(settings, "add_prefix_space", True) else "never"
     marks = {"type": "Metaspace", "replacement": _SPACE, "prepend_scheme": scheme}
     tables = (step for step in steps_of(spec.get("normalizer")) if step["type"] == "Precompiled")
@@ -114,9 +114,13 @@ def _xlm_roberta(spec: Spec, settings: Mapping[str, Any]) -> Spec:
     return {
         "normalizer": next(tables, None),
         "pre_tokenizer": {"type": "Sequence", "pretokenizers": steps},
-        "model": {"type": "Unigram", "vocab": spec["model"]["vocab"], "unk_id": 3},
+        "model": {"type": "Unigram", "vocab": spec["model"]["vocab"], "unk_id": unknown},
         "decoder": marks,
     }
+
+
+def _t5(spec: Spec, settings: Mapping[str, Any]) -> Spec:
+    return _xlm_roberta(spec, {}, unknown=2)
 
 
 _BERT_TOKENS = {role: f"[{role.upper()}]" for role in ("unk", "sep", "pad", "cls", "mask")}
@@ -140,6 +144,9 @@ CLASSES = {
     "RobertaTokenizer": TokenizerClass("BPE", _gpt2, _ROBERTA_TOKENS, _ROBERTA_TEMPLATES),
     "XLMRobertaTokenizer": TokenizerClass(
         "Unigram", _xlm_roberta, _ROBERTA_TOKENS, ("bos $A eos", "bos $A eos eos $B eos")
+    ),
+    "T5Tokenizer": TokenizerClass(
+        "Unigram", _t5, {"eos": "</s>", "unk": "<unk>", "pad": "<pad>"}, ("$A eos", "$A eos $B eos")
     ),
     "GPT2Tokenizer": TokenizerClass("BPE", _gpt2, _GPT2_TOKENS),
     "GPTNeoXTokenizer": TokenizerClass(

@@ -8,6 +8,7 @@ import numpy as np
 from jaxnets._errors import InputError
 from jaxnets._pretrained import hub
 from jaxnets._pretrained.config import Config
+from jaxnets._pretrained.settings import MOST_TOKENS
 from jaxnets._pretrained.tokenizer.build import tokenizer_and_settings
 
 if TYPE_CHECKING:
@@ -59,7 +60,10 @@ def truncating_tokenizer(source: hub.Source, config: Config, max_length: Any) ->
         steps = filter(None, [normalizers.Lowercase(), tokenizer.normalizer])
         tokenizer.normalizer = normalizers.Sequence(list(steps))
 
-    least, most = tokenizer.num_special_tokens_to_add(False) + 1, config.max_length
+    least, most = (
+        tokenizer.num_special_tokens_to_add(False) + 1,
+        config.body.max_length or MOST_TOKENS,
+    )
     if max_length is None:
         limit = settings.get("model_max_length", settings.get("max_len"))
         if limit is not None and not (isinstance(limit, int | float) and limit >= least):

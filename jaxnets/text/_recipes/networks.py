@@ -124,18 +124,18 @@ def lstm(texts: Sequence[str], classes: int, options: Options) -> Recipe:
 
 
 def bert(texts: Sequence[str], classes: int, options: Options) -> Recipe:
-    from jaxnets._pretrained.load import config_of, load_encoder
+    from jaxnets._pretrained.load import load_encoder, text_config_of
     from jaxnets._pretrained.weights import in_jax
 
     name, dtype = options.pretrained or PRETRAINED, options.dtype
-    config = config_of(name, "model bert")
+    config = text_config_of(name, "model bert")
     loaded = in_jax(load_encoder(name, config, None if dtype == "float32" else dtype))
     assert isinstance(loaded.model, Sequential)
     width = loaded.metadata["features"]
     epochs = min(options.defaults.most_bert_epochs, -(-ROWS_TO_SEE // len(texts)))
     rate = 1e-4 if epochs == 1 else 5e-5  # repeated rows are soon memorised
     return Recipe(
-        Subwords.pretrained(name, min(256, loaded.metadata["max_length"])),
+        Subwords.pretrained(name, min(256, loaded.metadata["max_length"] or 256)),
         Sequential(*loaded.model.layers, GlobalAvgPool1D(), Dropout(0.1), Dense(width, classes)),
         learning_rate=rate * min(1, 384 / width) ** 1.5,  # wider encoders need smaller steps
         epochs=epochs,

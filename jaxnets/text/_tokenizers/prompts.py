@@ -2,7 +2,7 @@
 
 import itertools
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from jaxnets._errors import InputError
@@ -14,8 +14,8 @@ _WINDOW = 8  # the tokens before a new one that can affect its text; a character
 _BYTE = re.compile("<0x[0-9A-F]{2}>")
 
 
-def encode_prompt(tokenizer: Any, prompt: str, context: int | None) -> list[int]:
-    """Returns a prompt's ids. One that is far longer than `context` is refused without them."""
+def checked_prompt(tokenizer: Any, prompt: str, context: int | None) -> str:
+    """Returns a prompt that can be tokenised. One far longer than `context` is refused quickly."""
     if len(prompt) > MOST_CHARACTERS:
         raise InputError(
             f"a prompt has {len(prompt):,} characters, and the limit is {MOST_CHARACTERS:,}; "
@@ -30,7 +30,11 @@ def encode_prompt(tokenizer: Any, prompt: str, context: int | None) -> list[int]
                 f"a prompt has more than {context} tokens, and the model's context is {context}; "
                 "shorten it"
             )
-    encoding = tokenizer.encode(prompt)
+    return prompt
+
+
+def encode_prompt(tokenizer: Any, prompt: str, context: int | None) -> list[int]:
+    encoding = tokenizer.encode(checked_prompt(tokenizer, prompt, context))
     ids, is_added = encoding.ids, encoding.special_tokens_mask
     own = [i for i, added in zip(ids, is_added, strict=True) if not added]
     # A prompt that begins with the start token is in the model's markup, and needs nothing added.
@@ -43,7 +47,7 @@ def decode(tokenizer: Any, ids: list[int]) -> str:
         return tokenizer.decode(ids)
     # This tokenizer spells rare characters in bytes, and would replace a whole run of bytes if any
     # character in it were broken.
-    special = _special_ids(tokenizer)
+    special = special_tokens(tokenizer)
     tokens = filter(None, (tokenizer.id_to_token(i) for i in ids if i not in special))
     mended: list[str] = []
     for is_bytes, run in itertools.groupby(tokens, lambda token: bool(_BYTE.fullmatch(token))):
@@ -60,7 +64,7 @@ def decode_stream(tokenizer: Any, prompt: list[int], new: Iterable[int]) -> Iter
 
     Each id takes the same time, since it is decoded with only the few before it.
     """
-    special = _special_ids(tokenizer)
+    special = special_tokens(tokenizer)
 
     def has_text(token: int) -> bool:
         return token not in special and tokenizer.id_to_token(token) is not None
@@ -78,5 +82,25 @@ def decode_stream(tokenizer: Any, prompt: list[int], new: Iterable[int]) -> Iter
         yield held
 
 
-def _special_ids(tokenizer: Any) -> set[int]:
-    return {i for i, token in tokenizer.get_added_tokens_decoder().items() if token.special}
+def until(pieces: Iterable[str], stops: Sequence[str]) -> Iterator[str]:
+    """Yields the text before the first of `stops`. What may begin one is held back."""
+    held = ""
+    for piece in pieces:
+        held += piece
+        if found := [held.index(stop) for stop in stops if stop in held]:
+            held = held[: min(found)]
+            break
+        is_open = (any(stop.startswith(held[i:]) for stop in stops) for i in range(len(held)))
+        if sure := next(itertools.compress(itertools.count(), is_open), len(held)):
+            yield held[:sure]
+            held = held[sure:]
+    if held:
+        yield held
+
+
+def special_tokens(tokenizer: Any) -> dict[int, str]:
+    return {
+        i: token.content
+        for i, token in tokenizer.get_added_tokens_decoder().items()
+        if token.special
+    }

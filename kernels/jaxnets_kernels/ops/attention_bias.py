@@ -34,7 +34,8 @@ class Bias:
             spread = jnp.broadcast_to(array, (*array.shape[:-1], length))
             return lax.collapse(spread, array.ndim - 2)
 
-        return Bias(*jax.tree.map(joined, (self.pairs, self.dense)), self.by_distance)
+        pairs, dense = jax.tree.map(joined, (self.pairs, self.dense))
+        return Bias(pairs, dense, self.by_distance)
 
     def added(self, first: Any, time: int, length: int) -> Array | None:
         """Returns the sum of the two biases, or None. `first` is as for `spread_over_pairs`."""
@@ -48,10 +49,10 @@ def from_operands(arrays: Sequence[Any], rules: Any, form: Any, length: int) -> 
     """Returns the mask and the bias that were flattened into `arrays`. `form` is None for none."""
     mask = jax.tree.unflatten(rules, arrays[: rules.num_leaves])
     bias = jax.tree.unflatten(form, arrays[rules.num_leaves :]) if form else Bias()
-    split = jax.tree.map(
+    pairs, dense = jax.tree.map(
         lambda a: a.reshape(*a.shape[:-1], a.shape[-1] // length, length), (bias.pairs, bias.dense)
     )
-    return mask, Bias(*split, bias.by_distance)
+    return mask, Bias(pairs, dense, bias.by_distance)
 
 
 def spread_over_pairs(by_distance: Array, first: Any, time: int, length: int) -> Array:
