@@ -25,7 +25,7 @@ from jaxnets.predictor import usable_cores
 MODELS = {
     "MiniLM-L6": ("sentence-transformers/all-MiniLM-L6-v2", 768),
     "DistilBERT": ("distilbert/distilbert-base-uncased", 256),
-    "MPNet": ("sentence-transformers/all-mpnet-base-v2", 128),
+    "MPNet": ("sentence-transformers/all-mpnet-base-v2", 64),
 }
 ONE_TEXT = "The striker scored twice to win the cup final on a rainy night."  # 16 tokens
 BATCH_SIZES, ROUNDS = (4, 12, 32), 3

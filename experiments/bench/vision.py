@@ -27,7 +27,7 @@ MODELS = {
     "ViT-base": ("google/vit-base-patch16-224", 16),
     "ResNet-50": ("microsoft/resnet-50", 32),
 }
-BATCH_SIZES, ROUNDS = (1, 4, 8), 7
+BATCH_SIZES, ROUNDS = (1, 4, 8), 5
 
 
 def _pytorch(model: Any, threads: int | None, workers: int) -> Any:

@@ -51,7 +51,7 @@ extern constexpr Kernel kKernels[] = {
     JN_PRODUCTS("dense_stack", dense_stack),
     JN_PRODUCTS("weight_gradient", weight_gradient),
     JN_PRODUCTS("linear_cross_entropy", linear_cross_entropy),
-    JN_PRODUCTS("attention", attention<RuledHead>),
+    JN_PRODUCTS("attention", ruled_attention),
     JN_PRODUCTS("attention_backward", attention_backward<RuledHead>),
     JN_PRODUCTS("explicit_attention", attention<ExplicitHead>),
     JN_PRODUCTS("explicit_attention_backward", attention_backward<ExplicitHead>),

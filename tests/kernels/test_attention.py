@@ -86,6 +86,23 @@ def check_values_and_gradients(backend, *shape):
         )
 
 
+@needs_native
+@pytest.mark.parametrize(
+    "shape",
+    [
+        (3, 1, 300, 2, 19, "grouped keys", True),
+        (2, 3, 5, 3, 8, "", False),
+        (2, 2, 9, 1, 4, "causal", False),
+    ],
+    ids=str,
+)
+def test_a_few_queries_with_no_gradient(shape):
+    ours, oracle, arrays = problem(*shape, backend="native")
+    expected, program = in_float64(oracle, *arrays), jax.jit(ours)
+    for _ in in_every_instruction_set("native"):
+        assert_all_close(program(*arrays), expected)
+
+
 @every_backend
 @pytest.mark.parametrize(
     "shape",

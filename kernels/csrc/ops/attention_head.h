@@ -289,6 +289,14 @@ class RuledHead : public Head {
            (ids_ && ids_[query] != key_ids_[key]);
   }
 
+  // Whether the logits and the weights are plain, and only `kept` hides any.
+  bool has_only_kept_keys() const {
+    for (int i = 3; i < kOperands; ++i) {
+      if (i != 5 && operands[i].elements) return false;
+    }
+    return !masks_queries_ && behind_ >= time && ahead_ >= length;
+  }
+
   const bool quiet;  // a quiet softmax has an extra logit of 0
 
  private:

@@ -17,7 +17,8 @@
 namespace jaxnets {
 namespace {
 
-// Attention for fewer than four steps in each row.
+// Attention for fewer than four steps in each row. It is causal, with each row's first query at
+// `starts`, unless that is null.
 class Decoding {
  public:
   Decoding(const Call& call, const RuledHead& head, const int32_t* starts)
@@ -61,7 +62,9 @@ class Decoding {
 
   // The steps of the cache that a query may see. Both are numbered through all the rows.
   Range visible(Index query) const {
-    const Index row = query / h_.time, own = starts_[row] + query % h_.time;
+    const Index row = query / h_.time;
+    if (!starts_) return {row * h_.length, (row + 1) * h_.length};
+    const Index own = starts_[row] + query % h_.time;
     return {row * h_.length + greater<Index>(0, own - behind_), row * h_.length + own + 1};
   }
 
@@ -85,9 +88,10 @@ class Decoding {
     const float* const own = floats(h_.operands[0]) + query * features;
     const float *key = floats(h_.operands[1]), *value = floats(h_.operands[2]);
     const bool* const kept = static_cast<const bool*>(h_.operands[5].data);
+    const Index shared = h_.operands[5].dims[0] > 1 ? 0 : query / h_.time * h_.length;
     Index count = 0;
     for (Index k = keys.begin; k < keys.end; ++k) {
-      if (kept[k]) places[count++] = k * width();
+      if (kept[k - shared]) places[count++] = k * width();
     }
     for (Index k = 0; k < count; k += 4) {
       const Index next = k + kRun;  // the first values follow the last keys
@@ -229,6 +233,16 @@ class Decoding {
   const int32_t* const starts_;
   const Index behind_;
 };
+
+// Is `attention<RuledHead>`, except that a few queries that see all the kept keys are decoded, as
+// in cross attention. That gives no `top` and `total`, so the attribute "saves" rules it out.
+void ruled_attention(const Call& call, bool rounds) {
+  const RuledHead head(call, call.operands, rounds);
+  if (head.packs_keys() || rounds || call.number("saves") || !head.has_only_kept_keys()) {
+    return attend(call, head, head.length, call.results);
+  }
+  Decoding(call, head, nullptr).run(floats(call.results[0]));
+}
 
 // The operands are:
 //

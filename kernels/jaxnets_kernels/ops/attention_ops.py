@@ -164,12 +164,12 @@ class AttentionOps:
         return self.backward(g, *operands[3 + len(params.get("learned", ())) :], **params)
 
     def _native_forward(self, *operands: Array, **settings: Any) -> Array:
-        return self._native_saving(*operands, **settings)[0]
+        return self._native_saving(*operands, saves=False, **settings)[0]
 
-    def _native_saving(self, *operands: Array, **settings: Any) -> list[Array]:
+    def _native_saving(self, *operands: Array, saves: bool = True, **settings: Any) -> list[Array]:
         query = operands[0]
         stat = native.typed((*query.shape[:-2], settings["heads"], query.shape[-2]))
-        return self._call(self._name, [query, stat, stat], operands, (), settings)
+        return self._call(self._name, [query, stat, stat], operands, (), settings, saves=saves)
 
     def _native_backward(self, *arrays: Array, learned: Learned = (), **settings: Any) -> Any:
         """The kernel gives a bias's gradient for every row and head, which are then summed."""
@@ -181,7 +181,9 @@ class AttentionOps:
         biases = ((operands[i], found[3 + numbers.index(i)]) for i in learned)
         return found[:3] + [sum_to(own, a.shape).astype(a.dtype) for a, own in biases]
 
-    def _call(self, name: str, results: Any, operands: Any, saved: Any, settings: Any) -> Any:
+    def _call(
+        self, name: str, results: Any, operands: Any, saved: Any, settings: Any, **more: Any
+    ) -> Any:
         if not operands[1].size:
             return [jnp.zeros(result.shape, result.dtype) for result in results]
         others, numbers = self._for_kernel(*operands, **settings)
@@ -190,7 +192,7 @@ class AttentionOps:
             three, saved = jax.tree.map(widen, (three, saved))
         arrays = [in_rows(a, operands[0]) for a in (*three, *others, *saved)]
         types = [native.typed((len(arrays[0]), *result.shape[-2:])) for result in results]
-        found = native.call(name, arrays, types, rounds=rounds(three[0]), **numbers)
+        found = native.call(name, arrays, types, rounds=rounds(three[0]), **numbers, **more)
         return [y.reshape(r.shape).astype(r.dtype) for y, r in zip(found, results, strict=True)]
 
 

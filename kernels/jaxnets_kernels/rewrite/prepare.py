@@ -20,6 +20,7 @@ from jaxnets_kernels.ops.dense_stack import MOST_DIRECT_WEIGHTS, is_stack
 from jaxnets_kernels.rewrite.graph import Graph, in_order, placeholder
 from jaxnets_kernels.rewrite.joins import steps_to
 from jaxnets_kernels.rewrite.known import Known, Result
+from jaxnets_kernels.rewrite.narrowing import narrow_to_slices
 from jaxnets_kernels.rewrite.packing import pack_weights, packed_steps
 from jaxnets_kernels.rewrite.padding import drop_unread_zeroing
 from jaxnets_kernels.rewrite.passes import CHAIN, inline_calls, is_for_our_kernels, rewrite
@@ -164,4 +165,5 @@ class Traced:
         inline_calls(graph)
         if is_native:
             drop_unread_zeroing(graph)
+            narrow_to_slices(graph)
         return graph, Known(graph, self._weights.stored, self._weights.results)
