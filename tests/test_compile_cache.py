@@ -82,6 +82,8 @@ def test_programs_that_differ_only_in_what_they_leave_unused():
     for which in 0, 1, 0:
         pick = jn.batched(lambda *rows, which=which: -rows[which], chunk_size=2)
         assert_array_equal(pick(X, X + 1), -(X + which))
+    for unused in X, X[:, :1]:
+        assert_array_equal(jn.batched(lambda row, _: -row, chunk_size=2)(X, unused), -X)
 
 
 @pytest.mark.parametrize("other", ["flags", "option", "jax", "jaxlib", "processor", "library"])

@@ -97,14 +97,14 @@ def _entry_name(closed: Any, lowered: jax.stages.Lowered, device: Any) -> str | 
     text, platform = lowered.as_text(), _platform()
     if not platform or re.search(r"custom_call @\S*callback", text):
         return None
-    # The text does not say which arguments were dropped as unused, nor which arrays are weakly
-    # typed or hold PRNG keys.
+    # The text does not say which arguments were dropped as unused, nor what shapes those have,
+    # nor which arrays are weakly typed or hold PRNG keys.
     _, are_used = partial_eval.dce_jaxpr(closed.jaxpr, [True] * len(closed.out_avals))
     types = jax.tree.leaves((lowered.in_avals, lowered.out_info))
     parts = (
         text,
         are_used,
-        [(str(a.dtype), a.weak_type) for a in types],
+        [(a.shape, str(a.dtype), a.weak_type) for a in types],
         sorted(jax.config.values.items()),  # they include the compiler's options
         os.environ.get("XLA_FLAGS"),
         (device.id, device.client.platform_version, device.client.device_count()),
