@@ -17,6 +17,7 @@ MODULES = {
     "absl-py": "absl",
     "markdown-it-py": "markdown_it",
     "orbax-checkpoint": "orbax",
+    "pillow": "PIL",
     "scikit-learn": "sklearn",
     "sentence-transformers": "sentence_transformers",
 }
@@ -47,7 +48,7 @@ def test_the_product_imports_its_dependencies_and_no_others():
         "jaxnets/**/*.py", "kernels/**/*.py", "experiments/*.py", "experiments/web/*.py"
     )
     # IPython is imported only where it is already running.
-    assert used - declared("fortran", "onnx", "parquet", "xlsx") == {"IPython"}
+    assert used - declared("fortran", "images", "onnx", "parquet", "xlsx") == {"IPython"}
     # These are declared for JAX's sake.
     assert declared() - used == {"absl", "ml_dtypes"}
 
