@@ -1,6 +1,7 @@
 import concurrent.futures
 import copy
 import dataclasses
+import functools
 import multiprocessing
 import pickle
 import sys
@@ -383,6 +384,13 @@ def test_working_memory_at_ten_million_rows(route, tmp_path):
 def test_chunks_are_sized_for_the_device(width, platform, rows):
     x = jax.ShapeDtypeStruct((_chunks._PROBE_ROWS, width), "float32")
     assert _chunks.rows_that_fit(jax.make_jaxpr(jnp.sin)(x).jaxpr, platform) == rows
+
+
+@pytest.mark.parametrize(("layers", "rows"), [(4, 1 << 10), (8, 1 << 11), (64, 1 << 12)])
+def test_large_weights_get_larger_chunks(layers, rows):
+    x, weight = (jax.ShapeDtypeStruct((n, 1024), "float32") for n in (_chunks._PROBE_ROWS, 1024))
+    probe = jax.make_jaxpr(lambda x, w: functools.reduce(jnp.matmul, [w] * layers, x))(x, weight)
+    assert _chunks.rows_that_fit(probe.jaxpr, "cpu") == rows
 
 
 @dataclasses.dataclass(frozen=True)

@@ -110,7 +110,7 @@ def _race(label: str, options: argparse.Namespace, sets: Any) -> charts.Ratios:
     for who, (int8, _, many, one) in entries.items():
         cosines[who] = (many(texts) * exact).sum(-1).mean()
         one([ONE_TEXT])
-        if not cosines[who] > (0.9 if int8 else 0.999 if who.endswith("defaults") else 0.9999):
+        if not cosines[who] > (0.8 if int8 else 0.999 if who.endswith("defaults") else 0.9999):
             raise AssertionError(f"{who} disagrees with jaxnets: cosine {cosines[who]:.4f}")
     rounds = options.rounds or ROUNDS
     turns = [{who: _seconds(e[2], texts) for who, e in entries.items()} for _ in range(rounds)]

@@ -26,7 +26,7 @@ from jaxnets._devices import (
 )
 from jaxnets._interrupts import interruptible
 from jaxnets.predictor._program import MOST_PROGRAMS, Compiled, Program, Recent, own_context
-from jaxnets_kernels import PackedStack, Weights, is_tracing, memory_of
+from jaxnets_kernels import PRODUCT_PRIMITIVES, PackedStack, Weights, is_tracing, memory_of
 
 # The budget for a chunk's largest array: it fits a CPU's last-level cache, or keeps a GPU busy.
 CPU_BYTES, ACCELERATOR_BYTES = 4 << 20, 256 << 20
@@ -45,10 +45,20 @@ def _largest_array(jaxpr: Any) -> int:
     return max([1, *own, *map(_largest_array, jax.extend.core.subjaxprs(jaxpr))])
 
 
+def _weight_bytes(jaxpr: Any) -> int:
+    """Returns the bytes that the products read as their weights, which have no axis of rows."""
+    products = (a for a in jaxpr.eqns if a.primitive.name in PRODUCT_PRIMITIVES)
+    weights = (a.invars[1].aval for a in products)
+    own = sum(a.size * a.dtype.itemsize for a in weights if _PROBE_ROWS not in a.shape)
+    return own + sum(map(_weight_bytes, jax.extend.core.subjaxprs(jaxpr)))
+
+
 def rows_that_fit(probe: Any, platform: str) -> int:
     """Returns one device's chunk size, a power of two, given the jaxpr for `_PROBE_ROWS` rows."""
     on_cpu = platform == "cpu"
     room, most = (CPU_BYTES, CPU_ROWS) if on_cpu else (ACCELERATOR_BYTES, ACCELERATOR_ROWS)
+    # Each chunk reads all the weights, so large ones are worth a chunk that outgrows the cache.
+    room = min(max(room, _weight_bytes(probe) // 4), 4 * room)
     rows = min(most, room * _PROBE_ROWS // _largest_array(probe))
     return 1 << max(1, rows).bit_length() - 1
 

@@ -20,7 +20,8 @@ from jaxnets_kernels import Weights
 # So that few programs are compiled, a prompt is read in chunks of one size, and the cache's length
 # and the number of rows are powers of two. The cache's empty part is not read.
 PROMPT_CHUNK, SHORTEST_CACHE, MOST_ROWS = 64, 512, 16
-_MOST_STEPS = 64  # Passing a model's arrays to a program takes milliseconds, so a call takes many.
+_SHORTEST_OUTPUT = 128  # an encoder-decoder's cache holds no prompt
+_MOST_STEPS = 64  # passing a model's arrays to a program takes milliseconds, so a call takes many
 
 
 class Loop:
@@ -71,15 +72,15 @@ class Loop:
     def _read_prompts(self, prompts: list[list[int]], count: int, rules: Rules) -> tuple[Any, Any]:
         """Returns the first new tokens, and a carry with room for `count`."""
         longest, model, place = max(map(len, prompts)), self._model, self._shardings
-        width = -(-longest // PROMPT_CHUNK) * PROMPT_CHUNK
+        width, shortest = -(-longest // PROMPT_CHUNK) * PROMPT_CHUNK, SHORTEST_CACHE
         if encoder_of(model):
-            width = grow_capacity(PROMPT_CHUNK, longest)
+            width, shortest = grow_capacity(PROMPT_CHUNK, longest), _SHORTEST_OUTPUT
             width = min(width, prompt_context_of(model) or width)
         ids = np.full((grow_capacity(1, len(prompts)), width), -1, np.int32)
         ids[len(prompts) :, -1] = 0
         for row, prompt in zip(ids, prompts, strict=False):
             row[-len(prompt) :] = prompt
-        length = grow_capacity(SHORTEST_CACHE, steps_of_prompt(model, width) + count)
+        length = grow_capacity(shortest, steps_of_prompt(model, width) + count)
         size = _Size((len(ids), length, rules.penalty is not None))
         if encoder_of(model):
             return self._encode(place, size, rules, np.maximum(ids, 0), ids >= 0)

@@ -64,6 +64,7 @@ from jaxnets_kernels.precision import is_marked, with_precision
 from jaxnets_kernels.rewrite import run_rewritten
 from jaxnets_kernels.rewrite.passes import is_for_our_kernels
 from jaxnets_kernels.rewrite.prepare import Staged, Traced, Weights
+from jaxnets_kernels.rewrite.reading import PRODUCT_PRIMITIVES
 from jaxnets_kernels.rewrite.stored import Stored
 from jaxnets_kernels.tracing import Opaque, is_staging, is_tracing, on_tracers
 
@@ -73,6 +74,7 @@ __all__ = [
     "MOST_INPUTS",
     "NAMES",
     "PLAIN",
+    "PRODUCT_PRIMITIVES",
     "SLOPED",
     "AttentionBias",
     "Bags",
