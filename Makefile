@@ -29,10 +29,11 @@ test-all: $(VENV)/.extra-test
 NATIVE_ONLY := not xla and not pallas and not test_attention_blocks and not test_cudnn
 
 # Linux and GCC only. Python is not built with the sanitizer, so its runtime is preloaded.
+# Recording a stack for each of the compiler's allocations would slow every test.
 test-sanitized: $(VENV)/.extra-test
 	$(INSTALL) --no-deps --upgrade --target build/sanitized . -Ccmake.define.JAXNETS_SANITIZE=ON
 	JAXNETS_LIBRARY=$(CURDIR)/build/sanitized/jaxnets_kernels/libjaxnets_native.so \
-		JAXNETS_REQUIRE_NATIVE=1 ASAN_OPTIONS=detect_leaks=0 \
+		JAXNETS_REQUIRE_NATIVE=1 ASAN_OPTIONS=detect_leaks=0:malloc_context_size=0 \
 		LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
 		$(PYTEST) -m "not slow" -k "$(NATIVE_ONLY)" tests/kernels tests/text/test_ngrams.py $(ARGS)
 

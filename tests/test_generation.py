@@ -180,9 +180,9 @@ def scripted(monkeypatch, written):
     """Returns a generator with Llama's sort of tokenizer that writes these bytes, and its input."""
     prompts = []
 
-    def steps(self, rows, *_):
-        prompts.extend(rows)
-        return ([3 + byte] * len(rows) for byte in written)
+    def steps(self, request, _):
+        prompts.extend(request.prompts)
+        return ([3 + byte] * len(request.prompts) for byte in written)
 
     monkeypatch.setattr(jn.text.Generator, "_steps", steps)
     return jn.text.Generator(MODEL, params_of(MODEL), {}, llama_tokenizer()), prompts

@@ -171,8 +171,8 @@ def test_a_pickle_is_not_downloaded(hub):
 
 
 def test_another_architecture_is_refused_before_its_weights_are_downloaded(hub):
-    write(hub.folder, model_type="t5")
-    assert "t5" in refusal(jn.interop.load_pretrained, "us/tiny")
+    write(hub.folder, model_type="bart")
+    assert "bart" in refusal(jn.interop.load_pretrained, "us/tiny")
     assert downloads(hub) == ["config.json"]
 
 

@@ -141,7 +141,10 @@ def _upright(given: Any, name: Any) -> Any:
         raise InputError(
             f"{name} is empty or has floating-point values; save it with 8 bits a value"
         )
-    if image.mode.startswith("I"):  # Pillow would clip 16 bits to 8, and not scale them
+    # Pillow would clip 16 bits to 8, and not scale them. Its mode "I" may hold either.
+    if image.mode.startswith("I;") or (
+        image.mode == "I" and (opened.format in ("PNG", "PPM") or np.max(image) > 255)
+    ):
         image = Image.fromarray(np.uint8(np.rint(np.clip(image, 0, 65535) / 257)))
     if image.has_transparency_data:
         return Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))

@@ -23,8 +23,8 @@ def config_of(source: hub.Source, reader: str) -> Config:
     if hub.fetch_optional(source, "adapter_config.json", rare=True):
         raise InputError(
             f"{source} has an adapter_config.json, and {reader} reads a whole model; load the base "
-            "model from a folder without that file, and give this one to jn.load_lora, or to "
-            "Generator.load as adapters="
+            "model from a folder without that file, and give this one to jn.load_lora, or "
+            "for a language model, to Generator.load as adapters="
         )
     path = hub.fetch(source, "config.json")
     return checked_config(path, hub.read_json(path), ARCHITECTURES, reader)

@@ -36,6 +36,7 @@ from jaxnets.checkpoint import Checkpoint
 from jaxnets.layers._base import Layer, Params, State
 from jaxnets.layers._checks import check_model
 from jaxnets.layers._dense import Dense
+from jaxnets.layers._embedding import Embedding
 from jaxnets.layers._int8 import Int8Dense, Int8Embedding
 from jaxnets.layers._language import LanguageModel
 from jaxnets.layers._lora import LoRA
@@ -141,7 +142,8 @@ def _changed_modules(
         if not module or module.name in adapted or is_split or is_tied or is_int8:
             raise InputError(
                 f"{place.step.path} is not as it is in {like.source}, and PEFT cannot keep such a "
-                "layer beside the adapters; first merge them with jn.merge_lora"
+                "layer beside the adapters; first merge them with jn.merge_lora. A layer that is "
+                "trained whole needs no adapter, so leave a new head out of the targets"
             )
         names.append(module.name)
     tensors: dict[str, np.ndarray] = {}
@@ -208,7 +210,11 @@ def _read(folder: Path, base: Checkpoint) -> Checkpoint:
             tensor_in(path, header, name), np.float32
         )
         for name in header
+        if not re.search(r"\.(original_module|modules_to_save)\.", name)  # `bias="all"` adds copies
     }
+    if found.head == "causal" and _unties(base.model, found, tensors):
+        base = _untied(base)
+        found = match(base.model, found.config.changed(tie_word_embeddings=False), lambda _: False)
     adapters, saved, unread = {}, [], set(tensors)
     for place, is_renamed in itertools.product(found.places(), (True, False)):
         entry, step = place.entry, place.step
@@ -250,6 +256,23 @@ def _read(folder: Path, base: Checkpoint) -> Checkpoint:
         own = f"{'state' if is_state else 'params'}/{layer}/{name}"
         arrays[own] = jnp.asarray(arrays.get(own, array)).at[step.numbers].set(array)
     return dataclasses.replace(new, **with_arrays(trees, arrays, folder))
+
+
+def _unties(model: Any, found: Match, tensors: dict[str, np.ndarray]) -> bool:
+    """Whether the file changes a tied head and its table in different ways."""
+    if model.head or type(model.embedding) is not Embedding:
+        return False
+    table = next(place.entry.names[0] for place in found.places() if _HEAD in place.entry.names)
+    return "lm_head.lora_A.weight" in tensors or not np.array_equal(
+        tensors.get(table, ()), tensors.get(_HEAD, ())
+    )
+
+
+def _untied(base: Checkpoint) -> Checkpoint:
+    model: Any = base.model
+    head = Dense(model.embedding.features, model.embedding.vocabulary, bias=False)
+    params = {**base.params, "head": {"weight": base.params["embedding"]["weight"].T}}
+    return dataclasses.replace(base, model=dataclasses.replace(model, head=head), params=params)
 
 
 def _settings_in(folder: Path) -> Settings:
@@ -309,7 +332,7 @@ def _adapter(settings: Settings, module: Module, layer: Any, a: Any, b: Any) -> 
     except (AttributeError, re.error) as error:
         raise hub.damaged(settings.path, f"alpha_pattern: {error}") from None
     settings = settings.changed(lora_alpha=own[0]) if own else settings
-    alpha = settings.read_number("lora_alpha", 8, minimum=-1e30)
+    alpha = settings.read_number("lora_alpha", minimum=-1e30)
     alpha *= math.sqrt(rank) if settings.read_flag("use_rslora") else 1
     new = LoRA(layer, rank, alpha, dropout=settings.read_rate("lora_dropout", 0.0))
     return new, a.T, np.split(b.T, module.parts, 1)[module.number]

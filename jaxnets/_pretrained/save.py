@@ -57,11 +57,13 @@ def _class_settings(found: Match, config: Config, labels: Sequence[str] | None) 
     """Returns the changes to config.json for the model's head and classes. None deletes one."""
     is_same = found.head == config.head
     settings: dict[str, Any] = {} if is_same else {"architectures": [found.class_name]}
-    if found.head not in CLASSIFYING:
+    count = found.config.label_count if found.head in CLASSIFYING else None
+    if found.tail and labels is not None:  # a sentence model whose last module gives logits
+        count = getattr(found.tail[-1].layer, "outputs", None)
+    if count is None:
         if labels is not None:
             raise InputError(f"labels: a {found.class_name} has no classes; leave them out")
         return settings
-    count = found.config.label_count
     if not (is_same := is_same and count == config.label_count):
         settings["problem_type"] = None
     if labels is None and is_same:

@@ -1,8 +1,9 @@
 """The `jaxnets` command's arguments. A command's module is imported only when it runs."""
 
 import argparse
+import math
 import pkgutil
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import jaxnets
 from jaxnets._devices import PRECISIONS
@@ -133,6 +134,15 @@ def _embed(parser: Parser) -> None:
     _add_file_options(parser, labelled=False)
 
 
+def _within(low: float, high: float, kind: type = float) -> Callable[[str], float]:
+    def number(text: str) -> float:
+        if not low <= (value := kind(text)) <= high:
+            raise argparse.ArgumentTypeError(f"expected a number from {low} to {high}, got {text}")
+        return value
+
+    return number
+
+
 def _generate(parser: Parser) -> None:
     add = parser.add_argument
     about = (
@@ -154,16 +164,21 @@ def _generate(parser: Parser) -> None:
     )
     add("--stop", action="append", metavar="TEXT", help="end before this text; may be repeated")
     about = "above 1, makes repeated tokens less likely (default: the model's own)"
-    add("--repetition-penalty", type=float, metavar="X", help=about)
+    add("--repetition-penalty", type=_within(1e-6, math.inf), metavar="X", help=about)
     add("--adapters", metavar="FOLDER", help="LoRA adapters, from PEFT or jaxnets")
     add("--revision", metavar="NAME", help="a branch, tag or commit on the hub")
     _add_speed_options(parser)
     about = "With none of these, it takes the likeliest token at each step."
     add = parser.add_argument_group("sampling", about).add_argument
-    add("--temperature", type=float, metavar="T", help="divides the logits")
+    add("--temperature", type=_within(0, math.inf), metavar="T", help="divides the logits")
     add("--top-k", type=int, metavar="K", help="draw from the K likeliest tokens")
-    add("--top-p", type=float, metavar="P", help="draw from the fewest that have probability P")
-    add("--seed", type=int, metavar="N", help="makes the text repeatable")
+    add(
+        "--top-p",
+        type=_within(0, 1),
+        metavar="P",
+        help="draw from the fewest that have probability P",
+    )
+    add("--seed", type=_within(0, 2**32 - 1, int), metavar="N", help="makes the text repeatable")
 
 
 def _export(parser: Parser) -> None:

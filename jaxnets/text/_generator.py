@@ -343,7 +343,7 @@ def _sampling(
     if others:
         raise TypeError(
             "expected keywords among max_tokens, temperature, top_k, top_p, seed, key, stop and "
-            "repetition_penalty, got " + ", ".join(others)
+            f"repetition_penalty, got {', '.join(others)}. A template's go in chat_variables"
         )
     if seed is not None and key is not None:
         raise InputError("give a seed or a key, not both")

@@ -134,7 +134,7 @@ def test_a_second_dropout_rate_gets_a_notice(tmp_path, capsys):
 @pytest.mark.parametrize(
     ("name", "value"),
     [
-        ("model_type", "t5"),
+        ("model_type", "bart"),
         ("model_type", ["bert"]),
         ("position_embedding_type", "relative_key"),
         ("is_decoder", True),
@@ -188,7 +188,7 @@ def test_missing_misshapen_and_quantised_tensors(tmp_path):
         ("config.json", b"\xff\x80", "config.json is damaged"),
         ("config.json", b"[]", "expected a JSON object, got list"),
         ("config.json", b"{}", "has no model_type"),
-        ("config.json", b'{"model_type": "bert"}', "vocab_size"),
+        ("config.json", b'{"model_type": "bert"}', "hidden_size"),
         ("model.safetensors", b"", "model.safetensors is damaged"),
         ("model.safetensors", None, "model.safetensors is damaged"),
         ("model.safetensors", b"version https://git-lfs.github.com/spec/v1\n", "git lfs pull"),

@@ -48,6 +48,8 @@ def test_a_photo_gives_what_a_viewer_shows(tmp_path):
         "turned.tif": (PHOTO.rotate(90, expand=True), {"exif": tag}, pixels),
         "grey.png": (grey, {}, as_grey),
         "deep.png": (Image.fromarray(np.uint16(grey) * 257), {}, as_grey),
+        "deep.pgm": (Image.fromarray(np.int32(grey) * 257), {}, as_grey),
+        "integers.tif": (grey.convert("I"), {}, as_grey),
         "alpha.png": (
             Image.fromarray(np.dstack([pixels, alpha])),
             {},

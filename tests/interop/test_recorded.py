@@ -13,6 +13,7 @@ from safetensors.numpy import load_file, save_file
 
 import jaxnets as jn
 from jaxnets._errors import InputError
+from jaxnets.layers._pooling import SentencePooling
 from tests.interop.recorded import FOLDER, KINDS, expected
 from tests.interop.tiny import IDS, IMAGES, MASK, assert_near, change, our_output
 
@@ -164,6 +165,14 @@ def test_other_kinds_of_adapter_are_refused(changes, message, tmp_path):
     change(tmp_path / "adapter_config.json", **changes)
     with pytest.raises(InputError, match=message):
         jn.load_lora(tmp_path, *base)
+
+
+def test_a_sentence_model_that_gives_logits_keeps_its_labels(tmp_path):
+    body, arrays, _ = load(FOLDER / "mpnet", head="none")
+    model = jn.Sequential(body, SentencePooling(("mean",)), jn.Dense(8, 2))
+    params = model.init(KEY) | {"0": arrays}
+    save(tmp_path, model, params, like=FOLDER / "mpnet", labels=["no", "yes"])
+    assert json.loads((tmp_path / "config.json").read_text())["id2label"] == {"0": "no", "1": "yes"}
 
 
 def test_mpnet_as_a_sentence_model_with_texts_end_to_end():

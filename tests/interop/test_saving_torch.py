@@ -118,3 +118,25 @@ def test_adapters_in_both_directions(kind, settings, targets, tmp_path):
     assert_near(
         our_output(*jn.load_lora(tmp_path / "theirs", *base)), their_output(theirs.double())
     )
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning:peft")
+@pytest.mark.parametrize(
+    ("kind", "options"),
+    [
+        ("BertForSequenceClassification", {"bias": "all", "task_type": "SEQ_CLS"}),
+        ("LlamaForCausalLM", {"modules_to_save": ["embed_tokens", "lm_head"]}),
+        ("LlamaForCausalLM", {"modules_to_save": ["embed_tokens"]}),
+        ("LlamaForCausalLM", {"target_modules": ["v_proj", "lm_head"]}),
+    ],
+)
+def test_what_peft_trains_beside_its_adapters(kind, options, tmp_path):
+    peft, torch, like = peer("peft"), peer("torch"), tmp_path / "like"
+    tiny(like, kind, {"tie_word_embeddings": True})
+    theirs = peft.get_peft_model(reopened(kind, like), peft.LoraConfig(r=2, **options)).eval()
+    for tensor in theirs.parameters():
+        if tensor.requires_grad:
+            torch.nn.init.normal_(tensor, std=0.2)
+    theirs.save_pretrained(tmp_path / "theirs")
+    ours = jn.load_lora(tmp_path / "theirs", *load(like))
+    assert_near(our_output(*ours), their_output(theirs.double()))

@@ -3,6 +3,7 @@
 import dataclasses
 import io
 import json
+import shutil
 from unittest import mock
 
 import numpy as np
@@ -77,6 +78,16 @@ def generator(folder):
     return jn.text.Generator.load(folder)
 
 
+def test_a_template_file_as_editors_save_it(folder, tmp_path):
+    path = shutil.copytree(folder, tmp_path / "model") / "chat_template.jinja"
+    path.write_text(f"{{# é #}}{TEMPLATE}", "utf-8-sig", newline="\r\n")
+    assert jn.text.Generator.load(path.parent).chat_template == f"{{# é #}}{TEMPLATE}"
+    for encoding in "utf-16", "cp1252":
+        path.write_text(f"{{# é #}}{TEMPLATE}", encoding)
+        with pytest.raises(InputError, match=r"chat_template\.jinja is not in UTF-8"):
+            jn.text.Generator.load(path.parent)
+
+
 def test_answers_streams_and_stops(generator):
     assert generator.chat("Hi") == generator.chat(turns("Hi", "a", "b")) == "abcdefgh"
     assert generator.chat([turns("Hi"), "x" * 70]) == [
@@ -130,6 +141,17 @@ def test_only_the_answers_and_their_ends_have_weight(generator):
         generator.encode_chats([turns("a", "b"), turns("a")])
     with pytest.raises(InputError, match=r"conversation 0: .* context is 90"):
         generator.encode_chats([turns("a", "b" * 90)])
+
+
+def test_markup_that_the_prompt_lacks_has_weight(generator):
+    template = TEMPLATE.replace("{{ turn.content", "{{ '~' * loop.last }}{{ turn.content")
+    other = dataclasses.replace(generator, chat_template=template)
+    assert weighed(other, turns("a", "b", "c", "d")) == "b</s>~d</s>"
+
+
+def test_a_tool_that_is_a_function_is_refused(generator):
+    with pytest.raises(InputError, match="its JSON schema"):
+        dataclasses.replace(generator, chat_variables={"tools": [print]}).chat("a")
 
 
 def test_a_message_cannot_forge_a_turn(generator):
@@ -201,3 +223,5 @@ def test_the_command(folder, capsys, monkeypatch):
         capsys, cli.main, "generate", folder, "a", "--system=b"
     )
     assert "top_k" in mistake(capsys, cli.main, "generate", folder, "a", "--top-k=0")
+    for flag in "temperature=-1", "top-p=nan", "repetition-penalty=0", f"seed={2**70}":
+        assert "a number from" in mistake(capsys, cli.main, "generate", folder, "a", f"--{flag}")

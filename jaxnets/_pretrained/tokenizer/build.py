@@ -93,10 +93,12 @@ def chat_settings(source: Source, settings: Mapping[str, Any]) -> tuple[str | No
     """Returns a tokenizer's chat template or None, and the special tokens that it may name."""
     try:
         path = fetch_optional(source, "chat_template.jinja", rare=True)
+        template = path.read_text("utf-8-sig") if path else settings.get("chat_template")
     except InputError as error:  # without it, the model can still continue texts
         notice(f"There will be no chats: {error}.")
         return None, {}
-    template = path.read_text("utf-8-sig", "replace") if path else settings.get("chat_template")
+    except UnicodeError:
+        raise InputError(f"{path} is not in UTF-8; save it in that encoding") from None
     if isinstance(template, list):
         named = (own for own in template if isinstance(own, dict) and own.get("name") == "default")
         template = next(named, {}).get("template")

@@ -55,6 +55,9 @@ class Chats:
                 continue
             begin = _shared(text, other)
             end = len(text) - _shared(text[begin:][::-1], other[begin:][::-1])
+            # The model also writes any markup between the prompt and the answer, such as <think>.
+            if i and text.startswith(prompt := self._rendered(turns[:i], is_open=True)):
+                begin = min(begin, len(prompt))
             first, last = ends.searchsorted(begin, "right"), starts.searchsorted(end)
             closing = last
             while closing < len(ids) and not text[starts[closing] : ends[closing]].strip():

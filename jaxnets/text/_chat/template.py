@@ -70,7 +70,14 @@ def _stop() -> None:
 def render(template: str, variables: dict[str, Any]) -> str:
     """Returns the template's text. The variables are values that JSON can hold."""
     sandbox = _sandboxes.setdefault(os.getpid(), _Sandbox())
-    line = sandbox.ask(json.dumps([template, variables]))
+    try:
+        request = json.dumps([template, variables])
+    except TypeError as error:
+        raise InputError(
+            f"messages and chat_variables hold only what JSON can ({error}); give a tool as its "
+            "JSON schema"
+        ) from None
+    line = sandbox.ask(request)
     answer = json.loads(line) if line else {"error": f"it ran past its limit of {MOST_SECONDS} s"}
     if "error" in answer:
         raise InputError(
