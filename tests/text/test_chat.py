@@ -144,7 +144,7 @@ def test_only_the_answers_and_their_ends_have_weight(generator):
 
 
 def test_markup_that_the_prompt_lacks_has_weight(generator):
-    template = TEMPLATE.replace("{{ turn.content", "{{ '~' * loop.last }}{{ turn.content")
+    template = TEMPLATE.replace("{{ turn.content", "{{ '~' * (loop.index == 4) }}{{ turn.content")
     other = dataclasses.replace(generator, chat_template=template)
     assert weighed(other, turns("a", "b", "c", "d")) == "b</s>~d</s>"
 
