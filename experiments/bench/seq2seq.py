@@ -49,13 +49,9 @@ class _Step(_Encode):
                 torch.cat([past[2 * i + j], _by_head(own, f(h))], 2)
                 for j, f in enumerate((own.k, own.v))
             ]
-            x = x + _attend(own, h, *new[-2:], bias)
-            x = mlp(
-                x
-                + _attend(
-                    second.EncDecAttention, second.layer_norm(x), *cache[2 * i : 2 * i + 2], hidden
-                )
-            )
+            x = x + _attend(own, h, new[-2], new[-1], bias)
+            keys, values = cache[2 * i : 2 * i + 2]
+            x = mlp(x + _attend(second.EncDecAttention, second.layer_norm(x), keys, values, hidden))
         return [self.model.lm_head(self.model.decoder.final_layer_norm(x)).argmax(-1), *new]
 
 

@@ -271,7 +271,7 @@ def _unties(model: Any, found: Match, tensors: dict[str, np.ndarray]) -> bool:
 def _untied(base: Checkpoint) -> Checkpoint:
     model: Any = base.model
     head = Dense(model.embedding.features, model.embedding.vocabulary, bias=False)
-    params = {**base.params, "head": {"weight": base.params["embedding"]["weight"].T}}
+    params = {**base.params, "head": {"weight": base.params["embedding"]["table"].T}}
     return dataclasses.replace(base, model=dataclasses.replace(model, head=head), params=params)
 
 
