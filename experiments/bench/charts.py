@@ -33,6 +33,8 @@ WHOLE_JOBS = [
     ("Embed one text, int8", "encoders", "one text, int8"),
     ("Generate text, float32", "decoder", ".*, float32"),
     ("Generate text, int8", "decoder", ".*, int8"),
+    ("Decode with Flan-T5, float32", "seq2seq", ".*, float32"),
+    ("Predict with pretrained image models", "vision", ""),
     ("Predict with small dense networks", "inference", ""),
     ("Predict with convolutional networks", "convolution", "prediction"),
 ]
