@@ -58,6 +58,7 @@ def test_it_imports_only_layers_prediction_and_files(tmp_path):
 @pytest.mark.slow
 def test_loading_needs_no_other_import(tmp_path):
     models = [FIXTURES / "layers_v1.safetensors", *FIXTURES.rglob("model*.safetensors")]
+    models = [path for path in models if "tiny_pretrained" not in path.parts]  # transformers' own
     assert len(models) >= 6
     # That one is registered only so that saving it is refused with a better message.
     assert fresh(LOADED, tmp_path, *models) == ["jaxnets.FromFlax"]

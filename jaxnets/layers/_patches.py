@@ -114,16 +114,20 @@ def _resized(table: Any, rows: int, columns: int) -> Array:
     return jnp.einsum("ri,cj,ijf->rcf", down, across, table, precision="highest")
 
 
-def _bicubic(old: int, new: int) -> np.ndarray:
+def _bicubic(old: int, new: int) -> Any:
     """Returns the weights, `(new, old)`, with which PyTorch interpolates along an axis.
 
     `jax.image.resize` has another cubic, and treats the edges differently.
     """
-    centres = (np.arange(new)[:, None] + 0.5) * old / new - 0.5
-    taps = np.floor(centres) + np.arange(-1, 3)
+    xp: Any = np if isinstance(new, int) else jnp  # an exported size is symbolic
+    centres = (xp.arange(new, dtype=float)[:, None] + 0.5) * old / xp.asarray(new).astype(
+        float
+    ) - 0.5
+    taps = xp.floor(centres) + xp.arange(-1.0, 3)[None]
     d, a = abs(centres - taps), -0.75
-    shares = np.where(d <= 1, ((a + 2) * d - a - 3) * d * d + 1, (((d - 5) * d + 8) * d - 4) * a)
-    return np.einsum("nt,nto->no", shares, taps.clip(0, old - 1)[..., None] == np.arange(old))
+    shares = xp.where(d <= 1, ((a + 2) * d - a - 3) * d * d + 1, (((d - 5) * d + 8) * d - 4) * a)
+    is_read = taps.clip(0, old - 1)[..., None] == xp.arange(old, dtype=float)[None, None]
+    return xp.where(is_read, shares[..., None], 0).sum(1)
 
 
 @built_in
