@@ -51,6 +51,13 @@ def check_choice(layer: Layer, name: str, choices: Any) -> None:
         raise ValueError(f"{kind}: expected {name} to be one of {list(choices)}, got {value!r}")
 
 
+def check_dtype(layer: Any) -> None:
+    """Checks a layer's `dtype`, and stores it as its name, which is all a model file can hold."""
+    if isinstance(layer.dtype, type | jnp.dtype):
+        object.__setattr__(layer, "dtype", jnp.dtype(layer.dtype).name)
+    check_choice(layer, "dtype", (None, "float32", "bfloat16", "float16"))
+
+
 def unpack(layer: Layer, tree: Any, kind: str = "params", **shapes: tuple[int, ...]) -> list[Any]:
     """Checks that `tree` has exactly the arrays in `shapes`, and returns them in that order.
 

@@ -10,7 +10,14 @@ import numpy as np
 from jax import Array
 
 from jaxnets.layers._base import Layer, Lookups, Params, State
-from jaxnets.layers._checks import check_choice, check_mask, check_number, check_sizes, unpack
+from jaxnets.layers._checks import (
+    check_choice,
+    check_dtype,
+    check_mask,
+    check_number,
+    check_sizes,
+    unpack,
+)
 from jaxnets.layers._containers import Sequential
 from jaxnets.layers._paths import apply_watched, walk
 from jaxnets.layers._registry import built_in
@@ -129,9 +136,7 @@ class Embedding(Layer):
     def __post_init__(self) -> None:
         check_sizes(self, "vocabulary", "features")
         check_number(self, "init_scale", 0, math.inf)
-        if isinstance(self.dtype, type | np.dtype):  # a model file can hold only the name
-            object.__setattr__(self, "dtype", np.dtype(self.dtype).name)
-        check_choice(self, "dtype", (None, "float32", "bfloat16", "float16"))
+        check_dtype(self)
 
     def init(self, key: Array) -> Params:
         return _new_table(key, (self.vocabulary, self.features), self.init_scale)

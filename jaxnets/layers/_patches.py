@@ -10,7 +10,14 @@ from jax import Array, lax
 
 from jaxnets.layers._arrays import as_row, initial_weights, to_common_dtype
 from jaxnets.layers._base import Layer, Params, State
-from jaxnets.layers._checks import check_choice, check_input, check_sizes, is_count, unpack
+from jaxnets.layers._checks import (
+    check_choice,
+    check_dtype,
+    check_input,
+    check_sizes,
+    is_count,
+    unpack,
+)
 from jaxnets.layers._registry import built_in
 from jaxnets_kernels import project
 
@@ -58,9 +65,7 @@ class Patches(Layer):
                     f"Patches: expected {name} to be one or two positive integers, got {given!r}"
                 )
             object.__setattr__(self, name, tuple(map(int, pair)))
-        if isinstance(self.dtype, type | np.dtype):
-            object.__setattr__(self, "dtype", np.dtype(self.dtype).name)
-        check_choice(self, "dtype", (None, "float32", "bfloat16", "float16"))
+        check_dtype(self)
 
     @property
     def _shapes(self) -> dict[str, tuple[int, ...]]:
@@ -120,9 +125,8 @@ def _bicubic(old: int, new: int) -> Any:
     `jax.image.resize` has another cubic, and treats the edges differently.
     """
     xp: Any = np if isinstance(new, int) else jnp  # an exported size is symbolic
-    centres = (xp.arange(new, dtype=float)[:, None] + 0.5) * old / xp.asarray(new).astype(
-        float
-    ) - 0.5
+    count = xp.asarray(new).astype(float)
+    centres = (xp.arange(new, dtype=float)[:, None] + 0.5) * old / count - 0.5
     taps = xp.floor(centres) + xp.arange(-1.0, 3)[None]
     d, a = abs(centres - taps), -0.75
     shares = xp.where(d <= 1, ((a + 2) * d - a - 3) * d * d + 1, (((d - 5) * d + 8) * d - 4) * a)

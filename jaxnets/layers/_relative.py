@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxnets.layers._base import Layer, Params
+from jaxnets.layers._base import ANY_KEYWORD, Layer, Params
 from jaxnets.layers._checks import MOST_WINDOW, check_choice, check_limit, check_sizes, unpack
 from jaxnets.layers._composite import Composite
 from jaxnets.layers._registry import built_in
@@ -43,7 +43,9 @@ class RelativePositionBias(Composite):
     causal: bool = False
 
     def __post_init__(self) -> None:
-        if not (isinstance(self.body, Layer) and self.body._keywords & {"distance_bias", "**"}):
+        if not (
+            isinstance(self.body, Layer) and self.body._keywords & {"distance_bias", ANY_KEYWORD}
+        ):
             raise TypeError(
                 "RelativePositionBias: expected a layer that takes distance_bias=, such as a "
                 f"TransformerEncoder, got {self.body!r}"
