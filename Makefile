@@ -68,7 +68,7 @@ docs: $(VENV)/.extra-docs
 	@echo "Open build/docs/index.html in a browser."
 
 bench: $(VENV)/.extra-bench
-	for name in softmax reduce attention rnn convolution inference accelerate fortran encoders decoder seq2seq vision bfloat16 text classifiers defaults scale training sharding depth short_runs charts; do $(BIN)/python -m experiments.bench $$name || exit; done
+	for name in softmax reduce attention rnn convolution inference accelerate fortran encoders decoder seq2seq vision bfloat16 text classifiers pairs standalone defaults scale training sharding depth short_runs charts; do $(BIN)/python -m experiments.bench $$name || exit; done
 
 clean:
 	rm -rf $(VENV) build

@@ -10,7 +10,6 @@ import enum
 import io
 import json
 import os
-import re
 import sys
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
@@ -18,6 +17,7 @@ from typing import Any
 
 from jaxnets import _model_file, checkpoint
 from jaxnets._errors import DAMAGE, InputError, notice
+from jaxnets._io.cells import never_a_formula
 from jaxnets._io.checksums import checksum, is_intact, mismatch, sealed
 from jaxnets._io.writing import LOCK, new_folder, remove_drafts, require_vacant, write_atomically
 
@@ -26,9 +26,6 @@ FEATURES, SUBWORDS = "features.npy", "tokenizer.json"
 METRICS, MISTAKES, CURVE = "metrics.json", "mistakes.csv", "loss.svg"
 CHECKPOINT, LOG = UNFINISHED = "checkpoint.safetensors", "metrics.jsonl"
 _FILES = MODEL, DESCRIPTION, METRICS, MISTAKES, CURVE, FEATURES, SUBWORDS, CHECKPOINT, LOG
-
-# Some spreadsheets skip spaces and control characters first, or accept the full-width signs.
-_FORMULA = re.compile(r"[\t\r]|[\s\0-\x1f\ufeff]*[-=+@\uff0d\uff1d\uff0b\uff20]")
 
 # The metadata of a classifier's model file.
 OF_TEXTS = {"input": {"shape": ["batch", "length"], "dtype": "int32", "mask": True}}
@@ -199,13 +196,8 @@ def read_metrics(folder: Path) -> dict[str, Any]:
     return {}
 
 
-def _as_text(cell: Any) -> Any:
-    """Puts an apostrophe before a string that a spreadsheet would take for a formula."""
-    return f"'{cell}" if isinstance(cell, str) and _FORMULA.match(cell) else cell
-
-
 def write_mistakes(folder: Path, rows: Sequence[Sequence[Any]]) -> None:
-    csv.writer(text := io.StringIO()).writerows(map(_as_text, row) for row in rows)
+    csv.writer(text := io.StringIO()).writerows(map(never_a_formula, row) for row in rows)
     write_atomically(folder / MISTAKES, text.getvalue().encode(errors="replace"))
 
 

@@ -48,7 +48,7 @@ def test_the_product_imports_its_dependencies_and_no_others():
         "jaxnets/**/*.py", "kernels/**/*.py", "experiments/*.py", "experiments/web/*.py"
     )
     # IPython is imported only where it is already running.
-    assert used - declared("fortran", "images", "onnx", "parquet", "xlsx") == {"IPython"}
+    assert used - declared("fortran", "images", "onnx", "parquet", "sklearn", "xlsx") == {"IPython"}
     # These are declared for JAX's sake.
     assert declared() - used == {"absl", "ml_dtypes"}
 

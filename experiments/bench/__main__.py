@@ -27,6 +27,8 @@ BENCHMARKS = {
     "short_runs": "fine-tuning MiniLM, and 140 steps of a transformer, beside PyTorch",
     "text": "the bag classifier on AG News, beside fastText and scikit-learn",
     "classifiers": "bag, embed and bert on real tasks, beside fastText, an SVM and others",
+    "pairs": "bag, embed and bert on pairs and scores, beside linear baselines",
+    "standalone": "a bag model exported as C, beside fastText's C++",
     "defaults": "the bag classifier on made-up tasks of shapes that those lack, beside an SVM",
     "scale": "training on a file and predicting from it, at 60,000 and 600,000 rows",
     "sharding": "FSDP and tensor parallelism on 8 host devices, beside plain JAX",
@@ -52,6 +54,8 @@ AS_USERS_RUN = (
     "short_runs",
     "text",
     "classifiers",
+    "pairs",
+    "standalone",
     "defaults",
     "scale",
     "sharding",
@@ -75,7 +79,7 @@ def main() -> None:
         "--data",
         type=Path,
         help="AG News: a folder with train.csv and test.csv; for short_runs, any labelled file; "
-        "for classifiers, the folder of the tasks",
+        "for classifiers and pairs, the folder of the tasks",
     )
     options = parser.parse_args()
     if options.name not in AS_USERS_RUN and not KEEP_MEMORY.items() <= os.environ.items():

@@ -20,8 +20,10 @@ def main(options: argparse.Namespace) -> None:
                 csv.writer(file).writerow(["text", "label"])
                 csv.writer(file).writerows(tasks.spliced(news, count))
             row = [f"{count:,}", f"{path.stat().st_size / 1e6:.0f} MB"]
-            for arguments in ("train", path, "--out", run), ("predict", run, "--input", path):
+            train, predict = ("train", path, "--out", run), ("predict", run, "--input", path)
+            for arguments in train, predict, (*predict, "--output", Path(scratch, "out.csv")):
                 figures = run_process("-m", "jaxnets", *arguments)[1]
                 row += f"{figures['seconds']:.1f} s", f"{figures['memory'] / 1e6:,.0f} MB"
             table.append(row)
-    report.print_table(["Rows", "File", "Train", "Peak memory", "Predict", "Peak memory"], table)
+    jobs = (cell for job in ("Train", "Predict", "With --output") for cell in (job, "Peak memory"))
+    report.print_table(["Rows", "File", *jobs], table)

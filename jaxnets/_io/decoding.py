@@ -43,9 +43,10 @@ def _detect_encoding(head: bytes) -> str | None:
 
 @contextlib.contextmanager
 def open_text(source: Source, encoding: str | None, wanted: str) -> Iterator[tuple[TextIO, str]]:
-    """Yields the decoded stream, with universal newlines, and a preview of its start.
+    """Yields the decoded stream, and a preview of its start.
 
-    `wanted` names the accepted formats, for the error about a file that is not text.
+    Line ends are translated, unless the source keeps its `records`. `wanted` names the accepted
+    formats, for the error about a file that is not text.
     """
     name, head = source.name, source.head
     for pattern, what in _NON_TEXT_FORMATS.items():
@@ -55,7 +56,8 @@ def open_text(source: Source, encoding: str | None, wanted: str) -> Iterator[tup
     try:
         # A file that starts in ASCII may go on in UTF-8.
         codec = _UTF_8 if codecs.lookup(chosen).name in ("ascii", "utf-8") else chosen
-        text = io.TextIOWrapper(io.BufferedReader(source), codec)
+        newline = None if source.records is None else ""
+        text = io.TextIOWrapper(io.BufferedReader(source), codec, newline=newline)
         start = head.decode(codec, "replace")  # the head may end within a character
     except (LookupError, UnicodeError):
         raise InputError(f"{name} cannot be read in the encoding {chosen!r}") from None

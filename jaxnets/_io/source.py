@@ -66,6 +66,7 @@ class Source(io.RawIOBase):
     - `paused` says whether `head` stops early because the pipe's writer had no more to send yet.
     - `consumed` counts the bytes that have been read.
     - `before_waiting` is called before a read that will block.
+    - `records`, if it is set to a dict, gets each row as the file has it, by the row's number.
     """
 
     def __init__(self, name: str, file: Any, path: Path | None = None, part: str = "") -> None:
@@ -74,6 +75,7 @@ class Source(io.RawIOBase):
         # `_record` has the number, the unit and the starting offset of the current record.
         self.consumed, self._record = 0, (0, "", -1)
         self.before_waiting: Callable[[], None] = lambda: None
+        self.records: dict[int, Any] | None = None
         head, size, deadline = bytearray(), HEAD_BYTES, 0.0
         while len(head) < size and not (self.ended or self.paused):
             head += (data := file.read1(size - len(head)))

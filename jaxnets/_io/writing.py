@@ -84,8 +84,8 @@ def write_atomically(path: Path, data: bytes) -> None:
         file.write(data)
 
 
-def write_export(path: Path, data: bytes, signature: bytes) -> None:
-    """Writes a file that begins with `signature`, in place of none, an empty one or one like it."""
+def check_export(path: Path, signature: bytes) -> None:
+    """Raises if there is a file that is not empty, and does not begin with `signature`."""
     if path.is_file():
         with path.open("rb") as file:
             if file.read(len(signature)) not in (b"", signature):
@@ -93,6 +93,11 @@ def write_export(path: Path, data: bytes, signature: bytes) -> None:
                     f"the export would replace {path}, which is not an earlier export by jaxnets; "
                     "choose another name, or delete that file"
                 )
+
+
+def write_export(path: Path, data: bytes, signature: bytes) -> None:
+    """Writes a file that begins with `signature`, in place of none, an empty one or one like it."""
+    check_export(path, signature)
     write_atomically(path, data)
 
 

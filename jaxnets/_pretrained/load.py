@@ -83,12 +83,14 @@ def load_with_head(
     return loaded
 
 
-def load_encoder(source: hub.Source, config: Config, dtype: str | None = None) -> Checkpoint:
-    """Loads the body alone, with the embedding of token type 0 folded into the position table."""
+def load_encoder(
+    source: hub.Source, config: Config, dtype: str | None = None, pairs: bool = False
+) -> Checkpoint:
+    """Loads the body alone. Unless it is for `pairs`, token type 0 is folded into the positions."""
     config = dataclasses.replace(config, dtype=dtype) if dtype else config
     loaded: Any = _load(config, Tensors(source, config), "none", reports_head=False)
     layers, params = list(loaded.model.layers), list(loaded.params.values())
-    if isinstance(layers[1], TokenTypes):
+    if isinstance(layers[1], TokenTypes) and not pairs:
         del layers[1]
         if types := params.pop(1):
             table, rows = (np.asarray(own["table"], np.float32) for own in (params[1], types))

@@ -46,6 +46,8 @@ def advise(
 
 def _has_room(scores: Mapping[str, Any]) -> bool:
     """False for a score that is nearly perfect, or that many rows show to be that of guessing."""
+    if "test_pearson" in scores:
+        return (scores["test_pearson"] or 0) < _GOOD_ENOUGH
     is_guessing = scores["test_interval"][0] <= scores["test_baseline"]
     if is_guessing and scores["test_examples"] >= _ENOUGH_TESTS:
         return False

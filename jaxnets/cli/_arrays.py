@@ -2,17 +2,19 @@
 
 import contextlib
 import io
+import os
 import shutil
+import sys
 import tempfile
 import tokenize
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
 from numpy.lib import format as npy
 
 from jaxnets._errors import InputError
-from jaxnets._io.source import Source
+from jaxnets._io.source import Source, split_part
 from jaxnets._io.writing import replacing
 
 
@@ -35,13 +37,17 @@ def mapped_npy(source: Source) -> Iterator[np.ndarray]:
         yield np.asarray(array)
 
 
-def output_path(output: str, source: str) -> Path:
-    """Checks that `--output` names a .npy file other than `--input`, and returns its path."""
-    path = Path(output)
-    if path.suffix.lower() != ".npy" or path.is_dir():
-        raise InputError(f"--output takes a .npy file, got {path}")
-    if path.resolve() == Path(source).resolve():
-        raise InputError(f"--output would replace the input, {path}; choose another name")
+def output_path(output: str, source: str | None, suffixes: Sequence[str] = (".npy",)) -> Path:
+    """Checks that `--output` names a file of such a kind, other than `--input`, and returns it."""
+    path = Path(output).expanduser()
+    if path.suffix.lower() not in suffixes or path.is_dir():
+        kinds = " or ".join(filter(None, [", ".join(suffixes[:-1]), suffixes[-1]]))
+        raise InputError(f"--output takes a {kinds} file, got {path}")
+    with contextlib.suppress(OSError):  # one of the two does not exist
+        name = split_part(source or "")[0]
+        read = os.fstat(sys.stdin.fileno()) if name == "-" else Path(name).expanduser().stat()
+        if os.path.samestat(read, path.stat()):
+            raise InputError(f"--output would replace the input, {path}; choose another name")
     return path
 
 

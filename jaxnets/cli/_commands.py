@@ -11,7 +11,7 @@ from jaxnets.cli._shell import Parser, command
 from jaxnets.cli._training import add_training_options
 
 _MODEL = "a run folder, a .safetensors file from jn.save, or a Fortran model file"
-_CLASSIFIER = "a Hugging Face classifier: its folder, or hf:OWNER/NAME"
+_CLASSIFIER = "a Hugging Face classifier or cross-encoder: its folder, or hf:OWNER/NAME"
 _INT8 = "round the weights to 8 bits: about twice as fast on a CPU, and a little less exact"
 _FILE = (
     "texts and labels: CSV, TSV, JSON, .xlsx, Parquet, fastText, or a folder for each class; "
@@ -22,6 +22,8 @@ _EXAMPLES = """\
 A text classifier, from your own file:
   jaxnets train tickets.csv
   jaxnets predict runs/tickets "My card was declined"
+  jaxnets predict runs/tickets --input inbox.xlsx --output routed.csv
+  jaxnets export runs/tickets --c tickets.c                  # or --js
   jaxnets train tickets.csv --model embed --out runs/embed   # best on few rows
 
 Fast prediction, with a pretrained model or a saved one:
@@ -40,14 +42,16 @@ the CUDA path has not yet run on a GPU. `jaxnets info` says what is live here.
 Each command has its own --help."""
 
 
-def _add_file_options(parser: Parser, labelled: bool) -> None:
+def _add_file_options(parser: Parser, labelled: bool, pairs: bool = True) -> None:
     about = "These are found from the file unless given. A COLUMN is a name, or a number from 1."
     add = parser.add_argument_group("reading a file of texts", about).add_argument
     parser.set_defaults(text=[], label=None, label_columns=(), label_separator=None, lines=False)
-    parser.set_defaults(label_file=None, rejected=None)
+    parser.set_defaults(label_file=None, rejected=None, pair=None)
     add("--text", action="append", metavar="COLUMN", help="holds the text; repeat to join several")
+    if pairs:
+        add("--pair", nargs=2, metavar=("A", "B"), help="the columns that hold a pair of texts")
     if labelled:
-        add("--label", metavar="COLUMN", help="holds the label")
+        add("--label", metavar="COLUMN", help="holds the label, or the score")
         about = "hold 0 or 1, one column for each label"
         add("--label-columns", type=lambda given: given.split(","), metavar="A,B", help=about)
         add("--label-separator", metavar="TEXT", help="stands between a text's labels in a cell")
@@ -70,15 +74,19 @@ def _add_speed_options(parser: Parser) -> None:
 
 def _train(parser: Parser) -> None:
     add = parser.add_argument
-    add("file", metavar="FILE", help=_FILE)
+    add("files", nargs="+", metavar="FILE", help=_FILE)
     add("--test", metavar="FILE", help="a file to score on (default: hold out part of FILE)")
     add("--test-label-file", metavar="FILE", help="as --label-file, for --test")
     add("--weight", metavar="COLUMN", help="holds how much each row counts in training")
+    about = "holds a customer or the like, whose rows stay on one side of every split"
+    add("--group", metavar="COLUMN", help=about)
     add = parser.add_mutually_exclusive_group().add_argument
     about = "a text may have several labels (default: where the file evidently has them)"
     add("--multi-label", action="store_const", const=True, help=about)
-    about = "each text has one label, whatever it looks like"
+    about = "each text has one class, whatever it looks like"
     add("--single-label", action="store_const", const=False, dest="multi_label", help=about)
+    about = "the label is a number to predict (default: where the file evidently has scores)"
+    add("--regression", action="store_true", help=about)
     add_training_options(parser)
     _add_file_options(parser, labelled=True)
 
@@ -95,7 +103,7 @@ def _eval(parser: Parser) -> None:
 def _predict(parser: Parser) -> None:
     add = parser.add_argument
     add("run", metavar="RUN_OR_MODEL_FILE", help=f"{_MODEL}; or {_CLASSIFIER}")
-    add("texts", metavar="TEXT", nargs="*", help="a text to classify, with a run folder")
+    add("texts", metavar="TEXT", nargs="*", help="a text, with a run folder; two for a pair")
     add(
         "--input",
         metavar="FILE",
@@ -105,9 +113,16 @@ def _predict(parser: Parser) -> None:
     add("--json", action="store_true", help="print a line of JSON for each text or row")
     add("--top", type=int, metavar="K", help="print a text's K likeliest labels")
     add("--threshold", type=float, metavar="P", help="print those with at least this probability")
+    about = "give no label below this probability, or to a text with no known feature"
+    add("--min-confidence", type=float, metavar="P", help=about)
+    add("--explain", action="store_true", help="add the pieces of each text that decided most")
+    add(
+        "--output",
+        metavar="FILE",
+        help="for texts, write the input's rows with their answers, as .csv, .tsv, .xlsx, .parquet "
+        "or .jsonl; for a model file, write its outputs as .npy",
+    )
     _add_speed_options(parser)
-    add = parser.add_argument_group("with a model file").add_argument
-    add("--output", metavar="FILE.npy", help="write the outputs here, rather than print them")
     about = "the precision to run a Fortran model in (default: float32)"
     add("--dtype", choices=("float32", "float64"), help=about)
     _add_file_options(parser, labelled=False)
@@ -131,7 +146,7 @@ def _embed(parser: Parser) -> None:
     )
     add("--revision", metavar="NAME", help="a branch, tag or commit on the hub")
     _add_speed_options(parser)
-    _add_file_options(parser, labelled=False)
+    _add_file_options(parser, labelled=False, pairs=False)
 
 
 def _within(low: float, high: float, kind: type = float) -> Callable[[str], float]:
@@ -182,11 +197,21 @@ def _generate(parser: Parser) -> None:
 
 
 def _export(parser: Parser) -> None:
-    parser.add_argument("run", metavar="RUN_OR_MODEL_FILE", help=_MODEL)
+    parser.add_argument(
+        "run", metavar="RUN_OR_MODEL_FILE", help=f"{_MODEL}; or a Hugging Face model of texts"
+    )
     add = parser.add_mutually_exclusive_group(required=True).add_argument
-    add("--onnx", metavar="FILE", help="write an ONNX file, checked with ONNX Runtime")
+    add(
+        "--onnx",
+        metavar="FILE",
+        help="write an ONNX file, checked with ONNX Runtime, and any tokenizer",
+    )
+    add("--c", metavar="FILE.c", help="write a bag model as one C99 file that reads raw strings")
+    add("--js", metavar="FILE.mjs", help="write it as one JavaScript module")
     add("--fortran", metavar="FILE.f90", help="write a dense network as a Fortran module")
-    parser.add_argument("--int8", action="store_true", help=f"with --onnx, {_INT8}")
+    parser.add_argument("--int8", action="store_true", help=_INT8)
+    about = "with --onnx, let a Hugging Face classifier's file read pairs of texts"
+    parser.add_argument("--pairs", action="store_true", help=about)
 
 
 def _info(parser: Parser) -> None:
@@ -209,15 +234,19 @@ def _parser() -> Parser:
         subparser.set_defaults(command=name, function=f"jaxnets.cli.{function}")
         return subparser
 
-    _train(add("train", "_labelled:train", "train a classifier on a file of texts and labels"))
-    _eval(add("eval", "_labelled:evaluate", "score a classifier on a file of texts and labels"))
-    about = "print the class of each text, or a model's output for each row of numbers"
+    _train(
+        add("train", "_labelled:train", "train a model on files of texts, with labels or scores")
+    )
+    _eval(
+        add("eval", "_labelled:evaluate", "test a model on a file of texts, with labels or scores")
+    )
+    about = "give each text's class or score, or a model's output for each row of numbers"
     _predict(add("predict", "_predict:predict", about))
     _embed(add("embed", "_embed:embed", "turn a file of texts into a pretrained encoder's vectors"))
     _generate(
         add("generate", "_generate:generate", "print a language model's text as it writes it")
     )
-    _export(add("export", "_export:export", "write a model as ONNX, or as a Fortran module"))
+    _export(add("export", "_export:export", "write a model as ONNX, C, JavaScript or Fortran"))
     _info(add("info", "_info:info", "show versions, devices and back ends"))
     return parser
 
@@ -230,10 +259,11 @@ def main(arguments: Sequence[str] | None = None) -> None:
     """
     parser = _parser()
     options, rest = parser.parse_known_args(arguments)
-    if rest and options.command == "predict":  # argparse stops reading texts at the first option
-        later = Parser("jaxnets predict")
-        later.add_argument("texts", nargs="*")
-        options.texts += later.parse_args(rest).texts
+    # argparse stops reading texts or files at the first option.
+    if rest and (listed := vars(options).get("texts", vars(options).get("files"))) is not None:
+        later = Parser(f"jaxnets {options.command}")
+        later.add_argument("more", nargs="*")
+        listed += later.parse_args(rest).more
     elif rest:
         Parser(f"jaxnets {options.command}").error(f"unrecognized arguments: {' '.join(rest)}")
     pkgutil.resolve_name(options.function)(options)

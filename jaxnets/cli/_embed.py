@@ -10,7 +10,7 @@ from jaxnets._io.source import split_part
 from jaxnets.cli._arrays import output_path, writing_npy
 from jaxnets.cli._reading import reading
 from jaxnets.text._encoder import TEXTS_AT_ONCE, Encoder, counter
-from jaxnets.text._reading import Columns, feed_texts
+from jaxnets.text._reading import Columns, Fed, feed_texts
 from jaxnets.text._tokenizers.cuts import Cuts
 from jaxnets.training._progress import show_progress
 
@@ -32,11 +32,11 @@ def embed(options: argparse.Namespace) -> None:
     ):
         count, total = counter(display), 0
 
-        def consume(texts: list[str]) -> None:
+        def consume(batch: Fed) -> None:
             nonlocal total
             many = total >= TEXTS_AT_ONCE
-            write(encoder._embed(texts, prompt, options.normalize, count, cuts, many))
-            total += len(texts)
+            write(encoder._embed(batch.texts, prompt, options.normalize, count, cuts, many))
+            total += len(batch.texts)
 
         write(np.empty((0, encoder.width), np.float32))  # so that an empty input has a shape
         feed_texts(options.input, consume, TEXTS_AT_ONCE, reading(options), Columns(), "embedded")

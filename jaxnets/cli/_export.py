@@ -1,4 +1,4 @@
-"""`jaxnets export RUN_OR_MODEL_FILE --onnx FILE`, or `--fortran FILE`."""
+"""`jaxnets export RUN_OR_MODEL_FILE --onnx FILE`, or `--fortran`, `--c` or `--js`."""
 
 import argparse
 import functools
@@ -12,28 +12,17 @@ import numpy as np
 
 from jaxnets import _runs, checkpoint, interop
 from jaxnets._errors import DAMAGE, InputError, printable
+from jaxnets._io.writing import check_export, write_export
 from jaxnets._transforms.quantize import quantize
+from jaxnets.cli._export_texts import Graph, export_source, reads_texts, text_graph
 from jaxnets.cli._models import existing, first_layer, input_width, is_ours, load_model
 from jaxnets.interop._fortran.export import module_name
 from jaxnets.layers._embedding import Embedding, EmbeddingBag
-from jaxnets.text import _saving
 
 _FROM_PYTHON = "export it with jn.interop.export_onnx(..., example=)"
 _SIZES = 8, 1, 256  # lengths to try for a dynamic axis, since a model may restrict them
+_TOKENIZER = b'{"version":"1.0","truncation":'  # how `tokenizers` begins a file
 _MOST_NUMBERS = 2**27  # in an example input; a file states its shape in a few bytes
-
-
-def _open(source: Path) -> tuple[Path, checkpoint.Checkpoint, dict[str, str]]:
-    """The model's file, its content, and the metadata to export with it."""
-    path, classes, rule = source / _runs.MODEL if source.is_dir() else source, None, None
-    if source.is_dir() and not _runs.has_other_model(source):
-        run = _saving.read(source)
-        classes, rule = run._names, _saving.decision_rule(run)
-    saved = load_model(path)
-    lists = {name: saved.metadata.get(name) for name in ("classes", "input_names")}
-    lists["classes"] = classes or lists["classes"]
-    lists["multi_label"] = rule
-    return path, saved, {name: json.dumps(names) for name, names in lists.items() if names}
 
 
 def _input_spec(path: Path, saved: checkpoint.Checkpoint) -> Any:
@@ -93,21 +82,50 @@ def _export_fortran(source: Path, target: Path) -> None:
     print("  call predict(x, y)  ! x(inputs, rows) and y(outputs, rows)")
 
 
-def export(options: argparse.Namespace) -> None:
-    if options.fortran is not None:
-        if options.int8:
-            raise InputError("--int8 is for --onnx; a Fortran module has no int8 weights")
-        _export_fortran(existing(options.run), Path(options.fortran))
-        return
-    source, target = existing(options.run), Path(options.onnx)
-    path, saved, metadata = _open(source)
-    spec = _input_spec(path, saved)
-    saved = quantize(*saved) if options.int8 else saved
+def _export_graph(source: Path, target: Path, graph: Graph, spec: Any, int8: bool) -> None:
+    saved = quantize(*graph.model) if int8 else graph.model
     try:
         examples = [_example(spec, size) for size in _SIZES]
     except DAMAGE:
         fault = f"is not valid, or has over {_MOST_NUMBERS:,} numbers"
-        raise InputError(f"{path} records an input that {fault}; {_FROM_PYTHON}") from None
+        raise InputError(f"{source} records an input that {fault}; {_FROM_PYTHON}") from None
     given = next((given for given in examples if _takes(saved, given)), examples[0])
+    given["keywords"] = {"types": given["example"]} if graph.has_types else None
+    metadata = {name: json.dumps(value) for name, value in graph.metadata.items() if value}
     interop.export_onnx(target, *saved, **given, metadata=metadata)
     _report(target)
+
+
+def _export_onnx(options: argparse.Namespace, target: Path) -> None:
+    if not reads_texts(options.run):
+        path = source / _runs.MODEL if (source := existing(options.run)).is_dir() else source
+        saved = load_model(path)
+        metadata = {name: saved.metadata.get(name) for name in ("classes", "input_names")}
+        graph = Graph(saved, metadata, None)
+        _export_graph(path, target, graph, _input_spec(path, saved), options.int8)
+        return
+    graph = text_graph(options.run, options.pairs)
+    beside = target.parent / f"{target.stem}.{_runs.SUBWORDS}"
+    if graph.tokenizer:
+        check_export(beside, _TOKENIZER)
+    _export_graph(Path(options.run), target, graph, _runs.OF_TEXTS["input"], options.int8)
+    if not graph.tokenizer:
+        print("Its ids come from the model's `encode`. For raw strings, bag has --c and --js.")
+        return
+    graph.tokenizer.enable_padding(pad_id=0, pad_token=graph.tokenizer.id_to_token(0) or "")
+    write_export(beside, graph.tokenizer.to_str().encode(), _TOKENIZER)
+    types = ", and type_ids are types" * graph.has_types
+    print(printable(f"Wrote {beside}: its ids are x, attention_mask is mask{types}."))
+
+
+def export(options: argparse.Namespace) -> None:
+    if options.onnx is not None:
+        _export_onnx(options, Path(options.onnx))
+    elif options.pairs:
+        raise InputError("--pairs is for --onnx, with a Hugging Face classifier")
+    elif options.fortran is None:
+        export_source(options)
+    elif options.int8:
+        raise InputError("--int8 is for --onnx; a Fortran module has no int8 weights")
+    else:
+        _export_fortran(existing(options.run), Path(options.fortran))

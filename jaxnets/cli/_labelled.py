@@ -1,7 +1,6 @@
 """`jaxnets train` and `jaxnets eval`: the commands on a user's labelled file."""
 
 import argparse
-import dataclasses
 import itertools
 import json
 import re
@@ -14,9 +13,9 @@ import numpy as np
 from jaxnets._errors import InputError, notice, printable
 from jaxnets._io.source import split_part
 from jaxnets._runs import has_classifier
+from jaxnets.cli._outcome import Outcome, Test
 from jaxnets.cli._reading import columns_of_run, describe_columns, reading
 from jaxnets.cli._results import (
-    Outcome,
     check_overlap,
     mention_shared,
     print_next_steps,
@@ -25,29 +24,26 @@ from jaxnets.cli._results import (
 )
 from jaxnets.cli._scores import headline
 from jaxnets.cli._training import fit_options
-from jaxnets.datasets._dataset import Texts
-from jaxnets.text import Classifier
+from jaxnets.cli._training_files import read_training
+from jaxnets.text import Classifier, Regressor
 from jaxnets.text._copies import find_copies
 from jaxnets.text._examples import TrainingSet
-from jaxnets.text._labels import (
-    check_classes,
-    in_order,
-    lookalike_key,
-    tidy,
-    warn_of_lists,
-    warn_of_scores,
-)
+from jaxnets.text._labels import in_order, lookalike_key, tidy
 from jaxnets.text._logits import remembering_embeddings
 from jaxnets.text._reading import Examples, read_examples
 from jaxnets.text._recipes.options import Defaults
+from jaxnets.text._regressor import load_either
 from jaxnets.text._saving import defaults_for
+from jaxnets.text._texts import Text
 from jaxnets.training import distributed
 
 HELD_OUT, MOST_HELD_OUT = 0.2, 10_000
 
 
-def _as_test(test: Examples, classes: Sequence[str], allow_new: bool) -> Texts:
+def _as_test(test: Examples, classes: Sequence[str], allow_new: bool) -> Test:
     """Spells the test labels as the training classes are spelt, and reports any that are new."""
+    if test.are_scores:
+        return Test(test.texts, test.labels, test.rows)
     # JSON, pandas and spreadsheets each have their own case for a truth value.
     truths = [name for name in classes if name.lower() in ("true", "false")]
     known = {case(name): name for name in truths for case in (str.lower, str.upper, str.title)}
@@ -66,15 +62,15 @@ def _as_test(test: Examples, classes: Sequence[str], allow_new: bool) -> Texts:
         notice(f"warning: {fault}; the {rows} count as mistakes.")
     if test.multi_label:
         lists = [[known.get(label, label) for label in own] for own in test.labels]
-        return Texts(test.texts, lists)
-    return Texts(test.texts, [known.get(label, label) for label in test.labels])
+        return Test(test.texts, lists, test.rows)
+    return Test(test.texts, [known.get(label, label) for label in test.labels], test.rows)
 
 
 def _selected(rows: Sequence[Any] | None, chosen: np.ndarray) -> Any:
     return rows and list(itertools.compress(rows, chosen))
 
 
-def _count_shared(train: list[str], test: list[str]) -> int:
+def _count_shared(train: list[Text], test: list[Text]) -> int:
     return int((find_copies(train + test).near[len(train) :] < len(train)).sum())
 
 
@@ -99,35 +95,17 @@ def _count_copies(examples: TrainingSet, name: str) -> dict[str, int]:
 def _hold_out(examples: TrainingSet, copies: str, seed: int) -> tuple[np.ndarray, np.ndarray]:
     """Returns masks of the rows to hold out, and of those of them to score."""
     count = min(int(HELD_OUT * len(examples)), MOST_HELD_OUT)
-    held = examples.task.hold_out(examples.y, examples.groups(copies), count, seed)
+    held = examples.hold_out(count, copies, seed)
     scored = np.zeros_like(held)
     scored[examples.unseen(np.flatnonzero(held))] = True
     if spoilt := held.sum() - scored.sum():
+        cause = "This run keeps an earlier release's split"
         notice(
-            f"This run keeps an earlier release's split, so {spoilt:,} of its {held.sum():,} "
-            "held-out rows have near copies in training; they are left out of the score."
+            f"{cause if examples.given_groups is None else 'This run keeps each group whole'}, so "
+            f"{spoilt:,} of its {held.sum():,} held-out rows have near copies in training; they "
+            "are left out of the score."
         )
     return held, scored
-
-
-def _read_training(options: argparse.Namespace, multi_label: bool | None) -> Examples:
-    if options.label_separator:
-        if multi_label is False:
-            raise InputError("--label-separator is for several labels; leave out --single-label")
-        multi_label = True
-    how = reading(options, multi_label)
-    columns = dataclasses.replace(how.columns, weight=options.weight)
-    data = read_examples(options.file, dataclasses.replace(how, columns=columns))
-    if data.multi_label and multi_label is None:
-        notice("If each text has just one label, pass --single-label.")
-    if not data.multi_label:
-        if multi_label is None:
-            warn_of_lists(data.name, data.labels, "for several labels, pass --multi-label")
-        warn_of_scores(data.name, data.first_places)
-    remedy = f"; if column {data.columns.label!r} is not the label, choose with --label"
-    rows = sum(map(len, data.labels)) if data.multi_label else len(data.texts)
-    check_classes(data.name, data.first_places, rows, "" if data.columns.flags else remedy)
-    return data
 
 
 def _run_name(file: str) -> str:
@@ -139,33 +117,41 @@ def _run_name(file: str) -> str:
 def train(options: argparse.Namespace) -> None:
     if options.test_label_file and options.test is None:
         raise InputError("--test-label-file needs the test texts too; give them with --test")
-    settings = fit_options(options, _run_name(options.file), keep_memory=True)
+    settings = fit_options(options, _run_name(options.files[0]), keep_memory=True)
     defaults = Defaults.of(defaults_for(settings["folder"], options.resume))
-    data = _read_training(options, options.multi_label if defaults.several_labels else False)
+    data, files = read_training(options, defaults)
     classes, rows = in_order(data.first_places), len(data.texts)
-    examples = TrainingSet.of(data.texts, data.labels, classes, data.multi_label, None, None)
+    if data.are_scores:
+        examples = TrainingSet.of_scores(data.texts, data.labels, None, data.groups)
+    else:
+        labels = data.labels, classes, data.multi_label
+        examples = TrainingSet.of(data.texts, *labels, None, None, data.groups)
     counts = _count_copies(examples, data.name)
     # A linear model takes seconds to fit, so after its test it is fitted again on all the rows.
     # Any other is trained on the split, and a resumed one must keep the split that it began on.
     is_linear = settings["model"] in ("bag", "embed")
     if options.test is None:
         held, scored = _hold_out(examples, "near" if is_linear else defaults.copies, options.seed)
-        test = Texts(_selected(data.texts, scored), _selected(data.labels, scored))
-        title, origin = "Held-out", f"a stratified split of {data.name}"
+        test = Test(*(_selected(c, scored) for c in (data.texts, data.labels, data.rows, files)))
+        split = f"split by {data.columns.group!r}" if data.groups else "stratified split"
+        title, origin = "Held-out", f"a {split} of {data.name}"
     else:
-        how = reading(options, data.multi_label)
-        how = dataclasses.replace(how, label_file=options.test_label_file)
+        kind = {"multi_label": data.multi_label, "scores": data.are_scores}
+        how = reading(options, **kind, pairs=data.columns.pair, label_file=options.test_label_file)
         other = read_examples(options.test, how, data.columns)
         held, test = np.zeros(rows, bool), _as_test(other, classes, options.allow_new_labels)
         title, origin = "Test", other.name
         counts["shared_examples"] = _count_shared(data.texts, test.texts)
         mention_shared(origin, counts["shared_examples"], len(test.texts))
 
-    def fit(chosen: np.ndarray, **changes: Any) -> Classifier:
-        texts, labels, weights = (
-            _selected(c, chosen) for c in (data.texts, data.labels, data.weights)
+    def fit(chosen: np.ndarray, **changes: Any) -> Classifier | Regressor:
+        texts, labels, weights, groups = (
+            _selected(c, chosen) for c in (data.texts, data.labels, data.weights, data.groups)
         )
-        return Classifier.fit(texts, labels, classes=classes, weights=weights, **settings | changes)
+        given = {"weights": weights, "groups": groups} | settings | changes
+        if data.are_scores:
+            return Regressor.fit(texts, labels, **given)
+        return Classifier.fit(texts, labels, classes=classes, **given)
 
     refit = is_linear and bool(held.any())
     classifier = fit(~held, folder=None, resume=False) if refit else fit(~held)
@@ -181,7 +167,7 @@ def train(options: argparse.Namespace) -> None:
 
     trained = rows if refit else rows - int(held.sum())
     metrics = {
-        "dataset": Path(data.name).name,
+        "dataset": " + ".join(Path(name).name for name in dict.fromkeys(files or [data.name])),
         "columns": describe_columns(data.columns),
         "train_examples": trained,
         "held_out": options.test is None,
@@ -194,15 +180,21 @@ def train(options: argparse.Namespace) -> None:
             print(f"The saved model was then refitted on all {rows:,} rows.")
         outcome.print_details()
     else:
-        print(printable(f"{data.name} has too few rows to hold any out, so there is no score."))
+        few = "groups" if data.groups else "rows"
+        print(printable(f"{data.name} has too few {few} to hold any out, so there is no score."))
     print_next_steps(settings, data.texts, outcome, '"Some new text"')
 
 
 def evaluate(options: argparse.Namespace) -> None:
-    classifier = Classifier.load(options.run, int8=options.int8, precision=options.precision)
-    if options.label_separator and not classifier.multi_label:
+    classifier = load_either(options.run, options.int8, options.precision)
+    multi_label = isinstance(classifier, Classifier) and classifier.multi_label
+    if options.label_separator and not multi_label:
         raise InputError(f"{options.run} gives a text one label; leave out --label-separator")
-    how, earlier = reading(options, classifier.multi_label), columns_of_run(Path(options.run))
+    kind = {"multi_label": multi_label, "scores": isinstance(classifier, Regressor)}
+    how, earlier = (
+        reading(options, **kind, pairs=classifier._pairs),
+        columns_of_run(Path(options.run)),
+    )
     data = read_examples(options.file, how, earlier)
     outcome = Outcome.of(classifier, _as_test(data, classifier._names, options.allow_new_labels))
     overlap = check_overlap(classifier, data.texts, data.name)

@@ -2,53 +2,24 @@
 
 import argparse
 import contextlib
-import json
 import re
 import shlex
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
-from jaxnets._errors import InputError, printable
+from jaxnets._errors import InputError, notice
+from jaxnets.cli._answers import answers_of
 from jaxnets.cli._models import existing
-from jaxnets.text import Classifier
-from jaxnets.text._classifier import check_limits
+from jaxnets.text._regressor import load_either
 from jaxnets.text._saving import ON_THE_HUB
+from jaxnets.text._text_model import TextModel
 from jaxnets.text._tokenizers.cuts import Cuts
 
 _MOST_TEXTS, _MOST_PROBABILITIES = 16_384, 1 << 19  # in one batch
+_MOST_RECORDS = 4096  # in one batch for `--output`, where each takes far more memory than its text
 _DATA_FILE = re.compile(r"(?i)[^\s:]+\.(csv|tsv|txt|jsonl?|ndjson|xlsx|parquet)(\.gz)?(::.+)?|-")
-
-
-def _printer(
-    classifier: Classifier, options: argparse.Namespace, cuts: Cuts
-) -> Callable[[list[str]], None]:
-    """Returns a function that classifies a batch of texts and prints a line for each."""
-    classes, limits = classifier._names, (options.top, options.threshold)
-    shown = list(map(printable, classes))
-    gives_lists = classifier.multi_label or limits != (None, None)
-
-    def as_object(row: list[float], chosen: list[int]) -> str:
-        best = max(range(len(row)), key=row.__getitem__) if not chosen else chosen[0]
-        listed = {"labels": [classes[i] for i in chosen]} if gives_lists else {}
-        each = {"probabilities": dict(zip(classes, row, strict=True))}
-        return json.dumps({"label": classes[best], "probability": row[best], **listed, **each})
-
-    def write(texts: list[str]) -> None:
-        found = classifier._probabilities(texts, cuts)
-        if options.json:
-            rows = found.astype(float).round(6).tolist()
-            lines: Iterable[str] = map(as_object, rows, classifier._task.choose(found, *limits))
-        elif gives_lists:
-            pairs = zip(found, classifier._task.choose(found, *limits), strict=True)
-            lines = ("\t".join(f"{shown[i]}\t{row[i]:.4f}" for i in own) for row, own in pairs)
-        else:
-            best = (shown[i] for i in found.argmax(-1).tolist())
-            lines = map("{}\t{:.4f}".format, best, found.max(-1).tolist())
-        sys.stdout.write("\n".join(lines) + "\n")
-        sys.stdout.flush()
-
-    return write
 
 
 def _names_a_file(text: str) -> bool:
@@ -60,24 +31,69 @@ def _names_a_file(text: str) -> bool:
     return bool(_DATA_FILE.fullmatch(text))
 
 
-def _predict_texts(options: argparse.Namespace) -> None:
-    for name in filter(_names_a_file, options.texts):
+def _given_texts(model: TextModel, options: argparse.Namespace) -> list[Any]:
+    """Returns the TEXT arguments. Without `--input`, `--pair` has the texts themselves."""
+    texts = [*(options.pair or ()), *options.texts]
+    for name in filter(_names_a_file, texts):
         raise InputError(
             f"{name!r:.200} looks like a file; read its texts with --input {shlex.quote(name):.200}"
             ", or to classify the name itself, pipe it to --input -"
         )
-    check_limits(options.top, options.threshold)
-    classifier = Classifier.load(options.run, int8=options.int8, precision=options.precision)
-    with Cuts() as cuts:
-        write = _printer(classifier, options, cuts)
-        if options.input is None:
-            write(options.texts)
-            return
-        from jaxnets.cli._reading import columns_of_run, reading
-        from jaxnets.text._reading import feed_texts
+    if not (options.pair or model._pairs):
+        return texts
+    if model._pairs is False:
+        raise InputError("this model reads single texts; leave out --pair")
+    if len(texts) % 2:
+        raise InputError(
+            f"this model reads pairs; give two texts for each, not {len(texts)} in all"
+        )
+    return list(zip(texts[::2], texts[1::2], strict=True))
 
-        most = min(_MOST_TEXTS, _MOST_PROBABILITIES // len(classifier.classes))
-        feed_texts(options.input, write, most, reading(options), columns_of_run(Path(options.run)))
+
+def _feed(
+    model: TextModel, options: argparse.Namespace, consume: Callable[..., None]
+) -> tuple[Any, Any]:
+    """Calls `consume(texts, rows, records)` for each batch, and returns the records' `Layout`."""
+    if options.input is None:
+        texts = _given_texts(model, options)
+        is_single = isinstance(texts[0], str)
+        consume(texts, range(1, len(texts) + 1), texts if is_single else list(map(list, texts)))
+        return ["text"] if is_single else ["first", "second"], None
+    # These are imported here, to keep a few texts quick to start.
+    from jaxnets.cli._reading import columns_of_run, reading
+    from jaxnets.text._reading import feed_texts
+
+    most = _MOST_RECORDS if options.output else _MOST_TEXTS
+    most = min(most, _MOST_PROBABILITIES // len(model.classes))
+    how = reading(options, pairs=model._pairs, keeps_records=bool(options.output))
+    earlier = columns_of_run(Path(options.run))
+    return feed_texts(options.input, lambda batch: consume(*batch), most, how, earlier)
+
+
+def _predict_texts(options: argparse.Namespace) -> None:
+    model = load_either(options.run, options.int8, options.precision)
+    with Cuts() as cuts:
+        answers = answers_of(model, options, cuts)
+
+        def show(texts: list[Any], rows: list[int], _: Any) -> None:
+            lines = answers.objects(texts, rows) if options.json else answers.lines(texts)
+            sys.stdout.write("\n".join(lines) + "\n")
+            sys.stdout.flush()
+
+        if not options.output:
+            _feed(model, options, show)
+        else:
+            from jaxnets._io.tables import SUFFIXES, writing_table
+            from jaxnets.cli._arrays import output_path
+
+            path = output_path(options.output, options.input, SUFFIXES)
+            with writing_table(path, answers.columns) as table:
+                table.headings, table.parquet = _feed(
+                    model, options, lambda texts, _, own: table.extend(own, answers.cells(texts))
+                )
+            added = ", ".join(table.names(unique=False)[len(table.keys) :])
+            notice(f"Wrote {table.count:,} rows to {path}, with {added} at the end of each.")
+        answers.report()
 
 
 def predict(options: argparse.Namespace) -> None:
@@ -88,8 +104,12 @@ def predict(options: argparse.Namespace) -> None:
     if (of_texts and path.is_file()) or ((of_texts or options.encoding) and options.input is None):
         raise InputError("the options for reading a file need a run folder and --input FILE")
     if path.is_file():
-        if options.top is not None or options.threshold is not None:
-            raise InputError("--top and --threshold are for texts, with a run folder")
+        limits = options.top, options.threshold, options.min_confidence, options.pair
+        if options.explain or limits != (None,) * 4:
+            raise InputError(
+                "--top, --threshold, --min-confidence, --explain and --pair are for texts, with a "
+                "run folder"
+            )
         if options.input is None:
             raise InputError(
                 f"{path} is a file: give its rows with --input FILE, or for texts the run folder"
@@ -97,9 +117,11 @@ def predict(options: argparse.Namespace) -> None:
         from jaxnets.cli._rows import predict_rows  # imported here to keep texts quick to start
 
         predict_rows(options)
-    elif options.output or options.dtype:
-        raise InputError("--output and --dtype need a model file and --input FILE")
-    elif options.input is None and not options.texts:
+    elif options.dtype:
+        raise InputError("--dtype needs a model file and --input FILE")
+    elif options.output and options.json:
+        raise InputError("give --json or --output, not both; --output FILE.jsonl writes JSON Lines")
+    elif options.input is None and not (options.texts or options.pair):
         raise InputError("give a TEXT to classify, or --input FILE; see jaxnets predict --help")
     else:
         _predict_texts(options)

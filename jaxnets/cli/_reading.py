@@ -1,7 +1,6 @@
 """Turns command-line options, and the columns that a run recorded, into the reader's settings."""
 
 import argparse
-import dataclasses
 from pathlib import Path
 from typing import Any
 
@@ -10,12 +9,21 @@ from jaxnets._runs import read_metrics
 from jaxnets.text._reading import Columns, Reading
 
 
-def reading(options: argparse.Namespace, multi_label: bool | None = False) -> Reading:
+def reading(options: argparse.Namespace, **known: Any) -> Reading:
+    """`known` has the fields that the model or the command decides, such as `multi_label`."""
+    if options.pair and options.text:
+        raise InputError("--pair takes the place of --text; give one of them")
+    if options.pair and known.get("pairs") is False:
+        raise InputError("this model reads single texts; leave out --pair")
     if (flags := options.label_columns) and (options.label is not None or len(flags) < 2):
         raise InputError("--label-columns takes two or more, in place of --label")
-    columns = Columns(options.text, options.label, None, flags, options.label_separator)
-    how = Reading(columns, options.encoding, options.header, options.lines, multi_label)
-    return dataclasses.replace(how, label_file=options.label_file, rejected=options.rejected)
+    text, label = (
+        options.pair or options.text,
+        (options.label, None, flags, options.label_separator),
+    )
+    columns = Columns(text, *label, pair=bool(options.pair))
+    files = {"label_file": options.label_file, "rejected": options.rejected}
+    return Reading(columns, options.encoding, options.header, options.lines, **files | known)
 
 
 def describe_columns(columns: Columns) -> dict[str, Any]:

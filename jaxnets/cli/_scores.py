@@ -1,4 +1,4 @@
-"""Prints a classifier's scores."""
+"""Prints the scores of a classifier or a regressor."""
 
 import unicodedata
 from collections.abc import Mapping, Sequence
@@ -31,18 +31,49 @@ def _print_table(title: str, header: Sequence[str], rows: Sequence[Sequence[Any]
 
 def headline(title: str, scores: Mapping[str, Any]) -> str:
     """The first line of a report, such as "Test accuracy: ..." where `title` is "Test"."""
-    details = f"macro F1 {scores['test_macro_f1']:.2%}"
-    if "test_micro_f1" in scores:
+    if "test_pearson" in scores:
+        main = f"mean absolute error: {scores['test_mean_absolute_error']:.4g}"
+        details = "no correlation, as the scores or the answers are all equal"
+        if scores["test_pearson"] is not None:
+            details = (
+                f"correlation {scores['test_pearson']:.3f}, of ranks {scores['test_spearman']:.3f}"
+            )
+    elif "test_micro_f1" in scores:
         main = f"micro F1: {scores['test_micro_f1']:.2%}"
+        details = f"macro F1 {scores['test_macro_f1']:.2%}"
         details += f", precision at 1 {scores['test_precision_at_1']:.2%}"
     else:
         main = f"accuracy: {scores['test_accuracy']:.2%}"
+        details = f"macro F1 {scores['test_macro_f1']:.2%}"
     main = f"{title} {main}" if title else main[0].upper() + main[1:]
     return f"{main} ({details}) on {scores['test_examples']:,} rows"
 
 
-def print_context(scores: Mapping[str, Any]) -> None:
-    """Prints the headline score's confidence interval, and the baseline to compare it with."""
+def print_details(scores: Mapping[str, Any]) -> None:
+    """Prints all that follows the headline, beginning with its interval and its baseline."""
+    if "test_pearson" in scores:
+        _print_error_context(scores)
+        return
+    _print_context(scores)
+    print_by_class(scores)
+    rows = [
+        [least, f"{answered:.1%}", "" if accuracy is None else f"{accuracy:.1%}"]
+        for least, answered, accuracy in map(dict.values, scores["by_confidence"])
+    ]
+    right = "precision at 1" if "test_micro_f1" in scores else "accuracy"
+    _print_table("With --min-confidence", ["", "answered", right], rows)
+
+
+def _print_error_context(scores: Mapping[str, Any]) -> None:
+    (low, high), baseline, verdict = scores["test_interval"], scores["test_baseline"], ""
+    print(f"The 95% interval of the error is {low:.4g} to {high:.4g}.")
+    if high >= baseline:
+        is_worse = scores["test_mean_absolute_error"] > baseline
+        verdict = f" The model is {'worse than' if is_worse else 'not clearly better than'} that."
+    print(f"Baseline: always guessing the mean has an error of {baseline:.4g}.{verdict}")
+
+
+def _print_context(scores: Mapping[str, Any]) -> None:
     key = "test_precision_at_1" if "test_micro_f1" in scores else "test_accuracy"
     name, (low, high) = key.removeprefix("test_").replace("_", " "), scores["test_interval"]
     print(

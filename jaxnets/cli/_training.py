@@ -81,6 +81,8 @@ def add_training_options(parser: argparse.ArgumentParser) -> None:
     add("--class-weights", type=_class_weights, dest="_class_weights", metavar="W", help=about)
     about = "prune and quantise bag to this size, such as 1MB"
     add("--max-size", type=_size, dest="_max_size", metavar="SIZE", help=about)
+    about = "read at most this many tokens of a text (default: 128 or 256, and for embed all)"
+    add("--max-length", type=_positive, dest="_max_length", metavar="TOKENS", help=about)
     add_run_options(parser)
 
 
@@ -146,7 +148,7 @@ def fit_options(
     """
     model = given.model or ("bert" if given.pretrained else PRESETS.get(given.preset, "bag"))
     same = {key: vars(given)[key] for key in ("preset", "pretrained", "dtype", "learning_rate")}
-    newer = {key: vars(given).get(f"_{key}") for key in ("class_weights", "max_size")}
+    newer = {key: vars(given).get(f"_{key}") for key in ("class_weights", "max_size", "max_length")}
     same |= {key: value for key, value in newer.items() if value is not None}
     shared = run_options(given, name, keep_memory and model not in ("bag", "embed"))
     _runs.check_for_texts(shared["folder"])  # before the data is read

@@ -1,4 +1,4 @@
-"""Text classification, sentence embeddings and text generation."""
+"""Text classification and regression, sentence embeddings and text generation."""
 
 from typing import TYPE_CHECKING
 
@@ -9,13 +9,15 @@ if TYPE_CHECKING:
     from jaxnets.text._encoder import Encoder
     from jaxnets.text._generator import Generator
     from jaxnets.text._reading import read
+    from jaxnets.text._regressor import Regressor
 else:
     __getattr__, __dir__ = _lazy.on_first_use(
         __name__,
         Classifier="_classifier",
         Encoder="_encoder",
         Generator="_generator",
+        Regressor="_regressor",
         read="_reading",
     )
 
-__all__ = ["Classifier", "Encoder", "Generator", "read"]
+__all__ = ["Classifier", "Encoder", "Generator", "Regressor", "read"]

@@ -1,46 +1,33 @@
 """A trained text classifier."""
 
-import dataclasses
 import numbers
-import pkgutil
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import nullcontext
-from pathlib import Path
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Self
 
-import jax
 import numpy as np
 
-from jaxnets import _runs
-from jaxnets._devices import check_not_forked, check_precision
-from jaxnets._errors import InputError, notice
+from jaxnets._errors import InputError
 from jaxnets._interrupts import interruptible
 from jaxnets._io import PathLike
-from jaxnets.checkpoint import Checkpoint
-from jaxnets.text import _saving, _seen
 from jaxnets.text._examples import TrainingSet
-from jaxnets.text._labels import name_of
-from jaxnets.text._logits import Logits, logits_of
-from jaxnets.text._recipes.options import Fitted, Options
-from jaxnets.text._running import as_texts, constructor
-from jaxnets.text._tasks import OneLabel
+from jaxnets.text._labels import key_of
+from jaxnets.text._running import constructor
+from jaxnets.text._tasks import Labelling, OneLabel
+from jaxnets.text._text_model import TextModel
+from jaxnets.text._texts import Text, as_strings
 from jaxnets.text._tokenizers.cuts import Cuts
-from jaxnets.training._fingerprint import differences
+from jaxnets.text._tokenizers.features import Features
 from jaxnets.training._run import check_counts
-from jaxnets.training.distributed import is_writer
-
-_TEXTS_AT_ONCE = 16_384  # bounds the memory that prediction needs
 
 
-def check_limits(top: Any, threshold: Any) -> None:
+def check_limits(top: Any, **probabilities: Any) -> None:
     check_counts(top=top)
-    if threshold is not None and not (
-        isinstance(threshold, numbers.Real) and 0 <= float(threshold) <= 1
-    ):
-        raise InputError(f"threshold: expected a probability from 0 to 1, got {threshold!r}")
+    for name, value in probabilities.items():
+        if value is not None and not (isinstance(value, numbers.Real) and 0 <= float(value) <= 1):
+            raise InputError(f"{name}: expected a probability from 0 to 1, got {value!r}")
 
 
-class Classifier(_saving.Trained):
+class Classifier(TextModel):
     """A trained text classifier, which gives a text one class or several labels.
 
     Get one from `fit` or `load`.
@@ -59,10 +46,12 @@ class Classifier(_saving.Trained):
     - `precision` is that of the matrix products in predictions, as for `Predictor`.
     """
 
+    _task: Labelling
+
     @constructor
     def fit(
         cls,
-        texts: Iterable[str],
+        texts: Iterable[Text],
         labels: Iterable[Any],
         model: str = "bag",
         *,
@@ -83,13 +72,16 @@ class Classifier(_saving.Trained):
         class_weights: str | Mapping[Any, float] | None = None,
         weights: Iterable[float] | None = None,
         max_size: int | None = None,
+        max_length: int | None = None,
+        groups: Iterable[Any] | None = None,
     ) -> Self:
         """Trains a classifier on `n` texts and their labels, and returns it.
 
         On a CPU, the same seed gives the same model in every process. These arguments give the
         data:
 
-        - `texts` has `n` strings, in a list, an array or a data frame's column.
+        - `texts` has `n` strings, in a list, an array or a data frame's column. Or it has `n`
+          pairs, each a tuple of two strings.
         - `labels` has `n` labels, in any of those containers. Those that differ only in spaces
           are one class, and a row with a blank label is left out. Lists or sets give a text several
           labels, and so does an `(n, classes)` table of 0 and 1.
@@ -97,6 +89,8 @@ class Classifier(_saving.Trained):
         - `multi_label` says whether a text has several labels. None goes by the labels' type.
         - `class_weights` is `"balanced"`, for all classes to count alike, or `{label: weight}`.
         - `weights` has `n` numbers from 0 up, which say how much each text counts.
+        - `groups` has `n` values, such as each text's customer. The rows that share one stay on
+          the same side of the splits for validation and calibration.
 
         These choose the model:
 
@@ -107,6 +101,7 @@ class Classifier(_saving.Trained):
           a folder.
         - `dtype` is the type to compute in, `"float32"` or `"bfloat16"`. Parameters stay float32.
         - `max_size` limits the bytes that `save` writes, for `"bag"` only.
+        - `max_length` is the number of tokens at which any other model cuts a text.
         - `precision` applies to predictions, as in `load`. `"bfloat16"` applies to training too,
           which otherwise follows `jax.default_matmul_precision`.
 
@@ -120,101 +115,51 @@ class Classifier(_saving.Trained):
         - `resume` continues the run in `folder`, which must have had the same texts and options.
         - `progress` shows progress on standard error.
         """
-        check_precision(precision)
-        path = None if folder is None else Path(folder)
-        options = Options(
+        options = cls._options(
             model,
-            preset,
-            None if pretrained is None else str(pretrained),
-            dtype,
-            seed,
-            epochs,
-            batch_size,
-            max_steps,
-            learning_rate,
-            path,
-            resume,
-            progress,
-            max_size,
-            precision
-            if precision == "bfloat16" and model != "bag"
-            else None,  # a bag has no products
-            _saving.defaults_for(path, resume),
+            seed=seed,
+            epochs=epochs,
+            batch_size=batch_size,
+            max_steps=max_steps,
+            learning_rate=learning_rate,
+            preset=preset,
+            pretrained=pretrained,
+            dtype=dtype,
+            folder=folder,
+            resume=resume,
+            progress=progress,
+            precision=precision,
+            max_size=max_size,
+            max_length=max_length,
         )
-        data = TrainingSet.of(texts, labels, classes, multi_label, weights, class_weights)
-        given = options.chosen() | {"classes": list(map(name_of, data.classes))}
-        if path is None:
-            return cls._train(data, options, given, precision)
-        # Only a run with a folder can be resumed, so only its data is hashed.
-        given["data"] = data.describe()
-        with _runs.claim(path, resume, _runs.Holder.CLASSIFIER) if is_writer() else nullcontext():
-            _runs.check_for_texts(path)
-            if resume and _runs.has_classifier(path):
-                classifier = cls.load(path, precision=precision)
-                _runs.keep_finished(path, differences(classifier._training.get("given", {}), given))
-                classifier = dataclasses.replace(classifier, classes=data.classes)
-            else:
-                if is_writer() and not isinstance(options.saved_defaults, dict):
-                    notice(
-                        "An earlier release began this run, which keeps its settings and splits. "
-                        "Its probabilities get this release's more cautious calibration."
-                    )
-                classifier = cls._train(data, options, given, precision)
-                if is_writer():
-                    _saving.write(path, classifier)
-            if is_writer():
-                _runs.tidy(path)
-        return classifier
-
-    @classmethod
-    @interruptible
-    def _train(cls, data: TrainingSet, options: Options, given: Any, precision: str) -> Self:
-        recipe = options.model if options.model in ("bag", "embed") else "networks"
-        # Each recipe is imported only when it is used.
-        train = pkgutil.resolve_name(f"jaxnets.text._recipes.{recipe}:train")
-        new: Fitted = train(data, options, given)
-        params, state = jax.device_put((new.model.params, new.model.state))
-        made_by = {
-            "given": given,
-            "resolved": dataclasses.asdict(options.defaults) | new.resolved,
-            "validation_examples": new.held_out,
-            "seen": _seen.record(data.copies.keys[data.counted()], options.max_size),
-        }
-        return cls(
-            new.model.model,
-            params,
-            state,
-            precision,
-            classes=data.classes,
-            history=new.history,
-            _tokenizer=new.tokenizer,
-            _training=made_by,
-            _task=new.task,
-        )
+        data = TrainingSet.of(texts, labels, classes, multi_label, weights, class_weights, groups)
+        return cls._fit(data, options, precision)
 
     @property
     def multi_label(self) -> bool:
         """This is True if a text may get any number of labels, and False if it gets just one."""
         return not isinstance(self._task, OneLabel)
 
-    def probabilities(self, texts: Iterable[str]) -> np.ndarray:
+    def probabilities(self, texts: Iterable[Text]) -> np.ndarray:
         """Returns the probability of each class for `n` texts, as float32 `(n, classes)`.
 
         The columns are in the order of `classes`. Each row sums to 1, except with `multi_label`,
         where each label has a probability of its own.
         """
-        return self._probabilities(texts)
+        return self._probabilities(self._texts(texts))
 
     @interruptible
-    def _probabilities(self, texts: Iterable[str], cuts: Cuts | None = None) -> np.ndarray:
-        parts = list(map(self._task.probabilities, self._logits(texts, cuts)))
-        if len(parts) == 1:
-            return parts[0]
-        return np.concatenate([np.zeros((0, len(self.classes)), np.float32), *parts])
+    def _probabilities(self, texts: list[Text], cuts: Cuts | None = None) -> np.ndarray:
+        return self._task.probabilities(self._all_logits(texts, cuts))
 
     @interruptible
     def predict(
-        self, texts: Iterable[str], *, top: int | None = None, threshold: float | None = None
+        self,
+        texts: Iterable[Text],
+        *,
+        top: int | None = None,
+        threshold: float | None = None,
+        min_confidence: float | None = None,
     ) -> list[Any]:
         """Returns a list with each text's likeliest label, in the type that `fit` was given.
 
@@ -224,67 +169,49 @@ class Classifier(_saving.Trained):
         `top` keeps that many labels, and `threshold` keeps those with at least that probability. If
         both are given, both limits apply. With neither, a `multi_label` classifier uses the
         threshold that did best on held-out rows.
+
+        With `min_confidence`, a text gets None if its likeliest label has a lower probability, or
+        if the model knows nothing of it: it is blank, or `"bag"` has seen none of its features.
         """
-        names, task = self.classes, self._task
-        if top is None and threshold is None and type(task) is OneLabel:
+        names, task, texts = self.classes, self._task, self._texts(texts)
+        gives_one = top is None and threshold is None and type(task) is OneLabel
+        if gives_one and min_confidence is None:
             return [names[i] for logits in self._logits(texts) for i in logits.argmax(1).tolist()]
-        check_limits(top, threshold)
-        chosen = (task.choose(task.probabilities(z), top, threshold) for z in self._logits(texts))
-        return [[names[i] for i in row] for rows in chosen for row in rows]
+        check_limits(top, threshold=threshold, min_confidence=min_confidence)
+        answers: list[Any] = []
+        for found in map(task.probabilities, self._logits(texts)):
+            is_sure = self._is_sure(texts[len(answers) :][: len(found)], found, min_confidence)
+            for sure, own in zip(is_sure, task.choose(found, top, threshold), strict=True):
+                labels = [names[i] for i in own]
+                answers.append(None if not sure else labels[0] if gives_one else labels)
+        return answers
 
-    def _logits(self, texts: Iterable[str], cuts: Cuts | None = None) -> Iterator[np.ndarray]:
-        """Yields the logits of the texts in chunks, to bound the memory in use.
+    def _is_sure(self, texts: list[Text], found: np.ndarray, least: float | None) -> np.ndarray:
+        """Returns whether each text gets an answer, given the probabilities that were `found`."""
+        if least is None:
+            return np.ones(len(texts), bool)
+        if isinstance(self._tokenizer, Features) and (bag := self._bag()):
+            is_known = self._tokenizer.has_any(texts, bag.idf > 0)
+        else:
+            is_known = np.array([bool(text.strip()) for text in as_strings(texts)], bool)
+        return is_known & (found.max(-1) >= least)
 
-        A job of several calls passes its own `cuts`, to get one notice for them all.
+    @interruptible
+    def explain(self, text: Text, label: Any = None) -> list[tuple[str, float]]:
+        """Returns the pieces of a text with their shares in its label, from the highest down.
+
+        A piece is a word or a run of signs. Its share is what it adds to the label's logit, and is
+        negative if it speaks against the label. For `"bag"` that is exact. For the other models it
+        is what the logit loses when the piece is removed. Where a text has one label, the logit is
+        taken relative to the mean of all.
+
+        `label` is the class to explain, by default the likeliest.
         """
-        texts, run = as_texts(texts), self._prepared(self._new_runner, self._tokenizer)
-        with nullcontext(cuts) if cuts else Cuts() as cuts:
-            for start in range(0, len(texts), _TEXTS_AT_ONCE):
-                logits = run(some := texts[start : start + _TEXTS_AT_ONCE], cuts)
-                cuts.count(some)
-                yield logits
+        texts, keys = self._texts([text]), list(map(key_of, self.classes))
+        if label is not None and key_of(label) not in keys:
+            raise InputError(f"label: expected one of {', '.join(keys):.200}, got {label!r:.60}")
+        likeliest = int(self._all_logits(texts).argmax())
+        return self._reasons(texts[0], likeliest if label is None else keys.index(key_of(label)))
 
-    def _new_runner(self, model: Checkpoint) -> Logits:
-        return logits_of(model, self._tokenizer, len(self.classes), self.precision)
-
-    def encode(self, texts: Iterable[str]) -> tuple[np.ndarray, np.ndarray]:
-        """Returns int32 ids and a boolean mask for `n` texts, both `(n, length)`.
-
-        The texts are padded to the longest. The two arrays are the inputs of `model.apply(params,
-        ids, mask=mask, state=state)`.
-        """
-        with Cuts() as cuts:
-            ids = self._tokenizer(texts := as_texts(texts), cuts)
-            cuts.count(texts)
-        return ids.padded()
-
-    def save(self, folder: PathLike) -> None:
-        """Saves the classifier as a run folder, whole or not at all.
-
-        `folder` must be new or empty.
-        """
-        with _runs.saving(Path(folder)) as draft:
-            _saving.write(draft, self)
-
-    @constructor
-    def load(
-        cls,
-        folder: PathLike,
-        *,
-        int8: bool = False,
-        revision: str | None = None,
-        precision: str = "float32",
-    ) -> Self:
-        """Loads a classifier saved by this or an earlier release, or one from Hugging Face.
-
-        - `folder` is a run folder, the folder of a `transformers` model for sequence
-          classification, or `"hf:OWNER/NAME"` for such a model on the hub.
-        - `int8` rounds the weights as `jn.quantize` does, which is about twice as fast on a CPU. A
-          `"bag"` model refuses it.
-        - `revision` is a branch, tag or commit on the hub.
-        - `precision` is that of the matrix products, as for `Predictor`.
-        """
-        check_precision(precision)
-        check_not_forked()
-        found: Any = vars(_saving.read_any(folder, revision, int8)) | {"precision": precision}
-        return cls(**found)
+    def _reasons(self, text: Text, column: int) -> list[tuple[str, float]]:
+        return sorted(self._explain(text, column).items(), key=lambda pair: -pair[1])

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from jaxnets.text._texts import Text, as_strings
 from jaxnets.text._tokenizers import ngrams
 from jaxnets_kernels import library, native_text
 
@@ -29,12 +30,12 @@ class Copies(NamedTuple):
     in_templates: int  # the texts whose near copies are too many to be kept together
 
 
-def keys_of(texts: Sequence[str]) -> np.ndarray:
+def keys_of(texts: Sequence[Text]) -> np.ndarray:
     """Returns `(texts, 2)`: the two values that `Copies.keys` may have for each text."""
     return _read(texts)[2]
 
 
-def find_copies(texts: Sequence[str], strata: np.ndarray | None = None) -> Copies:
+def find_copies(texts: Sequence[Text], strata: np.ndarray | None = None) -> Copies:
     """Groups the near copies among `texts`. `strata` has each text's class, from 0 up."""
     ids, starts, keys = _read(texts)
     exact, loose = map(group_by, keys.T)
@@ -72,7 +73,7 @@ def _is_template(groups: np.ndarray, finer: np.ndarray, strata: np.ndarray | Non
     return is_large[groups]
 
 
-def _read(texts: Sequence[str]) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+def _read(texts: Sequence[Text]) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """Returns the ids of each text's distinct words, end to end; their starts; and `keys_of`."""
     sizes, keys = np.zeros(len(texts) + 1, np.int64), np.empty((len(texts), 2), np.uint64)
 
@@ -88,7 +89,7 @@ def _read(texts: Sequence[str]) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         return run, lambda _: ids[: outputs[1].sum()]
 
     ids = bytearray()
-    for some in ngrams.Featurizer().map(texts, job):
+    for some in ngrams.Featurizer().map(as_strings(texts), job):
         ids += some.data
     return np.frombuffer(ids, np.uint32), sizes.cumsum(), keys
 

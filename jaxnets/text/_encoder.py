@@ -15,7 +15,8 @@ from jaxnets._lazy import without_collecting
 from jaxnets._pretrained import hub
 from jaxnets.checkpoint import Checkpoint
 from jaxnets.text._holding import Holder
-from jaxnets.text._running import Runner, as_texts, constructor
+from jaxnets.text._running import Runner, constructor
+from jaxnets.text._texts import as_texts
 from jaxnets.text._tokenizers.cuts import Cuts
 from jaxnets.text._tokenizers.subwords import Subwords
 from jaxnets.training._progress import Display, show_progress

@@ -31,7 +31,8 @@ from jaxnets.predictor._sampling import Sampling
 from jaxnets.text._chat.conversations import Chats, Messages
 from jaxnets.text._generator_loop import MOST_ROWS, Loop
 from jaxnets.text._holding import Holder, replaceable
-from jaxnets.text._running import as_list, as_texts, constructor
+from jaxnets.text._running import constructor
+from jaxnets.text._texts import as_list, as_texts
 from jaxnets.text._tokenizers.prompts import decode, decode_stream, encode_prompt, until
 from jaxnets.training._data import Batch
 

@@ -15,7 +15,7 @@ MOST_CLASSES = 5000
 _WHOLE_NUMBER = re.compile(r"(-?[0-9]+)(?:\.0+|,00?)")
 _INVISIBLE = dict.fromkeys(map(ord, "\0\u200b\ufeff"))
 _GROUPS_SHOWN = 5
-_DECIMAL = re.compile(r"[-+]?(\d+([.,]\d*)?|\.\d+)([eE][-+]?\d+)?")
+DECIMAL = re.compile(r"[-+]?(\d+([.,]\d*)?|\.\d+)([eE][-+]?\d+)?")
 _MOST_GRADES = 5  # up to this many distinct numbers may well be meant as classes
 _SEPARATORS = ",;|# "
 _USUAL_FRACTIONS = {"0", "00", "25", "5", "50", "75"}
@@ -85,7 +85,7 @@ def in_order(labels: Collection[Any]) -> list[Any]:
     return sorted(labels, key=str)
 
 
-def _is_missing(label: Any) -> bool:
+def is_missing(label: Any) -> bool:
     same = label == label  # pandas' NA gives NA, which has no truth value
     return label is None or not (isinstance(same, bool | np.bool_) and same)
 
@@ -123,7 +123,7 @@ def number(
         distinct = dict.fromkeys(labels)
     except TypeError as error:
         raise TypeError(f"labels: expected strings or numbers ({error})") from None
-    for missing in filter(_is_missing, distinct):
+    for missing in filter(is_missing, distinct):
         position = next(i for i, label in enumerate(labels) if label is missing)
         position = position if rows is None else int(rows[position])
         raise InputError(
@@ -140,14 +140,21 @@ def number(
     return y, tuple(known.values())
 
 
-def warn_of_scores(subject: str, classes: Collection[str]) -> None:
-    """Warns if the classes look like the values of a continuous score."""
-    values = [name for name in classes if _DECIMAL.fullmatch(name)]
-    fractions = [name for name in values if not name.lstrip("+-").isdecimal()]
-    if len(values) == len(classes) > _MOST_GRADES and fractions:
+def look_like_scores(labels: Collection[str], whole: bool = False) -> bool:
+    """Whether these distinct labels are many numbers, and unless `whole` will do, some fractions.
+
+    A few may be something else, such as a mistyped number.
+    """
+    values = [label for label in labels if DECIMAL.fullmatch(label)]
+    has_fractions = any(not value.lstrip("+-").isdecimal() for value in values)
+    return len(values) > max(_MOST_GRADES, 0.9 * len(labels)) and (whole or has_fractions)
+
+
+def warn_of_scores(subject: str, classes: Collection[str], remedy: str) -> None:
+    if look_like_scores(classes):
         notice(
-            f"warning: {subject}: the labels look like scores ({', '.join(fractions[:3]):.60}, "
-            f"...), but count as {len(classes):,} classes with no order; round them into a few."
+            f"warning: {subject}: the labels look like scores ({', '.join([*classes][:3]):.60}, "
+            f"...), but count as {len(classes):,} classes with no order; {remedy}."
         )
 
 
@@ -198,7 +205,7 @@ def _evidence(counts: Mapping[str, int], separator: str) -> float:
     """
     parts = {cell: [part.strip() for part in cell.split(separator)] for cell in counts}
     several = {cell: own for cell, own in parts.items() if len(own) > 1}
-    if all(_DECIMAL.fullmatch(cell) for cell in counts) and (
+    if all(DECIMAL.fullmatch(cell) for cell in counts) and (
         {own[1] for own in several.values()} <= _USUAL_FRACTIONS
         or any(own[0] == own[1] for own in several.values())
     ):

@@ -1,7 +1,7 @@
 """Runs a trained model on tokenised texts, for `Classifier` and `Encoder`."""
 
 import os
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any, NoReturn
 
 import jax
@@ -17,7 +17,7 @@ from jaxnets.predictor._inputs import is_built_in
 from jaxnets.predictor._program import Program
 from jaxnets.text._batching import unpadded
 from jaxnets.text._batching.bags import Corpus
-from jaxnets.text._batching.buckets import Sequences
+from jaxnets.text._batching.buckets import Sequences, split_types, takes_types
 from jaxnets_kernels import Weights, memory_of
 
 _IN_FLIGHT = 2  # batches that are computed while the next is laid out
@@ -49,42 +49,17 @@ else:
             return refuse
 
 
-def as_list(name: str, values: Any) -> list[Any]:
-    if type(values) is list:
-        return values
-    if isinstance(values, str | bytes):
-        raise TypeError(f"{name}: expected several, got one string; put it in a list")
-    if isinstance(values, Mapping):  # iterating would give its keys
-        raise TypeError(f"{name}: expected a list, got a dict; pass a list of the {name} in it")
-    if isinstance(values, set | frozenset):
-        raise TypeError(f"{name}: expected a list, got a set, which has no order; pass a list")
-    if len(shape := getattr(values, "shape", (0,))) != 1:  # a data frame would give its headings
-        raise TypeError(f"{name}: expected one column, got the shape {shape}")
-    for method in "tolist", "to_pylist":  # NumPy's, pandas' or Arrow's scalars to Python's
-        if hasattr(values, method):
-            return getattr(values, method)()
-    return list(values)
-
-
-def as_texts(texts: Iterable[str]) -> list[str]:
-    texts = as_list("texts", texts)
-    for i, text in enumerate(texts):
-        if not isinstance(text, str):
-            raise TypeError(
-                f"texts: expected strings, got {text!r:.40} at position {i}; "
-                'leave such rows out, or give "" for a missing text'
-            )
-    return texts
-
-
 class Runner:
     """Applies a model to tokenised texts in batches, giving `(width,)` outputs for each text."""
 
     def __init__(self, checkpoint: Checkpoint, precision: str, width: int) -> None:
         model, *arrays = checkpoint
+        self._has_types = takes_types(model)
 
         def outputs(arrays: Any, x: Any, mask: Any, keywords: Any) -> jax.Array:
             x, mask, own = x.arguments() if isinstance(x, unpadded.Row) else (x, mask, {})
+            if self._has_types:
+                x, own["types"] = split_types(x)
             y = model.apply(arrays[0], x, mask=mask, state=arrays[1], **own, **keywords)
             return y.astype(jnp.float32)
 
@@ -114,11 +89,16 @@ class Runner:
         """Yields each batch's text indices, input and mask."""
         if isinstance(ids, Corpus):
             return ids.batches(self._width, self._device.platform == "cpu")
-        if self._vocabulary and (largest := ids.ids.max(initial=0)) >= self._vocabulary:
+        if (
+            self._vocabulary
+            and (largest := split_types(ids.ids)[0].max(initial=0)) >= self._vocabulary
+        ):
             raise InputError(
                 f"the tokenizer gave the id {largest}, and the model has only {self._vocabulary}; "
                 "give the tokenizer that belongs to it"
             )
+        if not self._has_types:
+            ids = ids.without_types()
         if self._is_unpadded:
             return ((rows, row, None) for rows, row in unpadded.batches(ids, many))
         return ids.batches(*budget(self._device), many)

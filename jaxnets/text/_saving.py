@@ -1,4 +1,4 @@
-"""Writes and reads a classifier's run folder. See docs/formats.md."""
+"""Writes and reads the run folder of a classifier or a regressor. See docs/formats.md."""
 
 import dataclasses
 import json
@@ -16,18 +16,22 @@ from jaxnets._io.checksums import is_intact
 from jaxnets._pretrained import hub
 from jaxnets._runs import CHECKPOINT, DESCRIPTION, MODEL
 from jaxnets._transforms.quantize import quantize
+from jaxnets.layers._activation import Activation
 from jaxnets.layers._base import Layer
+from jaxnets.text._examples import SCORE
 from jaxnets.text._holding import Holder
 from jaxnets.text._hybrid import EncoderWithBag
 from jaxnets.text._labels import name_of
 from jaxnets.text._recipes.options import current_defaults
-from jaxnets.text._tasks import OneLabel, SeveralLabels, Task
-from jaxnets.text._tokenizers import features, joined, subwords
+from jaxnets.text._tasks import OneLabel, Score, SeveralLabels, Task
+from jaxnets.text._tokenizers import features, joined, ngrams, subwords
+from jaxnets.text._tokenizers.pairs import PairFeaturizer
 from jaxnets.training._checkpointing import saved_settings
 from jaxnets.training._progress import Record, loss_curve
 
-# Format 2 adds multi-label runs. A single-label run is still written as format 1.
-FORMAT_VERSION = 2
+# Format 2 adds several labels, and 3 adds scores and pairs. A run is written in the first that can
+# hold it.
+FORMAT_VERSION = 3
 # A name on the hub needs this prefix, so that a mistyped folder is never looked up there.
 ON_THE_HUB = "hf:"
 _TASKS = {"single_label_classification": OneLabel(), "multi_label_classification": SeveralLabels()}
@@ -37,7 +41,10 @@ Tokenizer = features.Features | features.Buckets | subwords.Subwords | joined.Jo
 
 @dataclasses.dataclass(frozen=True, eq=False, init=False)
 class Trained(Holder):
-    """Everything that a run folder holds. `_training` describes the options and the data."""
+    """Everything that a run folder holds. `_training` describes the options and the data.
+
+    `_pairs` says whether it reads pairs of texts, or is None if it takes either.
+    """
 
     model: Layer = dataclasses.field(repr=True)
     classes: tuple[Any, ...]
@@ -45,6 +52,7 @@ class Trained(Holder):
     history: list[Record] = dataclasses.field(repr=False)
     _training: dict[str, Any] = dataclasses.field(repr=False)
     _task: Task = dataclasses.field(repr=False)
+    _pairs: bool | None = dataclasses.field(default=False, repr=False)
 
     @property
     def _names(self) -> tuple[str, ...]:
@@ -88,12 +96,16 @@ def write(folder: Path, run: Trained) -> None:
         )
     if rule := decision_rule(run):
         description |= {"format": 2, "multi_label": rule}
+    if run._pairs is not False:
+        description["pairs"] = run._pairs
+    if (is_score := isinstance(run._task, Score)) or run._pairs:
+        description |= {"format": 3, "regression": is_score}
     saved = dataclasses.replace(run._checkpoint(), metadata=_runs.OF_TEXTS)
     _runs.write_model(folder, saved, loss_curve(run.history), run._tokenizer.files(), description)
 
 
 def read_any(folder: PathLike, revision: str | None, int8: bool) -> Trained:
-    """Reads a run folder, or a Hugging Face classifier from a folder or from the hub."""
+    """Reads a run folder, or a Hugging Face classifier or cross-encoder, local or on the hub."""
     if isinstance(folder, str) and folder.startswith(ON_THE_HUB):
         return _read_pretrained(hub.at_revision(folder.removeprefix(ON_THE_HUB), revision), int8)
     if revision is not None:
@@ -117,18 +129,30 @@ def _read_pretrained(source: hub.Source, int8: bool) -> Trained:
             f"{source} is a {config.class_name}, which names no class of a text; train a "
             f"classifier on it with `jaxnets train FILE --model bert --pretrained {source}`"
         )
-    if problem not in _TASKS or len(config.labels) < 2:
+    if len(config.labels) > 1 and problem not in _TASKS:
         raise InputError(
-            f"{source} gives separate scores, not classes; get them from jn.interop.load_pretrained"
+            f"{source} gives several scores, not classes; get them from jn.interop.load_pretrained"
         )
     tokenizer = subwords.Subwords(truncating_tokenizer(source, config, None))
+    loaded: Any = load.load_with_head(source, config)
+    # sentence-transformers records the function that a cross-encoder applies to its score.
+    marks = config.given.get("sentence_transformers")
+    function = marks.get("activation_fn") if isinstance(marks, dict) else None
+    function = function or config.given.get("sbert_ce_default_activation_function")
+    if (is_score := len(config.labels) == 1) and function:
+        if (name := str(function).rpartition(".")[2]) not in ("Identity", "Sigmoid"):
+            raise config.unsupported("activation_fn", function, ["Identity", "Sigmoid"])
+        if name == "Sigmoid":
+            layers = *loaded.model.layers, Activation("sigmoid")
+            loaded = load.sequential(layers, [*loaded.params.values(), {}], config)
     return Trained(
-        *weights.stored(load.load_with_head(source, config), int8),
-        classes=tuple(config.labels),
+        *weights.stored(loaded, int8),
+        classes=SCORE if is_score else tuple(config.labels),
         history=[],
         _tokenizer=tokenizer,
         _training={"given": {"pretrained": str(source)}, "validation_examples": 0},
-        _task=_TASKS[problem],
+        _task=Score() if is_score else _TASKS[problem],
+        _pairs=True if is_score and function else None,
     )
 
 
@@ -159,8 +183,9 @@ def read(folder: Path, int8: bool = False) -> Trained:
         tokenizer = _tokenizer(saved["tokenizer"], lambda n: _runs.read_file(folder, n, saved))
         classes, history = _from_json([*saved.get("labels", saved["classes"])]), saved["history"]
         made_by = dict(saved.get("training", {}))
-        task: Task = OneLabel()
-        if saved["format"] > 1:
+        task: Task = Score() if saved.get("regression") else OneLabel()
+        pairs = saved.get("pairs", False)
+        if saved["format"] == 2 or "multi_label" in saved:
             rule = saved["multi_label"]
             task = SeveralLabels(float(rule["threshold"]), bool(rule["at_least_one"]))
     except _runs.DamagedFile:
@@ -177,7 +202,7 @@ def read(folder: Path, int8: bool = False) -> Trained:
         raise InputError("a bag model has no matrix products for int8 to speed up; leave it out")
     if int8:
         model = quantize(*model, at="encoder/*" if isinstance(tokenizer, joined.Joined) else "*")
-    private: Any = {"_tokenizer": tokenizer, "_training": made_by, "_task": task}
+    private: Any = {"_tokenizer": tokenizer, "_training": made_by, "_task": task, "_pairs": pairs}
     return Trained(*model, classes=classes, history=history, **private)
 
 
@@ -194,13 +219,16 @@ def _tokenizer(saved: dict[str, Any], file: Callable[[str], bytes]) -> Any:
     kind, version = saved["kind"], saved["version"]
     if saved == subwords.DESCRIPTION:
         return subwords.Subwords.from_text(file(_runs.SUBWORDS).decode())
-    if (kind, version) == (joined.KIND, 1):
-        return joined.Joined(*(_tokenizer(saved[part], file) for part in ("subwords", "ngrams")))
+    if kind == joined.KIND and version in (1, 2):
+        first, second = (_tokenizer(saved[part], file) for part in ("subwords", "ngrams"))
+        windows = int(saved["windows"]) if version > 1 else 1
+        return joined.Joined(dataclasses.replace(first, windows=windows), second)
     if (kind, version) == (features.KIND, 1):
         return features.Buckets(saved["buckets"])
-    if kind == features.KIND and version in (2, 3):
-        ids, letters = file(_runs.FEATURES), version > 2 and saved["letters"]
-        return features.Features.from_bytes(ids, int(version), bool(letters))
+    if (kind, version) in ((features.KIND, 2), (features.KIND, 3), (features.KIND_OF_PAIRS, 3)):
+        own = ngrams.Featurizer if kind == features.KIND else PairFeaturizer
+        featurizer = own(int(version), version > 2 and bool(saved["letters"]))
+        return features.Features.from_bytes(file(_runs.FEATURES), featurizer)
     raise InputError(f"this release has no tokenizer {kind} version {version}; upgrade jaxnets")
 
 
@@ -209,7 +237,8 @@ def _accepts_ids(model: Layer, tokenizer: Tokenizer) -> bool:
     if isinstance(tokenizer, joined.Joined):
         return (
             isinstance(model, EncoderWithBag)
-            and model.first_ngram == tokenizer.subwords.vocabulary
+            and model.first_ngram == tokenizer.first_ngram
+            and model.windows == tokenizer.subwords.windows
             and _accepts_ids(model.bag, tokenizer.features)
         )
     first, *_ = getattr(model, "layers", [None])

@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from jaxnets.text._copies import keys_of
+from jaxnets.text._texts import Text
 
 SHARE_OF_SIZE = 0.01  # of `max_size`, the most that the record may take
 _BYTES, _MOST_HASHES = 5, 1 << 16
@@ -30,7 +31,7 @@ def record(keys: np.ndarray, max_size: int | None) -> dict[str, Any]:
     return {"share": share, "hashes": base64.b64encode(data).decode()}
 
 
-def count_seen(saved: Mapping[str, Any], texts: Sequence[str]) -> int:
+def count_seen(saved: Mapping[str, Any], texts: Sequence[Text]) -> int:
     """Returns how many of `texts` are in a `record`; an estimate, if its `share` is below 1."""
     data = np.frombuffer(base64.b64decode(saved["hashes"]), np.uint8).reshape(-1, _BYTES)
     hashes = np.pad(data, [(0, 0), (0, 8 - _BYTES)]).view("<u8").ravel()

@@ -3,17 +3,22 @@
 import json
 import shutil
 
+import jax
 import numpy as np
 import onnx
+import onnxruntime
 import pytest
 from numpy.testing import assert_allclose
 from tokenizers import Tokenizer
 
 import jaxnets as jn
 from jaxnets.cli import main
+from tests.interop.bert import write_modules
 from tests.interop.onnx.support import assert_agrees, ragged, run, weights
+from tests.interop.pretrained import MINILM
 from tests.layers.support import normal
-from tests.support import FIXTURES, mistake
+from tests.support import FIXTURES, cached, mistake
+from tests.text.test_pairs import write_cross_encoder
 
 TEXTS = ["Stocks fell on Wall Street as oil rose again", "", "The team won", "a new chip " * 200]
 
@@ -96,3 +101,74 @@ def test_mistakes(tmp_path, capsys):
     misnamed = saved(tmp_path / "d.onnx", jn.Dense(2, 2))
     assert "would replace" in refusal(misnamed, misnamed)
     assert not (tmp_path / "out.onnx").exists()
+
+
+def from_strings(path, texts):
+    """What a program gets that has only ONNX Runtime and `tokenizers`."""
+    encoded = Tokenizer.from_file(str(path.with_suffix(".tokenizer.json"))).encode_batch(texts)
+    session = onnxruntime.InferenceSession(path)
+    fields = {
+        "x": ("ids", np.int32),
+        "mask": ("attention_mask", bool),
+        "types": ("type_ids", np.int32),
+    }
+    inputs = {
+        name: np.array([getattr(own, fields[name][0]) for own in encoded], fields[name][1])
+        for name in (given.name for given in session.get_inputs())
+    }
+    return session.run(["y"], inputs)[0]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["lstm_run_v1", "transformer_run_v1"])
+def test_a_network_and_its_tokenizer_read_raw_strings(tmp_path, capsys, name):
+    found = jax.nn.softmax(from_strings(exported(capsys, FIXTURES / name, tmp_path)[0], TEXTS))
+    assert_allclose(found, jn.text.Classifier.load(FIXTURES / name).probabilities(TEXTS), atol=1e-4)
+
+
+@pytest.mark.slow
+def test_so_does_a_cross_encoder(tmp_path, capsys):
+    folder, pairs = write_cross_encoder(tmp_path / "theirs", None), [("a b", "c"), ("", "d e " * 9)]
+    found = from_strings(exported(capsys, folder, tmp_path)[0], pairs)
+    assert_allclose(found[:, 0], jn.text.Regressor.load(folder).predict(pairs), atol=1e-4)
+
+
+@pytest.mark.slow
+def test_so_does_an_encoder_with_a_prompt_and_short_vectors(tmp_path, capsys):
+    general = {"prompts": {"query": "q r "}, "default_prompt_name": "query", "truncate_dim": 4}
+    files = {
+        "1_Pooling/config.json": {"include_prompt": False},
+        "config_sentence_transformers.json": general,
+    }
+    folder, texts = (
+        write_modules(tmp_path / "theirs", files, "Transformer", "Pooling"),
+        ["a", "b c " * 9],
+    )
+    found = from_strings(exported(capsys, folder, tmp_path)[0], texts)
+    assert_allclose(found, jn.text.Encoder.load(folder).embed(texts), atol=1e-4)
+
+
+@pytest.mark.once
+def test_so_does_a_published_encoder_by_its_name(tmp_path, capsys):
+    cached(MINILM, "model.safetensors")
+    found = from_strings(exported(capsys, MINILM, tmp_path)[0], TEXTS)
+    assert_allclose(found, jn.text.Encoder.load(MINILM).embed(TEXTS), atol=1e-4)
+
+
+@pytest.mark.slow
+def test_an_embed_run_of_pairs_and_windows(tmp_path, capsys):
+    path, _ = exported(capsys, run_folder := FIXTURES / "embed_pairs_run_v3", tmp_path)
+    classifier, pairs = jn.text.Classifier.load(run_folder), [("a b " * 9, "c"), ("", "d a")]
+    found = jax.nn.softmax(run(path, *classifier.encode(pairs)))
+    assert_allclose(found, classifier.probabilities(pairs), atol=1e-4)
+
+
+def test_a_mistyped_folder_is_not_looked_up_and_no_other_file_is_replaced(tmp_path, capsys):
+    target = tmp_path / "out.onnx"
+    for name in "runs/tickets", "tests/tickets", "models/a.safetensors":
+        assert "does not exist" in mistake(capsys, main, "export", name, "--onnx", target)
+    (tmp_path / "out.tokenizer.json").write_text("mine")
+    assert "would replace" in mistake(
+        capsys, main, "export", FIXTURES / "lstm_run_v1", "--onnx", target
+    )
+    assert not target.exists()

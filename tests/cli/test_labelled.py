@@ -191,7 +191,7 @@ def test_many_classes_get_a_short_report(capsys):
     out = capsys.readouterr().out
     assert "The weakest of 40 classes" in out
     assert "Commonest mistakes" in out
-    assert out.count("\n") < 55
+    assert out.count("\n") < 62
 
 
 def test_repeats_do_not_pass_noise_off_as_skill(capsys):
@@ -222,7 +222,7 @@ def test_a_wrong_label_heads_the_list_of_mistakes():
     with Path("runs/a/mistakes.csv").open(newline="") as file:
         first = next(csv.DictReader(file))
     assert float(first.pop("confidence")) > 0.9
-    assert first == {"predicted": "1", "label": "2", "text": 'k1 "k1",\nk1'}
+    assert first == {"predicted": "1", "label": "2", "text": 'k1 "k1",\nk1', "row": "102"}
 
 
 def test_several_labels_from_training_to_prediction(capsys):

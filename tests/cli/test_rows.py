@@ -275,7 +275,7 @@ def test_bad_rows(content, message, folder, capsys):
         (["model.txt", "text"], "--input FILE"),
         (["model.txt", "text", "--input=rows.npy"], "not both"),
         ([FIXTURES / "run_v1", "--input=rows.npy"], "rows.npy is a binary data file"),
-        ([FIXTURES / "run_v1", "text", "--output=out.npy"], "need a model file"),
+        ([FIXTURES / "run_v1", "text", "--output=out.npy"], "takes a .csv"),
         (["absent.txt", "--input=rows.npy"], "absent.txt does not exist"),
         (["model.txt", "--input=absent.npy"], "absent.npy: No such file"),
         (["rows.npy", "--input=model.txt"], "give a model file"),

@@ -19,7 +19,7 @@ from jaxnets.cli import _predict as texts
 from jaxnets.cli import main
 from jaxnets.text._reading import Columns, Reading, feed_texts
 from tests.support import FIXTURES, environment, mistake
-from tests.text.reading.support import as_csv, many
+from tests.text.reading.support import as_csv, many, texts_in
 
 RUN = FIXTURES / "run_v1"
 TEXTS = ["Oil rises, stocks slip", "", 'A "late" goal, they say', "NA", "", "Chips, cheaper", ""]
@@ -40,12 +40,6 @@ FILES = {
     "fasttext.txt": "".join(f"__label__a {text}\n" for text in TEXTS),
 }
 NEEDS_ITS_NAME = "one column.csv", "no header.csv"
-
-
-def texts_in(path, **options):
-    found = []
-    feed_texts(path, found.extend, 3, Reading(**options), Columns())
-    return found
 
 
 @pytest.mark.parametrize("name", FILES)
@@ -100,8 +94,7 @@ def test_the_answers_are_in_step_with_the_rows(name, header, form, options, tmp_
 
 def test_a_column_is_remembered_by_number_only_if_it_has_words(tmp_path):
     (tmp_path / "a.csv").write_text(as_csv(enumerate(SENTENCES), None))
-    feed_texts(tmp_path / "a.csv", (found := []).extend, 9, Reading(), Columns([1], 2, 2))
-    assert found == SENTENCES
+    assert texts_in(tmp_path / "a.csv", Columns([1], 2, 2)) == SENTENCES
 
 
 def test_a_steady_pipe_is_answered_before_it_ends(monkeypatch):
@@ -132,7 +125,8 @@ def test_lines_overrides_what_it_looks_like(tmp_path):
 @pytest.mark.parametrize("flags", [[], ["--json"]])
 def test_a_file_gets_what_its_texts_would_get_as_arguments(flags, tmp_path, capsys, monkeypatch):
     main(["predict", str(RUN), *TEXTS, *flags])
-    expected = capsys.readouterr().out
+    # The file's header is its first line.
+    expected = re.sub(r'(?<="row": )\d+', lambda row: str(int(row[0]) + 1), capsys.readouterr().out)
     monkeypatch.setattr(texts, "_MOST_TEXTS", 2)
     (path := tmp_path / "a.csv").write_text(FILES["labelled.csv"])
     main(["predict", str(RUN), "--input", str(path), *flags])

@@ -53,6 +53,8 @@ def defined(before, bags, settings=SETTINGS):
     losses, slopes = factors * misses**2, 2 * factors * misses
     if settings.exclusive:
         losses, slopes = losses - has * logs, slopes + has.sum(1)[:, None] * np.exp(logs) - has
+    if settings.regression:
+        losses, slopes = (logits - bags.labels) ** 2 / 2, logits - bags.labels
     gradients, after = (matrix.T @ (shares * slopes), (shares * slopes).sum(0)[None]), []
     for (array, sums), gradient in zip((before[:2], before[2:4]), gradients, strict=True):
         sums = sums + (gradient**2).sum(1, keepdims=True)
@@ -77,6 +79,14 @@ def test_against_the_definition(backend, shape, exclusive):
     expected = defined(*given)
     for _ in in_every_instruction_set(backend):
         check(bag_step(*given, backend), expected)
+
+
+@every_backend
+@pytest.mark.parametrize("shape", [(5, 1, 1), (900, 1, 1500), (40, 3, 9)])
+def test_a_regression(backend, shape):
+    before, bags = problem(*shape)
+    given = before, bags._replace(labels=normal((COUNT, 1))), SETTINGS._replace(regression=True)
+    check(bag_step(*given, backend), defined(*given))
 
 
 @every_backend

@@ -14,7 +14,7 @@ import jaxnets as jn
 from jaxnets._devices import Shardings
 from jaxnets.predictor._program import Program
 from jaxnets.text import Classifier, _running
-from jaxnets.text import _classifier as module
+from jaxnets.text import _text_model as module
 from tests.support import CLASSES, FIXTURES, SAMPLE
 
 RUN = FIXTURES / "run_v1"
@@ -242,7 +242,7 @@ def test_mistakes(options, message):
 @pytest.mark.parametrize(
     ("old", "new", "message"),
     [
-        ('"format": 1', '"format": 3', "newer format 3; upgrade"),
+        ('"format": 1', '"format": 4', "newer format 4; upgrade"),
         ('"version": 1', '"version": 4', "version 4; upgrade"),
         ('"buckets": 128', '"buckets": 64', "does not match the model"),
         ('"World", ', "", "does not match the model"),

@@ -158,9 +158,8 @@ def test_a_hugging_face_classifier_of_several_labels(tmp_path):
 
 def test_what_is_no_classifier(plain, tmp_path, capsys):
     assert "--model bert --pretrained" in mistake(capsys, main, "predict", plain, "a")
-    for changes in {"problem_type": "regression"}, {"id2label": {"0": "score"}}:
-        with pytest.raises(InputError, match="gives separate scores"):
-            Classifier.load(write_classifier(tmp_path / "scores", **changes))
+    with pytest.raises(InputError, match="gives several scores"):
+        Classifier.load(write_classifier(tmp_path / "scores", problem_type="regression"))
     with pytest.raises(InputError, match="or hf:OWNER/NAME"):
         Classifier.load("us/tiny")
     assert "OFFLINE forbids" in mistake(capsys, main, "predict", "hf:us/absent", "a")

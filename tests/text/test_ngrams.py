@@ -128,7 +128,7 @@ def test_counting_ids_that_collide_at_the_ends_of_the_table():
     low, high = np.arange(50, dtype=np.uint32), ~np.arange(50, dtype=np.uint32)
     parts = [high, low[:0], low, high[::2], low[:1], np.tile(high[:3], 500)]
     expected = np.unique(np.concatenate(parts), return_counts=True)
-    np.testing.assert_equal(ngrams._tally(parts), expected)
+    np.testing.assert_equal(ngrams.tally(parts), expected)
 
 
 def test_what_is_kept():

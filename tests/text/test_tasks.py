@@ -11,9 +11,10 @@ from numpy.testing import assert_allclose, assert_array_equal
 from scipy import special, stats
 from sklearn import metrics
 
-from jaxnets.text import Classifier
+from jaxnets.text import Classifier, _splits
 from jaxnets.text._examples import TrainingSet
-from jaxnets.text._tasks import Guesses, OneLabel, SeveralLabels, interval
+from jaxnets.text._tasks import Guesses, OneLabel, SeveralLabels
+from jaxnets.text._tasks.labels import interval
 from tests.support import FIXTURES
 
 TOPICS = {"bill": "invoice charge", "ship": "parcel courier", "login": "password locked"}
@@ -129,7 +130,8 @@ def test_repeats_stay_on_one_side_and_a_lone_class_trains(task):
     labels = [i % 200 % 4 for i in range(600)] + [9, 9]
     y, _ = task.encode(labels if task == OneLabel() else [[label] for label in labels], None)
     groups = TrainingSet.of(texts, labels, None, None, None, None).groups()
-    held, folds = task.hold_out(y, groups, 121, seed=3), task.folds(y, groups, 5)
+    strata = task.strata(y)
+    held, folds = _splits.hold_out(strata, groups, 121, 3), _splits.folds(strata, groups, 5)
     for split in held, folds:
         assert (split[:600].reshape(3, 200) == split[:200]).all()
     assert np.bincount(np.array(labels)[held]).tolist() == [30] * 4

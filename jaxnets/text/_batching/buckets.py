@@ -8,15 +8,33 @@ from typing import Any
 import numpy as np
 
 from jaxnets._trees import digest
+from jaxnets.layers._base import Layer
+from jaxnets.layers._paths import layers_of
+from jaxnets.layers._positions import TokenTypes
 from jaxnets.training._data import Batch
 
 MOST_SHAPES = 8
 TOLERATED_PADDING = 0.09  # removing this share of padding is not worth another compilation
+# An id has its token's type above this many bits, until it is given to a model.
+TYPE_SHIFT = 30
+
+
+def split_types(ids: Any) -> tuple[Any, Any]:
+    """Returns the ids proper, and their types: 1 in the second text of a pair, and otherwise 0."""
+    return ids & (1 << TYPE_SHIFT) - 1, ids >> TYPE_SHIFT
+
+
+def takes_types(model: Layer) -> bool:
+    layers = layers_of(model).values() if "types" in model._keywords else ()
+    return any(isinstance(layer, TokenTypes) and layer.count > 1 for layer in layers)
 
 
 @dataclasses.dataclass(frozen=True)
 class Sequences:
-    """Token sequences. Text i's ids are `ids[starts[i] : starts[i + 1]]`, at most `max_length`."""
+    """Token sequences. Text i's ids are `ids[starts[i] : starts[i + 1]]`.
+
+    A text has at most `max_length`, unless it is to be cut into `windows`.
+    """
 
     ids: np.ndarray
     starts: np.ndarray
@@ -28,6 +46,22 @@ class Sequences:
     @functools.cached_property
     def lengths(self) -> np.ndarray:
         return self.starts[1:] - self.starts[:-1]
+
+    @functools.cached_property
+    def has_types(self) -> bool:
+        return bool(self.ids.max(initial=0) >> TYPE_SHIFT)
+
+    def without_types(self) -> "Sequences":
+        return dataclasses.replace(self, ids=split_types(self.ids)[0]) if self.has_types else self
+
+    def windows(self) -> tuple["Sequences", np.ndarray]:
+        """Cuts the texts into sequences of up to `max_length`, and gives each text's first one."""
+        length = self.max_length
+        counts = np.maximum(-(-self.lengths // length), 1)
+        firsts = counts.cumsum() - counts
+        starts = (self.starts[:-1] - firsts * length).repeat(counts)
+        starts += np.arange(len(starts)) * length
+        return Sequences(self.ids, np.append(starts, len(self.ids)), length), firsts
 
     def pad(self, rows: np.ndarray, count: int, length: int) -> tuple[np.ndarray, np.ndarray]:
         """Returns ids and a mask, `(count, length)`: the texts at `rows`, padded with id 0."""
@@ -134,6 +168,12 @@ class Labelled:
     def _scaled_weights(self) -> np.ndarray | None:
         return with_mean_one(self.weights, self.rows)
 
+    def _batch(self, ids: Any, mask: Any, rows: np.ndarray, size: int, **keywords: Any) -> Batch:
+        if self.sequences.has_types:
+            ids, keywords["types"] = split_types(ids)
+        labels, weights = targets(self.labels, self._scaled_weights, rows, size)
+        return Batch(ids, labels, mask, weights, keywords or None)
+
     def fingerprint(self) -> str:
         arrays = self.sequences.ids, self.sequences.starts, self.labels, self.rows
         return digest(arrays if self.weights is None else (*arrays, self.weights))
@@ -154,6 +194,4 @@ class LabelledSequences(Labelled):
     def batch(self, rows: np.ndarray, size: int) -> Batch:
         rows, size = self.rows[rows], min(size, len(self))
         length = self.lengths[np.searchsorted(self.lengths, self.sequences.lengths[rows].max())]
-        ids, mask = self.sequences.pad(rows, size, length)
-        labels, weights = targets(self.labels, self._scaled_weights, rows, size)
-        return Batch(ids, labels, mask, weights)
+        return self._batch(*self.sequences.pad(rows, size, length), rows, size)

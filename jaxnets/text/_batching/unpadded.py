@@ -29,7 +29,7 @@ from jaxnets.layers._pooling import FirstStep, GlobalAvgPool1D, GlobalMaxPool1D,
 from jaxnets.layers._positions import LearnedPositions, TokenTypes
 from jaxnets.layers._relative import RelativePositionBias
 from jaxnets.layers._transformer import TransformerBlock, TransformerEncoder
-from jaxnets.text._batching.buckets import Labelled, Sequences, grow_capacity, targets
+from jaxnets.text._batching.buckets import Labelled, Sequences, grow_capacity
 from jaxnets.training._data import Batch
 
 # The lengths of a row for prediction, in tokens. Each is compiled separately, and a longer row
@@ -140,5 +140,4 @@ class LabelledRows(Labelled):
         ids = np.concatenate([self.sequences.ids[starts[row] : starts[row + 1]] for row in rows])
         capacity = max(1, self._assignment[1], len(ids))
         x, mask, keywords = Row.of(ids, lengths.cumsum() - lengths, size, capacity).arguments()
-        labels, weights = targets(self.labels, self._scaled_weights, rows, size)
-        return Batch(x, labels, mask, weights, keywords)
+        return self._batch(x, mask, rows, size, **keywords)

@@ -1,6 +1,7 @@
 """Chooses the columns that hold the text and the label."""
 
 import dataclasses
+import itertools
 import re
 from collections.abc import Sequence
 
@@ -13,6 +14,7 @@ from jaxnets.text._reading.table import Table
 Key = str | int  # a column's name, or its number from 1
 
 _ANNOTATION = re.compile("(?i)annotat|choice|label|classif")
+_MOST_COMPARED = 30  # columns, in the search for a pair
 _FLAGS_PER_RIVAL = 4  # columns of 0 and 1 are the labels if they outnumber other candidates so much
 
 
@@ -26,19 +28,25 @@ class Columns:
     flags: Sequence[Key] = ()  # instead of `label`: a column of 0 and 1 for each label
     separator: str | None = None  # between the labels in a cell
     weight: Key | None = None
+    group: Key | None = None
+    pair: bool = False  # the two columns of `text` are a pair, and not parts of one text
 
     @property
     def names(self) -> list[str]:
-        keys = *self.text, self.label, *self.flags, self.weight
+        keys = *self.text, self.label, *self.flags, self.weight, self.group
         return [key for key in keys if isinstance(key, str)]
 
     def __str__(self) -> str:
         text = f"text from column{'s' * (len(self.text) > 1)} {' + '.join(map(repr, self.text))}"
+        if self.pair:
+            text = f"pairs of texts from columns {' and '.join(map(repr, self.text))}"
         if self.flags:
             text += f", labels from columns {', '.join(map(repr, self.flags)):.200}"
         elif self.label is not None:
             text += f", label from column {self.label!r}"
-        return text if self.weight is None else f"{text}, weight from column {self.weight!r}"
+        for what, key in ("weight", self.weight), ("group", self.group):
+            text += "" if key is None else f", {what} from column {key!r}"
+        return text
 
 
 @dataclasses.dataclass(frozen=True)
@@ -53,6 +61,10 @@ class Reading:
     whole_rows: bool = False  # refuse short rows, which in a program's output mean damage
     label_file: PathLike | None = None  # has each text's label, on the same line number
     rejected: str | None = None  # "drop" or "keep" the rows that a column marks as rejected
+    pairs: bool | None = False  # whether a text is a pair; None to detect
+    scores: bool | None = False  # whether the label is a number to predict; None to detect
+    for_training: bool = False  # it adds rows to the earlier file, and is not a test for it
+    keeps_records: bool = False  # see `Source.records`
 
 
 def _unclear(table: Table, what: str, labelled: bool, more: str = "") -> InputError:
@@ -158,6 +170,40 @@ def _find_text(table: Table, free: list[int], labelled: bool) -> list[int]:
     return texts[:1]
 
 
+def _find_pair(table: Table, free: list[int], insist: bool) -> list[int]:
+    """Returns two columns whose names make them a pair, or with `insist`, the only two of text."""
+    wordy = [i for i in free if profile(table, i).wordy][:_MOST_COMPARED]
+    squashed = {i: names.squash(table.heading(i)) for i in wordy}
+
+    def are_a_pair(first: int, second: int) -> bool:
+        stems = {names.stem(table.heading(i)) for i in (first, second)}
+        is_numbered = len(stems) == 1 and first < second and squashed[first] != squashed[second]
+        is_prose = profile(table, first).prose or not stems.isdisjoint(names.BODIES)
+        is_of_things = names.ends_among(min(stems), names.NAMED_THINGS | names.LABELS)
+        is_couple = (squashed[first], squashed[second]) in names.COUPLES
+        return is_couple or (is_numbered and min(stems) != "" and is_prose and not is_of_things)
+
+    found = [list(two) for two in itertools.permutations(wordy, 2) if are_a_pair(*two)]
+    if len(found) == 1 and not _with_known_name(table, names.BODIES, [*{*wordy} - {*found[0]}]):
+        return found[0]
+    if not insist:
+        return []
+    for among in free, wordy, [i for i in wordy if profile(table, i).prose]:
+        if len(among) == 2:
+            return among
+    raise InputError(
+        f"{table.name}: cannot tell which two columns hold the pair of texts; "
+        f"{describe_columns(table)}; choose with --pair A B"
+    )
+
+
+def _find_scores(table: Table, free: list[int]) -> list[int]:
+    """Returns the columns of numbers that are likeliest to be the score, by their names."""
+    numeric = [i for i in free if profile(table, i).numeric]
+    named = (_with_known_name(table, known, numeric) for known in (names.SCORES, names.LABELS))
+    return next(filter(None, named), numeric)
+
+
 def _find_flags(table: Table, free: list[int]) -> list[int]:
     """Returns the named columns that hold only 0 and 1, and both, if there are at least two."""
     table.rows = rows = list(table.rows)
@@ -184,10 +230,14 @@ def _profile_labels(table: Table, free: list[int]) -> dict[int, Profile]:
     return profiles
 
 
-def _find_labels(table: Table, free: list[int], multi_label: bool | None) -> list[int]:
+def _find_labels(table: Table, free: list[int], how: Reading) -> list[int]:
     """Guesses the one column of labels, or two or more columns of 0 and 1, one for each label."""
     outer = [i for i in free if not is_in_a_list(table, i)]
-    exact = _named_exactly(table, names.LABEL, outer)
+    if how.scores and (numeric := _find_scores(table, outer)):
+        if numeric[1:]:
+            raise _unclear(table, "score", True)
+        return numeric
+    exact, multi_label = _named_exactly(table, names.LABEL, outer), how.multi_label
     if len(exact) == 1 and profile(table, exact[0]).distinct > 1:
         return exact
     profiles = _profile_labels(table, free)
@@ -209,7 +259,8 @@ def _find_labels(table: Table, free: list[int], multi_label: bool | None) -> lis
         # labels then tell the user what is wrong with it.
         rest = [i for i in outer if profiles[i].filled and not profiles[i].constant]
         rest = [i for i in rest if profiles[i].listed] or rest
-        found = sorted({*named, *likely}) or exact or rest
+        scores = _with_known_name(table, names.SCORES, _find_scores(table, rest))
+        found = sorted({*named, *likely}) or exact or (how.scores is None and scores) or rest
     if not found:
         raise InputError(
             f"{table.name} has no column of labels; {describe_columns(table)}; "
@@ -224,15 +275,13 @@ def _find_labels(table: Table, free: list[int], multi_label: bool | None) -> lis
     return found
 
 
-def choose(
-    table: Table, given: Columns, earlier: Columns, labelled: bool, multi_label: bool | None = False
-) -> Columns:
-    """Chooses the text, label and weight columns.
+def choose(table: Table, how: Reading, earlier: Columns, labelled: bool) -> Columns:
+    """Chooses the columns of the text, the label, the weight and the group.
 
-    Columns that are `given` come first, then the `earlier` file's choice where it fits this table,
+    The user's choice comes first, then the `earlier` file's where it fits this table,
     and then guesses from names and content. A guess that is in doubt raises a question.
     """
-    text, labels = _reuse_choice(table, earlier)
+    given, (text, labels) = how.columns, _reuse_choice(table, earlier)
     text = [index(table, key) for key in given.text] or text
     if named := given.flags or ([] if given.label is None else [given.label]):
         labels = [index(table, key) for key in named]
@@ -240,31 +289,38 @@ def choose(
         raise InputError(f"column {table.key(min(both))!r} cannot be both the text and the label")
     if {*text} & {*labels}:  # the earlier choice gives way
         text, labels = (text, []) if given.text else ([], labels)
-    weight = [] if given.weight is None else [index(table, given.weight)]
+    weight, group = ([] if k is None else [index(table, k)] for k in (given.weight, given.group))
 
     def free() -> list[int]:
-        return [i for i in range(table.spill_start()) if i not in (*text, *labels, *weight)]
+        return [i for i in range(table.spill_start()) if i not in (*text, *labels, *weight, *group)]
 
     def outer() -> list[int]:
         return [i for i in free() if not is_in_a_list(table, i)]
 
-    if guessed_text := not text:
+    guessed_text, pair = not text, given.pair or bool(how.pairs)
+    if guessed_text and how.pairs is not False:
+        text = _find_pair(table, sorted([*outer(), *group]), pair)
+        pair = bool(text)
+    if pair and len({*text}) != 2:
+        raise InputError("a pair is in two different columns; name them with --pair A B")
+    if not text:
         text = _find_text(table, outer(), labelled and not labels)
         is_hidden = any(profile(table, i).prose for i in free() if is_in_a_list(table, i))
         if is_hidden and not any(profile(table, i).wordy for i in text):
             raise _unclear(table, "text", labelled)
     if labelled and not labels:
-        labels = _find_labels(table, free(), multi_label)
+        labels = _find_labels(table, free(), how)
         if len(labels) == 1:
             doubts.check_labels(table, text, labels[0])
         if earlier.label is not None or earlier.flags:
             doubts.check_other_label(table, outer(), earlier.flags or [earlier.label])
     if guessed_text and earlier.text:
         doubts.check_other_text(table, text, outer(), earlier.text)
-    elif guessed_text:
+    elif guessed_text and not pair:
         doubts.check_unread_texts(table, text, labels, outer())
 
-    chosen = text, labels if labelled else [], weight
-    texts, keys, weights = ([table.key(i) for i in found] for found in chosen)
+    texts, keys = ([table.key(i) for i in found] for found in (text, labels if labelled else []))
     label, flags = (keys[0], ()) if len(keys) == 1 else (None, keys or ())
-    return Columns(texts, label, table.width, flags, given.separator or earlier.separator, *weights)
+    others = (table.key(found[0]) if found else None for found in (weight, group))
+    separator = given.separator or earlier.separator
+    return Columns(texts, label, table.width, flags, separator, next(others), next(others), pair)

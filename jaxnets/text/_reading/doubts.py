@@ -116,10 +116,12 @@ def check_unread_texts(table: Table, text: list[int], labels: list[int], unread:
     """Raises if an `unread` column seems to be the other half of a pair of texts."""
     for i in unread:
         if _is_other_half(table, i, text, labels):
+            both = _text_options(table, sorted([*text, i]))
+            keys = (shlex.quote(str(table.key(column)))[:60] for column in sorted([*text, i]))
+            as_pair = f"read the two as a pair with --pair {' '.join(keys)}, " * (len(text) == 1)
             raise InputError(
-                f"{table.name}: column {table.key(i)!r:.62} holds text too; read both with "
-                f"{_text_options(table, sorted([*text, i]))}, or leave it out with "
-                f"{_text_options(table, text)}"
+                f"{table.name}: column {table.key(i)!r:.62} holds text too; {as_pair}join them "
+                f"with {both}, or leave it out with {_text_options(table, text)}"
             )
 
 

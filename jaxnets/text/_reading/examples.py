@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import dataclasses
+import itertools
 import math
 import operator
 import re
@@ -16,15 +17,16 @@ from jaxnets._io import PathLike
 from jaxnets._io.delimiters import split_rows
 from jaxnets._lazy import without_collecting
 from jaxnets.text._labels import find_separator, split, tidy, warn_of_lists, warn_of_lookalikes
+from jaxnets.text._reading import scores
 from jaxnets.text._reading.columns import Columns, Reading, choose, index
 from jaxnets.text._reading.doubts import find_verdicts
 from jaxnets.text._reading.formats import open_table
 from jaxnets.text._reading.nested import flatten, parse
 from jaxnets.text._reading.profiles import as_flag
 from jaxnets.text._reading.table import ListCell, Row, Table, to_cell
+from jaxnets.text._texts import Text
 
 Cell = str | tuple[str, ...]  # a label cell: its text, or the items of its list
-_CHARACTERS_AT_ONCE = 4 << 20
 _SCORE = re.compile(r"[-.\d]+")  # in `{"bill": "0.9"}`, the label is the key
 _QUOTED_LIST = re.compile(r"""\[['"].*['"], ?['"].*['"]\]""")
 
@@ -34,26 +36,33 @@ class Examples:
     """The labelled texts that were read from one file."""
 
     name: str  # of the file
-    texts: list[str]
-    labels: list[Any]  # strings, or with `multi_label` lists of them
+    texts: list[Any]  # strings, or with `columns.pair` tuples of two
+    labels: list[Any]  # strings, or with `multi_label` lists of them, or with `are_scores` floats
     columns: Columns
     first_places: dict[str, str]  # where each label first occurs, for messages
     weights: list[float] | None
     multi_label: bool
+    rows: list[Any]  # the number of each in the file
+    groups: list[str] | None
+    are_scores: bool = False
 
 
-def text_getter(table: Table, columns: Columns) -> Callable[[list[str]], str]:
-    """Returns a function that gives a row's text, with normalised accents and line ends."""
-    places = [index(table, key) for key in columns.text]
-    pick, several = operator.itemgetter(*places), len(places) > 1
+def _clean(text: str) -> str:
+    """Strips a text, and normalises its accents and line ends."""
+    if "\r" in (text := text.strip()):
+        text = text.replace("\r\n", "\n").replace("\r", "\n")
+    return text if text.isascii() else unicodedata.normalize("NFC", text)
 
-    def text_of(cells: list[str]) -> str:
-        text = (" ".join(map(str.strip, pick(cells))) if several else pick(cells)).strip()
-        if "\r" in text:
-            text = text.replace("\r\n", "\n").replace("\r", "\n")
-        return text if text.isascii() else unicodedata.normalize("NFC", text)
 
-    return text_of
+def text_getter(table: Table, columns: Columns) -> Callable[[list[str]], Text]:
+    """Returns a function that gives a row's text, or its pair."""
+    first, *others = places = [index(table, key) for key in columns.text]
+    if columns.pair:
+        return lambda cells: (_clean(cells[first]), _clean(cells[others[0]]))
+    if not others:
+        return lambda cells: _clean(cells[first])
+    pick = operator.itemgetter(*places)
+    return lambda cells: _clean(" ".join(map(str.strip, pick(cells))))
 
 
 def _flags_to_cell(table: Table, number: int, values: dict[str, str]) -> str:
@@ -124,13 +133,15 @@ def _collect(table: Table, columns: Columns, how: Reading) -> Examples:
     flags = {str(key): index(table, key) for key in columns.flags}
     column = None if columns.label is None else index(table, columns.label)
     weight = None if columns.weight is None else index(table, columns.weight)
+    group = None if columns.group is None else index(table, columns.group)
     heading = table.names[column] if table.names and column is not None else None
     unnamed, last = table.spill_start(), index(table, columns.text[-1])
-    used = {column, weight, *flags.values(), *(index(table, key) for key in columns.text)}
+    used = {column, weight, group, *flags.values(), *(index(table, key) for key in columns.text)}
     unread = [i for i in range(table.width) if i not in used and how.rejected != "keep"]
     verdicts, multi_label = find_verdicts(table, unread), how.multi_label
 
-    texts, kept, weights = list[str](), list[Cell](), list[float]()
+    texts, kept, weights = list[Text](), list[Cell](), list[float]()
+    rows, groups = list[Any](), list[str]()
     tidied: dict[Cell, Any] = {}  # the label, or later the labels, of each distinct cell
     firsts: dict[Cell, int] = {}  # the row in which each distinct cell first occurs
     left_out, doubtful = RowCounts(table.name, table.unit), RowCounts(table.name, table.unit)
@@ -154,8 +165,8 @@ def _collect(table: Table, columns: Columns, how: Reading) -> Examples:
             cell = "" if multi_label is False else cell.items
         if (label := tidied.get(cell)) is None:
             label = tidied[cell] = tidy(cell) if type(cell) is str else cell
-        if not text or label == "":
-            lacks = "a label" if text else "text" if label else "text or label"
+        if not (has_text := all(text) if columns.pair else text) or label == "":
+            lacks = "a label" if has_text else "text" if label else "text or label"
             left_out.add(f"without {lacks}", number)
         elif label == heading and list(map(tidy, cells)) == table.names:
             left_out.add("repeating the header", number)
@@ -171,7 +182,10 @@ def _collect(table: Table, columns: Columns, how: Reading) -> Examples:
                 doubtful.add("whose text is a list of texts, which are joined", number)
             if weight is not None:
                 weights.append(_parse_weight(table, number, cells[weight]))
+            if group is not None:
+                groups.append(cells[group])
             texts.append(text)
+            rows.append(number)
             kept.append(cell)
     if not texts:
         raise InputError(f"{table.name} has no row with both a text and a label ({columns})")
@@ -184,10 +198,34 @@ def _collect(table: Table, columns: Columns, how: Reading) -> Examples:
             tidied[cell] = list(dict.fromkeys(filter(None, own)))
         for label in tidied[cell] if several else [tidied[cell]]:
             places.setdefault(label, table.place(number))
+    columns, labels = dataclasses.replace(columns, separator=separator), [tidied[c] for c in kept]
+    more = weights or None, several, rows, groups or None
+    found = Examples(table.name, texts, labels, columns, places, *more)
+    if how.scores or (
+        how.scores is None and not several and scores.are_evident(heading or "", places)
+    ):
+        found = _with_scores(found, left_out)
     left_out.report("left out")
     doubtful.report("check")
-    columns, labels = dataclasses.replace(columns, separator=separator), [tidied[c] for c in kept]
-    return Examples(table.name, texts, labels, columns, places, weights or None, several)
+    return found
+
+
+def _with_scores(found: Examples, left_out: RowCounts) -> Examples:
+    """Converts the labels to numbers, and leaves out the rows whose score is missing."""
+    places = {
+        c: place for c, place in found.first_places.items() if not scores.MISSING.fullmatch(c)
+    }
+    values = scores.as_numbers(places)
+    if not values:
+        raise InputError(f"{found.name} has no row with a score ({found.columns})")
+    has_score = [label in values for label in found.labels]
+    for number, has in zip(found.rows, has_score, strict=True):
+        if not has:
+            left_out.add("without a score", number)
+    lists = {name: vars(found)[name] for name in ("texts", "labels", "weights", "rows", "groups")}
+    kept: Any = {name: own and [*itertools.compress(own, has_score)] for name, own in lists.items()}
+    kept["labels"] = [values[label] for label in kept["labels"]]
+    return dataclasses.replace(found, **kept, first_places={}, are_scores=True)
 
 
 def _detect_multi_label(
@@ -230,62 +268,22 @@ def read_examples(
             if not table.rows:
                 raise InputError(f"{table.name} has no rows; it needs one for each text and label")
             table.sample = table.rows
-        columns = choose(table, how.columns, earlier, True, how.multi_label)
+        columns = choose(table, how, earlier, labelled=True)
         found = _collect(table, columns, how)
     if announce:
         counts = f"{len(found.texts):,} rows, {len(found.first_places):,} labels"
+        if found.are_scores:
+            counts = f"{len(found.texts):,} rows, scores from {min(found.labels):g} to "
+            counts += f"{max(found.labels):g}"
         if found.multi_label:
             mean = statistics.fmean(map(len, found.labels))
             counts += f", several to a text ({mean:.1f} on average"
             counts += f", split at {found.columns.separator!r})" if found.columns.separator else ")"
         notice(f"{found.name}: {counts}; {found.columns}.")
-    if not found.multi_label:
+    if not (found.multi_label or found.are_scores):
         _warn_of_missed_header(found)
     warn_of_lookalikes(found.first_places)
     return found
-
-
-def feed_texts(
-    path: PathLike,
-    consume: Callable[[list[str]], None],
-    most: int,
-    how: Reading,
-    earlier: Columns,
-    verb: str = "predicted",
-) -> None:
-    """Calls `consume` with up to `most` texts at a time: one for every row, in order.
-
-    A partial batch is passed on whenever a pipe has no more data yet, and before an error about a
-    bad row is raised.
-    """
-    batch, characters = list[str](), 0
-
-    def flush() -> None:
-        nonlocal batch, characters
-        texts, batch, characters = batch, [], 0
-        if texts:
-            consume(texts)
-
-    try:
-        with open_table(path, how, earlier, labelled=False) as (table, source):
-            columns = choose(table, how.columns, earlier, labelled=False)
-            if table.names or table.width > 1:
-                notice(f"{table.name}: {columns}.")
-            text_of, empty = text_getter(table, columns), RowCounts(table.name, table.unit)
-            if source:
-                source.before_waiting = flush
-            for number, cells in table.rows:
-                batch.append(text := text_of(cells))
-                characters += len(text)
-                if not text:
-                    empty.add("without text", number)
-                if len(batch) == most or characters > _CHARACTERS_AT_ONCE:
-                    flush()
-    except InputError:
-        flush()
-        raise
-    flush()
-    empty.report(f"{verb} the empty text for")
 
 
 def read(
@@ -299,7 +297,9 @@ def read(
     separator: str | None = None,
     label_file: PathLike | None = None,
     rejected: Literal["drop", "keep"] | None = None,
-) -> tuple[list[str], list[Any]]:
+    pair: tuple[str | int, str | int] | None = None,
+    regression: bool = False,
+) -> tuple[list[Any], list[Any]]:
     """Reads a labelled file, and returns its texts and their labels as two equally long lists.
 
     The file may be CSV, TSV, JSON, .xlsx, Parquet, fastText's format and more; see docs/input.md.
@@ -316,6 +316,8 @@ def read(
     - `label_file` is a file that has each label on the line on which `path` has its text.
     - `rejected` says what to do with rows that a column marks as rejected or skipped, as annotation
       tools do: `"drop"` or `"keep"`. If it is None, such a row is an error.
+    - `pair` names two columns in place of `text`, and makes each text a tuple of theirs.
+    - `regression` reads the labels as scores, and gives floats.
     """
     texts, labels = (
         [] if key is None else [key] if isinstance(key, str | int) else list(key)
@@ -323,12 +325,18 @@ def read(
     )
     if separator and not multi_label:
         raise InputError("separator is for several labels to a text; pass multi_label=True")
+    if pair is not None and (text is not None or isinstance(pair, str)):
+        raise InputError(f"pair: expected two columns, in place of text, got {pair!r:.60}")
+    if regression and multi_label:
+        raise InputError("regression is for one score to a text; leave out multi_label")
     if rejected not in (None, "drop", "keep"):
         raise InputError(f"rejected: expected 'drop', 'keep' or None, got {rejected!r}")
     one, flags = (labels[0], ()) if len(labels) == 1 else (None, labels)
-    columns = Columns(texts, one, None, flags, separator)
+    columns = Columns(list(pair or texts), one, None, flags, separator, pair=pair is not None)
     how = Reading(columns, encoding, header, multi_label=bool(multi_label), label_file=label_file)
-    found = read_examples(path, dataclasses.replace(how, rejected=rejected))
-    if not multi_label:
+    found = read_examples(
+        path, dataclasses.replace(how, rejected=rejected, scores=bool(regression))
+    )
+    if not (multi_label or regression):
         warn_of_lists(found.name, found.labels, "for several labels, pass multi_label=True")
     return found.texts, found.labels

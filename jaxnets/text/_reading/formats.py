@@ -29,7 +29,7 @@ _MARKED = re.compile(r"__label__(?<!\S__label__)(\S+)\s*")
 def _read_lines(
     source: Source, text: TextIO, header: list[str] | None, cells: Callable[[str], list[str]]
 ) -> Table:
-    rows = ((number, cells(line)) for number, line in source.numbered(text))
+    rows = ((number, cells(line.rstrip("\r\n"))) for number, line in source.numbered(text))
     return Table(source.name, header, len(header or [0]), *peek(source, rows))
 
 
@@ -116,9 +116,9 @@ def _read_folder(name: str, part: str, encoding: str | None, default_part: str) 
     return Table(name, [names.TEXT, names.LABEL], 2, rows[:100], rows, "file")
 
 
-def _choose_default_part(earlier: Columns, labelled: bool) -> str:
+def _choose_default_part(how: Reading, earlier: Columns, labelled: bool) -> str:
     """Returns the sheet, key or subfolder to prefer: `train` for training, and otherwise `test`."""
-    return "train" if labelled and not earlier.text else "test"
+    return "train" if labelled and (how.for_training or not earlier.text) else "test"
 
 
 def _read_source(
@@ -126,7 +126,7 @@ def _read_source(
 ) -> Table:
     """Recognises the format of one file or pipe, and opens it as a table."""
     wanted = [*how.columns.names, *earlier.names]
-    default_part = _choose_default_part(earlier, labelled)
+    default_part = _choose_default_part(how, earlier, labelled)
 
     def with_header(table: Table) -> Table:
         if table.names is None and (table.width > 1 or table.unit == "row"):
@@ -153,7 +153,7 @@ def _read_source(
         if _is_fasttext(lines, named_as_table):
             return _read_fasttext(source, text, spread)
 
-        split = delimited.best_split(start, wanted, several=labelled)
+        split = delimited.best_split(start, wanted, several=labelled or bool(how.pairs))
         splits_well = (
             split.evidence >= SURE or split.score > 0.5 or (split.share > 0.5 and split.coded)
         )
@@ -168,7 +168,7 @@ def _read_source(
         if asked_label_first or (may_be_label_first and _has_labels_first(spread)):
             return _read_lines(source, text, _LABEL_FIRST, lambda s: _WORD.split(s, 1)[1:])
 
-        expects_table = labelled or how.columns.text or how.header or named_as_table
+        expects_table = labelled or how.pairs or how.columns.text or how.header or named_as_table
         if labelled and is_guess and 0 < split.divided < 0.5 and not named_as_table:
             raise InputError(
                 f"{source.name} has no column of labels: few lines have a {split.delimiter!r}; "
@@ -195,8 +195,9 @@ def open_table(
         if how.label_file is not None:
             yield _pair_lines((path, how.label_file), how.encoding, earlier), None
         elif labelled and Path(name).expanduser().is_dir():
-            default_part = _choose_default_part(earlier, labelled)
+            default_part = _choose_default_part(how, earlier, labelled)
             yield _read_folder(name, part, how.encoding, default_part), None
         else:
             source = stack.enter_context(open_source(path))
+            source.records = {} if how.keeps_records else None
             yield _read_source(stack, source, how, earlier, labelled), source

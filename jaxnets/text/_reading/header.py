@@ -152,6 +152,7 @@ def take_header(table: Table, wanted: Collection[str], line: int | None) -> None
     if found is None:
         return
     number, cells = table.sample[found]
+    table.header = number
     if any(_filled(cells) for _, cells in table.sample[:found]):
         notice(f"{table.place(number)} is the header; what is above it is left out.")
     elif evidence < SURE and not any(_familiarity(cell.strip(), wanted) for cell in cells):

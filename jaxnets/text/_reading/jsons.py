@@ -1,5 +1,6 @@
 """Reads JSON Lines, a JSON array (streamed by item), or one object that holds all the rows."""
 
+import decimal
 import json
 import re
 from collections.abc import Collection, Iterable, Iterator
@@ -12,12 +13,18 @@ from jaxnets.text._reading.table import Table, from_records
 
 START = re.compile(r'\s*(\{\s*"|\[\s*(\{\s*"|\[\s*["\d]|"[^\n]*"\s*(,|\]\s*$)))', re.MULTILINE)
 # Numbers stay as they were written, and pandas' NaN is a missing value.
-_DECODER = json.JSONDecoder(
-    parse_int=str, parse_float=str, parse_constant=lambda _: None, strict=False
+_AS_TEXT, _AS_NUMBERS = (
+    json.JSONDecoder(parse_int=kind, parse_float=kind, parse_constant=lambda _: None, strict=False)
+    for kind in (str, decimal.Decimal)
 )
+_FAULTS = json.JSONDecodeError, RecursionError, decimal.InvalidOperation
 _SPACE, _PIECE = re.compile(r"\s*"), 1 << 16
 _A_VALUE_A_LINE = re.compile(r"\s*(\[[^\n]*\][ \t]*\n\s*\[|\{[^\n]*\}[ \t]*\n\s*[^\s,}\]])")
 _FORMS = 'write one object a line or an array of objects, as in [{"text": "...", "label": "..."}]'
+
+
+def _decoder(source: Source) -> json.JSONDecoder:
+    return _AS_TEXT if source.records is None else _AS_NUMBERS
 
 
 def _invalid(source: Source, line: int, error: Exception) -> InputError:
@@ -28,8 +35,12 @@ def _invalid(source: Source, line: int, error: Exception) -> InputError:
 
 def _decode(source: Source, text: str, line: int) -> Any:
     try:
-        return _DECODER.decode(text) if (text := text.rstrip().removeprefix("\ufeff")) else None
-    except (json.JSONDecodeError, RecursionError) as error:
+        return (
+            _decoder(source).decode(text)
+            if (text := text.rstrip().removeprefix("\ufeff"))
+            else None
+        )
+    except _FAULTS as error:
         raise _invalid(source, line, error) from None
 
 
@@ -48,12 +59,12 @@ def _array_items(source: Source, text: TextIO) -> Iterator[tuple[int, Any]]:
             if buffer.startswith("]", at):
                 at += 1
                 break
-            value, end = _DECODER.raw_decode(buffer, at)
+            value, end = _decoder(source).raw_decode(buffer, at)
             end = _SPACE.match(buffer, end).end()  # type: ignore[union-attr]
             after = buffer[end : end + 1]
             if after not in (",", "]"):
                 raise json.JSONDecodeError("Expecting a comma or ]", buffer, end)
-        except (json.JSONDecodeError, RecursionError) as error:
+        except _FAULTS as error:
             cut = "Unterminated" in str(error) or len(buffer) - getattr(error, "pos", 0) < 16
             if not (cut and (more := text.read(max((len(buffer) - at) // 2, _PIECE)))):
                 raise _invalid(source, line, error) from None

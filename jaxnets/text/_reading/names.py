@@ -20,6 +20,13 @@ KNOWN = HEADINGS | BODIES | LABELS
 # A text with one of these names is usually judged together with another.
 PAIRED = {"question", "query", "premise", "hypothesis", "context", "claim", "prompt", "sentence"}
 PAIRED |= {"passage", "paragraph", "evidence"}
+# Columns with these names, in this order, are the two texts of a pair.
+COUPLES = {("first", "second"), ("premise", "hypothesis"), ("claim", "evidence")}
+COUPLES |= {("query", other) for other in ("passage", "document")}
+COUPLES |= {("question", other) for other in ("passage", "sentence", "paragraph", "context")}
+SCORES = {"score", "rating", "similarity", "relatedness", "relevance", "valence", "arousal"}
+SCORES |= {"price", "cost", "amount", "age", "duration", "hours", "minutes", "days"}
+CLASSES = LABELS - {"label", "target", "sentiment", "polarity"}  # these never hold a score
 # These say what the label is about, as in "the food was good, but not the service".
 ASPECTS = {"aspect", "target", "entity", "term"}
 # These name someone or something, however many words that takes.

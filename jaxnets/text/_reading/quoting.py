@@ -1,5 +1,6 @@
 """Splits delimited text into rows, telling the quotes that enclose a text from those within one."""
 
+import contextlib
 import csv
 import functools
 import io
@@ -75,7 +76,7 @@ class _StrayQuotes:
         try:
             return next(csv.reader([line], **self._dialect))
         except csv.Error:
-            return line.removesuffix("\n").split(self._delimiter)
+            return line.rstrip("\r\n").split(self._delimiter)
 
     def _as_rows(self, lines: list[str]) -> list[list[str]]:
         """Returns the cells of each line if all have as many as the table, or else nothing."""
@@ -103,6 +104,18 @@ class _StrayQuotes:
         return False
 
 
+def _with_spaces(cells: list[str], lines: list[str], dialect: dict[str, Any]) -> list[str]:
+    """Returns the cells with the spaces that were skipped at their starts."""
+    whole, gap = "".join(lines), f"{dialect['delimiter']} "
+    if whole[0] == " " or whole.count(gap) != "\n".join(cells).count(gap):
+        with contextlib.suppress(csv.Error):
+            exact: Any = dialect | {"skipinitialspace": False}
+            spaced = next(csv.reader(lines, **exact))
+            if [cell.lstrip(" ") for cell in spaced] == [cell.lstrip(" ") for cell in cells]:
+                return spaced
+    return list(cells)
+
+
 def read_records(
     source: Source, text: TextIO, start: str, delimiter: str, mend: bool
 ) -> Iterator[Row]:
@@ -125,6 +138,8 @@ def read_records(
                     if stray.may_be_rows(lines):
                         place = f"{source.name}, lines {number} to {number + count - 1}"
                         notice(f"warning: {place}: quotes make these one row.")
+                if source.records is not None:
+                    source.records[number] = _with_spaces(cells, lines, dialect)
                 yield number, cells
                 source.begin_record(number := number + count)
                 lines.clear()
@@ -132,7 +147,7 @@ def read_records(
                 mended.report("read")
                 return
         except csv.Error as error:
-            is_cut_off = _CUT_OFF in str(error) and not lines[0].endswith("\n")
+            is_cut_off = _CUT_OFF in str(error) and not lines[0].endswith(("\n", "\r"))
             if is_cut_off or not (mend and stray.are_rows(lines)):
                 fault = "never closed" if _CUT_OFF in str(error) else "unclosed or out of place"
                 raise InputError(

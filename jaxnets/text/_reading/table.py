@@ -37,6 +37,7 @@ class Table:
     rows: Iterable[Row]
     unit: str = "line"  # what a row's number counts, for messages
     profiles: dict[int, Any] = dataclasses.field(default_factory=dict)  # see `profiles.profile`
+    header: int = 0  # the number of the row that has the `names`, if one has
 
     def place(self, number: Any) -> str:
         return f"{self.name}, {self.unit} {number}"
@@ -124,14 +125,16 @@ def from_records(
     """
     paths = _paths(wanted)
 
-    def values(record: Any) -> dict[Any, Any]:
+    def values(number: int, record: Any) -> dict[Any, Any]:
+        if source.records is not None:
+            source.records[number] = record
         flat = flatten(record)
         for path in paths:
             if path not in flat and (value := reach(record, path)) is not None:
                 flat[path] = value
         return flat
 
-    sample, flat = peek(source, ((number, values(record)) for number, record in records))
+    sample, flat = peek(source, ((number, values(number, record)) for number, record in records))
     keys = _columns_of([record for _, record in sample])
     if len(keys) > _MOST_KEYS:
         raise InputError(

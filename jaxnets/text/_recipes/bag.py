@@ -24,10 +24,11 @@ from jaxnets.text._logits import logits_of
 from jaxnets.text._recipes.bag_step import ABOVE, BELOW, RowAdagrad, new_trainer
 from jaxnets.text._recipes.options import Fitted, Options
 from jaxnets.text._seen import SHARE_OF_SIZE
-from jaxnets.text._tasks import Calibration, OneLabel, SeveralLabels
+from jaxnets.text._tasks import Calibration, OneLabel, Score, SeveralLabels
 from jaxnets.text._tokenizers.cuts import Cuts
 from jaxnets.text._tokenizers.features import Vocabulary
 from jaxnets.text._tokenizers.ngrams import Featurizer, find_cuts
+from jaxnets.text._tokenizers.pairs import PairFeaturizer
 from jaxnets.training._data import Shuffled, count_steps
 from jaxnets.training._loop import Result, run_loop
 from jaxnets.training._run import MAX_STEPS_PER_RECORD, RECORDS, FitConfig, Start
@@ -45,6 +46,7 @@ LEARNING_RATE, RATE_WITH_LETTERS = 3.2, 2.0
 # With several labels to a text, most labels are absent, which is quickly learnt.
 RATE_FOR_SEVERAL, EPOCHS_FOR_SEVERAL = 1.6, 6
 ACCUMULATOR = 16.0
+RATE_FOR_SCORES, EPOCHS_FOR_SCORES, ACCUMULATOR_FOR_SCORES = 0.4, 6, 1.0
 # Character n-grams triple the work. They are used if the mean text has at most SHORT_TEXT
 # characters, as codes do, or if all the texts have at most LITTLE_TEXT. Beyond FEW_CLASSES classes,
 # the second limit shrinks in proportion.
@@ -65,10 +67,11 @@ def new_model(rows: int, classes: int) -> Sequential:
 
 
 def find_vocabulary(data: TrainingSet, options: Options) -> Vocabulary:
-    characters, classes = sum(map(len, data.texts)), len(data.classes)
+    characters, classes = data.characters, len(data.classes)
     is_little = characters * max(classes, FEW_CLASSES) <= LITTLE_TEXT * FEW_CLASSES
     version, is_short = options.defaults.featurizer, characters <= SHORT_TEXT * len(data)
-    featurizer = Featurizer(version, letters=version > 2 and (is_little or is_short))
+    kind = PairFeaturizer if data.pairs else Featurizer
+    featurizer = kind(version, letters=version > 2 and (is_little or is_short))
     return Vocabulary.learn(featurizer, data.texts, most_rows(classes))
 
 
@@ -93,8 +96,11 @@ class Learner:
         self._size = size = min(options.batch_size or usual, len(data))
         usual = int(np.clip(round(EXAMPLES_A_BIT * math.log2(classes) / len(data)), *EPOCHS))
         rate = RATE_WITH_LETTERS if vocabulary.features.featurizer.letters else LEARNING_RATE
+        accumulator = ACCUMULATOR
         if isinstance(data.task, SeveralLabels):
             rate, usual = RATE_FOR_SEVERAL, min(usual, EPOCHS_FOR_SEVERAL)
+        elif isinstance(data.task, Score):
+            rate, usual, accumulator = RATE_FOR_SCORES, EPOCHS_FOR_SCORES, ACCUMULATOR_FOR_SCORES
         self._epochs = options.count_epochs(len(data), size, usual, FEWEST_STEPS)
         self.steps = count_steps(len(data), self._epochs, size, options.max_steps)
         rate = float(options.learning_rate or rate)
@@ -104,7 +110,7 @@ class Learner:
             "learning_rate": rate,
         }
         # The loss is a mean, so the accumulator's start is scaled to count for each example.
-        optimizer = RowAdagrad(rate, self.steps, ACCUMULATOR / size**2)
+        optimizer = RowAdagrad(rate, self.steps, accumulator / size**2)
         self._trainer = new_trainer(new_model(rows, classes), data.task, optimizer)
 
     def fit(self, without: np.ndarray | None = None, settings: Any = None) -> Result:
@@ -118,8 +124,9 @@ class Learner:
             weights[without] = 0
         idf = self.vocabulary.weights(() if without is None else data.texts_at(without))
         classes = len(data.classes)
-        # The bias starts where the hinges balance.
-        bias = np.full(classes, BELOW + (ABOVE - BELOW) / classes, np.float32)
+        # The bias starts where the hinges balance, or at the mean score.
+        start = 0 if isinstance(data.task, Score) else BELOW + (ABOVE - BELOW) / classes
+        bias = np.full(classes, start, np.float32)
         table = np.zeros((len(idf), classes), np.float32)
         config = FitConfig(
             trainer=self._trainer,
@@ -173,6 +180,7 @@ def train(data: TrainingSet, options: Options, settings: Any) -> Fitted:
             notice("Fitting once with all the features, to choose those to keep.")
         learner = Learner(data, options, _pruned(learner, options.max_size, settings))
     is_plenty = len(data) >= (options.defaults.plenty_of_rows or math.inf)
+    is_plenty &= data.given_groups is None  # a whole group may be too much to go untrained on
     folds = data.folds(HOLD_OUT_ONE_IN, options.defaults.copies) if is_plenty else data.folds()
     rows, held_out = rows_of(folds), 0
     if is_plenty and folds:
@@ -185,7 +193,7 @@ def train(data: TrainingSet, options: Options, settings: Any) -> Fitted:
         logits = learner.cross_validate(folds)
     calibration = data.task.calibrate(logits, *data.targets_at(rows))
     model = learner.finished(result, calibration)
-    model = _in_int8(model) if options.max_size else model
+    model = in_int8(model) if options.max_size else model
     return Fitted(
         model, learner.tokenizer, calibration.task, result.history, learner.resolved, held_out
     )
@@ -212,7 +220,7 @@ def _pruned(learner: Learner, size: int, settings: Any) -> Vocabulary:
     return vocabulary.best(worth, room)
 
 
-def _in_int8(bag: Checkpoint) -> Checkpoint:
+def in_int8(bag: Checkpoint) -> Checkpoint:
     whole: Any = bag.model
     values, scale = quantize_rows(bag.params["0"]["table"])
     table = {"int8_table": values, "scale": scale.astype(jnp.bfloat16)}

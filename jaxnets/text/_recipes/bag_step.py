@@ -11,7 +11,7 @@ from jax import Array, lax
 
 from jaxnets._devices import choose_devices, runs_native_kernels
 from jaxnets.layers._base import Layer
-from jaxnets.text._tasks import OneLabel, SeveralLabels, Task
+from jaxnets.text._tasks import Labelling, OneLabel, Score, SeveralLabels, Task
 from jaxnets.training._data import Batch
 from jaxnets.training._metrics import Scores
 from jaxnets.training._state import TrainState
@@ -54,8 +54,11 @@ class RowAdagrad:
 def margin_loss(task: Task) -> Callable[[Array, Array], Array]:
     """Returns an SVM's squared hinge loss, which learns rare classes as quickly as the others.
 
-    Where classes exclude each other, cross-entropy is added to make them compete.
+    Where classes exclude each other, cross-entropy is added to make them compete. A score keeps its
+    own loss.
     """
+    if not isinstance(task, Labelling):
+        return task.loss
 
     def loss(logits: Array, y: Array) -> Array:
         has = task.indicators(y, logits.shape[-1])
@@ -81,7 +84,8 @@ class FusedTrainer(Trainer):
     def __init__(self, model: Layer, task: Task, optimizer: RowAdagrad) -> None:
         super().__init__(model, loss=margin_loss(task), optimizer=optimizer, metrics={})
         exclusive, self._class_weights = isinstance(task, OneLabel), task.class_weights
-        self._settings = Settings(ABOVE, BELOW, HINGES, exclusive, optimizer.peak, optimizer.steps)
+        rate = optimizer.peak, optimizer.steps
+        self._settings = Settings(ABOVE, BELOW, HINGES, exclusive, *rate, isinstance(task, Score))
 
     def _first_state(self, key: Array, params: Any, state: Any, opt_state: Any) -> TrainState:
         step: Any = np.zeros((), np.int32)

@@ -9,6 +9,7 @@ import jax
 import numpy as np
 
 from jaxnets._devices import choose_devices
+from jaxnets._errors import InputError
 from jaxnets.checkpoint import Checkpoint
 from jaxnets.layers._base import Layer, Params
 from jaxnets.layers._containers import Sequential
@@ -16,7 +17,7 @@ from jaxnets.layers._dense import Dense
 from jaxnets.layers._dropout import Dropout
 from jaxnets.layers._embedding import Embedding
 from jaxnets.layers._pooling import FirstStep, GlobalAvgPool1D, GlobalMaxPool1D
-from jaxnets.layers._positions import LearnedPositions
+from jaxnets.layers._positions import LearnedPositions, TokenTypes
 from jaxnets.layers._recurrent import LSTM
 from jaxnets.layers._transformer import TransformerBlock, TransformerEncoder
 from jaxnets.text._batching import unpadded
@@ -24,13 +25,15 @@ from jaxnets.text._batching.buckets import (
     MOST_SHAPES,
     LabelledSequences,
     choose_lengths,
+    takes_types,
     with_mean_one,
 )
 from jaxnets.text._examples import TrainingSet, rows_of
 from jaxnets.text._logits import outputs_of
-from jaxnets.text._recipes.options import PRETRAINED, Fitted, Options
-from jaxnets.text._recipes.regression import Regression, encode
+from jaxnets.text._recipes.options import MOST_TOKENS, PRETRAINED, Fitted, Options
+from jaxnets.text._recipes.regression import encode, fit_head
 from jaxnets.text._tasks import Task
+from jaxnets.text._texts import Text, are_pairs
 from jaxnets.text._tokenizers.cuts import Cuts
 from jaxnets.text._tokenizers.subwords import Subwords
 from jaxnets.training import schedules
@@ -74,17 +77,20 @@ class Recipe:
     first_params: Sequence[Params] = ()  # of the first layers, where they are pretrained
 
 
-def _embedding(tokenizer: Subwords, width: int, options: Options) -> Layer:
+def _embedding(
+    texts: Sequence[Text], tokenizer: Subwords, width: int, options: Options
+) -> list[Layer]:
     # Small rows let the few updates that a rare word gets outweigh where it started.
     dtype = None if options.dtype == "float32" else options.dtype
-    return Embedding(tokenizer.vocabulary, width, init_scale=0.02, dtype=dtype)
+    words = Embedding(tokenizer.vocabulary, width, init_scale=0.02, dtype=dtype)
+    return [words, TokenTypes(2, width)] if are_pairs(texts) else [words]
 
 
-def transformer(texts: Sequence[str], classes: int, options: Options) -> Recipe:
-    tokenizer, width = Subwords.learn(texts, VOCABULARY, 128), 64
+def transformer(texts: Sequence[Text], classes: int, options: Options) -> Recipe:
+    tokenizer, width = Subwords.learn(texts, VOCABULARY, options.max_length or 128), 64
     model = Sequential(
-        _embedding(tokenizer, width, options),
-        LearnedPositions(128, width, init_scale=0.02),
+        *_embedding(texts, tokenizer, width, options),
+        LearnedPositions(tokenizer.max_length, width, init_scale=0.02),
         Dropout(0.3),
         TransformerEncoder(TransformerBlock(width, 2, 2 * width, dropout=0.1), 2),
         GlobalAvgPool1D(),
@@ -93,12 +99,13 @@ def transformer(texts: Sequence[str], classes: int, options: Options) -> Recipe:
     return Recipe(tokenizer, model, learning_rate=1e-3, epochs=3, smoothing=0.1)
 
 
-def burn(texts: Sequence[str], classes: int, options: Options) -> Recipe:
+def burn(texts: Sequence[Text], classes: int, options: Options) -> Recipe:
     """Returns the configuration of the text classification example of the Burn framework."""
-    tokenizer, width, warmup = Subwords.pretrained(BURN_TOKENS, 256), 256, 1000
+    tokenizer = Subwords.pretrained(BURN_TOKENS, options.max_length or 256, are_pairs(texts))
+    width, warmup = 256, 1000
     model = Sequential(
-        _embedding(tokenizer, width, options),
-        LearnedPositions(256, width, init_scale=0.02),
+        *_embedding(texts, tokenizer, width, options),
+        LearnedPositions(tokenizer.max_length, width, init_scale=0.02),
         TransformerEncoder(TransformerBlock(width, 8, 1024, dropout=0.1, quiet=True), 4),
         FirstStep(),
         Dense(width, classes),
@@ -110,10 +117,10 @@ def burn(texts: Sequence[str], classes: int, options: Options) -> Recipe:
     return Recipe(tokenizer, model, 3e-4, epochs=3, weight_decay=5e-5, schedule=noam)
 
 
-def lstm(texts: Sequence[str], classes: int, options: Options) -> Recipe:
-    tokenizer, width = Subwords.learn(texts, VOCABULARY, 256), 96
+def lstm(texts: Sequence[Text], classes: int, options: Options) -> Recipe:
+    tokenizer, width = Subwords.learn(texts, VOCABULARY, options.max_length or 256), 96
     model = Sequential(
-        _embedding(tokenizer, width, options),
+        *_embedding(texts, tokenizer, width, options),
         Dropout(0.3),
         LSTM(width, width, bidirectional=True),
         GlobalMaxPool1D(),
@@ -123,19 +130,22 @@ def lstm(texts: Sequence[str], classes: int, options: Options) -> Recipe:
     return Recipe(tokenizer, model, learning_rate=2e-3, epochs=3, smoothing=0.1)
 
 
-def bert(texts: Sequence[str], classes: int, options: Options) -> Recipe:
+def bert(texts: Sequence[Text], classes: int, options: Options) -> Recipe:
     from jaxnets._pretrained.load import load_encoder, text_config_of
     from jaxnets._pretrained.weights import in_jax
 
     name, dtype = options.pretrained or PRETRAINED, options.dtype
     config = text_config_of(name, "model bert")
-    loaded = in_jax(load_encoder(name, config, None if dtype == "float32" else dtype))
+    pairs, most = are_pairs(texts), config.body.max_length or MOST_TOKENS
+    if (length := options.max_length or min(256, most)) > most:
+        raise InputError(f"max_length: {name} reads at most {most:,} tokens, got {length:,}")
+    loaded = in_jax(load_encoder(name, config, None if dtype == "float32" else dtype, pairs))
     assert isinstance(loaded.model, Sequential)
     width = loaded.metadata["features"]
     epochs = min(options.defaults.most_bert_epochs, -(-ROWS_TO_SEE // len(texts)))
     rate = 1e-4 if epochs == 1 else 5e-5  # repeated rows are soon memorised
     return Recipe(
-        Subwords.pretrained(name, min(256, loaded.metadata["max_length"] or 256)),
+        Subwords.pretrained(name, length, pairs),
         Sequential(*loaded.model.layers, GlobalAvgPool1D(), Dropout(0.1), Dense(width, classes)),
         learning_rate=rate * min(1, 384 / width) ** 1.5,  # wider encoders need smaller steps
         epochs=epochs,
@@ -151,8 +161,8 @@ def hold_out(data: TrainingSet, options: Options) -> np.ndarray:
     """Returns a mask of the validation rows: an equal share of each class, whatever the seed."""
     rows, defaults = len(data), options.defaults
     of_small_set = min(rows // defaults.validate_one_in, ENOUGH_HELD_OUT)
-    count, groups = min(max(rows // 20, of_small_set), MOST_HELD_OUT), data.groups(defaults.copies)
-    held = data.task.hold_out(data.y, groups, count if count >= FEWEST_HELD_OUT else 0)
+    count = min(max(rows // 20, of_small_set), MOST_HELD_OUT)
+    held = data.hold_out(count if count >= FEWEST_HELD_OUT else 0, defaults.copies)
     return held if data.weights is None else held & (data.weights > 0)
 
 
@@ -196,13 +206,13 @@ def _with_frozen_head(
     encoder = Sequential(*(layer for _, layer in body))
     arrays = dict(zip(encoder._children, (params[name] for name, _ in body), strict=True))
     assert isinstance(head, Dense)
-    vectors = encode(
-        Checkpoint(encoder, arrays), recipe.tokenizer, head.inputs, some.texts, options
-    )
-    regression, folds = Regression(vectors, some), some.folds()
-    logits = regression.cross_validate(folds)
-    calibration = data.task.calibrate(logits, *some.targets_at(rows_of(folds)))
-    return params | {last: calibration.applied(regression.fit()[0])}, calibration.task
+    frozen = Checkpoint(encoder, arrays)
+    vectors = encode(outputs_of, frozen, recipe.tokenizer, head.inputs, some.texts, options)
+    folds = some.folds()
+    fitted, _, logits = fit_head(vectors, some, folds)
+    # A plain task keeps a score in the units of training.
+    calibration = type(data.task)().calibrate(logits, *some.targets_at(rows_of(folds)))
+    return params | {last: calibration.applied(fitted)}, calibration.task
 
 
 def train(data: TrainingSet, options: Options, settings: Any) -> Fitted:
@@ -212,6 +222,7 @@ def train(data: TrainingSet, options: Options, settings: Any) -> Fitted:
     with Cuts() as cuts:
         sequences, key = recipe.tokenizer(data.texts, cuts), jax.random.key(options.seed)
         cuts.count(data.texts)
+    sequences = sequences if takes_types(recipe.model) else sequences.without_types()
 
     size = min(options.batch_size or recipe.batch_size, len(rows))
     epochs = options.count_epochs(len(rows), size, recipe.epochs, recipe.fewest_steps)
@@ -254,6 +265,8 @@ def train(data: TrainingSet, options: Options, settings: Any) -> Fitted:
     )
 
     model = Checkpoint(recipe.model, result.params, result.state)
+    calibration = data.task.calibrate(np.zeros((0, classes)), *data.targets_at(rows[:0]))
+    calibration = calibration._replace(task=task)
     if len(unseen := data.unseen(held_rows)):
         if result._best_outputs and len(unseen) == len(held_rows):
             logits, y, weights = map(np.concatenate, zip(*result._best_outputs, strict=True))
@@ -262,9 +275,9 @@ def train(data: TrainingSet, options: Options, settings: Any) -> Fitted:
             logits, (y, weights) = run(data.texts_at(unseen)), data.targets_at(unseen)
         logits, weights, real = logits.astype(np.float32), weights.astype(np.float32), weights > 0
         calibration = data.task.calibrate(logits[real], y[real], weights[real])
-        *_, last = recipe.model._children
-        head, task = {last: calibration.applied(model.params[last])}, calibration.task
-        model = dataclasses.replace(model, params=model.params | head)
+    *_, last = recipe.model._children
+    head = {last: calibration.applied(model.params[last])}
+    model = dataclasses.replace(model, params=model.params | head)
     resolved: dict[str, Any] = {
         "epochs": int(epochs),
         "batch_size": int(size),
@@ -272,4 +285,6 @@ def train(data: TrainingSet, options: Options, settings: Any) -> Fitted:
     }
     if options.model == "bert":
         resolved["pretrained"] = options.pretrained or PRETRAINED
-    return Fitted(model, recipe.tokenizer, task, result.history, resolved, len(held_rows))
+    return Fitted(
+        model, recipe.tokenizer, calibration.task, result.history, resolved, len(held_rows)
+    )

@@ -21,6 +21,7 @@ PRETRAINED = "sentence-transformers/all-MiniLM-L6-v2"
 MULTILINGUAL = "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2"
 PRESETS = {"burn": "transformer"}
 DTYPES = "float32", "bfloat16"
+MOST_TOKENS = 1 << 20
 
 
 @dataclasses.dataclass(frozen=True)
@@ -38,6 +39,8 @@ class Defaults:
     most_bert_epochs: int = 3
     fewest_bert_steps: int = 1
     fits_bert_head: bool = True  # to the frozen encoder, before a short run
+    finds_pairs_and_scores: bool = True  # whether `jaxnets train` looks for them in a file
+    most_windows: int = 4096  # that `embed` reads of a text
 
     @classmethod
     def of(cls, saved: Any) -> "Defaults":
@@ -49,8 +52,10 @@ class Defaults:
 
 
 # How the defaults of earlier releases differ, by what their runs have as `defaults`.
+_SECOND = {"copies": "exact", "finds_pairs_and_scores": False, "most_windows": 1}
 _EARLIER: dict[int | None, dict[str, Any]] = {
     None: {
+        **_SECOND,
         "copies": "none",
         "several_labels": False,
         "featurizer": 2,
@@ -61,7 +66,7 @@ _EARLIER: dict[int | None, dict[str, Any]] = {
         "fewest_bert_steps": 100,
         "fits_bert_head": False,
     },
-    2: {"copies": "exact"},
+    2: _SECOND,
 }
 
 
@@ -86,6 +91,7 @@ class Options:
     resume: bool = False
     progress: bool = True
     max_size: int | None = None
+    max_length: int | None = None
     precision: str | None = None  # that of training: "bfloat16", or None for the usual one
     # As the run saves them. A resumed run has those that it began with.
     saved_defaults: Any = dataclasses.field(default_factory=current_defaults)
@@ -99,9 +105,12 @@ class Options:
         rate = self.learning_rate
         if rate is not None and not (isinstance(rate, numbers.Real) and 0 < rate < math.inf):
             raise InputError(f"learning_rate: expected a positive number, got {rate!r}")
-        check_counts(
-            **{n: vars(self)[n] for n in ("epochs", "batch_size", "max_steps", "max_size")}
-        )
+        counts = "epochs", "batch_size", "max_steps", "max_size", "max_length"
+        check_counts(**{name: vars(self)[name] for name in counts})
+        if self.max_length and self.model == "bag":
+            raise InputError("max_length is for a model that reads tokens; bag reads whole texts")
+        if (self.max_length or 0) > MOST_TOKENS:
+            raise InputError(f"max_length: expected at most {MOST_TOKENS:,}, got {self.max_length}")
         if self.preset and self.model != PRESETS[self.preset]:
             raise InputError(
                 f"preset {self.preset} is for model {PRESETS[self.preset]}, not {self.model}"
@@ -120,7 +129,7 @@ class Options:
     def chosen(self) -> dict[str, Any]:
         """Returns the options that affect the trained model, as JSON values."""
         others = ["folder", "resume", "progress", "saved_defaults"]
-        others += ["precision"] * (self.precision is None)
+        others += [name for name in ("precision", "max_length") if vars(self)[name] is None]
         values = {n: v for n, v in vars(self).items() if n not in others}
         values["defaults"] = self.saved_defaults
         return {n: v.item() if isinstance(v, np.generic) else v for n, v in values.items()}

@@ -9,15 +9,19 @@ import numpy as np
 
 from jaxnets._runs import FEATURES
 from jaxnets.text._batching.bags import CHUNK, Corpus
+from jaxnets.text._texts import Text
 from jaxnets.text._tokenizers import ngrams
 from jaxnets.text._tokenizers.cuts import Cuts
 from jaxnets.text._tokenizers.normalize import fold
+from jaxnets.text._tokenizers.pairs import OVERLAP, PairFeaturizer
 
-KIND = "hashed-ngrams"
-# These arrays are indexed by a feature's kind: word, piece, lead, pair, sign and letters.
-_WORTH = np.array([2.5, 1, 1, 1, 1, 0.5])  # scales a feature's count when the table is too small
-_WEIGHT = np.array([1, 1, 0.7, 1, 1, 0.35])
-_FEWEST_TEXTS = np.array([1, 1, 1, 2, 1, 2])  # most pairs occur once, and would dilute the rest
+KIND, KIND_OF_PAIRS = "hashed-ngrams", "paired-ngrams"
+# These arrays are indexed by a feature's kind: word, piece, lead, pair, sign, letters and overlap.
+_WORTH = np.array(
+    [2.5, 1, 1, 1, 1, 0.5, 9]
+)  # scales a feature's count in a table that is too small
+_WEIGHT = np.array([1, 1, 0.7, 1, 1, 0.35, 1])
+_FEWEST_TEXTS = np.array([1, 1, 1, 2, 1, 2, 1])  # most pairs occur once, and would dilute the rest
 
 
 def _corpus(places: np.ndarray, sizes: Any) -> Corpus:
@@ -35,14 +39,14 @@ class Features:
     featurizer: ngrams.Featurizer
 
     @classmethod
-    def from_bytes(cls, saved: bytes, version: int, letters: bool) -> "Features":
+    def from_bytes(cls, saved: bytes, featurizer: ngrams.Featurizer) -> "Features":
         try:
             ids = np.lib.format.read_array(io.BytesIO(saved), allow_pickle=False)
         except (EOFError, MemoryError, SyntaxError) as error:
             raise ValueError(f"{FEATURES}: {error}") from None
         if ids.dtype != "<u4" or ids.ndim != 1 or not len(ids) or (ids[1:] <= ids[:-1]).any():
             raise ValueError(f"{FEATURES}: expected increasing 32-bit ids")
-        return cls(ngrams.Featurizer(version, letters, ids))
+        return cls(dataclasses.replace(featurizer, known=ids))
 
     @property
     def ids(self) -> np.ndarray:
@@ -53,18 +57,30 @@ class Features:
     def vocabulary(self) -> int:
         return len(self.ids)
 
+    @property
+    def of_pairs(self) -> bool:
+        return isinstance(self.featurizer, PairFeaturizer)
+
     def with_unknown(self) -> "Features":
         """Returns the tokenizer that has a last row for all the features that this one ignores."""
         ids = np.append(self.ids[self.ids != ngrams.NO_ID], np.uint32(ngrams.NO_ID))
         return Features(dataclasses.replace(self.featurizer, known=ids))
 
-    def __call__(self, texts: Sequence[str], cuts: Cuts | None = None) -> Corpus:
+    def __call__(self, texts: Sequence[Text], cuts: Cuts | None = None) -> Corpus:
         ngrams.find_cuts(texts, cuts)
         return _corpus(*self.featurizer(texts))
 
+    def has_any(self, texts: Sequence[Text], rows: np.ndarray) -> np.ndarray:
+        """Returns whether each text has an n-gram among the `rows`, a mask of the vocabulary."""
+        corpus = self(texts)
+        rows = np.append(rows & (self.featurizer.kinds(self.ids) != OVERLAP), False)  # -1 pads
+        before = np.append(0, rows[corpus.chunks].any(-1).cumsum())
+        return np.diff(before[corpus.starts]) > 0
+
     def to_json(self) -> dict[str, Any]:
         version, letters = self.featurizer.version, self.featurizer.letters
-        return {"kind": KIND, "version": version} | ({"letters": letters} if version > 2 else {})
+        kind = KIND_OF_PAIRS if self.of_pairs else KIND
+        return {"kind": kind, "version": version} | ({"letters": letters} if version > 2 else {})
 
     def files(self) -> dict[str, bytes]:
         np.save(file := io.BytesIO(), self.ids.astype("<u4"))
@@ -80,7 +96,7 @@ class Vocabulary:
     texts: int
 
     @classmethod
-    def learn(cls, featurizer: ngrams.Featurizer, texts: Sequence[str], most: int) -> "Vocabulary":
+    def learn(cls, featurizer: ngrams.Featurizer, texts: Sequence[Text], most: int) -> "Vocabulary":
         """Finds the features of `texts`, and keeps up to `most` of the commonest."""
         ids, counts = featurizer.count(texts)
         kept = counts >= _FEWEST_TEXTS.take(featurizer.kinds(ids))
@@ -102,7 +118,7 @@ class Vocabulary:
         featurizer = dataclasses.replace(self.features.featurizer, known=self.features.ids[kept])
         return Vocabulary(Features(featurizer), self.counts[kept], self.texts)
 
-    def weights(self, without: Sequence[str] = ()) -> np.ndarray:
+    def weights(self, without: Sequence[Text] = ()) -> np.ndarray:
         """Returns each feature's smoothed inverse document frequency, scaled by its kind.
 
         The texts in `without` are left out of the counts. A feature that would then have no row
@@ -140,7 +156,7 @@ class Buckets:
         distinct = list(dict.fromkeys(rows))
         return distinct + [-1] * (-len(distinct) % CHUNK)
 
-    def __call__(self, texts: Sequence[str], cuts: Cuts | None = None) -> Corpus:
+    def __call__(self, texts: Sequence[Any], cuts: Cuts | None = None) -> Corpus:
         """Reads all of each text, so `cuts` gets none."""
         rows = list(map(self._rows, texts))
         return _corpus(np.array([i for row in rows for i in row], np.int32), list(map(len, rows)))

@@ -9,7 +9,7 @@ There are six kinds of feature:
 - `SIGN` is one or two punctuation marks, or the fact that a word has digits.
 - `LETTERS` is a character n-gram within a word.
 
-`Featurizer.occurrences` defines them, and runs where the C++ library is missing. The ids are part
+`Featurizer.located` defines them, and runs where the C++ library is missing. The ids are part
 of the saved format: a change to any of them needs a new version, with the existing ones kept beside
 it.
 """
@@ -28,6 +28,7 @@ import numpy as np
 
 from jaxnets.predictor._chunks import prefetch
 from jaxnets.text._batching.bags import CHUNK
+from jaxnets.text._texts import Text, each_half
 from jaxnets.text._tokenizers.cuts import Cuts
 from jaxnets.text._tokenizers.normalize import fold
 from jaxnets_kernels import library, native_text, usable_cores
@@ -39,13 +40,16 @@ LEAD_WORDS = 8  # a text tends to name its topic early, so these get a feature o
 MIX, MASK_64 = 0x9E3779B97F4A7C15, 2**64 - 1
 _WORD = re.compile(rb"[0-9a-z\x80-\xff]+")
 WORD_OR_SIGNS = re.compile(rb"([0-9a-z\x80-\xff]+)|([!-/:-@\[-`{-~]+)")
-_PREFIX_LENGTH = 5  # a crude stem that needs no knowledge of the language
+PREFIX_LENGTH = 5  # a crude stem that needs no knowledge of the language
 # The longest n-gram of letters, or of one-character words. Other words form only pairs.
-_LONGEST_RUN = 4
-_EDGE = 1  # the hash of a word's or a text's boundary, which is an item in such n-grams
-_NUMBER, _CODE = 2, 3  # the hashes of a word of digits, and of one with letters too
-_MOST_CHARACTERS = 1 << 20
-_FNV_OFFSET, _FNV_PRIME = 0xCBF29CE484222325, 0x100000001B3
+LONGEST_RUN = 4
+EDGE = 1  # the hash of a word's or a text's boundary, which is an item in such n-grams
+NUMBER, CODE = 2, 3  # the hashes of a word of digits, and of one with letters too
+MOST_CHARACTERS = 1 << 20
+FNV_OFFSET, FNV_PRIME = 0xCBF29CE484222325, 0x100000001B3
+# An exported model's source gets these by name.
+EXPORTED = ["MIX", "FNV_OFFSET", "FNV_PRIME", "EDGE", "NUMBER", "CODE"]
+EXPORTED += ["LEAD_WORDS", "PREFIX_LENGTH", "LONGEST_RUN", "MOST_CHARACTERS"]
 _TEXTS_A_CALL, _CHARACTERS_A_CALL = 1024, 1 << 18
 
 # Normalised texts end to end, and the int64 offsets at which each starts and the last ends.
@@ -54,18 +58,18 @@ Folded = tuple[bytes, Any]
 Job = tuple[Callable[[], Any], Callable[[Any], Any]]
 
 
-def find_cuts(texts: Sequence[str], cuts: Cuts | None) -> None:
+def find_cuts(texts: Sequence[Text], cuts: Cuts | None) -> None:
     """Adds to `cuts` the texts of which a featuriser reads only the start."""
-    if cuts and max(map(len, texts), default=0) > _MOST_CHARACTERS:
-        for text in texts:
-            if len(text) > _MOST_CHARACTERS:
-                cuts.add(text, f"first {_MOST_CHARACTERS:,} characters")
+    if cuts and max(map(len, strings := each_half(texts)), default=0) > MOST_CHARACTERS:
+        for text in strings:
+            if len(text) > MOST_CHARACTERS:
+                cuts.add(text, f"first {MOST_CHARACTERS:,} characters")
 
 
 def fnv1a(data: bytes) -> int:
-    value = _FNV_OFFSET
+    value = FNV_OFFSET
     for byte in data:
-        value = (value ^ byte) * _FNV_PRIME & MASK_64
+        value = (value ^ byte) * FNV_PRIME & MASK_64
     return value
 
 
@@ -73,7 +77,7 @@ def fnv1a(data: bytes) -> int:
 def _hash_word(word: bytes) -> tuple[int, int, bool]:
     characters = word.decode()
     solitary = len(characters) == 1 and len(word) > 2
-    return fnv1a(word), fnv1a(characters[:_PREFIX_LENGTH].encode()), solitary
+    return fnv1a(word), fnv1a(characters[:PREFIX_LENGTH].encode()), solitary
 
 
 def words(folded: bytes) -> Iterator[tuple[int, int, bool]]:
@@ -81,14 +85,14 @@ def words(folded: bytes) -> Iterator[tuple[int, int, bool]]:
     return map(_hash_word, _WORD.findall(folded.lower()))
 
 
-def scramble(value: int) -> int:
+def scramble(value: Any) -> Any:
     """Mixes a 64-bit hash down to 32 bits."""
     return ((value ^ value >> 32) * MIX & MASK_64) >> 32
 
 
 def _extend_ngrams(runs: list[int], item: int) -> list[int]:
     """Returns the hashes of the n-grams that end at `item`, given those that end before it."""
-    return [item, *(run * MIX + item & MASK_64 for run in runs[: _LONGEST_RUN - 1])]
+    return [item, *(run * MIX + item & MASK_64 for run in runs[: LONGEST_RUN - 1])]
 
 
 def _character_features(word: bytes) -> Iterator[tuple[int, int]]:
@@ -96,19 +100,21 @@ def _character_features(word: bytes) -> Iterator[tuple[int, int]]:
     if len(letters := word.decode()) < 2:
         return
     if re.search(rb"\d", word):
-        yield _NUMBER if word.isdigit() else _CODE, SIGN
-    runs = [_EDGE]
-    for letter in *(int.from_bytes(c.encode()) for c in letters), _EDGE:
+        yield NUMBER if word.isdigit() else CODE, SIGN
+    runs = [EDGE]
+    for letter in *(int.from_bytes(c.encode()) for c in letters), EDGE:
         runs = _extend_ngrams(runs, letter)
-        yield from ((run, LETTERS) for run in runs[letter == _EDGE :])
+        yield from ((run, LETTERS) for run in runs[letter == EDGE :])
 
 
-def _tally(parts: Iterable[np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
+def tally(parts: Iterable[np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
     """Returns the distinct ids in `parts` in order, and how often each occurs.
 
     A hash table needs memory only for the distinct ids, unlike `np.unique`. It is faster too, most
     of all on AMD's Zen 4, where NumPy's sort is seven times slower with AVX-512 than with AVX2.
     """
+    if not library.library():
+        return np.unique(np.concatenate(list(parts)), return_counts=True)
     table, used = np.zeros(0, np.uint64), 0  # an entry is id << 32 | count
     for ids in parts:
         if 3 * (most := used + len(ids)) > 2 * len(table):
@@ -132,7 +138,7 @@ class Featurizer:
     known: np.ndarray | None = None
 
     @property
-    def _unknown(self) -> int:
+    def unknown(self) -> int:
         """The index in `known` that all other features get, or -1 if they are dropped."""
         known = self.known
         return len(known) - 1 if known is not None and len(known) > 1 and known[-1] == NO_ID else -1
@@ -142,39 +148,55 @@ class Featurizer:
 
     def fold(self, texts: Sequence[str]) -> Folded:
         lengths = list(map(len, texts))
-        if max(lengths, default=0) <= _MOST_CHARACTERS and (whole := "".join(texts)).isascii():
+        if max(lengths, default=0) <= MOST_CHARACTERS and (whole := "".join(texts)).isascii():
             data = whole.encode()
         else:
-            parts = [fold(text[:_MOST_CHARACTERS], self.version) for text in texts]
+            parts = [fold(text[:MOST_CHARACTERS], self.version) for text in texts]
             data, lengths = b"".join(parts), list(map(len, parts))
         return data, array.array("q", itertools.accumulate(lengths, initial=0))
 
-    def occurrences(self, folded: bytes) -> list[int]:
-        """Returns the id of every occurrence of a feature in one normalised text."""
-        found: list[tuple[int, int]] = []
-        runs, solitary, count = [_EDGE], 1, 0
+    def located(self, folded: bytes) -> list[tuple[int, tuple[int, ...]]]:
+        """Returns the id of every occurrence of a feature in one normalised text, and its tokens.
+
+        A token is a match of `WORD_OR_SIGNS`, and is given by its number.
+        """
+        found: list[tuple[int, int, Any]] = []
+        runs, solitary, words = [EDGE], 1, list[int]()
 
         def advance(word: int, is_solitary: bool) -> None:
             nonlocal runs, solitary
             runs, solitary = _extend_ngrams(runs, word), solitary + 1 if is_solitary else 0
-            found.extend((run, PIECE) for run in runs[1:solitary])
+            sizes = enumerate(runs[1:solitary], 1 + (word != EDGE))
+            found.extend((run, PIECE, tuple(words[-size:])) for size, run in sizes)
 
-        for text, signs in WORD_OR_SIGNS.findall(folded.lower()):
+        for token, (text, signs) in enumerate(WORD_OR_SIGNS.findall(folded.lower())):
             for i in range(len(signs) * (self.version > 2)):
                 alone_and_paired = dict.fromkeys([signs[i : i + 1], signs[i : i + 2]])
-                found += [(int.from_bytes(some), SIGN) for some in alone_and_paired]
+                found += [(int.from_bytes(some), SIGN, (token,)) for some in alone_and_paired]
             if text:
                 word, prefix, is_solitary = _hash_word(text)
-                found += [(word, WORD), (prefix, PIECE), *[(prefix, LEAD)] * (count < LEAD_WORDS)]
+                own = [(word, WORD), (prefix, PIECE), *[(prefix, LEAD)] * (len(words) < LEAD_WORDS)]
+                found += [(*feature, (token,)) for feature in own]
+                words.append(token)
                 advance(word, is_solitary)
-                found += [(runs[1], PAIR)] * (count > 0 and solitary < 2)
-                found += _character_features(text) if self.letters else ()
-                count += 1
-        if count:
-            advance(_EDGE, True)
-        return [scramble(value) & ~self.kinds(NO_ID) | kind for value, kind in found]
+                found += [(runs[1], PAIR, tuple(words[-2:]))] * (len(words) > 1 and solitary < 2)
+                if self.letters:
+                    found += [(*feature, (token,)) for feature in _character_features(text)]
+        if words:
+            advance(EDGE, True)
+        return [(scramble(value) & ~self.kinds(NO_ID) | kind, own) for value, kind, own in found]
 
-    def __call__(self, texts: Sequence[str]) -> tuple[np.ndarray, np.ndarray]:
+    def occurrences(self, folded: bytes) -> list[int]:
+        return [feature for feature, _ in self.located(folded)]
+
+    def rows(self, ids: np.ndarray) -> np.ndarray:
+        """Returns the index in `known` of each id, or -1 for one that is dropped."""
+        assert self.known is not None
+        places = self.known.searchsorted(ids)
+        is_known = (self.known.take(places, mode="clip") == ids) & (ids != NO_ID)
+        return np.where(is_known, places, self.unknown)
+
+    def __call__(self, texts: Sequence[Any]) -> tuple[np.ndarray, np.ndarray]:
         """Returns the values of all the texts end to end, and how many each text has.
 
         Without `known`, a text's values are its distinct ids. Otherwise they are indices into
@@ -190,12 +212,12 @@ class Featurizer:
             sizes.append(some_sizes)
         return np.frombuffer(values, np.uint32), np.concatenate(sizes)
 
-    def count(self, texts: Sequence[str]) -> tuple[np.ndarray, np.ndarray]:
+    def count(self, texts: Sequence[Any]) -> tuple[np.ndarray, np.ndarray]:
         """Returns the sorted ids of all features in `texts`, and how many texts have each."""
         unfiltered = dataclasses.replace(self, known=None)
         if not library.library():
-            return np.unique(unfiltered(texts)[0], return_counts=True)
-        return _tally(ids for ids, _ in self.map(texts, unfiltered._job))
+            return tally([unfiltered(texts)[0]])
+        return tally(ids for ids, _ in self.map(texts, unfiltered._job))
 
     def map(self, texts: Sequence[str], prepare: Callable[[Folded, int], Job]) -> Iterator[Any]:
         """Runs `prepare(folded, first_index)`'s job on slices of `texts`; yields the results.
@@ -222,10 +244,7 @@ class Featurizer:
             for each in self.occurrences(text):
                 counts[each] += 1
                 kept += [each] * (counts[each].bit_count() == 1)
-            ids = np.array(kept, np.uint32)
-            places = self.known.searchsorted(ids)
-            is_known = (self.known.take(places, mode="clip") == ids) & (ids != NO_ID)
-            places = np.where(is_known, places, self._unknown)
+            places = self.rows(np.array(kept, np.uint32))
             places = places[places >= 0]
             return np.append(places, np.full(-len(places) % CHUNK, NO_ID)).astype(np.uint32)
 
@@ -235,11 +254,11 @@ class Featurizer:
 
     @functools.cached_property
     def in_cpp(self) -> native_text.Featurizer:
-        return native_text.Featurizer(self.version, self.letters, self.known, self._unknown)
+        return native_text.Featurizer(self.version, self.letters, self.known, self.unknown)
 
     def __reduce__(self) -> tuple[Any, ...]:
         # Leaves out the pointers in `in_cpp`.
-        return Featurizer, (self.version, self.letters, self.known)
+        return type(self), (self.version, self.letters, self.known)
 
     def _job(self, folded: Folded, _: int) -> Job:
         data, offsets = folded[0], np.asarray(folded[1])

@@ -22,6 +22,7 @@ _SOLITARY = (
 _WIDE_MARKS = (*range(0x3001, 0x3040), 0x30FB, *range(0xFF01, 0xFF66))
 _VARIATION_SELECTORS = range(0xFE00, 0xFE10)
 _ZERO_WIDTH_SPACE = 0x200B
+_DOTTED_I = "i\N{COMBINING DOT ABOVE}"
 
 
 def _classify(char: str) -> str:
@@ -59,17 +60,23 @@ class _Table(dict[int, str]):
         self._classify = classify
 
     def __missing__(self, code: int) -> str:
+        folded = self[code] = self.work_out(code)
+        return folded
+
+    def work_out(self, code: int) -> str:
+        """Returns a character's entry without keeping it."""
+        if code in self:
+            return self[code]
         char = chr(code)
         if unicode.category(char) != "Cn":  # a character keeps its case folding in later versions
             # Decomposing, unlike composing, works one character at a time.
             char = unicode.normalize("NFKD", unicode.normalize("NFKD", char).casefold())
-        folded = self[code] = "".join(map(self._classify, char))
-        return folded
+        return "".join(map(self._classify, char))
 
 
 _WIDE = {c: f" {chr(c)} " for c in _WIDE_MARKS if unicode.category(chr(c))[0] == "P"}
 _PLAIN = {code: plain for plain, codes in _PLAIN_SIGNS.items() for code in codes}
-_TABLES = {
+TABLES = {
     1: _Table(_classify, {}),
     2: _Table(_classify, _WIDE),
     # Turkish pairs I with a dotless letter and i with a dotted capital, so all four count as i.
@@ -84,5 +91,16 @@ def fold(text: str, version: int) -> bytes:
     """
     if text.isascii():
         return text.encode()
-    folded = text.translate(_TABLES[version])
-    return (folded.replace("i\N{COMBINING DOT ABOVE}", "i") if version > 2 else folded).encode()
+    folded = text.translate(TABLES[version])
+    return (folded.replace(_DOTTED_I, "i") if version > 2 else folded).encode()
+
+
+def origins(text: str, version: int) -> list[int]:
+    """Returns, for each byte of `fold(text, version)`, the index of its character in `text`."""
+    found, before, is_ascii = list[int](), "", text.isascii()
+    for i, char in enumerate(text):
+        for folded in char if is_ascii else TABLES[version][ord(char)]:
+            if version < 3 or before + folded != _DOTTED_I:
+                found += [i] * len(folded.encode())
+            before = folded
+    return found

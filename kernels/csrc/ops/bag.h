@@ -124,10 +124,12 @@ struct MarginLoss {
       : above(call.number("above")),
         below(call.number("below")),
         hinges(call.number("hinges")),
-        exclusive(call.number("exclusive")) {}
+        exclusive(call.number("exclusive")),
+        regression(call.number("regression")) {}
 
   // Returns a bag's loss, and writes its gradient for the logits. Both arrays hold whole vectors.
   float operator()(const Bags& b, Index bag, float* logits, float* gradient) const {
+    if (regression) return squared_error(b, bag, logits, gradient);
     const Index whole = ceil_div<Index>(b.columns, kLanes) * kLanes;
     for (Index c = b.columns; c < whole; ++c) logits[c] = -kInf;
     const uint32_t *const labels = b.labels + bag * b.most, *const end = labels + b.most;
@@ -161,8 +163,18 @@ struct MarginLoss {
     return loss + hinges * combine_lanes<Sum>(squares);
   }
 
+  static float squared_error(const Bags& b, Index bag, const float* logits, float* gradient) {
+    const float* const targets = reinterpret_cast<const float*>(b.labels) + bag * b.most;
+    float loss = 0;
+    for (Index c = 0; c < b.columns; ++c) {
+      gradient[c] = logits[c] - targets[lesser(c, b.most - 1)];
+      loss += gradient[c] * gradient[c] / 2;
+    }
+    return loss;
+  }
+
   const float above, below, hinges;
-  const bool exclusive;
+  const bool exclusive, regression;
 };
 
 // The occurrences of the table rows that belong to one of `pieces`, grouped by row without sorting

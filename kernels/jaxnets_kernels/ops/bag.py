@@ -37,7 +37,7 @@ class Bags(NamedTuple):
     idf: Array  # each row's weight, (rows, 1)
     ids: Array  # int32 (chunks, width)
     owners: Array  # the bag of each chunk, int32 (chunks, 1)
-    labels: Array  # each bag's distinct classes, int32 (bags, most)
+    labels: Array  # each bag's distinct classes, int32 (bags, most); or float targets (bags, 1)
     weights: Array  # (bags, 1)
     class_weights: Any = None  # scale the hinge loss of true classes, (1, classes)
 
@@ -51,6 +51,7 @@ class Settings(NamedTuple):
     exclusive: bool  # whether cross-entropy is added
     peak: float  # the first learning rate, which falls linearly to 0 over `steps`
     steps: int
+    regression: bool = False  # the loss is instead half the squared error from the targets
 
 
 def bag_step(
@@ -78,6 +79,8 @@ def _total_loss(table: Array, bias: Array, bags: Bags, settings: Settings) -> Ar
 
     length = jnp.sqrt(pool(read(bags.idf) ** 2))
     logits = pool(read(table) * read(bags.idf)) / jnp.where(length > 0, length, 1) + bias
+    if settings.regression:
+        return ((logits - bags.labels) ** 2 / 2 * bags.weights).sum()
     is_true = jax.nn.one_hot(bags.labels, bias.size, dtype=bool).any(1)
     shortfall = jnp.maximum(jnp.where(is_true, settings.above - logits, logits - settings.below), 0)
     losses = settings.hinges * shortfall**2
@@ -121,8 +124,9 @@ def _run(*operands: Array, axes: Any, settings: Settings) -> list[Array]:
     return native.call("bag_step", operands, results, aliases=aliases, **settings._asdict())
 
 
-def _why_unsupported(*operands: Any, **_: Any) -> str | None:
-    dtypes = [jnp.int32 if i in (4, 6, 7, 8) else jnp.float32 for i in range(len(operands))]
+def _why_unsupported(*operands: Any, settings: Settings, **_: Any) -> str | None:
+    integers = (4, 6, 7) if settings.regression else (4, 6, 7, 8)
+    dtypes = [jnp.int32 if i in integers else jnp.float32 for i in range(len(operands))]
     return None if [a.dtype for a in operands] == dtypes else "it takes float32 and int32"
 
 

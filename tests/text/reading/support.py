@@ -5,6 +5,8 @@ import io
 
 import openpyxl
 
+from jaxnets.text._reading import Columns, Reading, feed_texts
+
 TICKETS = [
     ("The café's printer is jammed, again", "hardware"),
     ('Login says "wrong password"; it is right', "account"),
@@ -48,3 +50,10 @@ def many(count=60, labels=("billing", "outage", "praise")):
 
 def columns_of(rows):
     return tuple(map(list, zip(*rows, strict=True)))
+
+
+def texts_in(path, earlier=None, **options):
+    """Those that prediction reads."""
+    found, how = [], Reading(**options)
+    feed_texts(path, lambda batch: found.extend(batch.texts), 3, how, earlier or Columns())
+    return found

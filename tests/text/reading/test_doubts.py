@@ -7,9 +7,9 @@ import pytest
 
 import jaxnets as jn
 from jaxnets.cli import main
-from jaxnets.text._reading import Columns, Reading, feed_texts, read_examples
+from jaxnets.text._reading import Reading, read_examples
 from tests.support import mistake
-from tests.text.reading.support import as_csv, columns_of, many
+from tests.text.reading.support import as_csv, columns_of, many, texts_in
 
 ROWS = many(30)
 TEXTS, LABELS = columns_of(ROWS)
@@ -218,8 +218,7 @@ def test_a_score_under_a_labels_name_is_no_label(read):
 
 def test_texts_to_predict_are_refused_only_if_the_files_name_agrees(save):
     def texts(name, **options):
-        feed_texts(save(RASA, name), (found := []).extend, 99, Reading(**options), Columns())
-        return len(found)
+        return len(texts_in(save(RASA, name), **options))
 
     with pytest.raises(ValueError, match=r"looks like YAML.*--lines"):
         texts("nlu.yml")
@@ -274,12 +273,15 @@ FIRSTS = [f"a customer writes to us about thing {chr(97 + i % 10)}" for i in ran
 )
 def test_half_of_a_pair_is_not_dropped(header, read, save):
     data = as_csv(zip(FIRSTS, TEXTS, LABELS, strict=True), header, delimiter="\t")
-    with pytest.raises(ValueError, match="holds text too; read both with") as caught:
+    with pytest.raises(
+        ValueError, match="holds text too; read the two as a pair with --pair"
+    ) as caught:
         read(data, label=3)
-    options = shlex.split(str(caught.value).partition("both with")[2].partition(", or")[0])
+    options = shlex.split(str(caught.value).partition("join them with")[2].partition(", or")[0])
     both = [f"{first} {second}" for first, second in zip(FIRSTS, TEXTS, strict=True)]
     assert read(data, text=options[1::2], label=3) == (both, LABELS)
     assert read(data, text=2, label=3) == (TEXTS, LABELS)
+    assert read(data, pair=(1, 2), label=3) == ([*zip(FIRSTS, TEXTS, strict=True)], LABELS)
 
 
 def test_an_answer_is_half_of_a_pair_only_where_the_label_says_yes_or_no(read):

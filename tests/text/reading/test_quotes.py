@@ -2,8 +2,7 @@
 
 import pytest
 
-from jaxnets.text._reading import Columns, Reading, feed_texts
-from tests.text.reading.support import as_csv, columns_of, many
+from tests.text.reading.support import as_csv, columns_of, many, texts_in
 
 SENTENCE = [("said", "O"), ('"', "O"), ("in", "O"), ("Lyon", "B-LOC"), ('"', "O"), ("Ann", "B-PER")]
 
@@ -56,8 +55,7 @@ def test_a_stray_quote_among_quoted_texts(read, capsys):
 def test_stray_quotes_shift_no_answers(save):
     texts = ["so it starts", '"It opens', "swallowed up", 'it is 15"', "so it ends"]
     path = save(unquoted([("id", "text"), *enumerate(texts)], ","))
-    feed_texts(path, (found := []).extend, 9, Reading(), Columns())
-    assert found == texts
+    assert texts_in(path) == texts
 
 
 @pytest.mark.parametrize(

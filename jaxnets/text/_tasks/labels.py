@@ -1,12 +1,7 @@
-"""What a classifier is asked for: one label to a text, or several.
-
-A task owns all that differs between the two: the form of the targets, the loss, how logits become
-labels, how rows are split, and the scores. The models know only its methods.
-"""
+"""The tasks of a classifier: one label to a text, or several."""
 
 import abc
 import dataclasses
-import functools
 import itertools
 import math
 from collections.abc import Callable, Sequence
@@ -18,37 +13,19 @@ import numpy as np
 from jax import Array
 
 from jaxnets import kernels
-from jaxnets.text._convex import minimize
 from jaxnets.text._labels import number
+from jaxnets.text._tasks.base import PRIOR_ROWS, SCALES, Calibration, Task
 from jaxnets.training._metrics import by_class, score
 
-_SCALES = 0.01, 30.0  # the bounds on the factor by which calibration scales the logits
-# The prior that the logits need no calibration counts as much as this many held-out rows.
-_PRIOR_ROWS = 10
 # In use, some texts are of none of the classes, and any answer to those is wrong. Calibration
 # allows for a share of them, within these bounds. With more classes, more of them resemble one.
 _STRAYS_A_BIT, _STRAYS = 0.006, (0.02, 0.0275)
 _THRESHOLDS = 100  # how many evenly spaced thresholds are tried
+CONFIDENCES = 0.5, 0.7, 0.8, 0.9, 0.95  # at which a test reports the share of texts answered
 
 
-class Calibration(NamedTuple):
-    """`scale * logits + shift` are calibrated logits, and `task` has the tuned decision rule."""
-
-    task: "Task"
-    scale: float = 1.0
-    shift: float = 0.0
-
-    def applied(self, head: dict[str, Any]) -> dict[str, Any]:
-        """Folds the scale and the shift into the arrays of the linear layer that gives logits."""
-        scaled = {name: np.asarray(a) * np.float32(self.scale) for name, a in head.items()}
-        return scaled | {"bias": scaled["bias"] + np.float32(self.shift)}
-
-
-class Task(abc.ABC):
-    """A kind of classification. `y` has each text's targets; logits are `(texts, classes)`."""
-
-    # Set only if they cannot be folded into row weights.
-    class_weights: tuple[float, ...] | None = None
+class Labelling(Task):
+    """A task whose answers are labels."""
 
     @abc.abstractmethod
     def encode(self, labels: Sequence[Any], classes: Any) -> tuple[np.ndarray, tuple[Any, ...]]:
@@ -63,23 +40,11 @@ class Task(abc.ABC):
         """Returns whether each text has each label, as booleans `(texts, classes)`."""
 
     @abc.abstractmethod
-    def loss(self, logits: Array, y: Array, smoothing: float = 0.0) -> Array:
-        """Returns each text's negative log-likelihood."""
-
-    @abc.abstractmethod
     def probabilities(self, logits: np.ndarray) -> np.ndarray: ...
 
     @abc.abstractmethod
     def decide(self, probabilities: np.ndarray) -> np.ndarray:
         """Returns whether each label is predicted for each text, as booleans."""
-
-    @abc.abstractmethod
-    def calibrate(self, logits: np.ndarray, y: np.ndarray, weights: np.ndarray) -> Calibration:
-        """Fits a calibration to the logits of texts that the model was not trained on."""
-
-    @abc.abstractmethod
-    def strata(self, y: np.ndarray) -> np.ndarray:
-        """Returns each row's stratum. A split keeps the share of each stratum."""
 
     @abc.abstractmethod
     def scores(
@@ -101,52 +66,9 @@ class Task(abc.ABC):
             order = probabilities.argmax(-1)[:, None]
         return [row[:count] for row, count in zip(order.tolist(), counts.tolist(), strict=True)]
 
-    def blend(
-        self, parts: Sequence[np.ndarray], y: np.ndarray, weights: np.ndarray
-    ) -> tuple[np.ndarray, float]:
-        """Fits a scale for each array of logits in `parts`, and one shift, by maximum likelihood.
-
-        Returns an array of the scales followed by the shift, and the final loss.
-        """
-        start = np.array([*[1 / len(parts)] * len(parts), 0])
-        bounds = [_SCALES] * len(parts) + [(None, None)]
-        fixed = self, *jax.device_put((np.stack(parts), y, weights / weights.mean())), start
-        found, losses = minimize(_blended_loss, start, *fixed, bounds=bounds, ftol=1e-6)
-        return found, losses[-1]
-
-    def hold_out(self, y: np.ndarray, groups: np.ndarray, count: int, seed: int = 0) -> np.ndarray:
-        """Returns a mask of about `count` rows to hold out, where `count` is at most half of all.
-
-        `groups` has the first row of each row's copies. Those are never separated.
-        """
-        order, can_go = self._by_stratum(y, groups, seed)
-        chosen, wanted = np.zeros(len(y), bool), count * len(order) // len(y)
-        chosen[order[np.arange(wanted) * len(order) // max(wanted, 1)]] = True
-        return (chosen & can_go & (np.bincount(groups, minlength=len(y)) <= count))[groups]
-
-    def folds(self, y: np.ndarray, groups: np.ndarray, count: int) -> np.ndarray:
-        """Returns each row's fold, from 0 to `count - 1`, or -1 if it must stay in training."""
-        order, can_go = self._by_stratum(y, groups, 0)
-        folds = np.zeros(len(y), int)
-        folds[order] = np.arange(len(order)) % count
-        return np.where(can_go, folds, -1)[groups]
-
-    def _by_stratum(self, y: np.ndarray, groups: np.ndarray, seed: int) -> tuple[Any, np.ndarray]:
-        """Returns the first row of each group, ordered by stratum and shuffled within each.
-
-        The second result says, for each row, whether its stratum has more than one group.
-        """
-        strata, firsts = self.strata(y), np.flatnonzero(groups == np.arange(len(y)))
-        order = np.lexsort([np.random.default_rng(seed).random(len(firsts)), strata[firsts]])
-        return firsts[order], np.bincount(strata[firsts], minlength=strata.max() + 1)[strata] > 1
-
-
-@functools.partial(jax.jit, static_argnums=1)
-@jax.value_and_grad
-def _blended_loss(x: Array, task: Task, parts: Array, y: Array, weights: Array, start: Any) -> Any:
-    logits = (x[:-1, None, None] * parts).sum(0) + x[-1]
-    # The pull towards the start matters only where the rows are too few to go by.
-    return (task.loss(logits, y) * weights).sum() + ((x - start) ** 2).sum()
+    def prior(self, y: np.ndarray, weights: np.ndarray, classes: int) -> np.ndarray:
+        each = np.broadcast_to(weights, y.T.shape).T
+        return np.log((np.bincount(y[y >= 0], each[y >= 0], classes) + 1) / len(y))
 
 
 class Guesses(NamedTuple):
@@ -155,6 +77,7 @@ class Guesses(NamedTuple):
     labels: list[list[str]]  # likeliest first
     likeliest: list[str]
     confidence: list[float]  # the probability of the likeliest class
+    is_known: Any = True  # whether the model knows anything of each text
 
 
 def interval(share: float, count: int) -> list[float]:
@@ -170,28 +93,37 @@ def _strays(classes: int) -> float:
 
 def _scale_for(wanted: float, confidence: Callable[[float], Any]) -> float:
     """Finds, by bisection, the scale of the logits at which `confidence(scale)` is `wanted`."""
-    low, high = _SCALES
+    low, high = SCALES
     for _ in range(12):
         scale = math.sqrt(low * high)
         low, high = (scale, high) if confidence(scale) < wanted else (low, scale)
     return scale
 
 
-def _common_scores(right: float, commonest: int, guesses: Guesses, distinct: int) -> dict[str, Any]:
+def _common_scores(
+    is_right: Any, commonest: int, guesses: Guesses, distinct: int
+) -> dict[str, Any]:
     """Returns the scores that both tasks report.
 
-    `right` is the share of rows whose likeliest label is correct. Its interval counts only the
-    `distinct` texts, since repeats add no certainty.
+    `is_right` says whether each row's likeliest label is correct. The interval of that share counts
+    only the `distinct` texts, since repeats add no certainty.
     """
+
+    def answering(least: float) -> dict[str, Any]:
+        answered = (np.array(guesses.confidence, np.float32) >= least) & guesses.is_known
+        accuracy = float(is_right[answered].mean()) if answered.any() else None
+        return {"min_confidence": least, "answered": float(answered.mean()), "accuracy": accuracy}
+
     return {
-        "test_interval": interval(right, distinct),
-        "test_baseline": commonest / len(guesses.likeliest),
+        "test_interval": interval(float(is_right.mean()), distinct),
+        "test_baseline": commonest / len(is_right),
         "test_confidence": float(np.mean(guesses.confidence)),
+        "by_confidence": list(map(answering, CONFIDENCES)),
     }
 
 
 @dataclasses.dataclass(frozen=True)
-class OneLabel(Task):
+class OneLabel(Labelling):
     """The task of giving each text exactly one class. `y` has the class indices, `(texts,)`."""
 
     def encode(self, labels: Sequence[Any], classes: Any) -> tuple[np.ndarray, tuple[Any, ...]]:
@@ -226,21 +158,26 @@ class OneLabel(Task):
         # Or as if one more row were a toss-up, so that a few right answers do not mean certainty.
         accuracy = min(right - strays, (rows * right + 0.5) / (rows + 1))
         scale = _scale_for(accuracy, lambda s: np.mean(weights / np.exp(s * gaps).sum(-1)))
-        return Calibration(self, scale ** (rows / (rows + _PRIOR_ROWS)))
+        return Calibration(self, scale ** (rows / (rows + PRIOR_ROWS)))
 
     def strata(self, y: np.ndarray) -> np.ndarray:
         return y
+
+    def evidence(self, logits: np.ndarray, column: int) -> np.ndarray:
+        """Adding to all the logits changes nothing, so the mean is taken off."""
+        return logits[..., column] - logits.mean(-1)
 
     def scores(
         self, classes: Sequence[str], labels: Sequence[Any], guesses: Guesses, distinct: int
     ) -> dict[str, Any]:
         found = score(classes, labels, guesses.likeliest)
         commonest = max(of["examples"] for of in found["classes"].values())
-        return found | _common_scores(found["test_accuracy"], commonest, guesses, distinct)
+        is_right = np.array([a == b for a, b in zip(labels, guesses.likeliest, strict=True)])
+        return found | _common_scores(is_right, commonest, guesses, distinct)
 
 
 @dataclasses.dataclass(frozen=True)
-class SeveralLabels(Task):
+class SeveralLabels(Labelling):
     """The task of giving each text any number of labels.
 
     `y` has each text's class indices, `(texts, most)`, padded with -1. A text is given each label
@@ -290,7 +227,7 @@ class SeveralLabels(Task):
     def calibrate(self, logits: np.ndarray, y: np.ndarray, weights: np.ndarray) -> Calibration:
         """Fits Platt scaling, and then picks the decision rule with the best micro F1."""
         plain, all_labelled = SeveralLabels(), len(y) > 0 and bool((y >= 0).any(-1).all())
-        if len(y) < 2 * _PRIOR_ROWS:
+        if len(y) < 2 * PRIOR_ROWS:
             return Calibration(SeveralLabels(at_least_one=all_labelled))
         line = plain.blend([logits], y, weights)[0].astype(float)
         # Labels that are easy to tell apart would get a scale at which any text looks certain.
@@ -334,13 +271,13 @@ class SeveralLabels(Task):
             for sets in zip(*((sorted(t), g, t & g) for t, g in pairs), strict=True)
         )
         each, macro_f1 = by_class(classes, true, guessed, right)
-        first = float(np.mean([g in t for g, t in zip(guesses.likeliest, labels, strict=True)]))
+        first = np.array([g in t for g, t in zip(guesses.likeliest, labels, strict=True)])
         return {
             "test_examples": len(labels),
             "test_accuracy": float(np.mean([t == g for t, g in pairs])),
             "test_micro_f1": 2 * len(right) / max(len(true) + len(guessed), 1),
             "test_macro_f1": macro_f1,
-            "test_precision_at_1": first,
+            "test_precision_at_1": float(first.mean()),
             **_common_scores(first, max(of["examples"] for of in each.values()), guesses, distinct),
             "classes": each,
         }
