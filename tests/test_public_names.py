@@ -31,6 +31,7 @@ MODULES = (
     "jaxnets.interop",
     "jaxnets.kernels",
     "jaxnets.predictor",
+    "jaxnets.sklearn",
     "jaxnets.text",
     "jaxnets.training",
     "jaxnets.training.distributed",
@@ -169,6 +170,7 @@ def flag_lines(parser):
 
 def flag(action):
     value = "|".join(map(str, action.choices or ())) or action.metavar or action.dest.upper()
+    value = value if isinstance(value, str) else " ".join(value)
     many = action.nargs in ("*", "+") or isinstance(action, argparse._AppendAction)
     words = [*action.option_strings, *[value + "..." * many] * (action.nargs != 0)]
     if action.option_strings and action.required:

@@ -7,6 +7,7 @@ your own, name its folders in `CPATH` and `LIBRARY_PATH`.
 import argparse
 import re
 import subprocess
+import sys
 import tempfile
 from pathlib import Path
 
@@ -14,7 +15,6 @@ import numpy as np
 
 import jaxnets as jn
 from experiments.bench import report
-from jaxnets.text._standalone import export_c
 
 PEERS = {
     "fastText, its authors' settings": ["-dim", "10", "-lr", "0.25", "-wordNgrams", "2"],
@@ -50,7 +50,8 @@ def main(options: argparse.Namespace) -> None:
         }
         for name, lines in files.items():
             Path(scratch, name).write_text("\n".join(lines) + "\n", "utf-8")
-        export_c(Path(scratch, "topics.c"), model)
+        model.save(Path(scratch, "run"))
+        call(sys.executable, "-m", "jaxnets", "export", "run", "--c", "topics.c")
         call("cc", "-O2", "main.c", "-o", "program")
         call("cc", "-O2", "-c", "topics.c")
         call("c++", "-O2", Path(__file__).with_suffix(".cc"), "topics.o", "-lfasttext", "-pthread")

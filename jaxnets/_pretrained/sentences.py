@@ -133,7 +133,7 @@ def _usual_pooling(source: hub.Source, config: Config) -> str:
     if config.head == "sequence" and (is_marked or config.label_count == 1):
         raise InputError(
             f"{source} is a cross-encoder ({config.class_name}), which scores pairs of texts and "
-            "gives no embeddings; load it with jn.interop.load_pretrained, or choose a "
+            "gives no embeddings; load it with jn.text.Regressor.load, or choose a "
             "sentence-transformers model"
         )
     template = hub.read_optional(source, "tokenizer_config.json").get("chat_template")
