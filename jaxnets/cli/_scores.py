@@ -65,6 +65,9 @@ def print_details(scores: Mapping[str, Any]) -> None:
 
 
 def _print_error_context(scores: Mapping[str, Any]) -> None:
+    if scores["test_interval"] is None:
+        print("One test text gives no interval and no baseline.")
+        return
     (low, high), baseline, verdict = scores["test_interval"], scores["test_baseline"], ""
     print(f"The 95% interval of the error is {low:.4g} to {high:.4g}.")
     if high >= baseline:

@@ -199,3 +199,12 @@ def test_the_report_says_what_each_threshold_would_answer(capsys):
             (len(right) / 201, np.mean(right))
         )
         assert f"{own['answered']:.1%}" in out.partition("With --min-confidence")[2]
+
+
+def test_a_column_of_numbers_does_not_stand_in_for_half_of_a_pair(capsys):
+    rows = [(*pair, same) for pair, same in zip(PAIRS, SAME, strict=True)]
+    train(save("a.csv", rows, ("sentence1", "sentence2", "label")))
+    save("b.csv", [(i, pair[1]) for i, pair in enumerate(PAIRS)], ("id", "sentence2"))
+    with pytest.raises(SystemExit, match="2"):
+        main(["predict", "run", "--input", "b.csv"])
+    assert "cannot tell which two columns hold the pair" in capsys.readouterr().err

@@ -121,6 +121,28 @@ def test_the_scores_of_a_test():
     }
     assert {key: found[key] for key in expected} == pytest.approx(expected)
     assert score_regression(true, np.ones(100), 100)["test_pearson"] is None
+    interval = stats.ttest_1samp(abs(true - guessed)[:8], 0).confidence_interval()
+    assert_allclose(score_regression(true[:8], guessed[:8], 8)["test_interval"], interval)
+    assert score_regression(true[:1], guessed[:1], 1)["test_interval"] is None
+
+
+@pytest.mark.parametrize(
+    ("heading", "form", "error"),
+    [
+        ("score", "{:.2E}", None),
+        ("worth", "{:.2E}", "score"),
+        ("score", "{}%", "expected a score, got '0.5%'"),
+        ("worth", "{}%", "score"),
+    ],
+)
+def test_a_column_of_ids_is_never_taken_for_the_scores(tmp_path, heading, form, error):
+    rows = [f"{i},this is the text {i},{form.format(i + 0.5)}" for i in range(9)]
+    (path := tmp_path / "rows.csv").write_text("\n".join([f"id,text,{heading}", *rows]))
+    if error:
+        with pytest.raises(jn.InputError, match=error):
+            jn.text.read(path, regression=True)
+    else:
+        assert jn.text.read(path, regression=True)[1] == [i + 0.5 for i in range(9)]
 
 
 @pytest.mark.slow

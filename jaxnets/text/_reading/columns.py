@@ -188,7 +188,8 @@ def _find_pair(table: Table, free: list[int], insist: bool) -> list[int]:
         return found[0]
     if not insist:
         return []
-    for among in free, wordy, [i for i in wordy if profile(table, i).prose]:
+    lettered = [i for i in free if not profile(table, i).numeric]
+    for among in lettered, wordy, [i for i in wordy if profile(table, i).prose]:
         if len(among) == 2:
             return among
     raise InputError(
@@ -198,9 +199,13 @@ def _find_pair(table: Table, free: list[int], insist: bool) -> list[int]:
 
 
 def _find_scores(table: Table, free: list[int]) -> list[int]:
-    """Returns the columns of numbers that are likeliest to be the score, by their names."""
+    """Returns the columns that are likeliest to be the score.
+
+    A score's name counts even if the cells are not numbers, so that the error is about those.
+    """
     numeric = [i for i in free if profile(table, i).numeric]
-    named = (_with_known_name(table, known, numeric) for known in (names.SCORES, names.LABELS))
+    tries = (names.SCORES, numeric), (names.LABELS, numeric), (names.SCORES, free)
+    named = (_with_known_name(table, known, among) for known, among in tries)
     return next(filter(None, named), numeric)
 
 
@@ -234,7 +239,7 @@ def _find_labels(table: Table, free: list[int], how: Reading) -> list[int]:
     """Guesses the one column of labels, or two or more columns of 0 and 1, one for each label."""
     outer = [i for i in free if not is_in_a_list(table, i)]
     if how.scores and (numeric := _find_scores(table, outer)):
-        if numeric[1:]:
+        if numeric[1:] or names.ends_among(table.heading(numeric[0]), names.ROW_NUMBERS):
             raise _unclear(table, "score", True)
         return numeric
     exact, multi_label = _named_exactly(table, names.LABEL, outer), how.multi_label

@@ -34,6 +34,7 @@ NAMED_THINGS = {"name", "customer", "client", "company", "product", "author", "s
 NAMED_THINGS |= {"address", "location", "department", "kunde", "firma", "produkt", "cliente"}
 # These describe how a row was collected. `by` is the end of `created_by`.
 BOOKKEEPING = {"annotator", "rater", "worker", "by", "project", "split", "fold", "version"}
+ROW_NUMBERS = {"id", "idx", "index", "row"}
 
 
 def squash(name: str) -> str:

@@ -15,7 +15,7 @@ _LONGEST_LABEL = 80  # characters, on average over a column
 _WORDS = re.compile(r"[^\W\d_]\S*\s+\S*[^\W\d_]|[\u0e00-\u109f\u1780-\u17ff\u3040-\u9fff]{2}")
 _PROSE = re.compile(r"\S\s+\S+\s+\S|[\u0e00-\u109f\u1780-\u17ff\u3040-\u9fff]{5}")
 _MOST_DESCRIBED = 30
-_NUMBER = re.compile(r"[-+.,\d]+")
+_NUMBER = re.compile(r"[-+.,\d]+([eE][-+]?\d+)?")
 _DATE = re.compile(r"\d{1,4}([-/.])\d\d?\1\d\d|\d\d?:\d\d")
 
 

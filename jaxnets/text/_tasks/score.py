@@ -83,9 +83,13 @@ def _ranks(values: np.ndarray) -> np.ndarray:
 
 def score_regression(true: np.ndarray, guessed: np.ndarray, distinct: int) -> dict[str, Any]:
     """Returns the scores for `metrics.json`. `distinct` is the number of distinct texts."""
-    errors = np.abs(guessed - true)
-    error, half = float(errors.mean()), 1.96 * float(errors.std()) / math.sqrt(distinct)
-    both = np.stack([true, guessed])
+    from scipy.special import stdtrit  # the quantile of Student's t
+
+    errors, both = np.abs(guessed - true), np.stack([true, guessed])
+    error, interval = float(errors.mean()), None
+    if distinct > 1:
+        half = float(stdtrit(distinct - 1, 0.975) * errors.std()) / math.sqrt(distinct - 1)
+        interval = [max(error - half, 0), error + half]
 
     def correlation(rows: np.ndarray) -> float | None:
         return float(np.corrcoef(rows)[0, 1]) if np.ptp(both, axis=1).all() else None
@@ -96,6 +100,6 @@ def score_regression(true: np.ndarray, guessed: np.ndarray, distinct: int) -> di
         "test_root_mean_squared_error": math.sqrt(np.mean(errors**2)),
         "test_pearson": correlation(both),
         "test_spearman": correlation(np.stack(list(map(_ranks, both)))),
-        "test_interval": [max(error - half, 0), error + half],
+        "test_interval": interval,
         "test_baseline": float(np.abs(true - true.mean()).mean()),
     }
