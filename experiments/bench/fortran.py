@@ -21,11 +21,11 @@ from experiments.bench import report
 
 SIZES, MILLION, ROWS = [18, 58, 58, 256], [200, 800, 800, 256], 10_000
 FLAGS = "-O2", "-O3", "-O3 -march=native"
-WAYS = "module, BLAS", "module, matmul", "layer list", "fixed sizes", "fixed sizes, BLAS"
+WAYS = "module", "module, BLAS", "layer list", "fixed sizes", "fixed sizes, BLAS"
 PROGRAM = """
 program race
   use with_blas, only: predict_with_blas => predict
-  use with_matmul, only: predict_with_matmul => predict
+  use without_blas, only: predict_without_blas => predict
   implicit none
   integer, parameter :: wp = {size}, rows = {rows}, n0 = {0}, n1 = {1}, n2 = {2}, n3 = {3}
   real(wp), save :: w1(n1, n0), b1(n1), w2(n2, n1), b2(n2), w3(n3, n2), b3(n3)
@@ -46,9 +46,9 @@ program race
       call system_clock(start, rate)
       select case (way)
       case (1)
-        call predict_with_blas(x, y)
+        call predict_without_blas(x, y)
       case (2)
-        call predict_with_matmul(x, y)
+        call predict_with_blas(x, y)
       case (3)
         do j = 1, rows
           layers(0)%a = x(:, j)
@@ -102,19 +102,19 @@ def _race(folder: Path, flags: str, rounds: int) -> list[list[str]]:
     model = jn.MLP(SIZES, "softsign")
     params = model.init(jax.random.key(0))
     _compile(folder, "with_blas", model, params, f"{flags} -cpp -DJAXNETS_BLAS")
-    _compile(folder, "with_matmul", model, params, flags)
+    _compile(folder, "without_blas", model, params, flags)
     x = np.random.default_rng(0).random((ROWS, SIZES[0]), np.float32)
     arrays, rows = [*jax.tree.leaves(params), x, jn.Predictor(model, params)(x)], []
     for size, blas in (4, "s"), (8, "d"):
         (folder / "arrays").write_bytes(b"".join(np.array(a, f"f{size}").data for a in arrays))
         source = PROGRAM.format(*SIZES, size=size, blas=blas, rows=ROWS, rounds=rounds)
         (folder / "race.f90").write_text(source)
-        _run(folder, *f"gfortran {flags} race.f90 with_blas.o with_matmul.o -lopenblas".split())
+        _run(folder, *f"gfortran {flags} race.f90 with_blas.o without_blas.o -lopenblas".split())
         times = np.array(_run(folder, "./a.out").split(), float).reshape(rounds, len(WAYS))
         seconds = np.median(times, 0)
         name = f"`{flags}`, float{8 * size}"
         rows.append(
-            [name, f"{1000 * seconds[0]:.1f} ms", *(f"{s / seconds[0]:.1f}" for s in seconds[1:])]
+            [name, f"{1000 * seconds[0]:.1f} ms", *(f"{s / seconds[0]:.2f}" for s in seconds[1:])]
         )
     return rows
 

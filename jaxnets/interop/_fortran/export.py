@@ -14,6 +14,7 @@ from jaxnets._errors import InputError
 from jaxnets._io import PathLike
 from jaxnets._io.writing import write_export
 from jaxnets.interop._fortran.parts import Part
+from jaxnets.interop._fortran.product import Product
 from jaxnets.layers._activation import Activation
 from jaxnets.layers._base import Layer, Params, State
 from jaxnets.layers._checks import check_model
@@ -39,8 +40,8 @@ _MODULE = """\
 !   call predict(x, y)  ! x({inputs}, rows) and y({outputs}, rows), or one row of each
 !
 ! x and y are both real32 or both real64. Any number of threads may call it at once.
-! It multiplies with matmul. For sgemm and dgemm, which are faster, link a BLAS and preprocess
-! this file with JAXNETS_BLAS defined, as in: gfortran -O3 -cpp -DJAXNETS_BLAS -c {file}
+! It is fastest with -O3 -march=native. To multiply with sgemm and dgemm instead, link a BLAS and
+! preprocess this file with JAXNETS_BLAS defined: gfortran -O3 -cpp -DJAXNETS_BLAS -c {file}
 {names}module {name}
   use, intrinsic :: iso_fortran_env, only: sp => real32, dp => real64
   implicit none
@@ -68,57 +69,37 @@ _PROCEDURES = """
     real({kind}), intent(in) :: x(:, :)
     real({kind}), intent(out) :: y(:, :)
     integer :: first, last
+{allocatable}
 
     if (size(x, 1) /= predict_inputs .or. size(y, 1) /= predict_outputs .or. &
         size(y, 2) /= size(x, 2)) then
       error stop "predict: expected x({inputs}, rows) and y({outputs}, rows)"
     end if
+{allocate_block}
     do first = 1, size(x, 2), block_rows
       last = min(first + block_rows - 1, size(x, 2))
-      call predict_block{k}(last - first + 1, x(:, first:last), y(:, first:last))
+{call_block}
     end do
   end subroutine predict_rows{k}
 
   recursive subroutine predict_row{k}(x, y)
     real({kind}), intent(in) :: x(:)
     real({kind}), intent(out) :: y(:)
+{allocatable}
 
     if (size(x) /= predict_inputs .or. size(y) /= predict_outputs) then
       error stop "predict: expected x({inputs}) and y({outputs})"
     end if
-    call predict_block{k}(1, x, y)
+{run_row}
   end subroutine predict_row{k}
 
-  recursive subroutine predict_block{k}(n, x, y)
+{header}
     integer, parameter :: wp = {kind}
     integer, intent(in) :: n
     real(wp), intent(in) :: x(predict_inputs, n)
     real(wp), intent(out) :: y(predict_outputs, n)
 {body}
   end subroutine predict_block{k}
-"""
-_DENSE = """
-  recursive subroutine apply_dense{k}(m, k, n, w, b, x, y)
-    integer, intent(in) :: m, k, n
-    real({kind}), intent(in) :: w(m, k), b(m), x(k, n)
-    real({kind}), intent(out) :: y(m, n)
-    integer :: j
-    external :: {blas}gemm, {blas}gemv
-
-    if (uses_blas) then
-      do j = 1, n
-        y(:, j) = b
-      end do
-      if (n == 1) call {blas}gemv("N", m, k, 1.0{k}, w, m, x, 1, 1.0{k}, y, 1)
-      if (n > 1) call {blas}gemm("N", "N", m, n, k, 1.0{k}, w, m, x, k, 1.0{k}, y, m)
-    else
-      if (n == 1) y(:, 1) = matmul(w, x(:, 1))
-      if (n > 1) y = matmul(w, x)
-      do j = 1, n
-        y(:, j) = y(:, j) + b
-      end do
-    end if
-  end subroutine apply_dense{k}
 """
 
 # These formulas allow for Fortran having no log1p or expm1, and for its max and min dropping NaNs.
@@ -192,6 +173,7 @@ class Program:
     widths: dict[str, int]  # of the input `x` and the work arrays `h1`, `h2`, ...
     # The flattened constants `w1`, `w2`, ..., each with the layer that it belongs to.
     weights: dict[str, tuple[np.ndarray, Part]] = dataclasses.field(default_factory=dict)
+    products: list[Product] = dataclasses.field(default_factory=list)  # one for each dense layer
     # Each statement, and whether it goes inside a loop over the rows `j`.
     steps: list[tuple[str, bool]] = dataclasses.field(default_factory=list)
     # The arrays that must not be overwritten: `x`, and those that a residual has yet to add.
@@ -244,10 +226,13 @@ class Program:
         shapes = {"weight": (inputs, outputs)} | ({"bias": (outputs,)} if part.layer.bias else {})
         weight, *bias = part.arrays("params", **shapes)
         # (inputs, outputs) in C's order is (outputs, inputs) in Fortran's.
-        names = self._constants(part, weight, *(bias or [np.zeros(outputs)]))
+        self.products.append(product := Product(inputs, outputs))
+        names = self._constants(
+            part, *map(product.padded, [weight, *(bias or [np.zeros(outputs)])])
+        )
         target = self._work_array(outputs, value)
         arguments = ", ".join([*names, value, target])
-        self.steps.append((f"call apply_dense{{k}}({outputs}, {inputs}, n, {arguments})", False))
+        self.steps.append((f"call {product.name}{{k}}(n, {arguments})", False))
         return target
 
     def _residual(self, part: Part, skipped: str) -> str:
@@ -298,13 +283,27 @@ class Program:
 def _source(path: Path, model: Layer, program: Program, result: str, weights: str) -> str:
     work = {name: width for name, width in program.widths.items() if name not in ("x", result)}
     statements = [re.sub(rf"\b{result}\b", "y", line) for line in program.lines()]
-    body = [f"real(wp), allocatable :: {name}(:, :)" for name in work]
-    if "end do" in statements:
-        body.append("integer :: j")
-    body += ["", *(f"allocate ({name}({width}, n))" for name, width in work.items()), *statements]
-    template = _PROCEDURES.replace("{body}", "\n".join(map(_wrap_statement, body)))
-    if "apply_dense" in template:
-        template += _DENSE
+    body = [f"real(wp), intent(out) :: {name}({width}, n)" for name, width in work.items()]
+    body += ["integer :: j"] * ("end do" in statements)
+    more = "".join(f", {name}" for name in work)
+
+    def allocate(rows: str) -> list[str]:
+        """It is done once in a call, since freed memory can cost page faults when it returns."""
+        return [f"allocate ({name}({width}, {rows}))" for name, width in work.items()]
+
+    block = "last - first + 1, x(:, first:last), y(:, first:last)"
+    slots = {  # each has its indent, and its statements
+        "allocatable": (4, [f"real({{kind}}), allocatable :: {name}(:, :)" for name in work]),
+        "allocate_block": (4, allocate("min(block_rows, size(x, 2))")),
+        "call_block": (6, [f"call predict_block{{k}}({block}{more})"]),
+        "run_row": (4, [*allocate("1"), f"call predict_block{{k}}(1, x, y{more})"]),
+        "header": (2, [f"recursive subroutine predict_block{{k}}(n, x, y{more})"]),
+        "body": (4, [*body, "", *statements]),
+    }
+    template = _PROCEDURES
+    for slot, (indent, lines) in slots.items():
+        template = template.replace(f"{{{slot}}}\n", "".join(_wrapped(s, indent) for s in lines))
+    template += "".join(product.source() for product in dict.fromkeys(program.products))
     sizes = {"inputs": program.widths["x"], "outputs": program.widths[result]}
     procedures = "".join(
         template.format(k=f"_{kind}", kind=kind, blas=letter, **sizes)
@@ -333,9 +332,9 @@ def _source(path: Path, model: Layer, program: Program, result: str, weights: st
     )
 
 
-def _wrap_statement(statement: str) -> str:
-    indents = {"initial_indent": " " * 4, "subsequent_indent": " " * 10}
-    return " &\n".join(textwrap.wrap(statement, _COLUMNS, break_on_hyphens=False, **indents))  # type: ignore[arg-type]
+def _wrapped(statement: str, indent: int) -> str:
+    indents: Any = {"initial_indent": " " * indent, "subsequent_indent": " " * 10}
+    return " &\n".join(textwrap.wrap(statement, _COLUMNS, break_on_hyphens=False, **indents)) + "\n"
 
 
 def _weights(program: Program) -> Iterator[str]:

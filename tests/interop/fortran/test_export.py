@@ -140,6 +140,13 @@ def test_layers(name):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("flags", [[], ["-O3", "-march=native"], BLAS], ids=str)
+def test_sizes_that_leave_parts_of_strips_and_tiles(flags):
+    sizes = [13, 1, 130, 6, 64, 17, 512, 5]
+    assert_agrees(exported(jn.MLP(sizes, "tanh")), normal(135, 13), flags)
+
+
+@pytest.mark.slow
 def test_with_blas():
     assert_agrees(exported(MODELS["everything"]), normal(2100, 4), BLAS)
     assert b"sgemm_" in Path("driver").read_bytes()
