@@ -8,6 +8,7 @@ import pytest
 from hypothesis import settings
 
 os.environ["JAXNETS_OFFLINE"] = "1"
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 os.environ["JAXNETS_CACHE"] = "0"
 os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
 os.environ.pop("JAXNETS_BACKEND", None)

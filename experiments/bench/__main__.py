@@ -82,6 +82,7 @@ def main() -> None:
         "for classifiers and pairs, the folder of the tasks",
     )
     options = parser.parse_args()
+    os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
     if options.name not in AS_USERS_RUN and not KEEP_MEMORY.items() <= os.environ.items():
         os.execve(sys.executable, sys.orig_argv, os.environ | KEEP_MEMORY)
     from jaxnets import cli  # only now, so that a restart does not import JAX twice

@@ -1,6 +1,7 @@
 """The steps of an ONNX export: trace, translate, check, and only then write the file."""
 
 import json
+import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -51,6 +52,8 @@ def export_onnx(
       own, as in `{"query": {0: "batch", 1: "short"}, "passage": {0: "batch", 1: "long"}}`.
     - `metadata` maps strings to strings, and is stored in the file.
     """
+    # ONNX Runtime would otherwise report its use to Microsoft, from the moment that it is imported.
+    os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
     for library in "onnx", "onnxruntime":
         import_extra(library, "onnx", "exporting")
     # These two modules import the optional libraries, so they must follow the check above.

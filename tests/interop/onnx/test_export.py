@@ -13,6 +13,7 @@ from numpy.testing import assert_allclose
 import jaxnets as jn
 from jaxnets._errors import InputError
 from jaxnets.interop._onnx.graph import Graph
+from tests import support
 from tests.interop.onnx.support import Own, assert_agrees, export, run, weights
 from tests.layers.support import normal
 
@@ -234,3 +235,13 @@ def test_a_float64_operator_that_the_runtime_lacks(tmp_path):
 def test_the_check_keeps_to_the_domain_of_the_example(tmp_path):
     model = Own(lambda x, w: jnp.log(x) @ w)
     assert_agrees(export(tmp_path, model, ROWS + 1e-9), model, np.exp(normal(3, 4)))
+
+
+@pytest.mark.slow
+def test_onnx_runtime_does_not_start_its_telemetry(tmp_path, monkeypatch):
+    monkeypatch.delenv("ORT_DISABLE_TELEMETRY")
+    code = "import jaxnets as jn, numpy as np; x = np.zeros((2, 1), 'f4')\n"
+    code += "jn.interop.export_onnx('a.onnx', jn.Activation('relu'), {}, example=x)"
+    done = support.run([sys.executable, "-c", code], tmp_path)
+    assert done.returncode == 0, done.stderr
+    assert not list(tmp_path.rglob(".onnxruntime"))  # where it keeps its events, and the user's id
