@@ -84,7 +84,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
         if given.web:
             page.write(options["folder"], given.web, given.runtime)
         cli.images.report(scores, options["folder"])
-        page.report(options["folder"], given.web, given.runtime)
+        page.report(options["folder"], given.web)
 
 
 if __name__ == "__main__":

@@ -19,7 +19,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     page.add_runtime_option(parser)
     given = parser.parse_args(arguments)
     page.write(given.run, given.web, given.runtime)
-    page.report(given.run, given.web, given.runtime)
+    page.report(given.run, given.web)
 
 
 if __name__ == "__main__":

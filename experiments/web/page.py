@@ -1,4 +1,4 @@
-"""Writes the page's folder: one HTML file, the model as ONNX, and optionally the runtime."""
+"""Writes the page's folder: one HTML file, the runtime, and the model as ONNX."""
 
 import argparse
 import re
@@ -12,12 +12,11 @@ import numpy as np
 
 import jaxnets as jn
 from experiments.web import runtime
+from experiments.web.runtime import STATIC
 from jaxnets import InputError
 from jaxnets.cli import new_folder, printable, require_vacant
 from jaxnets.training import distributed
 
-STATIC = Path(__file__).parent / "static"
-SCRIPTS = "pixels.js", "pad.js", "display.js", "model.js", "app.js"  # each after those it imports
 SHAPE, CLASSES = (28, 28, 1), list("0123456789")
 WEB_HELP = "a new or empty folder, for a web page on which to draw digits"
 
@@ -27,7 +26,7 @@ def path(text: str) -> Path:
 
 
 def add_runtime_option(parser: argparse.ArgumentParser) -> None:
-    about = f"for offline use, copy the runtime from `{runtime.INSTALL}` (default: load from a CDN)"
+    about = f"for offline use: where `{runtime.INSTALL}` has run (default: run it in your cache)"
     parser.add_argument("--runtime", type=path, metavar="FOLDER", help=about)
 
 
@@ -47,44 +46,44 @@ def check(given: argparse.Namespace, run: Path) -> None:
     if run.resolve().is_relative_to(given.web.resolve()):
         raise InputError(f"{given.web} would hold the run as well; choose another for --web")
     require_vacant(given.web)
-    if given.runtime:
-        runtime.find(given.runtime)
     with tempfile.TemporaryDirectory() as scratch:  # a trial export finds a missing onnx extra
         layer, example = jn.Activation("relu"), np.zeros((2, 1), np.float32)
         jn.interop.export_onnx(Path(scratch, "trial.onnx"), layer, {}, example=example)
+    _html(runtime.find(given.runtime))
 
 
 def write(run: Path, folder: Path, local_runtime: Path | None) -> None:
     """Writes all of the folder or none."""
     trained = _load(run)
     with new_folder(folder) as draft:
-        address = runtime.provide(draft, local_runtime)
-        (draft / "index.html").write_text(_html(address), "utf-8")
+        modules = runtime.find(local_runtime)
+        script = runtime.bundle("runtime.js", modules)
+        (draft / "runtime.js").write_text(f"/* {runtime.CREDITS} */\n{script}", "utf-8")
+        (draft / "index.html").write_text(_html(modules), "utf-8")
         example = np.random.default_rng(0).random((2, *SHAPE), np.float32)
         jn.interop.export_onnx(draft / "model.onnx", *trained, example=example)
+        expected = jn.Predictor(*trained)(example[:1])[0]
+        error = np.abs(runtime.predict(draft, example[:1]) - expected).max()
+        if not error <= 1e-3 * np.abs(expected).max():
+            raise InputError(f"the page's runtime gets this model's logits wrong, by {error:.2g}")
 
 
-def report(run: Path, folder: Path | None, local_runtime: Path | None) -> None:
+def report(run: Path, folder: Path | None) -> None:
     """Prints how to serve the page; or, with no `folder`, how to write it."""
     if folder is None:
         print("To write a page on which to draw digits, with no more training:")
         _show_command("experiments.web", str(run), f"{run.resolve().name}-web")
         return
-    needs = "works offline" if local_runtime else "loads its runtime from a CDN; see --runtime"
-    print(printable(f"The page is in {folder}, and {needs}."))
+    print(printable(f"The page is in {folder}, and contacts no other host."))
     print("Serve it with this, then open http://127.0.0.1:8000/")
     _show_command("http.server", "8000", "--bind", "127.0.0.1", "--directory", str(folder))
 
 
-def _html(runtime_address: str) -> str:
-    """The page with its style and scripts. These become one module, so their names must differ."""
-
-    def read(name: str) -> str:
-        return (STATIC / name).read_text("utf-8")
-
-    script = re.sub(r"(?m)^import .*;\n", "", "\n".join(map(read, SCRIPTS)))
-    parts = {"runtime": runtime_address, "style": read("style.css"), "script": script}
-    return re.sub(r"\{\{(\w+)\}\}", lambda slot: parts[slot[1]], read("index.html"))
+def _html(modules: Path) -> str:
+    """Returns the page, with its style and its script in it."""
+    style, page = ((STATIC / name).read_text("utf-8") for name in ("style.css", "index.html"))
+    parts = {"style": style, "script": runtime.bundle("app.js", modules)}
+    return re.sub(r"\{\{(\w+)\}\}", lambda slot: parts[slot[1]], page)
 
 
 def _load(run: Path) -> jn.Checkpoint:

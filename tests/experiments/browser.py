@@ -1,4 +1,4 @@
-"""Headless Chromium, a file server on loopback, and the page as a user meets it."""
+"""Headless browsers, a file server on loopback, and the page as a user meets it."""
 
 import contextlib
 import functools
@@ -43,13 +43,33 @@ def chromium():
     return webdriver.Chrome(options, service)
 
 
-class Line:
-    """The way to a server. It breaks off the files in `cut`, and delays those after the page."""
+def firefox():
+    """It can resolve no name, so it reaches only the addresses that the tests give it."""
+    from selenium import webdriver
 
-    def __init__(self, cut=(), stalled=False):
-        self.cut, self.flowing = set(cut), threading.Event()
-        if not stalled:
-            self.flowing.set()
+    options = webdriver.FirefoxOptions()
+    options.binary_location = program("JAXNETS_TEST_FIREFOX", "firefox-esr", "firefox")
+    options.add_argument("--headless")
+    options.set_preference("network.dns.disabled", True)
+    options.set_preference("network.proxy.type", 0)
+    service = webdriver.FirefoxService(program("JAXNETS_TEST_GECKODRIVER", "geckodriver"))
+    return webdriver.Firefox(options, service)
+
+
+class Line:
+    """The way to a server.
+
+    It breaks off the files in `cut`. While `stalled`, it stops after that many bytes of each file
+    but the page; at 0, before the headers. With `caching`, a browser may keep the files.
+    """
+
+    def __init__(self, cut=(), stalled=None, caching=False):
+        self.cut, self.stalled, self.caching = set(cut), stalled, caching
+        self.flowing = threading.Event()
+
+    def pause_at(self, place):
+        if self.stalled == place:
+            self.flowing.wait(60)
 
 
 class _Handler(http.server.SimpleHTTPRequestHandler):
@@ -57,15 +77,22 @@ class _Handler(http.server.SimpleHTTPRequestHandler):
         self.line = line
         super().__init__(*args, **kwargs)
 
+    def do_GET(self):
+        if self.path != "/":
+            self.line.pause_at(0)
+        super().do_GET()
+
     def copyfile(self, source, output):
         name, body = Path(source.name).name, source.read()
-        if self.path != "/":
-            self.line.flowing.wait(60)
+        if self.path != "/" and self.line.stalled:
+            output.write(body[: self.line.stalled])
+            body = body[self.line.stalled :]
+            self.line.pause_at(self.line.stalled)
         output.write(body[:1000] if name in self.line.cut else body)
 
     def end_headers(self):
-        self.send_header("Access-Control-Allow-Origin", "*")  # as a CDN does
-        self.send_header("Cache-Control", "no-store")  # a later server may get the same port
+        # A later server may get the same port.
+        self.send_header("Cache-Control", "max-age=600" if self.line.caching else "no-store")
         super().end_headers()
 
     def handle(self):
@@ -78,12 +105,14 @@ class _Handler(http.server.SimpleHTTPRequestHandler):
 
 @contextlib.contextmanager
 def serving(folder, line=None):
-    handler = functools.partial(_Handler, directory=folder, line=line or Line())
+    line = line or Line()
+    handler = functools.partial(_Handler, directory=folder, line=line)
     with http.server.ThreadingHTTPServer(("127.0.0.1", 0), handler) as server:
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         try:
             yield f"http://127.0.0.1:{server.server_port}/"
         finally:
+            line.flowing.set()
             server.shutdown()
 
 
@@ -98,8 +127,10 @@ class Page:
             self.wait(lambda: "Loading" not in self.text("status"))
 
     def resize(self, width, height, phone=False):
+        if self.driver.name == "firefox":
+            return self.driver.set_window_size(width, height + 100)
         screen = {"width": width, "height": height, "mobile": phone, "deviceScaleFactor": 1 + phone}
-        self.driver.execute_cdp_cmd("Emulation.setDeviceMetricsOverride", screen)
+        return self.driver.execute_cdp_cmd("Emulation.setDeviceMetricsOverride", screen)
 
     def wait(self, condition, seconds=60):
         from selenium.webdriver.support.wait import WebDriverWait
@@ -117,9 +148,16 @@ class Page:
         return self.script("return arguments[0].getBoundingClientRect()", self.element(name))
 
     def act(self, actions, pointer="mouse"):
+        self.act_together((pointer, actions))
+
+    def act_together(self, *pointers):
         """WebDriver's input goes through the browser, so the page gets trusted events."""
-        source = {"type": "pointer", "id": pointer, "parameters": {"pointerType": pointer}}
-        self.driver.execute("actions", {"actions": [source | {"actions": actions}]})
+        sources = [
+            {"type": "pointer", "id": f"{kind}{i}", "parameters": {"pointerType": kind}}
+            | {"actions": actions}
+            for i, (kind, actions) in enumerate(pointers)
+        ]
+        self.driver.execute("actions", {"actions": sources})
 
     def moves(self, points):
         box = self.box("pad")

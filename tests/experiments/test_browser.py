@@ -1,47 +1,40 @@
-"""The page in Chromium, with a model trained briefly on the real MNIST."""
+"""The page in Chromium and Firefox, with a model trained briefly on the real MNIST."""
 
 import os
 import shutil
 import sys
-from pathlib import Path
 
 import jax
 import numpy as np
 import pytest
 
 import jaxnets as jn
-from experiments.web import runtime
 from experiments.web.page import STATIC
-from jaxnets._errors import InputError
-from tests.experiments.browser import Line, Page, chromium, serving
+from tests.experiments.browser import Line, Page, chromium, firefox, serving
 from tests.experiments.drawings import DIGITS, FLAGGED_ONES, SEVENS, moved, prepared
-from tests.support import ROOT, lacking, real_data, run
+from tests.experiments.npm import installed
+from tests.support import real_data, run
 
 pytestmark = pytest.mark.once
 RELEASE = {"type": "pointerUp", "button": 0}
+NOT_LOADED = "The model did not load. Check your connection and try again."
 
 
-@pytest.fixture(scope="module")
-def npm():
-    folder = Path(os.environ.get("JAXNETS_TEST_NPM", ROOT / "build" / "npm")).resolve()
-    try:
-        return runtime.find(folder).parent
-    except InputError:
-        lacking(f"`{runtime.INSTALL.replace('FOLDER', str(folder))}`")
+only_in_chromium = pytest.mark.parametrize("driver", [chromium], indirect=True)  # for a phone
 
 
-@pytest.fixture(scope="module")
-def driver(npm):
-    with chromium() as driver:
+@pytest.fixture(scope="module", params=[chromium, firefox])
+def driver(request):
+    with request.param() as driver:
         yield driver
 
 
 @pytest.fixture(scope="module")
-def home(npm, driver, tmp_path_factory):
+def home(tmp_path_factory):
     """Holds `run` and `page`."""
     home = tmp_path_factory.mktemp("digits")
     options = ["--data", real_data("mnist"), "--max-steps", "400", "--batch-size", "50"]
-    folders = ["--out", "run", "--web", "page", "--runtime", npm]
+    folders = ["--out", "run", "--web", "page", "--runtime", installed()]
     done = run([sys.executable, "-m", "experiments.mnist", *options, *folders], home)
     assert done.returncode == 0, done.stderr
     return home
@@ -79,10 +72,11 @@ def test_it_reads_every_digit_as_jax_does(page, home, url):
     logits = jn.Predictor(*jn.load(home / "run/model.safetensors"))(np.stack(images)[..., None])
     np.testing.assert_allclose(np.log(shown), jax.nn.log_softmax(logits), atol=1e-4)
     fetched = page.script("return performance.getEntriesByType('resource').map(r => r.name)")
-    assert f"{url}runtime/{runtime.WASM}" in fetched
-    assert all(name.startswith(url) for name in fetched)
+    assert {*fetched} <= {f"{url}runtime.js", f"{url}model.onnx"}
+    assert sum(file.stat().st_size for file in (home / "page").iterdir()) < 1_000_000
 
 
+@only_in_chromium
 def test_it_tells_a_flagged_one_from_a_seven(page, home):
     predict = jn.Predictor(*jn.load(home / "run/model.safetensors"))
     for digit, drawings in (1, FLAGGED_ONES), (7, SEVENS):
@@ -96,7 +90,7 @@ def test_it_tells_a_flagged_one_from_a_seven(page, home):
 def test_size_and_place_do_not_matter(page):
     for digit, strokes, pointer in [
         (3, moved(DIGITS[3], 0.15, 0.8, 0.02), "mouse"),
-        (2, moved(DIGITS[2], 1.45, -0.25, -0.22), "pen"),
+        (2, moved(DIGITS[2], 1.45, -0.25, -0.22), "touch"),
     ]:
         page.draw(strokes, pointer)
         assert page.text("digit") == str(digit)
@@ -107,6 +101,7 @@ def test_size_and_place_do_not_matter(page):
     assert page.seen().sum() == pytest.approx(np.pi * 1.25**2, rel=0.1)  # a tap stays a dot
 
 
+@only_in_chromium
 def test_a_finger_on_a_phone(driver, url):
     page = Page(driver, url, 375, 667, phone=True)
     page.draw(DIGITS[4], "touch")
@@ -119,6 +114,7 @@ def test_a_finger_on_a_phone(driver, url):
     assert page.has_ink()
 
 
+@only_in_chromium
 def test_clear_is_in_view_and_off_the_pad(page):
     for width, height in (1100, 760), (1280, 560), (375, 667), (320, 568), (667, 375):
         page.resize(width, height)
@@ -129,6 +125,7 @@ def test_clear_is_in_view_and_off_the_pad(page):
         assert clear["bottom"] <= height
 
 
+@only_in_chromium
 def test_a_tap_on_clear_counts_straight_after_a_quick_stroke(driver, url):
     page = Page(driver, url, 375, 667, phone=True)
     page.flick([[0.5, y] for y in np.linspace(0.1, 0.9, 6)])
@@ -178,65 +175,118 @@ def test_the_pixels_are_prepared_as_mnists_are(driver):
     assert (np.abs(traits(found[:10]) - traits(real)) <= [0.1, 0.1, 1, 15]).all()
 
 
-def test_the_runtime_may_come_from_another_origin(driver, copy, npm):
-    shutil.rmtree(copy / "runtime")
-    with serving(npm) as cdn, serving(copy) as url:
-        index = (copy / "index.html").read_bytes()
-        (copy / "index.html").write_bytes(index.replace(b'"runtime/', f'"{cdn}dist/'.encode()))
-        page = Page(driver, url)
-        page.draw(DIGITS[1])
-        assert page.text("digit") == "1"
+def test_a_stray_dot_is_left_out_and_a_near_mark_is_not(page):
+    for digit in 0, 4, 7:
+        small = moved(DIGITS[digit], 0.3, 0.05, 0.1)
+        page.draw(small)
+        alone = page.seen()
+        page.draw([[[0.9, 0.85]]])
+        np.testing.assert_array_equal(page.seen(), alone)
+        assert page.text("digit") == str(digit)
+        page.ink([[[0.31, 0.3]]])
+        page.wait(lambda alone=alone: (page.seen() != alone).any())
+        page.clear()
+
+
+@pytest.mark.parametrize("lifted", [False, True])
+def test_a_finger_draws_while_another_rests(page, lifted):
+    drawing = [*page.press(DIGITS[7][0]), RELEASE]
+    pause = {"type": "pause", "duration": 0}
+    resting = [*page.press([[0.25, 0.75]]), *[pause] * len(drawing), *[RELEASE] * lifted]
+    page.act_together(("touch", resting), ("touch", [pause, pause, *drawing]))
+    try:
+        assert page.read() == "7"
+        assert np.abs(page.seen() - prepared(DIGITS[7][:1])).max() < 0.5
+    finally:
+        page.driver.execute("clearActionState")
 
 
 def test_a_drawing_made_before_anything_else_arrives_is_shown_and_then_read(driver, home):
-    line = Line(stalled=True)
+    line = Line(stalled=100_000)
     with serving(home / "page", line) as url:
         page = Page(driver, url, wait=False)
         page.ink(DIGITS[7])
         assert page.has_ink()
-        assert "Loading" in page.text("status")
+        page.wait(lambda: page.text("status") == "Loading the model… 200 kB")
         line.flowing.set()
         assert page.read() == "7"
 
 
-def test_each_download_that_is_cut_can_be_tried_again_with_the_drawing_kept(driver, home):
-    line = Line(cut=["model.onnx"])
-    with serving(home / "page", line) as url:
-        page = Page(driver, url, 375, 667, phone=True)
+@pytest.mark.parametrize("after", [0, 100_000])
+def test_a_server_that_goes_silent_is_given_up_and_the_drawing_kept(driver, copy, after):
+    index = (copy / "index.html").read_text("utf-8")
+    quicker = "<script>const later = setTimeout; setTimeout = (f, ms) => later(f, ms / 5)</script>"
+    (copy / "index.html").write_text(index.replace("<style>", f"{quicker}<style>"), "utf-8")
+    line = Line(stalled=after)
+    with serving(copy, line) as url:
+        page = Page(driver, url, wait=False)
         page.ink(DIGITS[7])
-        place = page.box("pad")
-        assert page.text("advice") == "The model did not load. Check your connection and try again."
-        for file in runtime.FILES:
-            line.cut = {file}
-            page.element("retry").click()
-            page.wait(lambda: page.text("advice"))
-            assert page.text("advice").startswith("ONNX Runtime Web did not load. Check your")
-        line.cut = set()
+        page.wait(lambda: page.text("advice") == NOT_LOADED)
+        assert page.text("cause").endswith(": nothing arrived for 10 seconds")
+        line.flowing.set()
         page.element("retry").click()
         assert page.read() == "7"
+
+
+def test_each_download_that_is_cut_can_be_tried_again_from_the_keyboard(driver, home):
+    def retry():
+        driver.switch_to.active_element.send_keys("\ue007")  # Enter
+
+    line = Line(cut=["model.onnx"])
+    with serving(home / "page", line) as url:
+        page = Page(driver, url)
+        page.ink(DIGITS[7])
+        place = page.box("pad")
+        assert page.text("advice") == NOT_LOADED
+        assert page.text("cause").startswith("model.onnx: ")
+        line.cut = {"runtime.js"}
+        page.script("document.getElementById('retry').focus()")
+        retry()
+        page.wait(lambda: page.text("cause").startswith("runtime.js: "))
+        assert driver.switch_to.active_element == page.element("retry")
+        line.cut = set()
+        retry()
+        assert page.read() == "7"
         assert (page.text("problem"), page.box("pad")) == ("", place)
+        assert driver.switch_to.active_element == page.element("clear")
+
+
+@pytest.mark.parametrize("file", ["runtime.js", "model.onnx"])
+def test_a_retry_replaces_a_cut_file_that_the_browser_has_cached(driver, copy, file):
+    whole, times = (copy / file).read_bytes(), (copy / file).stat()
+    (copy / file).write_bytes(whole[: len(whole) // 2])
+    with serving(copy, Line(caching=True)) as url:
+        page = Page(driver, url)
+        assert page.text("cause") == f"{file}: the file is damaged or incomplete"
+        (copy / file).write_bytes(whole)
+        os.utime(copy / file, (times.st_atime, times.st_mtime))  # so the server says "not modified"
+        page.element("retry").click()
+        page.draw(DIGITS[1])
+        assert page.text("digit") == "1"
 
 
 @pytest.mark.parametrize(
     ("file", "content", "cause"),
     [
-        ("model.onnx", None, "model.onnx: HTTP 404"),
-        ("model.onnx", b"not a model", "model.onnx: Can't create a session"),
-        (f"runtime/{runtime.SCRIPT}", None, runtime.SCRIPT),
-        (f"runtime/{runtime.WASM}", None, "runtime/: no available backend"),
+        ("model.onnx", None, "HTTP 404"),
+        ("model.onnx", b"", "the file is damaged or incomplete"),
+        ("runtime.js", None, "HTTP 404"),
+        ("runtime.js", b"let valid;", "the file is damaged or incomplete"),
     ],
 )
 def test_what_fails_to_load_is_named(file, content, cause, driver, copy):
-    (copy / file).write_bytes(content) if content else (copy / file).unlink()
+    (copy / file).unlink() if content is None else (copy / file).write_bytes(content)
     with serving(copy) as url:
-        assert cause in Page(driver, url).text("cause")
+        assert Page(driver, url).text("cause") == f"{file}: {cause}"
 
 
 def test_a_browser_that_cannot_parse_the_script_says_so(driver, copy):
     index = (copy / "index.html").read_bytes()
-    (copy / "index.html").write_bytes(index.replace(b"class Pad", b"future syntax"))
+    (copy / "index.html").write_bytes(
+        index.replace(b'type="module">', b'type="module">future syntax;')
+    )
     with serving(copy) as url:
-        assert "This page cannot run" in Page(driver, url).text("status")
+        assert Page(driver, url).text("status") == "This page cannot run in this browser."
 
 
 def test_opened_as_a_file_it_says_how_to_serve_it(driver, home):

@@ -21,6 +21,8 @@ from experiments.distortion import Distortion, with_flagged_ones
 from experiments.mnist import main
 from experiments.web import runtime
 from experiments.web.__main__ import main as web
+from experiments.web.page import CLASSES
+from tests.experiments.npm import installed
 from tests.experiments.support import bars, write_digits
 from tests.support import FIXTURES, environment, mistake, run
 
@@ -42,13 +44,12 @@ def first(tmp_path_factory):
     return home / "runs" / "mnist", done.stdout
 
 
-def npm_install(folder, version=runtime.VERSION, files=(*runtime.FILES, "ort.all.js")):
-    (dist := Path(folder, "node_modules", "onnxruntime-web", "dist")).mkdir(parents=True)
-    about = {"name": "onnxruntime-web", "version": version}
-    dist.with_name("package.json").write_text(json.dumps(about))
-    for file in files:
-        (dist / file).write_text(file)
-    return dist
+def npm_install(folder, versions=runtime.VERSIONS):
+    """Leaves what npm would, as far as the checks of versions look."""
+    for name, version in versions.items():
+        (package := Path(folder, "node_modules", name)).mkdir(parents=True)
+        (package / "package.json").write_text(json.dumps({"version": version}))
+    return Path(folder, "node_modules").resolve()
 
 
 @pytest.mark.parametrize(
@@ -62,14 +63,15 @@ def npm_install(folder, version=runtime.VERSION, files=(*runtime.FILES, "ort.all
         ("--data data --web runs", "would hold the run as well"),
         ("--data data --runtime old", "give --web FOLDER too"),
         ("--data data --web page --runtime absent", "absent is not a folder; run `npm install"),
-        ("--data data --web page --runtime data", "data has no onnxruntime-web"),
-        ("--data data --web page --runtime old", "has version 1.0.0, and the page needs"),
-        ("--data data --web page --runtime part", f"has no {runtime.WASM}"),
+        ("--data data --web page --runtime data", "data has no @jax-js/jax"),
+        ("--data data --web page --runtime old", "has esbuild 1.0.0, and the page needs"),
+        ("--data data --web page --runtime part", "cannot bundle the page"),
+        ("--data data --web page", "JAXNETS_OFFLINE forbids downloading it; run `npm install"),
     ],
 )
 def test_a_mistake_is_found_before_training(arguments, message, capsys):
-    npm_install("old", "1.0.0")
-    npm_install("part", files=[runtime.SCRIPT])
+    npm_install("old", runtime.VERSIONS | {"esbuild": "1.0.0"})
+    npm_install("part")
     Path("old/file").touch()
     before = set(Path().rglob("*"))
     assert message in mistake(capsys, main, *arguments.split())
@@ -82,10 +84,41 @@ def test_a_missing_extra_is_found_before_training(capsys, monkeypatch):
     assert not Path("runs").exists()
 
 
-def test_the_runtime_is_found_from_each_level():
-    dist = npm_install("project")
-    Path("project/package.json").write_text('{"name": "mine", "version": "1.0.0"}')
-    assert [runtime.find(folder) for folder in dist.parents[:3]] == [dist] * 3
+def test_the_runtime_is_installed_in_the_cache_once_and_whole(monkeypatch):
+    made, npm = npm_install("made"), Path("bin/npm")
+    assert runtime.find(Path("made")) == runtime.find(made) == made
+    monkeypatch.setenv("JAXNETS_OFFLINE", "0")
+    monkeypatch.setenv("PATH", str(npm.parent.resolve()))
+    with pytest.raises(jn.InputError, match="install Node"):
+        runtime.find(None)
+    npm.parent.mkdir()
+    npm.write_text(f'#!/bin/sh\n/bin/cp -r "{made}" "$6"; echo no network >&2; exit $STATUS')
+    npm.chmod(0o755)
+    monkeypatch.setenv("STATUS", "1")
+    with pytest.raises(jn.InputError, match="cannot install the page's runtime: no network"):
+        runtime.find(None)
+    monkeypatch.setenv("STATUS", "0")
+    found = runtime.find(None)
+    npm.unlink()
+    assert runtime.find(None) == found != made
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("layers", "refusal"),
+    [
+        ([jn.Conv2D(1, 4, (3, 5), stride=(2, 1), padding=(1, 2)), jn.Conv2D(4, 10, 3)], None),
+        ([jn.Conv2D(1, 4, 3, dilation=2), jn.Conv2D(4, 10, 3, groups=2)], None),
+        ([jn.Conv2D(1, 10, 3), jn.AvgPool2D(3, stride=1)], "cannot run this model in the page's"),
+    ],
+)
+def test_another_network_gets_a_page_only_if_the_runtime_agrees(layers, refusal, capsys):
+    model = jn.Sequential(*layers, jn.GlobalAvgPool2D())
+    about = {"input": {"shape": ["batch", 28, 28, 1], "dtype": "float32"}, "classes": CLASSES}
+    jn.save("own.safetensors", model, model.init(jax.random.key(0)), metadata=about)
+    arguments = ["own.safetensors", "page", "--runtime", str(installed())]
+    assert refusal in mistake(capsys, web, *arguments) if refusal else web(arguments) is None
+    assert Path("page").exists() != bool(refusal)
 
 
 def test_only_a_run_of_digits_gets_a_page(capsys):
@@ -181,10 +214,8 @@ def test_the_command_that_it_offers_writes_the_page(first, capsys):
     shutil.copytree(first[0], "runs/mnist")
     _, flag, module, *arguments = shlex.split(first[1].splitlines()[-1])
     assert (flag, module) == ("-m", "experiments.web")
-    web(arguments)
+    web(arguments := [*arguments, "--runtime", str(installed())])
     assert "-m http.server 8000 --bind 127.0.0.1 --directory mnist-web\n" in capsys.readouterr().out
-    address = f"https://cdn.jsdelivr.net/npm/onnxruntime-web@{runtime.VERSION}/dist/ort."
-    assert address in Path("mnist-web/index.html").read_text("utf-8")
     assert Path("mnist-web/model.onnx").stat().st_size <= 500_000
     assert "mnist-web already exists" in mistake(capsys, web, *arguments)
 
@@ -194,11 +225,9 @@ def test_resuming_a_finished_run_keeps_it(first, capsys):
     shutil.copytree(first[0], "runs/mnist")
     shutil.copytree(FIXTURES / "run_v1", "text")
     Path("text/metrics.jsonl").touch()
-    npm_install("npm")
     written = Path("runs/mnist/model.safetensors").stat().st_mtime_ns
-    main([*SHORT, "--resume", "--web", "page", "--runtime", "npm"])
+    main([*SHORT, "--resume", "--web", "page", "--runtime", str(installed())])
     assert "has already finished" in capsys.readouterr().err
-    assert {path.name for path in Path("page/runtime").iterdir()} == set(runtime.FILES)
     assert "https:" not in Path("page/index.html").read_text("utf-8")
 
     write_digits(Path("other"), seed=5)
@@ -227,6 +256,10 @@ def test_interrupted_and_resumed_equals_unbroken(first, tmp_path, capsys):
 @pytest.mark.slow
 def test_the_page_is_written_though_nothing_reads_the_report(first):
     shutil.copytree(first[0], "runs/mnist")
-    command = f"{shlex.join(TRAIN)} --resume --web site | true"
+    command = f"{shlex.join(TRAIN)} --resume --web site --runtime {installed()} | true"
     run(["sh", "-c", command], Path.cwd(), PYTHONUNBUFFERED="1")
-    assert {path.name for path in Path("site").iterdir()} == {"index.html", "model.onnx"}
+    assert {path.name for path in Path("site").iterdir()} == {
+        "index.html",
+        "model.onnx",
+        "runtime.js",
+    }

@@ -1,7 +1,7 @@
 // Joins the pad, the model and the display.
 
-import { offerRetry, showPixels, showReading } from "./display.js";
-import { loadModel } from "./model.js";
+import { hideProblem, offerRetry, showPixels, showReading } from "./display.js";
+import { Failure, loadModel } from "./model.js";
 import { Pad } from "./pad.js";
 import { toPixels } from "./pixels.js";
 
@@ -29,14 +29,19 @@ async function keepReading(predict) {
 
 /** Loads the model and offers a retry on failure. The drawing is kept between attempts. */
 async function run() {
-  const runtime = new URL(document.querySelector("meta[name=runtime]").content, location.href);
-  for (let attempt = 0; ; attempt++) {
+  const showProgress = (bytes) =>
+    showReading(null, `Loading the model… ${Math.round(bytes / 1000)} kB`, true);
+  for (let isRetry = false; ; isRetry = true) {
     showReading(null, "Loading the model…");
     try {
-      await keepReading(await loadModel(runtime.href, "model.onnx", attempt));
+      const predict = await loadModel(isRetry, showProgress);
+      hideProblem();
+      await keepReading(predict);
     } catch (error) {
+      console.error(error);
       showReading(null, "The model is not running.");
-      await offerRetry(error);
+      const unforeseen = new Failure("The model could not read your drawing.");
+      await offerRetry(error instanceof Failure ? error : unforeseen);
     }
   }
 }

@@ -12,7 +12,7 @@ const columns = Array.from({ length: 10 }, (_, digit) => {
 });
 
 /** Shows the ten probabilities, or the message `otherwise` if they are null. */
-export function showReading(probabilities, otherwise, drawing = false) {
+export function showReading(probabilities, otherwise, busy = false) {
   const best = probabilities?.indexOf(Math.max(...probabilities));
   const percent = (digit) => Math.round(100 * (probabilities?.[digit] ?? 0));
   columns.forEach((column, digit) => {
@@ -22,8 +22,8 @@ export function showReading(probabilities, otherwise, drawing = false) {
     column.querySelector(".percent").textContent = percent(digit) ? `${percent(digit)}%` : "";
   });
   element("digit").textContent = best ?? "";
-  // Screen readers stay silent while aria-busy is set, so they speak once per stroke.
-  element("status").setAttribute("aria-busy", drawing);
+  // Screen readers stay silent while aria-busy is set, so they speak once per stroke or download.
+  element("status").setAttribute("aria-busy", busy);
   element("status").textContent = probabilities
     ? `Reads as ${best}, with ${percent(best)}% probability`
     : otherwise;
@@ -35,7 +35,15 @@ export async function offerRetry({ message, cause }) {
   element("advice").textContent = message;
   element("cause").textContent = cause ?? "";
   element("retry").hidden = location.protocol === "file:"; // a retry cannot help a file: URL
+  element("retry").removeAttribute("aria-disabled");
   await new Promise((resolve) => (element("retry").onclick = resolve));
+  // The button stays, and is not truly disabled, since either would take the focus from it.
+  element("retry").setAttribute("aria-disabled", true);
+  element("advice").textContent = element("cause").textContent = "";
+}
+
+export function hideProblem() {
+  if (document.activeElement === element("retry")) element("clear").focus();
   element("problem").hidden = true;
 }
 

@@ -1,13 +1,20 @@
 // The drawing surface. It keeps strokes, not pixels, so they survive a resize or a change of theme.
 
+import { SMALLEST, boxOf } from "./pixels.js";
+
 const INK_WIDTH = 0.045; // as a fraction of the pad's width
 
+/** Whether a pointer draws. Beside another it must move, and a hand beside a pen never draws. */
+function inks({ points, type, beside }) {
+  if (type !== "pen" && beside.has("pen")) return false;
+  return !beside.size || boxOf(points).side >= SMALLEST;
+}
+
 export class Pad {
-  /** Each stroke is a list of [x, y] points, with coordinates from 0 to 1. */
-  strokes = [];
   #canvas;
   #onChange;
-  #pointer = null; // the ID of the drawing pointer; a palm or a second finger is ignored
+  #finished = [];
+  #pointers = new Map(); // for each that is down: its points, its type, and the types beside it
 
   constructor(canvas, onChange) {
     this.#canvas = canvas;
@@ -23,35 +30,48 @@ export class Pad {
     matchMedia("(prefers-color-scheme: dark)").addEventListener("change", () => this.#paint());
   }
 
+  /** Each stroke is a list of [x, y] points, with coordinates from 0 to 1. */
+  get strokes() {
+    const unfinished = [...this.#pointers.values()].filter(inks);
+    return [...this.#finished, ...unfinished.map(({ points }) => points)];
+  }
+
   get drawing() {
-    return this.#pointer !== null;
+    return this.strokes.length > this.#finished.length;
   }
 
   clear() {
-    this.strokes = [];
-    this.#pointer = null;
+    this.#finished = [];
+    this.#pointers.clear();
     this.#changed();
   }
 
   #begin(event) {
-    if (this.drawing || event.button !== 0) return;
-    this.#pointer = event.pointerId;
+    if (event.button !== 0) return;
     event.preventDefault(); // otherwise, dragging off the pad would select text
-    this.strokes.push([this.#point(event)]);
+    this.#end(event); // in case the page missed this pointer's pointerup event
+    const pointer = { points: [this.#point(event)], type: event.pointerType, beside: new Set() };
+    for (const other of this.#pointers.values()) {
+      other.beside.add(pointer.type);
+      pointer.beside.add(other.type);
+    }
+    this.#pointers.set(event.pointerId, pointer);
     this.#changed();
   }
 
   #extend(event) {
-    if (event.pointerId !== this.#pointer) return;
+    const pointer = this.#pointers.get(event.pointerId);
+    if (!pointer) return;
     if (!event.buttons) return this.#end(event); // the page missed the pointerup event
     const moves = event.getCoalescedEvents?.() ?? [];
-    this.strokes.at(-1).push(...(moves.length ? moves : [event]).map((move) => this.#point(move)));
+    pointer.points.push(...(moves.length ? moves : [event]).map((move) => this.#point(move)));
     this.#changed();
   }
 
   #end(event) {
-    if (event.pointerId !== this.#pointer) return;
-    this.#pointer = null;
+    const pointer = this.#pointers.get(event.pointerId);
+    if (!this.#pointers.delete(event.pointerId)) return;
+    if (inks(pointer)) this.#finished.push(pointer.points);
     this.#changed();
   }
 

@@ -7,16 +7,32 @@ const BOX = 20;
 const PEN = 2.5;
 const MIDDLE = 14; // the index of the centre pixel, counting from 0 as MNIST does
 const FINE = 6; // each pixel averages FINE x FINE samples, for anti-aliasing
-const SMALLEST = 0.04; // a drawing under this fraction of the pad is a shaky tap, and stays a dot
+export const SMALLEST = 0.04; // a drawing under this fraction of the pad is a shaky tap: a dot
 
-/** Converts lists of [x, y] in 0..1 to 784 bytes, row by row, where 255 is full ink. */
-export function toPixels(strokes) {
-  const points = strokes.flat();
-  if (!points.length) return new Uint8ClampedArray(SIZE * SIZE);
+/** Returns the two corners of the box around some points, and its longer side. */
+export function boxOf(points) {
   const [low, high] = [Math.min, Math.max].map((pick) =>
     points.reduce((a, b) => [pick(a[0], b[0]), pick(a[1], b[1])]),
   );
-  const scale = (BOX - PEN) / Math.max(high[0] - low[0], high[1] - low[1], SMALLEST);
+  return { low, high, side: Math.max(high[0] - low[0], high[1] - low[1]) };
+}
+
+/** Leaves out the small marks that are far from the digit, since they would shrink it. */
+function withoutStrays(strokes) {
+  const sides = strokes.map((stroke) => boxOf(stroke).side);
+  const main = strokes.filter((_, i) => sides[i] >= Math.max(SMALLEST, Math.max(...sides) / 4));
+  if (!main.length) return strokes;
+  const { low, high, side } = boxOf(main.flat());
+  const isNear = (point) => point.every((at, i) => Math.max(low[i] - at, at - high[i]) < side / 2);
+  return strokes.filter((stroke) => stroke.some(isNear));
+}
+
+/** Converts lists of [x, y] in 0..1 to 784 bytes, row by row, where 255 is full ink. */
+export function toPixels(drawn) {
+  if (!drawn.length) return new Uint8ClampedArray(SIZE * SIZE);
+  const strokes = withoutStrays(drawn);
+  const { low, high, side } = boxOf(strokes.flat());
+  const scale = (BOX - PEN) / Math.max(side, SMALLEST);
   const drawAround = (centre) => {
     const place = (value, axis) => centre[axis] + scale * (value - (low[axis] + high[axis]) / 2);
     return draw(strokes.map((stroke) => stroke.map((point) => point.map(place))));
