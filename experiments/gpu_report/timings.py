@@ -157,7 +157,9 @@ def _reduction(shape: Shape, name: str, axis: int, backend: str | None = None) -
 def reductions() -> None:
     cases: list[Any] = [("sum", shape, axis) for shape in FILLING[::2] for axis in (0, 1)]
     cases += [("sum", (1 << 26,), 0), ("sum", (1 << 24, 4), 0), ("logsumexp", FILLING[3], 1)]
-    _print(_row(f"{op} axis {d},", shape, _reduction, op, d) for op, shape, d in _sample(cases))
+    _print(
+        _row(f"{op} axis {d},", shape, _reduction, op, d, KERNEL) for op, shape, d in _sample(cases)
+    )
 
 
 def _masked_softmax(shape: Shape) -> list[str]:
@@ -174,7 +176,7 @@ def thresholds() -> None:
     def rows() -> Iterator[Row]:
         for shape in _sample([(512, 1024), (4096, 1024), (1 << 20, 16), (1 << 19, 32)]):
             yield _row("softmax", shape, _softmax, KERNEL)
-            yield _row("sum axis 1,", shape, _reduction, "sum", 1, KERNEL)
+            yield _row("logsumexp axis 1,", shape, _reduction, "logsumexp", 1, KERNEL)
         for shape in _sample([(32, 8, 57, 57), (32, 8, 256, 256)]):
             yield _row("masked quiet softmax + gradient", shape, _masked_softmax)
 

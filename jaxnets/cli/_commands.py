@@ -37,7 +37,7 @@ and jn.save writes the file for predict and export. In a clone, `make notebook`
 opens a tour and `make docs` builds the manual.
 
 Limits: the fused kernels need a C++ compiler when jaxnets is installed, and
-the CUDA path has not yet run on a GPU. `jaxnets info` says what is live here.
+the CUDA path has run only on an H100. `jaxnets info` says what is live here.
 
 Each command has its own --help."""
 

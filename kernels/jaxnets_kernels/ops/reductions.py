@@ -11,7 +11,7 @@ from jax.typing import ArrayLike
 
 from jaxnets_kernels import native, pallas
 from jaxnets_kernels._arguments import Axis, compiled, to_axes, to_float, to_mask, to_real
-from jaxnets_kernels._backends import INTERNAL
+from jaxnets_kernels._backends import INTERNAL, never
 from jaxnets_kernels._maths import Axes, keep, lowest, peak, total, widen
 from jaxnets_kernels.ops.op import Op
 from jaxnets_kernels.ops.softmax import SOFTMAX
@@ -154,18 +154,19 @@ def _logsumexp(x: Array, mask: Array | None = None, *, axes: Axes) -> Array:
     return top + jnp.log(total(jnp.exp(x - top), axes))
 
 
-def _reduction(name: str, reference: Any) -> Op:
+def _reduction(name: str, reference: Any, **on_cuda: Any) -> Op:
     return Op(
         name,
         reference,
-        [native.implementation(native.reduction(name)), pallas.implementation(name)],
+        [native.implementation(native.reduction(name)), pallas.implementation(name, **on_cuda)],
         broadcasts=[1],
         merge=reference,
     )
 
 
-SUM = _reduction("sum", _sum)
-MAX = _reduction("max", _max)
+# On a GPU, XLA does these in one pass as the kernels do, and can fuse them with their neighbours.
+SUM = _reduction("sum", _sum, is_faster=never)
+MAX = _reduction("max", _max, is_faster=never)
 LOGSUMEXP = _reduction("logsumexp", _logsumexp)
 
 

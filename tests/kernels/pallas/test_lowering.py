@@ -67,9 +67,11 @@ def test_grad_runs_the_fused_kernels(name, shape, dtype):
 @pytest.mark.parametrize("axis", [None, 0, 1])
 @pytest.mark.parametrize("name", ["sum", "mean", "max", "logsumexp"])
 def test_reductions(name, axis):
-    found = launches(
-        jax.grad(lambda x: jnp.sum(getattr(kernels, name)(x, axis) ** 2)), (4099, 1531)
-    )
+    def gradient(backend):
+        return jax.grad(lambda x: jnp.sum(getattr(kernels, name)(x, axis, backend=backend) ** 2))
+
+    found = launches(gradient("pallas"), (4099, 1531))
+    assert launches(gradient(None), (4099, 1531)) == found * (name == "logsumexp")
     softmax = ["softmax"] + ["softmax_reduce"] * (axis != 1)  # its gradient
     assert found == [f"{name.replace('mean', 'sum')}_reduce"] + softmax * (name == "logsumexp")
 
