@@ -7,11 +7,12 @@ import numpy as np
 import pytest
 
 import jaxnets as jn
+from jaxnets_kernels import with_precision
 from jaxnets_kernels.pallas import cards
 
 from .kernels.cases import BY_NAME, assert_close, every_case, normal
 from .kernels.test_attention import problem
-from .kernels.test_cudnn import RULES
+from .kernels.test_cudnn import HIDING, RULES, check_that_hidden_values_stay_hidden
 from .kernels.test_recurrence import assert_all_close, in_float64, with_gradients
 from .layers import test_contract as contract
 
@@ -88,6 +89,34 @@ def test_attention_through_cudnn(rules, dtype, monkeypatch):
     program = jax.jit(with_gradients(ours))
     assert "__cudnn$fmha" in program.lower(*arrays).as_text()
     assert_all_close(program(*arrays), expected)
+
+
+@pytest.mark.parametrize("rules", HIDING)
+@pytest.mark.parametrize("backend", ["", "cudnn"])
+def test_attention_hides_what_is_not_finite(rules, backend, monkeypatch):
+    monkeypatch.setenv("JAXNETS_BACKEND", backend)
+    check_that_hidden_values_stay_hidden(rules, 3, 200, 260, 2, 64)
+
+
+@pytest.mark.parametrize("padded", [False, True])
+@pytest.mark.parametrize("causal", [False, True])
+@pytest.mark.parametrize("backend", ["", "cudnn"])
+def test_a_transformer_under_the_precision_bfloat16(causal, padded, backend, monkeypatch):
+    model = jn.TransformerEncoder(jn.TransformerBlock(256, 4, 512, causal=causal, kv_heads=2), 2)
+    x, mask = normal((3, 256, 256)), np.arange(256) < np.array([[256], [100], [0]])
+    x[~mask] = np.nan if padded else 1
+
+    def loss(params):
+        y = model.apply(params, x, mask=mask if padded else None)
+        return (jax.numpy.where(mask[..., None], y, 0) * normal(y.shape, 1)).sum()
+
+    with on_cpu():
+        expected = jax.device_get(jax.jit(jax.grad(loss))(model.init(KEY)))
+    monkeypatch.setenv("JAXNETS_BACKEND", backend)
+    gradient = jax.jit(jax.grad(lambda params: with_precision("bfloat16", lambda: loss(params))))
+    largest = max(np.abs(array).max() for array in jax.tree.leaves(expected))
+    close = functools.partial(np.testing.assert_allclose, atol=0.02 * largest)
+    jax.tree.map(close, gradient(model.init(KEY)), expected)
 
 
 @pytest.mark.parametrize(("kind", "backend"), [(jn.LSTM, ""), (jn.GRU, ""), (jn.LSTM, "cudnn")])

@@ -13,6 +13,7 @@ from jax.experimental import rnn
 from jax.extend.mlir.passmanager import PassManager
 
 import jaxnets as jn
+from jaxnets_kernels import with_precision
 from jaxnets_kernels.ops import attention, cudnn, lstm
 from jaxnets_kernels.ops.attention import attend
 
@@ -27,6 +28,7 @@ RULES += ["causal offset", "segments", "causal window"]
 
 def pretend_it_runs_on(monkeypatch, platform):
     backend = dataclasses.replace(cudnn.BACKEND, platform=platform, why_unavailable=lambda _: None)
+    monkeypatch.setattr(fused_attention_stablehlo, "check_cudnn_version", lambda: 91_200)
     ops = attention.OPS.forward, attention.OPS.saving, attention.OPS.backward
     for op in *ops, lstm.FORWARD, lstm.BACKWARD:
         *others, last = op.implementations
@@ -109,10 +111,52 @@ def test_masks_are_translated(calls, rules):
     assert ["mask" in options for options in calls] == [needs_square] * 3
 
 
+HIDING = ["causal", "causal window", "causal lengths", "causal keys", "segments"]
+
+
+def check_that_hidden_values_stay_hidden(rules, *shape):
+    """One head of one step has a NaN key, and in another row an infinite value."""
+    ours, oracle, arrays = problem(*shape, rules)
+    rows, time, length, heads, size = shape
+    arrays = [array.astype("bfloat16") for array in arrays]
+    (expected,) = in_float64(oracle, *arrays)
+    visible = mask_and_square(rules, rows, time, length)[1]
+    spoilt = np.zeros((rows, time, heads * size), bool)
+    for row, wrong in enumerate([np.nan, np.inf]):
+        step = np.flatnonzero(visible[row].any(0))[-1]
+        arrays[1 + row][row, step, 0], spoilt[row, :, :size] = wrong, visible[row, :, step, None]
+
+    @jax.jit
+    def run(*arrays):
+        y, pull = jax.vjp(lambda *arrays: ours(*arrays)[0], *arrays)
+        return y, pull(jnp.ones_like(y))[0]
+
+    y, of_query = (np.asarray(array, np.float32) for array in run(*arrays))
+    np.testing.assert_allclose(y, np.where(spoilt, np.nan, expected), atol=0.03)
+    np.testing.assert_array_equal(np.isnan(of_query), spoilt)
+
+
+@pytest.mark.parametrize("rules", HIDING)
+def test_a_value_that_is_not_finite_reaches_only_the_queries_that_see_it(calls, rules):
+    check_that_hidden_values_stay_hidden(rules, 3, 6, 10, 2, 8)
+
+
+def test_float32_is_rounded_for_it_under_the_precision_bfloat16(calls):
+    ours, oracle, arrays = problem(3, 6, 10, 2, 8, "causal")
+    found = jax.jit(with_gradients(lambda *a: with_precision("bfloat16", lambda: ours(*a))))(
+        *arrays
+    )
+    assert calls
+    for actual, expected in zip(
+        *map(jax.tree.leaves, (found, in_float64(with_gradients(oracle), *arrays))), strict=True
+    ):
+        assert actual.dtype == np.float32
+        np.testing.assert_allclose(actual, expected, atol=0.02 * np.abs(expected).max())
+
+
 @pytest.mark.parametrize("rules", ["", "causal lengths", "keys", "segments", "causal window"])
 def test_cudnns_backward_call_takes_what_its_one_forward_call_saved(monkeypatch, rules):
     pretend_it_runs_on(monkeypatch, "cuda")
-    monkeypatch.setattr(fused_attention_stablehlo, "check_cudnn_version", lambda: 91_200)
     ours, _, arrays = problem(3, 16, 16, 2, 8, rules, backend="cudnn")
     traced = jax.jit(with_gradients(ours)).trace(*(array.astype("bfloat16") for array in arrays))
     module = traced.lower(lowering_platforms=("cuda",)).compiler_ir()

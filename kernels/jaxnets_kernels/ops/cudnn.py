@@ -1,6 +1,6 @@
 """Attention and the LSTM through cuDNN: translates our masks and weights into what it takes.
 
-This code has not been run on a GPU, so `backend=None` never picks it. `JAXNETS_BACKEND=cudnn` does.
+`backend=None` never picks it, for the reasons in docs/cuda.md. `JAXNETS_BACKEND=cudnn` does.
 """
 
 import functools
@@ -14,8 +14,9 @@ from jax import Array, lax
 
 from jaxnets_kernels._backends import Backend, Implementation, Rule, never
 from jaxnets_kernels._maths import keep
-from jaxnets_kernels.ops.attention_mask import Mask, positions_of
+from jaxnets_kernels.ops.attention_mask import Mask, all_of, positions_of
 from jaxnets_kernels.pallas import cards
+from jaxnets_kernels.precision import is_marked
 
 
 def _why_unavailable(client: Any) -> str | None:
@@ -38,7 +39,8 @@ def _unmasked_first(live: Array) -> Array:
 
 
 def _take_steps(x: Array, order: Array) -> Array:
-    return jnp.take_along_axis(x, order[..., None], 1, mode="promise_in_bounds")
+    order = jnp.expand_dims(order, range(2, x.ndim))
+    return jnp.take_along_axis(x, order, 1, mode="promise_in_bounds")
 
 
 def _needs_dense_mask(mask: Mask) -> bool:
@@ -66,8 +68,8 @@ def why_no_attention(
         return "it takes no bias, and no mask that differs among queries or heads"
     size, lengths = query.shape[-1] // heads, (query.shape[-2], key.shape[-2])
     mask = jax.tree.unflatten(rules, mask_arrays)
-    if query.dtype not in (jnp.bfloat16, jnp.float16):
-        return "it takes bfloat16 or float16"
+    if query.dtype.itemsize > 2 and not (query.dtype == jnp.float32 and is_marked()):
+        return 'it takes bfloat16 or float16, or float32 with precision="bfloat16"'
     if quiet or rate:
         return "it has no quiet softmax, and cannot repeat our dropout"
     if size % 8 or size > 128:  # only Hopper goes on to 256
@@ -86,49 +88,80 @@ def _fused_attention(query: Array, key: Array, value: Array, **mask: Any) -> Arr
     return jax.nn.dot_product_attention(query, key, value, **mask, implementation="cudnn")
 
 
+def _sees_any(marked: Array, mask: Mask, time: int) -> Array:
+    """Returns whether each query of a causal mask sees a marked key; both `(rows, steps, ...)`."""
+    counts = jnp.cumsum(jnp.insert(marked, 0, False, 1), 1, jnp.int32)
+    ends = jnp.arange(1, time + 1).clip(max=marked.shape[1])
+    return counts[:, ends] > counts[:, (ends - min(mask.window or time, time)).clip(0)]
+
+
 class _Attention:
     """One attention call, translated into the arrays and options that cuDNN takes.
 
-    The result is `cleared(fused(*inputs(query, key, value)))`. cuDNN leaves the output undefined
+    The result is `finished(fused(*inputs(query, key, value)))`. cuDNN leaves the output undefined
     for a query that sees no key, so such a query is shown some, and its output is then set to zero.
+    It would also pass a NaN or an infinity on to the queries that it is hidden from. So it is given
+    zeros for those, and the queries that do see one then get NaN.
     """
 
     def __init__(self, operands: Sequence[Array], rules: Any, heads: int, scale: float) -> None:
-        query, key, _value, _seeds, *mask_arrays = operands
+        query, key, value, _seeds, *mask_arrays = operands
         mask, self._size = jax.tree.unflatten(rules, mask_arrays), query.shape[-1] // heads
         batch, time, length = query.shape[:-2], query.shape[-2], key.shape[-2]
+        self._dtype = jnp.bfloat16 if query.dtype == jnp.float32 else query.dtype
 
         def flat(array: Array, *core: int) -> Array:
             return jnp.broadcast_to(array, (*batch, *core)).reshape(-1, *core)
 
         keys = positions_of(key).mT
         kept = mask.kept(keys)
-        self._kept = None if kept is None else flat(kept, 1, length).mT
-        self._order = self._sees = None
+        self._kept = None if kept is None else flat(kept, 1, length).mT[..., None]
+        self._order = self._sees = self._spoilt = None
         options: dict[str, Any] = {"is_causal": mask.causal}
         if mask.window and mask.window < length:
             options["local_window_size"] = mask.window - 1, 0
+        is_finite = (jnp.isfinite(self.by_head(key)) & jnp.isfinite(self.by_head(value))).all(-1)
         if _needs_dense_mask(mask):
             visible = flat(mask.visible(positions_of(query), keys), time, length)
-            self._sees, self._kept = visible.any(-1, keepdims=True), visible.any(-2)[..., None]
-            options = {"mask": (visible | ~self._sees)[:, None]}
-        elif self._kept is not None:
-            counts = self._kept.sum((1, 2), jnp.int32)
-            self._sees = counts[:, None, None] > 0
-            self._order = None if mask.keys is None else _unmasked_first(self._kept[..., 0])
-            options["key_value_seq_lengths"] = jnp.maximum(counts, 1)
+            self._sees = visible.any(-1)[..., None, None]
+            self._kept = (visible.any(-2)[..., None] & is_finite)[..., None]
+            options = {"mask": (visible | ~self._sees[..., 0])[:, None]}
+            self._spoilt = visible.astype(self._dtype) @ (~is_finite).astype(self._dtype) > 0
+        else:
+            if self._kept is not None:
+                counts = self._kept.sum((1, 2, 3), jnp.int32)
+                self._sees = counts[:, None, None, None] > 0
+                self._order = None if mask.keys is None else _unmasked_first(self._kept[..., 0, 0])
+                options["key_value_seq_lengths"] = jnp.maximum(counts, 1)
+            if mask.causal:
+                marked = all_of(~is_finite[..., None], self._kept)
+                self._spoilt = _sees_any(marked[..., 0], mask, time)  # type: ignore[index]
+                self._kept = all_of(self._kept, is_finite[..., None])
+        if self._spoilt is not None:
+            self._spoilt = self._spoilt.repeat(heads // is_finite.shape[-1], -1)[..., None]
         self.fused = functools.partial(_fused_attention, scale=scale, **options)
 
-    def inputs(self, *arrays: Array) -> tuple[Array, ...]:
-        """Returns the query, the key and the value, each as `(rows, steps, heads, size)`."""
-        query, *others = (array.reshape(-1, *array.shape[-2:]) for array in arrays)
-        others = [keep(array, self._kept) for array in others]
-        if self._order is not None:
-            others = [_take_steps(array, self._order) for array in others]
-        return tuple(array.reshape(*array.shape[:2], -1, self._size) for array in (query, *others))
+    def by_head(self, array: Array) -> Array:
+        """Converts `(..., steps, width)` to `(rows, steps, heads, size)`, in cuDNN's dtype."""
+        shape = -1, array.shape[-2], array.shape[-1] // self._size, self._size
+        return array.reshape(shape).astype(self._dtype)
 
-    def cleared(self, output: Array) -> Array:
-        return keep(output, None if self._sees is None else self._sees[..., None])
+    def inputs(self, query: Array, *others: Array) -> tuple[Array, ...]:
+        arrays = [keep(self.by_head(array), self._kept) for array in others]
+        if self._order is not None:
+            arrays = [_take_steps(array, self._order) for array in arrays]
+        return self.by_head(query), *arrays
+
+    def cleared(self, array: Array) -> Array:
+        """Converts an output or its gradient, with zeros where cuDNN's result is not used."""
+        is_sound = None if self._spoilt is None else ~self._spoilt
+        return keep(self.by_head(array), all_of(self._sees, is_sound))
+
+    def finished(self, array: Array, like: Array) -> Array:
+        """Converts cuDNN's output, or its gradient for the query, to the form of `like`."""
+        is_sound = None if self._spoilt is None else ~self._spoilt
+        array = keep(keep(array, self._sees), is_sound, jnp.nan)
+        return array.reshape(like.shape).astype(like.dtype)
 
 
 def _is_log_sum_exp(residual: Array) -> bool:
@@ -138,7 +171,7 @@ def _is_log_sum_exp(residual: Array) -> bool:
 
 def attention(*operands: Array, rules: Any, heads: int, **settings: Any) -> Array:
     call = _Attention(operands, rules, heads, settings["scale"])
-    return call.cleared(call.fused(*call.inputs(*operands[:3]))).reshape(operands[0].shape)
+    return call.finished(call.fused(*call.inputs(*operands[:3])), operands[0])
 
 
 def attention_saving(*operands: Array, rules: Any, heads: int, **settings: Any) -> list[Array]:
@@ -147,7 +180,7 @@ def attention_saving(*operands: Array, rules: Any, heads: int, **settings: Any) 
     output, pull = jax.vjp(call.fused, *call.inputs(*operands[:3]))
     (top,) = filter(_is_log_sum_exp, jax.tree.leaves(pull))
     top = top.reshape(*shape[:-2], heads, shape[-2])
-    return [call.cleared(output).reshape(shape), top, jnp.ones_like(top)]
+    return [call.finished(output, operands[0]), top, jnp.ones_like(top)]
 
 
 def attention_backward(
@@ -173,9 +206,10 @@ def attention_backward(
         if _is_log_sum_exp(residual):
             return (top + jnp.log(total)).reshape(residual.shape)
         is_output = residual.shape == again.shape and all(residual is not x for x in inputs)
-        return output.reshape(again.shape) if is_output else residual
+        return call.cleared(output) if is_output else residual
 
-    return pull_inputs(jax.tree.map(saved, pull)(call.cleared(g.reshape(again.shape))))
+    gradients = jax.tree.map(saved, pull)(call.cleared(g))
+    return call.finished(gradients[0], operands[0]), *pull_inputs(gradients)[1:]
 
 
 def why_no_lstm(x: Any, carry: Any, mask: Any, *weights: Any, **settings: Any) -> str | None:
