@@ -66,5 +66,6 @@ def test_training_counts_them_once(model, kept, capsys):
     if model == "embed":
         cached(MINILM, "model.safetensors")
     long = "a b " * (2**18 + 1 if model == "bag" else 200)
-    Classifier.fit([long, "one", long, "two"], list("xyxy"), model, max_steps=1, progress=False)
+    options = {"max_steps": 1, "max_length": 256 if model == "embed" else None, "progress": False}
+    Classifier.fit([long, "one", long, "two"], list("xyxy"), model, **options)
     assert capsys.readouterr().err == notice(2, 4, kept)

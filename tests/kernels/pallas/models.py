@@ -138,7 +138,7 @@ def _loss(x):
 OPS = {
     "ops": {
         "softmax": _on_rows(lambda x: jn.kernels.softmax(x, where=x > 0)),
-        "column sum": _on_rows(lambda x: jn.kernels.sum(x, 0)),
+        "column sum": _on_rows(lambda x: jn.kernels.sum(x, 0, backend="pallas")),
         "cross-entropy": _on_rows(jax.grad(_loss)),
     }
 }
