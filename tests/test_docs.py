@@ -23,13 +23,14 @@ def tokens(page):
     return [token for block in blocks for token in (block, *(block.children or ()))]
 
 
-def script(page):
+def blocks(page):
     """The Python blocks, each on the lines that it has in the page, for the sake of tracebacks."""
-    source = ""
-    for token in tokens(page):
-        if token.type == "fence" and token.info == "python":
-            source += "\n" * (token.map[0] + 1 - source.count("\n")) + token.content
-    return source
+    found = (token for token in tokens(page) if token.type == "fence" and token.info == "python")
+    return ["\n" * (token.map[0] + 1) + token.content for token in found]
+
+
+def script(page):
+    return "".join(block.lstrip("\n") for block in blocks(page))
 
 
 def is_new(page):
@@ -45,10 +46,16 @@ def need_peers(source):
 
 
 def run_examples(page, root):
-    home, folder, file = root / "home", root / "work", root / f"{page.name}.py"
+    """Each has its own names and its own folder, as if it were pasted alone."""
+    home, folder, file = root / "home", root / "work", root / "examples.py"
     home.mkdir()
     folder.mkdir()
-    file.write_text(script(page), encoding="utf-8")
+    source = f"""import os, tempfile
+for block in {blocks(page)!r}:
+    os.chdir(tempfile.mkdtemp(dir={str(folder)!r}))
+    exec(compile(block, {page.name!r}, "exec"), {{"__name__": "__main__"}})
+"""
+    file.write_text(source, encoding="utf-8")
     return run([sys.executable, "-W", "error", file], folder, **environment(home))
 
 
@@ -92,7 +99,7 @@ def unknown_names(page):
     ],
     ids=lambda page: page.name,
 )
-def test_the_examples_run_in_order_on_a_bare_machine(page, tmp_path):
+def test_the_examples_run_alone_on_a_bare_machine(page, tmp_path):
     assert script(page)
     need_peers(script(page))
     done = run_examples(page, tmp_path)
@@ -111,7 +118,8 @@ def test_the_names_exist(page):
 
 @pytest.mark.parametrize("contents", [README, ROOT / "docs" / "index.md"], ids=["README", "index"])
 def test_every_page_is_listed(contents):
-    rows = re.findall(r"^\| \[.+?\]\((.+?)\)", contents.read_text(encoding="utf-8"), re.M)
+    tables = "".join(re.findall(r"(?m)^\|.*", contents.read_text(encoding="utf-8")))
+    rows = re.findall(r"\]\((.+?)\)", tables)
     pages = {*MANUAL, ROOT / "docs" / "api" / "index.md"} - {ROOT / "docs" / "index.md"}
     assert sorted(contents.parent / row for row in rows) == sorted(pages)
 
@@ -157,4 +165,4 @@ def test_the_checks_find_planted_faults(tmp_path, monkeypatch):
     assert unknown_names(page) == ["jn.Gone"]
     done = run_examples(page, tmp_path)
     assert done.returncode == 1
-    assert re.search(r'faulty\.md\.py", line 21,.*ZeroDivisionError', done.stderr, re.S)
+    assert re.search(r'faulty\.md", line 21,.*NameError', done.stderr, re.S)

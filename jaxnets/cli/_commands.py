@@ -12,7 +12,7 @@ from jaxnets.cli._training import add_training_options
 
 _MODEL = "a run folder, a .safetensors file from jn.save, or a Fortran model file"
 _CLASSIFIER = "a Hugging Face classifier or cross-encoder: its folder, or hf:OWNER/NAME"
-_INT8 = "round the weights to 8 bits: about twice as fast on a CPU, and a little less exact"
+_INT8 = "round the weights to 8 bits: faster on a CPU, and a little less exact"
 _FILE = (
     "texts and labels: CSV, TSV, JSON, .xlsx, Parquet, fastText, or a folder for each class; "
     "FILE::PART names a sheet or a key"

@@ -60,7 +60,7 @@ class Encoder(Holder):
         """Loads a sentence-transformers model, or a plain one with the pooling that they give it.
 
         - `name` is a name on the Hugging Face hub, or a folder.
-        - `int8` rounds the weights as `jn.quantize` does, which is about twice as fast on a CPU.
+        - `int8` rounds the weights as `jn.quantize` does, which is faster on a CPU.
         - `revision` is a branch, tag or commit on the hub.
         - `max_length` is the number of tokens at which a text is cut. By default it is the model's
           own limit.

@@ -188,7 +188,7 @@ class TextModel(_saving.Trained):
 
         - `folder` is a run folder, the folder of a `transformers` model for sequence
           classification, such as a cross-encoder, or `"hf:OWNER/NAME"` for one on the hub.
-        - `int8` rounds the weights as `jn.quantize` does, which is about twice as fast on a CPU. A
+        - `int8` rounds the weights as `jn.quantize` does, which is faster on a CPU. A
           `"bag"` model refuses it.
         - `revision` is a branch, tag or commit on the hub.
         - `precision` is that of the matrix products, as for `Predictor`.
