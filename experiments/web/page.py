@@ -49,7 +49,7 @@ def check(given: argparse.Namespace, run: Path) -> None:
     with tempfile.TemporaryDirectory() as scratch:  # a trial export finds a missing onnx extra
         layer, example = jn.Activation("relu"), np.zeros((2, 1), np.float32)
         jn.interop.export_onnx(Path(scratch, "trial.onnx"), layer, {}, example=example)
-    _html(runtime.find(given.runtime))
+    _html(runtime.find(given.runtime))  # and a trial bundle finds a missing Node or package
 
 
 def write(run: Path, folder: Path, local_runtime: Path | None) -> None:

@@ -9,7 +9,7 @@ from jaxnets.text._recipes.options import MULTILINGUAL
 _FEW_ROWS = 5000
 _GOOD_ENOUGH = 0.95  # a score above this has no room for several more points
 _ENOUGH_TESTS = 100  # rows; fewer cannot show that there is nothing to learn
-_LONG_TEXT = 1500  # characters; an encoder is slow on longer texts, and gains little
+_LONG_TEXT = 1500  # characters; an encoder is slow on longer texts
 _SAMPLE = 500
 _ENGLISH = frozenset(
     re.split(

@@ -118,8 +118,7 @@ class Generator(Holder):
         """Loads a pretrained GPT-2, Llama, Mistral, Qwen2, Qwen3 or T5 model.
 
         - `name` is a name on the Hugging Face hub, or a folder.
-        - `int8` rounds the weights as `jn.quantize` does, which is faster on a
-          CPU.
+        - `int8` rounds the weights as `jn.quantize` does, which is faster on a CPU.
         - `revision` is a branch, tag or commit on the hub.
         - `precision` is that of the matrix products, as for `Predictor`.
         - `adapters` is a folder or a file that `jn.load_lora` reads. They are merged into the

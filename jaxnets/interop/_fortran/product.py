@@ -91,11 +91,20 @@ class Product:
             return f"y(top + 1:top + {length}, j + 1:j + {rows}) = s(:{length}, :{rows})"
 
         whole, rest = self.inputs // TERMS * TERMS, self.outputs % self.strip
-        either = f"if (top + strip <= m) {copy('strip')}", f"if (top + strip > m) {copy(rest)}"
+        # Each copy has a constant length: of a whole strip, or of the part that the last one holds.
+        if not rest:
+            copies = [copy("strip")]
+        elif rest == self.outputs:
+            copies = [copy(rest)]
+        else:
+            copies = [
+                f"if (top + strip <= m) {copy('strip')}",
+                f"if (top + strip > m) {copy(rest)}",
+            ]
         lines = [
             *(f"s(:, {row}) = b(top + 1:top + strip)" for row in range(1, rows + 1)),
             *adding(0, whole, TERMS),
             *adding(whole, self.inputs, self.inputs - whole),
-            *([copy("strip")] if not rest else [copy(rest)] if rest == self.outputs else either),
+            *copies,
         ]
         return "\n".join(" " * 8 + line for line in lines)

@@ -238,10 +238,10 @@ def _profile_labels(table: Table, free: list[int]) -> dict[int, Profile]:
 def _find_labels(table: Table, free: list[int], how: Reading) -> list[int]:
     """Guesses the one column of labels, or two or more columns of 0 and 1, one for each label."""
     outer = [i for i in free if not is_in_a_list(table, i)]
-    if how.scores and (numeric := _find_scores(table, outer)):
-        if numeric[1:] or names.ends_among(table.heading(numeric[0]), names.ROW_NUMBERS):
+    if how.scores and (scores := _find_scores(table, outer)):
+        if scores[1:] or names.ends_among(table.heading(scores[0]), names.ROW_NUMBERS):
             raise _unclear(table, "score", True)
-        return numeric
+        return scores
     exact, multi_label = _named_exactly(table, names.LABEL, outer), how.multi_label
     if len(exact) == 1 and profile(table, exact[0]).distinct > 1:
         return exact

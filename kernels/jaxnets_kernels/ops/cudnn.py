@@ -116,7 +116,7 @@ class _Attention:
         keys = positions_of(key).mT
         kept = mask.kept(keys)
         self._kept = None if kept is None else flat(kept, 1, length).mT[..., None]
-        self._order = self._sees = self._spoilt = None
+        self._order = self._sees = self._is_sound = spoilt = None
         options: dict[str, Any] = {"is_causal": mask.causal}
         if mask.window and mask.window < length:
             options["local_window_size"] = mask.window - 1, 0
@@ -126,7 +126,7 @@ class _Attention:
             self._sees = visible.any(-1)[..., None, None]
             self._kept = (visible.any(-2)[..., None] & is_finite)[..., None]
             options = {"mask": (visible | ~self._sees[..., 0])[:, None]}
-            self._spoilt = visible.astype(self._dtype) @ (~is_finite).astype(self._dtype) > 0
+            spoilt = visible.astype(self._dtype) @ (~is_finite).astype(self._dtype) > 0
         else:
             if self._kept is not None:
                 counts = self._kept.sum((1, 2, 3), jnp.int32)
@@ -135,10 +135,10 @@ class _Attention:
                 options["key_value_seq_lengths"] = jnp.maximum(counts, 1)
             if mask.causal:
                 marked = all_of(~is_finite[..., None], self._kept)
-                self._spoilt = _sees_any(marked[..., 0], mask, time)  # type: ignore[index]
+                spoilt = _sees_any(marked[..., 0], mask, time)  # type: ignore[index]
                 self._kept = all_of(self._kept, is_finite[..., None])
-        if self._spoilt is not None:
-            self._spoilt = self._spoilt.repeat(heads // is_finite.shape[-1], -1)[..., None]
+        if spoilt is not None:
+            self._is_sound = ~spoilt.repeat(heads // is_finite.shape[-1], -1)[..., None]
         self.fused = functools.partial(_fused_attention, scale=scale, **options)
 
     def by_head(self, array: Array) -> Array:
@@ -154,13 +154,11 @@ class _Attention:
 
     def cleared(self, array: Array) -> Array:
         """Converts an output or its gradient, with zeros where cuDNN's result is not used."""
-        is_sound = None if self._spoilt is None else ~self._spoilt
-        return keep(self.by_head(array), all_of(self._sees, is_sound))
+        return keep(self.by_head(array), all_of(self._sees, self._is_sound))
 
     def finished(self, array: Array, like: Array) -> Array:
         """Converts cuDNN's output, or its gradient for the query, to the form of `like`."""
-        is_sound = None if self._spoilt is None else ~self._spoilt
-        array = keep(keep(array, self._sees), is_sound, jnp.nan)
+        array = keep(keep(array, self._sees), self._is_sound, jnp.nan)
         return array.reshape(like.shape).astype(like.dtype)
 
 
