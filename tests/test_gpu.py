@@ -149,13 +149,14 @@ def test_the_predictor(rows):
 
 
 @pytest.mark.parametrize("model", ["transformer", "lstm"])
-def test_the_text_networks(model):
+def test_the_text_networks(model, monkeypatch):
     data = jn.datasets.ag_news()
     fit = functools.partial(
         jn.text.Classifier.fit, *data.train, model, max_steps=20, progress=False
     )
     with jax.default_matmul_precision("float32"):
-        with on_cpu():
+        with on_cpu(), monkeypatch.context() as patch:
+            patch.setenv("JAXNETS_BACKEND", "xla")  # without padding, dropout would draw otherwise
             expected = fit().probabilities(data.test.texts[:64])
         np.testing.assert_allclose(fit().probabilities(data.test.texts[:64]), expected, atol=0.01)
 

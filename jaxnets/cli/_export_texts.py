@@ -11,7 +11,7 @@ from jaxnets import _runs
 from jaxnets._errors import InputError, printable
 from jaxnets._pretrained import hub
 from jaxnets.checkpoint import Checkpoint
-from jaxnets.layers._base import Layer
+from jaxnets.layers._base import BUILT_IN, Layer
 from jaxnets.layers._composite import Composite
 from jaxnets.layers._run import Run
 from jaxnets.text import Encoder, Regressor, _saving
@@ -66,6 +66,9 @@ class _Embeddings(Composite):
     def forward(self, run: Run, x: Any, mask: Any) -> Any:
         keywords = {"prompt_length": self.skipped} if self.skipped else {}
         return run("encoder", x, mask, **keywords)[..., : self.width]
+
+
+BUILT_IN.add(_Embeddings)
 
 
 def _of_encoder(encoder: Encoder) -> Graph:

@@ -24,6 +24,7 @@ _SPECIAL = list(dict.fromkeys(_SPECIAL))
 _MOST_TRACED, _MOST_RUN = 20_000, 8
 # The sizes among which a recorded test is solved, and how many of the solutions are traced.
 _SEARCHED, _MOST_TESTED = np.arange(1, 2**17 + 1), 64
+_MOST_NUMBERS = 2**26  # in any array that a run computes, unless the example's are about as large
 
 
 def special_cased_sizes(
@@ -36,11 +37,12 @@ def special_cased_sizes(
 
     def program(sizes: dict[str, int]) -> list[str]:
         with contextlib.suppress(Exception):  # the model rejects these sizes
-            return (
-                list(_tokens(jaxpr_at(spec, sizes)[0].jaxpr)) if all_hold(conditions, sizes) else []
-            )
+            if all_hold(conditions, sizes):
+                jaxpr = jaxpr_at(spec, sizes)[0].jaxpr
+                return list(_tokens(jaxpr)) if _largest_result(jaxpr) <= room else []
         return []
 
+    room = max(_MOST_NUMBERS, 2 * _largest_result(jaxpr_at(spec, other)[0].jaxpr))
     usual, second = program(spec.sizes), program(other)
     # Some tokens, such as shapes, change with any change of size. Those are ignored.
     pairs = enumerate(zip(usual, second, strict=True)) if len(second) == len(usual) else ()
@@ -90,7 +92,8 @@ def _recording_tests() -> Iterator[dict[tuple[str, str], None]]:
     """Collects both sides of each test of a symbolic size for equality, which JAX does not report.
 
     A set or a dict compares only hashes, so a size that is looked up counts as tested against each
-    integer that the calling function can see.
+    integer that the calling function can see. Only users' code counts: JAX's caches also compare a
+    size, with those of any earlier calls.
     """
     kind, tests = type(jax.export.symbolic_shape("n")[0]), dict[tuple[str, str], None]()
     equal, hashed = kind.__eq__, kind.__hash__
@@ -99,8 +102,12 @@ def _recording_tests() -> Iterator[dict[tuple[str, str], None]]:
         if isinstance(other, int | np.integer | kind):
             tests[str(size), str(other)] = None
 
+    def is_users(frame: Any) -> bool:
+        package = frame.f_globals.get("__name__", "").partition(".")[0]
+        return package not in ("jax", "jaxnets", "jaxnets_kernels")
+
     def compare(size: Any, other: Any) -> Any:
-        if not (result := equal(size, other)):
+        if not (result := equal(size, other)) and is_users(sys._getframe(1)):
             record(size, other)
         return result
 
@@ -109,8 +116,7 @@ def _recording_tests() -> Iterator[dict[tuple[str, str], None]]:
         return True
 
     def look_up(size: Any) -> int:
-        frame = sys._getframe(1)
-        if frame.f_globals.get("__name__", "").partition(".")[0] != "jax":
+        if is_users(frame := sys._getframe(1)):
             names, own = frame.f_code.co_names, frame.f_locals
             values = [*frame.f_code.co_consts, *own.values(), *map(frame.f_globals.get, names)]
             values += [inspect.getattr_static(own.get("self"), name, None) for name in names]
@@ -121,6 +127,11 @@ def _recording_tests() -> Iterator[dict[tuple[str, str], None]]:
 
     with mock.patch.multiple(kind, __eq__=compare, __bool__=truth, __hash__=look_up, create=True):
         yield tests
+
+
+def _largest_result(jaxpr: Any) -> int:
+    sizes = [getattr(var.aval, "size", 0) for equation in jaxpr.eqns for var in equation.outvars]
+    return max([*sizes, *map(_largest_result, jax.extend.core.subjaxprs(jaxpr))], default=0)
 
 
 def _tokens(jaxpr: Any) -> Iterator[str]:

@@ -12,6 +12,7 @@ from numpy.testing import assert_allclose
 
 import jaxnets as jn
 from jaxnets._errors import InputError
+from jaxnets.interop._onnx import check
 from jaxnets.interop._onnx.graph import Graph
 from tests import support
 from tests.interop.onnx.support import Own, assert_agrees, export, run, weights
@@ -109,6 +110,34 @@ def test_a_layer_that_compares_two_dynamic_sizes_is_refused(tmp_path):
 def test_a_layer_that_tests_two_sizes_together_is_refused(tmp_path):
     both = Own(lambda x, w: -x if x.shape[0] == 3 and x.shape[1] == 16 else x)
     refused(tmp_path, r"\(3, 16, 4\).*leave that axis out", both, SEQUENCES, dynamic_axes=(0, 1))
+
+
+def tried_sizes(folder, monkeypatch, function):
+    tried, random_inputs = [], check._random_inputs
+
+    def recording(spec, sizes, vocabularies):
+        assert np.prod(list(sizes.values())) < 10**4, sizes
+        tried.append(tuple(sizes.values()))
+        return random_inputs(spec, sizes, vocabularies)
+
+    monkeypatch.setattr(check, "_random_inputs", recording)
+    export(folder, Own(function), SEQUENCES, dynamic_axes=(0, 1))
+    return tried
+
+
+def test_the_sizes_that_jax_compares_for_itself_are_not_tried(tmp_path, monkeypatch):
+    def add(x, w):
+        assert x.shape[1] <= 777
+        return x + jnp.ones((777, 4))[None, : x.shape[1]]
+
+    assert 777 not in {length for _, length in tried_sizes(tmp_path, monkeypatch, add)}
+
+
+def test_a_size_that_would_exhaust_the_memory_is_not_tried(tmp_path, monkeypatch):
+    def pairs(x, w):
+        return jnp.abs(x @ x.mT) if x.shape[1] in (99, 99_999) else jnp.abs(-x @ x.mT)
+
+    assert (2, 99) in tried_sizes(tmp_path, monkeypatch, pairs)
 
 
 def test_a_file_refuses_the_sizes_that_it_was_not_traced_for(tmp_path):
