@@ -8,6 +8,7 @@ import pytest
 
 import jaxnets as jn
 from jaxnets_kernels import with_precision
+from jaxnets_kernels.ops import cudnn
 from jaxnets_kernels.pallas import cards
 
 from .kernels.cases import BY_NAME, assert_close, every_case, normal
@@ -66,16 +67,17 @@ def test_infinities_and_nan(name, shape, axis, with_kernels):
 
 @contract.each(contract.CASES)
 def test_every_layer(case):
-    def run(*arguments):
-        return contract.infer(case.layer, *arguments), contract.train(case.layer, *arguments)
+    def run(*arguments):  # as two programs: see "A fault in JAX 0.11" in docs/cuda.md
+        modes = contract.infer, contract.train
+        return [jax.jit(functools.partial(mode, case.layer))(*arguments) for mode in modes]
 
     arguments = jax.device_get(contract.trees(case.layer))
     arguments += contract.spoiled(case), contract.mask_for(case)
     with jax.default_matmul_precision("float32"):
         with on_cpu():
-            expected = jax.device_get(jax.jit(run)(*arguments))
+            expected = jax.device_get(run(*arguments))
         close = functools.partial(np.testing.assert_allclose, rtol=1e-4, atol=1e-4)
-        jax.tree.map(close, jax.jit(run)(*arguments), expected)
+        jax.tree.map(close, run(*arguments), expected)
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
@@ -92,7 +94,7 @@ def test_attention_through_cudnn(rules, dtype, monkeypatch):
 
 
 @pytest.mark.parametrize("rules", HIDING)
-@pytest.mark.parametrize("backend", ["", "cudnn"])
+@pytest.mark.parametrize("backend", ["xla", ""])
 def test_attention_hides_what_is_not_finite(rules, backend, monkeypatch):
     monkeypatch.setenv("JAXNETS_BACKEND", backend)
     check_that_hidden_values_stay_hidden(rules, 3, 200, 260, 2, 64)
@@ -100,7 +102,7 @@ def test_attention_hides_what_is_not_finite(rules, backend, monkeypatch):
 
 @pytest.mark.parametrize("padded", [False, True])
 @pytest.mark.parametrize("causal", [False, True])
-@pytest.mark.parametrize("backend", ["", "cudnn"])
+@pytest.mark.parametrize("backend", ["xla", ""])
 def test_a_transformer_under_the_precision_bfloat16(causal, padded, backend, monkeypatch):
     model = jn.TransformerEncoder(jn.TransformerBlock(256, 4, 512, causal=causal, kv_heads=2), 2)
     x, mask = normal((3, 256, 256)), np.arange(256) < np.array([[256], [100], [0]])
@@ -117,6 +119,8 @@ def test_a_transformer_under_the_precision_bfloat16(causal, padded, backend, mon
     largest = max(np.abs(array).max() for array in jax.tree.leaves(expected))
     close = functools.partial(np.testing.assert_allclose, atol=0.02 * largest)
     jax.tree.map(close, gradient(model.init(KEY)), expected)
+    is_default = not backend and cudnn.BACKEND.is_default(jax.devices()[0].client)
+    assert ("__cudnn$fmha" in gradient.lower(model.init(KEY)).as_text()) == is_default
 
 
 @pytest.mark.parametrize(("kind", "backend"), [(jn.LSTM, ""), (jn.GRU, ""), (jn.LSTM, "cudnn")])

@@ -41,9 +41,9 @@ PARTS = {
     "reductions": Part("Reductions", "timings:reductions", 4),
     "thresholds": Part("Pallas beside XLA, where the default changes", "timings:thresholds", 4),
     "norms": Part("The kernels of the norms, which are opt-in", "timings:norms", 3),
-    "attention": Part("Attention through cuDNN, which is opt-in", "timings:attention", 4),
+    "attention": Part("Attention in bfloat16", "timings:attention", 4),
     "lstm": Part("The LSTM through cuDNN, which is opt-in", "timings:lstm", 3),
-    "layers": Part("Attention, the LSTM and Predictor by default", "timings:layers", 4),
+    "layers": Part("Attention in float32, the LSTM and Predictor", "timings:layers", 4),
 }
 _CALL = "import pkgutil, sys; pkgutil.resolve_name(sys.argv[1])(*sys.argv[2:])"
 _OVERRUN = 1.5  # a part may take this multiple of its share of the remaining time

@@ -265,21 +265,18 @@ _SEQUENCES = (16, 1024, 512) if ON_GPU else (2, 32, 64)
 _STEPS = (64, 128, 256) if ON_GPU else (2, 8, 16)
 
 
-def _print_with_cudnn(rows: Iterable[Row]) -> None:
-    if ON_GPU:
-        os.environ["JAXNETS_BACKEND"] = "cudnn"
-    _print(rows)
-
-
 def attention() -> None:
-    _print_with_cudnn(
-        _row(f"bfloat16 {rules} + gradient", _SEQUENCES, _attention, rules, jnp.bfloat16)
+    _print(
+        _row(f"bfloat16 {rules} + gradient", shape, _attention, rules, jnp.bfloat16)
+        for shape in _sample([_SEQUENCES, (64, 128, 512)])
         for rules in ("unmasked", "causal", "padded", "causal and padded")
     )
 
 
 def lstm() -> None:
-    _print_with_cudnn([_row("LSTM + gradient", _STEPS, _lstm)])
+    if ON_GPU:
+        os.environ["JAXNETS_BACKEND"] = "cudnn"
+    _print([_row("LSTM + gradient", _STEPS, _lstm)])
 
 
 def layers() -> None:

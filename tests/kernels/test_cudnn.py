@@ -16,6 +16,7 @@ import jaxnets as jn
 from jaxnets_kernels import with_precision
 from jaxnets_kernels.ops import attention, cudnn, lstm
 from jaxnets_kernels.ops.attention import attend
+from jaxnets_kernels.ops.attention_mask import Mask
 
 from .cases import assert_close, normal
 from .test_attention import mask_and_square, problem
@@ -96,6 +97,35 @@ def calls(monkeypatch):
     monkeypatch.setattr(rnn, "lstm", lstm)
     monkeypatch.setenv("JAXNETS_BACKEND", "cudnn")
     return seen
+
+
+@pytest.mark.parametrize(
+    ("rows", "time", "dtype", "rules", "is_taken"),
+    [
+        (2, 128, "bfloat16", "causal", True),
+        (2, 8192, "bfloat16", "segments", True),
+        (3, 8192, "bfloat16", "segments", False),
+        (3, 8192, "bfloat16", "lengths", True),
+        (2, 126, "bfloat16", "causal", False),
+        (2**16, 128, "bfloat16", "", False),
+        (2, 128, "float32", "causal", False),
+    ],
+)
+def test_the_calls_that_it_takes_by_default(calls, monkeypatch, rows, time, dtype, rules, is_taken):
+    monkeypatch.delenv("JAXNETS_BACKEND")
+    for op in attention.OPS.forward, attention.OPS.saving, attention.OPS.backward:
+        kernel = op.implementations[-1]
+        backend = dataclasses.replace(kernel.backend, is_default=lambda client: True)
+        monkeypatch.setattr(op, "implementations", [dataclasses.replace(kernel, backend=backend)])
+
+    def ours(x):
+        segments = jnp.zeros((rows, time), int) if rules == "segments" else None
+        lengths = jnp.ones(rows, int) if rules == "lengths" else None
+        mask = Mask(rules == "causal", lengths=lengths, segments=segments)
+        return [attend(x, x, x, mask, heads=1)]
+
+    jax.jit(with_gradients(ours)).lower(jax.ShapeDtypeStruct((rows, time, 8), dtype))
+    assert len(calls) == 2 * is_taken
 
 
 @pytest.mark.parametrize("rules", RULES)

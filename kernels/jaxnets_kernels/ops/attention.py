@@ -262,10 +262,6 @@ def _why_unsupported(*types: Any, **settings: Any) -> str | None:
     return "it takes 32-bit segments" if wide else native.why_unsupported(*types)
 
 
-def _why_no_cudnn_backward(*types: Any, **settings: Any) -> str | None:
-    return cudnn.why_no_attention(*types[4:], **settings)
-
-
 def _blocks(
     *operands: Array, axes: Any, rules: Any, form: Any = None, learned: Any = (), **settings: Any
 ) -> Blocks | None:
@@ -284,11 +280,7 @@ OPS = AttentionOps(
     _for_kernel,
     _of_heads,
     _why_unsupported,
-    {
-        "forward": cudnn.implementation(cudnn.attention, cudnn.why_no_attention),
-        "saving": cudnn.implementation(cudnn.attention_saving, cudnn.why_no_attention),
-        "backward": cudnn.implementation(cudnn.attention_backward, _why_no_cudnn_backward),
-    },
+    cudnn.ATTENTION,
     _biases,
     _is_backward_faster,
     _blocks,

@@ -1,6 +1,6 @@
 """Attention and the LSTM through cuDNN: translates our masks and weights into what it takes.
 
-`backend=None` never picks it, for the reasons in docs/cuda.md. `JAXNETS_BACKEND=cudnn` does.
+docs/cuda.md says where `backend=None` picks it. `JAXNETS_BACKEND=cudnn` always does.
 """
 
 import functools
@@ -12,11 +12,16 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxnets_kernels import pallas
 from jaxnets_kernels._backends import Backend, Implementation, Rule, never
 from jaxnets_kernels._maths import keep
 from jaxnets_kernels.ops.attention_mask import Mask, all_of, positions_of
 from jaxnets_kernels.pallas import cards
 from jaxnets_kernels.precision import is_marked
+
+FEWEST_STEPS = 128  # of the queries and of the keys: one of cuDNN's tiles
+MOST_ROWS = 2**16 - 1  # of a CUDA grid
+MOST_MASKED_PAIRS = 2**27  # a larger dense mask would undo the blocks' linear memory
 
 
 def _why_unavailable(client: Any) -> str | None:
@@ -26,11 +31,16 @@ def _why_unavailable(client: Any) -> str | None:
     return None if card and card >= (8, 0) else "it needs compute capability 8.0"
 
 
-BACKEND = Backend("cudnn", "cuda", _why_unavailable, is_default=never)
+def _is_default(client: Any) -> bool:
+    """It has been checked on one Hopper card."""
+    return client.device_count() == 1 and pallas.is_default(cards.capability(client))
 
 
-def implementation(run: Rule, why_unsupported: Rule) -> Implementation:
-    return Implementation(BACKEND, run, why_unsupported, is_faster=never)
+BACKEND = Backend("cudnn", "cuda", _why_unavailable, _is_default)
+
+
+def implementation(run: Rule, why_unsupported: Rule, is_faster: Rule = never) -> Implementation:
+    return Implementation(BACKEND, run, why_unsupported, is_faster)
 
 
 def _unmasked_first(live: Array) -> Array:
@@ -49,7 +59,7 @@ def _needs_dense_mask(mask: Mask) -> bool:
     return has_holes or any(rule is not None for rule in (mask.offset, mask.segments))
 
 
-def why_no_attention(
+def _why_no_attention(
     query: Any,
     key: Any,
     value: Any,
@@ -82,6 +92,13 @@ def why_no_attention(
     if _needs_dense_mask(mask) and any(length % 2 for length in lengths):
         return "with this mask it takes only even lengths"
     return None
+
+
+def _attention_is_faster(query: Any, key: Any, *others: Any, rules: Any, **settings: Any) -> bool:
+    rows, lengths = math.prod(query.shape[:-2]), (query.shape[-2], key.shape[-2])
+    is_dense = _needs_dense_mask(jax.tree.unflatten(rules, others[2:]))
+    fits = rows <= MOST_ROWS and is_dense * rows * math.prod(lengths) <= MOST_MASKED_PAIRS
+    return fits and min(lengths) >= FEWEST_STEPS
 
 
 def _fused_attention(query: Array, key: Array, value: Array, **mask: Any) -> Array:
@@ -167,12 +184,12 @@ def _is_log_sum_exp(residual: Array) -> bool:
     return residual.dtype == jnp.float32
 
 
-def attention(*operands: Array, rules: Any, heads: int, **settings: Any) -> Array:
+def _forward(*operands: Array, rules: Any, heads: int, **settings: Any) -> Array:
     call = _Attention(operands, rules, heads, settings["scale"])
     return call.finished(call.fused(*call.inputs(*operands[:3])), operands[0])
 
 
-def attention_saving(*operands: Array, rules: Any, heads: int, **settings: Any) -> list[Array]:
+def _saving(*operands: Array, rules: Any, heads: int, **settings: Any) -> list[Array]:
     """cuDNN saves each query's log-sum-exp, which serves as `top` with a `total` of 1."""
     call, shape = _Attention(operands, rules, heads, settings["scale"]), operands[0].shape
     output, pull = jax.vjp(call.fused, *call.inputs(*operands[:3]))
@@ -181,7 +198,7 @@ def attention_saving(*operands: Array, rules: Any, heads: int, **settings: Any) 
     return [call.finished(output, operands[0]), top, jnp.ones_like(top)]
 
 
-def attention_backward(
+def _backward(
     g: Array,
     output: Array,
     top: Array,
@@ -208,6 +225,19 @@ def attention_backward(
 
     gradients = jax.tree.map(saved, pull)(call.cleared(g))
     return call.finished(gradients[0], operands[0]), *pull_inputs(gradients)[1:]
+
+
+def _after_saved(rule: Rule) -> Rule:
+    """Adapts a rule to the backward op, which first takes a gradient and three saved arrays."""
+    return lambda *types, **settings: rule(*types[4:], **settings)
+
+
+_RULES = _why_no_attention, _attention_is_faster
+ATTENTION = {
+    "forward": implementation(_forward, *_RULES),
+    "saving": implementation(_saving, *_RULES),
+    "backward": implementation(_backward, *map(_after_saved, _RULES)),
+}
 
 
 def why_no_lstm(x: Any, carry: Any, mask: Any, *weights: Any, **settings: Any) -> str | None:
