@@ -386,7 +386,7 @@ def test_chunks_are_sized_for_the_device(width, platform, rows):
     assert _chunks.rows_that_fit(jax.make_jaxpr(jnp.sin)(x).jaxpr, platform) == rows
 
 
-@pytest.mark.parametrize(("layers", "rows"), [(4, 1 << 10), (8, 1 << 11), (64, 1 << 12)])
+@pytest.mark.parametrize(("layers", "rows"), [(4, 1 << 10), (8, 1 << 11), (64, 1 << 11)])
 def test_large_weights_get_larger_chunks(layers, rows):
     x, weight = (jax.ShapeDtypeStruct((n, 1024), "float32") for n in (_chunks._PROBE_ROWS, 1024))
     probe = jax.make_jaxpr(lambda x, w: functools.reduce(jnp.matmul, [w] * layers, x))(x, weight)

@@ -58,7 +58,8 @@ def rows_that_fit(probe: Any, platform: str) -> int:
     on_cpu = platform == "cpu"
     room, most = (CPU_BYTES, CPU_ROWS) if on_cpu else (ACCELERATOR_BYTES, ACCELERATOR_ROWS)
     # Each chunk reads all the weights, so large ones are worth a chunk that outgrows the cache.
-    room = min(max(room, _weight_bytes(probe) // 4), 4 * room)
+    # A residual block holds three such arrays, and past 32 MB glibc maps new pages for every call.
+    room = min(max(room, _weight_bytes(probe) // 4), 5 * room // 2)
     rows = min(most, room * _PROBE_ROWS // _largest_array(probe))
     return 1 << max(1, rows).bit_length() - 1
 

@@ -147,6 +147,17 @@ __attribute__((noinline)) void transform_weights(Matrix weights, Range inputs, R
   }
 }
 
+// Fetches one of `kPoints` shares of what `transform_weights` will read, so that the transform,
+// which has too little arithmetic to hide the wait, finds it in cache.
+inline void prefetch_weights(Matrix weights, Range inputs, Range outputs, int share) {
+  constexpr int kShares = kPoints / (kTaps * kTaps);  // of a tap
+  const Index top = share / kShares * (weights.depth / (kTaps * kTaps));
+  const Range own = inputs.part(share % kShares, kShares);
+  for (Index j = outputs.begin; j < outputs.end; j += kStrip) {
+    for (Index k = own.begin; k < own.end; ++k) __builtin_prefetch(weights.element(top + k, j));
+  }
+}
+
 // The last stages of a block of tiles in a band of output channels. Outputs that are to be pooled
 // first take the place of their tile's first 16 sums.
 struct Outputs {
@@ -306,7 +317,10 @@ inline void convolve(const Call& call, const Windows& w, Floats x, bool rounds,
       for (Index k = 0; k < w.inputs; k += depth) {
         const Range inputs{k, lesser(w.inputs, k + depth)};
         if (!beforehand) transform_weights(weights, inputs, channels(b), u);
+        const bool is_last = inputs.end == w.inputs;
+        const Range next = is_last ? Range{0, depth} : Range{k + depth, k + 2 * depth};
         for (int point = 0; point < kPoints; ++point) {
+          if (!beforehand) prefetch_weights(weights, next, channels(b + is_last), point);
           u.packed(point)
               .rows(0, inputs.size())
               .multiply(RowsOf<const float>{v.plain(point).data + k, padded(w.inputs)},

@@ -72,7 +72,9 @@ class Convolution {
       return winograd::Sequences(call_, w_, x_, rounds_, matrix(storage, 0), epilogue, y_).run();
     }
     const float* const columns = is_narrow_ ? unpack_columns(storage) : nullptr;
-    const Patches patches = cut(w_.pixels() / (4 * call_.threads()));
+    // Where the columns alone can occupy the threads, fewer patches read the weights less often.
+    const Index blocks = units_ >= 2 * call_.threads() ? 2 : 1;
+    const Patches patches = cut(w_.pixels() / (4 * call_.threads()), blocks * kBlockPixels);
     const Index wanted = ceil_div<Index>(8 * call_.threads(), patches.count());
     const Index parts = is_narrow_ ? 1 : lesser(units_, wanted);
     const auto form = kPairs ? Patch::kPaired : rounds_ ? Patch::kRounded : Patch::kExact;
@@ -92,7 +94,7 @@ class Convolution {
     if (!kPairs && by_winograd_) {
       return winograd::weight_gradient(call_, w_, x_, cotangent_, rounds_, result);
     }
-    const Patches patches = cut(w_.pixels() / PartialSums::kPieces);
+    const Patches patches = cut(w_.pixels() / PartialSums::kPieces, kBlockPixels);
     const Index rows = w_.taps() * depth_;
     const PartialSums runs(call_, result, rows * w_.outputs,
                            lesser(ceil_div(PartialSums::kPieces, units_), patches.count()));
@@ -146,10 +148,10 @@ class Convolution {
   }
 
   // A patch should fit in L2, and have enough pixels to be worth a pass over the weights.
-  Patches cut(Index wanted) const {
+  Patches cut(Index wanted, Index fewest) const {
     const Index phases = w_.down.spread * w_.across.spread;
     const Index floats = w_.inputs * w_.down.stride * w_.across.stride + w_.outputs * phases;
-    return {w_, clamp(lesser(wanted / phases, (1 << 16) / floats), kBlockPixels, 1024)};
+    return {w_, clamp(lesser(wanted / phases, (1 << 16) / floats), fewest, 1024)};
   }
 
   template <class F>
