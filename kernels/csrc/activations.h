@@ -1,5 +1,5 @@
-// The activation functions of `_activations.py`, each accurate to a few float32 roundings. They all
-// propagate NaN.
+// The activation functions of `ops/activations.py`, each accurate to a few float32 roundings. They
+// all propagate NaN.
 #pragma once
 
 #include "spans.h"
@@ -39,7 +39,7 @@ JN_INLINE Vec cumulative_normal(Vec x) {
   return u < 5.6f * 5.6f ? near : x > 0.0f ? splat(1.0f) : Vec{};
 }
 
-// An activation's number is its index in `NAMES` in `_activations.py`.
+// An activation's number is its index in `NAMES` in `ops/activations.py`.
 constexpr int kRelu = 1, kGelu = 2, kSilu = 4, kLeakyRelu = 14;
 
 // Calls f with the function of this number.
@@ -80,7 +80,7 @@ JN_INLINE Vec gelu_derivative(Vec x) {
 }
 
 // Calls f(function, pull_back), where pull_back(g, x) is g times the derivative at x. It supports
-// the activations in `FUSED_IN_TRAINING` in `_activations.py`.
+// the activations in `FUSED_IN_TRAINING` in `ops/activations.py`.
 template <class F>
 JN_INLINE void with_derivative(int number, float slope, const F& f) {
   if (number == kGelu) {

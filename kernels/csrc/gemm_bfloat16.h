@@ -11,28 +11,6 @@
 namespace jaxnets {
 namespace {
 
-// Consecutive values of float32 or bfloat16.
-struct Floats {
-  Floats(const float* data) : data(data), is_bfloat16(false) {}
-  Floats(const Array& array) : data(array.data), is_bfloat16(array.dtype == DType::kBfloat16) {}
-
-  Floats operator+(Index count) const {
-    Floats later = *this;
-    later.data = static_cast<const char*>(data) + count * (is_bfloat16 ? 2 : 4);
-    return later;
-  }
-  const float* in_float32() const { return static_cast<const float*>(data); }
-
-  // Calls f with a pointer to the values' own type.
-  template <class F>
-  JN_INLINE void visit(const F& f) const {
-    is_bfloat16 ? f(static_cast<const Bfloat16*>(data)) : f(in_float32());
-  }
-
-  const void* data;
-  bool is_bfloat16;
-};
-
 // Like `ListedRows`, for `Floats`. Null `numbers` stand for 0, 1, 2 and so on.
 struct AnyRows {
   AnyRows(Floats data, Index stride, const Index* numbers = nullptr)
@@ -70,8 +48,7 @@ constexpr Index count_words(Index values) {
 // The words of two vectors of rounded values.
 JN_INLINE Vec paired(Vec first, Vec second) { return (Vec)((Bits)first >> 16 | (Bits)second); }
 
-// Writes `count` values that follow each other along the depth as words. An odd one is paired with
-// 0.
+// Writes `count` consecutive values along the depth as words. An odd one is paired with 0.
 template <bool kPaired = kPairs>
 JN_INLINE void round_along(Floats values, Index count, float* words) {
   values.visit([=](const auto* from) JN_LAMBDA {

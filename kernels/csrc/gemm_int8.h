@@ -155,8 +155,7 @@ class Int8Matrix {
     using Pairs = uint16_t __attribute__((vector_size(4 * kLanes)));
     Ints total{}, unbounded{};
     for (Index k = 0; k < depth; k += 8) {
-      // A 16-bit lane sums the four weights that `add_short_dot` multiplies in it, by bytes up to
-      // 255.
+      // A 16-bit lane sums the four weights that `add_short_dot` multiplies by bytes in it.
       Pairs above{}, below{};
       repeat<2>([&](int) JN_LAMBDA {
         const Signed w = (Signed)load(top += kStrip);

@@ -139,7 +139,7 @@ void for_lines(const Call& call, const Array& mask_array, const F& f,
                RowTiling tiling = kSeveralPasses) {
   const Shape shape(call);
   const Mask mask(mask_array, shape);
-  with_data(shape.x, [&](const auto* x) {
+  Floats(shape.x).visit([&](const auto* x) {
     const auto on_block = [&](const auto& block) { f(block, x); };
     if (shape.inner == 1) {
       (mask_array.data ? for_rows<true, decltype(on_block)>
@@ -155,7 +155,7 @@ void for_lines(const Call& call, const Array& mask_array, const F& f,
 template <class F>
 void for_last_axis(const Call& call, const F& f) {
   const Shape shape(call);
-  with_data(shape.x, [&](const auto* x) {
+  Floats(shape.x).visit([&](const auto* x) {
     for_rows<false>(call, shape, kSeveralPasses, nullptr, [&](const auto& block) { f(block, x); });
   });
 }

@@ -180,15 +180,27 @@ JN_INLINE void store(Bfloat16* p, Vec v, int count) { write_part(p, narrow(v), c
 
 JN_INLINE Ints load(const bool* p, int count) { return widen(read_part<Bytes>(p, count)); }
 
-// Calls f with the array's data, as a pointer to its element type.
-template <class F>
-JN_INLINE void with_data(const Array& array, F f) {
-  if (array.dtype == DType::kBfloat16) {
-    f(static_cast<Bfloat16*>(array.data));
-  } else {
-    f(static_cast<float*>(array.data));
+// Consecutive values of float32 or bfloat16.
+struct Floats {
+  Floats(const float* data) : data(data), is_bfloat16(false) {}
+  Floats(const Array& array) : data(array.data), is_bfloat16(array.dtype == DType::kBfloat16) {}
+
+  Floats operator+(Index count) const {
+    Floats later = *this;
+    later.data = static_cast<const char*>(data) + count * (is_bfloat16 ? 2 : 4);
+    return later;
   }
-}
+  const float* in_float32() const { return static_cast<const float*>(data); }
+
+  // Calls f with a pointer to the values' own type.
+  template <class F>
+  JN_INLINE void visit(const F& f) const {
+    is_bfloat16 ? f(static_cast<const Bfloat16*>(data)) : f(in_float32());
+  }
+
+  const void* data;
+  bool is_bfloat16;
+};
 
 // The data of an array that has the element type of `like`.
 template <class T>

@@ -18,7 +18,7 @@ constexpr uint64_t kMix = 0x9e3779b97f4a7c15, kEdge = 1, kNumber = 2, kCode = 3;
 constexpr int kPrefixLength = 5, kLeadWords = 8, kLongestRun = 4;
 enum Kind : uint32_t { kWord, kPiece, kLead, kPair, kSign, kLetters };
 
-// `ngrams.py` mirrors `Featurizer` and `Bag` in ctypes.
+// `native/text.py` mirrors `Featurizer` and `Bag` in ctypes.
 struct Featurizer {
   // Null, or sorted ids that end with 2**32 - 1. index[h] is the place of the first one whose high
   // bits, id >> shift, are at least h.

@@ -112,7 +112,7 @@ JN_INLINE void multiply_add_pairs(Vec& sum, Bits a, Bits b) {
 }
 
 // Hides where a pointer came from. In a loop, GCC would otherwise keep and advance a pointer of its
-// own for each of the dozens of places that are reached from this one.
+// own for each of the many places that are reached from this one.
 template <class T>
 JN_INLINE T* opaque(T* pointer) {
   asm("" : "+r"(pointer));

@@ -166,7 +166,7 @@ class Patch {
     patch_ = patch, images_ = patches_.images(patch), steps_ = patches_.steps(patch);
     const Index top = steps_.begin * w_.down.stride;
     if (is_in_place(steps_)) {
-      data = x_.in_float32() + w_.input_pixel(images_.begin, 0, 0) * w_.inputs,
+      data = x_.in_float32() + w_.input_pixel(images_.begin, 0, 0) * w_.inputs;
       height_ = w_.down.inputs;
       for (Index t = 0; t < w_.down.taps; ++t) tap_rows_[t] = top + w_.down.shift(t);
       return;
@@ -186,10 +186,9 @@ class Patch {
   float* copy_rows(Index image, Range rows, float* to) const {
     const Range down = w_.down.inside(rows), across = w_.across.inside(columns_);
     const Index pitch = row_floats(), length = across.size() * pixel_floats_;
-    float *const end = to + rows.size() * pitch, *const first = to +
-                                                                (down.begin - rows.begin) * pitch +
-                                                                (across.begin - columns_.begin) *
-                                                                    pixel_floats_;
+    float* const end = to + rows.size() * pitch;
+    float* const first =
+        to + (down.begin - rows.begin) * pitch + (across.begin - columns_.begin) * pixel_floats_;
     const bool is_one_run = length == pitch && across.size() == w_.across.inputs;
     const Index runs = length && down.size() ? is_one_run ? 1 : down.size() : 0;
     for (Index r = 0; r < runs; ++r) {

@@ -46,8 +46,8 @@ class Sequences {
     const Index workers = count_workers(call_, pieces, w_.pixels() * w_.inputs * w_.outputs);
     const Index rows = kSide * kMostTiles, held = kOutputs * kMostTiles * w_.outputs;
     const Index floats = rows * (padded(w_.inputs) + padded(w_.outputs)) + held;
-    const Index reach =
-        (w_.down.taps - 1) * w_.down.dilation;  // of a window, beyond its first step
+    // How far a window reaches beyond its first step.
+    const Index reach = (w_.down.taps - 1) * w_.down.dilation;
     const Index rounded = rounds_ * (most_units * unit + reach) * w_.inputs;
     const Index room = padded(floats + kGathered * weights_.depth + rounded);
     float* const scratch = call_.scratch(workers * room);

@@ -1,5 +1,5 @@
-// Multi-head attention, one head of one sequence at a time. `attention_head.h` describes
-// the operands.
+// Multi-head attention, one head of one sequence at a time. The class `H` is a `RuledHead` or an
+// `ExplicitHead`, whose headers describe the operands.
 //
 // A head's keys and values are packed once, in tiles of up to 256, and each tile is multiplied by
 // every block of 48 queries that sees some of it; other blocks are skipped. The forward kernel is
@@ -11,10 +11,23 @@
 // and the output are computed from unpacked keys and values.
 #pragma once
 
-#include "attention_head.h"
+#include "explicit_head.h"
+#include "ruled_head.h"
 
 namespace jaxnets {
 namespace {
+
+// A bump allocator over a worker's scratch space. With null `data` it only measures the total.
+struct Arena {
+  float* data;
+  Index used = 0;
+
+  float* take(Index floats) { return used += floats, data ? data + used - floats : nullptr; }
+  float* matrix(Index depth, Index width) { return take(RoundingMatrix::floats(depth, width)); }
+  RowsOf<float> rows(Index count, Index width) {
+    return {take(count * padded(width)), padded(width)};
+  }
+};
 
 // Calls f(head, buffers) for every head, with a `Buffers` made from a worker's scratch space. With
 // `by_group`, the heads that share keys come one after another on one thread. `keys` is the most

@@ -1,4 +1,4 @@
-// A training step of the bag classifier; `_bag.py` defines it and names the operands.
+// A training step of the bag classifier; `ops/bag.py` defines it and names the operands.
 //
 // The threads first divide the bags among them, for their logits, losses and gradients, and then
 // the table's rows, for their updates. So each row that the batch uses is read twice and written

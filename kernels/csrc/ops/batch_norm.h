@@ -183,7 +183,7 @@ void batch_norm_backward(const Call& call) {
       const double d_scale = (product - n.rest[c] * sum) * n.inverse[c];
       const double share = n.factor[c] / greater(count, 1.0);
       floats(call.results[1])[c] = d_scale, floats(call.results[2])[c] = sum;
-      coefficient[c] = share * d_scale * n.inverse[c],
+      coefficient[c] = share * d_scale * n.inverse[c];
       intercept[c] = share * sum - n.rest[c] * coefficient[c];
     }
     chunks.map(floats(call.results[0]), [=](auto at) JN_LAMBDA {

@@ -1,6 +1,6 @@
 // Cross-entropy with integer labels, in the row tiles of `lines.h`. The forward kernel reads the
-// logits once and saves two numbers for each row: `top`, the maximum, and `total`, the sum of exp(x
-// - top). From those the backward kernel writes the gradient in a single pass.
+// logits once and saves two numbers for each row: `top`, the maximum, and `total`, the sum of
+// exp(x - top). From those the backward kernel writes the gradient in a single pass.
 //
 // A label outside the classes is never used as an index: it makes its row NaN.
 #pragma once
@@ -23,7 +23,8 @@ void cross_entropy(const Call& call) {
     const Stat gaps =
         smoothing == 0.0f
             ? block.each([] { return Vec{}; })
-            : block.reduce(Sum{}, [=](auto at, Vec top) JN_LAMBDA { return top - at(x); }, top);
+            : block.reduce(
+                  Sum{}, [=](auto at, Vec top) JN_LAMBDA { return top - at(x); }, top);
     for (int r = 0; r < block.lines; ++r) {
       const Index row = block.first_line + r, label = labels[row];
       const float logit = 0 <= label && label < classes ? scalar(x[row * classes + label]) : kNan;

@@ -21,13 +21,11 @@ struct Step {
   }
   Index floats(Index inputs, bool rounds) const {
     if (kind == kDense) return matrix_floats(inputs, rounds) + round_up(width, kStrip);
-    return kind == kScale   ? 3 * ceil_div<Index>(width, kStrip) * kStrip
-           : kind == kRound ? 0
-                            : kStrip;
+    return kind == kScale ? 3 * round_up(width, kStrip) : kind == kRound ? 0 : kStrip;
   }
 };
 
-constexpr Index kSmall = 1 << 16;  // weights that stay in a core's own cache
+constexpr Index kCachedWeights = 1 << 16;  // weights that stay in a core's own cache
 
 template <class F>
 JN_INLINE void map_rows(RowsOf<const float> from, RowsOf<float> to, Index rows, Index width,
@@ -58,7 +56,7 @@ void run_block(const Step* step, const Step* end, float* weights, RowsOf<const f
         to = last ? y : to;
         Bfloat16Matrix(width, last ? step->width : whole, weights, bias)
             .multiply_block(left, rows, {to.data, to.stride, kInOrder.numbers});
-      } else if (last && whole == step->width && width * whole <= kSmall) {
+      } else if (last && whole == step->width && width * whole <= kCachedWeights) {
         // Writes whole rows in order, so that memory sees only a few streams of stores.
         for (Index r = 0; r < rows; r += kTileRows) {
           matrix.multiply(x.from(r), lesser<Index>(kTileRows, rows - r), y.from(r), 0, whole);
@@ -100,7 +98,7 @@ void dense_stack(const Call& call, bool rounds) {
     widest = greater<Index>(widest, step->width);
   }
   // Large weights come from a slower cache, so a block has more rows to amortise each read.
-  const Index groups = x.dims[0], rows = x.dims[1], most = size <= kSmall ? 24 : 48;
+  const Index groups = x.dims[0], rows = x.dims[1], most = size <= kCachedWeights ? 24 : 48;
   const Index workers = count_workers(call, groups * rows, groups * rows * size);
   const Index height =
       lesser(most, ceil_div(groups * rows, ceil_div(groups * rows, most * workers) * workers));

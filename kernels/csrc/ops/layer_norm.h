@@ -18,7 +18,7 @@ void for_chunks(const Call& call, const F& f) {
   const Index rows = array.dims[1], width = array.dims[2];
   const Index chunk_rows = call.number("chunk_rows"), chunks = ceil_div(rows, chunk_rows);
   const Index lines = lesser<Index>(chunk_rows, kSeveralPasses.lines(width));
-  with_data(array, [&](const auto* x) {
+  Floats(array).visit([&](const auto* x) {
     distribute(call, array.dims[0] * chunks, ceil_div(chunk_rows, lines), lines * width,
                [&](Index chunk, auto shared) {
                  const Index group = chunk / chunks, begin = chunk % chunks * chunk_rows;

@@ -18,10 +18,10 @@ void reduce(const Call& call) {
   const bool is_short =
       inner == 1 ? length <= kShortRow : length <= kShortColumn && length * inner <= kSmallBlock;
   if (is_short && !call.operands[1].data) {
-    return with_data(shape.x, [&](auto* x) {
+    return Floats(shape.x).visit([&](const auto* x) {
       float* const y = floats(call.results[0]);
       if (inner > 1) return reduce_short_columns<Monoid>(call, x, y, shape.outer, length, inner);
-      ShortRows<Monoid, std::remove_pointer_t<decltype(x)>>{x, y, shape.outer, length}.run(call);
+      ShortRows<Monoid, std::decay_t<decltype(*x)>>{x, y, shape.outer, length}.run(call);
     });
   }
   for_lines(
@@ -35,13 +35,11 @@ void reduce(const Call& call) {
 void logsumexp(const Call& call) {
   for_lines(call, call.operands[1], [&](const auto& block, const auto* x) {
     const Stat top = block.reduce(Max{}, elements(x));
-    block.scatter(floats(call.results[0]),
-                  block.each(
-                      [](Vec top, Vec total) {
-                        return top - top == 0.0f ? top + log(total)
-                                                 : top;  // infinity or NaN is the answer itself
-                      },
-                      top, sum_exp(block, x, top)));
+    // A maximum that is infinite or NaN is the answer itself.
+    const auto result = [](Vec top, Vec total) {
+      return top - top == 0.0f ? top + log(total) : top;
+    };
+    block.scatter(floats(call.results[0]), block.each(result, top, sum_exp(block, x, top)));
   });
 }
 

@@ -201,7 +201,7 @@ def attention_weights(
 
 
 def rule_numbers(mask: Mask, rate: float = 0.0) -> dict[str, Any]:
-    """Returns the attributes of `RuledHead` in `attention_head.h`."""
+    """Returns the attributes of `RuledHead` in `csrc/ops/ruled_head.h`."""
     distance = min(mask.window or 2**32, 2**32) - 1
     threshold, gain = dropout.threshold_and_gain(rate)
     numbers = {"behind": distance, "ahead": 0 if mask.causal else distance}
