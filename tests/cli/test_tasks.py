@@ -208,3 +208,11 @@ def test_a_column_of_numbers_does_not_stand_in_for_half_of_a_pair(capsys):
     with pytest.raises(SystemExit, match="2"):
         main(["predict", "run", "--input", "b.csv"])
     assert "cannot tell which two columns hold the pair" in capsys.readouterr().err
+
+
+def test_a_model_of_pairs_says_that_a_file_is_empty(capsys):
+    jn.text.Classifier.fit(PAIRS, SAME, progress=False).save("run")
+    for name, content in {"a.csv": "", "b.txt": " \n\n", "c.json": "[]"}.items():
+        Path(name).write_text(content)
+        for flags in (), ("--pair", "a", "b"):
+            assert "is empty" in mistake(capsys, main, "predict", "run", "--input", name, *flags)

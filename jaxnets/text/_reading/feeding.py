@@ -44,6 +44,12 @@ def _layout(table: Table, source: Source) -> Layout:
     return Layout(table.names or ([names.TEXT] if table.width == 1 else None))
 
 
+def _is_empty(table: Table) -> bool:
+    """Whether the table is one blank column. It uses up a row of any other single column."""
+    is_bare = table.width == 1 and not table.names
+    return is_bare and not any(cells[0].strip() for _, cells in table.rows)
+
+
 def feed_texts(
     path: PathLike,
     consume: Callable[[Fed], None],
@@ -68,6 +74,8 @@ def feed_texts(
     try:
         with open_table(path, how, earlier, labelled=False) as (table, source):
             assert source
+            if (how.pairs or how.columns.pair) and _is_empty(table):
+                raise InputError(f"{table.name} is empty; it needs a row for each pair of texts")
             columns = choose(table, how, earlier, labelled=False)
             if table.names or table.width > 1:
                 notice(f"{table.name}: {columns}.")
