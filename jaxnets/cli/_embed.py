@@ -18,7 +18,7 @@ from jaxnets.training._progress import show_progress
 def embed(options: argparse.Namespace) -> None:
     output = output_path(options.output, options.input)
     if (file := split_part(options.input)[0]) != "-":
-        Path(file).stat()  # a missing file is named before the model is fetched
+        Path(file).expanduser().stat()  # a missing file is named before the model is fetched
     settings = {
         name: vars(options)[name] for name in ("int8", "revision", "max_length", "precision")
     }

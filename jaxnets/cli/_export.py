@@ -120,7 +120,7 @@ def _export_onnx(options: argparse.Namespace, target: Path) -> None:
 
 def export(options: argparse.Namespace) -> None:
     if options.onnx is not None:
-        _export_onnx(options, Path(options.onnx))
+        _export_onnx(options, Path(options.onnx).expanduser())
     elif options.pairs:
         raise InputError("--pairs is for --onnx, with a Hugging Face classifier")
     elif options.fortran is None:
@@ -128,4 +128,4 @@ def export(options: argparse.Namespace) -> None:
     elif options.int8:
         raise InputError("--int8 is for --onnx; a Fortran module has no int8 weights")
     else:
-        _export_fortran(existing(options.run), Path(options.fortran))
+        _export_fortran(existing(options.run), Path(options.fortran).expanduser())

@@ -44,7 +44,8 @@ def reads_texts(source: str) -> bool:
 def export_source(options: argparse.Namespace) -> None:
     if not Path(options.run).is_dir():
         raise InputError(f"--c and --js need the run folder of a bag model, got {options.run}")
-    model, target = load_either(options.run), Path(options.js if options.c is None else options.c)
+    model = load_either(options.run)
+    target = Path(options.js if options.c is None else options.c).expanduser()
     function = (export_js if options.c is None else export_c)(target, model, options.int8)
     print(printable(f"Wrote {target} ({target.stat().st_size:,} bytes). In your program:"))
     if options.c:

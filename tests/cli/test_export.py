@@ -172,3 +172,12 @@ def test_a_mistyped_folder_is_not_looked_up_and_no_other_file_is_replaced(tmp_pa
         capsys, main, "export", FIXTURES / "lstm_run_v1", "--onnx", target
     )
     assert not target.exists()
+
+
+@pytest.mark.parametrize(("flag", "name"), [("onnx", "a.onnx"), ("fortran", "net.f90")])
+def test_a_tilde_that_the_shell_left_is_the_home_folder(flag, name, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("HOME", str(tmp_path))
+    path = saved(tmp_path / "model.safetensors", jn.Dense(3, 2))
+    main(["export", str(path), f"--{flag}=~/{name}"])
+    assert (tmp_path / name).is_file()
