@@ -180,7 +180,8 @@ class Classifier(TextModel):
         check_limits(top, threshold=threshold, min_confidence=min_confidence)
         answers: list[Any] = []
         for found in map(task.probabilities, self._logits(texts)):
-            is_sure = self._is_sure(texts[len(answers) :][: len(found)], found, min_confidence)
+            some = texts[len(answers) : len(answers) + len(found)]
+            is_sure = self._is_sure(some, found, min_confidence)
             for sure, own in zip(is_sure, task.choose(found, top, threshold), strict=True):
                 labels = [names[i] for i in own]
                 answers.append(None if not sure else labels[0] if gives_one else labels)
