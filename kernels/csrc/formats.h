@@ -91,7 +91,14 @@ enum Number { kFloat32, kBfloat16, kFloat16, kInt8 };
 // Calls f with the format of floats that has this number.
 template <class F>
 JN_INLINE void with_floats(int number, const F& f) {
-  number == kFloat32 ? f(Float32{}) : number == kBfloat16 ? f(Bfloat16{}) : f(Float16{});
+  switch (number) {
+    case kFloat32:
+      return f(Float32{});
+    case kBfloat16:
+      return f(Bfloat16{});
+    case kFloat16:
+      return f(Float16{});
+  }
 }
 
 }  // namespace format

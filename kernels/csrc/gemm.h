@@ -168,11 +168,11 @@ JN_INLINE void transpose_rows(Rows rows, Index count, Index width, const F& plac
 struct Upcoming {
   const float* top;  // the header of its first strip
   Index strip_floats;
-  bool is_halved;  // whether its weights have 16 bits
+  bool is_halved;  // whether its weights are narrower than float32
 };
 
-// Packed weights, `depth` by `width`. The bias is in the strips' headers, unless `with_bias` gives
-// another. Only a matrix with one row to a word can be written through these methods.
+// Packed weights, `depth` by `width`. They have no bias until `with_bias` gives one. Only a matrix
+// with one row to a word can be written through these methods.
 template <class Format>
 class MatrixOf {
  public:
@@ -185,25 +185,21 @@ class MatrixOf {
         width(width),
         data_(storage),
         strip_floats_(floats(depth, kStrip)),
-        bias_(storage),
-        bias_step_(strip_floats_) {}
+        bias_(nullptr) {}
 
   static Index floats(Index depth, Index width) { return Format::words(depth, width); }
 
   // A view of some rows, from the start of a word. Only one from the first row has the bias.
   MatrixOf rows(Index first, Index count) const {
-    MatrixOf view = first ? unbiased() : *this;
+    MatrixOf view = with_bias(first ? nullptr : bias_);
     view.depth = count, view.data_ += first / kPerWord * kStrip;
     return view;
   }
 
-  // A view that neither reads nor writes the bias.
-  MatrixOf unbiased() const { return with_bias(nullptr); }
-
   // A view whose bias is `row`, which is padded to whole vectors.
   MatrixOf with_bias(const float* row) const {
     MatrixOf view = *this;
-    view.bias_ = row, view.bias_step_ = kStrip;
+    view.bias_ = row;
     return view;
   }
 
@@ -213,19 +209,17 @@ class MatrixOf {
     for (Index j = 0; j < width; j += kLanes) store(element(k, j), Vec{});
   }
 
-  // Packs `depth` rows of `width` floats. A null bias means zeros.
+  // Packs `depth` rows of `width` floats.
   template <class Rows>
-  void pack(Rows weights, const float* bias) const {
-    for (Index k = bias_ ? -1 : 0; k < depth; ++k) {
-      const float* row = k < 0 ? bias : weights[k];
-      for_vectors(width,
-                  [&](auto at) JN_LAMBDA { store(element(k, at.offset), row ? at(row) : Vec{}); });
+  void pack(Rows weights) const {
+    for (Index k = 0; k < depth; ++k) {
+      const float* row = weights[k];
+      for_vectors(width, [&](auto at) JN_LAMBDA { store(element(k, at.offset), at(row)); });
     }
   }
 
-  // Packs the transpose of `width` rows of `depth` floats, with a bias of zeros.
+  // Packs the transpose of `width` rows of `depth` floats.
   void pack_transposed(RowsOf<const float> weights) const {
-    if (bias_) clear_row(-1);
     transpose_rows(weights, width, depth,
                    [local = *this](Index k, Index j) JN_LAMBDA { return local.element(k, j); });
   }
@@ -239,7 +233,8 @@ class MatrixOf {
 
   // Computes out = a @ this + bias in every column, at most `kBlockDepth` of the depth at a time.
   void multiply_block(Left a, Index rows, ListedRows<float> out) const {
-    const Index step = round_up(ceil_div(depth, ceil_div(depth, kBlockDepth)), 2);
+    const Index step =
+        round_up(ceil_div(depth, ceil_div(depth, kBlockDepth)), greater(2, kPerWord));
     // While all of `a` stays in cache, the weights are read in the order that they are stored.
     const bool in_order = rows <= kFewRows || (rows <= 4 * kTileRows && rows * depth <= 1 << 16);
     const Index across = rows <= kFewRows ? kMostVectors * kLanes : in_order ? kTileWidth : width;
@@ -256,7 +251,8 @@ class MatrixOf {
             continue;
           }
         }
-        block.multiply(a.from_column(k), rows, out, begin, end, k > 0, next);
+        if constexpr (kPerWord <= 2)
+          block.multiply(a.from_column(k), rows, out, begin, end, k > 0, next);
       }
     }
   }
@@ -273,9 +269,13 @@ class MatrixOf {
   static constexpr Index kBlockDepth = 384;  // a strip of 24 KB in float32
   // Widening float16 takes registers. Widening bfloat16 is one instruction, which with AVX2 mostly
   // runs beside the multiply-adds. Beyond `kMostRowsThatWiden`, the tiles share a widened strip.
+  // They read at most two rows from a word, so a format of 8 bits always has its strips widened.
   static constexpr bool kIsFloat16 = std::is_same_v<Format, format::Float16>;
   static constexpr int kMostRows = kIsFloat16 ? 4 : kTileRows;
-  static constexpr Index kMostRowsThatWiden = kIsFloat16 ? 8 : kLanes == 8 ? 48 : 24;
+  static constexpr Index kMostRowsThatWiden = kPerWord > 2  ? 0
+                                              : kIsFloat16  ? 8
+                                              : kLanes == 8 ? 48
+                                                            : 24;
 
   JN_INLINE Index offset(Index column) const {
     return column / kStrip * strip_floats_ + column % kStrip;
@@ -301,19 +301,19 @@ class MatrixOf {
                                                     const Upcoming& next) const {
     alignas(64) float storage[format::Float32::words(kBlockDepth, kTileWidth)];
     for (Index column = begin; column < end; column += kTileWidth) {
-      MatrixOf<format::Float32> wide(round_up(depth, 2), lesser(kTileWidth, end - column), storage);
+      MatrixOf<format::Float32> wide(round_up(depth, kPerWord), lesser(kTileWidth, end - column),
+                                     storage);
       for (Index j = 0; j < wide.width; j += kStrip) {
         const float* from = top(column + j) + kStrip;
         float *to = wide.element(0, j), *const last = wide.element(depth, j);
-        for (; to < last; from += kStrip, to += 2 * kStrip) {
-          repeat<2 * kStrip / kLanes>([&](int i) JN_LAMBDA {
-            const int half = i * kLanes / kStrip;
-            store(to + i * kLanes, Format::widen((Bits)load(from + i * kLanes % kStrip), half));
+        for (; to < last; from += kStrip, to += kPerWord * kStrip) {
+          repeat<kPerWord * kStrip / kLanes>([&](int i) JN_LAMBDA {
+            const int part = i * kLanes / kStrip;
+            store(to + i * kLanes, Format::widen((Bits)load(from + i * kLanes % kStrip), part));
           });
         }
       }
-      wide.depth = depth, wide.bias_step_ = bias_step_;
-      wide.bias_ = bias_ ? bias_ + column / kStrip * bias_step_ : nullptr;
+      wide.depth = depth, wide.bias_ = bias_ ? bias_ + column : nullptr;
       wide.multiply(a, rows, out.from_column(column), 0, wide.width, adding,
                     {next.top + offset(column), strip_floats_, true});
     }
@@ -356,8 +356,7 @@ class MatrixOf {
       Vec sums[kRows][kVectors];
       repeat<kRows * kVectors>([&](int i) JN_LAMBDA {
         const Index j = i % kVectors * kLanes;
-        const Index at = (begin / kStrip + j / kStrip) * local.bias_step_ + begin % kStrip;
-        sums[i / kVectors][i % kVectors] = from_zero ? Vec{} : load(local.bias_ + at + j % kStrip);
+        sums[i / kVectors][i % kVectors] = from_zero ? Vec{} : load(local.bias_ + begin + j);
       });
       const auto step = [&](Index k, int parity) JN_LAMBDA {
         if (parity % kPerWord == 0) {
@@ -428,7 +427,6 @@ class MatrixOf {
   float* data_;
   Index strip_floats_;
   const float* bias_;  // null if there is none
-  Index bias_step_;    // from one strip's bias to the next
 };
 
 using Matrix = MatrixOf<format::Float32>;

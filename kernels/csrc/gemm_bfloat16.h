@@ -140,7 +140,7 @@ class RoundingMatrixOf {
   RoundingMatrixOf(Index depth, Words words, bool rounds)
       : depth(depth), width(words.width), words(words), rounds_(rounds) {}
   RoundingMatrixOf(Index depth, Index width, float* storage, bool rounds)
-      : RoundingMatrixOf(depth, Words(words_in(depth), width, storage).unbiased(), rounds) {}
+      : RoundingMatrixOf(depth, Words(words_in(depth), width, storage), rounds) {}
 
   static Index floats(Index depth, Index width) { return Words::floats(words_in(depth), width); }
 

@@ -91,7 +91,7 @@ struct PointMatrices {
     return placed.data = storage, placed;
   }
   RowsOf<float> plain(int point) const { return {data + point * step, padded(width)}; }
-  Matrix packed(int point) const { return Matrix(rows, width, data + point * step).unbiased(); }
+  Matrix packed(int point) const { return Matrix(rows, width, data + point * step); }
 
   Index rows, width, step;
   float* data;

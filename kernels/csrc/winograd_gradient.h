@@ -40,7 +40,7 @@ class DirectGradient {
   DirectGradient(Index inputs, Index outputs, float* storage)
       : rows_(kTaps * kTaps * inputs),
         inputs_(inputs),
-        g_(Matrix(kWindows, outputs, storage).unbiased()),
+        g_(kWindows, outputs, storage),
         sums_{storage + Matrix::floats(kWindows, outputs), padded(outputs)},
         windows_(sums_[rows_]) {}
 
@@ -59,7 +59,7 @@ class DirectGradient {
       inside[count++] = g[i];
     }
     const Matrix right = g_.rows(0, count);
-    right.pack(inside, nullptr);
+    right.pack(inside);
     right.multiply(ColumnsOf{windows_, rows_}, rows_, sums_, 0, g_.whole_width(), is_used_);
     is_used_ = true;
   }

@@ -90,7 +90,7 @@ class Sequences {
 
   Matrix transformed(Index point) const {
     float* const storage = transformed_ + point * Matrix::floats(w_.inputs, w_.outputs);
-    return Matrix(w_.inputs, w_.outputs, storage).unbiased();
+    return Matrix(w_.inputs, w_.outputs, storage);
   }
 
   // Evaluates the polynomial whose coefficients are the taps. At infinity, that is the last tap.

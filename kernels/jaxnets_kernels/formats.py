@@ -1,7 +1,7 @@
 """The formats that weights are stored in, and how each is made, packed and multiplied.
 
-`csrc/formats.h` has the same table. The three formats of floats are widened to float32, which is
-exact, so the format never changes a product.
+`csrc/formats.h` has the same table. The formats of floats are widened to float32, which is exact,
+so the format never changes a product.
 
 Int8 weights have a scale for each output column. Each row of the input is rounded to 256 levels
 between its own least and greatest value, so its result does not depend on the other rows. The
@@ -48,6 +48,8 @@ FORMATS = {
     "float16": Format(2, np.dtype(np.float16), 2),
     "int8": Format(3, np.dtype(np.int8), 8),
 }
+# The dtypes of the formats of floats, float32 first.
+FLOAT_DTYPES = [row.dtype for row in FORMATS.values() if jnp.issubdtype(row.dtype, jnp.floating)]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -202,7 +204,7 @@ def column_moments(table: Any) -> tuple[np.ndarray, np.ndarray]:
 
 
 def _run_on_floats(kernel: str, matrix: np.ndarray, others: Any, results: Any) -> None:
-    if matrix.dtype not in (FORMATS[name].dtype for name in ("float32", "bfloat16", "float16")):
+    if matrix.dtype not in FLOAT_DTYPES:
         matrix = matrix.astype(np.float32)
     direct.run_on_matrix(kernel, matrix, others, results, format=FORMATS[matrix.dtype.name].number)
 

@@ -144,7 +144,7 @@ class Convolution {
 
   Matrix matrix(float* storage, Index group) const {
     const Index rows = w_.taps() * depth_;
-    return Matrix(rows, width_, storage + group * Matrix::floats(rows, width_)).unbiased();
+    return Matrix(rows, width_, storage + group * Matrix::floats(rows, width_));
   }
 
   // A patch should fit in L2, and have enough pixels to be worth a pass over the weights.

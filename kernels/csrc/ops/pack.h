@@ -6,7 +6,7 @@
 namespace jaxnets {
 namespace {
 
-template <class Format, class Element>
+template <class Format, class Element = typename Format::Element>
 void pack_as(const Call& call) {
   constexpr Index kBand = 8 * kStrip;
   const Strided<Element> first = strided_operand<Element>(call);
@@ -26,11 +26,11 @@ void pack_as(const Call& call) {
 // "format": its own, or bfloat16 for float32.
 void pack(const Call& call) {
   const int number = call.number("format");
-  if (number == format::kInt8) return pack_as<format::Int8, uint8_t>(call);
-  if (number == format::kFloat32) return pack_as<format::Float32, uint32_t>(call);
-  // Packing only moves bits, so it is the same for both formats of 16.
-  call.operands[0].dtype == DType::kFloat32 ? pack_as<format::Bfloat16, uint32_t>(call)
-                                            : pack_as<format::Bfloat16, uint16_t>(call);
+  if (number == format::kInt8) return pack_as<format::Int8>(call);
+  if (number == format::kBfloat16 && call.operands[0].dtype == DType::kFloat32) {
+    return pack_as<format::Bfloat16, uint32_t>(call);
+  }
+  format::with_floats(number, [&](auto as) { pack_as<decltype(as)>(call); });
 }
 
 }  // namespace

@@ -22,8 +22,7 @@ class FloatSource {
       : depth(call.operands[0].dims[0]),
         width(call.operands[0].dims[1]),
         format_(call.number("format")),
-        narrow_(strided_operand<uint16_t>(call)),
-        wide_(strided_operand<uint32_t>(call)) {}
+        matrix_(strided_operand<uint32_t>(call)) {}
 
   // Calls f(k, j, block) as `Strided::for_blocks` does, for a part of the matrix.
   template <class F>
@@ -42,7 +41,8 @@ class FloatSource {
   __attribute__((noinline)) void visit(Range rows, Range columns,
                                        void (*visitor)(const void*, Index, Index, const Vec*),
                                        const void* closure) const {
-    const auto whole = matrix(typename Format::Element{});
+    const Strided<typename Format::Element> whole{matrix_.data, depth, width, matrix_.stride,
+                                                  matrix_.transposed};
     whole.rows(rows.begin, rows.size())
         .columns(columns.begin, columns.size())
         .for_blocks([=](Index k, Index j, const Bits* bits) JN_LAMBDA {
@@ -52,12 +52,8 @@ class FloatSource {
         });
   }
 
-  Strided<uint16_t> matrix(uint16_t) const { return narrow_; }
-  Strided<uint32_t> matrix(uint32_t) const { return wide_; }
-
   const int format_;
-  const Strided<uint16_t> narrow_;
-  const Strided<uint32_t> wide_;
+  const Strided<uint32_t> matrix_;  // `visit` gives it the format's element type
 };
 
 // Stores the nearest integers to `values` at row `k` and column `j` of an int8 matrix.

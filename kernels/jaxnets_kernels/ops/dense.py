@@ -19,7 +19,14 @@ from jax.interpreters import ad
 from jaxnets_kernels import native
 from jaxnets_kernels._backends import INTERNAL
 from jaxnets_kernels._maths import group_shape, in_groups, keep, product, sum_to, total, widen
-from jaxnets_kernels.formats import FORMATS, Layout, Packed, int8_product, is_worth_packing
+from jaxnets_kernels.formats import (
+    FLOAT_DTYPES,
+    FORMATS,
+    Layout,
+    Packed,
+    int8_product,
+    is_worth_packing,
+)
 from jaxnets_kernels.ops.activations import code_of
 from jaxnets_kernels.ops.factors import Factors
 from jaxnets_kernels.ops.gelu import activate_fastest
@@ -246,7 +253,7 @@ def _readable(weight: Weight, is_int8: bool, is_rounded: bool) -> Weight:
     elif is_rounded:
         names = ["bfloat16"] + ["float32"] * (not isinstance(weight, Packed))
     else:
-        names = ["float32", "bfloat16", "float16"]
+        names = [dtype.name for dtype in FLOAT_DTYPES]
     return weight if weight.dtype.name in names else _unpacked(weight).astype(names[0])
 
 

@@ -31,8 +31,8 @@ def pack(weight: Any, *, narrow: bool = False, rounds: bool = False) -> Packed:
     if weight.dtype not in (row.dtype for row in FORMATS.values()):
         raise TypeError(f"expected a weight in one of {', '.join(FORMATS)}, got {weight.dtype}")
     is_traced, rounds = isinstance(weight, jax.core.Tracer), rounds and weight.dtype != np.int8
-    if rounds and (is_traced or weight.dtype == np.float16):  # the kernel rounds only float32
-        weight = weight.astype(jnp.bfloat16)
+    if rounds and (is_traced or weight.dtype not in (np.float32, jnp.bfloat16)):
+        weight = weight.astype(jnp.bfloat16)  # the kernel rounds only float32
     name = weight.dtype.name
     if is_traced:
         layout = Layout(weight.shape, name, name)

@@ -6,15 +6,15 @@ from collections.abc import Callable, Hashable, Iterable, MutableMapping, Sequen
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from jaxnets_kernels.formats import FLOAT_DTYPES
 from jaxnets_kernels.rewrite.graph import Graph, Node, call, in_order, placeholder, typed
 from jaxnets_kernels.rewrite.stored import Stored
 from jaxnets_kernels.rewrite.views import is_reshape, is_view
 
-MOST_WIDENED = 1 << 16  # a larger 16-bit array stays so, and is widened where it is read
+MOST_WIDENED = 1 << 16  # a larger array of narrow floats stays so, and is widened where it is read
 # JAX would compile a program for each of these. NumPy needs none, and works in a forked process.
 _ARITHMETIC: dict[str, Callable[..., Any]] = {
     "add": np.add,
@@ -135,7 +135,7 @@ def widened(node: Node, dtype: Any) -> Node:
 
 def is_widening(node: Node) -> bool:
     is_to_float32 = node.kind == "convert_element_type" and node.dtype == np.float32
-    return is_to_float32 and node.inputs[0].dtype in (jnp.bfloat16, jnp.float16)
+    return is_to_float32 and node.inputs[0].dtype in FLOAT_DTYPES[1:]
 
 
 def _compute(node: Node, values: dict[Node, Any]) -> Any:
