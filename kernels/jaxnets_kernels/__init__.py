@@ -25,8 +25,7 @@ from jaxnets_kernels.meshes import (
 )
 from jaxnets_kernels.native import library
 from jaxnets_kernels.native import text as native_text
-from jaxnets_kernels.native.direct import aligned as aligned_empty
-from jaxnets_kernels.native.memory import trim_heap
+from jaxnets_kernels.native.memory import aligned_empty, empty, trim_heap
 from jaxnets_kernels.native.threads import usable_cores
 from jaxnets_kernels.ops import lstm
 from jaxnets_kernels.ops.activations import NAMES, PLAIN, SLOPED, slope_of
@@ -39,8 +38,7 @@ from jaxnets_kernels.ops.batch_norm import batch_norm
 from jaxnets_kernels.ops.convolution import Epilogue, convolve
 from jaxnets_kernels.ops.cross_entropy import cross_entropy
 from jaxnets_kernels.ops.dense import add_bias, project
-from jaxnets_kernels.ops.dense_stack import MOST_DIRECT_WEIGHTS, PackedStack
-from jaxnets_kernels.ops.direct import DirectStack, empty
+from jaxnets_kernels.ops.dense_stack import MOST_DIRECT_WEIGHTS, DirectStack, PackedStack
 from jaxnets_kernels.ops.dropout import dropped
 from jaxnets_kernels.ops.gelu import activate_fastest
 from jaxnets_kernels.ops.layer_norm import layer_norm, rms_norm

@@ -1,4 +1,4 @@
-"""The uses of JAX's private API, apart from Pallas's. None is looked up before it is needed."""
+"""The uses of JAX's private API. None is looked up before it is needed."""
 
 from collections.abc import Callable
 from typing import Any
@@ -47,3 +47,10 @@ def is_used(function: Callable[[Any], Any], argument: Any) -> bool:
 
     jaxpr = jax.make_jaxpr(function)(argument).jaxpr
     return dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars))[1][-1]
+
+
+def mosaic_interpreter_params() -> Any:
+    """Returns the class of the Mosaic GPU interpreter's settings, which is public from JAX 0.11."""
+    from jax._src.pallas.mosaic_gpu.interpret.params import InterpretGPUParams
+
+    return InterpretGPUParams

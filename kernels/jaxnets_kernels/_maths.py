@@ -1,17 +1,21 @@
-"""Array helpers for the ops' reference definitions.
+"""Array helpers for the ops, chiefly for their reference definitions.
 
 Reductions keep their axes. An axis is a position, or the name of a mesh axis that the array is
 split over, so a reference can also run on one shard.
 """
 
 import math
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterable
 
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array, ShapeDtypeStruct, lax
 from jax.typing import DTypeLike
 
 Axes = tuple[Hashable, ...]
+
+
+def typed(shape: Iterable[int], dtype: DTypeLike = jnp.float32) -> ShapeDtypeStruct:
+    return ShapeDtypeStruct(tuple(shape), dtype)
 
 
 def widen(x: Array) -> Array:

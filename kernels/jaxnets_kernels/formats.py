@@ -20,7 +20,7 @@ from jax import Array, lax
 
 from jaxnets_kernels._maths import Axes, keep, product, total, widen
 from jaxnets_kernels.native import direct, library
-from jaxnets_kernels.native.direct import aligned
+from jaxnets_kernels.native.memory import aligned_empty
 
 STRIP = 16  # the columns of a strip: a cache line of 32-bit words
 MOST_INPUTS = 1 << 16  # of an int8 weight; more could overflow the sums
@@ -159,7 +159,7 @@ def quantize_columns(weight: Any) -> tuple[np.ndarray, np.ndarray]:
     """
     weight = np.asarray(weight)
     if library.library():
-        values, scale = aligned(weight.shape, np.int8), aligned(weight.shape[1])
+        values, scale = aligned_empty(weight.shape, np.int8), aligned_empty(weight.shape[1])
         _run_on_floats("quantize_columns", weight, [], [values, scale])
         return values, scale
     weight = weight.astype(np.float32, copy=False)
@@ -180,7 +180,7 @@ def quantize_rows(
     table = np.asarray(table)
     mean, spread = (np.full(table.shape[1], a, np.float32) for a in moments or (0, 1))
     if library.library():
-        values, scale = aligned(table.shape, np.int8), aligned(len(table))
+        values, scale = aligned_empty(table.shape, np.int8), aligned_empty(len(table))
         _run_on_floats("quantize_rows", table, [mean, spread], [values, scale])
         return values, scale
     with np.errstate(all="ignore"):
@@ -194,7 +194,7 @@ def column_moments(table: Any) -> tuple[np.ndarray, np.ndarray]:
     """Returns the mean and the standard deviation of each column, in float32."""
     table = np.asarray(table)
     if library.library():
-        mean, spread = aligned(table.shape[1]), aligned(table.shape[1])
+        mean, spread = aligned_empty(table.shape[1]), aligned_empty(table.shape[1])
         _run_on_floats("column_moments", table, [], [mean, spread])
         return mean, spread
     table = np.array(table, np.float32, order="C")

@@ -22,7 +22,7 @@ from jax.interpreters import ad, batching, mlir
 from jaxnets_kernels.tracing import through_jaxpr
 
 BFLOAT16 = "BF16_BF16_F32"  # the mark, as a value of `jax.default_matmul_precision`
-PREFIX = "jaxnets_rounded_"  # of the names of the primitives that round
+ROUNDED_PREFIX = "jaxnets_rounded_"  # of the names of the primitives that round
 _MARK = lax.DotAlgorithmPreset[BFLOAT16]
 _EXACT = lax.Precision.HIGHEST, lax.Precision.HIGHEST
 _DTYPES = jnp.float32, jnp.bfloat16
@@ -123,7 +123,7 @@ def _sums_over_features(equation: Any) -> bool:
 
 def _rounded_form(plain: core.Primitive) -> core.Primitive:
     """Returns a product like `plain` that rounds its operands, as all its derivatives do."""
-    primitive = core.Primitive(PREFIX + plain.name)
+    primitive = core.Primitive(ROUNDED_PREFIX + plain.name)
 
     def dtype_of(operands: Any, params: Any) -> Any:
         return plain.abstract_eval(*map(jax.typeof, operands), **params)[0].dtype

@@ -15,8 +15,7 @@ from jaxnets_kernels.ops.convolution import Epilogue, convolve
 from jaxnets_kernels.ops.convolution import pack as pack_convolution
 from jaxnets_kernels.ops.convolution_chain import Layer, convolve_chain
 from jaxnets_kernels.ops.dense import Transposed, project
-from jaxnets_kernels.ops.dense_stack import Step, dense_stack, pack_stack
-from jaxnets_kernels.ops.direct import DirectStack
+from jaxnets_kernels.ops.dense_stack import DirectStack, Step, dense_stack, pack_stack
 from jaxnets_kernels.ops.explicit_attention import Pairs, attend_explicitly
 from jaxnets_kernels.ops.joint import Projection, project_gated, project_jointly
 from jaxnets_kernels.ops.packing import pack

@@ -12,9 +12,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from jaxnets_kernels.native.memory import empty
 from jaxnets_kernels.ops.activations import NAMES
-from jaxnets_kernels.ops.dense_stack import Step, dense_stack, pack_stack
-from jaxnets_kernels.ops.direct import DirectStack, empty
+from jaxnets_kernels.ops.dense_stack import DirectStack, Step, dense_stack, pack_stack
 
 from .cases import assert_close, every_backend, in_every_instruction_set, needs_native, normal
 from .test_sharding import by_rows, every_mode, run

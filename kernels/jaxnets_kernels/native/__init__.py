@@ -10,6 +10,7 @@ import numpy as np
 from jax import Array
 
 from jaxnets_kernels._backends import Backend, Implementation, Rule, preferred
+from jaxnets_kernels._maths import typed
 from jaxnets_kernels.native import library
 
 Axes = tuple[int, ...]
@@ -59,8 +60,16 @@ def call(
     return function(*arrays, kernel=name, names=names, values=values)
 
 
-def typed(shape: Sequence[int], dtype: Any = jnp.float32) -> jax.ShapeDtypeStruct:
-    return jax.ShapeDtypeStruct(tuple(shape), dtype)
+def in_rows(array: Array | None, like: Array) -> Array:
+    """Returns a kernel's operand, with one leading axis for all those of `like`.
+
+    That axis has size 1 if the array is the same for all rows.
+    """
+    if array is None:
+        return ABSENT
+    if math.prod(array.shape[:-2]) > 1:
+        array = jnp.broadcast_to(array, like.shape[:-2] + array.shape[-2:])
+    return array.reshape(-1, *array.shape[-2:])
 
 
 def sequential_vmap(function: Rule) -> Rule:

@@ -4,7 +4,6 @@ The GIL is released while a kernel runs.
 """
 
 import ctypes
-import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -13,13 +12,6 @@ import numpy as np
 from jaxnets_kernels.native import library
 
 _FLOAT32 = np.dtype(np.float32)
-
-
-def aligned(shape: int | tuple[int, ...], dtype: Any = np.float32) -> np.ndarray:
-    """Returns an empty array aligned to a cache line, which JAX takes without a copy."""
-    size = math.prod(shape if isinstance(shape, tuple) else [shape]) * np.dtype(dtype).itemsize
-    buffer = np.empty(size + 64, np.uint8)
-    return buffer[-buffer.ctypes.data % 64 :][:size].view(dtype).reshape(shape)
 
 
 class _Array(ctypes.Structure):

@@ -12,11 +12,10 @@ from jax import Array, lax
 
 from jaxnets_kernels import native
 from jaxnets_kernels._backends import Implementation, always
-from jaxnets_kernels._maths import widen
+from jaxnets_kernels._maths import typed, widen
 from jaxnets_kernels.ops.attention import attend, rule_numbers
 from jaxnets_kernels.ops.attention_bias import Bias
 from jaxnets_kernels.ops.attention_mask import Mask, positions_of
-from jaxnets_kernels.ops.attention_ops import in_rows
 from jaxnets_kernels.ops.op import Op
 from jaxnets_kernels.ops.rotary import Rotation, rotate
 from jaxnets_kernels.precision import rounds
@@ -155,13 +154,19 @@ def _native(
         mask = jnp.broadcast_to(mask, (*query.shape[:-2], *mask.shape[-2:]))
     rotation = rotation or Rotation(query.shape[-1] // settings["heads"])
     angles, numbers = rotation.for_kernel(positions, query)
-    steps = [in_rows(widen(a), query) for a in arrays[:3]]
+    steps = [native.in_rows(widen(a), query) for a in arrays[:3]]
     # XLA would copy an array that is reshaped and then updated, so these have the carry's shapes.
     cache = [*arrays[3:5], arrays[5].squeeze(-2), arrays[6].squeeze((-2, -1))]
     found = native.call(
         "cached_attention",
-        [*steps, *cache, in_rows(mask, query), *angles, in_rows(distance_bias, query)],
-        [native.typed(a.shape, a.dtype) for a in (steps[0], *cache)],
+        [
+            *steps,
+            *cache,
+            native.in_rows(mask, query),
+            *angles,
+            native.in_rows(distance_bias, query),
+        ],
+        [typed(a.shape, a.dtype) for a in (steps[0], *cache)],
         aliases={3: 1, 4: 2, 5: 3, 6: 4},
         rounds=rounds(query),
         **numbers | settings | rule_numbers(Mask(causal=True, window=window)),

@@ -6,7 +6,6 @@ any weight as `exp(logit - top) / total`.
 """
 
 import functools
-import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -17,9 +16,9 @@ from jax.interpreters import ad
 
 from jaxnets_kernels import native
 from jaxnets_kernels._backends import Implementation, Rule, always
-from jaxnets_kernels._maths import keep, peak, sum_to, total, widen
+from jaxnets_kernels._maths import keep, peak, sum_to, total, typed, widen
 from jaxnets_kernels.ops.factors import Factors
-from jaxnets_kernels.ops.op import Op, with_others_fixed
+from jaxnets_kernels.ops.op import Op, same_shape, with_others_fixed
 from jaxnets_kernels.ops.sharding import Shard
 from jaxnets_kernels.precision import rounds
 
@@ -104,7 +103,7 @@ class AttentionOps:
             return Op(full_name, plain, kernels, broadcasts=others, core_ndim=2, **options)
 
         self.forward = define(
-            "forward", self._forward, self._native_forward, result_shapes=_like_first
+            "forward", self._forward, self._native_forward, result_shapes=same_shape
         )
         self.saving = define("saving", self._saving, self._native_saving)
         self.backward = define(
@@ -120,7 +119,7 @@ class AttentionOps:
             self._tangent,
             broadcasts=lambda learned=(), **settings: _broadcasts(6 + len(learned), learned),
             core_ndim=2,
-            result_shapes=_like_first,
+            result_shapes=same_shape,
         )
         self.forward.define_jvp(self._jvp, symbolic_zeros=True)
         self._tangent_op.define_transpose(self._transpose)
@@ -168,7 +167,7 @@ class AttentionOps:
 
     def _native_saving(self, *operands: Array, saves: bool = True, **settings: Any) -> list[Array]:
         query = operands[0]
-        stat = native.typed((*query.shape[:-2], settings["heads"], query.shape[-2]))
+        stat = typed((*query.shape[:-2], settings["heads"], query.shape[-2]))
         return self._call(self._name, [query, stat, stat], operands, (), settings, saves=saves)
 
     def _native_backward(self, *arrays: Array, learned: Learned = (), **settings: Any) -> Any:
@@ -176,7 +175,7 @@ class AttentionOps:
         saved, operands = arrays[:4], arrays[4:]
         numbers, batch = self._biases(*operands, **settings), operands[0].shape[:-2]
         widths = (operands[i].shape[-1] if i in learned else 0 for i in numbers)
-        results = [*operands[:3], *(native.typed((*batch, settings["heads"], n)) for n in widths)]
+        results = [*operands[:3], *(typed((*batch, settings["heads"], n)) for n in widths)]
         found = self._call(f"{self._name}_backward", results, operands, saved, settings)
         biases = ((operands[i], found[3 + numbers.index(i)]) for i in learned)
         return found[:3] + [sum_to(own, a.shape).astype(a.dtype) for a, own in biases]
@@ -190,8 +189,8 @@ class AttentionOps:
         three, others = operands[:3], jax.tree.map(widen, others)
         if any(a.dtype != jnp.bfloat16 for a in three):  # the kernel takes one dtype for them all
             three, saved = jax.tree.map(widen, (three, saved))
-        arrays = [in_rows(a, operands[0]) for a in (*three, *others, *saved)]
-        types = [native.typed((len(arrays[0]), *result.shape[-2:])) for result in results]
+        arrays = [native.in_rows(a, operands[0]) for a in (*three, *others, *saved)]
+        types = [typed((len(arrays[0]), *result.shape[-2:])) for result in results]
         found = native.call(name, arrays, types, rounds=rounds(three[0]), **numbers, **more)
         return [y.reshape(r.shape).astype(r.dtype) for y, r in zip(found, results, strict=True)]
 
@@ -216,22 +215,6 @@ def _broadcasts(first: int, learned: Learned = (), **settings: Any) -> set[int]:
 
 def _gradients_like(*arrays: Array, learned: Learned = (), **settings: Any) -> list[Array]:
     return [arrays[4 + i] for i in (0, 1, 2, *learned)]
-
-
-def _like_first(first: Any, *others: Any, **settings: Any) -> list[Any]:
-    return [first.shape]
-
-
-def in_rows(array: Array | None, like: Array) -> Array:
-    """Returns a kernel's operand, with one leading axis for all those of `like`.
-
-    That axis has size 1 if the array is the same for all rows.
-    """
-    if array is None:
-        return native.ABSENT
-    if math.prod(array.shape[:-2]) > 1:
-        array = jnp.broadcast_to(array, like.shape[:-2] + array.shape[-2:])
-    return array.reshape(-1, *array.shape[-2:])
 
 
 def by_head(x: Array, heads: int, size: int) -> Array:

@@ -11,7 +11,8 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxnets_kernels import native
-from jaxnets_kernels._backends import Implementation
+from jaxnets_kernels._backends import Implementation, always
+from jaxnets_kernels._maths import typed
 from jaxnets_kernels.ops.op import Op
 
 
@@ -119,7 +120,7 @@ def _results_like(*operands: Array, **_: Any) -> list[Array]:
 
 
 def _run(*operands: Array, axes: Any, settings: Settings) -> list[Array]:
-    results = [native.typed(a.shape, a.dtype) for a in _results_like(*operands)]
+    results = [typed(a.shape, a.dtype) for a in _results_like(*operands)]
     aliases = {0: 0, 1: 1}  # the table and its accumulators
     return native.call("bag_step", operands, results, aliases=aliases, **settings._asdict())
 
@@ -130,5 +131,5 @@ def _why_unsupported(*operands: Any, settings: Settings, **_: Any) -> str | None
     return None if [a.dtype for a in operands] == dtypes else "it takes float32 and int32"
 
 
-_KERNEL = Implementation(native.BACKEND, _run, _why_unsupported, lambda *_, **__: True)
+_KERNEL = Implementation(native.BACKEND, _run, _why_unsupported, always)
 STEP = Op("bag_step", _reference, [_KERNEL], core_ndim=2, results_like=_results_like)

@@ -14,9 +14,9 @@ from jax import Array, lax
 
 from jaxnets_kernels import native
 from jaxnets_kernels._backends import Rule
-from jaxnets_kernels._maths import Axes, keep, total, widen
+from jaxnets_kernels._maths import Axes, keep, total, typed, widen
 from jaxnets_kernels.ops.activations import FUSED_IN_TRAINING, activate, code_of
-from jaxnets_kernels.ops.op import Op
+from jaxnets_kernels.ops.op import Op, same_shape
 
 
 @jax.jit(static_argnames=("eps", "activation", "slope", "axis_names", "backend"), inline=True)
@@ -150,7 +150,7 @@ def _call(
     x = operands[0]
 
     def run(*arrays: Array) -> Any:
-        results = [native.typed(arrays[0].shape), *(native.typed([width]) for width in widths)]
+        results = [typed(arrays[0].shape), *(typed([width]) for width in widths)]
         return native.call(name, arrays, results, activation=code_of(activation), **numbers)
 
     leading = x.shape[: axes[0]]  # the axes that `vmap` has added
@@ -179,9 +179,7 @@ def _op(name: str, reference: Rule, in_cpp: Rule, **options: Any) -> Op:
 
 FORWARD = _op("batch_norm", _forward, _native_forward)
 BACKWARD = _op("batch_norm_backward", _backward, _native_backward)
-TANGENT = Op(
-    "batch_norm_tangent", _tangent, core_ndim=1, result_shapes=lambda dx, *a, **k: [dx.shape]
-)
+TANGENT = Op("batch_norm_tangent", _tangent, core_ndim=1, result_shapes=same_shape)
 
 
 @FORWARD.define_jvp

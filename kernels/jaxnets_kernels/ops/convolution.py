@@ -16,13 +16,13 @@ from jax.interpreters import ad
 
 from jaxnets_kernels import formats, native, precision
 from jaxnets_kernels._backends import Rule
-from jaxnets_kernels._maths import group_shape, in_groups, sum_to, total, widen
+from jaxnets_kernels._maths import group_shape, in_groups, sum_to, total, typed, widen
 from jaxnets_kernels.ops import packing
 from jaxnets_kernels.ops.activations import code_of
 from jaxnets_kernels.ops.dense import add_bias
 from jaxnets_kernels.ops.factors import Factors
 from jaxnets_kernels.ops.gelu import activate_fastest
-from jaxnets_kernels.ops.op import Op
+from jaxnets_kernels.ops.op import Op, shape_of_like
 from jaxnets_kernels.ops.pooling import pool
 from jaxnets_kernels.ops.windows import (
     Window,
@@ -63,7 +63,7 @@ class Epilogue:
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
-class Packed:
+class PackedFilters:
     """A float32 weight in the layout that the kernel reads, from `pack`.
 
     Attributes:
@@ -93,7 +93,7 @@ class Packed:
 @jax.jit(static_argnames=("windows", "groups", "backend"), inline=True)
 def convolve(
     x: Array,
-    weight: Array | Packed,
+    weight: Array | PackedFilters,
     epilogue: Epilogue | None = None,
     *,
     windows: Windows,
@@ -105,7 +105,7 @@ def convolve(
     `windows` has a `Window` for each spatial axis. The weight is
     `(*taps, inputs / groups, outputs)`, of the dtype of `x`.
     """
-    matrix = weight if isinstance(weight, Packed) else weight.reshape(-1, weight.shape[-1])
+    matrix = weight if isinstance(weight, PackedFilters) else weight.reshape(-1, weight.shape[-1])
     matrix, steps = jax.tree.map(
         lambda a: jnp.expand_dims(a, range(x.ndim - a.ndim)), (matrix, epilogue or Epilogue())
     )
@@ -115,7 +115,7 @@ def convolve(
 
 def pack(
     weight: np.ndarray, *, windows: Windows, groups: int = 1, rounds: bool = False
-) -> Packed | None:
+) -> PackedFilters | None:
     """Packs a float32 weight on the host. A depthwise one needs no packing, and gives None.
 
     For a convolution in bfloat16, it must be packed with `rounds`.
@@ -126,10 +126,10 @@ def pack(
     by_group = weight.reshape(-1, groups, weight.shape[-1] // groups)
     if groups > 1:
         by_group = np.pad(by_group, [(0, 0), (0, 0), (0, -by_group.shape[-1] % formats.STRIP)])
-    return Packed(packing.pack(by_group.reshape(len(by_group), -1)), weight.shape, groups)
+    return PackedFilters(packing.pack(by_group.reshape(len(by_group), -1)), weight.shape, groups)
 
 
-def _bind(x: Array, weight: Array | Packed, epilogue: Epilogue, **params: Any) -> Array:
+def _bind(x: Array, weight: Array | PackedFilters, epilogue: Epilogue, **params: Any) -> Array:
     arrays, form = jax.tree.flatten((weight, epilogue))
     return FORWARD(x, *arrays, form=form, **params)
 
@@ -190,7 +190,7 @@ def _linear(x: Array, weight: Array, *, axes: Any, windows: Windows, groups: int
 
 def _forward(x: Array, *arrays: Array, form: Any, **settings: Any) -> Array:
     weight, epilogue = jax.tree.unflatten(form, arrays)
-    if isinstance(weight, Packed):
+    if isinstance(weight, PackedFilters):
         weight = weight.without_padding(weight.matrix.layout.unpack(weight.matrix.data))
     return _finished(_linear(x, weight.astype(x.dtype), **settings), epilogue)
 
@@ -223,7 +223,7 @@ def _rounds(x: Any, outputs: int, groups: int) -> bool:
 
 def _call(
     x: Array,
-    weight: Array | Packed,
+    weight: Array | PackedFilters,
     epilogue: Epilogue,
     shape: tuple[int, ...],
     *,
@@ -246,7 +246,7 @@ def _call(
                 as_operand(windows, epilogue.pooling),
                 *(native.ABSENT if array is None else array for array in (*arrays, residual)),
             ],
-            native.typed(image_shape((len(x), *example), windows)),
+            typed(image_shape((len(x), *example), windows)),
             rounds=rounds,
             groups=groups,
             transposed=transposed,
@@ -257,7 +257,7 @@ def _call(
         )
         return y.reshape(len(x), *example).astype(images[0].dtype)
 
-    weights = (None, weight.matrix.data) if isinstance(weight, Packed) else (weight, None)
+    weights = (None, weight.matrix.data) if isinstance(weight, PackedFilters) else (weight, None)
     residual = None if epilogue.residual is None else jnp.broadcast_to(epilogue.residual, shape)
     shared = *weights, epilogue.scale, epilogue.shift
     return _with_each_weight(run, native.sequential_vmap, windows, (x, residual), shared)
@@ -279,7 +279,7 @@ def kernel_pools(y: Any, epilogue: Epilogue, windows: Windows, groups: int) -> b
 
 def _native_forward(x: Array, *arrays: Array, axes: Any, form: Any, **settings: Any) -> Array:
     weight, epilogue = jax.tree.unflatten(form, arrays)
-    y = native.typed(output_shape(x, settings["windows"], weight.shape[-1]))
+    y = typed(output_shape(x, settings["windows"], weight.shape[-1]))
     if kernel_pools(y, epilogue, **settings):
         shape = output_shape(y, epilogue.pooling, y.shape[-1])
         return _call(x, weight, epilogue, shape, **settings)
@@ -315,7 +315,7 @@ def _native_weight_gradient(
         taps = math.prod(window.taps for window in windows)
         name, shape = "convolution_weight_gradient", (taps, x.shape[-1] // groups, g.shape[-1])
         settings: Any = {"groups": groups, "winograd": _may_use_winograd()}
-        return native.call(name, operands, native.typed(shape), rounds=rounds, **settings)
+        return native.call(name, operands, typed(shape), rounds=rounds, **settings)
 
     def run(g: Array, x: Array) -> Array:
         # The kernel is vectorised along the outputs. With few of those, it is faster to take the
@@ -347,7 +347,7 @@ def _is_faster(
 
 def _forward_is_faster(x: Any, *arrays: Any, form: Any, **settings: Any) -> bool:
     weight, _ = jax.tree.unflatten(form, arrays)
-    return isinstance(weight, Packed) or _is_faster(x, weight, **settings)
+    return isinstance(weight, PackedFilters) or _is_faster(x, weight, **settings)
 
 
 def _weight_gradient_is_faster(g: Any, x: Any, like: Any, **settings: Any) -> bool:
@@ -356,12 +356,8 @@ def _weight_gradient_is_faster(g: Any, x: Any, like: Any, **settings: Any) -> bo
 
 def _forward_shapes(x: Any, *arrays: Any, form: Any, windows: Windows, **settings: Any) -> Any:
     weight, epilogue = jax.tree.unflatten(form, arrays)
-    y = native.typed(output_shape(x, windows, weight.shape[-1]))
+    y = typed(output_shape(x, windows, weight.shape[-1]))
     return [output_shape(y, epilogue.pooling, y.shape[-1])]
-
-
-def _gradient_shapes(g: Any, other: Any, like: Any, **settings: Any) -> Any:
-    return [like.shape]
 
 
 def _op(
@@ -374,7 +370,7 @@ def _op(
     """
 
     def factors(*types: Any, windows: Windows, groups: int, form: Any = None, axes: Any) -> Factors:
-        is_packed = form and isinstance(jax.tree.unflatten(form, types[1:])[0], Packed)
+        is_packed = form and isinstance(jax.tree.unflatten(form, types[1:])[0], PackedFilters)
         words = ["_ " * len(windows) + ("_" if groups > 1 or is_packed else own) for own in of]
         return Factors([*words[:2], *words[2:3] * (len(types) - 2)], words[3:])
 
@@ -399,7 +395,7 @@ INPUT_GRADIENT = _op(
     of="oo__",
     broadcasts=[1],
     like=2,
-    result_shapes=_gradient_shapes,
+    result_shapes=shape_of_like,
 )
 WEIGHT_GRADIENT = _op(
     "convolution_weight_gradient",
@@ -408,7 +404,7 @@ WEIGHT_GRADIENT = _op(
     _weight_gradient_is_faster,
     of="o_oo",
     like=2,
-    result_shapes=_gradient_shapes,
+    result_shapes=shape_of_like,
 )
 
 
@@ -418,7 +414,7 @@ def _jvp(tangents: Any, x: Array, *arrays: Array, form: Any, **params: Any) -> A
     bind: Rule = functools.partial(_bind, **params)
     dx, *rest = (None if type(t) is ad.Zero else t for t in tangents)
     (weight, epilogue), (d_weight, d) = (jax.tree.unflatten(form, a) for a in (arrays, rest))
-    if isinstance(weight, Packed):
+    if isinstance(weight, PackedFilters):
         raise TypeError("a convolution with a packed weight has no derivative")
     # ReLU's derivative can be read from its output, so it stays in the kernel.
     inside = "relu" if epilogue.activation == "relu" else "linear"

@@ -11,9 +11,9 @@ import numpy as np
 from jax import Array
 
 from jaxnets_kernels import native
-from jaxnets_kernels._maths import widen
+from jaxnets_kernels._maths import typed, widen
 from jaxnets_kernels.ops.activations import code_of
-from jaxnets_kernels.ops.convolution import FORWARD, Epilogue, Packed, kernel_pools
+from jaxnets_kernels.ops.convolution import FORWARD, Epilogue, PackedFilters, kernel_pools
 from jaxnets_kernels.ops.op import Op
 from jaxnets_kernels.ops.windows import (
     Windows,
@@ -41,11 +41,11 @@ class Layer:
 
     def unpooled(self, x: Any) -> Any:
         """Returns the type of the result before any pooling."""
-        return native.typed(output_shape(x, self.windows, self.weight.shape[-1]))
+        return typed(output_shape(x, self.windows, self.weight.shape[-1]))
 
     def result(self, x: Any) -> Any:
         y, pooling = self.unpooled(x), self.epilogue.pooling
-        return native.typed(output_shape(y, pooling, y.shape[-1])) if pooling else y
+        return typed(output_shape(y, pooling, y.shape[-1])) if pooling else y
 
     def fewest_images(self, x: Any) -> int:
         """Returns how many images have enough pixels to be worth a pass over the weights."""
@@ -70,7 +70,7 @@ def convolve_chain(
     """
 
     def with_matrix(layer: Layer) -> Layer:
-        if isinstance(weight := layer.weight, Packed):
+        if isinstance(weight := layer.weight, PackedFilters):
             return layer
         return dataclasses.replace(layer, weight=weight.reshape(-1, weight.shape[-1]))
 
@@ -102,7 +102,7 @@ def _row(layer: Layer, x: Any) -> list[int]:
     return [
         *as_operand(layer.windows, epilogue.pooling).flat,
         *image_shape(layer.result(x).shape, layer.windows)[1:],
-        isinstance(layer.weight, Packed),
+        isinstance(layer.weight, PackedFilters),
         layer.groups,
         code_of(epilogue.activation),
         epilogue.takes_max,
@@ -119,11 +119,13 @@ def _native(x: Array, *arrays: Array, form: Any, axes: Any, sums: bool) -> Array
         np.array(list(map(_row, layers, types)), np.int32),
     ]
     for layer in layers:
-        weight = layer.weight.matrix.data if isinstance(layer.weight, Packed) else layer.weight
+        weight = (
+            layer.weight.matrix.data if isinstance(layer.weight, PackedFilters) else layer.weight
+        )
         own = weight, layer.epilogue.scale, layer.epilogue.shift
         operands += [native.ABSENT if a is None else widen(a) for a in own]
     (shape,) = _shapes(x, *arrays, form=form, axes=axes, sums=sums)
-    like = native.typed(image_shape(shape, windows))
+    like = typed(image_shape(shape, windows))
     y = native.call("convolution_chain", operands, like, rounds=is_marked(), sums=sums)
     return y.reshape(shape).astype(x.dtype)
 

@@ -9,7 +9,7 @@ from jax.typing import ArrayLike
 
 from jaxnets_kernels import native, pallas
 from jaxnets_kernels._arguments import compiled, is_traced, to_float, to_mask, to_number
-from jaxnets_kernels._maths import Axes, count, first_index, keep, peak, total, widen
+from jaxnets_kernels._maths import Axes, count, first_index, keep, peak, total, typed, widen
 from jaxnets_kernels.ops.factors import along_last_axis
 from jaxnets_kernels.ops.op import Op
 
@@ -162,13 +162,13 @@ def _tangent(
 
 
 def _native_forward(logits: Array, labels: Array, *mask: Array, **settings: Any) -> Any:
-    stat = native.typed(labels.shape)
-    results = native.typed(labels.shape, logits.dtype), stat, stat
+    stat = typed(labels.shape)
+    results = typed(labels.shape, logits.dtype), stat, stat
     return native.call("cross_entropy", [logits, labels, *mask], results, **settings)
 
 
 def _native_backward(logits: Array, *others: Array, **settings: Any) -> Any:
-    result = native.typed(logits.shape, logits.dtype)
+    result = typed(logits.shape, logits.dtype)
     return native.call("cross_entropy_backward", [logits, *others], result, **settings)
 
 

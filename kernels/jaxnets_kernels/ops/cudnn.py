@@ -271,7 +271,7 @@ def lstm(
     rows, initial, live = (array.reshape(-1, *array.shape[-2:]) for array in (x, carry, mask))
     # cuDNN orders the gates as we do, but takes transposed weights and a bias for each product.
     blocks = input_weight.mT, hidden_weight.mT, bias, jnp.zeros_like(bias)
-    packed = jnp.concatenate([block.ravel() for block in blocks])
+    flat_weights = jnp.concatenate([block.ravel() for block in blocks])
 
     def in_reading_order(steps: Array) -> Array:
         return jnp.flip(steps, 1) if reverse else steps
@@ -280,7 +280,7 @@ def lstm(
     order, lengths = _unmasked_first(live[..., 0]), live.sum((1, 2), jnp.int32)
     steps = _take_steps(keep(in_reading_order(rows), live), order)
     h, c = initial[None, :, 0], initial[None, :, 1]
-    outputs, h, c = _fused_lstm(steps, h, c, packed, jnp.maximum(lengths, 1))
+    outputs, h, c = _fused_lstm(steps, h, c, flat_weights, jnp.maximum(lengths, 1))
     outputs = in_reading_order(keep(_take_steps(outputs, jnp.argsort(order, axis=-1)), live))
     last = jnp.where(lengths[:, None, None] > 0, jnp.stack([h[0], c[0]], 1), initial)
     return [outputs.reshape(*x.shape[:-1], -1), last.reshape(carry.shape)]

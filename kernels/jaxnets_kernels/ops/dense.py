@@ -18,7 +18,16 @@ from jax.interpreters import ad
 
 from jaxnets_kernels import native
 from jaxnets_kernels._backends import INTERNAL
-from jaxnets_kernels._maths import group_shape, in_groups, keep, product, sum_to, total, widen
+from jaxnets_kernels._maths import (
+    group_shape,
+    in_groups,
+    keep,
+    product,
+    sum_to,
+    total,
+    typed,
+    widen,
+)
 from jaxnets_kernels.formats import (
     FLOAT_DTYPES,
     FORMATS,
@@ -30,7 +39,7 @@ from jaxnets_kernels.formats import (
 from jaxnets_kernels.ops.activations import code_of
 from jaxnets_kernels.ops.factors import Factors
 from jaxnets_kernels.ops.gelu import activate_fastest
-from jaxnets_kernels.ops.op import Op
+from jaxnets_kernels.ops.op import Op, shape_of_like
 from jaxnets_kernels.ops.reductions import SUM
 from jaxnets_kernels.ops.sharding import Shard, by_name
 from jaxnets_kernels.precision import rounds
@@ -235,7 +244,7 @@ def call_kernel(
     results = native.call(
         "dense_int8" if is_int8 else "dense",
         [native.ABSENT if a is None else a for a in own + jax.tree.unflatten(places, arrays)],
-        [native.typed((*own[0].shape[:2], width)) for width in widths[: 1 if gated else None]],
+        [typed((*own[0].shape[:2], width)) for width in widths[: 1 if gated else None]],
         rounds=is_rounded,
         activation=code_of(fused.activation),
         slope=fused.slope,
@@ -277,7 +286,7 @@ def _native_input_gradient(
 def _native_weight_gradient(g: Array, x: Array, like: Array, mask: Any = None, *, axes: Any) -> Any:
     leading = group_shape(g, like, core_ndim=2)
     grouped = jax.tree.map(lambda a: _by_rows(a, g, math.prod(leading)), [g, x, mask])
-    types = native.typed(leading + like.shape[-2:])
+    types = typed(leading + like.shape[-2:])
     result = native.call("weight_gradient", grouped, types, rounds=rounds(g))
     return sum_to(result, like.shape).astype(like.dtype)
 
@@ -288,7 +297,7 @@ def _is_large(rows: Any, weight: Any, fewest: int) -> bool:
     return products >= max(fewest * math.prod(weight.shape), 1 << 18)
 
 
-def _input_gradient_is_faster(x: Any, weight: Any, *others: Any, axes: Any) -> bool:
+def _is_faster_unpacked(x: Any, weight: Any, *others: Any, **settings: Any) -> bool:
     """The kernel works on whole vectors of columns, so it is slow for a narrow weight.
 
     In bfloat16, XLA would first convert the whole weight, however few the rows.
@@ -300,16 +309,12 @@ def _input_gradient_is_faster(x: Any, weight: Any, *others: Any, axes: Any) -> b
 
 def kernel_is_faster(x: Any, weight: Any, scale: Any) -> bool:
     only_kernel_is_fast = isinstance(weight, Packed) or scale is not None
-    return only_kernel_is_fast or _input_gradient_is_faster(x, weight, axes=())
+    return only_kernel_is_fast or _is_faster_unpacked(x, weight)
 
 
 def _product_is_faster(x: Any, weight: Any, *others: Any, axes: Any, form: Any) -> bool:
     weight, fused = _operands(weight, others, form)
     return kernel_is_faster(x, weight, fused.scale)
-
-
-def _shape_of_like(g: Any, other: Any, like: Any, *mask: Any, axes: Any) -> Any:
-    return [like.shape]
 
 
 def _weight_gradient_is_faster(g: Any, x: Any, like: Any, *mask: Any, axes: Any) -> bool:
@@ -329,13 +334,13 @@ PRODUCT = Op(
 INPUT_GRADIENT = Op(
     "input_gradient",
     _input_gradient,
-    [native.implementation(_native_input_gradient, _input_gradient_is_faster)],
+    [native.implementation(_native_input_gradient, _is_faster_unpacked)],
     broadcasts=[1, 3],
     core_ndim=2,
     factors=lambda *types, axes: Factors(["_ n", "k n", "_ k", "_ _"][: len(types)], ["_ k"]),
     merge=total,
     like=2,
-    result_shapes=_shape_of_like,
+    result_shapes=shape_of_like,
 )
 WEIGHT_GRADIENT = Op(
     "weight_gradient",

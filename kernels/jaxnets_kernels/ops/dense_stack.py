@@ -12,10 +12,11 @@ from jax import Array
 
 from jaxnets_kernels import native
 from jaxnets_kernels._backends import Rule
-from jaxnets_kernels._maths import group_shape, in_groups
+from jaxnets_kernels._maths import group_shape, in_groups, typed
 from jaxnets_kernels.formats import STRIP, Layout
 from jaxnets_kernels.native import library
-from jaxnets_kernels.native.direct import aligned
+from jaxnets_kernels.native.direct import StackKernel
+from jaxnets_kernels.native.memory import aligned_empty
 from jaxnets_kernels.ops.activations import activate, code_of
 from jaxnets_kernels.ops.dense import Fused, bind_product
 from jaxnets_kernels.ops.op import Op
@@ -105,12 +106,20 @@ class PackedStack:
     program: Program = dataclasses.field(metadata={"static": True})
 
 
+class DirectStack(StackKernel):
+    """Runs a packed stack on NumPy's own memory, without XLA: `stack(x, y)` fills `y`."""
+
+    def __init__(self, stack: PackedStack) -> None:
+        program, rounds = stack.program, stack.program.format == "bfloat16"
+        super().__init__(program.codes(), np.asarray(stack.data), program.inputs, rounds)
+
+
 def pack_stack(steps: Sequence[Step]) -> PackedStack:
     """Packs steps whose arrays are known, on the host, with no call to JAX."""
     grouped = jax.tree.map(lambda a: np.asarray(a, np.float32).reshape(1, -1, a.shape[-1]), steps)
     program = Program.of(steps)
     parts = _lay_out(np, grouped, lambda weights: pack(program.stored(weights[0])).data)
-    data = aligned((1, sum(part.size for part in parts)))
+    data = aligned_empty((1, sum(part.size for part in parts)))
     return PackedStack(np.concatenate(parts, 1, out=data), program)
 
 
@@ -197,7 +206,7 @@ def _kernel(x: Array, *arrays: Array, axes: Any, program: Any) -> Array:
         parts = _lay_out(jnp, steps, lambda weights: pack_groups(program.stored(weights)))
         steps = PackedStack(jnp.concatenate(parts, 1), program)
     rows = x.reshape(len(steps.data), -1, x.shape[-1])
-    result = native.typed((*rows.shape[:2], steps.program.outputs))
+    result = typed((*rows.shape[:2], steps.program.outputs))
     operands = rows, jnp.asarray(steps.program.codes()), steps.data
     y = native.call("dense_stack", operands, result, rounds=steps.program.format == "bfloat16")
     return y.reshape(*x.shape[:-1], y.shape[-1])

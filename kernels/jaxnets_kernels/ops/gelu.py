@@ -1,4 +1,4 @@
-"""The exact GELU, for `jaxnets.layers`."""
+"""The exact GELU, which is the one activation with an op of its own."""
 
 from typing import Any
 
@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxnets_kernels import native
+from jaxnets_kernels._maths import typed
 from jaxnets_kernels.ops.activations import PLAIN, activate
 from jaxnets_kernels.ops.op import Op
 
@@ -27,7 +28,7 @@ def _backward(g: Array, x: Array, *, axes: Any) -> Array:
 def _op(name: str, reference: Any) -> Op:
     def in_cpp(*arrays: Array, axes: Any) -> Array:
         wide = [array.astype(jnp.float32) for array in arrays]
-        return native.call(name, wide, native.typed(wide[0].shape)).astype(arrays[0].dtype)
+        return native.call(name, wide, typed(wide[0].shape)).astype(arrays[0].dtype)
 
     def is_faster(x: Any, *others: Any, axes: Any) -> bool:
         """XLA fuses a small GELU with its neighbours, which beats a kernel call."""

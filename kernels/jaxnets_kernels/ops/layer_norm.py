@@ -12,9 +12,9 @@ from jax.typing import ArrayLike
 from jaxnets_kernels import native, pallas
 from jaxnets_kernels._arguments import compiled, to_float, to_number
 from jaxnets_kernels._backends import Rule, never
-from jaxnets_kernels._maths import Axes, count, group_shape, sum_to, total, widen
+from jaxnets_kernels._maths import Axes, count, group_shape, sum_to, total, typed, widen
 from jaxnets_kernels.ops.factors import along_last_axis
-from jaxnets_kernels.ops.op import Op
+from jaxnets_kernels.ops.op import Op, same_shape
 
 
 def layer_norm(
@@ -122,15 +122,15 @@ def _chunk_rows(rows: int) -> int:
 
 
 def _native_forward(x: Array, scale: Array, bias: Array, **settings: Any) -> Any:
-    result, chunk_rows = native.typed(x.shape, x.dtype), _chunk_rows(x.shape[1])
+    result, chunk_rows = typed(x.shape, x.dtype), _chunk_rows(x.shape[1])
     return native.call("layer_norm", [x, scale, bias], result, chunk_rows=chunk_rows, **settings)
 
 
 def _native_backward(x: Array, scale: Array, g: Array, **settings: Any) -> Any:
     groups, rows, width = x.shape
     chunk_rows = _chunk_rows(rows)
-    partial = native.typed((groups, -(-rows // chunk_rows), width))
-    results = native.typed(x.shape, x.dtype), partial, partial
+    partial = typed((groups, -(-rows // chunk_rows), width))
+    results = typed(x.shape, x.dtype), partial, partial
     dx, *sums = native.call(
         "layer_norm_backward", [x, scale, g], results, chunk_rows=chunk_rows, **settings
     )
@@ -149,10 +149,6 @@ def _op(name: str, reference: Rule, in_cpp: Rule, vectors: int, **options: Any) 
     return Op(name, reference, implementations, core_ndim=1, **options)
 
 
-def _like_first(x: Any, *others: Any, **settings: Any) -> list[Any]:
-    return [x.shape]
-
-
 FORWARD = _op(
     "layer_norm",
     _forward,
@@ -160,7 +156,7 @@ FORWARD = _op(
     vectors=2,
     broadcasts=[1, 2],
     factors=along_last_axis(results=1),
-    result_shapes=_like_first,
+    result_shapes=same_shape,
 )
 BACKWARD = _op(
     "layer_norm_backward",
@@ -171,7 +167,7 @@ BACKWARD = _op(
     merge=total,
     results_like=lambda x, scale, g, **settings: (x, scale, scale),
 )
-TANGENT = Op("layer_norm_tangent", _tangent, core_ndim=1, result_shapes=_like_first)
+TANGENT = Op("layer_norm_tangent", _tangent, core_ndim=1, result_shapes=same_shape)
 
 
 @FORWARD.define_jvp

@@ -9,8 +9,7 @@ from jax.typing import ArrayLike
 from jaxnets_kernels import native, pallas
 from jaxnets_kernels._arguments import Axis, compiled, to_axes, to_float, to_float_pair, to_mask
 from jaxnets_kernels._maths import Axes, keep, shifted, total, widen
-from jaxnets_kernels.ops.op import Op
-from jaxnets_kernels.ops.softmax import same_shape
+from jaxnets_kernels.ops.op import Op, same_shape
 
 
 @compiled("axis")

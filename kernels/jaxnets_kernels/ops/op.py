@@ -202,6 +202,18 @@ def _with_bound_precision(rule: Rule) -> Rule:
     return restored
 
 
+def same_shape(x: Any, *others: Any, **settings: Any) -> list[tuple[int, ...]]:
+    """The `result_shapes` of an op whose one result is shaped like its first operand."""
+    return [x.shape]
+
+
+def shape_of_like(
+    g: Any, other: Any, like: Any, *rest: Any, **settings: Any
+) -> list[tuple[int, ...]]:
+    """The `result_shapes` of a product's gradient, whose third operand is its `like`."""
+    return [like.shape]
+
+
 def with_others_fixed(function: Rule, operands: Sequence[Any], chosen: list[int]) -> Rule:
     """Returns `function` as a function of the `chosen` operands, with the others fixed."""
 

@@ -10,9 +10,10 @@ from jax import Array
 
 from jaxnets_kernels import native
 from jaxnets_kernels._backends import Implementation, always
-from jaxnets_kernels._maths import widen
+from jaxnets_kernels._maths import typed, widen
 from jaxnets_kernels.formats import FORMATS, STRIP, Layout, Packed
-from jaxnets_kernels.native.direct import aligned, run_on_matrix
+from jaxnets_kernels.native.direct import run_on_matrix
+from jaxnets_kernels.native.memory import aligned_empty
 from jaxnets_kernels.ops.op import Op
 
 
@@ -42,7 +43,7 @@ def pack(weight: Any, *, narrow: bool = False, rounds: bool = False) -> Packed:
         layout = Layout(weight.shape, "bfloat16", name)
     else:
         layout = Layout(weight.shape, *["bfloat16" if rounds else name] * 2)
-    data = aligned((1, *layout.packed_shape), np.uint32)
+    data = aligned_empty((1, *layout.packed_shape), np.uint32)
     run_on_matrix("pack", weight, [], [data], format=FORMATS[layout.format].number)
     return Packed(data[0], layout)
 
@@ -57,7 +58,7 @@ def _is_widened(weight: np.ndarray) -> bool:
 def pack_groups(weights: Array) -> Array:
     """Emits the kernel that packs `(groups, inputs, outputs)` into `(groups, strips, words)`."""
     (groups, depth, width), name = weights.shape, weights.dtype.name
-    result = native.typed((groups, *Layout((depth, width), name, name).packed_shape), np.uint32)
+    result = typed((groups, *Layout((depth, width), name, name).packed_shape), np.uint32)
     matrix: Any = {"depth": depth, "width": width, "stride": width, "transposed": False}
     return native.call("pack", [weights], result, format=FORMATS[name].number, **matrix)
 

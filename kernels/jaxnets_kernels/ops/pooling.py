@@ -11,7 +11,7 @@ from jax import Array, lax
 
 from jaxnets_kernels import native
 from jaxnets_kernels._backends import Rule
-from jaxnets_kernels._maths import keep, widen
+from jaxnets_kernels._maths import keep, typed, widen
 from jaxnets_kernels.ops.op import Op
 from jaxnets_kernels.ops.windows import (
     Window,
@@ -121,7 +121,7 @@ def _backward(x: Array, g: Array, **settings: Any) -> Array:
 def _native_forward(x: Array, *, axes: Any, windows: Windows, takes_max: bool) -> Array:
     shape = output_shape(x, windows, x.shape[-1])
     operands = as_images(x, windows), as_operand(windows)
-    result = native.typed(image_shape(shape, windows))
+    result = typed(image_shape(shape, windows))
     y = native.call("pool", operands, result, takes_max=takes_max)
     return y.reshape(shape).astype(x.dtype)
 
@@ -129,7 +129,7 @@ def _native_forward(x: Array, *, axes: Any, windows: Windows, takes_max: bool) -
 def _native_backward(x: Array, g: Array, *, axes: Any, windows: Windows, takes_max: bool) -> Array:
     images = as_images(x, windows)
     operands = images if takes_max else native.ABSENT, as_operand(windows), as_images(g, windows)
-    dx = native.call("pool_backward", operands, native.typed(images.shape), takes_max=takes_max)
+    dx = native.call("pool_backward", operands, typed(images.shape), takes_max=takes_max)
     return dx.reshape(x.shape).astype(x.dtype)
 
 

@@ -19,7 +19,7 @@ from jax.nn import sigmoid
 
 from jaxnets_kernels import native
 from jaxnets_kernels._backends import Implementation
-from jaxnets_kernels._maths import in_groups, keep, product
+from jaxnets_kernels._maths import in_groups, keep, product, typed
 from jaxnets_kernels.ops.dense import add_bias, multiply
 from jaxnets_kernels.ops.op import Op
 from jaxnets_kernels.precision import is_marked
@@ -187,7 +187,7 @@ def _kernel(reference: Any, suffix: str, shared: Sequence[int]) -> list[Implemen
         grouped = in_groups(operands[0], *(operands[i] for i in shared), core_ndim=2)
         for i, weight in zip(shared, grouped, strict=True):
             flat[i] = weight
-        results = [native.typed(result.shape) for result in types]
+        results = [typed(result.shape) for result in types]
         return native.call(cell + suffix, flat, results, rounds=is_marked(), reverse=reverse)
 
     return [native.implementation(in_cpp, _is_faster)]

@@ -10,10 +10,9 @@ from jax import Array, lax
 
 from jaxnets_kernels import native
 from jaxnets_kernels._backends import always
-from jaxnets_kernels._maths import widen
-from jaxnets_kernels.ops.attention_ops import in_rows
+from jaxnets_kernels._maths import typed, widen
 from jaxnets_kernels.ops.factors import Factors
-from jaxnets_kernels.ops.op import Op
+from jaxnets_kernels.ops.op import Op, same_shape
 
 
 @dataclasses.dataclass(frozen=True)
@@ -36,7 +35,7 @@ class Rotation:
         if positions is not None and positions.dtype != np.int32:
             positions = positions.astype(np.float32)
         rates = np.stack([-rates, rates], 1).ravel() if self.interleaved else rates
-        return [in_rows(jax.tree.map(widen, positions), x), rates], {
+        return [native.in_rows(jax.tree.map(widen, positions), x), rates], {
             "size": self.size,
             "interleaved": self.interleaved,
         }
@@ -65,8 +64,8 @@ def _reference(x: Array, positions: Array, *, axes: Any, rotation: Rotation) -> 
 
 def _native(x: Array, positions: Array, *, axes: Any, rotation: Rotation) -> Array:
     positions = jnp.broadcast_to(positions, (*positions.shape[:-2], x.shape[-2], 1))
-    rows, (others, numbers) = in_rows(widen(x), x), rotation.for_kernel(positions, x)
-    y: Array = native.call("rotate", [rows, *others], native.typed(rows.shape), **numbers)
+    rows, (others, numbers) = native.in_rows(widen(x), x), rotation.for_kernel(positions, x)
+    y: Array = native.call("rotate", [rows, *others], typed(rows.shape), **numbers)
     return y.reshape(x.shape).astype(x.dtype)
 
 
@@ -81,7 +80,7 @@ ROTATE = Op(
     broadcasts=[1],
     core_ndim=1,
     factors=_factors,
-    result_shapes=lambda x, positions, **settings: [x.shape],
+    result_shapes=same_shape,
 )
 
 

@@ -9,7 +9,7 @@ from jax.typing import ArrayLike
 from jaxnets_kernels import native, pallas
 from jaxnets_kernels._arguments import Axis, compiled, to_axes, to_float, to_float_pair, to_mask
 from jaxnets_kernels._maths import Axes, keep, peak, total, widen
-from jaxnets_kernels.ops.op import Op
+from jaxnets_kernels.ops.op import Op, same_shape
 
 
 @compiled("axis", "quiet")
@@ -67,10 +67,6 @@ def _forward(x: Array, mask: Array | None = None, *, axes: Axes, quiet: bool) ->
 def _backward(g: Array, y: Array, mask: Array | None = None, *, axes: Axes) -> Array:
     g, weights = keep(widen(g), mask), keep(widen(y), mask)
     return keep(weights * (g - total(weights * g, axes)), mask).astype(y.dtype)
-
-
-def same_shape(x: Any, *others: Any, **settings: Any) -> Any:
-    return [x.shape]
 
 
 SOFTMAX = Op(

@@ -10,6 +10,7 @@ from jax import Array, lax
 from jax.experimental.mosaic.gpu import TiledLayout
 from jax.experimental.pallas import mosaic_gpu
 
+from jaxnets_kernels._compat import mosaic_interpreter_params
 from jaxnets_kernels.pallas.tiling import LANES, WARPS, Tiling
 
 plgpu: Any = mosaic_gpu
@@ -22,11 +23,8 @@ _interpret: contextvars.ContextVar[Any] = contextvars.ContextVar("interpret", de
 @contextlib.contextmanager
 def interpreted() -> Iterator[None]:
     """Kernels traced in here run on the CPU, with checks of bounds and races. For tests."""
-    if _OLD:
-        from jax._src.pallas.mosaic_gpu.interpret.params import InterpretGPUParams as Params
-    else:
-        Params = plgpu.InterpretGPUParams  # type: ignore[misc]
-    token = _interpret.set(Params(detect_races=True))
+    params = mosaic_interpreter_params() if _OLD else plgpu.InterpretGPUParams
+    token = _interpret.set(params(detect_races=True))
     try:
         yield
     finally:

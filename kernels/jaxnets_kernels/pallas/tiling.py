@@ -29,8 +29,6 @@ class Tiling:
     Spare warps and lanes repeat the work of others.
     """
 
-    """Each pair is (down the rows, across the columns). Spare warps and lanes repeat the work."""
-
     regime: str
     tile: Pair
     warps: Pair

@@ -8,9 +8,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxnets_kernels._maths import typed
 from jaxnets_kernels.ops.activations import FUSED_IN_TRAINING, NAMES, RAMP, activate
 from jaxnets_kernels.ops.gelu import activate_fastest
-from jaxnets_kernels.rewrite.graph import Graph, Node, scalar, typed
+from jaxnets_kernels.rewrite.graph import Graph, Node, scalar
 from jaxnets_kernels.rewrite.passes import FUSE, RECOGNISE
 from jaxnets_kernels.rewrite.reading import read
 from jaxnets_kernels.rewrite.views import Source, either_way

@@ -12,10 +12,11 @@ from typing import Any, NamedTuple
 import numpy as np
 from jax import lax
 
+from jaxnets_kernels._maths import typed
 from jaxnets_kernels.ops.explicit_attention import Pairs, attend_explicitly
 from jaxnets_kernels.rewrite.arithmetic import number, scaling
 from jaxnets_kernels.rewrite.dense import precision_of
-from jaxnets_kernels.rewrite.graph import Node, call, op, typed
+from jaxnets_kernels.rewrite.graph import Node, call, op
 from jaxnets_kernels.rewrite.passes import RECOGNISE
 from jaxnets_kernels.rewrite.softmax import softmax_of
 from jaxnets_kernels.rewrite.views import (

@@ -10,11 +10,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxnets_kernels.ops.convolution import Epilogue, Packed, convolve
+from jaxnets_kernels._maths import typed
+from jaxnets_kernels.ops.convolution import Epilogue, PackedFilters, convolve
 from jaxnets_kernels.ops.pooling import MOST_SLICES, kernel_is_faster, pool
 from jaxnets_kernels.ops.windows import Window, Windows
 from jaxnets_kernels.rewrite.dense import precision_of
-from jaxnets_kernels.rewrite.graph import Node, call, op, scalar, typed
+from jaxnets_kernels.rewrite.graph import Node, call, op, scalar
 from jaxnets_kernels.rewrite.passes import FUSE, RECOGNISE, SIMPLIFY
 from jaxnets_kernels.rewrite.views import (
     Source,
@@ -57,7 +58,7 @@ def _convolution(node: Node) -> Node | None:
 def _our_convolution(node: Node) -> Node | None:
     (x, *arrays), params = node.inputs, node.params
     weight, epilogue = jax.tree.unflatten(params["form"], arrays)
-    if isinstance(weight, Packed):
+    if isinstance(weight, PackedFilters):
         return None
     vectors = [a for a in (epilogue.scale, epilogue.shift) if a]
     is_mapped = any(math.prod(a.shape[:-2]) != 1 for a in (weight, *vectors))

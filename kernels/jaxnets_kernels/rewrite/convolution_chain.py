@@ -4,8 +4,9 @@ import dataclasses
 import math
 
 from jaxnets_kernels._backends import INTERNAL
+from jaxnets_kernels._maths import typed
 from jaxnets_kernels.ops.convolution_chain import MOST_LAYERS, Layer, convolve_chain
-from jaxnets_kernels.rewrite.graph import Node, op, typed
+from jaxnets_kernels.rewrite.graph import Node, op
 from jaxnets_kernels.rewrite.passes import CHAIN
 
 _FEWEST_VALUES = 1 << 16  # in a batch between two layers; fewer are in cache anyway
@@ -55,7 +56,7 @@ def _layer(node: Node) -> Layer | None:
     # A packed node has no shape, and only the number of outputs matters here.
     shaped = dataclasses.replace(layer, weight=typed(node.shape[-1:]))
     is_worth_it = shaped.fits_kernel(x) and _images(node) >= 4 * shaped.fewest_images(x)
-    is_packed = weight.kind == "packed"
+    is_packed = weight.kind == "precomputed"
     return layer if is_packed and is_worth_it and not _may_suit_winograd(x, layer) else None
 
 

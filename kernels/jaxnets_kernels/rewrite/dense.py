@@ -9,10 +9,11 @@ from typing import Any
 import jax
 from jax import lax
 
+from jaxnets_kernels._maths import typed
 from jaxnets_kernels.formats import is_worth_packing
 from jaxnets_kernels.ops.dense import Transposed, project
 from jaxnets_kernels.precision import BFLOAT16
-from jaxnets_kernels.rewrite.graph import Node, call, op, typed
+from jaxnets_kernels.rewrite.graph import Node, call, op
 from jaxnets_kernels.rewrite.known import widened
 from jaxnets_kernels.rewrite.passes import FINISH, FUSE, RECOGNISE
 from jaxnets_kernels.rewrite.reading import PRODUCT_PRIMITIVES

@@ -15,7 +15,8 @@ class Node:
 
     Attributes:
         kind: The name of its primitive, or of the function given to `call`; or `"input"`,
-            `"constant"`, or `"result"` for one of the values of an operation that has several.
+            `"constant"`, `"precomputed"` for a packed or converted weight, or `"result"` for one of
+            the values of an operation that has several.
         function: Computes the value as `function(*inputs, **params)`.
         inputs: Nodes.
         params: Its settings. Those of a `call` may hold nodes too, at any depth.
@@ -125,10 +126,6 @@ def _detach(user: Node, operands: Iterable[Node]) -> None:
         node.users.remove(user)
         if not node.users:
             pending += [(node, operand) for operand in node.operands]
-
-
-def typed(shape: Iterable[int], dtype: Any = np.float32) -> jax.ShapeDtypeStruct:
-    return jax.ShapeDtypeStruct(tuple(shape), dtype)
 
 
 def call(function: Callable[..., Any], *inputs: Node, like: Any, **params: Any) -> Node:

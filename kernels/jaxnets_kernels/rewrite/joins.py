@@ -5,9 +5,10 @@ from typing import Any
 import numpy as np
 from jax import lax
 
+from jaxnets_kernels._maths import typed
 from jaxnets_kernels.ops.dense_stack import Step, dense_stack, is_stack, precisions
 from jaxnets_kernels.ops.joint import Projection, project_gated, project_jointly
-from jaxnets_kernels.rewrite.graph import Node, call, constant, in_order, op, result, typed
+from jaxnets_kernels.rewrite.graph import Node, call, constant, in_order, op, result
 from jaxnets_kernels.rewrite.passes import JOIN
 from jaxnets_kernels.rewrite.views import (
     as_vector,

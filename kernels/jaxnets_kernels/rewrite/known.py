@@ -9,8 +9,9 @@ import jax
 import numpy as np
 from jax import lax
 
+from jaxnets_kernels._maths import typed
 from jaxnets_kernels.formats import FLOAT_DTYPES
-from jaxnets_kernels.rewrite.graph import Graph, Node, call, in_order, placeholder, typed
+from jaxnets_kernels.rewrite.graph import Graph, Node, call, in_order, placeholder
 from jaxnets_kernels.rewrite.stored import Stored
 from jaxnets_kernels.rewrite.views import is_reshape, is_view
 
@@ -87,7 +88,7 @@ class Known:
     def is_computed_ahead(self, node: Node) -> bool:
         """Whether the node is known, and is more than another copy of an array."""
         if node.shape is None:  # of an operation with several values, it is those that count
-            return node.kind == "packed"
+            return node.kind == "precomputed"
         is_copy = (
             is_view(node)
             or node.kind == "Transposed"
@@ -95,9 +96,9 @@ class Known:
         )
         return self.has_weights(node) and not is_copy
 
-    def packed(self, function: Callable[[], Any], description: Hashable) -> Node:
+    def precomputed(self, function: Callable[[], Any], description: Hashable) -> Node:
         """Returns a known node whose value is `function()`, a pytree of arrays."""
-        self._enter(node := Node("packed", function, (), {}, None), description, True)
+        self._enter(node := Node("precomputed", function, (), {}, None), description, True)
         return node
 
     def value(self, last: Node) -> Any:

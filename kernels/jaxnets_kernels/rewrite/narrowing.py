@@ -8,7 +8,8 @@ from typing import Any
 
 from jax import lax
 
-from jaxnets_kernels.rewrite.graph import Graph, Node, call, typed
+from jaxnets_kernels._maths import typed
+from jaxnets_kernels.rewrite.graph import Graph, Node, call
 
 # Each vector of the result comes from the same vector of every operand, or of the first alone.
 _ELEMENTWISE = "add", "sub", "mul", "select_n", "activation", "jaxnets_layer_norm"

@@ -8,10 +8,11 @@ import numpy as np
 from jax import lax
 
 from jaxnets_kernels._backends import INTERNAL
+from jaxnets_kernels._maths import typed
 from jaxnets_kernels.ops.batch_norm import batch_norm
 from jaxnets_kernels.ops.layer_norm import normalize
 from jaxnets_kernels.rewrite.arithmetic import Lines, number, scaling
-from jaxnets_kernels.rewrite.graph import Node, call, constant, in_order, op, result, typed
+from jaxnets_kernels.rewrite.graph import Node, call, constant, in_order, op, result
 from jaxnets_kernels.rewrite.passes import RECOGNISE
 from jaxnets_kernels.rewrite.views import (
     as_vector,

@@ -58,7 +58,7 @@ def _packed(source: Node, packing: Packing, known: Known, rounds: bool = False) 
             stored.held = packed, packing
         return packed
 
-    return known.packed(compute, (packing, known[source], rounds))
+    return known.precomputed(compute, (packing, known[source], rounds))
 
 
 def _rounds(node: Node) -> bool:
@@ -102,7 +102,7 @@ def packed_steps(steps: Any, known: Known) -> Node | None:
     if known.is_traced or not all(array in known for array in arrays):
         return None
     description = structure, *(known[array] for array in arrays)
-    return known.packed(lambda: pack_stack(jax.tree.map(known.value, steps)), description)
+    return known.precomputed(lambda: pack_stack(jax.tree.map(known.value, steps)), description)
 
 
 def _stack(node: Node, known: Known) -> None:

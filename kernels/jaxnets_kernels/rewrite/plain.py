@@ -8,8 +8,9 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from jaxnets_kernels.precision import BFLOAT16, PREFIX
-from jaxnets_kernels.rewrite.graph import Graph, Node, call, typed
+from jaxnets_kernels._maths import typed
+from jaxnets_kernels.precision import BFLOAT16, ROUNDED_PREFIX
+from jaxnets_kernels.rewrite.graph import Graph, Node, call
 from jaxnets_kernels.rewrite.known import Known, is_widening, widened
 from jaxnets_kernels.rewrite.reading import PRODUCT_PRIMITIVES
 from jaxnets_kernels.rewrite.views import is_view
@@ -30,7 +31,7 @@ def lay_out_weights(graph: Graph, known: Known) -> None:
 def _rounds(node: Node) -> bool:
     """A convolution in groups is left out, since a depthwise one does not round."""
     is_marked = node.params["precision"] == BFLOAT16 and node.params.get("groups", 1) == 1
-    return is_marked or node.equation.primitive.name.startswith(PREFIX)
+    return is_marked or node.equation.primitive.name.startswith(ROUNDED_PREFIX)
 
 
 def _laid_out(weight: Node, rounds: bool, known: Known, is_transposed: bool = False) -> Node:
@@ -42,7 +43,7 @@ def _laid_out(weight: Node, rounds: bool, known: Known, is_transposed: bool = Fa
     source = weight.inputs[0] if is_widening(weight) else weight
 
     def made(function: Any, shape: tuple[int, ...], dtype: Any) -> Node:
-        node = known.packed(lambda: function(known.value(source)), (function, known[source]))
+        node = known.precomputed(lambda: function(known.value(source)), (function, known[source]))
         return call(jnp.asarray, node, like=typed(shape, dtype))
 
     if rounds and weight.is_float32 and not source.is_bfloat16:

@@ -114,7 +114,7 @@ class Traced:
             operands = dict.fromkeys([*(a for node in later for a in node.operands), *ends])
             # Packing may drop an array, so what reads it as it is comes first.
             ahead = sorted(
-                filter(known.is_computed_ahead, operands), key=lambda a: a.kind == "packed"
+                filter(known.is_computed_ahead, operands), key=lambda a: a.kind == "precomputed"
             )
             for node in ahead:  # one at a time, so that the host holds no second copy of them all
                 if sharding not in known[node].placed:

@@ -9,7 +9,7 @@ import jax
 import numpy as np
 from jax.extend import core
 
-from jaxnets_kernels.precision import PREFIX
+from jaxnets_kernels.precision import ROUNDED_PREFIX
 from jaxnets_kernels.rewrite.graph import Graph, Node, constant, placeholder, result
 
 PRODUCT_PRIMITIVES = "dot_general", "conv_general_dilated", "jaxnets_dense", "jaxnets_convolution"
@@ -77,8 +77,8 @@ def _read(
 def _kind(equation: Any) -> str:
     """A product that names an algorithm matches no pattern, unless it is ours, which rounds."""
     name = equation.primitive.name
-    if name.startswith(PREFIX):
-        return name.removeprefix(PREFIX)
+    if name.startswith(ROUNDED_PREFIX):
+        return name.removeprefix(ROUNDED_PREFIX)
     names_one = isinstance(equation.params.get("precision"), _ALGORITHMS)
     return f"{name}_by_algorithm" if names_one else name
 

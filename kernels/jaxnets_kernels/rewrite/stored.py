@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxnets_kernels.native.direct import aligned
+from jaxnets_kernels.native.memory import aligned_empty
 from jaxnets_kernels.ops.packing import pack
 
 
@@ -71,7 +71,7 @@ class Stored:
         elif isinstance(array, jax.Array) and not _is_whole(array):
             data = jnp.copy(array)
         else:
-            data = aligned(array.shape, own)
+            data = aligned_empty(array.shape, own)
             data[...] = array
         is_weak = getattr(array, "weak_type", False)
         return cls(

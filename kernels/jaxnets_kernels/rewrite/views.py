@@ -7,7 +7,8 @@ from typing import NamedTuple
 import numpy as np
 from jax import lax
 
-from jaxnets_kernels.rewrite.graph import Node, call, typed
+from jaxnets_kernels._maths import typed
+from jaxnets_kernels.rewrite.graph import Node, call
 from jaxnets_kernels.rewrite.passes import FUSE, SIMPLIFY
 
 _VIEWS = "reshape", "squeeze", "broadcast_in_dim", "transpose"
@@ -104,12 +105,12 @@ class Source(NamedTuple):
     views: list[Node]
 
     @classmethod
-    def of(cls, node: Node, *kinds: str) -> "Source | None":
+    def of(cls, node: Node, kind: str) -> "Source | None":
         views: list[Node] = []
         while len(node.users) == 1 and is_view(node):
             views.insert(0, node)
             node = node.inputs[0]
-        return cls(node, views) if len(node.users) == 1 and node.kind in kinds else None
+        return cls(node, views) if len(node.users) == 1 and node.kind == kind else None
 
     @property
     def end(self) -> Node:
