@@ -19,7 +19,7 @@ from jaxnets.checkpoint import Checkpoint
 from jaxnets.layers._base import FrozenState, Layer, Params, State
 from jaxnets.layers._checks import check_key, check_mask, check_model
 from jaxnets.layers._composite import Composite
-from jaxnets.layers._paths import subtree, walk
+from jaxnets.layers._paths import layers_of, subtree
 from jaxnets.layers._registry import built_in
 
 Builder = Callable[[nnx.Rngs], nnx.Module]
@@ -114,7 +114,7 @@ class ToFlax(nnx.Module):
 
 def _may_need_key(model: Layer) -> bool:
     """Returns False only if `apply_train` is certain to compute the same as `apply`."""
-    layers = [model, *dict(walk(model)).values()]
+    layers = layers_of(model).values()
     unknown = (isinstance(layer, Composite) and not layer._is_built_in for layer in layers)
     return model._has_training_mode or any(unknown)
 

@@ -105,6 +105,15 @@ def test_dropout_deep_in_a_model_is_on_in_training(model):
     assert not np.allclose(call(module, X), call(module, X))
 
 
+def test_a_users_block_in_a_scan_trains_with_keys():
+    class Jittered(jn.Composite):
+        def forward(self, run, x, mask):
+            return x + jax.random.normal(run.key(), x.shape) if run.training else x
+
+    module = jn.interop.to_flax(jn.Scan(Jittered(), 2), {})
+    assert not np.allclose(module(X), module(X))
+
+
 def test_two_converted_modules_drop_different_elements():
     first, second = (jn.interop.to_flax(jn.Dropout(0.5), {})(jnp.ones(100)) for _ in range(2))
     assert 25 < np.sum(first != second) < 75

@@ -20,6 +20,7 @@ from jaxnets.interop._onnx.sizes import FUNCTIONS
 from jaxnets.layers._base import Layer
 from jaxnets.layers._containers import takes_one_array
 from jaxnets.layers._embedding import Embedding
+from jaxnets.layers._patches import Patches
 from jaxnets.layers._run import check_keywords
 
 
@@ -113,7 +114,7 @@ def prepare(
         _resolve_axes(dynamic_axes, inputs, others),
     )
     return ExportSpec(
-        _without_embedding_dtype(model),
+        _without_output_dtypes(model),
         jax.tree.map(_at_least_float32, weights),
         inputs | others,
         structure,
@@ -175,20 +176,17 @@ def _at_least_float32(leaf: Any) -> Any:
     return np.asarray(leaf, np.float32 if narrow else None)
 
 
-def _without_embedding_dtype(setting: Any) -> Any:
-    """Copies a layer, or one of its fields, so that no embedding casts its output to 16 bits."""
+def _without_output_dtypes(setting: Any) -> Any:
+    """Copies a layer, or one of its fields, so that no layer casts its output to 16 bits."""
     if type(setting) in (tuple, list):
-        return type(setting)(map(_without_embedding_dtype, setting))
+        return type(setting)(map(_without_output_dtypes, setting))
     if not (isinstance(setting, Layer) and dataclasses.is_dataclass(setting)):
         return setting
     layer = copy.copy(setting)
     for field in dataclasses.fields(layer):
-        rounds = isinstance(layer, Embedding) and field.name == "dtype"
-        object.__setattr__(
-            layer,
-            field.name,
-            None if rounds else _without_embedding_dtype(getattr(layer, field.name)),
-        )
+        rounds = isinstance(layer, Embedding | Patches) and field.name == "dtype"
+        value = None if rounds else _without_output_dtypes(getattr(layer, field.name))
+        object.__setattr__(layer, field.name, value)
     return layer
 
 

@@ -245,6 +245,13 @@ def test_a_bfloat16_model_becomes_float32(tmp_path):
     assert model.layers[0].dtype == "bfloat16"
 
 
+def test_bfloat16_patches_become_float32(tmp_path):
+    model, x = jn.Patches(3, 4, 2), normal(2, 4, 4, 3)
+    params, narrow = weights(model)[0], jn.Patches(3, 4, 2, dtype="bfloat16")
+    jn.interop.export_onnx(tmp_path / "a.onnx", narrow, params, example=x)
+    assert_allclose(run(tmp_path / "a.onnx", x), model.apply(params, x), atol=1e-5)
+
+
 def test_a_float64_model_stays_float64(tmp_path):
     model, x = jn.MLP([4, 3, 2], "tanh"), np.random.default_rng(0).random((5, 4))
     params = jax.tree.map(lambda a: a.astype(float) / 3, weights(model)[0])
