@@ -16,7 +16,7 @@ from hypothesis import strategies as st
 from numpy.testing import assert_array_equal
 
 import jaxnets as jn
-from jaxnets.predictor import _chunks
+from jaxnets.predictor import _batched, _chunks
 from tests.kernels.cases import assert_close, normal
 from tests.support import compilations, needs_native, run
 
@@ -192,23 +192,23 @@ def test_chunks_cover_the_rows_with_little_padding(rows, largest, devices):
 def test_the_chunk_follows_the_largest_array():
     wide = jn.batched(lambda x: jnp.outer(x, x).max(), devices=jax.devices("cpu")[:1])
     assert_array_equal(wide(np.ones((3, 256))), [1, 1, 1])
-    (engine,) = wide._engines._values.values()
-    assert engine.sizes[-1] * 256 * 256 * 4 == _chunks.CPU_BYTES
+    (chunked,) = wide._chunked._values.values()
+    assert chunked.sizes[-1] * 256 * 256 * 4 == _chunks.CPU_BYTES
 
 
 def test_each_device_gets_its_share_of_the_rows():
     devices = jax.devices("cpu")
     predict = jn.Predictor(MODEL, PARAMS, devices=devices, chunk_size=1024)
     assert_close(predict(X), expected(X))
-    (engine,) = predict._batched._engines._values.values()
-    text = engine.compiled(1024).executable.as_text()
+    (chunked,) = predict._batched._chunked._values.values()
+    text = chunked.compiled(1024).executable.as_text()
     assert f"f32[{1024 // len(devices)},5]" in text
     assert "all-" not in text
 
 
 @pytest.mark.parametrize("is_host_memory", [True, False], ids=["as on CPU", "as on a GPU"])
 def test_jax_arrays_stay_on_their_devices(monkeypatch, is_host_memory):
-    monkeypatch.setattr(_chunks, "_is_host_memory", lambda devices: is_host_memory)
+    monkeypatch.setattr(_batched, "_is_host_memory", lambda devices: is_host_memory)
     predict, devices = jn.Predictor(MODEL, PARAMS, chunk_size=64), jax.devices("cpu")
     rows = jax.NamedSharding(jax.make_mesh((2,), ("rows",), devices=devices[2:]), jax.P("rows"))
     for count, place in (101, devices[1]), (0, devices[1]), (100, rows):

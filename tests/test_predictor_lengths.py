@@ -11,7 +11,7 @@ from numpy.testing import assert_allclose
 
 import jaxnets as jn
 from jaxnets.layers._positions import TokenTypes
-from jaxnets.predictor import _chunks, _program
+from jaxnets.predictor import _batched, _program
 from tests.layers.support import random_params
 from tests.support import compilations
 
@@ -55,7 +55,7 @@ def test_sequences_with_no_mask_are_padded_too():
 
 @pytest.mark.parametrize("is_host_memory", [True, False], ids=["as on CPU", "as on a GPU"])
 def test_only_the_results_that_have_a_length_are_cut_back(is_host_memory, monkeypatch):
-    monkeypatch.setattr(_chunks, "_is_host_memory", lambda devices: is_host_memory)
+    monkeypatch.setattr(_batched, "_is_host_memory", lambda devices: is_host_memory)
     both = jn.Parallel(jn.GlobalAvgPool1D(), jn.Activation("tanh"), merge=None)
     model = jn.Sequential(WORDS, jn.GRU(4, 8, bidirectional=True), both)  # 16 features, as padded
     predict = jn.Predictor(model, random_params(model))
@@ -93,7 +93,7 @@ def test_a_model_that_may_notice_padding_gets_none(layer):
 
 
 def test_compiled_programs_are_bounded_apart_from_those_of_warmup(monkeypatch):
-    for module in _program, _chunks:
+    for module in _program, _batched:
         monkeypatch.setattr(module, "MOST_PROGRAMS", 3)
     predict, client = jn.Predictor(jn.Lambda(jnp.cumsum), {}, chunk_size=1), jax.devices()[0].client
     predict.warmup(np.ones((1, 99)))

@@ -138,7 +138,9 @@ class Decoder:
         positions = jnp.maximum(positions, 0)
         extra: Any = {"positions": positions} if "positions" in body._keywords else {}
         if self.cache:
-            before = carry["model"] if mask is None else _uncounting(body, carry["model"], mask)
+            before = (
+                carry["model"] if mask is None else _rewind_positions(body, carry["model"], mask)
+            )
             y, carry["model"] = body.run(
                 params, ids, carry=before, mask=mask, state=state, **extra, **source
             )
@@ -157,10 +159,8 @@ class Decoder:
             jnp.concatenate([carry["mask"], mask], -1),
         )
         ids, mask = (array[..., : carry["ids"].shape[-1]] for array in _padding_last(*joined))
-        count, source = (
-            min(ids.shape[-1], context_of(body) or ids.shape[-1]),
-            carry.get("source", {}),
-        )
+        count = min(ids.shape[-1], context_of(body) or ids.shape[-1])
+        source = carry.get("source", {})
         y = body.apply(params, ids[..., :count], mask=mask[..., :count], state=state, **source)
         last = jnp.take_along_axis(y, carry["lengths"][..., None, None] - 1, -2)[..., 0, :]
         return last, carry | {"ids": ids, "mask": mask}
@@ -227,7 +227,7 @@ def _padding_last(ids: Array, mask: Array) -> tuple[Array, Array]:
     return jnp.take_along_axis(ids, order, -1), jnp.take_along_axis(mask, order, -1)
 
 
-def _uncounting(layer: Any, carry: Any, mask: Array) -> Any:
+def _rewind_positions(layer: Any, carry: Any, mask: Array) -> Any:
     """Returns the carry with each count of positions set back by the padding that comes first.
 
     A user's composite need not pass `positions=` on, so they cannot be given that way alone.
@@ -238,7 +238,8 @@ def _uncounting(layer: Any, carry: Any, mask: Array) -> Any:
         return carry
     children = getattr(layer, "_unrolled", layer)._children
     return {
-        n: _uncounting(children[n], own, mask) if n in children else own for n, own in carry.items()
+        n: _rewind_positions(children[n], own, mask) if n in children else own
+        for n, own in carry.items()
     }
 
 

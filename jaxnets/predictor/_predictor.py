@@ -18,8 +18,8 @@ from jaxnets.layers._base import Layer, Params, State
 from jaxnets.layers._embedding import InnerIds
 from jaxnets.layers._run import check_keywords
 from jaxnets.predictor import _inputs
-from jaxnets.predictor._chunks import Batched, over_batches
-from jaxnets.predictor._program import MOST_PROGRAMS, Recent
+from jaxnets.predictor._batched import Batched, over_batches
+from jaxnets.predictor._program import MOST_PROGRAMS, LRUCache
 from jaxnets_kernels import (
     MOST_DIRECT_WEIGHTS,
     DirectStack,
@@ -93,7 +93,8 @@ class Predictor:
         is_built_in = _inputs.is_built_in(model)
         settings: Any = weights, 0, ("x", "mask", "keywords"), dtype
         options: Any = self._options | {"is_built_in": is_built_in, "shardings": shardings}
-        self._batched, self._ids = Batched(apply, *settings, **options), (ids := InnerIds(model))
+        self._batched = Batched(apply, *settings, **options)
+        self._ids = ids = InnerIds(model)
         self._find_ids = Batched(lambda arrays, *row: ids.find(*arrays, *row), *settings, **options)
 
         chosen, size = self._batched._devices, sum(math.prod(a.shape) for a in weights.stored)
@@ -106,7 +107,7 @@ class Predictor:
         if is_direct and is_built_in and self._width:
             self._stack = self._find_stack(np.zeros((1, self._width), np.float32))
         elif is_direct and (takes_features or not is_built_in):
-            self._stacks = Recent[DirectStack | None](MOST_PROGRAMS)
+            self._stacks = LRUCache[DirectStack | None](MOST_PROGRAMS)
 
     def __repr__(self) -> str:
         return f"Predictor({self._model!r})"
@@ -188,12 +189,8 @@ class Predictor:
 
     def _stack_for(self, x: Any, mask: Any) -> DirectStack | None:
         """Returns the kernel that runs the whole model on NumPy's memory, if the input fits it."""
-        if (
-            mask is not None
-            or type(x) is not np.ndarray
-            or x.ndim < 2
-            or x.dtype.kind not in "fiub"
-        ):
+        is_plain = type(x) is np.ndarray and x.ndim > 1 and x.dtype.kind in "fiub"
+        if mask is not None or not is_plain:
             return None
         if self._stacks is not None:
             return self._stacks.get((x.shape[1:], x.dtype), lambda: self._find_stack(x))

@@ -11,12 +11,9 @@ from typing import Any, Generic, NamedTuple, TypeVar
 import jax
 import jax.numpy as jnp
 
-from jaxnets._devices import (
-    Shardings,
-    check_not_forked,
-    without_mesh,
-)
+from jaxnets._devices import Shardings, check_not_forked, without_mesh
 from jaxnets._lazy import without_collecting
+from jaxnets._trees import types_of
 from jaxnets.layers._pass import one_program
 from jaxnets.predictor import _cache
 from jaxnets_kernels import PackedStack, Traced, Weights, is_for_our_kernels, with_precision
@@ -25,7 +22,7 @@ MOST_PROGRAMS = 48  # each takes from half a megabyte to a few
 T = TypeVar("T")
 
 
-class Recent(Generic[T]):
+class LRUCache(Generic[T]):
     """The `most` values that were used last, and any that are pinned. Threads may share it."""
 
     def __init__(self, most: int) -> None:
@@ -46,10 +43,10 @@ class Recent(Generic[T]):
                 pass
         with self._lock:
             value = self._values[key] = self._values[key] if key in self._values else make()
-            self._pinned.update([key] * pin)
-            for old in [own for own in list(self._values) if own not in self._pinned][
-                : -self._most
-            ]:
+            if pin:
+                self._pinned.add(key)
+            unpinned = [own for own in list(self._values) if own not in self._pinned]
+            for old in unpinned[: -self._most]:
                 del self._values[old]
             return value
 
@@ -100,7 +97,7 @@ class Program:
         # The rewrite reads the default precision too, to tell "float32" from "highest".
         self._weights, self._default = weights, None if precision == "bfloat16" else precision
         self._is_built_in, self._donated, self._around = is_built_in, (2,) * donates, around
-        self._compiled = Recent[Compiled](MOST_PROGRAMS)
+        self._compiled = LRUCache[Compiled](MOST_PROGRAMS)
 
     def __call__(self, shardings: Shardings, *arguments: Any) -> Any:
         return self.compiled(shardings, *arguments)(*arguments)
@@ -119,7 +116,7 @@ class Program:
 
     def trace(self, *arguments: Any) -> Traced:
         with one_program(unrolls=is_for_our_kernels() and not self._weights.may_be_split):
-            return self._weights.trace(self._function, *jax.tree.map(_type_of, arguments))
+            return self._weights.trace(self._function, *types_of(arguments))
 
     def as_stack(self, *arguments: Any) -> PackedStack | None:
         """Returns the whole function as one kernel's weights, if it is a small dense network."""
@@ -143,7 +140,7 @@ class Program:
 
     def _prepare(self, shardings: Shardings, arguments: Any) -> tuple[Any, Any, bool]:
         """Returns the rewritten program, what it needs ahead, and whether it may go on disk."""
-        whole, rows, types = shardings.replicated, shardings.rows, jax.tree.map(_type_of, arguments)
+        whole, rows, types = shardings.replicated, shardings.rows, types_of(arguments)
         traced = self.trace(*types)
         with jax.default_matmul_precision(self._default):
             run, *ahead = traced.stage(whole)
@@ -156,11 +153,6 @@ class Program:
         may_be_kept = self._is_built_in or not _cache.holds_arrays(traced.jaxpr)
         on_mesh = jax.tree.map(lambda a: a.update(sharding=rows), types[-1])  # ops look at its axes
         return jitted.trace(ahead[0], types[:-1], on_mesh), ahead, may_be_kept
-
-
-def _type_of(array: Any) -> jax.ShapeDtypeStruct:
-    dtype = jax.dtypes.canonicalize_dtype(array.dtype, allow_extended_dtype=True)
-    return jax.ShapeDtypeStruct(array.shape, dtype, weak_type=getattr(array, "weak_type", False))
 
 
 @contextlib.contextmanager
