@@ -14,13 +14,21 @@ from jaxnets._io.source import MOST_RECORD_BYTES, Source, check_expansion, choos
 PARQUET, WORKBOOK = re.compile(rb"PAR1\x15"), re.compile(rb"(?s)PK\x03\x04.*xl/")
 
 
+def import_openpyxl(file: object) -> Any:
+    return import_extra("openpyxl", "xlsx", f"{file} is a workbook, which")
+
+
+def import_parquet(file: object) -> Any:
+    return import_extra("pyarrow.parquet", "parquet", f"{file} is Parquet, which")
+
+
 def sheet_rows(source: Source, default_part: str = "") -> Iterator[tuple[int, list[Any]]]:
     """Yields the number and the cells of each row of one sheet.
 
     The sheet is the one that the user named, or else the one called `default_part`, or else the
     first visible one that has data.
     """
-    openpyxl = import_extra("openpyxl", "xlsx", f"{source.name} is a workbook, which")
+    openpyxl = import_openpyxl(source.name)
     file, unescape = io.BytesIO(source.read()), openpyxl.utils.escape.unescape
     try:
         unpacked = sum(member.file_size for member in zipfile.ZipFile(file).infolist())
@@ -51,7 +59,7 @@ def parquet_rows(source: Source) -> Iterator[tuple[int, Any]]:
     """Yields the number of each row, and the row as a dict by column name."""
     if not (path := source.path):
         raise InputError(f"{source.name} is Parquet, so it cannot be piped or gzipped")
-    parquet = import_extra("pyarrow.parquet", "parquet", f"{source.name} is Parquet, which")
+    parquet = import_parquet(source.name)
     from pyarrow import ArrowException
 
     name, packed, number = source.name, path.stat().st_size, 0

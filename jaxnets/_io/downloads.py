@@ -18,6 +18,10 @@ class Unavailable(Exception):
     """A download failed. The message is a clause that gives the reason, for a longer sentence."""
 
 
+def is_offline() -> bool:
+    return os.environ.get("JAXNETS_OFFLINE", "0") not in ("", "0")
+
+
 def cache_folder() -> Path:
     import platformdirs
 
@@ -77,7 +81,7 @@ def _download(url: str, checksum: str, folder: str) -> dict[str, bytes]:
 
 def fetch(sources: Sequence[dict[str, str]], names: Sequence[str], folder: Path) -> None:
     """Puts the named files into `folder`, from the first source, `{url: checksum}`, that works."""
-    if os.environ.get("JAXNETS_OFFLINE", "0") not in ("", "0"):
+    if is_offline():
         raise Unavailable("JAXNETS_OFFLINE forbids downloading it")
     faults = []
     for source in sources:

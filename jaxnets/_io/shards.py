@@ -1,8 +1,9 @@
 """Arrays that are split among devices, in an Orbax folder to which each process writes its part."""
 
+import contextlib
 import errno
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -25,23 +26,27 @@ def _location(folder: Path) -> Any:
     return epath.Path(folder.resolve())
 
 
+@contextlib.contextmanager
+def _as_os_error() -> Iterator[None]:
+    try:
+        yield
+    except ValueError as error:  # TensorStore's class for whatever the file system refuses
+        raise OSError(errno.EIO, " ".join(str(error).split())[:200]) from error
+
+
 def write_own_part(folder: Path, arrays: Sequence[Array]) -> None:
     """Every process calls this for an empty folder, and then one calls `finish`."""
     import orbax.checkpoint as ocp
 
     tree = {str(number): array for number, array in enumerate(arrays)}
-    try:
+    with _as_os_error():
         _handler().save(_location(folder), args=ocp.args.PyTreeSave(tree))
-    except ValueError as error:  # TensorStore's class for whatever the file system refuses
-        raise OSError(errno.EIO, " ".join(str(error).split())[:200]) from error
 
 
 def finish(folder: Path) -> None:
     """Joins the processes' parts, and waits until they are on the disk."""
-    try:
+    with _as_os_error():
         _handler().finalize(_location(folder))
-    except ValueError as error:
-        raise OSError(errno.EIO, " ".join(str(error).split())[:200]) from error
     for path in (folder, *folder.rglob("*")):
         sync(path)
 

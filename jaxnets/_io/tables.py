@@ -14,8 +14,9 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import IO, Any
 
-from jaxnets._errors import InputError, import_extra, notice
+from jaxnets._errors import InputError, notice
 from jaxnets._io import cells
+from jaxnets._io.binary import import_openpyxl, import_parquet
 from jaxnets._io.writing import replacing
 
 _EXCEL_ROWS, _EXCEL_COLUMNS, _EXCEL_CHARACTERS = 1 << 20, 1 << 14, 32_767
@@ -60,7 +61,7 @@ class Rows:
     def keys(self) -> list[Any]:
         """Those of the records' columns. With no records, the headings or the schema give them."""
         if self.parquet:
-            return _parquet(self.path).read_schema(self.parquet).names
+            return import_parquet(self.path).read_schema(self.parquet).names
         has_indices = 0 in self._keys or not self._keys
         return [*dict.fromkeys(range(len(self.headings or ()) * has_indices)) | self._keys]
 
@@ -69,16 +70,21 @@ class Rows:
         return self.headings is not None or any(type(key) is str for key in self.keys)
 
     def names(self, unique: bool) -> list[Any]:
-        """Returns every column's name. An added one never has that of another."""
+        """Returns every column's name.
+
+        An added one never has that of another. With `unique`, nor does one of the records' own.
+        """
         headings = dict(enumerate(self.headings or ()))
-        own = [key if type(key) is str else headings.get(key) for key in self.keys]
-        names, taken = [] if unique else own, set() if unique else set(map(cells.as_text, own))
-        for i, given in enumerate([*own * unique, *self.added], 1):
+        own: list[Any] = [key if type(key) is str else headings.get(key) for key in self.keys]
+        names, to_name = ([], [*own, *self.added]) if unique else (own, [*self.added])
+        taken = set(map(cells.as_text, names))
+        for i, given in enumerate(to_name, 1):
             name = base = given if type(given) is str and given else cells.as_text(given) or str(i)
             suffix = 1
             while name in taken:
                 name = f"{base}_{(suffix := suffix + 1)}"
-            names, taken = [*names, name], taken | {name}
+            names.append(name)
+            taken.add(name)
         return names
 
     def filled(self, record: Any, values: Sequence[Any]) -> list[Any]:
@@ -129,12 +135,8 @@ def _write_json_lines(file: IO[bytes], rows: Rows) -> None:
                 )
 
 
-def _openpyxl(path: Path) -> Any:
-    return import_extra("openpyxl", "xlsx", f"{path} is a workbook, which")
-
-
 def _write_workbook(file: IO[bytes], rows: Rows) -> None:
-    openpyxl = _openpyxl(rows.path)
+    openpyxl = import_openpyxl(rows.path)
     sheet = (book := openpyxl.Workbook(write_only=True)).create_sheet()
 
     def cell(value: Any, number: int) -> Any:
@@ -153,10 +155,6 @@ def _write_workbook(file: IO[bytes], rows: Rows) -> None:
         for number, row in enumerate(rows.lists(), 1):
             sheet.append([cell(value, number) for value in row])
     book.save(file)
-
-
-def _parquet(path: Path) -> Any:
-    return import_extra("pyarrow.parquet", "parquet", f"{path} is Parquet, which")
 
 
 def _write_parquet(file: IO[bytes], rows: Rows) -> None:
@@ -178,7 +176,7 @@ def _write_parquet(file: IO[bytes], rows: Rows) -> None:
 
     names, width = rows.names(unique=True), len(rows.keys)
     if rows.parquet:
-        schema = _parquet(rows.path).read_schema(rows.parquet)
+        schema = import_parquet(rows.path).read_schema(rows.parquet)
         converters: list[Callable[[Any], Any]] = [lambda value: value] * width
     else:
         types = [pa.null()] * width
@@ -190,7 +188,7 @@ def _write_parquet(file: IO[bytes], rows: Rows) -> None:
     for name, kind in zip(names[width:], rows.added.values(), strict=True):
         schema = schema.append(pa.field(name, simple.get(kind) or pa.list_(simple[kind[0]])))
     converters += [cells.as_arrow_value] * len(rows.added)
-    with _parquet(rows.path).ParquetWriter(file, schema) as writer:
+    with import_parquet(rows.path).ParquetWriter(file, schema) as writer:
         for batch in columns():
             each = zip(converters, batch, schema.types, strict=True)
             arrays = [pa.array(list(map(convert, own)), kind) for convert, own, kind in each]
@@ -218,7 +216,7 @@ def writing_table(path: Path, added: Mapping[str, Any]) -> Iterator[Rows]:
     The type of an `added` column is `str` or `float`, or a tuple of one of them for lists.
     """
     suffix = path.suffix.lower()
-    if check_library := {".xlsx": _openpyxl, ".parquet": _parquet}.get(suffix):
+    if check_library := {".xlsx": import_openpyxl, ".parquet": import_parquet}.get(suffix):
         check_library(path)
     # The usual folder for temporary files may be in memory.
     with replacing(path) as file, tempfile.TemporaryFile(dir=path.resolve().parent) as spool:
