@@ -38,23 +38,23 @@ class Distortion(jn.Layer):
     def apply_train(
         self, params: Any, x: Any, *, key: jax.Array, mask: Any = None, state: Any = None
     ) -> tuple[jax.Array, Any]:
-        dice = jax.random.uniform(key, (len(x), 7), minval=-1)
-        return self._warped(self._weighed(x[..., 0], dice[:, 0]), dice[:, 1:])[..., None], {}
+        draws = jax.random.uniform(key, (len(x), 7), minval=-1)
+        return self._warped(self._thickened(x[..., 0], draws[:, 0]), draws[:, 1:])[..., None], {}
 
-    def _weighed(self, images: jax.Array, dice: jax.Array) -> jax.Array:
+    def _thickened(self, images: jax.Array, draws: jax.Array) -> jax.Array:
         """Thickens or thins strokes. Images are pooled as channels, since that is fastest."""
-        ink, share = jnp.moveaxis(images, 0, -1), self.weight * dice[None, None]
+        ink, share = jnp.moveaxis(images, 0, -1), self.weight * draws[None, None]
         widest = jn.MaxPool2D(3, stride=1, padding="same")
         sign = jnp.where(share > 0, 1.0, -1.0)
         change = sign * widest.apply({}, sign * ink) - ink
         return jnp.moveaxis(ink + jnp.where(share > 0, share, -share / 2) * change, -1, 0)
 
-    def _warped(self, images: jax.Array, dice: jax.Array) -> jax.Array:
+    def _warped(self, images: jax.Array, draws: jax.Array) -> jax.Array:
         """Samples bilinearly. `map_coordinates` would take a third of a training step."""
-        (count, height, width), dice = images.shape, dice.T[..., None, None]
+        (count, height, width), draws = images.shape, draws.T[..., None, None]
         y, x = jnp.indices((1, height, width), float)[1:]
         y, x = y - (height - 1) / 2, x - (width - 1) / 2
-        stretch, slant, shift = 1 + self.stretch * dice[:2], self.slant * dice[2:4], dice[4:]
+        stretch, slant, shift = 1 + self.stretch * draws[:2], self.slant * draws[2:4], draws[4:]
         # Coordinates outside the image are clipped to a blank margin, two pixels wide.
         rows = (height + 3) / 2 + self.shift * shift[0] + stretch[0] * y + slant[0] * x
         columns = (width + 3) / 2 + self.shift * shift[1] + stretch[1] * x + slant[1] * y
