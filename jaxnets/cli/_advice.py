@@ -55,8 +55,7 @@ def _has_room(scores: Mapping[str, Any]) -> bool:
 
 
 def _is_prose(whole: str, texts: int) -> bool:
-    has_phrases = len(whole.split()) >= 2 * texts or len(whole.encode(errors="replace")) > 2 * len(
-        whole
-    )
+    has_no_spaces = len(whole.encode(errors="replace")) > 2 * len(whole)  # as Chinese and Thai
+    has_phrases = has_no_spaces or len(whole.split()) >= 2 * texts
     signs = len(_SIGNS_AND_DIGITS.findall(whole))
     return has_phrases and signs < _MOST_SIGNS_AND_DIGITS * len(whole)

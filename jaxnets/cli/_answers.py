@@ -50,14 +50,13 @@ class Answers(abc.ABC):
         return (f"{line}\t{printable(_in_words(reasons))}" for line, reasons in pairs)
 
     def objects(self, texts: list[Text], rows: list[int]) -> Iterable[str]:
-        found = (
-            self._of(texts, "object")[0]
-            if not self._options.explain
-            else (
+        if self._options.explain:
+            found: Iterable[Any] = (
                 own | {"explanation": [[piece, float(f"{share:.6g}")] for piece, share in reasons]}
                 for own, reasons in self._explained(texts, "object")
             )
-        )
+        else:
+            found = self._of(texts, "object")[0]
         return (json.dumps(own | {"row": row}) for own, row in zip(found, rows, strict=True))
 
     def cells(self, texts: list[Text]) -> list[tuple[Any, ...]]:
@@ -112,7 +111,8 @@ class Labels(Answers):
         if self._gives_lists or form == "object":
             chosen = self._model._task.choose(found, *self._limits)
             lists = (own if sure else None for own, sure in zip(chosen, is_sure, strict=True))
-            return map(getattr(self, f"_as_{form}"), found.astype(float), lists), best
+            forms: Any = {"line": self._as_line, "cells": self._as_cells, "object": self._as_object}
+            return map(forms[form], found.astype(float), lists), best
         names = [*self._shown, ""] if form == "line" else [*self._names, None]
         labels = [names[i] for i in np.where(is_sure, best, -1).tolist()]
         if form == "line":

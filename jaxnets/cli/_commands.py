@@ -1,7 +1,6 @@
 """The `jaxnets` command's arguments. A command's module is imported only when it runs."""
 
 import argparse
-import math
 import pkgutil
 from collections.abc import Callable, Sequence
 
@@ -149,15 +148,6 @@ def _embed(parser: Parser) -> None:
     _add_file_options(parser, labelled=False, pairs=False)
 
 
-def _within(low: float, high: float, kind: type = float) -> Callable[[str], float]:
-    def number(text: str) -> float:
-        if not low <= (value := kind(text)) <= high:
-            raise argparse.ArgumentTypeError(f"expected a number from {low} to {high}, got {text}")
-        return value
-
-    return number
-
-
 def _generate(parser: Parser) -> None:
     add = parser.add_argument
     about = (
@@ -179,21 +169,16 @@ def _generate(parser: Parser) -> None:
     )
     add("--stop", action="append", metavar="TEXT", help="end before this text; may be repeated")
     about = "above 1, makes repeated tokens less likely (default: the model's own)"
-    add("--repetition-penalty", type=_within(1e-6, math.inf), metavar="X", help=about)
+    add("--repetition-penalty", type=float, metavar="X", help=about)
     add("--adapters", metavar="FOLDER", help="LoRA adapters, from PEFT or jaxnets")
     add("--revision", metavar="NAME", help="a branch, tag or commit on the hub")
     _add_speed_options(parser)
     about = "With none of these, it takes the likeliest token at each step."
     add = parser.add_argument_group("sampling", about).add_argument
-    add("--temperature", type=_within(0, math.inf), metavar="T", help="divides the logits")
+    add("--temperature", type=float, metavar="T", help="divides the logits")
     add("--top-k", type=int, metavar="K", help="draw from the K likeliest tokens")
-    add(
-        "--top-p",
-        type=_within(0, 1),
-        metavar="P",
-        help="draw from the fewest that have probability P",
-    )
-    add("--seed", type=_within(0, 2**32 - 1, int), metavar="N", help="makes the text repeatable")
+    add("--top-p", type=float, metavar="P", help="draw from the fewest that have probability P")
+    add("--seed", type=int, metavar="N", help="makes the text repeatable")
 
 
 def _export(parser: Parser) -> None:
@@ -229,25 +214,22 @@ def _parser() -> Parser:
     parser.add_argument("--version", action="version", version=f"jaxnets {jaxnets.__version__}")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
 
-    def add(name: str, function: str, about: str) -> Parser:
+    def add(name: str, add_options: Callable[[Parser], None], function: str, about: str) -> None:
         subparser = commands.add_parser(name, help=about, description=about)
         subparser.set_defaults(command=name, function=f"jaxnets.cli.{function}")
-        return subparser
+        add_options(subparser)
 
-    _train(
-        add("train", "_labelled:train", "train a model on files of texts, with labels or scores")
-    )
-    _eval(
-        add("eval", "_labelled:evaluate", "test a model on a file of texts, with labels or scores")
-    )
+    labelled = "with labels or scores"
+    add("train", _train, "_labelled:train", f"train a model on files of texts, {labelled}")
+    add("eval", _eval, "_labelled:evaluate", f"test a model on a file of texts, {labelled}")
     about = "give each text's class or score, or a model's output for each row of numbers"
-    _predict(add("predict", "_predict:predict", about))
-    _embed(add("embed", "_embed:embed", "turn a file of texts into a pretrained encoder's vectors"))
-    _generate(
-        add("generate", "_generate:generate", "print a language model's text as it writes it")
+    add("predict", _predict, "_predict:predict", about)
+    add("embed", _embed, "_embed:embed", "turn a file of texts into a pretrained encoder's vectors")
+    add(
+        "generate", _generate, "_generate:generate", "print a language model's text as it writes it"
     )
-    _export(add("export", "_export:export", "write a model as ONNX, C, JavaScript or Fortran"))
-    _info(add("info", "_info:info", "show versions, devices and back ends"))
+    add("export", _export, "_export:export", "write a model as ONNX, C, JavaScript or Fortran")
+    add("info", _info, "_info:info", "show versions, devices and back ends")
     return parser
 
 

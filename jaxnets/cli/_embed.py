@@ -9,8 +9,8 @@ from jaxnets._errors import notice
 from jaxnets._io.source import split_part
 from jaxnets.cli._arrays import output_path, writing_npy
 from jaxnets.cli._reading import reading
-from jaxnets.text._encoder import TEXTS_AT_ONCE, Encoder, counter
-from jaxnets.text._reading import Columns, Fed, feed_texts
+from jaxnets.text._encoder import TEXTS_AT_ONCE, Encoder, progress_counter
+from jaxnets.text._reading import Columns, TextBatch, feed_texts
 from jaxnets.text._tokenizers.cuts import Cuts
 from jaxnets.training._progress import show_progress
 
@@ -30,9 +30,9 @@ def embed(options: argparse.Namespace) -> None:
         writing_npy(output) as write,
         show_progress(0, 0, True, "Embedding") as display,
     ):
-        count, total = counter(display), 0
+        count, total = progress_counter(display), 0
 
-        def consume(batch: Fed) -> None:
+        def consume(batch: TextBatch) -> None:
             nonlocal total
             many = total >= TEXTS_AT_ONCE
             write(encoder._embed(batch.texts, prompt, options.normalize, count, cuts, many))

@@ -15,7 +15,7 @@ from jaxnets._errors import DAMAGE, InputError, printable
 from jaxnets._io.writing import check_export, write_export
 from jaxnets._transforms.quantize import quantize
 from jaxnets.cli._export_texts import Graph, export_source, reads_texts, text_graph
-from jaxnets.cli._models import existing, first_layer, input_width, is_ours, load_model
+from jaxnets.cli._models import existing, first_sized_layer, input_width, is_ours, load_model
 from jaxnets.interop._fortran.export import module_name
 from jaxnets.layers._embedding import Embedding, EmbeddingBag
 
@@ -28,7 +28,7 @@ _MOST_NUMBERS = 2**27  # in an example input; a file states its shape in a few b
 def _input_spec(path: Path, saved: checkpoint.Checkpoint) -> Any:
     if "input" in saved.metadata:
         return saved.metadata["input"]
-    if isinstance(first_layer(saved.model), Embedding | EmbeddingBag):
+    if isinstance(first_sized_layer(saved.model), Embedding | EmbeddingBag):
         return _runs.OF_TEXTS["input"]
     if width := input_width(saved.model):
         return {"shape": ["batch", width], "dtype": "float32"}
@@ -73,8 +73,12 @@ def _report(path: Path) -> None:
             print(f"{name} is " + (f"{least} to {greatest}" if greatest else f"at least {least}"))
 
 
-def _export_fortran(source: Path, target: Path) -> None:
-    path = source / _runs.MODEL if source.is_dir() else source
+def _model_file(run_or_file: str) -> Path:
+    path = existing(run_or_file)
+    return path / _runs.MODEL if path.is_dir() else path
+
+
+def _export_fortran(path: Path, target: Path) -> None:
     # A Fortran library's file is text, and may have more digits than float32 holds.
     interop.export_fortran(target, *load_model(path, None if is_ours(path) else "float64"))
     print(printable(f"Wrote {target} ({target.stat().st_size:,} bytes). In your program:"))
@@ -98,7 +102,7 @@ def _export_graph(source: Path, target: Path, graph: Graph, spec: Any, int8: boo
 
 def _export_onnx(options: argparse.Namespace, target: Path) -> None:
     if not reads_texts(options.run):
-        path = source / _runs.MODEL if (source := existing(options.run)).is_dir() else source
+        path = _model_file(options.run)
         saved = load_model(path)
         metadata = {name: saved.metadata.get(name) for name in ("classes", "input_names")}
         graph = Graph(saved, metadata, None)
@@ -128,4 +132,4 @@ def export(options: argparse.Namespace) -> None:
     elif options.int8:
         raise InputError("--int8 is for --onnx; a Fortran module has no int8 weights")
     else:
-        _export_fortran(existing(options.run), Path(options.fortran).expanduser())
+        _export_fortran(_model_file(options.run), Path(options.fortran).expanduser())

@@ -78,7 +78,7 @@ def _of_encoder(encoder: Encoder) -> Graph:
 
     prompt, tokenizer = encoder._prompt(None, None), encoder._tokenizer.tokenizer
     skipped = (
-        encoder._tokenizer.count_opening(prompt) if prompt and not encoder._pools_prompt else 0
+        encoder._tokenizer.prompt_length(prompt) if prompt and not encoder._pools_prompt else 0
     )
     if prompt:
         steps = filter(None, [normalizers.Prepend(prompt), tokenizer.normalizer])

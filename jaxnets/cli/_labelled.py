@@ -14,7 +14,7 @@ from jaxnets._errors import InputError, notice, printable
 from jaxnets._io.source import split_part
 from jaxnets._runs import has_classifier
 from jaxnets.cli._outcome import Outcome, Test
-from jaxnets.cli._reading import columns_of_run, describe_columns, reading
+from jaxnets.cli._reading import columns_of_run, columns_to_json, reading
 from jaxnets.cli._results import (
     check_overlap,
     mention_shared,
@@ -98,11 +98,11 @@ def _hold_out(examples: TrainingSet, copies: str, seed: int) -> tuple[np.ndarray
     held = examples.hold_out(count, copies, seed)
     scored = np.zeros_like(held)
     scored[examples.unseen(np.flatnonzero(held))] = True
-    if spoilt := held.sum() - scored.sum():
+    if leaked := held.sum() - scored.sum():
         cause = "This run keeps an earlier release's split"
         notice(
             f"{cause if examples.given_groups is None else 'This run keeps each group whole'}, so "
-            f"{spoilt:,} of its {held.sum():,} held-out rows have near copies in training; they "
+            f"{leaked:,} of its {held.sum():,} held-out rows have near copies in training; they "
             "are left out of the score."
         )
     return held, scored
@@ -124,8 +124,9 @@ def train(options: argparse.Namespace) -> None:
     if data.are_scores:
         examples = TrainingSet.of_scores(data.texts, data.labels, None, data.groups)
     else:
-        labels = data.labels, classes, data.multi_label
-        examples = TrainingSet.of(data.texts, *labels, None, None, data.groups)
+        examples = TrainingSet.of(
+            data.texts, data.labels, classes, data.multi_label, None, None, data.groups
+        )
     counts = _count_copies(examples, data.name)
     # A linear model takes seconds to fit, so after its test it is fitted again on all the rows.
     # Any other is trained on the split, and a resumed one must keep the split that it began on.
@@ -168,7 +169,7 @@ def train(options: argparse.Namespace) -> None:
     trained = rows if refit else rows - int(held.sum())
     metrics = {
         "dataset": " + ".join(Path(name).name for name in dict.fromkeys(files or [data.name])),
-        "columns": describe_columns(data.columns),
+        "columns": columns_to_json(data.columns),
         "train_examples": trained,
         "held_out": options.test is None,
         "refitted": refit,
@@ -191,11 +192,8 @@ def evaluate(options: argparse.Namespace) -> None:
     if options.label_separator and not multi_label:
         raise InputError(f"{options.run} gives a text one label; leave out --label-separator")
     kind = {"multi_label": multi_label, "scores": isinstance(classifier, Regressor)}
-    how, earlier = (
-        reading(options, **kind, pairs=classifier._pairs),
-        columns_of_run(Path(options.run)),
-    )
-    data = read_examples(options.file, how, earlier)
+    how = reading(options, **kind, pairs=classifier._pairs)
+    data = read_examples(options.file, how, columns_of_run(Path(options.run)))
     outcome = Outcome.of(classifier, _as_test(data, classifier._names, options.allow_new_labels))
     overlap = check_overlap(classifier, data.texts, data.name)
     if options.json:

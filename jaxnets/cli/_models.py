@@ -37,18 +37,18 @@ def load_model(path: Path, dtype: str | None = None) -> checkpoint.Checkpoint:
     return checkpoint.load(path) if ours else load_fortran(path, dtype=dtype or "float32")
 
 
-def first_layer(layer: Layer) -> Layer | None:
+def first_sized_layer(layer: Layer) -> Layer | None:
     """The first layer that constrains the input, looking past activations and dropout."""
     if not (isinstance(layer, Sequential | Residual | MLP) and layer._shares_input_type):
         return layer
     children = layer._children.values()
     shaped = (child for child in children if not isinstance(child, Activation | Dropout))
-    return next(map(first_layer, shaped), None)
+    return next(map(first_sized_layer, shaped), None)
 
 
 def input_width(model: Layer) -> int | None:
     """The number of features that the model takes, or None if its first layer does not say."""
-    layer = first_layer(model)
+    layer = first_sized_layer(model)
     if isinstance(layer, Standardize | BatchNorm | LayerNorm | RMSNorm):
         return layer.features
     return layer.inputs if isinstance(layer, Dense | Int8Dense) else None

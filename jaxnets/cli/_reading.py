@@ -17,16 +17,18 @@ def reading(options: argparse.Namespace, **known: Any) -> Reading:
         raise InputError("this model reads single texts; leave out --pair")
     if (flags := options.label_columns) and (options.label is not None or len(flags) < 2):
         raise InputError("--label-columns takes two or more, in place of --label")
-    text, label = (
-        options.pair or options.text,
-        (options.label, None, flags, options.label_separator),
+    columns = Columns(
+        text=options.pair or options.text,
+        label=options.label,
+        flags=flags,
+        separator=options.label_separator,
+        pair=bool(options.pair),
     )
-    columns = Columns(text, *label, pair=bool(options.pair))
     files = {"label_file": options.label_file, "rejected": options.rejected}
     return Reading(columns, options.encoding, options.header, options.lines, **files | known)
 
 
-def describe_columns(columns: Columns) -> dict[str, Any]:
+def columns_to_json(columns: Columns) -> dict[str, Any]:
     """The columns in the form that `metrics.json` records."""
     usual = "text", "label", "width"
     return {key: value for key, value in vars(columns).items() if value or key in usual}

@@ -22,7 +22,7 @@ from jaxnets._transforms.quantize import quantize
 from jaxnets._trees import has_float64
 from jaxnets.cli._arrays import mapped_npy, output_path, writing_npy
 from jaxnets.cli._models import input_width, load_model
-from jaxnets.cli._tables import read_table
+from jaxnets.cli._numeric_table import read_table
 from jaxnets.interop._floats import to_dtype
 from jaxnets.predictor import Predictor
 

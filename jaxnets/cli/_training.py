@@ -43,7 +43,8 @@ def _class_weights(text: str) -> str | dict[str, float]:
 
 
 def data_parser(prog: str, description: str | None) -> argparse.ArgumentParser:
-    # A script's own option may have the name of a newer one here, and then takes its place.
+    # A script's own option may have the name of one here, and then takes its place. So that its
+    # value is not read as ours, each option that a release adds has a `dest` with an underscore.
     parser = Parser(prog, description=description, conflict_handler="resolve")
     about = "the data set's folder (default: in $JAXNETS_DATA or the cache, else downloaded)"
     parser.add_argument("--data", metavar="FOLDER", help=about)

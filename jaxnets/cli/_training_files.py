@@ -7,7 +7,8 @@ from typing import Any
 
 from jaxnets._errors import InputError, notice
 from jaxnets.cli._reading import reading
-from jaxnets.text._labels import check_classes, warn_of_lists, warn_of_scores
+from jaxnets.text._label_lists import warn_of_lists
+from jaxnets.text._labels import check_classes, warn_of_scores
 from jaxnets.text._reading import Examples, Reading, read_examples
 from jaxnets.text._recipes.options import Defaults
 
@@ -51,7 +52,7 @@ def _read_each(files: list[str], how: Reading) -> list[Examples]:
 def _joined(parts: list[Examples]) -> Examples:
     lists: Any = {
         name: list(itertools.chain.from_iterable(vars(part)[name] or () for part in parts)) or None
-        for name in ("texts", "labels", "weights", "rows", "groups")
+        for name in Examples.ROW_FIELDS
     }
     places = {label: own for part in parts[::-1] for label, own in part.first_places.items()}
     name = " + ".join(part.name for part in parts[:3]) + " + ..." * (len(parts) > 3)
@@ -80,10 +81,8 @@ def read_training(options: argparse.Namespace, defaults: Defaults) -> tuple[Exam
             warn_of_lists(data.name, data.labels, "for several labels, pass --multi-label")
         warn_of_scores(data.name, data.first_places, "to predict a number, pass --regression")
     remedy = f"; if column {data.columns.label!r} is not the label, choose with --label"
-    if (
-        all(label.lstrip("-").isdecimal() for label in data.first_places)
-        and len(data.first_places) > 1
-    ):
+    are_integers = all(label.lstrip("-").isdecimal() for label in data.first_places)
+    if are_integers and len(data.first_places) > 1:
         remedy += ", or to predict a number, pass --regression"
     rows = sum(map(len, data.labels)) if data.multi_label else len(data.texts)
     check_classes(data.name, data.first_places, rows, "" if data.columns.flags else remedy)

@@ -10,8 +10,8 @@ from jaxnets._errors import InputError
 from jaxnets._interrupts import interruptible
 from jaxnets._io import PathLike
 from jaxnets.text._examples import TrainingSet
+from jaxnets.text._holding import constructor
 from jaxnets.text._labels import key_of
-from jaxnets.text._running import constructor
 from jaxnets.text._tasks import Labelling, OneLabel
 from jaxnets.text._text_model import TextModel
 from jaxnets.text._texts import Text, as_strings

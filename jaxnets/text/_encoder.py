@@ -14,8 +14,8 @@ from jaxnets._io import PathLike
 from jaxnets._lazy import without_collecting
 from jaxnets._pretrained import hub
 from jaxnets.checkpoint import Checkpoint
-from jaxnets.text._holding import Holder
-from jaxnets.text._running import Runner, constructor
+from jaxnets.text._holding import Holder, constructor
+from jaxnets.text._running import Runner
 from jaxnets.text._texts import as_texts
 from jaxnets.text._tokenizers.cuts import Cuts
 from jaxnets.text._tokenizers.subwords import Subwords
@@ -116,7 +116,7 @@ class Encoder(Holder):
             if not progress or len(texts) < FEWEST_SHOWN:
                 return self._embed(texts, prompt, normalize, lambda texts: None, cuts)
             with show_progress(len(texts), 0, True, "Embedding") as display:
-                return self._embed(texts, prompt, normalize, counter(display), cuts)
+                return self._embed(texts, prompt, normalize, progress_counter(display), cuts)
 
     def _embed(
         self,
@@ -132,7 +132,7 @@ class Encoder(Holder):
 
         run, keywords = self._prepared(new_runner), {}
         if prompt and not self._pools_prompt:
-            keywords["prompt_length"] = np.int32(self._tokenizer.count_opening(prompt))
+            keywords["prompt_length"] = np.int32(self._tokenizer.prompt_length(prompt))
         found = np.empty((len(texts), self.width), np.float32)
         for start in range(0, len(texts), TEXTS_AT_ONCE):
             some = [prompt + text for text in texts[start : start + TEXTS_AT_ONCE]]
@@ -171,7 +171,7 @@ class Encoder(Holder):
         return prompt
 
 
-def counter(display: Display) -> Callable[[int], None]:
+def progress_counter(display: Display) -> Callable[[int], None]:
     """Returns a function that advances `display` by a number of finished texts."""
     done, reported = 0, display.start
 

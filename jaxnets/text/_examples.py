@@ -13,14 +13,8 @@ import numpy as np
 from jaxnets._errors import InputError, RowCounts
 from jaxnets.text import _splits
 from jaxnets.text._copies import Copies, find_copies, group_by
-from jaxnets.text._labels import (
-    is_missing,
-    key_of,
-    name_of,
-    warn_of_lists,
-    warn_of_lookalikes,
-    warn_of_scores,
-)
+from jaxnets.text._label_lists import warn_of_lists
+from jaxnets.text._labels import is_missing, key_of, name_of, warn_of_lookalikes, warn_of_scores
 from jaxnets.text._tasks import Labelling, OneLabel, Score, SeveralLabels, Task
 from jaxnets.text._tasks.score import check_scores
 from jaxnets.text._texts import Text, are_pairs, as_list, as_strings, as_texts, each_half
@@ -241,9 +235,8 @@ def _without_blanks(task: Task, labels: list[Any]) -> tuple[list[Any], np.ndarra
     if not blanks:
         return labels, None
     if several:
-        return [
-            [a for a in own if not (isinstance(a, str) and a in blanks)] for own in labels
-        ], None
+        lists = [[a for a in own if not (isinstance(a, str) and a in blanks)] for own in labels]
+        return lists, None
     kept, counts = np.ones(len(labels), bool), RowCounts("labels", "position")
     for row, label in enumerate(labels):
         if isinstance(label, str) and label in blanks:

@@ -20,10 +20,8 @@ Span = tuple[int, int]
 def _tokens(text: str, version: int) -> list[Span]:
     """Returns where in `text` each of the featuriser's tokens starts and ends."""
     text = text[: ngrams.MOST_CHARACTERS]
-    places, found = (
-        origins(text, version),
-        ngrams.WORD_OR_SIGNS.finditer(fold(text, version).lower()),
-    )
+    places = origins(text, version)
+    found = ngrams.WORD_OR_SIGNS.finditer(fold(text, version).lower())
     return [(places[match.start()], places[match.end() - 1] + 1) for match in found]
 
 

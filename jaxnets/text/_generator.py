@@ -30,8 +30,7 @@ from jaxnets.predictor._inputs import context_of, encoder_of, prompt_context_of
 from jaxnets.predictor._sampling import Sampling
 from jaxnets.text._chat.conversations import Chats, Messages
 from jaxnets.text._generator_loop import MOST_ROWS, Loop
-from jaxnets.text._holding import Holder, replaceable
-from jaxnets.text._running import constructor
+from jaxnets.text._holding import Holder, constructor, replaceable
 from jaxnets.text._texts import as_list, as_texts
 from jaxnets.text._tokenizers.prompts import decode, decode_stream, encode_prompt, until
 from jaxnets.training._data import Batch
@@ -270,7 +269,7 @@ class Generator(Holder):
         if not all(isinstance(own, str) and own for own in stops):
             raise InputError(f"stop: expected one or more strings that are not empty, got {stop!r}")
         penalty = to_penalty(self.repetition_penalty if penalty is None else penalty)
-        rules = Rules(_sampling(**options), np.array(self.end, np.int32), np.int32(0), penalty)
+        rules = Rules(to_sampling(**options), np.array(self.end, np.int32), np.int32(0), penalty)
         return _Request(
             prompts, int(max_tokens), rules, stops, continues and not encoder_of(self.model)
         )
@@ -331,7 +330,7 @@ class _Request(NamedTuple):
         return self.prompts[row] if self.continues else []
 
 
-def _sampling(
+def to_sampling(
     *,
     temperature: Any = None,
     top_k: Any = None,

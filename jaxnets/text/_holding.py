@@ -4,18 +4,43 @@ import dataclasses
 import functools
 import operator
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, NoReturn, TypeVar
 
 import jax
 import numpy as np
 
 from jaxnets._devices import check_precision, is_forked
+from jaxnets._errors import InputError
 from jaxnets.checkpoint import Checkpoint
 from jaxnets.layers._base import Layer, Params, State
 from jaxnets_kernels import Weights
 
 T = TypeVar("T")
 Init = TypeVar("Init", bound=Callable[..., None])
+
+
+if TYPE_CHECKING:
+    from builtins import classmethod as constructor
+else:
+
+    class constructor(classmethod):
+        """A class method that makes a new object, and so refuses to be called on an existing one.
+
+        Other libraries' `model.fit(...)` changes `model`. Ours would leave it as it was.
+        """
+
+        def __get__(self, instance: Any, owner: Any = None) -> Any:
+            if instance is None:
+                return super().__get__(instance, owner)
+            kind, method = type(instance).__name__, self.__name__
+
+            def refuse(*_: Any, **__: Any) -> NoReturn:
+                raise InputError(
+                    f"{method} makes a new {kind}, and neither uses nor changes an existing one; "
+                    f"call {kind}.{method}(...) and keep what it returns"
+                )
+
+            return refuse
 
 
 class Held:

@@ -20,7 +20,7 @@ def familiarity(similarities: Any) -> Any:
     return similarities.max(-1, keepdims=True).clip(LEAST_FAMILIARITY, 1)
 
 
-def compared(xp: Any, first: Any, second: Any) -> Any:
+def pair_features(xp: Any, first: Any, second: Any) -> Any:
     """Returns what a head reads of a pair's two vectors, which have length 1.
 
     `xp` is NumPy, or JAX's. The factors give each part about the spread that suits a penalty.
@@ -30,7 +30,7 @@ def compared(xp: Any, first: Any, second: Any) -> Any:
     return xp.concatenate([*parts, 4 * product.sum(-1, keepdims=True)], -1)
 
 
-def unit(xp: Any, vectors: Any) -> Any:
+def l2_normalize(xp: Any, vectors: Any) -> Any:
     return vectors / xp.sqrt(xp.maximum((vectors * vectors).sum(-1, keepdims=True), 1e-24))
 
 
@@ -46,7 +46,7 @@ class EncoderWithBag(Composite):
 
     The subwords fill up to `windows` sequences of `max_length`. A text's vector is the mean of
     theirs, weighted by their lengths. With `pairs`, the second text's subwords follow the first's,
-    with half of `first_ngram` added to their ids, and the head reads the two vectors `compared`.
+    with half of `first_ngram` added to their ids, and the head reads their `pair_features`.
 
     `centroids` gives the similarity of the encoder's vector to each class. If none reaches 1, the
     logits are scaled by the highest, so that a text unlike every class gets little confidence.
@@ -95,7 +95,7 @@ class EncoderWithBag(Composite):
             second = jnp.take_along_axis(jnp.where(is_subword, ids, 0), after, -1, mode="clip")
             is_second = (second >= vocabulary) & (after < steps)
             both = (ids, is_first), (second - vocabulary, is_second)
-            vectors = compared(jnp, *(self._embed(run, *half) for half in both))
+            vectors = pair_features(jnp, *(self._embed(run, *half) for half in both))
         else:
             vectors = self._embed(run, ids, is_subword)
         rows = ids - self.first_ngram
@@ -113,7 +113,7 @@ class EncoderWithBag(Composite):
             jnp.pad(a, padding).reshape(*batch, count, self.max_length) for a in (ids, mask)
         )
         vectors = run("encoder", ids, mask)
-        return unit(jnp, (vectors * mask.sum(-1, vectors.dtype, keepdims=True)).sum(-2))
+        return l2_normalize(jnp, (vectors * mask.sum(-1, vectors.dtype, keepdims=True)).sum(-2))
 
     def output_mask(self, mask: Array | None) -> None:
         return None

@@ -16,7 +16,7 @@ from jaxnets.layers._dense import Bias, Dense
 from jaxnets.layers._embedding import EmbeddingBag
 from jaxnets.layers._int8 import Int8EmbeddingBag
 from jaxnets.text._cautious_bag import LEAST_FAMILIARITY, CautiousBag
-from jaxnets.text._hybrid import EncoderWithBag, compared, familiarity, unit
+from jaxnets.text._hybrid import EncoderWithBag, familiarity, l2_normalize, pair_features
 from jaxnets.text._running import Runner
 from jaxnets.text._texts import each_half
 from jaxnets.text._tokenizers import ngrams
@@ -88,7 +88,7 @@ def vectors_of(
             count(int(is_first[rows].sum()))
         if len(found) == len(texts):
             return found
-        means = unit(
+        means = l2_normalize(
             np, np.add.reduceat(found * windows.lengths[:, None].astype(np.float32), firsts)
         )
         # A text of one window gets the same bits, whatever the other texts.
@@ -140,7 +140,7 @@ def _hybrid_logits(whole: Checkpoint, tokenizer: Joined, classes: int, precision
 
     def logits(texts: Sequence[Any], cuts: Cuts | None = None) -> np.ndarray:
         vectors = embeddings(functools.partial(encode, cuts=cuts), each_half(texts))
-        vectors = compared(np, vectors[::2], vectors[1::2]) if model.pairs else vectors
+        vectors = pair_features(np, vectors[::2], vectors[1::2]) if model.pairs else vectors
         found = apply("head", vectors) + from_ngrams(texts)
         return found * familiarity(apply("centroids", vectors)) if "centroids" in dense else found
 

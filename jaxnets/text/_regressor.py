@@ -10,7 +10,7 @@ from jaxnets._io import PathLike
 from jaxnets.text import _saving
 from jaxnets.text._classifier import Classifier
 from jaxnets.text._examples import TrainingSet
-from jaxnets.text._running import constructor
+from jaxnets.text._holding import constructor
 from jaxnets.text._tasks import Score
 from jaxnets.text._text_model import TextModel
 from jaxnets.text._texts import Text

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -23,30 +23,6 @@ from jaxnets_kernels import Weights, memory_of
 _IN_FLIGHT = 2  # batches that are computed while the next is laid out
 _CPU_TOKENS, _CPU_ROWS, _ACCELERATOR_ROWS = 1 << 14, 32, 256  # in a padded batch
 _BYTES_A_TOKEN = 2 << 20  # of a card's memory. A token of an encoder takes a tenth of that or less
-
-
-if TYPE_CHECKING:
-    from builtins import classmethod as constructor
-else:
-
-    class constructor(classmethod):
-        """A class method that makes a new object, and so refuses to be called on an existing one.
-
-        Other libraries' `model.fit(...)` changes `model`. Ours would leave it as it was.
-        """
-
-        def __get__(self, instance: Any, owner: Any = None) -> Any:
-            if instance is None:
-                return super().__get__(instance, owner)
-            kind, method = type(instance).__name__, self.__name__
-
-            def refuse(*_: Any, **__: Any) -> NoReturn:
-                raise InputError(
-                    f"{method} makes a new {kind}, and neither uses nor changes an existing one; "
-                    f"call {kind}.{method}(...) and keep what it returns"
-                )
-
-            return refuse
 
 
 class Runner:
@@ -89,10 +65,8 @@ class Runner:
         """Yields each batch's text indices, input and mask."""
         if isinstance(ids, Corpus):
             return ids.batches(self._width, self._device.platform == "cpu")
-        if (
-            self._vocabulary
-            and (largest := split_types(ids.ids)[0].max(initial=0)) >= self._vocabulary
-        ):
+        largest = split_types(ids.ids)[0].max(initial=0)
+        if self._vocabulary and largest >= self._vocabulary:
             raise InputError(
                 f"the tokenizer gave the id {largest}, and the model has only {self._vocabulary}; "
                 "give the tokenizer that belongs to it"

@@ -182,7 +182,7 @@ def read(folder: Path, int8: bool = False) -> Trained:
             )
         tokenizer = _tokenizer(saved["tokenizer"], lambda n: _runs.read_file(folder, n, saved))
         classes, history = _from_json([*saved.get("labels", saved["classes"])]), saved["history"]
-        made_by = dict(saved.get("training", {}))
+        training = dict(saved.get("training", {}))
         task: Task = Score() if saved.get("regression") else OneLabel()
         pairs = saved.get("pairs", False)
         if saved["format"] == 2 or "multi_label" in saved:
@@ -202,8 +202,15 @@ def read(folder: Path, int8: bool = False) -> Trained:
         raise InputError("a bag model has no matrix products for int8 to speed up; leave it out")
     if int8:
         model = quantize(*model, at="encoder/*" if isinstance(tokenizer, joined.Joined) else "*")
-    private: Any = {"_tokenizer": tokenizer, "_training": made_by, "_task": task, "_pairs": pairs}
-    return Trained(*model, classes=classes, history=history, **private)
+    return Trained(
+        *model,
+        classes=classes,
+        history=history,
+        _tokenizer=tokenizer,
+        _training=training,
+        _task=task,
+        _pairs=pairs,
+    )
 
 
 def defaults_for(folder: Path | None, resume: bool) -> Any:

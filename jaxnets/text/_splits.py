@@ -27,10 +27,10 @@ def hold_out(strata: np.ndarray, groups: np.ndarray, count: int, seed: int) -> n
 
     It suits groups that are small, and mostly within a stratum.
     """
-    order, can_go = _by_stratum(strata, groups, seed)
+    order, can_hold_out = _by_stratum(strata, groups, seed)
     chosen, wanted = np.zeros(len(groups), bool), count * len(order) // len(groups)
     chosen[order[np.arange(wanted) * len(order) // max(wanted, 1)]] = True
-    return (chosen & can_go & (np.bincount(groups, minlength=len(groups)) <= count))[groups]
+    return (chosen & can_hold_out & (np.bincount(groups, minlength=len(groups)) <= count))[groups]
 
 
 def hold_out_groups(strata: np.ndarray, groups: np.ndarray, count: int, seed: int) -> np.ndarray:
@@ -54,10 +54,10 @@ def hold_out_groups(strata: np.ndarray, groups: np.ndarray, count: int, seed: in
 
 def folds(strata: np.ndarray, groups: np.ndarray, count: int) -> np.ndarray:
     """Returns each row's fold, from 0 to `count - 1`, or -1 if it must stay in training."""
-    order, can_go = _by_stratum(strata, groups, 0)
+    order, can_hold_out = _by_stratum(strata, groups, 0)
     numbers = np.zeros(len(groups), int)
     numbers[order] = np.arange(len(order)) % count
-    return np.where(can_go, numbers, -1)[groups]
+    return np.where(can_hold_out, numbers, -1)[groups]
 
 
 def merged(given: np.ndarray, copies: np.ndarray) -> np.ndarray:

@@ -19,10 +19,10 @@ from jaxnets.checkpoint import Checkpoint
 from jaxnets.text import _explaining, _saving, _seen
 from jaxnets.text._batching.buckets import split_types, takes_types
 from jaxnets.text._examples import TrainingSet
+from jaxnets.text._holding import constructor
 from jaxnets.text._labels import name_of
 from jaxnets.text._logits import BagArrays, Logits, logits_of
 from jaxnets.text._recipes.options import Fitted, Options
-from jaxnets.text._running import constructor
 from jaxnets.text._tasks import Score
 from jaxnets.text._texts import Text, are_pairs, as_texts
 from jaxnets.text._tokenizers.cuts import Cuts
@@ -96,7 +96,7 @@ class TextModel(_saving.Trained):
         train = pkgutil.resolve_name(f"jaxnets.text._recipes.{recipe}:train")
         new: Fitted = train(data, options, given)
         params, state = jax.device_put((new.model.params, new.model.state))
-        made_by = {
+        training = {
             "given": given,
             "resolved": dataclasses.asdict(options.defaults) | new.resolved,
             "validation_examples": new.held_out,
@@ -110,7 +110,7 @@ class TextModel(_saving.Trained):
             classes=data.classes,
             history=new.history,
             _tokenizer=new.tokenizer,
-            _training=made_by,
+            _training=training,
             _task=new.task,
             _pairs=data.pairs,
         )

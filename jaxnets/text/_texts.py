@@ -40,17 +40,15 @@ def as_texts(texts: Iterable[Any], pairs: bool | None = False) -> list[Any]:
     for i, text in enumerate(texts):
         if not isinstance(text, str):
             remedy = 'leave such rows out, or give "" for a missing text'
-            remedy = (
-                "only a model that was fitted on pairs reads them" if _is_pair(text) else remedy
-            )
+            if _is_pair(text):
+                remedy = "only a model that was fitted on pairs reads them"
             raise TypeError(f"texts: expected strings, got {text!r:.40} at position {i}; {remedy}")
     return texts
 
 
 def _is_pair(text: Any) -> bool:
-    is_sequence = isinstance(text, tuple | list) or (
-        isinstance(text, np.ndarray) and text.ndim == 1
-    )
+    is_vector = isinstance(text, np.ndarray) and text.ndim == 1
+    is_sequence = is_vector or isinstance(text, tuple | list)
     return is_sequence and len(text) == 2 and isinstance(text[0], str) and isinstance(text[1], str)
 
 

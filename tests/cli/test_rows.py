@@ -14,8 +14,8 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import jaxnets as jn
 from jaxnets import cli
+from jaxnets.cli import _numeric_table as tables
 from jaxnets.cli import _rows as rows
-from jaxnets.cli import _tables as tables
 from tests.interop.fortran.support import (
     X,
     netcdf_answer,

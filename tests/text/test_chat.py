@@ -224,4 +224,4 @@ def test_the_command(folder, capsys, monkeypatch):
     )
     assert "top_k" in mistake(capsys, cli.main, "generate", folder, "a", "--top-k=0")
     for flag in "temperature=-1", "top-p=nan", "repetition-penalty=0", f"seed={2**70}":
-        assert "a number from" in mistake(capsys, cli.main, "generate", folder, "a", f"--{flag}")
+        assert ": expected a" in mistake(capsys, cli.main, "generate", folder, "a", f"--{flag}")

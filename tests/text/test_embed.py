@@ -13,7 +13,7 @@ from jaxnets._pretrained import hub
 from jaxnets.cli import main
 from jaxnets.text import Classifier
 from jaxnets.text._examples import TrainingSet
-from jaxnets.text._recipes import regression
+from jaxnets.text._recipes import linear_head
 from jaxnets.text._recipes.options import PRETRAINED
 from jaxnets.text._tokenizers.subwords import Subwords
 from tests.support import FIXTURES, SAMPLE, cached
@@ -36,13 +36,16 @@ def accuracy(classifier, texts=NEWS.test.texts, labels=NEWS.test.labels):
 
 
 def test_the_regression_is_scikit_learns(monkeypatch):
-    monkeypatch.setattr(regression, "TOLERANCE", 1e-9)
+    monkeypatch.setattr(linear_head, "TOLERANCE", 1e-9)
     random = np.random.default_rng(0)
     x, weights = random.normal(3, np.arange(1, 9), (200, 8)), random.random(200) + 0.5
     y = (x[:, :3] + random.normal(0, 2, (200, 3))).argmax(-1)
     data = TrainingSet.of(["t"] * 200, y, None, None, weights, None)
-    head, _ = regression.Regression(x.astype(np.float32), data).fit(np.arange(50))
-    peer, penalty = LogisticRegression(tol=1e-9, max_iter=9999), regression.PENALTY * x.var(0).sum()
+    head, _ = linear_head.Regression(x.astype(np.float32), data).fit(np.arange(50))
+    peer, penalty = (
+        LogisticRegression(tol=1e-9, max_iter=9999),
+        linear_head.PENALTY * x.var(0).sum(),
+    )
     peer.fit(x[50:], y[50:], weights[50:] / weights.mean() / penalty)
     found = jax.nn.softmax(x @ head["weight"] + head["bias"])
     assert_allclose(found, peer.predict_proba(x), atol=2e-3)

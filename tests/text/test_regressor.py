@@ -15,7 +15,7 @@ from sklearn.linear_model import Ridge
 import jaxnets as jn
 from jaxnets.text import Classifier, Regressor
 from jaxnets.text._examples import TrainingSet
-from jaxnets.text._recipes import regression
+from jaxnets.text._recipes import linear_head
 from jaxnets.text._tasks.score import score_regression
 from tests.interop.bert import write, write_tokenizer
 from tests.support import FIXTURES
@@ -99,11 +99,11 @@ def test_bad_scores(scores, message):
 
 
 def test_the_head_is_scikit_learns_ridge(monkeypatch):
-    monkeypatch.setattr(regression, "TOLERANCE", 1e-9)
+    monkeypatch.setattr(linear_head, "TOLERANCE", 1e-9)
     random = np.random.default_rng(0)
     x = random.normal(3, np.arange(1, 9), (200, 8))
     data = TrainingSet.of_scores(["t"] * 200, x[:, 0] + random.normal(size=200), None, None)
-    (ours := regression.Regression(x.astype(np.float32), data)).penalize(3)
+    (ours := linear_head.Regression(x.astype(np.float32), data)).penalize(3)
     head, _ = ours.fit(np.arange(50))
     peer = Ridge(3 * x.var(0).sum()).fit(x[50:], data.y[50:, 0])
     assert_allclose((x @ head["weight"] + head["bias"])[:, 0], peer.predict(x), atol=2e-3)

@@ -188,7 +188,7 @@ def test_the_runs_fold_every_code_point(version):
     for (start, first), (end, last) in itertools.pairwise(runs):
         for step in range(end - start):
             own = (c - RISES + step if c >= RISES else c for c in letters[first:last])
-            assert "".join(map(chr, own)) == TABLES[version].work_out(start + step)
+            assert "".join(map(chr, own)) == TABLES[version].compute(start + step)
     assert (runs[0][0], runs[-1][0]) == (0, 0x110000)
 
 

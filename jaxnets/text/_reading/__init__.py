@@ -9,6 +9,15 @@ is not plausible. `examples` collects the rows for training, with their labels o
 
 from jaxnets.text._reading.columns import Columns, Reading
 from jaxnets.text._reading.examples import Examples, read, read_examples
-from jaxnets.text._reading.feeding import Fed, Layout, feed_texts
+from jaxnets.text._reading.feeding import Layout, TextBatch, feed_texts
 
-__all__ = ["Columns", "Examples", "Fed", "Layout", "Reading", "feed_texts", "read", "read_examples"]
+__all__ = [
+    "Columns",
+    "Examples",
+    "Layout",
+    "Reading",
+    "TextBatch",
+    "feed_texts",
+    "read",
+    "read_examples",
+]

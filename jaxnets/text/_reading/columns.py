@@ -326,6 +326,6 @@ def choose(table: Table, how: Reading, earlier: Columns, labelled: bool) -> Colu
 
     texts, keys = ([table.key(i) for i in found] for found in (text, labels if labelled else []))
     label, flags = (keys[0], ()) if len(keys) == 1 else (None, keys or ())
-    others = (table.key(found[0]) if found else None for found in (weight, group))
+    weight_key, group_key = (table.key(found[0]) if found else None for found in (weight, group))
     separator = given.separator or earlier.separator
-    return Columns(texts, label, table.width, flags, separator, next(others), next(others), pair)
+    return Columns(texts, label, table.width, flags, separator, weight_key, group_key, pair)

@@ -10,13 +10,14 @@ import re
 import statistics
 import unicodedata
 from collections.abc import Callable, Sequence
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal
 
 from jaxnets._errors import InputError, RowCounts, notice
 from jaxnets._io import PathLike
 from jaxnets._io.delimiters import split_rows
 from jaxnets._lazy import without_collecting
-from jaxnets.text._labels import find_separator, split, tidy, warn_of_lists, warn_of_lookalikes
+from jaxnets.text._label_lists import find_separator, split, warn_of_lists
+from jaxnets.text._labels import tidy, warn_of_lookalikes
 from jaxnets.text._reading import scores
 from jaxnets.text._reading.columns import Columns, Reading, choose, index
 from jaxnets.text._reading.doubts import find_verdicts
@@ -45,6 +46,8 @@ class Examples:
     rows: list[Any]  # the number of each in the file
     groups: list[str] | None
     are_scores: bool = False
+
+    ROW_FIELDS: ClassVar = "texts", "labels", "weights", "rows", "groups"  # an item for each row
 
 
 def _clean(text: str) -> str:
@@ -198,12 +201,19 @@ def _collect(table: Table, columns: Columns, how: Reading) -> Examples:
             tidied[cell] = list(dict.fromkeys(filter(None, own)))
         for label in tidied[cell] if several else [tidied[cell]]:
             places.setdefault(label, table.place(number))
-    columns, labels = dataclasses.replace(columns, separator=separator), [tidied[c] for c in kept]
-    more = weights or None, several, rows, groups or None
-    found = Examples(table.name, texts, labels, columns, places, *more)
-    if how.scores or (
-        how.scores is None and not several and scores.are_evident(heading or "", places)
-    ):
+    found = Examples(
+        name=table.name,
+        texts=texts,
+        labels=[tidied[cell] for cell in kept],
+        columns=dataclasses.replace(columns, separator=separator),
+        first_places=places,
+        weights=weights or None,
+        multi_label=several,
+        rows=rows,
+        groups=groups or None,
+    )
+    may_be_scores = how.scores is None and not several
+    if how.scores or (may_be_scores and scores.are_evident(heading or "", places)):
         found = _with_scores(found, left_out)
     left_out.report("left out")
     doubtful.report("check")
@@ -222,7 +232,7 @@ def _with_scores(found: Examples, left_out: RowCounts) -> Examples:
     for number, has in zip(found.rows, has_score, strict=True):
         if not has:
             left_out.add("without a score", number)
-    lists = {name: vars(found)[name] for name in ("texts", "labels", "weights", "rows", "groups")}
+    lists = {name: vars(found)[name] for name in Examples.ROW_FIELDS}
     kept: Any = {name: own and [*itertools.compress(own, has_score)] for name, own in lists.items()}
     kept["labels"] = [values[label] for label in kept["labels"]]
     return dataclasses.replace(found, **kept, first_places={}, are_scores=True)
@@ -333,10 +343,16 @@ def read(
         raise InputError(f"rejected: expected 'drop', 'keep' or None, got {rejected!r}")
     one, flags = (labels[0], ()) if len(labels) == 1 else (None, labels)
     columns = Columns(list(pair or texts), one, None, flags, separator, pair=pair is not None)
-    how = Reading(columns, encoding, header, multi_label=bool(multi_label), label_file=label_file)
-    found = read_examples(
-        path, dataclasses.replace(how, rejected=rejected, scores=bool(regression))
+    how = Reading(
+        columns,
+        encoding,
+        header,
+        multi_label=bool(multi_label),
+        label_file=label_file,
+        rejected=rejected,
+        scores=bool(regression),
     )
+    found = read_examples(path, how)
     if not (multi_label or regression):
         warn_of_lists(found.name, found.labels, "for several labels, pass multi_label=True")
     return found.texts, found.labels

@@ -16,7 +16,7 @@ from jaxnets.text._reading.table import Table
 _CHARACTERS_AT_ONCE = 4 << 20
 
 
-class Fed(NamedTuple):
+class TextBatch(NamedTuple):
     """Some rows of a file: their texts, their numbers, and if they are kept, their records.
 
     A record is a row as the file has it: a list of cells, a dict, or nothing for a blank line.
@@ -52,7 +52,7 @@ def _is_empty(table: Table) -> bool:
 
 def feed_texts(
     path: PathLike,
-    consume: Callable[[Fed], None],
+    consume: Callable[[TextBatch], None],
     most: int,
     how: Reading,
     earlier: Columns,
@@ -63,11 +63,11 @@ def feed_texts(
     A partial batch is passed on whenever a pipe has no more data yet, and before an error about a
     bad row is raised.
     """
-    batch, size = Fed([], [], []), 0
+    batch, size = TextBatch([], [], []), 0
 
     def flush() -> None:
         nonlocal batch, size
-        full, batch, size = batch, Fed([], [], []), 0
+        full, batch, size = batch, TextBatch([], [], []), 0
         if full.texts:
             consume(full)
 

@@ -34,12 +34,9 @@ def _invalid(source: Source, line: int, error: Exception) -> InputError:
 
 
 def _decode(source: Source, text: str, line: int) -> Any:
+    text = text.rstrip().removeprefix("\ufeff")
     try:
-        return (
-            _decoder(source).decode(text)
-            if (text := text.rstrip().removeprefix("\ufeff"))
-            else None
-        )
+        return _decoder(source).decode(text) if text else None
     except _FAULTS as error:
         raise _invalid(source, line, error) from None
 

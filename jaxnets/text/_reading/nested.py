@@ -65,9 +65,8 @@ def reach(value: Any, path: str) -> Any:
     value = parse(value) if isinstance(value, str) else value
     if type(value) is list:
         if index := _INDEX.match(path):
-            return (
-                reach(value[i], path[index.end() :]) if (i := int(index[1])) < len(value) else None
-            )
+            i = int(index[1])
+            return reach(value[i], path[index.end() :]) if i < len(value) else None
         rest = path.removeprefix("[]").removeprefix(".")
         return [found for item in value for found in _as_list(reach(item, rest))] or None
     for key in value if isinstance(value, Mapping) else ():

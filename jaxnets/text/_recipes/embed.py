@@ -14,11 +14,11 @@ from jaxnets.layers._containers import Sequential
 from jaxnets.layers._dense import Dense
 from jaxnets.layers._normalization import UnitNorm
 from jaxnets.text._examples import TrainingSet, rows_of
-from jaxnets.text._hybrid import EncoderWithBag, compared, familiarity
+from jaxnets.text._hybrid import EncoderWithBag, familiarity, pair_features
 from jaxnets.text._logits import vectors_of
 from jaxnets.text._recipes import bag
+from jaxnets.text._recipes.linear_head import encode, fit_head
 from jaxnets.text._recipes.options import PRETRAINED, Fitted, Options
-from jaxnets.text._recipes.regression import encode, fit_head
 from jaxnets.text._tasks import Calibration, OneLabel
 from jaxnets.text._texts import each_half
 from jaxnets.text._tokenizers.cuts import Cuts
@@ -90,7 +90,7 @@ def train(data: TrainingSet, options: Options, settings: Any) -> Fitted:
         return ids
 
     vectors = encode(vectors_of, encoder, tokenizer, width, each_half(data.texts), options)
-    vectors = compared(np, vectors[::2], vectors[1::2]) if data.pairs else vectors
+    vectors = pair_features(np, vectors[::2], vectors[1::2]) if data.pairs else vectors
     task, classes, folds = data.task, len(data.classes), data.folds()
     head, losses, logits = fit_head(vectors, data, folds)
     targets, own, other = data.targets_at(rows_of(folds)), 1.0, 0.0

@@ -30,8 +30,8 @@ from jaxnets.text._batching.buckets import (
 )
 from jaxnets.text._examples import TrainingSet, rows_of
 from jaxnets.text._logits import outputs_of
+from jaxnets.text._recipes.linear_head import encode, fit_head
 from jaxnets.text._recipes.options import MOST_TOKENS, PRETRAINED, Fitted, Options
-from jaxnets.text._recipes.regression import encode, fit_head
 from jaxnets.text._tasks import Task
 from jaxnets.text._texts import Text, are_pairs
 from jaxnets.text._tokenizers.cuts import Cuts

@@ -28,7 +28,7 @@ def folding(version: int) -> tuple[np.ndarray, np.ndarray]:
     runs, letters, table = list[tuple[int, int]](), list[int](), TABLES[version]
     start, first, rising = 0, "", -1
     for code in range(sys.maxunicode + 1):
-        folded = table.work_out(code)
+        folded = table.compute(code)
         if code == start + 1:  # a run's second code point shows which letter rises, if any does
             changes = (i for i, (a, b) in enumerate(zip(first, folded, strict=False)) if a != b)
             rising = next(changes, -1)

@@ -13,13 +13,13 @@ import numpy as np
 from jax import Array
 
 from jaxnets import kernels
-from jaxnets.text._labels import number
+from jaxnets.text._labels import encode_labels
 from jaxnets.text._tasks.base import PRIOR_ROWS, SCALES, Calibration, Task
 from jaxnets.training._metrics import by_class, score
 
 # In use, some texts are of none of the classes, and any answer to those is wrong. Calibration
 # allows for a share of them, within these bounds. With more classes, more of them resemble one.
-_STRAYS_A_BIT, _STRAYS = 0.006, (0.02, 0.0275)
+_OUT_OF_SCOPE_PER_BIT, _OUT_OF_SCOPE = 0.006, (0.02, 0.0275)
 _THRESHOLDS = 100  # how many evenly spaced thresholds are tried
 CONFIDENCES = 0.5, 0.7, 0.8, 0.9, 0.95  # at which a test reports the share of texts answered
 
@@ -87,8 +87,8 @@ def interval(share: float, count: int) -> list[float]:
     return [min(max((share + spread / 2 + d) / (1 + spread), 0), 1) for d in (-half, half)]
 
 
-def _strays(classes: int) -> float:
-    return float(np.clip(_STRAYS_A_BIT * math.log2(classes), *_STRAYS))
+def _out_of_scope_share(classes: int) -> float:
+    return float(np.clip(_OUT_OF_SCOPE_PER_BIT * math.log2(classes), *_OUT_OF_SCOPE))
 
 
 def _scale_for(wanted: float, confidence: Callable[[float], Any]) -> float:
@@ -127,7 +127,7 @@ class OneLabel(Labelling):
     """The task of giving each text exactly one class. `y` has the class indices, `(texts,)`."""
 
     def encode(self, labels: Sequence[Any], classes: Any) -> tuple[np.ndarray, tuple[Any, ...]]:
-        return number(labels, classes)
+        return encode_labels(labels, classes)
 
     def weigh(self, y: np.ndarray, class_weights: np.ndarray) -> tuple[Self, np.ndarray | None]:
         return self, class_weights[y]
@@ -154,9 +154,9 @@ class OneLabel(Labelling):
         right = np.mean(weights * (logits.argmax(-1) == y))
         # To match an accuracy near 1 takes a scale at which any text looks certain. A model that is
         # often wrong has doubt enough, so the power spares it.
-        strays = _strays(logits.shape[-1]) * right**8
+        out_of_scope = _out_of_scope_share(logits.shape[-1]) * right**8
         # Or as if one more row were a toss-up, so that a few right answers do not mean certainty.
-        accuracy = min(right - strays, (rows * right + 0.5) / (rows + 1))
+        accuracy = min(right - out_of_scope, (rows * right + 0.5) / (rows + 1))
         scale = _scale_for(accuracy, lambda s: np.mean(weights / np.exp(s * gaps).sum(-1)))
         return Calibration(self, scale ** (rows / (rows + PRIOR_ROWS)))
 
@@ -192,7 +192,7 @@ class SeveralLabels(Labelling):
     def encode(self, labels: Sequence[Any], classes: Any) -> tuple[np.ndarray, tuple[Any, ...]]:
         counts = np.fromiter(map(len, labels), int, len(labels))
         rows = np.repeat(np.arange(len(labels)), counts)
-        flat, names = number(list(itertools.chain.from_iterable(labels)), classes, rows)
+        flat, names = encode_labels(list(itertools.chain.from_iterable(labels)), classes, rows)
         y = np.full((len(labels), counts.max(initial=1)), -1, np.int32)
         y[np.arange(y.shape[1]) < counts[:, None]] = flat
         y = -np.sort(-y)  # a set has no order, and a label that is named twice counts once
@@ -231,7 +231,7 @@ class SeveralLabels(Labelling):
             return Calibration(SeveralLabels(at_least_one=all_labelled))
         line = plain.blend([logits], y, weights)[0].astype(float)
         # Labels that are easy to tell apart would get a scale at which any text looks certain.
-        given, most = line[0] * logits + line[1], 1 - _strays(logits.shape[-1])
+        given, most = line[0] * logits + line[1], 1 - _out_of_scope_share(logits.shape[-1])
         if (given := given[given > 0]).size and plain.probabilities(given).mean() > most:
             line *= _scale_for(most, lambda s: plain.probabilities(s * given).mean())
         # Rounded, so that a resumed run, whose logits may differ in the last bit, ends the same.

@@ -17,9 +17,7 @@ from jaxnets.text._tokenizers.pairs import OVERLAP, PairFeaturizer
 
 KIND, KIND_OF_PAIRS = "hashed-ngrams", "paired-ngrams"
 # These arrays are indexed by a feature's kind: word, piece, lead, pair, sign, letters and overlap.
-_WORTH = np.array(
-    [2.5, 1, 1, 1, 1, 0.5, 9]
-)  # scales a feature's count in a table that is too small
+_WORTH = np.array([2.5, 1, 1, 1, 1, 0.5, 9])  # scales a feature's count, where the table is full
 _WEIGHT = np.array([1, 1, 0.7, 1, 1, 0.35, 1])
 _FEWEST_TEXTS = np.array([1, 1, 1, 2, 1, 2, 1])  # most pairs occur once, and would dilute the rest
 

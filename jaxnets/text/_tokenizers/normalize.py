@@ -60,10 +60,10 @@ class _Table(dict[int, str]):
         self._classify = classify
 
     def __missing__(self, code: int) -> str:
-        folded = self[code] = self.work_out(code)
+        folded = self[code] = self.compute(code)
         return folded
 
-    def work_out(self, code: int) -> str:
+    def compute(self, code: int) -> str:
         """Returns a character's entry without keeping it."""
         if code in self:
             return self[code]

@@ -57,10 +57,8 @@ class PairFeaturizer(ngrams.Featurizer):
             counts = np.bincount((owners * 8 + (ids & 7)) * 4 + sides, minlength=32 * len(some))
             begun = steps_begun(counts.reshape(-1, 8, 4))
             more, *which = np.nonzero(np.arange(STEPS) < begun[..., None])
-            ids, owners = (
-                np.append(with_side(ids, sides), overlaps(*which)),
-                np.append(owners, more),
-            )
+            ids = np.append(with_side(ids, sides), overlaps(*which))
+            owners = np.append(owners, more)
             order = owners.argsort(kind="stable")
             yield ids[order], owners[order], len(some)
 

@@ -150,7 +150,7 @@ class Subwords:
                 (rows[i],) = self._ids([text], 16 * characters_a_token, cuts)
         return rows
 
-    def count_opening(self, prompt: str) -> int:
+    def prompt_length(self, prompt: str) -> int:
         """Counts the tokens that a prompt puts before a text, with any leading special ones."""
         encoding = self.tokenizer.encode(*_cut_and_clean([prompt], slice(None)))
         return len(encoding) - sum(encoding.special_tokens_mask[-1:])

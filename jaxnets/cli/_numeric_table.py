@@ -1,4 +1,8 @@
-"""Reads a table of numbers a block at a time, as spreadsheets and Fortran programs write it."""
+"""Reads a table of numbers a block at a time, as spreadsheets and Fortran programs write it.
+
+Here the data begin at the first line of numbers, and the header is chosen from the lines above it.
+A table of texts has no such line, so `text/_reading/header.py` must weigh each row's evidence.
+"""
 
 import contextlib
 import dataclasses

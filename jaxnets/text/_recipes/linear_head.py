@@ -11,7 +11,7 @@ from jax import Array
 
 from jaxnets.checkpoint import Checkpoint
 from jaxnets.text._convex import minimize
-from jaxnets.text._encoder import FEWEST_SHOWN, counter
+from jaxnets.text._encoder import FEWEST_SHOWN, progress_counter
 from jaxnets.text._examples import TrainingSet, rows_of
 from jaxnets.text._logits import Logits, embeddings
 from jaxnets.text._recipes.options import Options
@@ -39,7 +39,7 @@ def encode(
         is_shown = options.progress and len(texts) >= FEWEST_SHOWN
         with show_progress(len(texts), 0, is_shown, "Embedding") as display:
             precision = options.precision or "float32"
-            return runner(encoder, tokenizer, width, precision, counter(display))(texts)
+            return runner(encoder, tokenizer, width, precision, progress_counter(display))(texts)
 
     return embeddings(new_ones, texts)
 
