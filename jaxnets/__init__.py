@@ -19,6 +19,7 @@ from jaxnets.checkpoint import Checkpoint, load, save
 from jaxnets.layers._activation import Activation
 from jaxnets.layers._attention import MultiHeadAttention
 from jaxnets.layers._base import Layer
+from jaxnets.layers._capture import capture
 from jaxnets.layers._cells import Cell, GRUCell, LSTMCell, RNNCell
 from jaxnets.layers._composite import Composite
 from jaxnets.layers._containers import Lambda, Parallel, Residual, Sequential
@@ -30,7 +31,6 @@ from jaxnets.layers._language import LanguageModel
 from jaxnets.layers._normalization import BatchNorm, GroupNorm, LayerNorm, RMSNorm
 from jaxnets.layers._pass import collect_losses
 from jaxnets.layers._patches import ClassToken, Patches
-from jaxnets.layers._paths import capture
 from jaxnets.layers._pooling import (
     AvgPool1D,
     AvgPool2D,

@@ -36,13 +36,13 @@ def write(path: Path, model: Any, trees: Mapping[str, Any], **entries: Any) -> N
     Each of `trees` is stored as a header entry with its structure, and a tensor for each array.
     """
     tensors: dict[str, Any] = {}
-    packed = {name: _pack(tree, name, tensors) for name, tree in trees.items()}
+    structures = {name: _encode_tree(tree, name, tensors) for name, tree in trees.items()}
     if name := next((name for name, a in tensors.items() if is_among_processes(a)), None):
         raise InputError(
             f"cannot save {name}: other processes hold parts of it; in every process, first call "
             "jax.experimental.multihost_utils.process_allgather(params, tiled=True)"
         )
-    _write_file(path, {"format": WHOLE, "model": model, **packed, **entries}, tensors)
+    _write_file(path, {"format": WHOLE, "model": model, **structures, **entries}, tensors)
 
 
 def _write_file(path: Path, header: dict[str, Any], tensors: Mapping[str, Any]) -> None:
@@ -61,8 +61,8 @@ def write_together(
     that replacing the file replaces everything at once.
     """
     tensors: dict[str, Any] = {}
-    packed = {name: _pack(tree, name, tensors) for name, tree in trees.items()}
-    header = {"format": WHOLE, "model": model, **packed, **entries}
+    structures = {name: _encode_tree(tree, name, tensors) for name, tree in trees.items()}
+    header = {"format": WHOLE, "model": model, **structures, **entries}
     split = {name: tensors.pop(name) for name in list(tensors) if is_split(tensors[name])}
     try:
         if split:
@@ -146,16 +146,16 @@ def reading(path: Path) -> Iterator[tuple[dict[str, Any], Callable[..., Any]]]:
 
             def tree(name: str, shardings: Any = None) -> Any:
                 wanted: dict[str, Any] = {}
-                _unpack(header[name], shardings, functools.partial(_note, wanted))
+                _decode_tree(header[name], shardings, functools.partial(_record_sharding, wanted))
                 split = _read_shards(path, header["shards"], wanted) if "shards" in header else {}
 
                 def array(node: dict[str, Any], sharding: Any) -> Any:
                     name = node["array"]
-                    return _placed(
+                    return _put_array(
                         split.pop(name) if name in split else tensor(name), node, sharding
                     )
 
-                return _unpack(header[name], shardings, array)
+                return _decode_tree(header[name], shardings, array)
 
             yield header, tree
             if seen:
@@ -170,7 +170,7 @@ def reading(path: Path) -> Iterator[tuple[dict[str, Any], Callable[..., Any]]]:
         ) from error
 
 
-def _note(wanted: dict[str, Any], node: dict[str, Any], sharding: Any) -> None:
+def _record_sharding(wanted: dict[str, Any], node: dict[str, Any], sharding: Any) -> None:
     if node["array"] in wanted:  # each mention would take the tensor's memory again
         raise ValueError(f"it names the tensor {node['array']} twice")
     wanted[node["array"]] = sharding
@@ -204,7 +204,7 @@ def _check_split(name: str, shape: tuple[int, ...], sharding: Any) -> None:
         ) from None
 
 
-def _placed(array: Any, node: dict[str, Any], sharding: Any) -> Any:
+def _put_array(array: Any, node: dict[str, Any], sharding: Any) -> Any:
     fits = jax.dtypes.canonicalize_dtype(array.dtype) == array.dtype
     if fits:
         _check_split(node["array"], array.shape, sharding)
@@ -212,20 +212,21 @@ def _placed(array: Any, node: dict[str, Any], sharding: Any) -> Any:
     return jax.random.wrap_key_data(array, impl=node["key"]) if "key" in node else array
 
 
-def _pack(tree: Any, name: str, tensors: dict[str, Any]) -> dict[str, Any]:
+def _encode_tree(tree: Any, name: str, tensors: dict[str, Any]) -> dict[str, Any]:
     """Returns the structure of `tree` as JSON, and puts its arrays into `tensors`."""
     if isinstance(tree, Mapping):
         if not all(isinstance(key, str) for key in tree):
             raise TypeError(f"cannot save {name}: expected string keys, got {list(tree)}")
         escaped = {key: key.replace("%", "%25").replace("/", "%2F") for key in tree}
-        return {"dict": {key: _pack(tree[key], f"{name}/{escaped[key]}", tensors) for key in tree}}
+        children = {k: _encode_tree(tree[k], f"{name}/{escaped[k]}", tensors) for k in tree}
+        return {"dict": children}
     if type(tree) in (list, tuple):
-        items = [_pack(item, f"{name}/{i}", tensors) for i, item in enumerate(tree)]
+        items = [_encode_tree(item, f"{name}/{i}", tensors) for i, item in enumerate(tree)]
         return {type(tree).__name__: items}
     if tree is None or type(tree) in (bool, int, float):
         return {"value": tree}
     if is_key(tree):
-        data = _pack(jax.random.key_data(tree), name, tensors)
+        data = _encode_tree(jax.random.key_data(tree), name, tensors)
         return data | {"key": str(jax.random.key_impl(tree))}
     if not isinstance(tree, jax.Array | np.ndarray | np.generic):
         raise TypeError(f"cannot save {name}: expected an array, got {type(tree).__name__}")
@@ -238,8 +239,8 @@ def _pack(tree: Any, name: str, tensors: dict[str, Any]) -> dict[str, Any]:
     return {"array": name}
 
 
-def _unpack(node: dict[str, Any], shardings: Any, array: Callable[..., Any]) -> Any:
-    """Rebuilds a tree from the JSON of `_pack`. `array(node, sharding)` gives each array.
+def _decode_tree(node: dict[str, Any], shardings: Any, array: Callable[..., Any]) -> Any:
+    """Rebuilds a tree from the JSON of `_encode_tree`. `array(node, sharding)` gives each array.
 
     `shardings` is a tree like it, in which a sharding or None may stand for a whole subtree.
     """
@@ -248,10 +249,12 @@ def _unpack(node: dict[str, Any], shardings: Any, array: Callable[..., Any]) -> 
             own = (
                 shardings if isinstance(shardings, Mapping) else dict.fromkeys(children, shardings)
             )
-            return {key: _unpack(child, own.get(key), array) for key, child in children.items()}
+            return {
+                key: _decode_tree(child, own.get(key), array) for key, child in children.items()
+            }
         case {"list": items} | {"tuple": items}:
             each = shardings if isinstance(shardings, list | tuple) else [shardings] * len(items)
-            found = [_unpack(*pair, array) for pair in zip(items, each, strict=True)]
+            found = [_decode_tree(*pair, array) for pair in zip(items, each, strict=True)]
             return found if "list" in node else tuple(found)
         case {"array": _}:
             return array(node, shardings)

@@ -85,7 +85,7 @@ def to_host(tree: Any) -> Any:
     return jax.tree.map(copy, tree)
 
 
-def kept_copy(tree: Any) -> Any:
+def snapshot(tree: Any) -> Any:
     """Like `to_host`, except that an array which is split is copied on its own devices."""
     return jax.tree.map(lambda leaf: jnp.copy(leaf) if is_split(leaf) else to_host(leaf), tree)
 

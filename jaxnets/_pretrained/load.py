@@ -40,7 +40,7 @@ def text_config_of(source: hub.Source, reader: str) -> Config:
     return config
 
 
-def with_true_ties(config: Config, tensors: Tensors) -> Config:
+def untied_if_different(config: Config, tensors: Tensors) -> Config:
     """Unties a head that differs from the embeddings, as `transformers` does."""
     if not (config.read_flag("tie_word_embeddings") and "lm_head.weight" in tensors):
         return config
@@ -74,7 +74,7 @@ def load_with_head(
     tensors = Tensors(source, config)
     own_head = saved_head(source, config, tensors) if head in (None, config.head) else config.head
     head = str(head or own_head)
-    config = with_true_ties(config, tensors) if head in GENERATING else config
+    config = untied_if_different(config, tensors) if head in GENERATING else config
     labels = config.labels if head in CLASSIFYING else []
     loaded = _load(config, tensors, head, reports_head=head == own_head)
     loaded.metadata.update(head=head, labels=labels, unused=tensors.unused())
@@ -99,7 +99,7 @@ def load_encoder(
 
 
 def sequential(layers: Any, params: Any, config: Config, metadata: Any = None) -> Checkpoint:
-    model = _remembering(Sequential(*layers), config)
+    model = _with_config(Sequential(*layers), config)
     return Checkpoint(model, dict(zip(model._listed, params, strict=True)), {}, metadata or {})
 
 
@@ -121,10 +121,10 @@ def _load(config: Config, tensors: Tensors, head: str, reports_head: bool) -> Ch
         )
     metadata = {"architecture": config.given["model_type"], "features": body.features}
     metadata |= {"max_length": body.max_length, "vocabulary": config.vocabulary}
-    return Checkpoint(_remembering(part.layer, config), params, state, metadata)
+    return Checkpoint(_with_config(part.layer, config), params, state, metadata)
 
 
-def _remembering(model: Any, config: Config) -> Any:
+def _with_config(model: Any, config: Config) -> Any:
     """Lets `load_lora` find the names of the model's tensors, wherever its files have gone."""
     return model._with(_config=json.dumps(config.given))
 

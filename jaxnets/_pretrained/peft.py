@@ -23,7 +23,7 @@ from jaxnets._errors import InputError
 from jaxnets._io import PathLike
 from jaxnets._pretrained import hub
 from jaxnets._pretrained.config import Config, checked_config
-from jaxnets._pretrained.load import config_of, with_true_ties
+from jaxnets._pretrained.load import config_of, untied_if_different
 from jaxnets._pretrained.matching import Match, Place, match
 from jaxnets._pretrained.models import ARCHITECTURES
 from jaxnets._pretrained.names import Entry, Module
@@ -304,7 +304,7 @@ def _config_of(model: Layer, settings: Settings) -> Config:
     try:
         config = config_of(source := hub.at_revision(str(name), revision), "load_lora")
         return (
-            with_true_ties(config, Tensors(source, config))
+            untied_if_different(config, Tensors(source, config))
             if isinstance(model, LanguageModel) and model.head
             else config
         )

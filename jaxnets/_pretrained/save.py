@@ -11,7 +11,7 @@ from jaxnets._errors import InputError, notice
 from jaxnets._io.writing import new_folder, require_vacant
 from jaxnets._pretrained import hub, peft
 from jaxnets._pretrained.config import CLASSIFYING, GENERATING, Config
-from jaxnets._pretrained.load import config_of, with_true_ties
+from jaxnets._pretrained.load import config_of, untied_if_different
 from jaxnets._pretrained.matching import Match, match
 from jaxnets._pretrained.names import Rows
 from jaxnets._pretrained.save_sentences import are_modules, write_modules
@@ -37,7 +37,7 @@ def save(folder: Path, given: Checkpoint, like: hub.Source, labels: Sequence[str
     require_vacant(folder)
     config = config_of(like, "save_pretrained")
     tensors = Tensors(like, config)
-    config = with_true_ties(config, tensors)
+    config = untied_if_different(config, tensors)
     found = match(
         given.model, config, lambda tail: config.vocabulary is not None and are_modules(like, tail)
     )
@@ -142,15 +142,11 @@ def _in_stored_dtypes(arrays: Arrays, like: Tensors) -> tuple[Arrays, str | None
     narrow = {}
     for name, array in arrays.items():
         with np.errstate(over="ignore"):
-            narrow[name] = array.astype(
-                like[name].dtype if name in like else array.dtype, copy=False
-            )
-        if narrow[name] is not array and not np.array_equal(
-            narrow[name].astype(array.dtype), array
-        ):
-            return {
-                n: np.asarray(a, np.float32) if is_float(a) else a for n, a in arrays.items()
-            }, "float32"
+            cast = array.astype(like[name].dtype if name in like else array.dtype, copy=False)
+        if cast is not array and not np.array_equal(cast.astype(array.dtype), array):
+            wide = {n: np.asarray(a, np.float32) if is_float(a) else a for n, a in arrays.items()}
+            return wide, "float32"
+        narrow[name] = cast
     return narrow, None
 
 

@@ -88,7 +88,7 @@ class Layout:
 
         return jax.tree.map_with_path(spec, params)
 
-    def specs_beside(self, params: Any, tree: Any) -> Any:
+    def specs_like_params(self, params: Any, tree: Any) -> Any:
         """Returns a `jax.P` for each array of an optimiser's state, or of a moving average.
 
         One that has a parameter's shape, and a path that ends in that parameter's, is split alike.
@@ -205,7 +205,9 @@ def current_mesh() -> Mesh | None:
     return None if is_tracing() or (mesh := jax.sharding.get_mesh()).empty else mesh
 
 
-def as_given(params: Any, devices: Any = None) -> tuple[Mesh | None, dict[str, jax.P] | None]:
+def existing_layout(
+    params: Any, devices: Any = None
+) -> tuple[Mesh | None, dict[str, jax.P] | None]:
     """Returns the `mesh` and the `sharding` that leave these arrays as they are split.
 
     Both are None if none is split, or if `devices` asks for other ones than theirs.

@@ -14,11 +14,11 @@ from jaxnets._errors import InputError, notice
 from jaxnets._io import PathLike
 from jaxnets._transforms.lora_base import (
     base_arrays,
+    base_checksums,
     changed_arrays,
     first_mismatch,
-    remembered,
-    remembering,
-    samples,
+    sample_values,
+    with_base_checksums,
 )
 from jaxnets._transforms.quantize import quantize
 from jaxnets._transforms.replace import for_each_layer, transform
@@ -130,14 +130,14 @@ def save_lora(path: PathLike, model: Layer, params: Params, state: State | None 
     trained = {p: array for p, array in by_path(params).items() if f"params/{p}" in changed}
     if not state:
         _check_statistics(model, params, trained)
-    if not remembered(model):
+    if not base_checksums(model):
         notice(
             f"{path} holds the base's arrays too, since the model has no record of what they were "
             "before training."
         )
     others = {"params": trained, "state": state if len(changed) > len(trained) else {}}
     settings = [{"path": p, "alpha": a.alpha, "dropout": a.dropout} for p, a in adapters.items()]
-    metadata = {"lora": settings, "base": samples(arrays, changed)}
+    metadata = {"lora": settings, "base": sample_values(arrays, changed)}
     container_params = dict(zip(container._listed, factors, strict=True))
     save(path, container, container_params, others, metadata=metadata)
 
@@ -157,7 +157,7 @@ def _check_statistics(model: Layer, params: Params, trained: Iterable[str]) -> N
 
 
 def load_own_lora(path: PathLike, base: Checkpoint, check_base: bool) -> Checkpoint:
-    """Is `jn.load_lora` for a file that `save_lora` wrote."""
+    """Does the work of `jn.load_lora` for a file that `save_lora` wrote."""
     model = base.model
     saved: Any = load(path)
     if "lora" not in saved.metadata:
@@ -191,7 +191,7 @@ def load_own_lora(path: PathLike, base: Checkpoint, check_base: bool) -> Checkpo
     new = adapted(base, layer_paths, adapt)
     trained = with_arrays(new.params, saved.state.get("params", {}), path)
     new = dataclasses.replace(new, params=trained, state=saved.state.get("state") or new.state)
-    given = samples(base_arrays(new.params, new.state))
+    given = sample_values(base_arrays(new.params, new.state))
     if check_base and (odd := first_mismatch(saved.metadata.get("base", {}), given)):
         raise InputError(
             f"{path} was trained on another base, whose {odd} differs; give that base, or pass "
@@ -213,13 +213,15 @@ def with_arrays(params: Params, arrays: dict[str, Any], file: PathLike) -> Param
 
 
 def with_factors(base: Params, factors: list[Params]) -> Params:
+    """Returns the parameters of a `LoRA`, given those of its base layer and its two factors."""
     return {"base": base, "dropout": {}, **dict(zip(_FACTORS, factors, strict=True))}
 
 
 def adapted(base: Checkpoint, paths: Iterable[str], adapt: Callable[..., Any]) -> Checkpoint:
+    """Like `_replace_at`, and records the checksums of the base's arrays in the new model."""
     new = _replace_at(base, paths, adapt)
     arrays = base_arrays(new.params, new.state)
-    return dataclasses.replace(new, model=remembering(new.model, arrays))
+    return dataclasses.replace(new, model=with_base_checksums(new.model, arrays))
 
 
 def _dense_layers(model: Layer) -> dict[str, Layer]:

@@ -35,13 +35,13 @@ def _checksum(leaf: Any) -> str:
     return checksum(array.reshape(-1).view(np.uint8))
 
 
-def remembered(model: Layer) -> list[str]:
-    """The entries that `remembering` left: each a checksum, a space and a path."""
+def base_checksums(model: Layer) -> list[str]:
+    """The entries that `with_base_checksums` left: each a checksum, a space and a path."""
     adapters = (layer for layer in layers_of(model).values() if isinstance(layer, LoRA))
     return [entry for layer in adapters for entry in layer._base_arrays]
 
 
-def remembering(model: Layer, arrays: dict[str, Any]) -> Layer:
+def with_base_checksums(model: Layer, arrays: dict[str, Any]) -> Layer:
     """Returns an adapted model that also knows these of `base_arrays` as its base's."""
     if is_traced(arrays):
         return model
@@ -61,7 +61,7 @@ def remembering(model: Layer, arrays: dict[str, Any]) -> Layer:
 def changed_arrays(model: Layer, arrays: dict[str, Any]) -> set[str]:
     """The paths of those of `base_arrays` that the model does not remember as its base's."""
     known = collections.defaultdict[str, list[str]](list)
-    for entry in remembered(model):
+    for entry in base_checksums(model):
         own, _, path = entry.partition(" ")
         known[own].append(path[path.index("/") :])
 
@@ -73,7 +73,7 @@ def changed_arrays(model: Layer, arrays: dict[str, Any]) -> set[str]:
     return {path for path, array in arrays.items() if not is_known(path, array)}
 
 
-def samples(arrays: dict[str, Any], left_out: Collection[str] = ()) -> dict[str, list[float]]:
+def sample_values(arrays: dict[str, Any], left_out: Collection[str] = ()) -> dict[str, list[float]]:
     """Evenly spaced values of each float array or int8 weight, and last, the step of any int8."""
     found, skipped = {}, scale_paths(arrays).union(left_out)
     for path, array in arrays.items():
@@ -92,7 +92,7 @@ def samples(arrays: dict[str, Any], left_out: Collection[str] = ()) -> dict[str,
 
 
 def first_mismatch(saved: dict[str, list[float]], given: dict[str, list[float]]) -> str | None:
-    """The path of an array whose `samples` differ by more than rounding, if there is one."""
+    """The path of an array whose `sample_values` differ by more than rounding, if there is one."""
     for path in filter(given.__contains__, saved):
         (*old, old_step), (*new, new_step) = saved[path], given[path]
         if not np.allclose(old, new, _ROUNDING, old_step + new_step + 1e-6, equal_nan=True):

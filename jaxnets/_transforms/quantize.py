@@ -8,7 +8,12 @@ import numpy as np
 
 from jaxnets._devices import put, without_mesh
 from jaxnets._errors import InputError
-from jaxnets._transforms.lora_base import base_arrays, changed_arrays, remembered, remembering
+from jaxnets._transforms.lora_base import (
+    base_arrays,
+    base_checksums,
+    changed_arrays,
+    with_base_checksums,
+)
 from jaxnets._transforms.replace import for_each_layer, transform
 from jaxnets._trees import is_split, whole
 from jaxnets.checkpoint import Checkpoint
@@ -96,12 +101,12 @@ def quantize_with(
         raise InputError(
             f"{model!r} has no Dense or Embedding layer to give int8 weights; leave it as it is"
         )
-    if remembered(model):  # the int8 form of an unchanged layer is still the adapters' base
+    if base_checksums(model):  # the int8 form of an unchanged layer is still the adapters' base
         changed = changed_arrays(model, base_arrays(params, None))
         trained = {path.rpartition("/")[0] for path in changed}
         arrays = base_arrays(new.params, None).items()
         same = {path: array for path, array in arrays if path.rpartition("/")[0] not in trained}
-        return dataclasses.replace(new, model=remembering(new.model, same))
+        return dataclasses.replace(new, model=with_base_checksums(new.model, same))
     return new
 
 

@@ -57,7 +57,7 @@ def replace(
     def change(path: str, old: Checkpoint, sizes: tuple[int, ...]) -> Checkpoint:
         def of_one(own: Checkpoint, numbers: tuple[int, ...]) -> Checkpoint:
             if not isinstance(by, Layer):
-                return as_checkpoint(by(*own))
+                return _as_checkpoint(by(*own))
             if key is None:
                 return _reusing_arrays(by, own, path)
             own_key = functools.reduce(jax.random.fold_in, (paths.index(path), *numbers), key)
@@ -118,7 +118,7 @@ def for_each_layer(
     return Checkpoint(new[0].model, *stacked([(own.params, own.state) for own in new]))
 
 
-def as_checkpoint(result: Any) -> Checkpoint:
+def _as_checkpoint(result: Any) -> Checkpoint:
     parts = tuple(result) if isinstance(result, tuple | list | Checkpoint) else ()
     if len(parts) != 3 or not isinstance(parts[0], Layer):
         raise TypeError(f"by: expected it to return (layer, params, state), got {result!r}")

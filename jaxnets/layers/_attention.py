@@ -202,7 +202,7 @@ class MultiHeadAttention(Composite):
         query = self._normalized(run, "5_query_norm", run("0_query", x, mask))
         if not is_self:
             self._check_is_unordered(segments)
-            key, value, kept = self._of_context(run, x, context, context_mask, biases)
+            key, value, kept = self._context_keys_and_values(run, x, context, context_mask, biases)
             query = query.astype(key.dtype)
         elif context_mask is not None or self.context_features not in (None, self.features):
             raise self._no_context()
@@ -238,14 +238,14 @@ class MultiHeadAttention(Composite):
         key = self._normalized(run, "6_key_norm", run("1_key", x, mask))
         return key, run("2_value", x, mask), None if mask is None else jnp.asarray(mask)
 
-    def _of_context(
+    def _context_keys_and_values(
         self, run: Run, x: Array, context: Any, mask: Any, biases: Any
     ) -> tuple[Any, ...]:
-        """Is `_keys_and_values` for a context. A carry keeps them for the calls that have none."""
+        """Like `_keys_and_values`. A carry keeps them for the calls that have no context."""
         if context is not None:
             context = self._check_context(x, context, mask)
             if not run.carry:
-                context = keep(context, _seen(self._check_biases(x, context, *biases)))
+                context = keep(context, _visible_keys(self._check_biases(x, context, *biases)))
                 return self._keys_and_values(run, context, mask)
             mask = jnp.ones(context.shape[:-1], bool) if mask is None else mask
             new = zip(_CACHED, self._keys_and_values(run, context, mask), strict=True)
@@ -335,7 +335,7 @@ class MultiHeadAttention(Composite):
         return ids
 
 
-def _seen(bias: AttentionBias) -> Array | None:
+def _visible_keys(bias: AttentionBias) -> Array | None:
     """Returns which keys any query sees, `(..., length, 1)`; None for all.
 
     A NaN in another step of the context would reach the gradients of its projections.

@@ -14,7 +14,6 @@ from jax import Array
 from jaxnets.layers._base import OPTIONAL, Layer, Lookups, Params, State, keywords_of
 from jaxnets.layers._checks import check_choice, check_input, check_mask, unpack
 from jaxnets.layers._composite import Composite, numbered
-from jaxnets.layers._paths import first_layer
 from jaxnets.layers._registry import built_in, from_json, to_json
 from jaxnets.layers._run import Run
 
@@ -72,13 +71,6 @@ class Lambda(Layer):
     @property
     def _keywords(self) -> frozenset[str]:
         return self._named - {"mask"}
-
-
-def takes_one_array(model: Layer) -> bool:
-    """Whether the model is known to take one array, so that a list can only be a list of rows."""
-    first = first_layer(model)
-    takes_trees = isinstance(first, Lambda) or (isinstance(first, Composite) and first._children)
-    return first._is_built_in and not takes_trees
 
 
 def _is_function(value: Any) -> bool:

@@ -93,17 +93,15 @@ class LanguageModel(Composite):
         if self._part != "head":
             x = run("embedding", x, mask, **keywords)
             x = run("body", x, mask, **keywords, **self._encoded(run, source, source_mask))
-            x, mask = (
-                x * self.logit_scale if self.logit_scale != 1 else x,
-                self.body.output_mask(mask),
-            )
+            x = x * self.logit_scale if self.logit_scale != 1 else x
+            mask = self.body.output_mask(mask)
         if self._part == "front":
             return x
         if self.head is not None:
             return run("head", x, mask, **keywords)
         if isinstance(self.embedding, Int8Embedding):
             return self.embedding._score(run.params["embedding"], x, mask)
-        x, table = to_common_dtype(x, *self._tied(run.params))
+        x, table = to_common_dtype(x, self._table(run.params))
         return project(x, table.T, mask=mask)
 
     def _encoded(self, run: Run, source: Any, mask: Any) -> dict[str, Any]:
@@ -127,12 +125,12 @@ class LanguageModel(Composite):
             return super()._keywords - {"context", "context_mask"}
         return super()._keywords - {"source", "source_mask"}
 
-    def _tied(self, params: Params) -> list[Array]:
-        """Returns the embedding's table, and its scale if it is int8."""
+    def _table(self, params: Params) -> Array:
+        """Returns the embedding's table in floating point, which a tied head multiplies by."""
         layer, own = self.embedding, params["embedding"]
         if isinstance(layer, Int8Embedding):
-            return layer._unpack(own)[:2]
-        return unpack(layer, own, table=(layer.vocabulary, layer.features))
+            return layer.apply(own, jnp.arange(layer.vocabulary))
+        return unpack(layer, own, table=(layer.vocabulary, layer.features))[0]
 
 
 def split_head(model: Layer) -> tuple[Composite, Composite] | None:
@@ -154,9 +152,6 @@ def head_arrays(head: Any, params: Params) -> dict[str, Any]:
     They are the keywords of `linear_cross_entropy`.
     """
     if isinstance(head, LanguageModel) and head.head is None:
-        layer, table = head.embedding, head._tied(params)[0]
-        if isinstance(layer, Int8Embedding):
-            table = layer.apply(params["embedding"], jnp.arange(layer.vocabulary))
-        return {"weight": table, "transposed": True}
+        return {"weight": head._table(params), "transposed": True}
     *_, (name, layer) = head._children.items()
     return dict(zip(("weight", "bias"), layer._affine(params[name]), strict=True))

@@ -71,7 +71,7 @@ _INHERITED = Pass._fields.index("trains") + 1
 
 
 @contextlib.contextmanager
-def _setting(context: Pass) -> Iterator[None]:
+def _set_pass(context: Pass) -> Iterator[None]:
     token = _PASS.set(context)
     try:
         yield
@@ -82,7 +82,7 @@ def _setting(context: Pass) -> Iterator[None]:
 def in_pass(**fields: Any) -> contextlib.AbstractContextManager[None]:
     """Sets these fields of the pass in a block. What was meant for one layer is not inherited."""
     inherited: Any = _PASS.get()[:_INHERITED]
-    return _setting(Pass(*inherited)._replace(**fields))
+    return _set_pass(Pass(*inherited)._replace(**fields))
 
 
 def one_program(unrolls: bool = False) -> contextlib.AbstractContextManager[None]:
@@ -103,7 +103,7 @@ def collect_losses(function: Callable[..., T]) -> Callable[..., tuple[T, list[ja
 
     def collecting(*arguments: Any, **keywords: Any) -> tuple[T, list[jax.Array]]:
         losses = Losses([], jax.extend.core.get_opaque_trace_state())
-        with _setting(_PASS.get()._replace(losses=losses)):
+        with _set_pass(_PASS.get()._replace(losses=losses)):
             return function(*arguments, **keywords), losses.values
 
     return collecting
@@ -119,7 +119,7 @@ def add_losses(values: list[jax.Array]) -> None:
         losses.values.extend(values)
 
 
-def _transformed(transform: Callable[..., Any], function: Callable[..., T]) -> Callable[..., T]:
+def _lift_losses(transform: Callable[..., Any], function: Callable[..., T]) -> Callable[..., T]:
     """Returns `transform(function)`, with the losses that it adds brought out of its trace."""
     inner = transform(collect_losses(function))
 
@@ -141,7 +141,7 @@ def rewritten(function: Callable[[], T], keywords: dict[str, Any] | None = None)
 def call_rewritten(function: Callable[[], T]) -> T:
     """Returns `function()`, through the rewrite. It is for use under `jit`."""
     with one_program():
-        return _transformed(lambda own: lambda: run_rewritten(own), function)()
+        return _lift_losses(lambda own: lambda: run_rewritten(own), function)()
 
 
 def traced_once(
@@ -152,7 +152,7 @@ def traced_once(
     if traces is None or _may_collect(keywords):
         return function(*arguments, **keywords)
     if key not in traces:
-        traces[key] = _transformed(functools.partial(on_tracers, jax.jit), function)
+        traces[key] = _lift_losses(functools.partial(on_tracers, jax.jit), function)
     return traces[key](*arguments, **keywords)
 
 
@@ -162,7 +162,7 @@ def recomputed(
     """Calls `function` under `checkpoint`, which is `jax.checkpoint` with any settings."""
     if not is_tracing() or _may_collect(keywords):
         return function(*arguments, **keywords)
-    return _transformed(functools.partial(on_tracers, checkpoint), function)(*arguments, **keywords)
+    return _lift_losses(functools.partial(on_tracers, checkpoint), function)(*arguments, **keywords)
 
 
 def _may_collect(keywords: dict[str, Any]) -> bool:

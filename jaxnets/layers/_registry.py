@@ -138,7 +138,7 @@ def from_json(saved: Any) -> Any:
     # The description is measured before any layer is built, and then the layers, since a stack
     # stands for many.
     _check_extent(saved, _described_layers)
-    model = _built(saved)
+    model = _build(saved)
     _check_extent(model, _layers_that_run)
     return model
 
@@ -167,9 +167,9 @@ def _described_layers(value: Any) -> Iterator[Any]:
             yield from _described_layers(item)
 
 
-def _built(value: Any) -> Any:
+def _build(value: Any) -> Any:
     if isinstance(value, list):
-        return tuple(map(_built, value))
+        return tuple(map(_build, value))
     if not isinstance(value, dict):
         return value
     if "function" in value:
@@ -180,7 +180,7 @@ def _built(value: Any) -> Any:
         return _FUNCTIONS[name]
     if (cls := _CLASSES.get(value["layer"])) is None:
         raise _unregistered(value["layer"])
-    settings = {name: _built(setting) for name, setting in value["settings"].items()}
+    settings = {name: _build(setting) for name, setting in value["settings"].items()}
     if unknown := settings.keys() - {field.name for field in dataclasses.fields(cls)}:
         raise InputError(
             f"the layer {value['layer']} was saved with settings that it does not have here "

@@ -132,20 +132,20 @@ class Run:
                 "Use jn.Scan or a Python loop, or give its apply_train a key for each step."
             )
         y, state = train(key=key)
-        if state and (self._is_at_home() or not _is_same(state, given["state"])):
-            self._check_at_home(name, "state")
+        if state and (self._is_in_own_trace() or not _is_same(state, given["state"])):
+            self._check_in_own_trace(name, "state")
             self.state[name] = state
         return y
 
-    def _is_at_home(self) -> bool:
+    def _is_in_own_trace(self) -> bool:
         """Whether `forward` is outside any JAX transformation of its own."""
         return self._trace == jax.extend.core.get_opaque_trace_state()
 
     def _enclosing_loop(self) -> str | None:
-        return None if self._is_at_home() else repeating_transformation(self._trace)
+        return None if self._is_in_own_trace() else repeating_transformation(self._trace)
 
-    def _check_at_home(self, name: str, what: str) -> None:
-        if not self._is_at_home():
+    def _check_in_own_trace(self, name: str, what: str) -> None:
+        if not self._is_in_own_trace():
             raise ValueError(
                 f"{self._layer!r}: the new {what} of {name} cannot leave the JAX transformation "
                 "that forward has entered. Use jn.remat for jax.checkpoint, and jn.Scan for a loop."
@@ -164,7 +164,7 @@ class Run:
             del given["state"]
         y, new = self._method(name, "run")(self.params[name], x, carry=carry.get(name, {}), **given)
         if name in carry:
-            self._check_at_home(name, "carry")
+            self._check_in_own_trace(name, "carry")
             carry[name] = new
             self._advanced.add(name)
         return y

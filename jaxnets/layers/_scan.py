@@ -23,9 +23,9 @@ _CHEAP = {
     *("broadcast_in_dim", "convert_element_type", "reshape", "squeeze", "transpose"),
     *("jaxnets_gelu", "jaxnets_layer_norm", "logistic", "max", "mul", "select_n", "sub"),
 }
-_KEEPING_NOTHING = functools.partial(jax.checkpoint, prevent_cse=False)
-_KEEPING_THE_COSTLY = functools.partial(
-    _KEEPING_NOTHING, policy=lambda primitive, *types, **params: primitive.name not in _CHEAP
+_REMAT_ALL = functools.partial(jax.checkpoint, prevent_cse=False)
+_REMAT_CHEAP = functools.partial(
+    _REMAT_ALL, policy=lambda primitive, *types, **params: primitive.name not in _CHEAP
 )
 
 
@@ -149,7 +149,7 @@ class _Step(Run):
             self._outer.carry[self._name] = self.carry[BLOCK]
 
     def _checkpoint(self, name: str) -> Any:
-        return _KEEPING_NOTHING if name in self._layer._recomputed else _KEEPING_THE_COSTLY
+        return _REMAT_ALL if name in self._layer._recomputed else _REMAT_CHEAP
 
     def _report(self, path: str, value: Any, inputs: Any) -> None:
         if self._outer._watch and path != BLOCK:

@@ -12,10 +12,10 @@ import numpy as np
 
 from jaxnets import _rows
 from jaxnets._devices import Shardings, put, runs_native_kernels
-from jaxnets._transforms.layout import Layout, as_given
+from jaxnets._transforms.layout import Layout, existing_layout
 from jaxnets._trees import to_host
 from jaxnets.layers._base import Layer, Params, State
-from jaxnets.layers._embedding import InnerIds
+from jaxnets.layers._inner_ids import InnerIds
 from jaxnets.layers._run import check_keywords
 from jaxnets.predictor import _inputs
 from jaxnets.predictor._batched import Batched, over_batches
@@ -236,7 +236,7 @@ class Predictor:
 
 def _on_automatic_mesh(model: Layer, arrays: Any, devices: Any) -> tuple[Any, Shardings | None]:
     """Returns the arrays, and if they are to stay split over a mesh, the shardings for rows."""
-    mesh, sharding = as_given(arrays[0], devices)
+    mesh, sharding = existing_layout(arrays[0], devices)
     if not (layout := Layout.of(model, mesh, sharding)):
         return jax.tree.map(lambda a: to_host(a) if is_on_mesh(a) else a, arrays), None
 

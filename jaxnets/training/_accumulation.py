@@ -55,7 +55,7 @@ class Phases(Protocol):
     def _apply_sums(self, before: TrainState, sums: Sums) -> TrainState: ...
 
 
-class InSeveralCalls:
+class AccumulatingStep:
     """Takes a step of batches that may differ in shape, with a compiled call for each."""
 
     def __init__(self, trainer: Phases, jit: Any) -> None:
@@ -76,7 +76,7 @@ class InSeveralCalls:
         return self._apply(before, sums), each
 
 
-def in_one_program(
+def scan_microbatches(
     trainer: Phases, before: TrainState, batch: Batch, key: Array, parts: int
 ) -> tuple[TrainState, dict[str, Array]]:
     """Cuts a batch into `parts`, of which the last may be short, and scans over them."""

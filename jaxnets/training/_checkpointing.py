@@ -22,12 +22,12 @@ from jaxnets._model_file import CHECKPOINT_VERSION, reading, remove_unused_shard
 from jaxnets._processes import Processes
 from jaxnets._runs import CHECKPOINT, LOG, Holder, locked
 from jaxnets.training._data import Shuffled
-from jaxnets.training._earlier import Corrections, compare_with_earlier, filled_in
+from jaxnets.training._earlier import Corrections, compare_with_earlier, with_earlier_defaults
 from jaxnets.training._fingerprint import differences, fingerprint, only_longer
 from jaxnets.training._metrics import Tally
 from jaxnets.training._placement import Placement
 from jaxnets.training._run import Best, FitConfig, Run
-from jaxnets.training._state import as_trees, described, from_trees
+from jaxnets.training._state import as_trees, describe_or_none, from_trees
 
 _MOST_DIFFERENCES = 6
 _PLAIN_FIELDS = "step", "history", "timings", "stale"  # of a `Run`, saved as JSON
@@ -41,7 +41,7 @@ def _save(
     progress |= {"rooms": run.capacities, "tally": run.tally.rows(), "position": run.position}
     training = {"format": CHECKPOINT_VERSION, "settings": settings, **progress}
     entries = {"metadata": {"step": run.step}, "training": training}
-    write_together(processes, path, described(config.trainer._model), trees, **entries)
+    write_together(processes, path, describe_or_none(config.trainer._model), trees, **entries)
 
 
 def _load(
@@ -51,7 +51,7 @@ def _load(
         if "training" not in header:
             raise InputError("it is a model file or a Trainer's state, not a checkpoint of fit")
         saved = header["training"]
-        began = filled_in(saved["settings"])
+        began = with_earlier_defaults(saved["settings"])
     # This runs a user's functions, whose errors are not the file's.
     settings, corrections = compare_with_earlier(began, settings, config)
     with reading(path) as (header, tree):
@@ -91,7 +91,7 @@ def saved_fingerprint(folder: PathLike) -> dict[str, Any]:
     if not (path := Path(folder) / CHECKPOINT).exists():
         return {}
     with reading(path) as (header, _):
-        return filled_in(header["training"]["settings"]) if "training" in header else {}
+        return with_earlier_defaults(header["training"]["settings"]) if "training" in header else {}
 
 
 def saved_settings(folder: PathLike) -> dict[str, Any] | None:
@@ -214,9 +214,8 @@ class Checkpointer:
         with contextlib.closing(self._folder):
             with self._processes.together():
                 self._folder.lock()
-            self._check_alike(
-                int(self._folder.checkpoint.exists())
-            )  # reading shards takes them all
+            # Reading shards takes every process, so all must find the checkpoint or none.
+            self._check_alike(int(self._folder.checkpoint.exists()))
             with self._processes.together():
                 run = self._folder.open(resume)
             try:

@@ -18,8 +18,8 @@ from jaxnets.training._state import TrainState
 _UNSTATED = {"revision": 1, "sparse": False, "full_batches": False, "float64": False, "frozen": []}
 
 
-def filled_in(saved: dict[str, Any]) -> dict[str, Any]:
-    """A checkpoint's settings, completed from the table."""
+def with_earlier_defaults(saved: dict[str, Any]) -> dict[str, Any]:
+    """A checkpoint's settings, with `_UNSTATED` for those that its release did not write."""
     return saved | {name: value for name, value in _UNSTATED.items() if saved.get(name) is None}
 
 

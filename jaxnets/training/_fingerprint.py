@@ -151,7 +151,7 @@ def _probe_loss(config: FitConfig) -> float | None:
         return (
             config.key
             if jnp.issubdtype(like.dtype, jax.dtypes.prng_key)
-            else _optimizers.uneven(like.shape).astype(like.dtype)
+            else _optimizers.probe_values(like.shape).astype(like.dtype)
         )
 
     def probe(batch: Any) -> Array:
@@ -167,7 +167,9 @@ def probe_optimizer(optimizer: Any, params: Params) -> float | None:
     """Runs the optimiser on a miniature of the parameters, and sums the sizes of its updates."""
 
     def filled(scale: Any, phase: Any) -> Params:
-        return jax.tree.map(lambda a: scale * _optimizers.uneven((2,) * a.ndim, phase), params)
+        return jax.tree.map(
+            lambda a: scale * _optimizers.probe_values((2,) * a.ndim, phase), params
+        )
 
     def update(state: Any, number: Array) -> tuple[Any, Any]:
         # Gradients of many sizes show clipping and momentum, and large weights show their decay.

@@ -10,7 +10,7 @@ from jax import Array
 from jaxnets._devices import choose_devices, without_mesh
 from jaxnets._errors import InputError
 from jaxnets._io import PathLike
-from jaxnets._transforms.layout import Sharding, as_given, current_mesh, default_mesh
+from jaxnets._transforms.layout import Sharding, current_mesh, default_mesh, existing_layout
 from jaxnets._trees import astype, has_float64, name_of, to_host
 from jaxnets.layers._base import Layer, Params, State
 from jaxnets.layers._paths import Patterns
@@ -173,7 +173,7 @@ def _layout_options(params: Any, mesh: Any, sharding: Any, devices: Any) -> dict
     """The trainer's `mesh` and `sharding`. Parameters that come sharded stay as they are."""
     if mesh is not None and devices is not None:
         raise InputError("devices: the mesh has its own; give one of the two")
-    own_mesh, own = as_given(params, devices)
+    own_mesh, own = existing_layout(params, devices)
     if devices is not None and own_mesh is None:
         mesh = default_mesh(sharding, choose_devices(devices, local=False)) if sharding else None
         return {"mesh": mesh, "sharding": sharding}

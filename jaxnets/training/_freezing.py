@@ -6,7 +6,7 @@ from typing import Any
 import jax
 
 from jaxnets._errors import InputError, notice
-from jaxnets._transforms.lora_base import base_arrays, changed_arrays, remembered
+from jaxnets._transforms.lora_base import base_arrays, base_checksums, changed_arrays
 from jaxnets._trees import by_path, is_float, name_of
 from jaxnets.layers._base import FrozenState, Layer, Params, State
 from jaxnets.layers._int8 import scale_paths
@@ -92,7 +92,7 @@ class Freezer:
         """Speaks up if `state`, which is `init_state`'s, is frozen where it was not meant to be."""
         if not (frozen := self.frozen_statistics(params, state)):
             return
-        had_state = any(" state/" in entry for entry in remembered(self._model))
+        had_state = any(" state/" in entry for entry in base_checksums(self._model))
         if had_state and changed_arrays(self._model, base_arrays({}, state)):
             raise InputError(
                 f"state: without it, the frozen layer {frozen[0]} would lose its statistics; pass "

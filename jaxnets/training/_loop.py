@@ -14,16 +14,16 @@ from jaxnets._devices import without_mesh
 from jaxnets._errors import notice
 from jaxnets._interrupts import interruptible
 from jaxnets._io import PathLike
-from jaxnets._trees import astype, is_key, kept_copy, to_host, whole
+from jaxnets._trees import astype, is_key, snapshot, to_host, whole
 from jaxnets.layers._base import Params, State
-from jaxnets.layers._embedding import InnerIds, first_path
-from jaxnets.training._accumulation import InSeveralCalls
+from jaxnets.layers._inner_ids import InnerIds, first_path
+from jaxnets.training._accumulation import AccumulatingStep
 from jaxnets.training._checkpointing import Checkpointer
 from jaxnets.training._data import Batch, Cursor, EmptyEpochError, Stream, check_integers
 from jaxnets.training._placement import Placement
 from jaxnets.training._progress import Display, Record, show_progress
 from jaxnets.training._run import FitConfig, Run
-from jaxnets.training._scorer import RESERVED_NAMES, asked_for
+from jaxnets.training._scorer import RESERVED_NAMES, required_arguments
 from jaxnets.training._sparse import updates_rows_alone
 from jaxnets.training._state import TrainState
 from jaxnets.training._validation import Validator
@@ -115,7 +115,7 @@ class Loop:
         self._config, self._placement, self._processes = config, placement, placement.processes
         self._checkpointer, self._display = checkpointer, display
         self._callbacks = [
-            (f, asked_for("callbacks", f, 1, ("params", "state"))) for f in callbacks
+            (f, required_arguments("callbacks", f, 1, ("params", "state"))) for f in callbacks
         ]
         self._trainer, start = config.trainer, config.start
         self._key = placement.replicate(config.key)
@@ -185,10 +185,10 @@ class Loop:
         trainer, placement, run = self._trainer, self._placement, self._run
         shardings = placement.shardings_of(run.training)
         if trainer._accumulate > 1:
-            several = InSeveralCalls(trainer, functools.partial(placement.jit, results=shardings))
+            several = AccumulatingStep(trainer, functools.partial(placement.jit, results=shardings))
             return lambda batches: several(run.training, [*map(self._placed, batches)], self._key)
         step = placement.jit(
-            trainer._same_step, shardings and (shardings, shardings.step), donate_argnums=0
+            trainer._bound_step, shardings and (shardings, shardings.step), donate_argnums=0
         )
         select = trainer._selector(run.capacities)
 
@@ -210,11 +210,8 @@ class Loop:
 
     def _total(self, cursor: Cursor, epochs_left: float) -> int:
         """The step at which the run is likely to end, or 0 if nothing tells."""
-        length, limit, steps = (
-            self._config.data.length,
-            self._config.steps,
-            self._config.count_steps,
-        )
+        config = self._config
+        length, limit, steps = config.data.length, config.steps, config.count_steps
         if not length:
             return limit or 0
         total = self._run.step + steps(max(length - cursor.taken, 0)) + epochs_left * steps(length)
@@ -237,14 +234,12 @@ class Loop:
         deciding = Batch(None, y, arrays.mask, arrays.weights)
         if not jax.tree.leaves(deciding):
             return None
-        in_dtype = (
-            functools.partial(astype, dtype=np.float64) if self._config.float64 else Batch._make
-        )
 
         def weigh(training: TrainState, first: Batch, key: jax.Array, block: Batch) -> Any:
             def of_batch(part: Batch) -> Any:
-                batch = in_dtype([b if a is None else a for a, b in zip(part, first, strict=True)])
-                losses, *_ = trainer._passes.train(*training[:2], training.step, Batch(*batch), key)
+                batch = Batch(*(b if a is None else a for a, b in zip(part, first, strict=True)))
+                batch = astype(batch, np.float64) if self._config.float64 else batch
+                losses, *_ = trainer._passes.train(*training[:2], training.step, batch, key)
                 rows = len(jax.tree.leaves(part)[0])
                 return None if losses.weights is None else sum_by_example(losses.weights, rows)
 
@@ -277,9 +272,8 @@ class Loop:
         with self._processes.together():
             for callback, names in self._callbacks:
                 answer = callback(given := dict(record), **self._arrays(names))
-                record |= _new_numbers(
-                    given | dict(answer if isinstance(answer, Mapping) else {}), record
-                )
+                returned = dict(answer) if isinstance(answer, Mapping) else {}
+                record |= _new_numbers(given | returned, record)
                 stops |= _is_true(answer)
         run.record(record)
         self._display.record(record | run.timings[-1])
@@ -290,7 +284,7 @@ class Loop:
         if not names:
             return {}
         params, state = self._trainer.for_inference(self._run.training)
-        return {name: kept_copy({"params": params, "state": state}[name]) for name in names}
+        return {name: snapshot({"params": params, "state": state}[name]) for name in names}
 
 
 class _Placer:

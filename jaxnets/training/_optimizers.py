@@ -12,6 +12,8 @@ from jax import Array
 from jaxnets._trees import by_path, name_of
 from jaxnets.layers._base import ANY_KEYWORD, Params, keywords_of
 
+_LINE_SEARCHES = "ScaleByZoomLinesearchState", "ScaleByBacktrackingLinesearchState"
+
 
 def find_states(opt_state: Any, *names: str) -> list[Any]:
     """The parts of `opt_state` that have these types of optax, which show what a chain holds."""
@@ -33,7 +35,7 @@ def update(
     taken = set(keywords_of(optimizer.update, 3))
     if find_states(opt_state, "SAMState"):
         taken = {"grad_fn"} if taken else taken
-    elif find_states(opt_state, "ScaleByZoomLinesearchState", "ScaleByBacktrackingLinesearchState"):
+    elif find_states(opt_state, *_LINE_SEARCHES):
         taken = {"value", "grad", "value_fn"}
     given = {name: value for name, value in extras.items() if taken & {name, ANY_KEYWORD}}
     with jax.numpy_dtype_promotion("standard"):  # optax's Adam fails under strict promotion
@@ -47,8 +49,8 @@ def needs_each_gradient(opt_state: Any) -> bool:
 
 def needs_whole_batch(opt_state: Any) -> bool:
     """Whether the optimiser needs more of a batch than its loss and gradient."""
-    searches = "ScaleByZoomLinesearchState", "ScaleByBacktrackingLinesearchState"
-    return needs_each_gradient(opt_state) or bool(find_states(opt_state, *searches, "SophiaState"))
+    runs_model_again = find_states(opt_state, *_LINE_SEARCHES, "SophiaState")
+    return needs_each_gradient(opt_state) or bool(runs_model_again)
 
 
 def multi_steps(optimizer: Any) -> Any:
@@ -113,7 +115,7 @@ def evaluation_params(opt_state: Any, params: Params) -> Params:
     return jax.tree.map_with_path(lambda path, a: found[name_of(path, "/")].astype(a.dtype), params)
 
 
-def uneven(shape: tuple[int, ...], phase: Any = 0.0) -> Array:
+def probe_values(shape: tuple[int, ...], phase: Any = 0.0) -> Array:
     """Fixed numbers from 0.1 to 0.9, with which to try out an optimiser or a loss."""
     places = (jnp.arange(math.prod(shape)) % 101).astype(jnp.float32).reshape(shape)
     return 0.5 + 0.4 * jnp.sin(places + phase)

@@ -15,7 +15,7 @@ import numpy as np
 from jax import Array
 
 from jaxnets._errors import InputError
-from jaxnets._trees import is_key, is_split, kept_copy, types_of, whole
+from jaxnets._trees import is_key, is_split, snapshot, types_of, whole
 from jaxnets.layers._base import Params, State
 from jaxnets.training._data import Arrays, Batch, Shuffled, Stream
 from jaxnets.training._metrics import Tally
@@ -105,7 +105,7 @@ class FitConfig:
         """The state before the first step, from the arrays of `start`."""
         first = self.trainer.init(key, params, state, opt_state)
         if average and first.average and average.keys() == first.average.keys():
-            first = first._replace(average=kept_copy(average) if self.trainer._layout else average)
+            first = first._replace(average=snapshot(average) if self.trainer._layout else average)
         if first.divisor is not None and self.start.divisor is not None:
             first = first._replace(divisor=jnp.asarray(whole(self.start.divisor)))
         return first._replace(step=first.step + self.start.step)
@@ -208,7 +208,7 @@ class Run:
     def keep_if_best(self, merit: float, trainer: Trainer) -> None:
         """Keeps the present arrays if they validate better than all before."""
         if merit > (self.best.merit if self.best else -math.inf):
-            arrays = kept_copy(trainer.for_inference(self.training))
+            arrays = snapshot(trainer.for_inference(self.training))
             self.best, self.stale = Best(self.step, merit, *arrays), 0
         else:
             self.stale += 1

@@ -17,7 +17,7 @@ from jaxnets._runs import CHECKPOINT, Holder, locked
 from jaxnets._transforms.layout import Layout
 from jaxnets._trees import by_path
 from jaxnets.layers._base import Layer
-from jaxnets.training._state import TrainState, as_trees, described, from_trees, specs_of
+from jaxnets.training._state import TrainState, as_trees, describe_or_none, from_trees, specs_of
 from jaxnets.training._weighing import RunningWeight
 
 
@@ -35,7 +35,9 @@ def save(folder: Path, model: Layer, train_state: TrainState) -> None:
                 _check_replaceable(path)
                 remove_drafts(path)
         metadata = {"step": np.asarray(train_state.step).tolist()}
-        write_together(processes, path, described(model), as_trees(train_state), metadata=metadata)
+        write_together(
+            processes, path, describe_or_none(model), as_trees(train_state), metadata=metadata
+        )
 
 
 def _check_replaceable(path: Path) -> None:

@@ -23,13 +23,13 @@ from jaxnets.training._metrics import ADDED, Scores
 from jaxnets.training._targets import (
     Positions,
     are_classes,
+    broadcast_weights,
     call_checking_broadcast,
-    leads,
+    is_prefix_shape,
+    multiply_weights,
     positions_of,
-    product,
-    spread,
     succeeds,
-    without_gaps,
+    zero_missing_targets,
 )
 from jaxnets_kernels import internal_sum, widen, with_precision
 
@@ -79,7 +79,7 @@ def check_names(argument: str, metrics: Any) -> None:
             raise InputError(f"{argument}: {name!r} cannot name a metric; choose another name")
 
 
-def asked_for(name: str, function: Any, skipped: int, offered: Sequence[str]) -> list[str]:
+def required_arguments(name: str, function: Any, skipped: int, offered: Sequence[str]) -> list[str]:
     """The parameters of `function` that have no default, after the first `skipped`.
 
     One with a default is left alone: the `mask` of `cross_entropy` is not the model's.
@@ -152,7 +152,7 @@ class Scorer:
         for name, function in self._functions.items():
             _check_library(name, function)
         self._asked = {
-            name: [] if name == "loss" and self._head else asked_for(name, f, 2, _CONTEXT)
+            name: [] if name == "loss" and self._head else required_arguments(name, f, 2, _CONTEXT)
             for name, f in self._functions.items()
         }
 
@@ -172,7 +172,7 @@ class Scorer:
         if _wraps_labels(self._functions["loss"]) and are_classes(outputs, batch.y):
             is_negative = (batch.y < 0) & (values.shape == batch.y.shape)
             values = jnp.where(is_negative, jnp.nan, values)
-        weights = None if weights is None else spread("loss", weights, values)
+        weights = None if weights is None else broadcast_weights("loss", weights, values)
         own = jnp.stack([a.astype(values.dtype) for a in added]).sum() if added else None
         return Measured(values, weights, positions, own)
 
@@ -191,7 +191,8 @@ class Scorer:
             if weights is not None and values.ndim:
                 # An example counts if any of its positions has weight.
                 fewer = tuple(range(values.ndim, weights.ndim))
-                own = spread(name, (weights != 0).any(fewer) if fewer else weights, values)
+                counted = (weights != 0).any(fewer) if fewer else weights
+                own = broadcast_weights(name, counted, values)
             if self._functions[name] is _accuracy:  # the loss may skip labels such as -100 itself
                 own = jnp.where(batch.y < 0, 0, own)
             flat += [Measured(values, own).mean(), own.sum() if values.ndim else examples]
@@ -212,8 +213,8 @@ class Scorer:
     def weights_of_outputs(self, batch: Batch, positions: Positions | None) -> Array:
         """How much each example counts, or each position if the outputs have a mask."""
         weights, mask = self.weights(batch), positions and positions.mask
-        if mask is not None and (weights is None or leads(weights, mask) or leads(mask, weights)):
-            weights = product(weights, mask)
+        if mask is not None and _can_multiply(weights, mask):
+            weights = multiply_weights(weights, mask)
         return jnp.ones(count_rows(batch)) if weights is None else weights.astype(float)
 
     def weights(self, batch: Batch) -> Array | None:
@@ -222,7 +223,7 @@ class Scorer:
         if self.weigh is None:
             return own
         with _traced("weights"):
-            return product(own, jnp.asarray(self.weigh(batch.y)))
+            return multiply_weights(own, jnp.asarray(self.weigh(batch.y)))
 
     def _measure(
         self, name: str, outputs: Any, batch: Batch, positions: Positions | None, context: Any
@@ -235,11 +236,11 @@ class Scorer:
 
         if pooled is not None and succeeds(values_of, pooled):  # it reads no output with positions
             mask = None
-        if mask is not None and (weights is None or leads(weights, mask) or leads(mask, weights)):
-            values = values_of(outputs, both := product(weights, mask))
+        if mask is not None and _can_multiply(weights, mask):
+            values = values_of(outputs, both := multiply_weights(weights, mask))
             if values.shape[:1] == (mask.size,):  # the function has joined batch and time
                 values = values.reshape(*mask.shape, *values.shape[1:])
-            if leads(mask, values):
+            if is_prefix_shape(mask, values):
                 return values, both
         return values_of(outputs), weights
 
@@ -248,13 +249,15 @@ class Scorer:
         asked = {argument: context[argument] for argument in self._asked[name]}
         y, function = batch.y, self._functions[name]
         if self._head and name == "loss":
-            used = None if weights is None else spread(name, weights.astype(bool), y.astype(bool))
+            used = None
+            if weights is not None:
+                used = broadcast_weights(name, weights.astype(bool), y.astype(bool))
             arrays = head_arrays(self._head, context["params"])
             return with_precision(
                 self._precision, lambda: function(outputs, labels=y, mask=used, **arrays)
             )
         if weights is not None:
-            y = jax.tree.map(lambda target: without_gaps(target, weights, outputs), y)
+            y = jax.tree.map(lambda target: zero_missing_targets(target, weights, outputs), y)
         with _traced(name):
             values = call_checking_broadcast(
                 name, lambda y: function(outputs, y, **asked), outputs, y
@@ -279,6 +282,10 @@ class Scorer:
                 f"metrics: expected {name} to give a value for each example, got {got}; leave the "
                 f"mean to the trainer. {_FOR_A_WHOLE_SET}"
             )
+
+
+def _can_multiply(weights: Array | None, mask: Array) -> bool:
+    return weights is None or is_prefix_shape(weights, mask) or is_prefix_shape(mask, weights)
 
 
 def _unwrapped(function: Any) -> Any:

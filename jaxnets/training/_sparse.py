@@ -92,8 +92,8 @@ def updates_rows_alone(optimizer: Any, trained: Params, opt_state: Any, table: T
     def filled(scale: Any, phase: Any, rows: int = _ROWS) -> Params:
         def fill(path: Any, like: Any) -> Array:
             if _keys(path) != table:
-                return scale * _optimizers.uneven((2,) * like.ndim, phase)
-            values = scale * _optimizers.uneven((_ROWS, min(like.shape[1], 2 * _ROWS)), phase)
+                return scale * _optimizers.probe_values((2,) * like.ndim, phase)
+            values = scale * _optimizers.probe_values((_ROWS, min(like.shape[1], 2 * _ROWS)), phase)
             return values.at[rows:].set(0)
 
         return jax.tree.map_with_path(fill, trained)

@@ -39,11 +39,13 @@ class TrainState(NamedTuple):
 def specs_of(layout: Layout, train_state: TrainState) -> TrainState:
     """Returns a `jax.P` for each array. Only parameters, and what has their shapes, are split."""
     params, whole = train_state.params, jax.tree.map(lambda _: jax.P(), train_state)
-    opt_state, average = layout.specs_beside(params, (train_state.opt_state, train_state.average))
+    opt_state, average = layout.specs_like_params(
+        params, (train_state.opt_state, train_state.average)
+    )
     return whole._replace(params=layout.specs(params), opt_state=opt_state, average=average)
 
 
-def described(model: Layer) -> Any:
+def describe_or_none(model: Layer) -> Any:
     """Returns the model as JSON, or None. Restoring is given the model, so it need not be saved."""
     try:
         return describe(model)

@@ -20,7 +20,7 @@ from jaxnets.layers._base import Layer, Params, State
 from jaxnets.layers._checks import is_count
 from jaxnets.layers._paths import Patterns
 from jaxnets.training import _optimizers, _saving, _sharded
-from jaxnets.training._accumulation import Sums, in_one_program
+from jaxnets.training._accumulation import Sums, scan_microbatches
 from jaxnets.training._data import Batch, as_batch, count_rows
 from jaxnets.training._freezing import Freezer
 from jaxnets.training._metrics import Scores
@@ -106,12 +106,12 @@ class Trainer:
         # Without weights the state keeps its structure, as `lax.scan` needs.
         if self._scorer.weigh or batch.weights is not None or batch.mask is not None:
             train_state = train_state._replace(weighing=train_state.weighing or RunningWeight.new())
-        return _sharded.step(self._layout, self._same_whole_step, train_state, batch, key)
+        return _sharded.step(self._layout, self._bound_whole_step, train_state, batch, key)
 
     def evaluate(self, train_state: TrainState, batch: Any, key: Array) -> dict[str, Array]:
         """Returns the batch's mean `loss` and metrics at inference. `key` is for the loss alone."""
         batch = as_batch("batch", batch)
-        return _sharded.evaluate(self._layout, self._same_means, train_state, batch, key)
+        return _sharded.evaluate(self._layout, self._bound_means, train_state, batch, key)
 
     def for_inference(self, train_state: TrainState) -> tuple[Params, State]:
         """Returns the parameters and state to predict with. With `ema`, these are the averages."""
@@ -155,14 +155,14 @@ class Trainer:
     def _selector(self, capacities: dict[str, int]) -> Callable[[Batch], list[Selection]]:
         return Selector(self._model, capacities)
 
-    # As one bound method each, these are found again in `jit`'s cache.
-    _same_step = functools.cached_property(lambda self: self._step)
-    _same_whole_step = functools.cached_property(lambda self: self._whole_step)
-    _same_means = functools.cached_property(lambda self: self._means)
+    # `self._step` is a new object at each access. These are made once, so `jit`'s cache finds them.
+    _bound_step = functools.cached_property(lambda self: self._step)
+    _bound_whole_step = functools.cached_property(lambda self: self._whole_step)
+    _bound_means = functools.cached_property(lambda self: self._means)
 
     def _whole_step(self, before: TrainState, batch: Batch, key: Array) -> tuple[TrainState, Any]:
         if self._accumulate > 1:
-            return in_one_program(self, before, batch, key, self._accumulate)
+            return scan_microbatches(self, before, batch, key, self._accumulate)
         after, scores = self._step(before, batch, [], key)
         return after, scores.means()
 

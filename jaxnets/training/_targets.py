@@ -25,14 +25,14 @@ def are_classes(outputs: Any, y: Any) -> bool:
     return fitting and jnp.issubdtype(y.dtype, jnp.integer)
 
 
-def leads(small: Any, large: Any) -> bool:
+def is_prefix_shape(small: Any, large: Any) -> bool:
     """Whether the axes of `small` are the first ones of `large`."""
     return jnp.shape(large)[: small.ndim] == small.shape
 
 
-def spread(name: str, weights: Array, values: Array) -> Array:
+def broadcast_weights(name: str, weights: Array, values: Array) -> Array:
     """Broadcasts weights for the leading axes of `values` to its shape and dtype."""
-    if not leads(weights, values):
+    if not is_prefix_shape(weights, values):
         raise ValueError(
             f"{name}: expected a value for each of {' x '.join(map(str, weights.shape))} weights, "
             f"got shape {values.shape}; leave the mean to the trainer"
@@ -40,13 +40,13 @@ def spread(name: str, weights: Array, values: Array) -> Array:
     return jax.lax.broadcast_in_dim(weights.astype(values.dtype), values.shape, range(weights.ndim))
 
 
-def product(first: Array | None, second: Array) -> Array:
+def multiply_weights(first: Array | None, second: Array) -> Array:
     """Multiplies two arrays of weights, of which one may have only the other's leading axes."""
     if first is None:
         return second
     small, large = sorted((first, second), key=jnp.ndim)
     large = large.astype(float)
-    return large * spread("weights", small, large)
+    return large * broadcast_weights("weights", small, large)
 
 
 class Positions(NamedTuple):
@@ -61,7 +61,7 @@ class Positions(NamedTuple):
         """Returns `outputs` with no gradient at the masked positions."""
 
         def detach(output: Any, pooled: Any = None) -> Any:
-            if pooled is not None or not (is_float(output) and leads(self.mask, output)):
+            if pooled is not None or not (is_float(output) and is_prefix_shape(self.mask, output)):
                 return output
             kept = jnp.expand_dims(self.mask, range(self.mask.ndim, output.ndim))
             return jnp.where(kept, output, jax.lax.stop_gradient(output))
@@ -76,7 +76,9 @@ def positions_of(
     if batch.mask is None:
         return None
     mask, (arrays, tree) = _mask_after(model, outputs, batch.mask), jax.tree.flatten(outputs)
-    fitting = {i for i, a in enumerate(arrays) if hasattr(mask, "shape") and leads(mask, a)}
+    fitting = {
+        i for i, a in enumerate(arrays) if hasattr(mask, "shape") and is_prefix_shape(mask, a)
+    }
     timed = fitting
     # An axis may be as long as time by chance: a user's pooled features, or a forecast's steps.
     if fitting and (model._guesses_mask or any(arrays[i].ndim == mask.ndim for i in fitting)):
@@ -98,7 +100,7 @@ def _shapes_for_fewer_positions(
     axis, length = batch.mask.ndim - 1, batch.mask.shape[-1] // 2
 
     def cut(array: Any) -> Any:
-        is_timed = leads(batch.mask, array)
+        is_timed = is_prefix_shape(batch.mask, array)
         return jax.lax.slice_in_dim(array, 0, length, 1, axis) if is_timed else array
 
     def whole(array: Any) -> Any:  # `Rows` serve only the ids of the batch as it is
@@ -126,12 +128,12 @@ def _mask_after(model: Layer, outputs: Any, mask: Any) -> Any:
     return None
 
 
-def without_gaps(y: Any, weights: Array, outputs: Any) -> Any:
+def zero_missing_targets(y: Any, weights: Array, outputs: Any) -> Any:
     """Zeros for missing targets of weight 0, since even 0 times their gradient would be NaN.
 
     A missing target is not finite, or a label that is no class, such as -100.
     """
-    if not leads(weights, y):
+    if not is_prefix_shape(weights, y):
         return y
     if jnp.issubdtype(y.dtype, jnp.floating):
         missing = ~jnp.isfinite(y)

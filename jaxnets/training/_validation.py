@@ -14,9 +14,9 @@ from jaxnets.training._metrics import Tally
 from jaxnets.training._placement import Placement
 from jaxnets.training._progress import Record
 from jaxnets.training._run import FitConfig, Run
-from jaxnets.training._scorer import asked_for
+from jaxnets.training._scorer import required_arguments
 from jaxnets.training._state import TrainState
-from jaxnets.training._targets import leads
+from jaxnets.training._targets import is_prefix_shape
 
 
 class Validator:
@@ -34,7 +34,7 @@ class Validator:
         self._together = placement.processes.together
         self._keeps_outputs = getattr(getattr(data, "examples", None), "keeps_outputs", False)
         self._of_whole_set = {
-            name: (f, asked_for(f"validation_metrics: {name}", f, 2, ["weights"]))
+            name: (f, required_arguments(f"validation_metrics: {name}", f, 2, ["weights"]))
             for name, f in config.validation_metrics.items()
         }
         # A closure over `self` would be a cycle, which keeps the data in memory after the run.
@@ -67,7 +67,7 @@ class Validator:
         return {f"validation_{name}": score for name, score in scores.items()}
 
     def _score(
-        self, run: Run, training: TrainState, between: Callable[[], Any] = bool
+        self, run: Run, training: TrainState, between: Callable[[], Any] = lambda: None
     ) -> tuple[Record, list[Any]]:
         """Returns the scores, and any outputs to keep."""
         tally, outputs, parts = Tally(), [], []
@@ -123,7 +123,7 @@ def _counted(outputs: Any, y: Any, weights: np.ndarray) -> tuple[np.ndarray, Any
 
     Positions count only where every output and target has them. Otherwise it is whole examples.
     """
-    if not all(leads(weights, array) for array in jax.tree.leaves((outputs, y))):
+    if not all(is_prefix_shape(weights, array) for array in jax.tree.leaves((outputs, y))):
         weights = weights.reshape(len(weights), -1).max(1)
     kept = weights != 0
     return np.nonzero(kept)[0], jax.tree.map(lambda array: array[kept], (outputs, y, weights))

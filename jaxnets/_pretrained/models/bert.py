@@ -38,7 +38,7 @@ def _body(config: Config, padding: int | None = None) -> Body:
     positions, max_length = common.positions(config, features, padding)
     layers = config.read_int("num_hidden_layers", MOST_LAYERS)
     parts = [
-        common.words(config, features, "embeddings.word_embeddings"),
+        common.token_embedding(config, features, "embeddings.word_embeddings"),
         Part(types, "embeddings.token_type_embeddings"),
         positions,
         Part(LayerNorm(features, eps=block.eps), "embeddings.LayerNorm"),

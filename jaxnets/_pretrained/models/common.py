@@ -31,7 +31,7 @@ _ROPE_SETTINGS = hub.Known(
 # Inputs
 
 
-def words(config: Config, features: int, name: str, *copies: str) -> Part:
+def token_embedding(config: Config, features: int, name: str, *copies: str) -> Part:
     layer = Embedding(config.read_int("vocab_size", MOST_TOKENS), features, dtype=config.dtype)
     return Part(layer, Module(name, copies=copies))
 
@@ -138,7 +138,7 @@ def roberta_classifier(config: Config, rate: float) -> Part:
     return config.body.then(first, dropout, *rest, dropout, scores)
 
 
-def word_scores(config: Config, name: str, bias: bool = True) -> Part:
+def mlm_decoder(config: Config, name: str, bias: bool = True) -> Part:
     """Returns the last layer of a head for masked words, with its own copy of any tied weight."""
     table, is_tied = config.body.parts[0].names[""], config.given.get("tie_word_embeddings", True)
     layer = Dense(config.body.features, config.vocabulary or 0, bias=bias)
@@ -151,7 +151,7 @@ def mlm_head(config: Config, activation: str, eps: float, dense: str, norm: str,
         Part(Dense(features, features), dense),
         Part(Activation(activation)),
         Part(LayerNorm(features, eps=eps), norm),
-        word_scores(config, last),
+        mlm_decoder(config, last),
     )
 
 

@@ -31,10 +31,8 @@ def _names(features: int) -> Names:
 
 
 def _body(config: Config) -> Body:
-    features, is_gated = (
-        config.read_int("hidden_size", MOST_FEATURES),
-        config.read_flag("use_swiglu_ffn"),
-    )
+    features = config.read_int("hidden_size", MOST_FEATURES)
+    is_gated = config.read_flag("use_swiglu_ffn")
     hidden = int(features * config.read_number("mlp_ratio", minimum=2 / features))
     if hidden > MOST_FEATURES:
         raise hub.damaged(config.path, f"its mlp_ratio gives over {MOST_FEATURES:,} features")

@@ -36,7 +36,7 @@ def _body(config: Config) -> Body:
     positions, max_length = common.positions(config, features)
     layers = config.read_int("n_layers", MOST_LAYERS)
     parts = [
-        common.words(config, features, "embeddings.word_embeddings"),
+        common.token_embedding(config, features, "embeddings.word_embeddings"),
         Part(TokenTypes(0, features)),
         positions,
         Part(LayerNorm(features, eps=_EPS), "embeddings.LayerNorm"),

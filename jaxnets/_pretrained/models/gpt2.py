@@ -36,7 +36,7 @@ def _body(config: Config) -> Body:
     )
     max_length = config.read_int("n_positions", MOST_TOKENS)
     parts = [
-        common.words(config, features, "wte"),
+        common.token_embedding(config, features, "wte"),
         Part(LearnedPositions(max_length, features, count_kept=True), "wpe"),
         Part(Dropout(config.read_rate("embd_pdrop", 0.1))),
         common.stack([block] * config.read_int("n_layer", MOST_LAYERS), "h", _BLOCK, "ln_f"),

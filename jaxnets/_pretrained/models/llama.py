@@ -70,7 +70,7 @@ def _body(config: Config) -> Body:
     windows = _windows(config)
     blocks = {window: dataclasses.replace(block, window=window) for window in set(windows)}
     parts = [
-        common.words(config, features, "embed_tokens"),
+        common.token_embedding(config, features, "embed_tokens"),
         common.stack([blocks[window] for window in windows], "layers", _BLOCK, "norm"),
     ]
     return Body(parts, features, config.read_int("max_position_embeddings", MOST_TOKENS))

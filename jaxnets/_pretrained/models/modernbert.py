@@ -80,7 +80,7 @@ def _body(config: Config) -> Body:
     # The first block has no attention norm, because the embeddings have just been normalised.
     first = blocks[0]._with_child("0_norm", Activation("linear"))
     parts = [
-        common.words(config, features, "embeddings.tok_embeddings"),
+        common.token_embedding(config, features, "embeddings.tok_embeddings"),
         Part(TokenTypes(0, features)),
         Part(_norm(config, features), "embeddings.norm"),
         Part(Dropout(config.read_rate("embedding_dropout", 0.0))),
@@ -108,7 +108,7 @@ def _sequence(config: Config) -> Part:
 
 
 def _masked(config: Config) -> Part:
-    scores = common.word_scores(config, "decoder", config.read_flag("decoder_bias"))
+    scores = common.mlm_decoder(config, "decoder", config.read_flag("decoder_bias"))
     return config.body.then(*_transform(config), scores)
 
 

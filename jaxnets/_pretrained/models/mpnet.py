@@ -36,7 +36,7 @@ def _body(config: Config) -> Body:
     names = blocks.under("body") | {"": "encoder.relative_attention_bias"}
     positions, max_length = common.positions(config, features, _PADDING)
     parts = [
-        common.words(config, features, "embeddings.word_embeddings"),
+        common.token_embedding(config, features, "embeddings.word_embeddings"),
         Part(TokenTypes(0, features)),
         positions,
         Part(LayerNorm(features, eps=eps), "embeddings.LayerNorm"),

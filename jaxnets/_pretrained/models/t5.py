@@ -80,9 +80,11 @@ def _stack(config: Config, name: str, layers: int) -> list[Part]:
 def _body(config: Config) -> Body:
     """The body is the encoder, which also serves alone, for embeddings."""
     features = config.read_int("d_model", MOST_FEATURES)
-    words = common.words(config, features, "shared", "encoder.embed_tokens", "decoder.embed_tokens")
+    embedding = common.token_embedding(
+        config, features, "shared", "encoder.embed_tokens", "decoder.embed_tokens"
+    )
     encoder = _stack(config, "encoder", config.read_int("num_layers", MOST_LAYERS))
-    return Body([words, *encoder], features)
+    return Body([embedding, *encoder], features)
 
 
 def _seq2seq(config: Config) -> Part:

@@ -8,12 +8,12 @@ from typing import TYPE_CHECKING, Any
 from jaxnets._errors import InputError, notice
 from jaxnets._pretrained.hub.files import Source, fetch, fetch_optional, one_line
 from jaxnets._pretrained.hub.settings import Known, damaged, read_json, read_optional, unsupported
+from jaxnets._pretrained.settings import MOST_TOKENS
 from jaxnets._pretrained.tokenizer.classes import CLASSES, Spec, TokenizerClass, steps_of, text_of
 
 if TYPE_CHECKING:
     from tokenizers import Tokenizer
 
-MOST_TOKENS = 2**24  # the largest real vocabularies have about a million
 _AS_WRITTEN = "TokenizersBackend", "PreTrainedTokenizer", "PythonBackend"
 # The class of a model whose files name none. Other models use tokenizer.json as it is written.
 _USUAL_CLASSES = {

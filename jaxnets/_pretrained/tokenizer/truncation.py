@@ -60,10 +60,8 @@ def truncating_tokenizer(source: hub.Source, config: Config, max_length: Any) ->
         steps = filter(None, [normalizers.Lowercase(), tokenizer.normalizer])
         tokenizer.normalizer = normalizers.Sequence(list(steps))
 
-    least, most = (
-        tokenizer.num_special_tokens_to_add(False) + 1,
-        config.body.max_length or MOST_TOKENS,
-    )
+    least = tokenizer.num_special_tokens_to_add(False) + 1
+    most = config.body.max_length or MOST_TOKENS
     if max_length is None:
         limit = settings.get("model_max_length", settings.get("max_len"))
         if limit is not None and not (isinstance(limit, int | float) and limit >= least):

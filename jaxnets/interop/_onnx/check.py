@@ -14,7 +14,7 @@ from jaxnets.interop._onnx.sizes import Condition, all_hold, bounds
 from jaxnets.interop._onnx.spec import ExportSpec
 from jaxnets.interop._onnx.special_sizes import special_cased_sizes
 from jaxnets.interop._onnx.tracing import blame
-from jaxnets.layers._embedding import InnerIds
+from jaxnets.layers._inner_ids import InnerIds
 from jaxnets.layers._paths import has_users_code
 
 TOLERANCE = 1e-4

@@ -18,9 +18,11 @@ from jaxnets._rows import convert, is_table, jax_dtype, to_array
 from jaxnets._trees import is_key, name_of
 from jaxnets.interop._onnx.sizes import FUNCTIONS
 from jaxnets.layers._base import Layer
-from jaxnets.layers._containers import takes_one_array
+from jaxnets.layers._composite import Composite
+from jaxnets.layers._containers import Lambda
 from jaxnets.layers._embedding import Embedding
 from jaxnets.layers._patches import Patches
+from jaxnets.layers._paths import first_layer
 from jaxnets.layers._run import check_keywords
 
 
@@ -88,7 +90,7 @@ def prepare(
 
     def arrays(name: str, tree: Any) -> Any:
         # If the model takes a single array, a list or tuple of rows is that array, not a pytree.
-        is_one_array = takes_one_array(model) and name in ("example", "mask") and tree is not None
+        is_one_array = _takes_one_array(model) and name in ("example", "mask") and tree is not None
         return jax.tree.map(
             lambda a: _array(name, a), tree, is_leaf=lambda a: is_one_array or is_table(a)
         )
@@ -109,10 +111,8 @@ def prepare(
                 "mask: expected booleans whose shape begins that of the example, "
                 f"{jax.tree.map(np.shape, x)}, got {flags.dtype} of shape {flags.shape}"
             )
-    structure, axes = (
-        jax.tree.structure((x, mask, keywords)),
-        _resolve_axes(dynamic_axes, inputs, others),
-    )
+    structure = jax.tree.structure((x, mask, keywords))
+    axes = _resolve_axes(dynamic_axes, inputs, others)
     return ExportSpec(
         _without_output_dtypes(model),
         jax.tree.map(_at_least_float32, weights),
@@ -120,6 +120,13 @@ def prepare(
         structure,
         axes,
     )
+
+
+def _takes_one_array(model: Layer) -> bool:
+    """Whether the model is known to take one array, so that a list can only be a list of rows."""
+    first = first_layer(model)
+    takes_trees = isinstance(first, Lambda) or (isinstance(first, Composite) and first._children)
+    return first._is_built_in and not takes_trees
 
 
 def _resolve_axes(
