@@ -19,9 +19,10 @@ from jaxnets.cli._training import add_run_options, data_parser, deciding_options
 from jaxnets.datasets._dataset import Dataset, Images
 from jaxnets.predictor import Predictor
 from jaxnets.training import distributed
+from jaxnets.training._curve import loss_curve
 from jaxnets.training._fingerprint import differences
-from jaxnets.training._metrics import score
-from jaxnets.training._progress import Record, loss_curve
+from jaxnets.training._progress import Record
+from jaxnets.training._report import score
 
 __all__ = ["options", "parser", "report", "run"]
 

@@ -27,7 +27,8 @@ from jaxnets.text._tasks import OneLabel, Score, SeveralLabels, Task
 from jaxnets.text._tokenizers import features, joined, ngrams, subwords
 from jaxnets.text._tokenizers.pairs import PairFeaturizer
 from jaxnets.training._checkpointing import saved_settings
-from jaxnets.training._progress import Record, loss_curve
+from jaxnets.training._curve import loss_curve
+from jaxnets.training._progress import Record
 
 # Format 2 adds several labels, and 3 adds scores and pairs. A run is written in the first that can
 # hold it.

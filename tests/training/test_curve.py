@@ -3,7 +3,7 @@ from xml.etree import ElementTree
 import numpy as np
 import pytest
 
-from jaxnets.training._progress import loss_curve
+from jaxnets.training._curve import loss_curve
 
 
 @pytest.mark.parametrize("last_step", [1, 8])

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from sklearn import metrics
 
-from jaxnets.training._metrics import score
+from jaxnets.training._report import score
 
 
 def test_scores_of_a_worked_example():

@@ -15,7 +15,7 @@ from jax import Array
 from jaxnets import kernels
 from jaxnets.text._labels import encode_labels
 from jaxnets.text._tasks.base import PRIOR_ROWS, SCALES, Calibration, Task
-from jaxnets.training._metrics import by_class, score
+from jaxnets.training._report import by_class, score
 
 # In use, some texts are of none of the classes, and any answer to those is wrong. Calibration
 # allows for a share of them, within these bounds. With more classes, more of them resemble one.
