@@ -9,42 +9,73 @@ import sys
 from collections import Counter
 from collections.abc import Collection, Iterable
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from experiments.bench import report
 
-Ratios = dict[str, dict[str, float]]  # the peer's time over ours, by row and then by peer
+Ratios = dict[str, dict[str, float]]  # the peer's time or memory over ours, by row and then by peer
 
-# Each is a label, the benchmark that times it, and a pattern for the rows that it averages.
+# With its defaults, OpenVINO computes in bfloat16 where the processor can.
+_LIKE_FOR_LIKE = f"(?!OpenVINO, its defaults|{report.OURS})"
+
+
+class Job(NamedTuple):
+    """A row of the summary. `rows` and `peers` are patterns for what a benchmark has recorded."""
+
+    label: str
+    benchmark: str
+    rows: str
+    peers: str = _LIKE_FOR_LIKE
+
+
 WHOLE_JOBS = [
-    ("Train a text classifier on AG News", "text", "whole process"),
-    ("Train a text classifier on smaller sets", "classifiers", "bag"),
-    ("Train on frozen embeddings", "classifiers", "embed"),
-    ("Fine-tune MiniLM", "short_runs", "Fine-tuning"),
-    ("Train a transformer classifier, 140 steps", "short_runs", "The burn"),
-    ("Training steps of a transformer classifier", "training", ""),
-    ("Training steps of a language model", "decoder", "training"),
-    ("Gradients of convolutional networks", "convolution", "gradient"),
-    ("Classify many texts", "text", "prediction"),
-    ("Classify one text", "text", "one text"),
-    ("Embed many texts, float32", "encoders", "many texts, float32"),
-    ("Embed many texts, int8", "encoders", "many texts, int8"),
-    ("Embed one text, float32", "encoders", "one text, float32"),
-    ("Embed one text, int8", "encoders", "one text, int8"),
-    ("Generate text, float32", "decoder", ".*, float32"),
-    ("Generate text, int8", "decoder", ".*, int8"),
-    ("Decode with Flan-T5, float32", "seq2seq", ".*, float32"),
-    ("Predict with pretrained image models", "vision", ""),
-    ("Predict with small dense networks", "inference", ""),
-    ("Predict with convolutional networks", "convolution", "prediction"),
+    Job("Train a text classifier on AG News", "text", "whole process"),
+    Job("Train a text classifier on smaller sets", "classifiers", "bag"),
+    Job("Train on frozen embeddings", "classifiers", "embed"),
+    Job("Fine-tune MiniLM", "short_runs", "Fine-tuning"),
+    Job("Train a transformer classifier, 140 steps", "short_runs", "The burn"),
+    Job("Training steps of a transformer classifier", "training", ""),
+    Job("Training steps of a language model", "decoder", "training"),
+    Job("Training steps in bfloat16", "bfloat16", "training"),
+    Job("Gradients of convolutional networks", "convolution", "gradient"),
+    Job("Classify many texts", "text", "prediction"),
+    Job("Classify one text", "text", "one text"),
+    Job("Embed many texts, float32", "encoders", "many texts, float32"),
+    Job(
+        "Embed many texts, beside the peers' defaults",
+        "encoders",
+        "many texts, float32",
+        ".*defaults",
+    ),
+    Job("Embed many texts, bfloat16", "bfloat16", "embedding"),
+    Job("Embed many texts, int8", "encoders", "many texts, int8"),
+    Job("Embed one text, float32", "encoders", "one text, float32"),
+    Job("Embed one text, int8", "encoders", "one text, int8"),
+    Job("Generate text, float32", "decoder", ".*, float32"),
+    Job("Generate text, int8", "decoder", ".*, int8"),
+    Job("Decode with Flan-T5, float32", "seq2seq", ".*, float32"),
+    Job("Classify images, float32", "vision", ""),
+    Job("Classify images, beside the peers' defaults", "vision", "", ".*defaults"),
+    Job("Predict with small dense networks", "inference", ""),
+    Job("Predict with convolutional networks", "convolution", "prediction"),
+]
+START_UP = [
+    Job("Start, and embed one text", "encoders", "start"),
+    Job("Start, and generate a first token", "decoder", "start"),
+]
+MEMORY = [
+    Job("Memory: train a text classifier on AG News", "text", "memory"),
+    Job("Memory: train a transformer", "short_runs", "memory"),
+    Job("Memory: embed texts", "encoders", "memory"),
+    Job("Memory: generate text", "decoder", "memory"),
 ]
 SINGLE_OPS = [
-    ("Softmax and log-softmax", "softmax", "(log-)?softmax"),
-    ("Cross-entropy and its gradient", "softmax", "cross-entropy"),
-    ("Layer norm and its gradient", "softmax", "layer norm"),
-    ("Reductions", "reduce", ""),
-    ("Attention", "attention", ""),
-    ("LSTM and GRU", "rnn", ""),
+    Job("Softmax and log-softmax", "softmax", "(log-)?softmax"),
+    Job("Cross-entropy and its gradient", "softmax", "cross-entropy"),
+    Job("Layer norm and its gradient", "softmax", "layer norm"),
+    Job("Reductions", "reduce", ""),
+    Job("Attention", "attention", ""),
+    Job("LSTM and GRU", "rnn", ""),
 ]
 
 
@@ -112,7 +143,7 @@ def _set_ratio_axis(axes: Any, title: str) -> None:
     axes.margins(0.1, 0.01)
     axes.axvline(1, color="black", linewidth=0.8)
     axes.invert_yaxis()
-    axes.set(title=title, xlabel="The peer's time over ours; above 1x, jaxnets is faster")
+    axes.set(title=title, xlabel="The peer's time, or memory, over ours; above 1x, jaxnets leads")
 
 
 def _draw(path: Path, title: str, ratios: Ratios) -> None:
@@ -136,22 +167,27 @@ def _draw(path: Path, title: str, ratios: Ratios) -> None:
     _save(figure, path)
 
 
-def standings(folder: Path, jobs: Iterable[tuple[str, str, str]]) -> dict[str, Standing]:
-    """Compares each job with its fastest peers, from what the benchmarks recorded in `folder`."""
+def standings(folder: Path, jobs: Iterable[Job]) -> dict[str, Standing]:
+    """Compares each job with its best peers, from what the benchmarks recorded in `folder`."""
     found = {}
-    for label, name, pattern in jobs:
-        path = folder / f"{name}.json"
+    for job in jobs:
+        path = folder / f"{job.benchmark}.json"
         recorded = json.loads(path.read_text()) if path.exists() else {}
-        if rows := [row for key, row in recorded.items() if re.match(pattern, key)]:
-            fastest = Counter(min(row, key=row.get).partition(",")[0] for row in rows)
+        cases = (
+            {peer: ratio for peer, ratio in row.items() if re.match(job.peers, peer)}
+            for key, row in recorded.items()
+            if re.match(job.rows, key)
+        )
+        if rows := list(filter(None, cases)):
+            fastest = Counter(min(row, key=row.__getitem__).partition(",")[0] for row in rows)
             peers = [peer for peer, _ in fastest.most_common()]
-            found[label] = Standing(peers, [min(row.values()) for row in rows])
+            found[job.label] = Standing(peers, [min(row.values()) for row in rows])
     return found
 
 
 def headlines(folder: Path) -> Ratios:
     """For each whole job, the names of its fastest peers and the geometric mean of the ratios."""
-    jobs = standings(folder, WHOLE_JOBS).items()
+    jobs = standings(folder, WHOLE_JOBS + START_UP).items()
     return {label: {", ".join(job.peers): job.mean} for label, job in jobs}
 
 
@@ -173,7 +209,7 @@ def _draw_headlines(path: Path, jobs: Ratios) -> None:
 
 
 def main(options: argparse.Namespace) -> None:
-    if not (jobs := standings(options.out, WHOLE_JOBS + SINGLE_OPS)):
+    if not (jobs := standings(options.out, WHOLE_JOBS + START_UP + MEMORY + SINGLE_OPS)):
         sys.exit(f"There are no results in {options.out}; run some benchmarks first.")
     rows = []
     for label, job in jobs.items():
@@ -181,6 +217,6 @@ def main(options: argparse.Namespace) -> None:
         spread = f"{min(job.ratios):.2f}x to {max(job.ratios):.2f}x" * (count > 1)
         peers = ", ".join(job.peers)
         rows.append([label, peers, f"{job.mean:.2f}x", spread, f"{losses} of {count}"])
-    report.print_table(["Job", "Fastest peer", "Its time over ours", "Range", "Cases lost"], rows)
+    report.print_table(["Job", "Best peer", "Its cost over ours", "Range", "Cases lost"], rows)
     if whole := headlines(options.out):
         _draw_headlines(options.out / "headlines.svg", whole)

@@ -178,7 +178,7 @@ def _whole_process(command: Sequence[str], cache: str = "0") -> list[float]:
     return json.loads(done.stdout)
 
 
-def _starts(label: str, rounds: int, gguf: Path | None) -> None:
+def _starts(label: str, rounds: int, gguf: Path | None) -> charts.Ratios:
     """Times fresh processes in turns. Ours run with an empty compile cache, and then again."""
     settings = {"name": MODELS[label], "prompt": PROMPT, "tokens": NEW_TOKENS}
     jn.text.Generator.load(MODELS[label])  # downloads it
@@ -189,20 +189,24 @@ def _starts(label: str, rounds: int, gguf: Path | None) -> None:
     runs: dict[str, list[list[float]]] = {}
     for _ in range(rounds):
         for kind in KINDS:
-            ours = [sys.executable, "-c", _OUR_START.format(int8=kind == "int8", **settings)]
+            command = [sys.executable, "-c", _OUR_START.format(int8=kind == "int8", **settings)]
             with tempfile.TemporaryDirectory() as cache:
                 for when in "first time", "after that":
                     runs.setdefault(f"{OURS}, {kind}, {when}", []).append(
-                        _whole_process(ours, cache)
+                        _whole_process(command, cache)
                     )
         for who, command in peers.items():
             runs.setdefault(who, []).append(_whole_process(command))
-    rows = [
-        [who, *(f"{statistics.median(column):.2f}" for column in zip(*own, strict=True))]
-        for who, own in runs.items()
-    ]
+    found = {who: list(map(statistics.median, zip(*own, strict=True))) for who, own in runs.items()}
+    rows = [[who, *(f"{figure:.2f}" for figure in own)] for who, own in found.items()]
     columns = "First token, s", f"{NEW_TOKENS} tokens, s", "Peak memory, GB"
     report.print_table([f"{label}, a whole process", *columns], rows)
+    ours = found[f"{OURS}, float32, first time"]
+    unquantized = [who for who in peers if "Q8_0" not in who]
+    return {
+        f"{job}: {label}": {who: found[who][i] / ours[i] for who in unquantized}
+        for job, i in {"start": 0, "memory": 2}.items()
+    }
 
 
 def converted(label: str, folder: Path) -> Path | None:
@@ -328,7 +332,7 @@ def main(options: argparse.Namespace) -> None:
         with tempfile.TemporaryDirectory() as scratch:
             gguf = converted(label, Path(scratch))
             if f"{label} start" in parts:
-                _starts(label, options.rounds or 3, gguf)
+                ratios |= _starts(label, options.rounds or 3, gguf)
             if f"{label} generation" in parts:
                 texts = jn.datasets.ag_news(options.data).test.texts
                 ratios |= _generation(label, texts, rounds, gguf)

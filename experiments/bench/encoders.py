@@ -36,6 +36,14 @@ COLD_STARTS = {
     f"{OURS}, int8": _OUR_START % True,
     "sentence-transformers": "from sentence_transformers import SentenceTransformer as S; "
     "S({name!r}, local_files_only=True).encode({texts})",
+    "ONNX Runtime": """import numpy as np, onnxruntime, tokenizers
+session = onnxruntime.InferenceSession({export!r} + ".onnx")
+tokenizer = tokenizers.Tokenizer.from_file({export!r} + ".tokenizer.json")
+texts = sorted({texts}, key=len)
+for i in range(0, len(texts), 4):
+    batch = tokenizer.encode_batch(texts[i : i + 4])
+    ids, mask = zip(*((own.ids, own.attention_mask) for own in batch))
+    session.run(None, dict(x=np.array(ids, np.int32), mask=np.array(mask, bool)))""",
 }
 Embed = Callable[[Sequence[str]], np.ndarray]
 
@@ -140,24 +148,31 @@ def _race(label: str, options: argparse.Namespace, sets: Any) -> charts.Ratios:
     return ratios
 
 
-def _cold_starts(labels: list[str], texts: list[str]) -> None:
+def _cold_starts(labels: list[str], texts: list[str]) -> charts.Ratios:
     """Times fresh processes. Call it first: a child's peak memory starts from its parent's."""
-    rows = []
+    rows, ratios = [], charts.Ratios()
     with tempfile.TemporaryDirectory() as scratch:
         (path := Path(scratch, "texts")).write_text("\0".join(texts), encoding="utf-8")
         inputs = repr([ONE_TEXT]), f"open({str(path)!r}, encoding='utf-8').read().split(chr(0))"
         for label in labels:
-            name = MODELS[label][0]
-            run_process("-c", COLD_STARTS[OURS].format(name=name, texts=[]))  # fills the cache
+            name, export = MODELS[label][0], f"{scratch}/{label}"
+            run_process("-m", "jaxnets", "export", name, "--onnx", f"{export}.onnx")  # downloads it
+            costs = {}
             for who, code in COLD_STARTS.items():
-                if who.startswith(OURS) or importlib.util.find_spec("sentence_transformers"):
-                    one, many = (
-                        run_process("-c", code.format(name=name, texts=t))[1] for t in inputs
-                    )
-                    figures = one["seconds"], many["seconds"], many["memory"] / 1e9
-                    rows.append([f"{label}, {who}", *(f"{figure:.2f}" for figure in figures)])
+                if who != "sentence-transformers" or importlib.util.find_spec(
+                    "sentence_transformers"
+                ):
+                    programs = (code.format(name=name, export=export, texts=t) for t in inputs)
+                    one, many = (run_process("-c", program)[1] for program in programs)
+                    costs[who] = one["seconds"], many["seconds"], many["memory"] / 1e9
+                    rows.append([f"{label}, {who}", *(f"{cost:.2f}" for cost in costs[who])])
+            for job, i in {"start": 0, "memory": 2}.items():
+                ratios[f"{job}: {label}"] = {
+                    who: own[i] / costs[OURS][i] for who, own in costs.items() if OURS not in who
+                }
     header = ["A whole process", "One text, s", f"{len(texts)} texts, s", "Its peak memory, GB"]
     report.print_table(header, rows)
+    return ratios
 
 
 def main(options: argparse.Namespace) -> None:
@@ -166,7 +181,7 @@ def main(options: argparse.Namespace) -> None:
     sets = data_sets(options)
     if not (labels := [label for label in MODELS if options.only in label]):
         sys.exit(f"No model's name contains {options.only!r}.")
-    _cold_starts(labels, _mixed([data.test for data in sets], 256))
+    starts = _cold_starts(labels, _mixed([data.test for data in sets], 256))
     ratios = {job: row for label in labels for job, row in _race(label, options, sets).items()}
     if ratios:
         rows = [
@@ -174,4 +189,4 @@ def main(options: argparse.Namespace) -> None:
             for job, row in ratios.items()
         ]
         report.print_table(["", "Fastest peer", "Its time over ours"], rows)
-        charts.record(options.out / "encoders.svg", "Texts to embeddings", ratios)
+        charts.record(options.out / "encoders.svg", "Texts to embeddings", ratios | starts)

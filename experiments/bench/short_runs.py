@@ -52,7 +52,9 @@ def main(options: argparse.Namespace) -> None:
             ratio, memory = seconds[who] / seconds[OURS], figures["memory"] / 1e9
             cells = f"{seconds[who]:.1f} ({ratio:.2f}x)", f"{memory:.2f}", f"{float(accuracy):.1%}"
             rows.append([f"{run}: {who}", *cells])
-            ratios |= {run: {who: ratio}} if who != OURS else {}
+            if who != OURS:
+                ratios[run] = {who: ratio}
+                ratios[f"memory: {run}"] = {who: figures["memory"] / turns[-1][OURS][1]["memory"]}
     if not rows:
         sys.exit(f"No row contains {options.only!r}.")
     report.print_table(["", "Seconds", "Peak memory, GB", "Held-out accuracy"], rows)

@@ -77,6 +77,7 @@ def main(options: argparse.Namespace) -> None:
             more[name] = text_peers.prediction_times(predict, data.test.texts)
 
     seconds = {name: statistics.median(run["seconds"] for run in own) for name, own in runs.items()}
+    memory = {name: max(run["memory"] for run in own) for name, own in runs.items()}
     rows = [
         [
             name,
@@ -85,7 +86,7 @@ def main(options: argparse.Namespace) -> None:
             f"{seconds[name]:.2f} s",
             f"{more[name]['rate']:,.0f}",
             f"{more[name]['alone'] * 1e6:,.0f} µs",
-            f"{max(run['memory'] for run in own) / 1e6:.0f} MB",
+            f"{memory[name] / 1e6:.0f} MB",
             f"{own[0]['bytes'] / 1e6:.1f} MB",
         ]
         for name, own in runs.items()
@@ -95,6 +96,7 @@ def main(options: argparse.Namespace) -> None:
     if peers:
         ratios = {
             "whole process": {peer: seconds[peer] / seconds[OURS] for peer in peers},
+            "memory": {peer: memory[peer] / memory[OURS] for peer in peers},
             "prediction": {peer: more[OURS]["rate"] / more[peer]["rate"] for peer in peers},
             "one text": {peer: more[peer]["alone"] / more[OURS]["alone"] for peer in peers},
         }
