@@ -38,7 +38,7 @@ def reads_texts(source: str) -> bool:
         is_pretrained = (path / "config.json").is_file()
         return path.is_dir() and (is_pretrained or not _runs.has_other_model(path))
     name = _HUB_NAME.fullmatch(source)  # a mistyped folder is never looked up on the hub
-    return source.startswith(_saving.ON_THE_HUB) or bool(name and not Path(name[1]).exists())
+    return source.startswith(hub.ON_THE_HUB) or bool(name and not Path(name[1]).exists())
 
 
 def export_source(options: argparse.Namespace) -> None:
@@ -95,14 +95,12 @@ def text_graph(source: str, for_pairs: bool) -> Graph:
         from jaxnets._pretrained.load import text_config_of
 
         name: Any = (
-            path
-            if path.exists()
-            else hub.at_revision(source.removeprefix(_saving.ON_THE_HUB), None)
+            path if path.exists() else hub.at_revision(source.removeprefix(hub.ON_THE_HUB), None)
         )
         has_modules = hub.fetch_optional(name, "1_Pooling/config.json", rare=True)
         if text_config_of(name, "export").head != "sequence" or has_modules:
             return _of_encoder(Encoder.load(name))
-        source = source if path.exists() else _saving.ON_THE_HUB + str(name)
+        source = source if path.exists() else hub.ON_THE_HUB + str(name)
     run = load_either(source)
     if for_pairs and run._pairs is False:
         raise InputError("this model reads single texts; leave out --pairs")

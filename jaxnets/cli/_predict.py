@@ -10,10 +10,10 @@ from pathlib import Path
 from typing import Any
 
 from jaxnets._errors import InputError, notice
+from jaxnets._pretrained.hub import ON_THE_HUB
 from jaxnets.cli._answers import answers_of
 from jaxnets.cli._models import existing
 from jaxnets.text._regressor import load_either
-from jaxnets.text._saving import ON_THE_HUB
 from jaxnets.text._text_model import TextModel
 from jaxnets.text._tokenizers.cuts import Cuts
 

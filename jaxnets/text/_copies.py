@@ -1,4 +1,6 @@
-"""Finds the texts that are near copies of each other, in linear time. See docs/text.md.
+"""Finds the texts that are near copies of each other, in linear time.
+
+See docs/text-reference.md.
 
 A grouping is an array that has, for each text, the index of the first text of its group. The Python
 here defines the search, and runs where the C++ library is missing.

@@ -34,7 +34,6 @@ from jaxnets.training._progress import Record
 # hold it.
 FORMAT_VERSION = 3
 # A name on the hub needs this prefix, so that a mistyped folder is never looked up there.
-ON_THE_HUB = "hf:"
 _TASKS = {"single_label_classification": OneLabel(), "multi_label_classification": SeveralLabels()}
 
 Tokenizer = features.Features | features.Buckets | subwords.Subwords | joined.Joined
@@ -107,11 +106,13 @@ def write(folder: Path, run: Trained) -> None:
 
 def read_any(folder: PathLike, revision: str | None, int8: bool) -> Trained:
     """Reads a run folder, or a Hugging Face classifier or cross-encoder, local or on the hub."""
-    if isinstance(folder, str) and folder.startswith(ON_THE_HUB):
-        return _read_pretrained(hub.at_revision(folder.removeprefix(ON_THE_HUB), revision), int8)
+    if isinstance(folder, str) and folder.startswith(hub.ON_THE_HUB):
+        return _read_pretrained(
+            hub.at_revision(folder.removeprefix(hub.ON_THE_HUB), revision), int8
+        )
     if revision is not None:
         raise InputError(
-            f"revision is for a model on the hub, {ON_THE_HUB}OWNER/NAME; leave it out"
+            f"revision is for a model on the hub, {hub.ON_THE_HUB}OWNER/NAME; leave it out"
         )
     path = Path(folder)
     is_ours = any((path / name).is_file() for name in (DESCRIPTION, CHECKPOINT))
@@ -170,7 +171,9 @@ def read(folder: Path, int8: bool = False) -> Trained:
                 f"for arrays, predict with {folder / MODEL} --input FILE.npy"
             )
         fault = f"has no {path.name}" if folder.is_dir() else "is not a folder"
-        hint = "" if folder.is_dir() else f", or {ON_THE_HUB}OWNER/NAME for a Hugging Face model"
+        hint = (
+            "" if folder.is_dir() else f", or {hub.ON_THE_HUB}OWNER/NAME for a Hugging Face model"
+        )
         raise InputError(f"{folder} {fault}; give the run folder that training wrote{hint}")
     try:
         saved = json.loads(path.read_bytes())

@@ -1,6 +1,7 @@
 """Fetches a pretrained model's files from the Hugging Face hub, its cache, or a folder."""
 
 from jaxnets._pretrained.hub.files import (
+    ON_THE_HUB,
     NoSuchFile,
     Source,
     at_revision,
@@ -20,6 +21,7 @@ from jaxnets._pretrained.hub.settings import (
 )
 
 __all__ = [
+    "ON_THE_HUB",
     "Known",
     "NoSuchFile",
     "Source",

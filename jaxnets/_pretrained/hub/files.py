@@ -17,10 +17,11 @@ from typing import Any, TypeVar
 
 from jaxnets._errors import InputError, notice
 from jaxnets._io import PathLike
+from jaxnets._io.downloads import is_offline
 
 T = TypeVar("T")
 _CONFIG = "config.json"  # every model has one
-_ON_THE_HUB = "hf:"
+ON_THE_HUB = "hf:"
 # The largest file of each kind but weights. The largest real tokenizer.json has 35 MB, vocab.txt
 # 5 MB, and file of settings 1 MB.
 _MOST_MEGABYTES, _MOST_MEGABYTES_OF_SETTINGS = {"tokenizer.json": 128, "vocab.txt": 32}, 8
@@ -127,7 +128,7 @@ def _locate(source: Source) -> Path | _OnHub:
         from huggingface_hub.utils import validate_repo_id
 
         with contextlib.suppress(ValueError):
-            validate_repo_id(name := given.removeprefix(_ON_THE_HUB))
+            validate_repo_id(name := given.removeprefix(ON_THE_HUB))
             return _OnHub(name)
     raise InputError(
         f"there is no folder {given!r}; give a model's folder, or a Hugging Face name such as "
@@ -148,11 +149,10 @@ def _from_hub(model: _OnHub, filename: str) -> Path | None:
         return None
     # A cached file lies in a folder that is named after its commit.
     commit = None if filename == _CONFIG else fetch(model, _CONFIG).parent.name
-    jaxnets_offline = os.environ.get("JAXNETS_OFFLINE", "0") not in ("", "0")
-    if jaxnets_offline or constants.HF_HUB_OFFLINE:
+    if is_offline() or constants.HF_HUB_OFFLINE:
         raise (_NotCached if commit and files is None else InputError)(
             f"{model} is not a folder, its {filename} is not in the Hugging Face cache, and "
-            f"{'JAXNETS_OFFLINE' if jaxnets_offline else 'HF_HUB_OFFLINE'} forbids asking the hub "
+            f"{'JAXNETS_OFFLINE' if is_offline() else 'HF_HUB_OFFLINE'} forbids asking the hub "
             "for it; load the model once without that, or give a folder that holds it"
         )
     with _explaining_failures(model, filename, commit):

@@ -1,4 +1,7 @@
-"""The `bag` model: a linear classifier on TF-IDF of n-grams. See docs/text.md."""
+"""The `bag` model: a linear classifier on TF-IDF of n-grams.
+
+See docs/text-reference.md.
+"""
 
 import dataclasses
 import json

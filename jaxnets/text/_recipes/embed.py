@@ -1,4 +1,7 @@
-"""The `embed` model: a linear head on a frozen encoder, and on n-grams too. See docs/text.md."""
+"""The `embed` model: a linear head on a frozen encoder, and on n-grams too.
+
+See docs/text-reference.md.
+"""
 
 import dataclasses
 from typing import Any

@@ -1,4 +1,7 @@
-"""The models that read a text as a sequence of subwords, and their training. See docs/text.md."""
+"""The models that read a text as a sequence of subwords, and their training.
+
+See docs/text-reference.md.
+"""
 
 import dataclasses
 import functools

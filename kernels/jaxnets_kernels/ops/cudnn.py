@@ -1,6 +1,6 @@
 """Attention and the LSTM through cuDNN: translates our masks and weights into what it takes.
 
-docs/cuda.md says where `backend=None` picks it. `JAXNETS_BACKEND=cudnn` always does.
+docs/kernels.md says where `backend=None` picks it. `JAXNETS_BACKEND=cudnn` always does.
 """
 
 import functools
@@ -232,11 +232,12 @@ def _after_saved(rule: Rule) -> Rule:
     return lambda *types, **settings: rule(*types[4:], **settings)
 
 
-_RULES = _why_no_attention, _attention_is_faster
 ATTENTION = {
-    "forward": implementation(_forward, *_RULES),
-    "saving": implementation(_saving, *_RULES),
-    "backward": implementation(_backward, *map(_after_saved, _RULES)),
+    "forward": implementation(_forward, _why_no_attention, _attention_is_faster),
+    "saving": implementation(_saving, _why_no_attention, _attention_is_faster),
+    "backward": implementation(
+        _backward, _after_saved(_why_no_attention), _after_saved(_attention_is_faster)
+    ),
 }
 
 
