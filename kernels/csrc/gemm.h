@@ -185,7 +185,8 @@ class MatrixOf {
         width(width),
         data_(storage),
         strip_floats_(floats(depth, kStrip)),
-        bias_(nullptr) {}
+        bias_(nullptr),
+        bias_step_(kStrip) {}
 
   static Index floats(Index depth, Index width) { return Format::words(depth, width); }
 
@@ -251,8 +252,9 @@ class MatrixOf {
             continue;
           }
         }
-        if constexpr (kPerWord <= 2)
+        if constexpr (kPerWord <= 2) {
           block.multiply(a.from_column(k), rows, out, begin, end, k > 0, next);
+        }
       }
     }
   }
@@ -356,7 +358,8 @@ class MatrixOf {
       Vec sums[kRows][kVectors];
       repeat<kRows * kVectors>([&](int i) JN_LAMBDA {
         const Index j = i % kVectors * kLanes;
-        sums[i / kVectors][i % kVectors] = from_zero ? Vec{} : load(local.bias_ + begin + j);
+        const Index at = (begin / kStrip + j / kStrip) * local.bias_step_ + begin % kStrip;
+        sums[i / kVectors][i % kVectors] = from_zero ? Vec{} : load(local.bias_ + at + j % kStrip);
       });
       const auto step = [&](Index k, int parity) JN_LAMBDA {
         if (parity % kPerWord == 0) {
@@ -427,6 +430,8 @@ class MatrixOf {
   float* data_;
   Index strip_floats_;
   const float* bias_;  // null if there is none
+  // Always `kStrip`. With a constant here, GCC spills registers in some of AVX-512's largest tiles.
+  Index bias_step_;
 };
 
 using Matrix = MatrixOf<format::Float32>;
