@@ -14,6 +14,7 @@ from jaxnets._errors import DAMAGE, InputError, notice
 from jaxnets._io import PathLike
 from jaxnets._io.checksums import is_intact
 from jaxnets._pretrained import hub
+from jaxnets._pretrained.hub import ON_THE_HUB
 from jaxnets._runs import CHECKPOINT, DESCRIPTION, MODEL
 from jaxnets._transforms.quantize import quantize
 from jaxnets.layers._activation import Activation
@@ -106,13 +107,11 @@ def write(folder: Path, run: Trained) -> None:
 
 def read_any(folder: PathLike, revision: str | None, int8: bool) -> Trained:
     """Reads a run folder, or a Hugging Face classifier or cross-encoder, local or on the hub."""
-    if isinstance(folder, str) and folder.startswith(hub.ON_THE_HUB):
-        return _read_pretrained(
-            hub.at_revision(folder.removeprefix(hub.ON_THE_HUB), revision), int8
-        )
+    if isinstance(folder, str) and folder.startswith(ON_THE_HUB):
+        return _read_pretrained(hub.at_revision(folder.removeprefix(ON_THE_HUB), revision), int8)
     if revision is not None:
         raise InputError(
-            f"revision is for a model on the hub, {hub.ON_THE_HUB}OWNER/NAME; leave it out"
+            f"revision is for a model on the hub, {ON_THE_HUB}OWNER/NAME; leave it out"
         )
     path = Path(folder)
     is_ours = any((path / name).is_file() for name in (DESCRIPTION, CHECKPOINT))
@@ -171,9 +170,7 @@ def read(folder: Path, int8: bool = False) -> Trained:
                 f"for arrays, predict with {folder / MODEL} --input FILE.npy"
             )
         fault = f"has no {path.name}" if folder.is_dir() else "is not a folder"
-        hint = (
-            "" if folder.is_dir() else f", or {hub.ON_THE_HUB}OWNER/NAME for a Hugging Face model"
-        )
+        hint = "" if folder.is_dir() else f", or {ON_THE_HUB}OWNER/NAME for a Hugging Face model"
         raise InputError(f"{folder} {fault}; give the run folder that training wrote{hint}")
     try:
         saved = json.loads(path.read_bytes())
