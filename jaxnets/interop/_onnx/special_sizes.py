@@ -42,7 +42,9 @@ def special_cased_sizes(
                 return list(_tokens(jaxpr)) if _largest_result(jaxpr) <= room else []
         return []
 
-    room = max(_MOST_NUMBERS, 2 * _largest_result(jaxpr_at(spec, other)[0].jaxpr))
+    room = _MOST_NUMBERS
+    with contextlib.suppress(Exception):  # the check reports why it rejects the example
+        room = max(room, 8 * _largest_result(jaxpr_at(spec, spec.sizes)[0].jaxpr))
     usual, second = program(spec.sizes), program(other)
     # Some tokens, such as shapes, change with any change of size. Those are ignored.
     pairs = enumerate(zip(usual, second, strict=True)) if len(second) == len(usual) else ()
