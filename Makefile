@@ -21,7 +21,7 @@ gpu-report: $(VENV)/.extra-cuda
 	$(BIN)/python -m experiments.gpu_report $(ARGS)
 
 test: $(VENV)/.extra-test
-	$(PYTEST) -m "not slow" $(ARGS)
+	$(PYTEST) -m "not slow and not gpu" $(ARGS)
 
 test-all: $(VENV)/.extra-test
 	$(PYTEST) -m "not cubin" $(ARGS)

@@ -43,6 +43,7 @@ def imported(*patterns):
     return {name.partition(".")[0] for name in names} - OURS - sys.stdlib_module_names
 
 
+@pytest.mark.slow
 def test_the_product_imports_its_dependencies_and_no_others():
     used = imported(
         "jaxnets/**/*.py", "kernels/**/*.py", "experiments/*.py", "experiments/web/*.py"
@@ -57,6 +58,7 @@ def test_the_benchmarks_need_only_their_extra():
     assert imported("experiments/bench/*.py") - declared("bench") == set()
 
 
+@pytest.mark.slow
 def test_the_tests_need_only_their_extra():
     # ipykernel brings IPython. The tests that use the others skip without them.
     assert imported("tests/**/*.py") - declared("test") <= {"IPython", "torch", "transformers"}

@@ -41,6 +41,7 @@ def params():
     return jn.fit(MODEL, batch, epochs=6, batch_size=64, progress=False, **options).params
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("cache", [True, False])
 def test_it_decodes_sources_with_padding_on_either_side(params, cache):
     ids, mask = np.array([[5, 6, 7, 8, 9], [0, 0, 2, 3, 4]]), np.arange(5) >= np.array([[0], [2]])
@@ -48,6 +49,7 @@ def test_it_decodes_sources_with_padding_on_either_side(params, cache):
     assert tokens.tolist() == [[7, 6, 5], [4, 3, 2]]
 
 
+@pytest.mark.slow
 def test_a_generator_and_its_limits(params):
     tokenizer = Tokenizer(models.WordLevel({letter: i for i, letter in enumerate("_>abcdefghij")}))
     tokenizer.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
@@ -60,6 +62,7 @@ def test_a_generator_and_its_limits(params):
             generator.generate(prompt, count)
 
 
+@pytest.mark.slow
 def test_the_context_is_projected_once():
     block = jn.TransformerBlock(
         8, 2, causal=True, cross_attention=True, context_features=3, norm="post"

@@ -51,6 +51,7 @@ def test_greedy_tokens_of_prompts_of_different_lengths(form):
     assert tokens.tolist() == [plain_greedy(model, params, prompt, 9) for prompt in PROMPTS]
 
 
+@pytest.mark.slow
 def test_it_is_pure_and_takes_padding_on_either_side():
     params, ids = params_of(MODEL), np.array([[10, 11, -1], [-1, 10, 11]])
     generate = functools.partial(jn.generate, MODEL, max_tokens=8)
@@ -118,6 +119,7 @@ def test_weights_of_nan_are_reported():
         jn.generate(MODEL, params, PROMPTS, max_tokens=9)
 
 
+@pytest.mark.slow
 def test_a_users_layer_that_reads_earlier_steps_needs_no_cache():
     def with_an_earlier_step(x):
         return x + jnp.pad(x, [*[(0, 0)] * (x.ndim - 2), (3, 0), (0, 0)])[..., :-3, :]
@@ -140,6 +142,7 @@ class Body(jn.Composite):
         return run("block", run("positions", x), mask)
 
 
+@pytest.mark.slow
 def test_padding_takes_no_positions_in_a_users_composite():
     model = jn.LanguageModel(MODEL.embedding, Body(*BODY.layers))
     generate = functools.partial(jn.generate, model, params_of(model), max_tokens=5)
@@ -154,6 +157,7 @@ def generator():
     return jn.text.Generator(MODEL, params_of(MODEL), {}, tokenizer, start=3)
 
 
+@pytest.mark.slow
 def test_a_generator_writes_those_tokens_whole_or_as_a_stream(generator):
     prompts, tokenizer = ["é" * 35, "", "Stocks fell"], generator.tokenizer  # two chunks, and none
     rows = [
@@ -240,6 +244,7 @@ def test_the_penalty_falls_on_the_prompt_and_on_what_was_written(generator):
     assert fixed.generate(prompts, 8) == expected
 
 
+@pytest.mark.slow
 def test_a_generator_samples_as_generate_does_with_one_program_for_all_settings(generator):
     ids = generator.tokenizer.encode("Stocks fell").ids
     generator.generate("Stocks fell", 2, key=KEY)

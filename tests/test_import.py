@@ -46,6 +46,7 @@ def fresh(code, folder, *arguments):
     return json.loads(done.stdout)
 
 
+@pytest.mark.slow
 def test_it_imports_only_layers_prediction_and_files(tmp_path):
     added = fresh(ADDED, tmp_path)
     assert {f"jaxnets.{name}" for name in LAZY} & {*added} == {"jaxnets.text"}  # for two layers

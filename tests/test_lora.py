@@ -34,6 +34,7 @@ def test_an_adapter_adds_its_scaled_product_and_merges_into_the_weight():
     jax.tree.map(assert_array_equal, merged.params["body"], PARAMS["body"])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("int8", [False, True])
 def test_only_the_adapters_learn_and_they_are_saved_alone(int8, tmp_path):
     base = jn.quantize(MODEL, PARAMS) if int8 else jn.Checkpoint(MODEL, PARAMS)

@@ -85,6 +85,7 @@ def test_a_users_forward_keeps_its_explicit_axes():
     assert_trees_close(np.asarray(y), x + hidden @ down["weight"] + down["bias"])
 
 
+@pytest.mark.slow
 @every_mode
 def test_tensor_parallelism_gathers_nothing(mode):
     def loss(params, ids):
@@ -99,6 +100,7 @@ def test_tensor_parallelism_gathers_nothing(mode):
     )
 
 
+@pytest.mark.slow
 @every_mode
 def test_predictor_generate_and_capture(mode):
     params, expected = (

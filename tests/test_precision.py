@@ -185,6 +185,7 @@ def test_on_a_gpu_every_product_of_a_step_has_16_bit_operands(kind):
     assert {tuple(re.findall(r"(b?f\d+)>", each)) for each in types} == {("bf16", "bf16", "f32")}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("sizes", [[18, 40, 3], [1500, 1500, 3]])
 @pytest.mark.usefixtures("_one_device")
 def test_a_predictor_keeps_its_unrounded_weights(sizes):
@@ -203,6 +204,7 @@ def test_an_int8_model_keeps_its_own_arithmetic():
     assert_array_equal(jn.Predictor(*small, precision="bfloat16")(x), jn.Predictor(*small)(x))
 
 
+@pytest.mark.slow
 def test_a_generator_rounds_and_can_go_back():
     from tokenizers import Tokenizer, models, pre_tokenizers
 
@@ -244,6 +246,7 @@ def test_a_model_in_bfloat16_has_its_weights_packed_in_16_bits():
     jax.tree.map(assert_array_equal, predict._weights.restore()[0], params)
 
 
+@pytest.mark.slow
 def test_fit_learns_as_well_and_resumes_only_in_its_own_precision(tmp_path):
     x = normal((256, 16))
     data, model = (x, (x[:, 0] * x[:, 1] > 0).astype(np.int32)), jn.MLP([16, 32, 2])

@@ -147,6 +147,7 @@ def test_wrong_settings():
         jn.Predictor(jn.Checkpoint(MODEL, PARAMS), None)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("route", ["chunks", "devices"])
 def test_a_thousand_sizes_compile_a_dozen_programs_and_warmup_leaves_none(route):
     model, params, devices = ROUTES[route]
@@ -179,6 +180,7 @@ def test_warmup_takes_a_row_or_a_batch_and_asks_for_one_if_it_must():
     assert later == []
 
 
+@pytest.mark.slow
 @given(st.integers(0, 100_000), st.integers(1, 70_000), st.integers(1, 8))
 def test_chunks_cover_the_rows_with_little_padding(rows, largest, devices):
     sizes = _chunks.choose_sizes(largest, devices)

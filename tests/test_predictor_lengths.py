@@ -31,6 +31,7 @@ def check(model, predict, length, **keywords):
     jax.tree.map(close, predict(ids, mask, **keywords), expected)
 
 
+@pytest.mark.slow
 def test_a_cross_encoder_needs_few_programs_for_all_lengths():
     front = WORDS, TokenTypes(2, 4), jn.LearnedPositions(40, 4), jn.TransformerEncoder(BLOCK, 1)
     model = jn.Sequential(*front, jn.FirstStep(), jn.Dense(4, 1))
@@ -45,6 +46,7 @@ def test_a_cross_encoder_needs_few_programs_for_all_lengths():
         predict(*batch(41))
 
 
+@pytest.mark.slow
 def test_sequences_with_no_mask_are_padded_too():
     model = jn.Sequential(WORDS, BLOCK, jn.Parallel(jn.GlobalAvgPool1D(), jn.GlobalMaxPool1D()))
     predict = jn.Predictor(model, params := random_params(model))
@@ -92,6 +94,7 @@ def test_a_model_that_may_notice_padding_gets_none(layer):
     check(model, predict, 5)
 
 
+@pytest.mark.slow
 def test_compiled_programs_are_bounded_apart_from_those_of_warmup(monkeypatch):
     for module in _program, _batched:
         monkeypatch.setattr(module, "MOST_PROGRAMS", 3)

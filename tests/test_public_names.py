@@ -187,6 +187,7 @@ def listing():
     )
 
 
+@pytest.mark.slow
 def test_the_names_and_flags_are_those_listed():
     listed, found = LISTING.read_text("utf-8").splitlines(), listing().splitlines()
     changes = "\n".join(difflib.unified_diff(listed, found, "listed", "found", lineterm=""))
@@ -200,6 +201,7 @@ def has_docstring(thing):
     return bool(thing.__doc__) and not re.fullmatch(rf"{thing.__name__}\(.*\)", thing.__doc__)
 
 
+@pytest.mark.slow
 def test_each_has_a_docstring():
     things = public_things() | {name: importlib.import_module(name) for name in MODULES}
     for name, cls in list(things.items()):

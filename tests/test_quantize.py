@@ -31,6 +31,7 @@ def outputs(checkpoint):
     return np.asarray(jax.jit(checkpoint.model.apply)(checkpoint.params, IDS, mask=MASK))
 
 
+@pytest.mark.slow
 def test_it_is_near_and_saves_at_about_a_quarter(both, tmp_path):
     exact, rough = map(outputs, both)
     assert 0 < np.abs(rough - exact).max() < 0.1 * exact.std()
@@ -40,6 +41,7 @@ def test_it_is_near_and_saves_at_about_a_quarter(both, tmp_path):
     assert_array_equal(outputs(jn.load(tmp_path / "b")), rough)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("devices", [1, 3])
 def test_the_predictor_gives_the_same(both, devices):
     for checkpoint in both:
@@ -58,6 +60,7 @@ def test_chosen_layers_and_a_lone_one(both):
     assert_allclose(layer.apply(params, x), x @ np.asarray(weight["weight"]), atol=0.05)
 
 
+@pytest.mark.slow
 def test_a_float_head_trains_on_an_int8_body(both):
     model, params, _ = jn.quantize(*both[0], at="!head")
     result = jn.fit(

@@ -42,6 +42,7 @@ def waiting_for_its_data(folder, *options):
     return process
 
 
+@pytest.mark.slow
 def test_a_folder_is_locked_from_before_the_data_is_read(folder, capsys):
     first = waiting_for_its_data(folder, "--out", "two")
     for options in [], ["--resume"]:
@@ -54,6 +55,7 @@ def test_a_folder_is_locked_from_before_the_data_is_read(folder, capsys):
     assert not any(folder.glob("two/.*"))
 
 
+@pytest.mark.slow
 def test_a_killed_run_leaves_no_lock(folder):
     with waiting_for_its_data(folder, "--out", "run") as first:
         first.kill()
@@ -71,6 +73,7 @@ def test_a_loop_of_links_is_one_line(folder, capsys):
     assert "error: loop: " in mistake(capsys, cli.main, "train", "a.csv", "--out", "loop")
 
 
+@pytest.mark.slow
 def test_the_lock_outlasts_the_training_loop(monkeypatch):
     refusals, write = [], jn.text._saving.write
 
@@ -170,6 +173,7 @@ def test_a_flipped_bit_in_a_run_folder(source, name, folder):
     assert_damage_is_named(folder / "run" / name, content)
 
 
+@pytest.mark.slow
 def test_a_flipped_bit_in_a_checkpoint(folder):
     data, key = (np.ones((8, 3), np.float32), np.zeros(8, np.int32)), jax.random.key(0)
     options = {"optimizer": optax.adam(0.1), "key": key, "epochs": 2, "folder": folder / "run"}
@@ -209,6 +213,7 @@ def test_damaged_metrics_choose_no_column(folder, capsys):
     assert "metrics.json is damaged" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_files_are_written_before_the_report(folder):
     command = f"{shlex.join(JAXNETS)} train a.csv --out run | true"
     run(["sh", "-c", command], folder, PYTHONUNBUFFERED="1")

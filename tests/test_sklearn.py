@@ -89,6 +89,7 @@ def test_the_checks_that_fit(kind, name):
     getattr(estimator_checks, f"check_{name}")(kind.__name__, kind())
 
 
+@pytest.mark.slow
 def test_a_pipeline_in_a_search_and_in_joblib(tmp_path):
     texts, labels = noisy(150, 3, 1.0)
     frame, names = pd.DataFrame({"body": texts}), np.array(["z", "a", "m"])[labels]
@@ -113,6 +114,7 @@ def test_cross_validation_in_other_processes():
     assert found.min() > 0.8
 
 
+@pytest.mark.slow
 def test_pairs_as_two_columns_and_several_labels():
     pairs, labels = matches(80)
     fitted = TextClassifier().fit(pd.DataFrame(pairs), labels)

@@ -23,6 +23,7 @@ from tests.support import SAMPLE, TRAIN, environment, mistake, run, write_set
 pytestmark = pytest.mark.usefixtures("bare_machine")
 
 
+@pytest.mark.slow
 def test_with_no_data_it_trains_on_the_sample_and_says_so(capsys):
     main([])
     out, err = capsys.readouterr()

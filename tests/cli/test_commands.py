@@ -89,6 +89,7 @@ def test_info_says_why_a_back_end_is_not_live(capsys, monkeypatch):
     assert "native  not live: there was no compiler" in out
 
 
+@pytest.mark.slow
 def test_info_check_passes(capsys):
     cli.main(["info", "--check"])
     out = capsys.readouterr().out

@@ -84,6 +84,7 @@ def test_a_fortran_file(tmp_path, capsys):
     assert_agrees(exported(capsys, tmp_path / "net.txt", tmp_path)[0], model, normal(6, 3))
 
 
+@pytest.mark.slow
 def test_mistakes(tmp_path, capsys):
     def refusal(source, target=tmp_path / "out.onnx"):
         return mistake(capsys, main, "export", source, "--onnx", target)

@@ -39,6 +39,7 @@ def weights(run):
     return Path(run, "model.safetensors").read_bytes()
 
 
+@pytest.mark.slow
 def test_a_split_is_held_out_and_the_model_then_refitted(capsys, monkeypatch):
     rows, fits, fit = (
         sorted(zip(*NEWS.train, strict=True), key=lambda r: r[1]),
@@ -63,6 +64,7 @@ def test_a_split_is_held_out_and_the_model_then_refitted(capsys, monkeypatch):
     assert (saved["train_examples"], saved["held_out"]) == (520, True)
 
 
+@pytest.mark.slow
 def test_resuming_a_finished_run_repeats_its_score_and_claims_no_refit(capsys):
     command = ["train", save("news.csv", list(zip(*NEWS.train, strict=True))), "--resume"]
     main(command)
@@ -75,6 +77,7 @@ def test_resuming_a_finished_run_repeats_its_score_and_claims_no_refit(capsys):
     assert "already finished" in second.err
 
 
+@pytest.mark.slow
 def test_a_test_file_is_scored_as_eval_scores_it(capsys):
     train = save("a.csv", [(t, "x", c) for t, c in zip(*NEWS.train, strict=True)], ("p", "q", "r"))
     test = save(
@@ -194,6 +197,7 @@ def test_many_classes_get_a_short_report(capsys):
     assert out.count("\n") < 62
 
 
+@pytest.mark.slow
 def test_repeats_do_not_pass_noise_off_as_skill(capsys):
     texts, labels = noisy(600, 2, 0.0)
     rows = [*zip(texts, labels, strict=True)] * 4
@@ -225,6 +229,7 @@ def test_a_wrong_label_heads_the_list_of_mistakes():
     assert first == {"predicted": "1", "label": "2", "text": 'k1 "k1",\nk1', "row": "102"}
 
 
+@pytest.mark.slow
 def test_several_labels_from_training_to_prediction(capsys):
     rows = [(text, ";".join(own)) for text, own in zip(*tickets(), strict=True)]
     main(["train", save("a.csv", rows)])
@@ -267,6 +272,7 @@ def test_a_script_may_have_an_option_of_the_same_name_as_a_newer_one():
     assert "max_size" not in fit_options(given, "mine")
 
 
+@pytest.mark.slow
 def test_eval_says_how_many_of_its_texts_were_trained_on(capsys):
     seen, new = (list(zip(*part, strict=True)) for part in (NEWS.train, NEWS.test))
     main(["train", save("a.csv", [(f"{text} #{i}", c) for i, (text, c) in enumerate(seen)])])

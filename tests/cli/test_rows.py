@@ -296,6 +296,7 @@ def test_a_late_mistake_keeps_the_old_output(folder, capsys):
     assert ((folder / "out.npy").read_text(), set(folder.iterdir())) == ("old", before)
 
 
+@pytest.mark.slow
 def test_a_large_array_is_never_in_memory(capsys, monkeypatch):
     monkeypatch.setattr(rows, "_VALUES", 2**15)
     predict(capsys)

@@ -104,6 +104,7 @@ def test_scores_that_cannot_be_read(cells, message, capsys):
     assert message in refusal(capsys, "a.csv", "--regression")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("header", "flags", "first"),
     [
@@ -140,6 +141,7 @@ def test_pairs_are_recognised_and_their_columns_remembered(header, flags, first,
     )
 
 
+@pytest.mark.slow
 def test_a_file_with_a_label_and_a_score_gives_either():
     rows = [
         (*pair, same, same + i / 999)
@@ -150,6 +152,7 @@ def test_a_file_with_a_label_and_a_score_gives_either():
     assert list(mistakes()[0]) == ["error", "predicted", "score", "text", "second_text", "row"]
 
 
+@pytest.mark.slow
 def test_a_group_stays_on_one_side(capsys):
     save("a.csv", zip(*customers(), strict=True), ("text", "label", "customer"))
     main(["train", "a.csv", "--out", "leaky"])
@@ -162,6 +165,7 @@ def test_a_group_stays_on_one_side(capsys):
     assert "a split by 'customer' of a.csv" in capsys.readouterr().out
 
 
+@pytest.mark.slow
 def test_several_files_are_one_set_and_a_mistake_names_its_place():
     rows = [(text, f"c{label}") for text, label in zip(*noisy(300, 3, 0.7), strict=True)]
     sheets = {
@@ -201,6 +205,7 @@ def test_the_report_says_what_each_threshold_would_answer(capsys):
         assert f"{own['answered']:.1%}" in out.partition("With --min-confidence")[2]
 
 
+@pytest.mark.slow
 def test_a_column_of_numbers_does_not_stand_in_for_half_of_a_pair(capsys):
     rows = [(*pair, same) for pair, same in zip(PAIRS, SAME, strict=True)]
     train(save("a.csv", rows, ("sentence1", "sentence2", "label")))

@@ -217,6 +217,7 @@ def test_rows_before_a_bad_one_are_answered(tmp_path, capsys):
     assert "line 6002: a quote is never closed" in err
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("form", [as_csv, json.dumps])
 def test_memory_does_not_grow_with_the_file(form, tmp_path):
     def peak(rows):

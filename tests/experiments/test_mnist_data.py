@@ -70,6 +70,7 @@ def test_a_missing_file_is_named(tmp_path):
         jn.datasets.mnist(tmp_path)
 
 
+@pytest.mark.slow
 def test_the_real_set_and_its_checksums():
     data = jn.datasets.mnist(folder := real_data("mnist"))
     assert (len(data.train.images), len(data.test.images)) == (60_000, 10_000)

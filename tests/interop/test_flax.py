@@ -53,6 +53,7 @@ def test_importing_jaxnets_leaves_flax_alone(tmp_path):
     assert not hasattr(jn.interop, "to_flux")
 
 
+@pytest.mark.slow
 def test_our_model_trains_inside_a_flax_model():
     model = jn.Sequential(jn.BatchNorm(4), jn.Dense(4, 8), jn.Dropout(0.1))
     params, state = jax.jit(model.init)(KEY), model.init_state()
@@ -119,6 +120,7 @@ def test_two_converted_modules_drop_different_elements():
     assert 25 < np.sum(first != second) < 75
 
 
+@pytest.mark.slow
 def test_a_batch_norm_in_a_sequential_leaves_masked_positions_out():
     norm = nnx.BatchNorm(4, momentum=0.0, rngs=nnx.Rngs(0))
     layer, params, state = jn.interop.from_flax(nnx.Sequential(jnp.cos, nnx.Sequential(norm)))
@@ -155,6 +157,7 @@ def test_masks_and_keywords_pass_and_a_model_without_dropout_holds_only_paramete
     assert_close(jax.jit(lambda: module(X, **given))(), jax.jit(model.apply)(params, X, **given))
 
 
+@pytest.mark.slow
 def test_a_flax_module_trains_in_fit_and_is_left_untouched():
     module = Net(nnx.Rngs(0))
     before = snapshot(module)
@@ -195,6 +198,7 @@ def test_values_and_gradients_are_the_modules_own_at_inference():
     assert_close(jax.tree.leaves((value, gradients)), jax.tree.leaves(expected))
 
 
+@pytest.mark.slow
 def test_the_layer_is_a_hashable_value_that_holds_no_arrays():
     layer, params, _ = jn.interop.from_flax(Net(nnx.Rngs(0)))
     assert {layer} == {jn.interop.from_flax(Net(nnx.Rngs(1))).model}

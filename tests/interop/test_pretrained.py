@@ -28,6 +28,7 @@ def apply(loaded, **keywords):
     return np.asarray(jax.jit(loaded.model.apply)(loaded.params, IDS, mask=MASK, **keywords))
 
 
+@pytest.mark.slow
 def test_a_classifier_of_pairs_survives_a_file(tmp_path, capsys):
     loaded = load(write_classifier(tmp_path / "model"))
     rows = zip(IDS, TYPES, MASK, strict=True)

@@ -71,6 +71,7 @@ def test_16_bits_are_kept_unless_that_would_round(tmp_path):
     assert json.loads((tmp_path / "new" / "config.json").read_text())["dtype"] == "float32"
 
 
+@pytest.mark.slow
 def test_a_new_head_on_a_nested_body(tmp_path):
     body, arrays, _ = load(VIT, head="none")
     model = jn.Sequential(
@@ -130,6 +131,7 @@ def test_nothing_is_lost_or_half_written(tmp_path):
         save(out, *loaded, like=FOLDER / "resnet")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("scan", [False, True])
 def test_adapters_and_a_trained_head_survive_pefts_format(scan, tmp_path):
     like = shutil.copytree(VIT, tmp_path / "like")
@@ -205,6 +207,7 @@ def test_an_image_model_is_no_text_model():
             reader(VIT)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["dinov2", "resnet"])
 def test_the_predictor_and_onnx(name, tmp_path):
     import onnxruntime

@@ -45,6 +45,7 @@ def test_values_and_gradients(shape):
     others.check_values_and_gradients("xla", *shape)
 
 
+@pytest.mark.slow
 def test_dropout_huge_logits_and_nan():
     others.test_dropout_is_the_same_forward_backward_and_on_each_back_end("xla")
     others.test_huge_logits_a_nan_and_no_keys("xla", quiet=False)
@@ -90,6 +91,7 @@ def test_a_learned_bias_and_a_mask_of_pairs(shape, transform):
     assert_all_close(jax.jit(transform(ours))(*arrays), in_float64(transform(oracle), *arrays))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("causal", [False, True])
 def test_a_learned_distance_bias(causal):
     case = 11, 20, 4, (2, 1, 11, 20), True, causal

@@ -246,6 +246,7 @@ def lstm_problem(reverse=False, mask=MASK):
     return ours, scanned, [normal(shape, seed) for seed, shape in enumerate(shapes)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("reverse", [False, True])
 def test_the_lstms_weights_and_steps_are_packed(calls, reverse):
     ours, scanned, arrays = lstm_problem(reverse)

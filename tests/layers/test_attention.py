@@ -79,6 +79,7 @@ def test_length_128_with_24_tokens_equals_length_24(layer):
     assert not to_x[24:].any()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("layer", "dtype"), [(ATTENTION, np.float32), (BERT, np.float16)], ids=repr
 )

@@ -64,6 +64,7 @@ def test_its_own_arrays_and_noise():
     assert np.any(new["norm"]["mean"])
 
 
+@pytest.mark.slow
 def test_it_saves_pickles_predicts_and_shows_a_row_for_each_child(tmp_path):
     model = Siamese(jn.Sequential(body=Gated(4), squash=jax.nn.softplus))
     arrays, x = (random_params(model), model.init_state()), tuple(VECTORS)
@@ -98,6 +99,7 @@ def test_ids_are_checked_however_deep_the_table_is(wrong):
     assert_allclose(predict(ids, IDS != 5, kinds=kinds)[IDS != 5], expected, atol=1e-6)
 
 
+@pytest.mark.slow
 def test_checking_ids_takes_no_second_copy_of_the_weights():
     model = Tagger(jn.Embedding(1234, 2), jn.Embedding(3, 2))
     predict = jn.Predictor(model, jax.tree.map(np.array, model.init(KEY)))
@@ -125,6 +127,7 @@ def test_a_plain_layer_around_one_that_trains_warns(child, held):
         model.apply_train(model.init(KEY), VECTORS, key=KEY)
 
 
+@pytest.mark.slow
 def test_a_subclass_trains_what_it_predicts_with_dropout_and_all():
     class Positive(jn.MLP):
         def apply(self, params, x, **options):

@@ -52,6 +52,7 @@ class Tally(jn.Cell):
         return carry, (carry["steps"], carry["sum"])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("kind", "cell"), [(jn.LSTM, jn.LSTMCell), (jn.GRU, jn.GRUCell)])
 def test_the_fused_layer_equals_the_scanned_cells(kind, cell):
     layer, mask = kind(3, 4, layers=2, bidirectional=True), normal((5, 5), 1) > -0.5

@@ -40,6 +40,7 @@ def test_equal_blocks_are_traced_once():
     assert traces_and_result(model, lambda p, x: model.apply(p, x, flip=True)) == 1
 
 
+@pytest.mark.slow
 def test_each_block_trains_with_its_own_key_and_state():
     model = jn.Sequential(*[Block(jn.Sequential(jn.Dropout(0.2), jn.BatchNorm(2)))] * 3)
 

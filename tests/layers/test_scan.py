@@ -52,6 +52,7 @@ def unrolled():
     return model, params, train(model, params, model.init_state())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("change", [lambda model: model, jn.remat], ids=["scan", "remat"])
 def test_a_scan_trains_as_its_blocks_do_with_their_dropout_state_and_losses(change):
     _, params, (gradients, (y, state, added)) = unrolled()
@@ -60,6 +61,7 @@ def test_a_scan_trains_as_its_blocks_do_with_their_dropout_state_and_losses(chan
     assert_trees_close(found, (stack(gradients), (y, stack(state), added)), 2e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("at", [None, "*", "1/*", ["*/1_attention", "2/1"]])
 def test_remat_changes_no_result_and_survives_a_file(at, tmp_path):
     model, params, expected = unrolled()
@@ -132,6 +134,7 @@ def language_models():
     return (plain, params), (scanned, params | {"body": stack(params["body"])})
 
 
+@pytest.mark.slow
 def test_the_cache():
     plain, scanned = language_models()
     expected = jn.generate(*plain, [[1, 2, 3], [4]], max_tokens=6, key=KEY, cache=False)
@@ -148,6 +151,7 @@ def test_capture_stacks_the_layers():
     assert_trees_close(found, each)
 
 
+@pytest.mark.slow
 def test_int8_and_adapters(tmp_path):
     plain, scanned = language_models()
     small, expected = jn.quantize(*scanned), jn.quantize(*plain)

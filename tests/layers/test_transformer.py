@@ -101,6 +101,7 @@ def test_post_norm_refuses_pre_norms_parameters():
         jn.TransformerBlock(8, 2, norm="post").apply(params, normal(5, 8))
 
 
+@pytest.mark.slow
 def test_a_pairwise_mask_or_bias_reaches_every_block():
     causal = jn.TransformerEncoder(jn.TransformerBlock(4, 2, causal=True), 2)
     plain = jn.TransformerEncoder(jn.TransformerBlock(4, 2), 2)

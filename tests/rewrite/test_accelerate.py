@@ -255,6 +255,7 @@ def test_transformations_of_every_kind_of_join(transform):
     assert_same(jax.jit(transform(jn.accelerate(function)))(X, W, B), expected)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("rows", [3, 70])
 def test_a_weight_that_is_stored_transposed_is_read_in_place(rows):
     x, w, mask = normal((rows, 130)), normal((2, 140, 130), 1) / 11, np.arange(rows) % 3 > 0
@@ -283,6 +284,7 @@ def test_explicit_sharding_is_left_to_jax():
     assert_same(y, np.maximum(X.astype(float) @ W + B, 0))
 
 
+@pytest.mark.slow
 def test_an_mlp_of_flax_or_equinox_is_one_op():
     linen = nn.Sequential([nn.Dense(30), nn.gelu, nn.Dense(20), nn.relu, nn.Dense(3)])
     shapes = jax.eval_shape(linen.init, jax.random.key(0), X)

@@ -92,6 +92,7 @@ def test_negative_padding_with_a_stride_where_the_kernel_is_not_worth_a_call(gro
     assert_same(actual, convolve(x[..., 3:-1], weight, padding="VALID"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", SEEDS)
 def test_any_window_of_maxima_or_sums(seed):
     random = np.random.default_rng(seed)
@@ -156,6 +157,7 @@ class Block(nn.Module):
         return nn.avg_pool(nn.silu(nn.Conv(8, (1, 1))(y)), (2, 2), (2, 2))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("is_training", [False, True])
 def test_a_flax_block(is_training):
     model = Block(is_training)
@@ -171,6 +173,7 @@ def test_a_flax_block(is_training):
     assert_unchanged(function, variables, IMAGES)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("is_batched", [False, True])
 def test_equinox_layers_pass_channels_last_images_to_one_another(is_batched):
     def layers():

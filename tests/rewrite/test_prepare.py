@@ -53,6 +53,7 @@ def size(program):
     return sum(array.nbytes for array in program.arrays)
 
 
+@pytest.mark.slow
 def test_programs_for_two_shapes_share_one_packed_weight_which_is_the_only_copy():
     weights = Weights({"w": W})
     plain = weakref.ref(weights.stored[0].read())
@@ -134,6 +135,7 @@ def test_a_widened_weight_is_held_in_16_bits_even_beside_another():
     jax.tree.map(lambda a, b: assert_array_equal(a, b, strict=True), weights.restore(), arrays)
 
 
+@pytest.mark.slow
 def test_what_no_program_needs_is_let_go():
     weights = Weights(TABLE)
     for length in range(1, 20):

@@ -11,6 +11,7 @@ from tests.rewrite.support import assert_same, in_float64, with_gradients
 SEEDS = [pytest.param(seed, marks=[pytest.mark.slow] * (seed >= 6)) for seed in range(30)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", SEEDS)
 @jax.numpy_rank_promotion("allow")
 def test_a_random_model(seed):

@@ -34,6 +34,7 @@ def test_one_program_serves_every_step_and_fold_and_copies_no_table(monkeypatch)
     assert program.memory_analysis().temp_size_in_bytes < table.nbytes / 8
 
 
+@pytest.mark.slow
 @needs_native
 @pytest.mark.parametrize("data", [NEWS.train, tickets()], ids=["one", "several"])
 def test_the_fused_step_gives_what_the_general_one_does(data, monkeypatch):
@@ -90,6 +91,7 @@ def test_with_plenty_of_rows_a_few_are_spared_instead_of_fitting_twice(monkeypat
     assert untrained.sum() == fitted._training["validation_examples"] == 30
 
 
+@pytest.mark.slow
 def test_unknown_words_lower_the_confidence_and_change_no_prediction():
     fitted = Classifier.fit(*NEWS.train, progress=False)
     plain = jn.Sequential(*fitted.model.layers)
@@ -105,6 +107,7 @@ def test_unknown_words_lower_the_confidence_and_change_no_prediction():
     assert found[-1].max() < found[-2].max() - 0.1
 
 
+@pytest.mark.slow
 def test_max_size(tmp_path):
     fitted = Classifier.fit(*NEWS.train, max_size=60_000)
     fitted.save(tmp_path)

@@ -88,6 +88,7 @@ def test_a_template_file_as_editors_save_it(folder, tmp_path):
             jn.text.Generator.load(path.parent)
 
 
+@pytest.mark.slow
 def test_answers_streams_and_stops(generator):
     assert generator.chat("Hi") == generator.chat(turns("Hi", "a", "b")) == "abcdefgh"
     assert generator.chat([turns("Hi"), "x" * 70]) == [

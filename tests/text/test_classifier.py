@@ -63,6 +63,7 @@ def test_a_saved_run_still_gives_its_answers(name):
     assert_allclose(classifier.probabilities([*expected]), list(expected.values()), atol=1e-5)
 
 
+@pytest.mark.slow
 def test_it_learns_the_sample(fitted, data):
     assert np.mean(np.equal(fitted.predict(data.test.texts), data.test.labels)) > 0.6
     assert fitted.history[-1]["loss"] < fitted.history[0]["loss"] / 10
@@ -102,6 +103,7 @@ def test_an_existing_classifier_is_not_fitted_or_loaded_into():
         loaded.load(RUN)
 
 
+@pytest.mark.slow
 def test_encode_serves_the_users_own_vmap(fitted, data):
     def one(ids, mask):
         return jax.nn.softmax(fitted.model.apply(fitted.params, ids, mask=mask, state=fitted.state))
@@ -285,6 +287,7 @@ def test_an_unknown_precision():
         Classifier.fit(["a", "b"], ["x", "y"], precision="tf32")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("run", ["run_v1", "lstm_run_v1"])
 def test_an_accelerator_gets_fewer_calls_and_the_same_answers(run, data, calls, monkeypatch):
     classifier = Classifier.load(FIXTURES / run)

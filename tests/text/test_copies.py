@@ -77,6 +77,7 @@ def test_copies_in_numbers_alone_and_in_a_script_without_spaces(letters):
         assert {*np.bincount(np.take(originals, rows))} == {0, 4}
 
 
+@pytest.mark.slow
 def test_near_copies_do_not_pass_noise_off_as_skill(tmp_path, capsys):
     rows = [row[:2] for row in copied()]
     (path := tmp_path / "a.csv").write_text(as_csv(rows + rows[:7]), "utf-8")

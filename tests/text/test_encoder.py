@@ -60,6 +60,7 @@ def test_many_texts_come_in_parts_with_progress(plain, monkeypatch, capsys):
     assert "Embedding [##########] 300/300" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_the_modules_the_length_limit_and_the_prompts(tmp_path):
     pooling = {"pooling_mode_mean_tokens": True, "pooling_mode_max_tokens": True}
     general = {"prompts": {"query": "q r "}, "default_prompt_name": "query", "truncate_dim": 4}
@@ -133,6 +134,7 @@ def test_the_embed_command(plain, tmp_path, capsys):
     assert "max_length: expected" in mistake(capsys, main, *command, "--max-length", 99)
 
 
+@pytest.mark.slow
 def test_a_hugging_face_classifier(tmp_path, capsys):
     classifier = Classifier.load(folder := write_classifier(tmp_path / "theirs"))
     scores = np.exp([logits(classifier_tensors(), ids_of(text)) for text in TEXTS])

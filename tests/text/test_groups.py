@@ -57,6 +57,7 @@ def test_a_class_keeps_a_group_and_a_row_with_no_group_is_alone():
         data_of(texts, labels, groups[1:])
 
 
+@pytest.mark.slow
 def test_calibration_does_not_trust_what_holds_for_no_new_customer():
     texts, labels, groups = customers()
     plain, grouped = (Classifier.fit(texts, labels, groups=own) for own in (None, groups))

@@ -30,6 +30,7 @@ def unit(vector):
     return vector / np.linalg.norm(vector)
 
 
+@pytest.mark.slow
 def test_embed_reads_all_of_a_text_in_windows(tiny, tmp_path, monkeypatch, capsys):
     monkeypatch.setattr(embed, "LEAST_GAIN", np.inf)  # so that n-grams cannot help
     Classifier.fit(*late_words(100), "embed", pretrained=tiny, folder=tmp_path / "run")
@@ -57,6 +58,7 @@ def test_embed_reads_all_of_a_text_in_windows(tiny, tmp_path, monkeypatch, capsy
     assert_allclose(jax.nn.softmax(logits), found, atol=1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("limit", "read"), [(5, 5), (14, 14), (19, 18)])
 def test_a_limit_for_embed_is_shared_among_its_windows(tiny, limit, read, capsys):
     fitted = Classifier.fit(*late_words(20), "embed", pretrained=tiny, max_length=limit)

@@ -32,7 +32,8 @@ def trained(model):
         return Classifier.fit(TEXTS, LABELS, model, epochs=40, learning_rate=5e-3, progress=False)
 
 
-@pytest.mark.parametrize("model", ["transformer", pytest.param("lstm", marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("model", ["transformer", "lstm"])
 def test_it_learns_word_order_and_survives_a_run_folder(model, tmp_path):
     trained(model).save(tmp_path)
     loaded = Classifier.load(tmp_path)

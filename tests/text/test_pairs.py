@@ -58,6 +58,7 @@ def test_the_features_are_those_of_the_format(monkeypatch):
     assert found == list(map(as_documented, pairs))
 
 
+@pytest.mark.slow
 def test_bag_sees_that_words_match_though_it_knows_none_of_them(tmp_path):
     fitted, (pairs, labels) = Classifier.fit(*matches(200), folder=tmp_path), matches(100, seed=1)
     assert accuracy(fitted, pairs, labels) > 0.97
@@ -68,6 +69,7 @@ def test_bag_sees_that_words_match_though_it_knows_none_of_them(tmp_path):
     assert fitted.predict([("", ""), ("日", "本")], min_confidence=0) == [None, None]
 
 
+@pytest.mark.slow
 def test_the_wrong_kind_of_text_is_refused():
     fitted, pair = Classifier.fit(*letters(20)), ("a b", "c")
     for wrong in pair, [pair, "a"], [("a", None)], [("a", "b", "c")]:
@@ -79,14 +81,15 @@ def test_the_wrong_kind_of_text_is_refused():
         Classifier.fit(pd.DataFrame([pair, pair]), [0, 1])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("model", "options"),
     [
         ("bag", {}),
         ("embed", {}),
-        pytest.param("transformer", {"epochs": 15, "learning_rate": 0.01}, marks=pytest.mark.slow),
-        pytest.param("lstm", {"epochs": 10, "learning_rate": 0.01}, marks=pytest.mark.slow),
-        pytest.param("bert", {"epochs": 20, "learning_rate": 0.01}, marks=pytest.mark.slow),
+        ("transformer", {"epochs": 15, "learning_rate": 0.01}),
+        ("lstm", {"epochs": 10, "learning_rate": 0.01}),
+        ("bert", {"epochs": 20, "learning_rate": 0.01}),
     ],
 )
 def test_every_model_tells_the_first_text_from_the_second(model, options, tmp_path):

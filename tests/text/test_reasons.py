@@ -45,6 +45,7 @@ def test_the_shares_of_bag_add_up_to_its_logit(name, topics):
             assert all(piece and piece in text for piece, _ in reasons)
 
 
+@pytest.mark.slow
 def test_so_do_those_of_a_pair_and_of_a_score():
     pairs, labels = matches(60)
     fitted = Regressor.fit(pairs, np.array(labels) * 10.0)

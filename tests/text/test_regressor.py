@@ -32,6 +32,7 @@ def fitted():
         return Regressor.fit(pd.Series(TEXTS), pd.Series(SCORES))
 
 
+@pytest.mark.slow
 def test_it_learns_and_is_saved_and_its_model_gives_the_score_itself(fitted, tmp_path):
     found = fitted.predict(NEW)
     assert (found.shape, found.dtype, fitted.predict([]).shape) == ((100,), np.float32, (0,))
@@ -55,6 +56,7 @@ def test_the_units_do_not_matter(fitted, scale, shift):
     assert_allclose((found - shift) / scale, fitted.predict(NEW), atol=0.03)
 
 
+@pytest.mark.slow
 def test_the_plain_step_agrees_with_the_kernel(fitted, monkeypatch):
     monkeypatch.setenv("JAXNETS_BACKEND", "xla")
     assert_allclose(Regressor.fit(TEXTS, SCORES).predict(NEW), fitted.predict(NEW), atol=1e-3)

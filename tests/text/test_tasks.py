@@ -44,6 +44,7 @@ def several():
     return Classifier.fit(*tickets())
 
 
+@pytest.mark.slow
 def test_several_labels_are_learnt_and_saved(several, tmp_path):
     texts, labels = tickets(60, seed=1)
     several.save(tmp_path)
@@ -138,6 +139,7 @@ def test_repeats_stay_on_one_side_and_a_lone_class_trains(task):
     assert np.bincount(folds + 1).tolist() == [2, *[120] * 5]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("classes", "sureness"), [(2, 0.0), (2, 0.6), (30, 0.7)])
 def test_confidence_matches_accuracy_on_new_texts(classes, sureness):
     texts, labels = noisy(3000, classes, sureness)

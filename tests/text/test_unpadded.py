@@ -51,6 +51,7 @@ def test_prediction_has_every_text_in_rows_of_one_size(lengths, many):
     assert size in (*unpadded.CAPACITIES, 2048)[3 * many :]
 
 
+@pytest.mark.slow
 def test_the_gradient_is_that_of_a_padded_batch():
     lengths, params = np.array([5, 1, 70, 12]), random_params(MODEL)
     (batch,) = epoch(lengths, 6)
@@ -75,6 +76,7 @@ def test_only_models_that_are_known_to_keep_texts_apart_suit_it():
         assert not unpadded.supports_sequence_packing(jn.Sequential(*FRONT, *layers), devices)
 
 
+@pytest.mark.slow
 @needs_native
 @pytest.mark.usefixtures("_one_device")
 def test_a_short_run_compiles_one_step_without_padding(monkeypatch):

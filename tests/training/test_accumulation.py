@@ -44,6 +44,7 @@ CASES = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", CASES)
 def test_uneven_weights_and_a_short_last_window(name):
     data, options = CASES[name]
@@ -65,6 +66,7 @@ def test_an_added_loss_is_reported_by_rows_whatever_the_weights(size):
     assert not [name for name in record if "added" in name]
 
 
+@pytest.mark.slow
 def test_multi_steps_with_an_added_loss_and_even_weights():
     def after(optimizer, *parts):
         batches = [jn.Batch(X[a], Y[a], weights=np.full(22, 2.0)[a]) for a in parts]
@@ -74,6 +76,7 @@ def test_multi_steps_with_an_added_loss_and_even_weights():
     assert_trees_close(found, after(optax.sgd(0.1), slice(22)))
 
 
+@pytest.mark.slow
 def test_gradients_of_bfloat16_parameters_are_summed_in_float32():
     params, x = {"weight": jnp.zeros((1, 1), jnp.bfloat16)}, jnp.ones((1024, 1), jnp.bfloat16)
     options = {"loss": optax.squared_error, "optimizer": optax.sgd(0.5), "accumulate": 1024}
@@ -112,6 +115,7 @@ def test_a_trainer_cuts_its_batch(rows):
     assert_trees_close(step(4), step(1))
 
 
+@pytest.mark.slow
 def test_each_batch_has_its_own_dropout_and_updates_the_statistics():
     model, x = jn.Sequential(jn.Dropout(0.5), Linear(64, 1), jn.BatchNorm(1)), np.ones((4, 64), "f")
     data = lambda epoch: [(x, x[:, :1])] * 3  # noqa: E731
@@ -121,6 +125,7 @@ def test_each_batch_has_its_own_dropout_and_updates_the_statistics():
     assert not np.allclose(three.state["2"]["mean"], one.state["2"]["mean"])
 
 
+@pytest.mark.slow
 def test_a_run_resumes_between_windows(tmp_path):
     options = {"batch_size": 3, "accumulate": 3, "folder": tmp_path, "checkpoint_seconds": 0}
     fit((X, Y, MASK), max_steps=2, **options)

@@ -137,6 +137,7 @@ def test_float64_parameters_train_in_float64(rows):
     assert not jax.enable_x64.value
 
 
+@pytest.mark.slow
 def test_batch_norm_never_sees_a_short_batch():
     x = np.random.default_rng(0).standard_normal((513, 3), np.float32)
     y, model = (
@@ -154,6 +155,7 @@ def test_batch_norm_never_sees_a_short_batch():
     assert {row for batch in batches for row in batch.x} == set(range(9))
 
 
+@pytest.mark.slow
 def test_going_on_from_a_result_equals_one_longer_run():
     model = jn.Sequential(jn.Dropout(0.3), Linear(3, 1))
     options = {"model": model, "optimizer": optax.adam(0.1), "batch_size": 4, "ema": 0.9}

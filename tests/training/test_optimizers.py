@@ -96,6 +96,7 @@ def test_lookahead_gives_its_slow_weights():
     assert_close(result.last.params, expected.fast)
 
 
+@pytest.mark.slow
 def test_private_training_clips_each_examples_gradient():
     def gradient(params, x, y):
         each = [jax.grad(loss_of)(params, x[i : i + 1], y[i : i + 1]) for i in range(len(x))]

@@ -13,6 +13,7 @@ from tests.training import job
 DATA = Arrays.of((np.zeros((50, 2), np.float32), np.zeros(50, np.float32)))
 
 
+@pytest.mark.slow
 def test_four_devices_give_the_result_of_one(unbroken):
     """With batch norm, dropout, clipping, sparse rows and short last batches."""
     result = job.fit()

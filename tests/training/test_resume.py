@@ -118,6 +118,7 @@ def test_a_run_that_stopped_early_stays_stopped(tmp_path):
     assert_same(fit(tmp_path, resume=True, **options), first)
 
 
+@pytest.mark.slow
 def test_a_finished_run_goes_on_with_more_epochs(tmp_path):
     rate = optax.linear_schedule(0.1, 0.01, 9)
     options = {"batch_size": 3, "ema": 0.9, "optimizer": optax.adam(rate), "learning_rate": rate}
@@ -132,6 +133,7 @@ def test_a_finished_run_goes_on_with_more_epochs(tmp_path):
         fit(tmp_path, epochs=4, resume=True, **options | {"trainable": "0/*"})
 
 
+@pytest.mark.slow
 def test_a_run_of_the_first_release_keeps_that_releases_defaults(tmp_path):
     """Those were row-sparse updates, a short last batch under batch norm, and float32."""
     shutil.copy(FIXTURES / "checkpoint_v1_defaults.safetensors", tmp_path / UNFINISHED[0])

@@ -75,6 +75,7 @@ def test_a_language_model_matches_one_device(options, query, share):
     assert share_of_a_device((result.params, result.last)) < share
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("mode", [AxisType.Auto, AxisType.Explicit], ids=str)
 def test_parameters_that_come_sharded_stay_so_and_are_left_alone(mode):
     grid, first = mesh(2, 2, mode=mode), jax.device_get(SMALL.init(jax.random.fold_in(KEY, 0)))
@@ -90,11 +91,13 @@ def test_parameters_that_come_sharded_stay_so_and_are_left_alone(mode):
         assert tree["0"]["bias"].is_fully_replicated
 
 
+@pytest.mark.slow
 def test_fit_inside_an_explicit_mesh():
     with jax.set_mesh(jax.make_mesh((4,), ("rows",))):
         assert_same(small(), alone(small))
 
 
+@pytest.mark.slow
 def test_accumulation_and_a_whole_set():
     total = {"total": lambda outputs, y: outputs.sum()}
     result = small(sharding="fsdp", batch_size=4, accumulate=2, validation_metrics=total)
@@ -103,6 +106,7 @@ def test_accumulation_and_a_whole_set():
     assert SMALL.apply(jax.device_get(result.params), ROWS[0]).sum() in map(pytest.approx, found)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("mode", [AxisType.Auto, AxisType.Explicit], ids=str)
 @pytest.mark.parametrize("way", ["sharding", "jitted init", "params"])
 def test_a_trainer_keeps_its_state_split(mode, way):
@@ -127,6 +131,7 @@ def saving(folder, **options):
     return small(folder=folder, checkpoint_seconds=0, resume=True, **options)
 
 
+@pytest.mark.slow
 def test_a_run_resumes_on_another_mesh_and_on_one_device(tmp_path):
     saving(tmp_path, sharding="fsdp", epochs=None, max_steps=1)
     assert len(list(tmp_path.glob("checkpoint.shards.*"))) == 1
@@ -156,6 +161,7 @@ def assert_equal(found, expected):
     )
 
 
+@pytest.mark.slow
 def test_a_trainer_restores_what_it_saved_on_any_mesh(saved, tmp_path):
     for options in {}, {"mesh": mesh(1, 4), "sharding": "tensor"}:
         other = jn.Trainer(SMALL, **OPTIONS, **options)
@@ -284,6 +290,7 @@ def split_trainer(model=SMALL, **options):
     return jn.Trainer(model, **OPTIONS | options, sharding=["fsdp", "tensor"], mesh=mesh(2, 2))
 
 
+@pytest.mark.slow
 def test_an_ensemble_is_restored_as_it_was_split(tmp_path):
     saved = jax.vmap(split_trainer().init)(jax.random.split(KEY, 2))
     split_trainer().save(tmp_path, saved)
@@ -300,6 +307,7 @@ def test_the_file_of_another_model_is_not_called_damaged(tmp_path, sharding):
         split_trainer().restore(tmp_path)
 
 
+@pytest.mark.slow
 def test_pending_gradients_are_applied_on_an_explicit_mesh():
     optimizer = optax.MultiSteps(optax.adafactor(0.1, min_dim_size_to_factor=4), 2)
 
@@ -312,6 +320,7 @@ def test_pending_gradients_are_applied_on_an_explicit_mesh():
     assert found["0"]["weight"].sharding.spec == P("data", "model")
 
 
+@pytest.mark.slow
 def test_quantizing_keeps_the_shards():
     params = split_trainer(MODEL).init(KEY).params
     model, found, _ = jn.quantize(MODEL, params)

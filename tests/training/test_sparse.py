@@ -28,6 +28,7 @@ def train(model, optimizer, **options):
     ).params
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("model", "optimizer"),
     [

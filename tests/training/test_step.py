@@ -70,6 +70,7 @@ def test_a_frozen_table_under_sparse_updates():
     assert_trees_close(sparse.params, dense.params)
 
 
+@pytest.mark.slow
 def test_the_average_is_returned_and_validated():
     seen, options = [], {"epochs": 4}
     fit(callbacks=lambda _, params, state: seen.append((params, state)), **options)
@@ -85,6 +86,7 @@ def test_the_average_is_returned_and_validated():
     )
 
 
+@pytest.mark.slow
 def test_the_step_is_fits_and_maps_over_an_ensemble():
     trainer, keys = jn.Trainer(MODEL, **USUAL, ema=0.5), jax.random.split(KEY, 2)
     members, step = jax.vmap(trainer.init)(keys), jax.jit(jax.vmap(trainer.step, (0, None, 0)))

@@ -92,6 +92,7 @@ def test_the_best_epoch_is_kept(options, best, last):
     assert [r["validation_loss"] for r in result.history] == [(n - 2) ** 2 for n in range(last)]
 
 
+@pytest.mark.slow
 def test_the_best_state_is_kept_with_its_params(unbroken):
     result, _ = unbroken
     ids, labels, mask = job.HELD_OUT

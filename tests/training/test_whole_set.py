@@ -32,6 +32,7 @@ def endless(epoch):
     return itertools.repeat((X[:8], Y[:8]))
 
 
+@pytest.mark.slow
 def test_validate_every_takes_the_place_of_epochs():
     assert validated(fit(epochs=2, validate_every=5)) == [5, 10, 14]
     assert validated(fit(endless, max_steps=250, validate_every=70)) == [70, 140, 210, 250]
@@ -55,6 +56,7 @@ def test_scikit_learn_scores_the_whole_set_in_its_order_and_can_be_monitored():
     assert best == pytest.approx(auc(np.asarray(MODEL.apply(result.params, X)), Y))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("loss", [jn.kernels.cross_entropy, jn.kernels.linear_cross_entropy])
 def test_masked_and_unweighted_positions_are_left_out_of_batches_of_any_length(loss):
     def batches(epoch):

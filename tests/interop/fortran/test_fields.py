@@ -52,6 +52,7 @@ def test_what_is_no_number(word):
     assert to_reals(word) is None
 
 
+@pytest.mark.slow
 @given(st.lists(FINITE, max_size=6), st.sampled_from("EeDd"), st.sampled_from([" ", ",", "\t", ""]))
 def test_exponential_fields_apart_or_touching(values, letter, gap):
     values = values if gap else [abs(value) for value in values]

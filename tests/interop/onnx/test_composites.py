@@ -13,6 +13,7 @@ from tests.layers.support import assert_trees_close, normal
 TAGGER = Tagger(jn.Embedding(7, 4), jn.Embedding(3, 4))
 
 
+@pytest.mark.slow
 def test_a_pair_goes_in(tmp_path):
     model, (a, b) = Siamese(Gated(4)), normal(2, 5, 4)
     path, (params, state) = export(tmp_path, model, (a[:2], b[:2])), weights(model)
@@ -20,6 +21,7 @@ def test_a_pair_goes_in(tmp_path):
     assert_trees_close(y, model.apply(params, (a, b), state=state), 1e-4)
 
 
+@pytest.mark.slow
 def test_keywords_go_in_and_a_pytree_comes_out(tmp_path):
     heads = jn.Parallel(jn.Dense(4, 2), jn.GlobalAvgPool1D(), merge=None)
     model = jn.Sequential(TAGGER, heads, lambda pair: {"tags": pair[0], "mean": pair[1]})
@@ -32,6 +34,7 @@ def test_keywords_go_in_and_a_pytree_comes_out(tmp_path):
     assert_trees_close({"tags": tags, "mean": mean}, model.apply(weights(model)[0], ids, **given))
 
 
+@pytest.mark.slow
 def test_inputs_and_outputs_go_by_their_keys_and_may_have_lengths_of_their_own(tmp_path):
     def score(x, mask):
         query, passage = (

@@ -24,6 +24,7 @@ def error_of(found, expected):
     return np.linalg.norm(found - expected) / np.linalg.norm(expected)
 
 
+@pytest.mark.slow
 def test_the_file_is_a_quarter_of_the_size(tmp_path, capsys):
     model, x = jn.MLP([256, 256, 256], "gelu"), normal(50, 256)
     jn.save(source := tmp_path / "model.safetensors", model, params := model.init(KEY))

@@ -57,6 +57,7 @@ def test_the_shapes_reach_their_regimes(regime):
     assert lines.tiling.regime == regime.partition("-")[0]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", KERNELS)
 @pytest.mark.parametrize("regime", SHAPES)
 @pytest.mark.parametrize("dtype", DTYPES)
@@ -109,6 +110,7 @@ def test_masked_backward_passes(name, shape):
     assert_close(actual, where * BY_NAME[name].expected(np.where(where, x, 0), 1), slack=12)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("centre", [True, False], ids=["layer", "rms"])
 @pytest.mark.parametrize("shape", [(2, 19, 84), (1, 1, 5), (1, 2, 1032), (1, 2, 4203)], ids=str)
 @pytest.mark.parametrize("dtype", DTYPES)

@@ -33,6 +33,7 @@ def test_loads_are_as_wide_as_alignment_allows(width, itemsize, vector):
     assert choose(256, width, 1, itemsize).vector == vector
 
 
+@pytest.mark.slow
 @settings(max_examples=2000)
 @given(SIZES, SIZES, st.integers(0, 1), st.sampled_from([2, 4]))
 def test_any_tile_is_legal(rows, columns, axis, itemsize):

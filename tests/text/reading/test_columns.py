@@ -214,6 +214,7 @@ def test_any_way_of_saving_gives_the_rows_back(read, case):
 PIECES = [*'",;\t\n\r[]{}:\0 1é', "text", "label", "a b", "__label__a ", '{"text":', "\ufeff"]
 
 
+@pytest.mark.slow
 @PROPERTY
 @given(st.binary() | st.lists(st.sampled_from(PIECES), max_size=40).map("".join))
 def test_any_bytes_give_rows_or_a_message(read, data):

@@ -148,6 +148,7 @@ def test_texts_and_labels_in_two_files(save, capsys):
         jn.text.read(texts, label_file=save("a\nb\nb\n", "labels"))
 
 
+@pytest.mark.slow
 def test_the_commands_follow_these_layouts(save, tmp_path, capsys):
     def trained(name, *arguments):
         main(["train", *map(str, arguments), "--out", str(tmp_path / name)])
