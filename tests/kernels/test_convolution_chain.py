@@ -13,7 +13,7 @@ from jaxnets_kernels.ops.convolution_chain import Layer, convolve_chain
 from jaxnets_kernels.ops.windows import Window
 from jaxnets_kernels.rewrite.prepare import Weights
 from tests.rewrite.support import assert_same, in_float64
-from tests.rewrite.test_prepare import run, staged
+from tests.rewrite.test_prepare import count_primitives, run, staged
 
 from .cases import assert_close, every_backend, in_every_instruction_set, needs_native, normal
 from .test_convolution import define_convolution, shape_after
@@ -109,8 +109,7 @@ def test_which_convolutions_a_prepared_program_chains(model, batch, chains, sing
     x, shapes = normal((batch, 16, 16, 16)), jax.eval_shape(model.init, jax.random.key(0))
     params = jax.tree.map(lambda a: normal(a.shape) / 4, shapes)
     program = staged(Weights(params), model.apply, x)
-    names = [eqn.primitive.name for eqn in jax.make_jaxpr(program.run)(program.arrays, x).eqns]
-    assert names.count("jaxnets_convolution_chain") == chains
-    assert names.count("jaxnets_convolution") == singles
+    names = count_primitives(program, x)
+    assert (names["jaxnets_convolution_chain"], names["jaxnets_convolution"]) == (chains, singles)
     assert "jaxnets_sum" not in names
     assert_same(run(program, x), in_float64(model.apply, params, x))

@@ -1,5 +1,6 @@
 """What depends only on the weights is computed once, shared among programs, and held once."""
 
+import collections
 import gc
 import weakref
 
@@ -38,7 +39,7 @@ def run(program, *arguments):
     return jax.jit(program.run)(program.arrays, *arguments)
 
 
-def primitives(program, *arguments):
+def count_primitives(program, *arguments):
     """Looks inside `jit`, which newer versions of JAX inline only when they lower it."""
 
     def names(jaxpr):
@@ -46,7 +47,11 @@ def primitives(program, *arguments):
             name = eqn.primitive.name
             yield from names(eqn.params["jaxpr"]) if name == "jit" else [name]
 
-    return set(names(jax.make_jaxpr(program.run)(program.arrays, *arguments)))
+    return collections.Counter(names(jax.make_jaxpr(program.run)(program.arrays, *arguments)))
+
+
+def primitives(program, *arguments):
+    return set(count_primitives(program, *arguments))
 
 
 def size(program):

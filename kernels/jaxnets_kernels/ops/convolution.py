@@ -165,7 +165,11 @@ def _plain(x: Array, weight: Array, *, windows: Windows, groups: int) -> Array:
     # On CPU, XLA reads outside the input of a convolution whose leading padding is negative. The
     # gradient's is negative wherever this one's is a whole window or more. So such padding is
     # applied beforehand. Negative padding is cropped afterwards, unless there is a stride.
-    if any(w.padding[0] >= w.span or (w.padding[0] < 0 and w.stride > 1) for w in windows):
+    is_misread = any(w.padding[0] >= w.span or (w.padding[0] < 0 and w.stride > 1) for w in windows)
+    # In JAX 0.12.1, compiling a padded convolution with both kinds of dilation may never end. The
+    # gradient of one with a stride is such a convolution.
+    may_hang = any(w.dilation > 1 and w.stride * w.spread > 1 for w in windows)
+    if is_misread or may_hang:
         edges = [(*pair, spread - 1) for pair, spread in zip(padding, spreads, strict=True)]
         x = lax.pad(x, jnp.zeros((), x.dtype), [(0, 0, 0), *edges, (0, 0, 0)])
         padding, spreads = ((0, 0),) * len(windows), (1,) * len(windows)
