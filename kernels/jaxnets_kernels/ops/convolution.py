@@ -160,6 +160,21 @@ def _with_each_weight(f: Rule, mapped: Rule, windows: Windows, images: Any, shar
     return y.reshape(*leading, *y.shape[-core_ndim:])
 
 
+def _spread_and_padded(x: Array, windows: Windows) -> Array:
+    """It does without `lax.pad`'s padding between elements, which ONNX lacks."""
+
+    def padded(x: Array, axis: int, before: int, after: int) -> Array:
+        edges = [(before, after, 0) if i == axis else (0, 0, 0) for i in range(x.ndim)]
+        return lax.pad(x, jnp.zeros((), x.dtype), edges)
+
+    for axis, window in enumerate(windows, 1):
+        (before, after), gap = window.padding, window.spread - 1
+        shape = *x.shape[:axis], x.shape[axis] * window.spread, *x.shape[axis + 1 :]
+        x = padded(jnp.expand_dims(x, axis + 1), axis + 1, 0, gap).reshape(shape)
+        x = padded(x, axis, before, after - gap)
+    return x
+
+
 def _plain(x: Array, weight: Array, *, windows: Windows, groups: int) -> Array:
     taps, strides, padding, dilations, spreads = zip(*windows, strict=True)
     # On CPU, XLA reads outside the input of a convolution whose leading padding is negative. The
@@ -170,8 +185,7 @@ def _plain(x: Array, weight: Array, *, windows: Windows, groups: int) -> Array:
     # gradient of one with a stride is such a convolution.
     may_hang = any(w.dilation > 1 and w.stride * w.spread > 1 for w in windows)
     if is_misread or may_hang:
-        edges = [(*pair, spread - 1) for pair, spread in zip(padding, spreads, strict=True)]
-        x = lax.pad(x, jnp.zeros((), x.dtype), [(0, 0, 0), *edges, (0, 0, 0)])
+        x = _spread_and_padded(x, windows)
         padding, spreads = ((0, 0),) * len(windows), (1,) * len(windows)
     stays_exact = precision.is_marked() and not _rounds(x, weight.shape[-1], groups)
     return lax.conv_general_dilated(
