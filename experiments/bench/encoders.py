@@ -149,7 +149,7 @@ def _race(label: str, options: argparse.Namespace, sets: Any) -> charts.Ratios:
 
 
 def _cold_starts(labels: list[str], texts: list[str]) -> charts.Ratios:
-    """Times fresh processes. Call it first: a child's peak memory starts from its parent's."""
+    """Times fresh processes. ONNX Runtime runs our export of the model."""
     rows, ratios = [], charts.Ratios()
     with tempfile.TemporaryDirectory() as scratch:
         (path := Path(scratch, "texts")).write_text("\0".join(texts), encoding="utf-8")

@@ -3,12 +3,10 @@
 import argparse
 import importlib.util
 import json
-import os
 import statistics
 import subprocess
 import sys
 import tempfile
-import time
 from pathlib import Path
 
 import jaxnets as jn
@@ -18,19 +16,23 @@ from experiments.bench.report import OURS
 Figures = dict[str, float]
 FLAGS = {OURS: (), f"{OURS}, --max-size 1MB": ("--max-size", "1MB")}
 PEERS = "fastText, 10M buckets", "fastText, 2M buckets", text_peers.SVM
+# Starts a command from a small process, since a child's peak memory starts from its parent's.
+_LAUNCHER = """import os, sys, time
+start = time.perf_counter()
+_, status, usage = os.wait4(os.posix_spawn(sys.argv[1], sys.argv[1:], os.environ), 0)
+print("", time.perf_counter() - start, usage.ru_maxrss, end="")
+sys.exit(status != 0)"""
 
 
 def run_process(*arguments: object) -> tuple[str, Figures]:
     """Runs Python; gives its output, its wall time and its peak memory."""
-    start = time.perf_counter()
-    with tempfile.TemporaryFile("w+") as out, tempfile.TemporaryFile("w+") as err:
-        process = subprocess.Popen([sys.executable, *map(str, arguments)], stdout=out, stderr=err)
-        _, process.returncode, usage = os.wait4(process.pid, 0)
-        seconds, _, _ = time.perf_counter() - start, out.seek(0), err.seek(0)
-        if process.returncode:
-            sys.exit(f"{arguments} failed:\n{err.read()}")
-        memory = usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024)
-        return out.read(), {"seconds": seconds, "memory": memory}
+    command = [sys.executable, "-S", "-c", _LAUNCHER, sys.executable, *map(str, arguments)]
+    done = subprocess.run(command, capture_output=True, text=True, check=False)
+    if done.returncode:
+        sys.exit(f"{arguments} failed:\n{done.stderr}")
+    output, seconds, peak = done.stdout.rsplit(" ", 2)
+    memory = int(peak) * (1 if sys.platform == "darwin" else 1024)
+    return output, {"seconds": float(seconds), "memory": memory}
 
 
 def installed(peer: str) -> bool:
