@@ -4,11 +4,9 @@ import argparse
 import dataclasses
 import functools
 import importlib.util
-import json
 import math
 import os
 import statistics
-import subprocess
 import sys
 import tempfile
 from collections.abc import Callable, Sequence
@@ -26,6 +24,7 @@ import jaxnets as jn
 from experiments.bench import charts, llama_cpp, report
 from experiments.bench.race import Contestant, in_jax, normal, race
 from experiments.bench.report import OURS
+from experiments.bench.text import run_command
 from jaxnets.predictor import usable_cores
 
 MODELS = {
@@ -44,18 +43,6 @@ _TRANSFORMERS_START = """import transformers
 write = transformers.pipeline("text-generation", {name!r}, dtype="float32")
 streamer = transformers.TextStreamer(write.tokenizer, skip_prompt=True)
 write({prompt!r}, max_new_tokens={tokens}, do_sample=False, streamer=streamer)"""
-# Starts a command from a small process, since a child's peak memory starts from its parent's.
-_LAUNCHER = """import os, subprocess, sys, time
-start = time.perf_counter()
-child = subprocess.Popen(sys.argv[1:], stdout=subprocess.PIPE)
-while child.stdout.read(1).isspace():
-    pass
-first = time.perf_counter() - start
-child.stdout.read()
-_, status, usage = os.wait4(child.pid, 0)
-memory = usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024)
-print([first, time.perf_counter() - start, memory / 1e9])
-sys.exit(status != 0)"""
 Write = Callable[[list[str]], list[str]]  # maps prompts to continuations of `NEW_TOKENS` tokens
 
 
@@ -165,17 +152,8 @@ def _generation(label: str, texts: Sequence[str], rounds: int, gguf: Path | None
 def _whole_process(command: Sequence[str], cache: str = "0") -> list[float]:
     """Returns the seconds until a command first prints and until it ends, and its peak GB."""
     as_users_run = {k: v for k, v in os.environ.items() if not k.startswith("MALLOC_")}
-    done = subprocess.run(
-        [sys.executable, "-S", "-c", _LAUNCHER, *command],
-        env=as_users_run | {"JAXNETS_CACHE": cache},
-        stdin=subprocess.DEVNULL,
-        capture_output=True,
-        text=True,
-        check=False,
-    )
-    if done.returncode:
-        sys.exit(f"{command} failed:\n{done.stderr}")
-    return json.loads(done.stdout)
+    _, figures = run_command(command, as_users_run | {"JAXNETS_CACHE": cache})
+    return [figures["first_output"], figures["seconds"], figures["memory"] / 1e9]
 
 
 def _starts(label: str, rounds: int, gguf: Path | None) -> charts.Ratios:

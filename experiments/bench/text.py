@@ -7,6 +7,7 @@ import statistics
 import subprocess
 import sys
 import tempfile
+from collections.abc import Sequence
 from pathlib import Path
 
 import jaxnets as jn
@@ -17,22 +18,40 @@ Figures = dict[str, float]
 FLAGS = {OURS: (), f"{OURS}, --max-size 1MB": ("--max-size", "1MB")}
 PEERS = "fastText, 10M buckets", "fastText, 2M buckets", text_peers.SVM
 # Starts a command from a small process, since a child's peak memory starts from its parent's.
-_LAUNCHER = """import os, sys, time
+_LAUNCHER = """import json, os, subprocess, sys, time
 start = time.perf_counter()
-_, status, usage = os.wait4(os.posix_spawn(sys.argv[1], sys.argv[1:], os.environ), 0)
-print("", time.perf_counter() - start, usage.ru_maxrss, end="")
+child = subprocess.Popen(sys.argv[1:], stdout=subprocess.PIPE)
+output = b""
+while (byte := child.stdout.read(1)).isspace():
+    output += byte
+first = time.perf_counter() - start
+output += byte + child.stdout.read()
+_, status, usage = os.wait4(child.pid, 0)
+memory = usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+figures = {"first_output": first, "seconds": time.perf_counter() - start, "memory": memory}
+print(json.dumps([output.decode(errors="replace"), figures]))
 sys.exit(status != 0)"""
 
 
-def run_process(*arguments: object) -> tuple[str, Figures]:
-    """Runs Python; gives its output, its wall time and its peak memory."""
-    command = [sys.executable, "-S", "-c", _LAUNCHER, sys.executable, *map(str, arguments)]
-    done = subprocess.run(command, capture_output=True, text=True, check=False)
+def run_command(command: Sequence[str], env: dict[str, str] | None = None) -> tuple[str, Figures]:
+    """Gives a command's output, the seconds until it first prints and ends, and its peak memory."""
+    done = subprocess.run(
+        [sys.executable, "-S", "-c", _LAUNCHER, *command],
+        env=env,
+        stdin=subprocess.DEVNULL,
+        capture_output=True,
+        text=True,
+        check=False,
+    )
     if done.returncode:
-        sys.exit(f"{arguments} failed:\n{done.stderr}")
-    output, seconds, peak = done.stdout.rsplit(" ", 2)
-    memory = int(peak) * (1 if sys.platform == "darwin" else 1024)
-    return output, {"seconds": float(seconds), "memory": memory}
+        sys.exit(f"{command} failed:\n{done.stderr}")
+    output, figures = json.loads(done.stdout)
+    return output, figures
+
+
+def run_process(*arguments: object) -> tuple[str, Figures]:
+    """Runs Python with these arguments, as `run_command` does."""
+    return run_command([sys.executable, *map(str, arguments)])
 
 
 def installed(peer: str) -> bool:
