@@ -225,4 +225,6 @@ def test_the_command(folder, capsys, monkeypatch):
     )
     assert "top_k" in mistake(capsys, cli.main, "generate", folder, "a", "--top-k=0")
     for flag in "temperature=-1", "top-p=nan", "repetition-penalty=0", f"seed={2**70}":
-        assert ": expected a" in mistake(capsys, cli.main, "generate", folder, "a", f"--{flag}")
+        name = flag.partition("=")[0].replace("-", "_")
+        message = mistake(capsys, cli.main, "generate", folder, "a", f"--{flag}")
+        assert f"{name}: expected a" in message
