@@ -14,7 +14,7 @@ from jaxnets.layers._arrays import lecun_uniform, to_common_dtype
 from jaxnets.layers._base import Layer, Params, State
 from jaxnets.layers._checks import check_input, check_sizes, unpack
 from jaxnets.layers._registry import built_in
-from jaxnets_kernels import CELLS, add_bias, lstm, project, recur, widen
+from jaxnets_kernels import CELLS, add_bias, hidden_product, lstm, project, recur, widen
 
 Shape = tuple[int, ...]
 
@@ -56,7 +56,8 @@ def check_carry(layer: Any, carry: Any, initial: Any) -> Any:
 class _ProjectingCell(Cell):
     """A cell that multiplies its input and its hidden state, each by `_GATES` blocks of weights.
 
-    The input's product is in its own dtype. The rest, and so the carry, is in float32 or better.
+    The input's product is in its own dtype, and with bfloat16 the hidden state's rounds too. The
+    rest, and so the carry, is in float32 or better.
     """
 
     inputs: int
@@ -91,21 +92,24 @@ class _ProjectingCell(Cell):
     def _project(self, params: Params, x: Array) -> tuple[Any, Array, Array, Array]:
         """Returns the output's dtype, the input's projection, the hidden weights and the bias.
 
-        The three arrays are in float32 or wider.
+        The arrays are in float32 or wider, except that the first two may be bfloat16.
         """
-        first, *others = unpack(self, params, "params", **self._shapes)
+        first, weight, bias = unpack(self, params, "params", **self._shapes)
         x, first = to_common_dtype(x, first)
-        projected = widen(project(x, first))
-        weight, bias = (jnp.asarray(other, projected.dtype) for other in others)
-        return x.dtype, projected, weight, bias
+        wide = x.dtype if x.dtype.itemsize >= 4 else jnp.float32
+        dtype = x.dtype if x.dtype == jnp.bfloat16 else wide
+        projected = project(x, first).astype(dtype)
+        return x.dtype, projected, jnp.asarray(weight, dtype), jnp.asarray(bias, wide)
 
     def step(self, params: Params, carry: Any, x: Any) -> tuple[Any, Array]:
         x = check_input(self, x, None, self.inputs)
         parts, tree = jax.tree.flatten(check_carry(self, carry, self.init_carry(x.shape[:-1])))
         dtype, projected, weight, bias = self._project(params, x)
-        zeros = jnp.zeros_like(projected[..., :1])  # to shard a fresh carry like the rows
+        zeros = jnp.zeros_like(
+            projected[..., :1], bias.dtype
+        )  # to shard a fresh carry like the rows
         parts = [zeros + part.astype(zeros.dtype) for part in parts]
-        parts = self._advance(projected, jnp.dot(parts[0], weight), bias, parts)
+        parts = self._advance(widen(projected), hidden_product(parts[0], weight), bias, parts)
         return jax.tree.unflatten(tree, parts), parts[0].astype(dtype)
 
     @abc.abstractmethod
@@ -147,7 +151,7 @@ class GatedCell(_ProjectingCell):
         """Computes `RNN(self).run` with the fused op. The caller has checked the arguments."""
         parts, tree = jax.tree.flatten(carry)
         dtype, projected, weight, bias = self._project(params, x)
-        carry = jnp.stack([part.astype(projected.dtype) for part in parts], -2)
+        carry = jnp.stack([part.astype(bias.dtype) for part in parts], -2)
         outputs, carry = recur(
             projected, carry, weight, mask, bias, cell=self._NAME, reverse=reverse
         )

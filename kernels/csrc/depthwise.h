@@ -4,6 +4,8 @@
 // A tile is 8 pixels of one output row by one vector. Up to three neighbouring taps share each load
 // of an input, so a 3x3 window takes under 4 loads for each result in place of 9. The rows of the
 // input come from memory once, and from L1 or L2 for their other taps.
+//
+// The input and the weight are of type `T`, float or `Bfloat16`, and are widened in registers.
 #pragma once
 
 #include "epilogue.h"
@@ -11,10 +13,11 @@
 namespace jaxnets {
 namespace {
 
+template <class T>
 class Depthwise {
  public:
   // `weight` is (taps, channels). With `flipped`, the taps are in reverse order.
-  Depthwise(const Call& call, const Windows& w, const float* weight, bool flipped)
+  Depthwise(const Call& call, const Windows& w, const T* weight, bool flipped)
       : call_(call),
         images_(w.images),
         channels_(w.outputs),
@@ -24,7 +27,7 @@ class Depthwise {
         tap_step_(flipped ? -channels_ : channels_),
         weight_(flipped ? weight + (w.taps() - 1) * channels_ : weight) {}
 
-  void run(const float* x, const Epilogue& epilogue, float* y) const {
+  void run(const T* x, const Epilogue& epilogue, float* y) const {
     const Index lines = images_ * down_.outputs, taps = down_.taps * across_.taps;
     const Index elements = across_.outputs * channels_, tiles = ceil_div(across_.steps(), kPixels);
     // A piece of work is some whole lines, or a segment of a long one.
@@ -53,12 +56,12 @@ class Depthwise {
 
   // Taps that read neighbouring inputs of one row. The first reads `row[start]` for output 0.
   struct Run {
-    const float *row, *weight;
+    const T *row, *weight;
     Index start, taps;
   };
 
   // Lists the taps of one phase of an output row that read a row of the image. Returns the end.
-  Run* list_runs(const float* x, Index line, Index phase, Run* runs) const {
+  Run* list_runs(const T* x, Index line, Index phase, Run* runs) const {
     const Axis down = down_, across = across_;  // copies, which no store can change
     const Index image = line / down.outputs, output = line % down.outputs;
     const Index top = output / down.spread * down.stride, down_phase = output % down.spread;
@@ -66,11 +69,11 @@ class Depthwise {
     for (Index i = 0; i < down.taps; ++i) {
       const Index input = top + down.shift(i);
       if (down.phase(i) != down_phase || input < 0 || input >= down.inputs) continue;
-      const float* const row = x + (image * down.inputs + input) * across.inputs * channels_;
+      const T* const row = x + (image * down.inputs + input) * across.inputs * channels_;
       for (Index j = 0, length = most; j < across.taps; ++j) {
         if (across.phase(j) != phase) continue;
         if (length == most) {
-          const float* const weight = weight_ + (i * across.taps + j) * tap_step_;
+          const T* const weight = weight_ + (i * across.taps + j) * tap_step_;
           *runs++ = {row, weight, across.shift(j) * channels_, length = 0};
         }
         runs[-1].taps = ++length;
@@ -93,11 +96,11 @@ class Depthwise {
         for (const Run* run = runs; run < end; ++run) {
           const Line line{run->row, origin + run->start, channels, length, run->weight, tap_step};
           if (run->taps == 1) {
-            line.with_step(stride * channels).add<1, 1>(at, sums);
+            line.with_step(stride * channels).template add<1, 1>(at, sums);
           } else if (stride == 1) {
-            run->taps == 3 ? line.add<3, 1>(at, sums) : line.add<2, 1>(at, sums);
+            run->taps == 3 ? line.template add<3, 1>(at, sums) : line.template add<2, 1>(at, sums);
           } else {
-            run->taps == 3 ? line.add<3, 2>(at, sums) : line.add<2, 2>(at, sums);
+            run->taps == 3 ? line.template add<3, 2>(at, sums) : line.template add<2, 2>(at, sums);
           }
         }
         const auto f = epilogue.begin(at, 0);
@@ -114,9 +117,9 @@ class Depthwise {
 
   // The inputs `row[start + i * step]` of a tile, of which those outside [0, length) are padding.
   struct Line {
-    const float* row;
+    const T* row;
     Index start, step, length;
-    const float* weight;
+    const T* weight;
     Index tap_step;
 
     JN_INLINE Line with_step(Index other) const {
@@ -127,7 +130,7 @@ class Depthwise {
     JN_INLINE void add(At at, Vec* sums) const {
       Vec factors[kTaps];
       repeat<kTaps>([&](int t) JN_LAMBDA { factors[t] = at(weight + t * tap_step); });
-      const float* const from = opaque(row + at.offset);
+      const T* const from = opaque(row + at.offset);
       Index place = start;
       repeat<(kPixels - 1) * kStride + kTaps>([&](int i) JN_LAMBDA {
         if (__builtin_expect(uint64_t(place) < uint64_t(length), 1)) {
@@ -148,7 +151,7 @@ class Depthwise {
   const Index images_, channels_;
   const Axis down_, across_;
   const Index tap_step_;
-  const float* const weight_;
+  const T* const weight_;
 };
 
 }  // namespace

@@ -2,8 +2,6 @@
 // Shapes and dtypes are checked in Python, before a call is emitted.
 #include "xla/ffi/api/ffi.h"
 
-#include <sys/mman.h>
-
 #include <string>
 #include <string_view>
 
@@ -42,18 +40,6 @@ Array view(const ffi::AnyBuffer& buffer) {
           Index(buffer.element_count())};
 }
 
-// A large program's working memory is newly allocated on every run, and 4 KB page faults on it
-// take a fifth of a training step. NumPy also requests huge pages for its large arrays.
-void advise_huge_pages([[maybe_unused]] const ffi::AnyBuffer& buffer) {
-#ifdef MADV_HUGEPAGE
-  constexpr uintptr_t kPage = 2 << 20;
-  if (buffer.size_bytes() < kPage / 4) return;
-  const auto begin = reinterpret_cast<uintptr_t>(buffer.untyped_data());
-  const uintptr_t first = begin / kPage * kPage, end = begin + buffer.size_bytes() + kPage - 1;
-  madvise(reinterpret_cast<void*>(first), end / kPage * kPage - first, MADV_HUGEPAGE);
-#endif
-}
-
 ffi::Error dispatch(ffi::ThreadPool pool, ffi::RemainingArgs operands, ffi::RemainingRets results,
                     std::string_view name, std::string_view names, ffi::Span<const double> values) {
   if (std::max(operands.size(), results.size()) > Call::kMaxArrays) {
@@ -68,7 +54,7 @@ ffi::Error dispatch(ffi::ThreadPool pool, ffi::RemainingArgs operands, ffi::Rema
     call.results[i] = view(buffer);
     const auto is_aliased = [&](const Array& a) { return a.data == call.results[i].data; };
     if (std::none_of(call.operands, call.operands + operands.size(), is_aliased)) {
-      advise_huge_pages(buffer);
+      advise_huge_pages(buffer.untyped_data(), buffer.size_bytes(), kHugePage / 4);
     }
   }
   const Kernel* kernel = find_kernel(name);

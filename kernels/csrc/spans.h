@@ -17,6 +17,9 @@ struct Place {
   JN_INLINE auto operator()(const T* p) const {
     return kRagged ? load(p + offset, count) : load(p + offset);
   }
+  JN_INLINE Vec operator()(Floats p) const {
+    return p.is_bfloat16 ? (*this)(static_cast<const Bfloat16*>(p.data)) : (*this)(p.in_float32());
+  }
   JN_INLINE Vec streaming(const float* p) const { return prefetch_ahead(p + offset), (*this)(p); }
   template <class T>
   JN_INLINE void set(T* p, Vec v) const {

@@ -2,6 +2,8 @@
 // It is compiled only for the baseline instruction set.
 #pragma once
 
+#include <sys/mman.h>
+
 #include <algorithm>
 #include <atomic>
 #include <cfenv>
@@ -124,10 +126,25 @@ struct Attributes {
   }
 };
 
+constexpr size_t kHugePage = 2 << 20;
+
+// Requests huge pages for a block that has at least `fewest` bytes, as NumPy does for its arrays.
+// A large program's working memory is newly allocated on every run, and 4 KB page faults on it
+// take a fifth of a training step.
+inline void advise_huge_pages([[maybe_unused]] void* data, size_t bytes, size_t fewest) {
+  if (bytes < fewest) return;
+#ifdef MADV_HUGEPAGE
+  const auto begin = reinterpret_cast<uintptr_t>(data);
+  const uintptr_t first = begin / kHugePage * kHugePage, end = begin + bytes + kHugePage - 1;
+  madvise(reinterpret_cast<void*>(first), end / kHugePage * kHugePage - first, MADV_HUGEPAGE);
+#endif
+}
+
 class ThreadedCall : public Call {
  public:
   float* scratch(Index floats) const final {
     scratch_.emplace_back(new Line[floats / 16 + 1]);
+    advise_huge_pages(scratch_.back().get(), floats * sizeof(float), 4 * kHugePage);
     return scratch_.back()[0].floats;
   }
 

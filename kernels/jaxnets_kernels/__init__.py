@@ -45,7 +45,7 @@ from jaxnets_kernels.ops.layer_norm import layer_norm, rms_norm
 from jaxnets_kernels.ops.linear_cross_entropy import linear_cross_entropy
 from jaxnets_kernels.ops.log_softmax import log_softmax, log_softmax_backward
 from jaxnets_kernels.ops.pooling import in_whole_windows, masked_max_pool, pool
-from jaxnets_kernels.ops.recurrence import CELLS, recur
+from jaxnets_kernels.ops.recurrence import CELLS, hidden_product, recur
 from jaxnets_kernels.ops.reductions import (
     internal_max,
     internal_mean,
@@ -108,6 +108,7 @@ __all__ = [
     "dropped",
     "empty",
     "has_jax_started",
+    "hidden_product",
     "in_whole_windows",
     "internal_max",
     "internal_mean",

@@ -187,6 +187,23 @@ def test_a_depthwise_convolution_stays_float32(backend):
 
 
 @every_backend
+@pytest.mark.parametrize(
+    "windows", [(SAME, SAME), (Window(5, 2, (2, 1)), Window(2, 1, (0, 3), 2)), (SAME,)], ids=str
+)
+def test_a_depthwise_convolution_of_bfloat16_arrays(backend, windows):
+    x = rounded(normal((3, *(21, 11)[: len(windows)], 19)))
+    weight = rounded(normal((*(window.taps for window in windows), 1, 19), 1))
+    g = rounded(normal(shape_after(x, windows, 19), 2))
+    convolution = functools.partial(convolve, windows=windows, groups=19, backend=backend)
+    f, expected = (
+        with_gradients(convolution, "bfloat16"),
+        define_convolution(x, weight, g, windows, 19),
+    )
+    for _ in in_every_instruction_set(backend):
+        jax.tree.map(assert_close, f(g, x, weight), expected)
+
+
+@every_backend
 def test_a_chain_rounds_all_but_its_depthwise_layers(backend):
     x, first, second = normal((8, 9, 9, 5)), normal((1, 1, 5, 19), 1), normal((3, 3, 1, 19), 2)
     zeros = np.zeros((8, 9, 9, 19))
@@ -285,19 +302,20 @@ def test_the_fused_loss_and_its_gradients(backend, dtype, transposed):
 
 
 @every_backend
+@every_form
 @pytest.mark.parametrize(("cell", "gates", "parts"), [("lstm", 4, 2), ("gru", 3, 1)])
-def test_a_recurrence_and_its_gradients(backend, cell, gates, parts):
+def test_a_recurrence_and_its_gradients(backend, dtype, cell, gates, parts):
     x, carry = normal((3, 9, gates * 19)), normal((3, parts, 19), 1)
     weight, g = normal((19, gates * 19), 2) / 4, normal((3, 9, 19), 3)
 
     def outputs(x, weight, backend=backend):
-        bias = jnp.zeros(4 * 19, x.dtype)
-        return recur(x, carry.astype(x.dtype), weight, None, bias, cell=cell, backend=backend)[0]
+        bias = jnp.zeros(4 * 19, "float64" if x.dtype == "float64" else "float32")
+        return recur(x, carry.astype(bias.dtype), weight, None, bias, cell=cell, backend=backend)[0]
 
     with jax.enable_x64(True):
         y, pull_back = jax.vjp(lambda *a: outputs(*a, "xla"), x.astype(float), weight.astype(float))
         expected = jax.device_get((y, *pull_back(g.astype(float))))
-    f = with_gradients(outputs)
+    f = with_gradients(outputs, dtype)
     for _ in in_every_instruction_set(backend):
         for actual, exact, same in zip(
             f(g, x, weight), expected, f(g, x, rounded(weight)), strict=True
@@ -306,8 +324,23 @@ def test_a_recurrence_and_its_gradients(backend, cell, gates, parts):
             assert_array_equal(actual, same)
 
 
+@pytest.mark.parametrize("cell", [jn.LSTMCell(8, 19), jn.GRUCell(8, 19)], ids=repr)
+def test_a_cells_steps_round_as_its_whole_sequence_does(cell):
+    params, x = cell.init(jax.random.key(0)), normal((3, 2, 8)).astype(jnp.bfloat16)
+    carry = jax.tree.map(lambda a: a + normal(a.shape, 1), cell.init_carry(3))
+    by_steps = jax.jit(lambda: cell.step(params, carry, x[:, 0])[0])()
+    at_once = jax.jit(lambda: jn.RNN(cell).run(params, x[:, :1], carry=carry)[1])()
+    jax.tree.map(assert_close, by_steps, at_once)
+
+
+def _recur(x, weight):
+    return recur(x, jnp.zeros((4, 2, 16)), weight, None, jnp.zeros(64), cell="lstm")[0]
+
+
 @needs_native
-@pytest.mark.parametrize("op", ["dense", "one row", "convolution", "attention", "loss"])
+@pytest.mark.parametrize(
+    "op", ["dense", "one row", "convolution", "depthwise", "recurrence", "attention", "loss"]
+)
 def test_bfloat16_arrays_are_not_widened_whole(op):
     function, *shapes = {
         "dense": (project, (256, 128), (128, 192)),
@@ -317,6 +350,12 @@ def test_bfloat16_arrays_are_not_widened_whole(op):
             (2, 9, 9, 32),
             (3, 3, 32, 8),
         ),
+        "depthwise": (
+            functools.partial(convolve, windows=(SAME, SAME), groups=32),
+            (2, 9, 9, 32),
+            (3, 3, 1, 32),
+        ),
+        "recurrence": (_recur, (4, 9, 64), (16, 64)),
         "attention": (jn.kernels.attention, *[(2, 50, 2, 16)] * 3),
         "loss": (
             lambda x, w: jn.kernels.linear_cross_entropy(x, w, np.arange(9)),

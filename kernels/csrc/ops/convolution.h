@@ -13,7 +13,8 @@
 //
 // If the products round, a patch is a rounded copy, and the weights are rounded as they are packed.
 // The operands may then be bfloat16, and `packed` must be rounded already. Winograd's algorithm
-// runs in float32 on the rounded values. A depthwise layer takes float32, and rounds nothing.
+// runs in float32 on the rounded values. A depthwise layer rounds nothing, and its weight must have
+// the dtype of x.
 //
 //   x         (batch, height, width, inputs)
 //   windows   int32 (2, 6), for `Windows`. A pooling window's sides are 1, 2 or 4, and it needs at
@@ -62,7 +63,9 @@ class Convolution {
     const Epilogue epilogue(call_, w_, scale, shift, residual, y_);
     const bool transposed = call_.number("transposed");
     if (!kPairs && is_depthwise_) {
-      return Depthwise(call_, w_, floats(weight), transposed).run(x_.in_float32(), epilogue, y_);
+      return x_.visit([&](const auto* x) {
+        Depthwise(call_, w_, data_like(x, weight), transposed).run(x, epilogue, y_);
+      });
     }
     float* const storage = packed.elements ? floats(packed) : pack(weight, transposed);
     if (!kPairs && by_winograd_) {
@@ -100,7 +103,7 @@ class Convolution {
                            lesser(ceil_div(PartialSums::kPieces, units_), patches.count()));
     const Index parts = lesser(units_, ceil_div<Index>(2 * call_.threads(), runs.count));
     // Here pairs are of pixels, and are made from the patch, which need only be float32.
-    const auto form = (kPairs ? x_.is_bfloat16 : rounds_) ? Patch::kRounded : Patch::kExact;
+    const auto form = x_.is_bfloat16 || (rounds_ && !kPairs) ? Patch::kRounded : Patch::kExact;
     in_pieces(patches, form, runs.count * parts, [&](Worker& worker, Index piece) {
       const Range units = Range{0, units_}.part(piece % parts, parts);
       const Range own = Range{0, patches.count()}.part(piece / parts, runs.count);
@@ -371,11 +374,12 @@ class Convolution {
 
   __attribute__((noinline)) void add_depthwise(const Patch& patch, float* sums) const {
     const Index channels = w_.outputs;
+    const Floats cotangent = cotangent_;
     for_pixels<6>(patch, [&](auto count, const float** x, float** y) JN_LAMBDA {
       constexpr int kCount = decltype(count)::value;
       for_vectors(channels, [&](auto at) JN_LAMBDA {
         Vec g[kCount];
-        repeat<kCount>([&](int i) JN_LAMBDA { g[i] = at(y[i]); });
+        repeat<kCount>([&](int i) JN_LAMBDA { g[i] = at(cotangent + (y[i] - y_)); });
         for (Index t = 0; t < patch.tap_count; ++t) {
           const decltype(at) tap{at.offset + patch.tap_offsets[t], at.count};
           Vec sum{};

@@ -5,6 +5,8 @@
 // other, and a step multiplies only the rows that are not masked. With few sequences and large
 // weights, the threads split each step's product instead. The weights are packed once, and every
 // other array is read or written once.
+//
+// If the products round, the weight and the first operand may be bfloat16.
 #pragma once
 
 #include "../activations.h"
@@ -96,7 +98,7 @@ class Loop {
     const auto* mask = static_cast<const bool*>(call_.operands[3].data);
 
     for (Index group = 0; group < groups_; ++group) {
-      const float* source = floats(call_.operands[2]) + group * depth * across;
+      const Floats source = Floats(call_.operands[2]) + group * depth * across;
       backward_ ? weights.pack_transposed({source, depth}) : weights.pack({source, across});
       run_pieces(call_, workers, pieces, [&](Index worker, Index piece) {
         const RowsOf<float> left = lefts.from(worker * capacity),
@@ -169,7 +171,7 @@ void recur(const Call& call, bool rounds) {
         }
       },
       [&](Index row, Index position, const float* hidden) {
-        const float* projected = floats(call.operands[0]) + position * Cell::kGates * n;
+        const Floats projected = Floats(call.operands[0]) + position * Cell::kGates * n;
         const float* bias = floats(call.operands[4]) + loop.group(row) * kSums * n;
         float *carry = loop.carry(row), *output = outputs + position * n;
         float* saved = saved_sums ? saved_sums + position * kSums * n : nullptr;
@@ -198,7 +200,7 @@ void recur_backward(const Call& call, bool rounds) {
   float *d_projected = floats(call.results[0]), *d_hidden = floats(call.results[2]);
   loop.run(
       [&](Index row, Index position, float* left) {
-        const float* d_output = floats(call.operands[0]) + position * n;
+        const Floats d_output = Floats(call.operands[0]) + position * n;
         const float* saved = floats(call.operands[4]) + position * kSums * n;
         const float* states[Cell::kStates];
         for (int s = 0; s < Cell::kStates; ++s) {

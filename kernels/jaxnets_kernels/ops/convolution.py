@@ -187,7 +187,7 @@ def _plain(x: Array, weight: Array, *, windows: Windows, groups: int) -> Array:
     if is_misread or may_hang:
         x = _spread_and_padded(x, windows)
         padding, spreads = ((0, 0),) * len(windows), (1,) * len(windows)
-    stays_exact = precision.is_marked() and not _rounds(x, weight.shape[-1], groups)
+    stays_exact = precision.is_marked() and x.shape[-1] == weight.shape[-1] == groups  # depthwise
     return lax.conv_general_dilated(
         x,
         weight.reshape(*taps, -1, weight.shape[-1]),
@@ -234,11 +234,6 @@ def _may_use_winograd() -> bool:
     return jax.default_matmul_precision.value != "highest"
 
 
-def _rounds(x: Any, outputs: int, groups: int) -> bool:
-    """Whether the kernel multiplies in bfloat16, and takes that dtype. A depthwise one does not."""
-    return precision.rounds(x) and not x.shape[-1] == outputs == groups
-
-
 def _call(
     x: Array,
     weight: Array | PackedFilters,
@@ -250,13 +245,13 @@ def _call(
     transposed: bool = False,
 ) -> Array:
     """Calls the C++ convolution, whose result has shape `shape`."""
-    example, rounds = shape[-len(windows) - 1 :], _rounds(x, shape[-1], groups)
+    example = shape[-len(windows) - 1 :]
 
     def run(images: Any, shared: Any) -> Array:
-        x = as_images(images[0], windows, keeps_dtype=rounds)
+        x = as_images(images[0], windows, keeps_dtype=True)
         residual = None if images[1] is None else as_images(images[1], windows)
         plain, *others = shared
-        arrays = plain if rounds else jax.tree.map(widen, plain), *jax.tree.map(widen, others)
+        arrays = None if plain is None else plain.astype(x.dtype), *jax.tree.map(widen, others)
         y = native.call(
             "convolution",
             [
@@ -265,7 +260,7 @@ def _call(
                 *(native.ABSENT if array is None else array for array in (*arrays, residual)),
             ],
             typed(image_shape((len(x), *example), windows)),
-            rounds=rounds,
+            rounds=precision.rounds(x),
             groups=groups,
             transposed=transposed,
             winograd=_may_use_winograd(),
@@ -327,13 +322,12 @@ def _native_weight_gradient(
     g: Array, x: Array, like: Array, *, axes: Any, windows: Windows, groups: int
 ) -> Array:
     def call(g: Array, x: Array, windows: Windows) -> Array:
-        rounds = _rounds(x, g.shape[-1], groups)
-        images = [as_images(a, windows, keeps_dtype=rounds) for a in (x, g)]
+        images = [as_images(a, windows, keeps_dtype=True) for a in (x, g)]
         operands = images[0], as_operand(windows), images[1]
         taps = math.prod(window.taps for window in windows)
         name, shape = "convolution_weight_gradient", (taps, x.shape[-1] // groups, g.shape[-1])
         settings: Any = {"groups": groups, "winograd": _may_use_winograd()}
-        return native.call(name, operands, typed(shape), rounds=rounds, **settings)
+        return native.call(name, operands, typed(shape), rounds=precision.rounds(x), **settings)
 
     def run(g: Array, x: Array) -> Array:
         # The kernel is vectorised along the outputs. With few of those, it is faster to take the

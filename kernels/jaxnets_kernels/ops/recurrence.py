@@ -5,8 +5,11 @@ state's product and the bias. A cell's `gates` turns those into the next state. 
 the loop only through the sums, so the weights' gradient is one product after the backward loop.
 
 Arrays are (..., time, features), weights (..., width, gates * width), carries (..., parts, width).
+The projected input, the weight and the outputs share a dtype. If that is bfloat16, the products
+round, and everything else is float32.
 """
 
+import contextlib
 import functools
 import math
 from collections.abc import Callable, Sequence
@@ -19,10 +22,10 @@ from jax.nn import sigmoid
 
 from jaxnets_kernels import native
 from jaxnets_kernels._backends import Implementation
-from jaxnets_kernels._maths import in_groups, keep, product, typed
+from jaxnets_kernels._maths import in_groups, keep, product, typed, widen
 from jaxnets_kernels.ops.dense import add_bias, multiply
 from jaxnets_kernels.ops.op import Op
-from jaxnets_kernels.precision import is_marked
+from jaxnets_kernels.precision import BFLOAT16, is_marked
 
 
 class Cell(NamedTuple):
@@ -80,10 +83,23 @@ def recur(
     leading = range(projected.ndim - 2)
     weight, bias = jnp.expand_dims(weight, leading), jnp.expand_dims(bias[None], leading)
     mask = jnp.ones_like(projected[..., :1], bool) if mask is None else mask[..., None]
-    carry += jnp.zeros_like(projected[..., :1].sum(-2, keepdims=True))  # sharded like the rows
+    rows = projected[..., :1].sum(-2, keepdims=True)
+    carry += jnp.zeros_like(rows, carry.dtype)  # shards it like the rows
     axes = projected.ndim - 2, projected.ndim - 1
     operands = projected, carry, weight, mask, bias
-    return FORWARD(*operands, axes=axes, cell=cell, reverse=reverse, backend=backend)
+    with _precision_for(weight):
+        return FORWARD(*operands, axes=axes, cell=cell, reverse=reverse, backend=backend)
+
+
+def hidden_product(state: Array, weight: Array) -> Array:
+    """Returns `state @ weight` as one step of `recur` computes it."""
+    with _precision_for(weight):
+        return multiply(state, weight)
+
+
+def _precision_for(weight: Array) -> contextlib.AbstractContextManager[Any]:
+    is_narrow = weight.dtype == jnp.bfloat16
+    return jax.default_matmul_precision(BFLOAT16) if is_narrow else contextlib.nullcontext()
 
 
 def _scan(step: Any, carry: Array, mask: Array, sequences: Any, reverse: bool) -> list[Array]:
@@ -120,11 +136,12 @@ def _forward(
     saving: bool = False,
 ) -> list[Array]:
     """With `saving`, also returns each step's sums and each part of the state before that step."""
+    wide = widen(weight)
 
     def step(old: list[Array], projected: Array) -> Any:
-        sums = CELLS[cell].merge(projected, product(old[0], weight)) + bias
+        sums = CELLS[cell].merge(widen(projected), product(old[0], wide)) + bias
         new = CELLS[cell].gates(sums, old)
-        return new, [new[0], sums, *old] if saving else new[:1]
+        return new, [new[0].astype(weight.dtype), *((sums, *old) if saving else ())]
 
     return _scan(step, carry, mask, [projected], reverse)
 
@@ -141,12 +158,12 @@ def _tangent(
     reverse: bool,
 ) -> list[Array]:
     """`d_hidden` is the part of the hidden product's tangent that comes from the weights."""
-    merge, gates = CELLS[cell]
+    (merge, gates), wide = CELLS[cell], widen(weight)
 
     def step(d_old: list[Array], d_first: Array, d_second: Array, sums: Array, *old: Array) -> Any:
-        d_sums = merge(d_first, d_second + product(d_old[0], weight))
+        d_sums = merge(d_first, d_second + product(d_old[0], wide))
         d_new = jax.jvp(gates, (sums, list(old)), (d_sums, d_old))[1]
-        return d_new, d_new[:1]
+        return d_new, [d_new[0].astype(weight.dtype)]
 
     return _scan(step, d_carry, mask, [d_projected, d_hidden, *saved], reverse)
 
@@ -162,15 +179,16 @@ def _backward(
     reverse: bool,
 ) -> list[Array]:
     """The transpose of `_tangent`. An LSTM omits `d_hidden`, which equals its `d_projected`."""
-    merge, gates = CELLS[cell]
+    (merge, gates), wide = CELLS[cell], widen(weight)
 
     def unmerge(d_sums: Array) -> tuple[Array, Array]:
         like = d_sums[..., : weight.shape[-1]]
         return jax.vjp(merge, like, like)[1](d_sums)
 
     def step(d_new: list[Array], d_output: Array, sums: Array, *old: Array) -> Any:
-        d_sums, d_old = jax.vjp(gates, sums, list(old))[1]([d_new[0] + d_output, *d_new[1:]])
-        return [d_old[0] + product(unmerge(d_sums)[1], weight.mT), *d_old[1:]], [d_sums]
+        d_new = [d_new[0] + widen(d_output), *d_new[1:]]
+        d_sums, d_old = jax.vjp(gates, sums, list(old))[1](d_new)
+        return [d_old[0] + product(unmerge(d_sums)[1], wide.mT), *d_old[1:]], [d_sums]
 
     d_sums, d_carry = _scan(step, d_carry, mask, [d_outputs, *saved], not reverse)
     d_projected, d_hidden = unmerge(d_sums)
@@ -187,8 +205,9 @@ def _kernel(reference: Any, suffix: str, shared: Sequence[int]) -> list[Implemen
         grouped = in_groups(operands[0], *(operands[i] for i in shared), core_ndim=2)
         for i, weight in zip(shared, grouped, strict=True):
             flat[i] = weight
-        results = [typed(result.shape) for result in types]
-        return native.call(cell + suffix, flat, results, rounds=is_marked(), reverse=reverse)
+        wide = [typed(result.shape) for result in types]
+        results = native.call(cell + suffix, flat, wide, rounds=is_marked(), reverse=reverse)
+        return [a.astype(like.dtype) for a, like in zip(results, types, strict=True)]
 
     return [native.implementation(in_cpp, _is_faster)]
 
@@ -211,7 +230,8 @@ def _jvp(tangents: Any, *operands: Array, **params: Any) -> Any:
     d_projected, d_carry, d_weight, _, d_bias = tangents
     outputs, carry, *saved = SAVING(*operands, **params)
     d_input_bias, d_hidden_bias = jnp.split(d_bias, [d_projected.shape[-1]], -1)
-    d_projected, d_hidden = add_bias(d_projected, d_input_bias), multiply(saved[1], d_weight)
+    d_projected = add_bias(widen(d_projected), d_input_bias)
+    d_hidden = multiply(saved[1], d_weight)
     if rest := d_hidden_bias.shape[-1]:  # GRU's last sum holds the last block of the hidden product
         d_hidden = add_bias(
             d_hidden, jnp.concatenate([jnp.zeros_like(d_input_bias[..., rest:]), d_hidden_bias], -1)
