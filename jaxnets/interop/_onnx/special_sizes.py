@@ -13,6 +13,7 @@ import jax.extend
 import numpy as np
 from jax.extend.core import Literal
 
+from jaxnets._errors import InputError
 from jaxnets.interop._onnx.sizes import Condition, all_hold, number
 from jaxnets.interop._onnx.spec import ExportSpec
 from jaxnets.interop._onnx.tracing import jaxpr_at, symbols
@@ -33,19 +34,21 @@ def special_cased_sizes(
     """Yields the sizes at which the model traces to a different program.
 
     Tracing is far quicker than running, so many sizes are traced and only these few are run.
+    It raises if the model singles out a size that is too large to run.
     """
 
-    def program(sizes: dict[str, int]) -> list[str]:
+    def program(sizes: dict[str, int]) -> tuple[list[str], bool]:
+        """Returns the tokens, and whether the program has room to run."""
         with contextlib.suppress(Exception):  # the model rejects these sizes
             if all_hold(conditions, sizes):
                 jaxpr = jaxpr_at(spec, sizes)[0].jaxpr
-                return list(_tokens(jaxpr)) if _largest_result(jaxpr) <= room else []
-        return []
+                return list(_tokens(jaxpr)), _largest_result(jaxpr) <= room
+        return [], True
 
     room = _MOST_NUMBERS
     with contextlib.suppress(Exception):  # the check reports why it rejects the example
         room = max(room, 8 * _largest_result(jaxpr_at(spec, spec.sizes)[0].jaxpr))
-    usual, second = program(spec.sizes), program(other)
+    usual, second = program(spec.sizes)[0], program(other)[0]
     # Some tokens, such as shapes, change with any change of size. Those are ignored.
     pairs = enumerate(zip(usual, second, strict=True)) if len(second) == len(usual) else ()
     size_dependent = {i for i, (a, b) in pairs if a != b}
@@ -57,12 +60,24 @@ def special_cased_sizes(
 
     tried = _SPECIAL[: max(_MOST_TRACED // max(usual.count("="), 1), 12)]
     searches = [[{name: n} for n in tried] for name in spec.sizes]
-    for changes in *searches, list(itertools.islice(_tested(spec, conditions, {}), _MOST_TESTED)):
-        seen = {(), fingerprint(usual)}
-        for sizes in (spec.sizes | change for change in changes):
-            if len(seen) < 2 + _MOST_RUN and (tokens := fingerprint(program(sizes))) not in seen:
-                seen.add(tokens)
-                yield sizes
+    tested = list(itertools.islice(_tested(spec, conditions, {}), _MOST_TESTED))
+    for changes in *searches, tested:
+        seen, too_large = {(), fingerprint(usual)}, {}
+        for change in changes:
+            if len(seen) >= 2 + _MOST_RUN:
+                break
+            tokens, fits = program(spec.sizes | change)
+            if not fits:
+                too_large[fingerprint(tokens)] = change
+            elif fingerprint(tokens) not in seen:
+                seen.add(fingerprint(tokens))
+                yield spec.sizes | change
+        if changes is tested and (unchecked := [c for f, c in too_large.items() if f not in seen]):
+            where = " and ".join(f"{name} is {size:,}" for name, size in unchecked[0].items())
+            raise InputError(
+                f"{spec.model!r} computes differently where {where}, which is too large for the "
+                "export's check to run; leave that axis out of dynamic_axes"
+            )
 
 
 def _tested(

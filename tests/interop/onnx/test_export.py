@@ -140,6 +140,11 @@ def test_a_size_that_would_exhaust_the_memory_is_not_tried(tmp_path, monkeypatch
     assert (2, 99) in tried_sizes(tmp_path, monkeypatch, pairs)
 
 
+def test_a_special_size_that_is_too_large_to_try_is_refused(tmp_path):
+    pairs = Own(lambda x, w: -x @ x.mT if x.shape[1] == 99_999 else x @ x.mT)
+    refused(tmp_path, "is 99,999, which is too large", pairs, SEQUENCES, dynamic_axes=(0, 1))
+
+
 def test_a_file_refuses_the_sizes_that_it_was_not_traced_for(tmp_path):
     model = Own(lambda x, w: x.sum(1) if x.shape[1] <= 8 or x.shape[1] <= 20 else -x.sum(1))
     path = export(tmp_path, model, SEQUENCES, dynamic_axes=(0, 1))
