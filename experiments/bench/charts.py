@@ -61,13 +61,14 @@ WHOLE_JOBS = [
 ]
 START_UP = [
     Job("Start, and embed one text", "encoders", "start"),
-    Job("Start, and generate a first token", "decoder", "start"),
+    # Only SmolLM2 runs in llama.cpp, which is the peer to beat in starting and in memory.
+    Job("Start, and generate a first token", "decoder", "start: SmolLM2"),
 ]
 MEMORY = [
     Job("Memory: train a text classifier on AG News", "text", "memory"),
     Job("Memory: train a transformer", "short_runs", "memory"),
     Job("Memory: embed texts", "encoders", "memory"),
-    Job("Memory: generate text", "decoder", "memory"),
+    Job("Memory: generate text", "decoder", "memory: SmolLM2"),
 ]
 SINGLE_OPS = [
     Job("Softmax and log-softmax", "softmax", "(log-)?softmax"),
