@@ -105,11 +105,10 @@ class _ProjectingCell(Cell):
         x = check_input(self, x, None, self.inputs)
         parts, tree = jax.tree.flatten(check_carry(self, carry, self.init_carry(x.shape[:-1])))
         dtype, projected, weight, bias = self._project(params, x)
-        zeros = jnp.zeros_like(
-            projected[..., :1], bias.dtype
-        )  # to shard a fresh carry like the rows
+        projected = widen(projected)
+        zeros = jnp.zeros_like(projected[..., :1])  # to shard a fresh carry like the rows
         parts = [zeros + part.astype(zeros.dtype) for part in parts]
-        parts = self._advance(widen(projected), hidden_product(parts[0], weight), bias, parts)
+        parts = self._advance(projected, hidden_product(parts[0], weight), bias, parts)
         return jax.tree.unflatten(tree, parts), parts[0].astype(dtype)
 
     @abc.abstractmethod

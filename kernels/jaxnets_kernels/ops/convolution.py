@@ -248,7 +248,7 @@ def _call(
     example = shape[-len(windows) - 1 :]
 
     def run(images: Any, shared: Any) -> Array:
-        x = as_images(images[0], windows, keeps_dtype=True)
+        x = images[0].reshape(image_shape(images[0].shape, windows))
         residual = None if images[1] is None else as_images(images[1], windows)
         plain, *others = shared
         arrays = None if plain is None else plain.astype(x.dtype), *jax.tree.map(widen, others)
@@ -322,7 +322,7 @@ def _native_weight_gradient(
     g: Array, x: Array, like: Array, *, axes: Any, windows: Windows, groups: int
 ) -> Array:
     def call(g: Array, x: Array, windows: Windows) -> Array:
-        images = [as_images(a, windows, keeps_dtype=True) for a in (x, g)]
+        images = [a.reshape(image_shape(a.shape, windows)) for a in (x, g)]
         operands = images[0], as_operand(windows), images[1]
         taps = math.prod(window.taps for window in windows)
         name, shape = "convolution_weight_gradient", (taps, x.shape[-1] // groups, g.shape[-1])

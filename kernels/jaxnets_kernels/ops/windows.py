@@ -55,8 +55,8 @@ def image_shape(shape: Sequence[int], windows: Windows) -> tuple[int, ...]:
     return int(batch), *example[:-1], *(1,) * (2 - len(windows)), example[-1]
 
 
-def as_images(x: Array, windows: Windows, keeps_dtype: bool = False) -> Array:
-    return x.reshape(image_shape(x.shape, windows)).astype(x.dtype if keeps_dtype else np.float32)
+def as_images(x: Array, windows: Windows) -> Array:
+    return x.reshape(image_shape(x.shape, windows)).astype(np.float32)
 
 
 def as_operand(windows: Windows, pooling: Windows = ()) -> Any:
