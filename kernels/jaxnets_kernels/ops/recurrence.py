@@ -80,7 +80,7 @@ def recur(
         reverse: Begin at the last step.
         backend: As for the public ops.
     """
-    leading = range(projected.ndim - 2)
+    leading, carry, bias = range(projected.ndim - 2), widen(carry), widen(bias)
     weight, bias = jnp.expand_dims(weight, leading), jnp.expand_dims(bias[None], leading)
     mask = jnp.ones_like(projected[..., :1], bool) if mask is None else mask[..., None]
     rows = projected[..., :1].sum(-2, keepdims=True)
