@@ -16,15 +16,9 @@ namespace {
 
 // One pass with its types erased, so that the tree walk is compiled once.
 struct Pass {
-  void (*leaf)(const void* closure, Index i, Stat& out);
-  const void* closure;
+  FunctionRef<Index, Stat&> leaf;
   void (*merge)(Stat& into, const Stat& other, int width);
   int width;
-
-  template <class F>
-  static void call_leaf(const void* f, Index i, Stat& out) {
-    (*static_cast<const F*>(f))(i, out);
-  }
 
   template <class Monoid>
   static void merge_with(Stat& into, const Stat& other, int width) {
@@ -34,7 +28,7 @@ struct Pass {
   }
 
   void run(Index begin, Index end, Stat& out) const {
-    if (end - begin == 1) return leaf(closure, begin, out);
+    if (end - begin == 1) return leaf(begin, out);
     const Index middle = begin + (Index{1} << (63 - __builtin_clzll(end - begin - 1)));
     run(begin, middle, out);
     Stat right;
@@ -65,19 +59,8 @@ struct Block : Tile {
   // Combines f(cursor, stats...) along each line, over the elements that the mask keeps.
   template <class Monoid, class F, class... Stats>
   Stat reduce(Monoid, const F& f, const Stats&... stats) const {
-    const auto leaf = [&](Index i, Stat& out) {
-      this->template sweep<Monoid>(i, out, f, stats...);
-    };
-    const Pass pass{Pass::call_leaf<decltype(leaf)>, &leaf, Pass::merge_with<Monoid>,
-                    this->width()};
-    Stat out;
-    if (shared) {
-      pass.run_shared(*shared, this->leaves(), out);
-    } else {
-      pass.run(0, this->leaves(), out);
-    }
-    if constexpr (kHasResult<Monoid>) this->template finish<Monoid>(out);
-    return out;
+    return run<Monoid>(
+        [&](Index leaf, Stat& out) { this->template sweep<Monoid>(leaf, out, f, stats...); });
   }
 
   template <class F, class... Stats>
@@ -112,12 +95,26 @@ struct Block : Tile {
     }
     if (c < this->lines) store(array + c, load(stat.line + c), this->lines - c);
   }
+
+ private:
+  template <class Monoid>
+  __attribute__((noinline)) Stat run(FunctionRef<Index, Stat&> leaf) const {
+    const Pass pass{leaf, Pass::merge_with<Monoid>, this->width()};
+    Stat out;
+    if (shared) {
+      pass.run_shared(*shared, this->leaves(), out);
+    } else {
+      pass.run(0, this->leaves(), out);
+    }
+    if constexpr (kHasResult<Monoid>) this->template finish<Monoid>(out);
+    return out;
+  }
 };
 
 // Runs f(i, shared) for `count` pieces, each of `blocks` blocks of about `block_elements`. Threads
 // take whole pieces if there are enough; otherwise they work together on each block's passes.
-template <class F>
-void distribute(const Call& call, Index count, Index blocks, Index block_elements, const F& f) {
+void distribute(const Call& call, Index count, Index blocks, Index block_elements,
+                FunctionRef<Index, const Call*> f) {
   const Index elements = blocks * block_elements;
   const Index threads = count * elements < 4 * kTaskElements ? 1 : call.threads();
   if (threads == 1 ||

@@ -11,7 +11,7 @@ namespace {
 // The first operand as (outer, length, inner), where the attributes "begin" and "end" delimit the
 // axes that make up `length`.
 struct Shape {
-  explicit Shape(const Call& call)
+  __attribute__((noinline)) explicit Shape(const Call& call)
       : x(call.operands[0]),
         begin(call.number("begin")),
         end(call.number("end")),
@@ -28,7 +28,8 @@ struct Shape {
 // or none of the axes of `length`, and over all or none of those of `inner`.
 class Mask {
  public:
-  Mask(const Array& mask, const Shape& shape) : data_(static_cast<const bool*>(mask.data)) {
+  __attribute__((noinline)) Mask(const Array& mask, const Shape& shape)
+      : data_(static_cast<const bool*>(mask.data)) {
     if (!data_) return;
     length = mask.size(shape.begin, shape.end);
     inner = mask.size(shape.end, mask.rank);
@@ -89,12 +90,12 @@ Block<Rows<kMasked>> row_block(const Call& call, RowTiling tiling, Index first, 
   return block;
 }
 
-template <bool kMasked, class F>
+template <bool kMasked>
 void for_rows(const Call& call, const Shape& shape, RowTiling tiling, const Mask* mask,
-              const F& f) {
+              FunctionRef<const Block<Rows<kMasked>>&> f) {
   const Index lines = tiling.lines(shape.length);
   distribute(call, ceil_div(shape.outer, lines), 1, lines * shape.length,
-             [&](Index i, auto shared) {
+             [&](Index i, const Call* shared) {
                const Index first = i * lines, count = lesser(lines, shape.outer - first);
                auto block = row_block<kMasked>(call, tiling, first, count, shape.length, shared);
                if constexpr (kMasked) {
@@ -105,8 +106,9 @@ void for_rows(const Call& call, const Shape& shape, RowTiling tiling, const Mask
              });
 }
 
-template <bool kMasked, class F>
-void for_columns(const Call& call, const Shape& shape, const Mask& mask, const F& f) {
+template <bool kMasked>
+void for_columns(const Call& call, const Shape& shape, const Mask& mask,
+                 FunctionRef<const Block<Columns<kMasked>>&> f) {
   const Index inner = shape.inner, tiles = ceil_div<Index>(inner, kMaxLines);
   const Index lines = lesser(inner, ceil_div<Index>(inner, 16 * tiles) * 16);
   int fold = 1;
@@ -114,23 +116,24 @@ void for_columns(const Call& call, const Shape& shape, const Mask& mask, const F
     while (2 * fold * inner <= kMaxLines && 8 * fold <= shape.length) fold *= 2;
   }
   const Index per_outer = ceil_div(inner, lines);
-  distribute(call, shape.outer * per_outer, 1, lines * shape.length, [&](Index i, auto shared) {
-    const Index outer = i / per_outer, column = i % per_outer * lines;
-    Block<Columns<kMasked>> block{};
-    block.first_line = outer * inner + column;
-    block.lines = lesser(lines, inner - column);
-    block.length = shape.length;
-    block.offset = outer * shape.length * inner + column;
-    block.stride = inner;
-    block.fold = fold;
-    block.shared = shared;
-    if constexpr (kMasked) {
-      block.mask_varies = mask.inner > 1;
-      block.mask = mask.at(outer) + (block.mask_varies ? column : 0);
-      block.mask_stride = mask.length > 1 ? mask.inner : 0;
-    }
-    f(block);
-  });
+  distribute(call, shape.outer * per_outer, 1, lines * shape.length,
+             [&](Index i, const Call* shared) {
+               const Index outer = i / per_outer, column = i % per_outer * lines;
+               Block<Columns<kMasked>> block{};
+               block.first_line = outer * inner + column;
+               block.lines = lesser(lines, inner - column);
+               block.length = shape.length;
+               block.offset = outer * shape.length * inner + column;
+               block.stride = inner;
+               block.fold = fold;
+               block.shared = shared;
+               if constexpr (kMasked) {
+                 block.mask_varies = mask.inner > 1;
+                 block.mask = mask.at(outer) + (block.mask_varies ? column : 0);
+                 block.mask_stride = mask.length > 1 ? mask.inner : 0;
+               }
+               f(block);
+             });
 }
 
 // Calls f(block, x) for every block of the first operand, x. The mask may be absent.
@@ -142,11 +145,11 @@ void for_lines(const Call& call, const Array& mask_array, const F& f,
   Floats(shape.x).visit([&](const auto* x) {
     const auto on_block = [&](const auto& block) { f(block, x); };
     if (shape.inner == 1) {
-      (mask_array.data ? for_rows<true, decltype(on_block)>
-                       : for_rows<false, decltype(on_block)>)(call, shape, tiling, &mask, on_block);
+      mask_array.data ? for_rows<true>(call, shape, tiling, &mask, on_block)
+                      : for_rows<false>(call, shape, tiling, &mask, on_block);
     } else {
-      (mask_array.data ? for_columns<true, decltype(on_block)>
-                       : for_columns<false, decltype(on_block)>)(call, shape, mask, on_block);
+      mask_array.data ? for_columns<true>(call, shape, mask, on_block)
+                      : for_columns<false>(call, shape, mask, on_block);
     }
   });
 }

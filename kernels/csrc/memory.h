@@ -156,6 +156,9 @@ JN_INLINE Vec load(const float* p, int count) {
 JN_INLINE Vec load(const Bfloat16* p, int count) {
   return widen((Halves)_mm256_maskz_loadu_epi16(first_lanes(count), p));
 }
+JN_INLINE Ints load(const bool* p, int count) {
+  return widen((Bytes)_mm_maskz_loadu_epi8(first_lanes(count), p));
+}
 JN_INLINE void store(float* p, Vec v, int count) {
   _mm512_mask_storeu_ps(p, first_lanes(count), v);
 }
@@ -165,20 +168,28 @@ JN_INLINE void store(Bfloat16* p, Vec v, int count) {
 
 #else
 
-JN_INLINE Vec load(const float* p, int count) {
+// Without masked moves these have several branches, and inlining them all doubles the time to
+// compile. So they are called for bfloat16, and for every type with SSE2, which few machines need.
+#define JN_CALLED [[maybe_unused]] __attribute__((noinline))
+#if defined(__SSE2__) && !defined(JN_AVX2)
+#define JN_PARTIAL JN_CALLED
+#else
+#define JN_PARTIAL JN_INLINE
+#endif
+
+JN_PARTIAL Vec load(const float* p, int count) {
 #ifdef JN_AVX2
   return _mm256_maskload_ps(p, (__m256i)(lane_numbers() < count));
 #else
   return read_part<Vec>(p, 4 * count);
 #endif
 }
-JN_INLINE Vec load(const Bfloat16* p, int count) { return widen(read_part<Halves>(p, 2 * count)); }
-JN_INLINE void store(float* p, Vec v, int count) { write_part(p, v, count); }
-JN_INLINE void store(Bfloat16* p, Vec v, int count) { write_part(p, narrow(v), count); }
+JN_CALLED Vec load(const Bfloat16* p, int count) { return widen(read_part<Halves>(p, 2 * count)); }
+JN_PARTIAL Ints load(const bool* p, int count) { return widen(read_part<Bytes>(p, count)); }
+JN_PARTIAL void store(float* p, Vec v, int count) { write_part(p, v, count); }
+JN_CALLED void store(Bfloat16* p, Vec v, int count) { write_part(p, narrow(v), count); }
 
 #endif
-
-JN_INLINE Ints load(const bool* p, int count) { return widen(read_part<Bytes>(p, count)); }
 
 // Consecutive values of float32 or bfloat16.
 struct Floats {

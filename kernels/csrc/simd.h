@@ -63,17 +63,20 @@ constexpr T ceil_div(T a, T b) {
   return (a + b - 1) / b;
 }
 
-template <class F, int... kIndices>
-JN_INLINE void call_with_each(const F& f, std::integer_sequence<int, kIndices...>) {
-  (void(f(kIndices)), ...);
-}
+template <class Indices>
+struct Unrolled;
+template <int... kIndices>
+struct Unrolled<std::integer_sequence<int, kIndices...>> {
+  template <class F>
+  JN_INLINE void operator()(const F& f) const {
+    (void(f(kIndices)), ...);
+  }
+};
 
-// Calls f(0) ... f(kCount - 1), each with a constant, so that small arrays stay in registers.
-// Written as a recursion, it would take quadratic time to compile.
-template <int kCount, class F>
-JN_INLINE void repeat(const F& f) {
-  call_with_each(f, std::make_integer_sequence<int, kCount>());
-}
+// repeat<n>(f) calls f(0) ... f(n - 1), each with a constant, so that small arrays stay in
+// registers. It is a single call deep, because GCC optimises inlined code again at every level.
+template <int kCount>
+constexpr Unrolled<std::make_integer_sequence<int, kCount>> repeat{};
 
 // Left to itself, GCC reorders a tile's arithmetic until it runs out of AVX2's 16 registers, or
 // reloads an operand for each use. The next two functions prevent that with inline assembly.

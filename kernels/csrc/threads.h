@@ -35,14 +35,31 @@ inline Index count_workers(const Call& call, Index pieces, Index products) {
   return greater<Index>(1, lesser(lesser<Index>(call.threads(), pieces), products / kTaskProducts));
 }
 
+// A reference to a function with its type erased, so that code which takes one is compiled once.
+template <class... Arguments>
+class FunctionRef {
+ public:
+  template <class F>
+  FunctionRef(const F& f)
+      : closure_(&f), call_([](const void* f, Arguments... arguments) {
+          (*static_cast<const F*>(f))(arguments...);
+        }) {}
+
+  void operator()(Arguments... arguments) const { call_(closure_, arguments...); }
+
+ private:
+  const void* closure_;
+  void (*call_)(const void*, Arguments...);
+};
+
 // Calls f(worker, piece) for each piece. A worker runs one at a time, so it can own a buffer.
-template <class F>
-void run_pieces(const Call& call, Index workers, Index pieces, const F& f) {
+__attribute__((noinline)) void run_pieces(const Call& call, Index workers, Index pieces,
+                                          FunctionRef<Index, Index> f) {
   const auto run = [](const void* f, Index piece, Index worker) {
-    (*static_cast<const F*>(f))(worker, piece);
+    (*static_cast<const FunctionRef<Index, Index>*>(f))(worker, piece);
   };
   if (workers > 1) return call.parallel_for(pieces, workers, {run, &f});
-  for (Index piece = 0; piece < pieces; ++piece) run(&f, piece, 0);
+  for (Index piece = 0; piece < pieces; ++piece) f(0, piece);
 }
 
 template <class F>

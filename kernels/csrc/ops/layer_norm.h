@@ -20,7 +20,7 @@ void for_chunks(const Call& call, const F& f) {
   const Index lines = lesser<Index>(chunk_rows, kSeveralPasses.lines(width));
   Floats(array).visit([&](const auto* x) {
     distribute(call, array.dims[0] * chunks, ceil_div(chunk_rows, lines), lines * width,
-               [&](Index chunk, auto shared) {
+               [&](Index chunk, const Call* shared) {
                  const Index group = chunk / chunks, begin = chunk % chunks * chunk_rows;
                  const Index end = lesser(rows, begin + chunk_rows);
                  for (Index r = begin; r < end; r += lines) {

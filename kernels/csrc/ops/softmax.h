@@ -35,16 +35,20 @@ void softmax(const Call& call) {
     const float least = quiet ? 0.0f : -kInf;  // a quiet softmax has an extra logit of 0
     const Stat top = block.each([=](Vec top) { return larger(top, splat(least)); },
                                 block.reduce(QuickMax{}, elements(x)));
-    const Stat total = block.reduce(
-        Sum{},
-        [=](auto at, Vec top) JN_LAMBDA {
+    const Stat total = [&] {
+      if constexpr (!kStoresExp) {
+        return sum_exp(block, x, top, y);
+      } else {
+        const auto store_exp = [=](auto at, Vec top) JN_LAMBDA {
           at.prefetch_always(x);
           at.prepare(y);
           const Vec e = exp_bounded(at(x) - top);
-          if constexpr (kStoresExp) at.set(stored, e);
+          at.set(stored, e);
           return e;
-        },
-        top);
+        };
+        return block.reduce(Sum{}, store_exp, top);
+      }
+    }();
     const Stat scale = block.each(
         [=](Vec total, Vec top) { return 1.0f / (quiet ? total + exp_bounded(-top) : total); },
         total, top);
