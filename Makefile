@@ -9,7 +9,7 @@ PYTEST := $(BIN)/python -m pytest -q -n auto --maxprocesses 8 --dist worksteal
 export PIP_DISABLE_PIP_VERSION_CHECK := 1
 
 .PHONY: train notebook gpu-report test test-all test-sanitized test-aarch64 test-cuda-compile \
-	test-gpu lint docs bench clean
+	test-gpu lint docs bench clean install-dependencies install-project
 
 train: $(VENV)/.installed
 	$(BIN)/python -m experiments.ag_news $(ARGS)
@@ -79,16 +79,27 @@ $(BIN)/pip:
 		"jaxnets needs Python 3.11 or later; try make PYTHON=python3.12")'
 	$(PYTHON) -m venv $(VENV)
 
+# Prints a list of requirements from the table [project] of pyproject.toml.
+requirements = $(BIN)/python -c 'import tomllib; \
+	print(*tomllib.load(open("pyproject.toml", "rb"))["project"]$(1), sep="\n")'
+
+# pip uses one core, so the dependencies are installed while the kernels compile.
 $(VENV)/.installed: $(SOURCES) | $(BIN)/pip
-	@echo "Installing jaxnets in $(VENV) and compiling its kernels; this takes a minute or two."
-	$(INSTALL) -e .
+	@echo "Installing jaxnets in $(VENV) and compiling its kernels; this takes a few minutes."
+	@$(MAKE) --no-print-directory -j 2 install-dependencies install-project
 	@touch $@
+
+install-dependencies:
+	@$(call requirements,["dependencies"]) > $(VENV)/.dependencies.txt
+	$(INSTALL) -r $(VENV)/.dependencies.txt
+
+install-project:
+	$(INSTALL) --no-deps -e .
 
 # Installs an extra's packages without building the project again.
 $(VENV)/.extra-%: $(VENV)/.installed
 	@echo "Installing the packages of the extra '$*' in $(VENV)."
-	@$(BIN)/python -c 'import tomllib; print(*tomllib.load(open("pyproject.toml", "rb")) \
-		["project"]["optional-dependencies"]["$*"], sep="\n")' > $@.txt
+	@$(call requirements,["optional-dependencies"]["$*"]) > $@.txt
 	$(INSTALL) -r $@.txt
 	@mv $@.txt $@
 
