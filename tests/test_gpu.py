@@ -77,7 +77,13 @@ def test_every_layer(case):
         with on_cpu():
             expected = jax.device_get(run(*arguments))
         close = functools.partial(np.testing.assert_allclose, rtol=1e-4, atol=1e-4)
-        jax.tree.map(close, run(*arguments), expected)
+        try:
+            found = run(*arguments)
+        except jax.errors.JaxRuntimeError as error:
+            if jax.__version_info__ < (0, 12) and "broadcast->dimensions()" in str(error):
+                pytest.xfail("a fault in JAX 0.11")
+            raise
+        jax.tree.map(close, found, expected)
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])

@@ -20,7 +20,7 @@ from jaxnets_kernels import PRODUCT_PRIMITIVES, memory_of
 
 # The budget for a chunk's largest array: it fits a CPU's last-level cache, or keeps a GPU busy.
 CPU_BYTES, ACCELERATOR_BYTES = 4 << 20, 256 << 20
-CPU_ROWS, ACCELERATOR_ROWS = 1 << 16, 1 << 21  # the most in a chunk, however narrow they are
+CPU_ROWS, ACCELERATOR_ROWS = 1 << 16, 1 << 18  # the most in a chunk, however narrow they are
 MOST_SIZES = 12  # each chunk size costs one compilation
 CPU_ROOM = 256 << 20  # for all that a chunk's program needs, where that is plain JAX
 _PROBE_ROWS = 1 << 16  # the function is traced on this many rows to measure its arrays
@@ -140,7 +140,7 @@ class Chunked:
         def start(part: slice, size: int) -> tuple[slice, Any]:
             pairs = zip(arrays, self._row, strict=True)
             chunk = [_rows.convert(a[part], row.dtype, (size, *row.shape)) for a, row in pairs]
-            return part, self._run(shared, chunk)
+            return part, jax.copy_to_host_async(self._run(shared, chunk))
 
         chunks = cut(len(arrays[0]), self.sizes_for(len(arrays[0])))
         for part, results in prefetch(itertools.starmap(start, chunks), 1):

@@ -64,12 +64,12 @@ def share_of_a_device(tree):
     [
         ({"sharding": "fsdp"}, P(None, "data", None), 0.251),
         ({"sharding": "tensor"}, P(None, None, "model"), 0.45),
-        ({"sharding": ["fsdp", "tensor"], "mesh": mesh(2, 2)}, P(None, "data", "model"), 0.26),
+        ({"sharding": ["fsdp", "tensor"], "mesh": (2, 2)}, P(None, "data", "model"), 0.26),
     ],
     ids=["fsdp", "tensor", "both"],
 )
 def test_a_language_model_matches_one_device(options, query, share):
-    result = fit(**options)
+    result = fit(**options | {"mesh": mesh(*options["mesh"]) if "mesh" in options else None})
     assert_same(result, alone(fit))
     assert by_path(result.params)[QUERY].sharding.spec == query
     assert share_of_a_device((result.params, result.last)) < share
