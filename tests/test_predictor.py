@@ -381,7 +381,7 @@ def test_working_memory_at_ten_million_rows(route, tmp_path):
 
 @pytest.mark.parametrize(
     ("width", "platform", "rows"),
-    [(1, "cpu", 1 << 16), (1000, "cpu", 1 << 10), (1, "gpu", 1 << 21), (1000, "gpu", 1 << 16)],
+    [(1, "cpu", 1 << 16), (1000, "cpu", 1 << 10), (1, "gpu", 1 << 18), (1000, "gpu", 1 << 16)],
 )
 def test_chunks_are_sized_for_the_device(width, platform, rows):
     x = jax.ShapeDtypeStruct((_chunks._PROBE_ROWS, width), "float32")
