@@ -20,8 +20,9 @@ notebook: $(VENV)/.extra-notebook
 gpu-report: $(VENV)/.extra-cuda
 	$(BIN)/python -m experiments.gpu_report $(ARGS)
 
+# With no ARGS it takes a sample of the cases that compile, to finish in a few minutes.
 test: $(VENV)/.extra-test
-	$(PYTEST) -m "not slow and not gpu" $(ARGS)
+	$(PYTEST) -m "not slow and not gpu" $(or $(ARGS),--cases=2)
 
 test-all: $(VENV)/.extra-test
 	$(PYTEST) -m "not cubin" $(ARGS)

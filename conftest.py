@@ -1,7 +1,9 @@
 """Settings for the tests and the doctests alike."""
 
+import collections
 import gc
 import os
+import zlib
 
 import jax
 import pytest
@@ -30,6 +32,15 @@ if jax.__version_info__ < (0, 11):
     QUICK_COMPILING += " --xla_cpu_use_fusion_emitters=false"
 
 
+# Nearly every case of a test in these folders compiles a program of its own.
+SWEEPS = "tests/kernels/", "tests/layers/", "tests/rewrite/", "tests/training/"
+
+
+def pytest_addoption(parser):
+    text = "run only this many cases of each test that compiles; 0 runs them all"
+    parser.addoption("--cases", type=int, default=0, help=text)
+
+
 def pytest_configure(config):
     """Only `-m gpu` uses a card. The environment carries this to the processes that tests start."""
     if not config.option.markexpr.startswith("gpu"):
@@ -53,11 +64,25 @@ def pytest_sessionstart(session):
         raise pytest.UsageError(f"the native back end is required, but {reason}")
 
 
-@pytest.hookimpl(tryfirst=True)
-def pytest_collection_modifyitems(items):
+@pytest.hookimpl(wrapper=True)
+def pytest_collection_modifyitems(config, items):
     for item in items:
         if item.get_closest_marker("once") or item.get_closest_marker("cubin"):
             item.add_marker("slow")
+    yield  # to `-m` and `-k`
+    if most := config.getoption("cases"):
+        left_out = surplus_cases(items, most)
+        config.hook.pytest_deselected(items=list(left_out))
+        items[:] = [item for item in items if item not in left_out]
+
+
+def surplus_cases(items, most):
+    """Returns all but `most` cases of each test in `SWEEPS`, the same ones in every run."""
+    tests = collections.defaultdict(list)
+    for item in sorted(items, key=lambda item: zlib.crc32(item.nodeid.encode())):
+        if item.nodeid.startswith(SWEEPS):
+            tests[item.nodeid.partition("[")[0]].append(item)
+    return {item for cases in tests.values() for item in cases[most:]}
 
 
 @pytest.fixture
