@@ -168,7 +168,7 @@ JN_INLINE void store(Bfloat16* p, Vec v, int count) {
 
 #else
 
-// Without masked moves these have several branches, and inlining them all doubles the time to
+// Without masked moves these have several branches, and inlining them all makes the kernels slow to
 // compile. So they are called for bfloat16, and for every type with SSE2, which few machines need.
 #define JN_CALLED [[maybe_unused]] __attribute__((noinline))
 #if defined(__SSE2__) && !defined(JN_AVX2)
